@@ -1,0 +1,129 @@
+"""The worker thread that drives one scheduler and one runner."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from scheduler.policy import Scheduler
+from scheduler.sequence import Finish, Sequence
+from scheduler.stats import Stats
+from scheduler.step import Runner
+
+log = logging.getLogger("tidemill.engine")
+
+
+class QueueFullError(Exception):
+    pass
+
+
+class EngineStoppedError(Exception):
+    pass
+
+
+class EngineThread:
+    """Other threads only leave mail; the scheduler is touched by this thread alone."""
+
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, after_step: Callable[[], None] = lambda: None
+    ) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._after_step = after_step
+        self._mail = threading.Condition(threading.Lock())
+        self._arrivals: list[Sequence] = []
+        self._aborts: list[Sequence] = []
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="tidemill-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return not self._stopping
+
+    def stats(self) -> Stats:
+        scheduler = self._scheduler
+        return replace(
+            scheduler.stats,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._arrivals),
+            blocks_in_use=scheduler.pool.in_use,
+        )
+
+    def check_room(self, count: int) -> None:
+        """Raise unless `count` more sequences would be accepted right now."""
+        if self._stopping:
+            raise EngineStoppedError("the engine has stopped")
+        limit = self._scheduler.config.max_waiting
+        if len(self._scheduler.waiting) + len(self._arrivals) + count > limit:
+            raise QueueFullError(f"the queue is full: at most {limit} sequences may wait")
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Queue all of the sequences or none."""
+        config = self._scheduler.config
+        for sequence in sequences:
+            length = sequence.prompt_length + sequence.max_tokens
+            if not sequence.prompt_length or length > config.blocks * config.block_size:
+                raise ValueError("a sequence must have a prompt and fit the KV cache alone")
+        with self._mail:
+            self.check_room(len(sequences))
+            self._arrivals += sequences
+            self._mail.notify()
+
+    def abort(self, sequences: Iterable[Sequence]) -> None:
+        if unfinished := [sequence for sequence in sequences if not sequence.finished]:
+            with self._mail:
+                self._aborts += unfinished
+                self._mail.notify()
+
+    def stop(self) -> None:
+        """Fail whatever is still open, and wait for the thread to end."""
+        with self._mail:
+            self._stopping = True
+            self._mail.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._collect_mail():
+                self._step()
+                self._after_step()
+        except Exception:
+            log.exception("The engine thread failed")
+        with self._mail:
+            self._stopping = True
+        scheduler = self._scheduler
+        for sequence in [*scheduler.running, *scheduler.waiting, *self._arrivals]:
+            scheduler.finish(sequence, Finish.ERROR, EngineStoppedError("the engine has stopped"))
+        self._arrivals.clear()
+        self._after_step()
+
+    def _collect_mail(self) -> bool:
+        scheduler = self._scheduler
+        with self._mail:
+            while not (scheduler.running or scheduler.waiting or self._arrivals or self._stopping):
+                self._aborts.clear()
+                self._mail.wait()
+            for sequence in self._arrivals:
+                scheduler.add(sequence)
+            self._arrivals.clear()
+            aborts, self._aborts = self._aborts, []
+        for sequence in aborts:
+            scheduler.finish(sequence, Finish.ABORT)
+        return not self._stopping
+
+    def _step(self) -> None:
+        if not (step := self._scheduler.schedule()):
+            return
+        started = time.perf_counter()
+        try:
+            results = self._runner.execute(step)
+        except Exception as error:
+            log.exception("A step failed; its %d sequences end with an error", len(step))
+            self._scheduler.fail(error)
+        else:
+            self._scheduler.pace(time.perf_counter() - started)
+            self._scheduler.commit(results)

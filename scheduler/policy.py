@@ -1,0 +1,208 @@
+"""The batching policy: which tokens the next step computes, and what its results mean."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from scheduler.blocks import BlockPool, hash_full_blocks
+from scheduler.sequence import Finish, Sequence
+from scheduler.stats import Stats
+from scheduler.step import Slice, Token
+
+SMALLEST_PACED_CHUNK = 32
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    blocks: int
+    block_size: int = 16
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    max_waiting: int = 512
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    max_pause_seconds: float = 0.25
+
+
+class Scheduler:
+    """Every sequence's computed count catches up with its length, under one token budget.
+
+    `running` is in order of admission, and a sequence is admitted only when all before it
+    have caught up. So decodes come first, and only the last sequence can be mid-prompt.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.pool = BlockPool(config.blocks)
+        self.stats = Stats(blocks=config.blocks)
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}
+        self._scheduled: dict[Sequence, int] = {}
+        self._published: list[int] = []
+        self._paced_chunk = config.max_num_batched_tokens
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def finish(self, sequence: Sequence, reason: Finish, error: Exception | None = None) -> None:
+        if sequence.finished:
+            return
+        sequence.finished = True
+        self.waiting.pop(sequence, None)
+        self._evict(sequence)
+        sequence.listener.on_finish(reason, error)
+
+    def schedule(self) -> list[Slice]:
+        self._scheduled, self._published = {}, []
+        preemptions = self.stats.preemptions
+        budget = self._continue_running()
+        if self.stats.preemptions == preemptions:
+            self._admit_waiting(budget)
+        return [self._slice(sequence, count) for sequence, count in self._scheduled.items()]
+
+    def commit(self, results: list[list[Token]]) -> None:
+        for (sequence, count), tokens in zip(self._scheduled.items(), results, strict=True):
+            self.stats.computed_tokens += count
+            try:
+                self._advance(sequence, count, tokens)
+            except Exception as error:
+                self.finish(sequence, Finish.ERROR, error)
+        self._published = []
+        self.stats.steps += 1
+
+    def fail(self, error: Exception) -> None:
+        """End the sequences of a step that did not complete, and trust none of its blocks."""
+        for block in self._published:
+            self.pool.forget(block)
+        for sequence in self._scheduled:
+            self.finish(sequence, Finish.ERROR, error)
+        self.stats.failed_steps += 1
+
+    def pace(self, seconds: float) -> None:
+        """Learn from the last step how much prompt fits between two tokens of a stream."""
+        if max(self._scheduled.values()) >= SMALLEST_PACED_CHUNK and seconds > 0:
+            rate = sum(self._scheduled.values()) / seconds
+            self._paced_chunk = max(SMALLEST_PACED_CHUNK, int(rate * self.config.max_pause_seconds))
+
+    def _continue_running(self) -> int:
+        budget = self.config.max_num_batched_tokens
+        for sequence in list(self.running):
+            if sequence not in self.running:
+                break
+            if sequence.uncomputed > 1:
+                budget = self._prompt_budget(budget)
+            count = min(sequence.uncomputed, budget)
+            while sequence in self.running and self._blocks_short(sequence, count) > self.pool.free:
+                self._preempt(next(reversed(self.running)))
+            if sequence in self.running:
+                self._take(sequence, count)
+                budget -= count
+        return budget
+
+    def _prompt_budget(self, budget: int) -> int:
+        streams_wait = any(sequence.generated for sequence in self._scheduled)
+        if streams_wait and self.config.enable_chunked_prefill:
+            return min(budget, self._paced_chunk)
+        return budget
+
+    def _admit_waiting(self, budget: int) -> None:
+        if self.waiting:
+            budget = self._prompt_budget(budget)
+        size = self.config.block_size
+        while self.waiting and budget and len(self.running) < self.config.max_num_seqs:
+            sequence = next(iter(self.waiting))
+            cached = self._cached_prefix(sequence)
+            uncomputed = len(sequence.tokens) - len(cached) * size
+            # Room for the whole prompt, or its first chunks would be computed only to be preempted.
+            needed = -(-len(sequence.tokens) // size) - self.pool.count_in_use(cached)
+            too_long = uncomputed > budget and not self.config.enable_chunked_prefill
+            if needed > self.pool.free or too_long:
+                break
+            self._admit(sequence, cached)
+            count = min(uncomputed, budget)
+            self._take(sequence, count)
+            budget -= count
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        if not self.config.enable_prefix_caching:
+            return []
+        size = self.config.block_size
+        usable = sequence.first_logits_position // size
+        return self.pool.find_prefix(hash_full_blocks(sequence, size)[:usable])
+
+    def _admit(self, sequence: Sequence, cached: list[int]) -> None:
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        self.pool.share(cached)
+        sequence.block_table.extend(cached)
+        sequence.computed = len(cached) * self.config.block_size
+        if sequence.admitted:
+            return
+        sequence.admitted = True
+        self.stats.prompt_tokens += sequence.prompt_length
+        if self.config.enable_prefix_caching:
+            self.stats.prefix_cache_queries += sequence.prompt_length
+            self.stats.prefix_cache_hits += sequence.computed
+        sequence.listener.on_admitted(sequence.computed)
+
+    def _blocks_short(self, sequence: Sequence, count: int) -> int:
+        return -(-(sequence.computed + count) // self.config.block_size) - len(sequence.block_table)
+
+    def _take(self, sequence: Sequence, count: int) -> None:
+        for _ in range(self._blocks_short(sequence, count)):
+            sequence.block_table.append(self.pool.allocate())
+        self._scheduled[sequence] = count
+        # Published before they are computed, so that requests arriving together share a prefix.
+        self._published += self._publish(sequence, sequence.computed, sequence.computed + count)
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> list[int]:
+        size = self.config.block_size
+        if not self.config.enable_prefix_caching or start // size == end // size:
+            return []
+        hashes, table = hash_full_blocks(sequence, size), sequence.block_table
+        filled = range(start // size, end // size)
+        return [table[index] for index in filled if self.pool.publish(table[index], hashes[index])]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.stats.preemptions += 1
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.running.pop(sequence, None)
+        self.pool.release(sequence.block_table)
+        del sequence.block_table[:]
+        sequence.computed = 0
+
+    def _slice(self, sequence: Sequence, count: int) -> Slice:
+        start, end = sequence.computed, sequence.computed + count
+        sample_from = len(sequence.tokens) - sequence.drafted - 1
+        logits_end = end if sequence.max_tokens else min(end, sample_from)
+        logits_from = min(max(start, sequence.first_logits_position), logits_end)
+        return Slice(
+            sequence.tokens,
+            sequence.prompt_length,
+            start,
+            end,
+            logits_from,
+            logits_end,
+            sample_from,
+            sequence.block_table,
+            sequence.context,
+        )
+
+    def _advance(self, sequence: Sequence, count: int, tokens: list[Token]) -> None:
+        sequence.computed += count
+        if tokens and (unscored := sequence.prompt_length - sequence.next_to_score) > 0:
+            scores, tokens = tokens[:unscored], tokens[unscored:]
+            sequence.next_to_score += len(scores)
+            sequence.listener.on_prompt_scores(scores)
+        for token in tokens:
+            sequence.tokens.append(token.id)
+            self.stats.generation_tokens += 1
+            if sequence.listener.on_token(token):
+                return self.finish(sequence, Finish.STOP)
+        if sequence.generated == sequence.max_tokens and (tokens or not sequence.uncomputed):
+            self.finish(sequence, Finish.LENGTH)

@@ -1,0 +1,79 @@
+"""One stream of tokens on its way through the scheduler."""
+
+from __future__ import annotations
+
+import enum
+from array import array
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from scheduler.step import Token
+
+
+class Finish(enum.StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORT = "abort"
+    ERROR = "error"
+
+
+class Listener(Protocol):
+    """Follows one sequence. Called on the engine thread, so it must not block."""
+
+    def on_admitted(self, cached_tokens: int) -> None: ...
+
+    def on_prompt_scores(self, tokens: list[Token]) -> None: ...
+
+    def on_token(self, token: Token) -> bool:
+        """Take a generated token; return True if the sequence stops with it."""
+
+    def on_finish(self, reason: Finish, error: Exception | None) -> None: ...
+
+
+class Sequence:
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        max_tokens: int,
+        listener: Listener,
+        *,
+        context: Any = None,
+        salt: bytes = b"",
+        score_from: int | None = None,
+        may_speculate: bool = True,
+    ) -> None:
+        """`context` is handed to the runner unread. Only sequences with one `salt` share
+        cached blocks. Prompt tokens from index `score_from` on are scored."""
+        self.tokens = array("i", prompt)
+        self.prompt_length = len(self.tokens)
+        self.max_tokens = max_tokens
+        self.listener = listener
+        self.context = context
+        self.salt = salt
+        self.may_speculate = may_speculate
+        # Nothing predicts the first token, so it never has a score.
+        self.next_to_score = self.prompt_length if score_from is None else max(score_from, 1)
+        self.computed = 0
+        self.block_table = array("i")
+        self.block_hashes: list[bytes] = []
+        self.admitted = False
+        self.finished = False
+        self.drafted = 0
+        self.draft_limit = 0
+        self.draft_misses = 0
+        self.draft_after = 0
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.drafted - self.prompt_length
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def first_logits_position(self) -> int:
+        """The first position whose logits are still needed; no cache hit may cover it."""
+        if self.next_to_score < self.prompt_length:
+            return self.next_to_score - 1
+        return len(self.tokens) - self.drafted - 1

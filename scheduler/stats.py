@@ -1,0 +1,22 @@
+"""Counts that the engine thread writes and any thread may read without a lock."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Stats:
+    running: int = 0
+    waiting: int = 0
+    blocks: int = 0
+    blocks_in_use: int = 0
+    steps: int = 0
+    failed_steps: int = 0
+    computed_tokens: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    preemptions: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0

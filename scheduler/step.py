@@ -1,0 +1,43 @@
+"""The seam between the scheduler and the hardware: what a step asks for and gets back."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(slots=True)
+class Token:
+    """A sampled or scored token. Logprobs are the model's raw distribution."""
+
+    id: int
+    logprob: float | None = None
+    rank: int | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    probed: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(slots=True)
+class Slice:
+    """One sequence's share of a step: compute positions `start` to `end`.
+
+    Positions from `logits_from` on yield one token each. Before `sample_from` that is the
+    known next token with its score; from there on it is sampled.
+    """
+
+    tokens: array[int]
+    prompt_length: int
+    start: int
+    end: int
+    logits_from: int
+    logits_end: int
+    sample_from: int
+    block_table: array[int]
+    context: Any
+
+
+class Runner(Protocol):
+    def execute(self, step: list[Slice]) -> list[list[Token]]:
+        """Run one step. In each layer, write all slices' KV before any slice attends:
+        a slice may read blocks that a neighbour fills in the same step."""
