@@ -1,0 +1,1 @@
+"""From a request to tokens and back. Knows nothing of HTTP."""

@@ -1,0 +1,1 @@
+"""The CPU runner: the decoder recorded as a program of numba kernels."""

@@ -1,0 +1,51 @@
+"""Instruction sets: vector widths, register tiles and the integer dot product of each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from numba.core.registry import cpu_target
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    features: frozenset[str]
+    lanes: int
+    dot: Literal["vnni", "maddubs", "sdot", "portable"]
+    # Tile shapes are the largest whose accumulators stay in registers.
+    panel_vectors: int
+    float_rows: int
+    integer_rows: int
+    attention_rows: int
+    attention_vectors: int
+
+    @property
+    def panel_width(self) -> int:
+        return self.lanes * self.panel_vectors
+
+    @property
+    def converts_halves(self) -> bool:
+        return self.dot != "portable"
+
+
+_AVX2 = frozenset({"avx2", "fma", "f16c"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl"}
+
+BEST_FIRST = (
+    Isa("avx512-vnni", _AVX512 | {"avx512vnni"}, 16, "vnni", 2, 12, 6, 6, 4),
+    Isa("avx512", _AVX512, 16, "maddubs", 2, 12, 6, 6, 4),
+    Isa("avx-vnni", _AVX2 | {"avxvnni"}, 8, "vnni", 2, 6, 4, 3, 2),
+    Isa("avx2", _AVX2, 8, "maddubs", 2, 6, 4, 3, 2),
+    Isa("neon-dotprod", frozenset({"neon", "dotprod"}), 4, "sdot", 4, 4, 3, 3, 2),
+    Isa("portable", frozenset(), 4, "portable", 4, 3, 2, 3, 1),
+)
+ISAS = {isa.name: isa for isa in BEST_FIRST}
+
+
+def supported_isas() -> list[Isa]:
+    """What numba's target can run, best first."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    return [isa for isa in BEST_FIRST if isa.features <= present]

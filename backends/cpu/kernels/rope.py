@@ -1,0 +1,98 @@
+"""Before attention: QK norm and rotary positions, then keys and values go into the cache.
+
+A page holds one head's 16 positions in float16: keys as [dimension][position], so that lanes
+are positions, then values as [position][dimension]. The cache only ever holds finite numbers,
+which lets attention run over whole pages with a weight of zero on stale positions.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from backends.cpu.kernels.batch import ROW_BYTES, Row
+from backends.cpu.kernels.jit import Kernel, Variant, microkernel
+from backends.cpu.kernels.memory import int32s, read, share
+from backends.cpu.kernels.rowset import row_count
+from backends.cpu.kernels.rowwise import inverse_rms
+from backends.cpu.kernels.vector import F32, Emitter, Float, Int, Pointer
+
+PAGE_TOKENS = 16
+
+
+def page_bytes(head_dim: int) -> int:
+    return 2 * PAGE_TOKENS * head_dim * 2
+
+
+@microkernel
+def normalise_head(
+    e: Emitter, variant: Variant, head: Pointer, weight: Pointer, epsilon: Float
+) -> None:
+    values = head.load(F32, variant.head_dim)
+    factor = inverse_rms((values * values).total(), variant.head_dim, epsilon)
+    head.store(values * factor * weight.load(F32, variant.head_dim))
+
+
+@microkernel
+def rotate_head(e: Emitter, variant: Variant, head: Pointer, angles: Pointer, scale: Float) -> None:
+    half = variant.head_dim // 2
+    first, second = head.load(F32, half), (head + 4 * half).load(F32, half)
+    cos, sin = angles.load(F32, half), (angles + 4 * half).load(F32, half)
+    head.store((first * cos - second * sin) * scale)
+    (head + 4 * half).store((second * cos + first * sin) * scale)
+
+
+@microkernel
+def write_page(
+    e: Emitter, variant: Variant, key: Pointer, value: Pointer, page: Pointer, slot: Int
+) -> None:
+    size = variant.head_dim
+    halves = key.load(F32, size).to_half_bits()
+    for dimension in range(size):
+        (page + slot * 2 + 2 * PAGE_TOKENS * dimension).store(halves.lane(dimension))
+    values = page + page_bytes(size) // 2
+    (values + slot * (2 * size)).store(value.load(F32, size).to_half_bits())
+
+
+class RopeArguments(NamedTuple):
+    rowset: int
+    rows: int
+    queries: int
+    query_stride: int
+    keys: int
+    values: int
+    key_stride: int
+    heads: int
+    kv_heads: int
+    query_norm: int
+    key_norm: int
+    epsilon: float
+    angles: int
+    scale: float
+    cache: int
+    block_stride: int
+
+
+def rope(variant: Variant) -> Kernel:
+    tag, head_bytes, page_size = str(variant), 4 * variant.head_dim, page_bytes(variant.head_dim)
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(RopeArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        for index in range(start, stop):
+            row = read(Row, a.rows + index * ROW_BYTES)
+            angles = a.angles + row.position * head_bytes
+            for head in range(a.heads):
+                query = a.queries + index * a.query_stride + head * head_bytes
+                if a.query_norm:
+                    normalise_head(tag, query, a.query_norm, a.epsilon)
+                rotate_head(tag, query, angles, a.scale)
+            block = a.cache + int32s(row.block_table)[row.position // PAGE_TOKENS] * a.block_stride
+            for head in range(a.kv_heads):
+                at = index * a.key_stride + head * head_bytes
+                if a.key_norm:
+                    normalise_head(tag, a.keys + at, a.key_norm, a.epsilon)
+                rotate_head(tag, a.keys + at, angles, 1.0)
+                page = block + head * page_size
+                write_page(tag, a.keys + at, a.values + at, page, row.position % PAGE_TOKENS)
+
+    return kernel

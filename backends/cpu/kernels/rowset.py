@@ -1,0 +1,44 @@
+"""A row set tells kernels how many rows a step has, and which matrix each group of them uses.
+
+It is an int64 table: rows, groups, then (first row, matrix) for each group, then the end row.
+Dense rows are grouped too, so that a group's activations stay in the second-level cache.
+"""
+
+from __future__ import annotations
+
+from backends.cpu.kernels.jit import helper
+from backends.cpu.kernels.memory import int64s
+
+GROUP_ROWS = 96
+
+
+def table_length(rows: int, matrices: int = 1) -> int:
+    return 3 + 2 * (rows // GROUP_ROWS + matrices)
+
+
+@helper
+def row_count(rowset: int) -> int:
+    return int(int64s(rowset)[0])
+
+
+@helper
+def group_count(rowset: int) -> int:
+    return int(int64s(rowset)[1])
+
+
+@helper
+def group_at(rowset: int, group: int) -> tuple[int, int, int]:
+    """The first row, the end row and the matrix of a group."""
+    table = int64s(rowset)
+    return table[2 + 2 * group], table[4 + 2 * group], table[3 + 2 * group]
+
+
+@helper
+def append_groups(rowset: int, group: int, first: int, end: int, matrix: int) -> int:
+    """Write rows `first` to `end` as groups from number `group` on; return the next number."""
+    table = int64s(rowset)
+    for row in range(first, end, GROUP_ROWS):
+        table[2 + 2 * group], table[3 + 2 * group] = row, matrix
+        group += 1
+    table[1], table[2 + 2 * group] = group, end
+    return group

@@ -1,0 +1,156 @@
+"""Kernels that work on one row at a time: embedding lookup, RMS norm and the SiLU gate."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from backends.cpu.kernels.batch import ROW_BYTES, Row
+from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
+from backends.cpu.kernels.jit import Kernel, Variant, microkernel
+from backends.cpu.kernels.memory import int64s, read, share
+from backends.cpu.kernels.rowset import row_count
+from backends.cpu.kernels.vector import (
+    F32,
+    I8,
+    I32,
+    ROW_LANES,
+    Emitter,
+    Float,
+    Int,
+    Pointer,
+    Variable,
+    vector,
+)
+
+
+def _widen_block(reader: BlockReader, layout: WeightFormat, output: Pointer) -> None:
+    if not layout.is_integer:
+        for index in range(BLOCK):
+            (output + 4 * index).store(reader.floats(index))
+        return
+    zero_point = layout.stored_zero_point(output.e.isa)
+    for quad in range(BLOCK // 4):
+        stored = reader.quad(quad).view(vector(I8, 4))
+        integers = stored.convert("zext" if zero_point else "sext", I32) - zero_point
+        scale = reader.scale(quad * 4 * layout.scales_per_block // BLOCK).lane(0)
+        values = integers.convert("sitofp", F32) * scale
+        if layout.has_minimum:
+            values = values - reader.minimum().lane(0)
+        (output + 16 * quad).store(values)
+
+
+@microkernel
+def widen_column(
+    e: Emitter, variant: Variant, panel: Pointer, column: Int, blocks: Int, output: Pointer
+) -> None:
+    layout, width = variant.layout, e.isa.panel_width
+    with e.loop(0, blocks) as index:
+        span = index / layout.blocks_per_header
+        header = panel + span * (layout.span_bytes * width)
+        in_span = index - span * layout.blocks_per_header
+        block = header + layout.header_bytes * width + in_span * (layout.block_bytes * width)
+        reader = BlockReader(layout, header, block, column, 1)
+        _widen_block(reader, layout, output + index * (4 * BLOCK))
+
+
+class EmbedArguments(NamedTuple):
+    rowset: int
+    rows: int
+    weights: int
+    panel_bytes: int
+    blocks: int
+    output: int
+    stride: int
+
+
+def embed(variant: Variant) -> Kernel:
+    """Reads the matmul's panels, so that tied embeddings are held once."""
+    tag, width = str(variant), variant.isa.panel_width
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(EmbedArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        for row in range(start, stop):
+            token = read(Row, a.rows + row * ROW_BYTES).token
+            panel = a.weights + token // width * a.panel_bytes
+            widen_column(tag, panel, token % width, a.blocks, a.output + row * a.stride)
+
+    return kernel
+
+
+def inverse_rms(sum_of_squares: Float, count: Float | int, epsilon: Float) -> Float:
+    return epsilon.match(1.0) / (sum_of_squares / count + epsilon).apply("sqrt")
+
+
+@microkernel
+def normalise_row(
+    e: Emitter,
+    variant: Variant,
+    source: Pointer,
+    weight: Pointer,
+    output: Pointer,
+    width: Int,
+    epsilon: Float,
+) -> None:
+    squares = Variable(e.floats(0.0))
+    with e.loop(0, width * 4, 4 * ROW_LANES) as at:
+        values = (source + at).load(F32, ROW_LANES)
+        squares.add_product(values, values)
+    factor = inverse_rms(squares.get().total(), width.convert("sitofp", F32), epsilon)
+    with e.loop(0, width * 4, 4 * ROW_LANES) as at:
+        scaled = (source + at).load(F32, ROW_LANES) * factor
+        (output + at).store(scaled * (weight + at).load(F32, ROW_LANES))
+
+
+class NormArguments(NamedTuple):
+    rowset: int
+    source: int
+    source_rows: int  # For each row the source row to take, or 0 to take them in order.
+    weight: int
+    output: int
+    stride: int
+    width: int
+    epsilon: float
+
+
+def norm(variant: Variant) -> Kernel:
+    tag = str(variant)
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(NormArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        for row in range(start, stop):
+            source = a.source + a.stride * (int64s(a.source_rows)[row] if a.source_rows else row)
+            normalise_row(tag, source, a.weight, a.output + row * a.stride, a.width, a.epsilon)
+
+    return kernel
+
+
+@microkernel
+def gate_values(
+    e: Emitter, variant: Variant, gate: Pointer, up: Pointer, output: Pointer, size: Int
+) -> None:
+    with e.loop(0, size, 4 * ROW_LANES) as at:
+        values = (gate + at).load(F32, ROW_LANES)
+        silu = values / ((values * -1.0).exp() + 1.0)
+        (output + at).store(silu * (up + at).load(F32, ROW_LANES))
+
+
+class GateArguments(NamedTuple):
+    rowset: int
+    gate: int
+    up: int
+    output: int
+    stride: int
+
+
+def gate(variant: Variant) -> Kernel:
+    tag = str(variant)
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(GateArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        at = start * a.stride
+        gate_values(tag, a.gate + at, a.up + at, a.output + at, (stop - start) * a.stride)
+
+    return kernel

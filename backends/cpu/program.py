@@ -1,0 +1,78 @@
+"""Records kernel calls once, so that a step replays them without entering Python."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from backends.cpu.arena import Arena
+from backends.cpu.kernels.executor import Instruction
+from backends.cpu.kernels.jit import Kernel, Variant, compile_kernel
+from backends.cpu.kernels.memory import to_bytes
+
+
+@dataclass(eq=False, frozen=True)
+class Buffer:
+    address: int
+
+
+class Cost(NamedTuple):
+    """A rough time on one core. It decides how finely work is shared out, never a result."""
+
+    unit_ns: float
+    tasks_per_unit: int = 1
+    fixed_ns: float = 0
+
+
+ONE_TASK = Cost(0, tasks_per_unit=0)
+
+
+class Program:
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self.instructions: list[Instruction] = []
+        self._spare: defaultdict[int, list[int]] = defaultdict(list)
+        self._read: set[int] = set()
+        self._written: set[int] = set()
+
+    def buffer(self, size: int, *, reusable: bool = True) -> Buffer:
+        """Memory for an intermediate result. Once it is dropped, later instructions reuse it."""
+        if not reusable:
+            return Buffer(self.arena.reserve(size))
+        spare = self._spare[size]
+        buffer = Buffer(spare.pop() if spare else self.arena.reserve(size))
+        weakref.finalize(buffer, spare.append, buffer.address)
+        return buffer
+
+    def call(
+        self,
+        kernel: Callable[[Variant], Kernel],
+        variant: Variant,
+        arguments: NamedTuple,
+        units: int,
+        cost: Cost,
+        *,
+        reads: Iterable[Buffer] = (),
+        writes: Iterable[Buffer] = (),
+    ) -> None:
+        """Append a call. It may run beside the ones before it unless their buffers clash."""
+        read, written = {each.address for each in reads}, {each.address for each in writes}
+        clashes = bool((read | written) & self._written or written & self._read)
+        if clashes:
+            self._read, self._written = set(), set()
+        self._read |= read
+        self._written |= written
+        self.instructions.append(
+            Instruction(
+                kernel=compile_kernel(kernel, variant).address,
+                arguments=self.arena.keep(to_bytes(arguments)),
+                units=units,
+                tasks_per_unit=cost.tasks_per_unit,
+                fixed_ns=int(cost.fixed_ns),
+                unit_ns=int(cost.unit_ns),
+                starts_stage=clashes,
+            )
+        )

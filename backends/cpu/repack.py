@@ -1,0 +1,102 @@
+"""Rearranges stored rows into the panels that `kernels.formats` describes. No value changes."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.cpu.kernels.formats import BLOCK, WeightFormat
+from backends.cpu.kernels.isa import Isa
+from backends.models.tensors import NATIVE_FORMATS, Bytes
+
+# An array of [stored block, entries]. The entries of one field have one size.
+Field: TypeAlias = NDArray[Any]
+
+
+def repack(rows: Bytes, layout: WeightFormat, isa: Isa, panels: Bytes) -> None:
+    """Fill `panels`, an array of [panel, span, bytes]. Missing rows and inputs become zeros."""
+    count, spans, _ = panels.shape
+    width = isa.panel_width
+    values, size = NATIVE_FORMATS[layout.name]
+    span_bytes = BLOCK * layout.blocks_per_header // values * size
+    missing = (0, count * width - len(rows)), (0, spans * span_bytes - rows.shape[1])
+    padded = np.pad(rows, missing) if missing[0][1] or missing[1][1] else rows
+    header, fields = _split(padded.reshape(-1, span_bytes), layout, isa)
+    header_bytes = layout.header_bytes * width
+    _interleave(header, panels[:, :, None, :header_bytes], width)
+    blocks = panels[:, :, header_bytes:].reshape(count, spans, layout.blocks_per_header, -1)
+    _interleave(fields, blocks, width)
+
+
+def _interleave(fields: list[Field], target: Bytes, width: int) -> None:
+    panels, spans, blocks, _ = target.shape
+    offset = 0
+    for field in fields:
+        by_column = field.reshape(panels, width, spans, blocks, -1).transpose(0, 2, 3, 4, 1)
+        size = by_column.shape[3] * width * field.itemsize
+        part = target[..., offset : offset + size].view(field.dtype)
+        part.reshape(by_column.shape)[...] = by_column
+        offset += size
+
+
+def _split(stored: Bytes, layout: WeightFormat, isa: Isa) -> tuple[list[Field], list[Field]]:
+    """The fields of the header and of the blocks, from GGML's block layouts."""
+
+    def half(at: int) -> Field:
+        return stored[:, at : at + 2].view(np.uint16)
+
+    match layout.name:
+        case "F32" | "BF16":
+            return [], [stored.view(np.uint32)]
+        case "F16":
+            return [], [stored.view(np.uint16)]
+        case "Q8_0":
+            quants = stored[:, 2:] ^ np.uint8(layout.stored_zero_point(isa))
+            return [], [half(0), quants.view(np.uint32)]
+        case "Q4_0":
+            return [], [half(0), _nibble_words(stored[:, 2:], 16)]
+        case "Q5_0":
+            high = np.unpackbits(stored[:, 2:6], axis=1, bitorder="little")
+            return [], [half(0), _nibble_words(stored[:, 6:], 16), _high_words(high, 1)]
+        case "Q4_K":
+            return [half(0), half(2)], [*_k_scales(stored), _nibble_words(stored[:, 16:], 32)]
+        case "Q5_K":
+            high = _bit_planes(stored[:, 16:48], 32, 1)
+            words = _nibble_words(stored[:, 48:], 32), _high_words(high, 1)
+            return [half(0), half(2)], [*_k_scales(stored), *words]
+        case "Q6_K":
+            high = _bit_planes(stored[:, 128:192], 32, 2)
+            words = _nibble_words(stored[:, :128], 64), _high_words(high, 2)
+            return [half(208)], [stored[:, 192:208], *words]
+    raise ValueError(f"no layout for {layout.name}")
+
+
+def _bit_planes(packed: Bytes, run: int, bits: int) -> Bytes:
+    """GGML fills the low bits of `run` bytes with consecutive values, then their next bits."""
+    runs = packed.reshape(len(packed), -1, run)
+    planes = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return np.stack(planes, axis=2).reshape(len(packed), -1)
+
+
+def _nibble_words(packed: Bytes, run: int) -> Field:
+    quads = _bit_planes(packed, run, 4).view(np.uint32)
+    return quads[:, 0::2] | quads[:, 1::2] << 4
+
+
+def _high_words(high: Bytes, bits: int) -> Field:
+    quads = high.view(np.uint32).reshape(len(high), -1, 8 // bits)
+    words = quads[..., 0].copy()
+    for index in range(1, 8 // bits):
+        words |= quads[..., index] << (bits * index)
+    return words
+
+
+def _k_scales(stored: Bytes) -> tuple[Field, Field]:
+    """Eight scales and eight minimums of six bits each, out of twelve bytes."""
+    scales, minimums, rest = stored[:, 4:8], stored[:, 8:12], stored[:, 12:16]
+    return (
+        np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]),
+        np.hstack([minimums & 63, rest >> 4 | minimums >> 6 << 4]),
+    )

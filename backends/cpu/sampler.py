@@ -1,0 +1,141 @@
+"""Describes rows of logits to the sampling kernel, and reads its results back."""
+
+from __future__ import annotations
+
+from array import array
+
+import numpy as np
+
+from backends.cpu.arena import address
+from backends.cpu.batch import CountedRows
+from backends.cpu.kernels import batch, sampling
+from backends.cpu.kernels.isa import Isa
+from backends.cpu.kernels.jit import Variant
+from backends.cpu.kernels.memory import to_bytes
+from backends.cpu.ops import Rows
+from backends.cpu.program import ONE_TASK, Cost, Program
+from backends.sampling import Recipe
+from scheduler.step import Slice, Token
+
+# A row of the step, the slice it belongs to, and its position there.
+Job = tuple[int, Slice, int]
+
+
+class _NativeSettings:
+    """A recipe as the kernel reads it. Owns the arrays that its record points to."""
+
+    def __init__(self, recipe: Recipe, prompt_length: int, vocabulary: int) -> None:
+        params = recipe.params
+        self._arrays: list[array[int] | array[float]] = []
+        record = sampling.Settings(
+            key=recipe.key,
+            inverse_temperature=recipe.inverse_temperature,
+            top_k=recipe.top_k(vocabulary),
+            top_p=recipe.top_p,
+            min_p=params.min_p or 0.0,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            prompt_length=prompt_length,
+            bias_ids=self._keep(array("i", params.logit_bias)),
+            bias_values=self._keep(array("f", params.logit_bias.values())),
+            bias_count=len(params.logit_bias),
+            stop_ids=self._keep(array("i", recipe.stop_ids)),
+            stop_count=len(recipe.stop_ids),
+            stops_banned_below=prompt_length + params.min_tokens,
+            probe_ids=self._keep(array("i", recipe.probe_ids)),
+            probe_count=len(recipe.probe_ids),
+        )
+        self.address = self._keep(array("q", to_bytes(record)))
+
+    def _keep(self, values: array[int] | array[float]) -> int:
+        self._arrays.append(values)
+        return values.buffer_info()[0]
+
+
+class Sampler(CountedRows):
+    def __init__(self, program: Program, isa: Isa, capacity: int, vocabulary: int) -> None:
+        super().__init__(program, capacity)
+        self._program, self._variant, self._vocabulary = program, Variant(isa), vocabulary
+        self._source_rows = program.arena.zeros(capacity, np.int64)
+        self._draws = program.arena.zeros(capacity * len(sampling.Draw._fields), np.int64)
+        results = program.arena.zeros(capacity * sampling.RESULT_FIELDS, np.int32)
+        self._integers = results.reshape(capacity, -1)
+        self._floats = self._integers.view(np.float32)
+        self._probes: dict[int, array[float]] = {}
+
+    def record_selection(self, hidden: Rows) -> Rows:
+        self._program.call(
+            batch.group_rows,
+            self._variant,
+            batch.GroupArguments(self.rowset.address),
+            self.rowset.units,
+            ONE_TASK,
+            writes=[self.rowset.table],
+        )
+        return Rows(hidden.buffer, hidden.width, self.rowset, address(self._source_rows))
+
+    def record_sampling(self, logits: Rows) -> None:
+        arguments = sampling.SampleArguments(
+            rowset=self.rowset.address,
+            draws=address(self._draws),
+            logits=logits.address,
+            stride=logits.stride,
+            vocabulary=self._vocabulary,
+            results=address(self._integers),
+        )
+        self._program.call(
+            sampling.sample,
+            self._variant,
+            arguments,
+            self.rowset.units,
+            Cost(self._vocabulary),
+            writes=[logits.buffer],
+        )
+
+    def load(self, jobs: list[Job]) -> None:
+        self.resize(len(jobs))
+        self._probes.clear()
+        fields: list[int] = []
+        for index, (row, piece, position) in enumerate(jobs):
+            self._source_rows[index] = row
+            fields += self._draw(index, piece, position)
+        self._draws[: len(fields)] = fields
+
+    def _draw(self, index: int, piece: Slice, position: int) -> sampling.Draw:
+        recipe: Recipe = piece.context
+        if not isinstance(recipe.runner_state, _NativeSettings):
+            recipe.runner_state = _NativeSettings(recipe, piece.prompt_length, self._vocabulary)
+        sampled, top = position >= piece.sample_from, _top_logprobs(piece, position)
+        allowed = recipe.allowed_tokens() if sampled and recipe.allowed_tokens else None
+        if recipe.probe_ids:
+            self._probes[index] = array("f", bytes(4 * len(recipe.probe_ids)))
+        return sampling.Draw(
+            recipe.runner_state.address,
+            piece.tokens.buffer_info()[0],
+            position + 1,
+            sampling.NO_TOKEN if sampled else piece.tokens[position + 1],
+            -1 if top is None else top,
+            0 if allowed is None else address(allowed),
+            self._probes[index].buffer_info()[0] if recipe.probe_ids else 0,
+        )
+
+    def result(self, index: int, job: Job) -> Token:
+        _, piece, position = job
+        token = self._integers.item(index, sampling.TOKEN)
+        if (top := _top_logprobs(piece, position)) is None:
+            return Token(token)
+        integers, floats = self._integers[index].tolist(), self._floats[index].tolist()
+        ids = integers[sampling.TOP_IDS : sampling.TOP_IDS + top]
+        return Token(
+            token,
+            floats[sampling.LOGPROB],
+            integers[sampling.RANK],
+            tuple(zip(ids, floats[sampling.TOP_LOGPROBS :], strict=False)),
+            tuple(zip(piece.context.probe_ids, self._probes.get(index, ()), strict=True)),
+        )
+
+
+def _top_logprobs(piece: Slice, position: int) -> int | None:
+    recipe: Recipe = piece.context
+    return recipe.logprobs if position >= piece.sample_from else recipe.prompt_logprobs

@@ -1,0 +1,58 @@
+"""The threads that replay a program. They run native code only, outside the GIL."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from backends.cpu.kernels import executor
+from backends.cpu.kernels.isa import Isa
+from backends.cpu.kernels.jit import Variant, compile_kernel
+from backends.cpu.kernels.memory import to_bytes
+from backends.cpu.program import Program
+
+
+class Team:
+    """The caller of `run` is one of the `threads`; only one thread may call it at a time."""
+
+    def __init__(self, program: Program, isa: Isa, threads: int, scratch_bytes: int) -> None:
+        arena, count = program.arena, len(program.instructions)
+        self._lead = compile_kernel(executor.lead, Variant(isa)).ctypes
+        self._assist_kernel = compile_kernel(executor.assist, Variant(isa)).ctypes
+        self._wake_reader, self._wake_writer = os.pipe()
+        state = executor.TeamState(
+            instructions=arena.keep(b"".join(map(to_bytes, program.instructions))),
+            instruction_count=count,
+            tickets=arena.reserve(count * executor.TICKETS_BYTES),
+            counters=arena.reserve(executor.COUNTER_BYTES),
+            threads=threads,
+            wake_reader=self._wake_reader,
+            wake_writer=self._wake_writer,
+        )
+        self._state = arena.keep(to_bytes(state))
+        self._scratch = arena.reserve(scratch_bytes)
+        self._arena = arena
+        self._helpers = [
+            threading.Thread(
+                target=self._assist,
+                args=(arena.reserve(scratch_bytes),),
+                name="tidemill-kernels",
+                daemon=True,
+            )
+            for _ in range(threads - 1)
+        ]
+        for helper in self._helpers:
+            helper.start()
+
+    def _assist(self, scratch: int) -> None:
+        # As a method, it keeps the arena alive for as long as the thread can touch it.
+        self._assist_kernel(self._state, 0, 0, scratch)
+
+    def run(self, start: int, stop: int) -> None:
+        self._lead(self._state, start, stop, self._scratch)
+
+    def close(self) -> None:
+        os.close(self._wake_writer)
+        for helper in self._helpers:
+            helper.join()
+        os.close(self._wake_reader)

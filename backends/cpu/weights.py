@@ -1,0 +1,68 @@
+"""Loads stored tensors into the memory and layout that the kernels read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from backends.cpu.arena import Arena, address
+from backends.cpu.kernels.formats import BLOCK, FORMATS, WeightFormat
+from backends.cpu.kernels.isa import Isa
+from backends.cpu.repack import repack
+from backends.errors import StartupError
+from backends.models.tensors import Bytes, StoredTensor
+
+_BYTES_AT_ONCE = 1 << 19
+
+
+def row_stride(width: int) -> int:
+    """Bytes of a float32 row. Rows are padded with zeros to whole blocks, and so whole panels."""
+    return 4 * -(-width // BLOCK) * BLOCK
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    layout: WeightFormat
+    address: int
+    outputs: int
+    inputs: int
+    panels: int
+    panel_bytes: int
+    blocks: int
+    bias: int | None
+
+
+class WeightLoader:
+    def __init__(self, isa: Isa, arena: Arena, pool: Executor) -> None:
+        self._isa, self._arena, self._pool = isa, arena, pool
+
+    def vector(self, tensor: StoredTensor) -> int:
+        return self._arena.keep(tensor.floats().tobytes().ljust(row_stride(tensor.shape[0]), b"\0"))
+
+    def matrix(
+        self, stack: Sequence[StoredTensor], bias: StoredTensor | None = None
+    ) -> PackedMatrix:
+        if len(formats := {tensor.format for tensor in stack}) > 1:
+            raise StartupError(f"the experts of one layer mix the formats {sorted(formats)}")
+        layout, (outputs, inputs) = FORMATS[stack[0].format], stack[0].shape
+        width, blocks = self._isa.panel_width, -(-inputs // BLOCK)
+        panels = row_stride(outputs) // 4 // width
+        panel_bytes = layout.column_bytes(blocks) * width
+        memory = self._arena.zeros(len(stack) * panels * panel_bytes)
+        targets = memory.reshape(len(stack), panels, -1, layout.span_bytes * width)
+        for tensor, target in zip(stack, targets, strict=True):
+            self._fill(target, tensor.read(), layout)
+        offset = None if bias is None else self.vector(bias)
+        return PackedMatrix(
+            layout, address(memory), outputs, inputs, panels, panel_bytes, blocks, offset
+        )
+
+    def _fill(self, panels: Bytes, rows: Bytes, layout: WeightFormat) -> None:
+        width, step = self._isa.panel_width, max(1, _BYTES_AT_ONCE // panels[0].nbytes)
+
+        def fill(first: int) -> None:
+            source = rows[first * width : (first + step) * width]
+            repack(source, layout, self._isa, panels[first : first + step])
+
+        list(self._pool.map(fill, range(0, len(panels), step)))

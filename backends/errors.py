@@ -1,0 +1,41 @@
+"""Errors whose message is meant for the person who caused them."""
+
+from __future__ import annotations
+
+
+class StartupError(Exception):
+    """A setting or a model is unusable. The message is one line that names the cause."""
+
+
+class RequestError(Exception):
+    """A request that cannot be served. The attributes fill OpenAI's error object."""
+
+    status = 400
+    kind = "invalid_request_error"
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+class NotFoundError(RequestError):
+    status = 404
+
+
+class OverloadedError(RequestError):
+    status = 429
+    kind = "rate_limit_error"
+
+
+class GenerationError(RequestError):
+    status = 500
+    kind = "server_error"
+
+
+class UnavailableError(RequestError):
+    status = 503
+    kind = "server_error"
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

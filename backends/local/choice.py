@@ -1,0 +1,120 @@
+"""Follows one sequence on the engine thread, and turns its tokens into deltas."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+from backends.errors import GenerationError, RequestError, UnavailableError
+from backends.local.prompts import EncodedPrompt
+from backends.output import Delta, PromptInfo, TokenInfo, Usage
+from backends.sampling import Recipe
+from backends.text.detokenizer import Detokenizer
+from backends.text.stops import StopFilter
+from backends.text.tokenizer import Tokenizer
+from scheduler.engine import EngineStoppedError
+from scheduler.sequence import Finish
+from scheduler.step import Token
+
+Sink: TypeAlias = Callable[[Delta | RequestError], None]
+
+
+class Choice:
+    """Emits one delta for each token and a last one, so deltas never depend on timing."""
+
+    def __init__(
+        self,
+        index: int,
+        prompt: EncodedPrompt,
+        recipe: Recipe,
+        tokenizer: Tokenizer | None,
+        sink: Sink,
+        *,
+        return_prompt: bool,
+    ) -> None:
+        self._index, self._prompt, self._tokenizer, self._sink = index, prompt, tokenizer, sink
+        self._params, self._stop_ids = recipe.params, frozenset(recipe.stop_ids)
+        self._text: Detokenizer | None = None
+        if tokenizer:
+            hidden = tokenizer.special_ids if self._params.skip_special_tokens else frozenset()
+            self._text = Detokenizer(tokenizer, hidden=hidden, starts_text=prompt.opens_reply)
+        keep_match = self._params.include_stop_str_in_output
+        self._stops = StopFilter(self._params.stop, keep_match=keep_match)
+        self._prompt_info = prompt.describe(tokenizer) if return_prompt else None
+        self._prompt_scores: list[Token] = []
+        self._stop_reason: str | int | None = None
+        self._generated = self._cached = 0
+        self._created, self._queue_seconds = time.perf_counter(), 0.0
+
+    def on_admitted(self, cached_tokens: int) -> None:
+        self._cached, self._queue_seconds = cached_tokens, time.perf_counter() - self._created
+
+    def on_prompt_scores(self, tokens: list[Token]) -> None:
+        for token in tokens:
+            _require_valid(token)
+        self._prompt_scores += tokens
+
+    def on_token(self, token: Token) -> bool:
+        _require_valid(token)
+        self._generated += 1
+        info, text = self._describe(token), ""
+        is_stop = token.id in self._stop_ids
+        if self._text:
+            info.offset = self._text.length
+            if not is_stop or self._params.include_stop_str_in_output:
+                may_stop = self._generated >= self._params.min_tokens
+                text = self._stops.push(self._text.push(token.id), may_stop=may_stop)
+        self._stop_reason = token.id if is_stop else self._stops.match
+        self._emit(Delta(self._index, text, [info]))
+        return self._stop_reason is not None
+
+    def on_finish(self, reason: Finish, error: Exception | None) -> None:
+        if error is not None:
+            self._sink(_as_request_error(error))
+        elif reason is not Finish.ABORT:
+            unfinished = self._text.flush() if self._text and not self._stops.match else ""
+            text = self._stops.flush() + unfinished
+            last = Delta(
+                self._index, text, finish_reason=str(reason), stop_reason=self._stop_reason
+            )
+            self._emit(last)
+
+    def _emit(self, delta: Delta) -> None:
+        if self._prompt_info:
+            delta.prompt, self._prompt_info = self._scored(self._prompt_info), None
+        delta.usage = Usage(
+            len(self._prompt.ids), self._generated, self._cached, self._queue_seconds
+        )
+        self._sink(delta)
+
+    def _scored(self, prompt: PromptInfo) -> PromptInfo:
+        first = len(prompt.tokens) - len(self._prompt_scores)
+        for index, score in enumerate(self._prompt_scores, first):
+            prompt.tokens[index] = self._describe(score, prompt.tokens[index].offset)
+        self._prompt_scores = []
+        return prompt
+
+    def _describe(self, token: Token, offset: int = 0) -> TokenInfo:
+        spell = self._tokenizer.token_bytes if self._tokenizer else lambda _: b""
+        if token.logprob is None:
+            return TokenInfo(token.id, spell(token.id))
+        top = [
+            TokenInfo(other, spell(other), logprob, rank)
+            for rank, (other, logprob) in enumerate(token.top, 1)
+        ]
+        probed = [TokenInfo(other, spell(other), logprob) for other, logprob in token.probed]
+        return TokenInfo(token.id, spell(token.id), token.logprob, token.rank, top, probed, offset)
+
+
+def _require_valid(token: Token) -> None:
+    if token.id < 0:
+        raise GenerationError("no token could be chosen: the logits are not finite, or all banned")
+
+
+def _as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, EngineStoppedError):
+        return UnavailableError(str(error))
+    return GenerationError(f"generation failed: {type(error).__name__}: {error}")

@@ -1,0 +1,99 @@
+"""A loaded model with its engine thread. The server and the Python API both build on it."""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from backends.base import BackendInfo
+from backends.errors import OverloadedError, RequestError, StartupError, UnavailableError
+from backends.local.admission import Admission
+from backends.local.devices import place
+from backends.local.options import LocalOptions
+from backends.models.hub import locate
+from backends.models.source import open_folder
+from backends.output import Delta
+from backends.request import GenerationRequest
+from backends.resources import return_free_memory
+from backends.sampling import SamplingParams
+from backends.version import VERSION
+from scheduler.engine import EngineStoppedError, EngineThread, QueueFullError
+from scheduler.policy import Scheduler
+from scheduler.sequence import Sequence
+
+
+class LocalModel:
+    def __init__(
+        self,
+        options: LocalOptions,
+        kind: str = "auto",
+        after_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        source = open_folder(
+            locate(options.model, trust_remote_code=options.trust_remote_code),
+            trust_remote_code=options.trust_remote_code,
+            with_tokenizer=not options.skip_tokenizer_init,
+        )
+        self.tokenizer = source.tokenizer
+        self.placement = placement = place(source, options, kind)
+        sizes = placement.sizes
+        self.info = BackendInfo(
+            description=placement.description,
+            context_length=sizes.context_length,
+            fingerprint=f"tidemill-{VERSION}-{placement.arithmetic}",
+            exact=placement.exact,
+            details={
+                **placement.details,
+                "kv_blocks": sizes.scheduler.blocks,
+                "kv_tokens": sizes.scheduler.blocks * sizes.scheduler.block_size,
+                "scheduler": asdict(sizes.scheduler),
+            },
+        )
+        self._scheduler = Scheduler(sizes.scheduler)
+        self.engine = EngineThread(self._scheduler, placement.runner, after_step)
+        try:
+            self.admission = Admission(source, options, placement.vocabulary, sizes.context_length)
+            self._warm_up()
+        except BaseException:
+            self.close()
+            raise
+        del source
+        return_free_memory()
+
+    def check_room(self, request: GenerationRequest) -> None:
+        """Refuse before any work is spent on a request that the queue has no room for."""
+        if request.choices > (limit := self._scheduler.config.max_waiting):
+            message = f"{request.choices} choices exceed the queue's limit of {limit} sequences"
+            raise RequestError(message, param="n")
+        with _engine_errors():
+            self.engine.check_room(request.choices)
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        with _engine_errors():
+            self.engine.submit(sequences)
+
+    def close(self) -> None:
+        self.engine.stop()
+        self.placement.runner.close()
+
+    def _warm_up(self) -> None:
+        events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
+        request = GenerationRequest([[0]], SamplingParams(max_tokens=1))
+        self.submit(self.admission.sequences(request, events.put))
+        while isinstance(event := events.get(), Delta):
+            if event.finish_reason:
+                self._scheduler.stats.prompt_tokens = self._scheduler.stats.generation_tokens = 0
+                return
+        raise StartupError(f"the model could not generate a token: {event}")
+
+
+@contextmanager
+def _engine_errors() -> Iterator[None]:
+    try:
+        yield
+    except QueueFullError as error:
+        raise OverloadedError(str(error), code="queue_full") from error
+    except EngineStoppedError as error:
+        raise UnavailableError(str(error)) from error

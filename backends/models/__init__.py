@@ -1,0 +1,1 @@
+"""Model descriptions, their stored weights, and the decoder that all hardware shares."""

@@ -1,0 +1,76 @@
+"""Everything that a model's files say, short of the weights themselves."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from backends.errors import StartupError, one_line
+from backends.models.safetensors_file import open_safetensors
+from backends.models.tensors import Checkpoint
+from backends.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: Path
+    config: Any
+    generation_config: Mapping[str, Any]
+    tokenizer: Tokenizer | None
+    open_weights: Callable[[], Checkpoint]
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        found: set[int] = set()
+        for ids in (
+            self.generation_config.get("eos_token_id"),
+            getattr(self.config.get_text_config(), "eos_token_id", None),
+            self.tokenizer.eos_id if self.tokenizer else None,
+        ):
+            found.update([ids] if isinstance(ids, int) else ids or ())
+        return frozenset(found)
+
+
+def open_folder(folder: Path, *, trust_remote_code: bool, with_tokenizer: bool) -> ModelSource:
+    from transformers import AutoConfig
+
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{folder} is not a model: it has no config.json")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise StartupError(f"cannot use {folder / 'config.json'}: {_cause(error)}") from error
+    tokenizer = _tokenizer(folder, trust_remote_code) if with_tokenizer else None
+    weights = partial(open_safetensors, folder)
+    return ModelSource(folder, config, _generation_config(folder), tokenizer, weights)
+
+
+def _cause(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "the model brings its own code, which runs only with --trust-remote-code"
+    return one_line(error)[:300]
+
+
+def _tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise StartupError(f"cannot load the tokenizer in {folder}: {_cause(error)}") from error
+    # Without its files, transformers builds a tokenizer that knows only the special tokens.
+    if len(loaded) <= len(loaded.added_tokens_decoder) + 1:
+        raise StartupError(f"{folder} has no vocabulary: tokenizer.json is missing or empty")
+    return Tokenizer(loaded)
+
+
+def _generation_config(folder: Path) -> Mapping[str, Any]:
+    path = folder / "generation_config.json"
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"{path} is malformed: {one_line(error)}") from error

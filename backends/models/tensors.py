@@ -1,0 +1,84 @@
+"""Weights as a file stores them: known by format and shape, and read only on demand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+# Formats that kernels read directly, by their GGUF names: (values, bytes) of one block.
+NATIVE_FORMATS = {
+    "F32": (1, 4),
+    "F16": (1, 2),
+    "BF16": (1, 2),
+    "Q8_0": (32, 34),
+    "Q5_0": (32, 22),
+    "Q4_0": (32, 18),
+    "Q4_K": (256, 144),
+    "Q5_K": (256, 176),
+    "Q6_K": (256, 210),
+}
+_VALUES_AT_ONCE = 1 << 21
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    format: str
+    shape: tuple[int, ...]
+    read: Callable[[], Bytes]
+    """Returns [rows, bytes of a row]; a vector is one row."""
+
+    @property
+    def nbytes(self) -> int:
+        values, size = NATIVE_FORMATS[self.format]
+        return math.prod(self.shape) // values * size
+
+    def floats(self) -> NDArray[np.float32]:
+        return decode(self.read(), self.format).reshape(self.shape)
+
+    def reorder_rows(self, order: NDArray[np.intp]) -> StoredTensor:
+        if len(self.shape) == 1:
+            return from_floats(self.floats()[order])
+        return replace(self, read=lambda: self.read()[order])
+
+    def convert(self, target: str) -> StoredTensor:
+        def read() -> Bytes:
+            rows, step = self.read(), max(1, _VALUES_AT_ONCE // self.shape[-1])
+            converted = np.empty((len(rows), result.nbytes // len(rows)), np.uint8)
+            for start in range(0, len(rows), step):
+                values = decode(rows[start : start + step], self.format)
+                converted[start : start + step] = _encode(values, target)
+            return converted
+
+        result = StoredTensor(target, self.shape, read)
+        return result
+
+
+Checkpoint: TypeAlias = dict[str, StoredTensor]
+
+
+def from_floats(values: NDArray[np.float32]) -> StoredTensor:
+    rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+    return StoredTensor("F32", values.shape, lambda: rows.view(np.uint8))
+
+
+def decode(rows: Bytes, source: str) -> NDArray[np.float32]:
+    if source == "BF16":
+        return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if source in ("F16", "F32"):
+        return rows.view(np.float16 if source == "F16" else np.float32).astype(np.float32)
+    import gguf
+
+    return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[source]), np.float32)
+
+
+def _encode(values: NDArray[np.float32], target: str) -> Bytes:
+    import gguf
+
+    return np.asarray(gguf.quantize(values, gguf.GGMLQuantizationType[target])).view(np.uint8)

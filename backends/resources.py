@@ -1,0 +1,84 @@
+"""The CPUs and memory that this process may really use, cgroup limits included."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_ROOT = Path("/")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes from a number, or from text such as 512MiB or 4G."""
+    if not (match := _SIZE.fullmatch(str(size).strip())):
+        raise ValueError(f"{size!r} is not a size such as 512MiB or 4GB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """Our cgroup's folder and its ancestors, in both versions; each may set a limit."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, _, rest = line.partition(":")
+        controllers, _, group = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            relative = Path(group.lstrip("/"))
+            yield from (mount / folder for folder in (relative, *relative.parents))
+
+
+def usable_cpus(root: Path = _ROOT) -> int:
+    """One for each physical core: a second thread on a core only competes for its vector units."""
+    if hasattr(os, "sched_getaffinity"):
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = {str(_words(root / topology.format(cpu)) or cpu) for cpu in os.sched_getaffinity(0)}
+        count = len(cores)
+    else:
+        count = psutil.cpu_count(logical=False) or 1
+    for folder in _cgroups("cpu", root):
+        old = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        match _words(folder / "cpu.max") or old:
+            case [quota, period] if quota.isdigit():
+                count = min(count, max(1, math.floor(int(quota) / int(period))))
+    return count
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    available = int(psutil.virtual_memory().available)
+    for folder in _cgroups("memory", root):
+        match _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes"):
+            case [limit] if limit.isdigit():
+                words = _words(folder / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=False))
+                # File pages are left out: the kernel drops them before it enforces the limit.
+                used = int(stat.get("anon") or stat.get("total_rss") or 0)
+                available = min(available, max(0, int(limit) - used))
+    return available
+
+
+def return_free_memory() -> None:
+    """Hand the scraps of loading back to the system; glibc keeps them otherwise."""
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,22 @@
+"""Reads text files as editors really save them."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+
+from backends.errors import StartupError
+
+
+def read_text(path: Path | str) -> str:
+    """UTF-8 or, with a byte order mark, UTF-16; any kind of line end becomes a newline."""
+    try:
+        raw = Path(path).expanduser().read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise StartupError(f"{path} is not UTF-8 text (line {line}); save it as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")

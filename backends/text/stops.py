@@ -1,0 +1,43 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+
+def unfinished_length(text: str, markers: Iterable[str]) -> int:
+    """How much of the end of `text` could be the start of a marker."""
+    longest = 0
+    for marker in markers:
+        start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1)
+        if start >= 0:
+            longest = max(longest, len(text) - start)
+    return longest
+
+
+class StopFilter:
+    """Holds back what may turn out to be a stop string, and nothing else."""
+
+    def __init__(self, stops: Sequence[str], *, keep_match: bool = False) -> None:
+        self._stops, self._keep_match = stops, keep_match
+        self._held = ""
+        self.match: str | None = None
+
+    def push(self, text: str, *, may_stop: bool = True) -> str:
+        if not self._stops:
+            return text
+        text, self._held = self._held + text, ""
+        starts = [(text.find(stop), stop) for stop in self._stops if may_stop and stop in text]
+        if starts:
+            # The one that is complete first, so that the result does not depend on the pieces.
+            start, self.match = min(starts, key=lambda found: (found[0] + len(found[1]), found[0]))
+            return text[: start + self._keep_match * len(self.match)]
+        ready = len(text) - unfinished_length(text, self._stops)
+        self._held = text[ready:]
+        return text[:ready]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
