@@ -1,0 +1,49 @@
+"""The entry point: any problem that a user can fix becomes one line and a non-zero exit."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from backends.errors import RequestError, StartupError, one_line
+from backends.version import VERSION
+from gateway.cli.serve import serve
+from gateway.logs import configure_logging
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """An OpenAI-compatible inference server: fast, exact, and strict about parameters."""
+    if version or not context.invoked_subcommand:
+        typer.echo(f"tidemill {VERSION}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main() -> NoReturn:
+    configure_logging()
+    try:
+        status = app(prog_name="tidemill", standalone_mode=False) or 0
+    except (StartupError, RequestError) as error:
+        status = _fail(one_line(error), 1)
+    except typer.TyperException as error:
+        status = _fail(error.format_message(), 2)
+    except typer.Abort:
+        status = 130
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A model that is still downloading or compiling on another thread must not hold up the exit.
+    os._exit(status)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"tidemill: error: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,1 @@
+"""Settings: flags beat TIDEMILL_* variables, which beat the config file."""

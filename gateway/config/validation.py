@@ -1,0 +1,69 @@
+"""Builds a settings dataclass from a table, or says in one line what is wrong with it."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from backends.errors import StartupError
+
+T = TypeVar("T")
+
+
+def normalise_keys(table: object, where: str) -> dict[str, Any]:
+    """`Max-Model-Len` means `max_model_len`."""
+    if not isinstance(table, Mapping):
+        raise StartupError(f"{where} must be a table")
+    normal: dict[str, Any] = {}
+    for key, value in table.items():
+        if (name := key.strip().lower().replace("-", "_")) in normal:
+            raise StartupError(f"{where} sets {name!r} twice")
+        normal[name] = value
+    return normal
+
+
+def refuse_unknown(keys: Collection[str], known: Collection[str], where: str) -> None:
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(sorted(known))}"
+            raise StartupError(f"{where} has the unknown key {key!r}; {hint}")
+
+
+def field_names(kind: type[Any]) -> set[str]:
+    return {each.name for each in fields(kind)}
+
+
+def build(kind: type[T], table: Mapping[str, Any], where: str) -> T:
+    refuse_unknown(table, field_names(kind), where)
+    hints = get_type_hints(kind)
+    try:
+        values = {key: _coerce(key, value, hints[key]) for key, value in table.items()}
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = f"{first['loc'][0]}: " if first["loc"] else ""
+        got = "" if first["type"] == "missing" or not name else f", not {first['input']!r:.60}"
+        raise StartupError(f"{where}: {name}{first['msg']}{got}") from error
+    except StartupError as error:
+        raise StartupError(f"{where}: {error}") from error
+
+
+def _coerce(key: str, value: Any, hint: Any) -> Any:
+    """Flags and variables are text; pydantic turns that into numbers but not into collections."""
+    options = get_args(hint) or (hint,)
+    if isinstance(value, bool) and bool not in options and Any not in options:
+        raise StartupError(f"{key} cannot be true or false")
+    if isinstance(value, str) and get_origin(hint) is tuple:
+        return (value,)
+    if isinstance(value, str) and get_origin(hint) is dict:
+        try:
+            return json.loads(value)
+        except ValueError as error:
+            raise StartupError(f"{key} must be a JSON object: {error}") from error
+    return value

@@ -1,0 +1,83 @@
+"""Chat, completions and the list of models."""
+
+from __future__ import annotations
+
+from contextlib import aclosing
+from typing import Any
+
+import anyio
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from gateway.body import read_json
+from gateway.call import Call
+from gateway.catalog import Slot
+from gateway.responses import JsonResponse, WhileConnected
+from gateway.service import Service
+from gateway.sse import as_events, send_events
+from gateway.wire.chat import ChatBody, ChatReply
+from gateway.wire.completions import CompletionBody, CompletionReply
+from gateway.wire.fields import parse
+from gateway.wire.reply import Reply, whole_choices
+
+
+async def chat(request: Request) -> Response:
+    return await _generate(request, ChatBody, ChatReply)
+
+
+async def completions(request: Request) -> Response:
+    return await _generate(request, CompletionBody, CompletionReply)
+
+
+async def _generate(
+    request: Request, body_type: type[ChatBody | CompletionBody], reply_type: type[Reply]
+) -> Response:
+    service, call = Service.of(request), Call.of(request.scope)
+    body = parse(body_type, await read_json(request, service.limits), service.unknown_fields)
+    reply = reply_type(call, body, body.to_request(service.limits))
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        async with service.generate(call, body.model, reply.request) as deltas:
+            if body.stream:
+                async with aclosing(as_events(call, reply.chunks(deltas))) as events:
+                    return await send_events(send, events)
+            choices = await whole_choices(deltas)
+        # Off the loop: the logprobs of a long prompt are megabytes of JSON.
+        response = await anyio.to_thread.run_sync(lambda: JsonResponse(reply.whole(choices)))
+        await response(scope, receive, send)
+
+    return WhileConnected(respond)
+
+
+def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
+    described: dict[str, Any] = {"id": name, "object": "model", "created": created}
+    described["owned_by"] = "tidemill"
+    if infos := [slot.backend.info() for slot in slots if slot.loaded]:
+        lengths = [info.context_length for info in infos if info.context_length]
+        described["max_model_len"] = min(lengths, default=None)
+        described["backend"] = "; ".join(info.description for info in infos)
+        described["exact"] = all(i.exact and i.fingerprint == infos[0].fingerprint for i in infos)
+    return described
+
+
+async def list_models(request: Request) -> Response:
+    service = Service.of(request)
+    models = service.catalog.models.items()
+    data = [_model_object(name, slots, service.started_at) for name, slots in models]
+    return JsonResponse({"object": "list", "data": data})
+
+
+async def get_model(request: Request) -> Response:
+    service = Service.of(request)
+    name = service.catalog.resolve(request.path_params["name"])
+    return JsonResponse(_model_object(name, service.catalog.models[name], service.started_at))
+
+
+ROUTES = [
+    Route("/v1/chat/completions", chat, methods=["POST"]),
+    Route("/v1/completions", completions, methods=["POST"]),
+    Route("/v1/models", list_models),
+    Route("/v1/models/{name:path}", get_model),
+]

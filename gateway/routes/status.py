@@ -1,0 +1,50 @@
+"""Health, metrics and the resolved settings. None of them waits for an engine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gateway.catalog import Slot
+from gateway.responses import JsonResponse
+from gateway.service import Service
+
+_BEST_FIRST = ("ready", "idle", "loading", "failed")
+
+
+def _model_health(slots: list[Slot]) -> dict[str, Any]:
+    best = min(slots, key=lambda slot: _BEST_FIRST.index(slot.status))
+    report: dict[str, Any] = {"status": best.status}
+    if best.loaded:
+        report["context_length"] = best.backend.info().context_length
+    if problems := [slot.problem for slot in slots if slot.problem]:
+        report["error"] = "; ".join(problems)
+    return report
+
+
+async def health(request: Request) -> Response:
+    catalog = Service.of(request).catalog
+    models = {name: _model_health(slots) for name, slots in catalog.models.items()}
+    # A lazy model that cannot load is reported, but does not take the others out of service.
+    eager = [name for name, slots in catalog.models.items() if not all(s.lazy for s in slots)]
+    healthy = all(models[name]["status"] in ("ready", "idle") for name in eager) and any(
+        report["status"] != "failed" for report in models.values()
+    )
+    body = {"status": "ok" if healthy else "unavailable", "models": models}
+    return JsonResponse(body, 200 if healthy else 503)
+
+
+async def live(request: Request) -> Response:
+    return JsonResponse({"status": "ok"})
+
+
+async def metrics(request: Request) -> Response:
+    page = generate_latest(Service.of(request).metrics.registry)
+    return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+ROUTES = [Route("/health", health), Route("/health/live", live), Route("/metrics", metrics)]

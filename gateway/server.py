@@ -1,0 +1,88 @@
+"""Runs the application on a socket, from loading the models to the last reply."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import signal
+import socket
+from collections.abc import Generator
+
+import uvicorn
+import uvloop
+
+from backends.errors import StartupError
+from gateway.app import create_app
+from gateway.banner import banner
+from gateway.config.schema import Config
+from gateway.protocol import guarded_protocol
+from gateway.service import Service
+
+# Longer than a load balancer keeps idle connections, so that it is the one to close them.
+KEEP_ALIVE_SECONDS = 75
+BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """uvicorn's own handlers end by raising the signal again, which is no clean exit."""
+        yield
+
+
+def serve(config: Config) -> None:
+    with _listen(config.server.host, config.server.port) as listener:
+        uvloop.run(_run(config, listener))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address[:2], family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(f"cannot listen on {host} port {port}: {cause}") from error
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+async def _run(config: Config, listener: socket.socket) -> None:
+    service = Service(config)
+    server = _Server(
+        uvicorn.Config(
+            create_app(service),
+            http=guarded_protocol(config.limits),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=1,
+        )
+    )
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    serving = asyncio.create_task(server.serve([listener]))
+    loading = asyncio.create_task(_load(service, _url(listener)))
+    loading.add_done_callback(lambda task: task.cancelled() or (task.exception() and stop.set()))
+    await stop.wait()
+    loading.cancel()
+    server.should_exit = True
+    await serving
+    await service.catalog.close()
+    with contextlib.suppress(asyncio.CancelledError):
+        await loading
+
+
+async def _load(service: Service, url: str) -> None:
+    await service.catalog.load()
+    # A full collection over everything imported would pause all streams for a fifth of a second.
+    gc.freeze()
+    print(banner(service, url), flush=True)
