@@ -70,8 +70,7 @@ async def _run(config: Config, listener: socket.socket) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     serving = asyncio.create_task(server.serve([listener]))
-    loading = asyncio.create_task(_load(service, _url(listener)))
-    loading.add_done_callback(lambda task: task.cancelled() or (task.exception() and stop.set()))
+    loading = asyncio.create_task(_load(service, _url(listener), stop))
     await stop.wait()
     loading.cancel()
     server.should_exit = True
@@ -81,8 +80,12 @@ async def _run(config: Config, listener: socket.socket) -> None:
         await loading
 
 
-async def _load(service: Service, url: str) -> None:
-    await service.catalog.load()
+async def _load(service: Service, url: str, stop: asyncio.Event) -> None:
+    try:
+        await service.catalog.load()
+    except StartupError:
+        stop.set()
+        raise
     # A full collection over everything imported would pause all streams for a fifth of a second.
     gc.freeze()
     print(banner(service, url), flush=True)

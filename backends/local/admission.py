@@ -40,7 +40,8 @@ class Admission:
         self._vocabulary, self._context_length = vocabulary, context_length
         self._eos_ids = frozenset(token for token in source.eos_ids if 0 <= token < vocabulary)
         self._defaults, self._cap = sampling_defaults(source, options), options.max_tokens_cap
-        template = tokenizer and ChatTemplate(tokenizer, options.default_chat_template_kwargs)
+        defaults = options.default_chat_template_kwargs
+        template = ChatTemplate(tokenizer, defaults) if tokenizer else None
         self.encoder = PromptEncoder(tokenizer, template, vocabulary, context_length)
 
     def sequences(self, request: GenerationRequest, sink: Sink) -> list[Sequence]:

@@ -1,0 +1,56 @@
+import pytest
+from huggingface_hub import snapshot_download
+from hypothesis import settings
+
+from tests.support.models import SMOL, write_random_model
+from tests.support.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of SmolLM2-135M-Instruct."""
+    wanted = ["*.json", "*.txt", "model.safetensors"]
+    return snapshot_download(SMOL, allow_patterns=wanted, ignore_patterns=["*/*"])
+
+
+@pytest.fixture(scope="session")
+def smol_tokenizer(smol):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(smol)
+
+
+@pytest.fixture(scope="session")
+def smol_reference(smol):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama with a vocabulary of 333 and no tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny")
+    write_random_model(folder, "llama", max_position_embeddings=4096)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory, smol_tokenizer):
+    """A random Llama with SmolLM2's tokenizer: it talks nonsense, and quickly."""
+    folder = tmp_path_factory.mktemp("tiny-chat")
+    sizes = {"vocab_size": len(smol_tokenizer), "max_position_embeddings": 32768}
+    write_random_model(folder, "llama", eos_token_id=2, **sizes)
+    smol_tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(smol):
+    """A real server process with SmolLM2-135M-Instruct."""
+    with Server(SMOL) as running:
+        yield running
