@@ -15,7 +15,8 @@ def hash_full_blocks(sequence: Sequence, block_size: int) -> list[bytes]:
     for index in range(len(hashes), (len(sequence.tokens) - sequence.drafted) // block_size):
         parent = hashes[-1] if hashes else sha256(b"salt" + sequence.salt).digest()
         tokens = sequence.tokens[index * block_size : (index + 1) * block_size]
-        hashes.append(sha256(parent + tokens.tobytes()).digest())
+        marks = [mark for at, mark in sequence.marks if at // block_size == index]
+        hashes.append(sha256(b"".join([parent, tokens.tobytes(), *marks])).digest())
     return hashes
 
 

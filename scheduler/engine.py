@@ -11,7 +11,7 @@ from dataclasses import replace
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish, Sequence
 from scheduler.stats import Stats
-from scheduler.step import Runner
+from scheduler.step import CacheLostError, Runner, StepTooLargeError
 
 log = logging.getLogger("tidemill.engine")
 
@@ -63,10 +63,10 @@ class EngineThread:
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queue all of the sequences or none."""
-        config = self._scheduler.config
+        capacity = self._scheduler.pool.capacity * self._scheduler.config.block_size
         for sequence in sequences:
             length = sequence.prompt_length + sequence.max_tokens
-            if not sequence.prompt_length or length > config.blocks * config.block_size:
+            if not sequence.prompt_length or length > capacity:
                 raise ValueError("a sequence must have a prompt and fit the KV cache alone")
         with self._mail:
             self.check_room(len(sequences))
@@ -121,6 +121,10 @@ class EngineThread:
         started = time.perf_counter()
         try:
             results = self._runner.execute(step)
+        except StepTooLargeError as error:
+            self._scheduler.retry_smaller(error)
+        except CacheLostError as error:
+            self._scheduler.restart(error.blocks)
         except Exception as error:
             log.exception("A step failed; its %d sequences end with an error", len(step))
             self._scheduler.fail(error)

@@ -40,9 +40,12 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         self._scheduled: dict[Sequence, int] = {}
         self._published: list[int] = []
-        self._paced_chunk = config.max_num_batched_tokens
+        self._running_before_step = 0
+        self._budget = self._paced_chunk = config.max_num_batched_tokens
 
     def add(self, sequence: Sequence) -> None:
+        if not (self.running or self.waiting):
+            self._budget = self.config.max_num_batched_tokens
         self.waiting[sequence] = None
 
     def finish(self, sequence: Sequence, reason: Finish, error: Exception | None = None) -> None:
@@ -57,6 +60,7 @@ class Scheduler:
         self._scheduled, self._published = {}, []
         preemptions = self.stats.preemptions
         budget = self._continue_running()
+        self._running_before_step = len(self.running)
         if self.stats.preemptions == preemptions:
             self._admit_waiting(budget)
         return [self._slice(sequence, count) for sequence, count in self._scheduled.items()]
@@ -73,10 +77,32 @@ class Scheduler:
 
     def fail(self, error: Exception) -> None:
         """End the sequences of a step that did not complete, and trust none of its blocks."""
-        for block in self._published:
-            self.pool.forget(block)
+        self._retract()
         for sequence in self._scheduled:
             self.finish(sequence, Finish.ERROR, error)
+
+    def retry_smaller(self, error: Exception) -> None:
+        """Undo a step that did not fit in memory, and halve the steps until the engine idles."""
+        rows = sum(self._scheduled.values())
+        if rows == 1 or not self.config.enable_chunked_prefill:
+            return self.fail(error)
+        self._retract()
+        self._budget = rows // 2
+        # A newcomer may count on blocks that a neighbour should have filled in this step.
+        while len(self.running) > min(self._budget, self._running_before_step):
+            self._preempt(next(reversed(self.running)))
+
+    def restart(self, blocks: int) -> None:
+        """Carry on with an empty cache. Every sequence keeps the tokens it has."""
+        self._retract()
+        for sequence in reversed(list(self.running)):
+            self._preempt(sequence)
+        self.pool, self.stats.blocks = BlockPool(blocks), blocks
+        self._budget = self.config.max_num_batched_tokens
+
+    def _retract(self) -> None:
+        for block in self._published:
+            self.pool.forget(block)
         self.stats.failed_steps += 1
 
     def pace(self, seconds: float) -> None:
@@ -86,7 +112,7 @@ class Scheduler:
             self._paced_chunk = max(SMALLEST_PACED_CHUNK, int(rate * self.config.max_pause_seconds))
 
     def _continue_running(self) -> int:
-        budget = self.config.max_num_batched_tokens
+        budget = self._budget
         for sequence in list(self.running):
             if sequence not in self.running:
                 break

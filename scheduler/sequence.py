@@ -39,17 +39,20 @@ class Sequence:
         *,
         context: Any = None,
         salt: bytes = b"",
+        marks: Iterable[tuple[int, bytes]] = (),
         score_from: int | None = None,
         may_speculate: bool = True,
     ) -> None:
         """`context` is handed to the runner unread. Only sequences with one `salt` share
-        cached blocks. Prompt tokens from index `score_from` on are scored."""
+        cached blocks. `marks` identify content that token ids do not, by its first position.
+        Prompt tokens from index `score_from` on are scored."""
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.max_tokens = max_tokens
         self.listener = listener
         self.context = context
         self.salt = salt
+        self.marks = tuple(marks)
         self.may_speculate = may_speculate
         # Nothing predicts the first token, so it never has a score.
         self.next_to_score = self.prompt_length if score_from is None else max(score_from, 1)

@@ -37,6 +37,18 @@ class Slice:
     context: Any
 
 
+class StepTooLargeError(Exception):
+    """The runner ran out of memory. The step is tried again, smaller."""
+
+
+class CacheLostError(Exception):
+    """The runner now has an empty cache of `blocks` blocks. All sequences are computed again."""
+
+    def __init__(self, blocks: int) -> None:
+        super().__init__("the KV cache was replaced")
+        self.blocks = blocks
+
+
 class Runner(Protocol):
     def execute(self, step: list[Slice]) -> list[list[Token]]:
         """Run one step. In each layer, write all slices' KV before any slice attends:

@@ -25,7 +25,9 @@ requests = st.fixed_dictionaries(
         "score_from": st.none() | st.integers(0, 25),
     }
 )
-events = st.lists(requests | st.sampled_from(["step", "step", "abort", "fail"]), max_size=40)
+events = st.lists(
+    requests | st.sampled_from(["step", "step", "abort", "fail", "oom", "lost"]), max_size=40
+)
 
 
 @settings(max_examples=400)
@@ -47,6 +49,13 @@ def test_any_schedule_gives_each_sequence_its_own_result(script, blocks, budget,
         elif event == "fail":
             scheduler.schedule()
             scheduler.fail(RuntimeError())
+        elif event == "oom":
+            if scheduler.schedule():
+                scheduler.retry_smaller(MemoryError())
+        elif event == "lost":
+            scheduler.schedule()
+            runner.cells.clear()
+            scheduler.restart(10)
         elif added:
             scheduler.finish(added[len(added) // 2][1], Finish.ABORT)
     drain(scheduler, runner)
@@ -79,6 +88,13 @@ def test_a_salt_keeps_prefixes_apart():
     arrivals = [sequence([1] * 9, 1, salt=salt) for salt in (b"a", b"b", b"a")]
     drain(scheduler, runner, *arrivals)
     assert [each.listener.cached for each in arrivals] == [0, 0, 8]
+
+
+def test_a_mark_keeps_equal_tokens_apart_from_its_block_on():
+    scheduler, runner = make()
+    arrivals = [sequence([1] * 13, 1, marks=[(5, mark)]) for mark in (b"a", b"b", b"a")]
+    drain(scheduler, runner, *arrivals)
+    assert [each.listener.cached for each in arrivals] == [0, 4, 12]
 
 
 def test_decodes_go_before_a_long_prompt():

@@ -1,6 +1,7 @@
 """Small random models, and transformers as the oracle."""
 
 import random
+from unittest import mock
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # No size is a multiple of a vector or a panel, so every tail is exercised.
@@ -37,14 +38,14 @@ def write_random_model(folder, family, *, dtype="bfloat16", shard="1GB", **setti
 def reference_logprobs(model, ids):
     """[position, token], with keys and values rounded to float16 as our cache rounds them."""
     import torch
-    from transformers import DynamicCache
 
-    class HalfCache(DynamicCache):
-        def update(self, keys, values, *more, **options):
-            return super().update(keys.half().float(), values.half().float(), *more, **options)
+    attend = torch.nn.functional.scaled_dot_product_attention
 
-    with torch.inference_mode():
-        logits = model(torch.tensor([ids]), past_key_values=HalfCache()).logits
+    def rounded(queries, keys, values, **options):
+        return attend(queries, keys.half().float(), values.half().float(), **options)
+
+    with torch.inference_mode(), mock.patch(f"torch.nn.functional.{attend.__name__}", rounded):
+        logits = model(torch.tensor([ids])).logits
     return logits[0].log_softmax(-1).numpy()
 
 
