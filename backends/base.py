@@ -28,6 +28,8 @@ class BackendInfo:
     # Names everything that results may depend on, besides the model and the request.
     fingerprint: str | None = None
     exact: bool = False
+    # Why the CPU is standing in for a GPU, if it is.
+    fallback_reason: str | None = None
     # Resolved settings, as JSON values.
     details: Mapping[str, Any] = field(default_factory=dict)
 

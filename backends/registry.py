@@ -11,6 +11,8 @@ GROUP = "tidemill.backends"
 _BUILT_IN = {
     "auto": "backends.local.backend:LocalBackend",
     "cpu": "backends.local.backend:CpuBackend",
+    "cuda": "backends.local.backend:CudaBackend",
+    "transformers": "backends.local.backend:TransformersBackend",
 }
 
 

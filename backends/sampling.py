@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from backends.errors import RequestError
+from backends.media import Media
 
 if TYPE_CHECKING:
     import numpy as np
@@ -109,7 +110,9 @@ class Recipe:
     probe_ids: tuple[int, ...] = ()
     # One bit for each token that may come next, or None if all may.
     allowed_tokens: Callable[[], NDArray[np.int32] | None] | None = None
-    runner_state: Any = None
+    media: Media | None = None
+    # Runners keep what they derive from a recipe here, each under a key of its own.
+    runner_state: dict[object, Any] = field(default_factory=dict)
 
     @property
     def inverse_temperature(self) -> float:

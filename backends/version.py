@@ -1,1 +1,19 @@
+"""Our version, and those of the libraries that results depend on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import platform
+from importlib import metadata
+
 VERSION = "0.1.0"
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"tidemill": VERSION, "python": platform.python_version()}
+    for name in ("torch", "transformers", "tokenizers", "numba", "llvmlite", "triton"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

@@ -8,6 +8,7 @@ from typing import Any
 
 from starlette.types import Scope
 
+from backends.base import Backend
 from backends.output import Usage
 
 
@@ -16,7 +17,7 @@ class Call:
     request_id: str
     started: float = field(default_factory=time.perf_counter)
     model: str | None = None
-    fingerprint: str | None = None
+    backend: Backend | None = None
     # Why the request ended badly, for the log. Never holds a client's text.
     failure: str | None = None
     # The latest usage of each choice, and whether it is the first choice of its prompt.
@@ -37,6 +38,12 @@ class Call:
             total.cached_tokens += usage.cached_tokens * counts_prompt
             total.queue_seconds = max(total.queue_seconds, usage.queue_seconds)
         return total
+
+    def provenance(self) -> dict[str, str]:
+        """Asked anew for each chunk, because a fallback can happen in mid-stream."""
+        info = self.backend.info() if self.backend else None
+        fields = {"system_fingerprint": info.fingerprint} if info and info.fingerprint else {}
+        return fields | ({"compute_mode": "cpu-fallback"} if info and info.fallback_reason else {})
 
     def timings(self) -> dict[str, Any]:
         totals, first, last = self.totals(), self.first_token_at, self.last_token_at

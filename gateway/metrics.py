@@ -99,10 +99,15 @@ class Metrics(Collector):
                 yield family
         usage = GaugeMetricFamily("vllm:kv_cache_usage_perc", "KV in use, 0 to 1.", labels=LABELS)
         ready = GaugeMetricFamily("tidemill_backend_ready", "1 if it can serve.", labels=LABELS)
+        fallback = GaugeMetricFamily(
+            "tidemill_cpu_fallback", "1 while the CPU stands in for a GPU.", labels=LABELS
+        )
         for slot, counts in stats.items():
+            fallen = slot.loaded and bool(slot.backend.info().fallback_reason)
+            fallback.add_metric(labels_of(slot), fallen)
             usage.add_metric(labels_of(slot), counts.blocks_in_use / max(counts.blocks, 1))
             ready.add_metric(labels_of(slot), slot.status in ("ready", "idle"))
-        yield from (usage, ready, self._cache_config())
+        yield from (usage, ready, fallback, self._cache_config())
 
     def _cache_config(self) -> Metric:
         names = (*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching")

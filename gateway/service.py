@@ -37,7 +37,7 @@ class Service:
         call.model = self.catalog.resolve(model)
         slot = self.catalog.models[call.model][0]
         await slot.require_ready()
-        call.fingerprint = slot.backend.info().fingerprint
+        call.backend = slot.backend
         observed = self.metrics.observed[slot]
         async with (
             slot.backend.generate(request) as deltas,

@@ -10,8 +10,10 @@ from backends.cpu.arena import address
 from backends.cpu.kernels import batch as kernels
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant
+from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.kernels.rowset import table_length
 from backends.cpu.program import ONE_TASK, Buffer, Program
+from backends.sampling import Recipe
 from scheduler.step import Slice
 
 
@@ -72,9 +74,26 @@ class Batch(CountedRows):
         rows = spans = 0
         for piece in step:
             tokens, table = piece.tokens.buffer_info()[0], piece.block_table.buffer_info()[0]
-            fields += (tokens, piece.start, piece.end, table)
+            fields += (tokens, piece.start, piece.end, table, _media_address(piece))
             rows += piece.end - piece.start
             spans += -((piece.start - piece.end) // kernels.SPAN_TOKENS)
         self.resize(rows)
         self._slices[: len(fields)] = fields
         self._span_count[0] = spans
+
+
+def _media_address(piece: Slice) -> int:
+    recipe: Recipe = piece.context
+    if (media := recipe.media) is None:
+        return 0
+    if Batch not in recipe.runner_state:
+        features = np.zeros(piece.prompt_length, np.int64)
+        for each in media.features:
+            offsets = np.arange(len(each.positions)) * each.values[0].nbytes
+            features[list(each.positions)] = address(each.values) + offsets
+        angles = 0 if media.angles is None else address(media.angles)
+        record = kernels.MediaRecord(
+            len(features), address(features), angles, media.position_offset
+        )
+        recipe.runner_state[Batch] = np.frombuffer(to_bytes(record), np.int64), features
+    return address(recipe.runner_state[Batch][0])

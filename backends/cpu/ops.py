@@ -111,6 +111,25 @@ class CpuOps:
         )
         return output
 
+    def apply_features(self, rows: Rows, level: int) -> Rows:
+        arguments = rowwise.FeatureArguments(
+            rows.rowset.address,
+            self._batch.rows.address,
+            level,
+            rows.address,
+            rows.stride,
+            rows.width,
+        )
+        self._program.call(
+            rowwise.apply_features,
+            Variant(self._isa),
+            arguments,
+            rows.rowset.units,
+            ONE_TASK,
+            writes=[rows.buffer],
+        )
+        return rows
+
     def norm(self, rows: Rows, weight: int) -> Rows:
         output = self._new(rows.width, rows.rowset)
         arguments = rowwise.NormArguments(

@@ -67,11 +67,9 @@ class CpuRunner:
     def _run(self, jobs: list[Job]) -> list[Token]:
         """The first pass runs the whole model; further ones only the head, to bound its memory."""
         tokens: list[Token] = []
-        size = self._sampler.rowset.capacity
-        for first in range(0, max(len(jobs), 1), size):
-            chunk = jobs[first : first + size]
+        for chunk in self._sampler.chunks(jobs):
             self._sampler.load(chunk)
-            self._team.run(self._head_start if first else 0, self._end)
+            self._team.run(self._head_start if tokens else 0, self._end)
             tokens += [self._sampler.result(index, job) for index, job in enumerate(chunk)]
         return tokens
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -93,6 +94,11 @@ class Sampler(CountedRows):
             writes=[logits.buffer],
         )
 
+    def chunks(self, jobs: list[Job]) -> Iterator[list[Job]]:
+        """At least one, so that a step without logits still runs."""
+        size = self.rowset.capacity
+        return (jobs[first : first + size] for first in range(0, max(len(jobs), 1), size))
+
     def load(self, jobs: list[Job]) -> None:
         self.resize(len(jobs))
         self._probes.clear()
@@ -104,14 +110,15 @@ class Sampler(CountedRows):
 
     def _draw(self, index: int, piece: Slice, position: int) -> sampling.Draw:
         recipe: Recipe = piece.context
-        if not isinstance(recipe.runner_state, _NativeSettings):
-            recipe.runner_state = _NativeSettings(recipe, piece.prompt_length, self._vocabulary)
+        if (settings := recipe.runner_state.get(_NativeSettings)) is None:
+            settings = _NativeSettings(recipe, piece.prompt_length, self._vocabulary)
+            recipe.runner_state[_NativeSettings] = settings
         sampled, top = position >= piece.sample_from, _top_logprobs(piece, position)
         allowed = recipe.allowed_tokens() if sampled and recipe.allowed_tokens else None
         if recipe.probe_ids:
             self._probes[index] = array("f", bytes(4 * len(recipe.probe_ids)))
         return sampling.Draw(
-            recipe.runner_state.address,
+            settings.address,
             piece.tokens.buffer_info()[0],
             position + 1,
             sampling.NO_TOKEN if sampled else piece.tokens[position + 1],

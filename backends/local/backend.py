@@ -47,7 +47,7 @@ class LocalBackend(Backend):
         return self.model.info
 
     def problem(self) -> str | None:
-        return None if self.model.engine.alive else "the engine has stopped"
+        return self.model.problem()
 
     def stats(self) -> Stats:
         return self.model.engine.stats()
@@ -83,6 +83,14 @@ class LocalBackend(Backend):
 
 class CpuBackend(LocalBackend):
     kind = "cpu"
+
+
+class CudaBackend(LocalBackend):
+    kind = "cuda"
+
+
+class TransformersBackend(LocalBackend):
+    kind = "transformers"
 
 
 def _deliver(events: list[tuple[Inbox, Delta | RequestError]]) -> None:

@@ -5,23 +5,21 @@ from __future__ import annotations
 import queue
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 
 from backends.base import BackendInfo
 from backends.errors import OverloadedError, RequestError, StartupError, UnavailableError
 from backends.local.admission import Admission
 from backends.local.devices import place
+from backends.local.opening import open_source
 from backends.local.options import LocalOptions
-from backends.models.hub import locate
-from backends.models.source import open_folder
 from backends.output import Delta
 from backends.request import GenerationRequest
 from backends.resources import return_free_memory
 from backends.sampling import SamplingParams
-from backends.version import VERSION
 from scheduler.engine import EngineStoppedError, EngineThread, QueueFullError
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
+from scheduler.stats import Stats
 
 
 class LocalModel:
@@ -31,26 +29,10 @@ class LocalModel:
         kind: str = "auto",
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
-        source = open_folder(
-            locate(options.model, trust_remote_code=options.trust_remote_code),
-            trust_remote_code=options.trust_remote_code,
-            with_tokenizer=not options.skip_tokenizer_init,
-        )
+        source = open_source(options)
         self.tokenizer = source.tokenizer
         self.placement = placement = place(source, options, kind)
         sizes = placement.sizes
-        self.info = BackendInfo(
-            description=placement.description,
-            context_length=sizes.context_length,
-            fingerprint=f"tidemill-{VERSION}-{placement.arithmetic}",
-            exact=placement.exact,
-            details={
-                **placement.details,
-                "kv_blocks": sizes.scheduler.blocks,
-                "kv_tokens": sizes.scheduler.blocks * sizes.scheduler.block_size,
-                "scheduler": asdict(sizes.scheduler),
-            },
-        )
         self._scheduler = Scheduler(sizes.scheduler)
         self.engine = EngineThread(self._scheduler, placement.runner, after_step)
         try:
@@ -61,6 +43,13 @@ class LocalModel:
             raise
         del source
         return_free_memory()
+
+    @property
+    def info(self) -> BackendInfo:
+        return (self.placement.successor() or self.placement).info
+
+    def problem(self) -> str | None:
+        return self.placement.problem() if self.engine.alive else "the engine has stopped"
 
     def check_room(self, request: GenerationRequest) -> None:
         """Refuse before any work is spent on a request that the queue has no room for."""
@@ -84,7 +73,7 @@ class LocalModel:
         self.submit(self.admission.sequences(request, events.put))
         while isinstance(event := events.get(), Delta):
             if event.finish_reason:
-                self._scheduler.stats.prompt_tokens = self._scheduler.stats.generation_tokens = 0
+                self._scheduler.stats = Stats(blocks=self._scheduler.pool.capacity)
                 return
         raise StartupError(f"the model could not generate a token: {event}")
 

@@ -9,7 +9,9 @@ from backends.errors import RequestError, StartupError
 from backends.resources import parse_size
 from backends.sampling import SamplingParams
 
-DEVICES = ("auto", "cpu")
+DEVICES = ("auto", "cpu", "cuda")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+QUANTIZATIONS = ("q8_0", "q4_0")
 SAMPLING_DEFAULTS = (
     "temperature",
     "top_p",
@@ -40,7 +42,7 @@ def check_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None
 @dataclass(frozen=True)
 class LocalOptions:
     model: str
-    device: str = setting("auto", "Where the model runs: auto or cpu.")
+    device: str = setting("auto", "Where the model runs: auto, cpu or cuda.")
     threads: int | None = setting(None, "Compute threads. Default: the usable cores.", at_least=1)
     max_model_len: int | None = setting(None, "Context length. Default: the model's.", at_least=2)
     max_num_seqs: int = setting(128, "Sequences that run at once.", at_least=1)
@@ -52,6 +54,12 @@ class LocalOptions:
     logits_chunk_size: int = setting(128, "Rows of logits computed at once.", at_least=1)
     max_tokens_cap: int | None = setting(None, "The largest max_tokens allowed.", at_least=1)
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
+    quantization: str | None = setting(None, "Quantise weights on load: q8_0 or q4_0.")
+    dtype: str = setting("auto", "The type that a GPU computes in: bfloat16, float16 or float32.")
+    gpu_memory_utilization: float = setting(0.9, "The share of a GPU to use.", at_least=0.01)
+    enforce_eager: bool = setting(False, "Do not capture CUDA graphs.")
+    cpu_fallback: bool = setting(False, "Carry on with the CPU if the GPU fails.")
+    tensor_parallel_size: int = setting(1, "Processes that share each layer.", at_least=1)
     instruction_set: str | None = None
     skip_tokenizer_init: bool = False
     sampling: dict[str, int | float] = field(default_factory=dict)
@@ -60,6 +68,10 @@ class LocalOptions:
     def __post_init__(self) -> None:
         check_minimums(self)
         check_choice("device", self.device, DEVICES)
+        check_choice("dtype", self.dtype, DTYPES)
+        check_choice("quantization", self.quantization, QUANTIZATIONS)
+        if self.gpu_memory_utilization > 1:
+            raise StartupError("gpu_memory_utilization must be at most 1")
         for name in self.sampling:
             check_choice("a key of sampling", name, SAMPLING_DEFAULTS)
         try:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
+from backends.base import BackendInfo
 from backends.local.sizing import Sizes
 from backends.models.tensors import StoredTensor
+from backends.version import VERSION
 from scheduler.step import Runner
 
 
@@ -26,6 +29,28 @@ class Placement:
     arithmetic: str
     exact: bool
     details: Mapping[str, Any]
+    # Why this is the CPU where a GPU was wanted.
+    fallback_reason: str | None = None
+    # The placement that has taken over from this one, if any. Neither call may block.
+    successor: Callable[[], Placement | None] = lambda: None
+    problem: Callable[[], str | None] = lambda: None
+
+    @cached_property
+    def info(self) -> BackendInfo:
+        scheduler = self.sizes.scheduler
+        return BackendInfo(
+            description=self.description,
+            context_length=self.sizes.context_length,
+            fingerprint=f"tidemill-{VERSION}-{self.arithmetic}",
+            exact=self.exact,
+            fallback_reason=self.fallback_reason,
+            details={
+                **self.details,
+                "kv_blocks": scheduler.blocks,
+                "kv_tokens": scheduler.blocks * scheduler.block_size,
+                "scheduler": asdict(scheduler),
+            },
+        )
 
 
 def weight_formats(tensors: Iterable[StoredTensor]) -> str:

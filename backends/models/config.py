@@ -45,6 +45,8 @@ class DecoderConfig:
     mlp_bias: bool
     qk_norm: bool
     experts: Experts | None
+    # How many of the first layers have media features added after them.
+    deepstack_layers: int = 0
 
 
 def decoder_config(config: Any) -> DecoderConfig:

@@ -102,15 +102,18 @@ class Decoder(Generic[Matrix, Vector]):
     ) -> None:
         weights, table = _Weights(checkpoint, loader), (config.vocabulary, config.width)
         self.layers = [_Layer(config, weights, index) for index in range(config.layers)]
+        self._deepstack_layers = config.deepstack_layers
         self.norm = weights.vector("model.norm", config.width)
         self.embedding = weights.matrix("model.embed_tokens", *table)
         self.head = self.embedding if config.tied_embeddings else weights.matrix("lm_head", *table)
 
     def hidden_states(self, ops: Ops[Rows, Matrix, Vector]) -> Rows:
-        rows = ops.embed(self.embedding)
+        rows = ops.apply_features(ops.embed(self.embedding), 0)
         for index, layer in enumerate(self.layers):
             rows = layer.attention(ops, index, ops.norm(rows, layer.attention_norm), rows)
             rows = layer.mlp(ops, ops.norm(rows, layer.mlp_norm), rows)
+            if index < self._deepstack_layers:
+                rows = ops.apply_features(rows, index + 1)
         return rows
 
     def logits(self, ops: Ops[Rows, Matrix, Vector], rows: Rows) -> Rows:

@@ -24,6 +24,9 @@ class Ops(Protocol[Rows, Matrix, Vector]):  # type: ignore[misc]
 
     def embed(self, table: Matrix) -> Rows: ...
 
+    def apply_features(self, rows: Rows, level: int) -> Rows:
+        """Bring in one level of `backends.media.Features`, for the rows that have them."""
+
     def norm(self, rows: Rows, weight: Vector) -> Rows: ...
 
     def linear(self, rows: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows: ...

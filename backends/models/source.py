@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from backends.errors import StartupError, one_line
+from backends.models.config import DecoderConfig, decoder_config
 from backends.models.safetensors_file import open_safetensors
 from backends.models.tensors import Checkpoint
 from backends.text.tokenizer import Tokenizer
@@ -22,6 +23,16 @@ class ModelSource:
     generation_config: Mapping[str, Any]
     tokenizer: Tokenizer | None
     open_weights: Callable[[], Checkpoint]
+    # Divisors of the rope frequencies, where a file stores them in place of their recipe.
+    rope_divisors: tuple[float, ...] | None = None
+
+    def decoder_config(self) -> DecoderConfig:
+        """Raises `UnsupportedModelError` if our decoder cannot run the model."""
+        config = decoder_config(self.config)
+        if self.rope_divisors is None:
+            return config
+        pairs = zip(config.rope_frequencies, self.rope_divisors, strict=True)
+        return replace(config, rope_frequencies=tuple(each / divisor for each, divisor in pairs))
 
     @property
     def eos_ids(self) -> frozenset[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -9,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from backends.version import versions
 from gateway.catalog import Slot
 from gateway.responses import JsonResponse
 from gateway.service import Service
@@ -20,7 +22,10 @@ def _model_health(slots: list[Slot]) -> dict[str, Any]:
     best = min(slots, key=lambda slot: _BEST_FIRST.index(slot.status))
     report: dict[str, Any] = {"status": best.status}
     if best.loaded:
-        report["context_length"] = best.backend.info().context_length
+        info = best.backend.info()
+        report["context_length"] = info.context_length
+        if info.fallback_reason:
+            report |= {"compute_mode": "cpu-fallback", "fallback_reason": info.fallback_reason}
     if problems := [slot.problem for slot in slots if slot.problem]:
         report["error"] = "; ".join(problems)
     return report
@@ -47,4 +52,22 @@ async def metrics(request: Request) -> Response:
     return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-ROUTES = [Route("/health", health), Route("/health/live", live), Route("/metrics", metrics)]
+def _resolved(slot: Slot) -> dict[str, Any]:
+    state = {"models": slot.names, "backend": slot.kind, "status": slot.status}
+    if not slot.loaded:
+        return state
+    info = asdict(slot.backend.info())
+    return state | dict(info.pop("details")) | info
+
+
+async def runtime(request: Request) -> Response:
+    backends = [_resolved(slot) for slot in Service.of(request).catalog.slots]
+    return JsonResponse({"backends": backends, "versions": versions()})
+
+
+ROUTES = [
+    Route("/health", health),
+    Route("/health/live", live),
+    Route("/metrics", metrics),
+    Route("/v1/runtime", runtime),
+]

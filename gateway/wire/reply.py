@@ -60,16 +60,14 @@ class Reply(abc.ABC):
             yield self._envelope(self.chunk_object, []) | totals
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        envelope = {
+        return {
             "id": self.id,
             "object": kind,
             "created": self.created,
             "model": self.call.model,
             "choices": choices,
+            **self.call.provenance(),
         }
-        if self.call.fingerprint:
-            envelope["system_fingerprint"] = self.call.fingerprint
-        return envelope
 
     def _usage(self) -> Json:
         totals = self.call.totals()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from backends.cpu.kernels.jit import Kernel, Variant
+from backends.cpu.kernels.jit import Kernel, Variant, helper
 from backends.cpu.kernels.memory import int32s, int64s, read
 from backends.cpu.kernels.rowset import append_groups, row_count
 
@@ -17,12 +17,23 @@ class SliceRecord(NamedTuple):
     start: int
     end: int
     block_table: int
+    media: int  # The address of a MediaRecord, or 0.
+
+
+class MediaRecord(NamedTuple):
+    prompt_length: int
+    features: int  # For each prompt position, the address of its features or 0.
+    angles: int
+    position_offset: int
 
 
 class Row(NamedTuple):
     token: int
     position: int
     block_table: int
+    rope_position: int
+    angles: int  # A rope table to use in place of the model's, or 0.
+    features: int
 
 
 class Span(NamedTuple):
@@ -40,6 +51,20 @@ class ExpandArguments(NamedTuple):
     spans: int
 
 
+@helper
+def _write_row(address: int, piece: SliceRecord, position: int) -> None:
+    rope_position, angles, features = position, 0, 0
+    if piece.media:
+        media = read(MediaRecord, piece.media)
+        if position < media.prompt_length:
+            angles, features = media.angles, int64s(media.features)[position]
+        else:
+            rope_position += media.position_offset
+    fields = int64s(address)
+    fields[0], fields[1], fields[2] = int32s(piece.tokens)[position], position, piece.block_table
+    fields[3], fields[4], fields[5] = rope_position, angles, features
+
+
 def expand(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(ExpandArguments, arguments)
@@ -50,9 +75,7 @@ def expand(variant: Variant) -> Kernel:
             piece = read(SliceRecord, next_slice)
             next_slice += SLICE_BYTES
             for position in range(piece.start, piece.end):
-                fields = int64s(a.rows + row * ROW_BYTES)
-                fields[0], fields[1] = int32s(piece.tokens)[position], position
-                fields[2] = piece.block_table
+                _write_row(a.rows + row * ROW_BYTES, piece, position)
                 if (position - piece.start) % SPAN_TOKENS == 0:
                     fields = int64s(next_span)
                     fields[0], fields[1] = row, min(SPAN_TOKENS, piece.end - position)

@@ -80,7 +80,7 @@ def rope(variant: Variant) -> Kernel:
         start, stop = share(row_count(a.rowset), task, tasks)
         for index in range(start, stop):
             row = read(Row, a.rows + index * ROW_BYTES)
-            angles = a.angles + row.position * head_bytes
+            angles = (row.angles or a.angles) + row.rope_position * head_bytes
             for head in range(a.heads):
                 query = a.queries + index * a.query_stride + head * head_bytes
                 if a.query_norm:

@@ -1,4 +1,4 @@
-"""Kernels that work on one row at a time: embedding lookup, RMS norm and the SiLU gate."""
+"""Kernels that work on one row at a time: embeddings, RMS norm and the SiLU gate."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from backends.cpu.kernels.batch import ROW_BYTES, Row
 from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
-from backends.cpu.kernels.memory import int64s, read, share
+from backends.cpu.kernels.memory import float32s, int64s, read, share
 from backends.cpu.kernels.rowset import row_count
 from backends.cpu.kernels.vector import (
     F32,
@@ -74,6 +74,28 @@ def embed(variant: Variant) -> Kernel:
             token = read(Row, a.rows + row * ROW_BYTES).token
             panel = a.weights + token // width * a.panel_bytes
             widen_column(tag, panel, token % width, a.blocks, a.output + row * a.stride)
+
+    return kernel
+
+
+class FeatureArguments(NamedTuple):
+    rowset: int
+    rows: int
+    level: int
+    target: int
+    stride: int
+    width: int
+
+
+def apply_features(variant: Variant) -> Kernel:
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(FeatureArguments, arguments)
+        for row in range(row_count(a.rowset)):
+            features = read(Row, a.rows + row * ROW_BYTES).features
+            source = float32s(features + 4 * a.level * a.width)
+            target = float32s(a.target + row * a.stride)
+            for index in range(a.width if features else 0):
+                target[index] = target[index] + source[index] if a.level else source[index]
 
     return kernel
 

@@ -1,0 +1,31 @@
+"""What images and videos add to a prompt's token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Features:
+    """Stands in for the tokens at `positions`. `values` is contiguous [token, level, width]:
+    level 0 replaces the embedding, and level k is added after decoder layer k - 1."""
+
+    positions: Sequence[int]
+    values: NDArray[np.float32]
+    # Identifies the content to the prefix cache, which sees only placeholder ids.
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class Media:
+    features: Sequence[Features]
+    # The prompt's own rows of the rope table, where its positions have several axes.
+    angles: NDArray[np.float32] | None = None
+    # Added to the rotary position of each token after the prompt.
+    position_offset: int = 0
