@@ -1,0 +1,63 @@
+"""The two ways to load a server: a fixed number of clients, or arrivals at a rate."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+# Sends one request, given the moment at which it was due.
+Send: TypeAlias = Callable[[float], Coroutine[None, None, None]]
+
+_LEAST_REQUESTS = 16
+_REQUESTS_PER_CLIENT = 4
+_ARRIVAL_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Load:
+    kind: Literal["concurrency", "rate"]
+    level: float
+    requests: int
+
+    @staticmethod
+    def of_clients(clients: int, requests: int | None) -> Load:
+        enough = max(_LEAST_REQUESTS, _REQUESTS_PER_CLIENT * clients)
+        return Load("concurrency", clients, requests or enough)
+
+    @staticmethod
+    def at_rate(rate: float, requests: int | None) -> Load:
+        return Load("rate", rate, requests or max(_LEAST_REQUESTS, round(_ARRIVAL_SECONDS * rate)))
+
+    def __str__(self) -> str:
+        if self.kind == "rate":
+            return f"{self.level:g} req/s"
+        return f"{self.level:g} client{'' if self.level == 1 else 's'}"
+
+    async def apply(self, send: Send, seed: int) -> None:
+        await (self._arrivals(send, seed) if self.kind == "rate" else self._clients(send))
+
+    async def _clients(self, send: Send) -> None:
+        remaining = iter(range(self.requests))
+
+        async def client() -> None:
+            for _ in remaining:
+                await send(time.perf_counter())
+
+        await asyncio.gather(*(client() for _ in range(int(self.level))))
+
+    async def _arrivals(self, send: Send, seed: int) -> None:
+        start = time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for offset in arrival_times(self.level, self.requests, seed):
+                await asyncio.sleep(start + offset - time.perf_counter())
+                group.create_task(send(start + offset))
+
+
+def arrival_times(rate: float, count: int, seed: int) -> list[float]:
+    """A Poisson process, given that its mean gap is 1 / rate: short runs offer the stated rate."""
+    draw, span = random.Random(seed), (count - 1) / rate
+    return sorted([0.0, span, *(draw.uniform(0, span) for _ in range(count - 2))])[:count]
