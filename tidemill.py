@@ -1,6 +1,7 @@
 """tidemill's public Python API. The packages behind it are internal."""
 
 from backends.base import Backend, BackendInfo
+from backends.engine import Engine
 from backends.errors import (
     GenerationError,
     OverloadedError,
@@ -8,8 +9,8 @@ from backends.errors import (
     StartupError,
     UnavailableError,
 )
-from backends.output import Delta, PromptInfo, TokenInfo, Usage
-from backends.request import Chat, GenerationRequest
+from backends.output import Delta, PromptInfo, TokenInfo, ToolCall, Usage
+from backends.request import Chat, Constraint, GenerationRequest, Tools
 from backends.sampling import SamplingParams
 from backends.version import VERSION
 
@@ -18,7 +19,9 @@ __all__ = [
     "Backend",
     "BackendInfo",
     "Chat",
+    "Constraint",
     "Delta",
+    "Engine",
     "GenerationError",
     "GenerationRequest",
     "OverloadedError",
@@ -27,6 +30,8 @@ __all__ = [
     "SamplingParams",
     "StartupError",
     "TokenInfo",
+    "ToolCall",
+    "Tools",
     "UnavailableError",
     "Usage",
 ]

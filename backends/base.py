@@ -13,7 +13,7 @@ from backends.request import GenerationRequest
 from scheduler.stats import Stats
 
 if TYPE_CHECKING:
-    from backends.text.tokenizer import Tokenizer
+    from backends.text.template import ChatTemplate
 
 
 @dataclass(frozen=True)
@@ -68,5 +68,6 @@ class Backend(abc.ABC):
         """Scheduler counts, if the backend has them. Must not block."""
         return None
 
-    def tokenizer(self) -> Tokenizer | None:
+    def template(self) -> ChatTemplate | None:
+        """The chat template with its tokenizer, if the backend has them in this process."""
         return None

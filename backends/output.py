@@ -37,6 +37,29 @@ class Usage:
     completion_tokens: int = 0
     cached_tokens: int = 0
     queue_seconds: float = 0.0
+    reasoning_tokens: int = 0
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """A call's first piece has its `id` and `name`; later ones only add to its `arguments`."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ContextReport:
+    """What truncation did to a conversation."""
+
+    compressed: bool
+    prompt_tokens: int
+    max_context: int
+    budget: int
+    strategy: str
+    dropped_messages: int
 
 
 @dataclass(slots=True)
@@ -51,11 +74,17 @@ class Delta:
     # The stop string or stop token that ended the choice.
     stop_reason: str | int | None = None
     usage: Usage | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    context: ContextReport | None = None
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
     """All deltas of one choice as a single one."""
-    last = deltas[-1]
+    last, calls = deltas[-1], dict[int, ToolCall]()
+    for piece in (piece for delta in deltas for piece in delta.tool_calls):
+        whole = calls.setdefault(piece.index, ToolCall(piece.index, piece.id, piece.name))
+        whole.arguments += piece.arguments
     return Delta(
         index=last.index,
         text="".join(delta.text for delta in deltas),
@@ -64,4 +93,7 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
         usage=last.usage,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=list(calls.values()),
+        context=deltas[0].context,
     )

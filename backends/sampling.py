@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +39,13 @@ def check_number(name: str, value: object, low: float, high: float, *, whole: bo
         kind = "an integer" if whole else "a number"
         message = f"{name} must be {kind} from {low} to {high}, not {value!r:.40}"
         raise RequestError(message, param=name)
+
+
+def check_token_ids(ids: Iterable[object], vocabulary: int, param: str) -> None:
+    for token in ids:
+        if type(token) is not int or not 0 <= token < vocabulary:
+            message = f"{param} has the token id {token!r:.40}; ids go from 0 to {vocabulary - 1}"
+            raise RequestError(message, param=param)
 
 
 @dataclass(frozen=True)

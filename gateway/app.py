@@ -11,13 +11,17 @@ from starlette.responses import Response
 from backends.errors import RequestError
 from gateway.middleware import CallMiddleware
 from gateway.responses import error_response
-from gateway.routes import openai, status
+from gateway.routes import native, ocr, openai, status, tokenize, web
 from gateway.service import Service
 
 
 def create_app(service: Service) -> Starlette:
     app = Starlette(
-        routes=[*openai.ROUTES, *status.ROUTES],
+        routes=[
+            route
+            for module in (openai, native, tokenize, ocr, status, web)
+            for route in module.ROUTES
+        ],
         middleware=[Middleware(CallMiddleware, service)],
         exception_handlers={HTTPException: _routing_error},
     )

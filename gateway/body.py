@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+from collections.abc import Iterable
 from typing import Any
 
 import anyio
@@ -13,6 +14,16 @@ from starlette.requests import Request
 from backends.errors import RequestError
 from gateway.config.schema import Limits
 
+_MEDIA_KEYS = {
+    "url",
+    "data",
+    "image",
+    "image_url",
+    "input_image",
+    "video",
+    "video_url",
+    "input_video",
+}
 _PARSED_ON_THE_LOOP_BELOW = 64 << 10
 
 
@@ -66,11 +77,18 @@ def _too_deep(limits: Limits) -> RequestError:
     return RequestError(f"the JSON is nested deeper than the limit of {limits.json_depth} levels")
 
 
+def _children(node: dict[str, Any] | list[Any]) -> Iterable[Any]:
+    """Inline media are strings too, but have limits of their own."""
+    if isinstance(node, list):
+        return node
+    return [v for key, v in node.items() if key not in _MEDIA_KEYS or not isinstance(v, str)]
+
+
 def _check_size(document: dict[str, Any], limits: Limits) -> None:
     level: list[Any] = [document]
     text_bytes = 0
     for _ in range(limits.json_depth):
-        values = [v for node in level for v in (node.values() if isinstance(node, dict) else node)]
+        values = [value for node in level for value in _children(node)]
         text_bytes += sum(len(value.encode()) for value in values if isinstance(value, str))
         if text_bytes > limits.text_bytes:
             raise RequestError(f"the request's text exceeds the limit of {limits.text_bytes} bytes")

@@ -34,6 +34,7 @@ class Call:
         total = Usage()
         for usage, counts_prompt in self.usages.values():
             total.completion_tokens += usage.completion_tokens
+            total.reasoning_tokens += usage.reasoning_tokens
             total.prompt_tokens += usage.prompt_tokens * counts_prompt
             total.cached_tokens += usage.cached_tokens * counts_prompt
             total.queue_seconds = max(total.queue_seconds, usage.queue_seconds)

@@ -10,11 +10,12 @@ from starlette.requests import Request
 
 from backends.output import Delta, Usage
 from backends.request import GenerationRequest
+from gateway.body import read_json
 from gateway.call import Call
 from gateway.catalog import Catalog, Slot
 from gateway.config.schema import Config
 from gateway.metrics import Metrics, labels_of
-from gateway.wire.fields import UnknownFields
+from gateway.wire.fields import M, UnknownFields, parse
 
 
 class Service:
@@ -29,6 +30,9 @@ class Service:
     def of(request: Request) -> Service:
         service: Service = request.app.state.service
         return service
+
+    async def read(self, request: Request, body_type: type[M]) -> M:
+        return parse(body_type, await read_json(request, self.limits), self.unknown_fields)
 
     @contextlib.asynccontextmanager
     async def generate(
@@ -59,7 +63,7 @@ class Service:
             now = time.perf_counter()
             if delta.usage:
                 call.usages[id(request), delta.index] = delta.usage, not delta.index % request.n
-            if delta.tokens or delta.text:
+            if delta.tokens or delta.text or delta.reasoning or delta.tool_calls:
                 if delta.index in previous:
                     inter_token.observe(now - previous[delta.index])
                 else:

@@ -38,6 +38,7 @@ class Sequence:
         listener: Listener,
         *,
         context: Any = None,
+        tenant: str = "",
         salt: bytes = b"",
         marks: Iterable[tuple[int, bytes]] = (),
         score_from: int | None = None,
@@ -51,6 +52,7 @@ class Sequence:
         self.max_tokens = max_tokens
         self.listener = listener
         self.context = context
+        self.tenant = tenant
         self.salt = salt
         self.marks = tuple(marks)
         self.may_speculate = may_speculate

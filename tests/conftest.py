@@ -1,17 +1,29 @@
+"""Imports wait until they are needed: the GPU tests run where little else is installed."""
+
+import contextlib
+
 import pytest
-from huggingface_hub import snapshot_download
-from hypothesis import settings
 
 from tests.support.models import SMOL, write_random_model
-from tests.support.server import Server
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.option.markexpr == "gpu" and collection_path.is_file():
+        return collection_path.parent.name != "cuda" or None
+    return None
 
 
 @pytest.fixture(scope="session")
 def smol():
     """The folder of SmolLM2-135M-Instruct."""
+    from huggingface_hub import snapshot_download
+
     wanted = ["*.json", "*.txt", "model.safetensors"]
     return snapshot_download(SMOL, allow_patterns=wanted, ignore_patterns=["*/*"])
 
@@ -52,5 +64,7 @@ def tiny_chat(tmp_path_factory, smol_tokenizer):
 @pytest.fixture(scope="session")
 def server(smol):
     """A real server process with SmolLM2-135M-Instruct."""
+    from tests.support.server import Server
+
     with Server(SMOL) as running:
         yield running

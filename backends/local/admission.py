@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Iterator
+from dataclasses import replace
 
 from backends.errors import RequestError, StartupError
 from backends.local.choice import Choice, Sink
@@ -10,13 +12,13 @@ from backends.local.options import SAMPLING_DEFAULTS, LocalOptions
 from backends.local.prompts import (
     EncodedPrompt,
     PromptEncoder,
-    check_token_ids,
     context_exceeded,
     prompt_field,
 )
 from backends.models.source import ModelSource
-from backends.request import MAX_TOP_LOGPROBS, GenerationRequest
-from backends.sampling import Recipe, SamplingParams, check_number, noise_key
+from backends.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
+from backends.sampling import Recipe, SamplingParams, check_number, check_token_ids, noise_key
+from backends.structured.masks import GrammarCompiler, Mask
 from backends.text.template import ChatTemplate
 from scheduler.sequence import Sequence
 
@@ -41,46 +43,85 @@ class Admission:
         self._eos_ids = frozenset(token for token in source.eos_ids if 0 <= token < vocabulary)
         self._defaults, self._cap = sampling_defaults(source, options), options.max_tokens_cap
         defaults = options.default_chat_template_kwargs
-        template = ChatTemplate(tokenizer, defaults) if tokenizer else None
+        self.template = template = ChatTemplate(tokenizer, defaults) if tokenizer else None
         self.encoder = PromptEncoder(tokenizer, template, vocabulary, context_length)
+        self._grammars: GrammarCompiler | None = None
+        if tokenizer:
+            self._grammars = GrammarCompiler(
+                tokenizer,
+                vocabulary,
+                self._eos_ids,
+                max_bytes=options.grammar_bytes,
+                max_seconds=options.grammar_seconds,
+            )
 
     def sequences(self, request: GenerationRequest, sink: Sink) -> list[Sequence]:
         self._check(request)
-        params = request.sampling.with_defaults(self._defaults)
-        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)}
+        request = replace(request, sampling=request.sampling.with_defaults(self._defaults))
+        return [
+            sequence
+            for index in range(len(request.prompts))
+            for sequence in self._choices_of(request, index, sink)
+        ]
+
+    def _choices_of(self, request: GenerationRequest, index: int, sink: Sink) -> Iterator[Sequence]:
+        params, prompt = request.sampling, request.prompts[index]
+        encoded = self.encoder.encode(prompt, add_special_tokens=request.add_special_tokens)
+        max_tokens = self._max_tokens(request, encoded, prompt_field(prompt))
         scores_prompt = request.prompt_logprobs is not None
-        sequences: list[Sequence] = []
-        for prompt in request.prompts:
-            encoded = self.encoder.encode(prompt, add_special_tokens=request.add_special_tokens)
-            max_tokens = self._max_tokens(request, encoded, prompt_field(prompt))
-            seed = secrets.randbits(64) if params.seed is None else params.seed
-            for choice in range(request.n):
-                recipe = Recipe(
-                    params,
-                    noise_key(seed, choice),
-                    tuple(stop_ids),
-                    request.logprobs,
-                    request.prompt_logprobs,
-                    request.probe_ids,
-                )
-                listener = Choice(
-                    len(sequences),
-                    encoded,
-                    recipe,
-                    self._tokenizer,
-                    sink,
-                    return_prompt=request.return_prompt or scores_prompt,
-                )
-                sequence = Sequence(
-                    encoded.ids,
-                    max_tokens,
-                    listener,
-                    context=recipe,
-                    salt=request.cache_salt.encode(),
-                    score_from=request.score_from if scores_prompt else None,
-                )
-                sequences.append(sequence)
-        return sequences
+        if scores_prompt and request.score_from > len(encoded.ids) + 1:
+            message = f"logprob_start_len is beyond the prompt's {len(encoded.ids)} tokens"
+            raise RequestError(message, param="logprob_start_len")
+        grammar = self._grammar(request, prompt, encoded)
+        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)}
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        features = encoded.media.features if encoded.media else ()
+        for choice in range(request.n):
+            mask = grammar.copy() if grammar else None
+            recipe = Recipe(
+                params,
+                noise_key(seed, choice),
+                tuple(stop_ids),
+                request.logprobs,
+                request.prompt_logprobs,
+                request.probe_ids,
+                mask.allowed if mask else None,
+                encoded.media,
+            )
+            listener = Choice(
+                index * request.n + choice,
+                encoded,
+                recipe,
+                self._tokenizer,
+                sink,
+                return_prompt=request.return_prompt or scores_prompt,
+                mask=mask,
+            )
+            yield Sequence(
+                encoded.ids,
+                max_tokens,
+                listener,
+                context=recipe,
+                tenant=request.tenant,
+                salt=repr((request.tenant, request.cache_salt)).encode(),
+                marks=[(each.positions[0], each.digest) for each in features],
+                score_from=request.score_from if scores_prompt else None,
+                may_speculate=mask is None,
+            )
+
+    def _grammar(
+        self, request: GenerationRequest, prompt: Prompt, encoded: EncodedPrompt
+    ) -> Mask | None:
+        tools = prompt.tools if isinstance(prompt, Chat) else None
+        if not (request.constraint or tools):
+            return None
+        if self._grammars is None:
+            raise RequestError("structured output needs a tokenizer")
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(request.sampling, name):
+                message = f"{name} cannot be honoured with tools or structured output"
+                raise RequestError(message, param=name)
+        return self._grammars.compile(request.constraint, tools, encoded.shape)
 
     def _check(self, request: GenerationRequest) -> None:
         params = request.sampling

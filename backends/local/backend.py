@@ -18,7 +18,7 @@ from scheduler.stats import Stats
 
 if TYPE_CHECKING:
     from backends.local.model import LocalModel
-    from backends.text.tokenizer import Tokenizer
+    from backends.text.template import ChatTemplate
 
 Inbox: TypeAlias = asyncio.Queue[Delta | RequestError]
 PREPARING_THREADS = 4
@@ -52,8 +52,8 @@ class LocalBackend(Backend):
     def stats(self) -> Stats:
         return self.model.engine.stats()
 
-    def tokenizer(self) -> Tokenizer | None:
-        return self.model.tokenizer
+    def template(self) -> ChatTemplate | None:
+        return self.model.admission.template
 
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from backends.errors import GenerationError, RequestError, UnavailableError
 from backends.local.prompts import EncodedPrompt
 from backends.output import Delta, PromptInfo, TokenInfo, Usage
 from backends.sampling import Recipe
+from backends.structured.parser import ReplyParser
 from backends.text.detokenizer import Detokenizer
 from backends.text.stops import StopFilter
 from backends.text.tokenizer import Tokenizer
 from scheduler.engine import EngineStoppedError
 from scheduler.sequence import Finish
 from scheduler.step import Token
+
+if TYPE_CHECKING:
+    from backends.structured.masks import Mask
 
 Sink: TypeAlias = Callable[[Delta | RequestError], None]
 
@@ -32,19 +36,26 @@ class Choice:
         sink: Sink,
         *,
         return_prompt: bool,
+        mask: Mask | None = None,
     ) -> None:
         self._index, self._prompt, self._tokenizer, self._sink = index, prompt, tokenizer, sink
         self._params, self._stop_ids = recipe.params, frozenset(recipe.stop_ids)
         self._text: Detokenizer | None = None
         if tokenizer:
             hidden = tokenizer.special_ids if self._params.skip_special_tokens else frozenset()
-            self._text = Detokenizer(tokenizer, hidden=hidden, starts_text=prompt.opens_reply)
+            hidden -= tokenizer.ids_of(prompt.shape.markers)
+            # A grammar has ruled on every byte, a leading space included.
+            starts_text = prompt.opens_reply and mask is None
+            self._text = Detokenizer(tokenizer, hidden=hidden, starts_text=starts_text)
+        self._mask, self._context = mask, prompt.context
+        id_seed = repr((recipe.key, prompt.ids)).encode() if prompt.shape.tool_format else b""
+        self._parser = ReplyParser(prompt.shape, id_seed)
         keep_match = self._params.include_stop_str_in_output
         self._stops = StopFilter(self._params.stop, keep_match=keep_match)
         self._prompt_info = prompt.describe(tokenizer) if return_prompt else None
         self._prompt_scores: list[Token] = []
         self._stop_reason: str | int | None = None
-        self._generated = self._cached = 0
+        self._generated = self._cached = self._reasoning_tokens = 0
         self._created, self._queue_seconds = time.perf_counter(), 0.0
 
     def on_admitted(self, cached_tokens: int) -> None:
@@ -66,7 +77,12 @@ class Choice:
                 may_stop = self._generated >= self._params.min_tokens
                 text = self._stops.push(self._text.push(token.id), may_stop=may_stop)
         self._stop_reason = token.id if is_stop else self._stops.match
-        self._emit(Delta(self._index, text, [info]))
+        delta, was_reasoning = Delta(self._index, tokens=[info]), self._parser.is_reasoning
+        self._parser.push(text, delta)
+        self._reasoning_tokens += was_reasoning or self._parser.is_reasoning
+        self._emit(delta)
+        if self._mask and self._stop_reason is None:
+            self._mask.advance(token.id)
         return self._stop_reason is not None
 
     def on_finish(self, reason: Finish, error: Exception | None) -> None:
@@ -74,18 +90,18 @@ class Choice:
             self._sink(_as_request_error(error))
         elif reason is not Finish.ABORT:
             unfinished = self._text.flush() if self._text and not self._stops.match else ""
-            text = self._stops.flush() + unfinished
-            last = Delta(
-                self._index, text, finish_reason=str(reason), stop_reason=self._stop_reason
-            )
+            last = Delta(self._index, stop_reason=self._stop_reason)
+            self._parser.push(self._stops.flush() + unfinished, last, last=True)
+            called = reason is Finish.STOP and self._parser.made_whole_calls
+            last.finish_reason = "tool_calls" if called else str(reason)
             self._emit(last)
 
     def _emit(self, delta: Delta) -> None:
         if self._prompt_info:
             delta.prompt, self._prompt_info = self._scored(self._prompt_info), None
-        delta.usage = Usage(
-            len(self._prompt.ids), self._generated, self._cached, self._queue_seconds
-        )
+        delta.context, self._context = self._context, None
+        counts = len(self._prompt.ids), self._generated, self._cached
+        delta.usage = Usage(*counts, self._queue_seconds, self._reasoning_tokens)
         self._sink(delta)
 
     def _scored(self, prompt: PromptInfo) -> PromptInfo:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
+from jinja2 import TemplateSyntaxError
+
 from backends.errors import StartupError
 from backends.local.options import LocalOptions
 from backends.models.hub import locate
 from backends.models.source import ModelSource, open_folder
 from backends.models.tensors import NATIVE_FORMATS, Checkpoint, StoredTensor
+from backends.text.files import read_text
 
 log = logging.getLogger("tidemill.model")
 
@@ -17,6 +20,27 @@ _FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 
 def open_source(options: LocalOptions) -> ModelSource:
+    template = _read_template(options.chat_template) if options.chat_template else None
+    source = _open_files(options)
+    if template and source.tokenizer:
+        source.tokenizer.pretrained.chat_template = template
+    return source
+
+
+def _read_template(path: str) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = read_text(path)
+    try:
+        render_jinja_template([], chat_template=template)
+    except TemplateSyntaxError as error:
+        raise StartupError(f"{path}, line {error.lineno}: {error.message}") from error
+    if not template.strip():
+        raise StartupError(f"the chat template {path} is empty")
+    return template
+
+
+def _open_files(options: LocalOptions) -> ModelSource:
     path = locate(options.model, trust_remote_code=options.trust_remote_code)
     with_tokenizer = not options.skip_tokenizer_init
     if path.is_file():

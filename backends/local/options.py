@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from backends.errors import RequestError, StartupError
 from backends.resources import parse_size
 from backends.sampling import SamplingParams
+from backends.settings import check_choice as check_choice
+from backends.settings import check_minimums, limit, setting
+from backends.vision.limits import MediaLimits
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -21,22 +24,6 @@ SAMPLING_DEFAULTS = (
     "frequency_penalty",
     "presence_penalty",
 )
-
-
-def setting(default: Any, explanation: str, *, at_least: float | None = None) -> Any:
-    return field(default=default, metadata={"help": explanation, "at_least": at_least})
-
-
-def check_minimums(options: Any) -> None:
-    for each in fields(options):
-        value, minimum = getattr(options, each.name), each.metadata.get("at_least")
-        if minimum is not None and value is not None and not value >= minimum:
-            raise StartupError(f"{each.name} must be at least {minimum}, not {value}")
-
-
-def check_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None:
-    if value is not None and value.lower() not in choices:
-        raise StartupError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -60,14 +47,27 @@ class LocalOptions:
     enforce_eager: bool = setting(False, "Do not capture CUDA graphs.")
     cpu_fallback: bool = setting(False, "Carry on with the CPU if the GPU fails.")
     tensor_parallel_size: int = setting(1, "Processes that share each layer.", at_least=1)
+    chat_template: str | None = setting(None, "A Jinja file to use as the chat template.")
+    speculation: bool = setting(True, "Draft tokens ahead and verify them; output is unchanged.")
+    draft_model: str | None = setting(None, "A small model that drafts, in place of prompt lookup.")
+    truncation: str = setting("disabled", "auto drops the oldest turns of a chat that is too long.")
+    truncation_reserve: int = limit(256)
+    truncation_margin: int = limit(16, 0)
+    allowed_local_media_path: str | None = setting(None, "A folder that file: URLs may name.")
+    media: MediaLimits = field(default_factory=MediaLimits)
+    grammar_bytes: int = limit(256 << 10)
+    grammar_seconds: float = limit(5.0, 0.001)
     instruction_set: str | None = None
     skip_tokenizer_init: bool = False
     sampling: dict[str, int | float] = field(default_factory=dict)
-    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    default_chat_template_kwargs: dict[str, Any] = field(
+        default_factory=dict, metadata={"help": "JSON variables for the chat template."}
+    )
 
     def __post_init__(self) -> None:
         check_minimums(self)
         check_choice("device", self.device, DEVICES)
+        check_choice("truncation", self.truncation, ("auto", "disabled"))
         check_choice("dtype", self.dtype, DTYPES)
         check_choice("quantization", self.quantization, QUANTIZATIONS)
         if self.gpu_memory_utilization > 1:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from backends.errors import RequestError
-from backends.output import PromptInfo, TokenInfo
+from backends.media import Media
+from backends.output import ContextReport, PromptInfo, TokenInfo
 from backends.request import Chat, Prompt
+from backends.sampling import check_token_ids
+from backends.structured.parser import ReplyShape
 from backends.text.detokenizer import Detokenizer
 from backends.text.template import ChatTemplate
 from backends.text.tokenizer import Tokenizer
@@ -18,6 +21,9 @@ class EncodedPrompt:
     ids: Sequence[int]
     text: str | None = None
     opens_reply: bool = False
+    shape: ReplyShape = field(default_factory=ReplyShape)
+    media: Media | None = None
+    context: ContextReport | None = None
 
     def describe(self, tokenizer: Tokenizer | None) -> PromptInfo:
         if tokenizer is None:
@@ -34,13 +40,6 @@ class EncodedPrompt:
             tokens.append(TokenInfo(token, tokenizer.token_bytes(token), offset=decoder.length))
             pieces.append("" if added_bos and not index else decoder.push(token))
         return PromptInfo(self.text or "".join(pieces) + decoder.flush(), tokens)
-
-
-def check_token_ids(ids: Iterable[object], vocabulary: int, param: str) -> None:
-    for token in ids:
-        if type(token) is not int or not 0 <= token < vocabulary:
-            message = f"{param} has the token id {token!r:.40}; ids go from 0 to {vocabulary - 1}"
-            raise RequestError(message, param=param)
 
 
 def context_exceeded(context_length: int, detail: str, param: str) -> RequestError:
@@ -77,7 +76,9 @@ class PromptEncoder:
             guard, rendered = self._template.guard, self._template.render(prompt)
             text = guard.restore(rendered)
             self._refuse_hopeless(text, self._tokenizer, param)
-            encoded = EncodedPrompt(guard.encode(rendered), text, not prompt.continue_final_message)
+            shape = self._template.reply_shape(prompt, rendered)
+            chat_ids = prompt.pinned_ids or guard.encode(rendered)
+            encoded = EncodedPrompt(chat_ids, text, not prompt.continue_final_message, shape)
         if not encoded.ids:
             raise RequestError(f"{param} must have at least one token", param=param)
         check_token_ids(encoded.ids, self._vocabulary, param)

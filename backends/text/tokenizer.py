@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from backends.errors import StartupError
@@ -55,6 +55,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.fast.decode(list(ids), skip_special_tokens=False))
+
+    def ids_of(self, texts: Collection[str]) -> frozenset[int]:
+        """The added tokens that are spelled like one of the texts."""
+        return frozenset(token for token, each in self.added.items() if each.content in texts)
 
     def spell(self, ids: Sequence[int]) -> bytes:
         return b"".join(map(self.token_bytes, ids))

@@ -14,14 +14,18 @@ from gateway.config.loading import flag_fields
 F = TypeVar("F", bound=Callable[..., None])
 
 
-def with_setting_flags(*kinds: type[Any], without: Collection[str] = ()) -> Callable[[F], F]:
+def with_setting_flags(
+    *kinds: type[Any], only: Collection[str] = (), without: Collection[str] = ()
+) -> Callable[[F], F]:
     """The command takes them as `**flags`; those not given are None."""
 
     def decorate(command: F) -> F:
         signature = inspect.signature(command, eval_str=True)
         own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
         added = [
-            _flag(kind, each) for kind, each in flag_fields(*kinds) if each.name not in without
+            _flag(kind, each)
+            for kind, each in flag_fields(*kinds)
+            if each.name not in without and (not only or each.name in only)
         ]
         parameters = [*own, *added]
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
@@ -39,6 +43,8 @@ def _flag(owner: type[Any], setting: Field[Any]) -> inspect.Parameter:
     hint = get_type_hints(owner)[setting.name]
     options = set(get_args(hint) or [hint]) - {type(None)}
     kind: Any = options.pop() if len(options) == 1 else str
+    if get_origin(hint) is dict:
+        kind = str
     if get_origin(hint) is tuple:
         kind = list[str]
     explanation = setting.metadata["help"]

@@ -10,11 +10,16 @@ import typer
 
 from backends.errors import RequestError, StartupError, one_line
 from backends.version import VERSION
+from gateway.cli import verify
+from gateway.cli.bench import bench
+from gateway.cli.preflight import preflight
 from gateway.cli.serve import serve
 from gateway.logs import configure_logging
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
+for command in (serve, bench, preflight):
+    app.command()(command)
+app.add_typer(verify.app, name="verify")
 
 
 @app.callback(invoke_without_command=True)

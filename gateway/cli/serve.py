@@ -13,7 +13,9 @@ from gateway.config.loading import load_config
 
 @with_setting_flags()
 def serve(
-    model: Annotated[str | None, typer.Argument(help="A hub name or a folder.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A hub name, owner/repo:Q4_K_M, a folder or a GGUF file.")
+    ] = None,
     config: Annotated[str | None, typer.Option(help="A TOML file that lists backends.")] = None,
     **flags: Any,
 ) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from backends.base import Backend
 from backends.errors import StartupError
-from backends.local.options import check_minimums, setting
+from backends.settings import check_minimums, limit, setting
 
 MIB = 1 << 20
 
@@ -24,24 +24,20 @@ class ServerOptions:
             raise StartupError(f"port must be at most 65535, not {self.port}")
 
 
-def _limit(default: float, at_least: float = 1) -> Any:
-    return field(default=default, metadata={"at_least": at_least})
-
-
 @dataclass(frozen=True)
 class Limits:
-    body_bytes: int = _limit(32 * MIB)
-    body_seconds: float = _limit(60.0, 0.1)
-    text_bytes: int = _limit(4 * MIB)
-    messages: int = _limit(4096)
-    json_depth: int = _limit(64)
-    choices: int = _limit(128)
-    top_logprobs: int = _limit(20, 0)
-    stop_strings: int = _limit(32, 0)
-    stop_string_length: int = _limit(256)
-    bias_entries: int = _limit(1024, 0)
-    stall_seconds: float = _limit(60.0, 0.1)
-    stall_bytes: int = _limit(4 * MIB)
+    body_bytes: int = limit(32 * MIB)
+    body_seconds: float = limit(60.0, 0.1)
+    text_bytes: int = limit(4 * MIB)
+    messages: int = limit(4096)
+    json_depth: int = limit(64)
+    choices: int = limit(128)
+    top_logprobs: int = limit(20, 0)
+    stop_strings: int = limit(32, 0)
+    stop_string_length: int = limit(256)
+    bias_entries: int = limit(1024, 0)
+    stall_seconds: float = limit(60.0, 0.1)
+    stall_bytes: int = limit(4 * MIB)
 
     def __post_init__(self) -> None:
         check_minimums(self)

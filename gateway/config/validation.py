@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
@@ -59,6 +59,8 @@ def _coerce(key: str, value: Any, hint: Any) -> Any:
     options = get_args(hint) or (hint,)
     if isinstance(value, bool) and bool not in options and Any not in options:
         raise StartupError(f"{key} cannot be true or false")
+    if isinstance(hint, type) and is_dataclass(hint):
+        return build(hint, normalise_keys(value, key), key)
     if isinstance(value, str) and get_origin(hint) is tuple:
         return (value,)
     if isinstance(value, str) and get_origin(hint) is dict:

@@ -5,29 +5,28 @@ from __future__ import annotations
 from contextlib import aclosing
 from typing import Any
 
-import anyio
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from gateway.body import read_json
 from gateway.call import Call
 from gateway.catalog import Slot
-from gateway.responses import JsonResponse, WhileConnected
+from gateway.responses import JsonResponse, WhileConnected, large_json
 from gateway.service import Service
 from gateway.sse import as_events, send_events
 from gateway.wire.chat import ChatBody, ChatReply
 from gateway.wire.completions import CompletionBody, CompletionReply
-from gateway.wire.fields import parse
 from gateway.wire.reply import Reply, whole_choices
 
 
 async def chat(request: Request) -> Response:
+    """Answer a conversation."""
     return await _generate(request, ChatBody, ChatReply)
 
 
 async def completions(request: Request) -> Response:
+    """Continue or score text or token ids."""
     return await _generate(request, CompletionBody, CompletionReply)
 
 
@@ -35,7 +34,7 @@ async def _generate(
     request: Request, body_type: type[ChatBody | CompletionBody], reply_type: type[Reply]
 ) -> Response:
     service, call = Service.of(request), Call.of(request.scope)
-    body = parse(body_type, await read_json(request, service.limits), service.unknown_fields)
+    body = await service.read(request, body_type)
     reply = reply_type(call, body, body.to_request(service.limits))
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,8 +43,7 @@ async def _generate(
                 async with aclosing(as_events(call, reply.chunks(deltas))) as events:
                     return await send_events(send, events)
             choices = await whole_choices(deltas)
-        # Off the loop: the logprobs of a long prompt are megabytes of JSON.
-        response = await anyio.to_thread.run_sync(lambda: JsonResponse(reply.whole(choices)))
+        response = await large_json(lambda: reply.whole(choices))
         await response(scope, receive, send)
 
     return WhileConnected(respond)
@@ -63,6 +61,7 @@ def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
 
 
 async def list_models(request: Request) -> Response:
+    """The served models."""
     service = Service.of(request)
     models = service.catalog.models.items()
     data = [_model_object(name, slots, service.started_at) for name, slots in models]
@@ -70,6 +69,7 @@ async def list_models(request: Request) -> Response:
 
 
 async def get_model(request: Request) -> Response:
+    """One served model."""
     service = Service.of(request)
     name = service.catalog.resolve(request.path_params["name"])
     return JsonResponse(_model_object(name, service.catalog.models[name], service.started_at))

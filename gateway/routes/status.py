@@ -32,6 +32,7 @@ def _model_health(slots: list[Slot]) -> dict[str, Any]:
 
 
 async def health(request: Request) -> Response:
+    """200 when the models can serve, else 503."""
     catalog = Service.of(request).catalog
     models = {name: _model_health(slots) for name, slots in catalog.models.items()}
     # A lazy model that cannot load is reported, but does not take the others out of service.
@@ -44,10 +45,12 @@ async def health(request: Request) -> Response:
 
 
 async def live(request: Request) -> Response:
+    """200 while the process runs."""
     return JsonResponse({"status": "ok"})
 
 
 async def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
     page = generate_latest(Service.of(request).metrics.registry)
     return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -61,6 +64,7 @@ def _resolved(slot: Slot) -> dict[str, Any]:
 
 
 async def runtime(request: Request) -> Response:
+    """Each backend's resolved settings, and library versions."""
     backends = [_resolved(slot) for slot in Service.of(request).catalog.slots]
     return JsonResponse({"backends": backends, "versions": versions()})
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import asdict
+from typing import Any, Literal
 
 from pydantic import Field
 
 from backends.errors import RequestError
-from backends.output import Delta
+from backends.output import Delta, ToolCall
 from backends.request import Chat, GenerationRequest
 from backends.sampling import check_number
 from gateway.call import Call
@@ -17,15 +18,13 @@ from gateway.wire.fields import Integer
 from gateway.wire.generation import GenerationBody, check_at_most
 from gateway.wire.messages import Message
 from gateway.wire.reply import Json, Reply
+from gateway.wire.tools import Reasoning, ThinkingSwitch, Tool, ToolChoice, to_tools
 
 
 class ChatBody(GenerationBody):
     refused = {
         **GenerationBody.refused,
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
-        "reasoning_effort": (),
+        "include_reasoning": (True,),
         "functions": ([],),
         "function_call": ("none",),
         "audio": (),
@@ -51,6 +50,13 @@ class ChatBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    thinking: ThinkingSwitch | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     # Labels for the caller's own records, which ask nothing of the reply.
     metadata: dict[str, Any] | None = None
     safety_identifier: str | None = None
@@ -66,11 +72,23 @@ class ChatBody(GenerationBody):
 
     def _chat(self) -> Chat:
         opens_turn = self.add_generation_prompt
+        effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
+        switches = {
+            False if effort == "none" else None,
+            self.reasoning.enabled if self.reasoning else None,
+            self.thinking.type == "enabled" if self.thinking else None,
+        } - {None}
+        if len(switches) > 1:
+            raise RequestError("thinking is switched both on and off", param="reasoning")
         return Chat(
             [message.plain() for message in self.messages],
             self.chat_template_kwargs,
             not self.continue_final_message if opens_turn is None else opens_turn,
             self.continue_final_message,
+            tools=to_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
+            thinking=next(iter(switches), None),
+            reasoning_effort=None if effort == "none" else effort,
+            truncate=None if self.truncation is None else self.truncation == "auto",
         )
 
 
@@ -84,28 +102,47 @@ class ChatReply(Reply):
         super().__init__(call, body, request)
         self._introduced: set[int] = set()
 
-    def whole(self, choices: list[Delta]) -> Json:
-        return super().whole(choices) | self._prompt_logprobs(choices[0])
-
     def whole_choice(self, choice: Delta) -> Json:
-        message = {"role": "assistant", "content": choice.text, "refusal": None}
+        content = None if choice.tool_calls and not choice.text else choice.text
+        message: Json = {"role": "assistant", "content": content, "refusal": None} | _parts(choice)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
         return self._choice(choice) | {"message": message}
 
     def streamed_choice(self, delta: Delta) -> Json | None:
-        change: Json = {"content": delta.text} if delta.text else {}
+        change = _parts(delta)
         if delta.index not in self._introduced:
             self._introduced.add(delta.index)
             change = {"role": "assistant", "content": ""} | change
         if not (change or delta.finish_reason or (delta.tokens and self.body.logprobs)):
             return None
-        return self._choice(delta) | {"delta": change} | self._prompt_logprobs(delta)
+        return self._choice(delta) | {"delta": change}
 
     def _choice(self, delta: Delta) -> Json:
         as_ids = self.body.return_tokens_as_token_ids
         scores = logprobs.chat_logprobs(delta.tokens, as_ids) if self.body.logprobs else None
         return {"index": delta.index, "logprobs": scores, "finish_reason": delta.finish_reason}
 
-    def _prompt_logprobs(self, delta: Delta) -> Json:
-        if delta.prompt is None or (count := self.body.prompt_logprobs) is None:
-            return {}
-        return {"prompt_logprobs": logprobs.prompt_logprobs(delta.prompt, count)}
+    def about_prompt(self, delta: Delta) -> Json:
+        fields: Json = {"context": asdict(delta.context)} if delta.context else {}
+        if delta.prompt and (count := self.body.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = logprobs.prompt_logprobs(delta.prompt, count)
+        return fields
+
+
+def _parts(delta: Delta) -> Json:
+    """Only the keys that have a value: some clients fail on a null."""
+    parts = {
+        "content": delta.text,
+        "reasoning": delta.reasoning,
+        "reasoning_content": delta.reasoning,
+        "tool_calls": [_call(call) for call in delta.tool_calls],
+    }
+    return {key: value for key, value in parts.items() if value}
+
+
+def _call(call: ToolCall) -> Json:
+    if call.id is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}

@@ -20,7 +20,13 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody):
-    refused = {**GenerationBody.refused, "suffix": ("",), "chat_template_kwargs": ({},)}
+    refused = {
+        **GenerationBody.refused,
+        "suffix": ("",),
+        "chat_template_kwargs": ({},),
+        "truncation": ("disabled",),
+        "tools": ([],),
+    }
 
     prompt: str | list[Any]
     echo: bool = False

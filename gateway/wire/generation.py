@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from backends.errors import RequestError
-from backends.request import GenerationRequest, Prompt
+from backends.request import Constraint, GenerationRequest, Prompt
 from backends.sampling import SamplingParams, check_number
 from gateway.config.schema import Limits
 from gateway.wire.fields import Integer, WireModel
+from gateway.wire.tools import ResponseFormat, StructuredOutputs
 
 _PASSED_ON = (
     "temperature",
@@ -36,8 +37,6 @@ class StreamOptions(WireModel):
 
 class GenerationBody(WireModel):
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "response_format": ({"type": "text"},),
-        "structured_outputs": (),
         "guided_json": (),
         "guided_regex": (),
         "guided_choice": (),
@@ -79,7 +78,10 @@ class GenerationBody(WireModel):
     logit_bias: dict[str, float] = {}
     prompt_logprobs: Integer | None = None
     return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     cache_salt: str = ""
+    session_id: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
@@ -90,6 +92,8 @@ class GenerationBody(WireModel):
                 "prompt_logprobs", self.prompt_logprobs, 0, limits.top_logprobs, whole=True
             )
         more.setdefault("prompt_logprobs", self.prompt_logprobs)
+        shapes = (self.response_format, self.structured_outputs)
+        more["constraint"] = Constraint.only([c for s in shapes if s for c in s.constraints()])
         request = GenerationRequest(
             prompts, self._sampling(), self.n, cache_salt=self.cache_salt, **more
         )

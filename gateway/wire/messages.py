@@ -20,12 +20,27 @@ class ContentPart(WireModel):
         return self
 
 
+class CalledFunction(WireModel):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class PastCall(WireModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(WireModel):
-    refused = {"audio": (), "function_call": (), "tool_calls": ([],)}
+    refused = {"audio": (), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
     @model_validator(mode="after")
     def _has_content(self) -> Message:

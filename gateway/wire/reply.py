@@ -39,16 +39,24 @@ class Reply(abc.ABC):
     def streamed_choice(self, delta: Delta) -> Json | None:
         """None if the delta has nothing to show."""
 
+    def about_prompt(self, delta: Delta) -> Json:
+        """Fields beside the choices that a choice's first delta brings."""
+        return {}
+
     def whole(self, choices: list[Delta]) -> Json:
         reply = self._envelope(self.whole_object, [self.whole_choice(each) for each in choices])
-        return reply | {"usage": self._usage(), "timings": self.call.timings()}
+        return (
+            reply
+            | self.about_prompt(choices[0])
+            | {"usage": self._usage(), "timings": self.call.timings()}
+        )
 
     async def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Json]:
         options, unfinished = self.body.stream_options, self.request.choices
         async for delta in deltas:
             if (choice := self.streamed_choice(delta)) is None:
                 continue
-            chunk = self._envelope(self.chunk_object, [choice])
+            chunk = self._envelope(self.chunk_object, [choice]) | self.about_prompt(delta)
             unfinished -= delta.finish_reason is not None
             if options.continuous_usage_stats:
                 chunk["usage"] = self._usage()
@@ -76,4 +84,5 @@ class Reply(abc.ABC):
             "completion_tokens": totals.completion_tokens,
             "total_tokens": totals.prompt_tokens + totals.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": totals.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
         }

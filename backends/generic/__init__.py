@@ -1,0 +1,1 @@
+"""Any causal language model that transformers loads: slower than our decoder, and not exact."""

@@ -1,0 +1,1 @@
+"""GGUF files: config, tokenizer, template and weights from the file alone."""

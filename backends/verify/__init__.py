@@ -1,0 +1,1 @@
+"""Proves on the hardware at hand that results do not depend on load or settings."""

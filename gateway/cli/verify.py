@@ -1,0 +1,93 @@
+"""tidemill verify record, and tidemill verify check"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from backends.errors import StartupError
+from backends.local.options import LocalOptions
+from backends.verify.baseline import Baseline
+from backends.verify.corpus import read_corpus
+from gateway.cli.flags import given, with_setting_flags
+
+app = typer.Typer(help="Prove that results do not depend on load, settings or code changes.")
+
+_model_flags = with_setting_flags(
+    LocalOptions,
+    only=(
+        "device",
+        "dtype",
+        "threads",
+        "quantization",
+        "tensor_parallel_size",
+        "kv_cache_memory",
+        "trust_remote_code",
+    ),
+)
+_ROW = "{:>11} {:>12} {:>7} {:>5} {:>9} {:>9} {:>9} {:>7}  {}"
+
+
+@app.command()
+@_model_flags
+def record(
+    model: str,
+    out: Annotated[Path, typer.Option(help="Where to write the baseline.")],
+    text: Annotated[Path | None, typer.Option(help="Plain text, JSONL or ShareGPT JSON.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="How many prompts.")] = 24,
+    max_length: Annotated[int, typer.Option(min=2, help="Most tokens in a prompt.")] = 192,
+    seed: Annotated[int, typer.Option(help="Chooses the prompts.")] = 0,
+    **flags: Any,
+) -> None:
+    """Write a baseline of top-20 logprobs, one request at a time."""
+    from backends.verify import record as recorder
+
+    if out.is_dir() or not os.access(out.parent, os.W_OK):
+        raise StartupError(f"cannot write {out}: it must be a file in a writable folder")
+    options = given(model=model, **flags)
+    baseline = recorder.record(options, read_corpus(text), samples, max_length, seed)
+    baseline.write(out)
+    typer.echo(f"Wrote {len(baseline.samples)} samples to {out} ({baseline.fingerprint})")
+
+
+@app.command()
+@_model_flags
+def check(
+    file: Path,
+    model: Annotated[str | None, typer.Option(help="Where the model is now.")] = None,
+    **flags: Any,
+) -> None:
+    """Replay a baseline under many loads and settings. Any difference fails."""
+    from backends.verify import check as checker
+
+    baseline, reports = Baseline.read(file), []
+    heads = (
+        "concurrency",
+        "logits chunk",
+        "budget",
+        "cache",
+        "compared",
+        "largest",
+        "mean",
+        "changed",
+    )
+    typer.echo(_ROW.format(*heads, ""))
+    for report in checker.check(baseline, given(model=model, **flags)):
+        reports.append(report)
+        *sizes, warm = report.trial
+        figures = len(report.differences), f"{report.largest:.3g}", f"{report.mean:.3g}"
+        verdict = "ok" if report.passed else "FAILED"
+        typer.echo(
+            _ROW.format(*sizes, "warm" if warm else "cold", *figures, report.changed, verdict)
+        )
+    here, passed = reports[0].fingerprint, all(report.passed for report in reports)
+    if here != baseline.fingerprint:
+        note = "Note" if passed else "Cause"
+        typer.echo(f"{note}: the fingerprint was {baseline.fingerprint} and is now {here}.")
+    if not any(report.differences for report in reports):
+        typer.echo("Nothing was compared.")
+    typer.echo("Every bit is the same." if passed else "The check failed.")
+    raise typer.Exit(0 if passed else 1)

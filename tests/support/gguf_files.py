@@ -1,0 +1,78 @@
+"""Writes a transformers model as a GGUF file, with the gguf package's own names and quantisers."""
+
+import gguf
+import numpy as np
+import torch
+
+Type = gguf.GGMLQuantizationType
+# Where float16 factors lie in a block of the types that the gguf package cannot quantise to.
+_FACTORS = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,), Type.Q2_K: (80, 82)}
+
+
+def stored_rows(values, kind):
+    """Quantise; for K-quants, make random blocks of a similar spread instead."""
+    if kind not in _FACTORS:
+        return gguf.quantize(values, kind)
+    _, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(values.size).integers(
+        0, 256, (values.size // 256, size), np.uint8
+    )
+
+    def with_factor(factor):
+        for at, weight in zip(
+            _FACTORS[kind], (1, {Type.Q5_K: 15.5, Type.Q2_K: 1.5}.get(kind, 7.5)), strict=False
+        ):
+            blocks[:, at : at + 2] = np.array([factor * weight], np.float16).view(np.uint8)
+        return blocks.reshape(*values.shape[:-1], -1)
+
+    return with_factor(values.std() / gguf.dequantize(with_factor(1), kind).std())
+
+
+def write_gguf(path, model, kind=Type.F32, *, split=0, change=None):
+    """Also overwrites the model's weights with what the file holds, making it the oracle."""
+    config, name = model.config, model.config.model_type.replace("_", "")
+    writer = gguf.GGUFWriter(path, name, split_max_tensors=split)
+    _describe(writer, config)
+    architecture = next(key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == name)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for key, weight in _weights(model):
+        form = kind if weight.dim() > 1 and not key.endswith("mlp.gate.weight") else Type.F32
+        rows = stored_rows(weight.numpy().copy(), form)
+        weight.copy_(torch.from_numpy(gguf.dequantize(rows, form).reshape(weight.shape)))
+        if name == "llama" and ("q_proj" in key or "k_proj" in key):
+            halves = rows.reshape(-1, 2, config.head_dim // 2, *rows.shape[1:])
+            rows = halves.swapaxes(1, 2).reshape(rows.shape)
+        writer.add_tensor(names.get_name(key, (".weight", ".bias")), rows, raw_dtype=form)
+    if change:
+        change(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _weights(model):
+    for key, parameter in model.named_parameters():
+        weight = parameter.detach()
+        if key.endswith("gate_up_proj"):
+            for part, half in zip(("gate_proj", "up_proj"), weight.chunk(2, dim=1), strict=True):
+                yield key.replace("gate_up_proj", f"{part}.weight"), half
+        else:
+            yield (key if key.endswith((".weight", ".bias")) else f"{key}.weight"), weight
+
+
+def _describe(writer, config):
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if head_dim := getattr(config, "head_dim", None):
+        writer.add_key_length(head_dim)
+    if config.model_type == "qwen3_moe":
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
