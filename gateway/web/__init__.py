@@ -1,0 +1,1 @@
+"""The web page: plain files in `static`, served as they are."""

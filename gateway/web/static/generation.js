@@ -1,0 +1,113 @@
+// Fills in one reply from a resumable stream, across broken connections and reloads.
+
+import { ApiError, eventsOf } from "./api.js";
+
+const RETRY_MS = 1000;
+const MOST_RETRIES = 60;
+const SERVER_RESTARTING = [502, 503, 504];
+
+/** Plain data, because it is saved for a reload. */
+export function newReply() {
+  const random = crypto.getRandomValues(new Uint8Array(16));
+  const session = Array.from(random, (byte) => byte.toString(16).padStart(2, "0")).join("");
+  return { session, state: "streaming", text: "", reasoning: "", tokens: [] };
+}
+
+export class Generation {
+  #api;
+  #reply;
+  #onChange;
+  #abort = new AbortController();
+  #opening;
+
+  constructor(api, reply, onChange) {
+    this.#api = api;
+    this.#reply = reply;
+    this.#onChange = onChange;
+  }
+
+  /** Without a body, joins the stream that an earlier visit to the page began. */
+  async run(body) {
+    const reply = this.#reply;
+    for (let retries = 0; reply.state === "streaming"; retries++) {
+      try {
+        this.#opening = this.#open(body);
+        const response = await this.#opening;
+        body = null;
+        this.#update({ reconnecting: false });
+        for await (const event of eventsOf(response)) {
+          this.#accept(event);
+          retries = 0;
+        }
+      } catch (error) {
+        const refused = error instanceof ApiError;
+        if (refused && (body || !SERVER_RESTARTING.includes(error.status))) {
+          const title = body ? "The server refused this message" : "The reply cannot be resumed";
+          return this.#fail(title, error.message);
+        }
+      }
+      if (reply.state !== "streaming") return;
+      if (retries >= MOST_RETRIES) return this.#fail("No connection", "The server does not answer.");
+      this.#update({ reconnecting: true });
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    }
+  }
+
+  /** Hanging up is not enough: the server keeps a resumable stream going. */
+  async stop() {
+    this.#update({ state: "stopped" });
+    const path = `v1/cancel/${this.#reply.session}`;
+    const cancel = () => this.#api.request(path, { method: "POST" }).catch(() => null);
+    if (!(await cancel())) {
+      // It may have overtaken the request that it was meant for.
+      await this.#opening.then(cancel, () => null);
+    }
+    this.#abort.abort();
+  }
+
+  #open(body) {
+    const { session, lastEventId } = this.#reply;
+    const { signal } = this.#abort;
+    if (body) {
+      const post = { method: "POST", headers: { "X-Session-Id": session }, signal };
+      return this.#api.request("v1/chat/completions", { ...post, body: JSON.stringify(body) });
+    }
+    // The session header lets a proxy pick the replica that has the stream.
+    const headers = { "X-Session-Id": session, ...(lastEventId && { "Last-Event-ID": lastEventId }) };
+    return this.#api.request(`v1/streams/${session}`, { headers, signal });
+  }
+
+  #accept({ id, data }) {
+    const reply = this.#reply;
+    if (reply.state !== "streaming") return;
+    if (data === "[DONE]") return this.#update({ state: "done" });
+    const { error, choices, usage, timings, context, model } = JSON.parse(data);
+    if (error?.code === "cancelled") return this.#update({ state: "stopped" });
+    if (error) return this.#fail("The reply broke off", error.message);
+    const { delta, logprobs, finish_reason } = choices[0] ?? {};
+    for (const { token, logprob, bytes, top_logprobs } of logprobs?.content ?? []) {
+      const top = top_logprobs.map((each) => [each.token, each.logprob]);
+      reply.tokens.push({ token, logprob, bytes, top });
+    }
+    this.#update({
+      lastEventId: id,
+      model,
+      text: reply.text + (delta?.content ?? ""),
+      reasoning: reply.reasoning + (delta?.reasoning_content ?? ""),
+      finish: finish_reason ?? reply.finish,
+      usage: usage ?? reply.usage,
+      timings: timings ?? reply.timings,
+      dropped: context?.dropped_messages ?? reply.dropped,
+    });
+  }
+
+  #fail(title, detail) {
+    this.#update({ state: "failed", error: { title, detail } });
+  }
+
+  #update(changes) {
+    if (this.#reply.state !== "streaming") return;
+    Object.assign(this.#reply, changes);
+    this.#onChange();
+  }
+}

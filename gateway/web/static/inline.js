@@ -1,0 +1,46 @@
+// Markdown within a line. Every span is bounded, so that unclosed marks cost linear time.
+
+import { el } from "./dom.js";
+
+const SPAN = new RegExp(
+  [
+    /\\(?<escaped>[!-/:-@[-`{-~])/,
+    /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.{1,1000}?)(?<!`)\k<ticks>(?!`)/,
+    /!?\[(?<label>[^[\]]{0,300})\]\((?<target>(?:[^\s()]|\([^\s()]{0,100}\)){1,2000})\)/,
+    /(?<address>https?:\/\/[^\s<>"`]{0,2000}[^\s<>"`.,;:!?'*)\]])/,
+    /(?<!\*)(?<stars>\*{1,3})(?![\s*])(?<starred>.{1,1000}?)(?<![\s*\\])\k<stars>(?!\*)/,
+    /(?<!\w)(?<bars>_{1,3})(?![\s_])(?<barred>.{1,1000}?)(?<![\s_\\])\k<bars>(?!\w)/,
+    /~~(?!\s)(?<struck>.{1,1000}?)~~/,
+  ].map((pattern) => pattern.source).join("|"),
+  "gs",
+);
+const MOST_DEPTH = 4;
+
+export function inline(text, depth = 0) {
+  if (depth > MOST_DEPTH) return [text];
+  const nodes = [];
+  let end = 0;
+  for (const match of text.matchAll(SPAN)) {
+    nodes.push(text.slice(end, match.index), span(match.groups, depth + 1) ?? match[0]);
+    end = match.index + match[0].length;
+  }
+  return [...nodes, text.slice(end)];
+}
+
+function span(found, depth) {
+  if (found.escaped) return found.escaped;
+  if (found.code) return el("code", {}, found.code);
+  // An image becomes a link: loading it would tell its host what the model chose to put in the URL.
+  if (found.target) return link(found.target, inline(found.label || found.target, depth));
+  if (found.address) return link(found.address, found.address);
+  if (found.struck) return el("del", {}, inline(found.struck, depth));
+  const marks = (found.stars ?? found.bars).length;
+  const inner = inline(found.starred ?? found.barred, depth);
+  if (marks === 1) return el("em", {}, inner);
+  return el("strong", {}, marks === 2 ? inner : el("em", {}, inner));
+}
+
+function link(href, children) {
+  if (!/^(https?:\/\/|mailto:)/i.test(href)) return null;
+  return el("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, children);
+}

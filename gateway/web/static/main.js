@@ -1,0 +1,34 @@
+import { Api } from "./api.js";
+import { Composer } from "./composer.js";
+import { Conversation } from "./conversation.js";
+import { byId } from "./dom.js";
+import { Monitor } from "./monitor.js";
+import { Settings } from "./settings.js";
+
+function showPanel(open) {
+  document.body.classList.toggle("panel-open", open);
+  byId("show-panel").setAttribute("aria-expanded", open);
+}
+
+const api = new Api(byId("key"), () => monitor.keyChanged());
+const settings = new Settings(() => showPanel(true));
+const monitor = new Monitor(api, settings);
+const composer = new Composer({
+  send: (message) => conversation.send(message),
+  stop: () => conversation.stop(),
+});
+const conversation = new Conversation(api, settings, composer);
+
+byId("show-panel").addEventListener("click", () => {
+  showPanel(!document.body.classList.contains("panel-open"));
+});
+byId("new-chat").addEventListener("click", () => {
+  conversation.clear();
+  composer.warn("");
+  showPanel(false);
+  byId("prompt").focus();
+});
+for (const starter of document.querySelectorAll(".starters button")) {
+  starter.addEventListener("click", () => conversation.send({ text: starter.textContent, images: [] }));
+}
+monitor.run();

@@ -1,0 +1,78 @@
+// A reply as its tokens, shaded by how unlikely each was.
+
+import { byId, el } from "./dom.js";
+
+const STEPS = { ArrowLeft: -1, ArrowRight: 1 };
+const MARGIN = 8;
+
+export class TokenView {
+  #tokens;
+  // One for the whole reply, because a character's bytes can span tokens.
+  #decoder = new TextDecoder();
+  #tip = byId("alternatives");
+  #chosen = null;
+  #text;
+
+  constructor(tokens) {
+    this.#tokens = tokens;
+    this.#text = el("div", {
+      class: "tokens",
+      dir: "auto",
+      role: "group",
+      tabindex: 0,
+      "aria-label": "Tokens; the arrow keys show each one's probability",
+      "aria-describedby": "alternatives",
+      pointerover: ({ target }) => this.#choose([...this.#text.children].indexOf(target)),
+      pointerleave: ({ pointerType }) => pointerType === "mouse" && this.#choose(-1),
+      blur: () => this.#choose(-1),
+      keydown: (event) => this.#step(event),
+    });
+    const legend = el("p", { class: "legend" }, "likely", el("i"), "unlikely");
+    this.node = el("div", {}, this.#text, legend);
+  }
+
+  update() {
+    for (const { token, bytes, logprob } of this.#tokens.slice(this.#text.childElementCount)) {
+      const text = bytes ? this.#decoder.decode(Uint8Array.from(bytes), { stream: true }) : token;
+      const span = el("span", {}, text);
+      span.style.setProperty("--doubt", (1 - Math.exp(logprob)).toFixed(3));
+      this.#text.append(span);
+    }
+  }
+
+  #step(event) {
+    if (event.key === "Escape") this.#choose(-1);
+    if (!STEPS[event.key]) return;
+    event.preventDefault();
+    const next = (this.#chosen ?? -1) + STEPS[event.key];
+    this.#choose(Math.max(0, Math.min(next, this.#text.childElementCount - 1)));
+    byId("announcer").textContent = this.#tip.innerText;
+  }
+
+  #choose(index) {
+    const spans = this.#text.children;
+    this.#text.querySelector(".chosen")?.classList.remove("chosen");
+    this.#chosen = index < 0 ? null : index;
+    this.#tip.hidden = index < 0;
+    if (index < 0) return;
+    spans[index].classList.add("chosen");
+    const { token, logprob, top } = this.#tokens[index];
+    const shown = top.some(([name]) => name === token) ? top : [...top, [token, logprob]];
+    this.#tip.replaceChildren(...shown.map(([name, score]) => row(name, score, name === token)));
+    place(this.#tip, spans[index].getBoundingClientRect());
+  }
+}
+
+function row(name, logprob, chosen) {
+  const share = `${(100 * Math.exp(logprob)).toFixed(1)}%`;
+  const label = el("code", {}, JSON.stringify(name));
+  const node = el("div", { class: chosen ? "chosen" : null }, label, el("span", {}, share));
+  node.style.setProperty("--share", share);
+  return node;
+}
+
+function place(tip, anchor) {
+  const fitsBelow = anchor.bottom + tip.offsetHeight + 2 * MARGIN < innerHeight;
+  tip.style.top = `${fitsBelow ? anchor.bottom + MARGIN : anchor.top - tip.offsetHeight - MARGIN}px`;
+  tip.style.left = `${Math.min(anchor.left, innerWidth - tip.offsetWidth - MARGIN)}px`;
+}
