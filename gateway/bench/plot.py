@@ -13,6 +13,8 @@ from gateway.bench.report import Report
 from gateway.bench.summary import Result, Spread
 
 _SWEEPS = (("concurrency", "Concurrency", "#0b7a85", "o"), ("rate", "Arrival rate", "#c2570c", "s"))
+# Events that arrive together are 0 ms apart, which a logarithmic axis cannot show.
+_FLOOR_MS = 0.1
 
 
 def save_plot(report: Report, path: Path) -> None:
@@ -36,7 +38,8 @@ def _panel(
         if not points:
             continue
         speeds = [result.output_tokens_per_second for result, _ in points]
-        medians, tails = [s.p50 for _, s in points], [s.p99 for _, s in points]
+        medians = [max(spread.p50, _FLOOR_MS) for _, spread in points]
+        tails = [max(spread.p99, _FLOOR_MS) for _, spread in points]
         axes.plot(speeds, medians, color=colour, marker=marker, label=f"{name}, median")
         axes.plot(speeds, tails, ":", color=colour, marker=marker, mfc="w", label=f"{name}, p99")
         for (result, _), point in zip(points, zip(speeds, medians, strict=True), strict=True):

@@ -74,11 +74,13 @@ class Target:
     async def _request(
         self, method: str, path: str, body: Any = None
     ) -> AsyncIterator[httpx.Response]:
-        client = self._idle.pop() if self._idle else self._new_client()
+        reused = bool(self._idle)
+        client = self._idle.pop() if reused else self._new_client()
+        request = client.build_request(method, path, json=body)
         try:
             async with (
                 asyncio.timeout(self._seconds),
-                client.stream(method, path, json=body) as response,
+                contextlib.aclosing(await _send(client, request, reused)) as response,
             ):
                 if response.status_code != 200:
                     raise ReplyError(await _refusal(response))
@@ -96,6 +98,16 @@ class Target:
         return httpx.AsyncClient(
             base_url=self.url, headers=self._headers, verify=self._tls, timeout=None
         )
+
+
+async def _send(client: httpx.AsyncClient, request: httpx.Request, reused: bool) -> httpx.Response:
+    try:
+        return await client.send(request, stream=True)
+    except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
+        if not reused:
+            raise
+    # Some servers close a connection after a stream without notice, just as it is used again.
+    return await client.send(request, stream=True)
 
 
 async def _refusal(response: httpx.Response) -> str:
