@@ -11,6 +11,7 @@ from backends.local.sizing import choose_sizes, require_memory
 from backends.models.config import DecoderConfig
 from backends.models.decoder import tensors_needed
 from backends.models.tensors import Checkpoint
+from backends.parallel.group import ALONE, Group
 from backends.resources import available_memory, usable_cpus
 
 
@@ -20,13 +21,18 @@ def choose_isa(name: str | None) -> Isa:
     return supported[name.lower()] if name else next(iter(supported.values()))
 
 
-def place_on_cpu(config: DecoderConfig, checkpoint: Checkpoint, options: LocalOptions) -> Placement:
+def place_on_cpu(
+    config: DecoderConfig, checkpoint: Checkpoint, options: LocalOptions, group: Group = ALONE
+) -> Placement:
+    """The ranks of a group take equal shares of the memory and the threads."""
     tensors = tensors_needed(config, checkpoint)
-    weight_bytes, available = sum(tensor.nbytes for tensor in tensors), available_memory()
+    weight_bytes = sum(tensor.nbytes for tensor in tensors)
+    available = available_memory() // group.size
     require_memory(weight_bytes, available)
-    block = block_bytes(config)
-    sizes = choose_sizes(options, config.context_length, block, available - weight_bytes)
-    isa, threads = choose_isa(options.instruction_set), options.threads or usable_cpus()
+    block, spare = block_bytes(config), group.least(available - weight_bytes)
+    sizes = choose_sizes(options, config.context_length, block, spare)
+    isa = choose_isa(options.instruction_set)
+    threads = max(1, (options.threads or usable_cpus()) // group.size)
     runner = CpuRunner(
         config,
         checkpoint,
@@ -36,6 +42,7 @@ def place_on_cpu(config: DecoderConfig, checkpoint: Checkpoint, options: LocalOp
         context_length=sizes.context_length,
         max_rows=sizes.scheduler.max_num_batched_tokens,
         logits_chunk_size=options.logits_chunk_size,
+        group=group,
     )
     formats = weight_formats(tensors)
     return Placement(
@@ -43,7 +50,7 @@ def place_on_cpu(config: DecoderConfig, checkpoint: Checkpoint, options: LocalOp
         sizes,
         config.vocabulary,
         description=f"cpu ({isa.name}, {threads} threads, {formats})",
-        arithmetic=f"cpu-{isa.name}-{formats}-tp1",
+        arithmetic=f"cpu-{isa.name}-{formats}-tp{group.size}",
         exact=True,
         details={
             "device": "cpu",
@@ -53,5 +60,7 @@ def place_on_cpu(config: DecoderConfig, checkpoint: Checkpoint, options: LocalOp
             "kv_cache_dtype": "f16",
             "kv_cache_bytes": sizes.scheduler.blocks * block,
             "weight_bytes": weight_bytes,
+            "graph_sizes": [],
+            "tensor_parallel_size": group.size,
         },
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from backends.cpu.arena import Arena
@@ -17,6 +18,7 @@ from backends.cpu.weights import WeightLoader, row_stride
 from backends.models.config import DecoderConfig
 from backends.models.decoder import Decoder
 from backends.models.tensors import Checkpoint
+from backends.parallel.group import ALONE, Group
 from scheduler.step import Slice, Token
 
 
@@ -32,6 +34,7 @@ class CpuRunner:
         context_length: int,
         max_rows: int,
         logits_chunk_size: int,
+        group: Group = ALONE,
     ) -> None:
         self._weights = Arena()
         with ThreadPoolExecutor(threads) as pool:
@@ -40,7 +43,15 @@ class CpuRunner:
         self._batch = Batch(program, isa, max_rows)
         self._sampler = Sampler(program, isa, min(logits_chunk_size, max_rows), config.vocabulary)
         cache = KvCache(config, blocks)
-        self._ops = CpuOps(program, isa, config, self._batch, cache, context_length)
+        arguments = program, isa, config, self._batch, cache, context_length
+        self._run_shared_layers: Callable[[Team, int], int] | None = None
+        if group.size == 1:
+            self._ops = CpuOps(*arguments)
+        else:
+            from backends.parallel.cpu_ops import ShardedCpuOps
+
+            self._ops = sharded = ShardedCpuOps(group, *arguments)
+            self._run_shared_layers = sharded.run_layers
         hidden = decoder.hidden_states(self._ops)
         self._head_start = len(program.instructions)
         logits = decoder.logits(self._ops, self._sampler.record_selection(hidden))
@@ -61,15 +72,16 @@ class CpuRunner:
             positions = range(piece.logits_from, piece.logits_end)
             jobs += [(row + position - piece.start, piece, position) for position in positions]
             row += piece.end - piece.start
-        tokens = iter(self._run(jobs))
+        start = self._run_shared_layers(self._team, row) if self._run_shared_layers else 0
+        tokens = iter(self._run(jobs, start))
         return [[next(tokens) for _ in range(s.logits_from, s.logits_end)] for s in step]
 
-    def _run(self, jobs: list[Job]) -> list[Token]:
-        """The first pass runs the whole model; further ones only the head, to bound its memory."""
+    def _run(self, jobs: list[Job], start: int) -> list[Token]:
+        """The first pass finishes the model; further ones run the head, to bound its memory."""
         tokens: list[Token] = []
         for chunk in self._sampler.chunks(jobs):
             self._sampler.load(chunk)
-            self._team.run(self._head_start if tokens else 0, self._end)
+            self._team.run(self._head_start if tokens else start, self._end)
             tokens += [self._sampler.result(index, job) for index, job in enumerate(chunk)]
         return tokens
 

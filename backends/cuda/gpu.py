@@ -1,0 +1,115 @@
+"""One CUDA device, or Triton's interpreter in its place: the only file that knows which."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from backends.errors import StartupError
+from backends.resources import available_memory
+
+OLDEST_CAPABILITY = (8, 0)
+
+
+class Gpu:
+    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+    exact = True
+
+    def __init__(self, index: int) -> None:
+        self.device = torch.device("cuda", index)
+        self.name = torch.cuda.get_device_name(index)
+        major, minor = torch.cuda.get_device_capability(index)
+        if (major, minor) < OLDEST_CAPABILITY:
+            raise StartupError(f"{self.name} has compute capability {major}.{minor}, below 8.0")
+        self.architecture = f"sm{major}{minor}"
+        # Makes the context, so that a device that is busy or broken fails here.
+        torch.cuda.mem_get_info(index)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Triton launches on the calling thread's current device."""
+        return torch.cuda.device(self.device)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """Does not wait for the work that is queued."""
+        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        self.release()
+        return torch.cuda.mem_get_info(self.device)
+
+    def profile(self, warm_up: Callable[[], None], work: Callable[[], None]) -> int:
+        """The most memory that `work` holds beyond what stays afterwards."""
+        warm_up()
+        self.release()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        peak = torch.cuda.max_memory_reserved(self.device)
+        self.release()
+        return peak - torch.cuda.memory_reserved(self.device)
+
+    def release(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def capture(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        """Graphs share their memory, so a result lasts only until the next replay of any."""
+        work()  # Kernels cannot be compiled or loaded during a capture.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class InterpretedGpu(Gpu):
+    """With TRITON_INTERPRET=1, kernels run as NumPy code on CPU tensors."""
+
+    # The interpreter multiplies the bits of bfloat16 values as if they were integers.
+    dtypes = ("float32", "float16")
+    # Its products go through BLAS, which sums a row differently in different places of a tile.
+    exact = False
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.name, self.architecture = "Triton interpreter", "interpreter"
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        # Masked lanes may overflow or divide by zero, which a GPU does in silence.
+        return np.errstate(all="ignore")
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.tensor(array)
+
+    def memory(self) -> tuple[int, int]:
+        return (available_memory(),) * 2
+
+    def profile(self, warm_up: Callable[[], None], work: Callable[[], None]) -> int:
+        return 0
+
+    def synchronize(self) -> None:
+        pass
+
+    def capture(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        return work
+
+
+def open_gpu(index: int = 0) -> Gpu:
+    from triton import knobs
+
+    return InterpretedGpu() if knobs.runtime.interpret else Gpu(index)

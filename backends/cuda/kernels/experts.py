@@ -1,0 +1,70 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""Mixture of experts. A row's choice number `j` is the expert row `row * per_row + j`."""
+
+import triton
+import triton.language as tl
+
+_LARGEST = tl.constexpr(3e38)
+
+
+@triton.jit
+def route(
+    logits,
+    choices,
+    shares,
+    experts: tl.constexpr,
+    per_row: tl.constexpr,
+    renormalise: tl.constexpr,
+    tile: tl.constexpr,
+):
+    row, expert = tl.program_id(0), tl.arange(0, tile)
+    scores = tl.load(logits + row * experts + expert, mask=expert < experts, other=float("-inf"))
+    weights = tl.exp(scores - tl.max(scores))
+    # Even a row that is not finite must name distinct, real experts.
+    left = tl.where(tl.abs(scores) < _LARGEST, scores, -_LARGEST)
+    left = tl.where(expert < experts, left, float("-inf"))
+    place = tl.full((tile,), per_row, tl.int32)
+    for index in range(per_row):
+        is_best = expert == tl.argmax(left, 0)
+        place, left = tl.where(is_best, index, place), tl.where(is_best, float("-inf"), left)
+    chosen = place < per_row
+    if renormalise:
+        weights = tl.where(chosen, weights, 0.0)
+    tl.store(choices + row * per_row + place, expert, mask=chosen)
+    tl.store(shares + row * per_row + place, weights / tl.sum(weights), mask=chosen)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gather_members(choices, members, counts, rows, per_row: tl.constexpr, tile: tl.constexpr):
+    """List each expert's rows, in [expert, at most `rows`]."""
+    expert, count = tl.program_id(0), 0
+    for first in range(0, rows * per_row, tile):
+        index = first + tl.arange(0, tile)
+        mine = tl.load(choices + index, mask=index < rows * per_row, other=-1) == expert
+        places = count + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(members + expert * rows + places, index, mask=mine)
+        count += tl.sum(mine.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def combine(
+    expert_rows,
+    shares,
+    residual,
+    output,
+    per_row: tl.constexpr,
+    width: tl.constexpr,
+    tile: tl.constexpr,
+):
+    """Adds a row's experts in the order of the router's ranking."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
+    mask = columns < width
+    total = tl.zeros((tile,), tl.float32)
+    for index in range(per_row):
+        source = row * per_row + index
+        values = tl.load(expert_rows + source * width + columns, mask=mask, other=0.0)
+        total += values * tl.load(shares + source)
+    if residual is not None:
+        total += tl.load(residual + row * width + columns, mask=mask, other=0.0)
+    tl.store(output + row * width + columns, total, mask=mask)

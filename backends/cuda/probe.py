@@ -1,0 +1,38 @@
+"""Finds out whether CUDA can be used, importing as little as it can."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from importlib import metadata, util
+
+from backends.errors import one_line
+
+
+def why_no_cuda(count: int = 1) -> str | None:
+    """Why `count` GPUs cannot be used, or None if they can."""
+    missing_triton = 'Triton is not installed: pip install ".[cuda]"'
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return None if util.find_spec("triton") else missing_triton
+    if (version := metadata.version("torch")).endswith("+cpu"):
+        return f"torch {version} is built without CUDA"
+    import torch
+
+    # torch gives the driver's complaint as a warning.
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not found or torch.version.cuda is None:
+        return one_line(Exception(complaints[0].message)) if complaints else "torch finds no GPU"
+    if not util.find_spec("triton"):
+        return missing_triton
+    if count > 1:
+        # Each rank opens its own device, and says so if it cannot.
+        return None
+    from backends.cuda.gpu import Gpu
+
+    try:
+        Gpu(0)
+    except Exception as error:
+        return one_line(error)
+    return None

@@ -1,0 +1,1 @@
+"""Tensor parallelism: several processes, each with a share of every layer."""

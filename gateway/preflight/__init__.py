@@ -1,0 +1,1 @@
+"""Starts a model with each combination of settings, and keeps the evidence."""

@@ -1,0 +1,128 @@
+"""The whole CUDA runner, on a GPU or in Triton's interpreter."""
+
+import numpy as np
+import pytest
+
+from backends.cuda.offline import run_to_end
+from backends.errors import StartupError
+from backends.media import Features, Media
+from scheduler.step import StepTooLargeError
+from tests.support.cuda import DTYPES, INTERPRETED, distributions, on_gpu, request
+from tests.support.models import random_ids, write_random_model
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "head_dim": 16}
+CASES = {
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "mistral window": ("mistral", {"sliding_window": 7, "num_key_value_heads": 6}),
+    "qwen3 tied": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3 experts": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen3 experts as routed": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
+}
+MEAN_ERRORS = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
+SCORED = {"logprobs": 3}
+
+
+def expected(reference, **inputs):
+    return reference(**inputs).logits[0].log_softmax(-1).detach().numpy()
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(case, dtype) for case in CASES for dtype in DTYPES if not INTERPRETED or dtype == "float32"]
+    + [("qwen3 tied", "float16")] * INTERPRETED,
+)
+def test_logprobs_match_transformers(case, dtype, tmp_path):
+    import torch
+
+    family, settings = CASES[case]
+    reference, ids = (
+        write_random_model(tmp_path, family, **settings),
+        random_ids(20 if INTERPRETED else 400),
+    )
+    with on_gpu(tmp_path, dtype=dtype, logits_chunk_size=13) as placement:
+        got = distributions(placement, ids, max_num_batched_tokens=len(ids) - 3)
+    error = abs(got - expected(reference, input_ids=torch.tensor([ids])))
+    assert error.mean() < MEAN_ERRORS[dtype]
+    # In 16 bits, a near tie in a router may swap an expert.
+    assert dtype != "float32" or error.max() < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [("llama with biases", "float16"), ("qwen3 experts", "float32")]
+    if INTERPRETED
+    else [(case, dtype) for case in CASES for dtype in DTYPES],
+)
+def test_bits_are_the_same_alone_and_among_others(case, dtype, tmp_path):
+    family, settings = CASES[case]
+    write_random_model(tmp_path, family, **settings)
+    length, count = (20, 3) if INTERPRETED else (300, 40)
+
+    def own():
+        return request(random_ids(length), 7, recipe=SCORED, max_tokens=count, top_p=0.9)
+
+    others = [request(random_ids(3 + 2 * n, n), n, max_tokens=count, top_k=9) for n in (1, 2)]
+    with on_gpu(tmp_path, dtype=dtype, enforce_eager=True) as eager:
+        [alone] = run_to_end(eager, [own()])
+    with on_gpu(tmp_path, dtype=dtype) as graphed:
+        assert graphed.details["graph_sizes"] == [1, 2, 4, 8]
+        # Chunks, a shared prefix, and steps that are padded to a graph's size.
+        twins = run_to_end(graphed, [others[0], own(), own(), others[1]], max_num_batched_tokens=11)
+        tight = -(-(length + count) // 16) + 1
+        preempted = run_to_end(graphed, [others[0], own(), others[1]], blocks=max(tight, 2))
+    assert len(alone.tokens) == count
+    assert alone.tokens == twins[1].tokens == twins[2].tokens == preempted[1].tokens
+
+
+def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
+    import torch
+
+    from backends.models.config import decoder_config
+    from backends.models.rope import rope_table
+
+    reference, ids = write_random_model(tmp_path, "llama"), random_ids(9)
+    places, positions = [2, 3, 6], [0, 1, 2, 2, 3, 4, 4, 5, 6]
+    values = np.random.default_rng(0).normal(size=(3, 1, 72)).astype(np.float32)
+    angles = rope_table(decoder_config(reference.config), 9)[positions]
+    media = Media([Features(places, values, b"")], angles, position_offset=-2)
+    recipe = {"logprobs": 0, "media": media}
+    with on_gpu(tmp_path, dtype="float32") as placement:
+        jobs = [request([5], max_tokens=2), request(ids, recipe=recipe, max_tokens=2)]
+        _, result = run_to_end(placement, jobs, max_num_batched_tokens=4)
+    embeddings = reference.model.embed_tokens(torch.tensor([*ids, result.tokens[0].id])).detach()
+    embeddings[places] = torch.tensor(values[:, 0])
+    logprobs = expected(
+        reference,
+        inputs_embeds=embeddings[None],
+        position_ids=torch.tensor([[*positions, 7]]),
+        attention_mask=torch.ones(1, 10),
+    )
+    for row, token in zip(logprobs[-2:], result.tokens, strict=True):
+        assert token.logprob == pytest.approx(row[token.id], abs=1e-4)
+
+
+def test_running_out_of_memory_asks_for_a_smaller_step(tiny, monkeypatch):
+    import torch
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with on_gpu(tiny, enforce_eager=True) as placement:
+        with monkeypatch.context() as patch:
+            patch.setattr("backends.cuda.ops.multiply", fail)
+            with pytest.raises(StepTooLargeError, match="out of memory"):
+                run_to_end(placement, [request([5, 6])])
+        assert run_to_end(placement, [request([5, 6])])[0].tokens[0].id >= 0
+
+
+def test_the_cache_takes_the_share_of_memory_that_is_left(tiny, gpu):
+    with on_gpu(tiny, kv_cache_memory=None, gpu_memory_utilization=0.05) as placement:
+        share = 0.05 * gpu.memory()[1]
+        assert 0.5 * share < placement.details["kv_cache_bytes"] < 1.05 * share
+    with (
+        pytest.raises(StartupError, match="kv_cache_memory is"),
+        on_gpu(tiny, kv_cache_memory="9TiB"),
+    ):
+        pass
