@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from backends.errors import RequestError, StartupError
 from backends.local.choice import Choice, Sink
@@ -12,15 +12,20 @@ from backends.local.options import SAMPLING_DEFAULTS, LocalOptions
 from backends.local.prompts import (
     EncodedPrompt,
     PromptEncoder,
+    always_wanted,
     context_exceeded,
     prompt_field,
 )
 from backends.models.source import ModelSource
 from backends.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
+from backends.resources import usable_cpus
 from backends.sampling import Recipe, SamplingParams, check_number, check_token_ids, noise_key
 from backends.structured.masks import GrammarCompiler, Mask
 from backends.text.template import ChatTemplate
 from scheduler.sequence import Sequence
+
+if TYPE_CHECKING:
+    from backends.vision.model import Vision
 
 
 def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingParams:
@@ -34,6 +39,15 @@ def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingPar
         raise StartupError(f"in the model's generation config, {error}") from error
 
 
+def _open_vision(source: ModelSource, options: LocalOptions) -> Vision | None:
+    if not (source.open_vision_weights and source.tokenizer):
+        return None
+    from backends.vision.model import Vision
+
+    threads = options.threads or usable_cpus()
+    return Vision(source, options.media, options.allowed_local_media_path, threads)
+
+
 class Admission:
     def __init__(
         self, source: ModelSource, options: LocalOptions, vocabulary: int, context_length: int
@@ -43,8 +57,12 @@ class Admission:
         self._eos_ids = frozenset(token for token in source.eos_ids if 0 <= token < vocabulary)
         self._defaults, self._cap = sampling_defaults(source, options), options.max_tokens_cap
         defaults = options.default_chat_template_kwargs
-        self.template = template = ChatTemplate(tokenizer, defaults) if tokenizer else None
-        self.encoder = PromptEncoder(tokenizer, template, vocabulary, context_length)
+        self._options, self.vision = options, _open_vision(source, options)
+        part_types = self.vision.part_types if self.vision else None
+        self.template = ChatTemplate(tokenizer, defaults, part_types) if tokenizer else None
+        self.encoder = PromptEncoder(
+            tokenizer, self.template, vocabulary, context_length, self.vision
+        )
         self._grammars: GrammarCompiler | None = None
         if tokenizer:
             self._grammars = GrammarCompiler(
@@ -55,18 +73,31 @@ class Admission:
                 max_seconds=options.grammar_seconds,
             )
 
-    def sequences(self, request: GenerationRequest, sink: Sink) -> list[Sequence]:
+    def sequences(
+        self,
+        request: GenerationRequest,
+        sink: Sink,
+        check_wanted: Callable[[], None] = always_wanted,
+    ) -> list[Sequence]:
+        """Slow work calls `check_wanted` often, which raises if the caller has left."""
         self._check(request)
         request = replace(request, sampling=request.sampling.with_defaults(self._defaults))
         return [
             sequence
             for index in range(len(request.prompts))
-            for sequence in self._choices_of(request, index, sink)
+            for sequence in self._choices_of(request, index, sink, check_wanted)
         ]
 
-    def _choices_of(self, request: GenerationRequest, index: int, sink: Sink) -> Iterator[Sequence]:
+    def _choices_of(
+        self, request: GenerationRequest, index: int, sink: Sink, check_wanted: Callable[[], None]
+    ) -> Iterator[Sequence]:
         params, prompt = request.sampling, request.prompts[index]
-        encoded = self.encoder.encode(prompt, add_special_tokens=request.add_special_tokens)
+        encoded = self.encoder.encode(
+            prompt,
+            add_special_tokens=request.add_special_tokens,
+            budget=self._budget(prompt, params),
+            check_wanted=check_wanted,
+        )
         max_tokens = self._max_tokens(request, encoded, prompt_field(prompt))
         scores_prompt = request.prompt_logprobs is not None
         if scores_prompt and request.score_from > len(encoded.ids) + 1:
@@ -74,7 +105,12 @@ class Admission:
             raise RequestError(message, param="logprob_start_len")
         grammar = self._grammar(request, prompt, encoded)
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)}
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        seed = request.seed_of(index)
+        salt = repr((request.tenant, request.cache_salt)).encode()
+        if self.vision and encoded.tiles:
+            # Last, so that a request which is refused costs no encoding.
+            media = self.vision.encode(encoded.ids, encoded.tiles, salt, check_wanted)
+            encoded = replace(encoded, media=media, tiles=())
         features = encoded.media.features if encoded.media else ()
         for choice in range(request.n):
             mask = grammar.copy() if grammar else None
@@ -103,11 +139,25 @@ class Admission:
                 listener,
                 context=recipe,
                 tenant=request.tenant,
-                salt=repr((request.tenant, request.cache_salt)).encode(),
+                salt=salt,
                 marks=[(each.positions[0], each.digest) for each in features],
                 score_from=request.score_from if scores_prompt else None,
                 may_speculate=mask is None,
             )
+
+    def _budget(self, prompt: Prompt, params: SamplingParams) -> int | None:
+        """The tokens that a chat may keep, if it is to be truncated."""
+        options = self._options
+        if not isinstance(prompt, Chat):
+            return None
+        if not (
+            options.truncation.lower() == "auto" if prompt.truncate is None else prompt.truncate
+        ):
+            return None
+        reply = params.max_tokens
+        if reply is None:
+            reply = max(options.truncation_reserve, params.min_tokens)
+        return max(0, self._context_length - reply - options.truncation_margin)
 
     def _grammar(
         self, request: GenerationRequest, prompt: Prompt, encoded: EncodedPrompt

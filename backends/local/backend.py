@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import anyio
 
 from backends.base import Backend, BackendInfo
-from backends.errors import RequestError
+from backends.errors import OverloadedError, RequestError
 from backends.local.options import LocalOptions
 from backends.output import Delta
-from backends.request import GenerationRequest
+from backends.request import Chat, GenerationRequest
+from backends.vision.parts import media_parts
+from scheduler.sequence import Sequence
 from scheduler.stats import Stats
 
 if TYPE_CHECKING:
@@ -22,6 +26,8 @@ if TYPE_CHECKING:
 
 Inbox: TypeAlias = asyncio.Queue[Delta | RequestError]
 PREPARING_THREADS = 4
+# These mostly wait, for downloads or for the vision tower.
+MEDIA_THREADS = 8
 
 
 class LocalBackend(Backend):
@@ -34,6 +40,8 @@ class LocalBackend(Backend):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: list[tuple[Inbox, Delta | RequestError]] = []
         self._preparers = anyio.CapacityLimiter(PREPARING_THREADS)
+        self._media_preparers = anyio.CapacityLimiter(MEDIA_THREADS)
+        self._media_requests = 0
 
     def load(self) -> None:
         from backends.local.model import LocalModel
@@ -60,18 +68,39 @@ class LocalBackend(Backend):
         self._loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
         self.model.check_room(request)
-        sequences = await anyio.to_thread.run_sync(
-            self.model.admission.sequences,
-            request,
-            lambda event: self._outbox.append((inbox, event)),
-            limiter=self._preparers,
-        )
+        sequences = await self._prepare(request, inbox)
         self.model.submit(sequences)
         try:
             async with contextlib.aclosing(_read(inbox, len(sequences))) as deltas:
                 yield deltas
         finally:
             self.model.engine.abort(sequences)
+
+    async def _prepare(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
+        admission, left = self.model.admission, threading.Event()
+
+        def sink(event: Delta | RequestError) -> None:
+            self._outbox.append((inbox, event))
+
+        def check_wanted() -> None:
+            if left.is_set():
+                raise RequestError("the request was cancelled")
+
+        prepare = partial(admission.sequences, request, sink, check_wanted)
+        chats = (prompt for prompt in request.prompts if isinstance(prompt, Chat))
+        if not (admission.vision and any(any(media_parts(chat.messages)) for chat in chats)):
+            return await anyio.to_thread.run_sync(prepare, limiter=self._preparers)
+        if self._media_requests >= (most := self.options.media.requests):
+            message = f"the limit of {most} requests with media to encode has been reached"
+            raise OverloadedError(message, code="queue_full")
+        self._media_requests += 1
+        try:
+            return await anyio.to_thread.run_sync(
+                prepare, limiter=self._media_preparers, abandon_on_cancel=True
+            )
+        finally:
+            self._media_requests -= 1
+            left.set()
 
     def _flush(self) -> None:
         """On the engine thread: wake the event loop once for a whole step's output."""

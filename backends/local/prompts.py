@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from backends.errors import RequestError
+from backends.local.truncation import STRATEGY, newest_turns
 from backends.media import Media
 from backends.output import ContextReport, PromptInfo, TokenInfo
 from backends.request import Chat, Prompt
@@ -14,6 +16,11 @@ from backends.structured.parser import ReplyShape
 from backends.text.detokenizer import Detokenizer
 from backends.text.template import ChatTemplate
 from backends.text.tokenizer import Tokenizer
+from backends.vision.parts import Attachment, attachment_of, media_parts
+
+if TYPE_CHECKING:
+    from backends.vision.family import Tile, Visual
+    from backends.vision.model import Vision
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class EncodedPrompt:
     shape: ReplyShape = field(default_factory=ReplyShape)
     media: Media | None = None
     context: ContextReport | None = None
+    # Pixels that have yet to become `media`.
+    tiles: Sequence[Tile] = ()
 
     def describe(self, tokenizer: Tokenizer | None) -> PromptInfo:
         if tokenizer is None:
@@ -51,6 +60,10 @@ def prompt_field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
+def always_wanted() -> None:
+    """The `check_wanted` of a caller that never leaves."""
+
+
 class PromptEncoder:
     def __init__(
         self,
@@ -58,34 +71,120 @@ class PromptEncoder:
         template: ChatTemplate | None,
         vocabulary: int,
         context_length: int,
+        vision: Vision | None = None,
     ) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer, self._template, self._vision = tokenizer, template, vision
         self._vocabulary, self._context_length = vocabulary, context_length
 
-    def encode(self, prompt: Prompt, *, add_special_tokens: bool) -> EncodedPrompt:
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        add_special_tokens: bool,
+        budget: int | None = None,
+        check_wanted: Callable[[], None] = always_wanted,
+    ) -> EncodedPrompt:
+        """With a `budget` of tokens, a chat loses its oldest turns until it fits."""
         param = prompt_field(prompt)
         if not isinstance(prompt, str | Chat):
             encoded = EncodedPrompt(prompt)
         elif self._tokenizer is None or self._template is None:
             raise RequestError("with skip_tokenizer_init, prompts must be token ids", param=param)
         elif isinstance(prompt, str):
-            self._refuse_hopeless(prompt, self._tokenizer, param)
+            _refuse_hopeless(prompt, self._tokenizer, self._context_length, param)
             ids = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
             encoded = EncodedPrompt(ids, prompt)
         else:
-            guard, rendered = self._template.guard, self._template.render(prompt)
-            text = guard.restore(rendered)
-            self._refuse_hopeless(text, self._tokenizer, param)
-            shape = self._template.reply_shape(prompt, rendered)
-            chat_ids = prompt.pinned_ids or guard.encode(rendered)
-            encoded = EncodedPrompt(chat_ids, text, not prompt.continue_final_message, shape)
+            chat = _ChatEncoder(self._template, self._vision, self._context_length, check_wanted)
+            encoded = chat.encode(prompt) if budget is None else chat.truncate(prompt, budget)
         if not encoded.ids:
             raise RequestError(f"{param} must have at least one token", param=param)
         check_token_ids(encoded.ids, self._vocabulary, param)
         return encoded
 
-    def _refuse_hopeless(self, text: str, tokenizer: Tokenizer, param: str) -> None:
-        """Tokenizing megabytes takes seconds; their length alone can show that they cannot fit."""
-        if len(text) > self._context_length * tokenizer.longest_token:
-            detail = f"the prompt is {len(text)} characters long"
-            raise context_exceeded(self._context_length, detail, param)
+
+class _ChatEncoder:
+    """Serves one chat, and reads each of its attachments at most once."""
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        vision: Vision | None,
+        context_length: int,
+        check_wanted: Callable[[], None],
+    ) -> None:
+        self._template, self._guard, self._vision = template, template.guard, vision
+        self._context_length, self._check_wanted = context_length, check_wanted
+        self._visuals: dict[Attachment, Visual] = {}
+        self._latest: tuple[str, list[int]] = "", []
+
+    def encode(self, chat: Chat) -> EncodedPrompt:
+        rendered = self._template.render(chat, with_media=True)
+        tokenizer, length = self._template.tokenizer, self._context_length
+        _refuse_hopeless(self._guard.restore(rendered), tokenizer, length, "messages")
+        tiles: list[Tile] = []
+        if self._vision and (attachments := _attachments(chat)):
+            if error := self._vision.excess(attachments):
+                raise error
+            if (visuals := self._read(self._vision, attachments, length)) is None:
+                raise context_exceeded(length, "the images and videos alone need more", "messages")
+            rendered = self._vision.expand(rendered, visuals)
+            tiles = [tile for visual in visuals for tile in visual.tiles]
+        return EncodedPrompt(
+            chat.pinned_ids or self._ids(rendered),
+            self._guard.restore(rendered),
+            not chat.continue_final_message,
+            self._template.reply_shape(chat, rendered),
+            tiles=tiles,
+        )
+
+    def truncate(self, chat: Chat, budget: int) -> EncodedPrompt:
+        kept = newest_turns(
+            chat.messages, lambda messages: self._fits(replace(chat, messages=messages), budget)
+        )
+        encoded = self.encode(replace(chat, messages=kept))
+        dropped = len(chat.messages) - len(kept)
+        report = ContextReport(
+            dropped > 0, len(encoded.ids), self._context_length, budget, STRATEGY, dropped
+        )
+        return replace(encoded, context=report)
+
+    def _fits(self, chat: Chat, budget: int) -> bool:
+        """Cheap tests come first, so that media are not fetched for turns that must go anyway."""
+        self._check_wanted()
+        rendered = self._template.render(chat, with_media=True)
+        if len(self._guard.restore(rendered)) > budget * self._template.tokenizer.longest_token:
+            return False
+        if len(self._ids(rendered)) > budget:
+            return False
+        if not self._vision or not (attachments := _attachments(chat)):
+            return True
+        if self._vision.excess(attachments):
+            return False
+        visuals = self._read(self._vision, attachments, budget)
+        return bool(visuals and len(self._ids(self._vision.expand(rendered, visuals))) <= budget)
+
+    def _read(self, vision: Vision, wanted: list[Attachment], room: int) -> list[Visual] | None:
+        """None as soon as the newest ones need more than `room` tokens."""
+        for attachment in reversed(wanted):
+            if attachment not in self._visuals:
+                self._visuals[attachment] = vision.read(attachment, self._check_wanted)
+            room -= sum(tile.tokens for tile in self._visuals[attachment].tiles)
+            if room < 0:
+                return None
+        return [self._visuals[attachment] for attachment in wanted]
+
+    def _ids(self, rendered: str) -> list[int]:
+        if rendered != self._latest[0]:
+            self._latest = rendered, self._guard.encode(rendered)
+        return self._latest[1]
+
+
+def _attachments(chat: Chat) -> list[Attachment]:
+    return [attachment_of(part) for part in media_parts(chat.messages)]
+
+
+def _refuse_hopeless(text: str, tokenizer: Tokenizer, context_length: int, param: str) -> None:
+    """Tokenizing megabytes takes seconds; their length alone can show that they cannot fit."""
+    if len(text) > context_length * tokenizer.longest_token:
+        raise context_exceeded(context_length, f"the prompt is {len(text)} characters long", param)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 from backends.errors import StartupError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+# Vision models, each with the prefix of its language model's tensors.
+VISION_FAMILIES = {"idefics3": "model.text_model.", "qwen3_vl": "model.language_model."}
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
@@ -50,6 +53,8 @@ class DecoderConfig:
 
 
 def decoder_config(config: Any) -> DecoderConfig:
+    if config.model_type in VISION_FAMILIES:
+        return _language_model(config)
     _require_supported(config)
     family, heads = config.model_type, config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -80,6 +85,19 @@ def decoder_config(config: Any) -> DecoderConfig:
         qk_norm=family.startswith("qwen3"),
         experts=_experts(config) if family == "qwen3_moe" else None,
     )
+
+
+def _language_model(config: Any) -> DecoderConfig:
+    text = copy.copy(config.text_config)
+    text.tie_word_embeddings = config.tie_word_embeddings
+    text.quantization_config = getattr(config, "quantization_config", None)
+    if config.model_type != "qwen3_vl":
+        return decoder_config(text)
+    # For text its three axes of position are equal, which makes it a plain Qwen3.
+    text.model_type, text.sliding_window = "qwen3", None
+    text.layer_types = ["full_attention"] * text.num_hidden_layers
+    levels = min(len(config.vision_config.deepstack_visual_indexes), text.num_hidden_layers)
+    return replace(decoder_config(text), deepstack_layers=levels)
 
 
 def _require_supported(config: Any) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.errors import StartupError, one_line
-from backends.models.config import DecoderConfig, decoder_config
+from backends.models.config import VISION_FAMILIES, DecoderConfig, decoder_config
 from backends.models.safetensors_file import open_safetensors
 from backends.models.tensors import Checkpoint
 from backends.text.tokenizer import Tokenizer
@@ -25,6 +25,8 @@ class ModelSource:
     open_weights: Callable[[], Checkpoint]
     # Divisors of the rope frequencies, where a file stores them in place of their recipe.
     rope_divisors: tuple[float, ...] | None = None
+    # A vision model's tensors as they are stored; `open_weights` gives only its language model.
+    open_vision_weights: Callable[[], Checkpoint] | None = None
 
     def decoder_config(self) -> DecoderConfig:
         """Raises `UnsupportedModelError` if our decoder cannot run the model."""
@@ -57,7 +59,23 @@ def open_folder(folder: Path, *, trust_remote_code: bool, with_tokenizer: bool) 
         raise StartupError(f"cannot use {folder / 'config.json'}: {_cause(error)}") from error
     tokenizer = _tokenizer(folder, trust_remote_code) if with_tokenizer else None
     weights = partial(open_safetensors, folder)
-    return ModelSource(folder, config, _generation_config(folder), tokenizer, weights)
+    generation = _json(folder / "generation_config.json")
+    source = ModelSource(folder, config, generation, tokenizer, weights)
+    if (prefix := VISION_FAMILIES.get(config.model_type)) is None:
+        return source
+    if tokenizer and (template := _json(folder / "chat_template.json").get("chat_template")):
+        # The processor's template is the one that knows images.
+        tokenizer.pretrained.chat_template = template
+    language = partial(_language_weights, folder, prefix)
+    return replace(source, open_weights=language, open_vision_weights=weights)
+
+
+def _language_weights(folder: Path, prefix: str) -> Checkpoint:
+    return {
+        name.replace(prefix, "model.", 1): tensor
+        for name, tensor in open_safetensors(folder).items()
+        if name.startswith((prefix, "lm_head."))
+    }
 
 
 def _cause(error: Exception) -> str:
@@ -79,8 +97,7 @@ def _tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     return Tokenizer(loaded)
 
 
-def _generation_config(folder: Path) -> Mapping[str, Any]:
-    path = folder / "generation_config.json"
+def _json(path: Path) -> Mapping[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:

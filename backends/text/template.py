@@ -8,6 +8,8 @@ import inspect
 import json
 import re
 from collections.abc import Mapping
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from backends.errors import RequestError, one_line
@@ -17,13 +19,21 @@ from backends.structured.parser import THINK_CLOSE, THINK_OPEN, ReplyShape, Thin
 from backends.structured.tool_formats import HERMES, MISTRAL, detect_format
 from backends.text.control_tokens import ControlTokenGuard
 from backends.text.tokenizer import Tokenizer
+from backends.vision.parts import KIND_OF_PART
 
 _SWITCH = "enable_thinking"
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        defaults: Mapping[str, Any],
+        part_types: Mapping[str, str] | None = None,
+    ) -> None:
+        """A vision model has `part_types`: what its template calls an image and a video."""
+        self.tokenizer, self._part_types = tokenizer, part_types or {}
         self._pretrained, self._defaults = tokenizer.pretrained, defaults
         self.guard = ControlTokenGuard(tokenizer)
         named = self._pretrained.chat_template or ""
@@ -34,13 +44,14 @@ class ChatTemplate:
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
 
-    def render(self, chat: Chat) -> str:
-        """The prompt, still carrying the guard's marks."""
+    def render(self, chat: Chat, *, with_media: bool = False) -> str:
+        """The prompt, still carrying the guard's marks. `with_media` is for callers that go on
+        to expand the one placeholder that each image or video leaves."""
         if not self._source:
             raise RequestError("this model has no chat template; use /v1/completions")
         variables = self._variables(chat)
         try:
-            messages, tools = self._turns(chat)
+            messages, tools = self._turns(chat, with_media)
             rendered: str = self._pretrained.apply_chat_template(
                 self.guard.protect(messages),
                 tools=self.guard.protect(tools) or None,
@@ -91,13 +102,52 @@ class ChatTemplate:
             variables["reasoning_effort"] = chat.reasoning_effort
         return variables
 
-    def _turns(self, chat: Chat) -> tuple[list[dict[str, Any]], list[Mapping[str, Any]]]:
-        messages = [self._message(message) for message in chat.messages]
+    def _turns(
+        self, chat: Chat, with_media: bool
+    ) -> tuple[list[dict[str, Any]], list[Mapping[str, Any]]]:
+        messages = [self._message(message, with_media) for message in chat.messages]
         tools = list(chat.tools.definitions) if chat.tools else []
-        return (messages, tools) if self._tool_format else (as_plain_turns(messages, tools), [])
+        if not self._tool_format:
+            messages, tools = as_plain_turns(messages, tools), []
+        if self._part_types and not self._takes_strings:
+            for message in messages:
+                if isinstance(message["content"], str):
+                    message["content"] = [{"type": "text", "text": message["content"]}]
+        return messages, tools
 
-    def _message(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        message = {**given, "content": _text(given.get("content") or "")}
+    @cached_property
+    def _takes_strings(self) -> bool:
+        """Some vision templates loop over parts, and so would lose a plain string."""
+        probe = [{"role": "user", "content": "a plain string"}]
+        with contextlib.suppress(Exception):
+            return "a plain string" in self._pretrained.apply_chat_template(probe, tokenize=False)
+        return False
+
+    def _content(self, content: Any, with_media: bool) -> str | list[dict[str, str]]:
+        if isinstance(content, str):
+            return content
+        parts = []
+        for is_text, run in groupby(content, lambda part: part.get("type") in _TEXT_PARTS):
+            if is_text:
+                # Side by side, two texts could spell a control token between them.
+                parts.append({"type": "text", "text": "\n".join(map(_text, run))})
+            else:
+                parts += [{"type": self._part_type(part.get("type"), with_media)} for part in run]
+        return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
+
+    def _part_type(self, given: Any, with_media: bool) -> str:
+        if not self._part_types:
+            takes = "this model takes text only"
+        elif given not in KIND_OF_PART:
+            takes = "this model takes text, images and video"
+        elif not with_media:
+            takes = "this route takes text only"
+        else:
+            return self._part_types[KIND_OF_PART[given]]
+        raise RequestError(f"{takes}, not {given!r:.40}", param="messages")
+
+    def _message(self, given: Mapping[str, Any], with_media: bool) -> dict[str, Any]:
+        message = {**given, "content": self._content(given.get("content") or "", with_media)}
         if message["role"] == "developer" and "developer" not in self._source:
             message["role"] = "system"
         if "reasoning" in message:
@@ -126,12 +176,10 @@ def _ends_with(text: str, tag: str) -> bool:
     return text.rstrip().endswith(tag)
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if other := {part.get("type") for part in content} - {"text"}:
-        raise RequestError(f"this model takes text only, not {other.pop()!r:.40}", param="messages")
-    return "\n".join(part["text"] for part in content)
+def _text(part: Mapping[str, Any]) -> str:
+    if not isinstance(text := part.get("text"), str):
+        raise RequestError("a text part needs text", param="messages")
+    return text
 
 
 def _decoded(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ipaddress
 from dataclasses import dataclass
 
+from backends.errors import StartupError
 from backends.settings import check_minimums, limit
 
 
@@ -15,6 +17,20 @@ class MediaLimits:
     videos: int = limit(1, 0)
     video_bytes: int = limit(100 << 20)
     video_frames: int = limit(16)
+    video_seconds: float = limit(30.0, 0.001)
+    fetch_seconds: float = limit(15.0, 0.001)
+    redirects: int = limit(3, 0)
+    # Networks that URLs may reach although they are not global, such as "10.1.0.0/16".
+    allowed_networks: tuple[str, ...] = ()
+    # Requests whose media are being read or encoded, or wait for that.
+    requests: int = limit(64)
+    cache_bytes: int = limit(256 << 20, 0)
+    ocr_seconds: float = limit(30.0, 0.001)
 
     def __post_init__(self) -> None:
         check_minimums(self)
+        for network in self.allowed_networks:
+            try:
+                ipaddress.ip_network(network)
+            except ValueError as error:
+                raise StartupError(f"allowed_networks: {error}") from error

@@ -1,0 +1,42 @@
+"""Decodes an image as a viewer would show it."""
+
+from __future__ import annotations
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from backends.errors import RequestError
+
+# Pillow knows dozens more, among them one that runs Ghostscript.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+def check_pixels(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise RequestError(f"{width} by {height} exceeds the limit of {max_pixels} pixels")
+
+
+def decode_image(data: bytes, max_pixels: int) -> Image.Image:
+    """Upright RGB, on white where it was transparent. Of an animation, the first frame."""
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            check_pixels(image.width, image.height, max_pixels)
+            return _as_rgb(ImageOps.exif_transpose(image))
+    except RequestError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        most = min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))
+        raise RequestError(f"the image exceeds the limit of {most} pixels") from None
+    except Exception as error:  # Pillow's decoders raise errors of many kinds.
+        raise RequestError(f"the file is broken, or is none of {', '.join(_FORMATS)}") from error
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):
+        # Pillow's own conversion clips at 255, which leaves such an image white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

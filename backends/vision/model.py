@@ -1,0 +1,131 @@
+"""The seeing half of a model: from a chat's attachments to the features of its prompt."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from itertools import groupby
+
+from backends.errors import RequestError, StartupError
+from backends.media import Features, Media
+from backends.models.source import ModelSource
+from backends.vision.family import Family, Tile, Visual
+from backends.vision.limits import MediaLimits
+from backends.vision.parts import Attachment, refusal
+from backends.vision.sources import Sources
+from backends.vision.tower import Tower
+
+# A decoded image can take hundreds of megabytes until it is scaled down.
+_DECODED_AT_ONCE = 2
+_POLL_SECONDS = 0.1
+
+
+class Vision:
+    def __init__(
+        self, source: ModelSource, limits: MediaLimits, local_folder: str | None, threads: int
+    ) -> None:
+        self._limits, self._sources = limits, Sources(limits, local_folder)
+        self._family = family = _open_family(source)
+        self.part_types, self._slot = family.part_types, re.compile(family.slot_pattern)
+        # Only special tokens are kept from clients who type them.
+        if not source.tokenizer or not family.placeholder_ids <= source.tokenizer.special_ids:
+            raise StartupError("the model's image placeholder is no special token of its tokenizer")
+        self._tower = Tower(family, threads, limits.cache_bytes)
+        self._decoding = threading.Semaphore(_DECODED_AT_ONCE)
+
+    def excess(self, attachments: Sequence[Attachment]) -> RequestError | None:
+        counts = Counter(each.kind for each in attachments)
+        for kind, most in (("image", self._limits.images), ("video", self._limits.videos)):
+            if counts[kind] > most:
+                return refusal(f"{counts[kind]} {kind}s exceed the limit of {most}")
+        return None
+
+    def read(self, attachment: Attachment, check_wanted: Callable[[], None]) -> Visual:
+        from backends.vision.images import decode_image
+        from backends.vision.video import sample_video
+
+        limits, is_image = self._limits, attachment.kind == "image"
+        max_bytes = limits.image_bytes if is_image else limits.video_bytes
+        try:
+            # On a thread of its own, since the Python API's caller may be running an event loop.
+            with ThreadPoolExecutor(1) as thread:
+                data = thread.submit(self._load, attachment, max_bytes, check_wanted).result()
+            with self._decoding:
+                check_wanted()
+                if is_image:
+                    return self._family.image(decode_image(data, limits.pixels), attachment.detail)
+                return self._family.video(sample_video(data, limits, check_wanted))
+        except RequestError as error:
+            raise refusal(f"cannot use the {attachment.kind}: {error}") from error
+
+    def _load(
+        self, attachment: Attachment, max_bytes: int, check_wanted: Callable[[], None]
+    ) -> bytes:
+        # Unlike asyncio.run, closing a loop does not wait for a name server that hangs.
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            task = loop.create_task(self._sources.read(attachment.source, max_bytes))
+            wait = partial(asyncio.wait, [task])
+            try:
+                while not task.done():
+                    check_wanted()
+                    loop.run_until_complete(wait(timeout=_POLL_SECONDS))
+            finally:
+                task.cancel()
+                loop.run_until_complete(wait())
+                loop.run_until_complete(loop.shutdown_asyncgens())
+            return task.result()
+
+    def expand(self, rendered: str, visuals: Sequence[Visual]) -> str:
+        first, *rest = self._slot.split(rendered)
+        if len(rest) != len(visuals):
+            raise refusal(
+                f"the model's chat template shows {len(rest)} of {len(visuals)} images and "
+                "videos; put them in user messages"
+            )
+        return first + "".join(each.text + after for each, after in zip(visuals, rest, strict=True))
+
+    def place(self, ids: Sequence[int], tiles: Sequence[Tile]) -> list[range]:
+        """Each tile's positions in the prompt."""
+        runs, start = [], 0
+        for is_placeholder, run in groupby(ids, self._family.placeholder_ids.__contains__):
+            end = start + len(list(run))
+            if is_placeholder:
+                runs.append(range(start, end))
+            start = end
+        if list(map(len, runs)) != [tile.tokens for tile in tiles]:
+            raise refusal("the prompt's placeholders do not agree with its images and videos")
+        return runs
+
+    def encode(
+        self,
+        ids: Sequence[int],
+        tiles: Sequence[Tile],
+        salt: bytes,
+        check_wanted: Callable[[], None],
+    ) -> Media:
+        runs = self.place(ids, tiles)
+        encoded = self._tower.encode(tiles, salt, check_wanted)
+        features = list(map(Features, runs, encoded, (tile.digest for tile in tiles)))
+        return self._family.media(len(ids), tiles, features)
+
+
+def _open_family(source: ModelSource) -> Family:
+    if not (find_spec("PIL") and find_spec("av")):
+        message = 'a vision model needs Pillow and PyAV: run pip install ".[vision]" in a clone'
+        raise StartupError(message)
+    assert source.open_vision_weights
+    source.config.vision_config._attn_implementation = "sdpa"
+    if source.config.model_type == "qwen3_vl":
+        from backends.vision.qwen3_vl import Qwen3Vl
+
+        return Qwen3Vl(source, source.open_vision_weights())
+    from backends.vision.smolvlm import SmolVlm
+
+    return SmolVlm(source, source.open_vision_weights())
