@@ -37,6 +37,7 @@ class EngineThread:
         self._arrivals: list[Sequence] = []
         self._aborts: list[Sequence] = []
         self._stopping = False
+        self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="tidemill-engine", daemon=True)
         self._thread.start()
 
@@ -53,13 +54,22 @@ class EngineThread:
             blocks_in_use=scheduler.pool.in_use,
         )
 
-    def check_room(self, count: int) -> None:
+    def stalled_seconds(self) -> float:
+        """How long work has waited without a step finishing."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def check_room(self, count: int, tenant: str = "") -> None:
         """Raise unless `count` more sequences would be accepted right now."""
         if self._stopping:
             raise EngineStoppedError("the engine has stopped")
         limit = self._scheduler.config.max_waiting
-        if len(self._scheduler.waiting) + len(self._arrivals) + count > limit:
+        waiting, arrivals = self._scheduler.waiting, list(self._arrivals)
+        if count > (free := limit - len(waiting) - len(arrivals)):
             raise QueueFullError(f"the queue is full: at most {limit} sequences may wait")
+        # No tenant holds more than is free, so there is always room for another one.
+        if tenant and waiting.count_of(tenant) + sum(s.tenant == tenant for s in arrivals) >= free:
+            raise QueueFullError(f"this key has its share of the queue of {limit} sequences")
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queue all of the sequences or none."""
@@ -69,7 +79,7 @@ class EngineThread:
             if not sequence.prompt_length or length > capacity:
                 raise ValueError("a sequence must have a prompt and fit the KV cache alone")
         with self._mail:
-            self.check_room(len(sequences))
+            self.check_room(len(sequences), sequences[0].tenant)
             self._arrivals += sequences
             self._mail.notify()
 
@@ -79,18 +89,21 @@ class EngineThread:
                 self._aborts += unfinished
                 self._mail.notify()
 
-    def stop(self) -> None:
-        """Fail whatever is still open, and wait for the thread to end."""
+    def stop(self, seconds: float | None = None) -> bool:
+        """Fail whatever is still open. Return whether the thread ended in time."""
         with self._mail:
             self._stopping = True
             self._mail.notify()
-        self._thread.join()
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def _run(self) -> None:
         try:
             while self._collect_mail():
+                self._busy_since = time.monotonic()
                 self._step()
                 self._after_step()
+                self._busy_since = None
         except Exception:
             log.exception("The engine thread failed")
         with self._mail:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from dataclasses import dataclass
 
 from scheduler.blocks import BlockPool, hash_full_blocks
 from scheduler.sequence import Finish, Sequence
+from scheduler.speculation import Speculation, count_accepted, learn
 from scheduler.stats import Stats
 from scheduler.step import Slice, Token
+from scheduler.waiting import WaitingQueue
 
 SMALLEST_PACED_CHUNK = 32
 
@@ -32,11 +33,11 @@ class Scheduler:
     have caught up. So decodes come first, and only the last sequence can be mid-prompt.
     """
 
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.config = config
+    def __init__(self, config: SchedulerConfig, speculation: Speculation | None = None) -> None:
+        self.config, self._speculation = config, speculation
         self.pool = BlockPool(config.blocks)
         self.stats = Stats(blocks=config.blocks)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}
         self._scheduled: dict[Sequence, int] = {}
         self._published: list[int] = []
@@ -46,13 +47,13 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if not (self.running or self.waiting):
             self._budget = self.config.max_num_batched_tokens
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def finish(self, sequence: Sequence, reason: Finish, error: Exception | None = None) -> None:
         if sequence.finished:
             return
         sequence.finished = True
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         self._evict(sequence)
         sequence.listener.on_finish(reason, error)
 
@@ -63,6 +64,8 @@ class Scheduler:
         self._running_before_step = len(self.running)
         if self.stats.preemptions == preemptions:
             self._admit_waiting(budget)
+        if self._speculation and not self.waiting:
+            self._add_drafts(self._speculation)
         return [self._slice(sequence, count) for sequence, count in self._scheduled.items()]
 
     def commit(self, results: list[list[Token]]) -> None:
@@ -103,6 +106,8 @@ class Scheduler:
     def _retract(self) -> None:
         for block in self._published:
             self.pool.forget(block)
+        for sequence in self._scheduled:
+            sequence.take_draft()
         self.stats.failed_steps += 1
 
     def pace(self, seconds: float) -> None:
@@ -150,6 +155,20 @@ class Scheduler:
             self._take(sequence, count)
             budget -= count
 
+    def _add_drafts(self, speculation: Speculation) -> None:
+        counts = self._scheduled.values()
+        if not (allowance := speculation.allowance(counts)):
+            return
+        for sequence, count in self._scheduled.items():
+            room = (len(sequence.block_table) + self.pool.free) * self.config.block_size
+            spare = min(self._budget - sum(counts), room - len(sequence.tokens))
+            limit = min(speculation.limit(sequence), allowance, spare)
+            if count == sequence.uncomputed and limit > 0:
+                draft = speculation.drafter.propose(sequence, limit)
+                sequence.tokens.extend(draft)
+                sequence.drafted = len(draft)
+                self._reserve(sequence, count + len(draft))
+
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         if not self.config.enable_prefix_caching:
             return []
@@ -158,7 +177,7 @@ class Scheduler:
         return self.pool.find_prefix(hash_full_blocks(sequence, size)[:usable])
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> None:
-        del self.waiting[sequence]
+        self.waiting.take(sequence)
         self.running[sequence] = None
         self.pool.share(cached)
         sequence.block_table.extend(cached)
@@ -175,10 +194,13 @@ class Scheduler:
     def _blocks_short(self, sequence: Sequence, count: int) -> int:
         return -(-(sequence.computed + count) // self.config.block_size) - len(sequence.block_table)
 
-    def _take(self, sequence: Sequence, count: int) -> None:
+    def _reserve(self, sequence: Sequence, count: int) -> None:
         for _ in range(self._blocks_short(sequence, count)):
             sequence.block_table.append(self.pool.allocate())
         self._scheduled[sequence] = count
+
+    def _take(self, sequence: Sequence, count: int) -> None:
+        self._reserve(sequence, count)
         # Published before they are computed, so that requests arriving together share a prefix.
         self._published += self._publish(sequence, sequence.computed, sequence.computed + count)
 
@@ -192,8 +214,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.add(sequence, first=True)
         self.stats.preemptions += 1
 
     def _evict(self, sequence: Sequence) -> None:
@@ -220,15 +241,27 @@ class Scheduler:
         )
 
     def _advance(self, sequence: Sequence, count: int, tokens: list[Token]) -> None:
-        sequence.computed += count
+        draft = sequence.take_draft()
+        sequence.computed += count - len(draft)
         if tokens and (unscored := sequence.prompt_length - sequence.next_to_score) > 0:
             scores, tokens = tokens[:unscored], tokens[unscored:]
             sequence.next_to_score += len(scores)
             sequence.listener.on_prompt_scores(scores)
-        for token in tokens:
+        accepted = count_accepted(draft, tokens)
+        for token in tokens[: accepted + 1]:
             sequence.tokens.append(token.id)
             self.stats.generation_tokens += 1
             if sequence.listener.on_token(token):
                 return self.finish(sequence, Finish.STOP)
+        if draft:
+            self._keep_accepted(sequence, len(draft), accepted)
         if sequence.generated == sequence.max_tokens and (tokens or not sequence.uncomputed):
             self.finish(sequence, Finish.LENGTH)
+
+    def _keep_accepted(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        self._publish(sequence, sequence.computed, sequence.computed + accepted)
+        sequence.computed += accepted
+        self.stats.drafts += 1
+        self.stats.draft_tokens += drafted
+        self.stats.accepted_tokens += accepted
+        learn(sequence, drafted, accepted)

@@ -68,6 +68,13 @@ class Sequence:
         self.draft_misses = 0
         self.draft_after = 0
 
+    def take_draft(self) -> array[int]:
+        """Remove the drafted tokens from the end of `tokens`."""
+        first, self.drafted = len(self.tokens) - self.drafted, 0
+        draft = self.tokens[first:]
+        del self.tokens[first:]
+        return draft
+
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.drafted - self.prompt_length

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import queue
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from backends.base import BackendInfo
 from backends.errors import OverloadedError, RequestError, StartupError, UnavailableError
 from backends.local.admission import Admission
 from backends.local.devices import place
+from backends.local.drafting import ModelDrafter
 from backends.local.opening import open_source
 from backends.local.options import LocalOptions
+from backends.local.placement import Placement
+from backends.models.source import ModelSource
 from backends.output import Delta
 from backends.request import GenerationRequest
 from backends.resources import return_free_memory
@@ -19,7 +22,12 @@ from backends.sampling import SamplingParams
 from scheduler.engine import EngineStoppedError, EngineThread, QueueFullError
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
+from scheduler.speculation import PromptLookup, Speculation
 from scheduler.stats import Stats
+
+_STOP_SECONDS = 3.0
+# About where a step stops being bound by memory. A draft model's tokens are not free either.
+_CHEAP_ROWS, _CHEAP_ROWS_WITH_MODEL = 12, 5
 
 
 class LocalModel:
@@ -33,14 +41,16 @@ class LocalModel:
         self.tokenizer = source.tokenizer
         self.placement = placement = place(source, options, kind)
         sizes = placement.sizes
-        self._scheduler = Scheduler(sizes.scheduler)
-        self.engine = EngineThread(self._scheduler, placement.runner, after_step)
-        try:
+        self._watchdog_seconds = options.watchdog_seconds
+        with ExitStack() as resources:
+            resources.callback(placement.runner.close)
             self.admission = Admission(source, options, placement.vocabulary, sizes.context_length)
+            speculation = _speculation(source, placement, options, resources)
+            self._scheduler = Scheduler(sizes.scheduler, speculation)
+            self.engine = EngineThread(self._scheduler, placement.runner, after_step)
+            resources.callback(self.engine.stop)
             self._warm_up()
-        except BaseException:
-            self.close()
-            raise
+            self._resources = resources.pop_all()
         del source
         return_free_memory()
 
@@ -49,6 +59,8 @@ class LocalModel:
         return (self.placement.successor() or self.placement).info
 
     def problem(self) -> str | None:
+        if (stalled := self.engine.stalled_seconds()) > self._watchdog_seconds:
+            return f"no step has finished for {stalled:.0f} seconds"
         return self.placement.problem() if self.engine.alive else "the engine has stopped"
 
     def check_room(self, request: GenerationRequest) -> None:
@@ -57,15 +69,16 @@ class LocalModel:
             message = f"{request.choices} choices exceed the queue's limit of {limit} sequences"
             raise RequestError(message, param="n")
         with _engine_errors():
-            self.engine.check_room(request.choices)
+            self.engine.check_room(request.choices, request.tenant)
 
     def submit(self, sequences: list[Sequence]) -> None:
         with _engine_errors():
             self.engine.submit(sequences)
 
     def close(self) -> None:
-        self.engine.stop()
-        self.placement.runner.close()
+        # The memory of a step that hangs cannot be freed under it.
+        if self.engine.stop(_STOP_SECONDS):
+            self._resources.close()
 
     def _warm_up(self) -> None:
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
@@ -76,6 +89,20 @@ class LocalModel:
                 self._scheduler.stats = Stats(blocks=self._scheduler.pool.capacity)
                 return
         raise StartupError(f"the model could not generate a token: {event}")
+
+
+def _speculation(
+    source: ModelSource, placement: Placement, options: LocalOptions, resources: ExitStack
+) -> Speculation | None:
+    if options.draft_model and not (options.speculation and placement.exact):
+        raise StartupError("a draft model needs speculation, and a model that our own decoder runs")
+    if not (options.speculation and placement.exact):
+        return None
+    if not options.draft_model:
+        return Speculation(PromptLookup(), _CHEAP_ROWS)
+    drafter = ModelDrafter(source, placement, options)
+    resources.callback(drafter.close)
+    return Speculation(drafter, _CHEAP_ROWS_WITH_MODEL)
 
 
 @contextmanager

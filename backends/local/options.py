@@ -57,6 +57,7 @@ class LocalOptions:
     media: MediaLimits = field(default_factory=MediaLimits)
     grammar_bytes: int = limit(256 << 10)
     grammar_seconds: float = limit(5.0, 0.001)
+    watchdog_seconds: float = setting(120.0, "Fail health if a step takes longer.", at_least=0.1)
     instruction_set: str | None = None
     skip_tokenizer_init: bool = False
     sampling: dict[str, int | float] = field(default_factory=dict)

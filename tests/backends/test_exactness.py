@@ -43,7 +43,7 @@ def loader(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(loader):
-    with loader(max_num_batched_tokens=4096, threads=1) as model:
+    with loader(max_num_batched_tokens=4096, threads=1, speculation=False) as model:
         [choice] = run(model, REQUEST)
     assert all(len(token.top) == 20 for part in bits(choice) for token in part)
     return bits(choice)

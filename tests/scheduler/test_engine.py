@@ -72,6 +72,15 @@ def test_a_full_queue_takes_all_of_a_request_or_none(engine, runner):
     assert engine.stats().waiting == 1
 
 
+def test_one_tenant_cannot_fill_the_queue(engine, runner):
+    engine.submit([sequence([1], 9)])
+    assert runner.entered.acquire(timeout=30)
+    engine.submit([sequence([1], 9, tenant="a")])
+    with pytest.raises(QueueFullError, match="its share"):
+        engine.submit([sequence([1], 9, tenant="a")])
+    engine.submit([sequence([1], 9, tenant="b")])
+
+
 def test_a_sequence_that_could_never_fit_is_refused(engine):
     with pytest.raises(ValueError, match="fit the KV cache"):
         engine.submit([sequence([1] * 200, 57)])

@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 
 from scheduler.policy import Scheduler, SchedulerConfig
 from scheduler.sequence import Finish
+from scheduler.speculation import PromptLookup, Speculation
 from tests.scheduler.fakes import PagedRunner, continuation, drain, sequence, step
 
 
-def make(**config):
+def make(speculation=None, **config):
     config = SchedulerConfig(**{"blocks": 64, "block_size": 4} | config)
-    return Scheduler(config), PagedRunner(config.block_size)
+    return Scheduler(config, speculation), PagedRunner(config.block_size)
 
 
 requests = st.fixed_dictionaries(
@@ -21,6 +22,7 @@ requests = st.fixed_dictionaries(
             st.lists(st.integers(0, 2), min_size=1, max_size=10),
         ),
         "max_tokens": st.integers(0, 16),
+        "tenant": st.sampled_from("ab"),
         "stop_at": st.none() | st.integers(1, 16),
         "score_from": st.none() | st.integers(0, 25),
     }
@@ -31,9 +33,19 @@ events = st.lists(
 
 
 @settings(max_examples=400)
-@given(events, st.integers(10, 20), st.integers(1, 30), st.integers(1, 6), st.booleans())
-def test_any_schedule_gives_each_sequence_its_own_result(script, blocks, budget, seats, caching):
+@given(
+    events,
+    st.integers(10, 20),
+    st.integers(1, 30),
+    st.integers(1, 6),
+    st.booleans(),
+    st.integers(0, 20),
+)
+def test_any_schedule_gives_each_sequence_its_own_result(
+    script, blocks, budget, seats, caching, cheap
+):
     scheduler, runner = make(
+        Speculation(PromptLookup(), cheap),
         blocks=blocks,
         max_num_batched_tokens=budget,
         max_num_seqs=seats,
@@ -95,6 +107,18 @@ def test_a_mark_keeps_equal_tokens_apart_from_its_block_on():
     arrivals = [sequence([1] * 13, 1, marks=[(5, mark)]) for mark in (b"a", b"b", b"a")]
     drain(scheduler, runner, *arrivals)
     assert [each.listener.cached for each in arrivals] == [0, 4, 12]
+
+
+def test_tenants_take_turns():
+    scheduler, runner = make(max_num_seqs=1)
+    arrivals = [sequence([0], 1, tenant=tenant) for tenant in "aaaabb"]
+    for each in arrivals:
+        scheduler.add(each)
+    order = ""
+    while scheduler.waiting:
+        order += next(iter(scheduler.waiting)).tenant
+        step(scheduler, runner)
+    assert order == "ababaa"
 
 
 def test_decodes_go_before_a_long_prompt():

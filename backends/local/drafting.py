@@ -1,0 +1,114 @@
+"""Drafts with a small model that shares the served model's vocabulary."""
+
+from __future__ import annotations
+
+import weakref
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field, replace
+
+from backends.errors import StartupError
+from backends.local.devices import place
+from backends.local.opening import open_source
+from backends.local.options import LocalOptions
+from backends.local.placement import Placement
+from backends.models.source import ModelSource
+from backends.sampling import Recipe
+from scheduler.blocks import BlockPool
+from scheduler.sequence import Sequence
+from scheduler.step import Slice
+
+# Drafting happens only in small batches, so few sequences ever need the draft model at once.
+_SEQUENCES = 4
+_CATCH_UP_TOKENS = 256
+
+
+@dataclass
+class _Follower:
+    """The draft model's copy of a sequence: the tokens that its blocks hold."""
+
+    recipe: Recipe
+    tokens: array[int] = field(default_factory=lambda: array("i"))
+    block_table: array[int] = field(default_factory=lambda: array("i"))
+    agreed: int = 0
+
+
+class ModelDrafter:
+    def __init__(self, source: ModelSource, target: Placement, options: LocalOptions) -> None:
+        assert options.draft_model is not None
+        own = LocalOptions(
+            options.draft_model,
+            device=str(target.details.get("device", "cpu")).partition(":")[0],
+            threads=options.threads,
+            max_num_seqs=_SEQUENCES,
+            max_num_batched_tokens=_CATCH_UP_TOKENS,
+            trust_remote_code=options.trust_remote_code,
+            skip_tokenizer_init=options.skip_tokenizer_init,
+        )
+        draft = open_source(own)
+        ours, theirs = source.tokenizer, draft.tokenizer
+        same_words = not (ours and theirs) or ours.fast.get_vocab() == theirs.fast.get_vocab()
+        if not same_words or draft.decoder_config().vocabulary != target.vocabulary:
+            raise StartupError(f"the draft model {options.draft_model} has another vocabulary")
+        self._placement = place(draft, own, "auto")
+        self._sizes = self._placement.sizes
+        self._pool = BlockPool(self._sizes.scheduler.blocks)
+        self._followers: OrderedDict[weakref.ref[Sequence], _Follower] = OrderedDict()
+
+    def close(self) -> None:
+        self._placement.runner.close()
+
+    def propose(self, sequence: Sequence, limit: int) -> array[int]:
+        known = len(sequence.tokens)
+        if sequence.context.media or known + limit > self._sizes.context_length:
+            return array("i")
+        follower = self._follow(sequence, known + limit)
+        start = _common_length(follower, sequence.tokens[:-1])
+        tokens = follower.tokens = sequence.tokens[: start + _CATCH_UP_TOKENS]
+        follower.agreed = len(tokens)
+        if len(tokens) < known:
+            # A long prompt is caught up over several steps, so that no stream pauses for it.
+            self._run(follower, sequence, start, samples=False)
+            return array("i")
+        for _ in range(limit):
+            if (token := self._run(follower, sequence, start, samples=True)) < 0:
+                break
+            start = len(tokens)
+            tokens.append(token)
+        follower.tokens = tokens[:start]
+        follower.agreed = min(follower.agreed, start)
+        return tokens[known:]
+
+    def _run(self, follower: _Follower, sequence: Sequence, start: int, *, samples: bool) -> int:
+        end = len(follower.tokens)
+        piece = Slice(
+            follower.tokens,
+            sequence.prompt_length,
+            start,
+            end,
+            end - samples,
+            end,
+            end - 1,
+            follower.block_table,
+            follower.recipe,
+        )
+        [tokens] = self._placement.runner.execute([piece])
+        return tokens[0].id if samples else -1
+
+    def _follow(self, sequence: Sequence, length: int) -> _Follower:
+        key = weakref.ref(sequence)
+        # With the same noise, the two models agree as often as their distributions allow.
+        recipe = replace(sequence.context, logprobs=None, probe_ids=(), runner_state={})
+        follower = self._followers.pop(key, None) or _Follower(recipe)
+        short = -(-length // self._sizes.scheduler.block_size) - len(follower.block_table)
+        while self._followers and (len(self._followers) >= _SEQUENCES or short > self._pool.free):
+            self._pool.release(self._followers.popitem(last=False)[1].block_table)
+        follower.block_table.extend(self._pool.allocate() for _ in range(short))
+        self._followers[key] = follower
+        return follower
+
+
+def _common_length(follower: _Follower, tokens: array[int]) -> int:
+    end = min(len(follower.tokens), len(tokens))
+    differing = (at for at in range(follower.agreed, end) if follower.tokens[at] != tokens[at])
+    return next(differing, end)

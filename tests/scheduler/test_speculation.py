@@ -1,0 +1,53 @@
+from array import array
+
+import pytest
+
+from scheduler.policy import Scheduler, SchedulerConfig
+from scheduler.speculation import PromptLookup, Speculation
+from tests.scheduler.fakes import PagedRunner, continuation, drain, sequence
+
+
+class Guesser:
+    def __init__(self, error):
+        self.error = error
+
+    def propose(self, sequence, limit):
+        return array("i", [token + self.error for token in continuation(sequence.tokens, limit)])
+
+
+def run(drafter, count=1):
+    scheduler = Scheduler(SchedulerConfig(blocks=999, block_size=4), Speculation(drafter, 8))
+    arrivals = [sequence([index], 200) for index in range(count)]
+    drain(scheduler, PagedRunner(4), *arrivals)
+    assert arrivals[0].listener.tokens == continuation([0], 200)
+    return scheduler.stats
+
+
+def test_good_drafts_grow_and_save_steps():
+    stats = run(Guesser(0))
+    assert stats.accepted_tokens == stats.draft_tokens
+    assert stats.steps < 30
+
+
+def test_bad_drafts_back_off():
+    stats = run(Guesser(1))
+    assert (stats.accepted_tokens, stats.steps) == (0, 200)
+    assert stats.draft_tokens < 15
+
+
+def test_a_compute_bound_batch_drafts_nothing():
+    assert run(Guesser(0), count=8).draft_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 9, 3, 4, 6, 7, 1, 2, 3, 4], [5, 9, 3]),
+        ([7, 7, 7], [7]),
+        ([1], []),
+        # The ending's bytes also occur across token boundaries.
+        ([256, 512, 0, 5, 1, 2], []),
+    ],
+)
+def test_prompt_lookup_prefers_the_longest_match(tokens, draft):
+    assert list(PromptLookup().propose(sequence(tokens, 9), 3)) == draft
