@@ -63,31 +63,40 @@ def _arguments_grammar(
     return grammar
 
 
-def _call_rules(tools: Tools, form: ToolFormat) -> list[str]:
-    calls = (
-        f'{_literal(form.header(function["name"]))} @tool{index} "}}"'
+def _call_rules(tools: Tools, form: ToolFormat, gap: str) -> list[str]:
+    # The lexer never backs up, so a bare call's header must take in the gap that free text would.
+    headers = [
+        f"HEADER{index}: {'' if form.marker else gap} {_literal(form.header(function['name']))}"
         for index, function in enumerate(tools.callable)
-    )
-    more = f"({_literal(form.between)} call)*" if form.between and tools.parallel else ""
-    return [
-        f"call: {' | '.join(calls)}",
-        f"calls: {_literal(form.before)} call {more} {_literal(form.after)}",
     ]
+    call = " | ".join(f'HEADER{index} @tool{index} "}}"' for index in range(len(headers)))
+    more = f"({_literal(form.between)} call)*" if form.between and tools.parallel else ""
+    calls = f"{_literal(form.before)} call {more} {_literal(form.after)}"
+    return [*headers, f"call: {call}", f"calls: {calls}"]
+
+
+def _free_text_rules(form: ToolFormat, shape: ReplyShape) -> list[str]:
+    """Any text, unless it starts in a way that the parser takes for something else."""
+    barred = [] if form.marker else [form.header(name) for name in shape.tool_names]
+    barred += [THINK_OPEN] if shape.thinking is Thinking.MAY_OPEN else []
+    exception = f"& ~(/\\s*/ ({' | '.join(map(_literal, barred))}) {_ANYTHING})" if barred else ""
+    text = f"TEXT: {_ANYTHING} {exception}"
+    if not form.marker:
+        return [text, "reply: TEXT | calls"]
+    return [text, f"lead_in[lazy]: TEXT {_literal(form.marker)}", "reply: TEXT | lead_in calls"]
 
 
 def _reply_rules(tools: Tools | None, shape: ReplyShape, constrained: bool) -> list[str]:
+    gap = "" if shape.thinking is Thinking.NEVER else r"/\n{0,2}/"
     if not tools or not (form := shape.tool_format):
-        return ["reply: @answer"]
-    rules, calls = _call_rules(tools, form), f"{_literal(form.marker)} calls"
+        return [f"reply: {gap} @answer"]
+    rules = _call_rules(tools, form, gap)
+    calls = f"{gap} {_literal(form.marker)} calls" if form.marker else "calls"
     if tools.choice != "auto":
         return [*rules, f"reply: {calls}"]
     if constrained:
-        return [*rules, f"reply: @answer | {calls}"]
-    if not form.marker:
-        headers = " | ".join(_literal(form.header(name)) for name in shape.tool_names)
-        return [*rules, "reply: TEXT | calls", f"TEXT: {_ANYTHING} & ~(({headers}) {_ANYTHING})"]
-    lead_in = f"lead_in[lazy]: TEXT {_literal(form.marker)}"
-    return [*rules, "reply: TEXT | lead_in calls", lead_in, f"TEXT: {_ANYTHING}"]
+        return [*rules, f"reply: {gap} @answer | {calls}"]
+    return rules + _free_text_rules(form, shape)
 
 
 def reply_grammar(
@@ -100,17 +109,11 @@ def reply_grammar(
     grammars = [_answer_grammar(constraint)] if constraint else []
     for index, function in enumerate(tools.callable if tools else ()):
         grammars.append(_arguments_grammar(f"tool{index}", function, problem))
-    rules = _reply_rules(tools, shape, constraint is not None)
-    # Free text takes in a think block as it is; anything stricter begins after one.
-    is_free = not constraint and tools and tools.choice == "auto"
-    if is_free and shape.tool_format and shape.tool_format.marker:
-        thinking = Thinking.NEVER
-    else:
-        thinking = shape.thinking
-    opening = {
-        Thinking.NEVER: "",
-        Thinking.MAY_OPEN: f"({_literal(THINK_OPEN)} thought /\\n{{0,2}}/)?",
-        Thinking.OPEN: "thought /\\n{0,2}/",
-    }[thinking]
-    rules += [f"start: {opening} reply", f"thought[lazy]: {_ANYTHING} {_literal(THINK_CLOSE)}"]
+    thought = {Thinking.NEVER: "", Thinking.MAY_OPEN: "thought?", Thinking.OPEN: "thought"}
+    opening = _literal(THINK_OPEN) if shape.thinking is Thinking.MAY_OPEN else ""
+    rules = [
+        f"start: {thought[shape.thinking]} reply",
+        f"thought[lazy]: {opening} {_ANYTHING} {_literal(THINK_CLOSE)}",
+        *_reply_rules(tools, shape, constraint is not None),
+    ]
     return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *grammars]})
