@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-EXTRAS := cuda,plot,vision,dev
+EXTRAS := cuda,ocr,plot,vision,dev
 
 .PHONY: install serve lint test test-slow
 

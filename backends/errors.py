@@ -12,6 +12,7 @@ class RequestError(Exception):
 
     status = 400
     kind = "invalid_request_error"
+    retry_after = 1
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -27,8 +28,18 @@ class OverloadedError(RequestError):
     kind = "rate_limit_error"
 
 
+class CancelledRequestError(RequestError):
+    # No standard status fits, and clients retry most of the near ones.
+    status = 499
+
+
 class GenerationError(RequestError):
     status = 500
+    kind = "server_error"
+
+
+class BadGatewayError(RequestError):
+    status = 502
     kind = "server_error"
 
 

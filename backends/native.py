@@ -100,6 +100,7 @@ def _request(prompt: Prompt, default_max_tokens: int | None, *values: Any) -> Ge
         score_from=start + 1,
         probe_ids=tuple(probes or ()) if scored else (),
         return_prompt=bool(scored),
+        needs_token_ids=True,
         constraint=Constraint.only(Constraint.all_in(shapes, "sampling_params")),
     )
 

@@ -76,7 +76,9 @@ class Delta:
     usage: Usage | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # These two come with the first delta only.
     context: ContextReport | None = None
+    prompt_ids: Sequence[int] = ()
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:

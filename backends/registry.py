@@ -13,6 +13,7 @@ _BUILT_IN = {
     "cpu": "backends.local.backend:CpuBackend",
     "cuda": "backends.local.backend:CudaBackend",
     "transformers": "backends.local.backend:TransformersBackend",
+    "upstream": "backends.upstream.backend:UpstreamBackend",
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -102,6 +103,19 @@ class GenerationRequest:
     cache_salt: str = ""
     # Who is asking. Tenants take turns in the queue, and share no cached prefixes.
     tenant: str = ""
+    # Stands in for fresh randomness where `sampling.seed` is absent, so that a run can be repeated.
+    fallback_seed: int | None = None
+    # Whether the reply shows token ids, which a remote server does not give.
+    needs_token_ids: bool = False
+
+    def seed_of(self, prompt_index: int) -> int:
+        if self.sampling.seed is not None:
+            return self.sampling.seed
+        return (
+            secrets.randbits(64)
+            if self.fallback_seed is None
+            else self.fallback_seed + prompt_index
+        )
 
     @property
     def choices(self) -> int:

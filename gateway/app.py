@@ -5,24 +5,33 @@ from __future__ import annotations
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
 from backends.errors import RequestError
+from gateway.access import AccessMiddleware
 from gateway.middleware import CallMiddleware
 from gateway.responses import error_response
-from gateway.routes import native, ocr, openai, status, tokenize, web
+from gateway.routes import native, ocr, openai, status, streams, tokenize, web
 from gateway.service import Service
+
+_EXPOSED = ["x-request-id", "x-tidemill-backend", "retry-after"]
 
 
 def create_app(service: Service) -> Starlette:
+    origins = service.config.server.allowed_origins
+    middleware = [Middleware(CallMiddleware, service), Middleware(AccessMiddleware, service)]
+    if origins:
+        cors = Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=_EXPOSED)
+        middleware.insert(0, cors)
     app = Starlette(
         routes=[
             route
-            for module in (openai, native, tokenize, ocr, status, web)
+            for module in (openai, streams, native, tokenize, ocr, status, web)
             for route in module.ROUTES
         ],
-        middleware=[Middleware(CallMiddleware, service)],
+        middleware=middleware,
         exception_handlers={HTTPException: _routing_error},
     )
     app.state.service = service

@@ -15,7 +15,8 @@ def banner(service: Service, url: str) -> str:
     body = {"model": slots[0].name, "messages": [{"role": "user", "content": "Hello"}]}
     lines = [f"tidemill {VERSION} is ready at {url}"]
     lines += [f"  {slot.name}: {_describe(slot)}" for slot in slots]
-    lines += [f"  curl {url}/v1/chat/completions --json {shlex.quote(json.dumps(body))}"]
+    key = ' -H "Authorization: Bearer $KEY"' if service.config.keys else ""
+    lines += [f"  curl {url}/v1/chat/completions{key} --json {shlex.quote(json.dumps(body))}"]
     return "\n".join(lines)
 
 

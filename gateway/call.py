@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.types import Scope
 
 from backends.base import Backend
+from backends.errors import RequestError
 from backends.output import Usage
+from gateway.keys import Account
 
 
 @dataclass(eq=False)
@@ -17,18 +22,47 @@ class Call:
     request_id: str
     started: float = field(default_factory=time.perf_counter)
     model: str | None = None
+    account: Account | None = None
     backend: Backend | None = None
+    backend_name: str | None = None
+    # The ids under which it can be cancelled.
+    handles: tuple[str | None, ...] = ()
     # Why the request ended badly, for the log. Never holds a client's text.
     failure: str | None = None
     # The latest usage of each choice, and whether it is the first choice of its prompt.
     usages: dict[object, tuple[Usage, bool]] = field(default_factory=dict)
     first_token_at: float | None = None
     last_token_at: float | None = None
+    interruption: RequestError | None = None
+    _waiting: asyncio.Timeout | None = None
 
     @staticmethod
     def of(scope: Scope) -> Call:
         call: Call = scope["state"]["call"]
         return call
+
+    @property
+    def owner(self) -> str:
+        return self.account.id if self.account else ""
+
+    def interrupt(self, error: RequestError) -> None:
+        """Make the call's present or next wait for its backend raise `error`."""
+        if self.interruption is None:
+            self.interruption = error
+            if self._waiting:
+                self._waiting.reschedule(0)
+
+    @asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        if self.interruption:
+            raise self.interruption
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                yield
+        except TimeoutError as timeout:
+            raise self.interruption or timeout from None
+        finally:
+            self._waiting = None
 
     def totals(self) -> Usage:
         total = Usage()

@@ -6,10 +6,12 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from backends.errors import NotFoundError, StartupError, UnavailableError, one_line
+from gateway.breaker import Breaker
 from gateway.config.schema import BackendEntry
+from scheduler.stats import Stats
 
 log = logging.getLogger("tidemill.model")
 
@@ -21,6 +23,10 @@ class Slot:
         self.index, self.names, self.lazy = index, entry.names, entry.serving.lazy
         self.kind = entry.serving.kind.lower()
         self.backend = entry.backend_class(entry.options)
+        self.label = entry.serving.name or f"{self.kind}-{index}"
+        # Counted by the gateway; stands in for the scheduler's counts where a backend has none.
+        self.observed = Stats()
+        self.breaker = Breaker(entry.serving.breaker_failures, entry.serving.breaker_seconds)
         self.loaded = False
         self.load_error: str | None = None
         self._loading: asyncio.Future[None] | None = None
@@ -38,6 +44,18 @@ class Slot:
         if self.problem:
             return "failed"
         return "ready" if self.loaded else "loading" if self._loading or not self.lazy else "idle"
+
+    @property
+    def can_serve(self) -> bool:
+        return self.status == "ready" or (self.lazy and not self.problem)
+
+    @contextlib.contextmanager
+    def occupied(self, sequences: int) -> Iterator[None]:
+        self.observed.running += sequences
+        try:
+            yield
+        finally:
+            self.observed.running -= sequences
 
     async def load(self) -> None:
         """Load once, however many callers wait. Afterwards see `loaded` and `load_error`."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gateway.catalog import Slot
+from gateway.streams.registry import StreamRegistry
 from scheduler.stats import Stats
 
 LABELS = ("model_name", "engine")
@@ -45,9 +46,24 @@ _COUNTERS = {
     "vllm:prefix_cache_queries": ("prefix_cache_queries", "Prompt tokens looked up in the cache."),
     "vllm:prefix_cache_hits": ("prefix_cache_hits", "Prompt tokens found in the cache."),
     "vllm:num_preemptions": ("preemptions", "Sequences put back to wait for KV blocks."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Drafts verified."),
+    "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Tokens drafted."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens kept."),
     "tidemill_computed_tokens": ("computed_tokens", "Rows that went through the model."),
     "tidemill_steps": ("steps", "Steps completed."),
     "tidemill_failed_steps": ("failed_steps", "Steps that raised an error."),
+}
+_STATES: dict[str, tuple[Callable[[Slot, Stats], float], str]] = {
+    "vllm:kv_cache_usage_perc": (
+        lambda _, counts: counts.blocks_in_use / max(counts.blocks, 1),
+        "The share of KV blocks in use, from 0 to 1.",
+    ),
+    "tidemill_backend_ready": (lambda slot, _: slot.can_serve, "1 if the backend can serve."),
+    "tidemill_breaker_open": (lambda slot, _: slot.breaker.is_open, "1 after repeated failures."),
+    "tidemill_cpu_fallback": (
+        lambda slot, _: slot.loaded and bool(slot.backend.info().fallback_reason),
+        "1 while the CPU stands in for a GPU.",
+    ),
 }
 
 
@@ -56,10 +72,8 @@ def labels_of(slot: Slot) -> tuple[str, str]:
 
 
 class Metrics(Collector):
-    def __init__(self, slots: list[Slot]) -> None:
-        self._slots = slots
-        # Stands in for the scheduler's counts where a backend has none.
-        self.observed = {slot: Stats() for slot in slots}
+    def __init__(self, slots: list[Slot], streams: StreamRegistry) -> None:
+        self._slots, self._streams = slots, streams
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -82,13 +96,16 @@ class Metrics(Collector):
             (*LABELS, "finished_reason"),
             registry=registry,
         )
+        self.failovers = Counter(
+            "tidemill_failovers", "Requests that a backend passed on.", LABELS, registry=registry
+        )
         self.responses = Counter(
             "tidemill_http_responses", "HTTP responses.", ("route", "status"), registry=registry
         )
 
     def collect(self) -> Iterator[Metric]:
         stats = {
-            slot: (slot.backend.stats() if slot.loaded else None) or self.observed[slot]
+            slot: (slot.backend.stats() if slot.loaded else None) or slot.observed
             for slot in self._slots
         }
         for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
@@ -97,17 +114,20 @@ class Metrics(Collector):
                 for slot, counts in stats.items():
                     family.add_metric(labels_of(slot), getattr(counts, attribute))
                 yield family
-        usage = GaugeMetricFamily("vllm:kv_cache_usage_perc", "KV in use, 0 to 1.", labels=LABELS)
-        ready = GaugeMetricFamily("tidemill_backend_ready", "1 if it can serve.", labels=LABELS)
-        fallback = GaugeMetricFamily(
-            "tidemill_cpu_fallback", "1 while the CPU stands in for a GPU.", labels=LABELS
-        )
-        for slot, counts in stats.items():
-            fallen = slot.loaded and bool(slot.backend.info().fallback_reason)
-            fallback.add_metric(labels_of(slot), fallen)
-            usage.add_metric(labels_of(slot), counts.blocks_in_use / max(counts.blocks, 1))
-            ready.add_metric(labels_of(slot), slot.status in ("ready", "idle"))
-        yield from (usage, ready, fallback, self._cache_config())
+        for name, (measure, meaning) in _STATES.items():
+            gauge = GaugeMetricFamily(name, meaning, labels=LABELS)
+            for slot, counts in stats.items():
+                gauge.add_metric(labels_of(slot), measure(slot, counts))
+            yield gauge
+        yield self._cache_config()
+        streams = self._streams
+        yield GaugeMetricFamily("tidemill_streams", "Resumable streams held.", len(streams.streams))
+        yield GaugeMetricFamily("tidemill_stream_bytes", "Their size.", streams.size)
+        if store := streams.store:
+            storing = not store.failure
+            yield GaugeMetricFamily(
+                "tidemill_stream_persistence", "0 once storing failed.", storing
+            )
 
     def _cache_config(self) -> Metric:
         names = (*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching")

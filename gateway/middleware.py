@@ -44,7 +44,8 @@ class CallMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, receive, tagged_send)
+            with self._service.tracking(call):
+                await self._app(scope, receive, tagged_send)
         except ClientDisconnect:
             pass
         except Exception as failure:
@@ -59,7 +60,7 @@ class CallMiddleware:
         # The route's pattern, because the path itself is the client's text.
         route = scope["route"].path if "route" in scope else "other"
         self._service.metrics.responses.labels(route, status).inc()
-        if not self._service.config.server.enable_log_requests or route in _POLLED:
+        if not self._service.config.server.enable_log_requests or scope["path"] in _POLLED:
             return
         totals = call.totals()
         fields = {
@@ -68,7 +69,9 @@ class CallMiddleware:
             "route": route,
             "status": status,
             "seconds": round(time.perf_counter() - call.started, 3),
+            "key": call.account.name if call.account else None,
             "model": call.model,
+            "backend": call.backend_name,
             "prompt_tokens": totals.prompt_tokens if call.usages else None,
             "completion_tokens": totals.completion_tokens if call.usages else None,
             "error": call.failure,
@@ -77,4 +80,5 @@ class CallMiddleware:
 
 
 def _headers(call: Call) -> list[tuple[bytes, bytes]]:
-    return [(b"x-request-id", call.request_id.encode())]
+    named = {b"x-request-id": call.request_id, b"x-tidemill-backend": call.backend_name}
+    return [(name, value.encode()) for name, value in named.items() if value]

@@ -47,7 +47,9 @@ def error_object(error: RequestError) -> dict[str, Any]:
 def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
     response = JsonResponse(error_object(error), error.status, headers)
     if error.status in _RETRY_SOON:
-        response.headers["retry-after"] = "1"
+        response.headers["retry-after"] = str(error.retry_after)
+    if error.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
     if error.status in _BODY_UNREAD:
         response.headers["connection"] = "close"
     return response

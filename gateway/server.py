@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import logging
 import signal
 import socket
 from collections.abc import Generator
@@ -13,11 +14,15 @@ import uvicorn
 import uvloop
 
 from backends.errors import StartupError
+from gateway.access import binds_loopback
 from gateway.app import create_app
 from gateway.banner import banner
 from gateway.config.schema import Config
+from gateway.logs import configure_logging
 from gateway.protocol import guarded_protocol
 from gateway.service import Service
+
+log = logging.getLogger("tidemill.server")
 
 # Longer than a load balancer keeps idle connections, so that it is the one to close them.
 KEEP_ALIVE_SECONDS = 75
@@ -32,7 +37,10 @@ class _Server(uvicorn.Server):
 
 
 def serve(config: Config) -> None:
+    configure_logging(config.server.log_format)
     with _listen(config.server.host, config.server.port) as listener:
+        if not (config.keys or binds_loopback(config.server.host)):
+            log.warning("Anyone who can reach %s may use it: set --api-key", _url(listener))
         uvloop.run(_run(config, listener))
 
 
@@ -66,16 +74,18 @@ async def _run(config: Config, listener: socket.socket) -> None:
             timeout_graceful_shutdown=1,
         )
     )
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop, hurry, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    # A second Ctrl-C cuts the draining short.
+    loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
     serving = asyncio.create_task(server.serve([listener]))
     loading = asyncio.create_task(_load(service, _url(listener), stop))
     await stop.wait()
     loading.cancel()
+    await service.drain(hurry)
     server.should_exit = True
     await serving
-    await service.catalog.close()
+    await service.close()
     with contextlib.suppress(asyncio.CancelledError):
         await loading
 

@@ -1,30 +1,43 @@
-"""What all routes share: the models, the metrics, and the way from a request to its deltas."""
+"""What all routes share, from start-up to draining."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 
 from starlette.requests import Request
 
-from backends.output import Delta, Usage
+from backends.errors import UnavailableError
+from backends.output import Delta
 from backends.request import GenerationRequest
 from gateway.body import read_json
 from gateway.call import Call
-from gateway.catalog import Catalog, Slot
+from gateway.catalog import Catalog
 from gateway.config.schema import Config
-from gateway.metrics import Metrics, labels_of
+from gateway.dispatch import dispatch
+from gateway.keys import Keyring
+from gateway.metrics import Metrics
+from gateway.streams.registry import StreamRegistry
 from gateway.wire.fields import M, UnknownFields, parse
+
+_LAST_WORDS_SECONDS = 2.0
 
 
 class Service:
     def __init__(self, config: Config) -> None:
         self.config, self.limits = config, config.limits
         self.catalog = Catalog(config.backends)
-        self.metrics = Metrics(self.catalog.slots)
+        self.keyring = Keyring(config.keys)
+        self.streams = StreamRegistry(config.server)
+        self.metrics = Metrics(self.catalog.slots, self.streams)
         self.unknown_fields = UnknownFields()
         self.started_at = int(time.time())
+        self.draining = False
+        self.calls: Counter[Call] = Counter()
 
     @staticmethod
     def of(request: Request) -> Service:
@@ -34,52 +47,45 @@ class Service:
     async def read(self, request: Request, body_type: type[M]) -> M:
         return parse(body_type, await read_json(request, self.limits), self.unknown_fields)
 
+    @contextlib.contextmanager
+    def tracking(self, call: Call) -> Iterator[None]:
+        """A call lasts as long as its HTTP request or its generation, whichever is longer."""
+        self.calls[call] += 1
+        try:
+            yield
+        finally:
+            self.calls[call] -= 1
+            if not self.calls[call]:
+                del self.calls[call]
+
     @contextlib.asynccontextmanager
     async def generate(
-        self, call: Call, model: str | None, request: GenerationRequest
+        self, call: Call, model: str | None, request: GenerationRequest, *, in_turn: bool = False
     ) -> AsyncIterator[AsyncIterator[Delta]]:
         call.model = self.catalog.resolve(model)
-        slot = self.catalog.models[call.model][0]
-        await slot.require_ready()
-        call.backend = slot.backend
-        observed = self.metrics.observed[slot]
-        async with (
-            slot.backend.generate(request) as deltas,
-            contextlib.aclosing(self._measured(call, slot, request, deltas)) as measured,
+        if len(self.keyring.accounts) > 1:
+            request = replace(request, tenant=call.owner)
+        slots = self.catalog.models[call.model]
+        with (
+            self.tracking(call),
+            call.account.admit(call) if call.account else contextlib.nullcontext(),
         ):
-            observed.running += request.choices
-            try:
-                yield measured
-            finally:
-                observed.running -= request.choices
+            async with dispatch(call, slots, request, self.metrics, in_turn=in_turn) as deltas:
+                yield deltas
 
-    async def _measured(
-        self, call: Call, slot: Slot, request: GenerationRequest, deltas: AsyncIterator[Delta]
-    ) -> AsyncGenerator[Delta]:
-        labels = labels_of(slot)
-        inter_token = self.metrics.inter_token.labels(*labels)
-        previous: dict[int, float] = {}
-        async for delta in deltas:
-            now = time.perf_counter()
-            if delta.usage:
-                call.usages[id(request), delta.index] = delta.usage, not delta.index % request.n
-            if delta.tokens or delta.text or delta.reasoning or delta.tool_calls:
-                if delta.index in previous:
-                    inter_token.observe(now - previous[delta.index])
-                else:
-                    self.metrics.first_token.labels(*labels).observe(now - call.started)
-                call.first_token_at = call.first_token_at or now
-                call.last_token_at = previous[delta.index] = now
-            if delta.finish_reason:
-                self._record_finish(slot, delta, now - call.started)
-            yield delta
+    async def drain(self, hurry: asyncio.Event) -> None:
+        """Refuse new work, let running work finish for a while, then end it with an error."""
+        self.draining = True
+        await self._wait_for_calls(self.config.server.drain_seconds, hurry)
+        for call in self.calls:
+            call.interrupt(UnavailableError("the server is shutting down", code="shutting_down"))
+        await self._wait_for_calls(_LAST_WORDS_SECONDS, asyncio.Event())
 
-    def _record_finish(self, slot: Slot, delta: Delta, seconds: float) -> None:
-        metrics, labels, usage = self.metrics, labels_of(slot), delta.usage or Usage()
-        metrics.end_to_end.labels(*labels).observe(seconds)
-        metrics.queue_time.labels(*labels).observe(usage.queue_seconds)
-        metrics.prompt_size.labels(*labels).observe(usage.prompt_tokens)
-        metrics.reply_size.labels(*labels).observe(usage.completion_tokens)
-        metrics.finished.labels(*labels, delta.finish_reason).inc()
-        metrics.observed[slot].prompt_tokens += usage.prompt_tokens
-        metrics.observed[slot].generation_tokens += usage.completion_tokens
+    async def close(self) -> None:
+        await self.streams.close()
+        await self.catalog.close()
+
+    async def _wait_for_calls(self, seconds: float, hurry: asyncio.Event) -> None:
+        deadline = time.monotonic() + seconds
+        while self.calls and time.monotonic() < deadline and not hurry.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)

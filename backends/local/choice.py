@@ -47,7 +47,7 @@ class Choice:
             # A grammar has ruled on every byte, a leading space included.
             starts_text = prompt.opens_reply and mask is None
             self._text = Detokenizer(tokenizer, hidden=hidden, starts_text=starts_text)
-        self._mask, self._context = mask, prompt.context
+        self._mask, self._is_first = mask, True
         id_seed = repr((recipe.key, prompt.ids)).encode() if prompt.shape.tool_format else b""
         self._parser = ReplyParser(prompt.shape, id_seed)
         keep_match = self._params.include_stop_str_in_output
@@ -99,7 +99,9 @@ class Choice:
     def _emit(self, delta: Delta) -> None:
         if self._prompt_info:
             delta.prompt, self._prompt_info = self._scored(self._prompt_info), None
-        delta.context, self._context = self._context, None
+        if self._is_first:
+            delta.context, delta.prompt_ids = self._prompt.context, self._prompt.ids
+            self._is_first = False
         counts = len(self._prompt.ids), self._generated, self._cached
         delta.usage = Usage(*counts, self._queue_seconds, self._reasoning_tokens)
         self._sink(delta)

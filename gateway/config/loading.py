@@ -12,13 +12,20 @@ from backends.errors import StartupError
 from backends.local.options import LocalOptions
 from backends.registry import backend_class
 from backends.text.files import read_text
-from gateway.config.schema import BackendEntry, Config, Limits, ServerOptions, ServingOptions
+from gateway.config.schema import (
+    BackendEntry,
+    Config,
+    KeyOptions,
+    Limits,
+    ServerOptions,
+    ServingOptions,
+)
 from gateway.config.validation import build, field_names, normalise_keys, refuse_unknown
 
 log = logging.getLogger("tidemill.config")
 
 PREFIX = "TIDEMILL_"
-_SECTIONS = ("server", "limits", "backends")
+_SECTIONS = ("server", "limits", "backends", "keys")
 _OF_ONE_MODEL = ("model", "served_model_name")
 
 
@@ -39,8 +46,10 @@ def load_config(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Con
         return build(kind, normalise_keys(document.get(name, {}), label) | dict(extra), label)
 
     tables = _backend_tables(document, overrides, where)
+    server = section("server", ServerOptions, _only(overrides, ServerOptions))
     return Config(
-        server=section("server", ServerOptions, _only(overrides, ServerOptions)),
+        server=server,
+        keys=_keys(server, _tables(document, "keys", where)),
         limits=section("limits", Limits, {}),
         backends=tuple(_backend(table, overrides, label) for label, table in tables.items()),
     )
@@ -54,9 +63,10 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     known = {"model", "config", *(each.name for _, each in flag_fields())}
     found = {}
     for variable, value in environment.items():
-        if not variable.upper().startswith(PREFIX) or not value:
-            continue
         name = variable[len(PREFIX) :].lower()
+        # Empty means unset, except that a key which failed to expand must not open the server.
+        if not variable.upper().startswith(PREFIX) or not (value or name == "api_key"):
+            continue
         # Kubernetes sets TIDEMILL_PORT=tcp://... for a Service named tidemill.
         if name in known and not value.startswith("tcp://"):
             found[name] = value
@@ -74,19 +84,37 @@ def _read(path: str) -> dict[str, Any]:
     return document
 
 
+def _tables(document: Mapping[str, Any], name: str, where: str) -> dict[str, dict[str, Any]]:
+    """An array of tables, each under a label for messages."""
+    if not isinstance(listed := document.get(name, []), list):
+        raise StartupError(f"{where}write each of the {name} as [[{name}]], with two brackets")
+    labelled = {f"{where}{name[:-1]} {number}": table for number, table in enumerate(listed, 1)}
+    return {label: normalise_keys(table, label) for label, table in labelled.items()}
+
+
+def _keys(server: ServerOptions, tables: Mapping[str, dict[str, Any]]) -> tuple[KeyOptions, ...]:
+    plain = list(server.api_key)
+    if (path := server.api_key_file) is not None:
+        lines = map(str.strip, read_text(path).split("\n"))
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise StartupError(f"{path} has no keys")
+        plain += listed
+    detailed = [build(KeyOptions, table, label) for label, table in tables.items()]
+    if len({each.key for each in detailed}) < len(detailed):
+        raise StartupError("two [[keys]] have the same key")
+    unlimited = dict.fromkeys(key for key in plain if key not in {each.key for each in detailed})
+    return (*detailed, *map(KeyOptions, unlimited))
+
+
 def _backend_tables(
     document: Mapping[str, Any], overrides: Mapping[str, Any], where: str
 ) -> dict[str, dict[str, Any]]:
-    listed = document.get("backends", [])
-    if not isinstance(listed, list):
-        raise StartupError(f"{where}write each backend as [[backends]], with two brackets")
+    listed = _tables(document, "backends", where)
     if not listed and "model" not in overrides:
         raise StartupError("no model: name one, or give --config a file that has [[backends]]")
     if len(listed) > 1 and (clash := [name for name in _OF_ONE_MODEL if name in overrides]):
         raise StartupError(f"{where}there are {len(listed)} backends, so set {clash[0]} on each")
-    labels = (f"{where}backend {number}" for number in range(1, len(listed) + 1))
-    tables = {label: normalise_keys(t, label) for label, t in zip(labels, listed, strict=True)}
-    return tables or {"settings": {}}
+    return listed or {"settings": {}}
 
 
 def _backend(table: dict[str, Any], overrides: Mapping[str, Any], where: str) -> BackendEntry:

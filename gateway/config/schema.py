@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from backends.base import Backend
 from backends.errors import StartupError
-from backends.settings import check_minimums, limit, setting
+from backends.settings import check_choice, check_minimums, limit, setting
 
 MIB = 1 << 20
 
@@ -17,11 +18,37 @@ class ServerOptions:
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(8000, "The port to listen on; 0 picks a free one.", at_least=0)
     enable_log_requests: bool = setting(True, "Log one line for each request.")
+    log_format: str = setting("text", "text or json.")
+    api_key: tuple[str, ...] = setting((), "A key that clients must send; may repeat.")
+    api_key_file: str | None = setting(None, "A file with one key on each line.")
+    open_metrics: bool = setting(False, "Serve /metrics without a key.")
+    allowed_hosts: tuple[str, ...] = setting((), "A Host to accept on loopback; may repeat.")
+    allowed_origins: tuple[str, ...] = setting((), "An origin that CORS allows; may repeat.")
+    drain_seconds: float = setting(25.0, "Time for running requests after SIGTERM.", at_least=0)
+    ping_seconds: float = setting(15.0, "Ping idle streams this often; 0 for never.", at_least=0)
+    session_db: str | None = setting(None, "An SQLite file that keeps resumable streams.")
+    session_idle_seconds: float = setting(60.0, "Generate this long with no reader.", at_least=0)
+    session_keep_seconds: float = setting(600.0, "Keep finished streams this long.", at_least=0)
+    session_total_bytes: int = setting(256 * MIB, "Room for all resumable streams.", at_least=1)
 
     def __post_init__(self) -> None:
         check_minimums(self)
+        check_choice("log_format", self.log_format, ("text", "json"))
         if self.port > 65535:
             raise StartupError(f"port must be at most 65535, not {self.port}")
+
+
+@dataclass(frozen=True)
+class KeyOptions:
+    key: str = field(repr=False)
+    name: str | None = None
+    max_concurrency: int | None = field(default=None, metadata={"at_least": 1})
+    tokens_per_minute: int | None = field(default=None, metadata={"at_least": 1})
+
+    def __post_init__(self) -> None:
+        check_minimums(self)
+        if not re.fullmatch(r"[!-~]+", self.key):
+            raise StartupError("an API key must be printable ASCII without spaces, and not empty")
 
 
 @dataclass(frozen=True)
@@ -51,6 +78,15 @@ class ServingOptions:
     model: str | None = None
     served_model_name: tuple[str, ...] = setting((), "The model's name in the API; may repeat.")
     lazy: bool = False
+    # Names the backend in the X-Tidemill-Backend header.
+    name: str | None = None
+    breaker_failures: int = limit(3)
+    breaker_seconds: float = limit(10.0, 0)
+
+    def __post_init__(self) -> None:
+        check_minimums(self)
+        if self.name is not None and not re.fullmatch(r"[\w.:-]+", self.name, re.ASCII):
+            raise StartupError("name may have letters, digits and any of . : _ -")
 
 
 @dataclass(frozen=True)
@@ -69,3 +105,4 @@ class Config:
     server: ServerOptions
     limits: Limits
     backends: tuple[BackendEntry, ...]
+    keys: tuple[KeyOptions, ...] = ()

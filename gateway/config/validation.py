@@ -48,7 +48,8 @@ def build(kind: type[T], table: Mapping[str, Any], where: str) -> T:
     except ValidationError as error:
         first = error.errors()[0]
         name = f"{first['loc'][0]}: " if first["loc"] else ""
-        got = "" if first["type"] == "missing" or not name else f", not {first['input']!r:.60}"
+        hidden = first["type"] == "missing" or not name or name.endswith("key: ")
+        got = "" if hidden else f", not {first['input']!r:.60}"
         raise StartupError(f"{where}: {name}{first['msg']}{got}") from error
     except StartupError as error:
         raise StartupError(f"{where}: {error}") from error

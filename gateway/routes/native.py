@@ -54,7 +54,7 @@ async def generate(request: Request) -> Response:
             ]
             if body.stream:
                 async with aclosing(as_events(call, growing_results(generations))) as events:
-                    return await send_events(send, events)
+                    return await send_events(send, events, service.config.server.ping_seconds)
             done = [(asked, await whole_choices(deltas)) for asked, deltas in generations]
 
         def reply() -> Any:

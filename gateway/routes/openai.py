@@ -10,38 +10,42 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from gateway.body import read_json
 from gateway.call import Call
 from gateway.catalog import Slot
 from gateway.responses import JsonResponse, WhileConnected, large_json
 from gateway.service import Service
 from gateway.sse import as_events, send_events
-from gateway.wire.chat import ChatBody, ChatReply
-from gateway.wire.completions import CompletionBody, CompletionReply
-from gateway.wire.reply import Reply, whole_choices
+from gateway.streams.resuming import session_id_of, start_or_resume
+from gateway.wire.endpoints import CHAT, COMPLETIONS, make_reply
+from gateway.wire.reply import whole_choices
 
 
 async def chat(request: Request) -> Response:
     """Answer a conversation."""
-    return await _generate(request, ChatBody, ChatReply)
+    return await _generate(request, CHAT)
 
 
 async def completions(request: Request) -> Response:
     """Continue or score text or token ids."""
-    return await _generate(request, CompletionBody, CompletionReply)
+    return await _generate(request, COMPLETIONS)
 
 
-async def _generate(
-    request: Request, body_type: type[ChatBody | CompletionBody], reply_type: type[Reply]
-) -> Response:
+async def _generate(request: Request, route: str) -> Response:
     service, call = Service.of(request), Call.of(request.scope)
-    body = await service.read(request, body_type)
-    reply = reply_type(call, body, body.to_request(service.limits))
+    document = await read_json(request, service.limits)
+    reply = make_reply(call, route, document, service.limits, service.unknown_fields)
+    body = reply.body
+    session_id = session_id_of(request, body.session_id)
+    if session_id and body.stream:
+        return start_or_resume(request, session_id, document, reply)
+    call.handles = reply.id, session_id
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         async with service.generate(call, body.model, reply.request) as deltas:
             if body.stream:
                 async with aclosing(as_events(call, reply.chunks(deltas))) as events:
-                    return await send_events(send, events)
+                    return await send_events(send, events, service.config.server.ping_seconds)
             choices = await whole_choices(deltas)
         response = await large_json(lambda: reply.whole(choices))
         await response(scope, receive, send)
@@ -76,8 +80,8 @@ async def get_model(request: Request) -> Response:
 
 
 ROUTES = [
-    Route("/v1/chat/completions", chat, methods=["POST"]),
-    Route("/v1/completions", completions, methods=["POST"]),
+    Route(CHAT, chat, methods=["POST"]),
+    Route(COMPLETIONS, completions, methods=["POST"]),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", get_model),
 ]

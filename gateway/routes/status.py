@@ -33,15 +33,19 @@ def _model_health(slots: list[Slot]) -> dict[str, Any]:
 
 async def health(request: Request) -> Response:
     """200 when the models can serve, else 503."""
-    catalog = Service.of(request).catalog
+    service = Service.of(request)
+    catalog = service.catalog
     models = {name: _model_health(slots) for name, slots in catalog.models.items()}
     # A lazy model that cannot load is reported, but does not take the others out of service.
     eager = [name for name, slots in catalog.models.items() if not all(s.lazy for s in slots)]
     healthy = all(models[name]["status"] in ("ready", "idle") for name in eager) and any(
         report["status"] != "failed" for report in models.values()
     )
-    body = {"status": "ok" if healthy else "unavailable", "models": models}
-    return JsonResponse(body, 200 if healthy else 503)
+    status = "draining" if service.draining else "ok" if healthy else "unavailable"
+    body: dict[str, Any] = {"status": status, "models": models}
+    if store := service.streams.store:
+        body["persistence"] = f"off: {store.failure}" if store.failure else "on"
+    return JsonResponse(body, 200 if status == "ok" else 503)
 
 
 async def live(request: Request) -> Response:

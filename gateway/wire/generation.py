@@ -92,6 +92,9 @@ class GenerationBody(WireModel):
                 "prompt_logprobs", self.prompt_logprobs, 0, limits.top_logprobs, whole=True
             )
         more.setdefault("prompt_logprobs", self.prompt_logprobs)
+        more["needs_token_ids"] = (
+            self.return_tokens_as_token_ids or self.prompt_logprobs is not None
+        )
         shapes = (self.response_format, self.structured_outputs)
         more["constraint"] = Constraint.only([c for s in shapes if s for c in s.constraints()])
         request = GenerationRequest(

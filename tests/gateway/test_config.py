@@ -83,6 +83,28 @@ def test_a_mistake_is_named_in_one_line(load, old, new, cause):
     assert "\n" not in str(caught.value)
 
 
+def test_keys_come_from_flags_files_and_tables(load, tmp_path):
+    (tmp_path / "keys").write_bytes("# team\r\n two \r\n\r\nthree\r\n".encode("utf-8-sig"))
+    flags = {"api_key": ["one"], "api_key_file": str(tmp_path / "keys")}
+    keys = load(FILE + '[[keys]]\nkey = "three"\nmax_concurrency = 2', flags).keys
+    assert {each.key: each.max_concurrency for each in keys} == {
+        "one": None,
+        "two": None,
+        "three": 2,
+    }
+
+
+def test_an_empty_key_never_opens_the_server(load):
+    with pytest.raises(StartupError, match="not empty"):
+        load(environment={"TIDEMILL_API_KEY": ""})
+
+
+def test_a_bad_key_is_not_printed(load):
+    with pytest.raises(StartupError, match="valid string") as caught:
+        load(FILE + "[[keys]]\nkey = 987654")
+    assert "987654" not in str(caught.value)
+
+
 def test_a_name_flag_cannot_apply_to_several_backends(load):
     with pytest.raises(StartupError, match="set served_model_name on each"):
         load(FILE + '[[backends]]\nmodel = "other"', {"served_model_name": ["x"]})

@@ -1,0 +1,1 @@
+"""Forwards to another OpenAI-compatible server."""

@@ -1,0 +1,84 @@
+"""Writes a request as OpenAI's JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+from backends.errors import RequestError
+from backends.request import Chat, Constraint, GenerationRequest, Tools
+from backends.sampling import SamplingParams
+
+_OPENAI_FIELDS = {
+    *("messages", "prompt", "echo", "n", "max_tokens", "temperature", "top_p", "seed", "stop"),
+    *("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs"),
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
+}
+
+
+def upstream_request(
+    request: GenerationRequest, extensions: Collection[str] | None
+) -> tuple[str, dict[str, Any]]:
+    """The path and the body. `extensions` are the fields beyond OpenAI's that the server honours
+    (None for all of vLLM's). Most servers drop others in silence, so they are refused here."""
+    if request.needs_token_ids:
+        raise RequestError("an upstream server gives no token ids or prompt_logprobs")
+    defaults = asdict(SamplingParams())
+    body = {
+        name: value for name, value in asdict(request.sampling).items() if value != defaults[name]
+    }
+    body |= {"n": request.n if request.n > 1 else None, "cache_salt": request.cache_salt or None}
+    body.setdefault("max_tokens", request.default_max_tokens)
+    body |= _constraint(request.constraint) if request.constraint else {}
+    first = request.prompts[0]
+    body |= _chat(first, request) if isinstance(first, Chat) else _completion(request)
+    if request.tenant and (extensions is None or "cache_salt" in extensions):
+        body["cache_salt"] = f"{request.tenant}/{request.cache_salt}"
+    body = {name: value for name, value in body.items() if value is not None}
+    if extensions is not None and (unknown := body.keys() - _OPENAI_FIELDS - set(extensions)):
+        message = f"the upstream server is not known to honour {min(unknown)}"
+        raise RequestError(message, param=min(unknown), code="unsupported_parameter")
+    return "chat/completions" if isinstance(first, Chat) else "completions", body
+
+
+def _completion(request: GenerationRequest) -> dict[str, Any]:
+    return {
+        "prompt": request.prompts if len(request.prompts) > 1 else request.prompts[0],
+        "logprobs": request.logprobs,
+        "echo": request.return_prompt or None,
+        "add_special_tokens": None if request.add_special_tokens else False,
+    }
+
+
+def _chat(chat: Chat, request: GenerationRequest) -> dict[str, Any]:
+    variables = dict(chat.template_kwargs) | ({"enable_thinking": True} if chat.thinking else {})
+    if chat.truncate:
+        raise RequestError("an upstream backend cannot truncate", param="truncation")
+    return {
+        "messages": chat.messages,
+        "logprobs": None if request.logprobs is None else True,
+        "top_logprobs": request.logprobs or None,
+        "reasoning_effort": "none" if chat.thinking is False else chat.reasoning_effort,
+        "chat_template_kwargs": variables or None,
+        "add_generation_prompt": None if chat.add_generation_prompt else False,
+        "continue_final_message": chat.continue_final_message or None,
+    } | (_tools(chat.tools) if chat.tools else {})
+
+
+def _tools(tools: Tools) -> dict[str, Any]:
+    named = {"type": "function", "function": {"name": tools.only}}
+    return {
+        "tools": tools.definitions,
+        "tool_choice": named if tools.only else tools.choice,
+        "parallel_tool_calls": None if tools.parallel else False,
+    }
+
+
+def _constraint(constraint: Constraint) -> dict[str, Any]:
+    if constraint.kind != "json":
+        return {"structured_outputs": {constraint.kind: constraint.value}}
+    if constraint.value == {"type": "object"}:
+        return {"response_format": {"type": "json_object"}}
+    schema = {"name": "reply", "schema": constraint.value}
+    return {"response_format": {"type": "json_schema", "json_schema": schema}}

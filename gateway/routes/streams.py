@@ -1,0 +1,54 @@
+"""Resuming and cancelling."""
+
+from __future__ import annotations
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from backends.errors import CancelledRequestError
+from gateway.call import Call
+from gateway.responses import JsonResponse
+from gateway.service import Service
+from gateway.streams.resuming import resume, unknown_stream
+
+
+async def get_stream(request: Request) -> Response:
+    """Replay a resumable stream after Last-Event-ID, and follow it live."""
+    key = Call.of(request.scope).owner, request.path_params["session_id"]
+    if (stream := Service.of(request).streams.streams.get(key)) is None:
+        raise unknown_stream()
+    return resume(request, stream)
+
+
+async def cancel(request: Request) -> Response:
+    """Stop a request by its session id or completion id."""
+    service, owner, name = (
+        Service.of(request),
+        Call.of(request.scope).owner,
+        request.path_params["id"],
+    )
+    streams = [
+        stream
+        for stream in service.streams.streams.values()
+        if stream.owner == owner and name in (stream.id, stream.origin.reply_id)
+    ]
+    calls = {call for call in service.calls if call.owner == owner and name in call.handles}
+    if not (streams or calls):
+        raise unknown_stream()
+    error = CancelledRequestError("the request was cancelled", code="cancelled")
+    unfinished = [stream for stream in streams if not stream.finished]
+    for stream in unfinished:
+        if stream.call:
+            calls.add(stream.call)
+        else:
+            service.streams.end_with(stream, error)
+    for call in calls:
+        call.interrupt(error)
+    return JsonResponse({"id": name, "cancelled": bool(calls or unfinished)})
+
+
+ROUTES = [
+    Route("/v1/streams/{session_id}", get_stream),
+    Route("/v1/cancel/{id}", cancel, methods=["POST"]),
+]

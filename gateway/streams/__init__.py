@@ -1,0 +1,1 @@
+"""Streams that survive a disconnect or a restart."""

@@ -1,0 +1,111 @@
+"""Feeds a resumable stream, for the first time or again after a restart."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from dataclasses import replace
+
+import orjson
+
+from backends.errors import RequestError, UnavailableError
+from backends.output import Delta
+from backends.request import Chat
+from gateway.responses import as_request_error, error_object
+from gateway.service import Service
+from gateway.sse import DONE, event
+from gateway.streams.stream import Stream
+from gateway.wire.reply import Reply
+
+
+class NotResumableError(RequestError):
+    status, kind = 500, "server_error"
+
+    def __init__(self, cause: str) -> None:
+        message = f"the stream was interrupted and cannot be continued: {cause}"
+        super().__init__(message, code="not_resumable")
+
+
+class Producer:
+    """After a restart it generates from the start: exactness makes the events come out the
+    same, and those that were stored are only compared."""
+
+    def __init__(self, service: Service, stream: Stream, reply: Reply, *, again: bool) -> None:
+        self._service, self._registry = service, service.streams
+        self._stream, self._reply, self._again = stream, reply, again
+        self._admission = asyncio.get_running_loop().create_future()
+        self._saved = again
+
+    def start(self) -> None:
+        stream, reply = self._stream, self._reply
+        reply.id, reply.created = stream.origin.reply_id, stream.origin.created
+        stream.call, stream.admission, stream.trailer = reply.call, self._admission, None
+        stream.task = asyncio.create_task(self._run())
+        self._registry.activate(stream)
+
+    async def _run(self) -> None:
+        stream, call = self._stream, self._reply.call
+        with self._service.tracking(call):
+            try:
+                await self._generate()
+                self._registry.append(stream, DONE)
+            except Exception as failure:
+                error = as_request_error(failure)
+                call.failure = error.code or error.kind
+                if not (self._again or self._admission.done()):
+                    self._admission.set_result(error)
+                    stream.call = None
+                    return self._registry.remove(stream)
+                await self._fail(error)
+            self._registry.rest(stream)
+
+    async def _fail(self, error: RequestError) -> None:
+        refused = not self._admission.done()
+        if refused:
+            self._admission.set_result(None)
+        if refused or isinstance(error, UnavailableError | NotResumableError):
+            # Not part of the stream: a later attempt, or the next server, may continue it.
+            self._stream.trailer = event(error_object(error)) + DONE
+        else:
+            await self._save()
+            self._registry.end_with(self._stream, error)
+
+    async def _generate(self) -> None:
+        stream, reply = self._stream, self._reply
+        origin, request = stream.origin, reply.request
+        if self._again and not origin.fingerprint:
+            raise NotResumableError("its backend is not exact")
+        request = replace(request, fallback_seed=origin.seed)
+        if isinstance(chat := request.prompts[0], Chat):
+            request = replace(request, prompts=[replace(chat, pinned_ids=origin.prompt_ids)])
+        generation = self._service.generate(reply.call, reply.body.model, request, in_turn=True)
+        async with generation as deltas, aclosing(self._noting_origin(deltas)) as noted:
+            stream.backend_name = reply.call.backend_name
+            self._admission.set_result(None)
+            if self._again and self._fingerprint() != origin.fingerprint:
+                raise NotResumableError(f"it was made by {origin.fingerprint}")
+            async with aclosing(reply.chunks(noted)) as chunks:
+                index = 0
+                async for chunk in chunks:
+                    if index >= len(stream.events):
+                        self._registry.append(stream, event(chunk))
+                    elif orjson.loads(stream.events[index][6:]).get("choices") != chunk["choices"]:
+                        raise NotResumableError("the model now answers differently")
+                    index += 1
+
+    async def _noting_origin(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Delta]:
+        async for delta in deltas:
+            if not self._saved:
+                self._stream.origin.prompt_ids = list(delta.prompt_ids) or None
+                await self._save()
+            yield delta
+
+    async def _save(self) -> None:
+        if not self._saved:
+            self._saved, self._stream.origin.fingerprint = True, self._fingerprint()
+            await self._registry.save_origin(self._stream)
+
+    def _fingerprint(self) -> str | None:
+        backend = self._reply.call.backend
+        return info.fingerprint if backend and (info := backend.info()).exact else None

@@ -1,0 +1,139 @@
+"""Keeps streams in SQLite. One thread writes, in batches, so the event loop never waits."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import queue
+import sqlite3
+import threading
+from concurrent.futures import Future
+from dataclasses import astuple
+from typing import Any, TypeAlias
+
+from backends.errors import StartupError
+from gateway.streams.stream import Origin, Stream
+
+log = logging.getLogger("tidemill.streams")
+
+APPLICATION_ID, VERSION = 0x7469646D, 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE streams (
+    owner TEXT, id TEXT, finished INTEGER, updated_at REAL, route TEXT, body BLOB, seed INTEGER,
+    reply_id TEXT, created INTEGER, prompt_ids TEXT, fingerprint TEXT, PRIMARY KEY (owner, id)
+);
+CREATE TABLE events (
+    owner TEXT, id TEXT, number INTEGER, data BLOB, PRIMARY KEY (owner, id, number),
+    FOREIGN KEY (owner, id) REFERENCES streams ON DELETE CASCADE
+);
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_BATCH_SECONDS = 0.05
+_Statement: TypeAlias = tuple[str, tuple[Any, ...]]
+
+
+class StreamStore:
+    def __init__(self, path: str) -> None:
+        self._path = os.path.expanduser(path)
+        # Why nothing is being stored any more, if so.
+        self.failure: str | None = None
+        try:
+            with contextlib.ExitStack() as opened:
+                # It holds prompts, so it is made private before SQLite can make it otherwise.
+                lock = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+                opened.callback(os.close, lock)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._database = sqlite3.connect(self._path, check_same_thread=False)
+                opened.callback(self._database.close)
+                self._prepare()
+                self._opened = opened.pop_all()
+        except BlockingIOError as error:
+            raise StartupError(f"{path} is in use by another server") from error
+        except (OSError, sqlite3.Error) as error:
+            raise StartupError(f"cannot use {path} as the session database: {error}") from error
+        self._work: queue.SimpleQueue[_Statement | Future[None] | None] = queue.SimpleQueue()
+        self._urgent = threading.Event()
+        self._writer = threading.Thread(target=self._write, name="tidemill-store", daemon=True)
+        self._writer.start()
+
+    def _prepare(self) -> None:
+        def ask(query: str) -> Any:
+            return self._database.execute(query).fetchone()[0]
+
+        if not ask("SELECT count(*) FROM sqlite_master"):
+            self._database.executescript(_SCHEMA)
+        if ask("PRAGMA application_id") != APPLICATION_ID:
+            raise sqlite3.DatabaseError("it belongs to another program")
+        if (version := ask("PRAGMA user_version")) != VERSION:
+            raise sqlite3.DatabaseError(f"it has version {version}; this release reads {VERSION}")
+        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
+            self._database.execute(f"PRAGMA {pragma}")
+
+    def load(self) -> list[Stream]:
+        """Call before any write."""
+        streams = {}
+        try:
+            for row in self._database.execute("SELECT * FROM streams ORDER BY updated_at"):
+                owner, name, finished, updated_at, *fields = row
+                origin = Origin(*fields)
+                origin.prompt_ids = json.loads(fields[-2])
+                streams[owner, name] = Stream(owner, name, origin, [], bool(finished), updated_at)
+            query = "SELECT owner, id, data FROM events ORDER BY owner, id, number"
+            for owner, name, data in self._database.execute(query):
+                streams[owner, name].events.append(data)
+        except (sqlite3.Error, ValueError, KeyError) as error:
+            raise StartupError(f"the session database {self._path} is damaged: {error}") from error
+        return list(streams.values())
+
+    def begin(self, stream: Stream) -> Future[None]:
+        """The future is done once the stream's origin is committed, or storing has failed."""
+        *fields, prompt_ids, fingerprint = astuple(stream.origin)
+        row = (*stream.key, False, stream.updated_at, *fields, json.dumps(prompt_ids), fingerprint)
+        self._work.put((f"INSERT INTO streams VALUES ({', '.join('?' * len(row))})", row))
+        self._work.put(committed := Future[None]())
+        self._urgent.set()
+        return committed
+
+    def add_event(self, stream: Stream) -> None:
+        event = (*stream.key, len(stream.events) - 1, stream.events[-1])
+        self._work.put(("INSERT INTO events VALUES (?, ?, ?, ?)", event))
+        update = "UPDATE streams SET finished = ?, updated_at = ? WHERE owner = ? AND id = ?"
+        self._work.put((update, (stream.finished, stream.updated_at, *stream.key)))
+
+    def delete(self, stream: Stream) -> None:
+        self._work.put(("DELETE FROM streams WHERE owner = ? AND id = ?", stream.key))
+
+    def close(self) -> None:
+        self._work.put(None)
+        self._urgent.set()
+        self._writer.join()
+        self._opened.close()
+
+    def _write(self) -> None:
+        while True:
+            batch = [self._work.get()]
+            self._urgent.wait(_BATCH_SECONDS)
+            self._urgent.clear()
+            batch += [self._work.get() for _ in range(self._work.qsize())]
+            if not self.failure:
+                self._commit([each for each in batch if isinstance(each, tuple)])
+            for each in batch:
+                if isinstance(each, Future) and each.set_running_or_notify_cancel():
+                    each.set_result(None)
+            if None in batch:
+                return
+
+    def _commit(self, statements: list[_Statement]) -> None:
+        try:
+            with self._database:
+                for statement in statements:
+                    self._database.execute(*statement)
+        except sqlite3.Error as error:
+            self.failure = str(error)
+            log.error("Streams are no longer stored in %s: %s", self._path, error)

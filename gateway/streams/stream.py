@@ -1,0 +1,67 @@
+"""One resumable stream: its events so far, and who is reading them."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+from gateway.call import Call
+
+
+@dataclass
+class Origin:
+    """All that is needed to produce the same events again."""
+
+    route: str
+    body: bytes
+    seed: int
+    reply_id: str
+    created: int
+    prompt_ids: list[int] | None = None
+    # None if the backend is not exact.
+    fingerprint: str | None = None
+
+
+@dataclass(eq=False)
+class Stream:
+    owner: str
+    id: str
+    origin: Origin
+    events: list[bytes] = field(default_factory=list)
+    finished: bool = False
+    updated_at: float = field(default_factory=time.time)
+    # Ends the stream for today's readers without becoming part of it.
+    trailer: bytes | None = None
+    # Set while a generation feeds the stream.
+    call: Call | None = None
+    admission: asyncio.Future[Exception | None] | None = None
+    task: asyncio.Task[None] | None = None
+    backend_name: str | None = None
+    readers: int = 0
+    timer: asyncio.TimerHandle | None = None
+    size: int = 0
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.owner, self.id
+
+    def wake_readers(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def follow(self, index: int) -> AsyncGenerator[bytes]:
+        """Events from `index` on, as they come."""
+        while True:
+            if index < len(self.events):
+                yield f"id: {self.id}:{index}\n".encode() + self.events[index]
+                index += 1
+            elif self.finished:
+                return
+            elif self.trailer:
+                yield self.trailer
+                return
+            else:
+                await self._changed.wait()
