@@ -48,7 +48,7 @@ def describe(routes: Iterable[BaseRoute]) -> dict[str, Any]:
 
 
 def _operation(route: Route, known: Operation) -> dict[str, Any]:
-    summary, _, details = (inspect.getdoc(route.endpoint) or known.summary).partition("\n\n")
+    summary, _, details = (inspect.getdoc(route.endpoint) or "").partition("\n\n")
     operation = {
         "operationId": route.name,
         "tags": [known.tag],

@@ -10,6 +10,7 @@ from gateway.wire.chat import ChatBody
 from gateway.wire.completions import CompletionBody
 from gateway.wire.fields import WireModel
 from gateway.wire.native import GenerateBody
+from gateway.wire.ocr import OcrBody
 from gateway.wire.tokenize import DetokenizeBody, TokenizeBody
 
 JSON, EVENTS = "application/json", "text/event-stream"
@@ -18,8 +19,6 @@ JSON, EVENTS = "application/json", "text/event-stream"
 @dataclass(frozen=True)
 class Operation:
     tag: str = "Server"
-    # For an endpoint that has no docstring.
-    summary: str = ""
     returns: str = "Success."
     media_types: tuple[str, ...] = (JSON,)
     body: type[WireModel] | None = None
@@ -34,6 +33,12 @@ class Operation:
 
 _RESUMING = ("Last-Event-ID", "last_event_id")
 _ASK = [{"role": "user", "content": "What is a tide mill?"}]
+# A picture of the word TIDE.
+_PICTURE = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAEgAAAAgAQAAAACZMQPdAAAASklEQVR42mP8zwAFTAy0YzWy2DL9ZWRgYPj/57/Nnz"
+    "////9nYmBgYGBygKljROhIwG8eE5z1D1N2AaaO/w4MGPayMjAyMDBSxecAG/8X2fqM4x4AAAAASUVORK5CYII="
+)
 
 PARAMETERS = {
     "name": ("path", "A model's name."),
@@ -48,7 +53,6 @@ PARAMETERS = {
 OPERATIONS = {
     "/v1/chat/completions": Operation(
         "Generation",
-        "Answer a conversation.",
         "OpenAI's chat completion with `timings`, or with `stream` its chunks and then `[DONE]`.",
         (JSON, EVENTS),
         ChatBody,
@@ -57,7 +61,6 @@ OPERATIONS = {
     ),
     "/v1/completions": Operation(
         "Generation",
-        "Continue or score a text.",
         "OpenAI's completion with `timings`, or with `stream` its chunks and then `[DONE]`.",
         (JSON, EVENTS),
         CompletionBody,
@@ -73,16 +76,13 @@ OPERATIONS = {
     ),
     "/v1/streams/{session_id}": Operation(
         "Generation",
-        "Resume a stream.",
         "The events that were missed, then the live ones.",
         (EVENTS,),
         parameters=_RESUMING,
     ),
-    "/v1/cancel/{id}": Operation("Generation", "Stop a request."),
-    "/v1/models": Operation("Models", "List the models.", "OpenAI's list of models."),
-    "/v1/models/{name}": Operation(
-        "Models", "Describe one model.", "OpenAI's model, with `max_model_len` and `exact`."
-    ),
+    "/v1/cancel/{id}": Operation("Generation", returns="`cancelled` is false if it had ended."),
+    "/v1/models": Operation("Models", "OpenAI's list of models."),
+    "/v1/models/{name}": Operation("Models", "OpenAI's model, with `max_model_len` and `exact`."),
     "/tokenize": Operation(
         "Models",
         returns="`tokens`, `token_strs`, `count` and `max_model_len`.",
@@ -93,12 +93,18 @@ OPERATIONS = {
         "Models", returns="The text, as `prompt`.", body=DetokenizeBody, example={"tokens": [50]}
     ),
     "/tokenizer_info": Operation("Models", parameters=("model",)),
+    "/v1/ocr": Operation(
+        "Images",
+        returns="The lines that were read.",
+        body=OcrBody,
+        example={"image_url": _PICTURE},
+        upload="file",
+    ),
     "/health": Operation(
-        summary="Whether the server can serve.",
         returns="Each model's status and context length.",
         other_replies={"503": "The same, while a model is loading or has failed."},
     ),
-    "/health/live": Operation(summary="Whether the process answers at all."),
-    "/metrics": Operation(summary="Prometheus metrics.", media_types=("text/plain",)),
-    "/v1/runtime": Operation(summary="Each backend's resolved settings, and library versions."),
+    "/health/live": Operation(),
+    "/metrics": Operation(media_types=("text/plain",)),
+    "/v1/runtime": Operation(),
 }

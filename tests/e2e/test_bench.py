@@ -3,11 +3,14 @@ import os
 import pty
 import signal
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from PIL import Image
 
-from tests.support.server import TIDEMILL, free_port, run_tidemill, wait_until
+from tests.support.plugin import install_parrot
+from tests.support.server import TIDEMILL, Server, free_port, run_tidemill, wait_until
 
 SMALL = ("--prompt-words", 12, "--max-tokens", 6)
 
@@ -98,3 +101,52 @@ def test_a_mistake_is_one_line(server, arguments, cause):
 def test_the_url_is_required_and_must_answer():
     assert "--url" in complaint(run_tidemill("bench"))
     assert "cannot connect" in complaint(bench(f"http://127.0.0.1:{free_port()}"))
+
+
+def test_a_key_and_a_choice_of_models(tmp_path):
+    (config := tmp_path / "config.toml").write_text(
+        '[[backends]]\nkind = "parrot"\nserved_model_name = ["polly", "[/kea]"]'
+    )
+    with Server("--config", config, "--api-key", "sesame", env=install_parrot(tmp_path)) as locked:
+        assert "HTTP 401" in complaint(bench(locked.url))
+        assert "polly, [/kea]" in complaint(bench(locked.url, "--api-key", "sesame"))
+        options = ("--model", "[/kea]", "--concurrency", 2)
+        run = bench(locked.url, *options, env={"TIDEMILL_BENCH_API_KEY": "sesame"})
+    assert (run.returncode, "[/kea]" in run.stdout, "16/16" in run.stdout) == (0, True, True)
+
+
+class Unreliable(BaseHTTPRequestHandler):
+    """Hangs up on a connection's second request, sends no usage, and runs out of answers."""
+
+    protocol_version = "HTTP/1.1"
+    answered = False
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["content-length"]))
+        if self.answered:
+            self.close_connection = True
+            return
+        self.answered, status = True, next(self.server.statuses, 429)
+        stream = b'data: {"choices": [{"text": "a"}]}\n\n' * 2 + b"data: [DONE]\n\n"
+        body = stream if status == 200 else b'{"error": "too busy"}'
+        self.send_response(status)
+        self.send_header("content-type", "text/event-stream")
+        self.send_header("content-length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def test_failures_are_counted_and_a_closed_connection_is_not_one(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Unreliable) as flaky:
+        flaky.statuses = iter([200] * 4)
+        threading.Thread(target=flaky.serve_forever).start()
+        options = ("--model", "m", "--concurrency", "1,2", "--requests", 4)
+        try:
+            url = f"http://127.0.0.1:{flaky.server_port}"
+            run = bench(url, *options, "--plot", tmp_path / "out.svg")
+        finally:
+            flaky.shutdown()
+    assert "5 of 8 requests failed" in complaint(run)
+    assert "1 client: 1 failed: HTTP 429: too busy" in run.stdout
+    assert "reports no usage" in run.stdout
+    assert "1 client, 1 failed" in (tmp_path / "out.svg").read_text()
