@@ -1,0 +1,94 @@
+"""Recognises text in a child process, because only a process can be stopped at a time limit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+from backends.errors import GenerationError, OverloadedError, RequestError
+from backends.vision.limits import MediaLimits
+from backends.vision.sources import Sources, check_size
+
+_LONGEST_ANSWER = 64 << 20
+
+
+class OcrMissingError(RequestError):
+    status = 501
+    kind = "server_error"
+
+
+class OcrTimeoutError(RequestError):
+    status = 504
+    kind = "server_error"
+
+
+class Recogniser:
+    """The child starts with the first image, and reads one at a time."""
+
+    def __init__(self, limits: MediaLimits, local_folder: str | None) -> None:
+        if not all(map(find_spec, ("rapidocr", "onnxruntime", "PIL", "python_multipart"))):
+            raise OcrMissingError('OCR needs RapidOCR: run pip install ".[ocr]" in a clone')
+        self._limits, self._sources = limits, Sources(limits, local_folder)
+        self._child: asyncio.subprocess.Process | None = None
+        self._turn = asyncio.Lock()
+        self._requests = 0
+
+    async def recognise(self, image: bytes | str) -> dict[str, Any]:
+        """From a file's bytes, or from a URL."""
+        limits = self._limits
+        if self._requests >= limits.requests:
+            message = f"the limit of {limits.requests} waiting images has been reached"
+            raise OverloadedError(message, code="queue_full")
+        self._requests += 1
+        try:
+            if isinstance(image, str):
+                image = await self._sources.read(image, limits.image_bytes)
+            check_size(image, limits.image_bytes)
+            async with self._turn:
+                answer = await self._ask(image)
+        finally:
+            self._requests -= 1
+        if "refusal" in answer:
+            raise RequestError(answer["refusal"])
+        if "failure" in answer:
+            raise GenerationError(f"text recognition failed: {answer['failure']}")
+        return answer
+
+    async def _ask(self, image: bytes) -> dict[str, Any]:
+        if self._child is None or self._child.returncode is not None:
+            self._child = await _start_child()
+        child, seconds = self._child, self._limits.ocr_seconds
+        assert child.stdin
+        assert child.stdout
+        line = b""
+        try:
+            async with asyncio.timeout(seconds):
+                child.stdin.write(b"%d %d\n%b" % (len(image), self._limits.pixels, image))
+                line = await child.stdout.readline()
+        except TimeoutError:
+            message = f"text recognition took longer than the limit of {seconds:g} seconds"
+            raise OcrTimeoutError(message, code="timeout") from None
+        finally:
+            # Also when the client has left: a late answer would go to the next request.
+            if not line.endswith(b"\n"):
+                self._child = None
+                child.stdin.close()
+                with contextlib.suppress(ProcessLookupError):
+                    child.kill()
+        return json.loads(line) if self._child else {"failure": "its process ended"}
+
+
+async def _start_child() -> asyncio.subprocess.Process:
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "backends.ocr.worker"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        # Recognised text must never reach a log.
+        stderr=subprocess.DEVNULL,
+        limit=_LONGEST_ANSWER,
+    )

@@ -1,0 +1,79 @@
+"""Text recognition."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from backends.errors import RequestError
+from backends.local.options import LocalOptions
+from backends.ocr.recogniser import Recogniser
+from gateway.body import read_body
+from gateway.responses import JsonResponse, WhileConnected
+from gateway.service import Service
+from gateway.wire.fields import parse
+from gateway.wire.ocr import OcrBody
+
+_MOST_FIELDS = 16
+
+
+async def ocr(request: Request) -> Response:
+    """The lines of text in an image, each with its box and confidence."""
+    service = Service.of(request)
+    recogniser = _recogniser(request, service)
+    media_type = request.headers.get("content-type", "").lower()
+    image: bytes | str
+    if media_type.startswith("multipart/form-data"):
+        image = await _from_form(request, service)
+    elif media_type.startswith(("image/", "application/octet-stream")):
+        image = await read_body(request, service.limits)
+    else:
+        image = (await service.read(request, OcrBody)).url
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        await JsonResponse(await recogniser.recognise(image))(scope, receive, send)
+
+    return WhileConnected(respond)
+
+
+def _recogniser(request: Request, service: Service) -> Recogniser:
+    """With the media settings of the first local backend, if there is one."""
+    state = request.app.state
+    if not hasattr(state, "recogniser"):
+        given = (entry.options for entry in service.config.backends)
+        options = next((each for each in given if isinstance(each, LocalOptions)), LocalOptions(""))
+        state.recogniser = Recogniser(options.media, options.allowed_local_media_path)
+    recogniser: Recogniser = state.recogniser
+    return recogniser
+
+
+async def _from_form(request: Request, service: Service) -> bytes | str:
+    body = await read_body(request, service.limits)
+
+    async def chunks() -> AsyncGenerator[bytes]:
+        yield body
+
+    parser = MultiPartParser(request.headers, chunks(), max_files=1, max_fields=_MOST_FIELDS)
+    parser.spool_max_size = len(body)  # An upload is never written to disk.
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"the form is malformed: {error!s:.200}") from None
+    try:
+        upload = form.get("file")
+        if isinstance(upload, UploadFile) == ("image_url" in form):
+            raise RequestError("the form needs either an upload named file or an image_url")
+        fields = {name: value for name, value in form.items() if name != "file"}
+        url = parse(OcrBody, {"image_url": ""} | fields, service.unknown_fields).url
+        return await upload.read() if isinstance(upload, UploadFile) else url
+    finally:
+        await form.close()
+
+
+ROUTES = [Route("/v1/ocr", ocr, methods=["POST"])]

@@ -1,0 +1,71 @@
+"""A small Qwen3-VL with random weights and SmolLM2's vocabulary."""
+
+import copy
+import json
+
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
+    "{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% elif message.role == 'user' %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
+    "{% endif %}{% endfor %}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
+)
+_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+
+
+def write_qwen_vl(folder, tokenizer):
+    import torch
+    from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
+
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.add_tokens(list(_TOKENS.values()), special_tokens=True)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    config = Qwen3VLConfig(
+        text_config={
+            "vocab_size": len(tokenizer),
+            "hidden_size": 72,
+            "intermediate_size": 100,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "max_position_embeddings": 4096,
+            "rope_parameters": rope,
+        },
+        vision_config={
+            "depth": 3,
+            "hidden_size": 64,
+            "intermediate_size": 96,
+            "num_heads": 2,
+            "out_hidden_size": 72,
+            "num_position_embeddings": 64,
+            "deepstack_visual_indexes": [0, 1],
+        },
+        tie_word_embeddings=True,
+        **{name: tokenizer.convert_tokens_to_ids(text) for name, text in _TOKENS.items()},
+    )
+    torch.manual_seed(0)
+    model = Qwen3VLForConditionalGeneration(config)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            spread = weight[0].numel() ** -0.5 if weight.dim() > 1 else 0.2
+            weight.normal_(1.0 if "norm" in name and "weight" in name else 0.0, spread)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    processor = {
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+        "size": {"shortest_edge": 4096, "longest_edge": 1 << 24},
+        "patch_size": 16,
+        "image_mean": [0.5, 0.4, 0.3],
+        "image_std": [0.5, 0.6, 0.7],
+    }
+    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
+        (folder / name).write_text(json.dumps(processor))
+    return folder
