@@ -113,23 +113,23 @@ def _seconds(gpu: Gpu, work: Callable[[], object], repeats: int) -> float:
     return statistics.median(times[1:])
 
 
-def _rates(gpu: Gpu, engine: Engine, vocabulary: int, given: Any) -> dict[str, float]:
-    """Tokens a second. A decoding rate leaves out the time to the first token."""
+def _rates(gpu: Gpu, engine: Engine, vocabulary: int, given: Any) -> dict[str, float | None]:
+    """Tokens a second. Decoding leaves out the time to the first token; None if noise hides it."""
 
     def timed(sequences: int, length: int, count: int) -> float:
         draw = random.Random(0)
         prompts = [draw.choices(range(vocabulary), k=length) for _ in range(sequences)]
         return _seconds(gpu, lambda: engine(prompts, count), given.repeats)
 
-    def decoding(sequences: int) -> float:
+    def decoding(sequences: int) -> float | None:
         first, whole = (timed(sequences, given.prompt, n) for n in (1, 1 + given.tokens))
-        return float(sequences * given.tokens / (whole - first))
+        return sequences * given.tokens / (whole - first) if whole > first else None
 
     prefill = given.prefill / timed(1, given.prefill, 1)
     return {"decode": decoding(1), "batch": decoding(given.batch), "prefill": prefill}
 
 
-def _floor(gpu: Gpu, placement: Placement, given: Any) -> tuple[float, dict[str, float]]:
+def _floor(gpu: Gpu, placement: Placement, given: Any) -> tuple[float, dict[str, float | None]]:
     """Bytes a second, and the rates if a step cost only one read of the weights and its KV."""
     details = placement.info.details
     weights, kv_token = details["weight_bytes"], details["kv_cache_bytes"] / details["kv_tokens"]
@@ -177,7 +177,7 @@ def main() -> None:
     columns = {"decode": "decode", "batch": f"batch of {given.batch}", "prefill": "prefill"}
     print(f"{'tokens/s':16}" + "".join(f"{title:>14}" for title in columns.values()))
     for name, rates in report["tokens_per_second"].items():
-        cells = (f"{rates[column]:14.1f}" for column in columns if column in rates)
+        cells = (f"{rate:14.1f}" if rate else f"{'-':>14}" for rate in map(rates.get, columns))
         print(f"{name:16}" + "".join(cells))
     if given.json:
         given.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -22,6 +22,8 @@ class Gpu:
     exact = True
 
     def __init__(self, index: int) -> None:
+        if index >= (count := torch.cuda.device_count()):
+            raise StartupError(f"each rank needs a GPU of its own, and torch finds only {count}")
         self.device = torch.device("cuda", index)
         self.name = torch.cuda.get_device_name(index)
         major, minor = torch.cuda.get_device_capability(index)

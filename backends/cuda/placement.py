@@ -79,19 +79,16 @@ def _load(
     weight_bytes: int,
 ) -> tuple[CudaRunner, Sizes, list[int]]:
     free, total = gpu.memory()
-    allowed, block = (
-        min(free, int(total * options.gpu_memory_utilization)),
-        block_bytes(config, dtype),
-    )
+    allowed = min(free, int(total * options.gpu_memory_utilization))
+    block = block_bytes(config, dtype)
     require_memory(weight_bytes, allowed)
     if options.enable_chunked_prefill and not options.max_num_batched_tokens:
         options = replace(options, max_num_batched_tokens=max(STEP_TOKENS, options.max_num_seqs))
     context = options.max_model_len or config.context_length
     # The sizes if memory were plentiful: they bound the buffers, and bad settings fail early.
-    plenty = -(-context // BLOCK_SIZE) * block
-    upper = choose_sizes(
-        replace(options, kv_cache_memory=plenty), config.context_length, block, plenty
-    )
+    one_context = -(-context // BLOCK_SIZE) * block
+    roomy = replace(options, kv_cache_memory=one_context)
+    upper = choose_sizes(roomy, config.context_length, block, one_context)
     rows = upper.scheduler.max_num_batched_tokens
     graphs = [] if options.enforce_eager else graph_sizes(min(options.max_num_seqs, rows))
     runner = CudaRunner(
@@ -116,7 +113,9 @@ def _load(
             "; raise gpu_memory_utilization or lower max_num_batched_tokens"
         )
     if options.kv_cache_memory is None:
-        options = replace(options, kv_cache_memory=spare)
+        # A small model could not use all the blocks that fit.
+        useful = one_context * max(options.max_num_seqs, 16)
+        options = replace(options, kv_cache_memory=min(spare, useful))
     sizes = choose_sizes(options, config.context_length, block, spare)
     runner.allocate(sizes.scheduler.blocks, graphs)
     return runner, sizes, graphs

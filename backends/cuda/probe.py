@@ -9,8 +9,8 @@ from importlib import metadata, util
 from backends.errors import one_line
 
 
-def why_no_cuda(count: int = 1) -> str | None:
-    """Why `count` GPUs cannot be used, or None if they can."""
+def why_no_cuda(ranks: int = 1) -> str | None:
+    """None if it can be used. Several `ranks` open their GPUs themselves, so none is held here."""
     missing_triton = 'Triton is not installed: pip install ".[cuda]"'
     if os.environ.get("TRITON_INTERPRET") == "1":
         return None if util.find_spec("triton") else missing_triton
@@ -26,8 +26,7 @@ def why_no_cuda(count: int = 1) -> str | None:
         return one_line(Exception(complaints[0].message)) if complaints else "torch finds no GPU"
     if not util.find_spec("triton"):
         return missing_triton
-    if count > 1:
-        # Each rank opens its own device, and says so if it cannot.
+    if ranks > 1:
         return None
     from backends.cuda.gpu import Gpu
 

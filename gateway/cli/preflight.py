@@ -9,10 +9,10 @@ import typer
 
 from backends.local.options import LocalOptions
 from gateway.cli.flags import given, with_setting_flags
-from gateway.preflight.plan import Combination, parse_counts
+from gateway.preflight.plan import SWEPT, Combination, parse_counts
 
 
-@with_setting_flags(LocalOptions, without=("tensor_parallel_size", "max_num_seqs"))
+@with_setting_flags(LocalOptions, without=SWEPT)
 def preflight(
     model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the report.")],

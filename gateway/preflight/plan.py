@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from backends.errors import StartupError
 
+SWEPT = ("tensor_parallel_size", "max_num_seqs")
+
 
 @dataclass(frozen=True)
 class Combination:

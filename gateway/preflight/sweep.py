@@ -26,7 +26,7 @@ from backends.version import versions
 from gateway.config.loading import PREFIX, flag_fields, load_config
 from gateway.preflight.evidence import model_hashes, write_checksums, write_json
 from gateway.preflight.gpus import GpuState, visible_gpus
-from gateway.preflight.plan import Combination, plan_waves
+from gateway.preflight.plan import SWEPT, Combination, plan_waves
 from gateway.preflight.run import Launch, Outcome, Run
 
 log = logging.getLogger("tidemill.preflight")
@@ -55,7 +55,7 @@ def sweep(
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "model": model,
         "model_sha256": model_hashes(path),
-        "settings": asdict(options),
+        "settings": {k: v for k, v in asdict(options).items() if k not in SWEPT},
         "versions": versions() | {"platform": platform.platform()},
         "gpus_before": [asdict(gpu) for gpu in before],
     }

@@ -1,15 +1,14 @@
-import numpy as np
 import pytest
 
 from backends.cuda.probe import why_no_cuda
-from tests.support.cuda import INTERPRETED
+from tests.support.cuda import INTERPRETED, dot_in_order
 
 
-def _dot_in_order(_builder, left, right, start, *_):
-    """One chain over K for each element, as on a GPU. BLAS, which the interpreter would call,
-    sums a row differently in different places of a tile."""
-    terms = np.multiply(left.data[:, :, None], right.data[None], dtype=np.float32, order="C")
-    return type(start)(np.add.reduce(terms, axis=1) + start.data, start.dtype.scalar)
+def pytest_addoption(parser, pluginmanager):
+    """These tests need no pytest-asyncio, but pytest would reject its settings as unknown."""
+    if not pluginmanager.has_plugin("asyncio"):
+        for name in ("asyncio_mode", "asyncio_default_fixture_loop_scope"):
+            parser.addini(name, "unused without pytest-asyncio")
 
 
 @pytest.fixture(scope="session")
@@ -20,5 +19,5 @@ def gpu():
 
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRETED:
-            patch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", _dot_in_order)
+            patch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot_in_order)
         yield open_gpu()

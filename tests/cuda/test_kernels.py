@@ -59,7 +59,9 @@ def test_a_row_has_one_product_in_every_tile_shape(torch, gpu, layout, dtype):
     rows = torch.randn(200, width).to(gpu.device, dtype)
     together = multiply(rows, matrix, None)
     exact = rows.double() @ decoded(torch, matrix).to(dtype).double().T
-    torch.testing.assert_close(together.double(), exact, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        together.double(), exact, atol=1e-5 * exact.abs().max().item(), rtol=0
+    )
     for first, end in ((0, 1), (133, 134), (60, 130)):
         assert torch.equal(multiply(rows[first:end].clone(), matrix, None), together[first:end])
 

@@ -1,12 +1,15 @@
 """The whole CUDA runner, on a GPU or in Triton's interpreter."""
 
+import warnings
+from array import array
+
 import numpy as np
 import pytest
 
 from backends.cuda.offline import run_to_end
 from backends.errors import StartupError
 from backends.media import Features, Media
-from scheduler.step import StepTooLargeError
+from scheduler.step import Slice, StepTooLargeError
 from tests.support.cuda import DTYPES, INTERPRETED, distributions, on_gpu, request
 from tests.support.models import random_ids, write_random_model
 
@@ -58,7 +61,7 @@ def test_logprobs_match_transformers(case, dtype, tmp_path):
 def test_bits_are_the_same_alone_and_among_others(case, dtype, tmp_path):
     family, settings = CASES[case]
     write_random_model(tmp_path, family, **settings)
-    length, count = (20, 3) if INTERPRETED else (300, 40)
+    length, count = (30, 4) if INTERPRETED else (300, 40)
 
     def own():
         return request(random_ids(length), 7, recipe=SCORED, max_tokens=count, top_p=0.9)
@@ -69,11 +72,21 @@ def test_bits_are_the_same_alone_and_among_others(case, dtype, tmp_path):
     with on_gpu(tmp_path, dtype=dtype) as graphed:
         assert graphed.details["graph_sizes"] == [1, 2, 4, 8]
         # Chunks, a shared prefix, and steps that are padded to a graph's size.
-        twins = run_to_end(graphed, [others[0], own(), own(), others[1]], max_num_batched_tokens=11)
-        tight = -(-(length + count) // 16) + 1
-        preempted = run_to_end(graphed, [others[0], own(), others[1]], blocks=max(tight, 2))
+        twins = run_to_end(graphed, [others[0], own(), own(), others[1]], max_num_batched_tokens=23)
+        # Just enough blocks for the long sequence alone, so that it is preempted.
+        tight = -(-(length + count) // 16)
+        preempted = run_to_end(graphed, [others[0], own()], blocks=tight)
     assert len(alone.tokens) == count
     assert alone.tokens == twins[1].tokens == twins[2].tokens == preempted[1].tokens
+
+
+def test_drafted_rows_give_the_tokens_of_single_steps(tiny):
+    prompt, recipe = request([5, 6], 3, recipe=SCORED, max_tokens=3, frequency_penalty=-1)
+    with on_gpu(tiny) as placement:
+        [stepwise] = run_to_end(placement, [(prompt, recipe)])
+        tokens = array("i", prompt + [token.id for token in stepwise.tokens[:2]])
+        drafted = Slice(tokens, 2, 0, 4, 1, 4, 1, array("i", [7]), recipe)
+        assert placement.runner.execute([drafted]) == [stepwise.tokens]
 
 
 def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
@@ -118,7 +131,8 @@ def test_running_out_of_memory_asks_for_a_smaller_step(tiny, monkeypatch):
 
 
 def test_the_cache_takes_the_share_of_memory_that_is_left(tiny, gpu):
-    with on_gpu(tiny, kv_cache_memory=None, gpu_memory_utilization=0.05) as placement:
+    many = {"max_num_seqs": 10**6, "max_num_batched_tokens": 16}
+    with on_gpu(tiny, kv_cache_memory=None, gpu_memory_utilization=0.05, **many) as placement:
         share = 0.05 * gpu.memory()[1]
         assert 0.5 * share < placement.details["kv_cache_bytes"] < 1.05 * share
     with (
@@ -126,3 +140,20 @@ def test_the_cache_takes_the_share_of_memory_that_is_left(tiny, gpu):
         on_gpu(tiny, kv_cache_memory="9TiB"),
     ):
         pass
+
+
+if not INTERPRETED:
+
+    def test_a_decode_step_replays_a_graph_and_waits_once(tiny, monkeypatch):
+        import torch
+
+        settings = {"max_tokens": 5, "top_k": 9, "top_p": 0.9, "presence_penalty": 1}
+        with on_gpu(tiny) as placement, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            monkeypatch.setattr(placement.runner, "_forward", None)
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                run_to_end(placement, [request([n], recipe=SCORED, **settings) for n in range(3)])
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        assert sum("called a synchronizing" in str(each.message) for each in caught) == 5

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.triton
 TOKENS = 12
 PROMPTS = [random_ids(2 + n % 3, n) for n in range(8)]
 SAMPLING = [{"temperature": n % 2, "seed": n, "presence_penalty": 1.0} for n in range(8)]
+# This stream repeats itself, which makes the server draft ahead.
+PROMPTS[0], SAMPLING[0] = [7] * 4, {"temperature": 0, "logit_bias": {7: 100}}
 CUDA = "--device", "cuda", "--kv-cache-memory", "1MiB", "--served-model-name", "wordy"
 
 
@@ -57,7 +59,9 @@ def words(chunks):
     return "".join(chunk["choices"][0]["text"] for chunk in chunks).split()
 
 
-@pytest.mark.parametrize("fault", ["load", "prefill", "decode"])
+@pytest.mark.parametrize(
+    "fault", [pytest.param("load", marks=pytest.mark.slow), "prefill", "decode"]
+)
 def test_eight_streams_get_whole_answers_from_the_cpu(wordy, expected, tmp_path, fault):
     def inject(*faults):
         if fault in faults:

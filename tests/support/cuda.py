@@ -33,6 +33,13 @@ DECODED_DIGESTS = {
 }
 
 
+def dot_in_order(_builder, left, right, start, *_):
+    """One chain over K for each element, as on a GPU. BLAS, which the interpreter would call,
+    sums a row differently in different places of a tile."""
+    terms = np.multiply(left.data[:, :, None], right.data[None], dtype=np.float32, order="C")
+    return type(start)(np.add.reduce(terms, axis=1) + start.data, start.dtype.scalar)
+
+
 @contextlib.contextmanager
 def on_gpu(folder, **options):
     from backends.cuda.gpu import open_gpu

@@ -31,7 +31,11 @@ def faulty_program(folder):
     program = folder / "tidemill"
     program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -P "{__file__}" "$@"\n')
     program.chmod(0o755)
-    return {"program": program, "env": {"FAULTS": str(folder), "TRITON_INTERPRET": "1"}}
+    root = str(Path(__file__).parents[2])
+    return {
+        "program": program,
+        "env": {"FAULTS": str(folder), "TRITON_INTERPRET": "1", "PYTHONPATH": root},
+    }
 
 
 def _inject(runner, name):
@@ -68,10 +72,16 @@ def _inject(runner, name):
 
 
 if __name__ == "__main__":
+    from triton.runtime.interpreter import InterpreterBuilder
+
     from backends.cpu.runner import CpuRunner
+    from backends.cuda.gpu import InterpretedGpu
     from backends.cuda.runner import CudaRunner
     from gateway.cli.main import main
+    from tests.support.cuda import dot_in_order
 
+    # Exact, as a GPU is, so that steps carry drafts when they fail.
+    InterpreterBuilder.create_dot, InterpretedGpu.exact = dot_in_order, True
     _inject(CudaRunner, "gpu")
     _inject(CpuRunner, "cpu")
     main()
