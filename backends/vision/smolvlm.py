@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -72,12 +71,9 @@ class SmolVlm:
         return "\n".join([*lines, "", whole]) if lines else whole
 
     def video(self, clip: Clip) -> Visual:
-        """In the words that SmolVLM2 was trained with."""
+        """SmolVLM2's frame labels without its introduction, which SmolVLM only repeats."""
         frames = [self.image(frame, "low") for frame in clip.frames]
-        text = (
-            f"You are provided the following series of {len(frames)} frames "
-            f"from a {timedelta(seconds=int(clip.duration))} [H:MM:SS] video.\n"
-        )
+        text = ""
         for seconds, frame in zip(map(int, clip.times), frames, strict=True):
             text += f"\nFrame from {seconds // 60:02}:{seconds % 60:02}:{frame.text}"
         return Visual(text + "\n\n", [frame.tiles[0] for frame in frames])

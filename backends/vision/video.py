@@ -27,7 +27,6 @@ class Clip:
     frames: list[Image.Image]
     # In seconds from the first frame.
     times: list[float]
-    duration: float
 
 
 def sample_video(data: bytes, limits: MediaLimits, check_wanted: Callable[[], None]) -> Clip:
@@ -64,7 +63,7 @@ def sample_video(data: bytes, limits: MediaLimits, check_wanted: Callable[[], No
 
 
 def _sample(container: Any, stream: Any, limits: MediaLimits, check: Callable[[], None]) -> Clip:
-    stamps, keyframes, end = _index(container, stream, check)
+    stamps, keyframes = _index(container, stream, check)
     picks = np.linspace(0, len(stamps) - 1, min(limits.video_frames, len(stamps))).round()
     frames, times = [], []
     decoded: Iterator[Any] = iter(())
@@ -85,15 +84,13 @@ def _sample(container: Any, stream: Any, limits: MediaLimits, check: Callable[[]
                 break
     if not frames:
         raise RequestError("the video has no frame that can be decoded")
-    return Clip(frames, times, float((end - stamps[0]) * stream.time_base))
+    return Clip(frames, times)
 
 
-def _index(
-    container: Any, stream: Any, check: Callable[[], None]
-) -> tuple[list[int], list[int], int]:
-    """The time stamps of all frames, of keyframes and of the end. Headers often lack or misstate
-    the count of frames; reading the packets is cheap."""
-    stamps, keyframes, end = set(), [], 0
+def _index(container: Any, stream: Any, check: Callable[[], None]) -> tuple[list[int], list[int]]:
+    """The time stamps of all frames and of the keyframes. Headers often lack or misstate the
+    count of frames; reading the packets is cheap."""
+    stamps, keyframes = set(), []
     for packet in container.demux(stream):
         check()
         if packet.pts is None:
@@ -102,8 +99,7 @@ def _index(
             keyframes.append(packet.pts)
         if not packet.is_discard:
             stamps.add(packet.pts)
-            end = max(end, packet.pts + (packet.duration or 0))
-    return sorted(stamps), sorted(keyframes), end
+    return sorted(stamps), sorted(keyframes)
 
 
 def _upright(frame: Any) -> Image.Image:

@@ -109,9 +109,9 @@ def test_two_images_share_no_blocks(seer):
 
 
 def test_a_video(seer):
-    reply = ask(seer, video_part(video_of([disc("green")] * 2)), COLOUR)
-    assert "green" in said(reply).lower()
-    assert reply["usage"]["prompt_tokens"] > 2 * 64
+    video = video_part(video_of([disc("green"), lettering("STOP", size=(320, 240))], rate=1))
+    assert "green" in said(ask(seer, video, COLOUR)).lower()
+    assert "stop" in said(ask(seer, video, "What word appears?")).lower()
 
 
 def test_a_local_file_through_the_sdk(seer, folder):

@@ -94,7 +94,6 @@ def test_frames_are_sampled_evenly(container, codec, options):
     clip = sample(video_of(counting(121), container, codec, **options))
     assert list(map(number_in, clip.frames)) == list(range(0, 121, 8))
     assert clip.times == pytest.approx([index / 10 for index in range(0, 121, 8)])
-    assert clip.duration == pytest.approx(12.1)
 
 
 @pytest.mark.parametrize("count", [1, 3])
