@@ -3,8 +3,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := cuda,ocr,plot,vision,dev
+# Installs missing Debian packages if run as root, without starting their services.
+DEBIAN := sh .ci/debian-packages
 
-.PHONY: install serve lint test test-slow
+.PHONY: install serve lint test test-slow test-deploy test-soak browser
 
 install: .venv/installed
 
@@ -24,8 +26,19 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	$(BIN)/pytest
+browser:
+	$(DEBIAN) chromium
 
-test-slow: install
-	$(BIN)/pytest -m slow
+test: lint browser
+	$(BIN)/pytest -m "triton or not (slow or gpu or deploy or soak)"
+
+test-slow: install browser
+	$(BIN)/pytest -m "slow and not (triton or gpu or deploy or soak)"
+
+test-deploy: install
+	$(DEBIAN) nginx prometheus iproute2 systemd util-linux
+	$(PIP) --editable ".[ray,deploy-test]"
+	$(BIN)/pytest -s -m deploy
+
+test-soak: install
+	$(BIN)/pytest -s -m soak

@@ -13,6 +13,7 @@ from gateway.call import Call
 from gateway.catalog import Slot
 from gateway.measuring import Meter
 from gateway.metrics import Metrics, labels_of
+from gateway.responses import as_request_error
 from gateway.routing import candidates
 
 
@@ -29,7 +30,8 @@ async def dispatch(
                     deltas = await _enter(stack, slot, request)
                     # Until the first delta nothing has been sent, so another backend can step in.
                     early = [await anext(deltas)] if len(slots) > 1 else []
-            except RequestError as error:
+            except Exception as raised:
+                error = as_request_error(raised)
                 if error is call.interruption or (error.status < 500 and error.status != 429):
                     raise
                 slot.breaker.note(error)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from scheduler.policy import Scheduler
@@ -59,16 +60,17 @@ class EngineThread:
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def check_room(self, count: int, tenant: str = "") -> None:
-        """Raise unless `count` more sequences would be accepted right now."""
+    def check_room(self, count: int, tenant: str, coming: Mapping[str, int] | None = None) -> None:
+        """Raise unless `count` more sequences fit, beside those `coming` from each tenant."""
         if self._stopping:
             raise EngineStoppedError("the engine has stopped")
         limit = self._scheduler.config.max_waiting
-        waiting, arrivals = self._scheduler.waiting, list(self._arrivals)
-        if count > (free := limit - len(waiting) - len(arrivals)):
+        waiting, unqueued = self._scheduler.waiting, Counter(coming)
+        unqueued.update(sequence.tenant for sequence in list(self._arrivals))
+        if count > (free := limit - len(waiting) - unqueued.total()):
             raise QueueFullError(f"the queue is full: at most {limit} sequences may wait")
         # No tenant holds more than is free, so there is always room for another one.
-        if tenant and waiting.count_of(tenant) + sum(s.tenant == tenant for s in arrivals) >= free:
+        if tenant and waiting.count_of(tenant) + unqueued[tenant] >= free:
             raise QueueFullError(f"this key has its share of the queue of {limit} sequences")
 
     def submit(self, sequences: list[Sequence]) -> None:

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from backends.cpu.placement import choose_isa
+from backends.cuda.probe import why_no_cuda
 from backends.errors import StartupError, one_line
 from backends.generic.runner import TransformersRunner
 from backends.local.options import LocalOptions
@@ -26,6 +27,8 @@ def place_on_transformers(source: ModelSource, options: LocalOptions) -> Placeme
         raise StartupError(
             "the transformers backend has no GGUF, quantization or tensor parallelism"
         )
+    if options.cpu_fallback:
+        raise StartupError("the transformers backend has no cpu_fallback")
     device, text = _device(options), source.config.get_text_config()
     # torch's 16-bit matmul is several times slower than its float32 one on most CPUs.
     automatic = "float32" if device == "cpu" else "bfloat16"
@@ -60,9 +63,11 @@ def place_on_transformers(source: ModelSource, options: LocalOptions) -> Placeme
 
 def _device(options: LocalOptions) -> str:
     wanted = options.device.lower()
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise StartupError("the device is cuda, but torch finds no usable GPU")
-    return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
+    if wanted == "cpu" or not (reason := why_no_cuda()):
+        return "cpu" if wanted == "cpu" else "cuda"
+    if wanted == "cuda":
+        raise StartupError(f"cannot use CUDA: {reason}")
+    return "cpu"
 
 
 def _build(constructor: Any, what: Any, options: LocalOptions, **more: Any) -> Any:

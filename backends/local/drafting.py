@@ -36,9 +36,11 @@ class _Follower:
 class ModelDrafter:
     def __init__(self, source: ModelSource, target: Placement, options: LocalOptions) -> None:
         assert options.draft_model is not None
+        if target.details["device"] != "cpu":
+            raise StartupError("a draft model runs only beside a model on the CPU")
         own = LocalOptions(
             options.draft_model,
-            device=str(target.details.get("device", "cpu")).partition(":")[0],
+            device="cpu",
             threads=options.threads,
             max_num_seqs=_SEQUENCES,
             max_num_batched_tokens=_CATCH_UP_TOKENS,

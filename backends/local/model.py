@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from backends.base import BackendInfo
@@ -63,13 +63,15 @@ class LocalModel:
             return f"no step has finished for {stalled:.0f} seconds"
         return self.placement.problem() if self.engine.alive else "the engine has stopped"
 
-    def check_room(self, request: GenerationRequest) -> None:
+    def check_room(
+        self, request: GenerationRequest, preparing: Mapping[str, int] | None = None
+    ) -> None:
         """Refuse before any work is spent on a request that the queue has no room for."""
         if request.choices > (limit := self._scheduler.config.max_waiting):
             message = f"{request.choices} choices exceed the queue's limit of {limit} sequences"
             raise RequestError(message, param="n")
         with _engine_errors():
-            self.engine.check_room(request.choices, request.tenant)
+            self.engine.check_room(request.choices, request.tenant, preparing)
 
     def submit(self, sequences: list[Sequence]) -> None:
         with _engine_errors():

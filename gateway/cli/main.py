@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -35,6 +36,8 @@ def root(
 
 def main() -> NoReturn:
     configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Model names may not be ASCII.
     try:
         status = app(prog_name="tidemill", standalone_mode=False) or 0
     except (StartupError, RequestError) as error:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields
 from typing import Any
@@ -76,12 +78,21 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _read(path: str) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        document = normalise_keys(tomllib.loads(read_text(path)), path)
+        document = normalise_keys(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
-        raise StartupError(f"{path} is not valid TOML: {error}") from error
+        raise StartupError(f"{path} is not valid TOML: {error}{_culprit(text, error)}") from error
     refuse_unknown(document, _SECTIONS, path)
     return document
+
+
+def _culprit(text: str, error: Exception) -> str:
+    """Names the character, which may be invisible. The whole line could show a key."""
+    if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
+        return ""
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    return f", at a {name}" if rest and (name := unicodedata.name(rest[0], "").lower()) else ""
 
 
 def _tables(document: Mapping[str, Any], name: str, where: str) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import orjson
 
-from backends.errors import RequestError, UnavailableError
+from backends.errors import CancelledRequestError, RequestError, UnavailableError
 from backends.output import Delta
 from backends.request import Chat
 from gateway.responses import as_request_error, error_object
@@ -64,11 +64,12 @@ class Producer:
         refused = not self._admission.done()
         if refused:
             self._admission.set_result(None)
-        if refused or isinstance(error, UnavailableError | NotResumableError):
+        await self._save()
+        may_pass = refused or isinstance(error, UnavailableError | NotResumableError)
+        if may_pass and not isinstance(error, CancelledRequestError):
             # Not part of the stream: a later attempt, or the next server, may continue it.
             self._stream.trailer = event(error_object(error)) + DONE
         else:
-            await self._save()
             self._registry.end_with(self._stream, error)
 
     async def _generate(self) -> None:

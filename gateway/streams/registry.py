@@ -31,6 +31,7 @@ class StreamRegistry:
 
     def add(self, stream: Stream) -> None:
         self._hold(stream)
+        self._make_room()
         if self.size > self._options.session_total_bytes:
             self.remove(stream)
             limit = self._options.session_total_bytes
@@ -46,6 +47,8 @@ class StreamRegistry:
         if self.store:
             self.store.add_event(stream)
         self._grow(stream, len(data))
+        if stream not in self._resting:
+            self._make_room()
         stream.wake_readers()
 
     def end_with(self, stream: Stream, error: RequestError) -> None:
@@ -63,7 +66,7 @@ class StreamRegistry:
         self._resting[stream] = None
         left = stream.updated_at + self._options.session_keep_seconds - time.time()
         self._schedule(stream, max(left, 0), lambda: self.remove(stream))
-        self._grow(stream, 0)
+        self._make_room()
         stream.wake_readers()
 
     def remove(self, stream: Stream) -> None:
@@ -95,6 +98,8 @@ class StreamRegistry:
     def _grow(self, stream: Stream, size: int) -> None:
         stream.size += size
         self.size += size
+
+    def _make_room(self) -> None:
         while self._resting and self.size > self._options.session_total_bytes:
             self.remove(next(iter(self._resting)))
 

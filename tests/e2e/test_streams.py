@@ -182,6 +182,21 @@ def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
         assert "not exact" in error
 
 
+def test_a_stream_that_a_shutdown_cut_short_continues(tiny_chat, tmp_path):
+    flags = "--session-db", tmp_path / "s.db", "--drain-seconds", 0
+    body = ENDLESS | {"session_id": "s", "max_tokens": 5000}
+    with Server(tiny_chat, *flags) as server:
+        read(server, "POST", TEXT, 1, **body)
+        with server.http.stream("GET", "/v1/streams/s") as response:
+            server.process.terminate()
+            *before, last = sse_data(response.read().decode())
+        assert (last["error"]["code"], server.process.wait(30)) == ("shutting_down", 0)
+    with Server(tiny_chat, *flags) as server:
+        whole = sse_data(server.http.get("/v1/streams/s").text)
+    assert whole[: len(before)] == before
+    assert whole[-1]["choices"][0]["finish_reason"] == "length"
+
+
 def test_a_full_disk_turns_persistence_off_and_serving_goes_on(tiny_chat, tmp_path):
     with Server(tiny_chat, "--session-db", tmp_path / "s.db") as server:
         assert server.http.get("/health").json()["persistence"] == "on"

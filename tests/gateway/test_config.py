@@ -74,6 +74,7 @@ def test_a_file_as_people_save_it_loads_the_same(load, saved):
         ("0.5", "7", "sampling.temperature must be a number from 0 to 2"),
         ("temperature", "heat", "a key of sampling must be one of"),
         ("[[backends]]", "[backends]", "two brackets"),
+        ("port = ", "port =\u00a0", "line 3, column 7.*no-break space"),
         ("port =", "port", "not valid TOML.*line 3"),
     ],
 )
