@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
@@ -42,6 +43,8 @@ class LocalBackend(Backend):
         self._preparers = anyio.CapacityLimiter(PREPARING_THREADS)
         self._media_preparers = anyio.CapacityLimiter(MEDIA_THREADS)
         self._media_requests = 0
+        # Each tenant's choices that are on their way to the engine's queue.
+        self._preparing: Counter[str] = Counter()
 
     def load(self) -> None:
         from backends.local.model import LocalModel
@@ -67,8 +70,13 @@ class LocalBackend(Backend):
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         self._loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
-        self.model.check_room(request)
-        sequences = await self._prepare(request, inbox)
+        self.model.check_room(request, self._preparing)
+        coming = Counter({request.tenant: request.choices})
+        self._preparing += coming
+        try:
+            sequences = await self._prepare(request, inbox)
+        finally:
+            self._preparing -= coming
         self.model.submit(sequences)
         try:
             async with contextlib.aclosing(_read(inbox, len(sequences))) as deltas:

@@ -38,6 +38,11 @@ def ask(*messages, salt="", max_tokens=12, n=1, **chat):
     return GenerationRequest([Chat(messages, **chat)], sampling, n, **settings)
 
 
+async def answer(backend, request):
+    async with backend.generate(request) as deltas:
+        return sum([len(delta.tokens) async for delta in deltas])
+
+
 def prompt_ids(choice):
     return [token.id for token in choice.prompt.tokens]
 
@@ -243,6 +248,23 @@ def test_a_missing_extra_names_the_command(folder):
         load(folder, skip_tokenizer_init=False)
 
 
+async def test_requests_being_prepared_count_against_the_queue(folder):
+    backend = LocalBackend(LocalOptions(str(folder), max_waiting=3))
+    backend.load()
+    admission = backend.model.admission
+    with mock.patch.object(admission, "sequences", wraps=admission.sequences) as prepared:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(backend.close)
+            with pytest.raises(RequestError, match="broken"):
+                await answer(backend, ask(user(image_part(b"broken")), n=3))
+            burst = [ask(user(image_part(noise(1))), n=2), *[ask(user("Hello"))] * 9]
+            replies = [answer(backend, request) for request in burst]
+            outcomes = await asyncio.gather(*replies, return_exceptions=True)
+    assert outcomes[:2] == [24, 12]
+    assert all(isinstance(each, OverloadedError) for each in outcomes[2:])
+    assert prepared.call_count == 3
+
+
 async def test_a_busy_tower_holds_up_no_text_and_stops_when_its_client_leaves(folder):
     backend = LocalBackend(LocalOptions(str(folder), threads=1, media=MediaLimits(requests=6)))
     backend.load()
@@ -255,23 +277,19 @@ async def test_a_busy_tower_holds_up_no_text_and_stops_when_its_client_leaves(fo
         finished.append(tile)
         return values
 
-    async def answer(request):
-        async with backend.generate(request) as deltas:
-            return sum([len(delta.tokens) async for delta in deltas])
-
     two = [image_part(noise(11)), image_part(noise(12))]
     with mock.patch.object(Qwen3Vl, "encode", held):
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(backend.close)
             stack.callback(release.set)
-            seeing = [asyncio.create_task(answer(ask(user(*two)))) for _ in range(6)]
+            seeing = [asyncio.create_task(answer(backend, ask(user(*two)))) for _ in range(6)]
             assert await asyncio.to_thread(entered.wait, 60)
-            assert await answer(ask(user("Only words"))) == 12
+            assert await answer(backend, ask(user("Only words"))) == 12
             with pytest.raises(OverloadedError, match="limit of 6 requests"):
-                await answer(ask(user(*two)))
+                await answer(backend, ask(user(*two)))
             for task in seeing:
                 task.cancel()
             await asyncio.wait(seeing)
             release.set()
-            assert await answer(ask(user(image_part(noise(13, 64, 64))))) == 12
+            assert await answer(backend, ask(user(image_part(noise(13, 64, 64))))) == 12
     assert [tile.grid for tile in finished] == [(2, 2)]
