@@ -111,7 +111,8 @@ def test_start_up_compiles_every_kernel_and_no_batch_needs_another(compiled, tmp
     assert dtype == "float32" or all(map(tensor_core_instructions, compiled["matmul"]))
 
 
-@pytest.mark.parametrize("rows", [1, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 200])
 @pytest.mark.parametrize("layout", SCALES_AT)
 def test_quantised_products_compile_to_tensor_cores(compiled, layout, rows):
     import torch

@@ -9,7 +9,14 @@ import pytest
 from backends.models.config import decoder_config
 from backends.models.tensors import from_floats
 from scheduler.step import Slice
-from tests.support.cuda import DECODED_DIGESTS, DTYPES, INTERPRETED, SCALES_AT, random_blocks
+from tests.support.cuda import (
+    DECODED_DIGESTS,
+    DTYPES,
+    INTERPRETED,
+    SCALES_AT,
+    load_matrix,
+    random_blocks,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -23,13 +30,9 @@ def torch(gpu):
         yield torch
 
 
-def load(gpu, dtype, tensor):
-    from backends.cuda.weights import WeightLoader
+def decoded(matrix):
+    import torch
 
-    return WeightLoader(gpu.device, dtype).matrix([tensor])
-
-
-def decoded(torch, matrix):
     from backends.cuda.kernels.launch import launch
     from backends.cuda.kernels.rowwise import embed
 
@@ -42,7 +45,7 @@ def decoded(torch, matrix):
 
 @pytest.mark.parametrize("layout", SCALES_AT)
 def test_quantised_blocks_decode_as_gguf_does(torch, gpu, layout):
-    values = decoded(torch, load(gpu, torch.float32, random_blocks(layout, 40, 768))).cpu().numpy()
+    values = decoded(load_matrix(gpu, torch.float32, random_blocks(layout, 40, 768))).cpu().numpy()
     assert hashlib.sha256((values + 0).tobytes()).hexdigest() == DECODED_DIGESTS[layout]
 
 
@@ -53,12 +56,12 @@ def test_a_row_has_one_product_in_every_tile_shape(torch, gpu, layout, dtype):
 
     dtype, width = getattr(torch, dtype), 512 if layout.endswith("K") else 160
     if layout == "float":
-        matrix = load(gpu, dtype, from_floats(torch.randn(37, width).numpy()))
+        matrix = load_matrix(gpu, dtype, from_floats(torch.randn(37, width).numpy()))
     else:
-        matrix = load(gpu, dtype, random_blocks(layout, 37, width))
+        matrix = load_matrix(gpu, dtype, random_blocks(layout, 37, width))
     rows = torch.randn(200, width).to(gpu.device, dtype)
     together = multiply(rows, matrix, None)
-    exact = rows.double() @ decoded(torch, matrix).to(dtype).double().T
+    exact = rows.double() @ decoded(matrix).to(dtype).double().T
     torch.testing.assert_close(
         together.double(), exact, atol=1e-5 * exact.abs().max().item(), rtol=0
     )

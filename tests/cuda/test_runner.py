@@ -2,6 +2,7 @@
 
 import warnings
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,17 @@ import pytest
 from backends.cuda.offline import run_to_end
 from backends.errors import StartupError
 from backends.media import Features, Media
+from backends.models.tensors import from_floats
 from scheduler.step import Slice, StepTooLargeError
-from tests.support.cuda import DTYPES, INTERPRETED, distributions, on_gpu, request
+from tests.support.cuda import (
+    DTYPES,
+    INTERPRETED,
+    distributions,
+    load_matrix,
+    on_gpu,
+    random_blocks,
+    request,
+)
 from tests.support.models import random_ids, write_random_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
@@ -80,6 +90,42 @@ def test_bits_are_the_same_alone_and_among_others(case, dtype, tmp_path):
     assert alone.tokens == twins[1].tokens == twins[2].tokens == preempted[1].tokens
 
 
+def test_mixed_quantised_weights_give_what_their_values_give(gpu, tmp_path):
+    import torch
+
+    from backends.cuda.products import multiply
+
+    sizes = {
+        "num_experts": 3,
+        "hidden_size": 256,
+        "moe_intermediate_size": 32,
+        "num_hidden_layers": 1,
+    }
+    write_random_model(tmp_path, "qwen3_moe", **EXPERTS | sizes | {"vocab_size": 50})
+    layouts = {"q_proj": "Q4_K", "k_proj": "Q4_K", "v_proj": "Q6_K"}
+    layouts |= {"gate_proj": "Q4_0", "up_proj": "Q4_0", "lm_head": "Q5_K"}
+
+    def logprobs(convert):
+        def change(config, checkpoint):
+            for name, tensor in checkpoint.items():
+                if layout := layouts.get(name.split(".")[-2]):
+                    checkpoint[name] = convert(random_blocks(layout, *tensor.shape, name))
+            return config, checkpoint
+
+        with on_gpu(tmp_path, change, dtype="float32") as placement:
+            return distributions(placement, [3, 4, 5])
+
+    def as_floats(tensor):
+        with gpu.current():
+            matrix = load_matrix(gpu, torch.float32, tensor)
+            values = multiply(torch.eye(matrix.width, device=gpu.device), matrix, None)
+        return from_floats(values.T.cpu().numpy())
+
+    np.testing.assert_allclose(
+        logprobs(lambda same: same), logprobs(as_floats), atol=1e-3, equal_nan=False
+    )
+
+
 def test_drafted_rows_give_the_tokens_of_single_steps(tiny):
     prompt, recipe = request([5, 6], 3, recipe=SCORED, max_tokens=3, frequency_penalty=-1)
     with on_gpu(tiny) as placement:
@@ -97,11 +143,19 @@ def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
 
     reference, ids = write_random_model(tmp_path, "llama"), random_ids(9)
     places, positions = [2, 3, 6], [0, 1, 2, 2, 3, 4, 4, 5, 6]
-    values = np.random.default_rng(0).normal(size=(3, 1, 72)).astype(np.float32)
+    values = np.random.default_rng(0).normal(size=(3, 2, 72)).astype(np.float32)
     angles = rope_table(decoder_config(reference.config), 9)[positions]
     media = Media([Features(places, values, b"")], angles, position_offset=-2)
     recipe = {"logprobs": 0, "media": media}
-    with on_gpu(tmp_path, dtype="float32") as placement:
+
+    def with_second_level(config, checkpoint):
+        return replace(config, deepstack_layers=1), checkpoint
+
+    def add_second_level(_layer, _inputs, rows):
+        return rows.index_add(1, torch.tensor(places), torch.tensor(values[None, :, 1]))
+
+    reference.model.layers[0].register_forward_hook(add_second_level)
+    with on_gpu(tmp_path, with_second_level, dtype="float32") as placement:
         jobs = [request([5], max_tokens=2), request(ids, recipe=recipe, max_tokens=2)]
         _, result = run_to_end(placement, jobs, max_num_batched_tokens=4)
     embeddings = reference.model.embed_tokens(torch.tensor([*ids, result.tokens[0].id])).detach()

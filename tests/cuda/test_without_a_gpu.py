@@ -27,6 +27,7 @@ def test_the_gpu_tests_pass_and_none_is_skipped(tmp_path):
     assert (int(suite.get("tests")) > 25, suite.get("skipped")) == (True, "0")
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_all_rates(tmp_path):
     shape = json.dumps(AWKWARD_SIZES | {"head_dim": 16, "num_hidden_layers": 1})
     sizes = "--prompt", 2, "--tokens", 3, "--batch", 2, "--prefill", 5, "--repeats", 1

@@ -1,5 +1,7 @@
 """Real rank processes over gloo."""
 
+import importlib
+
 import numpy as np
 import psutil
 import pytest
@@ -45,6 +47,7 @@ def test_ranks_match_transformers_and_keep_their_bits(tmp_path, family, settings
     assert [rank.is_running() for rank in ranks] == [False] * size
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 def test_the_cuda_runner_shares_layers_too(tmp_path, monkeypatch):
     import torch
@@ -52,7 +55,7 @@ def test_the_cuda_runner_shares_layers_too(tmp_path, monkeypatch):
     family, settings = SPARSE
     reference, ids = write_random_model(tmp_path, family, **settings), random_ids(6)
     # For the ranks alone: this process must keep Triton's compiler.
-    pytest.importorskip("triton.language")
+    importlib.import_module("triton.language")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with load(tmp_path, device="cuda", tensor_parallel_size=2, kv_cache_memory="1MiB") as model:
         got = distributions(model.placement, ids)

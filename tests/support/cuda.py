@@ -41,7 +41,7 @@ def dot_in_order(_builder, left, right, start, *_):
 
 
 @contextlib.contextmanager
-def on_gpu(folder, **options):
+def on_gpu(folder, change=lambda *model: model, **options):
     from backends.cuda.gpu import open_gpu
     from backends.cuda.placement import place_on_cuda
     from backends.models.source import open_folder
@@ -50,7 +50,8 @@ def on_gpu(folder, **options):
     settings = LocalOptions(
         str(folder), **{"kv_cache_memory": "16MiB", "max_num_seqs": 8} | options
     )
-    placement = place_on_cuda(source.decoder_config(), source.open_weights(), settings, open_gpu())
+    model = change(source.decoder_config(), source.open_weights())
+    placement = place_on_cuda(*model, settings, open_gpu())
     with contextlib.closing(placement.runner):
         yield placement
 
@@ -69,16 +70,22 @@ def distributions(placement, ids, media=None, **scheduling):
     )
 
 
-def random_blocks(layout, outputs, width):
+def random_blocks(layout, outputs, width, name=""):
     """Any bytes are a valid quantised matrix, once its scales are finite."""
     values, size = NATIVE_FORMATS[layout]
     # The legacy generator's stream is frozen across NumPy's releases.
-    draw = np.random.RandomState(0)
+    draw = np.random.RandomState(sum(name.encode()))
     blocks = draw.randint(0, 256, (outputs * width // values, size)).astype(np.uint8)
     for at in SCALES_AT[layout]:
         scales = draw.uniform(-0.002, 0.002, (len(blocks), 1)).astype(np.float16)
         blocks[:, at : at + 2] = scales.view(np.uint8)
     return StoredTensor(layout, (outputs, width), lambda: blocks.reshape(outputs, -1))
+
+
+def load_matrix(gpu, dtype, tensor):
+    from backends.cuda.weights import WeightLoader
+
+    return WeightLoader(gpu.device, dtype).matrix([tensor])
 
 
 def run_without_server_packages(module, *arguments, env=None):
