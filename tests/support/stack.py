@@ -1,0 +1,93 @@
+"""nginx and Prometheus on loopback, run from the files in deploy/."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import httpx
+
+from tests.support.server import free_port, wait_until
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+_NGINX_MAIN = """
+daemon off;
+pid nginx.pid;
+events { worker_connections 1024; }
+http {
+    access_log off;
+    %s
+    include tidemill.conf;
+}
+"""
+
+
+def program(name):
+    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    assert found, f"{name} is not installed; see docs/deployment.md"
+    return found
+
+
+def run(name, *arguments):
+    done = subprocess.run([program(name), *arguments], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def copy_with(source, target, replacements):
+    text = source.read_text()
+    for old, new in replacements.items():
+        assert old in text, f"{source} no longer has {old}"
+        text = text.replace(old, str(new))
+    target.write_text(text)
+
+
+def _addresses(ports):
+    return {f"127.0.0.1:{8001 + n}": f"127.0.0.1:{port}" for n, port in enumerate(ports)}
+
+
+@contextlib.contextmanager
+def _serving(command, port, path):
+    def answers():
+        assert process.poll() is None, f"{command[0]} has exited"
+        with contextlib.suppress(httpx.TransportError):
+            return http.get(path).status_code != 503
+
+    with (
+        subprocess.Popen(command, cwd="/") as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as http,
+    ):
+        try:
+            wait_until(answers)
+            yield http
+        finally:
+            process.terminate()
+
+
+def nginx_arguments(folder, layout, listen, replicas):
+    """The shipped files, with nothing changed but addresses."""
+    (folder / "tidemill").mkdir()
+    shutil.copy(DEPLOY / "nginx/tidemill.conf", folder)
+    for name, replacements in (("listen.conf", listen), ("replicas.conf", replicas)):
+        copy_with(DEPLOY / "nginx" / layout / name, folder / "tidemill" / name, replacements)
+    kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
+    main = _NGINX_MAIN % " ".join(f"{kind}_temp_path {kind};" for kind in kinds)
+    # Root's workers would become `nobody`, who cannot enter pytest's folders.
+    (folder / "nginx.conf").write_text(main if os.geteuid() else f"user root;{main}")
+    return "-p", folder, "-c", folder / "nginx.conf", "-e", folder / "error.log"
+
+
+def nginx(folder, ports):
+    port = free_port()
+    arguments = nginx_arguments(folder, "host", {":8080": f":{port}"}, _addresses(ports))
+    return _serving([program("nginx"), *arguments], port, "/metrics")
+
+
+def prometheus(folder, ports):
+    shutil.copytree(DEPLOY / "prometheus", folder, dirs_exist_ok=True)
+    copy_with(folder / "targets.yml", folder / "targets.yml", _addresses(ports))
+    port = free_port()
+    flags = f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"
+    flags += f"--web.listen-address=127.0.0.1:{port}", "--log.level=warn"
+    return _serving([program("prometheus"), *flags], port, "/-/ready")
