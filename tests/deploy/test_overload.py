@@ -1,0 +1,86 @@
+"""Ten times the queue's limit, all at once. Run with -s to see the timings."""
+
+import asyncio
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support.server import TEXT, Server
+
+pytestmark = pytest.mark.deploy
+
+RUNNING, WAITING = 16, 512
+# In a process of its own, so that the flood's client cannot delay it.
+PROBE = """
+import http.client, select, sys, time
+connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]), timeout=60)
+while not select.select([sys.stdin], [], [], 0.01)[0]:
+    start = time.perf_counter()
+    connection.request("GET", "/health")
+    (response := connection.getresponse()).read()
+    print(response.status, time.perf_counter() - start, flush=True)
+"""
+
+
+async def attempt(port, number, writers):
+    """An admitted request is left open, and holds its place."""
+    body = {"prompt": f"Call {number}", "max_tokens": 30000, "ignore_eos": True, "stream": True}
+    payload = json.dumps(body)
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
+    start = time.perf_counter()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writers.append(writer)
+    writer.write((head + payload).encode())
+    reply = (await reader.readuntil(b"\r\n\r\n")).decode()
+    if (status := int(reply.split()[1])) == 429:
+        assert "retry-after: " in reply
+        assert b"the queue is full" in await reader.readuntil(b"}}")
+    return status, time.perf_counter() - start
+
+
+async def flood(port, count):
+    writers = []
+    try:
+        async with asyncio.timeout(120):
+            return await asyncio.gather(*(attempt(port, n, writers) for n in range(count)))
+    finally:
+        for writer in writers:
+            writer.close()
+        await asyncio.sleep(0)
+
+
+def summary(seconds):
+    cuts = [1e3 * cut for cut in statistics.quantiles(seconds, n=100, method="inclusive")]
+    worst = 1e3 * max(seconds)
+    return f"{len(seconds)} replies, p50 {cuts[49]:.0f}, p99 {cuts[98]:.0f}, max {worst:.0f} ms"
+
+
+@pytest.fixture
+def many_files():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(before[0], 12 * WAITING), before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_the_excess_gets_429_and_health_keeps_answering(tiny_chat, many_files):
+    with Server(tiny_chat, "--max-num-seqs", RUNNING, "--max-waiting", WAITING) as server:
+        expected = server.complete(max_tokens=8)
+        command = [sys.executable, "-c", PROBE, str(server.port)]
+        with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as probe:
+            probe.stdout.readline()
+            replies = asyncio.run(flood(server.port, 10 * WAITING))
+            probes = [line.split() for line in probe.communicate(timeout=60)[0].splitlines()]
+        refusals = [seconds for status, seconds in replies if status == 429]
+        print(f"\n429: {summary(refusals)}\n/health: {summary([float(s) for _, s in probes])}")
+        assert {status for status, _ in replies} == {200, 429}
+        assert WAITING <= len(replies) - len(refusals) <= WAITING + RUNNING
+        assert probe.returncode == 0
+        assert {status for status, _ in probes} == {"200"}
+        server.wait_until_idle()
+        assert server.complete(max_tokens=8) == expected
