@@ -1,8 +1,11 @@
 import contextlib
 import random
 
+import gguf
 import numpy as np
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from backends.errors import StartupError
 from backends.gguf_file.reader import GgufFile, read_gguf
@@ -12,11 +15,13 @@ from backends.local.options import LocalOptions
 from backends.models import hub
 from backends.models.decoder import tensors_needed
 from backends.text.detokenizer import Detokenizer
+from backends.verify.corpus import BUILT_IN
 from tests.backends.test_families import LLAMA3
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.local import all_logprobs, load
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 from tests.support.shared import shared_data
+from tidemill import Engine
 
 IDS = random_ids(60)
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
@@ -69,6 +74,20 @@ def test_each_quantised_type_is_right_and_exact(tmp_path, name):
     assert np.abs(batched - reference_logprobs(reference, IDS)).mean() < 0.025
     with load(path, max_num_batched_tokens=1, threads=1) as model:
         np.testing.assert_array_equal(all_logprobs(model, IDS), batched)
+
+
+def test_rounded_activations_cost_real_weights_little(smol):
+    """Real activations have outliers, which random ones lack."""
+    reference = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    for weight in (each.data for each in reference.parameters() if each.dim() == 2):
+        weight.copy_(
+            torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), Type.Q8_0), Type.Q8_0))
+        )
+    with Engine(smol, quantization="q8_0") as engine:
+        scored = engine.generate(BUILT_IN, {"max_new_tokens": 0}, None, True, 0)["meta_info"]
+    scores, ids, _ = zip(*scored["input_token_logprobs"], strict=True)
+    expected = reference_logprobs(reference, ids)[np.arange(len(ids) - 1), ids[1:]]
+    assert np.abs(expected - scores[1:]).mean() < 0.04
 
 
 @pytest.mark.parametrize("name", ["Q4_1", "Q2_K"])

@@ -1,5 +1,6 @@
-"""Lays rows out for the matmul, as floats or as int8 with one scale for each 32 values.
+"""Lays rows out for the matmul, as floats or as int8 with a scale and centre for each 32 values.
 
+The centre halves the rounding error of a block that has one outlier, as many do.
 Rows form tiles; within a tile, all rows' first blocks come first, then their second blocks.
 """
 
@@ -7,12 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from backends.cpu.kernels.formats import BLOCK, EXTRAS_AT, SCALE_AT, WeightFormat
+from backends.cpu.kernels.formats import BLOCK, CENTRE_AT, EXTRAS_AT, SCALE_AT, WeightFormat
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import int64s, read, share
-from backends.cpu.kernels.rowset import group_at, group_count, row_count
-from backends.cpu.kernels.vector import F32, I8, I32, Emitter, Int, Pointer, Value
+from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count
+from backends.cpu.kernels.vector import F32, I8, I32, ROUNDER, Emitter, Int, Pointer, Value
 
 
 def activation_kind(layout: WeightFormat, isa: Isa) -> tuple[object, ...]:
@@ -22,18 +23,20 @@ def activation_kind(layout: WeightFormat, isa: Isa) -> tuple[object, ...]:
 
 
 def _quantise(values: Value, target: Pointer, layout: WeightFormat) -> None:
-    largest = values.apply("fabs").largest()
-    inverse = largest.match(127.0) / largest.at_least(1e-30)
-    rounded = (values * inverse).apply("roundeven").at_least(-127.0).at_most(127.0)
-    integers = rounded.convert("fptosi", I32)
+    highest, lowest = values.largest(), (values * -1.0).largest() * -1.0
+    centre, radius = (highest + lowest) * 0.5, (highest - lowest) * 0.5
+    inverse = radius.match(127.0) / radius.at_least(1e-30)
+    steps = ((values - centre) * inverse).at_least(-127.0).at_most(127.0)
+    integers = ((steps + ROUNDER) - ROUNDER).convert("fptosi", I32)
+    (target + CENTRE_AT).store(centre)
     # Zero times NaN is NaN, so a broken row stays visibly broken.
-    scale = largest / 127.0 + (values * 0.0).total()
+    scale = radius / 127.0 + (values * 0.0).total()
     target.store(integers.convert("trunc", I8))
     (target + SCALE_AT).store(scale)
     size = BLOCK // layout.scales_per_block
     sums = [integers.pick(range(start, start + size)).total() for start in range(0, BLOCK, size)]
     if layout.has_minimum:
-        (target + EXTRAS_AT).store((sums[0] * -1).convert("sitofp", F32) * scale)
+        (target + EXTRAS_AT).store(sums[0].convert("sitofp", F32).fma(scale, centre * BLOCK) * -1.0)
     else:
         for index, total in enumerate(sums):
             correction = total * -layout.stored_zero_point(values.e.isa)
@@ -62,7 +65,7 @@ class PackArguments(NamedTuple):
 
 
 def pack(variant: Variant) -> Kernel:
-    tag, tile_rows = str(variant), variant.layout.tile_rows(variant.isa)
+    tag, most_rows = str(variant), variant.layout.tile_rows(variant.isa)
     block_bytes = variant.layout.activation_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
@@ -70,6 +73,7 @@ def pack(variant: Variant) -> Kernel:
         start, stop = share(row_count(a.rowset), task, tasks)
         for group in range(group_count(a.rowset)):
             first, end, _ = group_at(a.rowset, group)
+            tile_rows = even_tile_rows(end - first, most_rows)
             for row in range(max(first, start), min(end, stop)):
                 in_tile = (row - first) % tile_rows
                 tile = row - in_tile

@@ -63,5 +63,28 @@ class DotProduct:
             self.total()
 
 
+class WeightSum:
+    """Adds up each lane's weights, less their zero point."""
+
+    def __init__(self, start: Value, weight_bits: int) -> None:
+        self._ones, self._bits = start.match(0x01010101), weight_bits
+        self._dot, self._bytes = DotProduct(start, weight_bits), start.match(0)
+        self._terms = 0
+
+    def add(self, weights: Value) -> None:
+        if self._bits == 8:
+            return self._dot.add(weights, self._ones)
+        # Narrow weights add up in their own bytes for as long as they cannot reach the sign bit.
+        self._bytes, self._terms = self._bytes + weights, self._terms + 1
+        if (self._terms + 1) << self._bits > 128:
+            self.total()
+
+    def total(self) -> Value:
+        if self._terms:
+            self._dot.add(self._bytes, self._ones)
+            self._bytes, self._terms = self._bytes.match(0), 0
+        return self._dot.total()
+
+
 def _add_neighbours(value: Value) -> Value:
     return value.pick(range(0, value.lanes, 2)) + value.pick(range(1, value.lanes, 2))

@@ -26,7 +26,6 @@ from backends.cpu.kernels.system import (
 CLAIMED, DONE, LIMIT, SLEEPERS, COUNTER_BYTES = 0, 128, 256, 384, 512
 SHORTEST_TASK_NS, LONGEST_TASK_NS = 1_500, 60_000
 SPINS_BEFORE_YIELD = 256
-LINGER_YIELDS = 0
 
 
 class Instruction(NamedTuple):
@@ -129,10 +128,6 @@ def assist(variant: Variant) -> Kernel:
         while True:
             limit = atomic_load(team.counters + LIMIT)
             _work(team, limit, scratch, False)
-            for _ in range(LINGER_YIELDS):
-                if atomic_load(team.counters + LIMIT) != limit:
-                    break
-                back_off(True)
             if atomic_load(team.counters + LIMIT) != limit:
                 continue
             atomic_add(team.counters + SLEEPERS, 1)

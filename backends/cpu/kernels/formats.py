@@ -18,8 +18,8 @@ from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I8, I32, Value
 
 BLOCK = 32
-# An integer activation block: 32 bytes, a scale, and two words that depend on the weights.
-SCALE_AT, EXTRAS_AT, INTEGER_ACTIVATION_BYTES = 32, 36, 44
+# An integer activation block: 32 bytes, scale, centre, and two words for the weights' offset.
+SCALE_AT, CENTRE_AT, EXTRAS_AT, INTEGER_ACTIVATION_BYTES = 32, 36, 40, 48
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from backends.cpu.kernels.dot import DotProduct
-from backends.cpu.kernels.formats import BLOCK, EXTRAS_AT, SCALE_AT, BlockReader, WeightFormat
+from backends.cpu.kernels.dot import DotProduct, WeightSum
+from backends.cpu.kernels.formats import (
+    BLOCK,
+    CENTRE_AT,
+    EXTRAS_AT,
+    SCALE_AT,
+    BlockReader,
+    WeightFormat,
+)
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
-from backends.cpu.kernels.rowset import group_at, group_count
+from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count
 from backends.cpu.kernels.vector import CACHE_LINE, F32, I32, Emitter, Int, Pointer, Value, Variable
 
 PREFETCH_DISTANCE = 4096
@@ -48,17 +55,23 @@ class _Tile:
         for part in range(layout.scales_per_block):
             starts = [self._dot_start(row, part) for row in rows]
             dots = [[DotProduct(start, layout.bits) for _ in readers] for start in starts]
+            offset = self.e.constant(I32, -4 * quads * layout.stored_zero_point(self.e.isa))
+            weight_sums = [WeightSum(offset.splat(self.lanes), layout.bits) for _ in readers]
             for quad in range(part * quads, (part + 1) * quads):
                 columns = [reader.quad(quad) for reader in readers]
+                for weight_sum, column in zip(weight_sums, columns, strict=True):
+                    weight_sum.add(column)
                 for row, row_dots in zip(rows, dots, strict=True):
                     value = (row + 4 * quad).load(I32).splat(self.lanes)
                     for dot, column in zip(row_dots, columns, strict=True):
                         dot.add(column, value)
             scales = [reader.scale(part) for reader in readers]
+            levels = [each.total().convert("sitofp", F32) for each in weight_sums]
             for row, row_dots, sums in zip(rows, dots, self.sums, strict=True):
-                row_scale = (row + SCALE_AT).load(F32)
-                for dot, scale, total in zip(row_dots, scales, sums, strict=True):
-                    total.add_product(dot.total().convert("sitofp", F32) * row_scale, scale)
+                row_scale, centre = (row + SCALE_AT).load(F32), (row + CENTRE_AT).load(F32)
+                for dot, level, scale, total in zip(row_dots, levels, scales, sums, strict=True):
+                    products = dot.total().convert("sitofp", F32).fma(row_scale, level * centre)
+                    total.add_product(products, scale)
         if layout.has_minimum:
             minimums = [reader.minimum() for reader in readers]
             for row, sums in zip(rows, self.sums, strict=True):
@@ -143,7 +156,7 @@ class MatmulArguments(NamedTuple):
 
 
 def matmul(variant: Variant) -> Kernel:
-    tag, tile_rows = str(variant), variant.layout.tile_rows(variant.isa)
+    tag, most_rows = str(variant), variant.layout.tile_rows(variant.isa)
     block_bytes, column_bytes = variant.layout.activation_bytes, 4 * variant.isa.panel_width
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
@@ -154,6 +167,7 @@ def matmul(variant: Variant) -> Kernel:
             panel = unit % a.panels
             weights = a.weights + (matrix * a.panels + panel) * a.panel_bytes
             column = panel * column_bytes
+            tile_rows = even_tile_rows(end - first, most_rows)
             tiles = (end - first + tile_rows - 1) // tile_rows
             for tile in range(tiles):
                 row = first + tile * tile_rows

@@ -34,6 +34,13 @@ def group_at(rowset: int, group: int) -> tuple[int, int, int]:
 
 
 @helper
+def even_tile_rows(rows: int, most: int) -> int:
+    """16 rows run faster as 8 and 8 than as 12 and 4."""
+    tiles = (rows + most - 1) // most
+    return (rows + tiles - 1) // tiles
+
+
+@helper
 def append_groups(rowset: int, group: int, first: int, end: int, matrix: int) -> int:
     """Write rows `first` to `end` as groups from number `group` on; return the next number."""
     table = int64s(rowset)

@@ -19,6 +19,8 @@ POINTER = ir.PointerType()
 ROW_LANES = 16
 CACHE_LINE = 64
 LARGEST_HALF = 65504.0
+# Adding this rounds a float to an integer, and leaves that in the low mantissa bits.
+ROUNDER = 1.5 * 2**23
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -180,9 +182,8 @@ class Value:
     def exp(self) -> Value:
         """e to the power of each lane, within 2 ulp; exactly 0 below -87."""
         x = self.at_least(-87.0).at_most(88.0)
-        # Adding 1.5 * 2**23 rounds to an integer and leaves it in the low mantissa bits.
-        shifted = x.fma(math.log2(math.e), 1.5 * 2**23)
-        whole = shifted - 1.5 * 2**23
+        shifted = x.fma(math.log2(math.e), ROUNDER)
+        whole = shifted - ROUNDER
         rest = whole.fma(0.693359375 - math.log(2), whole.fma(-0.693359375, x))
         series = self.match(1 / math.factorial(7))
         for power in range(6, -1, -1):

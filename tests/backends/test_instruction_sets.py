@@ -1,0 +1,60 @@
+"""Every instruction set's code compiles for its processor, and those that run here agree."""
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from llvmlite import ir
+
+from backends.cpu.kernels import activations, attention, matmul, rope, rowwise, scans
+from backends.cpu.kernels.formats import FORMATS
+from backends.cpu.kernels.isa import ISAS, supported_isas
+from backends.cpu.kernels.jit import Variant, define
+from tests.support.gguf_files import Type, write_gguf
+from tests.support.local import all_logprobs, load
+from tests.support.models import random_ids, write_random_model
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+TARGETS = [
+    ("avx512-vnni", X86, "icelake-server", "vpdpbusd"),
+    ("avx512", X86, "skylake-avx512", "vpmaddubsw"),
+    ("avx-vnni", X86, "alderlake", "vpdpbusd"),
+    ("avx2", X86, "haswell", "vpmaddubsw"),
+    ("neon-dotprod", ARM, "neoverse-n1", "sdot"),
+    ("portable", ARM, "cortex-a72", "fmla"),
+    ("portable", X86, "x86-64", "mulps"),
+]
+
+
+@pytest.mark.parametrize(("name", "triple", "processor", "instruction"), TARGETS)
+def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, instruction):
+    module = ir.Module()
+    module.triple = triple
+    for layout in ("F16", "Q8_0", "Q5_K"):
+        for kernel in (matmul.multiply_tile, activations.pack_row, rowwise.widen_column):
+            define(kernel.emit, Variant(ISAS[name], FORMATS[layout]), module)
+    shared = attention.score_pages, attention.softmax_weights, attention.mix_values, rope.write_page
+    for kernel in (*shared, rowwise.gate_values, scans.next_vector_above):
+        define(kernel.emit, Variant(ISAS[name], head_dim=64), module)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, opt=1)
+    lines = machine.emit_assembly(llvm.parse_assembly(str(module))).splitlines()
+    mnemonics = {line.replace("{vex}", "").split()[0] for line in lines if line.strip()}
+    assert instruction in mnemonics
+    # A call would go to a helper library that the process may not have.
+    assert not mnemonics & {"callq", "bl"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q5_K", "Q6_K"])
+def test_all_supported_forms_give_the_same_bits(tmp_path, kind):
+    reference = write_random_model(
+        tmp_path, "llama", hidden_size=256, intermediate_size=256, num_attention_heads=4
+    )
+    write_gguf(tmp_path / "model.gguf", reference, Type[kind])
+    results = []
+    for isa in supported_isas():
+        with load(tmp_path / "model.gguf", instruction_set=isa.name) as model:
+            results.append(all_logprobs(model, random_ids(41)))
+    for result in results[1:]:
+        np.testing.assert_array_equal(result, results[0])
