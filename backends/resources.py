@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 _ROOT = Path("/")
+_M_ARENA_MAX = -8
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -75,6 +76,13 @@ def available_memory(root: Path = _ROOT) -> int:
                 used = int(stat.get("anon") or stat.get("total_rss") or 0)
                 available = min(available, max(0, int(limit) - used))
     return available
+
+
+def share_one_heap() -> None:
+    """Call before any thread starts. glibc gives each thread a heap of its own, and each would
+    keep the memory of the largest prompt that it has tokenized."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def return_free_memory() -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from backends.errors import RequestError, StartupError, one_line
+from backends.resources import share_one_heap
 from backends.version import VERSION
 from gateway.cli import verify
 from gateway.cli.bench import bench
@@ -35,6 +36,7 @@ def root(
 
 
 def main() -> NoReturn:
+    share_one_heap()
     configure_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Model names may not be ASCII.
