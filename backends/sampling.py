@@ -31,6 +31,8 @@ _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
 }
+# What a model's generation config or the operator may give a default for.
+TUNING_FIELDS = (*_RANGES, "top_k")
 
 
 def check_number(name: str, value: object, low: float, high: float, *, whole: bool = False) -> None:

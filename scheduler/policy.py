@@ -42,7 +42,8 @@ class Scheduler:
         self._scheduled: dict[Sequence, int] = {}
         self._published: list[int] = []
         self._running_before_step = 0
-        self._budget = self._paced_chunk = config.max_num_batched_tokens
+        self._budget = config.max_num_batched_tokens
+        self._paced_chunk = 2 * SMALLEST_PACED_CHUNK
 
     def add(self, sequence: Sequence) -> None:
         if not (self.running or self.waiting):

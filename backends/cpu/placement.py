@@ -5,7 +5,7 @@ from __future__ import annotations
 from backends.cpu.kernels.isa import Isa, supported_isas
 from backends.cpu.kv_cache import block_bytes
 from backends.cpu.runner import CpuRunner
-from backends.local.options import LocalOptions, check_choice
+from backends.local.options import LocalOptions
 from backends.local.placement import Placement, weight_formats
 from backends.local.sizing import choose_sizes, require_memory
 from backends.models.config import DecoderConfig
@@ -13,6 +13,7 @@ from backends.models.decoder import tensors_needed
 from backends.models.tensors import Checkpoint
 from backends.parallel.group import ALONE, Group
 from backends.resources import available_memory, usable_cpus
+from backends.settings import check_choice
 
 
 def choose_isa(name: str | None) -> Isa:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from backends.errors import RequestError, StartupError
 from backends.local.choice import Choice, Sink
-from backends.local.options import SAMPLING_DEFAULTS, LocalOptions
+from backends.local.options import LocalOptions
 from backends.local.prompts import (
     EncodedPrompt,
     PromptEncoder,
@@ -19,7 +19,14 @@ from backends.local.prompts import (
 from backends.models.source import ModelSource
 from backends.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
 from backends.resources import usable_cpus
-from backends.sampling import Recipe, SamplingParams, check_number, check_token_ids, noise_key
+from backends.sampling import (
+    TUNING_FIELDS,
+    Recipe,
+    SamplingParams,
+    check_number,
+    check_token_ids,
+    noise_key,
+)
 from backends.structured.masks import GrammarCompiler, Mask
 from backends.text.template import ChatTemplate
 from scheduler.sequence import Sequence
@@ -30,7 +37,7 @@ if TYPE_CHECKING:
 
 def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingParams:
     given = source.generation_config
-    defaults = {name: given[name] for name in SAMPLING_DEFAULTS if name in given}
+    defaults = {name: given[name] for name in TUNING_FIELDS if name in given}
     if given.get("do_sample") is False:
         defaults["temperature"] = 0
     try:

@@ -7,23 +7,13 @@ from typing import Any
 
 from backends.errors import RequestError, StartupError
 from backends.resources import parse_size
-from backends.sampling import SamplingParams
-from backends.settings import check_choice as check_choice
-from backends.settings import check_minimums, limit, setting
+from backends.sampling import TUNING_FIELDS, SamplingParams
+from backends.settings import check_choice, check_minimums, limit, setting
 from backends.vision.limits import MediaLimits
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 QUANTIZATIONS = ("q8_0", "q4_0")
-SAMPLING_DEFAULTS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
 
 
 @dataclass(frozen=True)
@@ -74,7 +64,7 @@ class LocalOptions:
         if self.gpu_memory_utilization > 1:
             raise StartupError("gpu_memory_utilization must be at most 1")
         for name in self.sampling:
-            check_choice("a key of sampling", name, SAMPLING_DEFAULTS)
+            check_choice("a key of sampling", name, TUNING_FIELDS)
         try:
             SamplingParams(**self.sampling_overrides)
             parse_size(self.kv_cache_memory or 0)

@@ -127,7 +127,7 @@ class UpstreamBackend(Backend):
             async with (
                 contextlib.aclosing(_chunks(response)) as chunks,
                 contextlib.aclosing(event_data(chunks)) as events,
-                contextlib.aclosing(read_deltas(events, request.choices)) as deltas,
+                contextlib.aclosing(read_deltas(events, request)) as deltas,
             ):
                 yield deltas
         finally:

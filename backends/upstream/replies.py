@@ -8,6 +8,7 @@ from typing import Any
 
 from backends.errors import BadGatewayError, RequestError
 from backends.output import Delta, TokenInfo, ToolCall, Usage
+from backends.request import GenerationRequest
 
 
 def upstream_error(status: int, body: bytes | str) -> RequestError:
@@ -41,10 +42,13 @@ async def event_data(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
                 yield data
 
 
-async def read_deltas(events: AsyncIterator[bytes], choices: int) -> AsyncGenerator[Delta]:
+async def read_deltas(
+    events: AsyncIterator[bytes], request: GenerationRequest
+) -> AsyncGenerator[Delta]:
     # Usage comes after the last choice has finished, so the finishes wait for it.
     finishes: dict[int, Delta] = {}
     usage: Mapping[str, Any] = {}
+    choices, has_text, has_scores = request.choices, False, False
     async for data in events:
         try:
             if "error" in (chunk := json.loads(data)):
@@ -54,6 +58,9 @@ async def read_deltas(events: AsyncIterator[bytes], choices: int) -> AsyncGenera
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise BadGatewayError("the upstream server sent a malformed event") from error
         for delta in deltas:
+            has_text, has_scores = has_text or bool(delta.text), has_scores or bool(delta.tokens)
+            for token in delta.tokens:
+                token.top = token.top[: request.logprobs]
             if delta.finish_reason:
                 finishes[delta.index] = Delta(delta.index, finish_reason=delta.finish_reason)
                 delta.finish_reason = None
@@ -61,6 +68,8 @@ async def read_deltas(events: AsyncIterator[bytes], choices: int) -> AsyncGenera
                 yield delta
     if finishes.keys() != set(range(choices)):
         raise BadGatewayError(f"the upstream server finished {len(finishes)} of {choices} choices")
+    if request.logprobs is not None and has_text and not has_scores:
+        raise BadGatewayError("the upstream server ignored logprobs")
     finishes[0].usage = _usage(usage)
     for index in range(choices):
         yield finishes[index]

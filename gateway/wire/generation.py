@@ -7,19 +7,13 @@ from typing import Any, ClassVar
 
 from backends.errors import RequestError
 from backends.request import Constraint, GenerationRequest, Prompt
-from backends.sampling import SamplingParams, check_number
+from backends.sampling import TUNING_FIELDS, SamplingParams, check_number
 from gateway.config.schema import Limits
 from gateway.wire.fields import Integer, WireModel
 from gateway.wire.tools import ResponseFormat, StructuredOutputs
 
 _PASSED_ON = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
+    *TUNING_FIELDS,
     "seed",
     "min_tokens",
     "ignore_eos",

@@ -6,6 +6,7 @@ import pytest
 from backends.errors import RequestError
 from backends.request import GenerationRequest
 from backends.sampling import SamplingParams
+from backends.upstream.replies import read_deltas
 from backends.upstream.requests import upstream_request
 from tests.support.plugin import install_parrot
 from tests.support.server import ASK, CHAT, STORY, TEXT, Server, sse_data, wait_until
@@ -71,6 +72,17 @@ def test_a_field_that_a_plain_server_would_drop_is_refused():
     with pytest.raises(RequestError, match="not known to honour top_k"):
         upstream_request(request, ())
     assert upstream_request(request, ["top_k"]) == ("completions", {"prompt": "a", "top_k": 3})
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"logprobs": 1}, "ignored logprobs"), ({"n": 2}, "1 of 2")]
+)
+async def test_a_field_that_the_upstream_dropped_is_an_error(fields, cause):
+    async def events():
+        yield b'{"choices": [{"text": "a", "finish_reason": "stop"}]}'
+
+    with pytest.raises(RequestError, match=cause):
+        _ = [delta async for delta in read_deltas(events(), GenerationRequest(["a"], **fields))]
 
 
 @pytest.fixture

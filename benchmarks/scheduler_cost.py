@@ -1,0 +1,36 @@
+"""Scheduler time for each generated token, as the queue grows. No model runs."""
+
+import random
+import time
+
+from scheduler.policy import Scheduler, SchedulerConfig
+from scheduler.sequence import Sequence
+from scheduler.step import Token
+
+RUNNING, STEPS = 16, 4000
+
+
+class Silent:
+    def on_admitted(self, cached_tokens): ...
+
+    def on_token(self, token):
+        return False
+
+    def on_finish(self, reason, error): ...
+
+
+def microseconds_a_token(queued):
+    scheduler, seconds = Scheduler(SchedulerConfig(blocks=2048, max_num_seqs=RUNNING)), 0.0
+    for _ in range(STEPS):
+        while len(scheduler.waiting) < queued:
+            scheduler.add(Sequence(random.choices(range(30000), k=128), 128, Silent()))
+        started = time.perf_counter()
+        step = scheduler.schedule()
+        scheduler.commit([[Token(1)] * (piece.logits_end - piece.logits_from) for piece in step])
+        seconds += time.perf_counter() - started
+    return 1e6 * seconds / scheduler.stats.generation_tokens
+
+
+if __name__ == "__main__":
+    for queued in (16, 64, 256, 512):
+        print(f"{queued:4} queued: {min(microseconds_a_token(queued) for _ in range(3)):.2f} µs a token")
