@@ -30,6 +30,7 @@ export class Generation {
   async run(body) {
     const reply = this.#reply;
     for (let retries = 0; reply.state === "streaming"; retries++) {
+      let cause = "The server does not answer.";
       try {
         this.#opening = this.#open(body);
         const response = await this.#opening;
@@ -45,9 +46,10 @@ export class Generation {
           const title = body ? "The server refused this message" : "The reply cannot be resumed";
           return this.#fail(title, error.message);
         }
+        if (refused) cause = error.message;
       }
       if (reply.state !== "streaming") return;
-      if (retries >= MOST_RETRIES) return this.#fail("No connection", "The server does not answer.");
+      if (retries >= MOST_RETRIES) return this.#fail("The reply broke off", cause);
       this.#update({ reconnecting: true });
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }
@@ -83,6 +85,8 @@ export class Generation {
     if (data === "[DONE]") return this.#update({ state: "done" });
     const { error, choices, usage, timings, context, model } = JSON.parse(data);
     if (error?.code === "cancelled") return this.#update({ state: "stopped" });
+    // An error with no id is not part of the stream, which goes on once the server is back.
+    if (error && !id && error.code !== "not_resumable") throw new ApiError(error.message, 503);
     if (error) return this.#fail("The reply broke off", error.message);
     const { delta, logprobs, finish_reason } = choices[0] ?? {};
     for (const { token, logprob, bytes, top_logprobs } of logprobs?.content ?? []) {
