@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import orjson
 
-from backends.errors import CancelledRequestError, RequestError, UnavailableError
+from backends.errors import CancelledRequestError, OverloadedError, RequestError, UnavailableError
 from backends.output import Delta
 from backends.request import Chat
 from gateway.responses import as_request_error, error_object
@@ -62,6 +62,9 @@ class Producer:
 
     async def _fail(self, error: RequestError) -> None:
         refused = not self._admission.done()
+        if refused and isinstance(error, UnavailableError | OverloadedError):
+            # As a status, so that the client tries again: the model may still be loading.
+            return self._admission.set_result(error)
         if refused:
             self._admission.set_result(None)
         await self._save()

@@ -191,8 +191,11 @@ def test_a_stream_that_a_shutdown_cut_short_continues(tiny_chat, tmp_path):
             server.process.terminate()
             *before, last = sse_data(response.read().decode())
         assert (last["error"]["code"], server.process.wait(30)) == ("shutting_down", 0)
-    with Server(tiny_chat, *flags) as server:
-        whole = sse_data(server.http.get("/v1/streams/s").text)
+    with Server(tiny_chat, *flags, wait=False) as server:
+        wait_until(lambda: server.status("/health/live") == 200)
+        while (response := server.http.get("/v1/streams/s")).status_code == 503:
+            wait_until(lambda: server.status("/health") == 200)
+        whole = sse_data(response.text)
     assert whole[: len(before)] == before
     assert whole[-1]["choices"][0]["finish_reason"] == "length"
 
