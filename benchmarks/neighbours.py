@@ -28,6 +28,9 @@ if __name__ == "__main__":
     with Server(sys.argv[1], "--no-speculation") as server:
         gaps = gaps_beside(server, prompt=random_ids(4000), max_tokens=1)
         print(f"beside a 4,000-token prompt: longest pause {max(gaps):.2f} s")
-        for name, more in [("plain", {"ignore_eos": True}), ("masked", {"structured_outputs": LONG_TEXT})] * 2:
+        for name, more in [
+            ("plain", {"ignore_eos": True}),
+            ("masked", {"structured_outputs": LONG_TEXT}),
+        ] * 2:
             gaps = gaps_beside(server, prompt=STORY, max_tokens=200, **more)
             print(f"beside a {name} request: {1 / statistics.median(gaps):.0f} tokens/s")

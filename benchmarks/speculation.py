@@ -1,4 +1,4 @@
-"""Editing a pasted passage, with and without drafts: python -m benchmarks.speculation MODEL [FLAGS]"""
+"""Editing a passage, with and without drafts: python -m benchmarks.speculation MODEL [FLAGS]"""
 
 import sys
 import time
@@ -28,4 +28,4 @@ if __name__ == "__main__":
     fast, drafted = edit(*sys.argv[1:])
     assert plain["choices"] == drafted["choices"], "drafting changed the reply"
     tokens = plain["usage"]["completion_tokens"]
-    print(f"{tokens} tokens: {slow:.1f} s without, {fast:.1f} s with: {slow / fast:.2f} times as fast")
+    print(f"{tokens} tokens: {slow:.1f} s without, {fast:.1f} s with: ratio {slow / fast:.2f}")
