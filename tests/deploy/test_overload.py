@@ -1,4 +1,4 @@
-"""Ten times the queue's limit, all at once. Run with -s to see the timings."""
+"""Ten times the queue's limit. Run with -s to see the timings."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from subprocess import PIPE
 
 import pytest
 
@@ -23,12 +24,14 @@ while not select.select([sys.stdin], [], [], 0.01)[0]:
     start = time.perf_counter()
     connection.request("GET", "/health")
     (response := connection.getresponse()).read()
+    connection.close()  # A prober connects anew each time.
     print(response.status, time.perf_counter() - start, flush=True)
 """
 
 
-async def attempt(port, number, writers):
+async def attempt(port, number, delay, writers):
     """An admitted request is left open, and holds its place."""
+    await asyncio.sleep(delay)
     body = {"prompt": f"Call {number}", "max_tokens": 30000, "ignore_eos": True, "stream": True}
     payload = json.dumps(body)
     head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
@@ -43,11 +46,12 @@ async def attempt(port, number, writers):
     return status, time.perf_counter() - start
 
 
-async def flood(port, count):
+async def flood(port, count, seconds):
     writers = []
     try:
         async with asyncio.timeout(120):
-            return await asyncio.gather(*(attempt(port, n, writers) for n in range(count)))
+            attempts = (attempt(port, n, seconds * n / count, writers) for n in range(count))
+            return await asyncio.gather(*attempts)
     finally:
         for writer in writers:
             writer.close()
@@ -60,27 +64,29 @@ def summary(seconds):
     return f"{len(seconds)} replies, p50 {cuts[49]:.0f}, p99 {cuts[98]:.0f}, max {worst:.0f} ms"
 
 
-@pytest.fixture
-def many_files():
+@pytest.fixture(scope="module")
+def small_batch(tiny_chat):
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(before[0], 12 * WAITING), before[1]))
-    yield
+    with Server(tiny_chat, "--max-num-seqs", RUNNING, "--max-waiting", WAITING) as server:
+        yield server
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
-def test_the_excess_gets_429_and_health_keeps_answering(tiny_chat, many_files):
-    with Server(tiny_chat, "--max-num-seqs", RUNNING, "--max-waiting", WAITING) as server:
-        expected = server.complete(max_tokens=8)
-        command = [sys.executable, "-c", PROBE, str(server.port)]
-        with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as probe:
-            probe.stdout.readline()
-            replies = asyncio.run(flood(server.port, 10 * WAITING))
-            probes = [line.split() for line in probe.communicate(timeout=60)[0].splitlines()]
-        refusals = [seconds for status, seconds in replies if status == 429]
-        print(f"\n429: {summary(refusals)}\n/health: {summary([float(s) for _, s in probes])}")
-        assert {status for status, _ in replies} == {200, 429}
-        assert WAITING <= len(replies) - len(refusals) <= WAITING + RUNNING
-        assert probe.returncode == 0
-        assert {status for status, _ in probes} == {"200"}
-        server.wait_until_idle()
-        assert server.complete(max_tokens=8) == expected
+@pytest.mark.parametrize("spread", [0, 10])
+def test_the_excess_gets_429_and_health_keeps_answering(small_batch, spread):
+    expected = small_batch.complete(max_tokens=8)
+    command = [sys.executable, "-c", PROBE, str(small_batch.port)]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as probe:
+        probe.stdout.readline()
+        replies = asyncio.run(flood(small_batch.port, 10 * WAITING, spread))
+        probes = [line.split() for line in probe.communicate(timeout=60)[0].splitlines()]
+    refusals = [seconds for status, seconds in replies if status == 429]
+    print(f"\n{len(replies)} requests sent over {spread} s\n429: {summary(refusals)}")
+    print(f"/health: {summary([float(seconds) for _, seconds in probes])}")
+    assert {status for status, _ in replies} == {200, 429}
+    assert WAITING <= len(replies) - len(refusals) <= WAITING + RUNNING
+    assert probe.returncode == 0
+    assert {status for status, _ in probes} == {"200"}
+    small_batch.wait_until_idle()
+    assert small_batch.complete(max_tokens=8) == expected

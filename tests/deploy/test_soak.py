@@ -191,10 +191,12 @@ def test_soak(tiny_chat, tmp_path):
         descriptors, errors_while_loading = process.num_fds(), server_errors(server)
         memory = asyncio.run(soak(server, answers, outcomes))
         assert len(memory) > SECONDS / 4, "the KV cache did not fill early"
-        early, late = statistics.median(memory[:15]), statistics.median(memory[-15:])
+        # The highest stretch, not the last: the kernel may drop file pages and so hide growth.
+        stretches = [statistics.median(memory[at : at + 15]) for at in range(0, len(memory), 15)]
+        early, high = stretches[0], max(stretches)
         print(f"\n{outcomes.total()} actions in {SECONDS:g} s: {dict(outcomes)}")
         print(f"{server.metric('vllm:num_preemptions_total'):g} preemptions")
-        print(f"MiB: {early:.1f} then {late:.1f} ({late / early - 1:+.2%}), peak {max(memory):.1f}")
+        print(f"MiB: {early:.1f} at first, {high:.1f} at most ({high / early - 1:+.2%})")
         print("Every 30 s:", *(f"{each:.0f}" for each in memory[::30]))
 
         server.wait_until_idle()
@@ -207,5 +209,5 @@ def test_soak(tiny_chat, tmp_path):
         for number, answer in answers.items():
             assert answer_in([server.post(TEXT, **request_number(number))]) == answer
         print(f"{len(answers)} distinct answers equal those of the idle server")
-    assert late < 1.05 * early
+    assert high < 1.05 * early
     assert all(outcomes[name] for name in ("plain", "resumed", "hung_up", "stalled and dropped"))
