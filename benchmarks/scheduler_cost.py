@@ -33,6 +33,5 @@ def microseconds_a_token(queued):
 
 if __name__ == "__main__":
     for queued in (16, 64, 256, 512):
-        print(
-            f"{queued:4} queued: {min(microseconds_a_token(queued) for _ in range(3)):.2f} µs a token"
-        )
+        best = min(microseconds_a_token(queued) for _ in range(3))
+        print(f"{queued:4} queued: {best:.2f} µs a token")

@@ -27,6 +27,8 @@ log = logging.getLogger("tidemill.server")
 # Longer than a load balancer keeps idle connections, so that it is the one to close them.
 KEEP_ALIVE_SECONDS = 75
 BACKLOG = 4096
+# libuv accepts one connection on each socket in a turn of the loop: too few while tokens stream.
+ACCEPTS_PER_TURN = 64
 
 
 class _Server(uvicorn.Server):
@@ -78,7 +80,7 @@ async def _run(config: Config, listener: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     # A second Ctrl-C cuts the draining short.
     loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
     loading = asyncio.create_task(_load(service, _url(listener), stop))
     await stop.wait()
     loading.cancel()
