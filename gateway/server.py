@@ -80,7 +80,8 @@ async def _run(config: Config, listener: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     # A second Ctrl-C cuts the draining short.
     loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
-    serving = asyncio.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
+    listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
+    serving = asyncio.create_task(server.serve(listeners))
     loading = asyncio.create_task(_load(service, _url(listener), stop))
     await stop.wait()
     loading.cancel()

@@ -32,7 +32,7 @@ while not select.select([sys.stdin], [], [], 0.01)[0]:
 async def attempt(port, number, delay, writers):
     """An admitted request is left open, and holds its place."""
     await asyncio.sleep(delay)
-    body = {"prompt": f"Call {number}", "max_tokens": 30000, "ignore_eos": True, "stream": True}
+    body = {"prompt": f"Call {number}", "max_tokens": 8000, "ignore_eos": True, "stream": True}
     payload = json.dumps(body)
     head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
     start = time.perf_counter()
@@ -64,11 +64,13 @@ def summary(seconds):
     return f"{len(seconds)} replies, p50 {cuts[49]:.0f}, p99 {cuts[98]:.0f}, max {worst:.0f} ms"
 
 
-@pytest.fixture(scope="module")
-def small_batch(tiny_chat):
+# The tiny model's tokens come so fast that they alone keep the event loop busy.
+@pytest.fixture(scope="module", params=["smol", "tiny_chat"])
+def small_batch(request):
+    model = request.getfixturevalue(request.param)
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(before[0], 12 * WAITING), before[1]))
-    with Server(tiny_chat, "--max-num-seqs", RUNNING, "--max-waiting", WAITING) as server:
+    with Server(model, "--max-num-seqs", RUNNING, "--max-waiting", WAITING) as server:
         yield server
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
