@@ -7,6 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from backends.cpu.arena import address
+from backends.cpu.kernels.activations import PackArguments, pack
+from backends.cpu.kernels.formats import FORMATS
+from backends.cpu.kernels.isa import supported_isas
+from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.errors import StartupError
 from backends.gguf_file.reader import GgufFile, read_gguf
 from backends.gguf_file.tokenizer import gguf_tokenizer
@@ -225,3 +230,17 @@ def test_pre_tokenizers(name, pieces):
 def test_an_unknown_pre_tokenizer_is_named():
     with pytest.raises(StartupError, match="unknown pre-tokenizer 'falcon'"):
         with_pre_tokenizer("falcon")
+
+
+def test_zero_stays_exact_beside_a_huge_activation():
+    values = np.zeros(32, np.float32)
+    values[[3, 9]] = 9000.0, -700.0
+    packed, rowset = np.zeros(48, np.uint8), np.array([1, 1, 0, 0, 1], np.int64)
+    record = PackArguments(address(rowset), address(values), 0, 0, address(packed), 1)
+    arguments = np.array(record, np.int64)
+    kernel = compile_kernel(pack, Variant(supported_isas()[0], FORMATS["Q8_0"]))
+    kernel.ctypes(address(arguments), 0, 1, 0)
+    scale, centre = packed[32:40].view(np.float32)
+    restored = packed[:32].view(np.int8) * scale + centre
+    assert not restored[values == 0].any()
+    np.testing.assert_allclose(restored, values, atol=9700 / 500)

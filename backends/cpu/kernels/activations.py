@@ -22,15 +22,22 @@ def activation_kind(layout: WeightFormat, isa: Isa) -> tuple[object, ...]:
     return layout.is_integer, zero_point, layout.scales_per_block, layout.has_minimum
 
 
+def _nearest(value: Value) -> Value:
+    return (value + ROUNDER) - ROUNDER
+
+
 def _quantise(values: Value, target: Pointer, layout: WeightFormat) -> None:
-    highest, lowest = values.largest(), (values * -1.0).largest() * -1.0
-    centre, radius = (highest + lowest) * 0.5, (highest - lowest) * 0.5
-    inverse = radius.match(127.0) / radius.at_least(1e-30)
-    steps = ((values - centre) * inverse).at_least(-127.0).at_most(127.0)
-    integers = ((steps + ROUNDER) - ROUNDER).convert("fptosi", I32)
+    highest = values.largest().at_least(0.0)
+    lowest = (values * -1.0).largest().at_least(0.0) * -1.0
+    # Half a step is left over, so that the centre can move to a whole number of steps.
+    step = ((highest - lowest) / 253.0).at_least(1e-30)
+    # Then zero stays exact; else all the small values beside a huge one would err the same way.
+    centre = _nearest((highest + lowest) * 0.5 / step) * step
+    steps = ((values - centre) * (step.match(1.0) / step)).at_least(-127.0).at_most(127.0)
+    integers = _nearest(steps).convert("fptosi", I32)
     (target + CENTRE_AT).store(centre)
     # Zero times NaN is NaN, so a broken row stays visibly broken.
-    scale = radius / 127.0 + (values * 0.0).total()
+    scale = step + (values * 0.0).total()
     target.store(integers.convert("trunc", I8))
     (target + SCALE_AT).store(scale)
     size = BLOCK // layout.scales_per_block
