@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from backends.cpu.arena import address
 from backends.cpu.batch import Batch, RowSet
 from backends.cpu.kernels import activations, attention, experts, matmul, rope, rowwise
+from backends.cpu.kernels.activation_blocks import activation_bytes
 from backends.cpu.kernels.formats import WeightFormat
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant
@@ -169,9 +170,9 @@ class CpuOps:
         return output
 
     def _packed(self, rows: Rows, layout: WeightFormat, blocks: int) -> Buffer:
-        kind = activations.activation_kind(layout, self._isa)
+        kind = layout if layout.is_integer else None
         if kind not in rows.packed:
-            target = self._program.buffer(rows.rowset.capacity * blocks * layout.activation_bytes)
+            target = self._program.buffer(rows.rowset.capacity * blocks * activation_bytes(layout))
             arguments = activations.PackArguments(
                 rowset=rows.rowset.address,
                 source=rows.address,

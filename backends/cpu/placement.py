@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from backends.cpu.kernels.formats import FORMATS
 from backends.cpu.kernels.isa import Isa, supported_isas
 from backends.cpu.kv_cache import block_bytes
 from backends.cpu.runner import CpuRunner
@@ -38,6 +39,7 @@ def place_on_cpu(
         config,
         checkpoint,
         isa=isa,
+        activation_bits=options.activation_bits,
         threads=threads,
         blocks=sizes.scheduler.blocks,
         context_length=sizes.context_length,
@@ -46,18 +48,22 @@ def place_on_cpu(
         group=group,
     )
     formats = weight_formats(tensors)
+    layouts = (FORMATS[tensor.format] for tensor in tensors if len(tensor.shape) > 1)
+    activation_bits = min(each.widened(options.activation_bits).activation_bits for each in layouts)
+    rounding = f"-a{activation_bits}" if activation_bits < 32 else ""
     return Placement(
         runner,
         sizes,
         config.vocabulary,
         description=f"cpu ({isa.name}, {threads} threads, {formats})",
-        arithmetic=f"cpu-{isa.name}-{formats}-tp{group.size}",
+        arithmetic=f"cpu-{isa.name}-{formats}{rounding}-tp{group.size}",
         exact=True,
         details={
             "device": "cpu",
             "instruction_set": isa.name,
             "threads": threads,
             "dtype": formats,
+            "activation_bits": activation_bits,
             "kv_cache_dtype": "f16",
             "kv_cache_bytes": sizes.scheduler.blocks * block,
             "weight_bytes": weight_bytes,

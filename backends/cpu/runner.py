@@ -29,6 +29,7 @@ class CpuRunner:
         checkpoint: Checkpoint,
         *,
         isa: Isa,
+        activation_bits: int,
         threads: int,
         blocks: int,
         context_length: int,
@@ -38,7 +39,8 @@ class CpuRunner:
     ) -> None:
         self._weights = Arena()
         with ThreadPoolExecutor(threads) as pool:
-            decoder = Decoder(config, checkpoint, WeightLoader(isa, self._weights, pool))
+            loader = WeightLoader(isa, activation_bits, self._weights, pool)
+            decoder = Decoder(config, checkpoint, loader)
         program = Program(Arena())
         self._batch = Batch(program, isa, max_rows)
         self._sampler = Sampler(program, isa, min(logits_chunk_size, max_rows), config.vocabulary)

@@ -34,8 +34,9 @@ class PackedMatrix:
 
 
 class WeightLoader:
-    def __init__(self, isa: Isa, arena: Arena, pool: Executor) -> None:
+    def __init__(self, isa: Isa, activation_bits: int, arena: Arena, pool: Executor) -> None:
         self._isa, self._arena, self._pool = isa, arena, pool
+        self._activation_bits = activation_bits
 
     def vector(self, tensor: StoredTensor) -> int:
         return self._arena.keep(tensor.floats().tobytes().ljust(row_stride(tensor.shape[0]), b"\0"))
@@ -45,7 +46,8 @@ class WeightLoader:
     ) -> PackedMatrix:
         if len(formats := {tensor.format for tensor in stack}) > 1:
             raise StartupError(f"the experts of one layer mix the formats {sorted(formats)}")
-        layout, (outputs, inputs) = FORMATS[stack[0].format], stack[0].shape
+        layout = FORMATS[stack[0].format].widened(self._activation_bits)
+        outputs, inputs = stack[0].shape
         width, blocks = self._isa.panel_width, -(-inputs // BLOCK)
         panels = row_stride(outputs) // 4 // width
         panel_bytes = layout.column_bytes(blocks) * width

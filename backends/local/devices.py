@@ -19,7 +19,7 @@ from backends.resources import return_free_memory
 log = logging.getLogger("tidemill.model")
 
 _FOR_A_GPU = ("dtype", "gpu_memory_utilization")
-_FOR_A_CPU = ("threads", "instruction_set")
+_FOR_A_CPU = ("threads", "instruction_set", "activation_bits")
 
 
 def place(source: ModelSource, options: LocalOptions, kind: str) -> Placement:

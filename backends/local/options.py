@@ -32,6 +32,7 @@ class LocalOptions:
     max_tokens_cap: int | None = setting(None, "The largest max_tokens allowed.", at_least=1)
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
     quantization: str | None = setting(None, "Quantise weights on load: q8_0 or q4_0.")
+    activation_bits: int = setting(8, "Least bits of activations for quantised weights: 8 or 16.")
     dtype: str = setting("auto", "The type that a GPU computes in: bfloat16, float16 or float32.")
     gpu_memory_utilization: float = setting(0.9, "The share of a GPU to use.", at_least=0.01)
     enforce_eager: bool = setting(False, "Do not capture CUDA graphs.")
@@ -61,6 +62,7 @@ class LocalOptions:
         check_choice("truncation", self.truncation, ("auto", "disabled"))
         check_choice("dtype", self.dtype, DTYPES)
         check_choice("quantization", self.quantization, QUANTIZATIONS)
+        check_choice("activation_bits", str(self.activation_bits), ("8", "16"))
         if self.gpu_memory_utilization > 1:
             raise StartupError("gpu_memory_utilization must be at most 1")
         for name in self.sampling:

@@ -18,7 +18,14 @@ from backends.verify.baseline import Baseline, Outcome, Sample
 
 NEW_TOKENS = 8
 # The options that results may depend on; a check takes them from the baseline.
-_KEPT_OPTIONS = ("model", "device", "dtype", "quantization", "tensor_parallel_size")
+_KEPT_OPTIONS = (
+    "model",
+    "device",
+    "dtype",
+    "quantization",
+    "activation_bits",
+    "tensor_parallel_size",
+)
 
 
 def record(

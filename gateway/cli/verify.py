@@ -23,6 +23,7 @@ _model_flags = with_setting_flags(
         "dtype",
         "threads",
         "quantization",
+        "activation_bits",
         "tensor_parallel_size",
         "kv_cache_memory",
         "trust_remote_code",

@@ -7,11 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from backends.cpu.arena import address
-from backends.cpu.kernels.activations import PackArguments, pack
-from backends.cpu.kernels.formats import FORMATS
-from backends.cpu.kernels.isa import supported_isas
-from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.errors import StartupError
 from backends.gguf_file.reader import GgufFile, read_gguf
 from backends.gguf_file.tokenizer import gguf_tokenizer
@@ -81,18 +76,42 @@ def test_each_quantised_type_is_right_and_exact(tmp_path, name):
         np.testing.assert_array_equal(all_logprobs(model, IDS), batched)
 
 
-def test_rounded_activations_cost_real_weights_little(smol):
+@pytest.mark.parametrize(
+    ("kind", "bits", "bound"), [("Q8_0", 8, 0.003), ("Q4_0", 8, 0.025), ("Q4_0", 16, 0.003)]
+)
+def test_rounded_activations_cost_real_weights_little(smol, kind, bits, bound):
     """Real activations have outliers, which random ones lack."""
     reference = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
-    for weight in (each.data for each in reference.parameters() if each.dim() == 2):
-        weight.copy_(
-            torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), Type.Q8_0), Type.Q8_0))
-        )
-    with Engine(smol, quantization="q8_0") as engine:
+    for name, weight in reference.named_parameters():
+        if weight.dim() == 2:
+            form = Type.Q8_0 if "embed" in name else Type[kind]
+            values = gguf.dequantize(gguf.quantize(weight.data.numpy(), form), form)
+            weight.data.copy_(torch.from_numpy(values))
+    with Engine(smol, quantization=kind, activation_bits=bits) as engine:
         scored = engine.generate(BUILT_IN, {"max_new_tokens": 0}, None, True, 0)["meta_info"]
     scores, ids, _ = zip(*scored["input_token_logprobs"], strict=True)
     expected = reference_logprobs(reference, ids)[np.arange(len(ids) - 1), ids[1:]]
-    assert np.abs(expected - scores[1:]).mean() < 0.04
+    assert np.abs(expected - scores[1:]).mean() < bound
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "ending"),
+    [
+        ("F16", 16, "-f16-tp1"),
+        ("Q8_0", 8, "-q8_0-a16-tp1"),
+        ("Q4_0", 8, "-q4_0-a8-tp1"),
+        ("Q4_0", 16, "-q4_0-a16-tp1"),
+    ],
+)
+def test_the_fingerprint_names_the_rounding_of_activations(tmp_path, kind, bits, ending):
+    write_gguf(tmp_path / "model.gguf", write_random_model(tmp_path, "llama", **WIDE), Type[kind])
+    with load(tmp_path / "model.gguf", activation_bits=bits) as model:
+        assert model.info.fingerprint.endswith(ending)
+
+
+def test_another_width_of_activations_is_refused():
+    with pytest.raises(StartupError, match="activation_bits must be one of 8, 16"):
+        LocalOptions("model", activation_bits=12)
 
 
 @pytest.mark.parametrize("name", ["Q4_1", "Q2_K"])
@@ -230,17 +249,3 @@ def test_pre_tokenizers(name, pieces):
 def test_an_unknown_pre_tokenizer_is_named():
     with pytest.raises(StartupError, match="unknown pre-tokenizer 'falcon'"):
         with_pre_tokenizer("falcon")
-
-
-def test_zero_stays_exact_beside_a_huge_activation():
-    values = np.zeros(32, np.float32)
-    values[[3, 9]] = 9000.0, -700.0
-    packed, rowset = np.zeros(48, np.uint8), np.array([1, 1, 0, 0, 1], np.int64)
-    record = PackArguments(address(rowset), address(values), 0, 0, address(packed), 1)
-    arguments = np.array(record, np.int64)
-    kernel = compile_kernel(pack, Variant(supported_isas()[0], FORMATS["Q8_0"]))
-    kernel.ctypes(address(arguments), 0, 1, 0)
-    scale, centre = packed[32:40].view(np.float32)
-    restored = packed[:32].view(np.int8) * scale + centre
-    assert not restored[values == 0].any()
-    np.testing.assert_allclose(restored, values, atol=9700 / 500)

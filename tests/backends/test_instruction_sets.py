@@ -15,18 +15,18 @@ from tests.support.models import random_ids, write_random_model
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = [
-    ("avx512-vnni", X86, "icelake-server", "vpdpbusd"),
-    ("avx512", X86, "skylake-avx512", "vpmaddubsw"),
+    ("avx512-vnni", X86, "icelake-server", "vpdpbusd vpdpwssd"),
+    ("avx512", X86, "skylake-avx512", "vpmaddubsw vpmaddwd"),
     ("avx-vnni", X86, "alderlake", "vpdpbusd"),
-    ("avx2", X86, "haswell", "vpmaddubsw"),
+    ("avx2", X86, "haswell", "vpmaddubsw vpmaddwd"),
     ("neon-dotprod", ARM, "neoverse-n1", "sdot"),
     ("portable", ARM, "cortex-a72", "fmla"),
     ("portable", X86, "x86-64", "mulps"),
 ]
 
 
-@pytest.mark.parametrize(("name", "triple", "processor", "instruction"), TARGETS)
-def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, instruction):
+@pytest.mark.parametrize(("name", "triple", "processor", "instructions"), TARGETS)
+def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, instructions):
     module = ir.Module()
     module.triple = triple
     for layout in ("F16", "Q8_0", "Q5_K"):
@@ -40,7 +40,7 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, opt=1)
     lines = machine.emit_assembly(llvm.parse_assembly(str(module))).splitlines()
     mnemonics = {line.replace("{vex}", "").split()[0] for line in lines if line.strip()}
-    assert instruction in mnemonics
+    assert set(instructions.split()) <= mnemonics
     # A call would go to a helper library that the process may not have.
     assert not mnemonics & {"callq", "bl"}
 

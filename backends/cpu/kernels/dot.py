@@ -1,90 +1,128 @@
-"""The exact integer dot product of four weight bytes with four activation bytes in each lane."""
+"""Exact integer dot products of one row of activations with a column of weights in each lane.
+
+Inputs go four at a time: a word of weight bytes meets one word of 8-bit activations, or two words
+of 16-bit ones. Every instruction set gives the same integers.
+"""
 
 from __future__ import annotations
 
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import I8, I16, I32, Value, vector
 
+LARGEST_BYTE = 127
+# The high byte must still fit once the low one is signed.
+LARGEST_SHORT = 256 * LARGEST_BYTE
+
 
 def takes_signed_bytes(isa: Isa) -> bool:
     """Whether 8-bit weights are stored signed. Narrower ones are always unsigned."""
-    return isa.dot != "vnni"
+    return isa.dot == "sdot"
 
 
-class DotProduct:
-    """Adds up products in 32-bit lanes. Every form gives the same integers."""
+class ByteDots:
+    """8-bit activations, with weights of at most 6 bits."""
 
-    def __init__(self, start: Value, weight_bits: int) -> None:
-        self._sum = start
-        self._bits = weight_bits
-        self._narrow_sum: Value | None = None
+    def __init__(self, zeros: list[Value], weight_bits: int) -> None:
+        self._sums = zeros
+        self._narrow_sums: list[Value] = []
         self._narrow_terms = 0
+        self._most_narrow_terms = 2**15 // (2 * LARGEST_BYTE * (2**weight_bits - 1))
 
-    def add(self, weights: Value, activations: Value) -> None:
-        e, lanes = weights.e, weights.lanes
-        left, right = (value.view(vector(I8, 4 * lanes)) for value in (weights, activations))
-        match e.isa.dot:
-            case "vnni":
-                name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-                self._sum = e.call(name, self._sum.type, self._sum, left, right)
+    @staticmethod
+    def operand(quad: Value, word: int) -> Value:
+        return quad
+
+    def add(self, columns: list[Value], activations: Value, word: int) -> None:
+        e, lanes = activations.e, activations.lanes
+        weights, right = [_bytes(column) for column in columns], _bytes(activations)
+        if e.isa.dot == "pmadd":
+            name = "llvm.x86." + ("avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw")
+            pairs = [e.call(name, vector(I16, 2 * lanes), left, right) for left in weights]
+            self._narrow_sums = _added(self._narrow_sums, pairs) if self._narrow_terms else pairs
+            self._narrow_terms += 1
+            if self._narrow_terms == self._most_narrow_terms:
+                self.totals()
+        elif e.isa.dot == "portable":
+            products = [left.convert("sext", I16) * right.convert("sext", I16) for left in weights]
+            quads = [_neighbours(_neighbours(each).convert("sext", I32)) for each in products]
+            self._sums = _added(self._sums, quads)
+        else:
+            name = _SDOT if e.isa.dot == "sdot" else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+            self._sums = _accumulated(name, self._sums, weights, right)
+
+    def totals(self) -> list[Value]:
+        if self._narrow_terms:
+            wide = [_pmaddwd(narrow, narrow.match(1)) for narrow in self._narrow_sums]
+            self._sums = [total + each for total, each in zip(self._sums, wide, strict=True)]
+            self._narrow_terms = 0
+        return self._sums
+
+
+class ShortDots:
+    """16-bit activations. Arm multiplies their high bytes and then their low ones;
+    the others multiply the two even inputs and then the two odd ones."""
+
+    def __init__(self, starts: list[Value]) -> None:
+        self._sums, self._high_sums = starts, [start.match(0) for start in starts]
+
+    @staticmethod
+    def arrange(integers: Value) -> Value:
+        count, quads = integers.lanes, range(0, integers.lanes, 4)
+        if integers.e.isa.dot != "sdot":
+            order = [at + index for at in quads for index in (0, 2, 1, 3)]
+            return integers.convert("trunc", I16).pick(order)
+        high, low = ((integers + 128) >> 8).convert("trunc", I8), integers.convert("trunc", I8)
+        order = [at + half + index for at in quads for half in (0, count) for index in range(4)]
+        return high.pick(order, low)
+
+    @staticmethod
+    def operand(quad: Value, word: int) -> Value:
+        if quad.e.isa.dot == "sdot":
+            return _bytes(quad)
+        return quad >> 8 if word else quad & 0xFF
+
+    def add(self, columns: list[Value], activations: Value, word: int) -> None:
+        right = activations.view(columns[0].type)
+        match activations.e.isa.dot:
+            case "sdot" if word == 0:
+                self._high_sums = _accumulated(_SDOT, self._high_sums, columns, right)
             case "sdot":
-                name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-                self._sum = e.call(name, self._sum.type, self._sum, left, right)
-            case "maddubs":
-                self._add_in_16_bits(left, right)
+                self._sums = _accumulated(_SDOT, self._sums, columns, right)
+            case "vnni":
+                name = f"llvm.x86.avx512.vpdpwssd.{32 * activations.lanes}"
+                self._sums = _accumulated(name, self._sums, columns, right)
+            case "pmadd":
+                self._sums = _added(self._sums, [_pmaddwd(left, right) for left in columns])
             case "portable":
-                products = left.convert("sext", I16) * right.convert("sext", I16)
-                pairs = _add_neighbours(products)
-                self._sum = self._sum + _add_neighbours(pairs.convert("sext", I32))
+                wide = right.convert("sext", I32)
+                pairs = [_neighbours(left.convert("sext", I32) * wide) for left in columns]
+                self._sums = _added(self._sums, pairs)
 
-    def total(self) -> Value:
-        if (narrow := self._narrow_sum) is not None:
-            name = "avx512.pmaddw.d.512" if narrow.lanes == 32 else "avx2.pmadd.wd"
-            wide = narrow.e.call(f"llvm.x86.{name}", self._sum.type, narrow, narrow.match(1))
-            self._sum, self._narrow_sum, self._narrow_terms = self._sum + wide, None, 0
-        return self._sum
-
-    def _add_in_16_bits(self, weights: Value, activations: Value) -> None:
-        e, wide = weights.e, weights.lanes == 64
-        if self._bits == 8:
-            # pmaddubsw takes unsigned weights, so their signs move to the activations.
-            negative = weights.compare("<", 0)
-            if wide:
-                activations = (activations.match(0) - activations).where(negative, activations)
-            else:
-                activations = e.call("llvm.x86.avx2.psign.b", weights.type, activations, weights)
-            weights = (weights.match(0) - weights).where(negative, weights)
-        name = "avx512.pmaddubs.w.512" if wide else "avx2.pmadd.ub.sw"
-        pairs = e.call(f"llvm.x86.{name}", vector(I16, weights.lanes // 2), weights, activations)
-        self._narrow_sum = pairs if self._narrow_sum is None else self._narrow_sum + pairs
-        self._narrow_terms += 1
-        largest_term = 2 * 127 * min(2**self._bits - 1, 128)
-        if (self._narrow_terms + 1) * largest_term >= 2**15:
-            self.total()
+    def totals(self) -> list[Value]:
+        return [low + (high << 8) for low, high in zip(self._sums, self._high_sums, strict=True)]
 
 
-class WeightSum:
-    """Adds up each lane's weights, less their zero point."""
-
-    def __init__(self, start: Value, weight_bits: int) -> None:
-        self._ones, self._bits = start.match(0x01010101), weight_bits
-        self._dot, self._bytes = DotProduct(start, weight_bits), start.match(0)
-        self._terms = 0
-
-    def add(self, weights: Value) -> None:
-        if self._bits == 8:
-            return self._dot.add(weights, self._ones)
-        # Narrow weights add up in their own bytes for as long as they cannot reach the sign bit.
-        self._bytes, self._terms = self._bytes + weights, self._terms + 1
-        if (self._terms + 1) << self._bits > 128:
-            self.total()
-
-    def total(self) -> Value:
-        if self._terms:
-            self._dot.add(self._bytes, self._ones)
-            self._bytes, self._terms = self._bytes.match(0), 0
-        return self._dot.total()
+_SDOT = "llvm.aarch64.neon.sdot.v4i32.v16i8"
 
 
-def _add_neighbours(value: Value) -> Value:
+def _bytes(value: Value) -> Value:
+    return value.view(vector(I8, 4 * value.e.isa.lanes))
+
+
+def _added(sums: list[Value], terms: list[Value]) -> list[Value]:
+    terms = [term.pinned() for term in terms]
+    return [(total + term).pinned() for total, term in zip(sums, terms, strict=True)]
+
+
+def _accumulated(name: str, sums: list[Value], columns: list[Value], right: Value) -> list[Value]:
+    pairs = zip(sums, columns, strict=True)
+    return [right.e.call(name, total.type, total, left, right) for total, left in pairs]
+
+
+def _pmaddwd(left: Value, right: Value) -> Value:
+    name = "avx512.pmaddw.d.512" if left.lanes == 32 else "avx2.pmadd.wd"
+    return left.e.call(f"llvm.x86.{name}", vector(I32, left.lanes // 2), left, right)
+
+
+def _neighbours(value: Value) -> Value:
     return value.pick(range(0, value.lanes, 2)) + value.pick(range(1, value.lanes, 2))

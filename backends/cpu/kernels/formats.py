@@ -1,4 +1,4 @@
-"""How weights and activations lie in memory for the matmul.
+"""How weights lie in memory for the matmul.
 
 A matrix is cut into panels of `Isa.panel_width` output columns. A panel is a run of blocks,
 each covering 32 inputs, and every field of a block holds one entry for each column. So lanes
@@ -11,15 +11,13 @@ are outputs, and nothing is ever summed across lanes.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from backends.cpu.kernels.dot import takes_signed_bytes
 from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.vector import F32, I8, I32, Value
+from backends.cpu.kernels.vector import F32, I8, I16, I32, Value, vector
 
 BLOCK = 32
-# An integer activation block: 32 bytes, scale, centre, and two words for the weights' offset.
-SCALE_AT, CENTRE_AT, EXTRAS_AT, INTEGER_ACTIVATION_BYTES = 32, 36, 40, 48
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class WeightFormat:
     scales_per_block: int = 1
     blocks_per_header: int = 1
     has_minimum: bool = False
+    activation_bits: int = 32
 
     @property
     def is_integer(self) -> bool:
@@ -53,9 +52,9 @@ class WeightFormat:
         """A header with its blocks."""
         return self.header_bytes + self.blocks_per_header * self.block_bytes
 
-    @property
-    def activation_bytes(self) -> int:
-        return INTEGER_ACTIVATION_BYTES if self.is_integer else 4 * BLOCK
+    def widened(self, activation_bits: int) -> WeightFormat:
+        """The same weights, met by activations of at least this many bits."""
+        return replace(self, activation_bits=max(self.activation_bits, activation_bits))
 
     def column_bytes(self, blocks: int) -> int:
         return blocks // self.blocks_per_header * self.span_bytes
@@ -73,12 +72,15 @@ FORMATS = {
         WeightFormat("F32", 32),
         WeightFormat("F16", 16),
         WeightFormat("BF16", 16),
-        WeightFormat("Q8_0", 8, zero_point=128),
-        WeightFormat("Q5_0", 5, zero_point=16),
-        WeightFormat("Q4_0", 4, zero_point=8),
-        WeightFormat("Q4_K", 4, blocks_per_header=8, has_minimum=True),
-        WeightFormat("Q5_K", 5, blocks_per_header=8, has_minimum=True),
-        WeightFormat("Q6_K", 6, zero_point=32, scales_per_block=2, blocks_per_header=8),
+        # Rounding its activations to 8 bits would lose as much again as the format does.
+        WeightFormat("Q8_0", 8, zero_point=128, activation_bits=16),
+        WeightFormat("Q5_0", 5, zero_point=16, activation_bits=8),
+        WeightFormat("Q4_0", 4, zero_point=8, activation_bits=8),
+        WeightFormat("Q4_K", 4, blocks_per_header=8, has_minimum=True, activation_bits=8),
+        WeightFormat("Q5_K", 5, blocks_per_header=8, has_minimum=True, activation_bits=8),
+        WeightFormat(
+            "Q6_K", 6, zero_point=32, scales_per_block=2, blocks_per_header=8, activation_bits=8
+        ),
     )
 }
 
@@ -100,6 +102,10 @@ class BlockReader:
         field = self._field(self._block, self._layout.scale_bytes + 4 * index, 4)
         return field.load(I32, self._lanes)
 
+    def _shorts(self, index: int) -> Value:
+        """A word in 16-bit lanes, so that LLVM can merge our shifts with the dot product's."""
+        return self._word(index).view(vector(I16, 2 * self._lanes))
+
     def floats(self, index: int) -> Value:
         """The weights of input `index`."""
         if self._layout.name == "F32":
@@ -113,13 +119,13 @@ class BlockReader:
         """The weights of inputs `4 * index` and the next three, one in each byte."""
         bits = self._layout.bits
         if bits == 8:
-            return self._word(index)
-        low = (self._word(index // 2) >> (4 * (index % 2))) & 0x0F0F0F0F
+            return self._shorts(index)
+        low = (self._shorts(index // 2) >> (4 * (index % 2))) & 0x0F0F
         if bits == 4:
             return low
         if bits == 5:
-            return low | ((self._word(4) << (4 - index)) & 0x10101010)
-        return low | ((self._word(4 + index // 4) << (4 - 2 * (index % 4))) & 0x30303030)
+            return low | ((self._shorts(4) << (4 - index)) & 0x1010)
+        return low | ((self._shorts(4 + index // 4) << (4 - 2 * (index % 4))) & 0x3030)
 
     def scale(self, index: int) -> Value:
         if not self._layout.header_bytes:

@@ -37,12 +37,12 @@ class Variant:
     head_dim: int = 0
 
     def __str__(self) -> str:
-        return f"{self.isa.name}+{self.layout.name}+{self.head_dim}"
+        return f"{self.isa.name}+{self.layout.name}+{self.layout.activation_bits}+{self.head_dim}"
 
     @staticmethod
     def parse(text: str) -> Variant:
-        isa, layout, head_dim = text.split("+")
-        return Variant(ISAS[isa], FORMATS[layout], int(head_dim))
+        isa, layout, activation_bits, head_dim = text.split("+")
+        return Variant(ISAS[isa], FORMATS[layout].widened(int(activation_bits)), int(head_dim))
 
 
 def define(emit: Callable[..., Value | None], variant: Variant, module: Any) -> Any:

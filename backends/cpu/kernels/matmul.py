@@ -6,21 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from backends.cpu.kernels.dot import DotProduct, WeightSum
-from backends.cpu.kernels.formats import (
-    BLOCK,
-    CENTRE_AT,
-    EXTRAS_AT,
-    SCALE_AT,
-    BlockReader,
-    WeightFormat,
-)
+from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_bytes
+from backends.cpu.kernels.dot import ByteDots, ShortDots
+from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count
 from backends.cpu.kernels.vector import CACHE_LINE, F32, I32, Emitter, Int, Pointer, Value, Variable
 
-PREFETCH_DISTANCE = 4096
+PREFETCH_DISTANCE = 2048
 FLOAT_UNROLL = 4
 
 
@@ -31,6 +25,8 @@ class _Tile:
         self.e, self.layout, self.rows = e, layout, rows
         self.lanes = e.isa.lanes
         self.columns = range(0, e.isa.panel_width, self.lanes)
+        # A block's unpacked weights, in which each row looks up those of its outlier.
+        self.quads = e.stack(BLOCK * e.isa.panel_width)
         self.sums = [
             [Variable((bias + 4 * column).load(F32, self.lanes)) for column in self.columns]
             for _ in range(rows)
@@ -50,39 +46,54 @@ class _Tile:
 
     def add_integers(self, header: Pointer, block: Pointer, activations: Pointer) -> None:
         layout, readers = self.layout, self._readers(header, block)
-        rows = [activations + row * layout.activation_bytes for row in range(self.rows)]
-        quads = BLOCK // 4 // layout.scales_per_block
+        size = activation_bytes(layout)
+        rows = [ActivationBlock(layout, activations + row * size) for row in range(self.rows)]
         for part in range(layout.scales_per_block):
-            starts = [self._dot_start(row, part) for row in rows]
-            dots = [[DotProduct(start, layout.bits) for _ in readers] for start in starts]
-            offset = self.e.constant(I32, -4 * quads * layout.stored_zero_point(self.e.isa))
-            weight_sums = [WeightSum(offset.splat(self.lanes), layout.bits) for _ in readers]
-            for quad in range(part * quads, (part + 1) * quads):
-                columns = [reader.quad(quad) for reader in readers]
-                for weight_sum, column in zip(weight_sums, columns, strict=True):
-                    weight_sum.add(column)
-                for row, row_dots in zip(rows, dots, strict=True):
-                    value = (row + 4 * quad).load(I32).splat(self.lanes)
-                    for dot, column in zip(row_dots, columns, strict=True):
-                        dot.add(column, value)
+            dots = self._dots(readers, rows, part)
             scales = [reader.scale(part) for reader in readers]
-            levels = [each.total().convert("sitofp", F32) for each in weight_sums]
             for row, row_dots, sums in zip(rows, dots, self.sums, strict=True):
-                row_scale, centre = (row + SCALE_AT).load(F32), (row + CENTRE_AT).load(F32)
-                for dot, level, scale, total in zip(row_dots, levels, scales, sums, strict=True):
-                    products = dot.total().convert("sitofp", F32).fma(row_scale, level * centre)
-                    total.add_product(products, scale)
+                terms = self._terms(row, part, row_dots)
+                for term, scale, total in zip(terms, scales, sums, strict=True):
+                    total.add_product(term, scale)
         if layout.has_minimum:
             minimums = [reader.minimum() for reader in readers]
             for row, sums in zip(rows, self.sums, strict=True):
                 for minimum, total in zip(minimums, sums, strict=True):
-                    total.add_product(minimum, (row + EXTRAS_AT).load(F32))
+                    total.add_product(minimum, row.offset(0))
 
-    def _dot_start(self, row: Pointer, part: int) -> Value:
-        """Weights are stored above their zero point; starting low takes that back out."""
-        stored_high = self.layout.stored_zero_point(self.e.isa)
-        start = (row + EXTRAS_AT + 4 * part).load(I32) if stored_high else self.e.constant(I32, 0)
-        return start.splat(self.lanes)
+    def _dots(
+        self, readers: list[BlockReader], rows: list[ActivationBlock], part: int
+    ) -> list[list[Value]]:
+        quads, words = BLOCK // 4 // self.layout.scales_per_block, self.layout.activation_bits // 8
+        dots = [self._start_dots(row, part) for row in rows]
+        for quad in range(part * quads, (part + 1) * quads):
+            stored = [reader.quad(quad) for reader in readers]
+            if words == 1:
+                for column, weights in zip(self.columns, stored, strict=True):
+                    (self.quads + 4 * (quad * self.e.isa.panel_width + column)).store(weights)
+            for word in range(words):
+                columns = [dots[0].operand(weights, word) for weights in stored]
+                for row, row_dots in zip(rows, dots, strict=True):
+                    row_dots.add(columns, row.word(quad * words + word).splat(self.lanes), word)
+        return [row_dots.totals() for row_dots in dots]
+
+    def _start_dots(self, row: ActivationBlock, part: int) -> ByteDots | ShortDots:
+        layout, zero = self.layout, self.e.constant(I32, 0)
+        if layout.activation_bits == 8:
+            return ByteDots([zero.splat(self.lanes)] * len(self.columns), layout.bits)
+        start = zero if layout.has_minimum else row.integer_offset(part)
+        return ShortDots([start.splat(self.lanes)] * len(self.columns))
+
+    def _terms(self, row: ActivationBlock, part: int, dots: list[Value]) -> list[Value]:
+        """The row's products with each column, before the weights' scale."""
+        scale, floats = row.scale(), [dot.convert("sitofp", F32) for dot in dots]
+        if self.layout.activation_bits == 16:
+            return [dot * scale for dot in floats]
+        factor, at, mask = row.outlier(part)
+        offset = 0.0 if self.layout.has_minimum else row.offset(part)
+        words = [(self.quads + at + 4 * column).load(I32, self.lanes) for column in self.columns]
+        outliers = [(word & mask).convert("sitofp", F32).fma(factor, offset) for word in words]
+        return [dot.fma(scale, outlier) for dot, outlier in zip(floats, outliers, strict=True)]
 
     def write(self, output: Pointer, stride: Int, residual: Pointer, residual_stride: Int) -> None:
         for row, sums in enumerate(self.sums):
@@ -122,17 +133,17 @@ def multiply_tile(
     block_bytes, per_span = layout.block_bytes * width, layout.blocks_per_header
     for count in e.cases(rows, layout.tile_rows(e.isa)):
         tile, ahead = _Tile(e, layout, count, bias), Variable(prefetch_from)
-        activation_bytes = count * layout.activation_bytes
+        input_bytes = count * activation_bytes(layout)
         with e.loop(0, blocks / per_span) as span:
             header = weights + span * (layout.span_bytes * width)
-            inputs = activations + span * (per_span * activation_bytes)
+            inputs = activations + span * (per_span * input_bytes)
             if layout.is_integer:
                 for _ in range(0, layout.header_bytes * width, CACHE_LINE):
                     e.prefetch(ahead.get())
                     ahead.set(ahead.get() + line_step)
                 with _prefetching_loop(e, per_span, block_bytes, ahead, line_step) as index:
                     block = header + layout.header_bytes * width + index * block_bytes
-                    tile.add_integers(header, block, inputs + index * activation_bytes)
+                    tile.add_integers(header, block, inputs + index * input_bytes)
             else:
                 parts = BLOCK // FLOAT_UNROLL
                 with _prefetching_loop(e, parts, block_bytes // parts, ahead, line_step) as index:
@@ -157,7 +168,7 @@ class MatmulArguments(NamedTuple):
 
 def matmul(variant: Variant) -> Kernel:
     tag, most_rows = str(variant), variant.layout.tile_rows(variant.isa)
-    block_bytes, column_bytes = variant.layout.activation_bytes, 4 * variant.isa.panel_width
+    block_bytes, column_bytes = activation_bytes(variant.layout), 4 * variant.isa.panel_width
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(MatmulArguments, arguments)

@@ -83,8 +83,10 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return self._binary("or_", "", other)
 
-    def __lshift__(self, other: int) -> Value:
-        return self._binary("shl", "", other) if other >= 0 else self >> -other
+    def __lshift__(self, other: Value | int) -> Value:
+        if isinstance(other, int) and other < 0:
+            return self >> -other
+        return self._binary("shl", "", other)
 
     def __rshift__(self, other: int) -> Value:
         return self._binary("lshr", "", other)
@@ -120,6 +122,13 @@ class Value:
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
         return self.apply("fmuladd", factor, addend)
+
+    def pinned(self) -> Value:
+        """The same vector, computed by here: LLVM reorders integer sums until registers spill."""
+        if self.e.isa.dot != "pmadd":
+            return self
+        signature = ir.FunctionType(self.type, [self.type])
+        return Value(self.e, self.e.builder.asm(signature, "", "=v,0", [self.raw], True))
 
     def splat(self, lanes: int) -> Value:
         blank = ir.Constant(vector(self.type, 1), ir.Undefined)
@@ -227,6 +236,12 @@ class Emitter:
 
     def floats(self, number: float, lanes: int = ROW_LANES) -> Value:
         return self.constant(vector(F32, lanes), number)
+
+    def stack(self, size: int) -> Value:
+        slot = cgutils.alloca_once(self.builder, I8, size, zfill=False)
+        slot.align = CACHE_LINE
+        slot.type = POINTER  # llvmlite still gives it a typed pointer.
+        return Value(self, slot)
 
     def lane_numbers(self, lanes: int = ROW_LANES) -> Value:
         return Value(self, ir.Constant(vector(I32, lanes), list(range(lanes))))

@@ -1,0 +1,104 @@
+"""A block of 32 activations as integers with a scale: how it is written, and how it is read.
+
+    16 bits   values, scale, then an offset for each of the weights' scales
+    8 bits    values, scale, then for each of the weights' scales an offset and an outlier
+
+An offset takes the weights' zero point or minimum back out. The outlier is the largest value. It
+stays a float, because it is often so large that eight bits would leave little of the others.
+"""
+
+from __future__ import annotations
+
+from backends.cpu.kernels.dot import LARGEST_BYTE, LARGEST_SHORT, ShortDots
+from backends.cpu.kernels.formats import BLOCK, WeightFormat
+from backends.cpu.kernels.vector import F32, I8, I32, I64, ROUNDER, Pointer, Value
+
+
+def _scale_at(layout: WeightFormat) -> int:
+    return BLOCK * layout.activation_bits // 8
+
+
+def _part_at(layout: WeightFormat, part: int) -> int:
+    outlier_bytes = 12 if layout.activation_bits == 8 else 0
+    return _scale_at(layout) + 4 + part * (4 + outlier_bytes)
+
+
+def activation_bytes(layout: WeightFormat) -> int:
+    return _part_at(layout, layout.scales_per_block) if layout.is_integer else 4 * BLOCK
+
+
+def _rounded(values: Value, largest: int) -> tuple[Value, Value]:
+    step = (values.apply("fabs").largest() / largest).at_least(1e-30)
+    steps = (values * (step.match(1.0) / step)).at_least(-largest).at_most(largest)
+    # Zero times NaN is NaN, so a broken row stays visibly broken.
+    return ((steps + ROUNDER) - ROUNDER).convert("fptosi", I32), step + (values * 0.0).total()
+
+
+class ActivationBlock:
+    """A part is the inputs that share one scale of the weights."""
+
+    def __init__(self, layout: WeightFormat, address: Pointer) -> None:
+        self._layout, self._address = layout, address
+        size = BLOCK // layout.scales_per_block
+        self._parts = [range(start, start + size) for start in range(0, BLOCK, size)]
+
+    def _field(self, part: int, index: int) -> Pointer:
+        return self._address + _part_at(self._layout, part) + 4 * index
+
+    def word(self, index: int) -> Value:
+        return (self._address + 4 * index).load(I32)
+
+    def scale(self) -> Value:
+        return (self._address + _scale_at(self._layout)).load(F32)
+
+    def offset(self, part: int) -> Value:
+        return self._field(part, 0).load(F32)
+
+    def integer_offset(self, part: int) -> Value:
+        return self._field(part, 0).load(I32)
+
+    def outlier(self, part: int) -> tuple[Value, Value, Value]:
+        """Its factor, then where its weights are among the quads: an offset and a byte's mask."""
+        factor, offset, mask = (self._field(part, index) for index in (1, 2, 3))
+        return factor.load(F32), offset.load(I32).convert("zext", I64), mask.load(I32)
+
+    def write(self, source: Pointer) -> None:
+        write = self._write_bytes if self._layout.activation_bits == 8 else self._write_shorts
+        (self._address + _scale_at(self._layout)).store(write(source))
+
+    def _write_shorts(self, source: Pointer) -> Value:
+        integers, scale = _rounded(source.load(F32, BLOCK), LARGEST_SHORT)
+        self._address.store(ShortDots.arrange(integers))
+        for part, inputs in enumerate(self._parts):
+            total = integers.pick(inputs).total()
+            if self._layout.has_minimum:
+                self._field(part, 0).store(total.convert("sitofp", F32) * scale * -1.0)
+            else:
+                # An integer, because the zero point of 8-bit weights varies with the processor.
+                self._field(part, 0).store(total * -self._layout.stored_zero_point(source.e.isa))
+        return scale
+
+    def _write_bytes(self, source: Pointer) -> Value:
+        layout, values, numbers = (
+            self._layout,
+            source.load(F32, BLOCK),
+            source.e.lane_numbers(BLOCK),
+        )
+        # The low bits of a magnitude make way for its index, so the largest one says where it is.
+        keys = (values.convert("bitcast", I32) & 0x7FFFFFFF & -BLOCK) | numbers
+        indices = [keys.pick(inputs).largest() & (BLOCK - 1) for inputs in self._parts]
+        for index in indices:
+            values = values.where(numbers.compare("!=", index), 0.0)
+        integers, scale = _rounded(values, LARGEST_BYTE)
+        self._address.store(integers.convert("trunc", I8))
+        for part, (inputs, index) in enumerate(zip(self._parts, indices, strict=True)):
+            outlier = (source + index * 4).load(F32)
+            total = integers.pick(inputs).total().convert("sitofp", F32).fma(scale, outlier)
+            offset = total * (-1 if layout.has_minimum else -layout.zero_point)
+            # The weights are masked but not shifted down, which the factor makes up for.
+            shift, quad_bytes = (index & 3) * 8, 4 * source.e.isa.panel_width
+            factor = outlier / (shift.match(1) << shift).convert("sitofp", F32)
+            fields = offset, factor, (index >> 2) * quad_bytes, shift.match(0x7F) << shift
+            for number, field in enumerate(fields):
+                self._field(part, number).store(field)
+        return scale
