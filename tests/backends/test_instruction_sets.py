@@ -15,9 +15,9 @@ from tests.support.models import random_ids, write_random_model
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = [
-    ("avx512-vnni", X86, "icelake-server", "vpdpbusd vpdpwssd"),
+    ("avx512-vnni", X86, "icelake-server", "vpdpbusd vpdpwssds"),
     ("avx512", X86, "skylake-avx512", "vpmaddubsw vpmaddwd"),
-    ("avx-vnni", X86, "alderlake", "vpdpbusd"),
+    ("avx-vnni", X86, "alderlake", "vpdpbusd vpdpwssds"),
     ("avx2", X86, "haswell", "vpmaddubsw vpmaddwd"),
     ("neon-dotprod", ARM, "neoverse-n1", "sdot"),
     ("portable", ARM, "cortex-a72", "fmla"),

@@ -105,7 +105,7 @@ def test_a_row_has_the_same_bits_in_a_tile_of_any_height(name, bits):
 
 
 def spelled_out(instruction, sums, columns, activations):
-    """vpdpbusd, vpdpwssd and sdot as their manuals define them, in plain vector code."""
+    """vpdpbusd, vpdpwssds and sdot as their manuals define them, in plain vector code."""
     widen = "zext" if "vpdpbusd" in instruction else "sext"
     results = []
     for total, column in zip(sums, columns, strict=True):

@@ -89,7 +89,8 @@ class ShortDots:
             case "sdot":
                 self._sums = _accumulated(_SDOT, self._sums, columns, right)
             case "vnni":
-                name = f"llvm.x86.avx512.vpdpwssd.{32 * activations.lanes}"
+                # No sum comes near saturating, but LLVM splits the plain form in two on Intel.
+                name = f"llvm.x86.avx512.vpdpwssds.{32 * activations.lanes}"
                 self._sums = _accumulated(name, self._sums, columns, right)
             case "pmadd":
                 self._sums = _added(self._sums, [_pmaddwd(left, right) for left in columns])
@@ -116,7 +117,7 @@ def _added(sums: list[Value], terms: list[Value]) -> list[Value]:
 
 def _accumulated(name: str, sums: list[Value], columns: list[Value], right: Value) -> list[Value]:
     pairs = zip(sums, columns, strict=True)
-    return [right.e.call(name, total.type, total, left, right) for total, left in pairs]
+    return [right.e.call(name, total.type, total, left, right).pinned() for total, left in pairs]
 
 
 def _pmaddwd(left: Value, right: Value) -> Value:

@@ -63,7 +63,7 @@ class WeightFormat:
         return 0 if self.bits == 8 and takes_signed_bytes(isa) else self.zero_point
 
     def tile_rows(self, isa: Isa) -> int:
-        return isa.integer_rows if self.is_integer else isa.float_rows
+        return {8: isa.byte_rows, 16: isa.short_rows, 32: isa.float_rows}[self.activation_bits]
 
 
 FORMATS = {

@@ -17,7 +17,8 @@ class Isa:
     # Measured on x86: one row too many spills registers, which can halve the speed.
     panel_vectors: int
     float_rows: int
-    integer_rows: int
+    byte_rows: int
+    short_rows: int
     attention_rows: int
     attention_vectors: int
 
@@ -34,12 +35,12 @@ _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl"}
 
 BEST_FIRST = (
-    Isa("avx512-vnni", _AVX512 | {"avx512vnni"}, 16, "vnni", 2, 12, 6, 6, 4),
-    Isa("avx512", _AVX512, 16, "pmadd", 2, 12, 6, 6, 4),
-    Isa("avx-vnni", _AVX2 | {"avxvnni"}, 8, "vnni", 2, 5, 4, 6, 1),
-    Isa("avx2", _AVX2, 8, "pmadd", 2, 5, 6, 6, 1),
-    Isa("neon-dotprod", frozenset({"neon", "dotprod"}), 4, "sdot", 4, 4, 3, 6, 1),
-    Isa("portable", frozenset(), 4, "portable", 4, 3, 2, 3, 1),
+    Isa("avx512-vnni", _AVX512 | {"avx512vnni"}, 16, "vnni", 2, 12, 6, 6, 6, 4),
+    Isa("avx512", _AVX512, 16, "pmadd", 2, 12, 6, 6, 6, 4),
+    Isa("avx-vnni", _AVX2 | {"avxvnni"}, 8, "vnni", 2, 5, 4, 4, 6, 1),
+    Isa("avx2", _AVX2, 8, "pmadd", 2, 5, 6, 4, 6, 1),
+    Isa("neon-dotprod", frozenset({"neon", "dotprod"}), 4, "sdot", 4, 4, 3, 2, 6, 1),
+    Isa("portable", frozenset(), 4, "portable", 4, 3, 2, 2, 3, 1),
 )
 ISAS = {isa.name: isa for isa in BEST_FIRST}
 

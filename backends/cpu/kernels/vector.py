@@ -125,10 +125,11 @@ class Value:
 
     def pinned(self) -> Value:
         """The same vector, computed by here: LLVM reorders integer sums until registers spill."""
-        if self.e.isa.dot != "pmadd":
+        if self.e.isa.dot == "portable":
             return self
         signature = ir.FunctionType(self.type, [self.type])
-        return Value(self.e, self.e.builder.asm(signature, "", "=v,0", [self.raw], True))
+        in_a_register = "=w,0" if self.e.isa.dot == "sdot" else "=v,0"
+        return Value(self.e, self.e.builder.asm(signature, "", in_a_register, [self.raw], True))
 
     def splat(self, lanes: int) -> Value:
         blank = ir.Constant(vector(self.type, 1), ir.Undefined)
