@@ -22,23 +22,22 @@ async def dispatch(
     call: Call, slots: list[Slot], request: GenerationRequest, metrics: Metrics, *, in_turn: bool
 ) -> AsyncIterator[AsyncIterator[Delta]]:
     """With `in_turn`, choices' deltas alternate strictly, so that timing cannot reorder them."""
-    failure: RequestError = UnavailableError(f"no backend of {call.model!r} can serve now")
-    for slot in candidates(slots, request):
+    untried = deque(candidates(slots, request))
+    while untried:
+        slot = untried.popleft()
         async with contextlib.AsyncExitStack() as stack:
             try:
                 async with call.interruptible():
-                    deltas = await _enter(stack, slot, request)
-                    # Until the first delta nothing has been sent, so another backend can step in.
-                    early = [await anext(deltas)] if len(slots) > 1 else []
-            except Exception as raised:
-                error = as_request_error(raised)
+                    deltas, early = await _enter(stack, slot, request, has_rivals=len(slots) > 1)
+            except RequestError as error:
                 if error is call.interruption or (error.status < 500 and error.status != 429):
                     raise
                 slot.breaker.note(error)
                 if len(slots) > 1:
                     metrics.failovers.labels(*labels_of(slot)).inc()
-                failure = error
-                continue
+                if untried:
+                    continue
+                raise
             call.backend, call.backend_name = slot.backend, slot.label
             relayed = _relay(call, slot, early, deltas)
             stack.push_async_callback(relayed.aclose)
@@ -48,15 +47,22 @@ async def dispatch(
             measured = _measured(relayed, Meter(metrics, call, slot, request))
             yield await stack.enter_async_context(contextlib.aclosing(measured))
             return
-    raise failure
+    raise UnavailableError(f"no backend of {call.model!r} can serve now")
 
 
 async def _enter(
-    stack: contextlib.AsyncExitStack, slot: Slot, request: GenerationRequest
-) -> AsyncIterator[Delta]:
-    stack.enter_context(slot.occupied(request.choices))
-    await slot.require_ready()
-    return await stack.enter_async_context(slot.backend.generate(request))
+    stack: contextlib.AsyncExitStack, slot: Slot, request: GenerationRequest, *, has_rivals: bool
+) -> tuple[AsyncIterator[Delta], list[Delta]]:
+    try:
+        stack.enter_context(slot.occupied(request.choices))
+        await slot.require_ready()
+        deltas = await stack.enter_async_context(slot.backend.generate(request))
+        # Until the first delta nothing has been sent, so another backend can step in.
+        return deltas, [await anext(deltas)] if has_rivals else []
+    except RequestError:
+        raise
+    except Exception as failure:
+        raise as_request_error(failure) from failure
 
 
 async def _relay(

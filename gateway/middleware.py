@@ -9,8 +9,10 @@ import uuid
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from backends.errors import RequestError
 from gateway.call import Call
 from gateway.responses import as_request_error, error_response
 from gateway.service import Service
@@ -49,10 +51,9 @@ class CallMiddleware:
         except ClientDisconnect:
             pass
         except Exception as failure:
-            error = as_request_error(failure)
-            call.failure = error.code or error.kind
+            response = _failed(call, as_request_error(failure))
             if status is None:
-                await error_response(error)(scope, receive, tagged_send)
+                await response(scope, receive, tagged_send)
         finally:
             self._record(scope, call, status if complete and status else CLIENT_LEFT)
 
@@ -77,6 +78,12 @@ class CallMiddleware:
             "error": call.failure,
         }
         log.info("request", extra={"fields": {k: v for k, v in fields.items() if v is not None}})
+
+
+def _failed(call: Call, error: RequestError) -> Response:
+    """Apart, because a frame that keeps the error it caught ties the request into a cycle."""
+    call.failure = error.code or error.kind
+    return error_response(error)
 
 
 def _headers(call: Call) -> list[tuple[bytes, bytes]]:

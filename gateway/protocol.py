@@ -13,6 +13,13 @@ from gateway.config.schema import Limits
 CATCH_UP_SECONDS = 2.0
 
 
+def drop_stalled_readers(listener: socket.socket, limits: Limits) -> None:
+    """Only the kernel knows whether what we wrote is being read. Connections inherit this."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        milliseconds = int(limits.stall_seconds * 1e3)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
 def guarded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
     class GuardedProtocol(HttpToolsProtocol):
         _header_timer: asyncio.TimerHandle | None = None
@@ -21,12 +28,6 @@ def guarded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             transport.set_write_buffer_limits(limits.stall_bytes, limits.stall_bytes // 2)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):
-                # Only the kernel knows whether what we wrote is being read.
-                option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
-                transport.get_extra_info("socket").setsockopt(
-                    *option, int(limits.stall_seconds * 1e3)
-                )
             self._await_headers()
 
         def connection_lost(self, exc: Exception | None) -> None:
@@ -34,14 +35,16 @@ def guarded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
             _cancel(self._backlog_timer)
             super().connection_lost(exc)
 
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            # Any byte stops uvicorn's timer for idle connections.
+            if self._header_timer is None and self.cycle.response_complete:
+                self._await_headers()
+
         def on_headers_complete(self) -> None:
             _cancel(self._header_timer)
             super().on_headers_complete()
-
-        def on_response_complete(self) -> None:
-            super().on_response_complete()
-            if self.cycle.response_complete and not self.transport.is_closing():
-                self._await_headers()
+            self._header_timer = None
 
         def pause_writing(self) -> None:
             super().pause_writing()
@@ -52,7 +55,6 @@ def guarded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
             super().resume_writing()
 
         def _await_headers(self) -> None:
-            _cancel(self._header_timer)
             self._header_timer = self.loop.call_later(limits.body_seconds, self.transport.close)
 
         def _drop_if_streaming(self) -> None:

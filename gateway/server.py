@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Generator
@@ -19,16 +20,15 @@ from gateway.app import create_app
 from gateway.banner import banner
 from gateway.config.schema import Config
 from gateway.logs import configure_logging
-from gateway.protocol import guarded_protocol
+from gateway.protocol import drop_stalled_readers, guarded_protocol
 from gateway.service import Service
+from gateway.turnstile import ACCEPTS_PER_TURN, Turnstile
 
 log = logging.getLogger("tidemill.server")
 
 # Longer than a load balancer keeps idle connections, so that it is the one to close them.
 KEEP_ALIVE_SECONDS = 75
 BACKLOG = 4096
-# libuv accepts one connection on each socket in a turn of the loop: too few while tokens stream.
-ACCEPTS_PER_TURN = 64
 
 
 class _Server(uvicorn.Server):
@@ -37,13 +37,28 @@ class _Server(uvicorn.Server):
         """uvicorn's own handlers end by raising the signal again, which is no clean exit."""
         yield
 
+    async def on_tick(self, counter: int) -> bool:
+        # A full collection stops everything for 30 us a connection. Python makes one whenever the
+        # heap has grown by a quarter, which in a flood is again and again.
+        rounds = max(10, len(self.server_state.connections) // 10)
+        gc.set_threshold(*gc.get_threshold()[:2], rounds)
+        return await super().on_tick(counter)
+
 
 def serve(config: Config) -> None:
     configure_logging(config.server.log_format)
+    _allow_many_connections()
     with _listen(config.server.host, config.server.port) as listener:
         if not (config.keys or binds_loopback(config.server.host)):
             log.warning("Anyone who can reach %s may use it: set --api-key", _url(listener))
         uvloop.run(_run(config, listener))
+
+
+def _allow_many_connections() -> None:
+    """The usual 1,024 open files are too few to refuse a flood politely."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS reports more than it allows.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -61,11 +76,11 @@ def _url(listener: socket.socket) -> str:
 
 
 async def _run(config: Config, listener: socket.socket) -> None:
-    service = Service(config)
+    service, turnstile = Service(config), Turnstile()
     server = _Server(
         uvicorn.Config(
             create_app(service),
-            http=guarded_protocol(config.limits),
+            http=turnstile.before(guarded_protocol(config.limits)),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -80,12 +95,14 @@ async def _run(config: Config, listener: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     # A second Ctrl-C cuts the draining short.
     loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
+    drop_stalled_readers(listener, config.limits)
     listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
     serving = asyncio.create_task(server.serve(listeners))
     loading = asyncio.create_task(_load(service, _url(listener), stop))
     await stop.wait()
     loading.cancel()
     await service.drain(hurry)
+    await turnstile.emptied()
     server.should_exit = True
     await serving
     await service.close()

@@ -8,12 +8,13 @@ import threading
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar
 
 import anyio
 
 from backends.base import Backend, BackendInfo
 from backends.errors import OverloadedError, RequestError
+from backends.local.courier import Courier, Inbox
 from backends.local.options import LocalOptions
 from backends.output import Delta
 from backends.request import Chat, GenerationRequest
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from backends.local.model import LocalModel
     from backends.text.template import ChatTemplate
 
-Inbox: TypeAlias = asyncio.Queue[Delta | RequestError]
 PREPARING_THREADS = 4
 # These mostly wait, for downloads or for the vision tower.
 MEDIA_THREADS = 8
@@ -38,8 +38,7 @@ class LocalBackend(Backend):
 
     def __init__(self, options: LocalOptions) -> None:
         super().__init__(options)
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._outbox: list[tuple[Inbox, Delta | RequestError]] = []
+        self._courier = Courier()
         self._preparers = anyio.CapacityLimiter(PREPARING_THREADS)
         self._media_preparers = anyio.CapacityLimiter(MEDIA_THREADS)
         self._media_requests = 0
@@ -49,7 +48,7 @@ class LocalBackend(Backend):
     def load(self) -> None:
         from backends.local.model import LocalModel
 
-        self.model = LocalModel(self.options, self.kind, self._flush)
+        self.model = LocalModel(self.options, self.kind, self._courier.end_step)
 
     async def close(self) -> None:
         await anyio.to_thread.run_sync(self.model.close)
@@ -68,7 +67,7 @@ class LocalBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
-        self._loop = asyncio.get_running_loop()
+        self._courier.loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
         self.model.check_room(request, self._preparing)
         coming = Counter({request.tenant: request.choices})
@@ -87,13 +86,11 @@ class LocalBackend(Backend):
     async def _prepare(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
         admission, left = self.model.admission, threading.Event()
 
-        def sink(event: Delta | RequestError) -> None:
-            self._outbox.append((inbox, event))
-
         def check_wanted() -> None:
             if left.is_set():
                 raise RequestError("the request was cancelled")
 
+        sink = partial(self._courier.post, inbox)
         prepare = partial(admission.sequences, request, sink, check_wanted)
         chats = (prompt for prompt in request.prompts if isinstance(prompt, Chat))
         if not (admission.vision and any(any(media_parts(chat.messages)) for chat in chats)):
@@ -110,13 +107,6 @@ class LocalBackend(Backend):
             self._media_requests -= 1
             left.set()
 
-    def _flush(self) -> None:
-        """On the engine thread: wake the event loop once for a whole step's output."""
-        if self._outbox and self._loop:
-            events, self._outbox = self._outbox, []
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(_deliver, events)
-
 
 class CpuBackend(LocalBackend):
     kind = "cpu"
@@ -128,11 +118,6 @@ class CudaBackend(LocalBackend):
 
 class TransformersBackend(LocalBackend):
     kind = "transformers"
-
-
-def _deliver(events: list[tuple[Inbox, Delta | RequestError]]) -> None:
-    for inbox, event in events:
-        inbox.put_nowait(event)
 
 
 async def _read(inbox: Inbox, unfinished: int) -> AsyncGenerator[Delta]:

@@ -1,6 +1,7 @@
 """Ten times the queue's limit. Run with -s to see the timings."""
 
 import asyncio
+import contextlib
 import json
 import resource
 import statistics
@@ -10,34 +11,24 @@ import time
 from subprocess import PIPE
 
 import pytest
+import uvloop
 
+from tests.support import prober
 from tests.support.server import TEXT, Server
 
 pytestmark = pytest.mark.deploy
 
-RUNNING, WAITING = 16, 512
-# In a process of its own, so that the flood's client cannot delay it.
-PROBE = """
-import http.client, select, sys, time
-connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]), timeout=60)
-while not select.select([sys.stdin], [], [], 0.01)[0]:
-    start = time.perf_counter()
-    connection.request("GET", "/health")
-    (response := connection.getresponse()).read()
-    connection.close()  # A prober connects anew each time.
-    print(response.status, time.perf_counter() - start, flush=True)
-"""
+RUNNING, WAITING = 128, 512
+FLOOD = 10 * WAITING
+USUAL_OPEN_FILES = 1024
 
 
-async def attempt(port, number, delay, writers):
+async def attempt(connection, number, start):
     """An admitted request is left open, and holds its place."""
-    await asyncio.sleep(delay)
+    reader, writer = connection
     body = {"prompt": f"Call {number}", "max_tokens": 8000, "ignore_eos": True, "stream": True}
     payload = json.dumps(body)
     head = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
-    start = time.perf_counter()
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writers.append(writer)
     writer.write((head + payload).encode())
     reply = (await reader.readuntil(b"\r\n\r\n")).decode()
     if (status := int(reply.split()[1])) == 429:
@@ -46,16 +37,20 @@ async def attempt(port, number, delay, writers):
     return status, time.perf_counter() - start
 
 
-async def flood(port, count, seconds):
-    writers = []
-    try:
-        async with asyncio.timeout(120):
-            attempts = (attempt(port, n, seconds * n / count, writers) for n in range(count))
-            return await asyncio.gather(*attempts)
-    finally:
-        for writer in writers:
-            writer.close()
-        await asyncio.sleep(0)
+async def flood(port, seconds, pooled):
+    async def connect():
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        connections.callback(writer.close)
+        return reader, writer
+
+    async def client(number):
+        await asyncio.sleep(seconds * number / FLOOD)
+        start = time.perf_counter()
+        return await attempt(pool.pop() if pool else await connect(), number, start)
+
+    async with asyncio.timeout(120), contextlib.AsyncExitStack() as connections:
+        pool = [await connect() for _ in range(FLOOD * pooled)]
+        return await asyncio.gather(*map(client, range(FLOOD)))
 
 
 def summary(seconds):
@@ -66,29 +61,33 @@ def summary(seconds):
 
 # The tiny model's tokens come so fast that they alone keep the event loop busy.
 @pytest.fixture(scope="module", params=["smol", "tiny_chat"])
-def small_batch(request):
+def flooded(request):
     model = request.getfixturevalue(request.param)
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(before[0], 12 * WAITING), before[1]))
-    with Server(model, "--max-num-seqs", RUNNING, "--max-waiting", WAITING) as server:
+    before, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (USUAL_OPEN_FILES, most))
+    server = Server(model, "--max-num-seqs", RUNNING, "--max-waiting", WAITING)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(before, FLOOD + USUAL_OPEN_FILES), most))
+    with server:
         yield server
-    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (before, most))
 
 
-@pytest.mark.parametrize("spread", [0, 10])
-def test_the_excess_gets_429_and_health_keeps_answering(small_batch, spread):
-    expected = small_batch.complete(max_tokens=8)
-    command = [sys.executable, "-c", PROBE, str(small_batch.port)]
+@pytest.mark.parametrize(("seconds", "pooled"), [(10, False), (0, False), (0, True)])
+def test_the_excess_gets_429_and_health_keeps_answering(flooded, seconds, pooled):
+    expected = flooded.complete(max_tokens=8)
+    # In a process of its own, so that the flood's client cannot delay it.
+    command = [sys.executable, prober.__file__, str(flooded.port)]
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as probe:
         probe.stdout.readline()
-        replies = asyncio.run(flood(small_batch.port, 10 * WAITING, spread))
+        replies = uvloop.run(flood(flooded.port, seconds, pooled))
+        flooded.wait_until_idle()
         probes = [line.split() for line in probe.communicate(timeout=60)[0].splitlines()]
     refusals = [seconds for status, seconds in replies if status == 429]
-    print(f"\n{len(replies)} requests sent over {spread} s\n429: {summary(refusals)}")
+    print(f"\n{FLOOD} requests over {seconds} s, on {'open' if pooled else 'new'} connections")
+    print(f"429: {summary(refusals)}")
     print(f"/health: {summary([float(seconds) for _, seconds in probes])}")
     assert {status for status, _ in replies} == {200, 429}
     assert WAITING <= len(replies) - len(refusals) <= WAITING + RUNNING
     assert probe.returncode == 0
     assert {status for status, _ in probes} == {"200"}
-    small_batch.wait_until_idle()
-    assert small_batch.complete(max_tokens=8) == expected
+    assert flooded.complete(max_tokens=8) == expected
