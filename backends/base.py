@@ -64,6 +64,9 @@ class Backend(abc.ABC):
         """Why a loaded backend cannot serve now, if so. Must not block."""
         return None
 
+    def check_room(self) -> None:  # noqa: B027
+        """Raise `OverloadedError` if `generate` would now refuse any request. Must not block."""
+
     def stats(self) -> Stats | None:
         """Scheduler counts, if the backend has them. Must not block."""
         return None

@@ -47,6 +47,15 @@ class Service:
     async def read(self, request: Request, body_type: type[M]) -> M:
         return parse(body_type, await read_json(request, self.limits), self.unknown_fields)
 
+    def refuse_if_full(self, call: Call, model: object) -> None:
+        """A refusal costs far less before the body is validated, which tells in a flood."""
+        if not isinstance(model, str | None):
+            return
+        call.model = self.catalog.resolve(model)
+        only, *others = self.catalog.models[call.model]
+        if not others and only.status == "ready":
+            only.backend.check_room()
+
     @contextlib.contextmanager
     def tracking(self, call: Call) -> Iterator[None]:
         """A call lasts as long as its HTTP request or its generation, whichever is longer."""

@@ -59,6 +59,9 @@ class LocalBackend(Backend):
     def problem(self) -> str | None:
         return self.model.problem()
 
+    def check_room(self) -> None:
+        self.model.check_room(1, "", self._preparing)
+
     def stats(self) -> Stats:
         return self.model.engine.stats()
 
@@ -69,7 +72,7 @@ class LocalBackend(Backend):
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         self._courier.loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
-        self.model.check_room(request, self._preparing)
+        self.model.check_room(request.choices, request.tenant, self._preparing)
         coming = Counter({request.tenant: request.choices})
         self._preparing += coming
         try:

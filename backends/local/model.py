@@ -64,14 +64,14 @@ class LocalModel:
         return self.placement.problem() if self.engine.alive else "the engine has stopped"
 
     def check_room(
-        self, request: GenerationRequest, preparing: Mapping[str, int] | None = None
+        self, choices: int, tenant: str, preparing: Mapping[str, int] | None = None
     ) -> None:
         """Refuse before any work is spent on a request that the queue has no room for."""
-        if request.choices > (limit := self._scheduler.config.max_waiting):
-            message = f"{request.choices} choices exceed the queue's limit of {limit} sequences"
+        if choices > (limit := self._scheduler.config.max_waiting):
+            message = f"{choices} choices exceed the queue's limit of {limit} sequences"
             raise RequestError(message, param="n")
         with _engine_errors():
-            self.engine.check_room(request.choices, request.tenant, preparing)
+            self.engine.check_room(choices, tenant, preparing)
 
     def submit(self, sequences: list[Sequence]) -> None:
         with _engine_errors():

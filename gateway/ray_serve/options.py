@@ -48,7 +48,12 @@ def deployment_options(config: Config, options: RayOptions) -> dict[str, Any]:
         "max_ongoing_requests": running + waiting + SPARE_REQUESTS,
         "max_queued_requests": waiting,
         "graceful_shutdown_timeout_s": config.server.drain_seconds + _CLOSING_SECONDS,
-        "ray_actor_options": {"num_cpus": sum(n or 1 for n in threads) or 1, "num_gpus": gpus},
+        "ray_actor_options": {
+            "num_cpus": sum(n or 1 for n in threads) or 1,
+            "num_gpus": gpus,
+            # An actor has threads before our code runs, which is too late for `share_one_heap`.
+            "runtime_env": {"env_vars": {"MALLOC_ARENA_MAX": "1"}},
+        },
         "autoscaling_config": {
             "min_replicas": options.min_replicas,
             "max_replicas": options.max_replicas,

@@ -34,6 +34,9 @@ async def completions(request: Request) -> Response:
 async def _generate(request: Request, route: str) -> Response:
     service, call = Service.of(request), Call.of(request.scope)
     document = await read_json(request, service.limits)
+    # A session may be resuming, which needs no place in the queue.
+    if "session_id" not in document and "x-session-id" not in request.headers:
+        service.refuse_if_full(call, document.get("model"))
     reply = make_reply(call, route, document, service.limits, service.unknown_fields)
     body = reply.body
     session_id = session_id_of(request, body.session_id)

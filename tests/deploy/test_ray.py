@@ -22,7 +22,8 @@ def test_rays_limits_follow_the_schedulers(tmp_path):
     settings = settings_for(tmp_path, "max_num_seqs = 40\nmax_waiting = 100\nthreads = 4")
     assert settings["max_ongoing_requests"] == 140 + SPARE_REQUESTS
     assert settings["autoscaling_config"]["target_ongoing_requests"] == 30
-    assert settings["ray_actor_options"] == {"num_cpus": 4, "num_gpus": 0}
+    one_heap = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
+    assert settings["ray_actor_options"] == {"num_cpus": 4, "num_gpus": 0, "runtime_env": one_heap}
     assert "max_replicas_per_node" not in settings
 
 

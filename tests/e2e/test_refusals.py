@@ -1,3 +1,5 @@
+import contextlib
+import http.client
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,6 +132,21 @@ def test_a_full_queue_gives_429_and_hanging_up_empties_it(cramped, stream):
     assert cramped.complete(max_tokens=2)["finish_reason"] == "length"
 
 
+def test_a_full_queue_still_lets_a_session_resume_and_names_an_unknown_model(cramped):
+    body = {"prompt": "a", "max_tokens": 3}
+    chunks = cramped.stream(TEXT, session_id="kept", **body)
+    with cramped.open_socket(TEXT, **ENDLESS):
+        wait_until(lambda: cramped.metric("vllm:num_requests_running") == 1)
+        with cramped.open_socket(TEXT, **ENDLESS, n=2):
+            wait_until(lambda: cramped.metric("vllm:num_requests_waiting") == 2)
+            assert cramped.stream(TEXT, session_id="kept", **body) == chunks
+            assert cramped.stream(TEXT, {"X-Session-Id": "kept"}, **body) == chunks
+            assert cramped.refusal(TEXT, 404, model="other", **body)["code"] == "model_not_found"
+            assert cramped.refusal(TEXT, 400, model=["other"], **body)["param"] == "model"
+            assert cramped.refusal(CHAT, 429, messages=ASK)["code"] == "queue_full"
+    cramped.wait_until_idle()
+
+
 @pytest.mark.parametrize("chunked", [True, False])
 def test_a_large_body_gets_413(cramped, chunked):
     body = b" " * 1001
@@ -150,6 +167,21 @@ def test_a_slow_sender_is_dropped(cramped, sent, answer):
     with socket.create_connection(("127.0.0.1", cramped.port), timeout=30) as connection:
         connection.sendall(sent)
         assert connection.recv(12) == answer
+
+
+@pytest.mark.parametrize("trickle", [b"GET /v1/mo", b"\r\n"])
+def test_the_time_for_headers_runs_from_their_first_byte(cramped, trickle):
+    """An idle connection must outlast a load balancer's, or the two race to close it."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", cramped.port)) as idle:
+        idle.request("GET", "/v1/models")
+        idle.getresponse().read()
+        with socket.create_connection(("127.0.0.1", cramped.port), timeout=30) as silent:
+            assert silent.recv(1) == b""
+        idle.request("GET", "/v1/models")
+        assert idle.getresponse().read()
+        idle.sock.settimeout(30)
+        idle.sock.sendall(trickle)
+        assert idle.sock.recv(1) == b""
 
 
 def test_a_stalled_reader_is_dropped_and_its_work_cancelled(cramped):
