@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from backends.cuda.probe import why_no_cuda
 from backends.errors import StartupError
-from backends.local.fallback import Breaker, both_failed, describe
+from backends.local.fallback import Fuse, both_failed, describe
 from backends.local.options import LocalOptions
 from backends.local.placement import Placement
 from backends.local.sizing import Sizes
@@ -86,7 +86,7 @@ class _Decoder:
                 raise
             cause = describe(error)
         else:
-            return Breaker(placement, self._stand_in if falls_back else None).placement()
+            return Fuse(placement, self._stand_in if falls_back else None).placement()
         return_free_memory()
         return self.fall_back(cause)
 

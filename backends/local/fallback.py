@@ -14,8 +14,8 @@ from scheduler.step import CacheLostError, Slice, StepTooLargeError, Token
 
 log = logging.getLogger("tidemill.model")
 
-# Without a fallback, this many failed steps in a row open the breaker.
-FAILURES_TO_OPEN = 3
+# Without a fallback, this many failed steps in a row blow the fuse.
+FAILURES_TO_BLOW = 3
 
 
 def describe(error: Exception) -> str:
@@ -27,8 +27,8 @@ def both_failed(gpu_cause: str, cpu_cause: str) -> str:
     return f"the GPU failed ({gpu_cause}), and so did the CPU fallback ({cpu_cause})"
 
 
-class Breaker:
-    """A runner around the GPU's. Once open it stays so: only a restart clears a CUDA fault."""
+class Fuse:
+    """A runner around the GPU's. Once blown it stays so: only a restart clears a CUDA fault."""
 
     def __init__(self, gpu: Placement, load_cpu: Callable[[Sizes], Placement] | None) -> None:
         self._gpu, self._load_cpu = gpu, load_cpu
@@ -55,14 +55,14 @@ class Breaker:
             if not self._is_gpu_fault(error, step):
                 raise
             self._failures += 1
-            if self._load_cpu is None and self._failures < FAILURES_TO_OPEN:
+            if self._load_cpu is None and self._failures < FAILURES_TO_BLOW:
                 raise
             log.exception("A step failed on the GPU, which now gets no more work")
             cause = describe(error)
         else:
             self._failures = 0
             return tokens
-        raise self._open(cause)
+        raise self._blow(cause)
 
     def close(self) -> None:
         self._close_gpu()
@@ -76,7 +76,7 @@ class Breaker:
             return not can_shrink
         return isinstance(error, UnavailableError) or not isinstance(error, RequestError)
 
-    def _open(self, cause: str) -> Exception:
+    def _blow(self, cause: str) -> Exception:
         self._close_gpu()
         if self._load_cpu is None:
             self._problem = f"the GPU failed {self._failures} steps in a row: {cause}"

@@ -80,7 +80,7 @@ def test_eight_streams_get_whole_answers_from_the_cpu(wordy, expected, tmp_path,
         assert {(c["compute_mode"], "-cpu-" in c["system_fingerprint"]) for c in last} == {
             ("cpu-fallback", True)
         }
-        # The GPU would work again, but the breaker stays open.
+        # The GPU would work again, but the fuse has blown.
         (tmp_path / "gpu").unlink()
         assert server.post(TEXT, prompt=[5], max_tokens=1)["compute_mode"] == "cpu-fallback"
         health = server.http.get("/health")
@@ -111,7 +111,7 @@ def test_lack_of_memory_shrinks_the_step_and_a_failed_fallback_names_both_causes
         assert server.status("/health") == 503
 
 
-def test_without_a_fallback_the_breaker_turns_work_away(wordy, tmp_path):
+def test_without_a_fallback_the_fuse_turns_work_away(wordy, tmp_path):
     with Server(wordy, *CUDA, **faulty_program(tmp_path)) as server:
         request = {"prompt": [5], "max_tokens": 1}
         for statuses in ((500, 500), (500, 500, 503)):
