@@ -30,7 +30,8 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
     module = ir.Module()
     module.triple = triple
     for layout in ("F16", "Q8_0", "Q5_K"):
-        for kernel in (matmul.multiply_tile, activations.pack_row, rowwise.widen_column):
+        multiplies = matmul.multiply_tile, matmul.multiply_row
+        for kernel in (*multiplies, activations.pack_row, rowwise.widen_column):
             define(kernel.emit, Variant(ISAS[name], FORMATS[layout]), module)
     shared = attention.score_pages, attention.softmax_weights, attention.mix_values, rope.write_page
     for kernel in (*shared, rowwise.gate_values, scans.next_vector_above):

@@ -2,115 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_bytes
-from backends.cpu.kernels.dot import ByteDots, ShortDots
-from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
+from backends.cpu.kernels.activation_blocks import activation_bytes
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
-from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count
-from backends.cpu.kernels.vector import CACHE_LINE, F32, I32, Emitter, Int, Pointer, Value, Variable
+from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count
+from backends.cpu.kernels.tile import Tile, add_panels
+from backends.cpu.kernels.vector import (
+    CACHE_LINE,
+    I64,
+    Emitter,
+    Int,
+    Pointer,
+    Variable,
+)
 
 PREFETCH_DISTANCE = 2048
-FLOAT_UNROLL = 4
-
-
-class _Tile:
-    """The accumulators of `rows` rows by one panel, and the code that feeds them."""
-
-    def __init__(self, e: Emitter, layout: WeightFormat, rows: int, bias: Pointer) -> None:
-        self.e, self.layout, self.rows = e, layout, rows
-        self.lanes = e.isa.lanes
-        self.columns = range(0, e.isa.panel_width, self.lanes)
-        # A block's unpacked weights, in which each row looks up those of its outlier.
-        self.quads = e.stack(BLOCK * e.isa.panel_width)
-        self.sums = [
-            [Variable((bias + 4 * column).load(F32, self.lanes)) for column in self.columns]
-            for _ in range(rows)
-        ]
-
-    def _readers(self, header: Pointer, block: Pointer) -> list[BlockReader]:
-        return [BlockReader(self.layout, header, block, at, self.lanes) for at in self.columns]
-
-    def add_floats(self, weights: Pointer, activations: Pointer) -> None:
-        readers = self._readers(weights, weights)
-        for index in range(FLOAT_UNROLL):
-            columns = [reader.floats(index) for reader in readers]
-            for row, sums in enumerate(self.sums):
-                value = (activations + 4 * (row * BLOCK + index)).load(F32).splat(self.lanes)
-                for total, column in zip(sums, columns, strict=True):
-                    total.add_product(column, value)
-
-    def add_integers(self, header: Pointer, block: Pointer, activations: Pointer) -> None:
-        layout, readers = self.layout, self._readers(header, block)
-        size = activation_bytes(layout)
-        rows = [ActivationBlock(layout, activations + row * size) for row in range(self.rows)]
-        for part in range(layout.scales_per_block):
-            dots = self._dots(readers, rows, part)
-            scales = [reader.scale(part) for reader in readers]
-            for row, row_dots, sums in zip(rows, dots, self.sums, strict=True):
-                terms = self._terms(row, part, row_dots)
-                for term, scale, total in zip(terms, scales, sums, strict=True):
-                    total.add_product(term, scale)
-        if layout.has_minimum:
-            minimums = [reader.minimum() for reader in readers]
-            for row, sums in zip(rows, self.sums, strict=True):
-                for minimum, total in zip(minimums, sums, strict=True):
-                    total.add_product(minimum, row.offset(0))
-
-    def _dots(
-        self, readers: list[BlockReader], rows: list[ActivationBlock], part: int
-    ) -> list[list[Value]]:
-        quads, words = BLOCK // 4 // self.layout.scales_per_block, self.layout.activation_bits // 8
-        dots = [self._start_dots(row, part) for row in rows]
-        for quad in range(part * quads, (part + 1) * quads):
-            stored = [reader.quad(quad) for reader in readers]
-            if words == 1:
-                for column, weights in zip(self.columns, stored, strict=True):
-                    (self.quads + 4 * (quad * self.e.isa.panel_width + column)).store(weights)
-            for word in range(words):
-                columns = [dots[0].operand(weights, word) for weights in stored]
-                for row, row_dots in zip(rows, dots, strict=True):
-                    row_dots.add(columns, row.word(quad * words + word).splat(self.lanes), word)
-        return [row_dots.totals() for row_dots in dots]
-
-    def _start_dots(self, row: ActivationBlock, part: int) -> ByteDots | ShortDots:
-        layout, zero = self.layout, self.e.constant(I32, 0)
-        if layout.activation_bits == 8:
-            return ByteDots([zero.splat(self.lanes)] * len(self.columns), layout.bits)
-        start = zero if layout.has_minimum else row.integer_offset(part)
-        return ShortDots([start.splat(self.lanes)] * len(self.columns))
-
-    def _terms(self, row: ActivationBlock, part: int, dots: list[Value]) -> list[Value]:
-        """The row's products with each column, before the weights' scale."""
-        scale, floats = row.scale(), [dot.convert("sitofp", F32) for dot in dots]
-        if self.layout.activation_bits == 16:
-            return [dot * scale for dot in floats]
-        factor, at, mask = row.outlier(part)
-        offset = 0.0 if self.layout.has_minimum else row.offset(part)
-        words = [(self.quads + at + 4 * column).load(I32, self.lanes) for column in self.columns]
-        outliers = [(word & mask).convert("sitofp", F32).fma(factor, offset) for word in words]
-        return [dot.fma(scale, outlier) for dot, outlier in zip(floats, outliers, strict=True)]
-
-    def write(self, output: Pointer, stride: Int, residual: Pointer, residual_stride: Int) -> None:
-        for row, sums in enumerate(self.sums):
-            for column, total in zip(self.columns, sums, strict=True):
-                addend = (residual + residual_stride * row + 4 * column).load(F32, self.lanes)
-                (output + stride * row + 4 * column).store(total.get() + addend)
-
-
-@contextmanager
-def _prefetching_loop(
-    e: Emitter, count: Value | int, step_bytes: int, ahead: Variable, line_step: Int
-) -> Iterator[Value]:
-    with e.loop(0, count) as index:
-        for _ in range(-(-step_bytes // CACHE_LINE)):
-            e.prefetch(ahead.get())
-            ahead.set(ahead.get() + line_step)
-        yield index
 
 
 @microkernel
@@ -129,27 +37,34 @@ def multiply_tile(
     prefetch_from: Pointer,
     line_step: Int,
 ) -> None:
-    layout, width = variant.layout, e.isa.panel_width
-    block_bytes, per_span = layout.block_bytes * width, layout.blocks_per_header
-    for count in e.cases(rows, layout.tile_rows(e.isa)):
-        tile, ahead = _Tile(e, layout, count, bias), Variable(prefetch_from)
-        input_bytes = count * activation_bytes(layout)
-        with e.loop(0, blocks / per_span) as span:
-            header = weights + span * (layout.span_bytes * width)
-            inputs = activations + span * (per_span * input_bytes)
-            if layout.is_integer:
-                for _ in range(0, layout.header_bytes * width, CACHE_LINE):
-                    e.prefetch(ahead.get())
-                    ahead.set(ahead.get() + line_step)
-                with _prefetching_loop(e, per_span, block_bytes, ahead, line_step) as index:
-                    block = header + layout.header_bytes * width + index * block_bytes
-                    tile.add_integers(header, block, inputs + index * input_bytes)
-            else:
-                parts = BLOCK // FLOAT_UNROLL
-                with _prefetching_loop(e, parts, block_bytes // parts, ahead, line_step) as index:
-                    part = header + index * (block_bytes // parts)
-                    tile.add_floats(part, inputs + index * (4 * FLOAT_UNROLL))
+    for count in e.cases(rows, variant.layout.tile_rows(e.isa)):
+        tile = Tile(e, variant.layout, count, bias)
+        add_panels([(tile, weights, Variable(prefetch_from))], activations, blocks, line_step)
         tile.write(output, stride, residual, residual_stride)
+
+
+@microkernel
+def multiply_row(
+    e: Emitter,
+    variant: Variant,
+    weights: Pointer,
+    weight_gap: Int,
+    activations: Pointer,
+    blocks: Int,
+    bias: Pointer,
+    output: Pointer,
+    residual: Pointer,
+    column_gap: Int,
+) -> None:
+    """One row by two panels that lie far apart: a core reads two streams faster than one."""
+    zero, tiles = e.constant(I64, 0), []
+    for index in range(2):
+        panel = weights + weight_gap * index
+        tile = Tile(e, variant.layout, 1, bias + column_gap * index)
+        tiles.append((tile, panel, Variable(panel + PREFETCH_DISTANCE // 2)))
+    add_panels(tiles, activations, blocks, zero + CACHE_LINE)
+    for index, (tile, _, _) in enumerate(tiles):
+        tile.write(output + column_gap * index, zero, residual + column_gap * index, zero)
 
 
 class MatmulArguments(NamedTuple):
@@ -173,6 +88,22 @@ def matmul(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(MatmulArguments, arguments)
         start, stop = share(group_count(a.rowset) * a.panels, task, tasks)
+        if row_count(a.rowset) == 1:
+            pairs, matrix = (stop - start) // 2, group_at(a.rowset, 0)[2]
+            for panel in range(start, start + pairs):
+                column = panel * column_bytes
+                multiply_row(
+                    tag,
+                    a.weights + (matrix * a.panels + panel) * a.panel_bytes,
+                    pairs * a.panel_bytes,
+                    a.activations,
+                    a.blocks,
+                    a.bias + column,
+                    a.output + column,
+                    a.residual + column,
+                    pairs * column_bytes,
+                )
+            start += 2 * pairs
         for unit in range(start, stop):
             first, end, matrix = group_at(a.rowset, unit // a.panels)
             panel = unit % a.panels
