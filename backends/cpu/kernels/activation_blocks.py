@@ -79,11 +79,8 @@ class ActivationBlock:
         return scale
 
     def _write_bytes(self, source: Pointer) -> Value:
-        layout, values, numbers = (
-            self._layout,
-            source.load(F32, BLOCK),
-            source.e.lane_numbers(BLOCK),
-        )
+        layout, values = self._layout, source.load(F32, BLOCK)
+        numbers = source.e.lane_numbers(BLOCK)
         # The low bits of a magnitude make way for its index, so the largest one says where it is.
         keys = (values.convert("bitcast", I32) & 0x7FFFFFFF & -BLOCK) | numbers
         indices = [keys.pick(inputs).largest() & (BLOCK - 1) for inputs in self._parts]

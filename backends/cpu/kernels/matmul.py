@@ -9,14 +9,7 @@ from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count
 from backends.cpu.kernels.tile import Tile, add_panels
-from backends.cpu.kernels.vector import (
-    CACHE_LINE,
-    I64,
-    Emitter,
-    Int,
-    Pointer,
-    Variable,
-)
+from backends.cpu.kernels.vector import CACHE_LINE, I64, Emitter, Int, Pointer, Variable
 
 PREFETCH_DISTANCE = 2048
 

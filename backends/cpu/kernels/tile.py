@@ -5,16 +5,7 @@ from __future__ import annotations
 from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_bytes
 from backends.cpu.kernels.dot import ByteDots, ShortDots
 from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
-from backends.cpu.kernels.vector import (
-    CACHE_LINE,
-    F32,
-    I32,
-    Emitter,
-    Int,
-    Pointer,
-    Value,
-    Variable,
-)
+from backends.cpu.kernels.vector import CACHE_LINE, F32, I32, Emitter, Int, Pointer, Value, Variable
 
 FLOAT_UNROLL = 4
 

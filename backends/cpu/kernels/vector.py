@@ -239,6 +239,7 @@ class Emitter:
         return self.constant(vector(F32, lanes), number)
 
     def stack(self, size: int) -> Value:
+        """Memory that lasts as long as this call of the micro-kernel."""
         slot = cgutils.alloca_once(self.builder, I8, size, zfill=False)
         slot.align = CACHE_LINE
         slot.type = POINTER  # llvmlite still gives it a typed pointer.
