@@ -7,6 +7,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from unicodedata import normalize
 
 from backends.errors import NotFoundError, StartupError, UnavailableError, one_line
 from gateway.breaker import Breaker
@@ -98,10 +99,14 @@ class Catalog:
     def resolve(self, name: str | None) -> str:
         if name is None:
             return self.slots[0].name
-        if name not in self.models:
-            message = f"The model {name!r:.200} does not exist. Served: {', '.join(self.models)}"
-            raise NotFoundError(message, param="model", code="model_not_found")
-        return name
+        if name in self.models:
+            return name
+        # Editors and keyboards differ in whether an accent is part of its letter.
+        for served in self.models:
+            if len(name) <= 4 * len(served) and normalize("NFC", name) == normalize("NFC", served):
+                return served
+        message = f"The model {name!r:.200} does not exist. Served: {', '.join(self.models)}"
+        raise NotFoundError(message, param="model", code="model_not_found")
 
     async def load(self) -> None:
         # One by one, so that each sizes itself from the memory that the others left.
