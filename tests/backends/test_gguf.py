@@ -77,7 +77,12 @@ def test_each_quantised_type_is_right_and_exact(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("kind", "bits", "bound"), [("Q8_0", 8, 0.003), ("Q4_0", 8, 0.025), ("Q4_0", 16, 0.003)]
+    ("kind", "bits", "bound"),
+    [
+        ("Q4_0", 8, 0.025),
+        pytest.param("Q4_0", 16, 0.003, marks=pytest.mark.slow),
+        pytest.param("Q8_0", 8, 0.003, marks=pytest.mark.slow),
+    ],
 )
 def test_rounded_activations_cost_real_weights_little(smol, kind, bits, bound):
     """Real activations have outliers, which random ones lack."""

@@ -135,6 +135,7 @@ pause = 0.2
 """
 
 
+@pytest.mark.slow
 def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
     def start(template, more=""):
         (tmp_path / "chat.jinja").write_text(template)

@@ -28,6 +28,7 @@ def test_a_check_passes_on_the_same_model(baseline):
     assert done.stdout.count(" ok\n") == len(TRIALS) == 12
 
 
+@pytest.mark.slow
 def test_a_check_fails_on_one_perturbed_weight_and_names_another_fingerprint(
     baseline, tiny_chat, tmp_path
 ):
