@@ -1,18 +1,18 @@
 """tidemill's public Python API. The packages behind it are internal."""
 
-from backends.base import Backend, BackendInfo
-from backends.engine import Engine
-from backends.errors import (
+from backends.contract.backend import Backend, BackendInfo
+from backends.contract.errors import (
     GenerationError,
     OverloadedError,
     RequestError,
     StartupError,
     UnavailableError,
 )
-from backends.output import Delta, PromptInfo, TokenInfo, ToolCall, Usage
-from backends.request import Chat, Constraint, GenerationRequest, Tools
-from backends.sampling import SamplingParams
-from backends.version import VERSION
+from backends.contract.output import Delta, PromptInfo, TokenInfo, ToolCall, Usage
+from backends.contract.request import Chat, Constraint, GenerationRequest, Tools
+from backends.contract.sampling import SamplingParams
+from backends.contract.version import VERSION
+from backends.offline.engine import Engine
 
 __version__ = VERSION
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from backends.models.tensors import Bytes
+from backends.weights.tensors import Bytes
 
 _CHUNK_BYTES = 256 << 20
 _ALIGNMENT = 64

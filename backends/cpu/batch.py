@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from backends.contract.sampling import Recipe
 from backends.cpu.arena import address
 from backends.cpu.kernels import batch as kernels
 from backends.cpu.kernels.isa import Isa
@@ -13,7 +14,6 @@ from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.kernels.rowset import table_length
 from backends.cpu.program import ONE_TASK, Buffer, Program
-from backends.sampling import Recipe
 from scheduler.step import Slice
 
 

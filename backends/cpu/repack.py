@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from backends.cpu.kernels.formats import BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
-from backends.models.tensors import NATIVE_FORMATS, Bytes
+from backends.weights.tensors import NATIVE_FORMATS, Bytes
 
 # An array of [stored block, entries]. The entries of one field have one size.
 Field: TypeAlias = NDArray[Any]

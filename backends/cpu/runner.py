@@ -17,8 +17,8 @@ from backends.cpu.team import Team
 from backends.cpu.weights import WeightLoader, row_stride
 from backends.models.config import DecoderConfig
 from backends.models.decoder import Decoder
-from backends.models.tensors import Checkpoint
-from backends.parallel.group import ALONE, Group
+from backends.runtime.group import ALONE, Group
+from backends.weights.tensors import Checkpoint
 from scheduler.step import Slice, Token
 
 
@@ -50,7 +50,7 @@ class CpuRunner:
         if group.size == 1:
             self._ops = CpuOps(*arguments)
         else:
-            from backends.parallel.cpu_ops import ShardedCpuOps
+            from backends.cpu.sharded_ops import ShardedCpuOps
 
             self._ops = sharded = ShardedCpuOps(group, *arguments)
             self._run_shared_layers = sharded.run_layers

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from backends.contract.sampling import Recipe
 from backends.cpu.arena import address
 from backends.cpu.batch import CountedRows
 from backends.cpu.kernels import batch, sampling
@@ -15,7 +16,6 @@ from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.ops import Rows
 from backends.cpu.program import ONE_TASK, Cost, Program
-from backends.sampling import Recipe
 from scheduler.step import Slice, Token
 
 # A row of the step, the slice it belongs to, and its position there.

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+from backends.contract.errors import StartupError
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.formats import BLOCK, FORMATS, WeightFormat
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.repack import repack
-from backends.errors import StartupError
-from backends.models.tensors import Bytes, StoredTensor
+from backends.weights.tensors import Bytes, StoredTensor
 
 _BYTES_AT_ONCE = 1 << 19
 

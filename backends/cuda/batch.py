@@ -10,10 +10,10 @@ import torch
 
 from backends.cuda.gpu import Gpu
 from backends.cuda.kernels.attention import SPAN_FIELDS
-from backends.local.sizing import BLOCK_SIZE
-from backends.media import Media
 from backends.models.config import DecoderConfig
 from backends.models.rope import rope_table
+from backends.runtime.sizing import BLOCK_SIZE
+from backends.vision.features import Media
 from scheduler.step import Slice
 
 _ROW_FIELDS = 4

@@ -20,17 +20,17 @@ from typing import Any
 
 import torch
 
+from backends.contract.sampling import Recipe, SamplingParams
+from backends.contract.version import versions
 from backends.cuda.gpu import Gpu, open_gpu
-from backends.cuda.offline import run_to_end
-from backends.cuda.placement import place_on_cuda
+from backends.cuda.loading import place_on_cuda
 from backends.cuda.probe import why_no_cuda
 from backends.cuda.weights import FLOAT_FORMATS
-from backends.local.options import LocalOptions
-from backends.local.placement import Placement
 from backends.models.config import decoder_config
-from backends.models.tensors import Bytes, Checkpoint, StoredTensor
-from backends.sampling import Recipe, SamplingParams
-from backends.version import versions
+from backends.runtime.loaded import Placement
+from backends.runtime.options import LocalOptions
+from backends.runtime.transcripts import run_to_end
+from backends.weights.tensors import Bytes, Checkpoint, StoredTensor
 
 QWEN3_4B = {
     "vocab_size": 151936,

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from backends.errors import StartupError
-from backends.resources import available_memory
+from backends.contract.errors import StartupError
+from backends.runtime.machine import available_memory
 
 OLDEST_CAPABILITY = (8, 0)
 

@@ -18,7 +18,7 @@ from backends.cuda.paged_attention import PagedAttention
 from backends.cuda.products import Routing, multiply, multiply_by_experts
 from backends.cuda.weights import Matrix, fuse
 from backends.models.config import DecoderConfig
-from backends.parallel.group import Group
+from backends.runtime.group import Group
 
 _TILE = 1024
 

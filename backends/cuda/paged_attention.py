@@ -10,8 +10,8 @@ from triton import cdiv, next_power_of_2
 from backends.cuda.batch import Batch, query_tile
 from backends.cuda.kernels import attention, rope
 from backends.cuda.kernels.launch import launch
-from backends.local.sizing import BLOCK_SIZE
 from backends.models.config import DecoderConfig
+from backends.runtime.sizing import BLOCK_SIZE
 
 # Steps of at most this many rows share a sequence's splits among programs, to fill the GPU.
 _MOST_SHARING_ROWS = 32

@@ -6,7 +6,7 @@ import os
 import warnings
 from importlib import metadata, util
 
-from backends.errors import one_line
+from backends.contract.errors import one_line
 
 
 def why_no_cuda(ranks: int = 1) -> str | None:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from backends.contract.errors import one_line
+from backends.contract.sampling import Recipe, SamplingParams
 from backends.cuda.batch import Batch
 from backends.cuda.gpu import Gpu
 from backends.cuda.ops import CudaOps, Rows
@@ -15,13 +17,11 @@ from backends.cuda.paged_attention import PagedAttention
 from backends.cuda.products import MOST_NARROW_ROWS
 from backends.cuda.sampler import Job, Sampler
 from backends.cuda.weights import WeightLoader
-from backends.errors import one_line
-from backends.local.sizing import BLOCK_SIZE
 from backends.models.config import DecoderConfig
 from backends.models.decoder import Decoder
-from backends.models.tensors import Checkpoint
-from backends.parallel.group import Group
-from backends.sampling import Recipe, SamplingParams
+from backends.runtime.group import Group
+from backends.runtime.sizing import BLOCK_SIZE
+from backends.weights.tensors import Checkpoint
 from scheduler.step import Slice, StepTooLargeError, Token
 
 LARGEST_GRAPH = 256

@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from triton import cdiv
 
+from backends.contract.sampling import Recipe
 from backends.cuda.gpu import Gpu
 from backends.cuda.kernels import sampling
 from backends.cuda.kernels.launch import launch
-from backends.sampling import Recipe
 from scheduler.step import Slice, Token
 
 _TILE, _LONG_TILE = 1024, 4096

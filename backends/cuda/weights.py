@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from backends.errors import StartupError
-from backends.models.tensors import StoredTensor
+from backends.contract.errors import StartupError
+from backends.weights.tensors import StoredTensor
 
 FLOAT_FORMATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, ClassVar
 
 import anyio
 
-from backends.base import Backend, BackendInfo
-from backends.errors import OverloadedError, RequestError
-from backends.local.courier import Courier, Inbox
-from backends.local.options import LocalOptions
-from backends.output import Delta
-from backends.request import Chat, GenerationRequest
-from backends.vision.parts import media_parts
+from backends.chat.parts import media_parts
+from backends.contract.backend import Backend, BackendInfo
+from backends.contract.errors import OverloadedError, RequestError
+from backends.contract.output import Delta
+from backends.contract.request import Chat, GenerationRequest
+from backends.local.relay import Courier, Inbox
+from backends.runtime.options import LocalOptions
 from scheduler.sequence import Sequence
 from scheduler.stats import Stats
 
 if TYPE_CHECKING:
+    from backends.chat.template import ChatTemplate
     from backends.local.model import LocalModel
-    from backends.text.template import ChatTemplate
 
 PREPARING_THREADS = 4
 # These mostly wait, for downloads or for the vision tower.

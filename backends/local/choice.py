@@ -6,20 +6,20 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from backends.errors import GenerationError, RequestError, UnavailableError
+from backends.chat.parser import ReplyParser
+from backends.contract.errors import GenerationError, RequestError, UnavailableError
+from backends.contract.output import Delta, PromptInfo, TokenInfo, Usage
+from backends.contract.sampling import Recipe
 from backends.local.prompts import EncodedPrompt
-from backends.output import Delta, PromptInfo, TokenInfo, Usage
-from backends.sampling import Recipe
-from backends.structured.parser import ReplyParser
 from backends.text.detokenizer import Detokenizer
 from backends.text.stops import StopFilter
 from backends.text.tokenizer import Tokenizer
-from scheduler.engine import EngineStoppedError
 from scheduler.sequence import Finish
 from scheduler.step import Token
+from scheduler.thread import EngineStoppedError
 
 if TYPE_CHECKING:
-    from backends.structured.masks import Mask
+    from backends.chat.masks import Mask
 
 Sink: TypeAlias = Callable[[Delta | RequestError], None]
 

@@ -7,13 +7,13 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 
-from backends.errors import StartupError
-from backends.local.devices import place
-from backends.local.opening import open_source
-from backends.local.options import LocalOptions
-from backends.local.placement import Placement
+from backends.contract.errors import StartupError
+from backends.contract.sampling import Recipe
+from backends.devices.choosing import place
 from backends.models.source import ModelSource
-from backends.sampling import Recipe
+from backends.runtime.loaded import Placement
+from backends.runtime.opening import open_source
+from backends.runtime.options import LocalOptions
 from scheduler.blocks import BlockPool
 from scheduler.sequence import Sequence
 from scheduler.step import Slice

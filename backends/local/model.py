@@ -6,24 +6,24 @@ import queue
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from backends.base import BackendInfo
-from backends.errors import OverloadedError, RequestError, StartupError, UnavailableError
-from backends.local.admission import Admission
-from backends.local.devices import place
+from backends.contract.backend import BackendInfo
+from backends.contract.errors import OverloadedError, RequestError, StartupError, UnavailableError
+from backends.contract.output import Delta
+from backends.contract.request import GenerationRequest
+from backends.contract.sampling import SamplingParams
+from backends.devices.choosing import place
 from backends.local.drafting import ModelDrafter
-from backends.local.opening import open_source
-from backends.local.options import LocalOptions
-from backends.local.placement import Placement
+from backends.local.sequences import Admission
 from backends.models.source import ModelSource
-from backends.output import Delta
-from backends.request import GenerationRequest
-from backends.resources import return_free_memory
-from backends.sampling import SamplingParams
-from scheduler.engine import EngineStoppedError, EngineThread, QueueFullError
+from backends.runtime.loaded import Placement
+from backends.runtime.machine import return_free_memory
+from backends.runtime.opening import open_source
+from backends.runtime.options import LocalOptions
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 from scheduler.speculation import PromptLookup, Speculation
 from scheduler.stats import Stats
+from scheduler.thread import EngineStoppedError, EngineThread, QueueFullError
 
 _STOP_SECONDS = 3.0
 # About where a step stops being bound by memory. A draft model's tokens are not free either.

@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from backends.errors import RequestError
+from backends.chat.parser import ReplyShape
+from backends.chat.parts import Attachment, attachment_of, media_parts
+from backends.chat.template import ChatTemplate
+from backends.contract.errors import RequestError
+from backends.contract.output import ContextReport, PromptInfo, TokenInfo
+from backends.contract.request import Chat, Prompt
+from backends.contract.sampling import check_token_ids
 from backends.local.truncation import STRATEGY, newest_turns
-from backends.media import Media
-from backends.output import ContextReport, PromptInfo, TokenInfo
-from backends.request import Chat, Prompt
-from backends.sampling import check_token_ids
-from backends.structured.parser import ReplyShape
 from backends.text.detokenizer import Detokenizer
-from backends.text.template import ChatTemplate
 from backends.text.tokenizer import Tokenizer
-from backends.vision.parts import Attachment, attachment_of, media_parts
+from backends.vision.features import Media
 
 if TYPE_CHECKING:
-    from backends.vision.family import Tile, Visual
+    from backends.vision.encoder import Tile, Visual
     from backends.vision.model import Vision
 
 

@@ -1,1 +1,1 @@
-"""Model descriptions, their stored weights, and the decoder that all hardware shares."""
+"""Model families, written in operations that every runner implements."""

@@ -6,7 +6,7 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from backends.errors import StartupError
+from backends.contract.errors import StartupError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # Vision models, each with the prefix of its language model's tensors.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic
 
-from backends.errors import StartupError
+from backends.contract.errors import StartupError
 from backends.models.config import DecoderConfig
 from backends.models.ops import Loader, Matrix, Ops, Rows, Vector
-from backends.models.tensors import NATIVE_FORMATS, Checkpoint, StoredTensor
+from backends.weights.tensors import NATIVE_FORMATS, Checkpoint, StoredTensor
 
 
 class _Weights(Generic[Matrix, Vector]):

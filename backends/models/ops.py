@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from backends.models.tensors import StoredTensor
+from backends.weights.tensors import StoredTensor
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
@@ -25,7 +25,7 @@ class Ops(Protocol[Rows, Matrix, Vector]):  # type: ignore[misc]
     def embed(self, table: Matrix) -> Rows: ...
 
     def apply_features(self, rows: Rows, level: int) -> Rows:
-        """Bring in one level of `backends.media.Features`, for the rows that have them."""
+        """Bring in one level of media features, for the rows that have them."""
 
     def norm(self, rows: Rows, weight: Vector) -> Rows: ...
 

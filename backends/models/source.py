@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from backends.errors import StartupError, one_line
+from backends.contract.errors import StartupError, one_line
 from backends.models.config import VISION_FAMILIES, DecoderConfig, decoder_config
-from backends.models.safetensors_file import open_safetensors
-from backends.models.tensors import Checkpoint
 from backends.text.tokenizer import Tokenizer
+from backends.weights.safetensors import open_safetensors
+from backends.weights.tensors import Checkpoint
 
 
 @dataclass(frozen=True)

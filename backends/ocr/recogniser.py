@@ -10,7 +10,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from backends.errors import GenerationError, OverloadedError, RequestError
+from backends.contract.errors import GenerationError, OverloadedError, RequestError
 from backends.vision.limits import MediaLimits
 from backends.vision.sources import Sources, check_size
 

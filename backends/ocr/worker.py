@@ -14,8 +14,8 @@ from typing import Any
 
 from PIL import Image
 
-from backends.errors import RequestError
-from backends.resources import usable_cpus
+from backends.contract.errors import RequestError
+from backends.runtime.machine import usable_cpus
 from backends.vision.images import decode_image
 
 # RapidOCR enlarges the shorter side to hundreds of pixels, so a sliver would become gigabytes.

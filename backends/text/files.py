@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 from pathlib import Path
 
-from backends.errors import StartupError
+from backends.contract.errors import StartupError
 
 
 def read_text(path: Path | str) -> str:

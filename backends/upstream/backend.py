@@ -12,11 +12,11 @@ from typing import Any
 import anyio
 import httpx
 
-from backends.base import Backend, BackendInfo
-from backends.errors import BadGatewayError, StartupError
-from backends.output import Delta
-from backends.request import GenerationRequest
-from backends.settings import check_minimums, limit
+from backends.contract.backend import Backend, BackendInfo
+from backends.contract.errors import BadGatewayError, StartupError
+from backends.contract.output import Delta
+from backends.contract.request import GenerationRequest
+from backends.contract.settings import check_minimums, limit
 from backends.upstream.replies import event_data, read_deltas, upstream_error
 from backends.upstream.requests import upstream_request
 

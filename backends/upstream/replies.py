@@ -6,9 +6,9 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
-from backends.errors import BadGatewayError, RequestError
-from backends.output import Delta, TokenInfo, ToolCall, Usage
-from backends.request import GenerationRequest
+from backends.contract.errors import BadGatewayError, RequestError
+from backends.contract.output import Delta, TokenInfo, ToolCall, Usage
+from backends.contract.request import GenerationRequest
 
 
 def upstream_error(status: int, body: bytes | str) -> RequestError:

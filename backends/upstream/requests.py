@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
-from backends.errors import RequestError
-from backends.request import Chat, Constraint, GenerationRequest, Tools
-from backends.sampling import SamplingParams
+from backends.contract.errors import RequestError
+from backends.contract.request import Chat, Constraint, GenerationRequest, Tools
+from backends.contract.sampling import SamplingParams
 
 _OPENAI_FIELDS = {
     *("messages", "prompt", "echo", "n", "max_tokens", "temperature", "top_p", "seed", "stop"),

@@ -10,8 +10,8 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx
 
-from backends.errors import RequestError
-from backends.version import VERSION
+from backends.contract.errors import RequestError
+from backends.contract.version import VERSION
 from backends.vision.limits import MediaLimits
 
 _GLOBAL_UNICAST = ip_network("2000::/3")

@@ -7,7 +7,7 @@ import io
 import numpy as np
 from PIL import Image, ImageOps
 
-from backends.errors import RequestError
+from backends.contract.errors import RequestError
 
 # Pillow knows dozens more, among them one that runs Ghostscript.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ipaddress
 from dataclasses import dataclass
 
-from backends.errors import StartupError
-from backends.settings import check_minimums, limit
+from backends.contract.errors import StartupError
+from backends.contract.settings import check_minimums, limit
 
 
 @dataclass(frozen=True)

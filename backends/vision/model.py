@@ -13,12 +13,12 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import groupby
 
-from backends.errors import RequestError, StartupError
-from backends.media import Features, Media
+from backends.chat.parts import Attachment, refusal
+from backends.contract.errors import RequestError, StartupError
 from backends.models.source import ModelSource
-from backends.vision.family import Family, Tile, Visual
+from backends.vision.encoder import Family, Tile, Visual
+from backends.vision.features import Features, Media
 from backends.vision.limits import MediaLimits
-from backends.vision.parts import Attachment, refusal
 from backends.vision.sources import Sources
 from backends.vision.tower import Tower
 
@@ -123,9 +123,9 @@ def _open_family(source: ModelSource) -> Family:
     assert source.open_vision_weights
     source.config.vision_config._attn_implementation = "sdpa"
     if source.config.model_type == "qwen3_vl":
-        from backends.vision.qwen3_vl import Qwen3Vl
+        from backends.vision.encoders.qwen3_vl import Qwen3Vl
 
         return Qwen3Vl(source, source.open_vision_weights())
-    from backends.vision.smolvlm import SmolVlm
+    from backends.vision.encoders.smolvlm import SmolVlm
 
     return SmolVlm(source, source.open_vision_weights())

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from backends.errors import RequestError, StartupError
+from backends.contract.errors import RequestError, StartupError
 from backends.vision.fetch import Fetcher
 from backends.vision.limits import MediaLimits
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from backends.vision.family import Family, Tile
+from backends.vision.encoder import Family, Tile
 
 Values: TypeAlias = NDArray[np.float32]
 

@@ -13,7 +13,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from backends.errors import RequestError
+from backends.contract.errors import RequestError
 from backends.vision.images import check_pixels
 from backends.vision.limits import MediaLimits
 

@@ -9,14 +9,14 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from backends.errors import RequestError, StartupError, one_line
-from backends.resources import share_one_heap
-from backends.version import VERSION
+from backends.contract.errors import RequestError, StartupError, one_line
+from backends.contract.version import VERSION
+from backends.runtime.machine import share_one_heap
 from gateway.cli import verify
-from gateway.cli.bench import bench
-from gateway.cli.preflight import preflight
+from gateway.cli.bench.arguments import bench
+from gateway.cli.preflight.arguments import preflight
 from gateway.cli.serve import serve
-from gateway.logs import configure_logging
+from gateway.server.logs import configure_logging
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, bench, preflight):

@@ -20,6 +20,6 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve models over OpenAI's API."""
-    from gateway import server
+    from gateway.server import serve as server
 
     server.serve(load_config(given(model=model, config=config, **flags), os.environ))

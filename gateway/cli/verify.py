@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from backends.errors import StartupError
-from backends.local.options import LocalOptions
-from backends.verify.baseline import Baseline
-from backends.verify.corpus import read_corpus
+from backends.contract.errors import StartupError
+from backends.offline.verify.baseline import Baseline
+from backends.offline.verify.corpus import read_corpus
+from backends.runtime.options import LocalOptions
 from gateway.cli.flags import given, with_setting_flags
 
 app = typer.Typer(help="Prove that results do not depend on load, settings or code changes.")
@@ -44,7 +44,7 @@ def record(
     **flags: Any,
 ) -> None:
     """Write a baseline of top-20 logprobs, one request at a time."""
-    from backends.verify import record as recorder
+    from backends.offline.verify import record as recorder
 
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise StartupError(f"cannot write {out}: it must be a file in a writable folder")
@@ -62,7 +62,7 @@ def check(
     **flags: Any,
 ) -> None:
     """Replay a baseline under many loads and settings. Any difference fails."""
-    from backends.verify import check as checker
+    from backends.offline.verify import check as checker
 
     baseline, reports = Baseline.read(file), []
     heads = (

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields
 from typing import Any
 
-from backends.errors import StartupError
-from backends.local.options import LocalOptions
-from backends.registry import backend_class
+from backends.contract.errors import StartupError
+from backends.runtime.options import LocalOptions
 from backends.text.files import read_text
+from gateway.config.backend_kinds import backend_class
 from gateway.config.schema import (
     BackendEntry,
     Config,

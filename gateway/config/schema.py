@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from backends.base import Backend
-from backends.errors import StartupError
-from backends.settings import check_choice, check_minimums, limit, setting
+from backends.contract.backend import Backend
+from backends.contract.errors import StartupError
+from backends.contract.settings import check_choice, check_minimums, limit, setting
 
 MIB = 1 << 20
 

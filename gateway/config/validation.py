@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from backends.errors import StartupError
+from backends.contract.errors import StartupError
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from backends.errors import StartupError
+from backends.contract.errors import StartupError
 from gateway.config import validation
 from gateway.config.loading import load_config
 from gateway.ray_serve.options import RayOptions, deployment_options

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from backends.errors import StartupError
-from backends.local.options import LocalOptions
-from backends.settings import check_minimums, limit
+from backends.contract.errors import StartupError
+from backends.contract.settings import check_minimums, limit
+from backends.runtime.options import LocalOptions
 from gateway.config.schema import BackendEntry, Config
 
 # Room beyond a full queue, so that health checks, cancels and the scheduler's 429s get through.

@@ -8,10 +8,10 @@ import gc
 from starlette.applications import Starlette
 
 from backends.local.backend import LocalBackend
-from gateway.app import create_app
 from gateway.config.schema import Config
-from gateway.logs import configure_logging
-from gateway.service import Service
+from gateway.server.app import create_app
+from gateway.server.logs import configure_logging
+from gateway.serving.service import Service
 
 
 class Replica:

@@ -11,14 +11,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from backends.errors import RequestError
-from backends.local.options import LocalOptions
+from backends.contract.errors import RequestError
 from backends.ocr.recogniser import Recogniser
-from gateway.body import read_body
-from gateway.responses import JsonResponse, WhileConnected
-from gateway.service import Service
-from gateway.wire.fields import parse
-from gateway.wire.ocr import OcrBody
+from backends.runtime.options import LocalOptions
+from gateway.http.body import read_body
+from gateway.http.fields import parse
+from gateway.http.responses import JsonResponse, WhileConnected
+from gateway.routes.ocr_body import OcrBody
+from gateway.serving.service import Service
 
 _MOST_FIELDS = 16
 

@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from backends.version import versions
-from gateway.catalog import Slot
-from gateway.responses import JsonResponse
-from gateway.service import Service
+from backends.contract.version import versions
+from gateway.http.responses import JsonResponse
+from gateway.serving.catalog import Slot
+from gateway.serving.service import Service
 
 _BEST_FIRST = ("ready", "idle", "loading", "failed")
 

@@ -6,10 +6,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from backends.errors import CancelledRequestError
-from gateway.call import Call
-from gateway.responses import JsonResponse
-from gateway.service import Service
+from backends.contract.errors import CancelledRequestError
+from gateway.http.responses import JsonResponse
+from gateway.serving.call import Call
+from gateway.serving.service import Service
 from gateway.streams.resuming import resume, unknown_stream
 
 

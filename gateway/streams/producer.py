@@ -9,14 +9,19 @@ from dataclasses import replace
 
 import orjson
 
-from backends.errors import CancelledRequestError, OverloadedError, RequestError, UnavailableError
-from backends.output import Delta
-from backends.request import Chat
-from gateway.responses import as_request_error, error_object
-from gateway.service import Service
-from gateway.sse import DONE, event
+from backends.contract.errors import (
+    CancelledRequestError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
+from backends.contract.output import Delta
+from backends.contract.request import Chat
+from gateway.dialects.openai.reply import Reply
+from gateway.http.responses import as_request_error, error_object
+from gateway.http.sse import DONE, event
+from gateway.serving.service import Service
 from gateway.streams.stream import Stream
-from gateway.wire.reply import Reply
 
 
 class NotResumableError(RequestError):

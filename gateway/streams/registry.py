@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 
 import anyio
 
-from backends.errors import CancelledRequestError, OverloadedError, RequestError
+from backends.contract.errors import CancelledRequestError, OverloadedError, RequestError
 from gateway.config.schema import ServerOptions
-from gateway.responses import error_object
-from gateway.sse import DONE, event
+from gateway.http.responses import error_object
+from gateway.http.sse import DONE, event
 from gateway.streams.store import StreamStore
 from gateway.streams.stream import Stream
 

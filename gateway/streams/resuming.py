@@ -13,15 +13,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from backends.errors import NotFoundError, RequestError, UnavailableError
-from gateway.call import Call
-from gateway.responses import WhileConnected
-from gateway.service import Service
-from gateway.sse import send_events
+from backends.contract.errors import NotFoundError, RequestError, UnavailableError
+from gateway.dialects.openai.endpoints import make_reply
+from gateway.dialects.openai.reply import Reply
+from gateway.http.responses import WhileConnected
+from gateway.http.sse import send_events
+from gateway.serving.call import Call
+from gateway.serving.service import Service
 from gateway.streams.producer import Producer
 from gateway.streams.stream import Origin, Stream
-from gateway.wire.endpoints import make_reply
-from gateway.wire.reply import Reply
 
 _SESSION_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 

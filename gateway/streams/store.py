@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from dataclasses import astuple
 from typing import Any, TypeAlias
 
-from backends.errors import StartupError
+from backends.contract.errors import StartupError
 from gateway.streams.stream import Origin, Stream
 
 log = logging.getLogger("tidemill.streams")

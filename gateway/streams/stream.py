@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
-from gateway.call import Call
+from gateway.serving.call import Call
 
 
 @dataclass

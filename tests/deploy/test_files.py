@@ -64,7 +64,9 @@ def test_the_package_builds_from_what_docker_is_sent(tmp_path):
     command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path]
     subprocess.run(command, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        assert {"tidemill.py", "gateway/server.py", "scheduler/engine.py"} <= set(wheel.namelist())
+        assert {"tidemill.py", "gateway/server/serve.py", "scheduler/thread.py"} <= set(
+            wheel.namelist()
+        )
 
 
 def test_compose_agrees_with_the_files_that_it_mounts():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gateway.ray_serve
-from backends.errors import StartupError
+from backends.contract.errors import StartupError
 from gateway.config.loading import load_config
 from gateway.ray_serve.options import SPARE_REQUESTS, RayOptions, deployment_options
 

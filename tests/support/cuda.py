@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from backends.cuda.offline import run_to_end
-from backends.local.options import LocalOptions
-from backends.models.tensors import NATIVE_FORMATS, StoredTensor
-from backends.sampling import Recipe, SamplingParams
+from backends.contract.sampling import Recipe, SamplingParams
+from backends.runtime.options import LocalOptions
+from backends.runtime.transcripts import run_to_end
+from backends.weights.tensors import NATIVE_FORMATS, StoredTensor
 
 ROOT = Path(__file__).parents[2]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -43,7 +43,7 @@ def dot_in_order(_builder, left, right, start, *_):
 @contextlib.contextmanager
 def on_gpu(folder, change=lambda *model: model, **options):
     from backends.cuda.gpu import open_gpu
-    from backends.cuda.placement import place_on_cuda
+    from backends.cuda.loading import place_on_cuda
     from backends.models.source import open_folder
 
     source = open_folder(Path(folder), trust_remote_code=False, with_tokenizer=False)

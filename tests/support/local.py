@@ -5,12 +5,12 @@ import queue
 
 import numpy as np
 
-from backends.errors import RequestError
+from backends.contract.errors import RequestError
+from backends.contract.output import join_deltas
+from backends.contract.request import GenerationRequest
+from backends.contract.sampling import SamplingParams
 from backends.local.model import LocalModel
-from backends.local.options import LocalOptions
-from backends.output import join_deltas
-from backends.request import GenerationRequest
-from backends.sampling import SamplingParams
+from backends.runtime.options import LocalOptions
 
 
 def load(model, kind="auto", **options):

@@ -1,0 +1,1 @@
+"""Conversations: templates, grammars, tool calls and reasoning."""

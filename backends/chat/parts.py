@@ -1,0 +1,54 @@
+"""Finds the images and videos in a conversation, in each shape that clients send them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from backends.contract.errors import RequestError
+
+KIND_OF_PART = {
+    name: kind for kind in ("image", "video") for name in (kind, f"{kind}_url", f"input_{kind}")
+}
+_DETAILS = {"image": ("auto", "low", "high"), "video": ("auto", "low")}
+# Other servers let these steer preprocessing, or name an upload.
+_REFUSED = ("file_id", "fps", "nframes", "num_frames", "max_frames", "min_pixels", "max_pixels")
+
+
+@dataclass(frozen=True)
+class Attachment:
+    kind: str
+    # A URL, or bare base64.
+    source: str = field(repr=False)
+    detail: str = "auto"
+
+
+def refusal(message: str) -> RequestError:
+    return RequestError(message, param="messages")
+
+
+def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    for message in messages:
+        if isinstance(content := message.get("content"), list | tuple):
+            yield from (part for part in content if part.get("type") in KIND_OF_PART)
+
+
+def attachment_of(part: Mapping[str, Any]) -> Attachment:
+    name, kind = part["type"], KIND_OF_PART[part["type"]]
+    keys = (name, f"{kind}_url", kind, "url", "data")
+    source = next((part[key] for key in keys if part.get(key)), None)
+    given = {key: value for key, value in part.items() if value is not None}
+    if isinstance(source, Mapping):
+        given |= {key: value for key, value in source.items() if value is not None}
+        source = source.get("url") or source.get("data")
+    for key in _REFUSED:
+        if key in given:
+            message = f"{key} in a part of the type {name} is not supported by this server"
+            raise RequestError(message, param="messages", code="unsupported_parameter")
+    if not isinstance(source, str) or not source:
+        raise refusal(f"a part of the type {name} needs a URL or base64 data")
+    if (detail := given.get("detail", "auto")) not in _DETAILS[kind]:
+        choices = ", ".join(_DETAILS[kind])
+        raise refusal(f"the {kind}'s detail must be one of {choices}, not {detail!r:.40}")
+    return Attachment(kind, source, detail)

@@ -1,0 +1,76 @@
+"""The contract between the gateway and a kind of backend."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from backends.contract.output import Delta
+from backends.contract.request import GenerationRequest
+from scheduler.stats import Stats
+
+if TYPE_CHECKING:
+    from backends.chat.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    description: str = ""
+    context_length: int | None = None
+    # Names everything that results may depend on, besides the model and the request.
+    fingerprint: str | None = None
+    exact: bool = False
+    # Why the CPU is standing in for a GPU, if it is.
+    fallback_reason: str | None = None
+    # Resolved settings, as JSON values.
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Backend(abc.ABC):
+    """Packages add a kind by naming a subclass in the `tidemill.backends` entry point group."""
+
+    # A dataclass of the kind's config keys. If it has a field `model`, that is filled in too.
+    Options: ClassVar[type[Any]] = NoOptions
+
+    def __init__(self, options: Any) -> None:
+        """Must be quick: slow work belongs in `load`."""
+        self.options = options
+
+    def load(self) -> None:  # noqa: B027
+        """Get ready, on a thread of its own. Raise `StartupError` to name a cause."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free what `load` took."""
+
+    @abc.abstractmethod
+    def generate(
+        self, request: GenerationRequest
+    ) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
+        """Entering validates and admits the request, or raises `RequestError`. The deltas end
+        when every choice has finished. Leaving aborts whatever still runs."""
+
+    def info(self) -> BackendInfo:
+        return BackendInfo()
+
+    def problem(self) -> str | None:
+        """Why a loaded backend cannot serve now, if so. Must not block."""
+        return None
+
+    def check_room(self) -> None:  # noqa: B027
+        """Raise `OverloadedError` if `generate` would now refuse any request. Must not block."""
+
+    def stats(self) -> Stats | None:
+        """Scheduler counts, if the backend has them. Must not block."""
+        return None
+
+    def template(self) -> ChatTemplate | None:
+        """The chat template with its tokenizer, if the backend has them in this process."""
+        return None

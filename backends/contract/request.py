@@ -1,0 +1,122 @@
+"""What is asked of a backend."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from backends.contract.errors import RequestError
+from backends.contract.sampling import SamplingParams
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A JSON schema, a regular expression, a list of choices, or a Lark or GBNF grammar."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    # The request field to name in errors.
+    param: str = "structured_outputs"
+
+    @staticmethod
+    def all_in(given: Mapping[str, Any], param: str) -> list[Constraint]:
+        """From values by their kind; a schema may be JSON text."""
+        found: list[Constraint] = []
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := given.get(kind)) is None:
+                continue
+            if kind == "json" and isinstance(value, str):
+                with contextlib.suppress(ValueError, RecursionError):
+                    value = json.loads(value)
+            if not isinstance(value, {"json": dict, "choice": list}.get(kind, str)):
+                raise RequestError(f"{param} has no valid {kind}", param=param)
+            found.append(Constraint(kind, value, param))
+        return found
+
+    @staticmethod
+    def only(constraints: Sequence[Constraint]) -> Constraint | None:
+        if len(constraints) > 1:
+            raise RequestError("a reply can follow only one constraint", param=constraints[1].param)
+        return constraints[0] if constraints else None
+
+
+@dataclass(frozen=True)
+class Tools:
+    """OpenAI's tool objects. With `only`, that is the one function that may be called."""
+
+    definitions: Sequence[Mapping[str, Any]]
+    choice: Literal["auto", "required"] = "auto"
+    parallel: bool = True
+    only: str | None = None
+
+    @property
+    def callable(self) -> list[Mapping[str, Any]]:
+        functions = (tool["function"] for tool in self.definitions)
+        return [function for function in functions if self.only in (None, function["name"])]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, as OpenAI's message objects."""
+
+    messages: Sequence[Mapping[str, Any]]
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: Tools | None = None
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    # Whether to drop the oldest turns until the prompt fits; None leaves it to the backend.
+    truncate: bool | None = None
+    # The ids that this chat had in an earlier run. Templates may differ by the day.
+    pinned_ids: Sequence[int] | None = None
+
+
+Prompt: TypeAlias = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """Choice `c` of prompt `p` has the index `p * n + c`."""
+
+    prompts: Sequence[Prompt]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    n: int = 1
+    # Used when `sampling.max_tokens` is absent; None means the rest of the context.
+    default_max_tokens: int | None = None
+    add_special_tokens: bool = True
+    # How many alternatives to list for each generated or prompt token; None for no logprobs.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    # The index of the first prompt token to score.
+    score_from: int = 1
+    # Tokens whose logprob is wanted at every scored position.
+    probe_ids: tuple[int, ...] = ()
+    return_prompt: bool = False
+    constraint: Constraint | None = None
+    cache_salt: str = ""
+    # Who is asking. Tenants take turns in the queue, and share no cached prefixes.
+    tenant: str = ""
+    # Stands in for fresh randomness where `sampling.seed` is absent, so that a run can be repeated.
+    fallback_seed: int | None = None
+    # Whether the reply shows token ids, which a remote server does not give.
+    needs_token_ids: bool = False
+
+    def seed_of(self, prompt_index: int) -> int:
+        if self.sampling.seed is not None:
+            return self.sampling.seed
+        return (
+            secrets.randbits(64)
+            if self.fallback_seed is None
+            else self.fallback_seed + prompt_index
+        )
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n

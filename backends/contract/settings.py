@@ -1,0 +1,30 @@
+"""Helpers for dataclasses of settings."""
+
+from __future__ import annotations
+
+from dataclasses import field, fields
+from typing import Any
+
+from backends.contract.errors import StartupError
+
+
+def limit(default: float, at_least: float = 1) -> Any:
+    """A number that only the config file sets."""
+    return field(default=default, metadata={"at_least": at_least})
+
+
+def setting(default: Any, explanation: str, *, at_least: float | None = None) -> Any:
+    """A config key that is also a flag and a TIDEMILL_* variable."""
+    return field(default=default, metadata={"help": explanation, "at_least": at_least})
+
+
+def check_minimums(options: Any) -> None:
+    for each in fields(options):
+        value, minimum = getattr(options, each.name), each.metadata.get("at_least")
+        if minimum is not None and value is not None and not value >= minimum:
+            raise StartupError(f"{each.name} must be at least {minimum}, not {value}")
+
+
+def check_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value is not None and value.lower() not in choices:
+        raise StartupError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

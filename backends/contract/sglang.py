@@ -1,0 +1,143 @@
+"""SGLang's `generate` arguments and results, shared by POST /generate and the Python API."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from backends.contract.errors import RequestError
+from backends.contract.output import Delta, TokenInfo, Usage
+from backends.contract.request import Constraint, GenerationRequest, Prompt
+from backends.contract.sampling import SamplingParams, check_number
+
+DEFAULT_MAX_NEW_TOKENS = 128
+_LARGEST = 2**31 - 1
+_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
+_RENAMED = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "no_stop_trim": "include_stop_str_in_output",
+}
+
+
+@dataclass(frozen=True)
+class NativeArguments:
+    """Each field after `prompts` is one value for all prompts, or a list with one for each."""
+
+    prompts: Sequence[Prompt]
+    sampling_params: Any = None
+    return_logprob: Any = False
+    logprob_start_len: Any = None
+    top_logprobs_num: Any = None
+    token_ids_logprob: Any = None
+
+    def requests(self, default_max_tokens: int | None) -> list[GenerationRequest]:
+        probes = self.token_ids_logprob
+        shares_probes = not (isinstance(probes, list) and any(type(x) is not int for x in probes))
+        columns = (
+            self._for_each("sampling_params", self.sampling_params),
+            self._for_each("return_logprob", self.return_logprob),
+            self._for_each("logprob_start_len", self.logprob_start_len),
+            self._for_each("top_logprobs_num", self.top_logprobs_num),
+            self._for_each(
+                "token_ids_logprob", [probes] * len(self.prompts) if shares_probes else probes
+            ),
+        )
+        return [
+            _request(prompt, default_max_tokens, *values)
+            for prompt, *values in zip(self.prompts, *columns, strict=True)
+        ]
+
+    def _for_each(self, name: str, value: Any) -> Sequence[Any]:
+        if not isinstance(value, list | tuple):
+            return [value] * len(self.prompts)
+        if len(value) != len(self.prompts):
+            message = f"{name} has {len(value)} values for {len(self.prompts)} prompts"
+            raise RequestError(message, param=name)
+        return value
+
+
+def native_prompts(text: Any, input_ids: Any) -> tuple[list[Prompt], bool]:
+    """The prompts, and whether they came as a batch."""
+    if (text is None) == (input_ids is None):
+        raise RequestError("give either text or input_ids", param="text")
+    name, given, kinds = (
+        ("input_ids", input_ids, (list, tuple)) if text is None else ("text", text, (str,))
+    )
+    batched = isinstance(given, list | tuple) and (not given or isinstance(given[0], kinds))
+    prompts = list(given) if batched else [given]
+    if not prompts or not all(isinstance(prompt, kinds) for prompt in prompts):
+        raise RequestError(f"{name} must be one prompt or a list of prompts", param=name)
+    return prompts, batched
+
+
+def _request(prompt: Prompt, default_max_tokens: int | None, *values: Any) -> GenerationRequest:
+    sampling, scored, start, top, probes = values
+    if not isinstance(sampling or {}, Mapping):
+        raise RequestError("sampling_params must be an object", param="sampling_params")
+    given = {_RENAMED.get(k, k): v for k, v in (sampling or {}).items() if v is not None}
+    n = given.pop("n", 1)
+    shapes = {kind: given.pop(name, None) for name, kind in _CONSTRAINTS.items()}
+    if unknown := given.keys() - SamplingParams.__dataclass_fields__.keys():
+        message = f"sampling_params has the unsupported key {min(unknown)!r:.60}"
+        raise RequestError(message, param="sampling_params")
+    start, top = -1 if start is None else start, top or 0
+    check_number("n", n, 1, _LARGEST, whole=True)
+    check_number("logprob_start_len", start, -1, _LARGEST, whole=True)
+    if not isinstance(probes or [], list | tuple):
+        raise RequestError("token_ids_logprob must list token ids", param="token_ids_logprob")
+    return GenerationRequest(
+        [prompt],
+        SamplingParams.parse(**given),
+        n,
+        default_max_tokens=default_max_tokens,
+        logprobs=top if scored else None,
+        prompt_logprobs=top if scored and start >= 0 else None,
+        # SGLang lists the token at `start` itself, but without a score.
+        score_from=start + 1,
+        probe_ids=tuple(probes or ()) if scored else (),
+        return_prompt=bool(scored),
+        needs_token_ids=True,
+        constraint=Constraint.only(Constraint.all_in(shapes, "sampling_params")),
+    )
+
+
+def native_result(request: GenerationRequest, choice: Delta, *, with_text: bool) -> dict[str, Any]:
+    usage = choice.usage or Usage()
+    finish: dict[str, Any] | None = None
+    if choice.finish_reason == "length":
+        finish = {"type": "length", "length": usage.completion_tokens}
+    elif choice.finish_reason:
+        finish = {"type": "stop", "matched": choice.stop_reason}
+    meta = {
+        "id": uuid.uuid4().hex,
+        "finish_reason": finish,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cached_tokens": usage.cached_tokens,
+    }
+    if request.logprobs is not None:
+        prompt = choice.prompt.tokens[request.score_from - 1 :] if choice.prompt else []
+        meta |= _logprobs("input", prompt, request, with_text)
+        meta |= _logprobs("output", choice.tokens, request, with_text)
+    result = {"text": choice.text, "output_ids": [t.id for t in choice.tokens], "meta_info": meta}
+    return result | ({"reasoning": choice.reasoning} if choice.reasoning else {})
+
+
+def _logprobs(
+    side: str, tokens: Sequence[TokenInfo], request: GenerationRequest, with_text: bool
+) -> dict[str, Any]:
+    def entries(listed: Sequence[TokenInfo]) -> list[tuple[float | None, int, str | None]]:
+        return [(each.logprob, each.id, each.text if with_text else None) for each in listed]
+
+    found: dict[str, Any] = {
+        f"{side}_token_logprobs": entries(tokens),
+        f"{side}_top_logprobs": [None if t.logprob is None else entries(t.top) for t in tokens],
+    }
+    if request.probe_ids:
+        probed = [None if token.logprob is None else entries(token.probed) for token in tokens]
+        found[f"{side}_token_ids_logprobs"] = probed
+    return found

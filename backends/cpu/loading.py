@@ -1,0 +1,73 @@
+"""Sizes a model for this machine's CPUs and memory, and loads it."""
+
+from __future__ import annotations
+
+from backends.contract.settings import check_choice
+from backends.cpu.kernels.formats import FORMATS
+from backends.cpu.kernels.isa import Isa, supported_isas
+from backends.cpu.kv_cache import block_bytes
+from backends.cpu.runner import CpuRunner
+from backends.models.config import DecoderConfig
+from backends.models.decoder import tensors_needed
+from backends.runtime.group import ALONE, Group
+from backends.runtime.loaded import Placement, weight_formats
+from backends.runtime.machine import available_memory, usable_cpus
+from backends.runtime.options import LocalOptions
+from backends.runtime.sizing import choose_sizes, require_memory
+from backends.weights.tensors import Checkpoint
+
+
+def choose_isa(name: str | None) -> Isa:
+    supported = {isa.name: isa for isa in supported_isas()}
+    check_choice("on this processor, instruction_set", name, tuple(supported))
+    return supported[name.lower()] if name else next(iter(supported.values()))
+
+
+def place_on_cpu(
+    config: DecoderConfig, checkpoint: Checkpoint, options: LocalOptions, group: Group = ALONE
+) -> Placement:
+    """The ranks of a group take equal shares of the memory and the threads."""
+    tensors = tensors_needed(config, checkpoint)
+    weight_bytes = sum(tensor.nbytes for tensor in tensors)
+    available = available_memory() // group.size
+    require_memory(weight_bytes, available)
+    block, spare = block_bytes(config), group.least(available - weight_bytes)
+    sizes = choose_sizes(options, config.context_length, block, spare)
+    isa = choose_isa(options.instruction_set)
+    threads = max(1, (options.threads or usable_cpus()) // group.size)
+    runner = CpuRunner(
+        config,
+        checkpoint,
+        isa=isa,
+        activation_bits=options.activation_bits,
+        threads=threads,
+        blocks=sizes.scheduler.blocks,
+        context_length=sizes.context_length,
+        max_rows=sizes.scheduler.max_num_batched_tokens,
+        logits_chunk_size=options.logits_chunk_size,
+        group=group,
+    )
+    formats = weight_formats(tensors)
+    layouts = (FORMATS[tensor.format] for tensor in tensors if len(tensor.shape) > 1)
+    activation_bits = min(each.widened(options.activation_bits).activation_bits for each in layouts)
+    rounding = f"-a{activation_bits}" if activation_bits < 32 else ""
+    return Placement(
+        runner,
+        sizes,
+        config.vocabulary,
+        description=f"cpu ({isa.name}, {threads} threads, {formats})",
+        arithmetic=f"cpu-{isa.name}-{formats}{rounding}-tp{group.size}",
+        exact=True,
+        details={
+            "device": "cpu",
+            "instruction_set": isa.name,
+            "threads": threads,
+            "dtype": formats,
+            "activation_bits": activation_bits,
+            "kv_cache_dtype": "f16",
+            "kv_cache_bytes": sizes.scheduler.blocks * block,
+            "weight_bytes": weight_bytes,
+            "graph_sizes": [],
+            "tensor_parallel_size": group.size,
+        },
+    )

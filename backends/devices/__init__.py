@@ -1,0 +1,1 @@
+"""Chooses what runs a model, and launches tensor-parallel ranks."""

@@ -1,0 +1,122 @@
+"""Chooses what runs a model."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+
+from backends.contract.errors import StartupError
+from backends.cuda.probe import why_no_cuda
+from backends.devices.failover import Fuse, both_failed, describe
+from backends.models.config import DecoderConfig, UnsupportedModelError
+from backends.models.source import ModelSource
+from backends.runtime.loaded import Placement
+from backends.runtime.machine import return_free_memory
+from backends.runtime.options import LocalOptions
+from backends.runtime.sizing import Sizes
+from backends.weights.tensors import Checkpoint
+
+log = logging.getLogger("tidemill.model")
+
+_FOR_A_GPU = ("dtype", "gpu_memory_utilization")
+_FOR_A_CPU = ("threads", "instruction_set", "activation_bits")
+
+
+def place(source: ModelSource, options: LocalOptions, kind: str) -> Placement:
+    if kind != "transformers":
+        try:
+            return _place_decoder(source, options, kind)
+        except UnsupportedModelError as error:
+            if kind != "auto" or source.path.is_file():
+                raise
+            log.warning("Running on transformers, which is slower and not exact: %s", error)
+    from backends.transformers.loading import place_on_transformers
+
+    return place_on_transformers(source, options)
+
+
+def _place_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Placement:
+    config, checkpoint = source.decoder_config(), source.open_weights()
+    # Ranks and a later fallback must find the very files that were opened here.
+    decoder = _Decoder(config, checkpoint, replace(options, model=str(source.path)))
+    device = options.device.lower()
+    if device == "auto" and kind in ("cpu", "cuda"):
+        device = kind
+    if device == "cpu":
+        return decoder.on_cpu("the CPU was asked for")
+    if not (reason := why_no_cuda(options.tensor_parallel_size)):
+        return decoder.on_gpu()
+    if options.cpu_fallback:
+        return decoder.fall_back(f"CUDA is not available: {reason}")
+    if device == "cuda":
+        raise StartupError(f"CUDA is not available: {reason}. Use --device cpu or --cpu-fallback")
+    log.info("Using the CPU: %s", reason)
+    return decoder.on_cpu(reason)
+
+
+def _changed(options: LocalOptions, names: tuple[str, ...]) -> list[str]:
+    defaults = LocalOptions(options.model)
+    return [
+        name
+        for name in names
+        if str(getattr(options, name)).lower() != str(getattr(defaults, name)).lower()
+    ]
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    config: DecoderConfig
+    checkpoint: Checkpoint
+    options: LocalOptions
+
+    def on_cpu(self, reason: str) -> Placement:
+        if names := _changed(self.options, _FOR_A_GPU):
+            raise StartupError(f"{names[0]} is for a GPU, and this model runs on the CPU: {reason}")
+        placement = self._load("cpu", self.options)
+        return replace(placement, details={**placement.details, "device_reason": reason})
+
+    def on_gpu(self) -> Placement:
+        falls_back = self.options.cpu_fallback
+        if not falls_back and (names := _changed(self.options, _FOR_A_CPU)):
+            raise StartupError(f"{names[0]} is for the CPU; use --device cpu or --cpu-fallback")
+        try:
+            placement = self._load("cuda", self.options)
+        except Exception as error:
+            if not falls_back:
+                raise
+            cause = describe(error)
+        else:
+            return Fuse(placement, self._stand_in if falls_back else None).placement()
+        return_free_memory()
+        return self.fall_back(cause)
+
+    def fall_back(self, cause: str) -> Placement:
+        log.warning("Falling back to the CPU: %s", cause)
+        try:
+            return replace(self._stand_in(None), fallback_reason=cause)
+        except Exception as error:
+            raise StartupError(both_failed(cause, describe(error))) from error
+
+    def _stand_in(self, running: Sizes | None) -> Placement:
+        """One CPU process. If a scheduler is already `running`, its limits must still hold."""
+        options = replace(self.options, tensor_parallel_size=1, kv_cache_memory=None)
+        if running:
+            rows = running.scheduler.max_num_batched_tokens
+            options = replace(
+                options, max_model_len=running.context_length, max_num_batched_tokens=rows
+            )
+        return self._load("cpu", options)
+
+    def _load(self, device: str, options: LocalOptions) -> Placement:
+        if options.tensor_parallel_size > 1:
+            from backends.devices.rank_runner import place_in_parallel
+
+            return place_in_parallel(self.config, self.checkpoint, options, device)
+        if device == "cpu":
+            from backends.cpu.loading import place_on_cpu
+
+            return place_on_cpu(self.config, self.checkpoint, options)
+        from backends.cuda.gpu import open_gpu
+        from backends.cuda.loading import place_on_cuda
+
+        return place_on_cuda(self.config, self.checkpoint, options, open_gpu())

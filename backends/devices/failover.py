@@ -1,0 +1,107 @@
+"""Watches a GPU's steps. When it breaks, a CPU takes over, or else new work is turned away."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from backends.contract.errors import RequestError, StartupError, UnavailableError, one_line
+from backends.runtime.loaded import Placement
+from backends.runtime.sizing import Sizes
+from scheduler.step import CacheLostError, Slice, StepTooLargeError, Token
+
+log = logging.getLogger("tidemill.model")
+
+# Without a fallback, this many failed steps in a row blow the fuse.
+FAILURES_TO_BLOW = 3
+
+
+def describe(error: Exception) -> str:
+    has_own_words = isinstance(error, StartupError | RequestError | StepTooLargeError)
+    return one_line(error) if has_own_words else f"{type(error).__name__}: {one_line(error)}"
+
+
+def both_failed(gpu_cause: str, cpu_cause: str) -> str:
+    return f"the GPU failed ({gpu_cause}), and so did the CPU fallback ({cpu_cause})"
+
+
+class Fuse:
+    """A runner around the GPU's. Once blown it stays so: only a restart clears a CUDA fault."""
+
+    def __init__(self, gpu: Placement, load_cpu: Callable[[Sizes], Placement] | None) -> None:
+        self._gpu, self._load_cpu = gpu, load_cpu
+        self._cpu: Placement | None = None
+        self._gpu_closed = False
+        self._failures = 0
+        self._problem: str | None = None
+
+    def placement(self) -> Placement:
+        return replace(self._gpu, runner=self, successor=lambda: self._cpu, problem=self.problem)
+
+    def problem(self) -> str | None:
+        # With a fallback, a dead rank is no outage: the next step moves to the CPU.
+        return self._problem or (None if self._load_cpu else self._gpu.problem())
+
+    def execute(self, step: list[Slice]) -> list[list[Token]]:
+        if self._problem:
+            raise UnavailableError(self._problem)
+        if self._cpu:
+            return self._execute_on_cpu(self._cpu, step)
+        try:
+            tokens = self._gpu.runner.execute(step)
+        except Exception as error:
+            if not self._is_gpu_fault(error, step):
+                raise
+            self._failures += 1
+            if self._load_cpu is None and self._failures < FAILURES_TO_BLOW:
+                raise
+            log.exception("A step failed on the GPU, which now gets no more work")
+            cause = describe(error)
+        else:
+            self._failures = 0
+            return tokens
+        raise self._blow(cause)
+
+    def close(self) -> None:
+        self._close_gpu()
+        if self._cpu:
+            self._cpu.runner.close()
+
+    def _is_gpu_fault(self, error: Exception, step: list[Slice]) -> bool:
+        if isinstance(error, StepTooLargeError):
+            rows = sum(piece.end - piece.start for piece in step)
+            can_shrink = rows > 1 and self._gpu.sizes.scheduler.enable_chunked_prefill
+            return not can_shrink
+        return isinstance(error, UnavailableError) or not isinstance(error, RequestError)
+
+    def _blow(self, cause: str) -> Exception:
+        self._close_gpu()
+        if self._load_cpu is None:
+            self._problem = f"the GPU failed {self._failures} steps in a row: {cause}"
+            return UnavailableError(self._problem)
+        log.warning("Falling back to the CPU: %s", cause)
+        try:
+            self._cpu = replace(self._load_cpu(self._gpu.sizes), fallback_reason=cause)
+        except Exception as error:
+            self._problem = both_failed(cause, describe(error))
+            log.error("Cannot serve: %s", self._problem)
+            return UnavailableError(self._problem)
+        return CacheLostError(self._cpu.sizes.scheduler.blocks)
+
+    def _execute_on_cpu(self, cpu: Placement, step: list[Slice]) -> list[list[Token]]:
+        try:
+            return cpu.runner.execute(step)
+        except (RequestError, StepTooLargeError):
+            raise
+        except Exception as error:
+            causes = both_failed(str(cpu.fallback_reason), describe(error))
+            raise UnavailableError(causes) from error
+
+    def _close_gpu(self) -> None:
+        if not self._gpu_closed:
+            self._gpu_closed = True
+            # A broken device may fail even to free its memory.
+            with contextlib.suppress(Exception):
+                self._gpu.runner.close()

@@ -1,0 +1,87 @@
+"""The process of one rank. It ends when its standard input closes, that is, with the server."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import fields, replace
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+from backends.contract.errors import StartupError, one_line
+
+if TYPE_CHECKING:
+    from backends.devices.rank_messages import Assignment
+    from backends.runtime.loaded import Placement
+
+# The parts of a placement that the server is told; the rest cannot leave this process.
+_UNSENT = ("runner", "successor", "problem")
+
+
+def _end_with_server() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def _place(assignment: Assignment) -> Placement:
+    import torch
+
+    from backends.runtime.opening import open_source
+    from backends.runtime.sharding import shard
+    from backends.runtime.torch_group import join_group
+
+    rank, options, meeting = assignment.rank, assignment.options, assignment.meeting_file
+    size = options.tensor_parallel_size
+    torch.set_num_threads(1)
+    weights = open_source(replace(options, skip_tokenizer_init=True)).open_weights()
+    config, checkpoint = shard(assignment.config, weights, rank, size)
+    if assignment.device == "cpu":
+        from backends.cpu.loading import place_on_cpu
+
+        group = join_group(rank, size, meeting, torch.device("cpu"))
+        return place_on_cpu(config, checkpoint, options, group)
+    from backends.cuda.gpu import open_gpu
+    from backends.cuda.loading import place_on_cuda
+
+    gpu = open_gpu(rank)
+    group = join_group(rank, size, meeting, gpu.device)
+    return place_on_cuda(config, checkpoint, options, gpu, group)
+
+
+def _serve(server: Connection) -> None:
+    from backends.devices.rank_messages import Failure, StepUnpacker
+
+    try:
+        assignment: Assignment = server.recv()
+        placement = _place(assignment)
+        names = (each.name for each in fields(placement) if each.name not in _UNSENT)
+        server.send({name: getattr(placement, name) for name in names})
+        unpacker = StepUnpacker(samples=assignment.rank == 0)
+        while True:
+            server.send(placement.runner.execute(unpacker.unpack(server.recv())))
+    except (EOFError, ConnectionError):
+        return
+    except StartupError as error:
+        server.send(Failure(one_line(error)))
+    except Exception as error:
+        traceback.print_exc()
+        server.send(Failure(f"{type(error).__name__}: {one_line(error)}"))
+    # Leaving now would make the other ranks fail too, and hide this cause.
+    threading.Event().wait()
+
+
+def main() -> None:
+    # Ctrl-C reaches the whole process group, and the server finishes its replies first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_server, daemon=True).start()
+    with contextlib.suppress(ConnectionError):
+        _serve(Connection(int(sys.argv[1])))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

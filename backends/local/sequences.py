@@ -1,0 +1,213 @@
+"""Checks a request against one model, and turns it into sequences for the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from backends.chat.masks import GrammarCompiler, Mask
+from backends.chat.template import ChatTemplate
+from backends.contract.errors import RequestError, StartupError
+from backends.contract.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
+from backends.contract.sampling import (
+    TUNING_FIELDS,
+    Recipe,
+    SamplingParams,
+    check_number,
+    check_token_ids,
+    noise_key,
+)
+from backends.local.choice import Choice, Sink
+from backends.local.prompts import (
+    EncodedPrompt,
+    PromptEncoder,
+    always_wanted,
+    context_exceeded,
+    prompt_field,
+)
+from backends.models.source import ModelSource
+from backends.runtime.machine import usable_cpus
+from backends.runtime.options import LocalOptions
+from scheduler.sequence import Sequence
+
+if TYPE_CHECKING:
+    from backends.vision.model import Vision
+
+
+def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingParams:
+    given = source.generation_config
+    defaults = {name: given[name] for name in TUNING_FIELDS if name in given}
+    if given.get("do_sample") is False:
+        defaults["temperature"] = 0
+    try:
+        return SamplingParams(**defaults | options.sampling_overrides)
+    except RequestError as error:
+        raise StartupError(f"in the model's generation config, {error}") from error
+
+
+def _open_vision(source: ModelSource, options: LocalOptions) -> Vision | None:
+    if not (source.open_vision_weights and source.tokenizer):
+        return None
+    from backends.vision.model import Vision
+
+    threads = options.threads or usable_cpus()
+    return Vision(source, options.media, options.allowed_local_media_path, threads)
+
+
+class Admission:
+    def __init__(
+        self, source: ModelSource, options: LocalOptions, vocabulary: int, context_length: int
+    ) -> None:
+        self._tokenizer = tokenizer = source.tokenizer
+        self._vocabulary, self._context_length = vocabulary, context_length
+        self._eos_ids = frozenset(token for token in source.eos_ids if 0 <= token < vocabulary)
+        self._defaults, self._cap = sampling_defaults(source, options), options.max_tokens_cap
+        defaults = options.default_chat_template_kwargs
+        self._options, self.vision = options, _open_vision(source, options)
+        part_types = self.vision.part_types if self.vision else None
+        self.template = ChatTemplate(tokenizer, defaults, part_types) if tokenizer else None
+        self.encoder = PromptEncoder(
+            tokenizer, self.template, vocabulary, context_length, self.vision
+        )
+        self._grammars: GrammarCompiler | None = None
+        if tokenizer:
+            self._grammars = GrammarCompiler(
+                tokenizer,
+                vocabulary,
+                self._eos_ids,
+                max_bytes=options.grammar_bytes,
+                max_seconds=options.grammar_seconds,
+            )
+
+    def sequences(
+        self,
+        request: GenerationRequest,
+        sink: Sink,
+        check_wanted: Callable[[], None] = always_wanted,
+    ) -> list[Sequence]:
+        """Slow work calls `check_wanted` often, which raises if the caller has left."""
+        self._check(request)
+        request = replace(request, sampling=request.sampling.with_defaults(self._defaults))
+        return [
+            sequence
+            for index in range(len(request.prompts))
+            for sequence in self._choices_of(request, index, sink, check_wanted)
+        ]
+
+    def _choices_of(
+        self, request: GenerationRequest, index: int, sink: Sink, check_wanted: Callable[[], None]
+    ) -> Iterator[Sequence]:
+        params, prompt = request.sampling, request.prompts[index]
+        encoded = self.encoder.encode(
+            prompt,
+            add_special_tokens=request.add_special_tokens,
+            budget=self._budget(prompt, params),
+            check_wanted=check_wanted,
+        )
+        max_tokens = self._max_tokens(request, encoded, prompt_field(prompt))
+        scores_prompt = request.prompt_logprobs is not None
+        if scores_prompt and request.score_from > len(encoded.ids) + 1:
+            message = f"logprob_start_len is beyond the prompt's {len(encoded.ids)} tokens"
+            raise RequestError(message, param="logprob_start_len")
+        grammar = self._grammar(request, prompt, encoded)
+        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)}
+        seed = request.seed_of(index)
+        salt = repr((request.tenant, request.cache_salt)).encode()
+        if self.vision and encoded.tiles:
+            # Last, so that a request which is refused costs no encoding.
+            media = self.vision.encode(encoded.ids, encoded.tiles, salt, check_wanted)
+            encoded = replace(encoded, media=media, tiles=())
+        features = encoded.media.features if encoded.media else ()
+        for choice in range(request.n):
+            mask = grammar.copy() if grammar else None
+            recipe = Recipe(
+                params,
+                noise_key(seed, choice),
+                tuple(stop_ids),
+                request.logprobs,
+                request.prompt_logprobs,
+                request.probe_ids,
+                mask.allowed if mask else None,
+                encoded.media,
+            )
+            listener = Choice(
+                index * request.n + choice,
+                encoded,
+                recipe,
+                self._tokenizer,
+                sink,
+                return_prompt=request.return_prompt or scores_prompt,
+                mask=mask,
+            )
+            yield Sequence(
+                encoded.ids,
+                max_tokens,
+                listener,
+                context=recipe,
+                tenant=request.tenant,
+                salt=salt,
+                marks=[(each.positions[0], each.digest) for each in features],
+                score_from=request.score_from if scores_prompt else None,
+                may_speculate=mask is None,
+            )
+
+    def _budget(self, prompt: Prompt, params: SamplingParams) -> int | None:
+        """The tokens that a chat may keep, if it is to be truncated."""
+        options = self._options
+        if not isinstance(prompt, Chat):
+            return None
+        if not (
+            options.truncation.lower() == "auto" if prompt.truncate is None else prompt.truncate
+        ):
+            return None
+        reply = params.max_tokens
+        if reply is None:
+            reply = max(options.truncation_reserve, params.min_tokens)
+        return max(0, self._context_length - reply - options.truncation_margin)
+
+    def _grammar(
+        self, request: GenerationRequest, prompt: Prompt, encoded: EncodedPrompt
+    ) -> Mask | None:
+        tools = prompt.tools if isinstance(prompt, Chat) else None
+        if not (request.constraint or tools):
+            return None
+        if self._grammars is None:
+            raise RequestError("structured output needs a tokenizer")
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(request.sampling, name):
+                message = f"{name} cannot be honoured with tools or structured output"
+                raise RequestError(message, param=name)
+        return self._grammars.compile(request.constraint, tools, encoded.shape)
+
+    def _check(self, request: GenerationRequest) -> None:
+        params = request.sampling
+        check_token_ids(params.logit_bias, self._vocabulary, "logit_bias")
+        check_token_ids(params.stop_token_ids, self._vocabulary, "stop_token_ids")
+        check_token_ids(request.probe_ids, self._vocabulary, "token_ids_logprob")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(request, name)) is not None:
+                check_number(name, count, 0, min(MAX_TOP_LOGPROBS, self._vocabulary), whole=True)
+        if params.stop and self._tokenizer is None:
+            raise RequestError("stop strings need a tokenizer; use stop_token_ids", param="stop")
+
+    def _max_tokens(self, request: GenerationRequest, prompt: EncodedPrompt, param: str) -> int:
+        params, length = request.sampling, len(prompt.ids)
+        room, wanted = self._context_length - length, params.max_tokens
+        if wanted is None:
+            # A default yields to min_tokens and to the limits; a client's own number never does.
+            default = max(request.default_max_tokens or room, params.min_tokens)
+            wanted = max(1, min(default, room, self._cap or room))
+        if self._cap and wanted > self._cap:
+            message = f"max_tokens is {wanted}, but this model allows at most {self._cap}"
+            raise RequestError(message, param="max_tokens")
+        if wanted > room:
+            detail = (
+                f"you requested {length + wanted} tokens "
+                f"({length} in the {param}, {wanted} in the completion)"
+            )
+            raise context_exceeded(self._context_length, detail, param)
+        if params.min_tokens > wanted:
+            message = f"min_tokens is {params.min_tokens}, but at most {wanted} can be generated"
+            raise RequestError(message, param="min_tokens")
+        return wanted

@@ -1,0 +1,1 @@
+"""Models without a server: the Python API, batches and verification."""

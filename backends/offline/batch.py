@@ -1,0 +1,59 @@
+"""Runs any number of requests to their end, without an event loop."""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from backends.contract.errors import RequestError
+from backends.contract.output import Delta, join_deltas
+from backends.contract.request import GenerationRequest
+from backends.local.model import LocalModel
+from scheduler import sequence as scheduled
+
+
+def run_batch(
+    model: LocalModel,
+    requests: Sequence[GenerationRequest],
+    on_finished: Callable[[], object] = lambda: None,
+) -> list[list[Delta]]:
+    """Each request's whole choices. Only a window of them is in the engine at any time."""
+    config = model.placement.sizes.scheduler
+    window = min(config.max_waiting, 2 * config.max_num_seqs)
+    if sum(request.choices for request in requests) > window:
+        # A bad prompt far down the list must not cost the hours of work before it.
+        for request in requests:
+            model.admission.sequences(request, lambda _: None)
+    events: queue.SimpleQueue[tuple[int, Delta | RequestError]] = queue.SimpleQueue()
+
+    def post(number: int, event: Delta | RequestError) -> None:
+        events.put((number, event))
+
+    upcoming = (
+        (number, index, sequence)
+        for number, request in enumerate(requests)
+        for index, sequence in enumerate(model.admission.sequences(request, partial(post, number)))
+    )
+    results = [[Delta()] * request.choices for request in requests]
+    active: dict[tuple[int, int], tuple[scheduled.Sequence, list[Delta]]] = {}
+    try:
+        while True:
+            arrivals = []
+            while len(active) < window and (following := next(upcoming, None)):
+                number, index, sequence = following
+                active[number, index] = sequence, []
+                arrivals.append(sequence)
+            if arrivals:
+                model.submit(arrivals)
+            if not active:
+                return results
+            number, event = events.get()
+            if isinstance(event, RequestError):
+                raise event
+            active[number, event.index][1].append(event)
+            if event.finish_reason:
+                results[number][event.index] = join_deltas(active.pop((number, event.index))[1])
+                on_finished()
+    finally:
+        model.engine.abort(sequence for sequence, _ in active.values())

@@ -1,0 +1,124 @@
+"""The Python API: a model in this process, with no server."""
+
+from __future__ import annotations
+
+import os
+import random
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from backends.contract.errors import StartupError
+from backends.contract.request import Chat, GenerationRequest
+from backends.contract.sglang import (
+    DEFAULT_MAX_NEW_TOKENS,
+    NativeArguments,
+    native_prompts,
+    native_result,
+)
+from backends.runtime.options import LocalOptions
+
+_PROGRESS_AFTER_SECONDS = 2
+
+
+class Engine:
+    """`options` are a backend's config keys. With `random_seed`, requests that have no seed of
+    their own repeat from one run of a program to the next."""
+
+    def __init__(
+        self, model_path: str | os.PathLike[str], *, random_seed: int | None = None, **options: Any
+    ) -> None:
+        from backends.local.model import LocalModel
+
+        if unknown := options.keys() - {each.name for each in fields(LocalOptions)}:
+            raise StartupError(f"Engine has no option {min(unknown)!r}")
+        self._model = LocalModel(LocalOptions(os.fspath(model_path), **options))
+        self._seeds = random.Random(random_seed)
+        self._one_batch = threading.Lock()
+        self._close = weakref.finalize(self, self._model.close)
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self._model.info.fingerprint
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        return_logprob: bool | Sequence[bool] = False,
+        logprob_start_len: int | Sequence[int] | None = None,
+        top_logprobs_num: int | Sequence[int] | None = None,
+        token_ids_logprob: Sequence[int] | Sequence[Sequence[int] | None] | None = None,
+        *,
+        text: str | Sequence[str] | None = None,
+        progress: bool = True,
+    ) -> Any:
+        """As POST /generate: one result for one prompt, else a list in the prompts' order."""
+        prompts, batched = native_prompts(text if prompt is None else prompt, input_ids)
+        arguments = NativeArguments(
+            prompts,
+            sampling_params,
+            return_logprob,
+            logprob_start_len,
+            top_logprobs_num,
+            token_ids_logprob,
+        )
+        return self._run(arguments.requests(DEFAULT_MAX_NEW_TOKENS), batched, progress)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool = True,
+        **logprob_arguments: Any,
+    ) -> Any:
+        """Answer one conversation or a list of them. Otherwise like `generate`."""
+        batched = bool(messages) and not isinstance(messages[0], Mapping)
+        chats = [
+            Chat(each, chat_template_kwargs or {}) for each in (messages if batched else [messages])
+        ]
+        arguments = NativeArguments(chats, sampling_params, **logprob_arguments)
+        return self._run(arguments.requests(None), batched, progress)
+
+    def shutdown(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _run(self, requests: list[GenerationRequest], batched: bool, progress: bool) -> Any:
+        from backends.offline.batch import run_batch
+
+        total = sum(request.choices for request in requests)
+        hidden = not progress or total == 1
+        with (
+            self._one_batch,
+            tqdm(
+                total=total, desc="Generating", delay=_PROGRESS_AFTER_SECONDS, disable=hidden
+            ) as bar,
+        ):
+            requests = [self._seeded(request) for request in requests]
+            finished = run_batch(self._model, requests, bar.update)
+        results = [
+            native_result(request, choice, with_text=self._model.tokenizer is not None)
+            for request, choices in zip(requests, finished, strict=True)
+            for choice in choices
+        ]
+        return results if batched or total > 1 else results[0]
+
+    def _seeded(self, request: GenerationRequest) -> GenerationRequest:
+        if request.sampling.seed is not None:
+            return request
+        return replace(
+            request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63))
+        )

@@ -1,1 +1,0 @@
-"""Tensor parallelism: several processes, each with a share of every layer."""

@@ -1,0 +1,62 @@
+"""A model that is loaded onto some hardware, ready for the scheduler."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from backends.contract.backend import BackendInfo
+from backends.contract.version import VERSION
+from backends.runtime.sizing import Sizes
+from backends.weights.tensors import StoredTensor
+from scheduler.step import Runner
+
+
+class ClosableRunner(Runner, Protocol):
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Placement:
+    runner: ClosableRunner
+    sizes: Sizes
+    vocabulary: int
+    description: str
+    # The hardware, weight format and tensor-parallel size, for the fingerprint.
+    arithmetic: str
+    exact: bool
+    details: Mapping[str, Any]
+    # Why this is the CPU where a GPU was wanted.
+    fallback_reason: str | None = None
+    # The placement that has taken over from this one, if any. Neither call may block.
+    successor: Callable[[], Placement | None] = lambda: None
+    problem: Callable[[], str | None] = lambda: None
+
+    @cached_property
+    def info(self) -> BackendInfo:
+        scheduler = self.sizes.scheduler
+        return BackendInfo(
+            description=self.description,
+            context_length=self.sizes.context_length,
+            fingerprint=f"tidemill-{VERSION}-{self.arithmetic}",
+            exact=self.exact,
+            fallback_reason=self.fallback_reason,
+            details={
+                **self.details,
+                "kv_blocks": scheduler.blocks,
+                "kv_tokens": scheduler.blocks * scheduler.block_size,
+                "scheduler": asdict(scheduler),
+            },
+        )
+
+
+def weight_formats(tensors: Iterable[StoredTensor]) -> str:
+    """Such as `q4_k+q6_k`, with the largest share first."""
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        if len(tensor.shape) > 1:
+            sizes[tensor.format.lower()] += tensor.nbytes
+    return "+".join(name for name, _ in sizes.most_common())

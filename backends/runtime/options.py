@@ -1,0 +1,84 @@
+"""Settings of a local backend. Each is a config key and, if it has help, a flag and a variable."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from backends.contract.errors import RequestError, StartupError
+from backends.contract.sampling import TUNING_FIELDS, SamplingParams
+from backends.contract.settings import check_choice, check_minimums, limit, setting
+from backends.runtime.machine import parse_size
+from backends.vision.limits import MediaLimits
+
+DEVICES = ("auto", "cpu", "cuda")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+QUANTIZATIONS = ("q8_0", "q4_0")
+
+
+@dataclass(frozen=True)
+class LocalOptions:
+    model: str
+    device: str = setting("auto", "Where the model runs: auto, cpu or cuda.")
+    threads: int | None = setting(None, "Compute threads. Default: the usable cores.", at_least=1)
+    max_model_len: int | None = setting(None, "Context length. Default: the model's.", at_least=2)
+    max_num_seqs: int = setting(128, "Sequences that run at once.", at_least=1)
+    max_num_batched_tokens: int | None = setting(None, "Tokens in one step.", at_least=1)
+    max_waiting: int = setting(512, "Sequences that may wait; more get 429.", at_least=1)
+    kv_cache_memory: int | str | None = setting(None, "Size of the KV cache, such as 2GiB.")
+    enable_prefix_caching: bool = setting(True, "Reuse the KV cache of shared prefixes.")
+    enable_chunked_prefill: bool = setting(True, "Spread long prompts over several steps.")
+    logits_chunk_size: int = setting(128, "Rows of logits computed at once.", at_least=1)
+    max_tokens_cap: int | None = setting(None, "The largest max_tokens allowed.", at_least=1)
+    trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
+    quantization: str | None = setting(None, "Quantise weights on load: q8_0 or q4_0.")
+    activation_bits: int = setting(8, "Least bits of activations for quantised weights: 8 or 16.")
+    dtype: str = setting("auto", "The type that a GPU computes in: bfloat16, float16 or float32.")
+    gpu_memory_utilization: float = setting(0.9, "The share of a GPU to use.", at_least=0.01)
+    enforce_eager: bool = setting(False, "Do not capture CUDA graphs.")
+    cpu_fallback: bool = setting(False, "Carry on with the CPU if the GPU fails.")
+    tensor_parallel_size: int = setting(1, "Processes that share each layer.", at_least=1)
+    chat_template: str | None = setting(None, "A Jinja file to use as the chat template.")
+    speculation: bool = setting(True, "Draft tokens ahead and verify them; output is unchanged.")
+    draft_model: str | None = setting(None, "A small model that drafts, in place of prompt lookup.")
+    truncation: str = setting("disabled", "auto drops the oldest turns of a chat that is too long.")
+    truncation_reserve: int = limit(256)
+    truncation_margin: int = limit(16, 0)
+    allowed_local_media_path: str | None = setting(None, "A folder that file: URLs may name.")
+    media: MediaLimits = field(default_factory=MediaLimits)
+    grammar_bytes: int = limit(256 << 10)
+    grammar_seconds: float = limit(5.0, 0.001)
+    watchdog_seconds: float = setting(120.0, "Fail health if a step takes longer.", at_least=0.1)
+    instruction_set: str | None = None
+    skip_tokenizer_init: bool = False
+    sampling: dict[str, int | float] = field(default_factory=dict)
+    default_chat_template_kwargs: dict[str, Any] = field(
+        default_factory=dict, metadata={"help": "JSON variables for the chat template."}
+    )
+
+    def __post_init__(self) -> None:
+        check_minimums(self)
+        check_choice("device", self.device, DEVICES)
+        check_choice("truncation", self.truncation, ("auto", "disabled"))
+        check_choice("dtype", self.dtype, DTYPES)
+        check_choice("quantization", self.quantization, QUANTIZATIONS)
+        check_choice("activation_bits", str(self.activation_bits), ("8", "16"))
+        if self.gpu_memory_utilization > 1:
+            raise StartupError("gpu_memory_utilization must be at most 1")
+        for name in self.sampling:
+            check_choice("a key of sampling", name, TUNING_FIELDS)
+        try:
+            SamplingParams(**self.sampling_overrides)
+            parse_size(self.kv_cache_memory or 0)
+        except RequestError as error:
+            raise StartupError(f"sampling.{error}") from error
+        except ValueError as error:
+            raise StartupError(f"kv_cache_memory: {error}") from error
+
+    @property
+    def sampling_overrides(self) -> dict[str, Any]:
+        return {name.lower(): value for name, value in self.sampling.items()}
+
+    @property
+    def kv_cache_bytes(self) -> int | None:
+        return None if self.kv_cache_memory is None else parse_size(self.kv_cache_memory)

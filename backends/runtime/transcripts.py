@@ -1,0 +1,48 @@
+"""Drives a placement on the calling thread, with no tokenizer and none of the server's packages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from backends.contract.sampling import Recipe
+from backends.runtime.loaded import Placement
+from scheduler.policy import Scheduler
+from scheduler.sequence import Finish, Sequence
+from scheduler.step import Token
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.prompt_scores: list[Token] = []
+        self.tokens: list[Token] = []
+
+    def on_admitted(self, cached_tokens: int) -> None:
+        pass
+
+    def on_prompt_scores(self, tokens: list[Token]) -> None:
+        self.prompt_scores += tokens
+
+    def on_token(self, token: Token) -> bool:
+        self.tokens.append(token)
+        return token.id < 0
+
+    def on_finish(self, reason: Finish, error: Exception | None) -> None:
+        if error:
+            raise error
+
+
+def run_to_end(
+    placement: Placement, requests: Iterable[tuple[list[int], Recipe]], **scheduling: Any
+) -> list[Transcript]:
+    """Run prompts together, on an empty cache. `scheduling` tightens the scheduler's settings."""
+    scheduler, transcripts = Scheduler(replace(placement.sizes.scheduler, **scheduling)), []
+    for prompt, recipe in requests:
+        transcripts.append(transcript := Transcript())
+        score_from = None if recipe.prompt_logprobs is None else 0
+        count = recipe.params.max_tokens or 1
+        scheduler.add(Sequence(prompt, count, transcript, context=recipe, score_from=score_from))
+    while step := scheduler.schedule():
+        scheduler.commit(placement.runner.execute(step))
+    return transcripts

@@ -1,1 +1,0 @@
-"""Structured output, tool calls and reasoning."""

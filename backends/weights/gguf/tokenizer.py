@@ -1,0 +1,119 @@
+"""Builds a tokenizer from a GGUF vocabulary, splitting text as llama.cpp does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer as FastTokenizer
+
+from backends.contract.errors import StartupError, one_line
+from backends.text.tokenizer import Tokenizer
+from backends.weights.gguf.reader import GgufFile
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# Each pattern splits the pieces that the one before it left.
+_SPLITS = {
+    "llama-bpe": [rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"],
+    "qwen2": [rf"{_WORDS}|\p{{N}}|{_REST}"],
+    "smollm": [r"\p{N}", _GPT2],
+    "gpt-2": [_GPT2],
+    "default": [r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9]{3}"],
+}
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+_SPACE = "\u2581"
+
+
+def gguf_tokenizer(file: GgufFile) -> Tokenizer:
+    from transformers import PreTrainedTokenizerFast
+
+    kind = file.optional("tokenizer.ggml.model", str)
+    if not (tokens := file.optional("tokenizer.ggml.tokens", list)) or kind in (None, "none"):
+        raise StartupError(f"{file.path} has no vocabulary")
+    if kind not in ("gpt2", "llama"):
+        raise StartupError(f"{file.path} has the unsupported tokenizer model {kind!r}")
+    types = file.optional("tokenizer.ggml.token_type", list) or [TokenType.NORMAL] * len(tokens)
+    names = {name: _token(file, tokens, name) for name in ("bos", "eos")}
+    try:
+        fast, adds_bos = (_byte_pairs if kind == "gpt2" else _sentence_pieces)(file, tokens)
+        special = (TokenType.CONTROL, TokenType.UNKNOWN)
+        fast.add_tokens(
+            [
+                AddedToken(text, special=token_type in special, normalized=False)
+                for text, token_type in zip(tokens, types, strict=True)
+                if token_type in (*special, TokenType.USER_DEFINED)
+            ]
+        )
+    except StartupError:
+        raise
+    except Exception as error:  # The tokenizers package raises plain Exception.
+        raise StartupError(
+            f"the vocabulary of {file.path} is malformed: {one_line(error)}"
+        ) from error
+    _add_markers(fast, file, names, adds_bos)
+    return Tokenizer(
+        PreTrainedTokenizerFast(
+            tokenizer_object=fast,
+            bos_token=names["bos"],
+            eos_token=names["eos"],
+            chat_template=file.optional("tokenizer.chat_template", str),
+        )
+    )
+
+
+def _token(file: GgufFile, tokens: list[str], name: str) -> str | None:
+    token = file.optional(f"tokenizer.ggml.{name}_token_id", int)
+    if token is not None and not 0 <= token < len(tokens):
+        raise StartupError(f"in {file.path}, the {name} token {token} is outside the vocabulary")
+    return None if token is None else tokens[token]
+
+
+def _ids(tokens: list[str]) -> dict[str, int]:
+    return {text: token for token, text in enumerate(tokens)}
+
+
+def _byte_pairs(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
+    given = file.optional("tokenizer.ggml.pre", str) or "default"
+    if (name := _ALIASES.get(given, given)) not in _SPLITS:
+        known = ", ".join(_SPLITS)
+        raise StartupError(f"{file.path} has the unknown pre-tokenizer {given!r}; known: {known}")
+    merges = [tuple(merge.split(" ")) for merge in file.required("tokenizer.ggml.merges", list)]
+    fast = FastTokenizer(models.BPE(_ids(tokens), merges, ignore_merges=name == "llama-bpe"))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    fast.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    fast.decoder = decoders.ByteLevel()
+    return fast, name == "llama-bpe"
+
+
+def _sentence_pieces(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
+    """SentencePiece joins the neighbours whose union scores best, which is BPE in that order."""
+    ids, scores = _ids(tokens), file.required("tokenizer.ggml.scores", list)
+    merges = [
+        (text[:cut], text[cut:])
+        for text in sorted(ids, key=lambda text: -scores[ids[text]])
+        for cut in range(len(text) - 1, 0, -1)
+        if text[:cut] in ids and text[cut:] in ids
+    ]
+    fast = FastTokenizer(models.BPE(ids, merges, byte_fallback=True))
+    pads = file.optional("tokenizer.ggml.add_space_prefix", bool) is not False
+    steps = [normalizers.Prepend(_SPACE)] if pads else []
+    fast.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    fast.decoder = decoders.Sequence([*undo, decoders.Strip(" ", left=int(pads))])
+    return fast, True
+
+
+def _add_markers(fast: Any, file: GgufFile, names: dict[str, str | None], adds_bos: bool) -> None:
+    def marker(name: str, default: bool) -> list[str]:
+        wanted, text = file.optional(f"tokenizer.ggml.add_{name}_token", bool), names[name]
+        return [text] if text and (default if wanted is None else wanted) else []
+
+    before, after = marker("bos", adds_bos), marker("eos", False)
+    fast.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[(text, fast.token_to_id(text)) for text in {*before, *after}],
+    )

@@ -1,0 +1,88 @@
+"""The envelope around choices, the same for chat and completions, streamed or whole."""
+
+from __future__ import annotations
+
+import abc
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, ClassVar, TypeAlias
+
+from backends.contract.output import Delta, join_deltas
+from backends.contract.request import GenerationRequest
+from gateway.dialects.openai.generation import GenerationBody
+from gateway.serving.call import Call
+
+Json: TypeAlias = dict[str, Any]
+
+
+async def whole_choices(deltas: AsyncIterator[Delta]) -> list[Delta]:
+    by_choice: dict[int, list[Delta]] = {}
+    async for delta in deltas:
+        by_choice.setdefault(delta.index, []).append(delta)
+    return [join_deltas(pieces) for _, pieces in sorted(by_choice.items())]
+
+
+class Reply(abc.ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, call: Call, body: GenerationBody, request: GenerationRequest) -> None:
+        self.call, self.body, self.request = call, body, request
+        self.id, self.created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+
+    @abc.abstractmethod
+    def whole_choice(self, choice: Delta) -> Json: ...
+
+    @abc.abstractmethod
+    def streamed_choice(self, delta: Delta) -> Json | None:
+        """None if the delta has nothing to show."""
+
+    def about_prompt(self, delta: Delta) -> Json:
+        """Fields beside the choices that a choice's first delta brings."""
+        return {}
+
+    def whole(self, choices: list[Delta]) -> Json:
+        reply = self._envelope(self.whole_object, [self.whole_choice(each) for each in choices])
+        return (
+            reply
+            | self.about_prompt(choices[0])
+            | {"usage": self._usage(), "timings": self.call.timings()}
+        )
+
+    async def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Json]:
+        options, unfinished = self.body.stream_options, self.request.choices
+        async for delta in deltas:
+            if (choice := self.streamed_choice(delta)) is None:
+                continue
+            chunk = self._envelope(self.chunk_object, [choice]) | self.about_prompt(delta)
+            unfinished -= delta.finish_reason is not None
+            if options.continuous_usage_stats:
+                chunk["usage"] = self._usage()
+            if not (unfinished or options.include_usage):
+                chunk["timings"] = self.call.timings()
+            yield chunk
+        if options.include_usage:
+            totals = {"usage": self._usage(), "timings": self.call.timings()}
+            yield self._envelope(self.chunk_object, []) | totals
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.call.model,
+            "choices": choices,
+            **self.call.provenance(),
+        }
+
+    def _usage(self) -> Json:
+        totals = self.call.totals()
+        return {
+            "prompt_tokens": totals.prompt_tokens,
+            "completion_tokens": totals.completion_tokens,
+            "total_tokens": totals.prompt_tokens + totals.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": totals.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
+        }

@@ -1,0 +1,1 @@
+"""Bodies, JSON, server-sent events and disconnects."""

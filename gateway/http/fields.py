@@ -1,0 +1,91 @@
+"""The rules that all request bodies follow: null is absent, and a field is honoured or refused."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from backends.contract.errors import RequestError
+
+log = logging.getLogger("tidemill.request")
+
+
+def _whole(value: Any) -> Any:
+    """JSON does not tell 16.0 from 16."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+
+
+class WireModel(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", protected_namespaces=())
+    # Fields that others define and we cannot honour, each with the values that ask for nothing.
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_refuse(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        present = {name: value for name, value in data.items() if value is not None}
+        for name in cls.refused.keys() & present.keys():
+            if present.pop(name) not in cls.refused[name]:
+                raise unsupported(name)
+        return present
+
+
+M = TypeVar("M", bound=WireModel)
+
+
+def unsupported(name: str, detail: str = "") -> RequestError:
+    message = f"{name} is not supported by this server{detail}"
+    return RequestError(message, param=name, code="unsupported_parameter")
+
+
+class UnknownFields:
+    """Logs each name once, and stops before clients could fill the log or the memory."""
+
+    _MOST = 256
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def note(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name[:64] not in self._seen and len(self._seen) < self._MOST:
+                self._seen.add(name[:64])
+                log.warning("Ignoring the unknown request field %r", name[:64])
+
+
+def parse(kind: type[M], document: dict[str, Any], unknown: UnknownFields) -> M:
+    try:
+        body = kind.model_validate(document)
+    except ValidationError as error:
+        raise _explain(error, document) from None
+    unknown.note(body.model_extra or ())
+    return body
+
+
+def _explain(error: ValidationError, document: dict[str, Any]) -> RequestError:
+    """A union fails once for each alternative; the one that got furthest says the most."""
+    errors = error.errors(include_url=False, include_context=False, include_input=False)
+    found = [(_path(each["loc"], each["type"], document), each["msg"]) for each in errors[:32]]
+    path, reason = max(found, key=lambda each: len(each[0]))
+    where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
+    return RequestError(f"{where[:200]}: {reason[:300]}", param=str(path[0]) if path else None)
+
+
+def _path(location: tuple[int | str, ...], kind: str, node: Any) -> list[int | str]:
+    """pydantic's location without the names of union members."""
+    path: list[int | str] = []
+    for key in location:
+        if (isinstance(node, dict) and key in node) or (
+            isinstance(node, list) and type(key) is int
+        ):
+            path.append(key)
+            node = node[key]  # type: ignore[index]
+    return [*path, location[-1]] if kind == "missing" and path[-1:] != [location[-1]] else path

@@ -1,0 +1,76 @@
+"""JSON replies, errors in OpenAI's shape, and replies that stop when their client leaves."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import anyio
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from backends.contract.errors import GenerationError, RequestError
+
+log = logging.getLogger("tidemill.http")
+
+_RETRY_SOON = (429, 503)
+_BODY_UNREAD = (408, 413)
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return orjson.dumps(content)
+
+
+async def large_json(build: Callable[[], Any]) -> Response:
+    """Built off the event loop: the logprobs of a long prompt are megabytes of JSON."""
+    return await anyio.to_thread.run_sync(lambda: JsonResponse(build()))
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("A request failed unexpectedly", exc_info=error)
+    return GenerationError(f"internal error: {type(error).__name__}")
+
+
+def error_object(error: RequestError) -> dict[str, Any]:
+    fields = {"message": str(error), "type": error.kind, "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
+    response = JsonResponse(error_object(error), error.status, headers)
+    if error.status in _RETRY_SOON:
+        response.headers["retry-after"] = str(error.retry_after)
+    if error.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    if error.status in _BODY_UNREAD:
+        response.headers["connection"] = "close"
+    return response
+
+
+class WhileConnected(Response):
+    """Runs `respond`, and cancels it as soon as the client disconnects."""
+
+    def __init__(self, respond: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with anyio.CancelScope() as work:
+
+            async def watch() -> None:
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+                work.cancel()
+
+            watcher = asyncio.create_task(watch())
+            try:
+                await self._respond(scope, receive, send)
+            finally:
+                watcher.cancel()

@@ -1,0 +1,21 @@
+"""POST /v1/ocr."""
+
+from __future__ import annotations
+
+from gateway.http.fields import WireModel
+
+
+class ImageUrl(WireModel):
+    refused = {"detail": ("auto", "high")}
+
+    url: str
+
+
+class OcrBody(WireModel):
+    refused = {"stream": (False,), "language": ()}
+
+    image_url: str | ImageUrl
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url

@@ -1,0 +1,1 @@
+"""The application, its sockets, and the owner of every resource."""

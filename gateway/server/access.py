@@ -1,0 +1,93 @@
+"""Decides whether a request may enter, before any of its body is read."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from backends.contract.errors import RequestError, UnavailableError
+from gateway.http.responses import error_response
+from gateway.serving.call import Call
+from gateway.serving.service import Service
+
+_HEALTH = ("/health", "/health/live")
+_PAGES = ("/", "/docs")
+_WHILE_DRAINING = ("/health", "/metrics", "/v1/streams/", "/v1/cancel/")
+
+
+class UnauthorizedError(RequestError):
+    status = 401
+
+
+class ForbiddenError(RequestError):
+    status = 403
+
+
+def _names_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+def binds_loopback(host: str) -> bool:
+    try:
+        return all(_names_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError):
+        return False
+
+
+class AccessMiddleware:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service, self._options = app, service, service.config.server
+        self._checks_host = not service.keyring.accounts and binds_loopback(self._options.host)
+        self._hosts = {host.lower() for host in self._options.allowed_hosts}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http":
+                self._check(scope, scope["path"].removeprefix(scope.get("root_path", "")) or "/")
+        except RequestError as error:
+            Call.of(scope).failure = error.code
+            await error_response(error, {"connection": "close"})(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _check(self, scope: Scope, path: str) -> None:
+        if path in _HEALTH:
+            return
+        headers = Headers(scope=scope)
+        if self._checks_host:
+            self._check_site(headers)
+        is_open = path in _PAGES or path.startswith("/static/")
+        is_open |= path == "/metrics" and self._options.open_metrics
+        if self._service.keyring.accounts and not is_open:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            account = (
+                self._service.keyring.find(key.strip()) if scheme.lower() == "bearer" else None
+            )
+            if account is None:
+                message = "a valid API key is needed, as the header Authorization: Bearer KEY"
+                raise UnauthorizedError(message, code="invalid_api_key")
+            Call.of(scope).account = account
+        if self._service.draining and not path.startswith(_WHILE_DRAINING):
+            raise UnavailableError("the server is shutting down", code="shutting_down")
+
+    def _check_site(self, headers: Headers) -> None:
+        """Without a key, this is all that keeps a web page from using a server on loopback."""
+        authority, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        try:
+            host = urlsplit(f"//{authority}").hostname or ""
+        except ValueError:
+            host = ""
+        if not (_names_loopback(host) or self._hosts & {host, "*"}):
+            message = "the Host header is not loopback; set an API key or --allowed-hosts"
+            raise ForbiddenError(message, code="host_not_allowed")
+        own = origin is None or origin.lower().partition("://")[2] == authority
+        if not (own or {origin, "*"} & set(self._options.allowed_origins)):
+            message = "this Origin may not call the server; see --allowed-origins"
+            raise ForbiddenError(message, code="origin_not_allowed")

@@ -1,0 +1,29 @@
+"""What a person sees once the server is ready."""
+
+from __future__ import annotations
+
+import json
+import shlex
+
+from backends.contract.version import VERSION
+from gateway.serving.catalog import Slot
+from gateway.serving.service import Service
+
+
+def banner(service: Service, url: str) -> str:
+    slots = service.catalog.slots
+    body = {"model": slots[0].name, "messages": [{"role": "user", "content": "Hello"}]}
+    lines = [f"tidemill {VERSION} is ready at {url}"]
+    lines += [f"  {slot.name}: {_describe(slot)}" for slot in slots]
+    key = ' -H "Authorization: Bearer $KEY"' if service.config.keys else ""
+    lines += [f"  curl {url}/v1/chat/completions{key} --json {shlex.quote(json.dumps(body))}"]
+    return "\n".join(lines)
+
+
+def _describe(slot: Slot) -> str:
+    if not slot.loaded:
+        return "loads at first use"
+    info = slot.backend.info()
+    parts = [info.description or slot.kind]
+    parts += [f"context {info.context_length}"] if info.context_length else []
+    return ", ".join([*parts, "exact" if info.exact else "not exact"])

@@ -1,0 +1,91 @@
+"""Gives each request an id, an error reply if it raises, a metric and a log line."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+import uuid
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from backends.contract.errors import RequestError
+from gateway.http.responses import as_request_error, error_response
+from gateway.serving.call import Call
+from gateway.serving.service import Service
+
+log = logging.getLogger("tidemill.request")
+
+CLIENT_LEFT = 499
+_SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_POLLED = ("/health", "/health/live", "/metrics")
+
+
+class CallMiddleware:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given = Headers(scope=scope).get("x-request-id", "")
+        call = Call(given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex)
+        scope["state"] = {**scope.get("state", {}), "call": call}
+        status, complete = None, False
+
+        async def tagged_send(message: Message) -> None:
+            nonlocal status, complete
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], *_headers(call)]
+            else:
+                complete = not message.get("more_body")
+            await send(message)
+
+        try:
+            with self._service.tracking(call):
+                await self._app(scope, receive, tagged_send)
+        except ClientDisconnect:
+            pass
+        except Exception as failure:
+            response = _failed(call, as_request_error(failure))
+            if status is None:
+                await response(scope, receive, tagged_send)
+        finally:
+            self._record(scope, call, status if complete and status else CLIENT_LEFT)
+
+    def _record(self, scope: Scope, call: Call, status: int) -> None:
+        # The route's pattern, because the path itself is the client's text.
+        route = scope["route"].path if "route" in scope else "other"
+        self._service.metrics.responses.labels(route, status).inc()
+        if not self._service.config.server.enable_log_requests or scope["path"] in _POLLED:
+            return
+        totals = call.totals()
+        fields = {
+            "request_id": call.request_id,
+            "method": scope["method"],
+            "route": route,
+            "status": status,
+            "seconds": round(time.perf_counter() - call.started, 3),
+            "key": call.account.name if call.account else None,
+            "model": call.model,
+            "backend": call.backend_name,
+            "prompt_tokens": totals.prompt_tokens if call.usages else None,
+            "completion_tokens": totals.completion_tokens if call.usages else None,
+            "error": call.failure,
+        }
+        log.info("request", extra={"fields": {k: v for k, v in fields.items() if v is not None}})
+
+
+def _failed(call: Call, error: RequestError) -> Response:
+    """Apart, because a frame that keeps the error it caught ties the request into a cycle."""
+    call.failure = error.code or error.kind
+    return error_response(error)
+
+
+def _headers(call: Call) -> list[tuple[bytes, bytes]]:
+    named = {b"x-request-id": call.request_id, b"x-tidemill-backend": call.backend_name}
+    return [(name, value.encode()) for name, value in named.items() if value]

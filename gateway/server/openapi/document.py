@@ -1,0 +1,97 @@
+"""The OpenAPI 3.1 document of an application's routes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import orjson
+from starlette.routing import BaseRoute, Route
+
+from backends.contract.version import VERSION
+from gateway.server.openapi.operations import JSON, OPERATIONS, PARAMETERS, Operation
+from gateway.server.openapi.schemas import component_schemas, reference
+
+_ABOUT = (
+    "An OpenAI-compatible API. A field that is null counts as absent. A known field that cannot be"
+    " honoured gets a 400; an unknown one is ignored and logged. If the server has API keys, send"
+    " one as `Authorization: Bearer KEY`."
+)
+
+
+def describe(routes: Iterable[BaseRoute]) -> dict[str, Any]:
+    listed = [
+        (route, OPERATIONS.get(route.path_format, Operation()))
+        for route in routes
+        if isinstance(route, Route) and route.include_in_schema
+    ]
+    paths: dict[str, Any] = {}
+    for route, known in listed:
+        for method in sorted((route.methods or set()) - {"HEAD"}):
+            paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, known)
+    document = {
+        "openapi": "3.1.0",
+        "info": {"title": "tidemill", "version": VERSION, "description": _ABOUT},
+        "tags": [{"name": tag} for tag in dict.fromkeys(known.tag for _, known in listed)],
+        # Either: whether a key is needed depends on how the server was started.
+        "security": [{}, {"apiKey": []}],
+        "paths": paths,
+        "components": {
+            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+            "schemas": component_schemas(known.body for _, known in listed if known.body),
+        },
+    }
+    # A copy with no shared parts, which YAML would write as aliases.
+    plain: dict[str, Any] = orjson.loads(orjson.dumps(document))
+    return plain
+
+
+def _operation(route: Route, known: Operation) -> dict[str, Any]:
+    summary, _, details = (inspect.getdoc(route.endpoint) or "").partition("\n\n")
+    operation = {
+        "operationId": route.name,
+        "tags": [known.tag],
+        "summary": " ".join(summary.split()),
+        "description": details,
+        "parameters": [
+            *(_parameter(name, in_path=True) for name in route.param_convertors),
+            *(_parameter(name, in_path=False) for name in known.parameters),
+        ],
+        "requestBody": _request_body(known),
+        "responses": _responses(known),
+    }
+    return {name: value for name, value in operation.items() if value}
+
+
+def _parameter(name: str, *, in_path: bool) -> dict[str, Any]:
+    place, meaning = PARAMETERS.get(name, ("query", ""))
+    return {
+        "name": name,
+        "in": "path" if in_path else place,
+        "required": in_path,
+        "description": meaning,
+        "schema": {"type": "string"},
+    }
+
+
+def _request_body(known: Operation) -> dict[str, Any] | None:
+    if known.body is None:
+        return None
+    schema = {"$ref": reference(known.body.__name__)}
+    content: dict[str, Any] = {JSON: {"schema": schema, "example": known.example}}
+    if known.upload:
+        fields = {known.upload: {"type": "string", "format": "binary"}}
+        form = {"type": "object", "properties": fields, "required": [known.upload]}
+        content["multipart/form-data"] = {"schema": form}
+    return {"required": True, "content": content}
+
+
+def _responses(known: Operation) -> dict[str, Any]:
+    error = {JSON: {"schema": {"$ref": reference("Error")}}}
+    replies = {"200": known.returns, **known.other_replies}
+    content: dict[str, Any] = {kind: {} for kind in known.media_types}
+    return {
+        **{status: {"description": text, "content": content} for status, text in replies.items()},
+        "default": {"description": "An error, in OpenAI's shape.", "content": error},
+    }

@@ -1,0 +1,52 @@
+"""JSON Schemas of the request models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core import core_schema
+
+from gateway.http.fields import WireModel
+from gateway.server.openapi.meanings import MEANINGS
+
+
+def reference(name: str) -> str:
+    return f"#/components/schemas/{name}"
+
+
+class _WireSchema(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        described = super().model_schema(schema)
+        for name, field in described.get("properties", {}).items():
+            if name in MEANINGS:
+                field.setdefault("description", MEANINGS[name])
+        if issubclass(model := schema["cls"], WireModel) and model.refused:
+            described["x-refused-fields"] = {k: list(v) for k, v in model.refused.items()}
+        return described
+
+
+def component_schemas(models: Iterable[type[WireModel]]) -> dict[str, Any]:
+    _, found = models_json_schema(
+        [(model, "validation") for model in models],
+        ref_template=reference("{model}"),
+        schema_generator=_WireSchema,
+    )
+    return {**found.get("$defs", {}), "Error": _error_schema()}
+
+
+def _error_schema() -> dict[str, Any]:
+    text = {"type": "string"}
+    optional = {"anyOf": [text, {"type": "null"}]}
+    fields = {"message": text, "type": text, "param": optional, "code": optional}
+    error = {
+        "type": "object",
+        "description": "`message`, `type`, `code`, and in `param` the field at fault.",
+        "properties": fields,
+        "required": list(fields),
+    }
+    return {"type": "object", "properties": {"error": error}, "required": ["error"]}

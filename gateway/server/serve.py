@@ -1,0 +1,121 @@
+"""Runs the application on a socket, from loading the models to the last reply."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Generator
+
+import uvicorn
+import uvloop
+
+from backends.contract.errors import StartupError
+from gateway.config.schema import Config
+from gateway.server.access import binds_loopback
+from gateway.server.app import create_app
+from gateway.server.banner import banner
+from gateway.server.logs import configure_logging
+from gateway.server.protocol import drop_stalled_readers, guarded_protocol
+from gateway.server.turnstile import ACCEPTS_PER_TURN, Turnstile
+from gateway.serving.service import Service
+
+log = logging.getLogger("tidemill.server")
+
+# Longer than a load balancer keeps idle connections, so that it is the one to close them.
+KEEP_ALIVE_SECONDS = 75
+BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """uvicorn's own handlers end by raising the signal again, which is no clean exit."""
+        yield
+
+    async def on_tick(self, counter: int) -> bool:
+        # A full collection stops everything for 30 us a connection. Python makes one whenever the
+        # heap has grown by a quarter, which in a flood is again and again.
+        rounds = max(10, len(self.server_state.connections) // 10)
+        gc.set_threshold(*gc.get_threshold()[:2], rounds)
+        return await super().on_tick(counter)
+
+
+def serve(config: Config) -> None:
+    configure_logging(config.server.log_format)
+    _allow_many_connections()
+    with _listen(config.server.host, config.server.port) as listener:
+        if not (config.keys or binds_loopback(config.server.host)):
+            log.warning("Anyone who can reach %s may use it: set --api-key", _url(listener))
+        uvloop.run(_run(config, listener))
+
+
+def _allow_many_connections() -> None:
+    """The usual 1,024 open files are too few to refuse a flood politely."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS reports more than it allows.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address[:2], family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(f"cannot listen on {host} port {port}: {cause}") from error
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+async def _run(config: Config, listener: socket.socket) -> None:
+    service, turnstile = Service(config), Turnstile()
+    server = _Server(
+        uvicorn.Config(
+            create_app(service),
+            http=turnstile.before(guarded_protocol(config.limits)),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=1,
+        )
+    )
+    stop, hurry, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    # A second Ctrl-C cuts the draining short.
+    loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
+    drop_stalled_readers(listener, config.limits)
+    listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
+    serving = asyncio.create_task(server.serve(listeners))
+    loading = asyncio.create_task(_load(service, _url(listener), stop))
+    await stop.wait()
+    loading.cancel()
+    await service.drain(hurry)
+    await turnstile.emptied()
+    server.should_exit = True
+    await serving
+    await service.close()
+    with contextlib.suppress(asyncio.CancelledError):
+        await loading
+
+
+async def _load(service: Service, url: str, stop: asyncio.Event) -> None:
+    try:
+        await service.catalog.load()
+    except StartupError:
+        stop.set()
+        raise
+    # A full collection over everything imported would pause all streams for a fifth of a second.
+    gc.freeze()
+    print(banner(service, url), flush=True)

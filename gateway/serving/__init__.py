@@ -1,0 +1,1 @@
+"""Keys, the served models, the choice of a backend, and metrics."""

@@ -1,0 +1,92 @@
+"""One HTTP request's identity, totals and timings."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.types import Scope
+
+from backends.contract.backend import Backend
+from backends.contract.errors import RequestError
+from backends.contract.output import Usage
+from gateway.serving.keys import Account
+
+
+@dataclass(eq=False)
+class Call:
+    request_id: str
+    started: float = field(default_factory=time.perf_counter)
+    model: str | None = None
+    account: Account | None = None
+    backend: Backend | None = None
+    backend_name: str | None = None
+    # The ids under which it can be cancelled.
+    handles: tuple[str | None, ...] = ()
+    # Why the request ended badly, for the log. Never holds a client's text.
+    failure: str | None = None
+    # The latest usage of each choice, and whether it is the first choice of its prompt.
+    usages: dict[object, tuple[Usage, bool]] = field(default_factory=dict)
+    first_token_at: float | None = None
+    last_token_at: float | None = None
+    interruption: RequestError | None = None
+    _waiting: asyncio.Timeout | None = None
+
+    @staticmethod
+    def of(scope: Scope) -> Call:
+        call: Call = scope["state"]["call"]
+        return call
+
+    @property
+    def owner(self) -> str:
+        return self.account.id if self.account else ""
+
+    def interrupt(self, error: RequestError) -> None:
+        """Make the call's present or next wait for its backend raise `error`."""
+        if self.interruption is None:
+            self.interruption = error
+            if self._waiting:
+                self._waiting.reschedule(0)
+
+    @asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        if self.interruption:
+            raise self.interruption
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                yield
+        except TimeoutError as timeout:
+            raise self.interruption or timeout from None
+        finally:
+            self._waiting = None
+
+    def totals(self) -> Usage:
+        total = Usage()
+        for usage, counts_prompt in self.usages.values():
+            total.completion_tokens += usage.completion_tokens
+            total.reasoning_tokens += usage.reasoning_tokens
+            total.prompt_tokens += usage.prompt_tokens * counts_prompt
+            total.cached_tokens += usage.cached_tokens * counts_prompt
+            total.queue_seconds = max(total.queue_seconds, usage.queue_seconds)
+        return total
+
+    def provenance(self) -> dict[str, str]:
+        """Asked anew for each chunk, because a fallback can happen in mid-stream."""
+        info = self.backend.info() if self.backend else None
+        fields = {"system_fingerprint": info.fingerprint} if info and info.fingerprint else {}
+        return fields | ({"compute_mode": "cpu-fallback"} if info and info.fallback_reason else {})
+
+    def timings(self) -> dict[str, Any]:
+        totals, first, last = self.totals(), self.first_token_at, self.last_token_at
+        # Each choice's first token ends its prefill, so it is not part of the decoding rate.
+        decoded = totals.completion_tokens - len(self.usages)
+        span = last - first if first and last else 0
+        return {
+            "queue_seconds": round(totals.queue_seconds, 6),
+            "first_token_seconds": round(first - self.started, 6) if first else None,
+            "tokens_per_second": round(decoded / span, 2) if span and decoded > 0 else None,
+        }

@@ -1,0 +1,69 @@
+"""API keys and their limits."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from backends.contract.errors import OverloadedError
+from gateway.config.schema import KeyOptions
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
+
+
+class Account:
+    """What one key is using. Tokens refill evenly, and a running request may overdraw them."""
+
+    def __init__(self, options: KeyOptions, number: int) -> None:
+        self.digest, self.name = _digest(options.key), options.name or f"key-{number}"
+        # Stays the same across restarts and replicas, and does not reveal the key.
+        self.id = hashlib.sha256(b"account" + self.digest).hexdigest()[:24]
+        self._max_concurrency, self._per_minute = options.max_concurrency, options.tokens_per_minute
+        self._requests: Counter[object] = Counter()
+        self._debt, self._debt_at = 0.0, time.monotonic()
+
+    def charge(self, tokens: int) -> None:
+        if self._per_minute:
+            now = time.monotonic()
+            repaid = (now - self._debt_at) * self._per_minute / 60
+            self._debt, self._debt_at = max(0.0, self._debt - repaid) + tokens, now
+
+    @contextmanager
+    def admit(self, request: object) -> Iterator[None]:
+        """One HTTP request counts once, however often it enters."""
+        if request not in self._requests:
+            self._check_limits()
+        self._requests[request] += 1
+        try:
+            yield
+        finally:
+            self._requests -= Counter([request])
+
+    def _check_limits(self) -> None:
+        if self._max_concurrency and len(self._requests) >= self._max_concurrency:
+            message = f"this key is at its limit of {self._max_concurrency} concurrent requests"
+            raise OverloadedError(message, code="rate_limit_exceeded")
+        self.charge(0)
+        if self._per_minute and self._debt >= self._per_minute:
+            message = f"this key has used its limit of {self._per_minute} tokens a minute"
+            error = OverloadedError(message, code="rate_limit_exceeded")
+            error.retry_after = math.floor((self._debt / self._per_minute - 1) * 60) + 1
+            raise error
+
+
+class Keyring:
+    def __init__(self, keys: Sequence[KeyOptions]) -> None:
+        self.accounts = [Account(options, number) for number, options in enumerate(keys, 1)]
+
+    def find(self, key: str) -> Account | None:
+        """Takes the same time whichever key matches, and however nearly."""
+        digest = _digest(key)
+        matches = [each for each in self.accounts if hmac.compare_digest(each.digest, digest)]
+        return matches[0] if matches else None

@@ -1,0 +1,55 @@
+"""Follows one request's deltas, for its usage, its key's limits and the metrics."""
+
+from __future__ import annotations
+
+import time
+
+from backends.contract.output import Delta, Usage
+from backends.contract.request import GenerationRequest
+from gateway.serving.call import Call
+from gateway.serving.catalog import Slot
+from gateway.serving.metrics import Metrics, labels_of
+
+
+class Meter:
+    def __init__(
+        self, metrics: Metrics, call: Call, slot: Slot, request: GenerationRequest
+    ) -> None:
+        self._metrics, self._call, self._slot, self._n = metrics, call, slot, request.n
+        self._labels = labels_of(slot)
+        self._inter_token = metrics.inter_token.labels(*self._labels)
+        self._previous: dict[int, float] = {}
+        self._charged: dict[int, int] = {}
+        self._identity = object()
+
+    def note(self, delta: Delta) -> None:
+        call, now = self._call, time.perf_counter()
+        if delta.usage:
+            self._note_usage(delta.index, delta.usage)
+        if delta.tokens or delta.text or delta.reasoning or delta.tool_calls:
+            if delta.index in self._previous:
+                self._inter_token.observe(now - self._previous[delta.index])
+            else:
+                self._metrics.first_token.labels(*self._labels).observe(now - call.started)
+            call.first_token_at = call.first_token_at or now
+            call.last_token_at = self._previous[delta.index] = now
+        if delta.finish_reason:
+            self._note_finish(delta.finish_reason, delta.usage or Usage(), now - call.started)
+
+    def _note_usage(self, index: int, usage: Usage) -> None:
+        counts_prompt = index % self._n == 0
+        self._call.usages[self._identity, index] = usage, counts_prompt
+        if account := self._call.account:
+            total = usage.completion_tokens + usage.prompt_tokens * counts_prompt
+            account.charge(total - self._charged.get(index, 0))
+            self._charged[index] = total
+
+    def _note_finish(self, reason: str, usage: Usage, seconds: float) -> None:
+        metrics, labels = self._metrics, self._labels
+        metrics.end_to_end.labels(*labels).observe(seconds)
+        metrics.queue_time.labels(*labels).observe(usage.queue_seconds)
+        metrics.prompt_size.labels(*labels).observe(usage.prompt_tokens)
+        metrics.reply_size.labels(*labels).observe(usage.completion_tokens)
+        metrics.finished.labels(*labels, reason).inc()
+        self._slot.observed.prompt_tokens += usage.prompt_tokens
+        self._slot.observed.generation_tokens += usage.completion_tokens

@@ -1,0 +1,139 @@
+"""Prometheus metrics, under vLLM's names where it has one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gateway.serving.catalog import Slot
+from gateway.streams.registry import StreamRegistry
+from scheduler.stats import Stats
+
+LABELS = ("model_name", "engine")
+_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    20,
+    40,
+    80,
+    160,
+    640,
+)
+_TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 50000, 200000)
+
+_GAUGES = {
+    "vllm:num_requests_running": ("running", "Sequences in the running batch."),
+    "vllm:num_requests_waiting": ("waiting", "Sequences that wait for their turn."),
+    "tidemill_kv_blocks_in_use": ("blocks_in_use", "KV blocks held by running sequences."),
+}
+_COUNTERS = {
+    "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens admitted."),
+    "vllm:generation_tokens": ("generation_tokens", "Tokens generated."),
+    "vllm:prefix_cache_queries": ("prefix_cache_queries", "Prompt tokens looked up in the cache."),
+    "vllm:prefix_cache_hits": ("prefix_cache_hits", "Prompt tokens found in the cache."),
+    "vllm:num_preemptions": ("preemptions", "Sequences put back to wait for KV blocks."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Drafts verified."),
+    "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Tokens drafted."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens kept."),
+    "tidemill_computed_tokens": ("computed_tokens", "Rows that went through the model."),
+    "tidemill_steps": ("steps", "Steps completed."),
+    "tidemill_failed_steps": ("failed_steps", "Steps that raised an error."),
+}
+_STATES: dict[str, tuple[Callable[[Slot, Stats], float], str]] = {
+    "vllm:kv_cache_usage_perc": (
+        lambda _, counts: counts.blocks_in_use / max(counts.blocks, 1),
+        "The share of KV blocks in use, from 0 to 1.",
+    ),
+    "tidemill_backend_ready": (lambda slot, _: slot.can_serve, "1 if the backend can serve."),
+    "tidemill_breaker_open": (lambda slot, _: slot.breaker.is_open, "1 after repeated failures."),
+    "tidemill_cpu_fallback": (
+        lambda slot, _: slot.loaded and bool(slot.backend.info().fallback_reason),
+        "1 while the CPU stands in for a GPU.",
+    ),
+}
+
+
+def labels_of(slot: Slot) -> tuple[str, str]:
+    return slot.name, str(slot.index)
+
+
+class Metrics(Collector):
+    def __init__(self, slots: list[Slot], streams: StreamRegistry) -> None:
+        self._slots, self._streams = slots, streams
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+            metric = Histogram(f"vllm:{name}", meaning, LABELS, buckets=buckets, registry=registry)
+            for slot in slots:
+                metric.labels(*labels_of(slot))
+            return metric
+
+        self.first_token = histogram("time_to_first_token_seconds", "Time to the first token.")
+        self.inter_token = histogram("inter_token_latency_seconds", "Time between two tokens.")
+        self.end_to_end = histogram("e2e_request_latency_seconds", "Time to the last token.")
+        self.queue_time = histogram("request_queue_time_seconds", "Time spent waiting.")
+        self.prompt_size = histogram("request_prompt_tokens", "Prompt length.", _TOKENS)
+        self.reply_size = histogram("request_generation_tokens", "Reply length.", _TOKENS)
+        self.finished = Counter(
+            "vllm:request_success",
+            "Choices that finished.",
+            (*LABELS, "finished_reason"),
+            registry=registry,
+        )
+        self.failovers = Counter(
+            "tidemill_failovers", "Requests that a backend passed on.", LABELS, registry=registry
+        )
+        self.responses = Counter(
+            "tidemill_http_responses", "HTTP responses.", ("route", "status"), registry=registry
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        stats = {
+            slot: (slot.backend.stats() if slot.loaded else None) or slot.observed
+            for slot in self._slots
+        }
+        for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (attribute, meaning) in table.items():
+                family = family_type(name, meaning, labels=LABELS)
+                for slot, counts in stats.items():
+                    family.add_metric(labels_of(slot), getattr(counts, attribute))
+                yield family
+        for name, (measure, meaning) in _STATES.items():
+            gauge = GaugeMetricFamily(name, meaning, labels=LABELS)
+            for slot, counts in stats.items():
+                gauge.add_metric(labels_of(slot), measure(slot, counts))
+            yield gauge
+        yield self._cache_config()
+        streams = self._streams
+        yield GaugeMetricFamily("tidemill_streams", "Resumable streams held.", len(streams.streams))
+        yield GaugeMetricFamily("tidemill_stream_bytes", "Their size.", streams.size)
+        if store := streams.store:
+            storing = not store.failure
+            yield GaugeMetricFamily(
+                "tidemill_stream_persistence", "0 once storing failed.", storing
+            )
+
+    def _cache_config(self) -> Metric:
+        names = (*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching")
+        family = GaugeMetricFamily("vllm:cache_config_info", "The KV cache.", labels=names)
+        for slot in self._slots:
+            if slot.loaded and (config := slot.backend.info().details.get("scheduler")):
+                values = (config[key] for key in ("block_size", "blocks", "enable_prefix_caching"))
+                family.add_metric((*labels_of(slot), *map(str, values)), 1)
+        return family

@@ -1,1 +1,0 @@
-"""Request and reply formats."""

@@ -1,0 +1,118 @@
+"""The sampling kernels against the rules, written out in NumPy."""
+
+from array import array
+
+import numpy as np
+import pytest
+
+from backends.contract.sampling import Recipe, SamplingParams
+from scheduler.step import Slice
+
+pytestmark = pytest.mark.gpu
+
+VOCABULARY = 5003
+LOGITS = np.random.default_rng(0).normal(0, 2, VOCABULARY).astype(np.float32)
+BEST = np.argsort(-LOGITS).tolist()
+PROMPT, GENERATED = [BEST[0], 9], [BEST[1], BEST[2], BEST[1]]
+
+
+def sample(gpu, recipes, logits=LOGITS, sampled=True):
+    from backends.cuda.sampler import Job, Sampler
+
+    tokens, last = array("i", PROMPT + GENERATED), len(PROMPT + GENERATED) - 1
+    position = last if sampled else 0
+    pieces = [Slice(tokens, len(PROMPT), 0, 5, 0, 5, last, array("i"), each) for each in recipes]
+    with gpu.current():
+        return Sampler(gpu, VOCABULARY, 7).run(
+            [Job(0, piece, position) for piece in pieces],
+            lambda rows: gpu.upload(np.tile(logits, (len(rows), 1))),
+        )
+
+
+def by_the_rules(recipe, allowed):
+    from backends.cuda.sampler import uniform
+
+    params, logits = recipe.params, LOGITS.astype(np.float64)
+    for token in {*PROMPT, *GENERATED}:
+        penalty, count = params.repetition_penalty or 1, GENERATED.count(token)
+        logits[token] *= 1 / penalty if logits[token] > 0 else penalty
+        logits[token] -= count * (params.frequency_penalty or 0)
+        logits[token] -= min(count, 1) * (params.presence_penalty or 0)
+    for token, bias in params.logit_bias.items():
+        logits[token] += bias
+    logits[list(recipe.stop_ids) if params.min_tokens > len(GENERATED) else []] = -np.inf
+    logits[~allowed] = -np.inf
+    if params.temperature == 0:
+        return logits.argmax()
+    order = np.argsort(-logits, kind="stable")[: params.top_k]
+    weights = np.exp((logits[order] - logits.max()) * recipe.inverse_temperature)
+    before = (np.cumsum(weights) - weights) / weights.sum()
+    weights *= ((before < recipe.top_p) | (before == 0)) & (weights >= (params.min_p or 0))
+    if not params.top_k:
+        weights, order = weights[np.argsort(order)], np.sort(order)
+    return order[np.searchsorted(np.cumsum(weights), uniform(recipe.key, 5) * weights.sum())]
+
+
+def test_every_setting_follows_the_rules_in_one_batch(gpu):
+    settings = [
+        {},
+        {"temperature": 0.4},
+        {"top_k": 5},
+        {"top_k": 4500, "temperature": 2},
+        {"top_p": 0.6},
+        {"top_p": 0},
+        {"min_p": 0.1},
+        {"temperature": 0.7, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
+        {"temperature": 0, "repetition_penalty": 3},
+        {"temperature": 0, "frequency_penalty": -2},
+        {"top_k": 3, "presence_penalty": 2, "logit_bias": {BEST[0]: -100, 17: 9}},
+        {"temperature": 0, "min_tokens": 4},
+        {"temperature": 0, "min_tokens": 3},
+    ]
+    everything, odd = np.ones(VOCABULARY, bool), np.arange(VOCABULARY) % 3 == 1
+    odd[BEST[0]] = False
+    bits = np.packbits(np.pad(odd, (0, -VOCABULARY % 32)), bitorder="little").view(np.int32)
+    recipes = [
+        Recipe(
+            SamplingParams(**each),
+            key=-(7**21) + 3 * index + masked,
+            stop_ids=(BEST[0],),
+            allowed_tokens=(lambda: bits) if masked else None,
+        )
+        for index, each in enumerate(settings)
+        for masked in (False, True)
+    ]
+    expected = [by_the_rules(each, odd if each.allowed_tokens else everything) for each in recipes]
+    assert [token.id for token in sample(gpu, recipes)] == expected
+    assert len(set(expected)) > 12
+
+
+def test_logprobs_are_raw_and_ties_go_to_the_lower_id(gpu):
+    logits = LOGITS.copy()
+    logits[[40, 4999]] = 30
+    exact = logits - np.logaddexp.reduce(logits.astype(np.float64))
+    biased = SamplingParams(temperature=0, logit_bias={BEST[4]: 100})
+    recipe = Recipe(biased, 0, logprobs=3, prompt_logprobs=0, probe_ids=(5002, 0))
+    token, plain = sample(gpu, [recipe, Recipe(SamplingParams(temperature=0), 0)], logits)
+    assert (token.id, token.rank, plain.id, plain.logprob) == (BEST[4], 7, 40, None)
+    assert [each for each, _ in token.top + token.probed] == [40, 4999, BEST[0], 5002, 0]
+    for each, logprob in [(token.id, token.logprob), *token.top, *token.probed]:
+        assert logprob == pytest.approx(exact[each], abs=1e-5)
+    [scored] = sample(gpu, [recipe], logits, sampled=False)
+    assert (scored.id, scored.logprob, scored.top) == (9, pytest.approx(exact[9], abs=1e-5), ())
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_row_that_is_not_finite_has_no_token(gpu, bad):
+    logits = LOGITS.copy()
+    logits[77] = bad
+    banned = Recipe(SamplingParams(min_tokens=9), 0, stop_ids=(77,), logprobs=2)
+    assert [each.id for each in sample(gpu, [Recipe(SamplingParams(), 0), banned], logits)] == [
+        -1,
+        -1,
+    ]
+
+
+def test_a_row_with_every_token_banned_has_no_token(gpu):
+    nothing = np.zeros(-(-VOCABULARY // 32), np.int32)
+    assert sample(gpu, [Recipe(SamplingParams(), 0, allowed_tokens=lambda: nothing)])[0].id == -1

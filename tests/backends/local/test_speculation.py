@@ -1,0 +1,47 @@
+import pytest
+
+from backends.contract.errors import StartupError
+from backends.contract.request import GenerationRequest
+from backends.contract.sampling import SamplingParams
+from tests.support.local import load, run
+from tests.support.models import random_ids, write_random_model
+
+# The bias makes a random model repeat itself, so that drafts are sometimes right.
+REQUESTS = [
+    GenerationRequest(
+        [random_ids(300)],
+        SamplingParams(seed=2, max_tokens=150, logit_bias={5: 9, 6: 9}, **settings),
+        logprobs=5,
+    )
+    for settings in (
+        {"temperature": 0},
+        {"temperature": 1.0, "top_p": 0.9},
+        {"temperature": 0.5, "frequency_penalty": 0.05, "repetition_penalty": 1.1},
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    with load(tiny, speculation=False) as model:
+        tokens = [choice.tokens for choice in run(model, *REQUESTS)]
+        assert model.engine.stats().draft_tokens == 0
+    return tokens
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "itself", "another"])
+def test_drafts_change_no_bit(tiny, tmp_path, plain, drafter):
+    write_random_model(tmp_path, "qwen2", max_position_embeddings=400)
+    draft_model = {"lookup": None, "itself": str(tiny), "another": str(tmp_path)}[drafter]
+    with load(tiny, draft_model=draft_model) as model:
+        assert [run(model, request)[0].tokens for request in REQUESTS] == plain
+        assert [choice.tokens for choice in run(model, *REQUESTS[:2])] == plain[:2]
+        stats = model.engine.stats()
+    assert stats.accepted_tokens > (20 if drafter == "another" else 50)
+    assert (stats.accepted_tokens == stats.draft_tokens) == (drafter == "itself")
+
+
+def test_a_draft_model_needs_the_same_vocabulary(tiny, tmp_path):
+    write_random_model(tmp_path, "llama", vocab_size=100)
+    with pytest.raises(StartupError, match="another vocabulary"):
+        load(tiny, draft_model=str(tmp_path))

@@ -1,0 +1,153 @@
+import io
+import random
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from backends.contract.errors import RequestError
+from backends.vision.images import decode_image
+from backends.vision.limits import MediaLimits
+from backends.vision.video import sample_video
+from tests.support.file_server import file_server
+from tests.support.pictures import disc, file_of, video_of
+
+PIXELS = 1_000_000
+
+
+def sample(data, check=lambda: None, **limits):
+    return sample_video(data, MediaLimits(**limits), check)
+
+
+def counting(count):
+    """Frame `i` shows `i` in binary, as eight stripes."""
+    rows = (np.unpackbits(np.uint8([index])).repeat(8) * 255 for index in range(count))
+    return [Image.fromarray(np.tile(row, (32, 1))).convert("RGB") for row in rows]
+
+
+def number_in(frame):
+    return int(np.packbits(np.asarray(frame)[16, 4::8, 0] > 127)[0])
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "kind", "expected"),
+    [
+        ("RGBA", (255, 0, 0, 0), "PNG", (255, 255, 255)),
+        ("RGBA", (0, 0, 255, 128), "PNG", (127, 127, 255)),
+        ("LA", (0, 0), "PNG", (255, 255, 255)),
+        ("L", 90, "JPEG", (90, 90, 90)),
+        ("I;16", 0x4000, "PNG", (64, 64, 64)),
+        ("1", 1, "BMP", (255, 255, 255)),
+        ("CMYK", (0, 255, 255, 0), "JPEG", (255, 0, 0)),
+        ("CMYK", (255, 0, 255, 0), "TIFF", (0, 255, 0)),
+        ("RGB", (0, 0, 255), "WEBP", (0, 0, 255)),
+        ("RGB", (0, 0, 255), "GIF", (0, 0, 255)),
+    ],
+)
+def test_every_mode_becomes_rgb(mode, colour, kind, expected):
+    image = decode_image(file_of(Image.new(mode, (16, 16), colour), kind), PIXELS)
+    assert image.getpixel((8, 8)) == pytest.approx(expected, abs=2)
+
+
+def test_a_palette_may_be_transparent():
+    data = file_of(Image.new("P", (4, 4), 0), "GIF", transparency=0)
+    assert decode_image(data, PIXELS).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_exif_rotation_is_applied():
+    upright, exif = counting(2)[1], Image.Exif()
+    exif[0x0112] = 6
+    image = decode_image(file_of(upright.rotate(90, expand=True), "JPEG", exif=exif), PIXELS)
+    assert (image.size, number_in(image)) == (upright.size, 1)
+
+
+def test_size_is_judged_by_the_header():
+    header = file_of(Image.new("1", (2000, 2000)))[:60]
+    with pytest.raises(RequestError, match="2000 by 2000 exceeds the limit of 1000000 pixels"):
+        decode_image(header, PIXELS)
+    with pytest.raises(RequestError, match="exceeds the limit of 1000000 pixels"):
+        decode_image(file_of(Image.new("1", (15000, 15000)))[:60], PIXELS)
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"text", file_of(disc("red"))[:400], file_of(disc("red"), "EPS")], ids=len
+)
+def test_broken_files_are_refused(data):
+    with pytest.raises(RequestError, match="broken"):
+        decode_image(data, PIXELS)
+    with pytest.raises(RequestError, match="broken"):
+        sample(data)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "options"),
+    [
+        ("mp4", "libx264", {"g": "12"}),
+        ("mp4", "libx264", {"x264-params": "keyint=10:open-gop=1:bframes=3:b-adapt=0:scenecut=0"}),
+        ("mov", "mpeg4", {}),
+        ("matroska", "libx264", {"g": "250"}),
+        ("webm", "libvpx-vp9", {"g": "30"}),
+    ],
+)
+def test_frames_are_sampled_evenly(container, codec, options):
+    clip = sample(video_of(counting(121), container, codec, **options))
+    assert list(map(number_in, clip.frames)) == list(range(0, 121, 8))
+    assert clip.times == pytest.approx([index / 10 for index in range(0, 121, 8)])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_short_video_gives_all_its_frames(count):
+    assert list(map(number_in, sample(video_of(counting(count))).frames)) == list(range(count))
+
+
+def test_frames_far_from_any_sample_are_not_decoded():
+    checks = []
+    sample(video_of(counting(250), g="10"), lambda: checks.append(1), video_frames=3)
+    # There is one check for each packet, and one for each decoded frame.
+    assert 250 < len(checks) <= 251 + 3 * 10
+
+
+def test_a_phone_s_rotation_is_applied():
+    with av.open(buffer := io.BytesIO(), "w", "mp4") as output:
+        stream = output.add_stream("libx264", 10, width=32, height=64)
+        stream.set_display_rotation(-90)
+        sideways = counting(2)[1].rotate(90, expand=True)
+        output.mux(stream.encode(av.VideoFrame.from_image(sideways)))
+        output.mux(stream.encode())
+    [frame] = sample(buffer.getvalue()).frames
+    assert (frame.size, number_in(frame)) == ((64, 32), 1)
+
+
+def test_video_limits():
+    data = video_of(counting(4))
+    for pixels in (2047, 100):
+        with pytest.raises(RequestError, match=f"limit of {pixels} pixels"):
+            sample(data, pixels=pixels)
+    with pytest.raises(RequestError, match=r"limit of 0\.001 seconds"):
+        sample(data, lambda: sum(range(200_000)), video_seconds=0.001)
+
+
+def test_a_playlist_opens_nothing():
+    with file_server(video_of(counting(4))) as site:
+        url = f"{site.url}/file/a.mp4"
+        for playlist in (
+            f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n",
+            f"ffconcat version 1.0\nfile '{url}'\n",
+        ):
+            with pytest.raises(RequestError, match="no MP4"):
+                sample(playlist.encode())
+        assert not site.seen
+
+
+def test_a_damaged_video_is_sampled_or_refused():
+    original, outcomes = video_of(counting(30)), set()
+    for seed in range(60):
+        data, chance = bytearray(original), random.Random(seed)
+        for _ in range(8):
+            data[chance.randrange(len(data))] = chance.randrange(256)
+        try:
+            outcomes.add(1 <= len(sample(bytes(data)).frames) <= 16)
+        except RequestError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}

@@ -1,0 +1,256 @@
+import contextlib
+import random
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from backends.contract.errors import StartupError
+from backends.models.decoder import tensors_needed
+from backends.offline.verify.corpus import BUILT_IN
+from backends.runtime.opening import open_source
+from backends.runtime.options import LocalOptions
+from backends.text.detokenizer import Detokenizer
+from backends.weights import hub
+from backends.weights.gguf.reader import GgufFile, read_gguf
+from backends.weights.gguf.tokenizer import gguf_tokenizer
+from tests.backends.models.test_families import LLAMA3
+from tests.support.gguf_files import Type, write_gguf
+from tests.support.local import all_logprobs, load
+from tests.support.models import random_ids, reference_logprobs, write_random_model
+from tests.support.shared import shared_data
+from tidemill import Engine
+
+IDS = random_ids(60)
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "norm_topk_prob": True,
+}
+
+
+def error_of(path, reference, **options):
+    with load(path, **options) as model:
+        return np.abs(all_logprobs(model, IDS) - reference_logprobs(reference, IDS))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "kind"),
+    [
+        ("llama", {"attention_bias": True}, Type.F16),
+        ("qwen2", {"tie_word_embeddings": True}, Type.BF16),
+        ("qwen3", {"head_dim": 32}, Type.F32),
+        ("qwen3_moe", EXPERTS, Type.BF16),
+    ],
+)
+def test_each_family_matches_transformers(tmp_path, family, settings, kind):
+    reference = write_random_model(tmp_path, family, **settings)
+    write_gguf(tmp_path / "model.gguf", reference, kind)
+    assert error_of(tmp_path / "model.gguf", reference).max() < 0.002
+
+
+def test_llama3_rope_comes_from_its_tensor(tmp_path):
+    reference = write_random_model(tmp_path, "llama", rope_parameters=LLAMA3)
+    plain = 5e5 ** -(np.arange(0, 12, 2) / 12)
+    divisors = (plain / reference.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
+    write_gguf(
+        tmp_path / "m.gguf", reference, change=lambda w: w.add_tensor("rope_freqs.weight", divisors)
+    )
+    assert error_of(tmp_path / "m.gguf", reference).max() < 0.002
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_each_quantised_type_is_right_and_exact(tmp_path, name):
+    reference = write_random_model(tmp_path, "llama", **WIDE)
+    write_gguf(path := tmp_path / "model.gguf", reference, Type[name])
+    with load(path) as model:
+        batched = all_logprobs(model, IDS)
+        assert model.info.details["weight_bytes"] < path.stat().st_size
+    # What is left is the rounding of activations to 8 bits.
+    assert np.abs(batched - reference_logprobs(reference, IDS)).mean() < 0.025
+    with load(path, max_num_batched_tokens=1, threads=1) as model:
+        np.testing.assert_array_equal(all_logprobs(model, IDS), batched)
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "bound"),
+    [
+        ("Q4_0", 8, 0.025),
+        pytest.param("Q4_0", 16, 0.003, marks=pytest.mark.slow),
+        pytest.param("Q8_0", 8, 0.003, marks=pytest.mark.slow),
+    ],
+)
+def test_rounded_activations_cost_real_weights_little(smol, kind, bits, bound):
+    """Real activations have outliers, which random ones lack."""
+    reference = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    for name, weight in reference.named_parameters():
+        if weight.dim() == 2:
+            form = Type.Q8_0 if "embed" in name else Type[kind]
+            values = gguf.dequantize(gguf.quantize(weight.data.numpy(), form), form)
+            weight.data.copy_(torch.from_numpy(values))
+    with Engine(smol, quantization=kind, activation_bits=bits) as engine:
+        scored = engine.generate(BUILT_IN, {"max_new_tokens": 0}, None, True, 0)["meta_info"]
+    scores, ids, _ = zip(*scored["input_token_logprobs"], strict=True)
+    expected = reference_logprobs(reference, ids)[np.arange(len(ids) - 1), ids[1:]]
+    assert np.abs(expected - scores[1:]).mean() < bound
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "ending"),
+    [
+        ("F16", 16, "-f16-tp1"),
+        ("Q8_0", 8, "-q8_0-a16-tp1"),
+        ("Q4_0", 8, "-q4_0-a8-tp1"),
+        ("Q4_0", 16, "-q4_0-a16-tp1"),
+    ],
+)
+def test_the_fingerprint_names_the_rounding_of_activations(tmp_path, kind, bits, ending):
+    write_gguf(tmp_path / "model.gguf", write_random_model(tmp_path, "llama", **WIDE), Type[kind])
+    with load(tmp_path / "model.gguf", activation_bits=bits) as model:
+        assert model.info.fingerprint.endswith(ending)
+
+
+def test_another_width_of_activations_is_refused():
+    with pytest.raises(StartupError, match="activation_bits must be one of 8, 16"):
+        LocalOptions("model", activation_bits=12)
+
+
+@pytest.mark.parametrize("name", ["Q4_1", "Q2_K"])
+def test_other_types_are_widened_aloud(tmp_path, caplog, name):
+    reference = write_random_model(tmp_path, "llama", **WIDE)
+    write_gguf(tmp_path / "model.gguf", reference, Type[name])
+    assert error_of(tmp_path / "model.gguf", reference).mean() < 0.002
+    assert f"No kernel reads {name}" in caplog.text
+    assert "MiB in place of" in caplog.text
+
+
+@pytest.mark.parametrize("quantization", ["q8_0", "Q4_0"])
+def test_quantising_on_load_equals_a_quantised_file(tmp_path, quantization):
+    reference = write_random_model(tmp_path, "llama", **WIDE)
+    outer = [reference.lm_head.weight, reference.model.embed_tokens.weight]
+    originals = [weight.detach().clone() for weight in outer]
+    write_gguf(tmp_path / "model.gguf", reference, Type[quantization.upper()])
+    for weight, original in zip(outer, originals, strict=True):
+        weight.data = original
+    assert error_of(tmp_path, reference, quantization=quantization).mean() < 0.025
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return write_random_model(tmp_path_factory.mktemp("reference"), "llama")
+
+
+def test_a_split_file_loads_and_a_missing_part_is_named(tmp_path, reference):
+    write_gguf(tmp_path / "model.gguf", reference, split=8)
+    first, second, _ = sorted(tmp_path.iterdir())
+    assert error_of(first, reference).max() < 0.002
+    second.unlink()
+    with pytest.raises(StartupError, match="00002-of-00003"):
+        load(first)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda w: w.add_string("general.architecture", "abacus"), "architecture 'abacus'"),
+        (lambda w: w.add_feed_forward_length(64), r"has the shape \(100, 72\)"),
+        (lambda w: w.add_block_count(1), "'blk.1.*no use for"),
+        (lambda w: w.add_block_count(2**31), "block_count is 2147483648"),
+        (lambda w: w.add_string("llama.context_length", "long"), "not of type int"),
+        (lambda w: w.add_token_list(["a", "b"]), r"has the shape \(333, 72\)"),
+    ],
+)
+def test_a_contradiction_is_named(tmp_path, reference, change, cause):
+    write_gguf(tmp_path / "model.gguf", reference, change=change)
+    with pytest.raises(StartupError, match=cause):
+        load(tmp_path / "model.gguf")
+
+
+def test_a_file_without_vocabulary_is_not_served(tmp_path, reference):
+    write_gguf(tmp_path / "model.gguf", reference)
+    with pytest.raises(StartupError, match="has no vocabulary"):
+        load(tmp_path / "model.gguf", skip_tokenizer_init=False)
+
+
+def test_any_damage_to_a_file_is_a_named_error_or_harmless(tmp_path, reference):
+    write_gguf(path := tmp_path / "model.gguf", reference, change=lambda w: w.add_tags(["a", "b"]))
+    whole, rng = path.read_bytes(), random.Random(0)
+    options = LocalOptions(str(path), skip_tokenizer_init=True)
+    for length in (0, 3, 20, 300, 1500, len(whole) - 100):
+        path.write_bytes(whole[:length])
+        with pytest.raises(StartupError, match=r"truncated|empty"):
+            open_source(options)
+    for _ in range(600):
+        damaged = bytearray(whole)
+        damaged[rng.randrange(1700)] = rng.choice([0, 1, 9, 128, 255])
+        path.write_bytes(damaged)
+        with contextlib.suppress(StartupError):
+            source = open_source(options)
+            assert tensors_needed(source.decoder_config(), source.open_weights())
+
+
+def test_a_model_too_large_for_memory_is_refused_with_the_sizes(tiny, monkeypatch):
+    monkeypatch.setattr("backends.cpu.loading.available_memory", lambda: 110_000)
+    with pytest.raises(StartupError, match=r"need 0\.2 MiB, and 0\.1 MiB of memory"):
+        load(tiny)
+
+
+def test_a_hub_name_picks_the_file_of_its_type(tmp_path, monkeypatch):
+    names = ["m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-bf16.gguf", "m.f16.gguf", "mmproj-F16.gguf"]
+    names += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
+    found = [hub.locate(f"owner/repo:{kind}") for kind in ("q4_k_m", "Q4_K", "F16", "Q8_0")]
+    assert found == [tmp_path / names[index] for index in (0, 1, 3, 5)]
+    with pytest.raises(StartupError, match="no GGUF file of the type Q2_K"):
+        hub.locate("owner/repo:Q2_K")
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_llama_cpps_tokenizer_vectors(name):
+    path = shared_data(f"gguf-vocab/ggml-vocab-{name}.gguf")
+    tokenizer = gguf_tokenizer(read_gguf(path))
+    *texts, _ = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    for text, line in zip(
+        texts, path.with_suffix(".gguf.out").read_text().splitlines(), strict=True
+    ):
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        assert ids == list(map(int, line.split())), repr(text)
+        decoder = Detokenizer(tokenizer, hidden=frozenset(), starts_text=True)
+        assert "".join(map(decoder.push, ids)) == text
+    assert tokenizer.encode("", add_special_tokens=True) == ([1] if name == "llama-spm" else [])
+
+
+def with_pre_tokenizer(name):
+    metadata = {"model": "gpt2", "tokens": ["a"], "merges": [], "pre": name}
+    return gguf_tokenizer(
+        GgufFile("f", {f"tokenizer.ggml.{k}": v for k, v in metadata.items()}, {})
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces"),
+    [
+        ("llama-bpe", "I|'M| |123|45| $|x|.\n"),
+        ("qwen2", "I|'M| |1|2|3|4|5| $|x|.\n"),
+        ("smollm", "I|'|M| |1|2|3|4|5| $|x|.|\n"),
+        ("gpt-2", "I|'|M| 12345| $|x|.|\n"),
+        ("default", "I|'|M| |123|45| |$|x|.|\n"),
+        (None, "I|'|M| |123|45| |$|x|.|\n"),
+    ],
+)
+def test_pre_tokenizers(name, pieces):
+    text = pieces.replace("|", "")
+    spans = with_pre_tokenizer(name).fast.pre_tokenizer.pre_tokenize_str(text)
+    assert [text[start:end] for _, (start, end) in spans] == pieces.split("|")
+
+
+def test_an_unknown_pre_tokenizer_is_named():
+    with pytest.raises(StartupError, match="unknown pre-tokenizer 'falcon'"):
+        with_pre_tokenizer("falcon")

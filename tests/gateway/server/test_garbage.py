@@ -1,0 +1,40 @@
+"""A refused request must be freed at once: in a cycle it would keep its body, and cost pauses."""
+
+import contextlib
+import gc
+
+import httpx
+import pytest
+
+from backends.contract.errors import OverloadedError, RequestError, UnavailableError
+from gateway.config.loading import load_config
+from gateway.server.app import create_app
+from gateway.serving.service import Service
+from tests.support.plugin import install_parrot
+from tests.support.server import TEXT
+
+
+@pytest.mark.parametrize("backends", [1, 2])
+@pytest.mark.parametrize("refusal", [OverloadedError, UnavailableError, RequestError])
+async def test_a_refusal_leaves_no_cycle(tmp_path, monkeypatch, backends, refusal):
+    monkeypatch.syspath_prepend(install_parrot(tmp_path)["PYTHONPATH"])
+    (tmp_path / "c.toml").write_text('[[backends]]\nkind = "parrot"\nmodel = "polly"\n' * backends)
+    service = Service(load_config({"config": str(tmp_path / "c.toml")}, {}))
+    await service.catalog.load()
+
+    def refuse(request):
+        raise refusal("a marked refusal")
+
+    for slot in service.catalog.slots:
+        monkeypatch.setattr(slot.backend, "generate", refuse)
+    transport = httpx.ASGITransport(create_app(service))
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(service.close)
+        client = await stack.enter_async_context(httpx.AsyncClient(transport=transport))
+        gc.collect()
+        gc.disable()
+        stack.callback(gc.enable)
+        response = await client.post(f"http://localhost{TEXT}", json={"prompt": "a"})
+        assert response.status_code == refusal.status
+        kept = [each for each in gc.get_objects() if type(each) is refusal]
+        assert "a marked refusal" not in map(str, kept)

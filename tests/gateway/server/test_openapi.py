@@ -1,0 +1,79 @@
+import jsonschema
+import openapi_spec_validator
+import pytest
+import yaml
+from starlette.routing import Route
+
+from gateway.config.loading import load_config
+from gateway.dialects.openai.chat import ChatBody
+from gateway.server.app import create_app
+from gateway.server.openapi.document import describe
+from gateway.server.openapi.meanings import MEANINGS
+from gateway.server.openapi.operations import OPERATIONS
+from gateway.serving.service import Service
+from tests.support.models import SMOL
+from tests.support.server import ASK, CHAT
+
+PAGES = {"/", "/docs", "/static/{name}", "/openapi.json", "/openapi.yaml"}
+
+
+@pytest.fixture(scope="module")
+def spec(server):
+    return server.http.get("/openapi.json").json()
+
+
+def is_valid(spec, name, document):
+    schema = {"components": spec["components"], "$ref": f"#/components/schemas/{name}"}
+    return jsonschema.Draft202012Validator(schema).is_valid(document)
+
+
+def test_it_is_valid_openapi_in_both_formats(server, spec):
+    openapi_spec_validator.validate(spec)
+    assert yaml.safe_load(server.http.get("/openapi.yaml").text) == spec
+
+
+def test_every_api_route_is_described(spec):
+    app = create_app(Service(load_config({"model": SMOL}, {})))
+    routes = [each for each in app.routes if each.path_format not in PAGES]
+    assert spec["paths"].keys() == {each.path_format for each in routes} == OPERATIONS.keys()
+    for route in routes:
+        for method in route.methods - {"HEAD"}:
+            operation = spec["paths"][route.path_format][method.lower()]
+            assert operation["summary"], f"{route.name} needs a docstring"
+            assert all(each["description"] for each in operation.get("parameters", ()))
+            assert ("requestBody" in operation) == (method == "POST" and not route.param_convertors)
+
+
+def test_a_new_route_describes_itself():
+    async def ebb(request):
+        """Let the water out.
+
+        Slowly."""
+
+    operation = describe([Route("/gates/{gate:int}", ebb, methods=["PUT"])])["paths"]
+    [described] = operation["/gates/{gate}"].values()
+    assert (described["summary"], described["description"]) == ("Let the water out.", "Slowly.")
+    assert [(each["name"], each["in"]) for each in described["parameters"]] == [("gate", "path")]
+
+
+def test_schemas_follow_the_request_models(spec):
+    schemas = spec["components"]["schemas"]
+    assert schemas["ChatBody"]["properties"].keys() == ChatBody.model_fields.keys()
+    assert schemas["ChatBody"]["x-refused-fields"].keys() == ChatBody.refused.keys()
+    fields = {name for schema in schemas.values() for name in schema.get("properties", ())}
+    assert MEANINGS.keys() <= fields
+
+
+@pytest.mark.parametrize("path", [path for path, known in OPERATIONS.items() if known.body])
+def test_the_examples_work(server, spec, path):
+    example = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"]
+    assert is_valid(spec, OPERATIONS[path].body.__name__, example)
+    server.post(path, **example)
+
+
+@pytest.mark.parametrize(
+    "body", [{}, {"messages": []}, {"messages": ASK, "n": "1"}, {"messages": [{"role": "king"}]}]
+)
+def test_what_the_schema_rejects_the_server_refuses(server, spec, body):
+    assert not is_valid(spec, "ChatBody", body)
+    assert is_valid(spec, "Error", {"error": server.refusal(CHAT, **body)})

@@ -1,0 +1,15 @@
+import pytest
+
+from backends.contract.errors import NotFoundError
+from gateway.config.loading import load_config
+from gateway.serving.catalog import Catalog
+
+COMPOSED, DECOMPOSED = "mar\u00e9e", "mare\u0301e"
+
+
+@pytest.mark.parametrize("served", [COMPOSED, DECOMPOSED])
+def test_a_name_is_found_however_its_accents_are_encoded(served):
+    catalog = Catalog(load_config({"model": served}, {}).backends)
+    assert catalog.resolve(COMPOSED) == catalog.resolve(DECOMPOSED) == served
+    with pytest.raises(NotFoundError, match="does not exist"):
+        catalog.resolve("maree")
