@@ -1,21 +1,13 @@
-"""Sampling parameters, and what a runner needs to draw one sequence's tokens."""
+"""Sampling parameters."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
-from backends.vision.features import Media
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-# Below this, dividing by the temperature overflows; the result is the best token anyway.
-GREEDY_BELOW = 1e-5
 
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
@@ -33,21 +25,6 @@ _INTEGER_RANGES: dict[str, tuple[float, float]] = {
 }
 # What a model's generation config or the operator may give a default for.
 TUNING_FIELDS = (*_RANGES, "top_k")
-
-
-def check_number(name: str, value: object, low: float, high: float, *, whole: bool = False) -> None:
-    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high):  # type: ignore[operator]
-        kind = "an integer" if whole else "a number"
-        message = f"{name} must be {kind} from {low} to {high}, not {value!r:.40}"
-        raise RequestError(message, param=name)
-
-
-def check_token_ids(ids: Iterable[object], vocabulary: int, param: str) -> None:
-    for token in ids:
-        if type(token) is not int or not 0 <= token < vocabulary:
-            message = f"{param} has the token id {token!r:.40}; ids go from 0 to {vocabulary - 1}"
-            raise RequestError(message, param=param)
 
 
 @dataclass(frozen=True)
@@ -105,40 +82,3 @@ class SamplingParams:
     def with_defaults(self, defaults: SamplingParams) -> SamplingParams:
         unset = (each.name for each in fields(self) if getattr(self, each.name) is None)
         return replace(self, **{name: getattr(defaults, name) for name in unset})
-
-
-@dataclass(eq=False)
-class Recipe:
-    """The context that travels with a sequence to its runner."""
-
-    params: SamplingParams
-    key: int
-    stop_ids: tuple[int, ...] = ()
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    probe_ids: tuple[int, ...] = ()
-    # One bit for each token that may come next, or None if all may.
-    allowed_tokens: Callable[[], NDArray[np.int32] | None] | None = None
-    media: Media | None = None
-    # Runners keep what they derive from a recipe here, each under a key of its own.
-    runner_state: dict[object, Any] = field(default_factory=dict)
-
-    @property
-    def inverse_temperature(self) -> float:
-        """0 stands for greedy decoding."""
-        temperature = 1.0 if self.params.temperature is None else self.params.temperature
-        return 0.0 if temperature < GREEDY_BELOW else 1 / temperature
-
-    @property
-    def top_p(self) -> float:
-        return 1.0 if self.params.top_p is None else self.params.top_p
-
-    def top_k(self, vocabulary: int) -> int:
-        """0 stands for no limit."""
-        top_k = self.params.top_k or 0
-        return top_k if 0 < top_k < vocabulary else 0
-
-
-def noise_key(seed: int, choice: int) -> int:
-    digest = hashlib.sha256(f"{seed}/{choice}".encode()).digest()
-    return int.from_bytes(digest[:8], "little", signed=True)

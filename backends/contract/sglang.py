@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta, TokenInfo, Usage
 from backends.contract.request import Constraint, GenerationRequest, Prompt
-from backends.contract.sampling import SamplingParams, check_number
+from backends.contract.sampling import SamplingParams
 
 DEFAULT_MAX_NEW_TOKENS = 128
 _LARGEST = 2**31 - 1
@@ -24,7 +25,7 @@ _RENAMED = {
 
 
 @dataclass(frozen=True)
-class NativeArguments:
+class SglangArguments:
     """Each field after `prompts` is one value for all prompts, or a list with one for each."""
 
     prompts: Sequence[Prompt]
@@ -60,7 +61,7 @@ class NativeArguments:
         return value
 
 
-def native_prompts(text: Any, input_ids: Any) -> tuple[list[Prompt], bool]:
+def sglang_prompts(text: Any, input_ids: Any) -> tuple[list[Prompt], bool]:
     """The prompts, and whether they came as a batch."""
     if (text is None) == (input_ids is None):
         raise RequestError("give either text or input_ids", param="text")
@@ -105,7 +106,7 @@ def _request(prompt: Prompt, default_max_tokens: int | None, *values: Any) -> Ge
     )
 
 
-def native_result(request: GenerationRequest, choice: Delta, *, with_text: bool) -> dict[str, Any]:
+def sglang_result(request: GenerationRequest, choice: Delta, *, with_text: bool) -> dict[str, Any]:
     usage = choice.usage or Usage()
     finish: dict[str, Any] | None = None
     if choice.finish_reason == "length":

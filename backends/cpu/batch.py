@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from backends.contract.sampling import Recipe
 from backends.cpu.arena import address
 from backends.cpu.kernels import batch as kernels
 from backends.cpu.kernels.isa import Isa
@@ -14,6 +13,7 @@ from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.kernels.rowset import table_length
 from backends.cpu.program import ONE_TASK, Buffer, Program
+from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice
 
 
@@ -83,10 +83,10 @@ class Batch(CountedRows):
 
 
 def _media_address(piece: Slice) -> int:
-    recipe: Recipe = piece.context
-    if (media := recipe.media) is None:
+    context: SequenceContext = piece.context
+    if (media := context.media) is None:
         return 0
-    if Batch not in recipe.runner_state:
+    if Batch not in context.runner_state:
         features = np.zeros(piece.prompt_length, np.int64)
         for each in media.features:
             offsets = np.arange(len(each.positions)) * each.values[0].nbytes
@@ -95,5 +95,5 @@ def _media_address(piece: Slice) -> int:
         record = kernels.MediaRecord(
             len(features), address(features), angles, media.position_offset
         )
-        recipe.runner_state[Batch] = np.frombuffer(to_bytes(record), np.int64), features
-    return address(recipe.runner_state[Batch][0])
+        context.runner_state[Batch] = np.frombuffer(to_bytes(record), np.int64), features
+    return address(context.runner_state[Batch][0])

@@ -10,7 +10,7 @@ from backends.cpu.runner import CpuRunner
 from backends.models.config import DecoderConfig
 from backends.models.decoder import tensors_needed
 from backends.runtime.group import ALONE, Group
-from backends.runtime.loaded import Placement, weight_formats
+from backends.runtime.loaded import LoadedRunner, weight_formats
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import choose_sizes, require_memory
@@ -23,9 +23,9 @@ def choose_isa(name: str | None) -> Isa:
     return supported[name.lower()] if name else next(iter(supported.values()))
 
 
-def place_on_cpu(
+def load_on_cpu(
     config: DecoderConfig, checkpoint: Checkpoint, options: LocalOptions, group: Group = ALONE
-) -> Placement:
+) -> LoadedRunner:
     """The ranks of a group take equal shares of the memory and the threads."""
     tensors = tensors_needed(config, checkpoint)
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
@@ -51,7 +51,7 @@ def place_on_cpu(
     layouts = (FORMATS[tensor.format] for tensor in tensors if len(tensor.shape) > 1)
     activation_bits = min(each.widened(options.activation_bits).activation_bits for each in layouts)
     rounding = f"-a{activation_bits}" if activation_bits < 32 else ""
-    return Placement(
+    return LoadedRunner(
         runner,
         sizes,
         config.vocabulary,

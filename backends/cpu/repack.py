@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from backends.cpu.kernels.formats import BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
-from backends.weights.tensors import NATIVE_FORMATS, Bytes
+from backends.weights.tensors import KERNEL_FORMATS, Bytes
 
 # An array of [stored block, entries]. The entries of one field have one size.
 Field: TypeAlias = NDArray[Any]
@@ -19,7 +19,7 @@ def repack(rows: Bytes, layout: WeightFormat, isa: Isa, panels: Bytes) -> None:
     """Fill `panels`, an array of [panel, span, bytes]. Missing rows and inputs become zeros."""
     count, spans, _ = panels.shape
     width = isa.panel_width
-    values, size = NATIVE_FORMATS[layout.name]
+    values, size = KERNEL_FORMATS[layout.name]
     span_bytes = BLOCK * layout.blocks_per_header // values * size
     missing = (0, count * width - len(rows)), (0, spans * span_bytes - rows.shape[1])
     padded = np.pad(rows, missing) if missing[0][1] or missing[1][1] else rows

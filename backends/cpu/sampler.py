@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from backends.contract.sampling import Recipe
 from backends.cpu.arena import address
 from backends.cpu.batch import CountedRows
 from backends.cpu.kernels import batch, sampling
@@ -16,23 +15,24 @@ from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.ops import Rows
 from backends.cpu.program import ONE_TASK, Cost, Program
+from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
 
 # A row of the step, the slice it belongs to, and its position there.
 Job = tuple[int, Slice, int]
 
 
-class _NativeSettings:
-    """A recipe as the kernel reads it. Owns the arrays that its record points to."""
+class _KernelSettings:
+    """A context as the kernel reads it. Owns the arrays that its record points to."""
 
-    def __init__(self, recipe: Recipe, prompt_length: int, vocabulary: int) -> None:
-        params = recipe.params
+    def __init__(self, context: SequenceContext, prompt_length: int, vocabulary: int) -> None:
+        params = context.params
         self._arrays: list[array[int] | array[float]] = []
         record = sampling.Settings(
-            key=recipe.key,
-            inverse_temperature=recipe.inverse_temperature,
-            top_k=recipe.top_k(vocabulary),
-            top_p=recipe.top_p,
+            key=context.key,
+            inverse_temperature=context.inverse_temperature,
+            top_k=context.top_k(vocabulary),
+            top_p=context.top_p,
             min_p=params.min_p or 0.0,
             repetition_penalty=params.repetition_penalty or 1.0,
             frequency_penalty=params.frequency_penalty or 0.0,
@@ -41,11 +41,11 @@ class _NativeSettings:
             bias_ids=self._keep(array("i", params.logit_bias)),
             bias_values=self._keep(array("f", params.logit_bias.values())),
             bias_count=len(params.logit_bias),
-            stop_ids=self._keep(array("i", recipe.stop_ids)),
-            stop_count=len(recipe.stop_ids),
+            stop_ids=self._keep(array("i", context.stop_ids)),
+            stop_count=len(context.stop_ids),
             stops_banned_below=prompt_length + params.min_tokens,
-            probe_ids=self._keep(array("i", recipe.probe_ids)),
-            probe_count=len(recipe.probe_ids),
+            probe_ids=self._keep(array("i", context.probe_ids)),
+            probe_count=len(context.probe_ids),
         )
         self.address = self._keep(array("q", to_bytes(record)))
 
@@ -109,14 +109,14 @@ class Sampler(CountedRows):
         self._draws[: len(fields)] = fields
 
     def _draw(self, index: int, piece: Slice, position: int) -> sampling.Draw:
-        recipe: Recipe = piece.context
-        if (settings := recipe.runner_state.get(_NativeSettings)) is None:
-            settings = _NativeSettings(recipe, piece.prompt_length, self._vocabulary)
-            recipe.runner_state[_NativeSettings] = settings
+        context: SequenceContext = piece.context
+        if (settings := context.runner_state.get(_KernelSettings)) is None:
+            settings = _KernelSettings(context, piece.prompt_length, self._vocabulary)
+            context.runner_state[_KernelSettings] = settings
         sampled, top = position >= piece.sample_from, _top_logprobs(piece, position)
-        allowed = recipe.allowed_tokens() if sampled and recipe.allowed_tokens else None
-        if recipe.probe_ids:
-            self._probes[index] = array("f", bytes(4 * len(recipe.probe_ids)))
+        allowed = context.allowed_tokens() if sampled and context.allowed_tokens else None
+        if context.probe_ids:
+            self._probes[index] = array("f", bytes(4 * len(context.probe_ids)))
         return sampling.Draw(
             settings.address,
             piece.tokens.buffer_info()[0],
@@ -124,7 +124,7 @@ class Sampler(CountedRows):
             sampling.NO_TOKEN if sampled else piece.tokens[position + 1],
             -1 if top is None else top,
             0 if allowed is None else address(allowed),
-            self._probes[index].buffer_info()[0] if recipe.probe_ids else 0,
+            self._probes[index].buffer_info()[0] if context.probe_ids else 0,
         )
 
     def result(self, index: int, job: Job) -> Token:
@@ -144,5 +144,5 @@ class Sampler(CountedRows):
 
 
 def _top_logprobs(piece: Slice, position: int) -> int | None:
-    recipe: Recipe = piece.context
-    return recipe.logprobs if position >= piece.sample_from else recipe.prompt_logprobs
+    context: SequenceContext = piece.context
+    return context.logprobs if position >= piece.sample_from else context.prompt_logprobs

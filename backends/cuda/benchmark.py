@@ -20,15 +20,16 @@ from typing import Any
 
 import torch
 
-from backends.contract.sampling import Recipe, SamplingParams
+from backends.contract.sampling import SamplingParams
 from backends.contract.version import versions
 from backends.cuda.gpu import Gpu, open_gpu
-from backends.cuda.loading import place_on_cuda
+from backends.cuda.loading import load_on_cuda
 from backends.cuda.probe import why_no_cuda
 from backends.cuda.weights import FLOAT_FORMATS
 from backends.models.config import decoder_config
-from backends.runtime.loaded import Placement
+from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
+from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.transcripts import run_to_end
 from backends.weights.tensors import Bytes, Checkpoint, StoredTensor
 
@@ -96,10 +97,10 @@ def _generate_with_transformers(model: Any, prompts: list[list[int]], count: int
     return model.generate(ids, attention_mask=torch.ones_like(ids), **settings).tolist()
 
 
-def _generate_with_tidemill(placement: Placement, prompts: list[list[int]], count: int) -> object:
+def _generate_with_tidemill(loaded: LoadedRunner, prompts: list[list[int]], count: int) -> object:
     params = SamplingParams(temperature=0, max_tokens=count)
-    requests = [(prompt, Recipe(params, 0)) for prompt in prompts]
-    return run_to_end(placement, requests, enable_prefix_caching=False)
+    requests = [(prompt, SequenceContext(params, 0)) for prompt in prompts]
+    return run_to_end(loaded, requests, enable_prefix_caching=False)
 
 
 def _seconds(gpu: Gpu, work: Callable[[], object], repeats: int) -> float:
@@ -129,9 +130,9 @@ def _rates(gpu: Gpu, engine: Engine, vocabulary: int, given: Any) -> dict[str, f
     return {"decode": decoding(1), "batch": decoding(given.batch), "prefill": prefill}
 
 
-def _floor(gpu: Gpu, placement: Placement, given: Any) -> tuple[float, dict[str, float | None]]:
+def _floor(gpu: Gpu, loaded: LoadedRunner, given: Any) -> tuple[float, dict[str, float | None]]:
     """Bytes a second, and the rates if a step cost only one read of the weights and its KV."""
-    details = placement.info.details
+    details = loaded.info.details
     weights, kv_token = details["weight_bytes"], details["kv_cache_bytes"] / details["kv_tokens"]
     memory = torch.ones(min(weights, 1 << 32) // 4, device=gpu.device)
     bandwidth = memory.nbytes / _seconds(gpu, memory.sum, 10)
@@ -153,15 +154,15 @@ def measure(gpu: Gpu, given: Any) -> dict[str, Any]:
         # transformers needs room too.
         gpu_memory_utilization=0.5,
     )
-    placement = place_on_cuda(config, _checkpoint(model), options, gpu)
+    loaded = load_on_cuda(config, _checkpoint(model), options, gpu)
     engines: dict[str, Engine] = {
-        "tidemill": partial(_generate_with_tidemill, placement),
+        "tidemill": partial(_generate_with_tidemill, loaded),
         "transformers": partial(_generate_with_transformers, model),
     }
     rates = {name: _rates(gpu, each, config.vocabulary, given) for name, each in engines.items()}
-    bandwidth, rates["bandwidth floor"] = _floor(gpu, placement, given)
+    bandwidth, rates["bandwidth floor"] = _floor(gpu, loaded, given)
     return {
-        "device": placement.description,
+        "device": loaded.description,
         "bytes_per_second": bandwidth,
         "tokens_per_second": rates,
         "versions": versions(),

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from backends.contract.errors import StartupError
+from backends.contract.sizes import format_size
 from backends.cuda.gpu import Gpu
 from backends.cuda.paged_attention import block_bytes
 from backends.cuda.runner import CudaRunner, graph_sizes
@@ -14,8 +15,7 @@ from backends.cuda.weights import FLOAT_FORMATS, device_bytes
 from backends.models.config import DecoderConfig
 from backends.models.decoder import tensors_needed
 from backends.runtime.group import ALONE, Group
-from backends.runtime.loaded import Placement, weight_formats
-from backends.runtime.machine import format_size
+from backends.runtime.loaded import LoadedRunner, weight_formats
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import BLOCK_SIZE, Sizes, choose_sizes, require_memory
 from backends.weights.tensors import Checkpoint
@@ -31,13 +31,13 @@ def choose_dtype(gpu: Gpu, asked: str, formats: str) -> str:
     return asked
 
 
-def place_on_cuda(
+def load_on_cuda(
     config: DecoderConfig,
     checkpoint: Checkpoint,
     options: LocalOptions,
     gpu: Gpu,
     group: Group = ALONE,
-) -> Placement:
+) -> LoadedRunner:
     tensors = tensors_needed(config, checkpoint)
     formats = weight_formats(tensors)
     dtype_name = choose_dtype(gpu, options.dtype.lower(), formats)
@@ -48,7 +48,7 @@ def place_on_cuda(
     quantised = [name for name in formats.split("+") if name.upper() not in FLOAT_FORMATS]
     types = "+".join([*quantised, dtype_name])
     model = "".join(filter(str.isalnum, gpu.name.lower().removeprefix("nvidia")))
-    return Placement(
+    return LoadedRunner(
         runner,
         sizes,
         config.vocabulary,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from backends.contract.errors import one_line
-from backends.contract.sampling import Recipe, SamplingParams
+from backends.contract.sampling import SamplingParams
 from backends.cuda.batch import Batch
 from backends.cuda.gpu import Gpu
 from backends.cuda.ops import CudaOps, Rows
@@ -20,6 +20,7 @@ from backends.cuda.weights import WeightLoader
 from backends.models.config import DecoderConfig
 from backends.models.decoder import Decoder
 from backends.runtime.group import Group
+from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import BLOCK_SIZE
 from backends.weights.tensors import Checkpoint
 from scheduler.step import Slice, StepTooLargeError, Token
@@ -62,12 +63,12 @@ class CudaRunner:
     def rehearse(self, rows: int) -> None:
         """Run a step of `rows` rows that uses every kernel, on the spare block."""
         params = SamplingParams(top_k=self._vocabulary // 8, top_p=0.5, presence_penalty=1)
-        recipe = Recipe(params, 0, logprobs=1)
+        context = SequenceContext(params, 0, logprobs=1)
         length = min(rows, self._context_length)
         lengths = [min(length, rows - first) for first in range(0, rows, length)]
         step = [self._filler(count) for count in lengths]
         for piece in step:
-            piece.context = recipe
+            piece.context = context
             piece.logits_from = piece.sample_from = max(0, piece.end - self._chunk_size)
         self._run(step)
 

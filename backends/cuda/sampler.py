@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from triton import cdiv
 
-from backends.contract.sampling import Recipe
 from backends.cuda.gpu import Gpu
 from backends.cuda.kernels import sampling
 from backends.cuda.kernels.launch import launch
+from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
 
 _TILE, _LONG_TILE = 1024, 4096
@@ -34,8 +34,8 @@ class Job(NamedTuple):
 
     @property
     def top(self) -> int | None:
-        recipe: Recipe = self.piece.context
-        return recipe.logprobs if self.sampled else recipe.prompt_logprobs
+        context: SequenceContext = self.piece.context
+        return context.logprobs if self.sampled else context.prompt_logprobs
 
     @property
     def result_size(self) -> int:
@@ -53,10 +53,10 @@ def uniform(key: int, position: int) -> float:
 
 def _edits(index: int, job: Job) -> NDArray[np.float64] | None:
     piece, length = job.piece, job.position + 1
-    recipe: Recipe = piece.context
-    params, bias = recipe.params, dict(recipe.params.logit_bias)
+    context: SequenceContext = piece.context
+    params, bias = context.params, dict(context.params.logit_bias)
     if length < piece.prompt_length + params.min_tokens:
-        bias |= dict.fromkeys(recipe.stop_ids, -math.inf)
+        bias |= dict.fromkeys(context.stop_ids, -math.inf)
     repeats = params.repetition_penalty not in (None, 1)
     penalises = repeats or params.frequency_penalty or params.presence_penalty
     if not (penalises or bias):
@@ -85,23 +85,23 @@ class _Tables:
 
     def add(self, job: Job, result: int) -> None:
         piece, top = job.piece, -1 if job.top is None else job.top
-        recipe: Recipe = piece.context
-        params, top_k, mask = recipe.params, 1, -1
+        context: SequenceContext = piece.context
+        params, top_k, mask = context.params, 1, -1
         if job.sampled:
-            top_k = recipe.top_k(self.vocabulary) if recipe.inverse_temperature else 1
+            top_k = context.top_k(self.vocabulary) if context.inverse_temperature else 1
             if (edits := _edits(len(self.jobs), job)) is not None:
                 self.edits.append(edits)
-            if recipe.allowed_tokens and (allowed := recipe.allowed_tokens()) is not None:
+            if context.allowed_tokens and (allowed := context.allowed_tokens()) is not None:
                 mask = len(self.masks)
                 self.masks.append(allowed.ravel()[: cdiv(self.vocabulary, 32)].copy())
         self.most_top_k, self.most_top = max(self.most_top_k, top_k), max(self.most_top, top)
         known = -1 if job.sampled else piece.tokens[job.position + 1]
-        noise = known, uniform(recipe.key, job.position + 1)
-        truncation = recipe.inverse_temperature, top_k, recipe.top_p, params.min_p or 0
+        noise = known, uniform(context.key, job.position + 1)
+        truncation = context.inverse_temperature, top_k, context.top_p, params.min_p or 0
         penalties = params.frequency_penalty or 0, params.presence_penalty or 0
-        places = mask, top, len(self.probes), len(recipe.probe_ids), result
+        places = mask, top, len(self.probes), len(context.probe_ids), result
         self.jobs.append((*noise, *truncation, params.repetition_penalty or 1, *penalties, *places))
-        self.probes += recipe.probe_ids
+        self.probes += context.probe_ids
 
 
 class Sampler:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from backends.contract.errors import StartupError
 from backends.cuda.probe import why_no_cuda
-from backends.devices.failover import Fuse, both_failed, describe
+from backends.devices.failover import GpuFailover, both_failed, describe
 from backends.models.config import DecoderConfig, UnsupportedModelError
 from backends.models.source import ModelSource
-from backends.runtime.loaded import Placement
+from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import Sizes
@@ -22,20 +22,20 @@ _FOR_A_GPU = ("dtype", "gpu_memory_utilization")
 _FOR_A_CPU = ("threads", "instruction_set", "activation_bits")
 
 
-def place(source: ModelSource, options: LocalOptions, kind: str) -> Placement:
+def load_runner(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
     if kind != "transformers":
         try:
-            return _place_decoder(source, options, kind)
+            return _load_decoder(source, options, kind)
         except UnsupportedModelError as error:
             if kind != "auto" or source.path.is_file():
                 raise
             log.warning("Running on transformers, which is slower and not exact: %s", error)
-    from backends.transformers.loading import place_on_transformers
+    from backends.transformers.loading import load_on_transformers
 
-    return place_on_transformers(source, options)
+    return load_on_transformers(source, options)
 
 
-def _place_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Placement:
+def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
     config, checkpoint = source.decoder_config(), source.open_weights()
     # Ranks and a later fallback must find the very files that were opened here.
     decoder = _Decoder(config, checkpoint, replace(options, model=str(source.path)))
@@ -69,35 +69,35 @@ class _Decoder:
     checkpoint: Checkpoint
     options: LocalOptions
 
-    def on_cpu(self, reason: str) -> Placement:
+    def on_cpu(self, reason: str) -> LoadedRunner:
         if names := _changed(self.options, _FOR_A_GPU):
             raise StartupError(f"{names[0]} is for a GPU, and this model runs on the CPU: {reason}")
-        placement = self._load("cpu", self.options)
-        return replace(placement, details={**placement.details, "device_reason": reason})
+        loaded = self._load("cpu", self.options)
+        return replace(loaded, details={**loaded.details, "device_reason": reason})
 
-    def on_gpu(self) -> Placement:
+    def on_gpu(self) -> LoadedRunner:
         falls_back = self.options.cpu_fallback
         if not falls_back and (names := _changed(self.options, _FOR_A_CPU)):
             raise StartupError(f"{names[0]} is for the CPU; use --device cpu or --cpu-fallback")
         try:
-            placement = self._load("cuda", self.options)
+            loaded = self._load("cuda", self.options)
         except Exception as error:
             if not falls_back:
                 raise
             cause = describe(error)
         else:
-            return Fuse(placement, self._stand_in if falls_back else None).placement()
+            return GpuFailover(loaded, self._stand_in if falls_back else None).loaded()
         return_free_memory()
         return self.fall_back(cause)
 
-    def fall_back(self, cause: str) -> Placement:
+    def fall_back(self, cause: str) -> LoadedRunner:
         log.warning("Falling back to the CPU: %s", cause)
         try:
             return replace(self._stand_in(None), fallback_reason=cause)
         except Exception as error:
             raise StartupError(both_failed(cause, describe(error))) from error
 
-    def _stand_in(self, running: Sizes | None) -> Placement:
+    def _stand_in(self, running: Sizes | None) -> LoadedRunner:
         """One CPU process. If a scheduler is already `running`, its limits must still hold."""
         options = replace(self.options, tensor_parallel_size=1, kv_cache_memory=None)
         if running:
@@ -107,16 +107,16 @@ class _Decoder:
             )
         return self._load("cpu", options)
 
-    def _load(self, device: str, options: LocalOptions) -> Placement:
+    def _load(self, device: str, options: LocalOptions) -> LoadedRunner:
         if options.tensor_parallel_size > 1:
-            from backends.devices.rank_runner import place_in_parallel
+            from backends.devices.rank_runner import load_on_ranks
 
-            return place_in_parallel(self.config, self.checkpoint, options, device)
+            return load_on_ranks(self.config, self.checkpoint, options, device)
         if device == "cpu":
-            from backends.cpu.loading import place_on_cpu
+            from backends.cpu.loading import load_on_cpu
 
-            return place_on_cpu(self.config, self.checkpoint, options)
+            return load_on_cpu(self.config, self.checkpoint, options)
         from backends.cuda.gpu import open_gpu
-        from backends.cuda.loading import place_on_cuda
+        from backends.cuda.loading import load_on_cuda
 
-        return place_on_cuda(self.config, self.checkpoint, options, open_gpu())
+        return load_on_cuda(self.config, self.checkpoint, options, open_gpu())

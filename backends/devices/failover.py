@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from backends.contract.errors import RequestError, StartupError, UnavailableError, one_line
-from backends.runtime.loaded import Placement
+from backends.runtime.loaded import LoadedRunner
 from backends.runtime.sizing import Sizes
 from scheduler.step import CacheLostError, Slice, StepTooLargeError, Token
 
 log = logging.getLogger("tidemill.model")
 
-# Without a fallback, this many failed steps in a row blow the fuse.
-FAILURES_TO_BLOW = 3
+# Without a fallback, this many failed steps in a row take the GPU out of service.
+FAILURES_TO_GIVE_UP = 3
 
 
 def describe(error: Exception) -> str:
@@ -27,17 +27,17 @@ def both_failed(gpu_cause: str, cpu_cause: str) -> str:
     return f"the GPU failed ({gpu_cause}), and so did the CPU fallback ({cpu_cause})"
 
 
-class Fuse:
-    """A runner around the GPU's. Once blown it stays so: only a restart clears a CUDA fault."""
+class GpuFailover:
+    """A runner around the GPU's. It never goes back: only a restart clears a CUDA fault."""
 
-    def __init__(self, gpu: Placement, load_cpu: Callable[[Sizes], Placement] | None) -> None:
+    def __init__(self, gpu: LoadedRunner, load_cpu: Callable[[Sizes], LoadedRunner] | None) -> None:
         self._gpu, self._load_cpu = gpu, load_cpu
-        self._cpu: Placement | None = None
+        self._cpu: LoadedRunner | None = None
         self._gpu_closed = False
         self._failures = 0
         self._problem: str | None = None
 
-    def placement(self) -> Placement:
+    def loaded(self) -> LoadedRunner:
         return replace(self._gpu, runner=self, successor=lambda: self._cpu, problem=self.problem)
 
     def problem(self) -> str | None:
@@ -55,14 +55,14 @@ class Fuse:
             if not self._is_gpu_fault(error, step):
                 raise
             self._failures += 1
-            if self._load_cpu is None and self._failures < FAILURES_TO_BLOW:
+            if self._load_cpu is None and self._failures < FAILURES_TO_GIVE_UP:
                 raise
             log.exception("A step failed on the GPU, which now gets no more work")
             cause = describe(error)
         else:
             self._failures = 0
             return tokens
-        raise self._blow(cause)
+        raise self._give_up_gpu(cause)
 
     def close(self) -> None:
         self._close_gpu()
@@ -76,7 +76,7 @@ class Fuse:
             return not can_shrink
         return isinstance(error, UnavailableError) or not isinstance(error, RequestError)
 
-    def _blow(self, cause: str) -> Exception:
+    def _give_up_gpu(self, cause: str) -> Exception:
         self._close_gpu()
         if self._load_cpu is None:
             self._problem = f"the GPU failed {self._failures} steps in a row: {cause}"
@@ -90,7 +90,7 @@ class Fuse:
             return UnavailableError(self._problem)
         return CacheLostError(self._cpu.sizes.scheduler.blocks)
 
-    def _execute_on_cpu(self, cpu: Placement, step: list[Slice]) -> list[list[Token]]:
+    def _execute_on_cpu(self, cpu: LoadedRunner, step: list[Slice]) -> list[list[Token]]:
         try:
             return cpu.runner.execute(step)
         except (RequestError, StepTooLargeError):

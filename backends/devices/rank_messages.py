@@ -1,13 +1,13 @@
-"""What the server and its ranks say to each other. A recipe crosses once, not in every step."""
+"""What the server and its ranks say to each other. A context crosses once, not in every step."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from backends.contract.sampling import Recipe
 from backends.models.config import DecoderConfig
 from backends.runtime.options import LocalOptions
+from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice
 
 
@@ -27,43 +27,43 @@ class Failure:
 
 @dataclass(frozen=True)
 class PackedStep:
-    """A slice's context is the key of its recipe."""
+    """In place of its context, a slice holds that context's key."""
 
     slices: list[Slice]
-    new_recipes: dict[int, Recipe]
+    new_contexts: dict[int, SequenceContext]
     allowed_tokens: dict[int, Any]
 
 
 class StepPacker:
-    """Both ends keep the recipes of the last step, and no others."""
+    """Both ends keep the contexts of the last step, and no others."""
 
     def __init__(self) -> None:
-        self._sent: dict[int, Recipe] = {}
+        self._sent: dict[int, SequenceContext] = {}
 
     def pack(self, step: list[Slice]) -> PackedStep:
-        recipes: dict[int, Recipe] = {id(piece.context): piece.context for piece in step}
+        contexts: dict[int, SequenceContext] = {id(piece.context): piece.context for piece in step}
         allowed = {
             id(piece.context): piece.context.allowed_tokens()
             for piece in step
             if piece.context.allowed_tokens and piece.logits_end > piece.sample_from
         }
         new = {
-            key: replace(recipe, allowed_tokens=None, runner_state={})
-            for key, recipe in recipes.items()
+            key: replace(context, allowed_tokens=None, runner_state={})
+            for key, context in contexts.items()
             if key not in self._sent
         }
-        self._sent = recipes
+        self._sent = contexts
         return PackedStep([replace(each, context=id(each.context)) for each in step], new, allowed)
 
 
 class StepUnpacker:
     def __init__(self, *, samples: bool) -> None:
         self._samples = samples
-        self._recipes: dict[int, Recipe] = {}
+        self._contexts: dict[int, SequenceContext] = {}
 
     def unpack(self, packed: PackedStep) -> list[Slice]:
-        known = self._recipes | packed.new_recipes
-        self._recipes = {piece.context: known[piece.context] for piece in packed.slices}
+        known = self._contexts | packed.new_contexts
+        self._contexts = {piece.context: known[piece.context] for piece in packed.slices}
         for piece in packed.slices:
             bits, piece.context = packed.allowed_tokens.get(piece.context), known[piece.context]
             piece.context.allowed_tokens = lambda bits=bits: bits

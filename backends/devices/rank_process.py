@@ -16,9 +16,9 @@ from backends.contract.errors import StartupError, one_line
 
 if TYPE_CHECKING:
     from backends.devices.rank_messages import Assignment
-    from backends.runtime.loaded import Placement
+    from backends.runtime.loaded import LoadedRunner
 
-# The parts of a placement that the server is told; the rest cannot leave this process.
+# The fields of a loaded runner that the server is told; the rest cannot leave this process.
 _UNSENT = ("runner", "successor", "problem")
 
 
@@ -27,7 +27,7 @@ def _end_with_server() -> None:
     os._exit(0)
 
 
-def _place(assignment: Assignment) -> Placement:
+def _load(assignment: Assignment) -> LoadedRunner:
     import torch
 
     from backends.runtime.opening import open_source
@@ -40,16 +40,16 @@ def _place(assignment: Assignment) -> Placement:
     weights = open_source(replace(options, skip_tokenizer_init=True)).open_weights()
     config, checkpoint = shard(assignment.config, weights, rank, size)
     if assignment.device == "cpu":
-        from backends.cpu.loading import place_on_cpu
+        from backends.cpu.loading import load_on_cpu
 
         group = join_group(rank, size, meeting, torch.device("cpu"))
-        return place_on_cpu(config, checkpoint, options, group)
+        return load_on_cpu(config, checkpoint, options, group)
     from backends.cuda.gpu import open_gpu
-    from backends.cuda.loading import place_on_cuda
+    from backends.cuda.loading import load_on_cuda
 
     gpu = open_gpu(rank)
     group = join_group(rank, size, meeting, gpu.device)
-    return place_on_cuda(config, checkpoint, options, gpu, group)
+    return load_on_cuda(config, checkpoint, options, gpu, group)
 
 
 def _serve(server: Connection) -> None:
@@ -57,12 +57,12 @@ def _serve(server: Connection) -> None:
 
     try:
         assignment: Assignment = server.recv()
-        placement = _place(assignment)
-        names = (each.name for each in fields(placement) if each.name not in _UNSENT)
-        server.send({name: getattr(placement, name) for name in names})
+        loaded = _load(assignment)
+        names = (each.name for each in fields(loaded) if each.name not in _UNSENT)
+        server.send({name: getattr(loaded, name) for name in names})
         unpacker = StepUnpacker(samples=assignment.rank == 0)
         while True:
-            server.send(placement.runner.execute(unpacker.unpack(server.recv())))
+            server.send(loaded.runner.execute(unpacker.unpack(server.recv())))
     except (EOFError, ConnectionError):
         return
     except StartupError as error:

@@ -17,7 +17,7 @@ from backends.contract.errors import StartupError, UnavailableError
 from backends.devices.rank_messages import Assignment, Failure, StepPacker
 from backends.models.config import DecoderConfig
 from backends.models.decoder import tensors_needed
-from backends.runtime.loaded import Placement
+from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
 from backends.runtime.sharding import shard
 from backends.weights.tensors import Checkpoint
@@ -30,7 +30,7 @@ class RankError(UnavailableError):
     """A rank has failed. The others are then out of step, and are ended too."""
 
 
-class ParallelRunner:
+class RankRunner:
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
@@ -112,13 +112,13 @@ class ParallelRunner:
         return RankError(self.problem() or self._fail(f"tensor-parallel rank {rank}: {cause}"))
 
 
-def place_in_parallel(
+def load_on_ranks(
     config: DecoderConfig, checkpoint: Checkpoint, options: LocalOptions, device: str
-) -> Placement:
+) -> LoadedRunner:
     size = options.tensor_parallel_size
     tensors_needed(config, checkpoint)
     shard(config, checkpoint, 0, size)
-    runner = ParallelRunner()
+    runner = RankRunner()
     try:
         with tempfile.TemporaryDirectory(prefix="tidemill-ranks-") as folder:
             meeting = os.path.join(folder, "meeting")
@@ -130,7 +130,7 @@ def place_in_parallel(
         if isinstance(error, RankError):
             raise StartupError(str(error)) from error
         raise
-    first = Placement(runner=runner, problem=runner.problem, **reports[0])
+    first = LoadedRunner(runner=runner, problem=runner.problem, **reports[0])
     return replace(
         first,
         description=f"{size} ranks on {first.description}",

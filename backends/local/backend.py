@@ -17,7 +17,7 @@ from backends.contract.backend import Backend, BackendInfo
 from backends.contract.errors import OverloadedError, RequestError
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
-from backends.local.relay import Courier, Inbox
+from backends.local.relay import DeltaRelay, Inbox
 from backends.runtime.options import LocalOptions
 from scheduler.sequence import Sequence
 from scheduler.stats import Stats
@@ -38,7 +38,7 @@ class LocalBackend(Backend):
 
     def __init__(self, options: LocalOptions) -> None:
         super().__init__(options)
-        self._courier = Courier()
+        self._relay = DeltaRelay()
         self._preparers = anyio.CapacityLimiter(PREPARING_THREADS)
         self._media_preparers = anyio.CapacityLimiter(MEDIA_THREADS)
         self._media_requests = 0
@@ -48,7 +48,7 @@ class LocalBackend(Backend):
     def load(self) -> None:
         from backends.local.model import LocalModel
 
-        self.model = LocalModel(self.options, self.kind, self._courier.end_step)
+        self.model = LocalModel(self.options, self.kind, self._relay.end_step)
 
     async def close(self) -> None:
         await anyio.to_thread.run_sync(self.model.close)
@@ -66,11 +66,11 @@ class LocalBackend(Backend):
         return self.model.engine.stats()
 
     def template(self) -> ChatTemplate | None:
-        return self.model.admission.template
+        return self.model.builder.template
 
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
-        self._courier.loop = asyncio.get_running_loop()
+        self._relay.loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
         self.model.check_room(request.choices, request.tenant, self._preparing)
         coming = Counter({request.tenant: request.choices})
@@ -87,16 +87,16 @@ class LocalBackend(Backend):
             self.model.engine.abort(sequences)
 
     async def _prepare(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
-        admission, left = self.model.admission, threading.Event()
+        builder, left = self.model.builder, threading.Event()
 
         def check_wanted() -> None:
             if left.is_set():
                 raise RequestError("the request was cancelled")
 
-        sink = partial(self._courier.post, inbox)
-        prepare = partial(admission.sequences, request, sink, check_wanted)
+        sink = partial(self._relay.post, inbox)
+        prepare = partial(builder.sequences, request, sink, check_wanted)
         chats = (prompt for prompt in request.prompts if isinstance(prompt, Chat))
-        if not (admission.vision and any(any(media_parts(chat.messages)) for chat in chats)):
+        if not (builder.vision and any(any(media_parts(chat.messages)) for chat in chats)):
             return await anyio.to_thread.run_sync(prepare, limiter=self._preparers)
         if self._media_requests >= (most := self.options.media.requests):
             message = f"the limit of {most} requests with media to encode has been reached"

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from backends.chat.parser import ReplyParser
 from backends.contract.errors import GenerationError, RequestError, UnavailableError
 from backends.contract.output import Delta, PromptInfo, TokenInfo, Usage
-from backends.contract.sampling import Recipe
 from backends.local.prompts import EncodedPrompt
+from backends.runtime.sequence_context import SequenceContext
 from backends.text.detokenizer import Detokenizer
 from backends.text.stops import StopFilter
 from backends.text.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ class Choice:
         self,
         index: int,
         prompt: EncodedPrompt,
-        recipe: Recipe,
+        context: SequenceContext,
         tokenizer: Tokenizer | None,
         sink: Sink,
         *,
@@ -39,7 +39,7 @@ class Choice:
         mask: Mask | None = None,
     ) -> None:
         self._index, self._prompt, self._tokenizer, self._sink = index, prompt, tokenizer, sink
-        self._params, self._stop_ids = recipe.params, frozenset(recipe.stop_ids)
+        self._params, self._stop_ids = context.params, frozenset(context.stop_ids)
         self._text: Detokenizer | None = None
         if tokenizer:
             hidden = tokenizer.special_ids if self._params.skip_special_tokens else frozenset()
@@ -48,7 +48,7 @@ class Choice:
             starts_text = prompt.opens_reply and mask is None
             self._text = Detokenizer(tokenizer, hidden=hidden, starts_text=starts_text)
         self._mask, self._is_first = mask, True
-        id_seed = repr((recipe.key, prompt.ids)).encode() if prompt.shape.tool_format else b""
+        id_seed = repr((context.key, prompt.ids)).encode() if prompt.shape.tool_format else b""
         self._parser = ReplyParser(prompt.shape, id_seed)
         keep_match = self._params.include_stop_str_in_output
         self._stops = StopFilter(self._params.stop, keep_match=keep_match)

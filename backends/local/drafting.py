@@ -8,12 +8,12 @@ from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 
 from backends.contract.errors import StartupError
-from backends.contract.sampling import Recipe
-from backends.devices.choosing import place
+from backends.devices.choosing import load_runner
 from backends.models.source import ModelSource
-from backends.runtime.loaded import Placement
+from backends.runtime.loaded import LoadedRunner
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
+from backends.runtime.sequence_context import SequenceContext
 from scheduler.blocks import BlockPool
 from scheduler.sequence import Sequence
 from scheduler.step import Slice
@@ -27,14 +27,14 @@ _CATCH_UP_TOKENS = 256
 class _Follower:
     """The draft model's copy of a sequence: the tokens that its blocks hold."""
 
-    recipe: Recipe
+    context: SequenceContext
     tokens: array[int] = field(default_factory=lambda: array("i"))
     block_table: array[int] = field(default_factory=lambda: array("i"))
     agreed: int = 0
 
 
 class ModelDrafter:
-    def __init__(self, source: ModelSource, target: Placement, options: LocalOptions) -> None:
+    def __init__(self, source: ModelSource, target: LoadedRunner, options: LocalOptions) -> None:
         assert options.draft_model is not None
         if target.details["device"] != "cpu":
             raise StartupError("a draft model runs only beside a model on the CPU")
@@ -52,13 +52,13 @@ class ModelDrafter:
         same_words = not (ours and theirs) or ours.fast.get_vocab() == theirs.fast.get_vocab()
         if not same_words or draft.decoder_config().vocabulary != target.vocabulary:
             raise StartupError(f"the draft model {options.draft_model} has another vocabulary")
-        self._placement = place(draft, own, "auto")
-        self._sizes = self._placement.sizes
+        self._loaded = load_runner(draft, own, "auto")
+        self._sizes = self._loaded.sizes
         self._pool = BlockPool(self._sizes.scheduler.blocks)
         self._followers: OrderedDict[weakref.ref[Sequence], _Follower] = OrderedDict()
 
     def close(self) -> None:
-        self._placement.runner.close()
+        self._loaded.runner.close()
 
     def propose(self, sequence: Sequence, limit: int) -> array[int]:
         known = len(sequence.tokens)
@@ -92,16 +92,16 @@ class ModelDrafter:
             end,
             end - 1,
             follower.block_table,
-            follower.recipe,
+            follower.context,
         )
-        [tokens] = self._placement.runner.execute([piece])
+        [tokens] = self._loaded.runner.execute([piece])
         return tokens[0].id if samples else -1
 
     def _follow(self, sequence: Sequence, length: int) -> _Follower:
         key = weakref.ref(sequence)
         # With the same noise, the two models agree as often as their distributions allow.
-        recipe = replace(sequence.context, logprobs=None, probe_ids=(), runner_state={})
-        follower = self._followers.pop(key, None) or _Follower(recipe)
+        context = replace(sequence.context, logprobs=None, probe_ids=(), runner_state={})
+        follower = self._followers.pop(key, None) or _Follower(context)
         short = -(-length // self._sizes.scheduler.block_size) - len(follower.block_table)
         while self._followers and (len(self._followers) >= _SEQUENCES or short > self._pool.free):
             self._pool.release(self._followers.popitem(last=False)[1].block_table)

@@ -11,11 +11,11 @@ from backends.contract.errors import OverloadedError, RequestError, StartupError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
-from backends.devices.choosing import place
+from backends.devices.choosing import load_runner
 from backends.local.drafting import ModelDrafter
-from backends.local.sequences import Admission
+from backends.local.sequences import SequenceBuilder
 from backends.models.source import ModelSource
-from backends.runtime.loaded import Placement
+from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
@@ -39,15 +39,15 @@ class LocalModel:
     ) -> None:
         source = open_source(options)
         self.tokenizer = source.tokenizer
-        self.placement = placement = place(source, options, kind)
-        sizes = placement.sizes
+        self.loaded = loaded = load_runner(source, options, kind)
+        sizes = loaded.sizes
         self._watchdog_seconds = options.watchdog_seconds
         with ExitStack() as resources:
-            resources.callback(placement.runner.close)
-            self.admission = Admission(source, options, placement.vocabulary, sizes.context_length)
-            speculation = _speculation(source, placement, options, resources)
+            resources.callback(loaded.runner.close)
+            self.builder = SequenceBuilder(source, options, loaded.vocabulary, sizes.context_length)
+            speculation = _speculation(source, loaded, options, resources)
             self._scheduler = Scheduler(sizes.scheduler, speculation)
-            self.engine = EngineThread(self._scheduler, placement.runner, after_step)
+            self.engine = EngineThread(self._scheduler, loaded.runner, after_step)
             resources.callback(self.engine.stop)
             self._warm_up()
             self._resources = resources.pop_all()
@@ -56,12 +56,12 @@ class LocalModel:
 
     @property
     def info(self) -> BackendInfo:
-        return (self.placement.successor() or self.placement).info
+        return (self.loaded.successor() or self.loaded).info
 
     def problem(self) -> str | None:
         if (stalled := self.engine.stalled_seconds()) > self._watchdog_seconds:
             return f"no step has finished for {stalled:.0f} seconds"
-        return self.placement.problem() if self.engine.alive else "the engine has stopped"
+        return self.loaded.problem() if self.engine.alive else "the engine has stopped"
 
     def check_room(
         self, choices: int, tenant: str, preparing: Mapping[str, int] | None = None
@@ -85,7 +85,7 @@ class LocalModel:
     def _warm_up(self) -> None:
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
         request = GenerationRequest([[0]], SamplingParams(max_tokens=1))
-        self.submit(self.admission.sequences(request, events.put))
+        self.submit(self.builder.sequences(request, events.put))
         while isinstance(event := events.get(), Delta):
             if event.finish_reason:
                 self._scheduler.stats = Stats(blocks=self._scheduler.pool.capacity)
@@ -94,15 +94,15 @@ class LocalModel:
 
 
 def _speculation(
-    source: ModelSource, placement: Placement, options: LocalOptions, resources: ExitStack
+    source: ModelSource, loaded: LoadedRunner, options: LocalOptions, resources: ExitStack
 ) -> Speculation | None:
-    if options.draft_model and not (options.speculation and placement.exact):
+    if options.draft_model and not (options.speculation and loaded.exact):
         raise StartupError("a draft model needs speculation, and a model that our own decoder runs")
-    if not (options.speculation and placement.exact):
+    if not (options.speculation and loaded.exact):
         return None
     if not options.draft_model:
         return Speculation(PromptLookup(), _CHEAP_ROWS)
-    drafter = ModelDrafter(source, placement, options)
+    drafter = ModelDrafter(source, loaded, options)
     resources.callback(drafter.close)
     return Speculation(drafter, _CHEAP_ROWS_WITH_MODEL)
 

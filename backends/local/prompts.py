@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from backends.chat.parser import ReplyShape
 from backends.chat.parts import Attachment, attachment_of, media_parts
 from backends.chat.template import ChatTemplate
+from backends.contract.checks import check_token_ids
 from backends.contract.errors import RequestError
 from backends.contract.output import ContextReport, PromptInfo, TokenInfo
 from backends.contract.request import Chat, Prompt
-from backends.contract.sampling import check_token_ids
 from backends.local.truncation import STRATEGY, newest_turns
 from backends.text.detokenizer import Detokenizer
 from backends.text.tokenizer import Tokenizer

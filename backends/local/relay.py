@@ -16,7 +16,7 @@ EVENTS_PER_TURN = 16
 MOST_BEHIND, LONGEST_REST_SECONDS = 1024, 0.5
 
 
-class Courier:
+class DeltaRelay:
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._delivering_on: asyncio.AbstractEventLoop | None = None

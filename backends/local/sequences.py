@@ -8,16 +8,10 @@ from typing import TYPE_CHECKING
 
 from backends.chat.masks import GrammarCompiler, Mask
 from backends.chat.template import ChatTemplate
+from backends.contract.checks import check_number, check_token_ids
 from backends.contract.errors import RequestError, StartupError
 from backends.contract.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
-from backends.contract.sampling import (
-    TUNING_FIELDS,
-    Recipe,
-    SamplingParams,
-    check_number,
-    check_token_ids,
-    noise_key,
-)
+from backends.contract.sampling import TUNING_FIELDS, SamplingParams
 from backends.local.choice import Choice, Sink
 from backends.local.prompts import (
     EncodedPrompt,
@@ -29,6 +23,7 @@ from backends.local.prompts import (
 from backends.models.source import ModelSource
 from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
+from backends.runtime.sequence_context import SequenceContext, noise_key
 from scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -55,7 +50,7 @@ def _open_vision(source: ModelSource, options: LocalOptions) -> Vision | None:
     return Vision(source, options.media, options.allowed_local_media_path, threads)
 
 
-class Admission:
+class SequenceBuilder:
     def __init__(
         self, source: ModelSource, options: LocalOptions, vocabulary: int, context_length: int
     ) -> None:
@@ -121,7 +116,7 @@ class Admission:
         features = encoded.media.features if encoded.media else ()
         for choice in range(request.n):
             mask = grammar.copy() if grammar else None
-            recipe = Recipe(
+            context = SequenceContext(
                 params,
                 noise_key(seed, choice),
                 tuple(stop_ids),
@@ -134,7 +129,7 @@ class Admission:
             listener = Choice(
                 index * request.n + choice,
                 encoded,
-                recipe,
+                context,
                 self._tokenizer,
                 sink,
                 return_prompt=request.return_prompt or scores_prompt,
@@ -144,7 +139,7 @@ class Admission:
                 encoded.ids,
                 max_tokens,
                 listener,
-                context=recipe,
+                context=context,
                 tenant=request.tenant,
                 salt=salt,
                 marks=[(each.positions[0], each.digest) for each in features],

@@ -8,7 +8,7 @@ from typing import Generic
 from backends.contract.errors import StartupError
 from backends.models.config import DecoderConfig
 from backends.models.ops import Loader, Matrix, Ops, Rows, Vector
-from backends.weights.tensors import NATIVE_FORMATS, Checkpoint, StoredTensor
+from backends.weights.tensors import KERNEL_FORMATS, Checkpoint, StoredTensor
 
 
 class _Weights(Generic[Matrix, Vector]):
@@ -22,7 +22,7 @@ class _Weights(Generic[Matrix, Vector]):
             raise StartupError(f"the weights lack the tensor {name}")
         if tensor.shape != shape:
             raise StartupError(f"{name} has the shape {tensor.shape}, but the config says {shape}")
-        if tensor.format not in NATIVE_FORMATS:
+        if tensor.format not in KERNEL_FORMATS:
             raise StartupError(f"{name} is stored as {tensor.format}, which is not supported")
         return tensor
 

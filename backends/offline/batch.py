@@ -19,12 +19,12 @@ def run_batch(
     on_finished: Callable[[], object] = lambda: None,
 ) -> list[list[Delta]]:
     """Each request's whole choices. Only a window of them is in the engine at any time."""
-    config = model.placement.sizes.scheduler
+    config = model.loaded.sizes.scheduler
     window = min(config.max_waiting, 2 * config.max_num_seqs)
     if sum(request.choices for request in requests) > window:
         # A bad prompt far down the list must not cost the hours of work before it.
         for request in requests:
-            model.admission.sequences(request, lambda _: None)
+            model.builder.sequences(request, lambda _: None)
     events: queue.SimpleQueue[tuple[int, Delta | RequestError]] = queue.SimpleQueue()
 
     def post(number: int, event: Delta | RequestError) -> None:
@@ -33,7 +33,7 @@ def run_batch(
     upcoming = (
         (number, index, sequence)
         for number, request in enumerate(requests)
-        for index, sequence in enumerate(model.admission.sequences(request, partial(post, number)))
+        for index, sequence in enumerate(model.builder.sequences(request, partial(post, number)))
     )
     results = [[Delta()] * request.choices for request in requests]
     active: dict[tuple[int, int], tuple[scheduled.Sequence, list[Delta]]] = {}

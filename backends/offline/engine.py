@@ -16,9 +16,9 @@ from backends.contract.errors import StartupError
 from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sglang import (
     DEFAULT_MAX_NEW_TOKENS,
-    NativeArguments,
-    native_prompts,
-    native_result,
+    SglangArguments,
+    sglang_prompts,
+    sglang_result,
 )
 from backends.runtime.options import LocalOptions
 
@@ -59,8 +59,8 @@ class Engine:
         progress: bool = True,
     ) -> Any:
         """As POST /generate: one result for one prompt, else a list in the prompts' order."""
-        prompts, batched = native_prompts(text if prompt is None else prompt, input_ids)
-        arguments = NativeArguments(
+        prompts, batched = sglang_prompts(text if prompt is None else prompt, input_ids)
+        arguments = SglangArguments(
             prompts,
             sampling_params,
             return_logprob,
@@ -84,7 +84,7 @@ class Engine:
         chats = [
             Chat(each, chat_template_kwargs or {}) for each in (messages if batched else [messages])
         ]
-        arguments = NativeArguments(chats, sampling_params, **logprob_arguments)
+        arguments = SglangArguments(chats, sampling_params, **logprob_arguments)
         return self._run(arguments.requests(None), batched, progress)
 
     def shutdown(self) -> None:
@@ -110,7 +110,7 @@ class Engine:
             requests = [self._seeded(request) for request in requests]
             finished = run_batch(self._model, requests, bar.update)
         results = [
-            native_result(request, choice, with_text=self._model.tokenizer is not None)
+            sglang_result(request, choice, with_text=self._model.tokenizer is not None)
             for request, choices in zip(requests, finished, strict=True)
             for choice in choices
         ]

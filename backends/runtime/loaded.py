@@ -20,7 +20,7 @@ class ClosableRunner(Runner, Protocol):
 
 
 @dataclass(frozen=True)
-class Placement:
+class LoadedRunner:
     runner: ClosableRunner
     sizes: Sizes
     vocabulary: int
@@ -31,8 +31,8 @@ class Placement:
     details: Mapping[str, Any]
     # Why this is the CPU where a GPU was wanted.
     fallback_reason: str | None = None
-    # The placement that has taken over from this one, if any. Neither call may block.
-    successor: Callable[[], Placement | None] = lambda: None
+    # The runner that has taken over from this one, if any. Neither call may block.
+    successor: Callable[[], LoadedRunner | None] = lambda: None
     problem: Callable[[], str | None] = lambda: None
 
     @cached_property

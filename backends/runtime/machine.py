@@ -7,7 +7,6 @@ import ctypes
 import gc
 import math
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,20 +14,6 @@ import psutil
 
 _ROOT = Path("/")
 _M_ARENA_MAX = -8
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
-
-
-def parse_size(size: int | str) -> int:
-    """Bytes from a number, or from text such as 512MiB or 4G."""
-    if not (match := _SIZE.fullmatch(str(size).strip())):
-        raise ValueError(f"{size!r} is not a size such as 512MiB or 4GB")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
-
-
-def format_size(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 def _words(path: Path) -> list[str]:

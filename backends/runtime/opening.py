@@ -5,14 +5,12 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from jinja2 import TemplateSyntaxError
-
+from backends.chat.template_file import read_template
 from backends.contract.errors import StartupError
 from backends.models.source import ModelSource, open_folder
 from backends.runtime.options import LocalOptions
-from backends.text.files import read_text
 from backends.weights.hub import locate
-from backends.weights.tensors import NATIVE_FORMATS, Checkpoint, StoredTensor
+from backends.weights.tensors import KERNEL_FORMATS, Checkpoint, StoredTensor
 
 log = logging.getLogger("tidemill.model")
 
@@ -20,24 +18,11 @@ _FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 
 def open_source(options: LocalOptions) -> ModelSource:
-    template = _read_template(options.chat_template) if options.chat_template else None
+    template = read_template(options.chat_template) if options.chat_template else None
     source = _open_files(options)
     if template and source.tokenizer:
         source.tokenizer.pretrained.chat_template = template
     return source
-
-
-def _read_template(path: str) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    template = read_text(path)
-    try:
-        render_jinja_template([], chat_template=template)
-    except TemplateSyntaxError as error:
-        raise StartupError(f"{path}, line {error.lineno}: {error.message}") from error
-    if not template.strip():
-        raise StartupError(f"the chat template {path} is empty")
-    return template
 
 
 def _open_files(options: LocalOptions) -> ModelSource:
@@ -58,7 +43,7 @@ def _open_files(options: LocalOptions) -> ModelSource:
 
 
 def _quantised(checkpoint: Checkpoint, target: str) -> Checkpoint:
-    block, _ = NATIVE_FORMATS[target]
+    block, _ = KERNEL_FORMATS[target]
     left_alone = []
 
     def convert(name: str, tensor: StoredTensor) -> StoredTensor:

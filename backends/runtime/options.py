@@ -8,7 +8,7 @@ from typing import Any
 from backends.contract.errors import RequestError, StartupError
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
 from backends.contract.settings import check_choice, check_minimums, limit, setting
-from backends.runtime.machine import parse_size
+from backends.contract.sizes import parse_size
 from backends.vision.limits import MediaLimits
 
 DEVICES = ("auto", "cpu", "cuda")

@@ -9,7 +9,7 @@ import numpy as np
 
 from backends.contract.errors import StartupError
 from backends.models.config import DecoderConfig
-from backends.weights.tensors import NATIVE_FORMATS, Checkpoint, StoredTensor, from_floats
+from backends.weights.tensors import KERNEL_FORMATS, Checkpoint, StoredTensor, from_floats
 
 _BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_INPUTS = ("o_proj", "down_proj")
@@ -32,7 +32,7 @@ def shard(
         """The values that the formats of one kind of matrix keep together."""
         names = (name for name, found in kinds.items() if found == (kind, "inputs"))
         formats = {checkpoint[name].format for name in names if name.endswith(".weight")}
-        return math.lcm(*(NATIVE_FORMATS[each][0] for each in formats))
+        return math.lcm(*(KERNEL_FORMATS[each][0] for each in formats))
 
     if (width := heads * config.head_dim) % block("heads"):
         raise StartupError(
@@ -90,7 +90,7 @@ def _cut(tensor: StoredTensor, share: range, side: str, rank: int) -> StoredTens
     if side == "outputs":
         shape = len(share), tensor.shape[1]
         return StoredTensor(tensor.format, shape, lambda: tensor.read()[start:stop])
-    values, size = NATIVE_FORMATS[tensor.format]
+    values, size = KERNEL_FORMATS[tensor.format]
     columns = slice(start // values * size, stop // values * size)
     shape = tensor.shape[0], len(share)
     return StoredTensor(tensor.format, shape, lambda: tensor.read()[:, columns].copy())

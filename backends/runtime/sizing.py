@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass
 
 from backends.contract.errors import StartupError
-from backends.runtime.machine import format_size
+from backends.contract.sizes import format_size
 from backends.runtime.options import LocalOptions
 from scheduler.policy import SchedulerConfig
 

@@ -1,4 +1,4 @@
-"""Drives a placement on the calling thread, with no tokenizer and none of the server's packages."""
+"""Drives a runner on the calling thread, with no tokenizer and none of the server's packages."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from backends.contract.sampling import Recipe
-from backends.runtime.loaded import Placement
+from backends.runtime.loaded import LoadedRunner
+from backends.runtime.sequence_context import SequenceContext
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish, Sequence
 from scheduler.step import Token
@@ -34,15 +34,15 @@ class Transcript:
 
 
 def run_to_end(
-    placement: Placement, requests: Iterable[tuple[list[int], Recipe]], **scheduling: Any
+    loaded: LoadedRunner, requests: Iterable[tuple[list[int], SequenceContext]], **scheduling: Any
 ) -> list[Transcript]:
     """Run prompts together, on an empty cache. `scheduling` tightens the scheduler's settings."""
-    scheduler, transcripts = Scheduler(replace(placement.sizes.scheduler, **scheduling)), []
-    for prompt, recipe in requests:
+    scheduler, transcripts = Scheduler(replace(loaded.sizes.scheduler, **scheduling)), []
+    for prompt, context in requests:
         transcripts.append(transcript := Transcript())
-        score_from = None if recipe.prompt_logprobs is None else 0
-        count = recipe.params.max_tokens or 1
-        scheduler.add(Sequence(prompt, count, transcript, context=recipe, score_from=score_from))
+        score_from = None if context.prompt_logprobs is None else 0
+        count = context.params.max_tokens or 1
+        scheduler.add(Sequence(prompt, count, transcript, context=context, score_from=score_from))
     while step := scheduler.schedule():
-        scheduler.commit(placement.runner.execute(step))
+        scheduler.commit(loaded.runner.execute(step))
     return transcripts

@@ -12,7 +12,7 @@ from backends.contract.errors import StartupError, one_line
 from backends.cpu.loading import choose_isa
 from backends.cuda.probe import why_no_cuda
 from backends.models.source import ModelSource
-from backends.runtime.loaded import Placement
+from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import BLOCK_SIZE, choose_sizes, require_memory
@@ -22,7 +22,7 @@ from backends.transformers.runner import TransformersRunner
 _DEFAULT_CONTEXT = 4096
 
 
-def place_on_transformers(source: ModelSource, options: LocalOptions) -> Placement:
+def load_on_transformers(source: ModelSource, options: LocalOptions) -> LoadedRunner:
     if source.path.is_file() or options.quantization or options.tensor_parallel_size > 1:
         raise StartupError(
             "the transformers backend has no GGUF, quantization or tensor parallelism"
@@ -50,7 +50,7 @@ def place_on_transformers(source: ModelSource, options: LocalOptions) -> Placeme
     torch.set_num_threads(threads := options.threads or usable_cpus())
     model = _load(source, options, dtype).to(device)
     isa = choose_isa(options.instruction_set)
-    return Placement(
+    return LoadedRunner(
         TransformersRunner(model, text.vocab_size, isa, options.logits_chunk_size),
         sizes,
         text.vocab_size,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # Formats that kernels read directly, by their GGUF names: (values, bytes) of one block.
-NATIVE_FORMATS = {
+KERNEL_FORMATS = {
     "F32": (1, 4),
     "F16": (1, 2),
     "BF16": (1, 2),
@@ -36,7 +36,7 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        values, size = NATIVE_FORMATS[self.format]
+        values, size = KERNEL_FORMATS[self.format]
         return math.prod(self.shape) // values * size
 
     def floats(self) -> NDArray[np.float32]:

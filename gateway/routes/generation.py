@@ -16,8 +16,8 @@ from gateway.http.body import read_json
 from gateway.http.responses import JsonResponse, WhileConnected, large_json
 from gateway.http.sse import as_events, send_events
 from gateway.serving.call import Call
-from gateway.serving.catalog import Slot
 from gateway.serving.service import Service
+from gateway.serving.slot import Slot
 from gateway.streams.resuming import session_id_of, start_or_resume
 
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from backends.contract.output import Delta, join_deltas
 from backends.contract.request import GenerationRequest
-from backends.contract.sglang import native_result
+from backends.contract.sglang import sglang_result
 from gateway.dialects.openai.reply import whole_choices
 from gateway.dialects.sglang.generate import GenerateBody
 from gateway.http.responses import WhileConnected, large_json
@@ -31,7 +31,7 @@ async def generate(request: Request) -> Response:
     requests, as_list = body.to_requests(service.limits)
 
     def result(asked: GenerationRequest, choice: Delta) -> dict[str, Any]:
-        made = native_result(asked, choice, with_text=body.return_text_in_logprobs)
+        made = sglang_result(asked, choice, with_text=body.return_text_in_logprobs)
         made["meta_info"] |= call.provenance()
         return made
 

@@ -12,8 +12,8 @@ from starlette.routing import Route
 
 from backends.contract.version import versions
 from gateway.http.responses import JsonResponse
-from gateway.serving.catalog import Slot
 from gateway.serving.service import Service
+from gateway.serving.slot import Slot
 
 _BEST_FIRST = ("ready", "idle", "loading", "failed")
 

@@ -9,9 +9,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from backends.contract.backend import Backend
+from backends.contract.checks import check_token_ids
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat
-from backends.contract.sampling import check_token_ids
 from gateway.http.responses import JsonResponse, large_json
 from gateway.routes.tokenizer_bodies import DetokenizeBody, TokenizeBody
 from gateway.serving.service import Service

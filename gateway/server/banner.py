@@ -6,8 +6,8 @@ import json
 import shlex
 
 from backends.contract.version import VERSION
-from gateway.serving.catalog import Slot
 from gateway.serving.service import Service
+from gateway.serving.slot import Slot
 
 
 def banner(service: Service, url: str) -> str:

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 
 from backends.contract.request import Chat, GenerationRequest
-from gateway.serving.catalog import Slot
+from gateway.serving.slot import Slot
 
 # A backend that probably holds the prefix is preferred until it has this many more sequences.
 AFFINITY_SLACK = 3

@@ -12,9 +12,9 @@ from backends.contract.request import GenerationRequest
 from gateway.http.responses import as_request_error
 from gateway.serving.balancing import candidates
 from gateway.serving.call import Call
-from gateway.serving.catalog import Slot
 from gateway.serving.measuring import Meter
 from gateway.serving.metrics import Metrics, labels_of
+from gateway.serving.slot import Slot
 
 
 @contextlib.asynccontextmanager

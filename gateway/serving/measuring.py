@@ -7,8 +7,8 @@ import time
 from backends.contract.output import Delta, Usage
 from backends.contract.request import GenerationRequest
 from gateway.serving.call import Call
-from gateway.serving.catalog import Slot
 from gateway.serving.metrics import Metrics, labels_of
+from gateway.serving.slot import Slot
 
 
 class Meter:

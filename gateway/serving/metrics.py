@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gateway.serving.catalog import Slot
+from gateway.serving.slot import Slot
 from gateway.streams.registry import StreamRegistry
 from scheduler.stats import Stats
 

@@ -39,13 +39,13 @@ class Producer:
     def __init__(self, service: Service, stream: Stream, reply: Reply, *, again: bool) -> None:
         self._service, self._registry = service, service.streams
         self._stream, self._reply, self._again = stream, reply, again
-        self._admission = asyncio.get_running_loop().create_future()
+        self._refusal = asyncio.get_running_loop().create_future()
         self._saved = again
 
     def start(self) -> None:
         stream, reply = self._stream, self._reply
         reply.id, reply.created = stream.origin.reply_id, stream.origin.created
-        stream.call, stream.admission, stream.trailer = reply.call, self._admission, None
+        stream.call, stream.refusal, stream.trailer = reply.call, self._refusal, None
         stream.task = asyncio.create_task(self._run())
         self._registry.activate(stream)
 
@@ -58,20 +58,20 @@ class Producer:
             except Exception as failure:
                 error = as_request_error(failure)
                 call.failure = error.code or error.kind
-                if not (self._again or self._admission.done()):
-                    self._admission.set_result(error)
+                if not (self._again or self._refusal.done()):
+                    self._refusal.set_result(error)
                     stream.call = None
                     return self._registry.remove(stream)
                 await self._fail(error)
             self._registry.rest(stream)
 
     async def _fail(self, error: RequestError) -> None:
-        refused = not self._admission.done()
+        refused = not self._refusal.done()
         if refused and isinstance(error, UnavailableError | OverloadedError):
             # As a status, so that the client tries again: the model may still be loading.
-            return self._admission.set_result(error)
+            return self._refusal.set_result(error)
         if refused:
-            self._admission.set_result(None)
+            self._refusal.set_result(None)
         await self._save()
         may_pass = refused or isinstance(error, UnavailableError | NotResumableError)
         if may_pass and not isinstance(error, CancelledRequestError):
@@ -91,7 +91,7 @@ class Producer:
         generation = self._service.generate(reply.call, reply.body.model, request, in_turn=True)
         async with generation as deltas, aclosing(self._noting_origin(deltas)) as noted:
             stream.backend_name = reply.call.backend_name
-            self._admission.set_result(None)
+            self._refusal.set_result(None)
             if self._again and self._fingerprint() != origin.fingerprint:
                 raise NotResumableError(f"it was made by {origin.fingerprint}")
             async with aclosing(reply.chunks(noted)) as chunks:

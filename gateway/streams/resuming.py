@@ -93,7 +93,7 @@ def resume(request: Request, stream: Stream) -> Response:
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         with service.streams.reading(stream):
-            if stream.admission and (refusal := await asyncio.shield(stream.admission)):
+            if stream.refusal and (refusal := await asyncio.shield(stream.refusal)):
                 raise refusal
             call.backend_name = stream.backend_name
             async with aclosing(stream.follow(first)) as events:

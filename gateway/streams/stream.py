@@ -36,7 +36,7 @@ class Stream:
     trailer: bytes | None = None
     # Set while a generation feeds the stream.
     call: Call | None = None
-    admission: asyncio.Future[Exception | None] | None = None
+    refusal: asyncio.Future[Exception | None] | None = None
     task: asyncio.Task[None] | None = None
     backend_name: str | None = None
     readers: int = 0

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from backends.contract.sampling import Recipe, SamplingParams
+from backends.contract.sampling import SamplingParams
 from backends.runtime.options import LocalOptions
+from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.transcripts import run_to_end
-from backends.weights.tensors import NATIVE_FORMATS, StoredTensor
+from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
 
 ROOT = Path(__file__).parents[2]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -43,7 +44,7 @@ def dot_in_order(_builder, left, right, start, *_):
 @contextlib.contextmanager
 def on_gpu(folder, change=lambda *model: model, **options):
     from backends.cuda.gpu import open_gpu
-    from backends.cuda.loading import place_on_cuda
+    from backends.cuda.loading import load_on_cuda
     from backends.models.source import open_folder
 
     source = open_folder(Path(folder), trust_remote_code=False, with_tokenizer=False)
@@ -51,20 +52,22 @@ def on_gpu(folder, change=lambda *model: model, **options):
         str(folder), **{"kv_cache_memory": "16MiB", "max_num_seqs": 8} | options
     )
     model = change(source.decoder_config(), source.open_weights())
-    placement = place_on_cuda(*model, settings, open_gpu())
-    with contextlib.closing(placement.runner):
-        yield placement
+    loaded = load_on_cuda(*model, settings, open_gpu())
+    with contextlib.closing(loaded.runner):
+        yield loaded
 
 
-def request(prompt, key=0, *, recipe=None, **sampling):
-    return prompt, Recipe(SamplingParams(**{"max_tokens": 1} | sampling), key, **recipe or {})
+def request(prompt, key=0, *, context=None, **sampling):
+    return prompt, SequenceContext(
+        SamplingParams(**{"max_tokens": 1} | sampling), key, **context or {}
+    )
 
 
-def distributions(placement, ids, media=None, **scheduling):
+def distributions(loaded, ids, media=None, **scheduling):
     """The whole distribution at each position, as [position, token]."""
-    everything = tuple(range(placement.vocabulary))
-    recipe = {"logprobs": 0, "prompt_logprobs": 0, "probe_ids": everything, "media": media}
-    [result] = run_to_end(placement, [request(ids, recipe=recipe)], **scheduling)
+    everything = tuple(range(loaded.vocabulary))
+    context = {"logprobs": 0, "prompt_logprobs": 0, "probe_ids": everything, "media": media}
+    [result] = run_to_end(loaded, [request(ids, context=context)], **scheduling)
     return np.array(
         [[p for _, p in token.probed] for token in result.prompt_scores + result.tokens]
     )
@@ -72,7 +75,7 @@ def distributions(placement, ids, media=None, **scheduling):
 
 def random_blocks(layout, outputs, width, name=""):
     """Any bytes are a valid quantised matrix, once its scales are finite."""
-    values, size = NATIVE_FORMATS[layout]
+    values, size = KERNEL_FORMATS[layout]
     # The legacy generator's stream is frozen across NumPy's releases.
     draw = np.random.RandomState(sum(name.encode()))
     blocks = draw.randint(0, 256, (outputs * width // values, size)).astype(np.uint8)

@@ -24,7 +24,7 @@ def run(model, *requests):
     sequences = [
         sequence
         for request, inbox in zip(requests, inboxes, strict=True)
-        for sequence in model.admission.sequences(request, inbox.put)
+        for sequence in model.builder.sequences(request, inbox.put)
     ]
     model.submit(sequences)
     choices = []
@@ -46,7 +46,7 @@ def generate(model, prompt, n=1, **sampling):
 
 def all_logprobs(model, ids):
     """The whole distribution at each position, as [position, token]."""
-    everything = tuple(range(model.placement.vocabulary))
+    everything = tuple(range(model.loaded.vocabulary))
     request = GenerationRequest(
         [ids], SamplingParams(max_tokens=1), logprobs=0, prompt_logprobs=0, probe_ids=everything
     )

@@ -33,7 +33,7 @@ def record(
 ) -> Baseline:
     alone = LocalOptions(**{**options, "enable_prefix_caching": False, "max_num_seqs": 1})
     with closing(LocalModel(alone)) as model:
-        room = min(max_length, model.placement.sizes.context_length - NEW_TOKENS)
+        room = min(max_length, model.loaded.sizes.context_length - NEW_TOKENS)
         samples = list(_draw(model, texts, count, room, random.Random(seed)))
         outcomes = [
             Outcome.of(run_batch(model, [sample.request()])[0][0])

@@ -12,9 +12,9 @@ import gguf
 import numpy as np
 
 from backends.contract.errors import StartupError
-from backends.runtime.machine import format_size
+from backends.contract.sizes import format_size
 from backends.weights.gguf.reader import GgufFile, TensorEntry
-from backends.weights.tensors import NATIVE_FORMATS, Checkpoint, StoredTensor, decode
+from backends.weights.tensors import KERNEL_FORMATS, Checkpoint, StoredTensor, decode
 
 log = logging.getLogger("tidemill.model")
 
@@ -78,7 +78,7 @@ def _experts(entry: TensorEntry) -> Iterator[TensorEntry]:
 
 def _stored(name: str, entry: TensorEntry) -> StoredTensor:
     tensor = StoredTensor(entry.format, entry.shape, entry.read)
-    if entry.format in NATIVE_FORMATS:
+    if entry.format in KERNEL_FORMATS:
         return tensor
     _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[entry.format]]
     try:
@@ -98,7 +98,7 @@ def _unpermuted(tensor: StoredTensor, head_dim: int) -> StoredTensor:
 
 
 def _report_widening(file: GgufFile) -> None:
-    if widened := [entry for entry in file.tensors.values() if entry.format not in NATIVE_FORMATS]:
+    if widened := [entry for entry in file.tensors.values() if entry.format not in KERNEL_FORMATS]:
         log.warning(
             "No kernel reads %s, so %d tensors are widened to float16: %s in place of %s",
             ", ".join(sorted({entry.format for entry in widened})),

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta, ToolCall
 from backends.contract.request import Chat, GenerationRequest
-from backends.contract.sampling import check_number
 from gateway.config.schema import Limits
 from gateway.dialects.openai import logprobs
 from gateway.dialects.openai.generation import GenerationBody, check_at_most

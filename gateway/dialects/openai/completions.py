@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest, Prompt
-from backends.contract.sampling import check_number
 from gateway.config.schema import Limits
 from gateway.dialects.openai import logprobs
 from gateway.dialects.openai.generation import GenerationBody

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, GenerationRequest, Prompt
-from backends.contract.sampling import TUNING_FIELDS, SamplingParams, check_number
+from backends.contract.sampling import TUNING_FIELDS, SamplingParams
 from gateway.config.schema import Limits
 from gateway.dialects.openai.tools import ResponseFormat, StructuredOutputs
 from gateway.http.fields import Integer, WireModel

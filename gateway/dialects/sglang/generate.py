@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from backends.contract.checks import check_number
 from backends.contract.request import GenerationRequest
-from backends.contract.sampling import check_number
-from backends.contract.sglang import DEFAULT_MAX_NEW_TOKENS, NativeArguments, native_prompts
+from backends.contract.sglang import DEFAULT_MAX_NEW_TOKENS, SglangArguments, sglang_prompts
 from gateway.config.schema import Limits
 from gateway.dialects.openai.generation import check_at_most, check_limits
 from gateway.http.fields import Integer, WireModel
@@ -37,9 +37,9 @@ class GenerateBody(WireModel):
 
     def to_requests(self, limits: Limits) -> tuple[list[GenerationRequest], bool]:
         """The requests, and whether the reply is a list."""
-        prompts, batched = native_prompts(self.text, self.input_ids)
+        prompts, batched = sglang_prompts(self.text, self.input_ids)
         check_at_most(len(prompts), limits.choices, "prompts", "text")
-        requests = NativeArguments(
+        requests = SglangArguments(
             prompts,
             self.sampling_params,
             self.return_logprob,

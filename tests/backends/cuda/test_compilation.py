@@ -73,9 +73,9 @@ def tensor_core_instructions(binary):
     return {word.split(".")[0] for word in words if word.startswith(("mma.", "wgmma.mma"))}
 
 
-def place(folder, dtype):
+def load(folder, dtype):
     from backends.cuda.gpu import InterpretedGpu
-    from backends.cuda.loading import place_on_cuda
+    from backends.cuda.loading import load_on_cuda
     from backends.weights.safetensors import open_safetensors
     from tests.support.models import write_random_model
 
@@ -89,7 +89,7 @@ def place(folder, dtype):
 
     config = decoder_config(write_random_model(folder, "qwen3_moe", **SHAPE).config)
     options = LocalOptions("random", kv_cache_memory="32MiB", max_num_batched_tokens=256)
-    return place_on_cuda(config, open_safetensors(folder), options, Warming())
+    return load_on_cuda(config, open_safetensors(folder), options, Warming())
 
 
 @pytest.mark.parametrize(
@@ -97,13 +97,13 @@ def place(folder, dtype):
     ["bfloat16", *(pytest.param(d, marks=pytest.mark.slow) for d in ("float16", "float32"))],
 )
 def test_start_up_compiles_every_kernel_and_no_batch_needs_another(compiled, tmp_path, dtype):
-    placement = place(tmp_path, dtype)
+    loaded = load(tmp_path, dtype)
     assert set(compiled) == launchable_kernels()
     at_start = {name: set(variants) for name, variants in compiled.items()}
     for count, length in ((1, 1), (1, 600), (3, 16), (16, 17), (100, 2)):
-        recipe = {"logprobs": count % 17, "prompt_logprobs": 1}
-        settings = {"max_tokens": 2, "top_k": length, "presence_penalty": 1, "recipe": recipe}
-        run_to_end(placement, [request([n] * length, **settings) for n in range(count)])
+        context = {"logprobs": count % 17, "prompt_logprobs": 1}
+        settings = {"max_tokens": 2, "top_k": length, "presence_penalty": 1, "context": context}
+        run_to_end(loaded, [request([n] * length, **settings) for n in range(count)])
     assert compiled == at_start
     # A row's bits cannot depend on the step if all steps run the same code, or instruction.
     assert len(compiled["attend"]) == 1

@@ -54,8 +54,8 @@ def test_logprobs_match_transformers(case, dtype, tmp_path):
         write_random_model(tmp_path, family, **settings),
         random_ids(20 if INTERPRETED else 400),
     )
-    with on_gpu(tmp_path, dtype=dtype, logits_chunk_size=13) as placement:
-        got = distributions(placement, ids, max_num_batched_tokens=len(ids) - 3)
+    with on_gpu(tmp_path, dtype=dtype, logits_chunk_size=13) as loaded:
+        got = distributions(loaded, ids, max_num_batched_tokens=len(ids) - 3)
     error = abs(got - expected(reference, input_ids=torch.tensor([ids])))
     assert error.mean() < MEAN_ERRORS[dtype]
     # In 16 bits, a near tie in a router may swap an expert.
@@ -74,7 +74,7 @@ def test_bits_are_the_same_alone_and_among_others(case, dtype, tmp_path):
     length, count = (30, 4) if INTERPRETED else (300, 40)
 
     def own():
-        return request(random_ids(length), 7, recipe=SCORED, max_tokens=count, top_p=0.9)
+        return request(random_ids(length), 7, context=SCORED, max_tokens=count, top_p=0.9)
 
     others = [request(random_ids(3 + 2 * n, n), n, max_tokens=count, top_k=9) for n in (1, 2)]
     with on_gpu(tmp_path, dtype=dtype, enforce_eager=True) as eager:
@@ -112,8 +112,8 @@ def test_mixed_quantised_weights_give_what_their_values_give(gpu, tmp_path):
                     checkpoint[name] = convert(random_blocks(layout, *tensor.shape, name))
             return config, checkpoint
 
-        with on_gpu(tmp_path, change, dtype="float32") as placement:
-            return distributions(placement, [3, 4, 5])
+        with on_gpu(tmp_path, change, dtype="float32") as loaded:
+            return distributions(loaded, [3, 4, 5])
 
     def as_floats(tensor):
         with gpu.current():
@@ -127,12 +127,12 @@ def test_mixed_quantised_weights_give_what_their_values_give(gpu, tmp_path):
 
 
 def test_drafted_rows_give_the_tokens_of_single_steps(tiny):
-    prompt, recipe = request([5, 6], 3, recipe=SCORED, max_tokens=3, frequency_penalty=-1)
-    with on_gpu(tiny) as placement:
-        [stepwise] = run_to_end(placement, [(prompt, recipe)])
+    prompt, context = request([5, 6], 3, context=SCORED, max_tokens=3, frequency_penalty=-1)
+    with on_gpu(tiny) as loaded:
+        [stepwise] = run_to_end(loaded, [(prompt, context)])
         tokens = array("i", prompt + [token.id for token in stepwise.tokens[:2]])
-        drafted = Slice(tokens, 2, 0, 4, 1, 4, 1, array("i", [7]), recipe)
-        assert placement.runner.execute([drafted]) == [stepwise.tokens]
+        drafted = Slice(tokens, 2, 0, 4, 1, 4, 1, array("i", [7]), context)
+        assert loaded.runner.execute([drafted]) == [stepwise.tokens]
 
 
 def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
@@ -146,7 +146,7 @@ def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
     values = np.random.default_rng(0).normal(size=(3, 2, 72)).astype(np.float32)
     angles = rope_table(decoder_config(reference.config), 9)[positions]
     media = Media([Features(places, values, b"")], angles, position_offset=-2)
-    recipe = {"logprobs": 0, "media": media}
+    context = {"logprobs": 0, "media": media}
 
     def with_second_level(config, checkpoint):
         return replace(config, deepstack_layers=1), checkpoint
@@ -155,9 +155,9 @@ def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
         return rows.index_add(1, torch.tensor(places), torch.tensor(values[None, :, 1]))
 
     reference.model.layers[0].register_forward_hook(add_second_level)
-    with on_gpu(tmp_path, with_second_level, dtype="float32") as placement:
-        jobs = [request([5], max_tokens=2), request(ids, recipe=recipe, max_tokens=2)]
-        _, result = run_to_end(placement, jobs, max_num_batched_tokens=4)
+    with on_gpu(tmp_path, with_second_level, dtype="float32") as loaded:
+        jobs = [request([5], max_tokens=2), request(ids, context=context, max_tokens=2)]
+        _, result = run_to_end(loaded, jobs, max_num_batched_tokens=4)
     embeddings = reference.model.embed_tokens(torch.tensor([*ids, result.tokens[0].id])).detach()
     embeddings[places] = torch.tensor(values[:, 0])
     logprobs = expected(
@@ -176,19 +176,19 @@ def test_running_out_of_memory_asks_for_a_smaller_step(tiny, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    with on_gpu(tiny, enforce_eager=True) as placement:
+    with on_gpu(tiny, enforce_eager=True) as loaded:
         with monkeypatch.context() as patch:
             patch.setattr("backends.cuda.ops.multiply", fail)
             with pytest.raises(StepTooLargeError, match="out of memory"):
-                run_to_end(placement, [request([5, 6])])
-        assert run_to_end(placement, [request([5, 6])])[0].tokens[0].id >= 0
+                run_to_end(loaded, [request([5, 6])])
+        assert run_to_end(loaded, [request([5, 6])])[0].tokens[0].id >= 0
 
 
 def test_the_cache_takes_the_share_of_memory_that_is_left(tiny, gpu):
     many = {"max_num_seqs": 10**6, "max_num_batched_tokens": 16}
-    with on_gpu(tiny, kv_cache_memory=None, gpu_memory_utilization=0.05, **many) as placement:
+    with on_gpu(tiny, kv_cache_memory=None, gpu_memory_utilization=0.05, **many) as loaded:
         share = 0.05 * gpu.memory()[1]
-        assert 0.5 * share < placement.details["kv_cache_bytes"] < 1.05 * share
+        assert 0.5 * share < loaded.details["kv_cache_bytes"] < 1.05 * share
     with (
         pytest.raises(StartupError, match="kv_cache_memory is"),
         on_gpu(tiny, kv_cache_memory="9TiB"),
@@ -202,12 +202,12 @@ if not INTERPRETED:
         import torch
 
         settings = {"max_tokens": 5, "top_k": 9, "top_p": 0.9, "presence_penalty": 1}
-        with on_gpu(tiny) as placement, warnings.catch_warnings(record=True) as caught:
+        with on_gpu(tiny) as loaded, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            monkeypatch.setattr(placement.runner, "_forward", None)
+            monkeypatch.setattr(loaded.runner, "_forward", None)
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                run_to_end(placement, [request([n], recipe=SCORED, **settings) for n in range(3)])
+                run_to_end(loaded, [request([n], context=SCORED, **settings) for n in range(3)])
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         assert sum("called a synchronizing" in str(each.message) for each in caught) == 5

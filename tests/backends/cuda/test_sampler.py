@@ -5,7 +5,8 @@ from array import array
 import numpy as np
 import pytest
 
-from backends.contract.sampling import Recipe, SamplingParams
+from backends.contract.sampling import SamplingParams
+from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice
 
 pytestmark = pytest.mark.gpu
@@ -16,12 +17,12 @@ BEST = np.argsort(-LOGITS).tolist()
 PROMPT, GENERATED = [BEST[0], 9], [BEST[1], BEST[2], BEST[1]]
 
 
-def sample(gpu, recipes, logits=LOGITS, sampled=True):
+def sample(gpu, contexts, logits=LOGITS, sampled=True):
     from backends.cuda.sampler import Job, Sampler
 
     tokens, last = array("i", PROMPT + GENERATED), len(PROMPT + GENERATED) - 1
     position = last if sampled else 0
-    pieces = [Slice(tokens, len(PROMPT), 0, 5, 0, 5, last, array("i"), each) for each in recipes]
+    pieces = [Slice(tokens, len(PROMPT), 0, 5, 0, 5, last, array("i"), each) for each in contexts]
     with gpu.current():
         return Sampler(gpu, VOCABULARY, 7).run(
             [Job(0, piece, position) for piece in pieces],
@@ -29,10 +30,10 @@ def sample(gpu, recipes, logits=LOGITS, sampled=True):
         )
 
 
-def by_the_rules(recipe, allowed):
+def by_the_rules(context, allowed):
     from backends.cuda.sampler import uniform
 
-    params, logits = recipe.params, LOGITS.astype(np.float64)
+    params, logits = context.params, LOGITS.astype(np.float64)
     for token in {*PROMPT, *GENERATED}:
         penalty, count = params.repetition_penalty or 1, GENERATED.count(token)
         logits[token] *= 1 / penalty if logits[token] > 0 else penalty
@@ -40,17 +41,17 @@ def by_the_rules(recipe, allowed):
         logits[token] -= min(count, 1) * (params.presence_penalty or 0)
     for token, bias in params.logit_bias.items():
         logits[token] += bias
-    logits[list(recipe.stop_ids) if params.min_tokens > len(GENERATED) else []] = -np.inf
+    logits[list(context.stop_ids) if params.min_tokens > len(GENERATED) else []] = -np.inf
     logits[~allowed] = -np.inf
     if params.temperature == 0:
         return logits.argmax()
     order = np.argsort(-logits, kind="stable")[: params.top_k]
-    weights = np.exp((logits[order] - logits.max()) * recipe.inverse_temperature)
+    weights = np.exp((logits[order] - logits.max()) * context.inverse_temperature)
     before = (np.cumsum(weights) - weights) / weights.sum()
-    weights *= ((before < recipe.top_p) | (before == 0)) & (weights >= (params.min_p or 0))
+    weights *= ((before < context.top_p) | (before == 0)) & (weights >= (params.min_p or 0))
     if not params.top_k:
         weights, order = weights[np.argsort(order)], np.sort(order)
-    return order[np.searchsorted(np.cumsum(weights), uniform(recipe.key, 5) * weights.sum())]
+    return order[np.searchsorted(np.cumsum(weights), uniform(context.key, 5) * weights.sum())]
 
 
 def test_every_setting_follows_the_rules_in_one_batch(gpu):
@@ -72,8 +73,8 @@ def test_every_setting_follows_the_rules_in_one_batch(gpu):
     everything, odd = np.ones(VOCABULARY, bool), np.arange(VOCABULARY) % 3 == 1
     odd[BEST[0]] = False
     bits = np.packbits(np.pad(odd, (0, -VOCABULARY % 32)), bitorder="little").view(np.int32)
-    recipes = [
-        Recipe(
+    contexts = [
+        SequenceContext(
             SamplingParams(**each),
             key=-(7**21) + 3 * index + masked,
             stop_ids=(BEST[0],),
@@ -82,8 +83,8 @@ def test_every_setting_follows_the_rules_in_one_batch(gpu):
         for index, each in enumerate(settings)
         for masked in (False, True)
     ]
-    expected = [by_the_rules(each, odd if each.allowed_tokens else everything) for each in recipes]
-    assert [token.id for token in sample(gpu, recipes)] == expected
+    expected = [by_the_rules(each, odd if each.allowed_tokens else everything) for each in contexts]
+    assert [token.id for token in sample(gpu, contexts)] == expected
     assert len(set(expected)) > 12
 
 
@@ -92,13 +93,13 @@ def test_logprobs_are_raw_and_ties_go_to_the_lower_id(gpu):
     logits[[40, 4999]] = 30
     exact = logits - np.logaddexp.reduce(logits.astype(np.float64))
     biased = SamplingParams(temperature=0, logit_bias={BEST[4]: 100})
-    recipe = Recipe(biased, 0, logprobs=3, prompt_logprobs=0, probe_ids=(5002, 0))
-    token, plain = sample(gpu, [recipe, Recipe(SamplingParams(temperature=0), 0)], logits)
+    context = SequenceContext(biased, 0, logprobs=3, prompt_logprobs=0, probe_ids=(5002, 0))
+    token, plain = sample(gpu, [context, SequenceContext(SamplingParams(temperature=0), 0)], logits)
     assert (token.id, token.rank, plain.id, plain.logprob) == (BEST[4], 7, 40, None)
     assert [each for each, _ in token.top + token.probed] == [40, 4999, BEST[0], 5002, 0]
     for each, logprob in [(token.id, token.logprob), *token.top, *token.probed]:
         assert logprob == pytest.approx(exact[each], abs=1e-5)
-    [scored] = sample(gpu, [recipe], logits, sampled=False)
+    [scored] = sample(gpu, [context], logits, sampled=False)
     assert (scored.id, scored.logprob, scored.top) == (9, pytest.approx(exact[9], abs=1e-5), ())
 
 
@@ -106,8 +107,10 @@ def test_logprobs_are_raw_and_ties_go_to_the_lower_id(gpu):
 def test_a_row_that_is_not_finite_has_no_token(gpu, bad):
     logits = LOGITS.copy()
     logits[77] = bad
-    banned = Recipe(SamplingParams(min_tokens=9), 0, stop_ids=(77,), logprobs=2)
-    assert [each.id for each in sample(gpu, [Recipe(SamplingParams(), 0), banned], logits)] == [
+    banned = SequenceContext(SamplingParams(min_tokens=9), 0, stop_ids=(77,), logprobs=2)
+    assert [
+        each.id for each in sample(gpu, [SequenceContext(SamplingParams(), 0), banned], logits)
+    ] == [
         -1,
         -1,
     ]
@@ -115,4 +118,7 @@ def test_a_row_that_is_not_finite_has_no_token(gpu, bad):
 
 def test_a_row_with_every_token_banned_has_no_token(gpu):
     nothing = np.zeros(-(-VOCABULARY // 32), np.int32)
-    assert sample(gpu, [Recipe(SamplingParams(), 0, allowed_tokens=lambda: nothing)])[0].id == -1
+    assert (
+        sample(gpu, [SequenceContext(SamplingParams(), 0, allowed_tokens=lambda: nothing)])[0].id
+        == -1
+    )

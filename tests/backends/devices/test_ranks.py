@@ -30,15 +30,15 @@ def test_ranks_match_transformers_and_keep_their_bits(tmp_path, family, settings
     only_odd = np.full(11, 0xAAAAAAAA, np.uint32).view(np.int32)
 
     def own():
-        recipe = {"logprobs": 3, "allowed_tokens": lambda: only_odd}
-        return request(ids, 7, recipe=recipe, max_tokens=8, presence_penalty=1)
+        context = {"logprobs": 3, "allowed_tokens": lambda: only_odd}
+        return request(ids, 7, context=context, max_tokens=8, presence_penalty=1)
 
     with load(tmp_path, device="cpu", tensor_parallel_size=size) as model:
-        placement = model.placement
-        got = distributions(placement, ids, max_num_batched_tokens=50)
-        [alone] = run_to_end(placement, [own()])
+        loaded = model.loaded
+        got = distributions(loaded, ids, max_num_batched_tokens=50)
+        [alone] = run_to_end(loaded, [own()])
         others = [request(random_ids(9 * n, n), n, max_tokens=3 * n) for n in (1, 2, 3)]
-        *_, crowded = run_to_end(placement, [*others, own()], max_num_batched_tokens=23)
+        *_, crowded = run_to_end(loaded, [*others, own()], max_num_batched_tokens=23)
         assert model.info.fingerprint.endswith(f"-tp{size}")
         ranks = [psutil.Process(pid) for pid in model.info.details["rank_pids"]]
     np.testing.assert_allclose(got, reference_logprobs(reference, ids), atol=0.002)
@@ -58,7 +58,7 @@ def test_the_cuda_runner_shares_layers_too(tmp_path, monkeypatch):
     importlib.import_module("triton.language")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with load(tmp_path, device="cuda", tensor_parallel_size=2, kv_cache_memory="1MiB") as model:
-        got = distributions(model.placement, ids)
+        got = distributions(model.loaded, ids)
         assert model.info.details["device"] == "cuda"
     expected = reference(torch.tensor([ids])).logits[0].log_softmax(-1).detach()
     np.testing.assert_allclose(got, expected, atol=1e-4)

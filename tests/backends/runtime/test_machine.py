@@ -1,7 +1,8 @@
 import pytest
 
 from backends.contract.errors import StartupError
-from backends.runtime.machine import available_memory, parse_size, usable_cpus
+from backends.contract.sizes import parse_size
+from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import choose_sizes
 

@@ -167,7 +167,7 @@ def test_the_cache_of_features_is_bounded(folder, passes):
 @pytest.mark.parametrize(("detail", "tokens"), [("low", 256), ("auto", 1024), ("high", 1089)])
 def test_detail_bounds_the_tokens(model, detail, tokens):
     chat = Chat([user(image_part(Image.new("L", (1056, 1056)), detail=detail))])
-    [tile] = model.admission.encoder.encode(chat, add_special_tokens=False).tiles
+    [tile] = model.builder.encoder.encode(chat, add_special_tokens=False).tiles
     assert tile.tokens == tokens
 
 
@@ -231,7 +231,7 @@ def test_truncation_counts_media_and_leaves_old_ones_unread(model):
     turns = [[user(image_part(Image.new("L", (1024, 1024), grey))), answer] for grey in range(9)]
     turns[0][0] = user(image_part(b"broken"))
     messages = [message for turn in turns for message in turn][:-1]
-    encoder = model.admission.encoder
+    encoder = model.builder.encoder
     encoded = encoder.encode(Chat(messages), add_special_tokens=False, budget=3500)
     assert [tile.pixels.max() for tile in encoded.tiles] == [6, 7, 8]
     assert (encoded.context.dropped_messages, encoded.context.prompt_tokens) == (
@@ -251,8 +251,8 @@ def test_a_missing_extra_names_the_command(folder):
 async def test_requests_being_prepared_count_against_the_queue(folder):
     backend = LocalBackend(LocalOptions(str(folder), max_waiting=3))
     backend.load()
-    admission = backend.model.admission
-    with mock.patch.object(admission, "sequences", wraps=admission.sequences) as prepared:
+    builder = backend.model.builder
+    with mock.patch.object(builder, "sequences", wraps=builder.sequences) as prepared:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(backend.close)
             with pytest.raises(RequestError, match="broken"):

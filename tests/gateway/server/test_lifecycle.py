@@ -39,9 +39,9 @@ def test_idle_streams_get_pings_unless_they_are_off(tmp_path):
 
 def test_the_watchdog_reports_a_step_that_hangs(tiny, monkeypatch):
     with load(tiny, watchdog_seconds=0.2) as model, ThreadPoolExecutor(1) as pool:
-        release, execute = threading.Event(), model.placement.runner.execute
+        release, execute = threading.Event(), model.loaded.runner.execute
         monkeypatch.setattr(
-            model.placement.runner, "execute", lambda step: release.wait() and execute(step)
+            model.loaded.runner, "execute", lambda step: release.wait() and execute(step)
         )
         reply = pool.submit(run, model, GenerationRequest([[1]], SamplingParams(max_tokens=1)))
         try:

@@ -1,0 +1,53 @@
+"""What a runner needs to know about a sequence, besides its tokens."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from backends.contract.sampling import SamplingParams
+from backends.vision.features import Media
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# Below this, dividing by the temperature overflows; the result is the best token anyway.
+GREEDY_BELOW = 1e-5
+
+
+@dataclass(eq=False)
+class SequenceContext:
+    params: SamplingParams
+    key: int
+    stop_ids: tuple[int, ...] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    probe_ids: tuple[int, ...] = ()
+    # One bit for each token that may come next, or None if all may.
+    allowed_tokens: Callable[[], NDArray[np.int32] | None] | None = None
+    media: Media | None = None
+    # Runners keep what they derive from a context here, each under a key of its own.
+    runner_state: dict[object, Any] = field(default_factory=dict)
+
+    @property
+    def inverse_temperature(self) -> float:
+        """0 stands for greedy decoding."""
+        temperature = 1.0 if self.params.temperature is None else self.params.temperature
+        return 0.0 if temperature < GREEDY_BELOW else 1 / temperature
+
+    @property
+    def top_p(self) -> float:
+        return 1.0 if self.params.top_p is None else self.params.top_p
+
+    def top_k(self, vocabulary: int) -> int:
+        """0 stands for no limit."""
+        top_k = self.params.top_k or 0
+        return top_k if 0 < top_k < vocabulary else 0
+
+
+def noise_key(seed: int, choice: int) -> int:
+    digest = hashlib.sha256(f"{seed}/{choice}".encode()).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
