@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from scheduler.blocks import BlockPool, hash_full_blocks
 from scheduler.sequence import Finish, Sequence
@@ -10,6 +13,8 @@ from scheduler.speculation import Speculation, count_accepted, learn
 from scheduler.stats import Stats
 from scheduler.step import Slice, Token
 from scheduler.waiting import WaitingQueue
+
+log = logging.getLogger("tidemill.engine")
 
 SMALLEST_PACED_CHUNK = 32
 
@@ -33,14 +38,21 @@ class Scheduler:
     have caught up. So decodes come first, and only the last sequence can be mid-prompt.
     """
 
-    def __init__(self, config: SchedulerConfig, speculation: Speculation | None = None) -> None:
-        self.config, self._speculation = config, speculation
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        speculation: Speculation | None = None,
+        release: Callable[[Any], None] = lambda context: None,
+    ) -> None:
+        """`release` gets the context of each sequence that stops running."""
+        self.config, self._speculation, self._release = config, speculation, release
         self.pool = BlockPool(config.blocks)
         self.stats = Stats(blocks=config.blocks)
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}
         self._scheduled: dict[Sequence, int] = {}
         self._published: list[int] = []
+        self._draft_errors: dict[Sequence, Exception] = {}
         self._running_before_step = 0
         self._budget = config.max_num_batched_tokens
         self._paced_chunk = 2 * SMALLEST_PACED_CHUNK
@@ -59,7 +71,7 @@ class Scheduler:
         sequence.listener.on_finish(reason, error)
 
     def schedule(self) -> list[Slice]:
-        self._scheduled, self._published = {}, []
+        self._scheduled, self._published, self._draft_errors = {}, [], {}
         preemptions = self.stats.preemptions
         budget = self._continue_running()
         self._running_before_step = len(self.running)
@@ -73,6 +85,8 @@ class Scheduler:
         for (sequence, count), tokens in zip(self._scheduled.items(), results, strict=True):
             self.stats.computed_tokens += count
             try:
+                if sequence in self._draft_errors:
+                    raise self._draft_errors[sequence]
                 self._advance(sequence, count, tokens)
             except Exception as error:
                 self.finish(sequence, Finish.ERROR, error)
@@ -165,7 +179,13 @@ class Scheduler:
             spare = min(self._budget - sum(counts), room - len(sequence.tokens))
             limit = min(speculation.limit(sequence), allowance, spare)
             if count == sequence.uncomputed and limit > 0:
-                draft = speculation.drafter.propose(sequence, limit)
+                try:
+                    draft = speculation.drafter.propose(sequence, limit)
+                except Exception as error:
+                    # It ends after the step, in which a neighbour may count on its blocks.
+                    log.exception("Drafting failed; its sequence ends with an error")
+                    self._draft_errors[sequence] = error
+                    continue
                 sequence.tokens.extend(draft)
                 sequence.drafted = len(draft)
                 self._reserve(sequence, count + len(draft))
@@ -219,7 +239,9 @@ class Scheduler:
         self.stats.preemptions += 1
 
     def _evict(self, sequence: Sequence) -> None:
-        self.running.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            self._release(sequence.context)
         self.pool.release(sequence.block_table)
         del sequence.block_table[:]
         sequence.computed = 0

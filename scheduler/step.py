@@ -53,3 +53,6 @@ class Runner(Protocol):
     def execute(self, step: list[Slice]) -> list[list[Token]]:
         """Run one step. In each layer, write all slices' KV before any slice attends:
         a slice may read blocks that a neighbour fills in the same step."""
+
+    def release(self, context: Any) -> None:
+        """A sequence has ended or was preempted: drop whatever is kept for it. Must not fail."""

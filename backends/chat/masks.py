@@ -103,6 +103,10 @@ class GrammarCompiler:
             raise RequestError("this model has no EOS token to end a grammar with", param=param)
         return self._cached(key, shape, param)
 
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._cached.cache_clear()
+
     @functools.cached_property
     def _vocabulary(self) -> LLTokenizer:
         wrapper = TokenizerWrapper(_Vocabulary(self._tokenizer, self._size, self._eos_ids[0]))

@@ -7,6 +7,10 @@ class StartupError(Exception):
     """A setting or a model is unusable. The message is one line that names the cause."""
 
 
+class UnsupportedModelError(StartupError):
+    """Our own runners cannot run this model, though transformers may."""
+
+
 class RequestError(Exception):
     """A request that cannot be served. The attributes fill OpenAI's error object."""
 

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from backends.weights.tensors import Bytes
-
 _CHUNK_BYTES = 256 << 20
 _ALIGNMENT = 64
 
@@ -21,10 +19,10 @@ def address(array: NDArray[Any]) -> int:
 
 class Arena:
     """Hands out memory in order, so that prefetching runs from one matrix on into the next.
-    All of it lives as long as the arena."""
+    All of it lives until the arena is closed or dropped."""
 
     def __init__(self) -> None:
-        self._chunks: list[Bytes] = []
+        self._chunks: list[mmap.mmap] = []
         self._used = 0
 
     def zeros(self, count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
@@ -34,7 +32,7 @@ class Arena:
             self._used = 0
         start = self._used
         self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
-        return self._chunks[-1][start : start + size].view(dtype)
+        return np.frombuffer(self._chunks[-1], dtype, count, start)
 
     def reserve(self, size: int) -> int:
         return address(self.zeros(size))
@@ -45,9 +43,14 @@ class Arena:
         copy[:] = np.frombuffer(content, np.uint8)
         return address(copy)
 
+    def close(self) -> None:
+        """Give the pages back now, whoever still holds an array of them."""
+        while self._chunks:
+            self._chunks.pop().madvise(mmap.MADV_DONTNEED)
 
-def _map(size: int) -> Bytes:
+
+def _map(size: int) -> mmap.mmap:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # Huge pages are Linux's, and optional.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    return memory

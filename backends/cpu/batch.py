@@ -2,51 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
+from numpy.typing import NDArray
 
 from backends.cpu.arena import address
 from backends.cpu.kernels import batch as kernels
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.memory import to_bytes
-from backends.cpu.kernels.rowset import table_length
-from backends.cpu.program import ONE_TASK, Buffer, Program
+from backends.cpu.program import ONE_TASK, Program
+from backends.cpu.rows import CountedRows
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice
-
-
-@dataclass(frozen=True)
-class RowSet:
-    """See `kernels.rowset`. It has `copies` rows for each one counted at the address `units`."""
-
-    table: Buffer
-    capacity: int
-    units: int
-    copies: int = 1
-
-    @property
-    def address(self) -> int:
-        return self.table.address
-
-    def expanded(self, program: Program, copies: int, matrices: int) -> RowSet:
-        capacity = self.capacity * copies
-        table = program.buffer(8 * table_length(capacity, matrices), reusable=False)
-        return RowSet(table, capacity, self.units, copies)
-
-
-class CountedRows:
-    """A row set whose size Python sets before each run."""
-
-    def __init__(self, program: Program, capacity: int) -> None:
-        self._table = program.arena.zeros(table_length(capacity), np.int64)
-        self.rowset = RowSet(Buffer(address(self._table)), capacity, address(self._table))
-
-    def resize(self, count: int) -> None:
-        if count > self.rowset.capacity:
-            raise ValueError(f"{count} rows do not fit buffers for {self.rowset.capacity}")
-        self._table[0] = count
 
 
 class Batch(CountedRows):
@@ -54,6 +21,7 @@ class Batch(CountedRows):
         super().__init__(program, capacity)
         self._slices = program.arena.zeros(capacity * len(kernels.SliceRecord._fields), np.int64)
         self._span_count = program.arena.zeros(1, np.int64)
+        self._media: dict[SequenceContext, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
         self.span_count_address = address(self._span_count)
         self.rows = program.buffer(capacity * kernels.ROW_BYTES, reusable=False)
         self.spans = program.buffer(capacity * kernels.SPAN_BYTES, reusable=False)
@@ -69,31 +37,35 @@ class Batch(CountedRows):
             writes=[self.rowset.table, self.rows, self.spans],
         )
 
-    def load(self, step: list[Slice]) -> None:
+    def load(self, step: list[Slice]) -> int:
+        """Returns the number of rows."""
         fields: list[int] = []
         rows = spans = 0
         for piece in step:
             tokens, table = piece.tokens.buffer_info()[0], piece.block_table.buffer_info()[0]
-            fields += (tokens, piece.start, piece.end, table, _media_address(piece))
+            fields += (tokens, piece.start, piece.end, table, self._media_address(piece))
             rows += piece.end - piece.start
             spans += -((piece.start - piece.end) // kernels.SPAN_TOKENS)
         self.resize(rows)
         self._slices[: len(fields)] = fields
         self._span_count[0] = spans
+        return rows
 
+    def release(self, context: SequenceContext) -> None:
+        self._media.pop(context, None)
 
-def _media_address(piece: Slice) -> int:
-    context: SequenceContext = piece.context
-    if (media := context.media) is None:
-        return 0
-    if Batch not in context.runner_state:
-        features = np.zeros(piece.prompt_length, np.int64)
-        for each in media.features:
-            offsets = np.arange(len(each.positions)) * each.values[0].nbytes
-            features[list(each.positions)] = address(each.values) + offsets
-        angles = 0 if media.angles is None else address(media.angles)
-        record = kernels.MediaRecord(
-            len(features), address(features), angles, media.position_offset
-        )
-        context.runner_state[Batch] = np.frombuffer(to_bytes(record), np.int64), features
-    return address(context.runner_state[Batch][0])
+    def _media_address(self, piece: Slice) -> int:
+        context: SequenceContext = piece.context
+        if (media := context.media) is None:
+            return 0
+        if context not in self._media:
+            features = np.zeros(piece.prompt_length, np.int64)
+            for each in media.features:
+                offsets = np.arange(len(each.positions)) * each.values[0].nbytes
+                features[list(each.positions)] = address(each.values) + offsets
+            angles = 0 if media.angles is None else address(media.angles)
+            record = kernels.MediaRecord(
+                len(features), address(features), angles, media.position_offset
+            )
+            self._media[context] = np.frombuffer(to_bytes(record), np.int64), features
+        return address(self._media[context][0])

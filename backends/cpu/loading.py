@@ -7,14 +7,12 @@ from backends.cpu.kernels.formats import FORMATS
 from backends.cpu.kernels.isa import Isa, supported_isas
 from backends.cpu.kv_cache import block_bytes
 from backends.cpu.runner import CpuRunner
-from backends.models.config import DecoderConfig
-from backends.models.decoder import tensors_needed
+from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
 from backends.runtime.loaded import LoadedRunner, weight_formats
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import choose_sizes, require_memory
-from backends.weights.tensors import Checkpoint
 
 
 def choose_isa(name: str | None) -> Isa:
@@ -23,21 +21,18 @@ def choose_isa(name: str | None) -> Isa:
     return supported[name.lower()] if name else next(iter(supported.values()))
 
 
-def load_on_cpu(
-    config: DecoderConfig, checkpoint: Checkpoint, options: LocalOptions, group: Group = ALONE
-) -> LoadedRunner:
+def load_on_cpu(decoder: Decoder, options: LocalOptions, group: Group = ALONE) -> LoadedRunner:
     """The ranks of a group take equal shares of the memory and the threads."""
-    tensors = tensors_needed(config, checkpoint)
+    tensors = decoder.tensors
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
     available = available_memory() // group.size
     require_memory(weight_bytes, available)
-    block, spare = block_bytes(config), group.least(available - weight_bytes)
-    sizes = choose_sizes(options, config.context_length, block, spare)
+    block, spare = block_bytes(decoder), group.least(available - weight_bytes)
+    sizes = choose_sizes(options, decoder.context_length, block, spare)
     isa = choose_isa(options.instruction_set)
     threads = max(1, (options.threads or usable_cpus()) // group.size)
     runner = CpuRunner(
-        config,
-        checkpoint,
+        decoder,
         isa=isa,
         activation_bits=options.activation_bits,
         threads=threads,
@@ -54,7 +49,7 @@ def load_on_cpu(
     return LoadedRunner(
         runner,
         sizes,
-        config.vocabulary,
+        decoder.vocabulary,
         description=f"cpu ({isa.name}, {threads} threads, {formats})",
         arithmetic=f"cpu-{isa.name}-{formats}{rounding}-tp{group.size}",
         exact=True,

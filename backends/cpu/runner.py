@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from backends.cpu.arena import Arena
 from backends.cpu.batch import Batch
-from backends.cpu.kernels import attention, sampling
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kv_cache import KvCache
-from backends.cpu.ops import CpuOps
+from backends.cpu.ops import handlers
+from backends.cpu.ops.recorder import Recorder
 from backends.cpu.program import Program
-from backends.cpu.sampler import Job, Sampler
+from backends.cpu.sampler import Sampler
 from backends.cpu.team import Team
-from backends.cpu.weights import WeightLoader, row_stride
-from backends.models.config import DecoderConfig
+from backends.cpu.weights import WeightLoader
 from backends.models.decoder import Decoder
+from backends.runtime.evaluation import Evaluation
+from backends.runtime.fusion import fuse
 from backends.runtime.group import ALONE, Group
-from backends.weights.tensors import Checkpoint
+from backends.runtime.jobs import Job, by_slice, jobs_of
+from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
+
+if TYPE_CHECKING:
+    from backends.cpu.reductions import Reductions
 
 
 class CpuRunner:
     def __init__(
         self,
-        config: DecoderConfig,
-        checkpoint: Checkpoint,
+        decoder: Decoder,
         *,
         isa: Isa,
         activation_bits: int,
@@ -37,46 +41,37 @@ class CpuRunner:
         logits_chunk_size: int,
         group: Group = ALONE,
     ) -> None:
-        self._weights = Arena()
-        with ThreadPoolExecutor(threads) as pool:
-            loader = WeightLoader(isa, activation_bits, self._weights, pool)
-            decoder = Decoder(config, checkpoint, loader)
-        program = Program(Arena())
+        decoder = fuse(decoder, group)
+        self._arenas = weights, buffers, kv = Arena(), Arena(), Arena()
+        program = Program(buffers)
         self._batch = Batch(program, isa, max_rows)
-        self._sampler = Sampler(program, isa, min(logits_chunk_size, max_rows), config.vocabulary)
-        cache = KvCache(config, blocks)
-        arguments = program, isa, config, self._batch, cache, context_length
-        self._run_shared_layers: Callable[[Team, int], int] | None = None
-        if group.size == 1:
-            self._ops = CpuOps(*arguments)
-        else:
-            from backends.cpu.sharded_ops import ShardedCpuOps
+        self._sampler = Sampler(program, isa, min(logits_chunk_size, max_rows), decoder.vocabulary)
+        with ThreadPoolExecutor(threads) as pool:
+            loader = WeightLoader(isa, activation_bits, weights, pool)
+            cache = KvCache(decoder, blocks, kv)
+            recorder = Recorder(decoder, program, isa, loader, self._batch, cache, context_length)
+            self._record(decoder, recorder)
+        self._reductions: Reductions | None = None
+        if recorder.reductions:
+            from backends.cpu import reductions
 
-            self._ops = sharded = ShardedCpuOps(group, *arguments)
-            self._run_shared_layers = sharded.run_layers
-        hidden = decoder.hidden_states(self._ops)
-        self._head_start = len(program.instructions)
-        logits = decoder.logits(self._ops, self._sampler.record_selection(hidden))
-        self._sampler.record_sampling(logits)
-        self._end = len(program.instructions)
-        scratch_bytes = max(
-            attention.scratch_bytes(isa, context_length),
-            sampling.SCRATCH_ROWS * row_stride(config.vocabulary),
-            2 * row_stride(config.experts.count if config.experts else 0),
-        )
+            self._reductions = reductions.Reductions(group, recorder.reductions)
+        scratch_bytes = max(recorder.scratch_bytes, self._sampler.scratch_bytes)
         self._team = Team(program, isa, threads, scratch_bytes)
 
+    def _record(self, decoder: Decoder, recorder: Recorder) -> None:
+        evaluation = Evaluation(decoder, handlers(recorder))
+        # Held to the end, so that the head, which may run again, reuses none of its memory.
+        hidden = evaluation.hidden_states()
+        self._head_start = len(recorder.program.instructions)
+        logits = evaluation.logits(self._sampler.record_selection(hidden))
+        self._sampler.record_sampling(recorder.writable(decoder.logits, logits))
+        self._end = len(recorder.program.instructions)
+
     def execute(self, step: list[Slice]) -> list[list[Token]]:
-        self._batch.load(step)
-        jobs: list[Job] = []
-        row = 0
-        for piece in step:
-            positions = range(piece.logits_from, piece.logits_end)
-            jobs += [(row + position - piece.start, piece, position) for position in positions]
-            row += piece.end - piece.start
-        start = self._run_shared_layers(self._team, row) if self._run_shared_layers else 0
-        tokens = iter(self._run(jobs, start))
-        return [[next(tokens) for _ in range(s.logits_from, s.logits_end)] for s in step]
+        rows = self._batch.load(step)
+        start = self._reductions.run(self._team, rows) if self._reductions else 0
+        return by_slice(step, self._run(jobs_of(step), start))
 
     def _run(self, jobs: list[Job], start: int) -> list[Token]:
         """The first pass finishes the model; further ones run the head, to bound its memory."""
@@ -87,5 +82,11 @@ class CpuRunner:
             tokens += [self._sampler.result(index, job) for index, job in enumerate(chunk)]
         return tokens
 
+    def release(self, context: SequenceContext) -> None:
+        self._batch.release(context)
+        self._sampler.release(context)
+
     def close(self) -> None:
         self._team.close()
+        for arena in self._arenas:
+            arena.close()

@@ -8,18 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from backends.cpu.arena import address
-from backends.cpu.batch import CountedRows
 from backends.cpu.kernels import batch, sampling
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.memory import to_bytes
-from backends.cpu.ops import Rows
-from backends.cpu.program import ONE_TASK, Cost, Program
+from backends.cpu.program import ONE_TASK, Buffer, Cost, Program
+from backends.cpu.rows import CountedRows, Rows
+from backends.cpu.weights import row_stride
+from backends.runtime.jobs import Job
 from backends.runtime.sequence_context import SequenceContext
-from scheduler.step import Slice, Token
-
-# A row of the step, the slice it belongs to, and its position there.
-Job = tuple[int, Slice, int]
+from scheduler.step import Token
 
 
 class _KernelSettings:
@@ -64,6 +62,8 @@ class Sampler(CountedRows):
         self._integers = results.reshape(capacity, -1)
         self._floats = self._integers.view(np.float32)
         self._probes: dict[int, array[float]] = {}
+        self._settings: dict[SequenceContext, _KernelSettings] = {}
+        self.scratch_bytes = sampling.SCRATCH_ROWS * row_stride(vocabulary)
 
     def record_selection(self, hidden: Rows) -> Rows:
         self._program.call(
@@ -74,7 +74,7 @@ class Sampler(CountedRows):
             ONE_TASK,
             writes=[self.rowset.table],
         )
-        return Rows(hidden.buffer, hidden.width, self.rowset, address(self._source_rows))
+        return Rows(hidden.buffer, hidden.width, self.rowset, Buffer(address(self._source_rows)))
 
     def record_sampling(self, logits: Rows) -> None:
         arguments = sampling.SampleArguments(
@@ -103,17 +103,21 @@ class Sampler(CountedRows):
         self.resize(len(jobs))
         self._probes.clear()
         fields: list[int] = []
-        for index, (row, piece, position) in enumerate(jobs):
-            self._source_rows[index] = row
-            fields += self._draw(index, piece, position)
+        for index, job in enumerate(jobs):
+            self._source_rows[index] = job.row
+            fields += self._draw(index, job)
         self._draws[: len(fields)] = fields
 
-    def _draw(self, index: int, piece: Slice, position: int) -> sampling.Draw:
+    def release(self, context: SequenceContext) -> None:
+        self._settings.pop(context, None)
+
+    def _draw(self, index: int, job: Job) -> sampling.Draw:
+        _, piece, position = job
         context: SequenceContext = piece.context
-        if (settings := context.runner_state.get(_KernelSettings)) is None:
+        if (settings := self._settings.get(context)) is None:
             settings = _KernelSettings(context, piece.prompt_length, self._vocabulary)
-            context.runner_state[_KernelSettings] = settings
-        sampled, top = position >= piece.sample_from, _top_logprobs(piece, position)
+            self._settings[context] = settings
+        sampled, top = job.sampled, job.top
         allowed = context.allowed_tokens() if sampled and context.allowed_tokens else None
         if context.probe_ids:
             self._probes[index] = array("f", bytes(4 * len(context.probe_ids)))
@@ -128,9 +132,8 @@ class Sampler(CountedRows):
         )
 
     def result(self, index: int, job: Job) -> Token:
-        _, piece, position = job
         token = self._integers.item(index, sampling.TOKEN)
-        if (top := _top_logprobs(piece, position)) is None:
+        if (top := job.top) is None:
             return Token(token)
         integers, floats = self._integers[index].tolist(), self._floats[index].tolist()
         ids = integers[sampling.TOP_IDS : sampling.TOP_IDS + top]
@@ -139,10 +142,5 @@ class Sampler(CountedRows):
             floats[sampling.LOGPROB],
             integers[sampling.RANK],
             tuple(zip(ids, floats[sampling.TOP_LOGPROBS :], strict=False)),
-            tuple(zip(piece.context.probe_ids, self._probes.get(index, ()), strict=True)),
+            tuple(zip(job.piece.context.probe_ids, self._probes.get(index, ()), strict=True)),
         )
-
-
-def _top_logprobs(piece: Slice, position: int) -> int | None:
-    context: SequenceContext = piece.context
-    return context.logprobs if position >= piece.sample_from else context.prompt_logprobs

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from backends.contract.errors import StartupError
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.formats import BLOCK, FORMATS, WeightFormat
 from backends.cpu.kernels.isa import Isa
@@ -44,8 +43,6 @@ class WeightLoader:
     def matrix(
         self, stack: Sequence[StoredTensor], bias: StoredTensor | None = None
     ) -> PackedMatrix:
-        if len(formats := {tensor.format for tensor in stack}) > 1:
-            raise StartupError(f"the experts of one layer mix the formats {sorted(formats)}")
         layout = FORMATS[stack[0].format].widened(self._activation_bits)
         outputs, inputs = stack[0].shape
         width, blocks = self._isa.panel_width, -(-inputs // BLOCK)

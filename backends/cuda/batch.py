@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from backends.cuda.gpu import Gpu
 from backends.cuda.kernels.attention import SPAN_FIELDS
-from backends.models.config import DecoderConfig
-from backends.models.rope import rope_table
+from backends.models.ops import Attention
 from backends.runtime.sizing import BLOCK_SIZE
 from backends.vision.features import Media
 from scheduler.step import Slice
@@ -19,17 +19,22 @@ from scheduler.step import Slice
 _ROW_FIELDS = 4
 
 
-def query_tile(config: DecoderConfig) -> int:
+def query_tile(layer: Attention) -> int:
     """The query heads, of consecutive tokens, that one attention program takes."""
-    return max(64, 1 << (config.heads // config.kv_heads - 1).bit_length())
+    return max(64, 1 << (layer.heads // layer.kv_heads - 1).bit_length())
 
 
 class Batch:
     def __init__(
-        self, gpu: Gpu, config: DecoderConfig, context_length: int, max_rows: int, max_slices: int
+        self,
+        gpu: Gpu,
+        layers: Sequence[Attention],
+        context_length: int,
+        max_rows: int,
+        max_slices: int,
     ) -> None:
-        self._gpu, self._context_length = gpu, context_length
-        self._span_tokens = query_tile(config) // (config.heads // config.kv_heads)
+        self._gpu, self.device, self._context_length = gpu, gpu.device, context_length
+        self._span_tokens = min(query_tile(each) * each.kv_heads // each.heads for each in layers)
         self._capacity = capacity = -(-max_rows // 16) * 16
         self._tables_at = (_ROW_FIELDS + SPAN_FIELDS.value) * capacity
         size = self._tables_at + max_slices * -(-context_length // BLOCK_SIZE) + capacity
@@ -39,8 +44,12 @@ class Batch:
         self.spans = self._memory[_ROW_FIELDS * capacity : self._tables_at]
         self.tables = self._memory[self._tables_at :]
         # Past the model's own rows come those that this step's media prompts bring.
-        self.angles = torch.zeros(context_length + capacity, config.head_dim, device=gpu.device)
-        self.angles[:context_length] = torch.from_numpy(rope_table(config, context_length))
+        self.angles = {
+            rope: torch.zeros(context_length + capacity, rope.width, device=gpu.device)
+            for rope in {layer.rope for layer in layers if layer.rope}
+        }
+        for rope, table in self.angles.items():
+            table[:context_length] = torch.from_numpy(rope.table(context_length))
         self.rows = self.span_count = 0
         # The rows that have media features, and their values as [row, level, width].
         self.features: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -91,5 +100,6 @@ class Batch:
             angle_rows[index] += media.position_offset
         if media.angles is not None and in_prompt:
             first, own = self._context_length + row, media.angles[piece.start :][:in_prompt]
-            self.angles[first : first + in_prompt] = self._gpu.upload(np.array(own))
+            for table in self.angles.values():
+                table[first : first + in_prompt] = self._gpu.upload(np.array(own))
             angle_rows[row : row + in_prompt] = array("i", range(first, first + in_prompt))

@@ -26,12 +26,13 @@ from backends.cuda.gpu import Gpu, open_gpu
 from backends.cuda.loading import load_on_cuda
 from backends.cuda.probe import why_no_cuda
 from backends.cuda.weights import FLOAT_FORMATS
-from backends.models.config import decoder_config
+from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.transcripts import run_to_end
-from backends.weights.tensors import Bytes, Checkpoint, StoredTensor
+from backends.weights.checkpoint import Checkpoint
+from backends.weights.tensors import Bytes, StoredTensor
 
 QWEN3_4B = {
     "vocab_size": 151936,
@@ -85,10 +86,11 @@ def _checkpoint(model: Any) -> Checkpoint:
         return weight.reshape(-1, weight.shape[-1]).cpu().view(torch.uint8).numpy()
 
     formats = {dtype: name for name, dtype in FLOAT_FORMATS.items()}
-    return {
+    tensors = {
         name: StoredTensor(formats[weight.dtype], tuple(weight.shape), partial(read, weight))
         for name, weight in model.state_dict().items()
     }
+    return Checkpoint(tensors)
 
 
 def _generate_with_transformers(model: Any, prompts: list[list[int]], count: int) -> object:
@@ -145,7 +147,7 @@ def _floor(gpu: Gpu, loaded: LoadedRunner, given: Any) -> tuple[float, dict[str,
 
 def measure(gpu: Gpu, given: Any) -> dict[str, Any]:
     model = _random_model(gpu, given.shape)
-    config = decoder_config(model.config)
+    decoder = ModelSource(Path(), model.config, {}, None, partial(_checkpoint, model)).decoder
     options = LocalOptions(
         "random",
         max_model_len=max(given.prefill, given.prompt + given.tokens) + 1,
@@ -154,12 +156,12 @@ def measure(gpu: Gpu, given: Any) -> dict[str, Any]:
         # transformers needs room too.
         gpu_memory_utilization=0.5,
     )
-    loaded = load_on_cuda(config, _checkpoint(model), options, gpu)
+    loaded = load_on_cuda(decoder, options, gpu)
     engines: dict[str, Engine] = {
         "tidemill": partial(_generate_with_tidemill, loaded),
         "transformers": partial(_generate_with_transformers, model),
     }
-    rates = {name: _rates(gpu, each, config.vocabulary, given) for name, each in engines.items()}
+    rates = {name: _rates(gpu, each, decoder.vocabulary, given) for name, each in engines.items()}
     bandwidth, rates["bandwidth floor"] = _floor(gpu, loaded, given)
     return {
         "device": loaded.description,

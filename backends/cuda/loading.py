@@ -12,13 +12,11 @@ from backends.cuda.gpu import Gpu
 from backends.cuda.paged_attention import block_bytes
 from backends.cuda.runner import CudaRunner, graph_sizes
 from backends.cuda.weights import FLOAT_FORMATS, device_bytes
-from backends.models.config import DecoderConfig
-from backends.models.decoder import tensors_needed
+from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
 from backends.runtime.loaded import LoadedRunner, weight_formats
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import BLOCK_SIZE, Sizes, choose_sizes, require_memory
-from backends.weights.tensors import Checkpoint
 
 STEP_TOKENS = 2048
 
@@ -32,26 +30,25 @@ def choose_dtype(gpu: Gpu, asked: str, formats: str) -> str:
 
 
 def load_on_cuda(
-    config: DecoderConfig,
-    checkpoint: Checkpoint,
+    decoder: Decoder,
     options: LocalOptions,
     gpu: Gpu,
     group: Group = ALONE,
 ) -> LoadedRunner:
-    tensors = tensors_needed(config, checkpoint)
+    tensors = decoder.tensors
     formats = weight_formats(tensors)
     dtype_name = choose_dtype(gpu, options.dtype.lower(), formats)
     dtype: torch.dtype = getattr(torch, dtype_name)
     weight_bytes = sum(device_bytes(tensor, dtype) for tensor in tensors)
     with gpu.current():
-        runner, sizes, graphs = _load(config, checkpoint, options, gpu, group, dtype, weight_bytes)
+        runner, sizes, graphs = _load(decoder, options, gpu, group, dtype, weight_bytes)
     quantised = [name for name in formats.split("+") if name.upper() not in FLOAT_FORMATS]
     types = "+".join([*quantised, dtype_name])
     model = "".join(filter(str.isalnum, gpu.name.lower().removeprefix("nvidia")))
     return LoadedRunner(
         runner,
         sizes,
-        config.vocabulary,
+        decoder.vocabulary,
         description=f"cuda ({gpu.name}, {types})",
         arithmetic=f"cuda-{model}-{formats}-{dtype_name}-tp{group.size}",
         exact=gpu.exact,
@@ -61,7 +58,7 @@ def load_on_cuda(
             "instruction_set": gpu.architecture,
             "dtype": types,
             "kv_cache_dtype": dtype_name,
-            "kv_cache_bytes": sizes.scheduler.blocks * block_bytes(config, dtype),
+            "kv_cache_bytes": sizes.scheduler.blocks * block_bytes(decoder, dtype),
             "weight_bytes": weight_bytes,
             "graph_sizes": graphs,
             "tensor_parallel_size": group.size,
@@ -70,8 +67,7 @@ def load_on_cuda(
 
 
 def _load(
-    config: DecoderConfig,
-    checkpoint: Checkpoint,
+    decoder: Decoder,
     options: LocalOptions,
     gpu: Gpu,
     group: Group,
@@ -80,20 +76,19 @@ def _load(
 ) -> tuple[CudaRunner, Sizes, list[int]]:
     free, total = gpu.memory()
     allowed = min(free, int(total * options.gpu_memory_utilization))
-    block = block_bytes(config, dtype)
+    block = block_bytes(decoder, dtype)
     require_memory(weight_bytes, allowed)
     if options.enable_chunked_prefill and not options.max_num_batched_tokens:
         options = replace(options, max_num_batched_tokens=max(STEP_TOKENS, options.max_num_seqs))
-    context = options.max_model_len or config.context_length
+    context = options.max_model_len or decoder.context_length
     # The sizes if memory were plentiful: they bound the buffers, and bad settings fail early.
     one_context = -(-context // BLOCK_SIZE) * block
     roomy = replace(options, kv_cache_memory=one_context)
-    upper = choose_sizes(roomy, config.context_length, block, one_context)
+    upper = choose_sizes(roomy, decoder.context_length, block, one_context)
     rows = upper.scheduler.max_num_batched_tokens
     graphs = [] if options.enforce_eager else graph_sizes(min(options.max_num_seqs, rows))
     runner = CudaRunner(
-        config,
-        checkpoint,
+        decoder,
         gpu=gpu,
         group=group,
         dtype=dtype,
@@ -116,6 +111,6 @@ def _load(
         # A small model could not use all the blocks that fit.
         useful = one_context * max(options.max_num_seqs, 16)
         options = replace(options, kv_cache_memory=min(spare, useful))
-    sizes = choose_sizes(options, config.context_length, block, spare)
+    sizes = choose_sizes(options, decoder.context_length, block, spare)
     runner.allocate(sizes.scheduler.blocks, graphs)
     return runner, sizes, graphs

@@ -1,11 +1,12 @@
-"""The decoder's operations on a GPU.
+"""The ops on a GPU.
 
-Sums and the residual stream are float32; the inputs of products have the compute type.
+Sums and the residual stream are float32. Norms, gates and attention feed products, so they give
+the compute type; each op casts what it takes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,10 +15,12 @@ from triton import cdiv, next_power_of_2
 from backends.cuda.batch import Batch
 from backends.cuda.kernels import experts, rowwise
 from backends.cuda.kernels.launch import launch
+from backends.cuda.merging import Part, Products
 from backends.cuda.paged_attention import PagedAttention
 from backends.cuda.products import Routing, multiply, multiply_by_experts
-from backends.cuda.weights import Matrix, fuse
-from backends.models.config import DecoderConfig
+from backends.cuda.resident import ResidentWeights
+from backends.models import ops
+from backends.models.decoder import Decoder
 from backends.runtime.group import Group
 
 _TILE = 1024
@@ -25,120 +28,127 @@ _TILE = 1024
 
 @dataclass(frozen=True)
 class Rows:
-    """With `pending`, these are the rows times that matrix, not yet computed: the products of
-    one input, such as Q, K and V, then share a launch."""
+    """`routings` are those of the dispatches that made these rows. Straight from a dispatch,
+    `values` still has each row once, and not once for each of its experts."""
 
     values: torch.Tensor
-    pending: Matrix | None = None
-    routing: Routing | None = None
+    routings: tuple[Routing, ...] = ()
+
+    def spread(self) -> torch.Tensor:
+        copies = self.routings[-1].shares.numel() // len(self.values) if self.routings else 1
+        return self.values.repeat_interleave(copies, 0) if copies > 1 else self.values
+
+    def floats(self) -> torch.Tensor:
+        return self.spread().float()
 
 
 class CudaOps:
     def __init__(
         self,
-        config: DecoderConfig,
+        decoder: Decoder,
+        weights: ResidentWeights,
         batch: Batch,
         attention: PagedAttention,
         dtype: torch.dtype,
         group: Group,
     ) -> None:
-        self._config, self._batch, self._attention = config, batch, attention
-        self._dtype, self._group = dtype, group
-        self._fused: dict[tuple[Matrix, ...], Matrix] = {}
+        self._decoder, self._weights, self._batch = decoder, weights, batch
+        self._attention, self._dtype, self._group = attention, dtype, group
 
-    def compute(self, *parts: Rows) -> torch.Tensor:
-        """The pending products of one input, side by side."""
-        rows, matrices = parts[0], tuple(part.pending for part in parts if part.pending)
-        if len({matrix.layout for matrix in matrices}) > 1:
-            return torch.cat([self.compute(part) for part in parts], 1)
-        if matrices not in self._fused:
-            self._fused[matrices] = fuse(matrices) if len(matrices) > 1 else matrices[0]
-        if rows.routing:
-            return multiply_by_experts(rows.values, self._fused[matrices], rows.routing)
-        return multiply(rows.values, self._fused[matrices], None)
+    def handlers(self) -> Mapping[type[ops.Op], Callable[..., Rows]]:
+        return {
+            ops.Add: self._add,
+            ops.ApplyFeatures: self._apply_features,
+            ops.Attention: self._attend,
+            ops.Combine: self._combine,
+            ops.Dispatch: self._dispatch,
+            ops.Embed: self._embed,
+            ops.Gate: self._gate,
+            ops.Linear: self._linear,
+            ops.Norm: self._norm,
+            ops.SumOverRanks: self._sum_over_ranks,
+            Products: self._linear,
+            Part: lambda op, source: source,
+        }
 
-    def embed(self, table: Matrix) -> Rows:
-        batch = self._batch
-        output = batch.angles.new_empty(batch.rows, table.width)
+    def _writable(self, op: ops.Op, rows: Rows) -> torch.Tensor:
+        return rows.spread().to(torch.float32, copy=not self._decoder.may_overwrite(op))
+
+    def _embed(self, op: ops.Embed) -> Rows:
+        batch, table = self._batch, self._weights.matrices[op]
+        output = torch.empty(batch.rows, table.width, device=batch.device)
         launch(rowwise.embed, batch.rows, cdiv(table.width, _TILE))(
             batch.tokens, table.values, output, table.width, table.stride, table.layout, _TILE
         )
         return Rows(output)
 
-    def apply_features(self, rows: Rows, level: int) -> Rows:
+    def _apply_features(self, op: ops.ApplyFeatures, source: Rows) -> Rows:
+        rows = self._writable(op.source, source)
         for places, values in self._batch.features:
-            base = rows.values.index_select(0, places) if level else 0
-            rows.values.index_copy_(0, places, values[:, level] + base)
-        return rows
+            base = rows.index_select(0, places) if op.level else 0
+            rows.index_copy_(0, places, values[:, op.level] + base)
+        return Rows(rows)
 
-    def norm(self, rows: Rows, weight: torch.Tensor) -> Rows:
-        (count, width), output = rows.values.shape, torch.empty_like(rows.values, dtype=self._dtype)
-        launch(rowwise.norm, count)(
-            rows.values,
-            weight,
-            output,
-            self._config.epsilon,
-            width,
-            next_power_of_2(width),
-            num_warps=8,
+    def _norm(self, op: ops.Norm, source: Rows) -> Rows:
+        [weight], rows = self._weights.vectors[op], source.floats()
+        output = torch.empty_like(rows, dtype=self._dtype)
+        launch(rowwise.norm, len(rows))(
+            rows, weight, output, op.epsilon, op.width, next_power_of_2(op.width), num_warps=8
         )
-        return Rows(output)
+        return replace(source, values=output)
 
-    def linear(self, rows: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
-        if residual is None:
-            return replace(rows, pending=matrix)
-        return Rows(self._group.sum(multiply(rows.values, matrix, self._added_once(residual))))
+    def _linear(self, op: ops.Linear | Products, source: Rows, addend: Rows | None = None) -> Rows:
+        matrix, added = self._weights.matrices[op], addend.floats() if addend else None
+        if len(matrix.values) == 1:
+            return replace(source, values=multiply(source.spread().to(self._dtype), matrix, added))
+        output = multiply_by_experts(source.values.to(self._dtype), matrix, source.routings[-1])
+        return replace(source, values=output if added is None else output + added)
 
-    def _added_once(self, residual: Rows) -> torch.Tensor | None:
-        return residual.values if self._group.rank == 0 else None
+    def _add(self, op: ops.Add, left: Rows, right: Rows) -> Rows:
+        return replace(left, values=left.floats() + right.floats())
 
-    def gate(self, gate: Rows, up: Rows) -> Rows:
-        both = self.compute(gate, up)
-        count, width = len(both), both.shape[1] // 2
-        output = both.new_empty((count, width), dtype=self._dtype)
-        launch(rowwise.gate, count, cdiv(width, _TILE))(
+    def _sum_over_ranks(self, op: ops.SumOverRanks, source: Rows) -> Rows:
+        return replace(source, values=self._group.sum(self._writable(op.source, source)))
+
+    def _gate(self, op: ops.Gate, gate: Rows, up: Rows) -> Rows:
+        both, width = _together(op.gate, gate, up), op.width
+        output = both.new_empty((len(both), width), dtype=self._dtype)
+        launch(rowwise.gate, len(both), cdiv(width, _TILE))(
             both, both[:, width:], output, width, 2 * width, _TILE
         )
-        return Rows(output, routing=gate.routing)
+        return replace(gate, values=output)
 
-    def attention(
-        self, layer: int, qkv: Sequence[Rows], qk_norms: tuple[torch.Tensor, torch.Tensor] | None
-    ) -> Rows:
-        return Rows(self._attention(layer, self.compute(*qkv), qk_norms))
+    def _attend(self, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
+        qkv = _together(op.queries, queries, keys, values)
+        return Rows(self._attention(op, qkv, self._weights.vectors[op]))
 
-    def dispatch(self, rows: Rows, router_logits: Rows) -> Rows:
-        config, logits = self._config.experts, self.compute(router_logits)
-        assert config is not None
-        count, per_row = len(logits), config.per_token
+    def _dispatch(self, op: ops.Dispatch, source: Rows, scores: Rows) -> Rows:
+        logits = scores.floats()
+        (count, expert_count), per_row = logits.shape, op.per_row
         shares = logits.new_empty(count, per_row)
         choices = torch.empty_like(shares, dtype=torch.int32)
+        tile = next_power_of_2(expert_count)
         launch(experts.route, count)(
-            logits,
-            choices,
-            shares,
-            config.count,
-            per_row,
-            config.renormalise,
-            next_power_of_2(config.count),
-            num_warps=1,
+            logits, choices, shares, expert_count, per_row, op.renormalise, tile, num_warps=1
         )
-        members, counts = choices.new_empty(config.count, count), choices.new_empty(config.count)
-        launch(experts.gather_members, config.count)(
+        members, counts = choices.new_empty(expert_count, count), choices.new_empty(expert_count)
+        launch(experts.gather_members, expert_count)(
             choices, members, counts, count, per_row, _TILE
         )
-        return Rows(rows.values, routing=Routing(members, counts, shares))
+        return Rows(source.spread(), (*source.routings, Routing(members, counts, shares)))
 
-    def combine(self, expert_rows: Rows, residual: Rows) -> Rows:
-        assert expert_rows.routing is not None
-        shares, output = expert_rows.routing.shares, torch.empty_like(residual.values)
-        count, width = output.shape
-        launch(experts.combine, count, cdiv(width, _TILE))(
-            self.compute(expert_rows),
-            shares,
-            self._added_once(residual),
-            output,
-            shares.shape[1],
-            width,
-            _TILE,
+    def _combine(
+        self, op: ops.Combine, source: Rows, dispatch: Rows, addend: Rows | None = None
+    ) -> Rows:
+        shares, added = dispatch.routings[-1].shares, addend.floats() if addend else None
+        output = shares.new_empty(len(shares), op.width)
+        launch(experts.combine, len(shares), cdiv(op.width, _TILE))(
+            source.floats(), shares, added, output, shares.shape[1], op.width, _TILE
         )
-        return Rows(self._group.sum(output))
+        return Rows(output, dispatch.routings[:-1])
+
+
+def _together(first: ops.Op, *parts: Rows) -> torch.Tensor:
+    if isinstance(first, Part):
+        return parts[0].values
+    return torch.cat([part.floats() for part in parts], 1)

@@ -12,17 +12,21 @@ from backends.contract.errors import one_line
 from backends.contract.sampling import SamplingParams
 from backends.cuda.batch import Batch
 from backends.cuda.gpu import Gpu
+from backends.cuda.merging import merge_products
 from backends.cuda.ops import CudaOps, Rows
 from backends.cuda.paged_attention import PagedAttention
 from backends.cuda.products import MOST_NARROW_ROWS
-from backends.cuda.sampler import Job, Sampler
+from backends.cuda.resident import ResidentWeights
+from backends.cuda.sampler import Sampler
 from backends.cuda.weights import WeightLoader
-from backends.models.config import DecoderConfig
 from backends.models.decoder import Decoder
+from backends.models.ops import Attention
+from backends.runtime.evaluation import Evaluation
+from backends.runtime.fusion import fuse
 from backends.runtime.group import Group
+from backends.runtime.jobs import by_slice, jobs_of
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import BLOCK_SIZE
-from backends.weights.tensors import Checkpoint
 from scheduler.step import Slice, StepTooLargeError, Token
 
 LARGEST_GRAPH = 256
@@ -38,8 +42,7 @@ class CudaRunner:
 
     def __init__(
         self,
-        config: DecoderConfig,
-        checkpoint: Checkpoint,
+        decoder: Decoder,
         *,
         gpu: Gpu,
         group: Group,
@@ -49,14 +52,17 @@ class CudaRunner:
         max_slices: int,
         logits_chunk_size: int,
     ) -> None:
-        self._gpu, self._vocabulary = gpu, config.vocabulary
+        self._gpu, self._vocabulary = gpu, decoder.vocabulary
         self._max_rows, self._context_length = max_rows, context_length
         self._chunk_size = logits_chunk_size
-        self._decoder = Decoder(config, checkpoint, WeightLoader(gpu.device, dtype))
-        self._batch = Batch(gpu, config, context_length, max_rows, max_slices)
-        self._attention = PagedAttention(config, self._batch, dtype, context_length)
-        self._ops = CudaOps(config, self._batch, self._attention, dtype, group)
-        self._sampler = Sampler(gpu, config.vocabulary, logits_chunk_size)
+        decoder = merge_products(fuse(decoder, group))
+        weights = ResidentWeights(decoder, WeightLoader(gpu.device, dtype))
+        layers = decoder.each(Attention)
+        self._batch = Batch(gpu, layers, context_length, max_rows, max_slices)
+        self._attention = PagedAttention(layers, self._batch, dtype, context_length)
+        ops = CudaOps(decoder, weights, self._batch, self._attention, dtype, group)
+        self._evaluation = Evaluation(decoder, ops.handlers())
+        self._sampler = Sampler(gpu, decoder.vocabulary, logits_chunk_size)
         self._graphs: dict[int, Callable[[], torch.Tensor]] = {}
         self._graph_sizes: list[int] = []
 
@@ -96,9 +102,12 @@ class CudaRunner:
             self._gpu.release()
             raise StepTooLargeError(cause)
 
+    def release(self, context: SequenceContext) -> None:
+        """Nothing is kept for a sequence but its blocks."""
+
     def close(self) -> None:
         self._graphs.clear()
-        del self._decoder, self._ops, self._attention, self._batch
+        del self._evaluation, self._attention, self._batch
         self._gpu.release()
 
     def _filler(self, rows: int) -> Slice:
@@ -107,19 +116,11 @@ class CudaRunner:
 
     def _run(self, step: list[Slice]) -> list[list[Token]]:
         hidden = self._hidden_states(step)
-        jobs: list[Job] = []
-        row = 0
-        for piece in step:
-            positions = range(piece.logits_from, piece.logits_end)
-            jobs += [Job(row + position - piece.start, piece, position) for position in positions]
-            row += piece.end - piece.start
 
         def logits_of(rows: torch.Tensor) -> torch.Tensor:
-            chosen = Rows(hidden.index_select(0, rows))
-            return self._ops.compute(self._decoder.logits(self._ops, chosen))
+            return self._evaluation.logits(Rows(hidden.index_select(0, rows))).floats()
 
-        tokens = iter(self._sampler.run(jobs, logits_of))
-        return [[next(tokens) for _ in range(s.logits_from, s.logits_end)] for s in step]
+        return by_slice(step, self._sampler.run(jobs_of(step), logits_of))
 
     def _hidden_states(self, step: list[Slice]) -> torch.Tensor:
         rows = sum(piece.end - piece.start for piece in step)
@@ -132,7 +133,7 @@ class CudaRunner:
         return self._graphs[fitting[0]]()
 
     def _forward(self) -> torch.Tensor:
-        return self._decoder.hidden_states(self._ops).values
+        return self._evaluation.hidden_states().values
 
 
 def _may_have_features(piece: Slice) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,32 +14,18 @@ from triton import cdiv
 from backends.cuda.gpu import Gpu
 from backends.cuda.kernels import sampling
 from backends.cuda.kernels.launch import launch
+from backends.runtime.jobs import Job
 from backends.runtime.sequence_context import SequenceContext
-from scheduler.step import Slice, Token
+from scheduler.step import Token
 
 _TILE, _LONG_TILE = 1024, 4096
 _HEAD = int(sampling.RESULT_HEAD.value)
 _LOW_64_BITS = 2**64 - 1
 
 
-class Job(NamedTuple):
-    row: int
-    piece: Slice
-    position: int
-
-    @property
-    def sampled(self) -> bool:
-        return self.position >= self.piece.sample_from
-
-    @property
-    def top(self) -> int | None:
-        context: SequenceContext = self.piece.context
-        return context.logprobs if self.sampled else context.prompt_logprobs
-
-    @property
-    def result_size(self) -> int:
-        top = self.top
-        return 1 if top is None else _HEAD + 2 * top + len(self.piece.context.probe_ids)
+def _result_size(job: Job) -> int:
+    top = job.top
+    return 1 if top is None else _HEAD + 2 * top + len(job.piece.context.probe_ids)
 
 
 def uniform(key: int, position: int) -> float:
@@ -115,7 +100,7 @@ class Sampler:
         if not jobs:
             self._gpu.synchronize()
             return []
-        offsets = [0, *np.cumsum([job.result_size for job in jobs]).tolist()]
+        offsets = [0, *np.cumsum([_result_size(job) for job in jobs]).tolist()]
         results = torch.empty(offsets[-1], dtype=torch.float32, device=self._gpu.device)
         for first in range(0, len(jobs), self._chunk_size):
             chunk, tables = jobs[first : first + self._chunk_size], _Tables(self._vocabulary)

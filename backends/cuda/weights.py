@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
-from backends.contract.errors import StartupError
 from backends.weights.tensors import StoredTensor
 
 FLOAT_FORMATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -36,13 +36,15 @@ class Matrix:
         return self.values.shape[2]
 
 
-def fuse(parts: Sequence[Matrix]) -> Matrix:
-    """One matrix with the outputs of all. The parts give up their memory to it."""
-    biases = [part.bias for part in parts if part.bias is not None]
-    values = torch.cat([part.values for part in parts], 1)
-    for part, share in zip(parts, values.split([part.outputs for part in parts], 1), strict=True):  # type: ignore[no-untyped-call]
-        part.values = share
-    return Matrix(values, parts[0].layout, parts[0].width, torch.cat(biases) if biases else None)
+def side_by_side(parts: Sequence[Matrix]) -> Matrix:
+    """One matrix with the outputs of all."""
+    values, bias = torch.cat([part.values for part in parts], 1), None
+    if any(part.bias is not None for part in parts):
+        zeros = partial(torch.zeros, device=values.device)
+        bias = torch.cat(
+            [zeros(each.outputs) if each.bias is None else each.bias for each in parts]
+        )
+    return Matrix(values, parts[0].layout, parts[0].width, bias)
 
 
 class WeightLoader:
@@ -53,8 +55,6 @@ class WeightLoader:
         return torch.tensor(tensor.floats(), device=self._device)
 
     def matrix(self, stack: Sequence[StoredTensor], bias: StoredTensor | None = None) -> Matrix:
-        if len(formats := {tensor.format for tensor in stack}) > 1:
-            raise StartupError(f"the experts of one layer mix the formats {sorted(formats)}")
         first = stack[0]
         stored, (outputs, width) = FLOAT_FORMATS.get(first.format), first.shape
         shape = len(stack), outputs, width if stored else first.nbytes // outputs

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
-from backends.contract.errors import StartupError
+from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.cuda.probe import why_no_cuda
 from backends.devices.failover import GpuFailover, both_failed, describe
-from backends.models.config import DecoderConfig, UnsupportedModelError
+from backends.models.decoder import Decoder
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import Sizes
-from backends.weights.tensors import Checkpoint
 
 log = logging.getLogger("tidemill.model")
 
@@ -30,28 +30,40 @@ def load_runner(source: ModelSource, options: LocalOptions, kind: str) -> Loaded
             if kind != "auto" or source.path.is_file():
                 raise
             log.warning("Running on transformers, which is slower and not exact: %s", error)
+    return _load_transformers(source, options)
+
+
+def _load_transformers(source: ModelSource, options: LocalOptions) -> LoadedRunner:
+    from backends.cpu.loading import choose_isa
+    from backends.cpu.logits_sampler import LogitsSampler
     from backends.transformers.loading import load_on_transformers
 
-    return load_on_transformers(source, options)
+    wanted = options.device.lower()
+    reason = None if wanted == "cpu" else why_no_cuda()
+    if reason and wanted == "cuda":
+        raise StartupError(f"cannot use CUDA: {reason}")
+    # Tokens are drawn by the same kernel as on our own CPU runner.
+    sampler = partial(LogitsSampler, choose_isa(options.instruction_set), options.logits_chunk_size)
+    device = "cpu" if reason or wanted == "cpu" else "cuda"
+    return load_on_transformers(source, options, device, sampler)
 
 
 def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
-    config, checkpoint = source.decoder_config(), source.open_weights()
     # Ranks and a later fallback must find the very files that were opened here.
-    decoder = _Decoder(config, checkpoint, replace(options, model=str(source.path)))
+    loader = _Loader(source.decoder, replace(options, model=str(source.path)))
     device = options.device.lower()
     if device == "auto" and kind in ("cpu", "cuda"):
         device = kind
     if device == "cpu":
-        return decoder.on_cpu("the CPU was asked for")
+        return loader.on_cpu("the CPU was asked for")
     if not (reason := why_no_cuda(options.tensor_parallel_size)):
-        return decoder.on_gpu()
+        return loader.on_gpu()
     if options.cpu_fallback:
-        return decoder.fall_back(f"CUDA is not available: {reason}")
+        return loader.fall_back(f"CUDA is not available: {reason}")
     if device == "cuda":
         raise StartupError(f"CUDA is not available: {reason}. Use --device cpu or --cpu-fallback")
     log.info("Using the CPU: %s", reason)
-    return decoder.on_cpu(reason)
+    return loader.on_cpu(reason)
 
 
 def _changed(options: LocalOptions, names: tuple[str, ...]) -> list[str]:
@@ -64,9 +76,8 @@ def _changed(options: LocalOptions, names: tuple[str, ...]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Decoder:
-    config: DecoderConfig
-    checkpoint: Checkpoint
+class _Loader:
+    decoder: Decoder
     options: LocalOptions
 
     def on_cpu(self, reason: str) -> LoadedRunner:
@@ -111,12 +122,12 @@ class _Decoder:
         if options.tensor_parallel_size > 1:
             from backends.devices.rank_runner import load_on_ranks
 
-            return load_on_ranks(self.config, self.checkpoint, options, device)
+            return load_on_ranks(self.decoder, options, device)
         if device == "cpu":
             from backends.cpu.loading import load_on_cpu
 
-            return load_on_cpu(self.config, self.checkpoint, options)
+            return load_on_cpu(self.decoder, options)
         from backends.cuda.gpu import open_gpu
         from backends.cuda.loading import load_on_cuda
 
-        return load_on_cuda(self.config, self.checkpoint, options, open_gpu())
+        return load_on_cuda(self.decoder, options, open_gpu())

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from backends.contract.errors import RequestError, StartupError, UnavailableError, one_line
 from backends.runtime.loaded import LoadedRunner
+from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import Sizes
 from scheduler.step import CacheLostError, Slice, StepTooLargeError, Token
 
@@ -63,6 +64,12 @@ class GpuFailover:
             self._failures = 0
             return tokens
         raise self._give_up_gpu(cause)
+
+    def release(self, context: SequenceContext) -> None:
+        if self._cpu:
+            self._cpu.runner.release(context)
+        elif not self._gpu_closed:
+            self._gpu.runner.release(context)
 
     def close(self) -> None:
         self._close_gpu()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from backends.models.config import DecoderConfig
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice
@@ -16,7 +16,6 @@ class Assignment:
     rank: int
     device: str
     meeting_file: str
-    config: DecoderConfig
     options: LocalOptions
 
 
@@ -48,22 +47,28 @@ class StepPacker:
             if piece.context.allowed_tokens and piece.logits_end > piece.sample_from
         }
         new = {
-            key: replace(context, allowed_tokens=None, runner_state={})
+            key: replace(context, allowed_tokens=None)
             for key, context in contexts.items()
             if key not in self._sent
         }
         self._sent = contexts
         return PackedStep([replace(each, context=id(each.context)) for each in step], new, allowed)
 
+    def forget(self, context: SequenceContext) -> None:
+        self._sent.pop(id(context), None)
+
 
 class StepUnpacker:
-    def __init__(self, *, samples: bool) -> None:
-        self._samples = samples
+    def __init__(self, release: Callable[[SequenceContext], None], *, samples: bool) -> None:
+        self._release, self._samples = release, samples
         self._contexts: dict[int, SequenceContext] = {}
 
     def unpack(self, packed: PackedStep) -> list[Slice]:
         known = self._contexts | packed.new_contexts
-        self._contexts = {piece.context: known[piece.context] for piece in packed.slices}
+        current = {piece.context: known[piece.context] for piece in packed.slices}
+        for context in {*self._contexts.values()} - {*current.values()}:
+            self._release(context)
+        self._contexts = current
         for piece in packed.slices:
             bits, piece.context = packed.allowed_tokens.get(piece.context), known[piece.context]
             piece.context.allowed_tokens = lambda bits=bits: bits

@@ -37,19 +37,18 @@ def _load(assignment: Assignment) -> LoadedRunner:
     rank, options, meeting = assignment.rank, assignment.options, assignment.meeting_file
     size = options.tensor_parallel_size
     torch.set_num_threads(1)
-    weights = open_source(replace(options, skip_tokenizer_init=True)).open_weights()
-    config, checkpoint = shard(assignment.config, weights, rank, size)
+    decoder = shard(open_source(replace(options, skip_tokenizer_init=True)).decoder, rank, size)
     if assignment.device == "cpu":
         from backends.cpu.loading import load_on_cpu
 
         group = join_group(rank, size, meeting, torch.device("cpu"))
-        return load_on_cpu(config, checkpoint, options, group)
+        return load_on_cpu(decoder, options, group)
     from backends.cuda.gpu import open_gpu
     from backends.cuda.loading import load_on_cuda
 
     gpu = open_gpu(rank)
     group = join_group(rank, size, meeting, gpu.device)
-    return load_on_cuda(config, checkpoint, options, gpu, group)
+    return load_on_cuda(decoder, options, gpu, group)
 
 
 def _serve(server: Connection) -> None:
@@ -60,7 +59,7 @@ def _serve(server: Connection) -> None:
         loaded = _load(assignment)
         names = (each.name for each in fields(loaded) if each.name not in _UNSENT)
         server.send({name: getattr(loaded, name) for name in names})
-        unpacker = StepUnpacker(samples=assignment.rank == 0)
+        unpacker = StepUnpacker(loaded.runner.release, samples=assignment.rank == 0)
         while True:
             server.send(loaded.runner.execute(unpacker.unpack(server.recv())))
     except (EOFError, ConnectionError):

@@ -15,12 +15,11 @@ from typing import Any
 
 from backends.contract.errors import StartupError, UnavailableError
 from backends.devices.rank_messages import Assignment, Failure, StepPacker
-from backends.models.config import DecoderConfig
-from backends.models.decoder import tensors_needed
+from backends.models.decoder import Decoder
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
+from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sharding import shard
-from backends.weights.tensors import Checkpoint
 from scheduler.step import Slice, Token
 
 _EXIT_SECONDS = 0.2
@@ -68,6 +67,9 @@ class RankRunner:
         tokens: list[list[Token]] = self._ask([message] * len(self._connections))[0]
         return tokens
 
+    def release(self, context: SequenceContext) -> None:
+        self._packer.forget(context)
+
     def problem(self) -> str | None:
         for rank, process in enumerate(self._processes):
             if (status := process.poll()) is not None:
@@ -112,18 +114,15 @@ class RankRunner:
         return RankError(self.problem() or self._fail(f"tensor-parallel rank {rank}: {cause}"))
 
 
-def load_on_ranks(
-    config: DecoderConfig, checkpoint: Checkpoint, options: LocalOptions, device: str
-) -> LoadedRunner:
+def load_on_ranks(decoder: Decoder, options: LocalOptions, device: str) -> LoadedRunner:
     size = options.tensor_parallel_size
-    tensors_needed(config, checkpoint)
-    shard(config, checkpoint, 0, size)
+    shard(decoder, 0, size)
     runner = RankRunner()
     try:
         with tempfile.TemporaryDirectory(prefix="tidemill-ranks-") as folder:
             meeting = os.path.join(folder, "meeting")
             reports = runner.start(
-                [Assignment(rank, device, meeting, config, options) for rank in range(size)]
+                [Assignment(rank, device, meeting, options) for rank in range(size)]
             )
     except BaseException as error:
         runner.close()

@@ -50,7 +50,7 @@ class ModelDrafter:
         draft = open_source(own)
         ours, theirs = source.tokenizer, draft.tokenizer
         same_words = not (ours and theirs) or ours.fast.get_vocab() == theirs.fast.get_vocab()
-        if not same_words or draft.decoder_config().vocabulary != target.vocabulary:
+        if not same_words or draft.decoder.vocabulary != target.vocabulary:
             raise StartupError(f"the draft model {options.draft_model} has another vocabulary")
         self._loaded = load_runner(draft, own, "auto")
         self._sizes = self._loaded.sizes
@@ -100,11 +100,13 @@ class ModelDrafter:
     def _follow(self, sequence: Sequence, length: int) -> _Follower:
         key = weakref.ref(sequence)
         # With the same noise, the two models agree as often as their distributions allow.
-        context = replace(sequence.context, logprobs=None, probe_ids=(), runner_state={})
+        context = replace(sequence.context, logprobs=None, probe_ids=())
         follower = self._followers.pop(key, None) or _Follower(context)
         short = -(-length // self._sizes.scheduler.block_size) - len(follower.block_table)
         while self._followers and (len(self._followers) >= _SEQUENCES or short > self._pool.free):
-            self._pool.release(self._followers.popitem(last=False)[1].block_table)
+            _, oldest = self._followers.popitem(last=False)
+            self._pool.release(oldest.block_table)
+            self._loaded.runner.release(oldest.context)
         follower.block_table.extend(self._pool.allocate() for _ in range(short))
         self._followers[key] = follower
         return follower

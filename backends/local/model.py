@@ -43,10 +43,12 @@ class LocalModel:
         sizes = loaded.sizes
         self._watchdog_seconds = options.watchdog_seconds
         with ExitStack() as resources:
+            resources.callback(return_free_memory)
             resources.callback(loaded.runner.close)
             self.builder = SequenceBuilder(source, options, loaded.vocabulary, sizes.context_length)
+            resources.callback(self.builder.close)
             speculation = _speculation(source, loaded, options, resources)
-            self._scheduler = Scheduler(sizes.scheduler, speculation)
+            self._scheduler = Scheduler(sizes.scheduler, speculation, loaded.runner.release)
             self.engine = EngineThread(self._scheduler, loaded.runner, after_step)
             resources.callback(self.engine.stop)
             self._warm_up()

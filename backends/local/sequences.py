@@ -42,7 +42,7 @@ def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingPar
 
 
 def _open_vision(source: ModelSource, options: LocalOptions) -> Vision | None:
-    if not (source.open_vision_weights and source.tokenizer):
+    if not (source.vision_encoder and source.tokenizer):
         return None
     from backends.vision.model import Vision
 
@@ -74,6 +74,11 @@ class SequenceBuilder:
                 max_bytes=options.grammar_bytes,
                 max_seconds=options.grammar_seconds,
             )
+
+    def close(self) -> None:
+        for part in (self.vision, self._grammars):
+            if part:
+                part.close()
 
     def sequences(
         self,

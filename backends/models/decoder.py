@@ -1,138 +1,55 @@
-"""One decoder for Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE, over any `Ops`."""
+"""A language model as a graph of ops, from tokens to logits."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Generic
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
 
-from backends.contract.errors import StartupError
-from backends.models.config import DecoderConfig
-from backends.models.ops import Loader, Matrix, Ops, Rows, Vector
-from backends.weights.tensors import KERNEL_FORMATS, Checkpoint, StoredTensor
+from backends.models.ops import Dispatch, Op, Select
+from backends.weights.tensors import StoredTensor
 
-
-class _Weights(Generic[Matrix, Vector]):
-    """Loads tensors by their transformers names, checking each against its expected shape."""
-
-    def __init__(self, checkpoint: Checkpoint, loader: Loader[Matrix, Vector]) -> None:
-        self._checkpoint, self._loader = checkpoint, loader
-
-    def _find(self, name: str, *shape: int) -> StoredTensor:
-        if (tensor := self._checkpoint.get(name)) is None:
-            raise StartupError(f"the weights lack the tensor {name}")
-        if tensor.shape != shape:
-            raise StartupError(f"{name} has the shape {tensor.shape}, but the config says {shape}")
-        if tensor.format not in KERNEL_FORMATS:
-            raise StartupError(f"{name} is stored as {tensor.format}, which is not supported")
-        return tensor
-
-    def vector(self, name: str, size: int) -> Vector:
-        return self._loader.vector(self._find(f"{name}.weight", size))
-
-    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
-        offset = self._find(f"{name}.bias", outputs) if bias else None
-        return self._loader.matrix([self._find(f"{name}.weight", outputs, inputs)], offset)
-
-    def stack(self, pattern: str, count: int, outputs: int, inputs: int) -> Matrix:
-        names = (f"{pattern.format(index)}.weight" for index in range(count))
-        return self._loader.matrix([self._find(name, outputs, inputs) for name in names])
+AnyOp = TypeVar("AnyOp", bound=Op)
 
 
-class _Attention(Generic[Matrix, Vector]):
-    def __init__(self, c: DecoderConfig, weights: _Weights[Matrix, Vector], name: str) -> None:
-        self.qkv = [
-            weights.matrix(f"{name}.{part}_proj", heads * c.head_dim, c.width, c.qkv_bias)
-            for part, heads in (("q", c.heads), ("k", c.kv_heads), ("v", c.kv_heads))
-        ]
-        self.norms: tuple[Vector, Vector] | None = None
-        if c.qk_norm:
-            query, key = (weights.vector(f"{name}.{part}_norm", c.head_dim) for part in "qk")
-            self.norms = query, key
-        self.output = weights.matrix(f"{name}.o_proj", c.width, c.heads * c.head_dim, c.output_bias)
+class Decoder:
+    def __init__(self, logits: Op, context_length: int) -> None:
+        if len(logits.rows) != 1 or not isinstance(selection := logits.rows[0], Select):
+            raise ValueError("logits have one row for each row of a Select")
+        self.logits, self.selection, self.context_length = logits, selection, context_length
+        self.ops = ancestry(logits)
+        self.uses = Counter([logits, *(each for op in self.ops for each in op.inputs.values())])
 
-    def __call__(
-        self, ops: Ops[Rows, Matrix, Vector], layer: int, rows: Rows, residual: Rows
-    ) -> Rows:
-        qkv = [ops.linear(rows, matrix) for matrix in self.qkv]
-        return ops.linear(ops.attention(layer, qkv, self.norms), self.output, residual)
+    @property
+    def vocabulary(self) -> int:
+        return self.logits.width
 
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        """Each one once, even if several ops read it."""
+        return list({id(tensor): tensor for op in self.ops for tensor in op.tensors}.values())
 
-class _Mlp(Generic[Matrix, Vector]):
-    def __init__(self, c: DecoderConfig, weights: _Weights[Matrix, Vector], name: str) -> None:
-        self.gate = weights.matrix(f"{name}.gate_proj", c.mlp_width, c.width, c.mlp_bias)
-        self.up = weights.matrix(f"{name}.up_proj", c.mlp_width, c.width, c.mlp_bias)
-        self.down = weights.matrix(f"{name}.down_proj", c.width, c.mlp_width, c.mlp_bias)
+    def each(self, kind: type[AnyOp]) -> list[AnyOp]:
+        return [op for op in self.ops if isinstance(op, kind)]
 
-    def __call__(self, ops: Ops[Rows, Matrix, Vector], rows: Rows, residual: Rows) -> Rows:
-        gated = ops.gate(ops.linear(rows, self.gate), ops.linear(rows, self.up))
-        return ops.linear(gated, self.down, residual)
+    def may_overwrite(self, op: Op) -> bool:
+        """Whether the op that reads this result is alone in needing its memory."""
+        return self.uses[op] == 1 and not isinstance(op, Dispatch | Select)
 
-
-class _MixtureOfExperts(Generic[Matrix, Vector]):
-    def __init__(self, c: DecoderConfig, weights: _Weights[Matrix, Vector], name: str) -> None:
-        assert c.experts is not None
-        count, width = c.experts.count, c.experts.width
-        self.router = weights.matrix(f"{name}.gate", count, c.width)
-        self.gate = weights.stack(name + ".experts.{}.gate_proj", count, width, c.width)
-        self.up = weights.stack(name + ".experts.{}.up_proj", count, width, c.width)
-        self.down = weights.stack(name + ".experts.{}.down_proj", count, c.width, width)
-
-    def __call__(self, ops: Ops[Rows, Matrix, Vector], rows: Rows, residual: Rows) -> Rows:
-        rows = ops.dispatch(rows, ops.linear(rows, self.router))
-        gated = ops.gate(ops.linear(rows, self.gate), ops.linear(rows, self.up))
-        return ops.combine(ops.linear(gated, self.down), residual)
+    def rewritten(self, change: Callable[[Op, dict[str, Op]], Op]) -> Decoder:
+        """`change` gets each op in turn, with what now stands for each of its inputs, and
+        returns what is to stand for the op."""
+        new: dict[Op, Op] = {}
+        for op in self.ops:
+            new[op] = change(op, {name: new[each] for name, each in op.inputs.items()})
+        return Decoder(new[self.logits], self.context_length)
 
 
-class _Layer(Generic[Matrix, Vector]):
-    def __init__(self, c: DecoderConfig, weights: _Weights[Matrix, Vector], index: int) -> None:
-        name = f"model.layers.{index}"
-        self.attention_norm = weights.vector(f"{name}.input_layernorm", c.width)
-        self.attention = _Attention(c, weights, f"{name}.self_attn")
-        self.mlp_norm = weights.vector(f"{name}.post_attention_layernorm", c.width)
-        self.mlp: _Mlp[Matrix, Vector] | _MixtureOfExperts[Matrix, Vector]
-        if c.experts and index in c.experts.layers:
-            self.mlp = _MixtureOfExperts(c, weights, f"{name}.mlp")
-        else:
-            self.mlp = _Mlp(c, weights, f"{name}.mlp")
-
-
-class Decoder(Generic[Matrix, Vector]):
-    def __init__(
-        self, config: DecoderConfig, checkpoint: Checkpoint, loader: Loader[Matrix, Vector]
-    ) -> None:
-        weights, table = _Weights(checkpoint, loader), (config.vocabulary, config.width)
-        self.layers = [_Layer(config, weights, index) for index in range(config.layers)]
-        self._deepstack_layers = config.deepstack_layers
-        self.norm = weights.vector("model.norm", config.width)
-        self.embedding = weights.matrix("model.embed_tokens", *table)
-        self.head = self.embedding if config.tied_embeddings else weights.matrix("lm_head", *table)
-
-    def hidden_states(self, ops: Ops[Rows, Matrix, Vector]) -> Rows:
-        rows = ops.apply_features(ops.embed(self.embedding), 0)
-        for index, layer in enumerate(self.layers):
-            rows = layer.attention(ops, index, ops.norm(rows, layer.attention_norm), rows)
-            rows = layer.mlp(ops, ops.norm(rows, layer.mlp_norm), rows)
-            if index < self._deepstack_layers:
-                rows = ops.apply_features(rows, index + 1)
-        return rows
-
-    def logits(self, ops: Ops[Rows, Matrix, Vector], rows: Rows) -> Rows:
-        return ops.linear(ops.norm(rows, self.norm), self.head)
-
-
-class _Inventory:
-    def __init__(self) -> None:
-        self.tensors: list[StoredTensor] = []
-
-    def matrix(self, stack: Sequence[StoredTensor], bias: StoredTensor | None = None) -> None:
-        self.tensors += stack
-
-    def vector(self, tensor: StoredTensor) -> None:
-        self.tensors.append(tensor)
-
-
-def tensors_needed(config: DecoderConfig, checkpoint: Checkpoint) -> list[StoredTensor]:
-    """Check a checkpoint against its config without reading any weights."""
-    inventory = _Inventory()
-    Decoder(config, checkpoint, inventory)
-    return inventory.tensors
+def ancestry(result: Op, since: int = 0) -> list[Op]:
+    """An op and all that it is computed from, in order, back to the serial number `since`."""
+    found, unvisited = {result}, [result]
+    while unvisited:
+        inputs = {each for each in unvisited.pop().inputs.values() if each.serial >= since}
+        unvisited += inputs - found
+        found |= inputs
+    return sorted(found, key=lambda op: op.serial)

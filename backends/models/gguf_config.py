@@ -5,81 +5,60 @@ from __future__ import annotations
 from typing import Any
 
 from backends.contract.errors import StartupError, one_line
-from backends.weights.gguf.reader import GgufFile
-
-_FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
-_LARGEST_SIZE = 1 << 24
-
-
-class _Keys:
-    """The keys under the architecture's name."""
-
-    def __init__(self, file: GgufFile) -> None:
-        self.file, self.architecture = file, file.required("general.architecture", str)
-
-    def size(self, name: str, default: int | None = None, largest: int = _LARGEST_SIZE) -> int:
-        key = f"{self.architecture}.{name}"
-        value = (
-            default if default and key not in self.file.metadata else self.file.required(key, int)
-        )
-        if not 0 < value <= largest:
-            raise StartupError(f"in {self.file.path}, {key} is {value}, which cannot be right")
-        return value
-
-    def optional(self, name: str, kind: type[Any]) -> Any:
-        return self.file.optional(f"{self.architecture}.{name}", kind)
+from backends.models.families import MODEL_TYPES, family_of
+from backends.models.family import GgufLayout
+from backends.weights.gguf.keys import Keys
 
 
-def gguf_config(file: GgufFile) -> Any:
+def gguf_config(keys: Keys) -> tuple[Any, GgufLayout]:
     from transformers import AutoConfig
 
-    keys = _Keys(file)
-    if (family := _FAMILIES.get(keys.architecture)) is None:
+    path, (model_type, layout) = keys.file.path, _family(keys)
+    settings = _shared_settings(keys) | layout.settings(keys)
+    if "num_experts_per_tok" not in settings and keys.optional("expert_count", int):
+        raise StartupError(f"{path} is a {keys.architecture} with experts, which is not supported")
+    try:
+        return AutoConfig.for_model(model_type, **settings), layout
+    except Exception as error:
+        raise StartupError(f"the keys of {path} do not fit: {one_line(error)}") from error
+
+
+def _family(keys: Keys) -> tuple[str, GgufLayout]:
+    layouts = ((name, family_of(name).gguf) for name in MODEL_TYPES)
+    known = {layout.architecture: (name, layout) for name, layout in layouts if layout}
+    if keys.architecture not in known:
         raise StartupError(
-            f"{file.path} has the architecture {keys.architecture!r}; "
-            f"GGUF files can be served for {', '.join(_FAMILIES)}"
+            f"{keys.file.path} has the architecture {keys.architecture!r}; "
+            f"GGUF files can be served for {', '.join(known)}"
         )
+    return known[keys.architecture]
+
+
+def _shared_settings(keys: Keys) -> dict[str, Any]:
+    file = keys.file
     if (embedding := file.tensors.get("token_embd.weight")) is None:
         raise StartupError(f"{file.path} has no weights: it lacks token_embd.weight")
     width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", width // heads, largest=4096)
     if keys.size("rope.dimension_count", head_dim) != head_dim:
         raise StartupError(f"{file.path} rotates only part of each head, which is not supported")
-    settings = {
+    return {
         "vocab_size": len(file.optional("tokenizer.ggml.tokens", list) or ()) or embedding.shape[0],
         "max_position_embeddings": keys.size("context_length"),
-        "num_hidden_layers": keys.size("block_count", largest=len(file.tensors)),
+        "num_hidden_layers": keys.layers,
         "hidden_size": width,
         "intermediate_size": keys.size("feed_forward_length"),
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "rms_norm_eps": file.required(
-            f"{keys.architecture}.attention.layer_norm_rms_epsilon", float
-        ),
+        "rms_norm_eps": keys.required("attention.layer_norm_rms_epsilon", float),
         "rope_parameters": _rope(keys),
         "tie_word_embeddings": "output.weight" not in file.tensors,
-        "attention_bias": "blk.0.attn_q.bias" in file.tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
-        "bos_token_id": None,
-        "eos_token_id": None,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
-    if family == "qwen3_moe":
-        settings |= {
-            "num_experts": keys.size("expert_count", largest=1 << 16),
-            "num_experts_per_tok": keys.size("expert_used_count"),
-            "moe_intermediate_size": keys.size("expert_feed_forward_length"),
-            "norm_topk_prob": True,
-        }
-    elif keys.optional("expert_count", int):
-        raise StartupError(f"{file.path} is a {keys.architecture} with experts; only qwen3moe runs")
-    try:
-        return AutoConfig.for_model(family, **settings)
-    except Exception as error:
-        raise StartupError(f"the keys of {file.path} do not fit: {one_line(error)}") from error
 
 
-def _rope(keys: _Keys) -> dict[str, Any]:
+def _rope(keys: Keys) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": keys.optional("rope.freq_base", float) or 1e4}
     kind = keys.optional("rope.scaling.type", str) or "linear"
     factor = keys.optional("rope.scaling.factor", float) or keys.optional(

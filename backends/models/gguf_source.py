@@ -6,13 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from backends.contract.errors import StartupError
 from backends.models.gguf_config import gguf_config
 from backends.models.source import ModelSource
-from backends.weights.gguf.checkpoint import ROPE_DIVISORS, gguf_checkpoint
+from backends.weights.gguf.checkpoint import GgufCheckpoint
+from backends.weights.gguf.keys import Keys
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
-from backends.weights.tensors import decode
 
 # A file names one EOS token, though many chat models have several. llama.cpp stops at these too.
 _END_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
@@ -27,15 +26,15 @@ _SAMPLING = {
 
 def open_gguf(path: Path, *, with_tokenizer: bool) -> ModelSource:
     file = read_gguf(path)
-    config = gguf_config(file)
+    config, layout = gguf_config(keys := Keys(file))
+    # Without the metadata, whose vocabulary would stay in memory for as long as this does.
+    tensors = GgufFile(file.path, {}, file.tensors)
     return ModelSource(
         path,
         config,
         _generation_config(file),
         gguf_tokenizer(file) if with_tokenizer else None,
-        # Without the metadata, whose vocabulary would stay in memory for as long as this does.
-        partial(gguf_checkpoint, GgufFile(file.path, {}, file.tensors), config),
-        _rope_divisors(file, config.head_dim),
+        partial(GgufCheckpoint, tensors, keys.names, partial(layout.restore, config)),
     )
 
 
@@ -50,11 +49,3 @@ def _generation_config(file: GgufFile) -> dict[str, Any]:
     return {"eos_token_id": ends} | {
         key: value for key, value in given.items() if value is not None
     }
-
-
-def _rope_divisors(file: GgufFile, head_dim: int) -> tuple[float, ...] | None:
-    if (entry := file.tensors.get(ROPE_DIVISORS)) is None:
-        return None
-    if entry.shape != (head_dim // 2,):
-        raise StartupError(f"{ROPE_DIVISORS} has the shape {entry.shape}, not ({head_dim // 2},)")
-    return tuple(decode(entry.read(), entry.format).ravel().tolist())

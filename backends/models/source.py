@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from backends.contract.errors import StartupError, one_line
-from backends.models.config import VISION_FAMILIES, DecoderConfig, decoder_config
+from backends.contract.errors import StartupError, UnsupportedModelError, one_line
+from backends.models.decoder import Decoder
+from backends.models.families import MODEL_TYPES, family_of
+from backends.models.weights import Weights
 from backends.text.tokenizer import Tokenizer
+from backends.weights.checkpoint import Checkpoint
+from backends.weights.quantising import Quantiser
 from backends.weights.safetensors import open_safetensors
-from backends.weights.tensors import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -23,18 +26,25 @@ class ModelSource:
     generation_config: Mapping[str, Any]
     tokenizer: Tokenizer | None
     open_weights: Callable[[], Checkpoint]
-    # Divisors of the rope frequencies, where a file stores them in place of their recipe.
-    rope_divisors: tuple[float, ...] | None = None
-    # A vision model's tensors as they are stored; `open_weights` gives only its language model.
-    open_vision_weights: Callable[[], Checkpoint] | None = None
+    quantization: str | None = None
 
-    def decoder_config(self) -> DecoderConfig:
-        """Raises `UnsupportedModelError` if our decoder cannot run the model."""
-        config = decoder_config(self.config)
-        if self.rope_divisors is None:
-            return config
-        pairs = zip(config.rope_frequencies, self.rope_divisors, strict=True)
-        return replace(config, rope_frequencies=tuple(each / divisor for each, divisor in pairs))
+    @cached_property
+    def decoder(self) -> Decoder:
+        """Checks the weights against the config, and reads none of them. Raises
+        `UnsupportedModelError` if our own runners cannot run the model."""
+        family = family_of(self.config.model_type)
+        if getattr(self.config, "quantization_config", None):
+            raise UnsupportedModelError("the checkpoint is quantised in a transformers format")
+        checkpoint, quantiser = self.open_weights(), Quantiser(self.quantization)
+        decoder = family.build(self.config, Weights(checkpoint, quantiser))
+        checkpoint.finish()
+        quantiser.report()
+        return decoder
+
+    @property
+    def vision_encoder(self) -> str | None:
+        known = self.config.model_type in MODEL_TYPES
+        return family_of(self.config.model_type).encoder if known else None
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -61,21 +71,11 @@ def open_folder(folder: Path, *, trust_remote_code: bool, with_tokenizer: bool) 
     weights = partial(open_safetensors, folder)
     generation = _json(folder / "generation_config.json")
     source = ModelSource(folder, config, generation, tokenizer, weights)
-    if (prefix := VISION_FAMILIES.get(config.model_type)) is None:
-        return source
-    if tokenizer and (template := _json(folder / "chat_template.json").get("chat_template")):
+    if tokenizer and source.vision_encoder:
         # The processor's template is the one that knows images.
-        tokenizer.pretrained.chat_template = template
-    language = partial(_language_weights, folder, prefix)
-    return replace(source, open_weights=language, open_vision_weights=weights)
-
-
-def _language_weights(folder: Path, prefix: str) -> Checkpoint:
-    return {
-        name.replace(prefix, "model.", 1): tensor
-        for name, tensor in open_safetensors(folder).items()
-        if name.startswith((prefix, "lm_head."))
-    }
+        template = _json(folder / "chat_template.json").get("chat_template")
+        tokenizer.pretrained.chat_template = template or tokenizer.pretrained.chat_template
+    return source
 
 
 def _cause(error: Exception) -> str:

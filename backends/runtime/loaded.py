@@ -16,7 +16,8 @@ from scheduler.step import Runner
 
 
 class ClosableRunner(Runner, Protocol):
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End its threads and processes, and give its memory back."""
 
 
 @dataclass(frozen=True)

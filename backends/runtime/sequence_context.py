@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from backends.contract.sampling import SamplingParams
 from backends.vision.features import Media
@@ -29,8 +29,6 @@ class SequenceContext:
     # One bit for each token that may come next, or None if all may.
     allowed_tokens: Callable[[], NDArray[np.int32] | None] | None = None
     media: Media | None = None
-    # Runners keep what they derive from a context here, each under a key of its own.
-    runner_state: dict[object, Any] = field(default_factory=dict)
 
     @property
     def inverse_temperature(self) -> float:

@@ -37,7 +37,8 @@ def run_to_end(
     loaded: LoadedRunner, requests: Iterable[tuple[list[int], SequenceContext]], **scheduling: Any
 ) -> list[Transcript]:
     """Run prompts together, on an empty cache. `scheduling` tightens the scheduler's settings."""
-    scheduler, transcripts = Scheduler(replace(loaded.sizes.scheduler, **scheduling)), []
+    config, transcripts = replace(loaded.sizes.scheduler, **scheduling), []
+    scheduler = Scheduler(config, release=loaded.runner.release)
     for prompt, context in requests:
         transcripts.append(transcript := Transcript())
         score_from = None if context.prompt_logprobs is None else 0

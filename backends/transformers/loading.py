@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,27 +10,27 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from backends.contract.errors import StartupError, one_line
-from backends.cpu.loading import choose_isa
-from backends.cuda.probe import why_no_cuda
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import BLOCK_SIZE, choose_sizes, require_memory
-from backends.transformers.runner import TransformersRunner
+from backends.transformers.runner import Sampler, TransformersRunner
 
 # For recurrent models, which name no context length.
 _DEFAULT_CONTEXT = 4096
 
 
-def load_on_transformers(source: ModelSource, options: LocalOptions) -> LoadedRunner:
+def load_on_transformers(
+    source: ModelSource, options: LocalOptions, device: str, make_sampler: Callable[[int], Sampler]
+) -> LoadedRunner:
     if source.path.is_file() or options.quantization or options.tensor_parallel_size > 1:
         raise StartupError(
             "the transformers backend has no GGUF, quantization or tensor parallelism"
         )
     if options.cpu_fallback:
         raise StartupError("the transformers backend has no cpu_fallback")
-    device, text = _device(options), source.config.get_text_config()
+    text = source.config.get_text_config()
     # torch's 16-bit matmul is several times slower than its float32 one on most CPUs.
     automatic = "float32" if device == "cpu" else "bfloat16"
     dtype_name = automatic if options.dtype.lower() == "auto" else options.dtype.lower()
@@ -39,19 +40,17 @@ def load_on_transformers(source: ModelSource, options: LocalOptions) -> LoadedRu
     weight_bytes = sum(weight.numel() for weight in outline.parameters()) * dtype.itemsize
     available = available_memory() if device == "cpu" else torch.cuda.mem_get_info()[0]
     require_memory(weight_bytes, available)
-    # Caches are per sequence, so none is shared; a recurrent state cannot resume mid-prompt.
-    chunked = options.enable_chunked_prefill and not getattr(outline, "_is_stateful", False)
     sizes = choose_sizes(
-        replace(options, enable_prefix_caching=False, enable_chunked_prefill=chunked),
+        # Caches are per sequence, so none is shared.
+        replace(options, enable_prefix_caching=False),
         getattr(text, "max_position_embeddings", None) or options.max_model_len or _DEFAULT_CONTEXT,
         BLOCK_SIZE * _cached_values_per_token(text) * dtype.itemsize,
         available - weight_bytes,
     )
     torch.set_num_threads(threads := options.threads or usable_cpus())
     model = _load(source, options, dtype).to(device)
-    isa = choose_isa(options.instruction_set)
     return LoadedRunner(
-        TransformersRunner(model, text.vocab_size, isa, options.logits_chunk_size),
+        TransformersRunner(model, text.vocab_size, make_sampler),
         sizes,
         text.vocab_size,
         description=f"transformers ({device}, {dtype_name}), slower than our own kernels",
@@ -59,15 +58,6 @@ def load_on_transformers(source: ModelSource, options: LocalOptions) -> LoadedRu
         exact=False,
         details={"device": device, "dtype": dtype_name, "threads": threads},
     )
-
-
-def _device(options: LocalOptions) -> str:
-    wanted = options.device.lower()
-    if wanted == "cpu" or not (reason := why_no_cuda()):
-        return "cpu" if wanted == "cpu" else "cuda"
-    if wanted == "cuda":
-        raise StartupError(f"cannot use CUDA: {reason}")
-    return "cpu"
 
 
 def _build(constructor: Any, what: Any, options: LocalOptions, **more: Any) -> Any:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError, one_line
 from backends.vision.features import Features, Media
-from backends.weights.tensors import Checkpoint
+from backends.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -48,7 +48,7 @@ class Visual:
     tiles: Sequence[Tile]
 
 
-class Family(Protocol):
+class Encoder(Protocol):
     # For "image" and "video", the type of content part that the chat template knows.
     part_types: dict[str, str]
     # Matches what the template writes for one such part.

@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
 
 from backends.chat.parts import Attachment, refusal
 from backends.contract.errors import RequestError, StartupError
 from backends.models.source import ModelSource
-from backends.vision.encoder import Family, Tile, Visual
+from backends.vision.encoder import Encoder, Tile, Visual
 from backends.vision.features import Features, Media
 from backends.vision.limits import MediaLimits
 from backends.vision.sources import Sources
@@ -32,13 +33,16 @@ class Vision:
         self, source: ModelSource, limits: MediaLimits, local_folder: str | None, threads: int
     ) -> None:
         self._limits, self._sources = limits, Sources(limits, local_folder)
-        self._family = family = _open_family(source)
-        self.part_types, self._slot = family.part_types, re.compile(family.slot_pattern)
+        self._encoder = encoder = _open_encoder(source)
+        self.part_types, self._slot = encoder.part_types, re.compile(encoder.slot_pattern)
         # Only special tokens are kept from clients who type them.
-        if not source.tokenizer or not family.placeholder_ids <= source.tokenizer.special_ids:
+        if not source.tokenizer or not encoder.placeholder_ids <= source.tokenizer.special_ids:
             raise StartupError("the model's image placeholder is no special token of its tokenizer")
-        self._tower = Tower(family, threads, limits.cache_bytes)
+        self._tower = Tower(encoder, threads, limits.cache_bytes)
         self._decoding = threading.Semaphore(_DECODED_AT_ONCE)
+
+    def close(self) -> None:
+        self._tower.close()
 
     def excess(self, attachments: Sequence[Attachment]) -> RequestError | None:
         counts = Counter(each.kind for each in attachments)
@@ -60,8 +64,8 @@ class Vision:
             with self._decoding:
                 check_wanted()
                 if is_image:
-                    return self._family.image(decode_image(data, limits.pixels), attachment.detail)
-                return self._family.video(sample_video(data, limits, check_wanted))
+                    return self._encoder.image(decode_image(data, limits.pixels), attachment.detail)
+                return self._encoder.video(sample_video(data, limits, check_wanted))
         except RequestError as error:
             raise refusal(f"cannot use the {attachment.kind}: {error}") from error
 
@@ -94,7 +98,7 @@ class Vision:
     def place(self, ids: Sequence[int], tiles: Sequence[Tile]) -> list[range]:
         """Each tile's positions in the prompt."""
         runs, start = [], 0
-        for is_placeholder, run in groupby(ids, self._family.placeholder_ids.__contains__):
+        for is_placeholder, run in groupby(ids, self._encoder.placeholder_ids.__contains__):
             end = start + len(list(run))
             if is_placeholder:
                 runs.append(range(start, end))
@@ -113,19 +117,14 @@ class Vision:
         runs = self.place(ids, tiles)
         encoded = self._tower.encode(tiles, salt, check_wanted)
         features = list(map(Features, runs, encoded, (tile.digest for tile in tiles)))
-        return self._family.media(len(ids), tiles, features)
+        return self._encoder.media(len(ids), tiles, features)
 
 
-def _open_family(source: ModelSource) -> Family:
+def _open_encoder(source: ModelSource) -> Encoder:
     if not (find_spec("PIL") and find_spec("av")):
         message = 'a vision model needs Pillow and PyAV: run pip install ".[vision]" in a clone'
         raise StartupError(message)
-    assert source.open_vision_weights
-    source.config.vision_config._attn_implementation = "sdpa"
-    if source.config.model_type == "qwen3_vl":
-        from backends.vision.encoders.qwen3_vl import Qwen3Vl
-
-        return Qwen3Vl(source, source.open_vision_weights())
-    from backends.vision.encoders.smolvlm import SmolVlm
-
-    return SmolVlm(source, source.open_vision_weights())
+    module, _, name = str(source.vision_encoder).partition(":")
+    kind = getattr(import_module(f"backends.vision.encoders.{module}"), name)
+    encoder: Encoder = kind(source, source.open_weights())
+    return encoder

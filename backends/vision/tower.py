@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from backends.vision.encoder import Family, Tile
+from backends.vision.encoder import Encoder, Tile
 
 Values: TypeAlias = NDArray[np.float32]
 
@@ -21,12 +21,12 @@ class Tower:
     """Each tile is encoded alone and on one thread, because the order of torch's sums depends
     on both the batch and the thread count. Several tiles run side by side instead."""
 
-    def __init__(self, family: Family, threads: int, cache_bytes: int) -> None:
-        self._family, self._threads = family, threads
+    def __init__(self, encoder: Encoder, threads: int, cache_bytes: int) -> None:
+        self._encoder, self._threads = encoder, threads
         self._pool = _single_threaded_workers(threads)
         self._cache = _Cache(cache_bytes)
         self._job = job = threading.local()
-        for module in family.tower.modules():
+        for module in encoder.tower.modules():
             if isinstance(module, torch.nn.Linear):
                 module.register_forward_pre_hook(lambda *_: job.check_wanted())
 
@@ -49,12 +49,15 @@ class Tower:
             results[digest] = future.result()
         return [results[tile.digest] for tile in tiles]
 
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
     def _encode(self, tile: Tile, salt: bytes, check_wanted: Callable[[], None]) -> Values:
         check_wanted()
         if (values := self._cache.get((salt, tile.digest))) is None:
             self._job.check_wanted = check_wanted
             with torch.inference_mode():
-                values = np.ascontiguousarray(self._family.encode(tile).numpy())
+                values = np.ascontiguousarray(self._encoder.encode(tile).numpy())
             self._cache.put((salt, tile.digest), values)
         return values
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from backends.contract.errors import StartupError, one_line
-from backends.models.config import UnsupportedModelError
-from backends.weights.tensors import Bytes, Checkpoint, StoredTensor
+from backends.contract.errors import StartupError, UnsupportedModelError, one_line
+from backends.weights.checkpoint import Checkpoint
+from backends.weights.tensors import Bytes, StoredTensor
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
 def open_safetensors(folder: Path) -> Checkpoint:
-    checkpoint: Checkpoint = {}
+    tensors = {}
     for path in _shards(folder):
         try:
             with safe_open(path, "pt") as shard:
@@ -24,10 +24,10 @@ def open_safetensors(folder: Path) -> Checkpoint:
                     header = shard.get_slice(name)
                     shape = tuple(header.get_shape())
                     read = partial(_read, path, name)
-                    checkpoint[name] = StoredTensor(header.get_dtype(), shape, read)
+                    tensors[name] = StoredTensor(header.get_dtype(), shape, read)
         except (SafetensorError, OSError) as error:
             raise StartupError(f"cannot read {path}: {one_line(error)}") from error
-    return checkpoint
+    return Checkpoint(tensors)
 
 
 def _shards(folder: Path) -> list[Path]:

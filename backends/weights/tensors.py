@@ -60,9 +60,6 @@ class StoredTensor:
         return result
 
 
-Checkpoint: TypeAlias = dict[str, StoredTensor]
-
-
 def from_floats(values: NDArray[np.float32]) -> StoredTensor:
     rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
     return StoredTensor("F32", values.shape, lambda: rows.view(np.uint8))

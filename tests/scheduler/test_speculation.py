@@ -35,6 +35,22 @@ def test_bad_drafts_back_off():
     assert stats.draft_tokens < 15
 
 
+def test_a_drafter_that_raises_fails_its_own_sequence_alone():
+    class Picky(Guesser):
+        def propose(self, sequence, limit):
+            if sequence.tokens[0] == 1:
+                raise RuntimeError("no draft")
+            return super().propose(sequence, limit)
+
+    released = []
+    config = SchedulerConfig(blocks=999, block_size=4)
+    scheduler = Scheduler(config, Speculation(Picky(0), 8), released.append)
+    good, bad = (sequence([index], 50, context=index) for index in range(2))
+    drain(scheduler, PagedRunner(4), good, bad)
+    assert (good.listener.tokens, bad.listener.finishes) == (continuation([0], 50), ["error"])
+    assert (released, scheduler.pool.in_use) == ([1, 0], 0)
+
+
 def test_a_compute_bound_batch_drafts_nothing():
     assert run(Guesser(0), count=8).draft_tokens == 0
 

@@ -42,7 +42,7 @@ def dot_in_order(_builder, left, right, start, *_):
 
 
 @contextlib.contextmanager
-def on_gpu(folder, change=lambda *model: model, **options):
+def on_gpu(folder, change=lambda source: source.decoder, **options):
     from backends.cuda.gpu import open_gpu
     from backends.cuda.loading import load_on_cuda
     from backends.models.source import open_folder
@@ -51,8 +51,7 @@ def on_gpu(folder, change=lambda *model: model, **options):
     settings = LocalOptions(
         str(folder), **{"kv_cache_memory": "16MiB", "max_num_seqs": 8} | options
     )
-    model = change(source.decoder_config(), source.open_weights())
-    loaded = load_on_cuda(*model, settings, open_gpu())
+    loaded = load_on_cuda(change(source), settings, open_gpu())
     with contextlib.closing(loaded.runner):
         yield loaded
 

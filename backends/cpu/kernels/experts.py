@@ -109,6 +109,7 @@ class CombineArguments(NamedTuple):
     shares: int
     expert_outputs: int
     residual: int
+    residual_stride: int
     output: int
     stride: int
 
@@ -121,7 +122,7 @@ def combine(variant: Variant) -> Kernel:
         a = read(CombineArguments, arguments)
         start, stop = share(row_count(a.rowset), task, tasks)
         for row in range(start, stop):
-            base, output = a.residual + row * a.stride, a.output + row * a.stride
+            base, output = a.residual + row * a.residual_stride, a.output + row * a.stride
             for index in range(row * a.per_row, (row + 1) * a.per_row):
                 source = a.expert_outputs + int64s(a.places)[index] * a.stride
                 add_scaled(tag, base, source, float32s(a.shares)[index], output, a.stride)

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from backends.cpu.kernels.formats import FORMATS, WeightFormat
@@ -73,7 +72,8 @@ def microkernel(emit: Callable[..., Value | None]) -> Callable[..., Any]:
         def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
             function = define(emit, Variant.parse(tag.literal_value), builder.module)
             function.linkage = "internal"
-            given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, wanted, strict=True)
+            passed = [builder.extract_value(values[1], index) for index in range(len(arguments))]
+            given = zip(passed, arguments, wanted, strict=True)
             numbers = [context.cast(builder, *each) for each in given]
             native = [
                 builder.inttoptr(number, POINTER) if kind == "Pointer" else number

@@ -72,6 +72,7 @@ class MatmulArguments(NamedTuple):
     stride: int
     residual: int
     residual_stride: int
+    expert_panels: int = 0  # From one expert's matrix to the next; 0 if all rows share one.
 
 
 def matmul(variant: Variant) -> Kernel:
@@ -87,7 +88,7 @@ def matmul(variant: Variant) -> Kernel:
                 column = panel * column_bytes
                 multiply_row(
                     tag,
-                    a.weights + (matrix * a.panels + panel) * a.panel_bytes,
+                    a.weights + (matrix * a.expert_panels + panel) * a.panel_bytes,
                     pairs * a.panel_bytes,
                     a.activations,
                     a.blocks,
@@ -100,7 +101,7 @@ def matmul(variant: Variant) -> Kernel:
         for unit in range(start, stop):
             first, end, matrix = group_at(a.rowset, unit // a.panels)
             panel = unit % a.panels
-            weights = a.weights + (matrix * a.panels + panel) * a.panel_bytes
+            weights = a.weights + (matrix * a.expert_panels + panel) * a.panel_bytes
             column = panel * column_bytes
             tile_rows = even_tile_rows(end - first, most_rows)
             tiles = (end - first + tile_rows - 1) // tile_rows

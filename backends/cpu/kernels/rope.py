@@ -42,6 +42,11 @@ def rotate_head(e: Emitter, variant: Variant, head: Pointer, angles: Pointer, sc
 
 
 @microkernel
+def scale_head(e: Emitter, variant: Variant, head: Pointer, scale: Float) -> None:
+    head.store(head.load(F32, variant.head_dim) * scale)
+
+
+@microkernel
 def write_page(
     e: Emitter, variant: Variant, key: Pointer, value: Pointer, page: Pointer, slot: Int
 ) -> None:
@@ -66,7 +71,7 @@ class RopeArguments(NamedTuple):
     query_norm: int
     key_norm: int
     epsilon: float
-    angles: int
+    angles: int  # 0 for no rotation.
     scale: float
     cache: int
     block_stride: int
@@ -85,13 +90,17 @@ def rope(variant: Variant) -> Kernel:
                 query = a.queries + index * a.query_stride + head * head_bytes
                 if a.query_norm:
                     normalise_head(tag, query, a.query_norm, a.epsilon)
-                rotate_head(tag, query, angles, a.scale)
+                if a.angles:
+                    rotate_head(tag, query, angles, a.scale)
+                else:
+                    scale_head(tag, query, a.scale)
             block = a.cache + int32s(row.block_table)[row.position // PAGE_TOKENS] * a.block_stride
             for head in range(a.kv_heads):
                 at = index * a.key_stride + head * head_bytes
                 if a.key_norm:
                     normalise_head(tag, a.keys + at, a.key_norm, a.epsilon)
-                rotate_head(tag, a.keys + at, angles, 1.0)
+                if a.angles:
+                    rotate_head(tag, a.keys + at, angles, 1.0)
                 page = block + head * page_size
                 write_page(tag, a.keys + at, a.values + at, page, row.position % PAGE_TOKENS)
 

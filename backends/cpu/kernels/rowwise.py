@@ -1,4 +1,4 @@
-"""Kernels that work on one row at a time: embeddings, RMS norm and the SiLU gate."""
+"""Kernels that work on one row at a time: embeddings, RMS norm, sums and the SiLU gate."""
 
 from __future__ import annotations
 
@@ -112,6 +112,7 @@ def normalise_row(
     weight: Pointer,
     output: Pointer,
     width: Int,
+    stride: Int,
     epsilon: Float,
 ) -> None:
     squares = Variable(e.floats(0.0))
@@ -119,7 +120,7 @@ def normalise_row(
         values = (source + at).load(F32, ROW_LANES)
         squares.add_product(values, values)
     factor = inverse_rms(squares.get().total(), width.convert("sitofp", F32), epsilon)
-    with e.loop(0, width * 4, 4 * ROW_LANES) as at:
+    with e.loop(0, stride, 4 * ROW_LANES) as at:
         scaled = (source + at).load(F32, ROW_LANES) * factor
         (output + at).store(scaled * (weight + at).load(F32, ROW_LANES))
 
@@ -143,7 +144,8 @@ def norm(variant: Variant) -> Kernel:
         start, stop = share(row_count(a.rowset), task, tasks)
         for row in range(start, stop):
             source = a.source + a.stride * (int64s(a.source_rows)[row] if a.source_rows else row)
-            normalise_row(tag, source, a.weight, a.output + row * a.stride, a.width, a.epsilon)
+            output = a.output + row * a.stride
+            normalise_row(tag, source, a.weight, output, a.width, a.stride, a.epsilon)
 
     return kernel
 
@@ -158,10 +160,18 @@ def gate_values(
         (output + at).store(silu * (up + at).load(F32, ROW_LANES))
 
 
-class GateArguments(NamedTuple):
+@microkernel
+def add_values(
+    e: Emitter, variant: Variant, left: Pointer, right: Pointer, output: Pointer, size: Int
+) -> None:
+    with e.loop(0, size, 4 * ROW_LANES) as at:
+        (output + at).store((left + at).load(F32, ROW_LANES) + (right + at).load(F32, ROW_LANES))
+
+
+class PairArguments(NamedTuple):
     rowset: int
-    gate: int
-    up: int
+    left: int
+    right: int
     output: int
     stride: int
 
@@ -170,9 +180,42 @@ def gate(variant: Variant) -> Kernel:
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(GateArguments, arguments)
+        a = read(PairArguments, arguments)
         start, stop = share(row_count(a.rowset), task, tasks)
         at = start * a.stride
-        gate_values(tag, a.gate + at, a.up + at, a.output + at, (stop - start) * a.stride)
+        gate_values(tag, a.left + at, a.right + at, a.output + at, (stop - start) * a.stride)
+
+    return kernel
+
+
+def add(variant: Variant) -> Kernel:
+    tag = str(variant)
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(PairArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        at = start * a.stride
+        add_values(tag, a.left + at, a.right + at, a.output + at, (stop - start) * a.stride)
+
+    return kernel
+
+
+class CopyArguments(NamedTuple):
+    rowset: int
+    source: int
+    source_rows: int  # As for the norm.
+    output: int
+    stride: int
+
+
+def copy(variant: Variant) -> Kernel:
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(CopyArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        for row in range(start, stop):
+            taken = int64s(a.source_rows)[row] if a.source_rows else row
+            source, output = int64s(a.source + taken * a.stride), int64s(a.output + row * a.stride)
+            for index in range(a.stride // 8):
+                output[index] = source[index]
 
     return kernel

@@ -12,7 +12,7 @@ PAGE = tl.constexpr(16)
 
 
 @triton.jit
-def _rotated(heads, mask, weight, angles, epsilon, size: tl.constexpr, tile: tl.constexpr):
+def _rotated(heads, mask, weight, table, place, epsilon, size: tl.constexpr, tile: tl.constexpr):
     dimension = tl.arange(0, tile)[None, :]
     inside, first_half = dimension < size, dimension < size // 2
     partner = tl.where(first_half, dimension + size // 2, dimension - size // 2)
@@ -22,9 +22,11 @@ def _rotated(heads, mask, weight, angles, epsilon, size: tl.constexpr, tile: tl.
         factor = tl.rsqrt(tl.sum(own * own, 1) / size + epsilon)[:, None]
         own *= factor * tl.load(weight + dimension, mask=inside, other=0.0)
         other *= factor * tl.load(weight + partner, mask=inside, other=0.0)
-    pair = dimension % (size // 2)
-    cos, sin = tl.load(angles + pair), tl.load(angles + size // 2 + pair)
-    return own * cos + tl.where(first_half, -other, other) * sin
+    if table is not None:
+        angles = table + place * size + dimension % (size // 2)
+        cos, sin = tl.load(angles), tl.load(angles + size // 2)
+        own = own * cos + tl.where(first_half, -other, other) * sin
+    return own
 
 
 @triton.jit
@@ -54,18 +56,20 @@ def rotate_and_cache(
 ):
     row = tl.program_id(0).to(tl.int64)
     source = qkv + row * ((heads + 2 * kv_heads) * size)
-    angles = angle_table + tl.load(angle_rows + row).to(tl.int64) * size
+    place = tl.load(angle_rows + row).to(tl.int64)
     dimension = tl.arange(0, tile)[None, :]
 
     head = tl.arange(0, head_tile)[:, None]
     mask = (head < heads) & (dimension < size)
-    query = _rotated(source + head * size, mask, query_norm, angles, epsilon, size, tile)
+    query = _rotated(
+        source + head * size, mask, query_norm, angle_table, place, epsilon, size, tile
+    )
     tl.store(queries + (row * heads + head) * size + dimension, query, mask=mask)
 
     kv_head = tl.arange(0, kv_tile)[:, None]
     kv_mask = (kv_head < kv_heads) & (dimension < size)
     key_source = source + (heads + kv_head) * size
-    key = _rotated(key_source, kv_mask, key_norm, angles, epsilon, size, tile)
+    key = _rotated(key_source, kv_mask, key_norm, angle_table, place, epsilon, size, tile)
     value = tl.load(key_source + kv_heads * size + dimension, mask=kv_mask, other=0.0)
     slot = tl.load(slots + row).to(tl.int64)
     at = ((slot // PAGE * kv_heads + kv_head) * PAGE + slot % PAGE) * size + dimension

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,11 +14,11 @@ from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as proces
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 
 from backends.contract.errors import RequestError, StartupError, one_line
-from backends.models.rope import rope_rows
+from backends.models.ops import ApplyFeatures, Attention
 from backends.models.source import ModelSource
 from backends.vision.encoder import Tile, Visual, load_processor, load_weights, normalised
 from backends.vision.features import Features, Media
-from backends.weights.tensors import Checkpoint
+from backends.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -42,14 +42,17 @@ class Qwen3Vl:
         self._patch: int = vision.patch_size
         self._merge: int = vision.spatial_merge_size
         self._frames: int = vision.temporal_patch_size
-        self._decoder = source.decoder_config()
+        rope = source.decoder.each(Attention)[0].rope
+        assert rope is not None
+        self._rope, self._levels = rope, len(source.decoder.each(ApplyFeatures))
         # Which of time, row and column turns each pair of a head's dimensions.
-        self._axes = np.zeros(self._decoder.head_dim // 2, np.intp)
+        self._axes = np.zeros(len(rope.frequencies), np.intp)
         sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
         for axis in (1, 2):
             self._axes[axis : 3 * sections[axis] : 3] = axis
         with no_init_weights():
-            self.tower: torch.nn.Module = Qwen3VLVisionModel(vision)
+            self.tower: Any = Qwen3VLVisionModel(vision)
+        self.tower.set_attn_implementation("sdpa")
         load_weights(self.tower, checkpoint, "model.visual.")
 
     def image(self, image: Image, detail: str) -> Visual:
@@ -97,7 +100,7 @@ class Qwen3Vl:
         patches = patches.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(tile.tokens * merge**2, -1)
         output = self.tower(patches, torch.tensor([[1, rows * merge, columns * merge]]))
         levels = [output.pooler_output, *output.deepstack_features]
-        return torch.stack(levels[: 1 + self._decoder.deepstack_layers], dim=1)
+        return torch.stack(levels[: self._levels], dim=1)
 
     def media(self, length: int, tiles: Sequence[Tile], features: Sequence[Features]) -> Media:
         """A tile takes up only as many positions as its longer side has tokens."""
@@ -109,7 +112,7 @@ class Qwen3Vl:
             positions[:, start:end] = start + offset + np.indices((1, *tile.grid)).reshape(3, -1)
             offset += max(tile.grid) - tile.tokens
             positions[:, end:] = np.arange(end, length) + offset
-        return Media(features, rope_rows(self._decoder, positions[self._axes].T), offset)
+        return Media(features, self._rope.rows(positions[self._axes].T), offset)
 
 
 def _video_pixels(folder: Path) -> tuple[int, int]:

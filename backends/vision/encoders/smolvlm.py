@@ -14,7 +14,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from backends.models.source import ModelSource
 from backends.vision.encoder import Tile, Visual, load_processor, load_weights, normalised
 from backends.vision.features import Features, Media
-from backends.weights.tensors import Checkpoint
+from backends.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -37,6 +37,7 @@ class SmolVlm:
         with no_init_weights():
             self._encoder = modeling.Idefics3VisionTransformer(vision)
             self._connector = modeling.Idefics3Connector(config)
+        self._encoder.set_attn_implementation("sdpa")
         load_weights(self._encoder, checkpoint, "model.vision_model.")
         load_weights(self._connector, checkpoint, "model.connector.")
         self.tower: torch.nn.Module = self._encoder

@@ -16,8 +16,10 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # Each pattern splits the pieces that the one before it left.
+_THREE_DIGITS = rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"
 _SPLITS = {
-    "llama-bpe": [rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"],
+    "llama-bpe": [_THREE_DIGITS],
+    "smaug-bpe": [_THREE_DIGITS],
     "qwen2": [rf"{_WORDS}|\p{{N}}|{_REST}"],
     "smollm": [r"\p{N}", _GPT2],
     "gpt-2": [_GPT2],

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from backends.cuda import kernels
-from backends.models.config import decoder_config
+from backends.models.source import open_folder
 from backends.runtime.options import LocalOptions
 from backends.runtime.transcripts import run_to_end
 from scheduler.step import Token
@@ -76,7 +76,6 @@ def tensor_core_instructions(binary):
 def load(folder, dtype):
     from backends.cuda.gpu import InterpretedGpu
     from backends.cuda.loading import load_on_cuda
-    from backends.weights.safetensors import open_safetensors
     from tests.support.models import write_random_model
 
     class Warming(InterpretedGpu):
@@ -87,9 +86,10 @@ def load(folder, dtype):
             work()
             return 0
 
-    config = decoder_config(write_random_model(folder, "qwen3_moe", **SHAPE).config)
+    write_random_model(folder, "qwen3_moe", **SHAPE)
+    source = open_folder(folder, trust_remote_code=False, with_tokenizer=False)
     options = LocalOptions("random", kv_cache_memory="32MiB", max_num_batched_tokens=256)
-    return load_on_cuda(config, open_safetensors(folder), options, Warming())
+    return load_on_cuda(source.decoder, options, Warming())
 
 
 @pytest.mark.parametrize(

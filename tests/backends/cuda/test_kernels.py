@@ -2,11 +2,11 @@
 
 import hashlib
 from array import array
-from dataclasses import replace
 
 import pytest
 
-from backends.models.config import decoder_config
+from backends.models.matrix import Matrix
+from backends.models.ops import Attention, Embed
 from backends.weights.tensors import from_floats
 from scheduler.step import Slice
 from tests.support.cuda import (
@@ -76,31 +76,29 @@ def test_a_row_has_one_product_in_every_tile_shape(torch, gpu, layout, dtype):
     else [(dtype, window) for dtype in DTYPES for window in (None, 270)],
 )
 def test_attention_over_several_splits_has_the_same_bits_for_any_chunk(torch, gpu, dtype, window):
-    from transformers import AutoConfig
-
     from backends.cuda.batch import Batch
     from backends.cuda.paged_attention import PagedAttention
 
     heads, kv_heads, size = (2, 1, 24) if INTERPRETED else (32, 8, 128)
-    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
-    config = decoder_config(AutoConfig.for_model("llama", num_hidden_layers=1, **sizes))
-    config = replace(config, windows=(window,), rope_frequencies=(0.0,) * (size // 2))
+    widths = heads * size, kv_heads * size, kv_heads * size
+    parts = (Embed(Matrix((from_floats(torch.zeros(1, width).numpy()),))) for width in widths)
+    layer = Attention(*parts, size, size**-0.5, None, window)
     length, dtype = 560, getattr(torch, dtype)
-    batch = Batch(gpu, config, length, length, 1)
-    attention = PagedAttention(config, batch, dtype, length)
+    batch = Batch(gpu, [layer], length, length, 1)
+    attention = PagedAttention([layer], batch, dtype, length)
     attention.allocate(length // 16)
     order = torch.randperm(length // 16)
     qkv = torch.randn(length, heads + 2 * kv_heads, size).to(gpu.device, dtype).float()
     queries, keys, values = qkv.transpose(0, 1).split([heads, kv_heads, kv_heads])
     # Most of the history goes straight into the cache: the interpreter would be slow to write it.
-    for cache, history in zip(attention._cache[0], (keys, values), strict=True):
+    for cache, history in zip(attention._cache[layer], (keys, values), strict=True):
         cache.fill_(torch.nan)
         cache[order[:30]] = history[:, :480].unflatten(1, (30, 16)).transpose(0, 1).to(dtype)
 
     def attend(start, end):
         tokens, table = array("i", [0]) * length, array("i", order.tolist())
         batch.load([Slice(tokens, length, start, end, end, end, end, table, None)])
-        return attention(0, qkv[start:end].flatten(1).clone(), None)
+        return attention(layer, qkv[start:end].flatten(1).clone())
 
     whole, at = attend(480, length), torch.arange(length, device=gpu.device)
     visible = (at <= at[:, None]) & (at > at[:, None] - (window or length))

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 from backends.contract.errors import StartupError
+from backends.models.ops import Add, ApplyFeatures
+from backends.models.rope import read_rope
 from backends.runtime.transcripts import run_to_end
 from backends.vision.features import Features, Media
+from backends.weights.checkpoint import Checkpoint
 from backends.weights.tensors import from_floats
 from scheduler.step import Slice, StepTooLargeError
 from tests.support.cuda import (
@@ -106,11 +109,12 @@ def test_mixed_quantised_weights_give_what_their_values_give(gpu, tmp_path):
     layouts |= {"gate_proj": "Q4_0", "up_proj": "Q4_0", "lm_head": "Q5_K"}
 
     def logprobs(convert):
-        def change(config, checkpoint):
-            for name, tensor in checkpoint.items():
+        def change(source):
+            tensors = dict(source.open_weights().tensors)
+            for name, tensor in tensors.items():
                 if layout := layouts.get(name.split(".")[-2]):
-                    checkpoint[name] = convert(random_blocks(layout, *tensor.shape, name))
-            return config, checkpoint
+                    tensors[name] = convert(random_blocks(layout, *tensor.shape, name))
+            return replace(source, open_weights=lambda: Checkpoint(tensors)).decoder
 
         with on_gpu(tmp_path, change, dtype="float32") as loaded:
             return distributions(loaded, [3, 4, 5])
@@ -138,18 +142,20 @@ def test_drafted_rows_give_the_tokens_of_single_steps(tiny):
 def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
     import torch
 
-    from backends.models.config import decoder_config
-    from backends.models.rope import rope_table
-
     reference, ids = write_random_model(tmp_path, "llama"), random_ids(9)
     places, positions = [2, 3, 6], [0, 1, 2, 2, 3, 4, 4, 5, 6]
     values = np.random.default_rng(0).normal(size=(3, 2, 72)).astype(np.float32)
-    angles = rope_table(decoder_config(reference.config), 9)[positions]
+    angles = read_rope(reference.config, 12).table(9)[positions]
     media = Media([Features(places, values, b"")], angles, position_offset=-2)
     context = {"logprobs": 0, "media": media}
 
-    def with_second_level(config, checkpoint):
-        return replace(config, deepstack_layers=1), checkpoint
+    def with_second_level(source):
+        after_first_layer = source.decoder.each(Add)[1]
+        return source.decoder.rewritten(
+            lambda op, inputs: (
+                ApplyFeatures(op.on(inputs), 1) if op is after_first_layer else op.on(inputs)
+            )
+        )
 
     def add_second_level(_layer, _inputs, rows):
         return rows.index_add(1, torch.tensor(places), torch.tensor(values[None, :, 1]))

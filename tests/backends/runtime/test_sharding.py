@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from backends.contract.errors import StartupError
-from backends.models.decoder import tensors_needed
+from backends.models.ops import Gate, Linear
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sharding import shard
@@ -12,20 +12,22 @@ from tests.support.models import write_random_model
 
 def opened(folder, **options):
     source = open_source(LocalOptions(str(folder), skip_tokenizer_init=True, **options))
-    return source.decoder_config(), source.open_weights()
+    return source.decoder
 
 
 def test_quantised_shares_are_whole_blocks_and_rejoin(tmp_path):
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 160}
     write_random_model(tmp_path, "llama", **sizes)
-    config, whole = opened(tmp_path, quantization="q4_0")
-    shares = [shard(config, whole, rank, 2) for rank in range(2)]
-    assert [own.mlp_width for own, _ in shares] == [64, 96]
-    assert all(tensors_needed(*share) for share in shares)
-    for name, axis in (("self_attn.k", 0), ("self_attn.o", 1), ("mlp.up", 0), ("mlp.down", 1)):
-        name = f"model.layers.1.{name}_proj.weight"
-        parts = [checkpoint[name].floats() for _, checkpoint in shares]
-        np.testing.assert_array_equal(np.concatenate(parts, axis), whole[name].floats())
+    whole = opened(tmp_path, quantization="q4_0")
+    shares = [shard(whole, rank, 2) for rank in range(2)]
+    assert [own.each(Gate)[0].width for own in shares] == [64, 96]
+    # The second rank has no head.
+    products = list(zip(*(each.each(Linear) for each in (whole, *shares)), strict=False))
+    assert len(products) == 2 * 7
+    for op, *parts in products:
+        values = [part.matrix.stack[0].floats() for part in parts]
+        joined = np.concatenate(values, 0 if op.matrix.outputs_by else 1)
+        np.testing.assert_array_equal(joined, op.matrix.stack[0].floats())
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,7 @@ def test_quantised_shares_are_whole_blocks_and_rejoin(tmp_path):
 def test_a_size_that_would_split_a_block_is_refused(tmp_path, sizes, cause):
     write_random_model(tmp_path, "llama", **sizes)
     with pytest.raises(StartupError, match=cause):
-        shard(*opened(tmp_path, quantization="q8_0"), 0, 2)
+        shard(opened(tmp_path, quantization="q8_0"), 0, 2)
 
 
 @pytest.mark.parametrize("size", [3, 4])

@@ -1,8 +1,12 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
 from backends.contract.errors import StartupError
+from backends.runtime.transcripts import run_to_end
+from tests.support.cuda import request
 from tests.support.local import all_logprobs, generate, load
 from tests.support.models import random_ids, write_random_model
 
@@ -11,20 +15,45 @@ FAMILIES = {
     "phi3": {"pad_token_id": None},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {},
+    "mamba2": {"num_heads": 9, "head_dim": 16, "n_groups": 1},
 }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_architectures_run_on_transformers(tmp_path, family):
     reference, ids = write_random_model(tmp_path, family, **FAMILIES[family]), random_ids(30)
-    with load(tmp_path) as model:
+    # In chunks, which even a recurrent model must resume between.
+    with load(tmp_path, max_num_batched_tokens=13) as model:
         assert not model.info.exact
+        assert model.loaded.runner._resumes or family == "mamba"
         [tokens] = generate(model, ids, max_tokens=10, temperature=0)
         scores = all_logprobs(model, ids + tokens)
     with torch.inference_mode():
         expected = reference(torch.tensor([ids + tokens])).logits[0].log_softmax(-1)
     assert tokens == expected[len(ids) - 1 : -1].argmax(-1).tolist()
     np.testing.assert_allclose(scores, expected, atol=1e-3)
+
+
+def test_a_cache_goes_when_its_sequence_ends_or_is_preempted(tmp_path, monkeypatch):
+    write_random_model(tmp_path, "phi3", **FAMILIES["phi3"])
+    requests = [request(random_ids(20, seed), max_tokens=30) for seed in range(3)]
+    caches, most = weakref.WeakSet(), []
+    with load(tmp_path) as model:
+        runner = model.loaded.runner
+        runner._model.register_forward_hook(lambda _, __, out: caches.add(out.past_key_values))
+        execute = runner.execute
+
+        def counted(step):
+            tokens = execute(step)
+            most.append((len(step), len(caches)))
+            return tokens
+
+        monkeypatch.setattr(runner, "execute", counted)
+        # Room for all three prompts, and for one whole sequence.
+        run_to_end(model.loaded, requests, blocks=6)
+        assert {running for running, _ in most} == {1, 2, 3}
+        assert all(running == kept for running, kept in most)
+        assert not caches
 
 
 def test_the_cpu_kind_does_not_fall_back(tmp_path):

@@ -8,7 +8,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from backends.contract.errors import StartupError
-from backends.models.decoder import tensors_needed
 from backends.offline.verify.corpus import BUILT_IN
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
@@ -159,6 +158,8 @@ def test_a_split_file_loads_and_a_missing_part_is_named(tmp_path, reference):
         (lambda w: w.add_string("general.architecture", "abacus"), "architecture 'abacus'"),
         (lambda w: w.add_feed_forward_length(64), r"has the shape \(100, 72\)"),
         (lambda w: w.add_block_count(1), "'blk.1.*no use for"),
+        (lambda w: w.add_tensor("blk.0.attn_q_norm.weight", np.ones(12, "f")), "q_norm.*no use"),
+        (lambda w: w.add_expert_count(4), "a llama with experts"),
         (lambda w: w.add_block_count(2**31), "block_count is 2147483648"),
         (lambda w: w.add_string("llama.context_length", "long"), "not of type int"),
         (lambda w: w.add_token_list(["a", "b"]), r"has the shape \(333, 72\)"),
@@ -189,8 +190,7 @@ def test_any_damage_to_a_file_is_a_named_error_or_harmless(tmp_path, reference):
         damaged[rng.randrange(1700)] = rng.choice([0, 1, 9, 128, 255])
         path.write_bytes(damaged)
         with contextlib.suppress(StartupError):
-            source = open_source(options)
-            assert tensors_needed(source.decoder_config(), source.open_weights())
+            assert open_source(options).decoder.tensors
 
 
 def test_a_model_too_large_for_memory_is_refused_with_the_sizes(tiny, monkeypatch):

@@ -1,0 +1,78 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from backends.cpu.kernels import activations, matmul
+from backends.cpu.kernels.activation_blocks import activation_bytes
+from backends.cpu.kernels.formats import WeightFormat
+from backends.cpu.kernels.jit import Variant
+from backends.cpu.ops.recorder import BYTES_PER_NS, Recorder, rowwise_cost
+from backends.cpu.program import Buffer, Cost
+from backends.cpu.rows import Rows
+from backends.models import ops
+
+_PRODUCTS_PER_NS = 100
+
+
+def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None) -> Rows:
+    matrix, copies, addend = (
+        r.matrix(op.matrix),
+        source.rowset.copies,
+        addend and r.in_order(addend),
+    )
+    packed = _packed(r, source, matrix.layout, matrix.blocks)
+    output = r.new(op.width, source.rowset)
+    arguments = matmul.MatmulArguments(
+        rowset=source.rowset.address,
+        weights=matrix.address,
+        panels=matrix.panels,
+        panel_bytes=matrix.panel_bytes,
+        blocks=matrix.blocks,
+        activations=packed.address,
+        bias=matrix.bias or r.zeros,
+        output=output.address,
+        stride=output.stride,
+        residual=addend.address if addend else r.zeros,
+        residual_stride=addend.stride if addend else 0,
+        expert_panels=matrix.panels if len(op.matrix.stack) > 1 else 0,
+    )
+    cost = Cost(
+        unit_ns=copies * matrix.outputs * matrix.inputs / _PRODUCTS_PER_NS,
+        tasks_per_unit=copies * matrix.panels,
+        fixed_ns=copies * matrix.panels * matrix.panel_bytes / BYTES_PER_NS,
+    )
+    r.program.call(
+        matmul.matmul,
+        Variant(r.isa, matrix.layout),
+        arguments,
+        source.rowset.units,
+        cost,
+        reads=[packed, addend.buffer] if addend else [packed],
+        writes=[output.buffer],
+    )
+    return output
+
+
+def _packed(r: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -> Buffer:
+    kind = layout if layout.is_integer else None
+    if kind not in rows.packed:
+        target = r.program.buffer(rows.rowset.capacity * blocks * activation_bytes(layout))
+        arguments = activations.PackArguments(
+            rowset=rows.rowset.address,
+            source=rows.address,
+            source_stride=rows.stride,
+            source_rows=rows.order,
+            target=target.address,
+            blocks=blocks,
+        )
+        r.program.call(
+            activations.pack,
+            Variant(r.isa, layout),
+            arguments,
+            rows.rowset.units,
+            rowwise_cost(rows),
+            reads=rows.buffers,
+            writes=[target],
+        )
+        rows.packed[kind] = target
+    return rows.packed[kind]

@@ -1,0 +1,99 @@
+"""What every op needs to record itself: the program, the weights and buffers for rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from backends.cpu.batch import Batch
+from backends.cpu.kernels import rowwise
+from backends.cpu.kernels.isa import Isa
+from backends.cpu.kernels.jit import Variant
+from backends.cpu.kv_cache import KvCache
+from backends.cpu.program import Cost, Program
+from backends.cpu.rows import Rows, RowSet
+from backends.cpu.weights import PackedMatrix, WeightLoader, row_stride
+from backends.models.decoder import Decoder
+from backends.models.matrix import Matrix
+from backends.models.ops import Op
+from backends.models.rope import Rope
+
+BYTES_PER_NS = 20
+VALUES_PER_NS = 4
+
+
+def rowwise_cost(rows: Rows) -> Cost:
+    copies = rows.rowset.copies
+    return Cost(copies * rows.width / VALUES_PER_NS, copies)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The program stops after so many instructions, for the ranks to add up these rows."""
+
+    after: int
+    address: int
+    stride: int
+    rowset: RowSet
+
+
+class Recorder:
+    def __init__(
+        self,
+        decoder: Decoder,
+        program: Program,
+        isa: Isa,
+        weights: WeightLoader,
+        batch: Batch,
+        cache: KvCache,
+        context_length: int,
+    ) -> None:
+        self.program, self.isa, self.weights = program, isa, weights
+        self.batch, self.cache, self.context_length = batch, cache, context_length
+        self.zeros = program.arena.reserve(row_stride(max(op.width for op in decoder.ops)))
+        self.reductions: list[Reduction] = []
+        self.scratch_bytes = 0
+        self._decoder = decoder
+        self._matrices: dict[Matrix, PackedMatrix] = {}
+        self._angles: dict[Rope, int] = {}
+
+    def matrix(self, matrix: Matrix) -> PackedMatrix:
+        """Loaded at first use, which lays the weights out in the order of a step."""
+        if matrix not in self._matrices:
+            self._matrices[matrix] = self.weights.matrix(matrix.stack, matrix.bias)
+        return self._matrices[matrix]
+
+    def angles(self, rope: Rope) -> int:
+        if rope not in self._angles:
+            self._angles[rope] = self.program.arena.keep(rope.table(self.context_length).tobytes())
+        return self._angles[rope]
+
+    def need_scratch(self, size: int) -> None:
+        self.scratch_bytes = max(self.scratch_bytes, size)
+
+    def new(self, width: int, rowset: RowSet, *, fills_padding: bool = True) -> Rows:
+        reusable = fills_padding or row_stride(width) == 4 * width
+        buffer = self.program.buffer(rowset.capacity * row_stride(width), reusable=reusable)
+        return Rows(buffer, width, rowset)
+
+    def in_order(self, rows: Rows) -> Rows:
+        """For kernels that know nothing of `source_rows`."""
+        return self._copy(rows) if rows.source_rows else rows
+
+    def writable(self, op: Op, rows: Rows) -> Rows:
+        """The `rows` of `op`, for a kernel that works in place."""
+        return rows if self._decoder.may_overwrite(op) else self._copy(rows)
+
+    def _copy(self, rows: Rows) -> Rows:
+        output = self.new(rows.width, rows.rowset)
+        self.program.call(
+            rowwise.copy,
+            Variant(self.isa),
+            rowwise.CopyArguments(
+                rows.rowset.address, rows.address, rows.order, output.address, rows.stride
+            ),
+            rows.rowset.units,
+            rowwise_cost(rows),
+            reads=rows.buffers,
+            writes=[output.buffer],
+        )
+        return output

@@ -1,0 +1,33 @@
+"""Runs a program on one rank, stopping wherever the ranks' partial sums must be added."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+
+import torch
+
+from backends.cpu.ops.recorder import Reduction
+from backends.cpu.team import Team
+from backends.runtime.group import Group
+
+
+class Reductions:
+    def __init__(self, group: Group, reductions: Iterable[Reduction]) -> None:
+        self._group = group
+        self._stops = [(each, _as_tensor(each)) for each in reductions]
+
+    def run(self, team: Team, tokens: int) -> int:
+        """Run up to the last reduction, and return the instruction to go on from."""
+        start = 0
+        for reduction, partial in self._stops:
+            team.run(start, reduction.after)
+            self._group.sum(partial[: tokens * reduction.rowset.copies])
+            start = reduction.after
+        return start
+
+
+def _as_tensor(reduction: Reduction) -> torch.Tensor:
+    capacity = reduction.rowset.capacity
+    memory = (ctypes.c_char * (capacity * reduction.stride)).from_address(reduction.address)
+    return torch.frombuffer(memory, dtype=torch.float32).view(capacity, -1)

@@ -1,0 +1,74 @@
+"""Where rows lie in a program's memory, and how many there are in each run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from backends.cpu.arena import address
+from backends.cpu.kernels.rowset import table_length
+from backends.cpu.program import Buffer, Program
+from backends.cpu.weights import row_stride
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """See `kernels.rowset`. It has `copies` rows for each one counted at the address `units`."""
+
+    table: Buffer
+    capacity: int
+    units: int
+    copies: int = 1
+
+    @property
+    def address(self) -> int:
+        return self.table.address
+
+    def expanded(self, program: Program, copies: int, matrices: int) -> RowSet:
+        capacity = self.capacity * copies
+        table = program.buffer(8 * table_length(capacity, matrices), reusable=False)
+        return RowSet(table, capacity, self.units, self.copies * copies)
+
+
+class CountedRows:
+    """A row set whose size Python sets before each run."""
+
+    def __init__(self, program: Program, capacity: int) -> None:
+        self._table = program.arena.zeros(table_length(capacity), np.int64)
+        self.rowset = RowSet(Buffer(address(self._table)), capacity, address(self._table))
+
+    def resize(self, count: int) -> None:
+        if count > self.rowset.capacity:
+            raise ValueError(f"{count} rows do not fit buffers for {self.rowset.capacity}")
+        self._table[0] = count
+
+
+@dataclass(eq=False)
+class Rows:
+    """float32 rows. With `source_rows`, they are those rows of the buffer, not yet copied."""
+
+    buffer: Buffer
+    width: int
+    rowset: RowSet
+    source_rows: Buffer | None = None
+    # The same rows as each kind of matmul reads them.
+    packed: dict[object, Buffer] = field(default_factory=dict)
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address
+
+    @property
+    def stride(self) -> int:
+        return row_stride(self.width)
+
+    @property
+    def order(self) -> int:
+        """The address of `source_rows`, or 0."""
+        return self.source_rows.address if self.source_rows else 0
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """All that a kernel reads to find these rows."""
+        return [each for each in (self.buffer, self.rowset.table, self.source_rows) if each]

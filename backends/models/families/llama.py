@@ -1,0 +1,49 @@
+"""Llama 2 and 3, and their kin such as SmolLM2. Mistral's GGUF files are of this kind too."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from backends.models.decoder import Decoder
+from backends.models.family import Family, GgufLayout
+from backends.models.layers import (
+    GatedMlp,
+    PreNormBlock,
+    SelfAttention,
+    language_model,
+)
+from backends.models.weights import Weights
+from backends.weights.tensors import StoredTensor
+
+if TYPE_CHECKING:
+    from backends.weights.gguf.keys import Keys
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    bias = config.attention_bias
+    attention = SelfAttention.of(config, weights, qkv_bias=bias, output_bias=bias)
+    mlp = GatedMlp(config.intermediate_size, config.hidden_act, config.mlp_bias)
+    block = PreNormBlock(attention, mlp, config.rms_norm_eps)
+    return language_model(config, weights, [block] * config.num_hidden_layers)
+
+
+def gguf_biases(keys: Keys) -> dict[str, Any]:
+    return {
+        "attention_bias": keys.has_tensor("model.layers.0.self_attn.q_proj.bias"),
+        "mlp_bias": keys.has_tensor("model.layers.0.mlp.up_proj.bias"),
+    }
+
+
+def unpermute(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
+    """The file has the two dimensions that rotate together side by side; we keep them half a
+    head apart. A tensor of a wrong shape is left for the check of shapes to name."""
+    rotated = name.split(".")[-2] in ("q_proj", "k_proj")
+    if not rotated or len(tensor.shape) > 2 or tensor.shape[0] % config.head_dim:
+        return tensor
+    pairs = np.arange(tensor.shape[0]).reshape(-1, config.head_dim // 2, 2)
+    return tensor.reorder_rows(pairs.transpose(0, 2, 1).ravel())
+
+
+FAMILY = Family(build, GgufLayout("llama", gguf_biases, unpermute))

@@ -1,0 +1,52 @@
+"""Qwen3 with a mixture of experts in place of the MLP of all or some layers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from backends.models.decoder import Decoder
+from backends.models.families.qwen3 import gguf_bias, normed_attention
+from backends.models.family import Family, GgufLayout
+from backends.models.layers import (
+    GatedMlp,
+    Layer,
+    MixtureOfExperts,
+    PreNormBlock,
+    language_model,
+)
+from backends.models.weights import Weights
+
+if TYPE_CHECKING:
+    from backends.weights.gguf.keys import Keys
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    attention = replace(normed_attention(config, weights), window=config.sliding_window)
+    dense = GatedMlp(config.intermediate_size, config.hidden_act)
+    sparse = MixtureOfExperts(
+        config.num_experts,
+        config.num_experts_per_tok,
+        config.moe_intermediate_size,
+        config.hidden_act,
+        config.norm_topk_prob,
+    )
+
+    def block(index: int) -> Layer:
+        skipped = (index + 1) % config.decoder_sparse_step
+        is_dense = skipped or index in (config.mlp_only_layers or ())
+        return PreNormBlock(attention, dense if is_dense else sparse, config.rms_norm_eps)
+
+    return language_model(config, weights, map(block, range(config.num_hidden_layers)))
+
+
+def _gguf_settings(keys: Keys) -> dict[str, Any]:
+    return gguf_bias(keys) | {
+        "num_experts": keys.size("expert_count", largest=1 << 16),
+        "num_experts_per_tok": keys.size("expert_used_count"),
+        "moe_intermediate_size": keys.size("expert_feed_forward_length"),
+        "norm_topk_prob": True,
+    }
+
+
+FAMILY = Family(build, GgufLayout("qwen3moe", _gguf_settings))

@@ -1,0 +1,49 @@
+"""A weight matrix, and how it is shared out among tensor-parallel ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from backends.weights.tensors import StoredTensor
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Each rank takes as many KV heads, together with their query heads."""
+
+    heads: int
+    kv_heads: int
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Ranks take shares as even as the weights' blocks allow. Equal values are cut alike."""
+
+    name: str
+    width: int
+
+
+Axis = Heads | Channels
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """[outputs, inputs], or a stack of those with one for each expert. Without an axis, every
+    rank has all of it. With `inputs_by`, a rank's product is one part of a sum."""
+
+    stack: tuple[StoredTensor, ...]
+    bias: StoredTensor | None = None
+    outputs_by: Axis | None = None
+    inputs_by: Axis | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.stack[0].shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.stack[0].shape[1]
+
+    @property
+    def format(self) -> str:
+        return self.stack[0].format

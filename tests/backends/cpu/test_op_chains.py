@@ -1,0 +1,71 @@
+"""Any op takes any op's result, alone and on ranks."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from backends.cpu.loading import load_on_cpu
+from backends.runtime.group import ALONE, Group
+from backends.runtime.options import LocalOptions
+from backends.runtime.sharding import shard
+from tests.support import chains
+from tests.support.cuda import distributions
+from tests.support.models import random_ids
+
+IDS, MEDIA = random_ids(19, below=chains.VOCABULARY), chains.features_for([2, 3, 12])
+# Two steps, and a head that runs several times in each.
+OPTIONS = LocalOptions(
+    "chain", kv_cache_memory="2MiB", max_num_batched_tokens=11, logits_chunk_size=4
+)
+DECODERS = [
+    *((chains.after_each_kind, kind) for kind in chains.KINDS),
+    *((chains.inside_experts, seed) for seed in range(10)),
+    *((chains.random_decoder, seed) for seed in range(40)),
+]
+
+
+@dataclass(frozen=True)
+class ThreadGroup(Group):
+    """Rank processes build their model from files, so chains run on threads."""
+
+    parts: dict | None = None
+    barrier: threading.Barrier | None = None
+
+    def sum(self, partial):
+        self.parts[self.rank] = partial.clone()
+        self.barrier.wait()
+        partial.copy_(self.parts[0] + self.parts[1])
+        self.barrier.wait()
+        return partial
+
+
+def logprobs(decoder, group=ALONE):
+    loaded = load_on_cpu(decoder, OPTIONS, group)
+    with contextlib.closing(loaded.runner):
+        return distributions(loaded, IDS, MEDIA)
+
+
+def assert_right(got, decoder):
+    expected = chains.reference_logprobs(decoder, IDS, MEDIA, torch.float16)
+    # A key that lies between two float16 values may be rounded the other way.
+    np.testing.assert_allclose(got, expected, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("build", "case"), DECODERS)
+def test_a_chain_matches_torch(build, case):
+    decoder = build(case)
+    assert_right(logprobs(decoder), decoder)
+
+
+@pytest.mark.parametrize(("build", "case"), DECODERS[:30])
+def test_a_chain_on_two_ranks_matches_torch(build, case):
+    decoder, shared = build(case), ({}, threading.Barrier(2, timeout=120))
+    shares = [shard(decoder, rank, 2) for rank in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        got, _ = pool.map(logprobs, shares, [ThreadGroup(rank, 2, *shared) for rank in range(2)])
+    assert_right(got, decoder)

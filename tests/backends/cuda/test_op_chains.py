@@ -1,0 +1,46 @@
+"""Any op takes any op's result."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from backends.runtime.options import LocalOptions
+from tests.support import chains
+from tests.support.cuda import DTYPES, INTERPRETED, distributions
+from tests.support.models import random_ids
+
+pytestmark = pytest.mark.gpu
+
+IDS, MEDIA = random_ids(4 if INTERPRETED else 19, below=chains.VOCABULARY), chains.features_for([2])
+DECODERS = [
+    *((chains.after_each_kind, kind) for kind in chains.KINDS),
+    *((chains.inside_experts, seed) for seed in range(3 if INTERPRETED else 10)),
+    *((chains.random_decoder, seed) for seed in range(3 if INTERPRETED else 10)),
+]
+
+
+def error_of(decoder, gpu, dtype):
+    import torch
+
+    from backends.cuda.loading import load_on_cuda
+
+    options = LocalOptions("chain", kv_cache_memory="2MiB", max_num_seqs=2, dtype=dtype)
+    loaded = load_on_cuda(decoder, options, gpu)
+    with contextlib.closing(loaded.runner):
+        got = distributions(loaded, IDS, MEDIA)
+    expected = chains.reference_logprobs(decoder, IDS, MEDIA, getattr(torch, dtype))
+    return np.abs(got - expected) / (1 + np.abs(expected))
+
+
+@pytest.mark.parametrize(("build", "case"), DECODERS)
+def test_a_chain_matches_torch(gpu, build, case):
+    assert error_of(build(case), gpu, "float32").max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("kind", ["norm", "linear"])
+def test_ops_take_results_of_either_type(gpu, kind, dtype):
+    """A norm gives the compute type, and a product gives float32."""
+    error = error_of(chains.after_each_kind(kind), gpu, dtype)
+    assert np.median(error) < {"float16": 0.002, "bfloat16": 0.02}[dtype]
