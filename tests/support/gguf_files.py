@@ -39,8 +39,10 @@ def write_gguf(path, model, kind=Type.F32, *, split=0, change=None):
         form = kind if weight.dim() > 1 and not key.endswith("mlp.gate.weight") else Type.F32
         rows = stored_rows(weight.numpy().copy(), form)
         weight.copy_(torch.from_numpy(gguf.dequantize(rows, form).reshape(weight.shape)))
-        if name == "llama" and ("q_proj" in key or "k_proj" in key):
-            halves = rows.reshape(-1, 2, config.head_dim // 2, *rows.shape[1:])
+        if name in ("llama", "smollm3") and ("q_proj" in key or "k_proj" in key):
+            halves = rows.reshape(
+                -1, 2, config.hidden_size // config.num_attention_heads // 2, *rows.shape[1:]
+            )
             rows = halves.swapaxes(1, 2).reshape(rows.shape)
         writer.add_tensor(names.get_name(key, (".weight", ".bias")), rows, raw_dtype=form)
     if change:

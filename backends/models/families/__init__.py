@@ -15,6 +15,7 @@ MODEL_TYPES = (
     "qwen3",
     "qwen3_moe",
     "qwen3_vl",
+    "smollm3",
 )
 
 

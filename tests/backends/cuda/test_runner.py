@@ -32,6 +32,7 @@ EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 
 CASES = {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral window": ("mistral", {"sliding_window": 7, "num_key_value_heads": 6}),
+    "smollm3": ("smollm3", {"no_rope_layers": [0, 1], "pad_token_id": None}),
     "qwen3 tied": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
     "qwen3 experts": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     "qwen3 experts as routed": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),

@@ -24,6 +24,7 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+SMOLLM3 = {"num_hidden_layers": 5, "pad_token_id": None}
 CASES = {
     "llama": ("llama", {}),
     "llama tied fp16": ("llama", {"tie_word_embeddings": True, "dtype": "float16"}),
@@ -38,6 +39,13 @@ CASES = {
         {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     ),
     "qwen3": ("qwen3", {"head_dim": 128}),
+    "smollm3": ("smollm3", SMOLLM3),
+    "smollm3 with biases and windows": (
+        "smollm3",
+        SMOLLM3
+        | {"attention_bias": True, "mlp_bias": True, "no_rope_layers": [0, 1, 1, 0, 1]}
+        | {"use_sliding_window": True, "sliding_window": 20},
+    ),
     "qwen3 moe": (
         "qwen3_moe",
         {

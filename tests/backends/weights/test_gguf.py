@@ -15,7 +15,7 @@ from backends.text.detokenizer import Detokenizer
 from backends.weights import hub
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
-from tests.backends.models.test_families import LLAMA3
+from tests.backends.models.test_families import LLAMA3, SMOLLM3
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.local import all_logprobs, load
 from tests.support.models import random_ids, reference_logprobs, write_random_model
@@ -44,6 +44,7 @@ def error_of(path, reference, **options):
         ("qwen2", {"tie_word_embeddings": True}, Type.BF16),
         ("qwen3", {"head_dim": 32}, Type.F32),
         ("qwen3_moe", EXPERTS, Type.BF16),
+        ("smollm3", SMOLLM3, Type.F16),
     ],
 )
 def test_each_family_matches_transformers(tmp_path, family, settings, kind):
@@ -238,6 +239,7 @@ def with_pre_tokenizer(name):
     ("name", "pieces"),
     [
         ("llama-bpe", "I|'M| |123|45| $|x|.\n"),
+        ("smaug-bpe", "I|'M| |123|45| $|x|.\n"),
         ("qwen2", "I|'M| |1|2|3|4|5| $|x|.\n"),
         ("smollm", "I|'|M| |1|2|3|4|5| $|x|.|\n"),
         ("gpt-2", "I|'|M| 12345| $|x|.|\n"),
