@@ -90,7 +90,7 @@ class Scheduler:
                 self._advance(sequence, count, tokens)
             except Exception as error:
                 self.finish(sequence, Finish.ERROR, error)
-        self._published = []
+        self._scheduled, self._published = {}, []
         self.stats.steps += 1
 
     def fail(self, error: Exception) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import gbnf_to_lark, regex_to_lark
 
 from backends.chat.parser import THINK_CLOSE, THINK_OPEN, ReplyShape, Thinking
-from backends.chat.tool_formats import ToolFormat
+from backends.chat.tool_format import ToolFormat
 from backends.contract.errors import RequestError, one_line
 from backends.contract.request import Constraint, Tools
 

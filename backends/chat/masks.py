@@ -14,15 +14,16 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from backends.chat.formats import FORMATS
 from backends.chat.grammar import reply_grammar
 from backends.chat.parser import THINK_CLOSE, THINK_OPEN, ReplyShape
-from backends.chat.tool_formats import HERMES, MISTRAL
 from backends.contract.errors import GenerationError, RequestError
 from backends.contract.request import Constraint, Tools
 from backends.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
-_MARKERS = (THINK_OPEN, THINK_CLOSE, HERMES.marker, "</tool_call>", MISTRAL.marker)
+_CALL_TAGS = [tag for each in FORMATS for tag in (each.marker, *each.other_tags) if tag]
+_MARKERS = (THINK_OPEN, THINK_CLOSE, *_CALL_TAGS)
 
 
 class _Vocabulary:

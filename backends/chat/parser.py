@@ -10,7 +10,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from backends.chat.tool_formats import ToolFormat
+from backends.chat.tool_format import ToolFormat
 from backends.contract.output import Delta, ToolCall
 from backends.text.stops import unfinished_length
 

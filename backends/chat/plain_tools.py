@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from backends.chat.tool_formats import HERMES
+from backends.chat.formats.hermes import FORMAT as HERMES
 
 _INSTRUCTIONS = """\
 You can call these functions:

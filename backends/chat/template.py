@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import inspect
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from backends.chat.formats.hermes import FORMAT as HERMES
 from backends.chat.parser import THINK_CLOSE, THINK_OPEN, ReplyShape, Thinking
 from backends.chat.parts import KIND_OF_PART
 from backends.chat.plain_tools import as_plain_turns
-from backends.chat.tool_formats import HERMES, MISTRAL, detect_format
+from backends.chat.probe import find_tool_format
+from backends.contract.checks import check_token_ids
 from backends.contract.errors import RequestError, one_line
 from backends.contract.request import Chat
 from backends.text.control_tokens import ControlTokenGuard
@@ -38,7 +38,7 @@ class ChatTemplate:
         self.guard = ControlTokenGuard(tokenizer)
         named = self._pretrained.chat_template or ""
         self._source = "\n".join(named.values()) if isinstance(named, dict) else named
-        self._tool_format = detect_format(self._source)
+        self._tool_format = find_tool_format(self._pretrained.apply_chat_template)
         self._thinks = THINK_OPEN in self._source or THINK_CLOSE in self._source
         # These would reach transformers' own arguments, among them the template itself.
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
@@ -72,6 +72,23 @@ class ChatTemplate:
             opening = "" if _ends_with(rendered, THINK_OPEN) else THINK_OPEN + "\n"
             return f"{rendered}{opening}\n{THINK_CLOSE}\n\n"
         return rendered
+
+    def encode(self, prompt: str | Chat, *, add_special_tokens: bool) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        return self.guard.encode(self.render(prompt))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        check_token_ids(ids, self.tokenizer.size, "tokens")
+        return self.tokenizer.decode(ids)
+
+    def token_names(self, ids: Sequence[int]) -> list[str]:
+        return list(map(self.tokenizer.fast.id_to_token, ids))
+
+    def describe(self) -> dict[str, Any]:
+        names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+        found = {name: getattr(self._pretrained, name) for name in names}
+        return {"tokenizer_class": type(self._pretrained).__name__, **found}
 
     def reply_shape(self, chat: Chat, rendered: str) -> ReplyShape:
         thinking = Thinking.NEVER
@@ -166,10 +183,7 @@ class ChatTemplate:
         return message
 
     def _call_id(self, given: str) -> str:
-        """Mistral's templates insist on nine letters or digits."""
-        if self._tool_format is not MISTRAL or re.fullmatch(r"[A-Za-z0-9]{9}", given):
-            return given
-        return hashlib.sha256(given.encode()).hexdigest()[:9]
+        return self._tool_format.call_id(given) if self._tool_format else given
 
 
 def _ends_with(text: str, tag: str) -> bool:

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from backends.contract.output import Delta
-from backends.contract.request import GenerationRequest
+from backends.contract.request import Chat, GenerationRequest
 from scheduler.stats import Stats
 
-if TYPE_CHECKING:
-    from backends.chat.template import ChatTemplate
+
+class PromptTemplate(Protocol):
+    """A chat template together with its tokenizer, as the tokenizer routes use it."""
+
+    def encode(self, prompt: str | Chat, *, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Raises `RequestError` for an id outside the vocabulary."""
+
+    def token_names(self, ids: Sequence[int]) -> list[str]: ...
+
+    def describe(self) -> dict[str, Any]:
+        """The tokenizer's class, its special tokens and the template's text."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,6 @@ class Backend(abc.ABC):
         """Scheduler counts, if the backend has them. Must not block."""
         return None
 
-    def template(self) -> ChatTemplate | None:
+    def template(self) -> PromptTemplate | None:
         """The chat template with its tokenizer, if the backend has them in this process."""
         return None

@@ -12,7 +12,7 @@ class UnsupportedModelError(StartupError):
 
 
 class RequestError(Exception):
-    """A request that cannot be served. The attributes fill OpenAI's error object."""
+    """A request that cannot be served. Each dialect gives the attributes a shape of its own."""
 
     status = 400
     kind = "invalid_request_error"

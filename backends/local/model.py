@@ -19,6 +19,7 @@ from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
+from backends.text.tokenizer import Tokenizer
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 from scheduler.speculation import PromptLookup, Speculation
@@ -38,15 +39,16 @@ class LocalModel:
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         source = open_source(options)
-        self.tokenizer = source.tokenizer
         self.loaded = loaded = load_runner(source, options, kind)
         sizes = loaded.sizes
         self._watchdog_seconds = options.watchdog_seconds
         with ExitStack() as resources:
             resources.callback(return_free_memory)
             resources.callback(loaded.runner.close)
-            self.builder = SequenceBuilder(source, options, loaded.vocabulary, sizes.context_length)
-            resources.callback(self.builder.close)
+            self._builder: SequenceBuilder | None = SequenceBuilder(
+                source, options, loaded.vocabulary, sizes.context_length
+            )
+            resources.callback(self._drop_builder)
             speculation = _speculation(source, loaded, options, resources)
             self._scheduler = Scheduler(sizes.scheduler, speculation, loaded.runner.release)
             self.engine = EngineThread(self._scheduler, loaded.runner, after_step)
@@ -55,6 +57,16 @@ class LocalModel:
             self._resources = resources.pop_all()
         del source
         return_free_memory()
+
+    @property
+    def builder(self) -> SequenceBuilder:
+        if self._builder is None:
+            raise UnavailableError("the engine has stopped")
+        return self._builder
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.builder.tokenizer
 
     @property
     def info(self) -> BackendInfo:
@@ -83,6 +95,11 @@ class LocalModel:
         # The memory of a step that hangs cannot be freed under it.
         if self.engine.stop(_STOP_SECONDS):
             self._resources.close()
+
+    def _drop_builder(self) -> None:
+        """It holds the tokenizer and the vision tower."""
+        self.builder.close()
+        self._builder = None
 
     def _warm_up(self) -> None:
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()

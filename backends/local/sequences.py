@@ -54,7 +54,7 @@ class SequenceBuilder:
     def __init__(
         self, source: ModelSource, options: LocalOptions, vocabulary: int, context_length: int
     ) -> None:
-        self._tokenizer = tokenizer = source.tokenizer
+        self.tokenizer = tokenizer = source.tokenizer
         self._vocabulary, self._context_length = vocabulary, context_length
         self._eos_ids = frozenset(token for token in source.eos_ids if 0 <= token < vocabulary)
         self._defaults, self._cap = sampling_defaults(source, options), options.max_tokens_cap
@@ -135,7 +135,7 @@ class SequenceBuilder:
                 index * request.n + choice,
                 encoded,
                 context,
-                self._tokenizer,
+                self.tokenizer,
                 sink,
                 return_prompt=request.return_prompt or scores_prompt,
                 mask=mask,
@@ -188,7 +188,7 @@ class SequenceBuilder:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(request, name)) is not None:
                 check_number(name, count, 0, min(MAX_TOP_LOGPROBS, self._vocabulary), whole=True)
-        if params.stop and self._tokenizer is None:
+        if params.stop and self.tokenizer is None:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids", param="stop")
 
     def _max_tokens(self, request: GenerationRequest, prompt: EncodedPrompt, param: str) -> int:

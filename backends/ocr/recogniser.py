@@ -31,12 +31,14 @@ class Recogniser:
     """The child starts with the first image, and reads one at a time."""
 
     def __init__(self, limits: MediaLimits, local_folder: str | None) -> None:
-        if not all(map(find_spec, ("rapidocr", "onnxruntime", "PIL", "python_multipart"))):
-            raise OcrMissingError('OCR needs RapidOCR: run pip install ".[ocr]" in a clone')
         self._limits, self._sources = limits, Sources(limits, local_folder)
         self._child: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
         self._requests = 0
+
+    def require_installed(self) -> None:
+        if not all(map(find_spec, ("rapidocr", "onnxruntime", "PIL", "python_multipart"))):
+            raise OcrMissingError('OCR needs RapidOCR: run pip install ".[ocr]" in a clone')
 
     async def recognise(self, image: bytes | str) -> dict[str, Any]:
         """From a file's bytes, or from a URL."""
@@ -58,6 +60,13 @@ class Recogniser:
         if "failure" in answer:
             raise GenerationError(f"text recognition failed: {answer['failure']}")
         return answer
+
+    async def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            await child.communicate(b"")
 
     async def _ask(self, image: bytes) -> dict[str, Any]:
         if self._child is None or self._child.returncode is not None:

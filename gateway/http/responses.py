@@ -1,10 +1,10 @@
-"""JSON replies, errors in OpenAI's shape, and replies that stop when their client leaves."""
+"""JSON replies, and replies that stop when their client leaves."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -15,9 +15,6 @@ from starlette.types import Receive, Scope, Send
 from backends.contract.errors import GenerationError, RequestError
 
 log = logging.getLogger("tidemill.http")
-
-_RETRY_SOON = (429, 503)
-_BODY_UNREAD = (408, 413)
 
 
 class JsonResponse(Response):
@@ -37,22 +34,6 @@ def as_request_error(error: Exception) -> RequestError:
         return error
     log.error("A request failed unexpectedly", exc_info=error)
     return GenerationError(f"internal error: {type(error).__name__}")
-
-
-def error_object(error: RequestError) -> dict[str, Any]:
-    fields = {"message": str(error), "type": error.kind, "param": error.param, "code": error.code}
-    return {"error": fields}
-
-
-def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
-    response = JsonResponse(error_object(error), error.status, headers)
-    if error.status in _RETRY_SOON:
-        response.headers["retry-after"] = str(error.retry_after)
-    if error.status == 401:
-        response.headers["www-authenticate"] = "Bearer"
-    if error.status in _BODY_UNREAD:
-        response.headers["connection"] = "close"
-    return response
 
 
 class WhileConnected(Response):

@@ -8,13 +8,12 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from backends.contract.errors import RequestError
 from backends.ocr.recogniser import Recogniser
-from backends.runtime.options import LocalOptions
 from gateway.http.body import read_body
+from gateway.http.described import DescribedRoute, Operation
 from gateway.http.fields import parse
 from gateway.http.responses import JsonResponse, WhileConnected
 from gateway.routes.ocr_body import OcrBody
@@ -26,7 +25,8 @@ _MOST_FIELDS = 16
 async def ocr(request: Request) -> Response:
     """The lines of text in an image, each with its box and confidence."""
     service = Service.of(request)
-    recogniser = _recogniser(request, service)
+    recogniser: Recogniser = request.app.state.recogniser
+    recogniser.require_installed()
     media_type = request.headers.get("content-type", "").lower()
     image: bytes | str
     if media_type.startswith("multipart/form-data"):
@@ -40,17 +40,6 @@ async def ocr(request: Request) -> Response:
         await JsonResponse(await recogniser.recognise(image))(scope, receive, send)
 
     return WhileConnected(respond)
-
-
-def _recogniser(request: Request, service: Service) -> Recogniser:
-    """With the media settings of the first local backend, if there is one."""
-    state = request.app.state
-    if not hasattr(state, "recogniser"):
-        given = (entry.options for entry in service.config.backends)
-        options = next((each for each in given if isinstance(each, LocalOptions)), LocalOptions(""))
-        state.recogniser = Recogniser(options.media, options.allowed_local_media_path)
-    recogniser: Recogniser = state.recogniser
-    return recogniser
 
 
 async def _from_form(request: Request, service: Service) -> bytes | str:
@@ -76,4 +65,17 @@ async def _from_form(request: Request, service: Service) -> bytes | str:
         await form.close()
 
 
-ROUTES = [Route("/v1/ocr", ocr, methods=["POST"])]
+# A picture of the word TIDE.
+_PICTURE = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAEgAAAAgAQAAAACZMQPdAAAASklEQVR42mP8zwAFTAy0YzWy2DL9ZWRgYPj/57/Nnz"
+    "////9nYmBgYGBygKljROhIwG8eE5z1D1N2AaaO/w4MGPayMjAyMDBSxecAG/8X2fqM4x4AAAAASUVORK5CYII="
+)
+_OCR = Operation(
+    "Images",
+    "The lines that were read.",
+    body=OcrBody,
+    example={"image_url": _PICTURE},
+    upload="file",
+)
+ROUTES = [DescribedRoute("/v1/ocr", ocr, _OCR)]

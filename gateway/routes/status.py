@@ -8,12 +8,13 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from backends.contract.version import versions
+from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse
 from gateway.serving.service import Service
 from gateway.serving.slot import Slot
+from gateway.streams.registry import StreamRegistry
 
 _BEST_FIRST = ("ready", "idle", "loading", "failed")
 
@@ -43,7 +44,7 @@ async def health(request: Request) -> Response:
     )
     status = "draining" if service.draining else "ok" if healthy else "unavailable"
     body: dict[str, Any] = {"status": status, "models": models}
-    if store := service.streams.store:
+    if store := StreamRegistry.of(request).store:
         body["persistence"] = f"off: {store.failure}" if store.failure else "on"
     return JsonResponse(body, 200 if status == "ok" else 503)
 
@@ -73,9 +74,13 @@ async def runtime(request: Request) -> Response:
     return JsonResponse({"backends": backends, "versions": versions()})
 
 
+_HEALTH = Operation(
+    returns="Each model's status and context length.",
+    other_replies={"503": "The same, while a model is loading or has failed."},
+)
 ROUTES = [
-    Route("/health", health),
-    Route("/health/live", live),
-    Route("/metrics", metrics),
-    Route("/v1/runtime", runtime),
+    DescribedRoute("/health", health, _HEALTH),
+    DescribedRoute("/health/live", live, Operation()),
+    DescribedRoute("/metrics", metrics, Operation(media_types=("text/plain",))),
+    DescribedRoute("/v1/runtime", runtime, Operation()),
 ]

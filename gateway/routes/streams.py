@@ -4,33 +4,32 @@ from __future__ import annotations
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from backends.contract.errors import CancelledRequestError
+from gateway.dialects.dialect import Dialects
+from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse
 from gateway.serving.call import Call
 from gateway.serving.service import Service
-from gateway.streams.resuming import resume, unknown_stream
+from gateway.streams.registry import StreamRegistry
+from gateway.streams.resuming import RESUMING_PARAMETERS, resume, unknown_stream
 
 
 async def get_stream(request: Request) -> Response:
     """Replay a resumable stream after Last-Event-ID, and follow it live."""
     key = Call.of(request.scope).owner, request.path_params["session_id"]
-    if (stream := Service.of(request).streams.streams.get(key)) is None:
+    if (stream := StreamRegistry.of(request).streams.get(key)) is None:
         raise unknown_stream()
     return resume(request, stream)
 
 
 async def cancel(request: Request) -> Response:
     """Stop a request by its session id or completion id."""
-    service, owner, name = (
-        Service.of(request),
-        Call.of(request.scope).owner,
-        request.path_params["id"],
-    )
+    service, registry = Service.of(request), StreamRegistry.of(request)
+    owner, name = Call.of(request.scope).owner, request.path_params["id"]
     streams = [
         stream
-        for stream in service.streams.streams.values()
+        for stream in registry.streams.values()
         if stream.owner == owner and name in (stream.id, stream.origin.reply_id)
     ]
     calls = {call for call in service.calls if call.owner == owner and name in call.handles}
@@ -42,13 +41,20 @@ async def cancel(request: Request) -> Response:
         if stream.call:
             calls.add(stream.call)
         else:
-            service.streams.end_with(stream, error)
+            registry.finish(stream, Dialects.of(request).at(stream.origin.route), error)
     for call in calls:
         call.interrupt(error)
     return JsonResponse({"id": name, "cancelled": bool(calls or unfinished)})
 
 
+_REPLAY = Operation(
+    "Generation",
+    "The events that were missed, then the live ones.",
+    ("text/event-stream",),
+    parameters=RESUMING_PARAMETERS,
+)
+_CANCEL = Operation("Generation", "`cancelled` is false if it had ended.")
 ROUTES = [
-    Route("/v1/streams/{session_id}", get_stream),
-    Route("/v1/cancel/{id}", cancel, methods=["POST"]),
+    DescribedRoute("/v1/streams/{session_id}", get_stream, _REPLAY),
+    DescribedRoute("/v1/cancel/{id}", cancel, _CANCEL, method="POST"),
 ]

@@ -10,7 +10,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from backends.contract.errors import RequestError, UnavailableError
-from gateway.http.responses import error_response
+from gateway.dialects.dialect import Dialects
+from gateway.server.middleware import route_path
 from gateway.serving.call import Call
 from gateway.serving.service import Service
 
@@ -42,7 +43,8 @@ def binds_loopback(host: str) -> bool:
 
 
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, service: Service, dialects: Dialects) -> None:
+        self._dialects = dialects
         self._app, self._service, self._options = app, service, service.config.server
         self._checks_host = not service.keyring.accounts and binds_loopback(self._options.host)
         self._hosts = {host.lower() for host in self._options.allowed_hosts}
@@ -50,10 +52,11 @@ class AccessMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["type"] == "http":
-                self._check(scope, scope["path"].removeprefix(scope.get("root_path", "")) or "/")
+                self._check(scope, route_path(scope))
         except RequestError as error:
             Call.of(scope).failure = error.code
-            await error_response(error, {"connection": "close"})(scope, receive, send)
+            dialect = self._dialects.at(route_path(scope))
+            await dialect.error_response(error, {"connection": "close"})(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -66,12 +69,10 @@ class AccessMiddleware:
         is_open = path in _PAGES or path.startswith("/static/")
         is_open |= path == "/metrics" and self._options.open_metrics
         if self._service.keyring.accounts and not is_open:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            account = (
-                self._service.keyring.find(key.strip()) if scheme.lower() == "bearer" else None
-            )
-            if account is None:
-                message = "a valid API key is needed, as the header Authorization: Bearer KEY"
+            credential = self._dialects.at(path).credential
+            key = credential.key_in(headers)
+            if (account := None if key is None else self._service.keyring.find(key)) is None:
+                message = f"a valid API key is needed, as the header {credential}"
                 raise UnauthorizedError(message, code="invalid_api_key")
             Call.of(scope).account = account
         if self._service.draining and not path.startswith(_WHILE_DRAINING):

@@ -8,34 +8,43 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from backends.contract.errors import RequestError
-from gateway.http.responses import error_response
-from gateway.routes import generation, ocr, sglang, status, streams, tokenizer
+from backends.ocr.recogniser import Recogniser
+from gateway.dialects.dialect import Dialects
+from gateway.routes import ocr, status, tokenizer
+from gateway.routes import streams as stream_routes
+from gateway.routes.generation import route_of
 from gateway.server.access import AccessMiddleware
-from gateway.server.middleware import CallMiddleware
+from gateway.server.middleware import CallMiddleware, route_path
 from gateway.server.web import routes as web
 from gateway.serving.service import Service
+from gateway.streams.registry import StreamRegistry
 
 _EXPOSED = ["x-request-id", "x-tidemill-backend", "retry-after"]
 
 
-def create_app(service: Service) -> Starlette:
+def create_app(
+    service: Service, streams: StreamRegistry, recogniser: Recogniser, dialects: Dialects
+) -> Starlette:
     origins = service.config.server.allowed_origins
-    middleware = [Middleware(CallMiddleware, service), Middleware(AccessMiddleware, service)]
+    middleware = [
+        Middleware(each, service, dialects) for each in (CallMiddleware, AccessMiddleware)
+    ]
     if origins:
         cors = Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=_EXPOSED)
         middleware.insert(0, cors)
+    routes: list[Route] = []
+    for dialect in dialects.all:
+        routes += [*(route_of(dialect, each) for each in dialect.endpoints), *dialect.routes]
+    for module in (stream_routes, tokenizer, ocr, status, web):
+        routes += module.ROUTES
     app = Starlette(
-        routes=[
-            route
-            for module in (generation, streams, sglang, tokenizer, ocr, status, web)
-            for route in module.ROUTES
-        ],
-        middleware=middleware,
-        exception_handlers={HTTPException: _routing_error},
+        routes=routes, middleware=middleware, exception_handlers={HTTPException: _routing_error}
     )
-    app.state.service = service
+    app.state.service, app.state.streams = service, streams
+    app.state.recogniser, app.state.dialects = recogniser, dialects
     return app
 
 
@@ -43,4 +52,5 @@ async def _routing_error(request: Request, failure: Exception) -> Response:
     assert isinstance(failure, HTTPException)
     error = RequestError(f"{failure.detail}: {request.method} {request.scope['path'][:200]}")
     error.status = failure.status_code
-    return error_response(error, failure.headers)
+    dialect = Dialects.of(request).at(route_path(request.scope))
+    return dialect.error_response(error, failure.headers)

@@ -13,7 +13,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from backends.contract.errors import RequestError
-from gateway.http.responses import as_request_error, error_response
+from gateway.dialects.dialect import Dialect, Dialects
+from gateway.http.responses import as_request_error
 from gateway.serving.call import Call
 from gateway.serving.service import Service
 
@@ -24,9 +25,15 @@ _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _POLLED = ("/health", "/health/live", "/metrics")
 
 
+def route_path(scope: Scope) -> str:
+    """Without the prefix that the application is mounted under."""
+    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return path or "/"
+
+
 class CallMiddleware:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service = app, service
+    def __init__(self, app: ASGIApp, service: Service, dialects: Dialects) -> None:
+        self._app, self._service, self._dialects = app, service, dialects
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -51,7 +58,9 @@ class CallMiddleware:
         except ClientDisconnect:
             pass
         except Exception as failure:
-            response = _failed(call, as_request_error(failure))
+            response = _failed(
+                call, self._dialects.at(route_path(scope)), as_request_error(failure)
+            )
             if status is None:
                 await response(scope, receive, tagged_send)
         finally:
@@ -80,10 +89,10 @@ class CallMiddleware:
         log.info("request", extra={"fields": {k: v for k, v in fields.items() if v is not None}})
 
 
-def _failed(call: Call, error: RequestError) -> Response:
+def _failed(call: Call, dialect: Dialect, error: RequestError) -> Response:
     """Apart, because a frame that keeps the error it caught ties the request into a cycle."""
     call.failure = error.code or error.kind
-    return error_response(error)
+    return dialect.error_response(error)
 
 
 def _headers(call: Call) -> list[tuple[bytes, bytes]]:

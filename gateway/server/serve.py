@@ -17,12 +17,11 @@ import uvloop
 from backends.contract.errors import StartupError
 from gateway.config.schema import Config
 from gateway.server.access import binds_loopback
-from gateway.server.app import create_app
 from gateway.server.banner import banner
+from gateway.server.gateway import Gateway
 from gateway.server.logs import configure_logging
 from gateway.server.protocol import drop_stalled_readers, guarded_protocol
 from gateway.server.turnstile import ACCEPTS_PER_TURN, Turnstile
-from gateway.serving.service import Service
 
 log = logging.getLogger("tidemill.server")
 
@@ -76,10 +75,10 @@ def _url(listener: socket.socket) -> str:
 
 
 async def _run(config: Config, listener: socket.socket) -> None:
-    service, turnstile = Service(config), Turnstile()
+    gateway, turnstile = Gateway(config), Turnstile()
     server = _Server(
         uvicorn.Config(
-            create_app(service),
+            gateway.app,
             http=turnstile.before(guarded_protocol(config.limits)),
             ws="none",
             lifespan="off",
@@ -98,24 +97,22 @@ async def _run(config: Config, listener: socket.socket) -> None:
     drop_stalled_readers(listener, config.limits)
     listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
     serving = asyncio.create_task(server.serve(listeners))
-    loading = asyncio.create_task(_load(service, _url(listener), stop))
+    loading = asyncio.create_task(_load(gateway, _url(listener), stop))
     await stop.wait()
     loading.cancel()
-    await service.drain(hurry)
+    await gateway.drain(hurry)
     await turnstile.emptied()
     server.should_exit = True
     await serving
-    await service.close()
+    await gateway.close()
     with contextlib.suppress(asyncio.CancelledError):
         await loading
 
 
-async def _load(service: Service, url: str, stop: asyncio.Event) -> None:
+async def _load(gateway: Gateway, url: str, stop: asyncio.Event) -> None:
     try:
-        await service.catalog.load()
+        await gateway.load()
     except StartupError:
         stop.set()
         raise
-    # A full collection over everything imported would pause all streams for a fifth of a second.
-    gc.freeze()
-    print(banner(service, url), flush=True)
+    print(banner(gateway.service, url), flush=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from unicodedata import normalize
 
@@ -39,6 +40,8 @@ class Catalog:
                     raise StartupError(f"cannot serve {slot.name}: {slot.load_error}")
 
     async def close(self) -> None:
-        for slot in self.slots:
-            if slot.loaded:
-                await slot.backend.close()
+        # One that fails to close does not keep the others open.
+        async with contextlib.AsyncExitStack() as stack:
+            for slot in self.slots:
+                if slot.loaded:
+                    stack.push_async_callback(slot.backend.close)

@@ -6,7 +6,6 @@ import hashlib
 import hmac
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -26,7 +25,7 @@ class Account:
         # Stays the same across restarts and replicas, and does not reveal the key.
         self.id = hashlib.sha256(b"account" + self.digest).hexdigest()[:24]
         self._max_concurrency, self._per_minute = options.max_concurrency, options.tokens_per_minute
-        self._requests: Counter[object] = Counter()
+        self._requests = 0
         self._debt, self._debt_at = 0.0, time.monotonic()
 
     def charge(self, tokens: int) -> None:
@@ -36,18 +35,16 @@ class Account:
             self._debt, self._debt_at = max(0.0, self._debt - repaid) + tokens, now
 
     @contextmanager
-    def admit(self, request: object) -> Iterator[None]:
-        """One HTTP request counts once, however often it enters."""
-        if request not in self._requests:
-            self._check_limits()
-        self._requests[request] += 1
+    def admit(self) -> Iterator[None]:
+        self._check_limits()
+        self._requests += 1
         try:
             yield
         finally:
-            self._requests -= Counter([request])
+            self._requests -= 1
 
     def _check_limits(self) -> None:
-        if self._max_concurrency and len(self._requests) >= self._max_concurrency:
+        if self._max_concurrency and self._requests >= self._max_concurrency:
             message = f"this key is at its limit of {self._max_concurrency} concurrent requests"
             raise OverloadedError(message, code="rate_limit_exceeded")
         self.charge(0)

@@ -9,7 +9,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gateway.serving.slot import Slot
-from gateway.streams.registry import StreamRegistry
 from scheduler.stats import Stats
 
 LABELS = ("model_name", "engine")
@@ -72,8 +71,8 @@ def labels_of(slot: Slot) -> tuple[str, str]:
 
 
 class Metrics(Collector):
-    def __init__(self, slots: list[Slot], streams: StreamRegistry) -> None:
-        self._slots, self._streams = slots, streams
+    def __init__(self, slots: list[Slot]) -> None:
+        self._slots = slots
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -120,14 +119,6 @@ class Metrics(Collector):
                 gauge.add_metric(labels_of(slot), measure(slot, counts))
             yield gauge
         yield self._cache_config()
-        streams = self._streams
-        yield GaugeMetricFamily("tidemill_streams", "Resumable streams held.", len(streams.streams))
-        yield GaugeMetricFamily("tidemill_stream_bytes", "Their size.", streams.size)
-        if store := streams.store:
-            storing = not store.failure
-            yield GaugeMetricFamily(
-                "tidemill_stream_persistence", "0 once storing failed.", storing
-            )
 
     def _cache_config(self) -> Metric:
         names = (*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching")

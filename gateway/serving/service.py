@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 
 from starlette.requests import Request
@@ -22,7 +22,6 @@ from gateway.serving.catalog import Catalog
 from gateway.serving.dispatch import dispatch
 from gateway.serving.keys import Keyring
 from gateway.serving.metrics import Metrics
-from gateway.streams.registry import StreamRegistry
 
 _LAST_WORDS_SECONDS = 2.0
 
@@ -32,8 +31,7 @@ class Service:
         self.config, self.limits = config, config.limits
         self.catalog = Catalog(config.backends)
         self.keyring = Keyring(config.keys)
-        self.streams = StreamRegistry(config.server)
-        self.metrics = Metrics(self.catalog.slots, self.streams)
+        self.metrics = Metrics(self.catalog.slots)
         self.unknown_fields = UnknownFields()
         self.started_at = int(time.time())
         self.draining = False
@@ -69,18 +67,35 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, call: Call, model: str | None, request: GenerationRequest, *, in_turn: bool = False
+        self,
+        call: Call,
+        model: str | None,
+        requests: Sequence[GenerationRequest],
+        *,
+        in_turn: bool = False,
     ) -> AsyncIterator[AsyncIterator[Delta]]:
+        """Admits all requests or none. Their deltas come one request after the other, with the
+        choices numbered through."""
         call.model = self.catalog.resolve(model)
         if len(self.keyring.accounts) > 1:
-            request = replace(request, tenant=call.owner)
+            requests = [replace(request, tenant=call.owner) for request in requests]
         slots = self.catalog.models[call.model]
-        with (
-            self.tracking(call),
-            call.account.admit(call) if call.account else contextlib.nullcontext(),
-        ):
-            async with dispatch(call, slots, request, self.metrics, in_turn=in_turn) as deltas:
-                yield deltas
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self.tracking(call))
+            if call.account:
+                stack.enter_context(call.account.admit())
+            started = [
+                await stack.enter_async_context(
+                    dispatch(call, slots, request, self.metrics, in_turn=in_turn)
+                )
+                for request in requests
+            ]
+            if len(started) == 1:
+                yield started[0]
+            else:
+                yield await stack.enter_async_context(
+                    contextlib.aclosing(_chained(requests, started))
+                )
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuse new work, let running work finish for a while, then end it with an error."""
@@ -90,11 +105,17 @@ class Service:
             call.interrupt(UnavailableError("the server is shutting down", code="shutting_down"))
         await self._wait_for_calls(_LAST_WORDS_SECONDS, asyncio.Event())
 
-    async def close(self) -> None:
-        await self.streams.close()
-        await self.catalog.close()
-
     async def _wait_for_calls(self, seconds: float, hurry: asyncio.Event) -> None:
         deadline = time.monotonic() + seconds
         while self.calls and time.monotonic() < deadline and not hurry.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
+
+
+async def _chained(
+    requests: Sequence[GenerationRequest], started: Sequence[AsyncIterator[Delta]]
+) -> AsyncGenerator[Delta]:
+    first = 0
+    for request, deltas in zip(requests, started, strict=True):
+        async for delta in deltas:
+            yield replace(delta, index=first + delta.index)
+        first += request.choices

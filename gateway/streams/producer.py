@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 
-import orjson
+from starlette.requests import Request
 
 from backends.contract.errors import (
     CancelledRequestError,
@@ -17,10 +17,11 @@ from backends.contract.errors import (
 )
 from backends.contract.output import Delta
 from backends.contract.request import Chat
-from gateway.dialects.openai.reply import Reply
-from gateway.http.responses import as_request_error, error_object
-from gateway.http.sse import DONE, event
+from gateway.dialects.dialect import Dialects
+from gateway.dialects.reply import Reply
+from gateway.http.responses import as_request_error
 from gateway.serving.service import Service
+from gateway.streams.registry import StreamRegistry
 from gateway.streams.stream import Stream
 
 
@@ -36,8 +37,9 @@ class Producer:
     """After a restart it generates from the start: exactness makes the events come out the
     same, and those that were stored are only compared."""
 
-    def __init__(self, service: Service, stream: Stream, reply: Reply, *, again: bool) -> None:
-        self._service, self._registry = service, service.streams
+    def __init__(self, request: Request, stream: Stream, reply: Reply, *, again: bool) -> None:
+        self._service, self._registry = Service.of(request), StreamRegistry.of(request)
+        self._dialect = Dialects.of(request).at(stream.origin.route)
         self._stream, self._reply, self._again = stream, reply, again
         self._refusal = asyncio.get_running_loop().create_future()
         self._saved = again
@@ -54,7 +56,7 @@ class Producer:
         with self._service.tracking(call):
             try:
                 await self._generate()
-                self._registry.append(stream, DONE)
+                self._registry.finish(stream, self._dialect)
             except Exception as failure:
                 error = as_request_error(failure)
                 call.failure = error.code or error.kind
@@ -76,30 +78,30 @@ class Producer:
         may_pass = refused or isinstance(error, UnavailableError | NotResumableError)
         if may_pass and not isinstance(error, CancelledRequestError):
             # Not part of the stream: a later attempt, or the next server, may continue it.
-            self._stream.trailer = event(error_object(error)) + DONE
+            self._stream.trailer = self._dialect.error_event(error) + self._dialect.framing.end
         else:
-            self._registry.end_with(self._stream, error)
+            self._registry.finish(self._stream, self._dialect, error)
 
     async def _generate(self) -> None:
         stream, reply = self._stream, self._reply
-        origin, request = stream.origin, reply.request
+        origin, [request], framing = stream.origin, reply.requests, self._dialect.framing
         if self._again and not origin.fingerprint:
             raise NotResumableError("its backend is not exact")
         request = replace(request, fallback_seed=origin.seed)
         if isinstance(chat := request.prompts[0], Chat):
             request = replace(request, prompts=[replace(chat, pinned_ids=origin.prompt_ids)])
-        generation = self._service.generate(reply.call, reply.body.model, request, in_turn=True)
+        generation = self._service.generate(reply.call, reply.model, [request], in_turn=True)
         async with generation as deltas, aclosing(self._noting_origin(deltas)) as noted:
             stream.backend_name = reply.call.backend_name
             self._refusal.set_result(None)
             if self._again and self._fingerprint() != origin.fingerprint:
                 raise NotResumableError(f"it was made by {origin.fingerprint}")
-            async with aclosing(reply.chunks(noted)) as chunks:
+            async with aclosing(reply.events(noted)) as events:
                 index = 0
-                async for chunk in chunks:
+                async for event in events:
                     if index >= len(stream.events):
-                        self._registry.append(stream, event(chunk))
-                    elif orjson.loads(stream.events[index][6:]).get("choices") != chunk["choices"]:
+                        self._registry.append(stream, framing.event(event))
+                    elif not reply.repeats(framing.payload(stream.events[index]), event):
                         raise NotResumableError("the model now answers differently")
                     index += 1
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 
 import anyio
+from starlette.requests import Request
 
 from backends.contract.errors import CancelledRequestError, OverloadedError, RequestError
 from gateway.config.schema import ServerOptions
-from gateway.http.responses import error_object
-from gateway.http.sse import DONE, event
+from gateway.dialects.dialect import Dialect
 from gateway.streams.store import StreamStore
 from gateway.streams.stream import Stream
 
@@ -29,6 +29,11 @@ class StreamRegistry:
             self._hold(stream)
             self.rest(stream)
 
+    @staticmethod
+    def of(request: Request) -> StreamRegistry:
+        registry: StreamRegistry = request.app.state.streams
+        return registry
+
     def add(self, stream: Stream) -> None:
         self._hold(stream)
         self._make_room()
@@ -41,19 +46,24 @@ class StreamRegistry:
         if self.store:
             await asyncio.wrap_future(self.store.begin(stream))
 
-    def append(self, stream: Stream, data: bytes) -> None:
-        stream.events.append(data)
-        stream.finished, stream.updated_at = data == DONE, time.time()
+    def append(self, stream: Stream, event: bytes) -> None:
+        self._update(stream, event, finished=False)
+
+    def finish(self, stream: Stream, dialect: Dialect, error: RequestError | None = None) -> None:
+        if error:
+            self.append(stream, dialect.error_event(error))
+        self._update(stream, dialect.framing.end, finished=True)
+
+    def _update(self, stream: Stream, event: bytes, *, finished: bool) -> None:
+        stream.finished, stream.updated_at = finished, time.time()
+        if event:
+            stream.events.append(event)
         if self.store:
-            self.store.add_event(stream)
-        self._grow(stream, len(data))
+            self.store.update(stream, with_last_event=bool(event))
+        self._grow(stream, len(event))
         if stream not in self._resting:
             self._make_room()
         stream.wake_readers()
-
-    def end_with(self, stream: Stream, error: RequestError) -> None:
-        self.append(stream, event(error_object(error)))
-        self.append(stream, DONE)
 
     def activate(self, stream: Stream) -> None:
         """A generation now feeds the stream."""

@@ -14,15 +14,17 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from backends.contract.errors import NotFoundError, RequestError, UnavailableError
-from gateway.dialects.openai.endpoints import make_reply
-from gateway.dialects.openai.reply import Reply
+from gateway.dialects.dialect import Dialects
+from gateway.dialects.reply import Reply
+from gateway.http.framing import send_events
 from gateway.http.responses import WhileConnected
-from gateway.http.sse import send_events
 from gateway.serving.call import Call
 from gateway.serving.service import Service
 from gateway.streams.producer import Producer
+from gateway.streams.registry import StreamRegistry
 from gateway.streams.stream import Origin, Stream
 
+RESUMING_PARAMETERS = ("Last-Event-ID", "last_event_id")
 _SESSION_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 
@@ -58,16 +60,16 @@ def _first_wanted(request: Request, name: str) -> int:
 def start_or_resume(
     request: Request, name: str, document: dict[str, Any], reply: Reply
 ) -> Response:
-    service, route = Service.of(request), request.scope["route"].path
+    registry, route = StreamRegistry.of(request), request.scope["route"].path
     fields = {key: value for key, value in document.items() if key != "session_id"}
     body = orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)
-    if (stream := service.streams.streams.get((reply.call.owner, name))) is None:
+    if (stream := registry.streams.get((reply.call.owner, name))) is None:
         if _first_wanted(request, name):
             raise unknown_stream()
         origin = Origin(route, body, secrets.randbits(62), reply.id, reply.created)
         stream = Stream(reply.call.owner, name, origin)
-        service.streams.add(stream)
-        Producer(service, stream, reply, again=False).start()
+        registry.add(stream)
+        Producer(request, stream, reply, again=False).start()
     elif (stream.origin.route, stream.origin.body) != (route, body):
         message = "this session id belongs to a stream with another request body"
         raise ConflictError(message, param="session_id", code="session_conflict")
@@ -76,27 +78,23 @@ def start_or_resume(
 
 def resume(request: Request, stream: Stream) -> Response:
     service, call = Service.of(request), Call.of(request.scope)
-    first = _first_wanted(request, stream.id)
+    registry, dialects = StreamRegistry.of(request), Dialects.of(request)
+    first, framing = _first_wanted(request, stream.id), dialects.at(stream.origin.route).framing
     if stream.finished and first > len(stream.events):
         raise RequestError("Last-Event-ID is beyond the stream's end", param="last_event_id")
     if not (stream.finished or stream.call or service.draining):
-        reply = make_reply(
-            call,
-            stream.origin.route,
-            orjson.loads(stream.origin.body),
-            service.limits,
-            service.unknown_fields,
-        )
-        Producer(service, stream, reply, again=True).start()
+        endpoint = dialects.endpoints[stream.origin.route]
+        reply = endpoint.read(orjson.loads(stream.origin.body), call, service)
+        Producer(request, stream, reply, again=True).start()
     elif not (stream.finished or stream.call):
         raise UnavailableError("the server is shutting down", code="shutting_down")
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        with service.streams.reading(stream):
+        with registry.reading(stream):
             if stream.refusal and (refusal := await asyncio.shield(stream.refusal)):
                 raise refusal
             call.backend_name = stream.backend_name
-            async with aclosing(stream.follow(first)) as events:
-                await send_events(send, events, service.config.server.ping_seconds)
+            async with aclosing(stream.follow(first, framing)) as events:
+                await send_events(send, framing, events, service.config.server.ping_seconds)
 
     return WhileConnected(respond)

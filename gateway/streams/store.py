@@ -100,9 +100,10 @@ class StreamStore:
         self._urgent.set()
         return committed
 
-    def add_event(self, stream: Stream) -> None:
-        event = (*stream.key, len(stream.events) - 1, stream.events[-1])
-        self._work.put(("INSERT INTO events VALUES (?, ?, ?, ?)", event))
+    def update(self, stream: Stream, *, with_last_event: bool) -> None:
+        if with_last_event:
+            event = (*stream.key, len(stream.events) - 1, stream.events[-1])
+            self._work.put(("INSERT INTO events VALUES (?, ?, ?, ?)", event))
         update = "UPDATE streams SET finished = ?, updated_at = ? WHERE owner = ? AND id = ?"
         self._work.put((update, (stream.finished, stream.updated_at, *stream.key)))
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
+from gateway.http.framing import Framing
 from gateway.serving.call import Call
 
 
@@ -52,11 +53,11 @@ class Stream:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def follow(self, index: int) -> AsyncGenerator[bytes]:
+    async def follow(self, index: int, framing: Framing) -> AsyncGenerator[bytes]:
         """Events from `index` on, as they come."""
         while True:
             if index < len(self.events):
-                yield f"id: {self.id}:{index}\n".encode() + self.events[index]
+                yield framing.with_id(self.events[index], f"{self.id}:{index}")
                 index += 1
             elif self.finished:
                 return

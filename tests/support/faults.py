@@ -6,7 +6,6 @@ steps of more than N rows.
 """
 
 import os
-import sys
 from pathlib import Path
 
 WORDS = 333
@@ -28,14 +27,14 @@ def write_wordy_model(folder, family="llama", **settings):
 
 def faulty_program(folder):
     """Returns what `Server` needs to run this script, with `folder` for the faults."""
-    program = folder / "tidemill"
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -P "{__file__}" "$@"\n')
-    program.chmod(0o755)
-    root = str(Path(__file__).parents[2])
-    return {
-        "program": program,
-        "env": {"FAULTS": str(folder), "TRITON_INTERPRET": "1", "PYTHONPATH": root},
+    from tests.support.server import script_program
+
+    env = {
+        "FAULTS": str(folder),
+        "TRITON_INTERPRET": "1",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
     }
+    return {"program": script_program(folder, __file__), "env": env}
 
 
 def _inject(runner, name):

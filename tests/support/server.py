@@ -40,6 +40,14 @@ def run_tidemill(*arguments, env=None):
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
 
 
+def script_program(folder, script):
+    """A program for `Server` that runs a script in place of `tidemill`."""
+    program = folder / "tidemill"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -P "{script}" "$@"\n')
+    program.chmod(0o755)
+    return program
+
+
 def sse_data(text):
     """The payloads of a whole stream, which must end with [DONE]."""
     *payloads, last = re.findall(r"^data: (.*)$", text, re.MULTILINE)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from numba.core.registry import cpu_target
+import numba
+from llvmlite import binding
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ ISAS = {isa.name: isa for isa in BEST_FIRST}
 
 def supported_isas() -> list[Isa]:
     """What numba's target can run, best first."""
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    features = numba.config.CPU_FEATURES
+    if features is None:
+        features = binding.get_host_cpu_features().flatten()
+        features = features if numba.config.ENABLE_AVX else features.replace("+avx", "-avx")
     present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     return [isa for isa in BEST_FIRST if isa.features <= present]

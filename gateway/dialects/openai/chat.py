@@ -12,10 +12,11 @@ from backends.contract.errors import RequestError
 from backends.contract.output import Delta, ToolCall
 from backends.contract.request import Chat, GenerationRequest
 from gateway.config.schema import Limits
+from gateway.dialects.limits import check_at_most
 from gateway.dialects.openai import logprobs
-from gateway.dialects.openai.generation import GenerationBody, check_at_most
+from gateway.dialects.openai.generation import GenerationBody
 from gateway.dialects.openai.messages import Message
-from gateway.dialects.openai.reply import Json, Reply
+from gateway.dialects.openai.reply import ChoicesReply, Json
 from gateway.dialects.openai.tools import Reasoning, ThinkingSwitch, Tool, ToolChoice, to_tools
 from gateway.http.fields import Integer
 from gateway.serving.call import Call
@@ -92,14 +93,14 @@ class ChatBody(GenerationBody):
         )
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, call: Call, body: GenerationBody, request: GenerationRequest) -> None:
-        super().__init__(call, body, request)
+    def __init__(self, call: Call, body: GenerationBody, limits: Limits) -> None:
+        super().__init__(call, body, limits)
         self._introduced: set[int] = set()
 
     def whole_choice(self, choice: Delta) -> Json:

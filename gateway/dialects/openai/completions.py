@@ -12,7 +12,7 @@ from backends.contract.request import GenerationRequest, Prompt
 from gateway.config.schema import Limits
 from gateway.dialects.openai import logprobs
 from gateway.dialects.openai.generation import GenerationBody
-from gateway.dialects.openai.reply import Json, Reply
+from gateway.dialects.openai.reply import ChoicesReply, Json
 from gateway.http.fields import Integer, unsupported
 from gateway.serving.call import Call
 
@@ -60,13 +60,13 @@ class CompletionBody(GenerationBody):
         return prompt
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 
-    def __init__(self, call: Call, body: GenerationBody, request: GenerationRequest) -> None:
-        super().__init__(call, body, request)
+    def __init__(self, call: Call, body: GenerationBody, limits: Limits) -> None:
+        super().__init__(call, body, limits)
         self._echo_lengths: dict[int, int] = {}
 
     def whole_choice(self, choice: Delta) -> Json:

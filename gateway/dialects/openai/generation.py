@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, GenerationRequest, Prompt
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
 from gateway.config.schema import Limits
+from gateway.dialects.limits import check_limits
 from gateway.dialects.openai.tools import ResponseFormat, StructuredOutputs
 from gateway.http.fields import Integer, WireModel
 
@@ -81,6 +83,9 @@ class GenerationBody(WireModel):
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
 
+    @abc.abstractmethod
+    def to_request(self, limits: Limits) -> GenerationRequest: ...
+
     def _request(self, prompts: Sequence[Prompt], limits: Limits, **more: Any) -> GenerationRequest:
         if self.prompt_logprobs is not None:
             check_number(
@@ -112,25 +117,3 @@ class GenerationBody(WireModel):
             logit_bias=self.logit_bias,
             **{name: getattr(self, name) for name in _PASSED_ON},
         )
-
-
-def check_at_most(count: int, limit: int, what: str, param: str) -> None:
-    if count > limit:
-        raise RequestError(f"{count} {what} exceed the limit of {limit}", param=param)
-
-
-def check_limits(requests: Sequence[GenerationRequest], limits: Limits) -> None:
-    for request in requests:
-        params = request.sampling
-        check_number("n", request.n, 1, limits.choices, whole=True)
-        check_at_most(len(params.stop), limits.stop_strings, "stop strings", "stop")
-        longest = max(map(len, params.stop), default=0)
-        check_at_most(longest, limits.stop_string_length, "characters in a stop string", "stop")
-        for name, ids in (
-            ("logit_bias", params.logit_bias),
-            ("stop_token_ids", params.stop_token_ids),
-            ("token_ids_logprob", request.probe_ids),
-        ):
-            check_at_most(len(ids), limits.bias_entries, f"entries in {name}", name)
-    choices = sum(request.choices for request in requests)
-    check_at_most(choices, limits.choices, "choices (n times prompts)", "n")

@@ -3,34 +3,27 @@
 from __future__ import annotations
 
 import abc
-import time
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, ClassVar, TypeAlias
 
-from backends.contract.output import Delta, join_deltas
-from backends.contract.request import GenerationRequest
+from backends.contract.output import Delta
+from gateway.config.schema import Limits
 from gateway.dialects.openai.generation import GenerationBody
+from gateway.dialects.reply import Reply
 from gateway.serving.call import Call
 
 Json: TypeAlias = dict[str, Any]
 
 
-async def whole_choices(deltas: AsyncIterator[Delta]) -> list[Delta]:
-    by_choice: dict[int, list[Delta]] = {}
-    async for delta in deltas:
-        by_choice.setdefault(delta.index, []).append(delta)
-    return [join_deltas(pieces) for _, pieces in sorted(by_choice.items())]
-
-
-class Reply(abc.ABC):
-    id_prefix: ClassVar[str]
+class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, call: Call, body: GenerationBody, request: GenerationRequest) -> None:
-        self.call, self.body, self.request = call, body, request
-        self.id, self.created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+    def __init__(self, call: Call, body: GenerationBody, limits: Limits) -> None:
+        self.body, self.request = body, body.to_request(limits)
+        super().__init__(
+            call, [self.request], model=body.model, streams=body.stream, session_id=body.session_id
+        )
 
     @abc.abstractmethod
     def whole_choice(self, choice: Delta) -> Json: ...
@@ -51,7 +44,7 @@ class Reply(abc.ABC):
             | {"usage": self._usage(), "timings": self.call.timings()}
         )
 
-    async def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Json]:
+    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Json]:
         options, unfinished = self.body.stream_options, self.request.choices
         async for delta in deltas:
             if (choice := self.streamed_choice(delta)) is None:
@@ -66,6 +59,10 @@ class Reply(abc.ABC):
         if options.include_usage:
             totals = {"usage": self._usage(), "timings": self.call.timings()}
             yield self._envelope(self.chunk_object, []) | totals
+
+    def repeats(self, stored: Any, event: Any) -> bool:
+        """Timings and cached tokens differ from run to run."""
+        return bool(stored.get("choices") == event["choices"])
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from backends.contract.checks import check_number
+from backends.contract.output import Delta, join_deltas
 from backends.contract.request import GenerationRequest
-from backends.contract.sglang import DEFAULT_MAX_NEW_TOKENS, SglangArguments, sglang_prompts
+from backends.contract.sglang import (
+    DEFAULT_MAX_NEW_TOKENS,
+    SglangArguments,
+    sglang_prompts,
+    sglang_result,
+)
 from gateway.config.schema import Limits
-from gateway.dialects.openai.generation import check_at_most, check_limits
+from gateway.dialects.limits import check_at_most, check_limits
+from gateway.dialects.reply import Reply
 from gateway.http.fields import Integer, WireModel
+from gateway.serving.call import Call
 
 
 class GenerateBody(WireModel):
@@ -52,3 +61,28 @@ class GenerateBody(WireModel):
             check_number("top_logprobs_num", top, 0, limits.top_logprobs, whole=True)
         check_limits(requests, limits)
         return requests, batched or requests[0].n > 1
+
+
+class GenerateReply(Reply):
+    def __init__(self, call: Call, body: GenerateBody, limits: Limits) -> None:
+        requests, self._as_list = body.to_requests(limits)
+        super().__init__(call, requests, model=body.model, streams=body.stream)
+        self._with_text = body.return_text_in_logprobs
+        self._request_of = [each for each in requests for _ in range(each.choices)]
+
+    def whole(self, choices: list[Delta]) -> Any:
+        results = [self._result(choice) for choice in choices]
+        return results if self._as_list else results[0]
+
+    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[dict[str, Any]]:
+        """SGLang's events each repeat all that came before."""
+        so_far: dict[int, Delta] = {}
+        async for delta in deltas:
+            earlier = [so_far[delta.index]] if delta.index in so_far else []
+            so_far[delta.index] = whole = join_deltas([*earlier, delta])
+            yield self._result(whole) | {"index": delta.index}
+
+    def _result(self, choice: Delta) -> dict[str, Any]:
+        result = sglang_result(self._request_of[choice.index], choice, with_text=self._with_text)
+        result["meta_info"] |= self.call.provenance()
+        return result

@@ -10,7 +10,9 @@ import orjson
 from starlette.routing import BaseRoute, Route
 
 from backends.contract.version import VERSION
-from gateway.server.openapi.operations import JSON, OPERATIONS, PARAMETERS, Operation
+from gateway.dialects.dialect import Credential, Dialects, ErrorShape
+from gateway.http.described import JSON, DescribedRoute, Operation
+from gateway.server.openapi.meanings import PARAMETERS
 from gateway.server.openapi.schemas import component_schemas, reference
 
 _ABOUT = (
@@ -20,26 +22,29 @@ _ABOUT = (
 )
 
 
-def describe(routes: Iterable[BaseRoute]) -> dict[str, Any]:
+def describe(routes: Iterable[BaseRoute], dialects: Dialects) -> dict[str, Any]:
     listed = [
-        (route, OPERATIONS.get(route.path_format, Operation()))
+        (route, route.operation if isinstance(route, DescribedRoute) else Operation())
         for route in routes
         if isinstance(route, Route) and route.include_in_schema
     ]
     paths: dict[str, Any] = {}
     for route, known in listed:
         for method in sorted((route.methods or set()) - {"HEAD"}):
-            paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, known)
+            described = _operation(route, known, dialects)
+            paths.setdefault(route.path_format, {})[method.lower()] = described
+    bodies = component_schemas(known.body for _, known in listed if known.body)
     document = {
         "openapi": "3.1.0",
         "info": {"title": "tidemill", "version": VERSION, "description": _ABOUT},
         "tags": [{"name": tag} for tag in dict.fromkeys(known.tag for _, known in listed)],
-        # Either: whether a key is needed depends on how the server was started.
-        "security": [{}, {"apiKey": []}],
+        "security": _security(dialects.default.credential),
         "paths": paths,
         "components": {
-            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
-            "schemas": component_schemas(known.body for _, known in listed if known.body),
+            "securitySchemes": {
+                each.credential.name: _scheme(each.credential) for each in dialects.all
+            },
+            "schemas": bodies | {each.errors.name: each.errors.schema for each in dialects.all},
         },
     }
     # A copy with no shared parts, which YAML would write as aliases.
@@ -47,8 +52,21 @@ def describe(routes: Iterable[BaseRoute]) -> dict[str, Any]:
     return plain
 
 
-def _operation(route: Route, known: Operation) -> dict[str, Any]:
-    summary, _, details = (inspect.getdoc(route.endpoint) or "").partition("\n\n")
+def _security(credential: Credential) -> list[dict[str, list[str]]]:
+    """Either: whether a key is needed depends on how the server was started."""
+    return [{}, {credential.name: []}]
+
+
+def _scheme(credential: Credential) -> dict[str, str]:
+    if credential.scheme:
+        return {"type": "http", "scheme": credential.scheme.lower()}
+    return {"type": "apiKey", "in": "header", "name": credential.header}
+
+
+def _operation(route: Route, known: Operation, dialects: Dialects) -> dict[str, Any]:
+    summary, _, details = (known.summary or inspect.getdoc(route.endpoint) or "").partition("\n\n")
+    dialect = dialects.at(route.path_format)
+    has_own_key = dialect.credential != dialects.default.credential
     operation = {
         "operationId": route.name,
         "tags": [known.tag],
@@ -59,7 +77,8 @@ def _operation(route: Route, known: Operation) -> dict[str, Any]:
             *(_parameter(name, in_path=False) for name in known.parameters),
         ],
         "requestBody": _request_body(known),
-        "responses": _responses(known),
+        "responses": _responses(known, dialect.errors),
+        "security": _security(dialect.credential) if has_own_key else None,
     }
     return {name: value for name, value in operation.items() if value}
 
@@ -87,11 +106,11 @@ def _request_body(known: Operation) -> dict[str, Any] | None:
     return {"required": True, "content": content}
 
 
-def _responses(known: Operation) -> dict[str, Any]:
-    error = {JSON: {"schema": {"$ref": reference("Error")}}}
+def _responses(known: Operation, errors: ErrorShape) -> dict[str, Any]:
+    error = {JSON: {"schema": {"$ref": reference(errors.name)}}}
     replies = {"200": known.returns, **known.other_replies}
     content: dict[str, Any] = {kind: {} for kind in known.media_types}
     return {
         **{status: {"description": text, "content": content} for status, text in replies.items()},
-        "default": {"description": "An error, in OpenAI's shape.", "content": error},
+        "default": {"description": errors.description, "content": error},
     }

@@ -57,3 +57,14 @@ MEANINGS = {
         "A label for the caller's own records.",
     ),
 }
+
+# Where each parameter goes, and what it means.
+PARAMETERS = {
+    "name": ("path", "A model's name."),
+    "session_id": ("path", "The session id that the stream was started with."),
+    "id": ("path", "A session id or a completion id."),
+    "model": ("query", "A model's name."),
+    "X-Session-Id": ("header", "Makes the stream resumable. Letters, digits, `_` and `-`."),
+    "Last-Event-ID": ("header", "The `id` of the last event received; later events are sent."),
+    "last_event_id": ("query", "The same as `Last-Event-ID`."),
+}

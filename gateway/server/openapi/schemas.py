@@ -36,17 +36,4 @@ def component_schemas(models: Iterable[type[WireModel]]) -> dict[str, Any]:
         ref_template=reference("{model}"),
         schema_generator=_WireSchema,
     )
-    return {**found.get("$defs", {}), "Error": _error_schema()}
-
-
-def _error_schema() -> dict[str, Any]:
-    text = {"type": "string"}
-    optional = {"anyOf": [text, {"type": "null"}]}
-    fields = {"message": text, "type": text, "param": optional, "code": optional}
-    error = {
-        "type": "object",
-        "description": "`message`, `type`, `code`, and in `param` the field at fault.",
-        "properties": fields,
-        "required": list(fields),
-    }
-    return {"type": "object", "properties": {"error": error}, "required": ["error"]}
+    return dict(found.get("$defs", {}))

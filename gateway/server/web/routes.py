@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from gateway.dialects.dialect import Dialects
 from gateway.http.responses import large_json
 from gateway.server.openapi.document import describe
 from gateway.server.web.files import PageFiles
@@ -26,12 +27,12 @@ async def static_file(request: Request) -> Response:
 
 
 async def openapi_json(request: Request) -> Response:
-    return await large_json(lambda: describe(request.app.routes))
+    return await large_json(lambda: describe(request.app.routes, Dialects.of(request)))
 
 
 async def openapi_yaml(request: Request) -> Response:
     def render() -> str:
-        return yaml.safe_dump(describe(request.app.routes), sort_keys=False)
+        return yaml.safe_dump(describe(request.app.routes, Dialects.of(request)), sort_keys=False)
 
     return Response(await anyio.to_thread.run_sync(render), media_type="application/yaml")
 

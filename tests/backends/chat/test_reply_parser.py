@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from backends.chat.formats.hermes import FORMAT as HERMES
+from backends.chat.formats.llama3 import FORMAT as LLAMA3
+from backends.chat.formats.mistral import FORMAT as MISTRAL
 from backends.chat.parser import ReplyParser, ReplyShape, Thinking
-from backends.chat.tool_formats import HERMES, LLAMA3, MISTRAL
 from backends.contract.output import Delta, join_deltas
 
 FORMATS = [HERMES, MISTRAL, LLAMA3]

@@ -1,12 +1,16 @@
+import functools
 import json
 
 import pytest
 from transformers import AutoTokenizer
 
+from backends.chat.formats.hermes import FORMAT as HERMES
+from backends.chat.formats.llama3 import FORMAT as LLAMA3
+from backends.chat.formats.mistral import FORMAT as MISTRAL
 from backends.chat.masks import GrammarCompiler
 from backends.chat.parser import ReplyShape, Thinking
+from backends.chat.probe import find_tool_format
 from backends.chat.template import ChatTemplate
-from backends.chat.tool_formats import HERMES, LLAMA3, MISTRAL
 from backends.contract.errors import RequestError, StartupError
 from backends.contract.request import Chat, Constraint, Tools
 from backends.runtime.opening import open_source
@@ -66,6 +70,25 @@ def test_prompts_equal_transformers(template_of, pretrained, name, tools):
     )
     assert template.guard.encode(rendered := template.render(chat)) == expected
     assert template.reply_shape(chat, rendered).tool_format == (tools and TEMPLATES[name])
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        # Words in the template's own text decide nothing.
+        ("{# tools <tool_call> #}{{ messages[0].content }}", None),
+        ("{{ tools }}<tool_call>{{ messages[-1].tool_calls }}", None),
+        ("{{ tools }}{{ messages[0].content }} Call with <tool_call>.", HERMES),
+        (
+            "{{ tools }}{% for call in messages[-1].tool_calls %}"
+            "{{ '[TOOL' + '_CALLS]' }}[{{ call.function | tojson }}]{% endfor %}",
+            MISTRAL,
+        ),
+    ],
+)
+def test_the_tool_format_is_the_one_that_parses_back(pretrained, source, expected):
+    render = functools.partial(pretrained.apply_chat_template, chat_template=source)
+    assert find_tool_format(render) == expected
 
 
 def test_mistral_takes_any_call_id(template_of):

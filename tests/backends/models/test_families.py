@@ -1,5 +1,6 @@
 """Each family's whole output distribution against transformers, on small random weights."""
 
+import ast
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from backends.contract.errors import StartupError
+from backends.models.families import MODEL_TYPES
 from tests.support.local import all_logprobs, load
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 
@@ -89,6 +91,20 @@ def test_weights_that_contradict_the_config_are_named(tiny, tmp_path, change, ca
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(StartupError, match=cause):
         load(tmp_path)
+
+
+def test_only_a_familys_own_file_knows_its_name(pytestconfig):
+    root = pytestconfig.rootpath
+    naming = {
+        str(path.relative_to(root))
+        for package in ("backends", "gateway", "scheduler")
+        for path in (root / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Constant) and node.value in MODEL_TYPES
+        if path.parent.name != "families"
+    }
+    # These name a shape to measure, and a kind of GGUF vocabulary.
+    assert naming == {"backends/cuda/benchmark.py", "backends/weights/gguf/tokenizer.py"}
 
 
 def test_truncated_weights_are_named(tiny, tmp_path):

@@ -1,8 +1,9 @@
 import threading
 
+import psutil
 import pytest
 
-from tests.support.models import random_ids
+from tests.support.models import random_ids, write_random_model
 from tidemill import Engine, RequestError, StartupError, UnavailableError
 
 SHORT = {"max_new_tokens": 3, "temperature": 0}
@@ -74,6 +75,25 @@ def test_a_random_seed_repeats_a_run_and_shutdown_ends_its_threads(tiny):
     assert not [t for t in threading.enumerate()[threads:] if t.name.startswith("tidemill")]
     with pytest.raises(UnavailableError):
         engine.generate(input_ids=[1])
+
+
+@pytest.mark.parametrize("model", ["ours", "transformers"])
+def test_shutdown_gives_back_the_weights_and_the_cache(tmp_path, model):
+    sizes = {"hidden_size": 768, "intermediate_size": 4096, "num_hidden_layers": 4}
+    family = {"ours": "llama", "transformers": "phi3"}[model]
+    write_random_model(tmp_path, family, dtype="float32", pad_token_id=None, **sizes)
+
+    def resident_mib():
+        return psutil.Process().memory_info().rss >> 20
+
+    # The first load also imports libraries, which stay.
+    for _ in range(2):
+        before, engine = resident_mib(), Engine(tmp_path, skip_tokenizer_init=True)
+        engine.generate(input_ids=random_ids(200), sampling_params=SHORT)
+        loaded = resident_mib()
+        engine.shutdown()
+    assert loaded - before > 150
+    assert resident_mib() - before < 20
 
 
 def test_chat_and_text(smol):

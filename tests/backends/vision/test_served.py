@@ -154,5 +154,7 @@ def test_a_text_model_refuses_media(server):
 
 def test_the_server_starts_without_the_extras():
     extras = "{'PIL', 'av', 'rapidocr', 'cv2', 'onnxruntime'}"
-    program = "import sys, gateway.server.app, backends.local.model; print(set(sys.modules) & %s)"
+    program = (
+        "import sys, gateway.server.gateway, backends.local.model; print(set(sys.modules) & %s)"
+    )
     assert subprocess.check_output([sys.executable, "-c", program % extras]) == b"set()\n"

@@ -8,8 +8,7 @@ import pytest
 
 from backends.contract.errors import OverloadedError, RequestError, UnavailableError
 from gateway.config.loading import load_config
-from gateway.server.app import create_app
-from gateway.serving.service import Service
+from gateway.server.gateway import Gateway
 from tests.support.plugin import install_parrot
 from tests.support.server import TEXT
 
@@ -19,17 +18,17 @@ from tests.support.server import TEXT
 async def test_a_refusal_leaves_no_cycle(tmp_path, monkeypatch, backends, refusal):
     monkeypatch.syspath_prepend(install_parrot(tmp_path)["PYTHONPATH"])
     (tmp_path / "c.toml").write_text('[[backends]]\nkind = "parrot"\nmodel = "polly"\n' * backends)
-    service = Service(load_config({"config": str(tmp_path / "c.toml")}, {}))
-    await service.catalog.load()
+    gateway = Gateway(load_config({"config": str(tmp_path / "c.toml")}, {}))
+    await gateway.service.catalog.load()
 
     def refuse(request):
         raise refusal("a marked refusal")
 
-    for slot in service.catalog.slots:
+    for slot in gateway.service.catalog.slots:
         monkeypatch.setattr(slot.backend, "generate", refuse)
-    transport = httpx.ASGITransport(create_app(service))
+    transport = httpx.ASGITransport(gateway.app)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(service.close)
+        stack.push_async_callback(gateway.close)
         client = await stack.enter_async_context(httpx.AsyncClient(transport=transport))
         gc.collect()
         gc.disable()

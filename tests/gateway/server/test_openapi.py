@@ -6,15 +6,16 @@ from starlette.routing import Route
 
 from gateway.config.loading import load_config
 from gateway.dialects.openai.chat import ChatBody
-from gateway.server.app import create_app
+from gateway.server.gateway import Gateway
 from gateway.server.openapi.document import describe
 from gateway.server.openapi.meanings import MEANINGS
-from gateway.server.openapi.operations import OPERATIONS
-from gateway.serving.service import Service
 from tests.support.models import SMOL
 from tests.support.server import ASK, CHAT
 
 PAGES = {"/", "/docs", "/static/{name}", "/openapi.json", "/openapi.yaml"}
+APP = Gateway(load_config({"model": SMOL}, {})).app
+ROUTES = [each for each in APP.routes if each.path_format not in PAGES]
+OPERATIONS = {each.path_format: each.operation for each in ROUTES}
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +34,8 @@ def test_it_is_valid_openapi_in_both_formats(server, spec):
 
 
 def test_every_api_route_is_described(spec):
-    app = create_app(Service(load_config({"model": SMOL}, {})))
-    routes = [each for each in app.routes if each.path_format not in PAGES]
-    assert spec["paths"].keys() == {each.path_format for each in routes} == OPERATIONS.keys()
-    for route in routes:
+    assert spec["paths"].keys() == OPERATIONS.keys()
+    for route in ROUTES:
         for method in route.methods - {"HEAD"}:
             operation = spec["paths"][route.path_format][method.lower()]
             assert operation["summary"], f"{route.name} needs a docstring"
@@ -50,7 +49,9 @@ def test_a_new_route_describes_itself():
 
         Slowly."""
 
-    operation = describe([Route("/gates/{gate:int}", ebb, methods=["PUT"])])["paths"]
+    operation = describe([Route("/gates/{gate:int}", ebb, methods=["PUT"])], APP.state.dialects)[
+        "paths"
+    ]
     [described] = operation["/gates/{gate}"].values()
     assert (described["summary"], described["description"]) == ("Let the water out.", "Slowly.")
     assert [(each["name"], each["in"]) for each in described["parameters"]] == [("gate", "path")]

@@ -1,0 +1,117 @@
+"""The seam for an API. Routes, access, streams and the OpenAPI document read only this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+
+from backends.contract.errors import RequestError
+from gateway.config.schema import Limits
+from gateway.dialects.reply import Reply
+from gateway.http.described import DescribedRoute, Operation
+from gateway.http.fields import parse
+from gateway.http.framing import Framing
+from gateway.http.responses import JsonResponse
+from gateway.serving.call import Call
+from gateway.serving.service import Service
+
+_RETRY_SOON = (429, 503)
+_BODY_UNREAD = (408, 413)
+
+
+@dataclass(frozen=True)
+class Credential:
+    """Where a client puts its API key."""
+
+    # Its name in the OpenAPI document.
+    name: str
+    header: str
+    # The word before the key, if any.
+    scheme: str | None = None
+
+    def key_in(self, headers: Headers) -> str | None:
+        value = headers.get(self.header)
+        if value is None or self.scheme is None:
+            return value
+        scheme, _, key = value.partition(" ")
+        return key.strip() if scheme.lower() == self.scheme.lower() else None
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [f"{self.header}:", self.scheme, "KEY"]))
+
+
+@dataclass(frozen=True)
+class ErrorShape:
+    render: Callable[[RequestError], Any]
+    # For the OpenAPI document.
+    name: str
+    description: str
+    schema: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A route that generates. One handler serves them all."""
+
+    path: str
+    name: str
+    operation: Operation
+    # From the call, the operation's body and the limits.
+    reply: Callable[[Call, Any, Limits], Reply]
+    # Whether a session id makes its stream outlive the connection.
+    resumable: bool = False
+
+    def read(self, document: dict[str, Any], call: Call, service: Service) -> Reply:
+        assert self.operation.body is not None
+        body = parse(self.operation.body, document, service.unknown_fields)
+        return self.reply(call, body, service.limits)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    endpoints: Sequence[Endpoint]
+    # Its other routes, such as a list of models.
+    routes: Sequence[DescribedRoute]
+    credential: Credential
+    errors: ErrorShape
+    framing: Framing
+
+    def error_response(
+        self, error: RequestError, headers: Mapping[str, str] | None = None
+    ) -> Response:
+        response = JsonResponse(self.errors.render(error), error.status, headers)
+        if error.status in _RETRY_SOON:
+            response.headers["retry-after"] = str(error.retry_after)
+        if error.status == 401 and self.credential.scheme:
+            response.headers["www-authenticate"] = self.credential.scheme
+        if error.status in _BODY_UNREAD:
+            response.headers["connection"] = "close"
+        return response
+
+    def error_event(self, error: RequestError) -> bytes:
+        """The status line has long gone out when a stream fails, so the error becomes an event."""
+        return self.framing.event(self.errors.render(error))
+
+
+class Dialects:
+    """The first one also speaks for the routes that belong to none."""
+
+    def __init__(self, dialects: Sequence[Dialect]) -> None:
+        self.all, self.default = dialects, dialects[0]
+        self.endpoints = {each.path: each for dialect in dialects for each in dialect.endpoints}
+        self._of_endpoint = {each.path: one for one in dialects for each in one.endpoints}
+        self._of_route = [(each.path_regex, one) for one in dialects for each in one.routes]
+
+    @staticmethod
+    def of(request: Request) -> Dialects:
+        dialects: Dialects = request.app.state.dialects
+        return dialects
+
+    def at(self, path: str) -> Dialect:
+        matching = (dialect for pattern, dialect in self._of_route if pattern.match(path))
+        return self._of_endpoint.get(path) or next(matching, self.default)

@@ -1,0 +1,42 @@
+"""The routes of OpenAI's API, and how it frames keys, errors and streams."""
+
+from __future__ import annotations
+
+from gateway.dialects.dialect import Credential, Dialect, Endpoint
+from gateway.dialects.openai.chat import ChatBody, ChatReply
+from gateway.dialects.openai.completions import CompletionBody, CompletionReply
+from gateway.dialects.openai.errors import ERRORS
+from gateway.dialects.openai.models import get_model, list_models
+from gateway.http.described import DescribedRoute, Operation
+from gateway.http.framing import ServerSentEvents
+
+_CHAT = Operation(
+    "Generation",
+    "OpenAI's chat completion with `timings`, or with `stream` its chunks and then `[DONE]`.",
+    body=ChatBody,
+    example={"messages": [{"role": "user", "content": "What is a tide mill?"}], "max_tokens": 32},
+    summary="Answer a conversation.",
+)
+_COMPLETIONS = Operation(
+    "Generation",
+    "OpenAI's completion with `timings`, or with `stream` its chunks and then `[DONE]`.",
+    body=CompletionBody,
+    example={"prompt": "A tide mill is", "max_tokens": 16},
+    summary="Continue or score text or token ids.",
+)
+_MODELS = Operation("Models", "OpenAI's list of models.")
+_MODEL = Operation("Models", "OpenAI's model, with `max_model_len` and `exact`.")
+
+DIALECT = Dialect(
+    endpoints=[
+        Endpoint("/v1/chat/completions", "chat", _CHAT, ChatReply, resumable=True),
+        Endpoint("/v1/completions", "completions", _COMPLETIONS, CompletionReply, resumable=True),
+    ],
+    routes=[
+        DescribedRoute("/v1/models", list_models, _MODELS),
+        DescribedRoute("/v1/models/{name:path}", get_model, _MODEL),
+    ],
+    credential=Credential("apiKey", "Authorization", "Bearer"),
+    errors=ERRORS,
+    framing=ServerSentEvents(end=b"data: [DONE]\n\n"),
+)

@@ -1,0 +1,38 @@
+"""GET /v1/models"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.http.responses import JsonResponse
+from gateway.serving.service import Service
+from gateway.serving.slot import Slot
+
+
+def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
+    described: dict[str, Any] = {"id": name, "object": "model", "created": created}
+    described["owned_by"] = "tidemill"
+    if infos := [slot.backend.info() for slot in slots if slot.loaded]:
+        lengths = [info.context_length for info in infos if info.context_length]
+        described["max_model_len"] = min(lengths, default=None)
+        described["backend"] = "; ".join(info.description for info in infos)
+        described["exact"] = all(i.exact and i.fingerprint == infos[0].fingerprint for i in infos)
+    return described
+
+
+async def list_models(request: Request) -> Response:
+    """The served models."""
+    service = Service.of(request)
+    models = service.catalog.models.items()
+    data = [_model_object(name, slots, service.started_at) for name, slots in models]
+    return JsonResponse({"object": "list", "data": data})
+
+
+async def get_model(request: Request) -> Response:
+    """One served model."""
+    service = Service.of(request)
+    name = service.catalog.resolve(request.path_params["name"])
+    return JsonResponse(_model_object(name, service.catalog.models[name], service.started_at))

@@ -1,0 +1,48 @@
+"""Routes that carry what the OpenAPI document says about them."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gateway.http.fields import WireModel
+
+JSON = "application/json"
+
+
+@dataclass(frozen=True)
+class Operation:
+    tag: str = "Server"
+    returns: str = "Success."
+    media_types: tuple[str, ...] = (JSON,)
+    body: type[WireModel] | None = None
+    example: Mapping[str, Any] = field(default_factory=dict)
+    # The name of the file field, where a multipart form may stand in for the JSON body.
+    upload: str | None = None
+    # The names of headers and query parameters.
+    parameters: tuple[str, ...] = ()
+    # Replies other than 200 that are not in the shape of an error.
+    other_replies: Mapping[str, str] = field(default_factory=dict)
+    # By default, the handler's docstring.
+    summary: str | None = None
+
+
+class DescribedRoute(Route):
+    def __init__(
+        self,
+        path: str,
+        handler: Callable[[Request], Awaitable[Response]],
+        operation: Operation,
+        *,
+        method: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        """The method is POST if the operation has a body, unless it is given."""
+        method = method or ("POST" if operation.body else "GET")
+        super().__init__(path, handler, methods=[method], name=name)
+        self.operation = operation

@@ -1,0 +1,81 @@
+"""How the events of a stream are written, and sending them."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import orjson
+from starlette.types import Send
+
+
+class Framing(Protocol):
+    @property
+    def media_type(self) -> str: ...
+
+    @property
+    def end(self) -> bytes:
+        """Follows the last event. May be empty."""
+
+    @property
+    def ping(self) -> bytes:
+        """Keeps an idle connection open, and means nothing. Empty if there is no such thing."""
+
+    def event(self, payload: Any) -> bytes: ...
+
+    def payload(self, event: bytes) -> Any:
+        """The inverse of `event`."""
+
+    def with_id(self, event: bytes, event_id: str) -> bytes:
+        """With the id that a client resumes after."""
+
+
+@dataclass(frozen=True)
+class ServerSentEvents:
+    end: bytes = b""
+    media_type: str = "text/event-stream"
+    ping: bytes = b": ping\n\n"
+
+    def event(self, payload: Any) -> bytes:
+        return b"data: " + orjson.dumps(payload) + b"\n\n"
+
+    def payload(self, event: bytes) -> Any:
+        return orjson.loads(event.removeprefix(b"data: "))
+
+    def with_id(self, event: bytes, event_id: str) -> bytes:
+        return f"id: {event_id}\n".encode() + event
+
+
+async def send_events(
+    send: Send, framing: Framing, events: AsyncIterator[bytes], ping_seconds: float
+) -> None:
+    last_sent = time.monotonic()
+
+    async def write(body: bytes) -> None:
+        nonlocal last_sent
+        last_sent = time.monotonic()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def ping_when_idle() -> None:
+        while ping_seconds and framing.ping:
+            if (wait := last_sent + ping_seconds - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await write(framing.ping)
+
+    headers = [
+        (b"content-type", f"{framing.media_type}; charset=utf-8".encode()),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+    ]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    pinger = asyncio.create_task(ping_when_idle())
+    try:
+        async for body in events:
+            await write(body)
+    finally:
+        pinger.cancel()
+    await send({"type": "http.response.body", "body": b""})

@@ -1,0 +1,49 @@
+"""The one owner of a server's resources, on a socket of our own and on Ray alike."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+
+from backends.ocr.recogniser import Recogniser
+from backends.runtime.options import LocalOptions
+from gateway.config.schema import Config
+from gateway.dialects.dialect import Dialects
+from gateway.dialects.served import served_dialects
+from gateway.server.app import create_app
+from gateway.serving.service import Service
+from gateway.streams.metrics import StreamMetrics
+from gateway.streams.registry import StreamRegistry
+
+
+class Gateway:
+    """Make it on the loop that serves `app`. Its life is `load`, `drain`, then `close`."""
+
+    def __init__(self, config: Config) -> None:
+        self.service = service = Service(config)
+        recogniser, streams = _recogniser(config), StreamRegistry(config.server)
+        service.metrics.registry.register(StreamMetrics(streams))
+        self.app = create_app(service, streams, recogniser, Dialects(served_dialects()))
+        self._resources = contextlib.AsyncExitStack()
+        for close in (service.catalog.close, recogniser.close, streams.close):
+            self._resources.push_async_callback(close)
+
+    async def load(self) -> None:
+        await self.service.catalog.load()
+        # A full collection over everything imported would pause all streams for 0.2 s.
+        gc.freeze()
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        await self.service.drain(hurry)
+
+    async def close(self) -> None:
+        gc.unfreeze()
+        await self._resources.aclose()
+
+
+def _recogniser(config: Config) -> Recogniser:
+    """With the media settings of the first local backend, if there is one."""
+    given = (entry.options for entry in config.backends)
+    options = next((each for each in given if isinstance(each, LocalOptions)), LocalOptions(""))
+    return Recogniser(options.media, options.allowed_local_media_path)

@@ -1,0 +1,61 @@
+"""`tidemill` with one more dialect, unlike OpenAI's in every way that the seam allows."""
+
+import orjson
+
+from backends.contract.request import GenerationRequest
+from gateway.dialects.dialect import Credential, Dialect, Endpoint, ErrorShape
+from gateway.dialects.reply import Reply
+from gateway.http.described import DescribedRoute, Operation
+from gateway.http.fields import WireModel
+from gateway.http.responses import JsonResponse
+
+
+class JsonLines:
+    media_type, end, ping = "application/x-ndjson", b"", b""
+    payload = staticmethod(orjson.loads)
+
+    def event(self, payload):
+        return orjson.dumps(payload) + b"\n"
+
+    def with_id(self, event, event_id):
+        return self.event(self.payload(event) | {"id": event_id})
+
+
+class SayBody(WireModel):
+    words: str
+    flowing: bool = False
+
+
+class SayReply(Reply):
+    def __init__(self, call, body, limits):
+        super().__init__(call, [GenerationRequest([body.words])], model=None, streams=body.flowing)
+
+    def whole(self, choices):
+        return {"said": choices[0].text}
+
+    async def events(self, deltas):
+        async for delta in deltas:
+            yield {"said": delta.text}
+
+
+async def greet(request):
+    """Say hello."""
+    return JsonResponse({"hello": request.path_params["name"]})
+
+
+SAY = Operation(body=SayBody, example={"words": "low tide"}, summary="Say something.")
+DIALECT = Dialect(
+    [Endpoint("/toy/say", "say", SAY, SayReply, resumable=True)],
+    [DescribedRoute("/toy/greet/{name}", greet, Operation())],
+    Credential("toyKey", "X-Toy-Key"),
+    ErrorShape(lambda error: {"oops": str(error)}, "Oops", "A mishap.", {"type": "object"}),
+    JsonLines(),
+)
+
+if __name__ == "__main__":
+    from gateway.cli.main import main
+    from gateway.dialects import served
+
+    built_in = served.served_dialects()
+    served.served_dialects = lambda: [*built_in, DIALECT]
+    main()
