@@ -30,10 +30,10 @@ browser:
 	$(DEBIAN) chromium
 
 test: lint browser
-	$(BIN)/pytest -m "triton or not (slow or gpu or deploy or soak)"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: install browser
-	$(BIN)/pytest -m "slow and not (triton or gpu or deploy or soak)"
+	$(BIN)/pytest -m "slow and not (gpu or deploy or soak)"
 
 test-deploy: install
 	$(DEBIAN) nginx prometheus iproute2 systemd util-linux

@@ -12,6 +12,13 @@ with contextlib.suppress(ImportError):
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 
+TINY_BACKENDS = {
+    "short": "max_model_len = 512",
+    "truncating": (
+        'max_model_len = 512\ntruncation = "auto"\ntruncation_reserve = 100\ntruncation_margin = 12'
+    ),
+}
+
 
 def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and collection_path.is_file():
@@ -59,6 +66,24 @@ def tiny_chat(tmp_path_factory, smol_tokenizer):
     write_random_model(folder, "llama", eos_token_id=2, **sizes)
     smol_tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_chat, tmp_path_factory):
+    """One process for all tests that need only `tiny_chat` with other backend settings. Starting
+    a server takes seconds; loading this model into one does not. Call it with a name."""
+    from tests.support.server import Server
+
+    config = tmp_path_factory.mktemp("tiny-server") / "tidemill.toml"
+    config.write_text(
+        "".join(
+            f'[[backends]]\nmodel = "{tiny_chat}"\nserved_model_name = "{name}"\nlazy = true\n'
+            f'kv_cache_memory = "64MiB"\n{settings}\n'
+            for name, settings in TINY_BACKENDS.items()
+        )
+    )
+    with Server("--config", config) as running:
+        yield running.asking
 
 
 @pytest.fixture(scope="session")

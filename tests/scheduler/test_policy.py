@@ -132,8 +132,9 @@ def test_decodes_go_before_a_long_prompt():
 def test_a_slow_step_shrinks_chunks_only_while_a_stream_waits():
     scheduler, runner = make(blocks=999, max_num_batched_tokens=400, max_pause_seconds=0.25)
     scheduler.add(sequence([0] * 400, 2))
-    step(scheduler, runner)
+    results = runner.execute(scheduler.schedule())
     scheduler.pace(2.0)
+    scheduler.commit(results)
     drain(scheduler, runner, sequence([1] * 450, 1))
     assert runner.steps[1:] == [[1, 50], [400]]
 

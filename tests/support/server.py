@@ -1,5 +1,6 @@
 """A real server process on loopback."""
 
+import copy
 import json
 import os
 import re
@@ -70,7 +71,7 @@ class Server:
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(base_url=self.url, timeout=300, limits=limits)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        self._wait = wait
+        self._wait, self._defaults = wait, {}
 
     def __enter__(self):
         try:
@@ -95,6 +96,12 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text()
 
+    def asking(self, model):
+        """The same server, with requests going to this model."""
+        view = copy.copy(self)
+        view._defaults = {"model": model}
+        return view
+
     def status(self, path):
         assert self.process.poll() is None, self.log
         try:
@@ -103,7 +110,7 @@ class Server:
             return None
 
     def send(self, path, headers=None, **body):
-        return self.http.post(path, json=body, headers=headers)
+        return self.http.post(path, json=self._defaults | body, headers=headers)
 
     def post(self, path, headers=None, **body):
         response = self.send(path, headers, **body)
@@ -126,7 +133,7 @@ class Server:
 
     def open_socket(self, path, **body):
         """Send a request, and leave it to the caller to read, stall or hang up."""
-        payload = json.dumps(body).encode()
+        payload = json.dumps(self._defaults | body).encode()
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
         connection.sendall(head.encode() + payload)

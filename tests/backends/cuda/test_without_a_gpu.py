@@ -17,14 +17,20 @@ from tests.support.models import AWKWARD_SIZES
 pytestmark = pytest.mark.triton
 
 
-def test_the_gpu_tests_pass_and_none_is_skipped(tmp_path):
+QUICK = "test_kernels or after_each_kind or (logprobs_match and float32 and (smollm3 or routed))"
+
+
+@pytest.mark.parametrize(
+    "chosen", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.slow)], ids=["quick", "rest"]
+)
+def test_the_gpu_tests_pass_and_none_is_skipped(tmp_path, chosen):
     report = tmp_path / "report.xml"
     options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"
     alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
-    result = run_without_server_packages("pytest", "-m", "gpu", *options, env=alone)
+    result = run_without_server_packages("pytest", "-m", "gpu", "-k", chosen, *options, env=alone)
     assert result.returncode == 0, result.stdout + result.stderr
     suite = ElementTree.parse(report).find("testsuite")
-    assert (int(suite.get("tests")) > 25, suite.get("skipped")) == (True, "0")
+    assert (int(suite.get("tests")) > 15, suite.get("skipped")) == (True, "0")
 
 
 @pytest.mark.slow

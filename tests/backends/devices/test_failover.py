@@ -111,7 +111,7 @@ def test_lack_of_memory_shrinks_the_step_and_a_failed_fallback_names_both_causes
         assert server.status("/health") == 503
 
 
-def test_without_a_fallback_the_fuse_turns_work_away(wordy, tmp_path):
+def test_without_a_fallback_a_broken_gpu_turns_work_away(wordy, tmp_path):
     with Server(wordy, *CUDA, **faulty_program(tmp_path)) as server:
         request = {"prompt": [5], "max_tokens": 1}
         for statuses in ((500, 500), (500, 500, 503)):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.local.truncation import newest_turns
-from tests.support.server import CHAT, Server
+from tests.support.server import CHAT
 
 SYSTEM = {"role": "system", "content": "Answer briefly."}
 LAST = {"role": "user", "content": "And now?"}
@@ -24,9 +24,8 @@ def history(turns):
 
 
 @pytest.fixture(scope="module")
-def short(tiny_chat):
-    with Server(tiny_chat, "--max-model-len", 512) as running:
-        yield running
+def short(tiny_server):
+    return tiny_server("short")
 
 
 def ask(server, messages, **body):
@@ -80,14 +79,10 @@ def test_the_last_turn_may_use_the_margin(short):
     assert reply["context"]["dropped_messages"] == 4
 
 
-def test_the_config_sets_the_default_and_the_reserve(tmp_path, tiny_chat):
-    (config := tmp_path / "config.toml").write_text(
-        f'[[backends]]\nmodel = "{tiny_chat}"\nmax_model_len = 512\n'
-        'truncation = "auto"\ntruncation_reserve = 100\ntruncation_margin = 12\n'
-    )
-    with Server("--config", config) as server:
-        assert ask(server, history(range(20)), max_tokens=None)["context"]["budget"] == 400
-        server.refusal(CHAT, messages=history(range(20)), truncation="disabled")
+def test_the_config_sets_the_default_and_the_reserve(tiny_server):
+    server = tiny_server("truncating")
+    assert ask(server, history(range(20)), max_tokens=None)["context"]["budget"] == 400
+    server.refusal(CHAT, messages=history(range(20)), truncation="disabled")
 
 
 @given(

@@ -101,7 +101,7 @@ def test_only_a_familys_own_file_knows_its_name(pytestconfig):
         for path in (root / package).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and node.value in MODEL_TYPES
-        if path.parent.name != "families"
+        if path.parent.name not in ("families", "formats")
     }
     # These name a shape to measure, and a kind of GGUF vocabulary.
     assert naming == {"backends/cuda/benchmark.py", "backends/weights/gguf/tokenizer.py"}

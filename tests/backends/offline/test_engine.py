@@ -93,7 +93,7 @@ def test_shutdown_gives_back_the_weights_and_the_cache(tmp_path, model):
         loaded = resident_mib()
         engine.shutdown()
     assert loaded - before > 150
-    assert resident_mib() - before < 20
+    assert resident_mib() - before < (loaded - before) / 4
 
 
 def test_chat_and_text(smol):

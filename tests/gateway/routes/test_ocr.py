@@ -14,9 +14,7 @@ PAGE = file_of(lettering(*LINES))
 
 def serve(folder, model, media):
     config = folder / "config.toml"
-    config.write_text(
-        f'[[backends]]\nmodel = "{model}"\nlazy = true\n[backends.media]\n{media}\n'
-    )
+    config.write_text(f'[[backends]]\nmodel = "{model}"\nlazy = true\n[backends.media]\n{media}\n')
     return Server("--config", config)
 
 
