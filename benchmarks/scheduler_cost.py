@@ -3,7 +3,8 @@
 import random
 import time
 
-from scheduler.policy import Scheduler, SchedulerConfig
+from scheduler.config import SchedulerConfig
+from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 from scheduler.step import Token
 

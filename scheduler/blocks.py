@@ -71,6 +71,9 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def holders(self, block: int) -> int:
+        return self._references[block]
+
     def count_in_use(self, blocks: Iterable[int]) -> int:
         return sum(block in self._references for block in blocks)
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
 from typing import Any
 
+from scheduler.admission import Admission, Candidate
 from scheduler.blocks import BlockPool, hash_full_blocks
+from scheduler.config import SchedulerConfig
+from scheduler.running import RunningSet
 from scheduler.sequence import Finish, Sequence
 from scheduler.speculation import Speculation, count_accepted, learn
 from scheduler.stats import Stats
@@ -19,23 +22,10 @@ log = logging.getLogger("tidemill.engine")
 SMALLEST_PACED_CHUNK = 32
 
 
-@dataclass(frozen=True, slots=True)
-class SchedulerConfig:
-    blocks: int
-    block_size: int = 16
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 512
-    max_waiting: int = 512
-    enable_prefix_caching: bool = True
-    enable_chunked_prefill: bool = True
-    max_pause_seconds: float = 0.25
-
-
 class Scheduler:
     """Every sequence's computed count catches up with its length, under one token budget.
 
-    `running` is in order of admission, and a sequence is admitted only when all before it
-    have caught up. So decodes come first, and only the last sequence can be mid-prompt.
+    A step has the decodes, then the prompts that are under way, then newcomers.
     """
 
     def __init__(
@@ -49,10 +39,11 @@ class Scheduler:
         self.pool = BlockPool(config.blocks)
         self.stats = Stats(blocks=config.blocks)
         self.waiting = WaitingQueue()
-        self.running: dict[Sequence, None] = {}
+        self.running = RunningSet()
         self._scheduled: dict[Sequence, int] = {}
         self._published: list[int] = []
         self._draft_errors: dict[Sequence, Exception] = {}
+        self._newly_awaited: list[Future[Any]] = []
         self._running_before_step = 0
         self._budget = config.max_num_batched_tokens
         self._paced_chunk = 2 * SMALLEST_PACED_CHUNK
@@ -72,14 +63,21 @@ class Scheduler:
 
     def schedule(self) -> list[Slice]:
         self._scheduled, self._published, self._draft_errors = {}, [], {}
-        preemptions = self.stats.preemptions
+        self._end_failed_waits()
+        for sequence in self._admission().in_the_way() if self.waiting else ():
+            self._preempt(sequence)
+        preemptions, self._running_before_step = self.stats.preemptions, len(self.running)
         budget = self._continue_running()
-        self._running_before_step = len(self.running)
-        if self.stats.preemptions == preemptions:
+        if self.waiting and self.stats.preemptions == preemptions:
             self._admit_waiting(budget)
         if self._speculation and not self.waiting:
             self._add_drafts(self._speculation)
         return [self._slice(sequence, count) for sequence, count in self._scheduled.items()]
+
+    def awaited(self) -> list[Future[Any]]:
+        """What the sequences of the last step have begun to wait for."""
+        futures, self._newly_awaited = self._newly_awaited, []
+        return futures
 
     def commit(self, results: list[list[Token]]) -> None:
         for (sequence, count), tokens in zip(self._scheduled.items(), results, strict=True):
@@ -90,6 +88,8 @@ class Scheduler:
                 self._advance(sequence, count, tokens)
             except Exception as error:
                 self.finish(sequence, Finish.ERROR, error)
+        futures = (sequence.awaits() for sequence in self._scheduled if not sequence.finished)
+        self._newly_awaited = [future for future in futures if future]
         self._scheduled, self._published = {}, []
         self.stats.steps += 1
 
@@ -108,7 +108,7 @@ class Scheduler:
         self._budget = rows // 2
         # A newcomer may count on blocks that a neighbour should have filled in this step.
         while len(self.running) > min(self._budget, self._running_before_step):
-            self._preempt(next(reversed(self.running)))
+            self._preempt(self.running.newest)
 
     def restart(self, blocks: int) -> None:
         """Carry on with an empty cache. Every sequence keeps the tokens it has."""
@@ -131,43 +131,67 @@ class Scheduler:
             rate = sum(self._scheduled.values()) / seconds
             self._paced_chunk = max(SMALLEST_PACED_CHUNK, int(rate * self.config.max_pause_seconds))
 
-    def _continue_running(self) -> int:
-        budget = self._budget
-        for sequence in list(self.running):
-            if sequence not in self.running:
-                break
-            if sequence.uncomputed > 1:
-                budget = self._prompt_budget(budget)
-            count = min(sequence.uncomputed, budget)
-            while sequence in self.running and self._blocks_short(sequence, count) > self.pool.free:
-                self._preempt(next(reversed(self.running)))
-            if sequence in self.running:
-                self._take(sequence, count)
-                budget -= count
-        return budget
+    def _admission(self) -> Admission:
+        # Every running sequence must be able to have a token in each step.
+        seats = min(self.config.max_num_seqs, self._budget)
+        return Admission(self.config, self.pool, self.running, self.waiting, seats)
 
-    def _prompt_budget(self, budget: int) -> int:
+    def _end_failed_waits(self) -> None:
+        for sequence in [*self.running, *self.waiting]:
+            awaited = sequence.awaits()
+            if awaited and awaited.done() and isinstance(error := awaited.exception(), Exception):
+                self.finish(sequence, Finish.ERROR, error)
+
+    def _continue_running(self) -> int:
+        """Returns the tokens that are left for newcomers."""
+        for sequence in [each for each in self.running if each.uncomputed == 1]:
+            if not sequence.is_held:
+                self._grow(sequence, 1)
+        budget = self._budget - len(self._scheduled)
         streams_wait = any(sequence.generated for sequence in self._scheduled)
         if streams_wait and self.config.enable_chunked_prefill:
-            return min(budget, self._paced_chunk)
+            budget = min(budget, self._paced_chunk)
+        prompts = [each for each in self.running if each.uncomputed > 1]
+        prompts += self._admit_short_prompts(prompts, budget)
+        prompts.sort(key=lambda sequence: sequence.uncomputed)
+        for index, sequence in enumerate(prompts):
+            if count := min(sequence.uncomputed, budget // (len(prompts) - index)):
+                budget -= self._grow(sequence, count)
+        # Only now, when none of them can be preempted any more.
+        for sequence, count in self._scheduled.items():
+            self._offer_blocks(sequence, count)
         return budget
 
+    def _admit_short_prompts(self, under_way: list[Sequence], budget: int) -> list[Sequence]:
+        """Much shorter prompts share the steps of a long one. Others wait for it: that is the
+        quicker order on average, and they may have its prefix."""
+        admitted: list[Sequence] = []
+        if not self.waiting or sum(each.uncomputed for each in under_way) < budget:
+            return admitted
+        most_tokens = min((each.uncomputed for each in under_way), default=0) // 2
+        room, admission = budget // 2, self._admission()
+        while room > 0 and (candidate := admission.next_to_start(most_tokens)):
+            admitted.append(self._admit(candidate))
+            room -= candidate.uncomputed
+        return admitted
+
+    def _grow(self, sequence: Sequence, count: int) -> int:
+        """Schedule `count` tokens, unless the sequence itself must give way for the blocks."""
+        while sequence in self.running and self._blocks_short(sequence, count) > self.pool.free:
+            self._preempt(self.running.first_to_give_way())
+        if sequence not in self.running:
+            return 0
+        self._reserve(sequence, count)
+        return count
+
     def _admit_waiting(self, budget: int) -> None:
-        if self.waiting:
-            budget = self._prompt_budget(budget)
-        size = self.config.block_size
-        while self.waiting and budget and len(self.running) < self.config.max_num_seqs:
-            sequence = next(iter(self.waiting))
-            cached = self._cached_prefix(sequence)
-            uncomputed = len(sequence.tokens) - len(cached) * size
-            # Room for the whole prompt, or its first chunks would be computed only to be preempted.
-            needed = -(-len(sequence.tokens) // size) - self.pool.count_in_use(cached)
-            too_long = uncomputed > budget and not self.config.enable_chunked_prefill
-            if needed > self.pool.free or too_long:
+        admission = self._admission()
+        while budget and (candidate := admission.next_to_start()):
+            if candidate.uncomputed > budget and not self.config.enable_chunked_prefill:
                 break
-            self._admit(sequence, cached)
-            count = min(uncomputed, budget)
-            self._take(sequence, count)
+            sequence, count = self._admit(candidate), min(candidate.uncomputed, budget)
+            self._reserve(sequence, count)
+            self._offer_blocks(sequence, count)
             budget -= count
 
     def _add_drafts(self, speculation: Speculation) -> None:
@@ -190,27 +214,21 @@ class Scheduler:
                 sequence.drafted = len(draft)
                 self._reserve(sequence, count + len(draft))
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        if not self.config.enable_prefix_caching:
-            return []
-        size = self.config.block_size
-        usable = sequence.first_logits_position // size
-        return self.pool.find_prefix(hash_full_blocks(sequence, size)[:usable])
-
-    def _admit(self, sequence: Sequence, cached: list[int]) -> None:
+    def _admit(self, candidate: Candidate) -> Sequence:
+        sequence = candidate.sequence
         self.waiting.take(sequence)
-        self.running[sequence] = None
-        self.pool.share(cached)
-        sequence.block_table.extend(cached)
-        sequence.computed = len(cached) * self.config.block_size
-        if sequence.admitted:
-            return
-        sequence.admitted = True
-        self.stats.prompt_tokens += sequence.prompt_length
-        if self.config.enable_prefix_caching:
-            self.stats.prefix_cache_queries += sequence.prompt_length
-            self.stats.prefix_cache_hits += sequence.computed
-        sequence.listener.on_admitted(sequence.computed)
+        self.running.add(sequence)
+        self.pool.share(candidate.cached)
+        sequence.block_table.extend(candidate.cached)
+        sequence.computed = len(candidate.cached) * self.config.block_size
+        if not sequence.admitted:
+            sequence.admitted = True
+            self.stats.prompt_tokens += sequence.prompt_length
+            if self.config.enable_prefix_caching:
+                self.stats.prefix_cache_queries += sequence.prompt_length
+                self.stats.prefix_cache_hits += sequence.computed
+            sequence.listener.on_admitted(sequence.computed)
+        return sequence
 
     def _blocks_short(self, sequence: Sequence, count: int) -> int:
         return -(-(sequence.computed + count) // self.config.block_size) - len(sequence.block_table)
@@ -219,9 +237,9 @@ class Scheduler:
         for _ in range(self._blocks_short(sequence, count)):
             sequence.block_table.append(self.pool.allocate())
         self._scheduled[sequence] = count
+        sequence.reached = max(sequence.reached, sequence.computed + count)
 
-    def _take(self, sequence: Sequence, count: int) -> None:
-        self._reserve(sequence, count)
+    def _offer_blocks(self, sequence: Sequence, count: int) -> None:
         # Published before they are computed, so that requests arriving together share a prefix.
         self._published += self._publish(sequence, sequence.computed, sequence.computed + count)
 
@@ -234,13 +252,14 @@ class Scheduler:
         return [table[index] for index in filled if self.pool.publish(table[index], hashes[index])]
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._scheduled.pop(sequence, None)
         self._evict(sequence)
         self.waiting.add(sequence, first=True)
         self.stats.preemptions += 1
 
     def _evict(self, sequence: Sequence) -> None:
         if sequence in self.running:
-            del self.running[sequence]
+            self.running.remove(sequence)
             self._release(sequence.context)
         self.pool.release(sequence.block_table)
         del sequence.block_table[:]

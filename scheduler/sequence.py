@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 from scheduler.step import Token
@@ -39,6 +40,8 @@ class Sequence:
         *,
         context: Any = None,
         tenant: str = "",
+        call: str = "",
+        awaits: Callable[[], Future[Any] | None] = lambda: None,
         salt: bytes = b"",
         marks: Iterable[tuple[int, bytes]] = (),
         score_from: int | None = None,
@@ -46,19 +49,24 @@ class Sequence:
     ) -> None:
         """`context` is handed to the runner unread. Only sequences with one `salt` share
         cached blocks. `marks` identify content that token ids do not, by its first position.
-        Prompt tokens from index `score_from` on are scored."""
+        Prompt tokens from index `score_from` on are scored. Seats and blocks are shared evenly
+        between tenants, or between calls where there is no tenant. While `awaits` gives a future
+        that is not done, the sequence sits steps out; if that fails, so does the sequence."""
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.max_tokens = max_tokens
         self.listener = listener
         self.context = context
-        self.tenant = tenant
+        self.tenant, self.owner = tenant, tenant or call
+        self.awaits = awaits
         self.salt = salt
         self.marks = tuple(marks)
         self.may_speculate = may_speculate
         # Nothing predicts the first token, so it never has a score.
         self.next_to_score = self.prompt_length if score_from is None else max(score_from, 1)
         self.computed = 0
+        # The most positions that it has had scheduled or cached, which preemption does not undo.
+        self.reached = 0
         self.block_table = array("i")
         self.block_hashes: list[bytes] = []
         self.admitted = False
@@ -74,6 +82,11 @@ class Sequence:
         draft = self.tokens[first:]
         del self.tokens[first:]
         return draft
+
+    @property
+    def is_held(self) -> bool:
+        awaited = self.awaits()
+        return awaited is not None and not (awaited.done() and awaited.exception() is None)
 
     @property
     def generated(self) -> int:

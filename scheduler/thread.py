@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
 from dataclasses import replace
 
 from scheduler.policy import Scheduler
@@ -15,6 +16,9 @@ from scheduler.stats import Stats
 from scheduler.step import CacheLostError, Runner, StepTooLargeError
 
 log = logging.getLogger("tidemill.engine")
+
+# Most of what sequences await is there within this time, and is worth waiting for.
+_GRACE_SECONDS = 0.003
 
 
 class QueueFullError(Exception):
@@ -38,6 +42,10 @@ class EngineThread:
         self._arrivals: list[Sequence] = []
         self._aborts: list[Sequence] = []
         self._stopping = False
+        # Set when the last step was empty, until something happens that could change that.
+        self._dozing = False
+        self._news = False
+        self._commit_seconds = 0.0
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="tidemill-engine", daemon=True)
         self._thread.start()
@@ -83,19 +91,19 @@ class EngineThread:
         with self._mail:
             self.check_room(len(sequences), sequences[0].tenant)
             self._arrivals += sequences
-            self._mail.notify()
+            self._wake()
 
     def abort(self, sequences: Iterable[Sequence]) -> None:
         if unfinished := [sequence for sequence in sequences if not sequence.finished]:
             with self._mail:
                 self._aborts += unfinished
-                self._mail.notify()
+                self._wake()
 
     def stop(self, seconds: float | None = None) -> bool:
         """Fail whatever is still open. Return whether the thread ended in time."""
         with self._mail:
             self._stopping = True
-            self._mail.notify()
+            self._wake()
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
@@ -105,6 +113,7 @@ class EngineThread:
                 self._busy_since = time.monotonic()
                 self._step()
                 self._after_step()
+                self._await_briefly()
                 self._busy_since = None
         except Exception:
             log.exception("The engine thread failed")
@@ -119,9 +128,9 @@ class EngineThread:
     def _collect_mail(self) -> bool:
         scheduler = self._scheduler
         with self._mail:
-            while not (scheduler.running or scheduler.waiting or self._arrivals or self._stopping):
-                self._aborts.clear()
-                self._mail.wait()
+            if self._dozing or not (scheduler.running or scheduler.waiting):
+                self._mail.wait_for(lambda: self._news)
+            self._news = False
             for sequence in self._arrivals:
                 scheduler.add(sequence)
             self._arrivals.clear()
@@ -131,7 +140,9 @@ class EngineThread:
         return not self._stopping
 
     def _step(self) -> None:
-        if not (step := self._scheduler.schedule()):
+        step = self._scheduler.schedule()
+        self._dozing = not step
+        if not step:
             return
         started = time.perf_counter()
         try:
@@ -144,5 +155,21 @@ class EngineThread:
             log.exception("A step failed; its %d sequences end with an error", len(step))
             self._scheduler.fail(error)
         else:
-            self._scheduler.pace(time.perf_counter() - started)
+            executed = time.perf_counter()
+            # Turning scores into objects can take longer than computing them.
+            self._scheduler.pace(executed - started + self._commit_seconds)
             self._scheduler.commit(results)
+            self._commit_seconds = time.perf_counter() - executed
+
+    def _await_briefly(self) -> None:
+        if futures := self._scheduler.awaited():
+            for future in wait(futures, _GRACE_SECONDS).not_done:
+                future.add_done_callback(self._on_awaited)
+
+    def _on_awaited(self, _: object) -> None:
+        with self._mail:
+            self._wake()
+
+    def _wake(self) -> None:
+        self._news = True
+        self._mail.notify()

@@ -1,4 +1,4 @@
-"""The queue of waiting sequences, in which tenants take turns."""
+"""The queue of waiting sequences, in which owners take turns."""
 
 from __future__ import annotations
 
@@ -19,25 +19,29 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[Sequence]:
         return (sequence for line in self._lines.values() for sequence in line)
 
-    def count_of(self, tenant: str) -> int:
-        return len(self._lines.get(tenant, ()))
+    def heads(self) -> list[Sequence]:
+        """Each owner's next sequence."""
+        return [next(iter(line)) for line in self._lines.values()]
+
+    def count_of(self, owner: str) -> int:
+        return len(self._lines.get(owner, ()))
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
-        line = self._lines.setdefault(sequence.tenant, OrderedDict())
+        line = self._lines.setdefault(sequence.owner, OrderedDict())
         line[sequence] = None
         self._count += 1
         if first:
             line.move_to_end(sequence, last=False)
-            self._lines.move_to_end(sequence.tenant, last=False)
+            self._lines.move_to_end(sequence.owner, last=False)
 
     def discard(self, sequence: Sequence) -> None:
-        if sequence in (line := self._lines.get(sequence.tenant, OrderedDict())):
+        if sequence in (line := self._lines.get(sequence.owner, OrderedDict())):
             del line[sequence]
             self._count -= 1
             if not line:
-                del self._lines[sequence.tenant]
+                del self._lines[sequence.owner]
 
     def take(self, sequence: Sequence) -> None:
-        """Remove a sequence whose turn it was; its tenant goes to the back."""
-        self._lines.move_to_end(sequence.tenant)
+        """Remove a sequence whose turn it was; its owner goes to the back."""
+        self._lines.move_to_end(sequence.owner)
         self.discard(sequence)

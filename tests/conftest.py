@@ -13,6 +13,8 @@ with contextlib.suppress(ImportError):
     settings.load_profile("seeded")
 
 TINY_BACKENDS = {
+    "capped": "max_model_len = 2048\nmax_tokens_cap = 32\ngrammar_seconds = 0.5",
+    "plain": "",
     "short": "max_model_len = 512",
     "truncating": (
         'max_model_len = 512\ntruncation = "auto"\ntruncation_reserve = 100\ntruncation_margin = 12'

@@ -14,6 +14,7 @@ from uvicorn.server import ServerState
 
 from backends.weights.gguf.reader import _Reader
 from gateway.config.schema import Limits
+from gateway.dialects.openai.dialect import DIALECT
 from gateway.server.protocol import guarded_protocol
 from gateway.server.serve import _Server
 
@@ -24,9 +25,15 @@ from gateway.server.serve import _Server
         (_Reader, gguf.GGUFReader, ["_get", "_get_field_parts"]),
         (_Server, uvicorn.Server, ["capture_signals", "on_tick"]),
         (
-            guarded_protocol(Limits()),
+            guarded_protocol(Limits(), DIALECT),
             HttpToolsProtocol,
-            ["data_received", "on_headers_complete", "pause_writing", "resume_writing"],
+            [
+                "data_received",
+                "on_headers_complete",
+                "on_body",
+                "send_400_response",
+                "pause_writing",
+            ],
         ),
     ],
 )

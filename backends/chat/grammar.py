@@ -33,9 +33,9 @@ def _answer_grammar(constraint: Constraint) -> dict[str, Any]:
         case "regex":
             lark = f"start: /{regex_to_lark(constraint.value, 'dw')}/"
         case "choice":
-            lark = "start: " + " | ".join(
-                json.dumps(c, ensure_ascii=False) for c in constraint.value
-            )
+            # One lexeme: as rules, more than 2,000 choices would pass the parser's limit.
+            choices = (json.dumps(each, ensure_ascii=False) for each in constraint.value)
+            lark = "start: CHOICE\nCHOICE: " + " | ".join(choices)
         case "grammar":
             try:
                 lark = gbnf_to_lark.any_to_lark(constraint.value)

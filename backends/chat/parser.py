@@ -70,7 +70,7 @@ class _JsonEnd:
 class ReplyParser:
     def __init__(self, shape: ReplyShape, id_seed: bytes = b"") -> None:
         """Call ids derive from `id_seed`, so that a repeated request repeats them."""
-        self._shape, self._id_seed = shape, id_seed
+        self._shape, self._id_seed = shape, hashlib.sha256(id_seed)
         self._state = {
             Thinking.NEVER: _State.ANSWER_START,
             Thinking.MAY_OPEN: _State.START,
@@ -157,8 +157,8 @@ class ReplyParser:
     def _read_header(self, delta: Delta) -> bool:
         if not (header := _HEADER.search(self._pending)):
             return False
-        digest = hashlib.sha256(self._id_seed + str(self._calls).encode()).hexdigest()
-        delta.tool_calls.append(ToolCall(self._calls, f"call_{digest[:24]}", header[1]))
+        (digest := self._id_seed.copy()).update(str(self._calls).encode())
+        delta.tool_calls.append(ToolCall(self._calls, f"call_{digest.hexdigest()[:24]}", header[1]))
         self._calls += 1
         self._pending = self._pending[header.end() :]
         return self._enter(_State.ARGUMENTS)

@@ -34,19 +34,30 @@ def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, 
             yield from (part for part in content if part.get("type") in KIND_OF_PART)
 
 
-def attachment_of(part: Mapping[str, Any]) -> Attachment:
+def _holder(part: Mapping[str, Any]) -> Any:
     name, kind = part["type"], KIND_OF_PART[part["type"]]
     keys = (name, f"{kind}_url", kind, "url", "data")
-    source = next((part[key] for key in keys if part.get(key)), None)
+    return next((part[key] for key in keys if part.get(key)), None)
+
+
+def source_of(part: Mapping[str, Any]) -> str | None:
+    """The one string of a media part that is read as its URL or its data."""
+    found = _holder(part)
+    if isinstance(found, Mapping):
+        found = found.get("url") or found.get("data")
+    return found if isinstance(found, str) else None
+
+
+def attachment_of(part: Mapping[str, Any]) -> Attachment:
+    name, kind, source = part["type"], KIND_OF_PART[part["type"]], source_of(part)
     given = {key: value for key, value in part.items() if value is not None}
-    if isinstance(source, Mapping):
-        given |= {key: value for key, value in source.items() if value is not None}
-        source = source.get("url") or source.get("data")
+    if isinstance(holder := _holder(part), Mapping):
+        given |= {key: value for key, value in holder.items() if value is not None}
     for key in _REFUSED:
         if key in given:
             message = f"{key} in a part of the type {name} is not supported by this server"
             raise RequestError(message, param="messages", code="unsupported_parameter")
-    if not isinstance(source, str) or not source:
+    if not source:
         raise refusal(f"a part of the type {name} needs a URL or base64 data")
     if (detail := given.get("detail", "auto")) not in _DETAILS[kind]:
         choices = ", ".join(_DETAILS[kind])

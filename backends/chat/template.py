@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -17,6 +16,7 @@ from backends.chat.plain_tools import as_plain_turns
 from backends.chat.probe import find_tool_format
 from backends.contract.checks import check_token_ids
 from backends.contract.errors import RequestError, one_line
+from backends.contract.json_text import parse_json_text
 from backends.contract.request import Chat
 from backends.text.control_tokens import ControlTokenGuard
 from backends.text.tokenizer import Tokenizer
@@ -199,6 +199,7 @@ def _text(part: Mapping[str, Any]) -> str:
 def _decoded(function: Mapping[str, Any]) -> dict[str, Any]:
     """Templates take arguments as an object; the API carries them as JSON text."""
     arguments = function.get("arguments") or {}
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        arguments = json.loads(arguments)  # type: ignore[arg-type]
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):
+            arguments = parse_json_text(arguments)
     return {**function, "arguments": arguments}

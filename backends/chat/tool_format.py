@@ -20,7 +20,7 @@ class ToolFormat:
     # Tags of a call that a tokenizer may count as special, besides the marker.
     other_tags: tuple[str, ...] = ()
     # Turns a client's call id into one that the model's templates accept.
-    call_id: Callable[[str], str] = lambda given: given
+    call_id: Callable[[str], str] = str
 
     def header(self, tool: str) -> str:
         """A call is this, then the arguments, then a closing brace."""

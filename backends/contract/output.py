@@ -80,13 +80,22 @@ class Delta:
     context: ContextReport | None = None
     prompt_ids: Sequence[int] = ()
 
+    @property
+    def scores(self) -> int:
+        """How many objects for logprobs and an echo it has."""
+        prompt = self.prompt.tokens if self.prompt else []
+        scored = [token for token in self.tokens if token.logprob is not None]
+        return sum(1 + len(token.top) + len(token.probed) for token in prompt + scored)
+
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
     """All deltas of one choice as a single one."""
-    last, calls = deltas[-1], dict[int, ToolCall]()
+    last, calls, arguments = deltas[-1], dict[int, ToolCall](), dict[int, list[str]]()
     for piece in (piece for delta in deltas for piece in delta.tool_calls):
-        whole = calls.setdefault(piece.index, ToolCall(piece.index, piece.id, piece.name))
-        whole.arguments += piece.arguments
+        calls.setdefault(piece.index, ToolCall(piece.index, piece.id, piece.name))
+        arguments.setdefault(piece.index, []).append(piece.arguments)
+    for index, pieces in arguments.items():
+        calls[index].arguments = "".join(pieces)
     return Delta(
         index=last.index,
         text="".join(delta.text for delta in deltas),

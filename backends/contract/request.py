@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from backends.contract.allowance import UNLIMITED, Allowance
 from backends.contract.errors import RequestError
+from backends.contract.json_text import parse_json_text
 from backends.contract.sampling import SamplingParams
 
 MAX_TOP_LOGPROBS = 20
@@ -32,8 +33,8 @@ class Constraint:
             if (value := given.get(kind)) is None:
                 continue
             if kind == "json" and isinstance(value, str):
-                with contextlib.suppress(ValueError, RecursionError):
-                    value = json.loads(value)
+                with contextlib.suppress(ValueError):
+                    value = parse_json_text(value)
             if not isinstance(value, {"json": dict, "choice": list}.get(kind, str)):
                 raise RequestError(f"{param} has no valid {kind}", param=param)
             found.append(Constraint(kind, value, param))
@@ -107,6 +108,11 @@ class GenerationRequest:
     fallback_seed: int | None = None
     # Whether the reply shows token ids, which a remote server does not give.
     needs_token_ids: bool = False
+    # Names the HTTP request. Without tenants, running slots are shared evenly between calls.
+    call: str = ""
+    # Whether the body was large, so that preparing it should not hold up small ones.
+    is_large: bool = False
+    allowance: Allowance = UNLIMITED
 
     def seed_of(self, prompt_index: int) -> int:
         if self.sampling.seed is not None:

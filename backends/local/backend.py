@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
@@ -14,9 +14,10 @@ import anyio
 
 from backends.chat.parts import media_parts
 from backends.contract.backend import Backend, BackendInfo
-from backends.contract.errors import OverloadedError, RequestError
+from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
+from backends.isolation.shares import Lane, Places
 from backends.local.relay import DeltaRelay, Inbox
 from backends.runtime.options import LocalOptions
 from scheduler.sequence import Sequence
@@ -26,9 +27,9 @@ if TYPE_CHECKING:
     from backends.chat.template import ChatTemplate
     from backends.local.model import LocalModel
 
-PREPARING_THREADS = 4
-# These mostly wait, for downloads or for the vision tower.
-MEDIA_THREADS = 8
+# Each kind of preparing has its own threads, so that a slow kind holds up no other. Those for
+# grammars and media mostly wait: for a process, a download or the vision tower.
+_THREADS = {"small": 4, "large": 2, "grammar": 8, "media": 8}
 
 
 class LocalBackend(Backend):
@@ -39,9 +40,8 @@ class LocalBackend(Backend):
     def __init__(self, options: LocalOptions) -> None:
         super().__init__(options)
         self._relay = DeltaRelay()
-        self._preparers = anyio.CapacityLimiter(PREPARING_THREADS)
-        self._media_preparers = anyio.CapacityLimiter(MEDIA_THREADS)
-        self._media_requests = 0
+        self._lanes = {kind: Lane(threads) for kind, threads in _THREADS.items()}
+        self._media_places = Places(options.media.requests, "requests with media to encode")
         # Each tenant's choices that are on their way to the engine's queue.
         self._preparing: Counter[str] = Counter()
 
@@ -81,33 +81,28 @@ class LocalBackend(Backend):
             self._preparing -= coming
         self.model.submit(sequences)
         try:
-            async with contextlib.aclosing(_read(inbox, len(sequences))) as deltas:
-                yield deltas
+            yield _Deltas(inbox, sequences, request.n)
         finally:
             self.model.engine.abort(sequences)
 
     async def _prepare(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
         builder, left = self.model.builder, threading.Event()
+        kind = _kind_of_work(request, sees=builder.vision is not None)
 
         def check_wanted() -> None:
             if left.is_set():
                 raise RequestError("the request was cancelled")
+            if kind != "media":
+                anyio.from_thread.check_cancelled()
 
         sink = partial(self._relay.post, inbox)
         prepare = partial(builder.sequences, request, sink, check_wanted)
-        chats = (prompt for prompt in request.prompts if isinstance(prompt, Chat))
-        if not (builder.vision and any(any(media_parts(chat.messages)) for chat in chats)):
-            return await anyio.to_thread.run_sync(prepare, limiter=self._preparers)
-        if self._media_requests >= (most := self.options.media.requests):
-            message = f"the limit of {most} requests with media to encode has been reached"
-            raise OverloadedError(message, code="queue_full")
-        self._media_requests += 1
         try:
-            return await anyio.to_thread.run_sync(
-                prepare, limiter=self._media_preparers, abandon_on_cancel=True
-            )
+            if kind != "media":
+                return await self._lanes[kind].run(request.tenant, prepare)
+            with self._media_places.taken(request.tenant):
+                return await self._lanes[kind].run(request.tenant, prepare, abandon=True)
         finally:
-            self._media_requests -= 1
             left.set()
 
 
@@ -123,9 +118,31 @@ class TransformersBackend(LocalBackend):
     kind = "transformers"
 
 
-async def _read(inbox: Inbox, unfinished: int) -> AsyncGenerator[Delta]:
-    while unfinished:
-        if isinstance(event := await inbox.get(), RequestError):
+def _kind_of_work(request: GenerationRequest, *, sees: bool) -> str:
+    chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
+    if sees and any(any(media_parts(chat.messages)) for chat in chats):
+        return "media"
+    if request.constraint or any(chat.tools for chat in chats):
+        return "grammar"
+    describes_prompt = request.return_prompt or request.prompt_logprobs is not None
+    return "large" if request.is_large or (describes_prompt and request.n > 1) else "small"
+
+
+class _Deltas(AsyncIterator[Delta]):
+    def __init__(self, inbox: Inbox, sequences: list[Sequence], n: int) -> None:
+        self._inbox, self._sequences, self._n = inbox, sequences, n
+        self._unfinished = len(sequences)
+
+    async def __anext__(self) -> Delta:
+        if not self._unfinished:
+            raise StopAsyncIteration
+        if isinstance(event := await self._inbox.get(), RequestError):
+            self._unfinished = 0
             raise event
-        unfinished -= event.finish_reason is not None
-        yield event
+        self._unfinished -= event.finish_reason is not None
+        return event
+
+    def tokens_worked(self) -> int:
+        """A prompt counts once, however many choices it has."""
+        prompts = (min(each.reached, each.prompt_length) for each in self._sequences[:: self._n])
+        return sum(prompts) + sum(each.generated for each in self._sequences)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from backends.chat.parser import ReplyParser
+from backends.contract.allowance import Allowance
 from backends.contract.errors import GenerationError, RequestError, UnavailableError
-from backends.contract.output import Delta, PromptInfo, TokenInfo, Usage
+from backends.contract.output import Delta, TokenInfo, Usage
 from backends.local.prompts import EncodedPrompt
 from backends.runtime.sequence_context import SequenceContext
 from backends.text.detokenizer import Detokenizer
@@ -36,6 +37,8 @@ class Choice:
         sink: Sink,
         *,
         return_prompt: bool,
+        score_from: int,
+        allowance: Allowance,
         mask: Mask | None = None,
     ) -> None:
         self._index, self._prompt, self._tokenizer, self._sink = index, prompt, tokenizer, sink
@@ -53,7 +56,7 @@ class Choice:
         keep_match = self._params.include_stop_str_in_output
         self._stops = StopFilter(self._params.stop, keep_match=keep_match)
         self._prompt_info = prompt.describe(tokenizer) if return_prompt else None
-        self._prompt_scores: list[Token] = []
+        self._allowance, self._next_to_score = allowance, max(1, score_from)
         self._stop_reason: str | int | None = None
         self._generated = self._cached = self._reasoning_tokens = 0
         self._created, self._queue_seconds = time.perf_counter(), 0.0
@@ -62,12 +65,17 @@ class Choice:
         self._cached, self._queue_seconds = cached_tokens, time.perf_counter() - self._created
 
     def on_prompt_scores(self, tokens: list[Token]) -> None:
-        for token in tokens:
-            _require_valid(token)
-        self._prompt_scores += tokens
+        assert self._prompt_info is not None
+        described = self._prompt_info.tokens
+        for index, token in enumerate(tokens, self._next_to_score):
+            self._require_valid(token)
+            described[index] = self._describe(token, described[index].offset)
+        self._next_to_score += len(tokens)
 
     def on_token(self, token: Token) -> bool:
-        _require_valid(token)
+        self._require_valid(token)
+        if token.logprob is not None:
+            self._allowance.hold_scores(1 + len(token.top) + len(token.probed))
         self._generated += 1
         info, text = self._describe(token), ""
         is_stop = token.id in self._stop_ids
@@ -86,6 +94,8 @@ class Choice:
         return self._stop_reason is not None
 
     def on_finish(self, reason: Finish, error: Exception | None) -> None:
+        if self._mask:
+            self._mask.close()
         if error is not None:
             self._sink(_as_request_error(error))
         elif reason is not Finish.ABORT:
@@ -98,7 +108,7 @@ class Choice:
 
     def _emit(self, delta: Delta) -> None:
         if self._prompt_info:
-            delta.prompt, self._prompt_info = self._scored(self._prompt_info), None
+            delta.prompt, self._prompt_info = self._prompt_info, None
         if self._is_first:
             delta.context, delta.prompt_ids = self._prompt.context, self._prompt.ids
             self._is_first = False
@@ -106,12 +116,12 @@ class Choice:
         delta.usage = Usage(*counts, self._queue_seconds, self._reasoning_tokens)
         self._sink(delta)
 
-    def _scored(self, prompt: PromptInfo) -> PromptInfo:
-        first = len(prompt.tokens) - len(self._prompt_scores)
-        for index, score in enumerate(self._prompt_scores, first):
-            prompt.tokens[index] = self._describe(score, prompt.tokens[index].offset)
-        self._prompt_scores = []
-        return prompt
+    def _require_valid(self, token: Token) -> None:
+        if token.id >= 0:
+            return
+        if self._mask and not self._mask.allowed().any():
+            raise RequestError("the grammar allows no token that this model has")
+        raise GenerationError("no token could be chosen: the logits are not finite, or all banned")
 
     def _describe(self, token: Token, offset: int = 0) -> TokenInfo:
         spell = self._tokenizer.token_bytes if self._tokenizer else lambda _: b""
@@ -123,11 +133,6 @@ class Choice:
         ]
         probed = [TokenInfo(other, spell(other), logprob) for other, logprob in token.probed]
         return TokenInfo(token.id, spell(token.id), token.logprob, token.rank, top, probed, offset)
-
-
-def _require_valid(token: Token) -> None:
-    if token.id < 0:
-        raise GenerationError("no token could be chosen: the logits are not finite, or all banned")
 
 
 def _as_request_error(error: Exception) -> RequestError:

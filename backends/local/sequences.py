@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from hashlib import sha256
 from typing import TYPE_CHECKING
 
-from backends.chat.masks import GrammarCompiler, Mask
+from backends.chat.compiler import GrammarCompiler
+from backends.chat.masks import Grammar
 from backends.chat.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
 from backends.contract.errors import RequestError, StartupError
@@ -24,6 +26,8 @@ from backends.models.source import ModelSource
 from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
+from backends.runtime.sizing import BLOCK_SIZE
+from scheduler.blocks import hash_full_blocks
 from scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -48,6 +52,13 @@ def _open_vision(source: ModelSource, options: LocalOptions) -> Vision | None:
 
     threads = options.threads or usable_cpus()
     return Vision(source, options.media, options.allowed_local_media_path, threads)
+
+
+def _prompt_scores(request: GenerationRequest, length: int) -> int:
+    if request.prompt_logprobs is None:
+        return length
+    scored = max(0, length - request.score_from)
+    return length + scored * (request.prompt_logprobs + len(request.probe_ids))
 
 
 class SequenceBuilder:
@@ -110,17 +121,22 @@ class SequenceBuilder:
         if scores_prompt and request.score_from > len(encoded.ids) + 1:
             message = f"logprob_start_len is beyond the prompt's {len(encoded.ids)} tokens"
             raise RequestError(message, param="logprob_start_len")
-        grammar = self._grammar(request, prompt, encoded)
+        request.allowance.hold_tokens(len(encoded.ids))
+        returns_prompt = request.return_prompt or scores_prompt
+        if returns_prompt:
+            request.allowance.hold_scores(request.n * _prompt_scores(request, len(encoded.ids)))
+        grammar = self._grammar(request, prompt, encoded, check_wanted)
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)}
         seed = request.seed_of(index)
-        salt = repr((request.tenant, request.cache_salt)).encode()
+        salt = sha256(repr((request.tenant, request.cache_salt)).encode()).digest()
         if self.vision and encoded.tiles:
             # Last, so that a request which is refused costs no encoding.
             media = self.vision.encode(encoded.ids, encoded.tiles, salt, check_wanted)
             encoded = replace(encoded, media=media, tiles=())
         features = encoded.media.features if encoded.media else ()
+        hashes: list[bytes] = []
         for choice in range(request.n):
-            mask = grammar.copy() if grammar else None
+            mask = grammar.start() if grammar else None
             context = SequenceContext(
                 params,
                 noise_key(seed, choice),
@@ -137,20 +153,28 @@ class SequenceBuilder:
                 context,
                 self.tokenizer,
                 sink,
-                return_prompt=request.return_prompt or scores_prompt,
+                return_prompt=returns_prompt,
+                score_from=request.score_from,
+                allowance=request.allowance,
                 mask=mask,
             )
-            yield Sequence(
+            sequence = Sequence(
                 encoded.ids,
                 max_tokens,
                 listener,
                 context=context,
                 tenant=request.tenant,
+                call=request.call,
+                awaits=mask.awaited if mask else lambda: None,
                 salt=salt,
                 marks=[(each.positions[0], each.digest) for each in features],
                 score_from=request.score_from if scores_prompt else None,
                 may_speculate=mask is None,
             )
+            # Here and once, so that the engine thread need not hash a long prompt for each choice.
+            sequence.block_hashes = hashes[:]
+            hashes = hash_full_blocks(sequence, BLOCK_SIZE)
+            yield sequence
 
     def _budget(self, prompt: Prompt, params: SamplingParams) -> int | None:
         """The tokens that a chat may keep, if it is to be truncated."""
@@ -167,8 +191,12 @@ class SequenceBuilder:
         return max(0, self._context_length - reply - options.truncation_margin)
 
     def _grammar(
-        self, request: GenerationRequest, prompt: Prompt, encoded: EncodedPrompt
-    ) -> Mask | None:
+        self,
+        request: GenerationRequest,
+        prompt: Prompt,
+        encoded: EncodedPrompt,
+        check_wanted: Callable[[], None],
+    ) -> Grammar | None:
         tools = prompt.tools if isinstance(prompt, Chat) else None
         if not (request.constraint or tools):
             return None
@@ -178,7 +206,9 @@ class SequenceBuilder:
             if getattr(request.sampling, name):
                 message = f"{name} cannot be honoured with tools or structured output"
                 raise RequestError(message, param=name)
-        return self._grammars.compile(request.constraint, tools, encoded.shape)
+        return self._grammars.compile(
+            request.constraint, tools, encoded.shape, request.tenant, check_wanted
+        )
 
     def _check(self, request: GenerationRequest) -> None:
         params = request.sampling

@@ -7,10 +7,12 @@ import contextlib
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from importlib.util import find_spec
 from typing import Any
 
-from backends.contract.errors import GenerationError, OverloadedError, RequestError
+from backends.contract.errors import GenerationError, RequestError
+from backends.isolation.shares import Places
 from backends.vision.limits import MediaLimits
 from backends.vision.sources import Sources, check_size
 
@@ -34,27 +36,22 @@ class Recogniser:
         self._limits, self._sources = limits, Sources(limits, local_folder)
         self._child: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
-        self._requests = 0
+        self._turn_of = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._places = Places(limits.requests, "waiting images")
 
     def require_installed(self) -> None:
         if not all(map(find_spec, ("rapidocr", "onnxruntime", "PIL", "python_multipart"))):
             raise OcrMissingError('OCR needs RapidOCR: run pip install ".[ocr]" in a clone')
 
-    async def recognise(self, image: bytes | str) -> dict[str, Any]:
+    async def recognise(self, image: bytes | str, tenant: str = "") -> dict[str, Any]:
         """From a file's bytes, or from a URL."""
-        limits = self._limits
-        if self._requests >= limits.requests:
-            message = f"the limit of {limits.requests} waiting images has been reached"
-            raise OverloadedError(message, code="queue_full")
-        self._requests += 1
-        try:
+        with self._places.taken(tenant):
             if isinstance(image, str):
-                image = await self._sources.read(image, limits.image_bytes)
-            check_size(image, limits.image_bytes)
-            async with self._turn:
+                image = await self._sources.read(image, self._limits.image_bytes)
+            check_size(image, self._limits.image_bytes)
+            # Only one of a tenant's images is in the common line, so tenants take turns.
+            async with self._turn_of[tenant], self._turn:
                 answer = await self._ask(image)
-        finally:
-            self._requests -= 1
         if "refusal" in answer:
             raise RequestError(answer["refusal"])
         if "failure" in answer:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
 from backends.runtime.options import LocalOptions
-from scheduler.policy import SchedulerConfig
+from scheduler.config import SchedulerConfig
 
 log = logging.getLogger("tidemill.model")
 

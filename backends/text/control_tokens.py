@@ -14,7 +14,7 @@ from typing import Any
 
 import tokenizers
 
-from backends.text.tokenizer import Tokenizer
+from backends.text.tokenizer import Tokenizer, encode_within_budget
 
 
 class ControlTokenGuard:
@@ -47,8 +47,8 @@ class ControlTokenGuard:
             self._control.sub(lambda match: self._alias(self._ids[match[0]]), piece)
             for piece in rendered.split(self._mark)
         ]
-        [encoding] = literal.encode_batch_fast(["".join(pieces)], add_special_tokens=False)
-        return [true_ids.get(token, token) for token in encoding.ids]
+        ids, _ = encode_within_budget(literal, "".join(pieces), add_special_tokens=False)
+        return [true_ids.get(token, token) for token in ids]
 
     def _alias(self, token: int) -> str:
         return f"<{self._mark}:{token}>"

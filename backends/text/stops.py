@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 
-def unfinished_length(text: str, markers: Iterable[str]) -> int:
-    """How much of the end of `text` could be the start of a marker."""
-    longest = 0
-    for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-        while start >= 0 and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1)
-        if start >= 0:
-            longest = max(longest, len(text) - start)
-    return longest
+def unfinished_length(text: str, markers: Sequence[str]) -> int:
+    """How much of the end of `text` could be the start of a marker. Callers keep only that much,
+    so each character is ruled out once."""
+    for length in range(min(len(text), max(map(len, markers)) - 1), 0, -1):
+        ending = text[-length:]
+        if any(len(marker) > length and marker.startswith(ending) for marker in markers):
+            return length
+    return 0
 
 
 class StopFilter:

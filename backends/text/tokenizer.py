@@ -7,8 +7,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from backends.contract.errors import StartupError
+from backends.isolation.budget import Budget
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Encoding takes up to 200 bytes of memory for each byte of text.
+_BYTES_BEING_ENCODED = Budget(5 << 20, largest_share=4 << 20)
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -21,6 +24,15 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+def encode_within_budget(fast: Any, text: str, add_special_tokens: bool) -> tuple[list[int], bool]:
+    """The ids, and whether the tokenizer added the first one."""
+    with _BYTES_BEING_ENCODED.using(len(text.encode(errors="replace"))):
+        # The batch forms are the ones that release the GIL.
+        [encoding] = fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids, bool(add_special_tokens and ids and encoding.special_tokens_mask[0])
 
 
 class Tokenizer:
@@ -46,15 +58,11 @@ class Tokenizer:
         self.pads_first_word = fast.decode(letter) == "a" and self.spell(letter) == b" a"
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # The batch form is the one that releases the GIL.
-        [encoding] = self.fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        if add_special_tokens and ids[:2] == [self._bos_id] * 2 and encoding.special_tokens_mask[0]:
-            return ids[1:]
-        return ids
+        ids, starts_with_added = encode_within_budget(self.fast, text, add_special_tokens)
+        return ids[1:] if starts_with_added and ids[:2] == [self._bos_id] * 2 else ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.fast.decode(list(ids), skip_special_tokens=False))
+        return str(self.fast.decode_batch([list(ids)], skip_special_tokens=False)[0])
 
     def ids_of(self, texts: Collection[str]) -> frozenset[int]:
         """The added tokens that are spelled like one of the texts."""

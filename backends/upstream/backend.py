@@ -13,19 +13,41 @@ import anyio
 import httpx
 
 from backends.contract.backend import Backend, BackendInfo
-from backends.contract.errors import BadGatewayError, StartupError
+from backends.contract.errors import BadGatewayError, RequestError, StartupError
+from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from backends.contract.settings import check_minimums, limit
-from backends.upstream.replies import event_data, read_deltas, upstream_error
+from backends.isolation.shares import Lane
+from backends.upstream import fields
+from backends.upstream.lines import event_data, extend
+from backends.upstream.replies import read_deltas, upstream_error
 from backends.upstream.requests import upstream_request
 
+# A small compressed chunk could hold gigabytes.
+_HEADERS = {"accept-encoding": "identity"}
 # Fields beyond OpenAI's that a server honours, by the owner it names in /v1/models. None is all.
 _EXTENSIONS: dict[str, tuple[str, ...] | None] = {
     "tidemill": None,
     "vllm": None,
     "llamacpp": ("top_k", "min_p", "ignore_eos", "chat_template_kwargs"),
 }
+
+
+@dataclass(frozen=True)
+class _ListedModel:
+    name: str | None = None
+    owner: str = ""
+    context_length: int | None = None
+
+
+def _find_model(body: bytes, wanted: str | None) -> _ListedModel | None:
+    for model in fields.field(parse_json_text(body), "data", list):
+        name = fields.checked(fields.checked(model, dict).get("id"), str)
+        if not wanted or name in (wanted, f"{wanted}:latest"):
+            length = fields.optional(model.get("max_model_len"), int)
+            return _ListedModel(name, fields.field(model, "owned_by", str), length)
+    return None
 
 
 @dataclass(frozen=True)
@@ -61,7 +83,7 @@ class UpstreamBackend(Backend):
         key = os.environ[options.api_key_env] if options.api_key_env else options.api_key
         self._settings: dict[str, Any] = {
             "base_url": url if url.path.strip("/") else url.join("/v1"),
-            "headers": {"authorization": f"Bearer {key.strip()}"} if key else {},
+            "headers": _HEADERS | ({"authorization": f"Bearer {key.strip()}"} if key else {}),
             "trust_env": False,
         }
         self._client = httpx.AsyncClient(
@@ -69,7 +91,8 @@ class UpstreamBackend(Backend):
             timeout=httpx.Timeout(options.read_seconds, connect=options.connect_seconds),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
         )
-        self._listed: dict[str, Any] = {}
+        self._listed = _ListedModel()
+        self._large_requests = Lane(2)
         self._problem: str | None = None
         self._closed = threading.Event()
 
@@ -87,7 +110,7 @@ class UpstreamBackend(Backend):
         return self._problem
 
     def info(self) -> BackendInfo:
-        return BackendInfo("upstream", self._listed.get("max_model_len"))
+        return BackendInfo("upstream", self._listed.context_length)
 
     def _keep_probing(self, prober: httpx.Client) -> None:
         with contextlib.closing(prober):
@@ -95,35 +118,53 @@ class UpstreamBackend(Backend):
                 self._problem = self._probe(prober)
 
     def _probe(self, prober: httpx.Client) -> str | None:
-        wanted = self.options.model
+        wanted, body = self.options.model, bytearray()
         try:
-            if (response := prober.get("models")).status_code != 200:
-                return f"the upstream server answers {response.status_code}"
-            models = response.json()["data"]
-            names = (wanted, f"{wanted}:latest")
-            self._listed = next(model for model in models if not wanted or model["id"] in names)
+            with prober.stream("GET", "models") as response:
+                if response.status_code != 200:
+                    return f"the upstream server answers {response.status_code}"
+                for chunk in response.iter_bytes():
+                    extend(body, chunk)
+            listed = _find_model(bytes(body), wanted)
         except httpx.HTTPError as error:
             return f"the upstream server is unreachable ({type(error).__name__})"
-        except (ValueError, LookupError, TypeError, StopIteration):
+        except (ValueError, BadGatewayError):
+            return "the upstream server's list of models is malformed"
+        if listed is None:
             return f"the upstream server does not list {wanted or 'any model'}"
+        self._listed = listed
         return None
 
     def _extensions(self) -> Collection[str] | None:
-        known = _EXTENSIONS.get(self._listed.get("owned_by", ""), ())
+        known = _EXTENSIONS.get(self._listed.owner, ())
         return None if known is None else (*known, *self.options.extra_fields)
+
+    def _outgoing(self, request: GenerationRequest) -> httpx.Request:
+        path, body = upstream_request(request, self._extensions())
+        body |= {"model": self._listed.name, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        try:
+            return self._client.build_request("POST", path, json=body)
+        except ValueError as error:
+            raise RequestError(f"the request cannot be written as JSON: {error}") from error
 
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
-        path, body = upstream_request(request, self._extensions())
-        body |= {"model": self._listed.get("id"), "stream": True}
-        body["stream_options"] = {"include_usage": True}
+        if request.is_large:
+            outgoing = await self._large_requests.run(
+                request.tenant, lambda: self._outgoing(request)
+            )
+        else:
+            outgoing = self._outgoing(request)
         with _transport_errors():
-            outgoing = self._client.build_request("POST", path, json=body)
             response = await self._client.send(outgoing, stream=True)
         try:
             if response.status_code != 200:
-                with _transport_errors():
-                    raise upstream_error(response.status_code, await response.aread())
+                body = bytearray()
+                async with contextlib.aclosing(_chunks(response)) as chunks:
+                    async for chunk in chunks:
+                        extend(body, chunk)
+                raise upstream_error(response.status_code, bytes(body))
             async with (
                 contextlib.aclosing(_chunks(response)) as chunks,
                 contextlib.aclosing(event_data(chunks)) as events,

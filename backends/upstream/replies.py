@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
+import anyio
+
 from backends.contract.errors import BadGatewayError, RequestError
+from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta, TokenInfo, ToolCall, Usage
 from backends.contract.request import GenerationRequest
+from backends.upstream.fields import checked, field, optional
+
+Json = dict[str, Any]
+_READ_ON_THE_LOOP_BELOW = 16 << 10
+_REASON = re.compile(r"[\w-]{1,32}", re.ASCII)
 
 
 def upstream_error(status: int, body: bytes | str) -> RequestError:
     """What the client can mend keeps its status; all else is the upstream's or our fault."""
     try:
-        found = json.loads(body)
+        found = parse_json_text(body)
         details = found.get("error", found)
         details = details if isinstance(details, dict) else {"message": details}
     except (ValueError, AttributeError):
@@ -32,94 +40,108 @@ def upstream_error(status: int, body: bytes | str) -> RequestError:
     return error
 
 
-async def event_data(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-    """Split as bytes: text splitting would also break lines at characters inside JSON strings."""
-    rest = b""
-    async for chunk in chunks:
-        *lines, rest = (rest + chunk).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                yield data
-
-
 async def read_deltas(
     events: AsyncIterator[bytes], request: GenerationRequest
 ) -> AsyncGenerator[Delta]:
     # Usage comes after the last choice has finished, so the finishes wait for it.
     finishes: dict[int, Delta] = {}
-    usage: Mapping[str, Any] = {}
+    usage: Usage | None = None
     choices, has_text, has_scores = request.choices, False, False
     async for data in events:
-        try:
-            if "error" in (chunk := json.loads(data)):
-                raise upstream_error(500, data)
-            usage = chunk.get("usage") or usage
-            deltas = [_delta(choice) for choice in chunk.get("choices") or ()]
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise BadGatewayError("the upstream server sent a malformed event") from error
+        if len(data) < _READ_ON_THE_LOOP_BELOW:
+            deltas, told = _read_event(data, request)
+        else:
+            deltas, told = await anyio.to_thread.run_sync(_read_event, data, request)
+        usage = told or usage
         for delta in deltas:
+            if delta.index >= choices:
+                raise BadGatewayError("the upstream server sent a choice that was not asked for")
             has_text, has_scores = has_text or bool(delta.text), has_scores or bool(delta.tokens)
-            for token in delta.tokens:
-                token.top = token.top[: request.logprobs]
             if delta.finish_reason:
                 finishes[delta.index] = Delta(delta.index, finish_reason=delta.finish_reason)
                 delta.finish_reason = None
             if delta != Delta(delta.index):
                 yield delta
-    if finishes.keys() != set(range(choices)):
+    if len(finishes) < choices:
         raise BadGatewayError(f"the upstream server finished {len(finishes)} of {choices} choices")
     if request.logprobs is not None and has_text and not has_scores:
         raise BadGatewayError("the upstream server ignored logprobs")
-    finishes[0].usage = _usage(usage)
+    finishes[0].usage = usage
     for index in range(choices):
         yield finishes[index]
 
 
-def _usage(usage: Mapping[str, Any]) -> Usage:
+def _read_event(data: bytes, request: GenerationRequest) -> tuple[list[Delta], Usage | None]:
+    try:
+        if "error" in (chunk := checked(parse_json_text(data), dict)):
+            raise upstream_error(500, data)
+        deltas = [_delta(choice) for choice in field(chunk, "choices", list)]
+        usage = _usage(given) if (given := field(chunk, "usage", dict)) else None
+    except ValueError as error:
+        raise BadGatewayError("the upstream server sent a malformed event") from error
+    for delta in deltas:
+        for token in delta.tokens:
+            token.top = token.top[: request.logprobs]
+        request.allowance.hold_scores(delta.scores)
+    return deltas, usage
+
+
+def _usage(usage: Json) -> Usage:
+    prompt, reply = (
+        field(usage, f"{side}_tokens_details", dict) for side in ("prompt", "completion")
+    )
     return Usage(
-        usage.get("prompt_tokens") or 0,
-        usage.get("completion_tokens") or 0,
-        (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
-        reasoning_tokens=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-        or 0,
+        field(usage, "prompt_tokens", int),
+        field(usage, "completion_tokens", int),
+        field(prompt, "cached_tokens", int),
+        reasoning_tokens=field(reply, "reasoning_tokens", int),
     )
 
 
-def _delta(choice: Mapping[str, Any]) -> Delta:
-    change = choice.get("delta") or {}
+def _delta(choice: Any) -> Delta:
+    change = field(choice, "delta", dict)
+    # It becomes a metric's label.
+    if (reason := field(choice, "finish_reason", str)) and not _REASON.fullmatch(reason):
+        raise ValueError("no finish reason")
     return Delta(
-        index=choice.get("index", 0),
-        text=choice.get("text") or change.get("content") or "",
-        tokens=_tokens(choice.get("logprobs") or {}),
-        finish_reason=choice.get("finish_reason"),
-        reasoning=change.get("reasoning") or change.get("reasoning_content") or "",
-        tool_calls=[_call(call) for call in change.get("tool_calls") or ()],
+        index=field(choice, "index", int),
+        text=field(choice, "text", str) or field(change, "content", str),
+        tokens=_tokens(field(choice, "logprobs", dict)),
+        finish_reason=reason or None,
+        reasoning=field(change, "reasoning", str) or field(change, "reasoning_content", str),
+        tool_calls=[_call(call) for call in field(change, "tool_calls", list)],
     )
 
 
-def _call(call: Mapping[str, Any]) -> ToolCall:
-    function = call.get("function") or {}
-    arguments = function.get("arguments") or ""
-    return ToolCall(call.get("index", 0), call.get("id") or None, function.get("name"), arguments)
+def _call(call: Any) -> ToolCall:
+    function = field(call, "function", dict)
+    name, arguments = optional(function.get("name"), str), field(function, "arguments", str)
+    return ToolCall(field(call, "index", int), field(call, "id", str) or None, name, arguments)
 
 
-def _tokens(logprobs: Mapping[str, Any]) -> list[TokenInfo]:
+def _tokens(logprobs: Json) -> list[TokenInfo]:
     if "tokens" not in logprobs:
-        return [_chat_token(entry) for entry in logprobs.get("content") or ()]
-    texts = logprobs["tokens"]
-    tops = logprobs.get("top_logprobs") or [None] * len(texts)
-    columns = zip(texts, logprobs["token_logprobs"], tops, logprobs["text_offset"], strict=True)
+        return [_chat_token(entry) for entry in field(logprobs, "content", list)]
+    texts, scores, offsets = (
+        field(logprobs, name, list) for name in ("tokens", "token_logprobs", "text_offset")
+    )
+    tops = field(logprobs, "top_logprobs", list) or [None] * len(texts)
     return [
-        TokenInfo(-1, text.encode(), logprob, top=_alternatives(top or {}), offset=offset)
-        for text, logprob, top, offset in columns
+        _token(text, logprob, top=_alternatives(top), offset=checked(offset, int))
+        for text, logprob, top, offset in zip(texts, scores, tops, offsets, strict=True)
     ]
 
 
-def _alternatives(top: Mapping[str, float]) -> list[TokenInfo]:
-    return [TokenInfo(-1, text.encode(), logprob) for text, logprob in top.items()]
+def _token(text: Any, logprob: Any, **more: Any) -> TokenInfo:
+    return TokenInfo(-1, checked(text, str).encode(), optional(logprob, float), **more)
 
 
-def _chat_token(entry: Mapping[str, Any]) -> TokenInfo:
-    spelling = bytes(entry.get("bytes") or entry["token"].encode())
-    top = [_chat_token(each) for each in entry.get("top_logprobs") or ()]
-    return TokenInfo(-1, spelling, entry["logprob"], top=top)
+def _alternatives(top: Any) -> list[TokenInfo]:
+    return [_token(*each) for each in (optional(top, dict) or {}).items()]
+
+
+def _chat_token(entry: Any) -> TokenInfo:
+    top = [_chat_token(each) for each in field(entry, "top_logprobs", list)]
+    spelling = bytes(checked(byte, int) for byte in field(entry, "bytes", list))
+    text = checked(entry.get("token"), str).encode()
+    return TokenInfo(-1, spelling or text, optional(entry.get("logprob"), float), top=top)

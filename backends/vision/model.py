@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from importlib.util import find_spec
 from itertools import groupby
 
 from backends.chat.parts import Attachment, refusal
-from backends.contract.errors import RequestError, StartupError
+from backends.contract.errors import RequestError, StartupError, UnavailableError
 from backends.models.source import ModelSource
 from backends.vision.encoder import Encoder, Tile, Visual
 from backends.vision.features import Features, Media
@@ -23,8 +22,6 @@ from backends.vision.limits import MediaLimits
 from backends.vision.sources import Sources
 from backends.vision.tower import Tower
 
-# A decoded image can take hundreds of megabytes until it is scaled down.
-_DECODED_AT_ONCE = 2
 _POLL_SECONDS = 0.1
 
 
@@ -39,10 +36,13 @@ class Vision:
         if not source.tokenizer or not encoder.placeholder_ids <= source.tokenizer.special_ids:
             raise StartupError("the model's image placeholder is no special token of its tokenizer")
         self._tower = Tower(encoder, threads, limits.cache_bytes)
-        self._decoding = threading.Semaphore(_DECODED_AT_ONCE)
+        from backends.vision.decoding import MediaDecoder
+
+        self._decoder = MediaDecoder(limits)
 
     def close(self) -> None:
         self._tower.close()
+        self._decoder.close()
 
     def excess(self, attachments: Sequence[Attachment]) -> RequestError | None:
         counts = Counter(each.kind for each in attachments)
@@ -52,20 +52,20 @@ class Vision:
         return None
 
     def read(self, attachment: Attachment, check_wanted: Callable[[], None]) -> Visual:
-        from backends.vision.images import decode_image
-        from backends.vision.video import sample_video
-
         limits, is_image = self._limits, attachment.kind == "image"
         max_bytes = limits.image_bytes if is_image else limits.video_bytes
         try:
             # On a thread of its own, since the Python API's caller may be running an event loop.
             with ThreadPoolExecutor(1) as thread:
                 data = thread.submit(self._load, attachment, max_bytes, check_wanted).result()
-            with self._decoding:
+            with self._decoder.turns[attachment.kind]:
                 check_wanted()
+                clip = self._decoder.decode(attachment.kind, data, check_wanted)
                 if is_image:
-                    return self._encoder.image(decode_image(data, limits.pixels), attachment.detail)
-                return self._encoder.video(sample_video(data, limits, check_wanted))
+                    return self._encoder.image(clip.frames[0], attachment.detail)
+                return self._encoder.video(clip)
+        except UnavailableError:
+            raise
         except RequestError as error:
             raise refusal(f"cannot use the {attachment.kind}: {error}") from error
 

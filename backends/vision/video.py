@@ -29,11 +29,10 @@ class Clip:
     times: list[float]
 
 
-def sample_video(data: bytes, limits: MediaLimits, check_wanted: Callable[[], None]) -> Clip:
+def sample_video(data: bytes, limits: MediaLimits) -> Clip:
     deadline = time.monotonic() + limits.video_seconds
 
     def check() -> None:
-        check_wanted()
         if time.monotonic() > deadline:
             message = f"decoding took longer than the limit of {limits.video_seconds:g} seconds"
             raise RequestError(message)

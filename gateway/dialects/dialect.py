@@ -14,7 +14,7 @@ from backends.contract.errors import RequestError
 from gateway.config.schema import Limits
 from gateway.dialects.reply import Reply
 from gateway.http.described import DescribedRoute, Operation
-from gateway.http.fields import parse
+from gateway.http.fields import WireModel, parse
 from gateway.http.framing import Framing
 from gateway.http.responses import JsonResponse
 from gateway.serving.call import Call
@@ -66,10 +66,17 @@ class Endpoint:
     # Whether a session id makes its stream outlive the connection.
     resumable: bool = False
 
-    def read(self, document: dict[str, Any], call: Call, service: Service) -> Reply:
+    @property
+    def body(self) -> type[WireModel]:
         assert self.operation.body is not None
-        body = parse(self.operation.body, document, service.unknown_fields)
-        return self.reply(call, body, service.limits)
+        return self.operation.body
+
+    async def read(self, document: dict[str, Any], call: Call, service: Service) -> Reply:
+        def work() -> Reply:
+            body = parse(self.body, document, service.limits, service.unknown_fields)
+            return self.reply(call, body, service.limits)
+
+        return await service.work(call, work, is_large=call.is_large)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from backends.contract.checks import check_number
-from backends.contract.errors import RequestError
 from backends.contract.request import GenerationRequest
 from gateway.config.schema import Limits
-
-
-def check_at_most(count: int, limit: int, what: str, param: str) -> None:
-    if count > limit:
-        raise RequestError(f"{count} {what} exceed the limit of {limit}", param=param)
+from gateway.http.fields import check_at_most
 
 
 def check_limits(requests: Sequence[GenerationRequest], limits: Limits) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from backends.contract.output import Delta
@@ -17,6 +17,8 @@ class Reply(abc.ABC):
     """Choices are numbered through all of its `requests`."""
 
     id_prefix = "reply"
+    # Whether its stream keeps the deltas that it has sent.
+    keeps_deltas = False
 
     def __init__(
         self,
@@ -33,11 +35,18 @@ class Reply(abc.ABC):
 
     @abc.abstractmethod
     def whole(self, choices: list[Delta]) -> Any:
-        """The body, as JSON values. Runs off the event loop."""
+        """The body, as JSON values."""
 
     @abc.abstractmethod
-    def events(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Any]:
-        """The payloads of a stream."""
+    def events(self, delta: Delta) -> Iterable[Any]:
+        """The payloads that a delta adds to the stream."""
+
+    def last_events(self) -> Iterable[Any]:
+        return ()
+
+    def weight(self, delta: Delta) -> int:
+        """How many tokens and scores its events will show. Heavy ones are built on a thread."""
+        return len(delta.tokens) + delta.scores
 
     def repeats(self, stored: Any, event: Any) -> bool:
         """Whether an event that was made again after a restart says what the stored one said."""

@@ -6,9 +6,17 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
 
 from backends.contract.errors import RequestError
+from gateway.config.schema import Limits
 
 log = logging.getLogger("tidemill.request")
 
@@ -21,10 +29,32 @@ def _whole(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_whole)]
 
 
+def _stop_at_first_error(schema: Any) -> None:
+    """pydantic would otherwise describe every wrong item, at a kilobyte each."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    if isinstance(schema, dict | list):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            _stop_at_first_error(part)
+
+
 class WireModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", protected_namespaces=())
     # Fields that others define and we cannot honour, each with the values that ask for nothing.
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # Lists and objects of a whole body, each with the limit on its length and a word for its items.
+    counted: ClassVar[Mapping[str, tuple[str, str]]] = {}
+
+    @classmethod
+    def media_in(cls, document: dict[str, Any]) -> Iterable[str]:
+        """The strings of a body, not yet validated, that will be read as images or video."""
+        return ()
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -61,7 +91,15 @@ class UnknownFields:
                 log.warning("Ignoring the unknown request field %r", name[:64])
 
 
-def parse(kind: type[M], document: dict[str, Any], unknown: UnknownFields) -> M:
+def check_at_most(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        raise RequestError(f"{count} {what} exceed the limit of {limit}", param=param)
+
+
+def parse(kind: type[M], document: dict[str, Any], limits: Limits, unknown: UnknownFields) -> M:
+    for name, (limit, what) in kind.counted.items():
+        if isinstance(given := document.get(name), list | dict):
+            check_at_most(len(given), getattr(limits, limit), what, name)
     try:
         body = kind.model_validate(document)
     except ValidationError as error:
@@ -76,7 +114,9 @@ def _explain(error: ValidationError, document: dict[str, Any]) -> RequestError:
     found = [(_path(each["loc"], each["type"], document), each["msg"]) for each in errors[:32]]
     path, reason = max(found, key=lambda each: len(each[0]))
     where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
-    return RequestError(f"{where[:200]}: {reason[:300]}", param=str(path[0]) if path else None)
+    return RequestError(
+        f"{where[:200]}: {reason[:300]}", param=str(path[0])[:200] if path else None
+    )
 
 
 def _path(location: tuple[int | str, ...], kind: str, node: Any) -> list[int | str]:

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import orjson
 from starlette.types import Send
 
+_TURN_SECONDS = 0.005
+
 
 class Framing(Protocol):
     @property
@@ -72,10 +74,14 @@ async def send_events(
         (b"x-accel-buffering", b"no"),
     ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    pinger = asyncio.create_task(ping_when_idle())
+    pinger, turn_ends = asyncio.create_task(ping_when_idle()), 0.0
     try:
         async for body in events:
             await write(body)
+            # Neither a backlog of events nor writing them ever waits, so others get no turn.
+            if time.monotonic() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + _TURN_SECONDS
     finally:
         pinger.cancel()
     await send({"type": "http.response.body", "body": b""})

@@ -24,11 +24,6 @@ class JsonResponse(Response):
         return orjson.dumps(content)
 
 
-async def large_json(build: Callable[[], Any]) -> Response:
-    """Built off the event loop: the logprobs of a long prompt are megabytes of JSON."""
-    return await anyio.to_thread.run_sync(lambda: JsonResponse(build()))
-
-
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error

@@ -11,14 +11,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from backends.contract.output import Delta, join_deltas
+from backends.contract.output import Delta
 from gateway.dialects.dialect import Dialect, Endpoint
 from gateway.dialects.reply import Reply
-from gateway.http.body import read_json
+from gateway.dialects.writing import whole_response, written_events
 from gateway.http.described import JSON, DescribedRoute
 from gateway.http.framing import send_events
-from gateway.http.responses import WhileConnected, as_request_error, large_json
+from gateway.http.responses import WhileConnected, as_request_error
 from gateway.serving.call import Call
+from gateway.serving.reading import read_document
 from gateway.serving.service import Service
 from gateway.streams.resuming import RESUMING_PARAMETERS, session_id_of, start_or_resume
 
@@ -36,45 +37,40 @@ def route_of(dialect: Dialect, endpoint: Endpoint) -> DescribedRoute:
 
 async def _generate(dialect: Dialect, endpoint: Endpoint, request: Request) -> Response:
     service, call = Service.of(request), Call.of(request.scope)
-    document = await read_json(request, service.limits)
+    document = await read_document(request, endpoint.body)
     # A session may be resuming, which needs no place in the queue.
     if "session_id" not in document and "x-session-id" not in request.headers:
         service.refuse_if_full(call, document.get("model"))
-    reply = endpoint.read(document, call, service)
+    reply = await endpoint.read(document, call, service)
     session_id = session_id_of(request, reply.session_id) if endpoint.resumable else None
     if session_id and reply.streams:
-        return start_or_resume(request, session_id, document, reply)
+        return await start_or_resume(request, session_id, document, reply)
     call.handles = reply.id, session_id
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         async with service.generate(call, reply.model, reply.requests) as deltas:
             if reply.streams:
-                async with aclosing(_framed(dialect, reply, deltas)) as events:
+                async with aclosing(_framed(service, dialect, reply, deltas)) as events:
                     ping_seconds = service.config.server.ping_seconds
                     return await send_events(send, dialect.framing, events, ping_seconds)
-            choices = await _whole_choices(deltas)
-        response = await large_json(lambda: reply.whole(choices))
+            gathered = [delta async for delta in deltas]
+        response = await whole_response(service, reply, gathered)
         await response(scope, receive, send)
 
     return WhileConnected(respond)
 
 
 async def _framed(
-    dialect: Dialect, reply: Reply, deltas: AsyncIterator[Delta]
+    service: Service, dialect: Dialect, reply: Reply, deltas: AsyncIterator[Delta]
 ) -> AsyncGenerator[bytes]:
     try:
-        async with aclosing(reply.events(deltas)) as events:
+        async with aclosing(
+            written_events(service, reply, deltas, dialect.framing.event)
+        ) as events:
             async for event in events:
-                yield dialect.framing.event(event)
+                yield event
     except Exception as failure:
         error = as_request_error(failure)
         reply.call.failure = error.code or error.kind
         yield dialect.error_event(error)
     yield dialect.framing.end
-
-
-async def _whole_choices(deltas: AsyncIterator[Delta]) -> list[Delta]:
-    by_choice: dict[int, list[Delta]] = {}
-    async for delta in deltas:
-        by_choice.setdefault(delta.index, []).append(delta)
-    return [join_deltas(pieces) for _, pieces in sorted(by_choice.items())]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator
 
 from starlette.datastructures import UploadFile
@@ -11,42 +12,52 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from backends.contract.errors import RequestError
-from backends.ocr.recogniser import Recogniser
-from gateway.http.body import read_body
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.fields import parse
 from gateway.http.responses import JsonResponse, WhileConnected
 from gateway.routes.ocr_body import OcrBody
+from gateway.serving.call import Call
+from gateway.serving.reading import read_bytes, read_fields
 from gateway.serving.service import Service
 
-_MOST_FIELDS = 16
+# What an image counts against a key's tokens_per_minute.
+TOKENS_PER_IMAGE = 1000
+_MOST_FIELDS, _PARSED_AT_ONCE = 16, 8 << 10
 
 
 async def ocr(request: Request) -> Response:
     """The lines of text in an image, each with its box and confidence."""
-    service = Service.of(request)
-    recogniser: Recogniser = request.app.state.recogniser
+    call, recogniser = Call.of(request.scope), request.app.state.recogniser
     recogniser.require_installed()
-    media_type = request.headers.get("content-type", "").lower()
-    image: bytes | str
-    if media_type.startswith("multipart/form-data"):
-        image = await _from_form(request, service)
-    elif media_type.startswith(("image/", "application/octet-stream")):
-        image = await read_body(request, service.limits)
-    else:
-        image = (await service.read(request, OcrBody)).url
+    with call.admitted():
+        image = await _image(request)
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        await JsonResponse(await recogniser.recognise(image))(scope, receive, send)
+        with call.admitted():
+            call.charge(TOKENS_PER_IMAGE)
+            answer = await recogniser.recognise(image, call.tenant)
+        await JsonResponse(answer)(scope, receive, send)
 
     return WhileConnected(respond)
 
 
+async def _image(request: Request) -> bytes | str:
+    media_type = request.headers.get("content-type", "").lower()
+    if media_type.startswith("multipart/form-data"):
+        return await _from_form(request, Service.of(request))
+    if media_type.startswith(("image/", "application/octet-stream")):
+        return await read_bytes(request)
+    return (await read_fields(request, OcrBody)).url
+
+
 async def _from_form(request: Request, service: Service) -> bytes | str:
-    body = await read_body(request, service.limits)
+    body = await read_bytes(request)
 
     async def chunks() -> AsyncGenerator[bytes]:
-        yield body
+        # The parser is Python, and its time depends on the bytes.
+        for start in range(0, len(body), _PARSED_AT_ONCE):
+            yield body[start : start + _PARSED_AT_ONCE]
+            await asyncio.sleep(0)
 
     parser = MultiPartParser(request.headers, chunks(), max_files=1, max_fields=_MOST_FIELDS)
     parser.spool_max_size = len(body)  # An upload is never written to disk.
@@ -59,7 +70,7 @@ async def _from_form(request: Request, service: Service) -> bytes | str:
         if isinstance(upload, UploadFile) == ("image_url" in form):
             raise RequestError("the form needs either an upload named file or an image_url")
         fields = {name: value for name, value in form.items() if name != "file"}
-        url = parse(OcrBody, {"image_url": ""} | fields, service.unknown_fields).url
+        url = parse(OcrBody, {"image_url": ""} | fields, service.limits, service.unknown_fields).url
         return await upload.read() if isinstance(upload, UploadFile) else url
     finally:
         await form.close()

@@ -20,18 +20,14 @@ async def get_stream(request: Request) -> Response:
     key = Call.of(request.scope).owner, request.path_params["session_id"]
     if (stream := StreamRegistry.of(request).streams.get(key)) is None:
         raise unknown_stream()
-    return resume(request, stream)
+    return await resume(request, stream)
 
 
 async def cancel(request: Request) -> Response:
     """Stop a request by its session id or completion id."""
     service, registry = Service.of(request), StreamRegistry.of(request)
     owner, name = Call.of(request.scope).owner, request.path_params["id"]
-    streams = [
-        stream
-        for stream in registry.streams.values()
-        if stream.owner == owner and name in (stream.id, stream.origin.reply_id)
-    ]
+    streams = registry.named(owner, name)
     calls = {call for call in service.calls if call.owner == owner and name in call.handles}
     if not (streams or calls):
         raise unknown_stream()

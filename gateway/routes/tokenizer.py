@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
+import anyio
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -11,9 +13,18 @@ from backends.contract.backend import Backend, PromptTemplate
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat
 from gateway.http.described import DescribedRoute, Operation
-from gateway.http.responses import JsonResponse, large_json
+from gateway.http.responses import JsonResponse
 from gateway.routes.tokenizer_bodies import DetokenizeBody, TokenizeBody
+from gateway.serving.call import Call
+from gateway.serving.reading import read_fields
 from gateway.serving.service import Service
+
+T = TypeVar("T")
+
+
+async def _on_a_thread(service: Service, call: Call, work: Callable[[], T]) -> T:
+    """Even a short text may wait for the tokenizer's budget, but not behind large requests."""
+    return await (service.work(call, work) if call.is_large else anyio.to_thread.run_sync(work))
 
 
 async def _find(service: Service, model: str | None) -> tuple[Backend, PromptTemplate]:
@@ -26,31 +37,41 @@ async def _find(service: Service, model: str | None) -> tuple[Backend, PromptTem
 
 async def tokenize(request: Request) -> Response:
     """Token ids of a text or a conversation."""
-    service = Service.of(request)
-    body = await service.read(request, TokenizeBody)
-    if (body.prompt is None) == (body.messages is None):
-        raise RequestError("give either prompt or messages", param="prompt")
-    backend, template = await _find(service, body.model)
+    service, call = Service.of(request), Call.of(request.scope)
+    with call.admitted():
+        body = await read_fields(request, TokenizeBody)
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("give either prompt or messages", param="prompt")
+        backend, template = await _find(service, body.model)
 
-    def reply() -> dict[str, Any]:
-        prompt: str | Chat | None = body.prompt
-        if prompt is None:
-            messages = [message.plain() for message in body.messages or ()]
-            prompt = Chat(messages, body.chat_template_kwargs, body.add_generation_prompt)
-        ids = template.encode(prompt, add_special_tokens=body.add_special_tokens)
-        names = template.token_names(ids) if body.return_token_strs else None
-        limit = backend.info().context_length
-        return {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": names}
+        def encode() -> list[int]:
+            prompt: str | Chat | None = body.prompt
+            if prompt is None:
+                messages = [message.plain() for message in body.messages or ()]
+                prompt = Chat(messages, body.chat_template_kwargs, body.add_generation_prompt)
+            return template.encode(prompt, add_special_tokens=body.add_special_tokens)
 
-    return await large_json(reply)
+        def reply() -> Response:
+            names = template.token_names(ids) if body.return_token_strs else None
+            sizes = {"count": len(ids), "max_model_len": backend.info().context_length}
+            return JsonResponse(sizes | {"tokens": ids, "token_strs": names})
+
+        ids = await _on_a_thread(service, call, encode)
+        call.charge(len(ids))
+        service.allowance_of(call).hold_tokens(len(ids))
+        return await _on_a_thread(service, call, reply)
 
 
 async def detokenize(request: Request) -> Response:
     """The text of token ids."""
-    service = Service.of(request)
-    body = await service.read(request, DetokenizeBody)
-    _, template = await _find(service, body.model)
-    return await large_json(lambda: {"prompt": template.decode(body.tokens)})
+    service, call = Service.of(request), Call.of(request.scope)
+    with call.admitted():
+        body = await read_fields(request, DetokenizeBody)
+        _, template = await _find(service, body.model)
+        call.charge(len(body.tokens))
+        return await _on_a_thread(
+            service, call, lambda: JsonResponse({"prompt": template.decode(body.tokens)})
+        )
 
 
 async def tokenizer_info(request: Request) -> Response:

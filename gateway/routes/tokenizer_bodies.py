@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from gateway.dialects.openai.messages import Message
+from gateway.dialects.openai.messages import MESSAGE_COUNT, Message
 from gateway.http.fields import Integer, WireModel
 
 
 class TokenizeBody(WireModel):
     refused = {"chat_template": (), "tools": ([],), "continue_final_message": (False,)}
+    counted = MESSAGE_COUNT
 
     model: str | None = None
     prompt: str | None = None

@@ -74,7 +74,8 @@ class AccessMiddleware:
             if (account := None if key is None else self._service.keyring.find(key)) is None:
                 message = f"a valid API key is needed, as the header {credential}"
                 raise UnauthorizedError(message, code="invalid_api_key")
-            Call.of(scope).account = account
+            call, has_rivals = Call.of(scope), len(self._service.keyring.accounts) > 1
+            call.account, call.tenant = account, account.id if has_rivals else ""
         if self._service.draining and not path.startswith(_WHILE_DRAINING):
             raise UnavailableError("the server is shutting down", code="shutting_down")
 

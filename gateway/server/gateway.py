@@ -22,9 +22,11 @@ class Gateway:
 
     def __init__(self, config: Config) -> None:
         self.service = service = Service(config)
-        recogniser, streams = _recogniser(config), StreamRegistry(config.server)
+        recogniser = _recogniser(config)
+        streams = StreamRegistry(config.server, shared=len(config.keys) > 1)
         service.metrics.registry.register(StreamMetrics(streams))
-        self.app = create_app(service, streams, recogniser, Dialects(served_dialects()))
+        self.dialects = Dialects(served_dialects())
+        self.app = create_app(service, streams, recogniser, self.dialects)
         self._resources = contextlib.AsyncExitStack()
         for close in (service.catalog.close, recogniser.close, streams.close):
             self._resources.push_async_callback(close)

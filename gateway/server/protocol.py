@@ -1,13 +1,16 @@
-"""Drops connections that stall, which ASGI gives an application no way to do."""
+"""Drops connections that stall or send endless headers, which an ASGI application cannot do."""
 
 from __future__ import annotations
 
 import asyncio
 import socket
 
+import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from backends.contract.errors import RequestError
 from gateway.config.schema import Limits
+from gateway.dialects.dialect import Dialect
 
 # One large event may put a healthy reader far behind for a moment.
 CATCH_UP_SECONDS = 2.0
@@ -20,10 +23,24 @@ def drop_stalled_readers(listener: socket.socket, limits: Limits) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
-def guarded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
+class HeadersTooLargeError(RequestError):
+    status = 431
+
+
+def guarded_protocol(limits: Limits, dialect: Dialect) -> type[HttpToolsProtocol]:
+    error = HeadersTooLargeError(f"the headers exceed the limit of {limits.header_bytes} bytes")
+    body = orjson.dumps(dialect.errors.render(error))
+    refusal = (
+        b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    )
+
     class GuardedProtocol(HttpToolsProtocol):
         _header_timer: asyncio.TimerHandle | None = None
         _backlog_timer: asyncio.TimerHandle | None = None
+        # Received since the parser last had a head or a piece of body for us. It buffers them all.
+        _unparsed_bytes = 0
+        _refused = False
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
@@ -36,15 +53,44 @@ def guarded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
+            if self._refused:
+                return
+            self._unparsed_bytes += len(data)
             super().data_received(data)
+            if self._unparsed_bytes > limits.header_bytes:
+                self._refuse_headers()
             # Any byte stops uvicorn's timer for idle connections.
-            if self._header_timer is None and self.cycle.response_complete:
+            elif self._header_timer is None and self.cycle.response_complete:
                 self._await_headers()
 
         def on_headers_complete(self) -> None:
+            self._unparsed_bytes = 0
+            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+            if size > limits.header_bytes:
+                self._refuse_headers()
+                raise HeadersTooLargeError(str(error))  # This stops the parser.
             _cancel(self._header_timer)
             super().on_headers_complete()
             self._header_timer = None
+
+        def on_body(self, body: bytes) -> None:
+            self._unparsed_bytes = 0
+            super().on_body(body)
+
+        def send_400_response(self, msg: str) -> None:
+            if not self._refused:
+                super().send_400_response(msg)
+
+        def _refuse_headers(self) -> None:
+            self._refused = True
+            _cancel(self._header_timer)
+            if self.cycle and not self.cycle.response_complete:
+                self.transport.close()
+                return
+            self.transport.write(refusal)
+            # Closing on unread data sends a reset, which could overtake the reply.
+            self.transport.write_eof()
+            self._header_timer = self.loop.call_later(CATCH_UP_SECONDS, self.transport.close)
 
         def pause_writing(self) -> None:
             super().pause_writing()

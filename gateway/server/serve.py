@@ -79,7 +79,7 @@ async def _run(config: Config, listener: socket.socket) -> None:
     server = _Server(
         uvicorn.Config(
             gateway.app,
-            http=turnstile.before(guarded_protocol(config.limits)),
+            http=turnstile.before(guarded_protocol(config.limits, gateway.dialects.default)),
             ws="none",
             lifespan="off",
             log_config=None,

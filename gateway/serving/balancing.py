@@ -4,25 +4,41 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
+from backends.chat.parts import KIND_OF_PART, source_of
 from backends.contract.request import Chat, GenerationRequest
 from gateway.serving.slot import Slot
 
 # A backend that probably holds the prefix is preferred until it has this many more sequences.
 AFFINITY_SLACK = 3
-_PREFIX_CHARACTERS = 512
+_PREFIX_CHARACTERS, _PREFIX_MESSAGES = 512, 8
+
+
+def _opening(content: Any) -> str:
+    """Without looking at more of it than that: this runs on the event loop."""
+    parts = content[:_PREFIX_MESSAGES] if isinstance(content, list) else [{"text": content}]
+    pieces = (
+        source_of(each) if each.get("type") in KIND_OF_PART else each.get("text") for each in parts
+    )
+    return "".join((piece or "")[:_PREFIX_CHARACTERS] for piece in pieces)
 
 
 def _prefix(request: GenerationRequest) -> bytes:
     """What stays the same from one turn of a conversation to the next."""
     prompt = request.prompts[0]
     if isinstance(prompt, Chat):
-        first_user = next((i for i, m in enumerate(prompt.messages) if m["role"] == "user"), 0)
-        opening = prompt.messages[: first_user + 1]
-        text = "".join(str(message.get("content"))[:_PREFIX_CHARACTERS] for message in opening)
+        text = ""
+        for message in prompt.messages[:_PREFIX_MESSAGES]:
+            text += _opening(message.get("content"))
+            if message["role"] == "user":
+                break
     else:
-        text = str(prompt[:_PREFIX_CHARACTERS])
-    return repr((request.tenant, request.cache_salt, text[:_PREFIX_CHARACTERS])).encode()
+        opening = prompt[:_PREFIX_CHARACTERS]
+        text = opening if isinstance(opening, str) else str([x for x in opening if type(x) is int])
+    return repr(
+        (request.tenant, request.cache_salt[:_PREFIX_CHARACTERS], text[:_PREFIX_CHARACTERS])
+    ).encode()
 
 
 def candidates(slots: Sequence[Slot], request: GenerationRequest) -> list[Slot]:

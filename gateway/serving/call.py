@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,9 @@ from backends.contract.backend import Backend
 from backends.contract.errors import RequestError
 from backends.contract.output import Usage
 from gateway.serving.keys import Account
+from gateway.serving.memory import CallAllowance
+
+LARGE_BODY_BYTES = 16 << 10
 
 
 @dataclass(eq=False)
@@ -23,6 +26,13 @@ class Call:
     started: float = field(default_factory=time.perf_counter)
     model: str | None = None
     account: Account | None = None
+    # Whose shares it counts against: its key's id, or "" where there are not several keys.
+    tenant: str = ""
+    # Made when it first holds something.
+    allowance: CallAllowance | None = None
+    body_bytes: int = 0
+    # A guess at its prompts' tokens, for backends that do not say.
+    estimated_tokens: int = 0
     backend: Backend | None = None
     backend_name: str | None = None
     # The ids under which it can be cancelled.
@@ -44,6 +54,18 @@ class Call:
     @property
     def owner(self) -> str:
         return self.account.id if self.account else ""
+
+    @property
+    def is_large(self) -> bool:
+        return self.body_bytes >= LARGE_BODY_BYTES
+
+    def admitted(self) -> AbstractContextManager[None]:
+        """Holds one of its key's places, or raises if the key is past a limit."""
+        return self.account.admit() if self.account else nullcontext()
+
+    def charge(self, tokens: int) -> None:
+        if self.account:
+            self.account.charge(tokens)
 
     def interrupt(self, error: RequestError) -> None:
         """Make the call's present or next wait for its backend raise `error`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -25,10 +26,13 @@ async def dispatch(
     untried = deque(candidates(slots, request))
     while untried:
         slot = untried.popleft()
+        meter = Meter(metrics, call, slot, request)
         async with contextlib.AsyncExitStack() as stack:
             try:
                 async with call.interruptible():
-                    deltas, early = await _enter(stack, slot, request, has_rivals=len(slots) > 1)
+                    deltas, early = await _enter(
+                        stack, slot, request, meter, has_rivals=len(slots) > 1
+                    )
             except RequestError as error:
                 if error is call.interruption or (error.status < 500 and error.status != 429):
                     raise
@@ -44,22 +48,36 @@ async def dispatch(
             if in_turn:
                 relayed = _in_turn(relayed, request.choices)
                 stack.push_async_callback(relayed.aclose)
-            measured = _measured(relayed, Meter(metrics, call, slot, request))
+            measured = _measured(relayed, meter)
             yield await stack.enter_async_context(contextlib.aclosing(measured))
             return
     raise UnavailableError(f"no backend of {call.model!r} can serve now")
 
 
 async def _enter(
-    stack: contextlib.AsyncExitStack, slot: Slot, request: GenerationRequest, *, has_rivals: bool
+    stack: contextlib.AsyncExitStack,
+    slot: Slot,
+    request: GenerationRequest,
+    meter: Meter,
+    *,
+    has_rivals: bool,
 ) -> tuple[AsyncIterator[Delta], list[Delta]]:
+    deltas: AsyncIterator[Delta] | None = None
     try:
         stack.enter_context(slot.occupied(request.choices))
         await slot.require_ready()
         deltas = await stack.enter_async_context(slot.backend.generate(request))
         # Until the first delta nothing has been sent, so another backend can step in.
-        return deltas, [await anext(deltas)] if has_rivals else []
-    except RequestError:
+        early = [await anext(deltas)] if has_rivals else []
+        stack.callback(meter.settle, deltas)
+        return deltas, early
+    except asyncio.CancelledError:
+        # A backend that refuses or fails costs nothing, but one that the client stops has worked.
+        meter.settle(deltas)
+        raise
+    except RequestError as error:
+        if deltas is not None and error.status < 500:
+            meter.settle(deltas)
         raise
     except Exception as failure:
         raise as_request_error(failure) from failure

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from backends.contract.allowance import ReportsWork
 from backends.contract.output import Delta, Usage
 from backends.contract.request import GenerationRequest
 from gateway.serving.call import Call
@@ -21,6 +22,7 @@ class Meter:
         self._previous: dict[int, float] = {}
         self._charged: dict[int, int] = {}
         self._identity = object()
+        self._unfinished, self._pieces = request.choices, 0
 
     def note(self, delta: Delta) -> None:
         call, now = self._call, time.perf_counter()
@@ -31,18 +33,32 @@ class Meter:
                 self._inter_token.observe(now - self._previous[delta.index])
             else:
                 self._metrics.first_token.labels(*self._labels).observe(now - call.started)
+            self._pieces += 1
             call.first_token_at = call.first_token_at or now
             call.last_token_at = self._previous[delta.index] = now
         if delta.finish_reason:
+            self._unfinished -= 1
             self._note_finish(delta.finish_reason, delta.usage or Usage(), now - call.started)
 
     def _note_usage(self, index: int, usage: Usage) -> None:
         counts_prompt = index % self._n == 0
         self._call.usages[self._identity, index] = usage, counts_prompt
-        if account := self._call.account:
-            total = usage.completion_tokens + usage.prompt_tokens * counts_prompt
-            account.charge(total - self._charged.get(index, 0))
-            self._charged[index] = total
+        total = usage.completion_tokens + usage.prompt_tokens * counts_prompt
+        self._call.charge(total - self._charged.get(index, 0))
+        self._charged[index] = total
+
+    def settle(self, deltas: object) -> None:
+        """Charge for the work that no usage has shown: the client may have left in the middle of
+        the prompt or with deltas unread, and an upstream tells only at the end, if at all."""
+        if isinstance(deltas, ReportsWork):
+            worked = deltas.tokens_worked()
+        elif self._charged and not self._unfinished:
+            return
+        else:
+            worked = self._call.estimated_tokens + self._pieces
+            # It covers all prompts of the call, which may have several meters.
+            self._call.estimated_tokens = 0
+        self._call.charge(max(0, worked - sum(self._charged.values())))
 
     def _note_finish(self, reason: str, usage: Usage, seconds: float) -> None:
         metrics, labels = self._metrics, self._labels

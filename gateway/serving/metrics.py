@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gateway.serving.memory import RequestMemory
 from gateway.serving.slot import Slot
 from scheduler.stats import Stats
 
@@ -71,8 +72,8 @@ def labels_of(slot: Slot) -> tuple[str, str]:
 
 
 class Metrics(Collector):
-    def __init__(self, slots: list[Slot]) -> None:
-        self._slots = slots
+    def __init__(self, slots: list[Slot], memory: RequestMemory) -> None:
+        self._slots, self._memory = slots, memory
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -119,6 +120,8 @@ class Metrics(Collector):
                 gauge.add_metric(labels_of(slot), measure(slot, counts))
             yield gauge
         yield self._cache_config()
+        meaning = "What requests hold, as counted against request_memory."
+        yield GaugeMetricFamily("tidemill_request_memory_bytes", meaning, self._memory.total)
 
     def _cache_config(self) -> Metric:
         names = (*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching")

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 
 from backends.contract.errors import UnavailableError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
+from backends.isolation.shares import Lane
 from gateway.config.schema import Config
-from gateway.http.body import read_json
-from gateway.http.fields import M, UnknownFields, parse
+from gateway.http.fields import UnknownFields
 from gateway.serving.call import Call
 from gateway.serving.catalog import Catalog
 from gateway.serving.dispatch import dispatch
 from gateway.serving.keys import Keyring
+from gateway.serving.memory import CallAllowance, RequestMemory
 from gateway.serving.metrics import Metrics
 
+T = TypeVar("T")
 _LAST_WORDS_SECONDS = 2.0
+# They share the GIL with the event loop, so more would only slow it.
+_LARGE_WORK_THREADS = 2
 
 
 class Service:
@@ -31,19 +37,27 @@ class Service:
         self.config, self.limits = config, config.limits
         self.catalog = Catalog(config.backends)
         self.keyring = Keyring(config.keys)
-        self.metrics = Metrics(self.catalog.slots)
+        self.memory = RequestMemory(config.limits.request_memory)
+        self.metrics = Metrics(self.catalog.slots, self.memory)
         self.unknown_fields = UnknownFields()
         self.started_at = int(time.time())
         self.draining = False
         self.calls: Counter[Call] = Counter()
+        self._large_work, self._call_numbers = Lane(_LARGE_WORK_THREADS), itertools.count()
 
     @staticmethod
     def of(request: Request) -> Service:
         service: Service = request.app.state.service
         return service
 
-    async def read(self, request: Request, body_type: type[M]) -> M:
-        return parse(body_type, await read_json(request, self.limits), self.unknown_fields)
+    async def work(self, call: Call, work: Callable[[], T], *, is_large: bool = True) -> T:
+        """Work that grows with a request. Only a small one's is done on the event loop."""
+        return await self._large_work.run(call.tenant, work) if is_large else work()
+
+    def allowance_of(self, call: Call) -> CallAllowance:
+        if call.allowance is None:
+            call.allowance = CallAllowance(self.memory, self.limits, call.tenant)
+        return call.allowance
 
     def refuse_if_full(self, call: Call, model: object) -> None:
         """A refusal costs far less before the body is validated, which tells in a flood."""
@@ -64,6 +78,8 @@ class Service:
             self.calls[call] -= 1
             if not self.calls[call]:
                 del self.calls[call]
+                if call.allowance:
+                    call.allowance.close()
 
     @contextlib.asynccontextmanager
     async def generate(
@@ -77,13 +93,17 @@ class Service:
         """Admits all requests or none. Their deltas come one request after the other, with the
         choices numbered through."""
         call.model = self.catalog.resolve(model)
-        if len(self.keyring.accounts) > 1:
-            requests = [replace(request, tenant=call.owner) for request in requests]
+        origin: dict[str, Any] = {
+            "tenant": call.tenant,
+            "call": f"call {next(self._call_numbers)}",
+            "is_large": call.is_large,
+            "allowance": self.allowance_of(call),
+        }
+        requests = [replace(request, **origin) for request in requests]
         slots = self.catalog.models[call.model]
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self.tracking(call))
-            if call.account:
-                stack.enter_context(call.account.admit())
+            stack.enter_context(call.admitted())
             started = [
                 await stack.enter_async_context(
                     dispatch(call, slots, request, self.metrics, in_turn=in_turn)

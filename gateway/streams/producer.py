@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import replace
+from typing import Any
 
 from starlette.requests import Request
 
@@ -19,6 +20,7 @@ from backends.contract.output import Delta
 from backends.contract.request import Chat
 from gateway.dialects.dialect import Dialects
 from gateway.dialects.reply import Reply
+from gateway.dialects.writing import written_events
 from gateway.http.responses import as_request_error
 from gateway.serving.service import Service
 from gateway.streams.registry import StreamRegistry
@@ -48,12 +50,14 @@ class Producer:
         stream, reply = self._stream, self._reply
         reply.id, reply.created = stream.origin.reply_id, stream.origin.created
         stream.call, stream.refusal, stream.trailer = reply.call, self._refusal, None
-        stream.task = asyncio.create_task(self._run())
+        # From now, not from the task's start: the HTTP request may end before that.
+        (tracking := ExitStack()).enter_context(self._service.tracking(reply.call))
+        stream.task = asyncio.create_task(self._run(tracking))
         self._registry.activate(stream)
 
-    async def _run(self) -> None:
+    async def _run(self, tracking: ExitStack) -> None:
         stream, call = self._stream, self._reply.call
-        with self._service.tracking(call):
+        with tracking:
             try:
                 await self._generate()
                 self._registry.finish(stream, self._dialect)
@@ -96,14 +100,21 @@ class Producer:
             self._refusal.set_result(None)
             if self._again and self._fingerprint() != origin.fingerprint:
                 raise NotResumableError(f"it was made by {origin.fingerprint}")
-            async with aclosing(reply.events(noted)) as events:
-                index = 0
+            index, stored = 0, len(stream.events)
+
+            def write(event: Any) -> bytes | None:
+                """None for one that is stored already."""
+                nonlocal index
+                if (index := index + 1) > stored:
+                    return framing.event(event)
+                if not reply.repeats(framing.payload(stream.events[index - 1]), event):
+                    raise NotResumableError("the model now answers differently")
+                return None
+
+            async with aclosing(written_events(self._service, reply, noted, write)) as events:
                 async for event in events:
-                    if index >= len(stream.events):
-                        self._registry.append(stream, framing.event(event))
-                    elif not reply.repeats(framing.payload(stream.events[index]), event):
-                        raise NotResumableError("the model now answers differently")
-                    index += 1
+                    if event:
+                        self._registry.append(stream, event)
 
     async def _noting_origin(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Delta]:
         async for delta in deltas:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 import anyio
@@ -16,13 +17,21 @@ from gateway.dialects.dialect import Dialect
 from gateway.streams.store import StreamStore
 from gateway.streams.stream import Stream
 
+# What a stream takes beside its body and its events.
+_OVERHEAD_BYTES = 2048
+
 
 class StreamRegistry:
-    def __init__(self, options: ServerOptions) -> None:
-        self._options = options
+    """A key's streams make way only for its own. If keys are `shared`, none holds more than is
+    free, so there is always room for another one."""
+
+    def __init__(self, options: ServerOptions, *, shared: bool = False) -> None:
+        self._options, self._shared = options, shared
         self.streams: dict[tuple[str, str], Stream] = {}
-        # The streams that no generation feeds, oldest first.
-        self._resting: dict[Stream, None] = {}
+        # Each owner's streams that no generation feeds, oldest first.
+        self._resting: defaultdict[str, dict[Stream, None]] = defaultdict(dict)
+        self._of_reply: dict[tuple[str, str], Stream] = {}
+        self._size_of: Counter[str] = Counter()
         self.size = 0
         self.store = StreamStore(options.session_db) if options.session_db else None
         for stream in self.store.load() if self.store else ():
@@ -34,24 +43,31 @@ class StreamRegistry:
         registry: StreamRegistry = request.app.state.streams
         return registry
 
+    def named(self, owner: str, name: str) -> set[Stream]:
+        """By a session id or a completion id."""
+        return {
+            each[owner, name] for each in (self.streams, self._of_reply) if (owner, name) in each
+        }
+
     def add(self, stream: Stream) -> None:
         self._hold(stream)
-        self._make_room()
-        if self.size > self._options.session_total_bytes:
+        if not self._make_room(stream.owner):
             self.remove(stream)
-            limit = self._options.session_total_bytes
-            raise OverloadedError(f"live resumable streams fill their limit of {limit} bytes")
+            raise self._full()
 
     async def save_origin(self, stream: Stream) -> None:
         if self.store:
             await asyncio.wrap_future(self.store.begin(stream))
 
     def append(self, stream: Stream, event: bytes) -> None:
+        """Raises once the owner's live streams have outgrown their room."""
         self._update(stream, event, finished=False)
+        if not self._make_room(stream.owner):
+            raise self._full()
 
     def finish(self, stream: Stream, dialect: Dialect, error: RequestError | None = None) -> None:
         if error:
-            self.append(stream, dialect.error_event(error))
+            self._update(stream, dialect.error_event(error), finished=False)
         self._update(stream, dialect.framing.end, finished=True)
 
     def _update(self, stream: Stream, event: bytes, *, finished: bool) -> None:
@@ -61,28 +77,26 @@ class StreamRegistry:
         if self.store:
             self.store.update(stream, with_last_event=bool(event))
         self._grow(stream, len(event))
-        if stream not in self._resting:
-            self._make_room()
         stream.wake_readers()
 
     def activate(self, stream: Stream) -> None:
         """A generation now feeds the stream."""
-        self._resting.pop(stream, None)
+        self._resting[stream.owner].pop(stream, None)
         self._watch_readers(stream)
 
     def rest(self, stream: Stream) -> None:
         """No generation feeds the stream: keep it for a while."""
         stream.call = stream.task = None
-        self._resting[stream] = None
+        self._resting[stream.owner][stream] = None
         left = stream.updated_at + self._options.session_keep_seconds - time.time()
         self._schedule(stream, max(left, 0), lambda: self.remove(stream))
-        self._make_room()
         stream.wake_readers()
 
     def remove(self, stream: Stream) -> None:
         del self.streams[stream.key]
-        self._resting.pop(stream, None)
-        self.size -= stream.size
+        self._of_reply.pop((stream.owner, stream.origin.reply_id), None)
+        self._resting[stream.owner].pop(stream, None)
+        self._grow(stream, -stream.size)
         self._schedule(stream, 0, None)
         if self.store:
             self.store.delete(stream)
@@ -102,16 +116,29 @@ class StreamRegistry:
             await anyio.to_thread.run_sync(self.store.close)
 
     def _hold(self, stream: Stream) -> None:
-        self.streams[stream.key] = stream
-        self._grow(stream, len(stream.origin.body) + sum(map(len, stream.events)))
+        self.streams[stream.key] = self._of_reply[stream.owner, stream.origin.reply_id] = stream
+        self._grow(stream, _OVERHEAD_BYTES + len(stream.origin.body) + sum(map(len, stream.events)))
 
     def _grow(self, stream: Stream, size: int) -> None:
         stream.size += size
+        self._size_of[stream.owner] += size
         self.size += size
 
-    def _make_room(self) -> None:
-        while self._resting and self.size > self._options.session_total_bytes:
-            self.remove(next(iter(self._resting)))
+    def _make_room(self, owner: str) -> bool:
+        def fits() -> bool:
+            free = self._options.session_total_bytes - self.size
+            return free >= (self._size_of[owner] if self._shared else 0)
+
+        # Where there is one owner, streams of others are left from an earlier set of keys.
+        for resting in [self._resting[owner]] if self._shared else self._resting.values():
+            while resting and not fits():
+                self.remove(next(iter(resting)))
+        return fits()
+
+    def _full(self) -> OverloadedError:
+        whose = "this key's share of " if self._shared else ""
+        limit = self._options.session_total_bytes
+        return OverloadedError(f"live resumable streams fill {whose}their limit of {limit} bytes")
 
     def _watch_readers(self, stream: Stream) -> None:
         if (call := stream.call) is None:

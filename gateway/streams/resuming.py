@@ -6,6 +6,7 @@ import asyncio
 import re
 import secrets
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import orjson
@@ -57,12 +58,13 @@ def _first_wanted(request: Request, name: str) -> int:
     return int(match[1]) + 1
 
 
-def start_or_resume(
+async def start_or_resume(
     request: Request, name: str, document: dict[str, Any], reply: Reply
 ) -> Response:
     registry, route = StreamRegistry.of(request), request.scope["route"].path
     fields = {key: value for key, value in document.items() if key != "session_id"}
-    body = orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)
+    write = partial(orjson.dumps, fields, option=orjson.OPT_SORT_KEYS)
+    body = await Service.of(request).work(reply.call, write, is_large=reply.call.is_large)
     if (stream := registry.streams.get((reply.call.owner, name))) is None:
         if _first_wanted(request, name):
             raise unknown_stream()
@@ -73,10 +75,10 @@ def start_or_resume(
     elif (stream.origin.route, stream.origin.body) != (route, body):
         message = "this session id belongs to a stream with another request body"
         raise ConflictError(message, param="session_id", code="session_conflict")
-    return resume(request, stream)
+    return await resume(request, stream)
 
 
-def resume(request: Request, stream: Stream) -> Response:
+async def resume(request: Request, stream: Stream) -> Response:
     service, call = Service.of(request), Call.of(request.scope)
     registry, dialects = StreamRegistry.of(request), Dialects.of(request)
     first, framing = _first_wanted(request, stream.id), dialects.at(stream.origin.route).framing
@@ -84,8 +86,15 @@ def resume(request: Request, stream: Stream) -> Response:
         raise RequestError("Last-Event-ID is beyond the stream's end", param="last_event_id")
     if not (stream.finished or stream.call or service.draining):
         endpoint = dialects.endpoints[stream.origin.route]
-        reply = endpoint.read(orjson.loads(stream.origin.body), call, service)
-        Producer(request, stream, reply, again=True).start()
+        call.body_bytes = len(stream.origin.body)
+        read = partial(orjson.loads, stream.origin.body)
+        document = await service.work(call, read, is_large=call.is_large)
+        reply = await endpoint.read(document, call, service)
+        # Meanwhile it may have expired, or another reader may have started it.
+        if registry.streams.get(stream.key) is not stream:
+            raise unknown_stream()
+        if not (stream.finished or stream.call):
+            Producer(request, stream, reply, again=True).start()
     elif not (stream.finished or stream.call):
         raise UnavailableError("the server is shutting down", code="shutting_down")
 

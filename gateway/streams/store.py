@@ -11,7 +11,6 @@ import queue
 import sqlite3
 import threading
 from concurrent.futures import Future
-from dataclasses import astuple
 from typing import Any, TypeAlias
 
 from backends.contract.errors import StartupError
@@ -93,7 +92,7 @@ class StreamStore:
 
     def begin(self, stream: Stream) -> Future[None]:
         """The future is done once the stream's origin is committed, or storing has failed."""
-        *fields, prompt_ids, fingerprint = astuple(stream.origin)
+        *fields, prompt_ids, fingerprint = vars(stream.origin).values()
         row = (*stream.key, False, stream.updated_at, *fields, json.dumps(prompt_ids), fingerprint)
         self._work.put((f"INSERT INTO streams VALUES ({', '.join('?' * len(row))})", row))
         self._work.put(committed := Future[None]())

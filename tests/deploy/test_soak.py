@@ -14,6 +14,8 @@ import httpx
 import psutil
 import pytest
 
+from backends.chat.compiler import CACHED_GRAMMARS
+from tests.support import hostile
 from tests.support.server import CHAT, TEXT, Server, sse_data, wait_until
 
 pytestmark = pytest.mark.soak
@@ -42,6 +44,12 @@ BAD_BODIES = (
     b'{"prompt": "a", "n": 999}',
     b'{"prompt": ' + b"[" * 999 + b"]" * 999 + b"}",
 )
+COSTLY = [
+    *((TEXT, each) for each in hostile.DEEP_GRAMMARS.values()),
+    *((TEXT, each) for each in (hostile.SLOW_TO_COMPILE, hostile.SLOW_TO_FOLLOW)),
+    (TEXT, hostile.MANY_CHOICES),
+    ("/generate", hostile.MANY_SCORES),
+]
 WORDS = ("ferry", "river", "tide", "mill", "naïve", "水", "1897", "and", "the", "\n", "🌊")
 
 
@@ -51,6 +59,11 @@ def request_number(number):
     words = rng.choices(WORDS, k=rng.randint(1, 120))
     prompt = " ".join([*WORDS * 8 * (number % 4 == 0), *words])
     body = {"prompt": prompt, "max_tokens": rng.randint(4, 40), "ignore_eos": True, "logprobs": 1}
+    if number >= 1000:
+        body |= {
+            "ignore_eos": False,
+            "structured_outputs": {"regex": f"[a-z ]{{{number % 25 + 1}}}"},
+        }
     return body | {"seed": number, "temperature": rng.choice((0, 0.8))}
 
 
@@ -70,6 +83,8 @@ class Client:
     async def run(self, deadline):
         weights = {self.plain: 8, self.streamed: 8, self.resumed: 2, self.hung_up: 4, self.bad: 4}
         weights |= {self.oversized: 1, self.half_sent: 1, self.stalled: 0.5}
+        weights |= {self.constrained: 2, self.costly: 1, self.long_list: 0.3, self.tokenized: 0.3}
+        weights |= {self.huge_header: 0.5}
         async with self.http:
             while time.monotonic() < deadline:
                 (act,) = self.rng.choices(list(weights), list(weights.values()))
@@ -122,6 +137,29 @@ class Client:
         response = await self.http.post(TEXT, content=self.rng.choice(BAD_BODIES))
         assert response.status_code == 400, response.text
         assert response.json()["error"]["message"]
+
+    async def constrained(self):
+        body = request_number(1000 + self.rng.randrange(100))
+        self.note(body, [(await self.http.post(TEXT, json=body)).raise_for_status().json()])
+
+    async def costly(self):
+        """Each would crash, freeze or starve a server without guards. The client leaves early."""
+        path, body = self.rng.choice(COSTLY)
+        async with self.raw(path, json.dumps(body).encode()):
+            await asyncio.sleep(3 * self.rng.random())
+
+    async def long_list(self):
+        path, body = self.rng.choice(hostile.LONG_LISTS)
+        response = await self.http.post(path, content=json.dumps(body, separators=(",", ":")))
+        assert response.status_code == 400, response.text
+
+    async def tokenized(self):
+        response = await self.http.post("/tokenize", json={"prompt": "1" * 50_000})
+        assert response.json()["count"] == 50_000
+
+    async def huge_header(self):
+        response = await self.http.get("/v1/models", headers={"x-note": "a" * 100_000})
+        assert response.status_code == 431
 
     async def oversized(self):
         # The body is left unsent: a reset for unread data could overtake the reply.
@@ -178,17 +216,13 @@ async def soak(server, answers, outcomes):
         return await memory_once_the_cache_has_filled(server, deadline)
 
 
-def server_errors(server):
-    return [line for line in server.http.get("/metrics").text.split("\n") if 'status="5' in line]
-
-
 def test_soak(tiny_chat, tmp_path):
     (config := tmp_path / "soak.toml").write_text(CONFIG)
     flags = "--config", config, "--kv-cache-memory", "1MiB", "--max-model-len", 2048
     answers, outcomes = {}, Counter()
     with Server(tiny_chat, *flags) as server:
         process = psutil.Process(server.process.pid)
-        descriptors, errors_while_loading = process.num_fds(), server_errors(server)
+        descriptors, errors_while_loading = process.num_fds(), server.server_errors()
         memory = asyncio.run(soak(server, answers, outcomes))
         assert len(memory) > SECONDS / 4, "the KV cache did not fill early"
         # The highest stretch, not the last: the kernel may drop file pages and so hide growth.
@@ -201,9 +235,13 @@ def test_soak(tiny_chat, tmp_path):
 
         server.wait_until_idle()
         gauges = "tidemill_kv_blocks_in_use", "tidemill_streams", "tidemill_stream_bytes"
+        gauges += ("tidemill_request_memory_bytes",)
         wait_until(lambda: not any(map(server.metric, gauges)))
-        wait_until(lambda: process.num_fds() <= descriptors + 2)
-        assert server_errors(server) == errors_while_loading
+        # What stays is the template of grammar processes, and those that are cached.
+        wait_until(lambda: len(process.children(recursive=True)) <= 1 + CACHED_GRAMMARS)
+        kept = len(process.children(recursive=True))
+        wait_until(lambda: process.num_fds() <= descriptors + 2 + kept)
+        assert server.server_errors() == errors_while_loading
         assert server.metric("tidemill_failed_steps_total") == 0
         assert "Traceback" not in server.log
         for number, answer in answers.items():
@@ -211,3 +249,4 @@ def test_soak(tiny_chat, tmp_path):
         print(f"{len(answers)} distinct answers equal those of the idle server")
     assert high < 1.05 * early
     assert all(outcomes[name] for name in ("plain", "resumed", "hung_up", "stalled and dropped"))
+    assert all(outcomes[name] for name in ("constrained", "costly", "long_list", "huge_header"))

@@ -1,9 +1,12 @@
 import zlib
+from concurrent.futures import Future
+from functools import partial
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler.policy import Scheduler, SchedulerConfig
+from scheduler.config import SchedulerConfig
+from scheduler.policy import Scheduler
 from scheduler.sequence import Finish
 from scheduler.speculation import PromptLookup, Speculation
 from tests.scheduler.fakes import PagedRunner, continuation, drain, sequence, step
@@ -22,17 +25,18 @@ requests = st.fixed_dictionaries(
             st.lists(st.integers(0, 2), min_size=1, max_size=10),
         ),
         "max_tokens": st.integers(0, 16),
-        "tenant": st.sampled_from("ab"),
+        "tenant": st.sampled_from("abc"),
         "stop_at": st.none() | st.integers(1, 16),
         "score_from": st.none() | st.integers(0, 25),
     }
 )
 events = st.lists(
-    requests | st.sampled_from(["step", "step", "abort", "fail", "oom", "lost"]), max_size=40
+    requests | st.sampled_from(["step", "step", "hold", "free", "abort", "fail", "oom", "lost"]),
+    max_size=40,
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=800)
 @given(
     events,
     st.integers(10, 20),
@@ -51,13 +55,21 @@ def test_any_schedule_gives_each_sequence_its_own_result(
         max_num_seqs=seats,
         enable_prefix_caching=caching,
     )
-    added = []
+    added, awaited = [], {}
     for event in script:
         if isinstance(event, dict):
-            added.append((event, sequence(**event)))
+            added.append((event, sequence(**event, awaits=partial(awaited.get, len(added)))))
             scheduler.add(added[-1][1])
         elif event == "step":
             step(scheduler, runner)
+        elif event == "hold":
+            # As a grammar does: only once a token has been generated.
+            decoding = (
+                n for n, (_, each) in enumerate(added) if each.generated and each.uncomputed == 1
+            )
+            awaited |= {number: Future() for number in list(decoding)[::2]}
+        elif event == "free":
+            awaited.clear()
         elif event == "fail":
             scheduler.schedule()
             scheduler.fail(RuntimeError())
@@ -70,6 +82,7 @@ def test_any_schedule_gives_each_sequence_its_own_result(
             scheduler.restart(10)
         elif added:
             scheduler.finish(added[len(added) // 2][1], Finish.ABORT)
+    awaited.clear()
     drain(scheduler, runner)
 
     assert scheduler.pool.in_use == 0

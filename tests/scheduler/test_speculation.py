@@ -2,7 +2,8 @@ from array import array
 
 import pytest
 
-from scheduler.policy import Scheduler, SchedulerConfig
+from scheduler.config import SchedulerConfig
+from scheduler.policy import Scheduler
 from scheduler.speculation import PromptLookup, Speculation
 from tests.scheduler.fakes import PagedRunner, continuation, drain, sequence
 

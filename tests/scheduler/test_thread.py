@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from scheduler.policy import Scheduler, SchedulerConfig
+from scheduler.config import SchedulerConfig
+from scheduler.policy import Scheduler
 from scheduler.sequence import Finish
 from scheduler.thread import EngineStoppedError, EngineThread, QueueFullError
 from tests.scheduler.fakes import PagedRunner, continuation, sequence

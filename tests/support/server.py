@@ -71,7 +71,7 @@ class Server:
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(base_url=self.url, timeout=300, limits=limits)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        self._wait, self._defaults = wait, {}
+        self._wait, self._defaults, self.headers = wait, {}, {}
 
     def __enter__(self):
         try:
@@ -96,10 +96,11 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text()
 
-    def asking(self, model):
-        """The same server, with requests going to this model."""
+    def asking(self, model, key=None):
+        """The same server, with requests going to this model, and with this key."""
         view = copy.copy(self)
         view._defaults = {"model": model}
+        view.headers = {"authorization": f"Bearer {key}"} if key else {}
         return view
 
     def status(self, path):
@@ -110,7 +111,9 @@ class Server:
             return None
 
     def send(self, path, headers=None, **body):
-        return self.http.post(path, json=self._defaults | body, headers=headers)
+        return self.http.post(
+            path, json=self._defaults | body, headers=self.headers | (headers or {})
+        )
 
     def post(self, path, headers=None, **body):
         response = self.send(path, headers, **body)
@@ -135,9 +138,16 @@ class Server:
         """Send a request, and leave it to the caller to read, stall or hang up."""
         payload = json.dumps(self._defaults | body).encode()
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
-        connection.sendall(head.encode() + payload)
+        connection.sendall(self.head(path, len(payload)) + payload)
         return connection
+
+    def head(self, path, length):
+        headers = {"host": "localhost", "content-length": length} | self.headers
+        lines = (f"{name}: {value}\r\n" for name, value in headers.items())
+        return f"POST {path} HTTP/1.1\r\n{''.join(lines)}\r\n".encode()
+
+    def server_errors(self):
+        return [line for line in self.http.get("/metrics").text.split("\n") if 'status="5' in line]
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

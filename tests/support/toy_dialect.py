@@ -33,9 +33,8 @@ class SayReply(Reply):
     def whole(self, choices):
         return {"said": choices[0].text}
 
-    async def events(self, deltas):
-        async for delta in deltas:
-            yield {"said": delta.text}
+    def events(self, delta):
+        yield {"said": delta.text}
 
 
 async def greet(request):

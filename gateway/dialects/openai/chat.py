@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -12,10 +13,9 @@ from backends.contract.errors import RequestError
 from backends.contract.output import Delta, ToolCall
 from backends.contract.request import Chat, GenerationRequest
 from gateway.config.schema import Limits
-from gateway.dialects.limits import check_at_most
 from gateway.dialects.openai import logprobs
 from gateway.dialects.openai.generation import GenerationBody
-from gateway.dialects.openai.messages import Message
+from gateway.dialects.openai.messages import MESSAGE_COUNT, Message, media_in
 from gateway.dialects.openai.reply import ChoicesReply, Json
 from gateway.dialects.openai.tools import Reasoning, ThinkingSwitch, Tool, ToolChoice, to_tools
 from gateway.http.fields import Integer
@@ -44,6 +44,7 @@ class ChatBody(GenerationBody):
         "echo": (False,),
         "add_special_tokens": (False,),
     }
+    counted = {**GenerationBody.counted, **MESSAGE_COUNT, "tools": ("tools", "tools")}
 
     messages: list[Message] = Field(min_length=1)
     logprobs: bool = False
@@ -63,8 +64,11 @@ class ChatBody(GenerationBody):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
 
+    @classmethod
+    def media_in(cls, document: dict[str, Any]) -> Iterable[str]:
+        return media_in(document.get("messages"))
+
     def to_request(self, limits: Limits) -> GenerationRequest:
-        check_at_most(len(self.messages), limits.messages, "messages", "messages")
         top = self.top_logprobs or 0
         check_number("top_logprobs", top, 0, limits.top_logprobs, whole=True)
         if top and not self.logprobs:

@@ -53,6 +53,11 @@ class GenerationBody(WireModel):
         "priority": (0,),
         "return_token_ids": (False,),
     }
+    counted: ClassVar[Mapping[str, tuple[str, str]]] = {
+        "stop": ("stop_strings", "stop strings"),
+        "stop_token_ids": ("bias_entries", "entries in stop_token_ids"),
+        "logit_bias": ("bias_entries", "entries in logit_bias"),
+    }
 
     model: str | None = None
     temperature: float | None = None

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import model_validator
 
+from backends.chat.parts import KIND_OF_PART, source_of
 from gateway.http.fields import WireModel
+
+MESSAGE_COUNT = {"messages": ("messages", "messages")}
 
 
 class ContentPart(WireModel):
@@ -50,3 +54,13 @@ class Message(WireModel):
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
+
+
+def media_in(messages: Any) -> Iterator[str]:
+    """The sources of the images and videos in messages that may have any shape."""
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content if isinstance(content, list) else ():
+            kind = part.get("type") if isinstance(part, dict) else None
+            if isinstance(kind, str) and kind in KIND_OF_PART and (source := source_of(part)):
+                yield source

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeAlias
 
 from backends.contract.output import Delta
@@ -21,6 +21,7 @@ class ChoicesReply(Reply):
 
     def __init__(self, call: Call, body: GenerationBody, limits: Limits) -> None:
         self.body, self.request = body, body.to_request(limits)
+        self._unfinished = self.request.choices
         super().__init__(
             call, [self.request], model=body.model, streams=body.stream, session_id=body.session_id
         )
@@ -44,19 +45,20 @@ class ChoicesReply(Reply):
             | {"usage": self._usage(), "timings": self.call.timings()}
         )
 
-    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Json]:
-        options, unfinished = self.body.stream_options, self.request.choices
-        async for delta in deltas:
-            if (choice := self.streamed_choice(delta)) is None:
-                continue
-            chunk = self._envelope(self.chunk_object, [choice]) | self.about_prompt(delta)
-            unfinished -= delta.finish_reason is not None
-            if options.continuous_usage_stats:
-                chunk["usage"] = self._usage()
-            if not (unfinished or options.include_usage):
-                chunk["timings"] = self.call.timings()
-            yield chunk
-        if options.include_usage:
+    def events(self, delta: Delta) -> Iterator[Json]:
+        options = self.body.stream_options
+        if (choice := self.streamed_choice(delta)) is None:
+            return
+        chunk = self._envelope(self.chunk_object, [choice]) | self.about_prompt(delta)
+        self._unfinished -= delta.finish_reason is not None
+        if options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        if not (self._unfinished or options.include_usage):
+            chunk["timings"] = self.call.timings()
+        yield chunk
+
+    def last_events(self) -> Iterator[Json]:
+        if self.body.stream_options.include_usage:
             totals = {"usage": self._usage(), "timings": self.call.timings()}
             yield self._envelope(self.chunk_object, []) | totals
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from backends.contract.checks import check_number
@@ -15,10 +17,12 @@ from backends.contract.sglang import (
     sglang_result,
 )
 from gateway.config.schema import Limits
-from gateway.dialects.limits import check_at_most, check_limits
+from gateway.dialects.limits import check_limits
 from gateway.dialects.reply import Reply
-from gateway.http.fields import Integer, WireModel
+from gateway.http.fields import Integer, WireModel, check_at_most
 from gateway.serving.call import Call
+
+_EVERY_TOKEN_UP_TO, _GROWTH = 2048, 1 + 1 / 16
 
 
 class GenerateBody(WireModel):
@@ -63,10 +67,20 @@ class GenerateBody(WireModel):
         return requests, batched or requests[0].n > 1
 
 
+@dataclass
+class _Choice:
+    deltas: list[Delta] = field(default_factory=list)
+    weight: int = 0
+    weight_sent: int = 0
+
+
 class GenerateReply(Reply):
+    keeps_deltas = True
+
     def __init__(self, call: Call, body: GenerateBody, limits: Limits) -> None:
         requests, self._as_list = body.to_requests(limits)
         super().__init__(call, requests, model=body.model, streams=body.stream)
+        self._so_far = defaultdict[int, _Choice](_Choice)
         self._with_text = body.return_text_in_logprobs
         self._request_of = [each for each in requests for _ in range(each.choices)]
 
@@ -74,13 +88,25 @@ class GenerateReply(Reply):
         results = [self._result(choice) for choice in choices]
         return results if self._as_list else results[0]
 
-    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[dict[str, Any]]:
-        """SGLang's events each repeat all that came before."""
-        so_far: dict[int, Delta] = {}
-        async for delta in deltas:
-            earlier = [so_far[delta.index]] if delta.index in so_far else []
-            so_far[delta.index] = whole = join_deltas([*earlier, delta])
-            yield self._result(whole) | {"index": delta.index}
+    def events(self, delta: Delta) -> Iterator[dict[str, Any]]:
+        choice = self._so_far[delta.index]
+        is_due = self._is_due(delta)
+        choice.deltas.append(delta)
+        choice.weight += super().weight(delta)
+        if is_due:
+            choice.deltas, choice.weight_sent = [join_deltas(choice.deltas)], choice.weight
+            yield self._result(choice.deltas[0]) | {"index": delta.index}
+
+    def weight(self, delta: Delta) -> int:
+        return super().weight(delta) + self._so_far[delta.index].weight * self._is_due(delta)
+
+    def _is_due(self, delta: Delta) -> bool:
+        """SGLang's events each repeat all that came before. So that a stream's cost stays in
+        proportion to its result, a long one has an event only when it has grown by a share."""
+        choice = self._so_far[delta.index]
+        weight = choice.weight + super().weight(delta)
+        has_grown = weight >= choice.weight_sent * _GROWTH
+        return weight <= _EVERY_TOKEN_UP_TO or has_grown or bool(delta.finish_reason)
 
     def _result(self, choice: Delta) -> dict[str, Any]:
         result = sglang_result(self._request_of[choice.index], choice, with_text=self._with_text)

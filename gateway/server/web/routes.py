@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import anyio
+from collections.abc import Callable
+from typing import Any
+
+import orjson
 import yaml
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from gateway.dialects.dialect import Dialects
-from gateway.http.responses import large_json
 from gateway.server.openapi.document import describe
 from gateway.server.web.files import PageFiles
+from gateway.serving.call import Call
+from gateway.serving.service import Service
 
 
 async def chat_page(request: Request) -> Response:
@@ -27,14 +31,18 @@ async def static_file(request: Request) -> Response:
 
 
 async def openapi_json(request: Request) -> Response:
-    return await large_json(lambda: describe(request.app.routes, Dialects.of(request)))
+    return Response(await _document(request, orjson.dumps), media_type="application/json")
 
 
 async def openapi_yaml(request: Request) -> Response:
-    def render() -> str:
-        return yaml.safe_dump(describe(request.app.routes, Dialects.of(request)), sort_keys=False)
+    text = await _document(request, lambda document: yaml.safe_dump(document, sort_keys=False))
+    return Response(text, media_type="application/yaml")
 
-    return Response(await anyio.to_thread.run_sync(render), media_type="application/yaml")
+
+async def _document(request: Request, write: Callable[[Any], str | bytes]) -> str | bytes:
+    routes, dialects = request.app.routes, Dialects.of(request)
+    call = Call.of(request.scope)
+    return await Service.of(request).work(call, lambda: write(describe(routes, dialects)))
 
 
 ROUTES = [

@@ -1,13 +1,14 @@
 import functools
 import json
+from contextlib import closing
 
 import pytest
 from transformers import AutoTokenizer
 
+from backends.chat.compiler import GrammarCompiler
 from backends.chat.formats.hermes import FORMAT as HERMES
 from backends.chat.formats.llama3 import FORMAT as LLAMA3
 from backends.chat.formats.mistral import FORMAT as MISTRAL
-from backends.chat.masks import GrammarCompiler
 from backends.chat.parser import ReplyShape, Thinking
 from backends.chat.probe import find_tool_format
 from backends.chat.template import ChatTemplate
@@ -153,15 +154,15 @@ def test_a_broken_template_file_is_named(smol, tmp_path):
 
 @pytest.fixture(scope="module")
 def compiler(pretrained):
-    return GrammarCompiler(
-        Tokenizer(pretrained), len(pretrained), [2], max_bytes=9999, max_seconds=60
-    )
+    limits = {"max_bytes": 9999, "max_seconds": 60}
+    with closing(GrammarCompiler(Tokenizer(pretrained), len(pretrained), [2], **limits)) as made:
+        yield made
 
 
 @pytest.fixture
 def accepts(compiler, pretrained):
     def accepts(text, shape, constraint=None, tools=None):
-        mask = compiler.compile(constraint, tools, shape).copy()
+        mask = compiler.compile(constraint, tools, shape).start()
         for token in [*pretrained(text).input_ids, 2]:
             if not mask.allowed()[token // 32] >> token % 32 & 1:
                 return False
@@ -210,5 +211,5 @@ def test_grammar_limits(compiler, pretrained):
     hurried = GrammarCompiler(
         Tokenizer(pretrained), len(pretrained), [2], max_bytes=10**6, max_seconds=0
     )
-    with pytest.raises(RequestError, match="did not compile within"):
+    with closing(hurried), pytest.raises(RequestError, match="did not compile within"):
         hurried.compile(Constraint("choice", list(map(str, range(20_000)))), None, ReplyShape())

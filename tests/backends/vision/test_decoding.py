@@ -1,12 +1,18 @@
+import contextlib
 import io
 import random
+import signal
+import time
+from unittest import mock
 
 import av
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from backends.contract.errors import RequestError
+from backends.vision.decoding import MediaDecoder
 from backends.vision.images import decode_image
 from backends.vision.limits import MediaLimits
 from backends.vision.video import sample_video
@@ -16,8 +22,8 @@ from tests.support.pictures import disc, file_of, video_of
 PIXELS = 1_000_000
 
 
-def sample(data, check=lambda: None, **limits):
-    return sample_video(data, MediaLimits(**limits), check)
+def sample(data, **limits):
+    return sample_video(data, MediaLimits(**limits))
 
 
 def counting(count):
@@ -102,9 +108,10 @@ def test_a_short_video_gives_all_its_frames(count):
 
 
 def test_frames_far_from_any_sample_are_not_decoded():
-    checks = []
-    sample(video_of(counting(250), g="10"), lambda: checks.append(1), video_frames=3)
-    # There is one check for each packet, and one for each decoded frame.
+    with mock.patch("backends.vision.video.time", wraps=time) as clock:
+        sample(video_of(counting(250), g="10"), video_frames=3)
+    # The clock is read once, then for each packet and for each decoded frame.
+    checks = clock.monotonic.call_args_list[1:]
     assert 250 < len(checks) <= 251 + 3 * 10
 
 
@@ -125,7 +132,7 @@ def test_video_limits():
         with pytest.raises(RequestError, match=f"limit of {pixels} pixels"):
             sample(data, pixels=pixels)
     with pytest.raises(RequestError, match=r"limit of 0\.001 seconds"):
-        sample(data, lambda: sum(range(200_000)), video_seconds=0.001)
+        sample(video_of(counting(250)), video_seconds=0.001)
 
 
 def test_a_playlist_opens_nothing():
@@ -151,3 +158,21 @@ def test_a_damaged_video_is_sampled_or_refused():
         except RequestError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+def test_a_codec_that_crashes_fails_its_own_file_alone():
+    picture, others = Image.linear_gradient("L").convert("RGB"), psutil.Process().children()
+    slow = file_of(Image.new("RGBA", (6000, 6000)))
+
+    def crash():
+        [template] = set(psutil.Process().children()) - set(others)
+        for child in template.children():
+            child.send_signal(signal.SIGSEGV)
+
+    with contextlib.closing(MediaDecoder(MediaLimits())) as decoder:
+        with pytest.raises(RequestError, match="decoding the file failed"):
+            decoder.decode("image", slow, crash)
+        assert decoder.decode("image", file_of(picture), lambda: None).frames == [picture]
+        video = video_of(counting(20))
+        assert decoder.decode("video", video, lambda: None) == sample(video)
+    assert psutil.Process().children() == others

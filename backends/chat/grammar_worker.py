@@ -1,0 +1,122 @@
+"""Compiles one grammar and makes its masks, in a process of its own: llguidance recurses over
+what a client wrote, and can overflow the stack or work for minutes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from backends.chat.grammar import reply_grammar
+from backends.chat.parser import ReplyShape
+from backends.contract.errors import RequestError
+from backends.contract.request import Constraint, Tools
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer_json: str
+    tokens: list[bytes]
+    # Markers are not among them: they count as text, so that all grammars are text.
+    special_ids: frozenset[int]
+    eos_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Compile:
+    # JSON of the fields of the constraint and of the tools.
+    source: str
+    shape: ReplyShape
+    param: str
+
+
+@dataclass(frozen=True)
+class Advance:
+    sequence: int
+    token: int
+    # Sequences that have ended since the last question.
+    ended: list[int]
+
+
+class _Tokens:
+    """Our tokens as llguidance wants them."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._fast = tokenizers.Tokenizer.from_str(vocabulary.tokenizer_json)
+        self.tokens, self._special = vocabulary.tokens, vocabulary.special_ids
+        self.eos_token_id, self.bos_token_id = vocabulary.eos_ids[0], None
+        self.special_token_ids = sorted(each for each in self._special if each < len(self.tokens))
+        self._of_byte = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenize forced text as the model would, with no space added and no control token."""
+        for lead in ("", "\n"):
+            ids = self._encode(lead + text.decode())[len(self._encode(lead)) :]
+            spelled = b"".join(self.tokens[token] for token in ids if token < len(self.tokens))
+            if spelled == text and self._special.isdisjoint(ids):
+                return ids
+        return [self._of_byte[byte] for byte in text if byte in self._of_byte]
+
+    def _encode(self, text: str) -> list[int]:
+        ids: list[int] = self._fast.encode(text, add_special_tokens=False).ids
+        return ids
+
+
+class _Grammar:
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._places: dict[int, LLMatcher] = {}
+
+    def answer(self, question: Compile | Advance) -> bytes:
+        """The mask of the tokens that may come next."""
+        return self._compile(question) if isinstance(question, Compile) else self._advance(question)
+
+    def _compile(self, question: Compile) -> bytes:
+        limits, self._param = LLParserLimits(verbose_errors=False), question.param
+
+        def problem(grammar: str) -> str:
+            return _brief(LLMatcher.validate_grammar(grammar, limits=limits))
+
+        constraint, tools = json.loads(question.source)
+        grammar = reply_grammar(
+            constraint and Constraint(**constraint),
+            tools and Tools(**tools),
+            question.shape,
+            problem,
+        )
+        self._start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        mask = self._mask(self._start)
+        if warnings := self._start.get_grammar_warnings():
+            raise self._refusal("; ".join(warnings))
+        return mask
+
+    def _advance(self, question: Advance) -> bytes:
+        for sequence in question.ended:
+            self._places.pop(sequence, None)
+        if (matcher := self._places.get(question.sequence)) is None:
+            matcher = self._places[question.sequence] = self._start.deep_copy()
+        matcher.consume_token(question.token)
+        return self._mask(matcher)
+
+    def _mask(self, matcher: LLMatcher) -> bytes:
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise self._refusal(matcher.get_error())
+        return mask
+
+    def _refusal(self, cause: str) -> RequestError:
+        message = f"{self._param} cannot be enforced: {_brief(cause)}"
+        return RequestError(message, param=self._param)
+
+
+def _brief(error: str) -> str:
+    return " ".join(error.split())[:400]
+
+
+def prepare(vocabulary: Vocabulary) -> Callable[[Any], bytes]:
+    wrapper = TokenizerWrapper(_Tokens(vocabulary))
+    return _Grammar(LLTokenizer(wrapper, eos_token=vocabulary.eos_ids)).answer

@@ -1,0 +1,1 @@
+"""Keeps one client's work from crashing or crowding out another's."""

@@ -1,0 +1,26 @@
+"""Takes values out of an upstream's JSON. A wrong type raises `ValueError`."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_LARGEST_COUNT = 2**31 - 1
+
+
+def checked(value: Any, kind: type[T]) -> T:
+    """Integers are counts or indices. A float may be written as an integer."""
+    if kind is float and type(value) is int and abs(value) <= _LARGEST_COUNT:
+        value = float(value)
+    if type(value) is not kind or (kind is int and value not in range(_LARGEST_COUNT + 1)):
+        raise ValueError(f"{type(value).__name__} in place of {kind.__name__}")
+    return value
+
+
+def optional(value: Any, kind: type[T]) -> T | None:
+    return None if value is None else checked(value, kind)
+
+
+def field(node: Any, key: str, kind: type[T]) -> T:
+    """The kind's empty value stands for one that is absent or null."""
+    return optional(checked(node, dict).get(key), kind) or kind()

@@ -1,0 +1,29 @@
+"""Reads an upstream's bodies and events, in bounded memory and linear time."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from backends.contract.errors import BadGatewayError
+
+LONGEST_LINE = 16 << 20
+_TOO_LONG = f"the upstream server sent a line or a body of more than {LONGEST_LINE} bytes"
+
+
+def extend(buffer: bytearray, chunk: bytes) -> None:
+    buffer += chunk
+    if len(buffer) > LONGEST_LINE:
+        raise BadGatewayError(_TOO_LONG)
+
+
+async def event_data(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    """Split as bytes: text splitting would also break lines at characters inside JSON strings."""
+    line = bytearray()
+    async for chunk in chunks:
+        *endings, rest = chunk.split(b"\n")
+        for ending in endings:
+            extend(line, ending)
+            if line.startswith(b"data:") and (data := bytes(line[5:].strip())) != b"[DONE]":
+                yield data
+            line.clear()
+        extend(line, rest)

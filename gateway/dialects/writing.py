@@ -1,0 +1,54 @@
+"""Turns a reply's deltas into bytes, off the event loop where they are many."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from starlette.responses import Response
+
+from backends.contract.output import Delta, join_deltas
+from gateway.dialects.reply import Reply
+from gateway.http.responses import JsonResponse
+from gateway.serving.service import Service
+
+T = TypeVar("T")
+# About a millisecond's work.
+_HEAVY = 1000
+
+
+async def written_events(
+    service: Service, reply: Reply, deltas: AsyncIterator[Delta], write: Callable[[Any], T]
+) -> AsyncGenerator[T]:
+    call, allowance = reply.call, service.allowance_of(reply.call)
+
+    def write_all(delta: Delta) -> list[T]:
+        written = [write(event) for event in reply.events(delta)]
+        if not reply.keeps_deltas and (scores := delta.scores):
+            allowance.free_scores(scores)
+        return written
+
+    async for delta in deltas:
+        # Weighing an echo is heavy work itself.
+        is_heavy = bool(delta.prompt) or reply.weight(delta) > _HEAVY
+        for event in await service.work(call, partial(write_all, delta), is_large=is_heavy):
+            yield event
+    for last in reply.last_events():
+        yield write(last)
+
+
+async def whole_response(service: Service, reply: Reply, deltas: list[Delta]) -> Response:
+    def build() -> Response:
+        by_choice: dict[int, list[Delta]] = {}
+        for delta in deltas:
+            by_choice.setdefault(delta.index, []).append(delta)
+        return JsonResponse(
+            reply.whole([join_deltas(each) for _, each in sorted(by_choice.items())])
+        )
+
+    is_scored = any(
+        each.logprobs is not None or each.return_prompt or each.prompt_logprobs is not None
+        for each in reply.requests
+    )
+    return await service.work(reply.call, build, is_large=is_scored or len(deltas) > _HEAVY)
