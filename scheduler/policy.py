@@ -43,6 +43,7 @@ class Scheduler:
         self._scheduled: dict[Sequence, int] = {}
         self._published: list[int] = []
         self._draft_errors: dict[Sequence, Exception] = {}
+        self._may_await: dict[Sequence, Callable[[], Future[Any] | None]] = {}
         self._newly_awaited: list[Future[Any]] = []
         self._running_before_step = 0
         self._budget = config.max_num_batched_tokens
@@ -52,12 +53,15 @@ class Scheduler:
         if not (self.running or self.waiting):
             self._budget = self.config.max_num_batched_tokens
         self.waiting.add(sequence)
+        if sequence.awaits:
+            self._may_await[sequence] = sequence.awaits
 
     def finish(self, sequence: Sequence, reason: Finish, error: Exception | None = None) -> None:
         if sequence.finished:
             return
         sequence.finished = True
         self.waiting.discard(sequence)
+        self._may_await.pop(sequence, None)
         self._evict(sequence)
         sequence.listener.on_finish(reason, error)
 
@@ -88,7 +92,7 @@ class Scheduler:
                 self._advance(sequence, count, tokens)
             except Exception as error:
                 self.finish(sequence, Finish.ERROR, error)
-        futures = (sequence.awaits() for sequence in self._scheduled if not sequence.finished)
+        futures = (awaits() for each, awaits in self._may_await.items() if each in self._scheduled)
         self._newly_awaited = [future for future in futures if future]
         self._scheduled, self._published = {}, []
         self.stats.steps += 1
@@ -137,21 +141,22 @@ class Scheduler:
         return Admission(self.config, self.pool, self.running, self.waiting, seats)
 
     def _end_failed_waits(self) -> None:
-        for sequence in [*self.running, *self.waiting]:
-            awaited = sequence.awaits()
+        for sequence, awaits in list(self._may_await.items()):
+            awaited = awaits()
             if awaited and awaited.done() and isinstance(error := awaited.exception(), Exception):
                 self.finish(sequence, Finish.ERROR, error)
 
     def _continue_running(self) -> int:
         """Returns the tokens that are left for newcomers."""
         for sequence in [each for each in self.running if each.uncomputed == 1]:
-            if not sequence.is_held:
+            if not (sequence.awaits and sequence.is_held):
                 self._grow(sequence, 1)
         budget = self._budget - len(self._scheduled)
         streams_wait = any(sequence.generated for sequence in self._scheduled)
         if streams_wait and self.config.enable_chunked_prefill:
             budget = min(budget, self._paced_chunk)
-        prompts = [each for each in self.running if each.uncomputed > 1]
+        unscheduled = (each for each in self.running if each not in self._scheduled)
+        prompts = [each for each in unscheduled if each.uncomputed > 1]
         prompts += self._admit_short_prompts(prompts, budget)
         prompts.sort(key=lambda sequence: sequence.uncomputed)
         for index, sequence in enumerate(prompts):
@@ -177,7 +182,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, count: int) -> int:
         """Schedule `count` tokens, unless the sequence itself must give way for the blocks."""
-        while sequence in self.running and self._blocks_short(sequence, count) > self.pool.free:
+        while self._blocks_short(sequence, count) > self.pool.free and sequence in self.running:
             self._preempt(self.running.first_to_give_way())
         if sequence not in self.running:
             return 0

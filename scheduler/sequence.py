@@ -41,7 +41,7 @@ class Sequence:
         context: Any = None,
         tenant: str = "",
         call: str = "",
-        awaits: Callable[[], Future[Any] | None] = lambda: None,
+        awaits: Callable[[], Future[Any] | None] | None = None,
         salt: bytes = b"",
         marks: Iterable[tuple[int, bytes]] = (),
         score_from: int | None = None,
@@ -85,7 +85,7 @@ class Sequence:
 
     @property
     def is_held(self) -> bool:
-        awaited = self.awaits()
+        awaited = self.awaits() if self.awaits else None
         return awaited is not None and not (awaited.done() and awaited.exception() is None)
 
     @property

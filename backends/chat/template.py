@@ -73,10 +73,15 @@ class ChatTemplate:
             return f"{rendered}{opening}\n{THINK_CLOSE}\n\n"
         return rendered
 
-    def encode(self, prompt: str | Chat, *, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, prompt: str | Chat, most_tokens: int, *, add_special_tokens: bool
+    ) -> list[int] | None:
+        text = prompt if isinstance(prompt, str) else self.render(prompt)
+        if self.tokenizer.surely_exceeds(self.guard.restore(text), most_tokens):
+            return None
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-        return self.guard.encode(self.render(prompt))
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.guard.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         check_token_ids(ids, self.tokenizer.size, "tokens")

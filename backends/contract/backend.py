@@ -16,7 +16,10 @@ from scheduler.stats import Stats
 class PromptTemplate(Protocol):
     """A chat template together with its tokenizer, as the tokenizer routes use it."""
 
-    def encode(self, prompt: str | Chat, *, add_special_tokens: bool) -> list[int]: ...
+    def encode(
+        self, prompt: str | Chat, most_tokens: int, *, add_special_tokens: bool
+    ) -> list[int] | None:
+        """None if it plainly has more than `most_tokens`."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Raises `RequestError` for an id outside the vocabulary."""

@@ -153,7 +153,7 @@ class _ChatEncoder:
         """Cheap tests come first, so that media are not fetched for turns that must go anyway."""
         self._check_wanted()
         rendered = self._template.render(chat, with_media=True)
-        if len(self._guard.restore(rendered)) > budget * self._template.tokenizer.longest_token:
+        if self._template.tokenizer.surely_exceeds(self._guard.restore(rendered), budget):
             return False
         if len(self._ids(rendered)) > budget:
             return False
@@ -185,6 +185,5 @@ def _attachments(chat: Chat) -> list[Attachment]:
 
 
 def _refuse_hopeless(text: str, tokenizer: Tokenizer, context_length: int, param: str) -> None:
-    """Tokenizing megabytes takes seconds; their length alone can show that they cannot fit."""
-    if len(text) > context_length * tokenizer.longest_token:
+    if tokenizer.surely_exceeds(text, context_length):
         raise context_exceeded(context_length, f"the prompt is {len(text)} characters long", param)

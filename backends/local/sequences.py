@@ -165,7 +165,7 @@ class SequenceBuilder:
                 context=context,
                 tenant=request.tenant,
                 call=request.call,
-                awaits=mask.awaited if mask else lambda: None,
+                awaits=mask.awaited if mask else None,
                 salt=salt,
                 marks=[(each.positions[0], each.digest) for each in features],
                 score_from=request.score_from if scores_prompt else None,

@@ -10,7 +10,9 @@ from backends.contract.errors import StartupError
 from backends.isolation.budget import Budget
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Encoding takes up to 200 bytes of memory for each byte of text.
+# Cutting a text changes only the few tokens around the cut.
+_PIECE, _TOKENS_OF_A_CUT = 1 << 18, 64
+# Encoding takes about 70 bytes of memory for each byte of text, and more for each token.
 _BYTES_BEING_ENCODED = Budget(5 << 20, largest_share=4 << 20)
 
 
@@ -60,6 +62,16 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         ids, starts_with_added = encode_within_budget(self.fast, text, add_special_tokens)
         return ids[1:] if starts_with_added and ids[:2] == [self._bos_id] * 2 else ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Finds out in little time and memory, where encoding megabytes would take much of both."""
+        if len(text) > tokens * self.longest_token:
+            return True
+        for start in range(0, len(text) if len(text) > _PIECE else 0, _PIECE):
+            piece = self.encode(text[start : start + _PIECE], add_special_tokens=False)
+            if (tokens := tokens - len(piece) + _TOKENS_OF_A_CUT) < 0:
+                return True
+        return False
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.fast.decode_batch([list(ids)], skip_special_tokens=False)[0])

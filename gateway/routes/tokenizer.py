@@ -43,23 +43,24 @@ async def tokenize(request: Request) -> Response:
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages", param="prompt")
         backend, template = await _find(service, body.model)
+        most = service.limits.prompt_tokens
 
-        def encode() -> list[int]:
+        def encode() -> list[int] | None:
             prompt: str | Chat | None = body.prompt
             if prompt is None:
                 messages = [message.plain() for message in body.messages or ()]
                 prompt = Chat(messages, body.chat_template_kwargs, body.add_generation_prompt)
-            return template.encode(prompt, add_special_tokens=body.add_special_tokens)
+            return template.encode(prompt, most, add_special_tokens=body.add_special_tokens)
 
-        def reply() -> Response:
+        def reply(ids: list[int]) -> Response:
             names = template.token_names(ids) if body.return_token_strs else None
             sizes = {"count": len(ids), "max_model_len": backend.info().context_length}
             return JsonResponse(sizes | {"tokens": ids, "token_strs": names})
 
         ids = await _on_a_thread(service, call, encode)
-        call.charge(len(ids))
-        service.allowance_of(call).hold_tokens(len(ids))
-        return await _on_a_thread(service, call, reply)
+        call.charge(count := most + 1 if ids is None else len(ids))
+        service.allowance_of(call).hold_tokens(count)
+        return await _on_a_thread(service, call, lambda: reply(ids or []))
 
 
 async def detokenize(request: Request) -> Response:

@@ -45,3 +45,11 @@ def test_a_typed_bos_is_not_doubled(smol):
     plain, typed = (tokenizer.encode(t, add_special_tokens=True) for t in ("Hi", "<|im_start|>Hi"))
     assert plain == typed
     assert plain.count(1) == 1
+
+
+@pytest.mark.parametrize("unit", ["1", "tide mill ", "水", " ", "a"])
+def test_a_long_text_is_ruled_out_early_and_never_wrongly(smol_tokenizer, unit):
+    tokenizer, text = Tokenizer(smol_tokenizer), unit * (600_000 // len(unit))
+    count = len(tokenizer.encode(text, add_special_tokens=False))
+    assert not tokenizer.surely_exceeds(text, count)
+    assert tokenizer.surely_exceeds(text, count - 300)
