@@ -36,9 +36,9 @@ class Admission:
 
     def next_to_start(self, most_tokens: int | None = None) -> Candidate | None:
         """With `most_tokens`, the next one that has at most that many to compute."""
-        if len(self.running) >= self.seats:
+        if (seats := self.seats - len(self.running)) <= 0:
             return None
-        spare = self._spare_blocks()
+        spare, passed = self._spare_blocks(), False
         for each in self._candidates():
             if each.blocks > spare:
                 # Blocks are saved up for an owner with nothing running, or it might never start.
@@ -46,6 +46,11 @@ class Admission:
                     return None
             elif most_tokens is None or each.uncomputed <= most_tokens:
                 return each
+            elif not passed:
+                # The first in line keeps its room, or whoever gave way to it would come back.
+                spare, passed = spare - each.blocks, True
+                if seats == 1:
+                    return None
         return None
 
     def in_the_way(self) -> list[Sequence]:

@@ -76,7 +76,7 @@ class Endpoint:
             body = parse(self.body, document, service.limits, service.unknown_fields)
             return self.reply(call, body, service.limits)
 
-        return await service.work(call, work, is_large=call.is_large)
+        return await service.work(call, work)
 
 
 @dataclass(frozen=True)

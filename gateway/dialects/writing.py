@@ -30,9 +30,10 @@ async def written_events(
         return written
 
     async for delta in deltas:
-        # Weighing an echo is heavy work itself.
-        is_heavy = bool(delta.prompt) or reply.weight(delta) > _HEAVY
-        for event in await service.work(call, partial(write_all, delta), is_large=is_heavy):
+        # Weighing a long echo would be heavy work itself.
+        is_long = delta.prompt is not None and len(delta.prompt.tokens) > _HEAVY
+        is_heavy = is_long or reply.weight(delta) > _HEAVY
+        for event in await service.write(call, partial(write_all, delta), is_heavy=is_heavy):
             yield event
     for last in reply.last_events():
         yield write(last)
@@ -47,8 +48,5 @@ async def whole_response(service: Service, reply: Reply, deltas: list[Delta]) ->
             reply.whole([join_deltas(each) for _, each in sorted(by_choice.items())])
         )
 
-    is_scored = any(
-        each.logprobs is not None or each.return_prompt or each.prompt_logprobs is not None
-        for each in reply.requests
-    )
-    return await service.work(reply.call, build, is_large=is_scored or len(deltas) > _HEAVY)
+    weight = len(deltas) + service.allowance_of(reply.call).scores
+    return await service.write(reply.call, build, is_heavy=weight > _HEAVY)

@@ -45,7 +45,7 @@ class CallAllowance(Allowance):
     def __init__(self, memory: RequestMemory, limits: Limits, tenant: str) -> None:
         self._memory, self._limits, self._tenant = memory, limits, tenant
         self._lock = threading.Lock()
-        self._bytes = self._tokens = self._scores = 0
+        self._bytes = self._tokens = self.scores = 0
         self._closed = False
 
     def hold(self, size: int) -> None:
@@ -61,20 +61,20 @@ class CallAllowance(Allowance):
 
     def hold_scores(self, count: int) -> None:
         with self._lock:
-            if self._scores + count > (limit := self._limits.scores):
+            if self.scores + count > (limit := self._limits.scores):
                 raise RequestError(
                     f"the reply would hold more than the limit of {limit} logprobs at once; ask "
                     "for fewer choices, tokens or alternatives",
                     param="logprobs",
                 )
-            self._change(count * _SCORE, held=self._scores * _SCORE)
-            self._scores += count
+            self._change(count * _SCORE, held=self.scores * _SCORE)
+            self.scores += count
 
     def free_scores(self, count: int) -> None:
         """They have been sent. A backend may never have held them."""
         with self._lock:
-            count = min(count, self._scores)
-            self._scores -= count
+            count = min(count, self.scores)
+            self.scores -= count
             self._change(-count * _SCORE)
 
     def close(self) -> None:

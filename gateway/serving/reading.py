@@ -40,14 +40,12 @@ async def parse_document(request: Request, body: bytes, kind: type[WireModel]) -
         call.estimated_tokens = max(text_bytes // _BYTES_PER_TOKEN, values)
         return document
 
-    return await service.work(call, work, is_large=call.is_large)
+    return await service.work(call, work)
 
 
 async def read_fields(request: Request, kind: type[M]) -> M:
     service, call = Service.of(request), Call.of(request.scope)
     document = await read_document(request, kind)
     return await service.work(
-        call,
-        lambda: parse(kind, document, service.limits, service.unknown_fields),
-        is_large=call.is_large,
+        call, lambda: parse(kind, document, service.limits, service.unknown_fields)
     )

@@ -29,7 +29,8 @@ from gateway.serving.metrics import Metrics
 T = TypeVar("T")
 _LAST_WORDS_SECONDS = 2.0
 # They share the GIL with the event loop, so more would only slow it.
-_LARGE_WORK_THREADS = 2
+_THREADS = 2
+_HUGE_BODY_BYTES = 512 << 10
 
 
 class Service:
@@ -43,16 +44,26 @@ class Service:
         self.started_at = int(time.time())
         self.draining = False
         self.calls: Counter[Call] = Counter()
-        self._large_work, self._call_numbers = Lane(_LARGE_WORK_THREADS), itertools.count()
+        self._call_numbers = itertools.count()
+        # Apart, so that seconds of one kind do not hold up milliseconds of another.
+        self._large_bodies, self._huge_bodies = Lane(_THREADS), Lane(_THREADS)
+        self._heavy_replies = Lane(_THREADS)
 
     @staticmethod
     def of(request: Request) -> Service:
         service: Service = request.app.state.service
         return service
 
-    async def work(self, call: Call, work: Callable[[], T], *, is_large: bool = True) -> T:
-        """Work that grows with a request. Only a small one's is done on the event loop."""
-        return await self._large_work.run(call.tenant, work) if is_large else work()
+    async def work(self, call: Call, work: Callable[[], T]) -> T:
+        """Work that grows with a request's body. Only a small one's is done on the event loop."""
+        if not call.is_large:
+            return work()
+        lane = self._huge_bodies if call.body_bytes >= _HUGE_BODY_BYTES else self._large_bodies
+        return await lane.run(call.tenant, work)
+
+    async def write(self, call: Call, work: Callable[[], T], *, is_heavy: bool) -> T:
+        """Work that grows with a reply."""
+        return await self._heavy_replies.run(call.tenant, work) if is_heavy else work()
 
     def allowance_of(self, call: Call) -> CallAllowance:
         if call.allowance is None:

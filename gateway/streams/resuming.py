@@ -64,7 +64,7 @@ async def start_or_resume(
     registry, route = StreamRegistry.of(request), request.scope["route"].path
     fields = {key: value for key, value in document.items() if key != "session_id"}
     write = partial(orjson.dumps, fields, option=orjson.OPT_SORT_KEYS)
-    body = await Service.of(request).work(reply.call, write, is_large=reply.call.is_large)
+    body = await Service.of(request).work(reply.call, write)
     if (stream := registry.streams.get((reply.call.owner, name))) is None:
         if _first_wanted(request, name):
             raise unknown_stream()
@@ -88,7 +88,7 @@ async def resume(request: Request, stream: Stream) -> Response:
         endpoint = dialects.endpoints[stream.origin.route]
         call.body_bytes = len(stream.origin.body)
         read = partial(orjson.loads, stream.origin.body)
-        document = await service.work(call, read, is_large=call.is_large)
+        document = await service.work(call, read)
         reply = await endpoint.read(document, call, service)
         # Meanwhile it may have expired, or another reader may have started it.
         if registry.streams.get(stream.key) is not stream:

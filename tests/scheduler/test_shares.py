@@ -91,6 +91,13 @@ def test_a_short_prompt_shares_the_steps_of_a_long_one_and_its_twin_waits():
     assert twin.listener.cached == 396
 
 
+def test_room_that_was_made_for_a_long_prompt_is_kept_for_it():
+    scheduler, runner = make(blocks=999, max_num_seqs=4, max_num_batched_tokens=16)
+    run(scheduler, runner, [*many(3, [0], 99, call="a"), sequence([1] * 400, 1, call="b")], 2)
+    assert run(scheduler, runner, [sequence([2] * 400, 1, call="c")], 9) == {"a": 2, "b": 1}
+    assert scheduler.stats.preemptions == 1
+
+
 def held_after_its_first_token(future):
     held = sequence([0], 3, awaits=lambda: future if held.generated == 1 else None)
     return held

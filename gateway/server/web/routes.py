@@ -42,7 +42,9 @@ async def openapi_yaml(request: Request) -> Response:
 async def _document(request: Request, write: Callable[[Any], str | bytes]) -> str | bytes:
     routes, dialects = request.app.routes, Dialects.of(request)
     call = Call.of(request.scope)
-    return await Service.of(request).work(call, lambda: write(describe(routes, dialects)))
+    return await Service.of(request).write(
+        call, lambda: write(describe(routes, dialects)), is_heavy=True
+    )
 
 
 ROUTES = [

@@ -1,7 +1,5 @@
 import pytest
 
-from tests.support.server import Server
-
 BACKEND = """
 [[backends]]
 model = "{model}"
@@ -38,6 +36,9 @@ max_concurrency = 1
 def shared(tiny_chat, tmp_path_factory):
     """Several keys, and a model with two replicas beside one with a single one. Call it with a
     key, and it asks the single one unless told otherwise."""
+    # Not at the top: the GPU tests load this file where the server's packages are missing.
+    from tests.support.server import Server
+
     config = tmp_path_factory.mktemp("shared") / "tidemill.toml"
     backend = BACKEND.format(model=tiny_chat)
     config.write_text(CONFIG + backend + 2 * backend.replace('"m"', '"pair"'))
