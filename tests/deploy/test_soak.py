@@ -197,11 +197,14 @@ class Client:
             yield lambda: asyncio.wait_for(loop.sock_recv(connection, 1 << 16), 300)
 
 
-async def memory_once_the_cache_has_filled(server, deadline):
+async def memory_once_warm(server, deadline, outcomes):
     process, samples = psutil.Process(server.process.pid), []
-    # Sequences are preempted only when no block is free.
+    # One request with many choices fills the cache in a second. The buffers and the heap that
+    # the other costly ones need are part of a warm server too, so each must have come some times.
     while time.monotonic() < deadline:
         await asyncio.sleep(1)
+        if outcomes["costly"] < 5 * len(COSTLY):
+            continue
         if samples or await asyncio.to_thread(server.metric, "vllm:num_preemptions_total"):
             samples.append(process.memory_info().rss / 2**20)
     return samples
@@ -213,7 +216,7 @@ async def soak(server, answers, outcomes):
     async with asyncio.timeout(SECONDS + 300), asyncio.TaskGroup() as group:
         for client in clients:
             group.create_task(client.run(deadline))
-        return await memory_once_the_cache_has_filled(server, deadline)
+        return await memory_once_warm(server, deadline, outcomes)
 
 
 def test_soak(tiny_chat, tmp_path):
@@ -224,7 +227,7 @@ def test_soak(tiny_chat, tmp_path):
         process = psutil.Process(server.process.pid)
         descriptors, errors_while_loading = process.num_fds(), server.server_errors()
         memory = asyncio.run(soak(server, answers, outcomes))
-        assert len(memory) > SECONDS / 4, "the KV cache did not fill early"
+        assert len(memory) > SECONDS / 4, "the server did not warm up early"
         # The highest stretch, not the last: the kernel may drop file pages and so hide growth.
         stretches = [statistics.median(memory[at : at + 15]) for at in range(0, len(memory), 15)]
         early, high = stretches[0], max(stretches)

@@ -1,5 +1,7 @@
 """SmolVLM's prompts and tiles against transformers' processor."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -22,7 +24,8 @@ def source():
 
 @pytest.fixture(scope="module")
 def vision(source):
-    return Vision(source, MediaLimits(), None, 2)
+    with closing(Vision(source, MediaLimits(), None, 2)) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="module")
