@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import gt, sub
 
-from scheduler.blocks import BlockPool, hash_full_blocks
-from scheduler.config import SchedulerConfig
+from scheduler.cache import Cache, Prefix
 from scheduler.running import RunningSet
 from scheduler.sequence import Sequence
 from scheduler.waiting import WaitingQueue
@@ -18,18 +18,17 @@ _LOOK_AHEAD = 32
 @dataclass(frozen=True, slots=True)
 class Candidate:
     sequence: Sequence
-    cached: list[int]
+    prefix: Prefix
     uncomputed: int
     # Room for the whole prompt, or its first chunks would be computed only to be preempted.
-    blocks: int
+    blocks: list[int]
 
 
 @dataclass(frozen=True, slots=True)
 class Admission:
     """The owner with the fewest running sequences goes first."""
 
-    config: SchedulerConfig
-    pool: BlockPool
+    cache: Cache
     running: RunningSet
     waiting: WaitingQueue
     seats: int
@@ -40,7 +39,7 @@ class Admission:
             return None
         spare, passed = self._spare_blocks(), False
         for each in self._candidates():
-            if each.blocks > spare:
+            if any(map(gt, each.blocks, spare)):
                 # Blocks are saved up for an owner with nothing running, or it might never start.
                 if not self.running.count_of(each.sequence.owner):
                     return None
@@ -48,7 +47,7 @@ class Admission:
                 return each
             elif not passed:
                 # The first in line keeps its room, or whoever gave way to it would come back.
-                spare, passed = spare - each.blocks, True
+                spare, passed = list(map(sub, spare, each.blocks)), True
                 if seats == 1:
                     return None
         return None
@@ -62,30 +61,21 @@ class Admission:
             if (seat := self.running.seat_for(owner)) is None:
                 return []
             seats = [seat]
-        if (short := each.blocks - self._spare_blocks()) > 0:
-            return self.running.blocks_for(owner, each.blocks, short, self.pool)
+        for pages, needed in zip(self.cache.pages, each.blocks, strict=True):
+            if (short := needed - pages.spare(self.running)) > 0:
+                return self.running.blocks_for(owner, needed, short, pages)
         return seats
 
     def _candidates(self) -> Iterator[Candidate]:
         heads = (sequence for sequence in self.waiting.heads() if not sequence.is_held)
         in_order = sorted(heads, key=lambda sequence: self.running.count_of(sequence.owner))
         for sequence in in_order[:_LOOK_AHEAD]:
-            cached = self._cached_prefix(sequence)
-            uncomputed = len(sequence.tokens) - len(cached) * self.config.block_size
-            blocks = self._all_blocks(sequence) - self.pool.count_in_use(cached)
-            yield Candidate(sequence, cached, uncomputed, blocks)
+            if prefix := self.cache.find(sequence):
+                blocks = [
+                    pages.needed(sequence, prefix.length) - pages.pool.count_in_use(cached)
+                    for pages, cached in zip(self.cache.pages, prefix.blocks, strict=True)
+                ]
+                yield Candidate(sequence, prefix, len(sequence.tokens) - prefix.length, blocks)
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        if not self.config.enable_prefix_caching:
-            return []
-        size = self.config.block_size
-        usable = sequence.first_logits_position // size
-        return self.pool.find_prefix(hash_full_blocks(sequence, size)[:usable])
-
-    def _spare_blocks(self) -> int:
-        """Free, and not needed for the tokens that running sequences already have."""
-        promised = (self._all_blocks(each) - len(each.block_table) for each in self.running)
-        return self.pool.free - sum(count for count in promised if count > 0)
-
-    def _all_blocks(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.config.block_size)
+    def _spare_blocks(self) -> list[int]:
+        return [pages.spare(self.running) for pages in self.cache.pages]

@@ -1,4 +1,4 @@
-"""The pool of KV blocks, with reference counts and a prefix cache."""
+"""A pool of KV blocks or of state slots, with reference counts and a prefix cache."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class BlockPool:
         self._never_used = 0
         self._empty: list[int] = []
         self._idle_cached: OrderedDict[int, None] = OrderedDict()
+        self._idle_minor: OrderedDict[int, None] = OrderedDict()
         self._block_of_hash: dict[bytes, int] = {}
         self._hash_of_block: dict[int, bytes] = {}
 
@@ -38,6 +39,10 @@ class BlockPool:
     def free(self) -> int:
         return self.capacity - len(self._references)
 
+    @property
+    def cached(self) -> int:
+        return len(self._block_of_hash)
+
     def allocate(self) -> int:
         # Empty blocks come before untouched ones, so memory is touched only as it is needed.
         if self._empty:
@@ -46,12 +51,16 @@ class BlockPool:
             block = self._never_used
             self._never_used += 1
         else:
-            block, _ = self._idle_cached.popitem(last=False)
+            crowded = 2 * len(self._idle_minor) >= self.capacity
+            block = next(iter(self._idle_minor if crowded else self._idle_cached))
+            self._wake(block)
             self.forget(block)
         self._references[block] = 1
         return block
 
-    def release(self, block_table: Iterable[int]) -> None:
+    def release(self, block_table: Iterable[int], *, minor: bool = False) -> None:
+        """`minor` blocks are less likely to be wanted again. Once they fill half of the pool
+        they only displace each other, so one long prompt cannot flush everything else."""
         # Last block first: a prefix is then evicted from its end, and its start stays useful.
         for block in reversed(list(block_table)):
             self._references[block] -= 1
@@ -60,8 +69,13 @@ class BlockPool:
             del self._references[block]
             if block in self._hash_of_block:
                 self._idle_cached[block] = None
+                if minor:
+                    self._idle_minor[block] = None
             else:
                 self._empty.append(block)
+
+    def find(self, digest: bytes) -> int | None:
+        return self._block_of_hash.get(digest)
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         blocks = []
@@ -79,7 +93,7 @@ class BlockPool:
 
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self._idle_cached.pop(block, None)
+            self._wake(block)
             self._references[block] = self._references.get(block, 0) + 1
 
     def publish(self, block: int, digest: bytes) -> bool:
@@ -93,3 +107,14 @@ class BlockPool:
     def forget(self, block: int) -> None:
         """Take a block that is not idle out of the prefix cache."""
         del self._block_of_hash[self._hash_of_block.pop(block)]
+
+    def discard(self, digest: bytes) -> None:
+        """Empty the block with this hash, unless it is gone or in use."""
+        if (block := self.find(digest)) is not None and block in self._idle_cached:
+            self._wake(block)
+            self.forget(block)
+            self._empty.append(block)
+
+    def _wake(self, block: int) -> None:
+        self._idle_cached.pop(block, None)
+        self._idle_minor.pop(block, None)

@@ -13,3 +13,14 @@ class SchedulerConfig:
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     max_pause_seconds: float = 0.25
+    # Layers that see only the last `window` positions have blocks of their own, if it is set.
+    window: int = 0
+    window_blocks: int = 0
+    # Slots for the state of recurrent layers: one for each running sequence, and snapshots.
+    states: int = 0
+    snapshot_interval: int = 1024
+
+
+def window_span(window: int, step_tokens: int, block_size: int) -> int:
+    """The most window blocks that one sequence needs at a time."""
+    return -(-(window - 1 + step_tokens) // block_size) + 1

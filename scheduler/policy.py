@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from scheduler.admission import Admission, Candidate
-from scheduler.blocks import BlockPool, hash_full_blocks
+from scheduler.cache import Cache
 from scheduler.config import SchedulerConfig
 from scheduler.running import RunningSet
 from scheduler.sequence import Finish, Sequence
@@ -36,12 +36,11 @@ class Scheduler:
     ) -> None:
         """`release` gets the context of each sequence that stops running."""
         self.config, self._speculation, self._release = config, speculation, release
-        self.pool = BlockPool(config.blocks)
-        self.stats = Stats(blocks=config.blocks)
+        self.cache = Cache(config)
+        self.stats = Stats()
         self.waiting = WaitingQueue()
         self.running = RunningSet()
         self._scheduled: dict[Sequence, int] = {}
-        self._published: list[int] = []
         self._draft_errors: dict[Sequence, Exception] = {}
         self._may_await: dict[Sequence, Callable[[], Future[Any] | None]] = {}
         self._newly_awaited: list[Future[Any]] = []
@@ -66,7 +65,7 @@ class Scheduler:
         sequence.listener.on_finish(reason, error)
 
     def schedule(self) -> list[Slice]:
-        self._scheduled, self._published, self._draft_errors = {}, [], {}
+        self._scheduled, self._draft_errors = {}, {}
         self._end_failed_waits()
         for sequence in self._admission().in_the_way() if self.waiting else ():
             self._preempt(sequence)
@@ -94,7 +93,8 @@ class Scheduler:
                 self.finish(sequence, Finish.ERROR, error)
         futures = (awaits() for each, awaits in self._may_await.items() if each in self._scheduled)
         self._newly_awaited = [future for future in futures if future]
-        self._scheduled, self._published = {}, []
+        self._scheduled = {}
+        self.cache.settle(computed=True)
         self.stats.steps += 1
 
     def fail(self, error: Exception) -> None:
@@ -113,18 +113,20 @@ class Scheduler:
         # A newcomer may count on blocks that a neighbour should have filled in this step.
         while len(self.running) > min(self._budget, self._running_before_step):
             self._preempt(self.running.newest)
+        # A recurrent state is updated in place, so the step may have left it anywhere.
+        for sequence in reversed(list(self._scheduled)) if self.cache.states else ():
+            self._preempt(sequence)
 
-    def restart(self, blocks: int) -> None:
+    def restart(self, config: SchedulerConfig) -> None:
         """Carry on with an empty cache. Every sequence keeps the tokens it has."""
         self._retract()
         for sequence in reversed(list(self.running)):
             self._preempt(sequence)
-        self.pool, self.stats.blocks = BlockPool(blocks), blocks
+        self.config, self.cache = config, Cache(config)
         self._budget = self.config.max_num_batched_tokens
 
     def _retract(self) -> None:
-        for block in self._published:
-            self.pool.forget(block)
+        self.cache.settle(computed=False)
         for sequence in self._scheduled:
             sequence.take_draft()
         self.stats.failed_steps += 1
@@ -138,7 +140,7 @@ class Scheduler:
     def _admission(self) -> Admission:
         # Every running sequence must be able to have a token in each step.
         seats = min(self.config.max_num_seqs, self._budget)
-        return Admission(self.config, self.pool, self.running, self.waiting, seats)
+        return Admission(self.cache, self.running, self.waiting, seats)
 
     def _end_failed_waits(self) -> None:
         for sequence, awaits in list(self._may_await.items()):
@@ -164,7 +166,7 @@ class Scheduler:
                 budget -= self._grow(sequence, count)
         # Only now, when none of them can be preempted any more.
         for sequence, count in self._scheduled.items():
-            self._offer_blocks(sequence, count)
+            self.cache.offer(sequence, sequence.computed + count)
         return budget
 
     def _admit_short_prompts(self, under_way: list[Sequence], budget: int) -> list[Sequence]:
@@ -182,12 +184,12 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, count: int) -> int:
         """Schedule `count` tokens, unless the sequence itself must give way for the blocks."""
-        while self._blocks_short(sequence, count) > self.pool.free and sequence in self.running:
-            self._preempt(self.running.first_to_give_way())
-        if sequence not in self.running:
-            return 0
-        self._reserve(sequence, count)
-        return count
+        while sequence in self.running:
+            if not (pages := self.cache.lacking(sequence, sequence.computed + count)):
+                self._reserve(sequence, count)
+                return count
+            self._preempt(self.running.first_to_give_way(pages))
+        return 0
 
     def _admit_waiting(self, budget: int) -> None:
         admission = self._admission()
@@ -196,7 +198,7 @@ class Scheduler:
                 break
             sequence, count = self._admit(candidate), min(candidate.uncomputed, budget)
             self._reserve(sequence, count)
-            self._offer_blocks(sequence, count)
+            self.cache.offer(sequence, sequence.computed + count)
             budget -= count
 
     def _add_drafts(self, speculation: Speculation) -> None:
@@ -204,8 +206,7 @@ class Scheduler:
         if not (allowance := speculation.allowance(counts)):
             return
         for sequence, count in self._scheduled.items():
-            room = (len(sequence.block_table) + self.pool.free) * self.config.block_size
-            spare = min(self._budget - sum(counts), room - len(sequence.tokens))
+            spare = min(self._budget - sum(counts), self.cache.room_for_drafts(sequence))
             limit = min(speculation.limit(sequence), allowance, spare)
             if count == sequence.uncomputed and limit > 0:
                 try:
@@ -223,9 +224,7 @@ class Scheduler:
         sequence = candidate.sequence
         self.waiting.take(sequence)
         self.running.add(sequence)
-        self.pool.share(candidate.cached)
-        sequence.block_table.extend(candidate.cached)
-        sequence.computed = len(candidate.cached) * self.config.block_size
+        self.cache.start(sequence, candidate.prefix)
         if not sequence.admitted:
             sequence.admitted = True
             self.stats.prompt_tokens += sequence.prompt_length
@@ -235,26 +234,10 @@ class Scheduler:
             sequence.listener.on_admitted(sequence.computed)
         return sequence
 
-    def _blocks_short(self, sequence: Sequence, count: int) -> int:
-        return -(-(sequence.computed + count) // self.config.block_size) - len(sequence.block_table)
-
     def _reserve(self, sequence: Sequence, count: int) -> None:
-        for _ in range(self._blocks_short(sequence, count)):
-            sequence.block_table.append(self.pool.allocate())
+        self.cache.reserve(sequence, sequence.computed + count)
         self._scheduled[sequence] = count
         sequence.reached = max(sequence.reached, sequence.computed + count)
-
-    def _offer_blocks(self, sequence: Sequence, count: int) -> None:
-        # Published before they are computed, so that requests arriving together share a prefix.
-        self._published += self._publish(sequence, sequence.computed, sequence.computed + count)
-
-    def _publish(self, sequence: Sequence, start: int, end: int) -> list[int]:
-        size = self.config.block_size
-        if not self.config.enable_prefix_caching or start // size == end // size:
-            return []
-        hashes, table = hash_full_blocks(sequence, size), sequence.block_table
-        filled = range(start // size, end // size)
-        return [table[index] for index in filled if self.pool.publish(table[index], hashes[index])]
 
     def _preempt(self, sequence: Sequence) -> None:
         self._scheduled.pop(sequence, None)
@@ -266,9 +249,7 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
             self._release(sequence.context)
-        self.pool.release(sequence.block_table)
-        del sequence.block_table[:]
-        sequence.computed = 0
+            self.cache.evict(sequence)
 
     def _slice(self, sequence: Sequence, count: int) -> Slice:
         start, end = sequence.computed, sequence.computed + count
@@ -285,29 +266,32 @@ class Scheduler:
             sample_from,
             sequence.block_table,
             sequence.context,
+            sequence.window_table if self.cache.window else None,
+            self.cache.states.path(sequence, end) if self.cache.states else (),
         )
 
     def _advance(self, sequence: Sequence, count: int, tokens: list[Token]) -> None:
         draft = sequence.take_draft()
-        sequence.computed += count - len(draft)
         if tokens and (unscored := sequence.prompt_length - sequence.next_to_score) > 0:
             scores, tokens = tokens[:unscored], tokens[unscored:]
             sequence.next_to_score += len(scores)
             sequence.listener.on_prompt_scores(scores)
-        accepted = count_accepted(draft, tokens)
+        accepted, kept, stops = count_accepted(draft, tokens), 0, False
         for token in tokens[: accepted + 1]:
             sequence.tokens.append(token.id)
             self.stats.generation_tokens += 1
-            if sequence.listener.on_token(token):
-                return self.finish(sequence, Finish.STOP)
+            if stops := sequence.listener.on_token(token):
+                break
+            kept += 1
+        self.cache.advance(sequence, count - len(draft), min(kept, accepted))
+        if stops:
+            return self.finish(sequence, Finish.STOP)
         if draft:
-            self._keep_accepted(sequence, len(draft), accepted)
+            self._count_draft(sequence, len(draft), accepted)
         if sequence.generated == sequence.max_tokens and (tokens or not sequence.uncomputed):
             self.finish(sequence, Finish.LENGTH)
 
-    def _keep_accepted(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        self._publish(sequence, sequence.computed, sequence.computed + accepted)
-        sequence.computed += accepted
+    def _count_draft(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         self.stats.drafts += 1
         self.stats.draft_tokens += drafted
         self.stats.accepted_tokens += accepted

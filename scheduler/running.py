@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
-from scheduler.blocks import BlockPool
+from scheduler.pages import Pages
 from scheduler.sequence import Sequence
 
 
@@ -47,43 +48,43 @@ class RunningSet:
         if not self._of_owner[sequence.owner]:
             del self._of_owner[sequence.owner]
 
-    def first_to_give_way(self) -> Sequence:
+    def first_to_give_way(self, pages: Pages) -> Sequence:
         """When the running sequences themselves have outgrown the cache."""
         several = [line for line in self._of_owner.values() if len(line) > 1]
-        return max(several, key=_blocks)[-1] if several else self.newest
+        return max(several, key=partial(_blocks, pages))[-1] if several else self.newest
 
     def seat_for(self, owner: str) -> Sequence | None:
         """The sequence whose seat should go to this owner, if that makes shares more even."""
         longest = max(self._of_owner.values(), key=len)
         return longest[-1] if len(longest) > self.count_of(owner) + 1 else None
 
-    def blocks_for(self, owner: str, needed: int, short: int, pool: BlockPool) -> list[Sequence]:
+    def blocks_for(self, owner: str, needed: int, short: int, pages: Pages) -> list[Sequence]:
         """Sequences that free `short` blocks, or none if that would leave their owners with less
         than this one is to have. An owner's first sequence goes before all others' extras."""
         own = self._of_owner.get(owner)
-        least_kept = _blocks(own) + needed if own else 0
+        least_kept = _blocks(pages, own) + needed if own else 0
         lines = [list(line) for name, line in self._of_owner.items() if name != owner]
-        held = [_blocks(line) for line in lines]
+        held = [_blocks(pages, line) for line in lines]
         chosen = []
         while richer := [
             index
             for index, line in enumerate(lines)
-            if len(line) > 1 and held[index] - len(line[-1].block_table) >= least_kept
+            if len(line) > 1 and held[index] - len(pages.held(line[-1])) >= least_kept
         ]:
             richest = max(richer, key=held.__getitem__)
             chosen.append(sequence := lines[richest].pop())
-            held[richest] -= len(sequence.block_table)
-        if _blocks(chosen) < short:
+            held[richest] -= len(pages.held(sequence))
+        if _blocks(pages, chosen) < short:
             return []
         # A shared block comes free only with the last sequence that holds it.
         dropped: Counter[int] = Counter()
         for count, sequence in enumerate(chosen, 1):
-            dropped.update(table := sequence.block_table)
-            short -= sum(dropped[block] == pool.holders(block) for block in table)
+            dropped.update(table := pages.held(sequence))
+            short -= sum(dropped[block] == pages.pool.holders(block) for block in table)
             if short <= 0:
                 return chosen[:count]
         return []
 
 
-def _blocks(sequences: list[Sequence]) -> int:
-    return sum(len(sequence.block_table) for sequence in sequences)
+def _blocks(pages: Pages, sequences: list[Sequence]) -> int:
+    return sum(len(pages.held(sequence)) for sequence in sequences)

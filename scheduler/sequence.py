@@ -68,6 +68,9 @@ class Sequence:
         # The most positions that it has had scheduled or cached, which preemption does not undo.
         self.reached = 0
         self.block_table = array("i")
+        self.window_table = array("i")
+        # Positions at which later prompts are likely to part from this one.
+        self.likely_branches: tuple[int, ...] = ()
         self.block_hashes: list[bytes] = []
         self.admitted = False
         self.finished = False

@@ -9,6 +9,11 @@ class Stats:
     waiting: int = 0
     blocks: int = 0
     blocks_in_use: int = 0
+    window_blocks: int = 0
+    window_blocks_in_use: int = 0
+    states: int = 0
+    states_in_use: int = 0
+    snapshots: int = 0
     steps: int = 0
     failed_steps: int = 0
     computed_tokens: int = 0

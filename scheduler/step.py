@@ -6,6 +6,11 @@ from array import array
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from scheduler.config import SchedulerConfig
+
+# In place of a slot: the state before the first token.
+NO_STATE = -1
+
 
 @dataclass(slots=True)
 class Token:
@@ -24,6 +29,9 @@ class Slice:
 
     Positions from `logits_from` on yield one token each. Before `sample_from` that is the
     known next token with its score; from there on it is sampled.
+
+    `states` has (position, slot) pairs from `start` to `end`. Recurrent layers read the first slot,
+    and leave their state as of each further position in that one's slot.
     """
 
     tokens: array[int]
@@ -35,6 +43,8 @@ class Slice:
     sample_from: int
     block_table: array[int]
     context: Any
+    window_table: array[int] | None = None
+    states: tuple[tuple[int, int], ...] = ()
 
 
 class StepTooLargeError(Exception):
@@ -42,11 +52,11 @@ class StepTooLargeError(Exception):
 
 
 class CacheLostError(Exception):
-    """The runner now has an empty cache of `blocks` blocks. All sequences are computed again."""
+    """The runner now has the empty cache of `config`. All sequences are computed again."""
 
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, config: SchedulerConfig) -> None:
         super().__init__("the KV cache was replaced")
-        self.blocks = blocks
+        self.config = config
 
 
 class Runner(Protocol):

@@ -56,11 +56,18 @@ class EngineThread:
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
+        config, cache = scheduler.config, scheduler.cache
         return replace(
             scheduler.stats,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
-            blocks_in_use=scheduler.pool.in_use,
+            blocks=config.blocks,
+            blocks_in_use=cache.whole.pool.in_use,
+            window_blocks=config.window_blocks,
+            window_blocks_in_use=cache.window.pool.in_use if cache.window else 0,
+            states=config.states,
+            states_in_use=cache.states.pool.in_use if cache.states else 0,
+            snapshots=cache.states.pool.cached if cache.states else 0,
         )
 
     def stalled_seconds(self) -> float:
@@ -83,7 +90,7 @@ class EngineThread:
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queue all of the sequences or none."""
-        capacity = self._scheduler.pool.capacity * self._scheduler.config.block_size
+        capacity = self._scheduler.config.blocks * self._scheduler.config.block_size
         for sequence in sequences:
             length = sequence.prompt_length + sequence.max_tokens
             if not sequence.prompt_length or length > capacity:
@@ -150,7 +157,7 @@ class EngineThread:
         except StepTooLargeError as error:
             self._scheduler.retry_smaller(error)
         except CacheLostError as error:
-            self._scheduler.restart(error.blocks)
+            self._scheduler.restart(error.config)
         except Exception as error:
             log.exception("A step failed; its %d sequences end with an error", len(step))
             self._scheduler.fail(error)

@@ -95,7 +95,7 @@ class GpuFailover:
             self._problem = both_failed(cause, describe(error))
             log.error("Cannot serve: %s", self._problem)
             return UnavailableError(self._problem)
-        return CacheLostError(self._cpu.sizes.scheduler.blocks)
+        return CacheLostError(self._cpu.sizes.scheduler)
 
     def _execute_on_cpu(self, cpu: LoadedRunner, step: list[Slice]) -> list[list[Token]]:
         try:

@@ -107,7 +107,7 @@ class LocalModel:
         self.submit(self.builder.sequences(request, events.put))
         while isinstance(event := events.get(), Delta):
             if event.finish_reason:
-                self._scheduler.stats = Stats(blocks=self._scheduler.pool.capacity)
+                self._scheduler.stats = Stats()
                 return
         raise StartupError(f"the model could not generate a token: {event}")
 

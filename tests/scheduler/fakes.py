@@ -3,8 +3,10 @@
 import threading
 import zlib
 
+from scheduler.config import SchedulerConfig
+from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
-from scheduler.step import Token
+from scheduler.step import NO_STATE, Token
 
 VOCABULARY = 3
 
@@ -21,27 +23,59 @@ def continuation(prompt, count):
 
 
 class PagedRunner:
-    def __init__(self, block_size):
-        self.block_size, self.cells, self.steps = block_size, {}, []
+    """Its window blocks and its states must agree with its other blocks."""
 
-    def _cell(self, piece, position):
-        return piece.block_table[position // self.block_size], position % self.block_size
+    def __init__(self, block_size, window=0):
+        self.block_size, self.window, self.steps = block_size, window, []
+        self.cells, self.window_cells, self.states = {}, {}, {}
+
+    def _cell(self, table, position):
+        return table[position // self.block_size], position % self.block_size
 
     def execute(self, step):
         self.steps.append([piece.end - piece.start for piece in step])
+        written = [slot for piece in step for _, slot in piece.states[1:]]
+        assert len(written) == len(set(written))
         for piece in step:
             for position in range(piece.start, piece.end):
-                self.cells[self._cell(piece, position)] = piece.tokens[position]
+                self.cells[self._cell(piece.block_table, position)] = piece.tokens[position]
+                if self.window:
+                    cell = self._cell(piece.window_table, position)
+                    self.window_cells[cell] = piece.tokens[: position + 1]
+        for piece in step:
+            self._check_window(piece)
+            self._recur(piece, written)
         return [
             [self._token(piece, at) for at in range(piece.logits_from, piece.logits_end)]
             for piece in step
         ]
 
+    def _check_window(self, piece):
+        for at in range(max(0, piece.start + 1 - self.window), piece.end if self.window else 0):
+            assert self.window_cells[self._cell(piece.window_table, at)] == piece.tokens[: at + 1]
+
+    def _recur(self, piece, written):
+        if not piece.states:
+            return
+        (start, source), *stops = piece.states
+        assert (start, stops[-1][0]) == (piece.start, piece.end)
+        assert source not in written or source == stops[-1][1]
+        state = [] if source == NO_STATE else self.states[source]
+        assert state == list(piece.tokens[:start])
+        for end, slot in stops:
+            assert end > len(state)
+            self.states[slot] = state = state + list(piece.tokens[len(state) : end])
+
     def _token(self, piece, position):
-        history = [self.cells[self._cell(piece, at)] for at in range(position + 1)]
+        history = [self.cells[self._cell(piece.block_table, at)] for at in range(position + 1)]
         known = position < piece.sample_from
         token = piece.tokens[position + 1] if known else next_token(history)
         return Token(token, logprob=zlib.crc32(bytes(history)))
+
+
+def make(speculation=None, **config):
+    config = SchedulerConfig(**{"blocks": 64, "block_size": 4} | config)
+    return Scheduler(config, speculation), PagedRunner(config.block_size, config.window)
 
 
 class Recorder:

@@ -1,21 +1,15 @@
 import zlib
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler.config import SchedulerConfig
-from scheduler.policy import Scheduler
+from scheduler.config import window_span
 from scheduler.sequence import Finish
 from scheduler.speculation import PromptLookup, Speculation
-from tests.scheduler.fakes import PagedRunner, continuation, drain, sequence, step
-
-
-def make(speculation=None, **config):
-    config = SchedulerConfig(**{"blocks": 64, "block_size": 4} | config)
-    return Scheduler(config, speculation), PagedRunner(config.block_size)
-
+from tests.scheduler.fakes import continuation, drain, make, sequence, step
 
 requests = st.fixed_dictionaries(
     {
@@ -36,7 +30,7 @@ events = st.lists(
 )
 
 
-@settings(max_examples=800)
+@settings(max_examples=1200)
 @given(
     events,
     st.integers(10, 20),
@@ -44,9 +38,11 @@ events = st.lists(
     st.integers(1, 6),
     st.booleans(),
     st.integers(0, 20),
+    st.just(0) | st.integers(1, 14),
+    st.just(0) | st.integers(2, 12),
 )
 def test_any_schedule_gives_each_sequence_its_own_result(
-    script, blocks, budget, seats, caching, cheap
+    script, blocks, budget, seats, caching, cheap, window, states
 ):
     scheduler, runner = make(
         Speculation(PromptLookup(), cheap),
@@ -54,6 +50,10 @@ def test_any_schedule_gives_each_sequence_its_own_result(
         max_num_batched_tokens=budget,
         max_num_seqs=seats,
         enable_prefix_caching=caching,
+        window=window,
+        window_blocks=min(window_span(window, budget, 4), 10) + blocks % 5,
+        states=states,
+        snapshot_interval=12,
     )
     added, awaited = [], {}
     for event in script:
@@ -79,13 +79,14 @@ def test_any_schedule_gives_each_sequence_its_own_result(
         elif event == "lost":
             scheduler.schedule()
             runner.cells.clear()
-            scheduler.restart(10)
+            scheduler.restart(replace(scheduler.config, blocks=10))
         elif added:
             scheduler.finish(added[len(added) // 2][1], Finish.ABORT)
     awaited.clear()
     drain(scheduler, runner)
 
-    assert scheduler.pool.in_use == 0
+    cache = scheduler.cache
+    assert not any(part.pool.in_use for part in (*cache.pages, cache.states) if part)
     assert all(sum(rows) <= budget and len(rows) <= seats and all(rows) for rows in runner.steps)
     for request, each in added:
         prompt, [reason] = request["prompt"], each.listener.finishes

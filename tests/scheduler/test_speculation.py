@@ -49,7 +49,7 @@ def test_a_drafter_that_raises_fails_its_own_sequence_alone():
     good, bad = (sequence([index], 50, context=index) for index in range(2))
     drain(scheduler, PagedRunner(4), good, bad)
     assert (good.listener.tokens, bad.listener.finishes) == (continuation([0], 50), ["error"])
-    assert (released, scheduler.pool.in_use) == ([1, 0], 0)
+    assert (released, scheduler.cache.whole.pool.in_use) == ([1, 0], 0)
 
 
 def test_a_compute_bound_batch_drafts_nothing():

@@ -1,0 +1,121 @@
+"""All that is kept of computed tokens, and how much of a prompt it can spare a sequence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from scheduler.blocks import hash_full_blocks
+from scheduler.config import SchedulerConfig
+from scheduler.pages import Pages, WindowPages
+from scheduler.sequence import Sequence
+from scheduler.states import States
+from scheduler.step import NO_STATE
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    """Computing goes on from `length`. `blocks` has the cached ones for each kind of pages.
+
+    Those of the first kind may reach further, where a window or a state is no longer at hand.
+    They are shared all the same: computing them again writes the very same bits."""
+
+    length: int
+    blocks: tuple[list[int], ...]
+    snapshot: int = NO_STATE
+
+
+class Cache:
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._size, self._shares = config.block_size, config.enable_prefix_caching
+        self.whole = Pages(config.blocks, config.block_size)
+        self.window = WindowPages(config) if config.window else None
+        self.states = States(config) if config.states else None
+        self.pages = (self.whole, self.window) if self.window else (self.whole,)
+
+    def find(self, sequence: Sequence) -> Prefix | None:
+        """None if the sequence must wait a step, for a slot or for a snapshot being written."""
+        usable = sequence.first_logits_position // self._size if self._shares else 0
+        hashes = hash_full_blocks(sequence, self._size)[:usable] if usable else []
+        blocks = self.whole.pool.find_prefix(hashes)
+        del hashes[len(blocks) :]
+        counts = [*self.window.resumable(hashes)] if self.window else range(1, len(hashes) + 1)
+        count, snapshot = 0, NO_STATE
+        for each in reversed(counts):
+            if self.states and hashes[each - 1] in self.states.coming:
+                return None
+            found = self.states.pool.find(hashes[each - 1]) if self.states else NO_STATE
+            if found is not None:
+                count, snapshot = each, found
+                break
+        if self.states and not self.states.has_room(snapshot):
+            return None
+        in_window = (self.window.find(hashes[:count]),) if self.window else ()
+        return Prefix(count * self._size, (blocks, *in_window), snapshot)
+
+    def start(self, sequence: Sequence, prefix: Prefix) -> None:
+        sequence.computed = prefix.length
+        # A chat's next turn repeats the prompt, short of the few tokens that opened the reply.
+        next_turn = (sequence.prompt_length // self._size - 1) * self._size
+        # Where this prompt parts from an earlier one, others may too: after a system prompt, say.
+        parting = min(len(prefix.blocks[0]) * self._size, next_turn)
+        sequence.likely_branches = (prefix.length, parting, next_turn)
+        for pages, blocks in zip(self.pages, prefix.blocks, strict=True):
+            pages.start(sequence, blocks)
+        if self.states:
+            self.states.start(sequence, prefix.snapshot)
+
+    def lacking(self, sequence: Sequence, length: int) -> Pages | None:
+        """The pages that have too few free blocks for this length, if any."""
+        for pages in self.pages:
+            if pages.room(sequence) < length:
+                return pages
+        return None
+
+    def room_for_drafts(self, sequence: Sequence) -> int:
+        room = min(pages.room(sequence) for pages in self.pages) - len(sequence.tokens)
+        return min(room, self.states.room_for_drafts) if self.states else room
+
+    def reserve(self, sequence: Sequence, length: int) -> None:
+        for pages in self.pages:
+            pages.reserve(sequence, length)
+        if self.states and sequence.drafted:
+            self.states.plan_draft(sequence)
+
+    def offer(self, sequence: Sequence, end: int) -> None:
+        """Blocks are published before they are computed, so that requests which arrive together
+        share a prefix."""
+        if self._publish(sequence, sequence.computed, end) and self.states:
+            self.states.plan_snapshots(sequence, end)
+
+    def settle(self, *, computed: bool) -> None:
+        """The step is over. If it was not `computed`, trust none of its blocks."""
+        for pages in self.pages:
+            pages.settle(computed=computed)
+        if self.states:
+            self.states.coming.clear()
+
+    def advance(self, sequence: Sequence, count: int, accepted: int) -> None:
+        """`count` known tokens have been computed, and then `accepted` drafted ones."""
+        computed = sequence.computed + count + accepted
+        if accepted:
+            self._publish(sequence, computed - accepted, computed)
+        if self.window:
+            self.window.slide(sequence, computed)
+        if self.states:
+            self.states.advance(sequence, computed)
+        sequence.computed = computed
+
+    def evict(self, sequence: Sequence) -> None:
+        for pages in self.pages:
+            pages.evict(sequence)
+        if self.states:
+            self.states.evict(sequence)
+        sequence.computed = 0
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> bool:
+        if not (self._shares and (filled := range(start // self._size, end // self._size))):
+            return False
+        hash_full_blocks(sequence, self._size)
+        for pages in self.pages:
+            pages.publish(sequence, filled)
+        return True
