@@ -25,3 +25,12 @@ class Stats:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+
+    @property
+    def cache_usage(self) -> float:
+        """Of the fullest of the cache's parts."""
+        return max(
+            self.blocks_in_use / max(self.blocks, 1),
+            self.window_blocks_in_use / max(self.window_blocks, 1),
+            self.states_in_use / max(self.states, 1),
+        )

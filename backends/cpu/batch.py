@@ -12,6 +12,7 @@ from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.program import ONE_TASK, Program
 from backends.cpu.rows import CountedRows
+from backends.cpu.runs import Runs
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice
 
@@ -22,6 +23,7 @@ class Batch(CountedRows):
         self._slices = program.arena.zeros(capacity * len(kernels.SliceRecord._fields), np.int64)
         self._span_count = program.arena.zeros(1, np.int64)
         self._media: dict[SequenceContext, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
+        self.runs = Runs(program.arena, capacity)
         self.span_count_address = address(self._span_count)
         self.rows = program.buffer(capacity * kernels.ROW_BYTES, reusable=False)
         self.spans = program.buffer(capacity * kernels.SPAN_BYTES, reusable=False)
@@ -43,12 +45,15 @@ class Batch(CountedRows):
         rows = spans = 0
         for piece in step:
             tokens, table = piece.tokens.buffer_info()[0], piece.block_table.buffer_info()[0]
-            fields += (tokens, piece.start, piece.end, table, self._media_address(piece))
+            window = piece.window_table.buffer_info()[0] if piece.window_table else table
+            fields += (tokens, piece.start, piece.end, table, window, self._media_address(piece))
             rows += piece.end - piece.start
             spans += -((piece.start - piece.end) // kernels.SPAN_TOKENS)
         self.resize(rows)
         self._slices[: len(fields)] = fields
         self._span_count[0] = spans
+        if step and step[0].states:
+            self.runs.load(step)
         return rows
 
     def release(self, context: SequenceContext) -> None:

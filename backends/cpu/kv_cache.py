@@ -1,32 +1,65 @@
-"""The memory behind the scheduler's blocks."""
+"""The memory behind the scheduler's blocks and state slots."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from backends.cpu.arena import Arena
 from backends.cpu.kernels.rope import page_bytes
+from backends.cpu.weights import row_stride
 from backends.models.decoder import Decoder
-from backends.models.ops import Attention
+from backends.models.ops import Attention, Convolve, DeltaRule, Op, Recurrent
+from backends.runtime.sizing import CacheCosts
+from scheduler.config import SchedulerConfig
 
 _PAGE = 4096
 
 
-def _layer_bytes(layer: Attention) -> int:
-    return layer.kv_heads * page_bytes(layer.head_dim)
+def _layer_bytes(layer: Op) -> int:
+    match layer:
+        case Attention():
+            return layer.kv_heads * page_bytes(layer.head_dim)
+        case Convolve():
+            return max(1, len(layer.taps) - 1) * row_stride(layer.width)
+        case DeltaRule():
+            return row_stride(layer.key_dim * layer.width)
+    raise TypeError(f"{type(layer).__name__} has no state")
 
 
-def block_bytes(decoder: Decoder) -> int:
-    size = sum(map(_layer_bytes, decoder.each(Attention)))
+def _stride(layers: Sequence[Op]) -> int:
     # An odd number of pages spreads one head's blocks over all sets of the processor's cache.
-    return (-(-size // _PAGE) | 1) * _PAGE
+    return (-(-sum(map(_layer_bytes, layers)) // _PAGE) | 1) * _PAGE if layers else 0
+
+
+def _by_reach(decoder: Decoder, window: int) -> tuple[list[Attention], list[Attention]]:
+    """The layers that see further than `window`, and the others."""
+    layers = decoder.each(Attention)
+    sliding = [layer for layer in layers if layer.window and layer.window <= window]
+    return [layer for layer in layers if layer not in sliding], sliding
+
+
+def cache_costs(decoder: Decoder, longest_window: int) -> CacheCosts:
+    """Layers whose window is longer keep their blocks for the whole context."""
+    whole, sliding = _by_reach(decoder, longest_window)
+    window = max((layer.window or 0 for layer in sliding), default=0)
+    return CacheCosts(_stride(whole), window, _stride(sliding), _stride(decoder.each(Recurrent)))
 
 
 class KvCache:
-    """A block holds all layers side by side, so that few blocks touch little memory."""
+    """A block or a slot holds all its layers side by side, so that few touch little memory."""
 
-    def __init__(self, decoder: Decoder, blocks: int, arena: Arena) -> None:
-        self.block_stride, layers = block_bytes(decoder), decoder.each(Attention)
-        first = arena.reserve(blocks * self.block_stride)
-        starts = accumulate(map(_layer_bytes, layers), initial=first)
-        self.addresses = dict(zip(layers, starts, strict=False))
+    def __init__(self, decoder: Decoder, config: SchedulerConfig, arena: Arena) -> None:
+        # A layer's part of the first block or slot, and the distance to the next.
+        self.places: dict[Op, tuple[int, int]] = {}
+        whole, self.sliding = _by_reach(decoder, config.window)
+        self._reserve(arena, whole, config.blocks)
+        self._reserve(arena, self.sliding, config.window_blocks)
+        # Before the first slot lies the one that `NO_STATE` names, which stays zero.
+        self._reserve(arena, decoder.each(Recurrent), config.states, before=1)
+
+    def _reserve(self, arena: Arena, layers: Sequence[Op], count: int, before: int = 0) -> None:
+        if stride := _stride(layers):
+            first = arena.reserve((before + count) * stride) + before * stride
+            starts = accumulate(map(_layer_bytes, layers), initial=first)
+            self.places |= {layer: (at, stride) for layer, at in zip(layers, starts, strict=False)}

@@ -5,14 +5,14 @@ from __future__ import annotations
 from backends.contract.settings import check_choice
 from backends.cpu.kernels.formats import FORMATS
 from backends.cpu.kernels.isa import Isa, supported_isas
-from backends.cpu.kv_cache import block_bytes
+from backends.cpu.kv_cache import cache_costs
 from backends.cpu.runner import CpuRunner
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
-from backends.runtime.loaded import LoadedRunner, weight_formats
+from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
-from backends.runtime.sizing import choose_sizes, require_memory
+from backends.runtime.sizing import choose_sizes, longest_paged_window, require_memory
 
 
 def choose_isa(name: str | None) -> Isa:
@@ -21,14 +21,17 @@ def choose_isa(name: str | None) -> Isa:
     return supported[name.lower()] if name else next(iter(supported.values()))
 
 
-def load_on_cpu(decoder: Decoder, options: LocalOptions, group: Group = ALONE) -> LoadedRunner:
+def load_on_cpu(
+    decoder: Decoder, options: LocalOptions, group: Group = ALONE, *, pages_windows: bool = True
+) -> LoadedRunner:
     """The ranks of a group take equal shares of the memory and the threads."""
     tensors = decoder.tensors
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
     available = available_memory() // group.size
     require_memory(weight_bytes, available)
-    block, spare = block_bytes(decoder), group.least(available - weight_bytes)
-    sizes = choose_sizes(options, decoder.context_length, block, spare)
+    window = longest_paged_window(options, decoder.context_length) if pages_windows else 0
+    costs, spare = cache_costs(decoder, window), group.least(available - weight_bytes)
+    sizes = choose_sizes(options, decoder.context_length, costs, spare)
     isa = choose_isa(options.instruction_set)
     threads = max(1, (options.threads or usable_cpus()) // group.size)
     runner = CpuRunner(
@@ -36,9 +39,7 @@ def load_on_cpu(decoder: Decoder, options: LocalOptions, group: Group = ALONE) -
         isa=isa,
         activation_bits=options.activation_bits,
         threads=threads,
-        blocks=sizes.scheduler.blocks,
-        context_length=sizes.context_length,
-        max_rows=sizes.scheduler.max_num_batched_tokens,
+        sizes=sizes,
         logits_chunk_size=options.logits_chunk_size,
         group=group,
     )
@@ -51,7 +52,7 @@ def load_on_cpu(decoder: Decoder, options: LocalOptions, group: Group = ALONE) -
         sizes,
         decoder.vocabulary,
         description=f"cpu ({isa.name}, {threads} threads, {formats})",
-        arithmetic=f"cpu-{isa.name}-{formats}{rounding}-tp{group.size}",
+        arithmetic=f"cpu-{isa.name}-{formats}{rounding}{rope_form(decoder, sizes)}-tp{group.size}",
         exact=True,
         details={
             "device": "cpu",
@@ -60,7 +61,8 @@ def load_on_cpu(decoder: Decoder, options: LocalOptions, group: Group = ALONE) -
             "dtype": formats,
             "activation_bits": activation_bits,
             "kv_cache_dtype": "f16",
-            "kv_cache_bytes": sizes.scheduler.blocks * block,
+            "kv_cache_bytes": costs.total(sizes.scheduler),
+            "state_bytes": costs.state,
             "weight_bytes": weight_bytes,
             "graph_sizes": [],
             "tensor_parallel_size": group.size,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,8 @@ from backends.weights.tensors import KERNEL_FORMATS, Bytes
 
 # An array of [stored block, entries]. The entries of one field have one size.
 Field: TypeAlias = NDArray[Any]
+# These formats add their minimum, where the others take it off.
+_SIGN = np.uint16(0x8000)
 
 
 def repack(rows: Bytes, layout: WeightFormat, isa: Isa, panels: Bytes) -> None:
@@ -55,21 +58,43 @@ def _split(stored: Bytes, layout: WeightFormat, isa: Isa) -> tuple[list[Field], 
         case "Q8_0":
             quants = stored[:, 2:] ^ np.uint8(layout.stored_zero_point(isa))
             return [], [half(0), quants.view(np.uint32)]
-        case "Q4_0":
+        case "Q4_0" | "IQ4_NL":
             return [], [half(0), _nibble_words(stored[:, 2:], 16)]
         case "Q5_0":
             high = np.unpackbits(stored[:, 2:6], axis=1, bitorder="little")
-            return [], [half(0), _nibble_words(stored[:, 6:], 16), _high_words(high, 1)]
+            return [], [half(0), _nibble_words(stored[:, 6:], 16), _packed_words(high, 1)]
         case "Q4_K":
             return [half(0), half(2)], [*_k_scales(stored), _nibble_words(stored[:, 16:], 32)]
         case "Q5_K":
             high = _bit_planes(stored[:, 16:48], 32, 1)
-            words = _nibble_words(stored[:, 48:], 32), _high_words(high, 1)
+            words = _nibble_words(stored[:, 48:], 32), _packed_words(high, 1)
             return [half(0), half(2)], [*_k_scales(stored), *words]
         case "Q6_K":
             high = _bit_planes(stored[:, 128:192], 32, 2)
-            words = _nibble_words(stored[:, :128], 64), _high_words(high, 2)
+            words = _nibble_words(stored[:, :128], 64), _packed_words(high, 2)
             return [half(208)], [stored[:, 192:208], *words]
+        case "Q4_1":
+            return [], [half(0), half(2) ^ _SIGN, _nibble_words(stored[:, 4:], 16)]
+        case "Q5_1":
+            high = np.unpackbits(stored[:, 4:8], axis=1, bitorder="little")
+            words = _nibble_words(stored[:, 8:], 16), _packed_words(high, 1)
+            return [], [half(0), half(2) ^ _SIGN, *words]
+        case "MXFP4":
+            return [], [stored[:, :1], _nibble_words(stored[:, 1:], 16)]
+        case "IQ4_XS":
+            scales = _neighbours(stored[:, 4:8], 4) | _neighbours(stored[:, 2:4], 2) << 4
+            return [half(0)], [scales - 32, _nibble_words(stored[:, 8:], 16)]
+        case "IQ3_S":
+            return [half(0)], [2 * _neighbours(stored[:, 106:], 4) + 1, _grid_words(stored)]
+        case "Q2_K":
+            both, low = stored[:, :16], _packed_words(_bit_planes(stored[:, 16:80], 32, 2), 2)
+            return [half(80), half(82)], [both & 15, both >> 4, low]
+        case "Q3_K":
+            scales = (
+                _bit_planes(stored[:, 96:104], 8, 4) | _bit_planes(stored[:, 104:108], 4, 2) << 4
+            )
+            low, high = _bit_planes(stored[:, 32:96], 32, 2), _bit_planes(stored[:, :32], 32, 1)
+            return [half(108)], [scales - 32, _packed_words(low, 2), _packed_words(high, 1)]
     raise ValueError(f"no layout for {layout.name}")
 
 
@@ -80,13 +105,35 @@ def _bit_planes(packed: Bytes, run: int, bits: int) -> Bytes:
     return np.stack(planes, axis=2).reshape(len(packed), -1)
 
 
+def _neighbours(packed: Bytes, bits: int) -> Bytes:
+    return _bit_planes(packed, 1, bits)
+
+
+@functools.cache
+def _grid_quads() -> tuple[Field, Field]:
+    """IQ3_S's quads as places in our table, and what flips each combination of their signs."""
+    from gguf.quants import IQ3_S
+
+    IQ3_S.init_grid()
+    places = ((np.asarray(IQ3_S.grid).reshape(-1, 4) + 15) // 2).astype(np.uint8)
+    flips = 15 * _neighbours(np.arange(16, dtype=np.uint8)[:, None], 1)[:, :4]
+    return places.view(np.uint32).ravel(), flips.view(np.uint32).ravel()
+
+
+def _grid_words(stored: Bytes) -> Field:
+    places, flips = _grid_quads()
+    indices = stored[:, 2:66] | _neighbours(stored[:, 66:74], 1).astype(np.uint16) << 8
+    quads = places[indices] ^ flips[_neighbours(stored[:, 74:106], 4)]
+    return np.asarray(quads[:, 0::2] | quads[:, 1::2] << 4)
+
+
 def _nibble_words(packed: Bytes, run: int) -> Field:
     quads = _bit_planes(packed, run, 4).view(np.uint32)
     return quads[:, 0::2] | quads[:, 1::2] << 4
 
 
-def _high_words(high: Bytes, bits: int) -> Field:
-    quads = high.view(np.uint32).reshape(len(high), -1, 8 // bits)
+def _packed_words(values: Bytes, bits: int) -> Field:
+    quads = values.view(np.uint32).reshape(len(values), -1, 8 // bits)
     words = quads[..., 0].copy()
     for index in range(1, 8 // bits):
         words |= quads[..., index] << (bits * index)

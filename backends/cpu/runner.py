@@ -21,6 +21,7 @@ from backends.runtime.fusion import fuse
 from backends.runtime.group import ALONE, Group
 from backends.runtime.jobs import Job, by_slice, jobs_of
 from backends.runtime.sequence_context import SequenceContext
+from backends.runtime.sizing import Sizes
 from scheduler.step import Slice, Token
 
 if TYPE_CHECKING:
@@ -35,21 +36,21 @@ class CpuRunner:
         isa: Isa,
         activation_bits: int,
         threads: int,
-        blocks: int,
-        context_length: int,
-        max_rows: int,
+        sizes: Sizes,
         logits_chunk_size: int,
         group: Group = ALONE,
     ) -> None:
-        decoder = fuse(decoder, group)
+        decoder, max_rows = fuse(decoder, group), sizes.scheduler.max_num_batched_tokens
         self._arenas = weights, buffers, kv = Arena(), Arena(), Arena()
         program = Program(buffers)
         self._batch = Batch(program, isa, max_rows)
         self._sampler = Sampler(program, isa, min(logits_chunk_size, max_rows), decoder.vocabulary)
         with ThreadPoolExecutor(threads) as pool:
             loader = WeightLoader(isa, activation_bits, weights, pool)
-            cache = KvCache(decoder, blocks, kv)
-            recorder = Recorder(decoder, program, isa, loader, self._batch, cache, context_length)
+            cache = KvCache(decoder, sizes.scheduler, kv)
+            recorder = Recorder(
+                decoder, program, isa, loader, self._batch, cache, sizes.context_length
+            )
             self._record(decoder, recorder)
         self._reductions: Reductions | None = None
         if recorder.reductions:

@@ -37,8 +37,11 @@ class WeightLoader:
         self._isa, self._arena, self._pool = isa, arena, pool
         self._activation_bits = activation_bits
 
-    def vector(self, tensor: StoredTensor) -> int:
-        return self._arena.keep(tensor.floats().tobytes().ljust(row_stride(tensor.shape[0]), b"\0"))
+    def vector(self, *tensors: StoredTensor) -> int:
+        """Their rows, one after another."""
+        size = row_stride(width := tensors[0].shape[-1])
+        rows = (row for tensor in tensors for row in tensor.floats().reshape(-1, width))
+        return self._arena.keep(b"".join(row.tobytes().ljust(size, b"\0") for row in rows))
 
     def matrix(
         self, stack: Sequence[StoredTensor], bias: StoredTensor | None = None

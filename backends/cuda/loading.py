@@ -8,15 +8,16 @@ import torch
 
 from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
+from backends.cuda.coverage import widened
 from backends.cuda.gpu import Gpu
 from backends.cuda.paged_attention import block_bytes
 from backends.cuda.runner import CudaRunner, graph_sizes
 from backends.cuda.weights import FLOAT_FORMATS, device_bytes
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
-from backends.runtime.loaded import LoadedRunner, weight_formats
+from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
 from backends.runtime.options import LocalOptions
-from backends.runtime.sizing import BLOCK_SIZE, Sizes, choose_sizes, require_memory
+from backends.runtime.sizing import BLOCK_SIZE, CacheCosts, Sizes, choose_sizes, require_memory
 
 STEP_TOKENS = 2048
 
@@ -35,6 +36,7 @@ def load_on_cuda(
     gpu: Gpu,
     group: Group = ALONE,
 ) -> LoadedRunner:
+    decoder = widened(decoder)
     tensors = decoder.tensors
     formats = weight_formats(tensors)
     dtype_name = choose_dtype(gpu, options.dtype.lower(), formats)
@@ -50,7 +52,7 @@ def load_on_cuda(
         sizes,
         decoder.vocabulary,
         description=f"cuda ({gpu.name}, {types})",
-        arithmetic=f"cuda-{model}-{formats}-{dtype_name}-tp{group.size}",
+        arithmetic=f"cuda-{model}-{formats}-{dtype_name}{rope_form(decoder, sizes)}-tp{group.size}",
         exact=gpu.exact,
         details={
             "device": "cuda",
@@ -84,7 +86,7 @@ def _load(
     # The sizes if memory were plentiful: they bound the buffers, and bad settings fail early.
     one_context = -(-context // BLOCK_SIZE) * block
     roomy = replace(options, kv_cache_memory=one_context)
-    upper = choose_sizes(roomy, decoder.context_length, block, one_context)
+    upper = choose_sizes(roomy, decoder.context_length, CacheCosts(block), one_context)
     rows = upper.scheduler.max_num_batched_tokens
     graphs = [] if options.enforce_eager else graph_sizes(min(options.max_num_seqs, rows))
     runner = CudaRunner(
@@ -111,6 +113,6 @@ def _load(
         # A small model could not use all the blocks that fit.
         useful = one_context * max(options.max_num_seqs, 16)
         options = replace(options, kv_cache_memory=min(spare, useful))
-    sizes = choose_sizes(options, decoder.context_length, block, spare)
+    sizes = choose_sizes(options, decoder.context_length, CacheCosts(block), spare)
     runner.allocate(sizes.scheduler.blocks, graphs)
     return runner, sizes, graphs

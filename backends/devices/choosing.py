@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from backends.contract.errors import StartupError, UnsupportedModelError
+from backends.cuda.coverage import lacking
 from backends.cuda.probe import why_no_cuda
 from backends.devices.failover import GpuFailover, both_failed, describe
 from backends.models.decoder import Decoder
@@ -56,14 +57,27 @@ def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Load
         device = kind
     if device == "cpu":
         return loader.on_cpu("the CPU was asked for")
-    if not (reason := why_no_cuda(options.tensor_parallel_size)):
+    reason = why_no_cuda(options.tensor_parallel_size)
+    if missing := lacking(source.decoder):
+        cause = f"this model needs what has no CUDA kernel yet: {', '.join(missing)}"
+        if device == "cuda":
+            raise StartupError(f'{cause}. Use --device cpu, or kind = "transformers" in a config')
+        if not reason and _suits_transformers(source, options):
+            raise UnsupportedModelError(f"{cause}; --device cpu is exact")
+        return loader.on_cpu(reason or cause, say_why=True)
+    if not reason:
         return loader.on_gpu()
     if options.cpu_fallback:
         return loader.fall_back(f"CUDA is not available: {reason}")
     if device == "cuda":
         raise StartupError(f"CUDA is not available: {reason}. Use --device cpu or --cpu-fallback")
-    log.info("Using the CPU: %s", reason)
-    return loader.on_cpu(reason)
+    return loader.on_cpu(reason, say_why=True)
+
+
+def _suits_transformers(source: ModelSource, options: LocalOptions) -> bool:
+    """Where a GPU is at hand, even transformers is faster on it than our kernels on the CPU."""
+    ours = ("quantization", "tensor_parallel_size", "cpu_fallback", "draft_model", *_FOR_A_CPU)
+    return source.path.is_dir() and not _changed(options, ours)
 
 
 def _changed(options: LocalOptions, names: tuple[str, ...]) -> list[str]:
@@ -80,7 +94,9 @@ class _Loader:
     decoder: Decoder
     options: LocalOptions
 
-    def on_cpu(self, reason: str) -> LoadedRunner:
+    def on_cpu(self, reason: str, *, say_why: bool = False) -> LoadedRunner:
+        if say_why:
+            log.info("Using the CPU: %s", reason)
         if names := _changed(self.options, _FOR_A_GPU):
             raise StartupError(f"{names[0]} is for a GPU, and this model runs on the CPU: {reason}")
         loaded = self._load("cpu", self.options)

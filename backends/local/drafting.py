@@ -8,7 +8,6 @@ from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 
 from backends.contract.errors import StartupError
-from backends.devices.choosing import load_runner
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.opening import open_source
@@ -16,7 +15,7 @@ from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.blocks import BlockPool
 from scheduler.sequence import Sequence
-from scheduler.step import Slice
+from scheduler.step import NO_STATE, Slice
 
 # Drafting happens only in small batches, so few sequences ever need the draft model at once.
 _SEQUENCES = 4
@@ -31,6 +30,8 @@ class _Follower:
     tokens: array[int] = field(default_factory=lambda: array("i"))
     block_table: array[int] = field(default_factory=lambda: array("i"))
     agreed: int = 0
+    # Of a recurrent model: the slot with the state after the `agreed` tokens.
+    state: int = NO_STATE
 
 
 class ModelDrafter:
@@ -52,9 +53,14 @@ class ModelDrafter:
         same_words = not (ours and theirs) or ours.fast.get_vocab() == theirs.fast.get_vocab()
         if not same_words or draft.decoder.vocabulary != target.vocabulary:
             raise StartupError(f"the draft model {options.draft_model} has another vocabulary")
-        self._loaded = load_runner(draft, own, "auto")
+        from backends.cpu.loading import load_on_cpu
+
+        self._loaded = load_on_cpu(draft.decoder, own, pages_windows=False)
         self._sizes = self._loaded.sizes
         self._pool = BlockPool(self._sizes.scheduler.blocks)
+        # Drafted tokens go to the first slot, so a follower's own never has to be rolled back.
+        self._free_states = list(range(1, self._sizes.scheduler.states))
+        self._most_followers = min(_SEQUENCES, len(self._free_states) or _SEQUENCES)
         self._followers: OrderedDict[weakref.ref[Sequence], _Follower] = OrderedDict()
 
     def close(self) -> None:
@@ -66,6 +72,8 @@ class ModelDrafter:
             return array("i")
         follower = self._follow(sequence, known + limit)
         start = _common_length(follower, sequence.tokens[:-1])
+        if follower.state != NO_STATE:
+            start = follower.agreed if follower.agreed < known else 0
         tokens = follower.tokens = sequence.tokens[: start + _CATCH_UP_TOKENS]
         follower.agreed = len(tokens)
         if len(tokens) < known:
@@ -94,6 +102,9 @@ class ModelDrafter:
             follower.block_table,
             follower.context,
         )
+        if follower.state != NO_STATE:
+            source = 0 if start > follower.agreed else follower.state if start else NO_STATE
+            piece.states = (start, source), (end, 0 if end > follower.agreed else follower.state)
         [tokens] = self._loaded.runner.execute([piece])
         return tokens[0].id if samples else -1
 
@@ -103,10 +114,15 @@ class ModelDrafter:
         context = replace(sequence.context, logprobs=None, probe_ids=())
         follower = self._followers.pop(key, None) or _Follower(context)
         short = -(-length // self._sizes.scheduler.block_size) - len(follower.block_table)
-        while self._followers and (len(self._followers) >= _SEQUENCES or short > self._pool.free):
+        while self._followers and (
+            len(self._followers) >= self._most_followers or short > self._pool.free
+        ):
             _, oldest = self._followers.popitem(last=False)
             self._pool.release(oldest.block_table)
             self._loaded.runner.release(oldest.context)
+            self._free_states += {oldest.state} - {NO_STATE}
+        if follower.state == NO_STATE and self._free_states:
+            follower.state = self._free_states.pop()
         follower.block_table.extend(self._pool.allocate() for _ in range(short))
         self._followers[key] = follower
         return follower

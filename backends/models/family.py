@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from backends.models.decoder import Decoder
 from backends.models.weights import Weights
-from backends.weights.tensors import StoredTensor
+from backends.weights.tensors import StoredTensor, from_floats
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
@@ -22,6 +22,12 @@ class GgufLayout:
     settings: Callable[[Keys], dict[str, Any]] = lambda keys: {}
     # Undoes what llama.cpp's converter did to a tensor, given the config and its name there.
     restore: Callable[[Any, str, StoredTensor], StoredTensor] = lambda config, name, tensor: tensor
+    # See `TensorNames`.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    # Ends the config's `model_type`, where the family's own is that of a vision model.
+    suffix: str = ""
+    # Whether a special token swallows the white space after it.
+    strips_after_special: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,21 @@ class Family:
     gguf: GgufLayout | None = None
     # For a vision model, its encoder as `module:Class` within `vision/encoders`.
     encoder: str | None = None
+    # Whether it is served for text alone where its encoder cannot be loaded.
+    encoder_is_optional: bool = False
 
 
 def text_config(config: Any) -> Any:
-    """The config of a vision model's language model."""
+    """The config of the language model, which a vision model wraps."""
+    if getattr(config, "text_config", None) is None:
+        return config
     text = copy.copy(config.text_config)
-    text.tie_word_embeddings = config.tie_word_embeddings
+    text.tie_word_embeddings = config.tie_word_embeddings or getattr(
+        text, "tie_word_embeddings", False
+    )
     return text
+
+
+def less_one(tensor: StoredTensor) -> StoredTensor:
+    """Where transformers adds one to a norm's weight, a GGUF file has it added already."""
+    return from_floats(tensor.floats() - 1)

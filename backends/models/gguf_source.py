@@ -6,15 +6,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gguf import TokenType
+
 from backends.models.gguf_config import gguf_config
 from backends.models.source import ModelSource
 from backends.weights.gguf.checkpoint import GgufCheckpoint
-from backends.weights.gguf.keys import Keys
+from backends.weights.gguf.keys import Keys, TensorNames
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
 
 # A file names one EOS token, though many chat models have several. llama.cpp stops at these too.
 _END_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+# These end a turn in some models, and are plain text or a mere separator in others.
+_MAY_END_A_TURN = (
+    *("<|end|>", "<|return|>", "<|call|>", "</s>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
+)
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -33,19 +40,39 @@ def open_gguf(path: Path, *, with_tokenizer: bool) -> ModelSource:
         path,
         config,
         _generation_config(file),
-        gguf_tokenizer(file) if with_tokenizer else None,
-        partial(GgufCheckpoint, tensors, keys.names, partial(layout.restore, config)),
+        gguf_tokenizer(file, strips_after_special=layout.strips_after_special)
+        if with_tokenizer
+        else None,
+        partial(
+            GgufCheckpoint,
+            tensors,
+            TensorNames(keys, layout.renamed),
+            partial(layout.restore, config),
+        ),
     )
 
 
-def _generation_config(file: GgufFile) -> dict[str, Any]:
+def _end_tokens(file: GgufFile) -> list[int]:
     named = (
         file.optional(f"tokenizer.ggml.{name}_token_id", int) for name in ("eos", "eot", "eom")
     )
-    tokens = enumerate(file.optional("tokenizer.ggml.tokens", list) or ())
-    ends = [token for token in named if token is not None]
-    ends += [token for token, text in tokens if text in _END_OF_TURN]
+    tokens = file.optional("tokenizer.ggml.tokens", list) or []
+    types = dict(enumerate(file.optional("tokenizer.ggml.token_type", list) or ()))
+    template = file.optional("tokenizer.chat_template", str) or ""
+    # gpt-oss ends each message of a turn with <|end|>, and the turn itself with <|return|>.
+    separator = "<|end|>" if "<|return|>" in tokens else None
+
+    def ends_a_turn(token: int, text: str) -> bool:
+        is_marker = types.get(token) == TokenType.CONTROL or text in template
+        return text in _END_OF_TURN or (text != separator and is_marker)
+
+    known = (*_END_OF_TURN, *_MAY_END_A_TURN)
+    found = (at for at, text in enumerate(tokens) if text in known and ends_a_turn(at, text))
+    return [token for token in (*named, *found) if token is not None]
+
+
+def _generation_config(file: GgufFile) -> dict[str, Any]:
     given = {ours: file.metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
-    return {"eos_token_id": ends} | {
+    return {"eos_token_id": _end_tokens(file)} | {
         key: value for key, value in given.items() if value is not None
     }

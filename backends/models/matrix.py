@@ -32,6 +32,7 @@ class Matrix:
     rank has all of it. With `inputs_by`, a rank's product is one part of a sum."""
 
     stack: tuple[StoredTensor, ...]
+    # [outputs], or [expert, outputs].
     bias: StoredTensor | None = None
     outputs_by: Axis | None = None
     inputs_by: Axis | None = None

@@ -11,22 +11,35 @@ from numpy.typing import NDArray
 from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.weights.tensors import StoredTensor
 
-_TYPES = ("default", "linear", "llama3", "yarn")
+_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _ROWS_AT_ONCE = 4096
+# Gemma 4 leaves some pairs alone by giving them a frequency of zero, or in GGUF nearly that.
+_STILL = 1e-20
 
 
 @dataclass(frozen=True)
 class Rope:
-    # The angle that each pair of dimensions, half a head apart, turns by for one position.
+    # The angle that each pair of dimensions turns by for one position.
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
+    # Dimensions that do not turn, between the first ones of the pairs and the second ones.
+    gap: int = 0
+    # LongRoPE has other frequencies for a context of at most `short_length`.
+    short: tuple[float, ...] = ()
+    short_length: int = 0
 
     @property
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
+    @property
+    def reach(self) -> int:
+        return self.width + self.gap
+
     def table(self, length: int) -> NDArray[np.float32]:
         """[position, cosines then sines]."""
+        if length <= self.short_length:
+            return Rope(self.short, self.amplitude).table(length)
         table = np.empty((length, self.width), np.float32)
         for start in range(0, length, _ROWS_AT_ONCE):
             positions = np.arange(start, min(start + _ROWS_AT_ONCE, length))
@@ -42,29 +55,53 @@ class Rope:
         return np.ascontiguousarray(rows * self.amplitude, np.float32)
 
 
-def read_rope(config: Any, head_dim: int, divisors: StoredTensor | None = None) -> Rope:
+def read_rope(
+    config: Any,
+    head_dim: int,
+    divisors: StoredTensor | None = None,
+    *,
+    layer_type: str | None = None,
+    may_be_partial: bool = False,
+) -> Rope:
     """A GGUF file may store `divisors` of the frequencies in place of the settings behind them."""
+    settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, share = settings["rope_type"], settings.get("partial_rotary_factor", 1)
+    if kind not in _TYPES or not (share == 1 or may_be_partial or kind == "proportional"):
+        raise UnsupportedModelError(f"the rope settings {settings} are not supported")
+    short_length = settings["original_max_position_embeddings"] if kind == "longrope" else 0
+    width = int(head_dim * share)
+    frequencies, amplitude = _frequencies(config, settings, width, layer_type, short_length + 1)
+    short = _frequencies(config, settings, width, layer_type, 1)[0] if short_length else ()
+    if divisors is not None:
+        if divisors.shape != (expected := (len(frequencies),)):
+            raise StartupError(f"the rope divisors have the shape {divisors.shape}, not {expected}")
+        frequencies = tuple((np.array(frequencies) / divisors.floats()).tolist())
+    # A GGUF file may have a further factor.
+    amplitude *= getattr(config, "rope_amplitude", 1.0)
+    turning = len(frequencies)
+    while amplitude == 1 and not short and turning > 1 and frequencies[turning - 1] < _STILL:
+        turning -= 1
+    return Rope(frequencies[:turning], amplitude, len(frequencies) - turning, short, short_length)
+
+
+def _frequencies(
+    config: Any, settings: dict[str, Any], width: int, layer_type: str | None, length: int
+) -> tuple[tuple[float, ...], float]:
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    settings = config.rope_parameters
-    if settings["rope_type"] not in _TYPES or settings.get("partial_rotary_factor", 1) != 1:
-        raise UnsupportedModelError(f"the rope settings {settings} are not supported")
     if settings["rope_type"] == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
         frequencies, amplitude = 1.0 / settings["rope_theta"] ** exponents, 1.0
     else:
-        frequencies, amplitude = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config)
-    if divisors is not None:
-        if divisors.shape != (expected := (head_dim // 2,)):
-            raise StartupError(f"the rope divisors have the shape {divisors.shape}, not {expected}")
-        frequencies = frequencies.double() / torch.from_numpy(divisors.floats())
-    return Rope(tuple(frequencies.tolist()), float(amplitude))
+        compute = ROPE_INIT_FUNCTIONS[settings["rope_type"]]
+        frequencies, amplitude = compute(config, seq_len=length, layer_type=layer_type)
+    return tuple(frequencies.tolist()), float(amplitude)
 
 
 def context_length(config: Any) -> int:
     rope, length = config.rope_parameters, int(config.max_position_embeddings)
-    if rope["rope_type"] == "yarn" and rope.get("factor"):
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
         # Model cards advise adding YaRN for long contexts, and leave the other setting alone.
         return max(length, int(rope["original_max_position_embeddings"] * rope["factor"]))
     return length

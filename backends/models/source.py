@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.models.decoder import Decoder
-from backends.models.families import MODEL_TYPES, family_of
+from backends.models.families import family_of, is_known
 from backends.models.weights import Weights
 from backends.text.tokenizer import Tokenizer
 from backends.weights.checkpoint import Checkpoint
+from backends.weights.fp8 import is_fp8
 from backends.weights.quantising import Quantiser
 from backends.weights.safetensors import open_safetensors
+
+log = logging.getLogger("tidemill.model")
+
+
+def quantization_settings(config: Any) -> Mapping[str, Any]:
+    return getattr(config, "quantization_config", None) or {}
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,8 @@ class ModelSource:
         """Checks the weights against the config, and reads none of them. Raises
         `UnsupportedModelError` if our own runners cannot run the model."""
         family = family_of(self.config.model_type)
-        if getattr(self.config, "quantization_config", None):
+        settings = quantization_settings(self.config)
+        if settings and not (is_fp8(settings) or settings.get("quant_method") == "mxfp4"):
             raise UnsupportedModelError("the checkpoint is quantised in a transformers format")
         checkpoint, quantiser = self.open_weights(), Quantiser(self.quantization)
         decoder = family.build(self.config, Weights(checkpoint, quantiser))
@@ -42,9 +52,27 @@ class ModelSource:
         return decoder
 
     @property
+    def has_vision_tower(self) -> bool:
+        return getattr(self.config, "vision_config", None) is not None
+
+    @cached_property
     def vision_encoder(self) -> str | None:
-        known = self.config.model_type in MODEL_TYPES
-        return family_of(self.config.model_type).encoder if known else None
+        """None if images are not served."""
+        if not (self.has_vision_tower and is_known(self.config.model_type)):
+            return None
+        family = family_of(self.config.model_type)
+        if family.encoder_is_optional and (reason := self._why_no_images()):
+            log.warning("Serving text only: %s", reason)
+            return None
+        return family.encoder
+
+    def _why_no_images(self) -> str | None:
+        if not (find_spec("PIL") and find_spec("av")):
+            return "images need Pillow and PyAV, which the extra `vision` installs"
+        if not any(self.path.glob("*processor_config.json")):
+            return f"{self.path} has no preprocessor_config.json"
+        has_tower = any(".visual." in name for name in self.open_weights().tensors)
+        return None if has_tower else "the weights have no vision tower"
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -68,7 +96,9 @@ def open_folder(folder: Path, *, trust_remote_code: bool, with_tokenizer: bool) 
     except Exception as error:
         raise StartupError(f"cannot use {folder / 'config.json'}: {_cause(error)}") from error
     tokenizer = _tokenizer(folder, trust_remote_code) if with_tokenizer else None
-    weights = partial(open_safetensors, folder)
+    weights = partial(
+        open_safetensors, folder, quantization_settings(config).get("weight_block_size")
+    )
     generation = _json(folder / "generation_config.json")
     source = ModelSource(folder, config, generation, tokenizer, weights)
     if tokenizer and source.vision_encoder:

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 from backends.contract.backend import BackendInfo
 from backends.contract.version import VERSION
+from backends.models.decoder import Decoder
+from backends.models.ops import Attention
 from backends.runtime.sizing import Sizes
 from backends.weights.tensors import StoredTensor
 from scheduler.step import Runner
@@ -61,3 +63,9 @@ def weight_formats(tensors: Iterable[StoredTensor]) -> str:
         if len(tensor.shape) > 1:
             sizes[tensor.format.lower()] += tensor.nbytes
     return "+".join(name for name, _ in sizes.most_common())
+
+
+def rope_form(decoder: Decoder, sizes: Sizes) -> str:
+    """For the fingerprint, since a short context gives LongRoPE other frequencies."""
+    ropes = (op.rope for op in decoder.each(Attention) if op.rope)
+    return "-shortrope" if any(sizes.context_length <= each.short_length for each in ropes) else ""

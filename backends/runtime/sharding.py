@@ -9,8 +9,8 @@ from dataclasses import replace
 from backends.contract.errors import StartupError
 from backends.models.decoder import Decoder
 from backends.models.matrix import Axis, Heads, Matrix
-from backends.models.ops import Linear, Op
-from backends.weights.tensors import KERNEL_FORMATS, StoredTensor, from_floats
+from backends.models.ops import Attention, Linear, Op, Sinks
+from backends.weights.tensors import KERNEL_FORMATS, from_floats
 
 
 def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
@@ -34,6 +34,9 @@ def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
         return matrix
 
     def change(op: Op, inputs: dict[str, Op]) -> Op:
+        if isinstance(op, Attention) and op.sinks and op.sinks.axis:
+            heads = share(op.sinks.axis, op.heads, 1)
+            return op.on(inputs, sinks=Sinks(op.sinks.scores.rows(slice(heads.start, heads.stop))))
         return op.on(inputs, matrix=cut(op.matrix)) if isinstance(op, Linear) else op.on(inputs)
 
     own = decoder.rewritten(change)
@@ -66,22 +69,14 @@ def _share_of_channels(width: int, unit: int, rank: int, size: int) -> range:
 
 
 def _cut_outputs(matrix: Matrix, share: range) -> Matrix:
-    rows, bias = slice(share.start, share.stop), matrix.bias
-
-    def cut(tensor: StoredTensor) -> StoredTensor:
-        return StoredTensor(tensor.format, (len(share), matrix.inputs), lambda: tensor.read()[rows])
-
-    own_bias = bias and from_floats(bias.floats()[rows])
-    return replace(matrix, stack=tuple(map(cut, matrix.stack)), bias=own_bias)
+    rows = slice(share.start, share.stop)
+    stack = tuple(tensor.rows(rows) for tensor in matrix.stack)
+    return replace(
+        matrix, stack=stack, bias=matrix.bias and from_floats(matrix.bias.floats()[..., rows])
+    )
 
 
 def _cut_inputs(matrix: Matrix, share: range, rank: int) -> Matrix:
-    values, size = KERNEL_FORMATS[matrix.format]
-    columns = slice(share.start // values * size, share.stop // values * size)
-
-    def cut(tensor: StoredTensor) -> StoredTensor:
-        shape = matrix.outputs, len(share)
-        return StoredTensor(tensor.format, shape, lambda: tensor.read()[:, columns].copy())
-
+    stack = tuple(tensor.columns(share) for tensor in matrix.stack)
     # The bias of a sum is added once.
-    return replace(matrix, stack=tuple(map(cut, matrix.stack)), bias=None if rank else matrix.bias)
+    return replace(matrix, stack=stack, bias=None if rank else matrix.bias)

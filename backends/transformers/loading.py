@@ -14,7 +14,7 @@ from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
-from backends.runtime.sizing import BLOCK_SIZE, choose_sizes, require_memory
+from backends.runtime.sizing import BLOCK_SIZE, CacheCosts, choose_sizes, require_memory
 from backends.transformers.runner import Sampler, TransformersRunner
 
 # For recurrent models, which name no context length.
@@ -44,7 +44,7 @@ def load_on_transformers(
         # Caches are per sequence, so none is shared.
         replace(options, enable_prefix_caching=False),
         getattr(text, "max_position_embeddings", None) or options.max_model_len or _DEFAULT_CONTEXT,
-        BLOCK_SIZE * _cached_values_per_token(text) * dtype.itemsize,
+        CacheCosts(BLOCK_SIZE * _cached_values_per_token(text) * dtype.itemsize),
         available - weight_bytes,
     )
     torch.set_num_threads(threads := options.threads or usable_cpus())

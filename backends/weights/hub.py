@@ -3,51 +3,80 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from backends.contract.errors import StartupError, one_line
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# All but additional_chat_templates. In these patterns a star matches slashes too.
+_OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*", "*/*.json", "*/*.txt", "*/*.model"]
+_HUB_ADDRESS = re.compile(r"^(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
+# A vision tower, layers that draft, an importance matrix, or a later part of a split file.
+_NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|^\.|-(?!00001)\d{5}-of-\d{5}\.", re.IGNORECASE)
 
 
-def locate(model: str, *, trust_remote_code: bool = False) -> Path:
+def locate(model: str, *, trust_remote_code: bool = False, revision: str | None = None) -> Path:
     """A folder in transformers' layout, or a GGUF file."""
     path = Path(model).expanduser()
     if path.exists():
-        return path
-    if model.startswith((".", "/", "~")) or model.count("/") > 1 or model.lower().endswith(".gguf"):
+        if revision:
+            raise StartupError(f"revision is for a model on the hub, and {model} is a local path")
+        return path if path.is_file() or (path / "config.json").exists() else _gguf_in(path)
+    name = _HUB_ADDRESS.sub("", model)
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or name.lower().endswith(".gguf"):
         raise StartupError(f"the model {model!r} does not exist")
-    repository, _, quantisation = model.partition(":")
+    repository, _, quantisation = name.partition(":")
+    download = partial(_download, repository, revision)
     if quantisation:
-        return _locate_gguf(repository, quantisation)
+        return _locate_gguf(repository, quantisation, download)
     code = ["*.py"] if trust_remote_code else []
-    folder = _download(model, [*_DESCRIPTIONS, *code, "model*.safetensors"], ["*/*"])
+    folder = download([*_DESCRIPTIONS, *code, "model*.safetensors"], _OTHER_FOLDERS)
     if not (folder / "config.json").exists():
-        raise StartupError(f"{model} has no config.json; for GGUF, name a type: {model}:Q4_K_M")
+        raise StartupError(f"{name} has no config.json; for GGUF, name a type: {name}:Q4_K_M")
     if not any(folder.glob("model*.safetensors")):
-        return _download(model, ["pytorch_model*.bin"], ["*/*"])
+        return download(["pytorch_model*.bin"], ["*/*"])
     return folder
 
 
-def _locate_gguf(repository: str, quantisation: str) -> Path:
+def _gguf_in(folder: Path) -> Path:
+    """The folder itself if it has none."""
+    names = sorted(
+        each.name
+        for each in folder.iterdir()
+        if each.suffix.lower() == ".gguf" and not _NO_MODEL.search(each.name)
+    )
+    if len(names) > 1:
+        raise StartupError(f"{folder} has several GGUF models; name one of {', '.join(names)}")
+    return folder / names[0] if names else folder
+
+
+def _locate_gguf(repository: str, quantisation: str, download: Callable[..., Path]) -> Path:
     if not re.fullmatch(r"[\w.-]+", quantisation):
         raise StartupError(f"{quantisation!r} is not a GGUF type such as Q4_K_M")
     any_case = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in quantisation)
     # The separator keeps F16 from matching BF16, and the ending keeps Q4_K from matching Q4_K_M.
     patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
-    folder = _download(repository, patterns, ["*mmproj*"])
+    folder = download(patterns, ["*mmproj*"])
     found = (path for pattern in patterns for path in folder.rglob(pattern))
-    models = [path for path in found if "mmproj" not in path.name]
+    models = [path for path in found if not _NO_MODEL.search(path.name)]
     if not models:
         raise StartupError(f"{repository} has no GGUF file of the type {quantisation}")
     return min(models, key=lambda path: (len(path.name), path.name))
 
 
-def _download(repository: str, wanted: list[str], unwanted: list[str]) -> Path:
+def _download(
+    repository: str, revision: str | None, wanted: list[str], unwanted: list[str]
+) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted))
+        return Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
+            )
+        )
     except Exception as error:
         raise StartupError(
             f"the model {repository!r} is no local path, and the hub did not supply it "

@@ -5,11 +5,9 @@ from __future__ import annotations
 import enum
 import logging
 
-from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
+from backends.weights.tensors import FLOAT_FORMATS, KERNEL_FORMATS, StoredTensor
 
 log = logging.getLogger("tidemill.model")
-
-_FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 
 class Precision(enum.Enum):
@@ -26,7 +24,7 @@ class Quantiser:
         self._left_alone: list[str] = []
 
     def convert(self, name: str, matrix: StoredTensor, least: Precision) -> StoredTensor:
-        if not self._target or least is Precision.AS_STORED or matrix.format not in _FLOAT_FORMATS:
+        if not self._target or least is Precision.AS_STORED or matrix.format not in FLOAT_FORMATS:
             return matrix
         target = "Q8_0" if least is Precision.EIGHT_BITS else self._target
         if matrix.shape[1] % KERNEL_FORMATS[target][0]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -23,7 +23,17 @@ KERNEL_FORMATS = {
     "Q4_K": (256, 144),
     "Q5_K": (256, 176),
     "Q6_K": (256, 210),
+    "Q4_1": (32, 20),
+    "Q5_1": (32, 24),
+    "Q2_K": (256, 84),
+    "Q3_K": (256, 110),
+    "IQ3_S": (256, 110),
+    "IQ4_NL": (32, 18),
+    "IQ4_XS": (256, 136),
+    "MXFP4": (32, 17),
 }
+FLOAT_FORMATS = ("F32", "F16", "BF16")
+FP8_FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _VALUES_AT_ONCE = 1 << 21
 
 
@@ -42,10 +52,34 @@ class StoredTensor:
     def floats(self) -> NDArray[np.float32]:
         return decode(self.read(), self.format).reshape(self.shape)
 
-    def reorder_rows(self, order: NDArray[np.intp]) -> StoredTensor:
+    def rows(self, chosen: slice | NDArray[np.intp]) -> StoredTensor:
+        """Of a matrix; or these values of a vector."""
         if len(self.shape) == 1:
-            return from_floats(self.floats()[order])
-        return replace(self, read=lambda: self.read()[order])
+            return from_floats(self.floats()[chosen])
+        count = len(range(self.shape[0])[chosen] if isinstance(chosen, slice) else chosen)
+        return StoredTensor(self.format, (count, self.shape[1]), lambda: self.read()[chosen])
+
+    def columns(self, chosen: range) -> StoredTensor:
+        """They must be whole blocks."""
+        values, size = KERNEL_FORMATS[self.format]
+        part = slice(chosen.start // values * size, chosen.stop // values * size)
+        shape = self.shape[0], len(chosen)
+        return StoredTensor(self.format, shape, lambda: self.read()[:, part].copy())
+
+    def transposed(self) -> StoredTensor:
+        """Of a matrix of floats."""
+
+        def read() -> Bytes:
+            values = self.read().view(f"u{KERNEL_FORMATS[self.format][1]}")
+            return np.ascontiguousarray(values.T).view(np.uint8)
+
+        return StoredTensor(self.format, self.shape[::-1], read)
+
+    def __getitem__(self, index: int) -> StoredTensor:
+        """One of a stack."""
+        count = math.prod(self.shape[1:-1])
+        part = slice(index * count, (index + 1) * count)
+        return StoredTensor(self.format, self.shape[1:], lambda: self.read()[part])
 
     def convert(self, target: str) -> StoredTensor:
         def read() -> Bytes:
@@ -53,7 +87,7 @@ class StoredTensor:
             converted = np.empty((len(rows), result.nbytes // len(rows)), np.uint8)
             for start in range(0, len(rows), step):
                 values = decode(rows[start : start + step], self.format)
-                converted[start : start + step] = _encode(values, target)
+                converted[start : start + step] = encode(values, target)
             return converted
 
         result = StoredTensor(target, self.shape, read)
@@ -70,12 +104,17 @@ def decode(rows: Bytes, source: str) -> NDArray[np.float32]:
         return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if source in ("F16", "F32"):
         return rows.view(np.float16 if source == "F16" else np.float32).astype(np.float32)
+    if source in FP8_FORMATS:
+        import torch
+
+        each_byte = torch.arange(256, dtype=torch.uint8).view(getattr(torch, FP8_FORMATS[source]))
+        return np.asarray(each_byte.float().numpy()[rows])
     import gguf
 
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[source]), np.float32)
 
 
-def _encode(values: NDArray[np.float32], target: str) -> Bytes:
+def encode(values: NDArray[np.float32], target: str) -> Bytes:
     import gguf
 
     return np.asarray(gguf.quantize(values, gguf.GGMLQuantizationType[target])).view(np.uint8)

@@ -39,6 +39,9 @@ _GAUGES = {
     "vllm:num_requests_running": ("running", "Sequences in the running batch."),
     "vllm:num_requests_waiting": ("waiting", "Sequences that wait for their turn."),
     "tidemill_kv_blocks_in_use": ("blocks_in_use", "KV blocks held by running sequences."),
+    "tidemill_window_blocks_in_use": ("window_blocks_in_use", "The same, for sliding windows."),
+    "tidemill_states_in_use": ("states_in_use", "Slots of recurrent state that are held."),
+    "tidemill_state_snapshots": ("snapshots", "Recurrent states in the prefix cache."),
 }
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens admitted."),
@@ -55,8 +58,8 @@ _COUNTERS = {
 }
 _STATES: dict[str, tuple[Callable[[Slot, Stats], float], str]] = {
     "vllm:kv_cache_usage_perc": (
-        lambda _, counts: counts.blocks_in_use / max(counts.blocks, 1),
-        "The share of KV blocks in use, from 0 to 1.",
+        lambda _, counts: counts.cache_usage,
+        "The share of the cache in use, from 0 to 1.",
     ),
     "tidemill_backend_ready": (lambda slot, _: slot.can_serve, "1 if the backend can serve."),
     "tidemill_breaker_open": (lambda slot, _: slot.breaker.is_open, "1 after repeated failures."),

@@ -1,6 +1,8 @@
 """Small random models, and transformers as the oracle."""
 
+import copy
 import random
+import sys
 from unittest import mock
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,27 +26,49 @@ def write_random_model(folder, family, *, dtype="bfloat16", shard="1GB", **setti
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **AWKWARD_SIZES | settings)
-    model = AutoModelForCausalLM.from_config(config)
+    config = AutoConfig.for_model(family, **copy.deepcopy(AWKWARD_SIZES | settings))
+    perturb(AutoModelForCausalLM.from_config(config)).to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size=shard
+    )
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def perturb(model):
+    import torch
+
     with torch.no_grad():
         for name, weight in model.named_parameters():
             # The default initialisation leaves biases at zero and attention flat, hiding faults.
             spread = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
-            weight.normal_(1.0 if "norm" in name else 0.0, spread)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            is_factor = "norm" in name or name.endswith("scale")
+            # Some families add one to a norm's weight, and start it at zero.
+            mean = float(weight.mean()) if is_factor else -2.0 if name.endswith("A_log") else 0.0
+            weight.normal_(mean, spread)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 1.2)
+    return model
 
 
 def reference_logprobs(model, ids):
     """[position, token], with keys and values rounded to float16 as our cache rounds them."""
     import torch
 
-    attend = torch.nn.functional.scaled_dot_product_attention
+    def rounding(attend, keys_at):
+        def rounded(*given, **options):
+            kept = [each.half().float() for each in given[keys_at : keys_at + 2]]
+            return attend(*given[:keys_at], *kept, *given[keys_at + 2 :], **options)
 
-    def rounded(queries, keys, values, **options):
-        return attend(queries, keys.half().float(), values.half().float(), **options)
+        return rounded
 
-    with torch.inference_mode(), mock.patch(f"torch.nn.functional.{attend.__name__}", rounded):
+    functional, family = torch.nn.functional, sys.modules[type(model).__module__]
+    fused = rounding(functional.scaled_dot_product_attention, 1)
+    eager = rounding(family.eager_attention_forward, 2)
+    with (
+        torch.inference_mode(),
+        mock.patch.object(functional, "scaled_dot_product_attention", fused),
+        mock.patch.object(family, "eager_attention_forward", eager),
+    ):
         logits = model(torch.tensor([ids])).logits
     return logits[0].log_softmax(-1).numpy()
 

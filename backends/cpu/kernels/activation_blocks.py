@@ -58,7 +58,8 @@ class ActivationBlock:
         return self._field(part, 0).load(I32)
 
     def outlier(self, part: int) -> tuple[Value, Value, Value]:
-        """Its factor, then where its weights are among the quads: an offset and a byte's mask."""
+        """Its factor, then where its weights are among the quads: an offset and a byte's mask.
+        For weights of 8 bits, the mask is a shift that brings that byte to the top."""
         factor, offset, mask = (self._field(part, index) for index in (1, 2, 3))
         return factor.load(F32), offset.load(I32).convert("zext", I64), mask.load(I32)
 
@@ -90,12 +91,17 @@ class ActivationBlock:
         self._address.store(integers.convert("trunc", I8))
         for part, (inputs, index) in enumerate(zip(self._parts, indices, strict=True)):
             outlier = (source + index * 4).load(F32)
-            total = integers.pick(inputs).total().convert("sitofp", F32).fma(scale, outlier)
-            offset = total * (-1 if layout.has_minimum else -layout.zero_point)
-            # The weights are masked but not shifted down, which the factor makes up for.
-            shift, quad_bytes = (index & 3) * 8, 4 * source.e.isa.panel_width
-            factor = outlier / (shift.match(1) << shift).convert("sitofp", F32)
-            fields = offset, factor, (index >> 2) * quad_bytes, shift.match(0x7F) << shift
+            total, shift = integers.pick(inputs).total(), (index & 3) * 8
+            if layout.value_bits == 8:
+                offset = total * -layout.stored_zero_point(source.e.isa)
+                factor, mask = outlier * 2.0**-24, shift.match(24) - shift
+            else:
+                whole = total.convert("sitofp", F32).fma(scale, outlier)
+                offset = whole * (-1 if layout.has_minimum else -layout.zero_point)
+                # The weights are masked but not shifted down, which the factor makes up for.
+                factor = outlier / (shift.match(1) << shift).convert("sitofp", F32)
+                mask = shift.match(0x7F) << shift
+            fields = offset, factor, (index >> 2) * (4 * source.e.isa.panel_width), mask
             for number, field in enumerate(fields):
                 self._field(part, number).store(field)
         return scale

@@ -101,6 +101,7 @@ def softmax_weights(
     end_page: Int,
     oldest: Int,
     newest: Int,
+    sink: Float,
 ) -> Float:
     """Replace scores by unnormalised weights, and return the factor that normalises them."""
     for start, stop in ((first_page, oldest / PAGE_TOKENS + 1), (newest / PAGE_TOKENS, end_page)):
@@ -110,7 +111,7 @@ def softmax_weights(
             visible = after & positions.compare("<=", newest.convert("trunc", I32))
             at = scores + page * PAGE_SCORE_BYTES
             at.store(at.load(F32, ROW_LANES).where(visible, -math.inf))
-    peaks, total = Variable(e.floats(-math.inf)), Variable(e.floats(0.0))
+    peaks, total = Variable(sink.splat(ROW_LANES)), Variable(e.floats(0.0))
     with e.loop(first_page, end_page) as page:
         peaks.set((scores + page * PAGE_SCORE_BYTES).load(F32, ROW_LANES).at_least(peaks.get()))
     peak = peaks.get().largest()
@@ -119,7 +120,7 @@ def softmax_weights(
         weights = (at.load(F32, ROW_LANES) - peak).exp()
         at.store(weights)
         total.set(total.get() + weights)
-    return peak.match(1.0) / total.get().total()
+    return peak.match(1.0) / (total.get().total() + (sink - peak).exp())
 
 
 @microkernel
@@ -137,25 +138,34 @@ def mix_values(
     end_page: Int,
 ) -> None:
     size, together = variant.head_dim, e.isa.attention_vectors
-    pieces = [(at, min(ROW_LANES, size - at)) for at in range(0, size, ROW_LANES)]
+    at_once = together * ROW_LANES
+    whole = size - size % at_once
+    rest = [min(ROW_LANES, size - at) for at in range(whole, size, ROW_LANES)]
+
+    def mix(rows: int, first: Int, widths: list[int]) -> None:
+        part = [(first + index * ROW_LANES, lanes) for index, lanes in enumerate(widths)]
+        sums = [[Variable(e.floats(0.0, lanes)) for lanes in widths] for _ in range(rows)]
+        with e.loop(first_page, end_page) as page:
+            values = _page(cache, table, page, block_stride) + page_bytes(size) // 2
+            weights = scratch + SCORES_AT + page * PAGE_SCORE_BYTES
+            with e.loop(0, PAGE_TOKENS) as slot:
+                source = values + slot * (2 * size)
+                loaded = [(source + at * 2).load_halves(lanes) for at, lanes in part]
+                for query, row in enumerate(sums):
+                    weight = (weights + stride * query + slot * 4).load(F32)
+                    for value, total in zip(loaded, row, strict=True):
+                        total.add_product(value, weight)
+        for query, offset in enumerate(_offsets(scratch, rows)):
+            factor = (scratch + FACTORS_AT + 4 * query).load(F32)
+            for (at, _), total in zip(part, sums[query], strict=True):
+                (output + offset + at * 4).store(total.get() * factor)
+
     for rows in e.cases(count, e.isa.attention_rows):
-        for first in range(0, len(pieces), together):
-            part = pieces[first : first + together]
-            sums = [[Variable(e.floats(0.0, lanes)) for _, lanes in part] for _ in range(rows)]
-            with e.loop(first_page, end_page) as page:
-                values = _page(cache, table, page, block_stride) + page_bytes(size) // 2
-                weights = scratch + SCORES_AT + page * PAGE_SCORE_BYTES
-                with e.loop(0, PAGE_TOKENS) as slot:
-                    source = values + slot * (2 * size)
-                    loaded = [(source + 2 * at).load_halves(lanes) for at, lanes in part]
-                    for query, row in enumerate(sums):
-                        weight = (weights + stride * query + slot * 4).load(F32)
-                        for value, total in zip(loaded, row, strict=True):
-                            total.add_product(value, weight)
-            for query, offset in enumerate(_offsets(scratch, rows)):
-                factor = (scratch + FACTORS_AT + 4 * query).load(F32)
-                for (at, _), total in zip(part, sums[query], strict=True):
-                    (output + offset + 4 * at).store(total.get() * factor)
+        if whole:
+            with e.loop(0, whole, at_once) as first:
+                mix(rows, first, [ROW_LANES] * together)
+        if rest:
+            mix(rows, e.constant(I64, whole), rest)
 
 
 class AttentionArguments(NamedTuple):
@@ -170,7 +180,9 @@ class AttentionArguments(NamedTuple):
     window: int
     cache: int
     block_stride: int
+    slides: int
     score_stride: int
+    sinks: int  # For each head, or 0.
 
 
 def attention(variant: Variant) -> Kernel:
@@ -185,7 +197,8 @@ def attention(variant: Variant) -> Kernel:
             # Head by head, so that neighbouring tasks find a shared prefix in the cache.
             head, span = unit // spans, read(Span, a.spans + unit % spans * SPAN_BYTES)
             row = read(Row, a.rows + span.first_row * ROW_BYTES)
-            cache, table = a.cache + head * page_size, row.block_table
+            cache = a.cache + head * page_size
+            table = row.window_table if a.slides else row.block_table
             for first in range(0, span.rows * a.group, tile_rows):
                 count = min(tile_rows, span.rows * a.group - first)
                 for query in range(count):
@@ -199,7 +212,9 @@ def attention(variant: Variant) -> Kernel:
                     newest = row.position + (first + query) // a.group
                     oldest = max(0, newest + 1 - a.window)
                     scores = scratch + SCORES_AT + query * stride
-                    factor = softmax_weights(tag, scores, begin, end, oldest, newest)
+                    member = head * a.group + (first + query) % a.group
+                    sink = float32s(a.sinks)[member] if a.sinks else -math.inf
+                    factor = softmax_weights(tag, scores, begin, end, oldest, newest, sink)
                     float32s(scratch + FACTORS_AT)[query] = factor
                 mix_values(tag, count, a.output, scratch, stride, cache, table, gap, begin, end)
 

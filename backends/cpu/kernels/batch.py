@@ -17,6 +17,7 @@ class SliceRecord(NamedTuple):
     start: int
     end: int
     block_table: int
+    window_table: int
     media: int  # The address of a MediaRecord, or 0.
 
 
@@ -31,6 +32,7 @@ class Row(NamedTuple):
     token: int
     position: int
     block_table: int
+    window_table: int
     rope_position: int
     angles: int  # A rope table to use in place of the model's, or 0.
     features: int
@@ -62,7 +64,7 @@ def _write_row(address: int, piece: SliceRecord, position: int) -> None:
             rope_position += media.position_offset
     fields = int64s(address)
     fields[0], fields[1], fields[2] = int32s(piece.tokens)[position], position, piece.block_table
-    fields[3], fields[4], fields[5] = rope_position, angles, features
+    fields[3], fields[4], fields[5], fields[6] = piece.window_table, rope_position, angles, features
 
 
 def expand(variant: Variant) -> Kernel:

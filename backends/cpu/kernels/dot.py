@@ -6,6 +6,10 @@ of 16-bit ones. Every instruction set gives the same integers.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from llvmlite import ir
+
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import I8, I16, I32, Value, vector
 
@@ -14,16 +18,30 @@ LARGEST_BYTE = 127
 LARGEST_SHORT = 256 * LARGEST_BYTE
 
 
-def takes_signed_bytes(isa: Isa) -> bool:
-    """Whether 8-bit weights are stored signed. Narrower ones are always unsigned."""
-    return isa.dot == "sdot"
+def takes_signed_bytes(isa: Isa, activation_bits: int) -> bool:
+    """Whether 8-bit weights are signed. Narrower ones are always unsigned."""
+    return isa.dot == "sdot" or (activation_bits == 8 and isa.dot != "vnni")
+
+
+def look_up(table: Sequence[int], quad: Value) -> Value:
+    """Replace each byte, a number below 16, by that entry of the table."""
+    e, count = quad.e, 2 * quad.lanes
+    indices = quad.view(vector(I8, count))
+    if e.isa.dot == "portable" or count != 4 * e.isa.lanes:
+        found = indices.match(table[0])
+        for index, entry in enumerate(table[1:], 1):
+            found = indices.match(entry).where(indices.compare("==", index), found)
+    else:
+        entries = Value(e, ir.Constant(indices.type, [*table] * (count // 16)))
+        found = e.call(_TABLE_LOOKUPS[count], indices.type, entries, indices)
+    return found.view(quad.type)
 
 
 class ByteDots:
-    """8-bit activations, with weights of at most 6 bits."""
+    """8-bit activations, with weights of at most 6 bits or of 8."""
 
-    def __init__(self, zeros: list[Value], weight_bits: int) -> None:
-        self._sums = zeros
+    def __init__(self, starts: list[Value], weight_bits: int) -> None:
+        self._sums, self._are_wide = starts, weight_bits == 8
         self._narrow_sums: list[Value] = []
         self._narrow_terms = 0
         self._most_narrow_terms = 2**15 // (2 * LARGEST_BYTE * (2**weight_bits - 1))
@@ -35,9 +53,12 @@ class ByteDots:
     def add(self, columns: list[Value], activations: Value, word: int) -> None:
         e, lanes = activations.e, activations.lanes
         weights, right = [_bytes(column) for column in columns], _bytes(activations)
-        if e.isa.dot == "pmadd":
-            name = "llvm.x86." + ("avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw")
-            pairs = [e.call(name, vector(I16, 2 * lanes), left, right) for left in weights]
+        if e.isa.dot == "pmadd" and self._are_wide:
+            # Two products of unsigned bytes would saturate, so the activations take the signs.
+            pairs = [_pmaddubs(_signed_as(left, left), _signed_as(right, left)) for left in weights]
+            self._sums = _added(self._sums, [_pmaddwd(each, each.match(1)) for each in pairs])
+        elif e.isa.dot == "pmadd":
+            pairs = [_pmaddubs(left, right) for left in weights]
             self._narrow_sums = _added(self._narrow_sums, pairs) if self._narrow_terms else pairs
             self._narrow_terms += 1
             if self._narrow_terms == self._most_narrow_terms:
@@ -104,6 +125,11 @@ class ShortDots:
 
 
 _SDOT = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+_TABLE_LOOKUPS = {
+    16: "llvm.aarch64.neon.tbl1.v16i8",
+    32: "llvm.x86.avx2.pshuf.b",
+    64: "llvm.x86.avx512.pshuf.b.512",
+}
 
 
 def _bytes(value: Value) -> Value:
@@ -118,6 +144,18 @@ def _added(sums: list[Value], terms: list[Value]) -> list[Value]:
 def _accumulated(name: str, sums: list[Value], columns: list[Value], right: Value) -> list[Value]:
     pairs = zip(sums, columns, strict=True)
     return [right.e.call(name, total.type, total, left, right).pinned() for total, left in pairs]
+
+
+def _signed_as(values: Value, signs: Value) -> Value:
+    """Negated where `signs` is negative. Where that is zero, the result does not matter."""
+    if values.lanes == 32:
+        return values.e.call("llvm.x86.avx2.psign.b", values.type, values, signs)
+    return (values.match(0) - values).where(signs.compare("<", 0), values)
+
+
+def _pmaddubs(left: Value, right: Value) -> Value:
+    name = "avx512.pmaddubs.w.512" if left.lanes == 64 else "avx2.pmadd.ub.sw"
+    return left.e.call(f"llvm.x86.{name}", vector(I16, left.lanes // 2), left, right)
 
 
 def _pmaddwd(left: Value, right: Value) -> Value:

@@ -20,6 +20,7 @@ class RouteArguments(NamedTuple):
     experts: int
     per_row: int
     renormalise: int
+    scales: int  # Or 0.
     choices: int
     shares: int
 
@@ -44,7 +45,8 @@ def route(variant: Variant) -> Kernel:
                 for index in range(a.per_row):
                     total += weights[chosen[index]]
             for index in range(a.per_row):
-                float32s(a.shares)[first + index] = weights[chosen[index]] / total
+                scale = float32s(a.scales)[chosen[index]] if a.scales else 1.0
+                float32s(a.shares)[first + index] = weights[chosen[index]] / total * scale
 
     return kernel
 

@@ -5,15 +5,16 @@ each covering 32 inputs, and every field of a block holds one entry for each col
 are outputs, and nothing is ever summed across lanes.
 
     float block     32-bit words: one float32, or two 16-bit weights
-    integer block   scales, words of low nibbles (or whole bytes), words of high bits
+    integer block   scales, minimums, words of low bits (or whole bytes), words of high bits
     K-quants        a header of float16 factors before every eight blocks, whose scales are bytes
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
-from backends.cpu.kernels.dot import takes_signed_bytes
+from backends.cpu.kernels.dot import look_up, takes_signed_bytes
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I8, I16, I32, Value, vector
 
@@ -29,6 +30,20 @@ class WeightFormat:
     blocks_per_header: int = 1
     has_minimum: bool = False
     activation_bits: int = 32
+    # What each stored number stands for, where that is not the number less the zero point.
+    table: tuple[int, ...] = ()
+    # Whether a scale is one byte, an exponent of two.
+    scales_are_powers: bool = False
+
+    @property
+    def value_bits(self) -> int:
+        """Of a weight as the dot product takes it."""
+        return (max(self.table) + self.zero_point).bit_length() if self.table else self.bits
+
+    @property
+    def factor_bytes(self) -> int:
+        """Of one scale or minimum in a block."""
+        return 1 if self.header_bytes or self.scales_are_powers else 2
 
     @property
     def is_integer(self) -> bool:
@@ -41,7 +56,8 @@ class WeightFormat:
 
     @property
     def scale_bytes(self) -> int:
-        return 2 if self.is_integer else 0
+        count = self.scales_per_block * (1 + self.has_minimum)
+        return count * self.factor_bytes if self.is_integer else 0
 
     @property
     def block_bytes(self) -> int:
@@ -60,11 +76,18 @@ class WeightFormat:
         return blocks // self.blocks_per_header * self.span_bytes
 
     def stored_zero_point(self, isa: Isa) -> int:
-        return 0 if self.bits == 8 and takes_signed_bytes(isa) else self.zero_point
+        signed = self.value_bits == 8 and takes_signed_bytes(isa, self.activation_bits)
+        return 0 if signed else self.zero_point
 
     def tile_rows(self, isa: Isa) -> int:
         return {8: isa.byte_rows, 16: isa.short_rows, 32: isa.float_rows}[self.activation_bits]
 
+
+_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+_ODD = tuple(range(-15, 16, 2))
+_narrow = partial(WeightFormat, activation_bits=8)
+_k_quant = partial(_narrow, blocks_per_header=8)
 
 FORMATS = {
     each.name: each
@@ -74,13 +97,20 @@ FORMATS = {
         WeightFormat("BF16", 16),
         # Rounding its activations to 8 bits would lose as much again as the format does.
         WeightFormat("Q8_0", 8, zero_point=128, activation_bits=16),
-        WeightFormat("Q5_0", 5, zero_point=16, activation_bits=8),
-        WeightFormat("Q4_0", 4, zero_point=8, activation_bits=8),
-        WeightFormat("Q4_K", 4, blocks_per_header=8, has_minimum=True, activation_bits=8),
-        WeightFormat("Q5_K", 5, blocks_per_header=8, has_minimum=True, activation_bits=8),
-        WeightFormat(
-            "Q6_K", 6, zero_point=32, scales_per_block=2, blocks_per_header=8, activation_bits=8
-        ),
+        _narrow("Q5_0", 5, zero_point=16),
+        _narrow("Q4_0", 4, zero_point=8),
+        _narrow("Q5_1", 5, has_minimum=True),
+        _narrow("Q4_1", 4, has_minimum=True),
+        _narrow("IQ4_NL", 4, zero_point=128, table=_NON_LINEAR),
+        _narrow("MXFP4", 4, zero_point=12, table=_TWICE_FP4, scales_are_powers=True),
+        _k_quant("Q6_K", 6, zero_point=32, scales_per_block=2),
+        _k_quant("Q5_K", 5, has_minimum=True),
+        _k_quant("Q4_K", 4, has_minimum=True),
+        _k_quant("Q3_K", 3, zero_point=4, scales_per_block=2),
+        _k_quant("Q2_K", 2, has_minimum=True, scales_per_block=2),
+        _k_quant("IQ4_XS", 4, zero_point=128, table=_NON_LINEAR),
+        # A file has indices into a grid of 512 quads; looking those up would cost too much.
+        _k_quant("IQ3_S", 4, zero_point=15, table=_ODD),
     )
 }
 
@@ -117,25 +147,41 @@ class BlockReader:
 
     def quad(self, index: int) -> Value:
         """The weights of inputs `4 * index` and the next three, one in each byte."""
-        bits = self._layout.bits
+        layout, bits = self._layout, self._layout.bits
         if bits == 8:
             return self._shorts(index)
-        low = (self._shorts(index // 2) >> (4 * (index % 2))) & 0x0F0F
-        if bits == 4:
-            return low
-        if bits == 5:
-            return low | ((self._shorts(4) << (4 - index)) & 0x1010)
-        return low | ((self._shorts(4 + index // 4) << (4 - 2 * (index % 4))) & 0x3030)
+        low_bits = 4 if bits >= 4 else 2
+        low = self._plane(0, index, low_bits, 0)
+        if layout.table:
+            zero_point = layout.stored_zero_point(low.e.isa)
+            return look_up([value + zero_point for value in layout.table], low)
+        return (
+            low | self._plane(low_bits, index, bits - low_bits, low_bits)
+            if bits > low_bits
+            else low
+        )
 
-    def scale(self, index: int) -> Value:
-        if not self._layout.header_bytes:
-            return self._field(self._block, 0, 2).load_halves(self._lanes)
-        return self._scaled_byte(index, header_offset=0)
+    def _plane(self, first_word: int, quad: int, bits: int, shift: int) -> Value:
+        """A quad's `bits` from the words that start at `first_word`, moved up by `shift`."""
+        word, place = divmod(quad, 8 // bits)
+        mask: int = 0x0101 * (2**bits - 1) << shift
+        return (self._shorts(first_word + word) << (shift - bits * place)) & mask
 
-    def minimum(self) -> Value:
-        return self._scaled_byte(1, header_offset=2)
+    def scale(self, part: int) -> Value:
+        return self._factor(part, header_offset=0)
 
-    def _scaled_byte(self, index: int, header_offset: int) -> Value:
-        byte = self._field(self._block, index, 1).load(I8, self._lanes)
+    def minimum(self, part: int) -> Value:
+        return self._factor(self._layout.scales_per_block + part, header_offset=2)
+
+    def _factor(self, index: int, header_offset: int) -> Value:
+        size = self._layout.factor_bytes
+        field = self._field(self._block, index * size, size)
+        if size == 2:
+            return field.load_halves(self._lanes)
+        byte = field.load(I8, self._lanes)
+        if self._layout.scales_are_powers:
+            # The table has twice the values. The two smallest powers, below 1e-38, become zero.
+            exponent = (byte.convert("zext", I32) - 1).at_least(0)
+            return (exponent << 23).convert("bitcast", F32)
         factor = self._field(self._header, header_offset, 2).load_halves(self._lanes)
         return byte.convert("sext", I32).convert("sitofp", F32) * factor

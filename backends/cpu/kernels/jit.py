@@ -34,14 +34,19 @@ class Variant:
     isa: Isa
     layout: WeightFormat = FORMATS["F32"]
     head_dim: int = 0
+    # Whatever else one kind of kernel is compiled for.
+    form: str = ""
 
     def __str__(self) -> str:
-        return f"{self.isa.name}+{self.layout.name}+{self.layout.activation_bits}+{self.head_dim}"
+        layout = f"{self.layout.name}+{self.layout.activation_bits}"
+        return f"{self.isa.name}+{layout}+{self.head_dim}+{self.form}"
 
     @staticmethod
     def parse(text: str) -> Variant:
-        isa, layout, activation_bits, head_dim = text.split("+")
-        return Variant(ISAS[isa], FORMATS[layout].widened(int(activation_bits)), int(head_dim))
+        isa, layout, activation_bits, head_dim, form = text.split("+")
+        return Variant(
+            ISAS[isa], FORMATS[layout].widened(int(activation_bits)), int(head_dim), form
+        )
 
 
 def define(emit: Callable[..., Value | None], variant: Variant, module: Any) -> Any:

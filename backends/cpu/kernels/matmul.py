@@ -73,6 +73,7 @@ class MatmulArguments(NamedTuple):
     residual: int
     residual_stride: int
     expert_panels: int = 0  # From one expert's matrix to the next; 0 if all rows share one.
+    expert_bias_bytes: int = 0
 
 
 def matmul(variant: Variant) -> Kernel:
@@ -92,7 +93,7 @@ def matmul(variant: Variant) -> Kernel:
                     pairs * a.panel_bytes,
                     a.activations,
                     a.blocks,
-                    a.bias + column,
+                    a.bias + matrix * a.expert_bias_bytes + column,
                     a.output + column,
                     a.residual + column,
                     pairs * column_bytes,
@@ -115,7 +116,7 @@ def matmul(variant: Variant) -> Kernel:
                     weights,
                     a.activations + row * a.blocks * block_bytes,
                     a.blocks,
-                    a.bias + column,
+                    a.bias + matrix * a.expert_bias_bytes + column,
                     a.output + row * a.stride + column,
                     a.stride,
                     a.residual + row * a.residual_stride + column,

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from backends.cpu.kernels.batch import ROW_BYTES, Row
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
-from backends.cpu.kernels.memory import int32s, read, share
+from backends.cpu.kernels.memory import float32s, int32s, read, share
 from backends.cpu.kernels.rowset import row_count
-from backends.cpu.kernels.rowwise import inverse_rms
+from backends.cpu.kernels.rowwise import normalise_head
 from backends.cpu.kernels.vector import F32, Emitter, Float, Int, Pointer
 
 PAGE_TOKENS = 16
@@ -24,21 +24,14 @@ def page_bytes(head_dim: int) -> int:
 
 
 @microkernel
-def normalise_head(
-    e: Emitter, variant: Variant, head: Pointer, weight: Pointer, epsilon: Float
-) -> None:
-    values = head.load(F32, variant.head_dim)
-    factor = inverse_rms((values * values).total(), variant.head_dim, epsilon)
-    head.store(values * factor * weight.load(F32, variant.head_dim))
-
-
-@microkernel
-def rotate_head(e: Emitter, variant: Variant, head: Pointer, angles: Pointer, scale: Float) -> None:
-    half = variant.head_dim // 2
-    first, second = head.load(F32, half), (head + 4 * half).load(F32, half)
-    cos, sin = angles.load(F32, half), (angles + 4 * half).load(F32, half)
-    head.store((first * cos - second * sin) * scale)
-    (head + 4 * half).store((second * cos + first * sin) * scale)
+def rotate_head(e: Emitter, variant: Variant, head: Pointer, angles: Pointer, gap: Int) -> None:
+    """The variant's form is the number of pairs that turn."""
+    pairs = int(variant.form)
+    others = head + (gap + pairs) * 4
+    first, second = head.load(F32, pairs), others.load(F32, pairs)
+    cos, sin = angles.load(F32, pairs), (angles + 4 * pairs).load(F32, pairs)
+    head.store(first * cos - second * sin)
+    others.store(second * cos + first * sin)
 
 
 @microkernel
@@ -67,40 +60,45 @@ class RopeArguments(NamedTuple):
     values: int
     key_stride: int
     heads: int
-    kv_heads: int
+    kv_heads: int  # 0 if the cache has the keys and values already.
     query_norm: int
     key_norm: int
     epsilon: float
     angles: int  # 0 for no rotation.
+    gap: int
     scale: float
+    growth: int  # A further scale for each position, or 0.
     cache: int
     block_stride: int
+    slides: int
 
 
 def rope(variant: Variant) -> Kernel:
     tag, head_bytes, page_size = str(variant), 4 * variant.head_dim, page_bytes(variant.head_dim)
+    angle_bytes = 8 * int(variant.form)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(RopeArguments, arguments)
         start, stop = share(row_count(a.rowset), task, tasks)
         for index in range(start, stop):
             row = read(Row, a.rows + index * ROW_BYTES)
-            angles = (row.angles or a.angles) + row.rope_position * head_bytes
+            angles = (row.angles or a.angles) + row.rope_position * angle_bytes
+            scale = a.scale * float32s(a.growth)[row.position] if a.growth else a.scale
             for head in range(a.heads):
                 query = a.queries + index * a.query_stride + head * head_bytes
                 if a.query_norm:
-                    normalise_head(tag, query, a.query_norm, a.epsilon)
+                    normalise_head(tag, query, a.query_norm, query, a.epsilon)
                 if a.angles:
-                    rotate_head(tag, query, angles, a.scale)
-                else:
-                    scale_head(tag, query, a.scale)
-            block = a.cache + int32s(row.block_table)[row.position // PAGE_TOKENS] * a.block_stride
+                    rotate_head(tag, query, angles, a.gap)
+                scale_head(tag, query, scale)
+            table = int32s(row.window_table if a.slides else row.block_table)
+            block = a.cache + table[row.position // PAGE_TOKENS] * a.block_stride
             for head in range(a.kv_heads):
                 at = index * a.key_stride + head * head_bytes
                 if a.key_norm:
-                    normalise_head(tag, a.keys + at, a.key_norm, a.epsilon)
+                    normalise_head(tag, a.keys + at, a.key_norm, a.keys + at, a.epsilon)
                 if a.angles:
-                    rotate_head(tag, a.keys + at, angles, 1.0)
+                    rotate_head(tag, a.keys + at, angles, a.gap)
                 page = block + head * page_size
                 write_page(tag, a.keys + at, a.values + at, page, row.position % PAGE_TOKENS)
 

@@ -1,4 +1,4 @@
-"""Kernels that work on one row at a time: embeddings, RMS norm, sums and the SiLU gate."""
+"""Kernels that work on one row at a time: embeddings, RMS norms and copies."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ def _widen_block(reader: BlockReader, layout: WeightFormat, output: Pointer) -> 
     for quad in range(BLOCK // 4):
         stored = reader.quad(quad).view(vector(I8, 4))
         integers = stored.convert("zext" if zero_point else "sext", I32) - zero_point
-        scale = reader.scale(quad * 4 * layout.scales_per_block // BLOCK).lane(0)
+        scale = reader.scale(part := quad * 4 * layout.scales_per_block // BLOCK).lane(0)
         values = integers.convert("sitofp", F32) * scale
         if layout.has_minimum:
-            values = values - reader.minimum().lane(0)
+            values = values - reader.minimum(part).lane(0)
         (output + 16 * quad).store(values)
 
 
@@ -151,51 +151,25 @@ def norm(variant: Variant) -> Kernel:
 
 
 @microkernel
-def gate_values(
-    e: Emitter, variant: Variant, gate: Pointer, up: Pointer, output: Pointer, size: Int
+def normalise_head(
+    e: Emitter, variant: Variant, head: Pointer, weight: Pointer, output: Pointer, epsilon: Float
 ) -> None:
-    with e.loop(0, size, 4 * ROW_LANES) as at:
-        values = (gate + at).load(F32, ROW_LANES)
-        silu = values / ((values * -1.0).exp() + 1.0)
-        (output + at).store(silu * (up + at).load(F32, ROW_LANES))
+    values = head.load(F32, variant.head_dim)
+    factor = inverse_rms((values * values).total(), variant.head_dim, epsilon)
+    output.store(values * factor * weight.load(F32, variant.head_dim))
 
 
-@microkernel
-def add_values(
-    e: Emitter, variant: Variant, left: Pointer, right: Pointer, output: Pointer, size: Int
-) -> None:
-    with e.loop(0, size, 4 * ROW_LANES) as at:
-        (output + at).store((left + at).load(F32, ROW_LANES) + (right + at).load(F32, ROW_LANES))
-
-
-class PairArguments(NamedTuple):
-    rowset: int
-    left: int
-    right: int
-    output: int
-    stride: int
-
-
-def gate(variant: Variant) -> Kernel:
-    tag = str(variant)
+def norm_heads(variant: Variant) -> Kernel:
+    tag, head_bytes = str(variant), 4 * variant.head_dim
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(PairArguments, arguments)
+        a = read(NormArguments, arguments)
         start, stop = share(row_count(a.rowset), task, tasks)
-        at = start * a.stride
-        gate_values(tag, a.left + at, a.right + at, a.output + at, (stop - start) * a.stride)
-
-    return kernel
-
-
-def add(variant: Variant) -> Kernel:
-    tag = str(variant)
-
-    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(PairArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
-        at = start * a.stride
-        add_values(tag, a.left + at, a.right + at, a.output + at, (stop - start) * a.stride)
+        for row in range(start, stop):
+            source = a.source + a.stride * (int64s(a.source_rows)[row] if a.source_rows else row)
+            output = a.output + row * a.stride
+            for at in range(0, 4 * a.width, head_bytes):
+                normalise_head(tag, source + at, a.weight, output + at, a.epsilon)
 
     return kernel
 

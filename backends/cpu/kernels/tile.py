@@ -47,11 +47,11 @@ class Tile:
                 terms = self._terms(row, part, row_dots)
                 for term, scale, total in zip(terms, scales, sums, strict=True):
                     total.add_product(term, scale)
-        if layout.has_minimum:
-            minimums = [reader.minimum() for reader in readers]
+        for part in range(layout.scales_per_block if layout.has_minimum else 0):
+            minimums = [reader.minimum(part) for reader in readers]
             for row, sums in zip(rows, self.sums, strict=True):
                 for minimum, total in zip(minimums, sums, strict=True):
-                    total.add_product(minimum, row.offset(0))
+                    total.add_product(minimum, row.offset(part))
 
     def _dots(
         self, readers: list[BlockReader], rows: list[ActivationBlock], part: int
@@ -62,17 +62,25 @@ class Tile:
             stored = [reader.quad(quad) for reader in readers]
             if words == 1:
                 for column, weights in zip(self.columns, stored, strict=True):
-                    (self.quads + 4 * (quad * self.e.isa.panel_width + column)).store(weights)
+                    at = self.quads + 4 * (quad * self.e.isa.panel_width + column)
+                    at.store(self._for_outliers(weights))
             for word in range(words):
                 columns = [dots[0].operand(weights, word) for weights in stored]
                 for row, row_dots in zip(rows, dots, strict=True):
                     row_dots.add(columns, row.word(quad * words + word).splat(self.lanes), word)
         return [row_dots.totals() for row_dots in dots]
 
+    def _for_outliers(self, weights: Value) -> Value:
+        """Signed on every processor if they have 8 bits, so that the floats are the same."""
+        offset = self.layout.value_bits == 8 and self.layout.stored_zero_point(self.e.isa)
+        return weights ^ -0x7F80 if offset else weights
+
     def _start_dots(self, row: ActivationBlock, part: int) -> ByteDots | ShortDots:
         layout, zero = self.layout, self.e.constant(I32, 0)
         if layout.activation_bits == 8:
-            return ByteDots([zero.splat(self.lanes)] * len(self.columns), layout.bits)
+            has_offset = layout.value_bits == 8 and layout.stored_zero_point(self.e.isa)
+            start = row.integer_offset(part) if has_offset else zero
+            return ByteDots([start.splat(self.lanes)] * len(self.columns), layout.value_bits)
         start = zero if layout.has_minimum else row.integer_offset(part)
         return ShortDots([start.splat(self.lanes)] * len(self.columns))
 
@@ -82,9 +90,13 @@ class Tile:
         if self.layout.activation_bits == 16:
             return [dot * scale for dot in floats]
         factor, at, mask = row.outlier(part)
-        offset = 0.0 if self.layout.has_minimum else row.offset(part)
         words = [(self.quads + at + 4 * column).load(I32, self.lanes) for column in self.columns]
-        outliers = [(word & mask).convert("sitofp", F32).fma(factor, offset) for word in words]
+        if self.layout.value_bits == 8:
+            tops = [(word << mask) & -(1 << 24) for word in words]
+            outliers = [top.convert("sitofp", F32) * factor for top in tops]
+        else:
+            offset = 0.0 if self.layout.has_minimum else row.offset(part)
+            outliers = [(word & mask).convert("sitofp", F32).fma(factor, offset) for word in words]
         return [dot.fma(scale, outlier) for dot, outlier in zip(floats, outliers, strict=True)]
 
     def write(self, output: Pointer, stride: Int, residual: Pointer, residual_stride: Int) -> None:

@@ -83,6 +83,9 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return self._binary("or_", "", other)
 
+    def __xor__(self, other: Operand) -> Value:
+        return self._binary("xor", "", other)
+
     def __lshift__(self, other: Value | int) -> Value:
         if isinstance(other, int) and other < 0:
             return self >> -other
@@ -200,6 +203,22 @@ class Value:
             series = series.fma(rest, 1 / math.factorial(power))
         scaled = series.convert("bitcast", I32) + (shifted.convert("bitcast", I32) << 23)
         return scaled.convert("bitcast", F32).where(self.compare(">", -87.0), 0.0)
+
+    def times_sigmoid(self, steepness: Value) -> Value:
+        """This value times the sigmoid of `steepness`."""
+        return self / ((steepness * -1.0).exp() + 1.0)
+
+    def sigmoid(self) -> Value:
+        return self.match(1.0).times_sigmoid(self)
+
+    def softplus(self) -> Value:
+        """log(1 + exp(x)), with the logarithm as the series of an inverse hyperbolic tangent."""
+        small = (self.apply("fabs") * -1.0).exp()
+        ratio = small / (small + 2.0)
+        series = self.match(2 / 15)
+        for power in range(13, 0, -2):
+            series = series.fma(ratio * ratio, 2 / power)
+        return series.fma(ratio, self.at_least(0.0))
 
 
 # A micro-kernel's annotations give its native signature.

@@ -5,22 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from backends.cpu.ops import attention, experts, linear, rowwise
+from backends.cpu.ops import attention, elementwise, experts, linear, recurrent, rowwise
 from backends.cpu.ops.recorder import Recorder
 from backends.cpu.rows import Rows
 from backends.models import ops
 
 _HANDLERS: dict[type[ops.Op], Callable[..., Rows]] = {
-    ops.Add: rowwise.add,
+    ops.Add: elementwise.add,
     ops.ApplyFeatures: rowwise.apply_features,
     ops.Attention: attention.attend,
     ops.Combine: experts.combine,
+    ops.Convolve: recurrent.convolve,
+    ops.DeltaRule: recurrent.delta_rule,
     ops.Dispatch: experts.dispatch,
     ops.Embed: rowwise.embed,
-    ops.Gate: rowwise.gate,
+    ops.Gate: elementwise.gate,
+    ops.HeadNorm: rowwise.norm_heads,
     ops.Linear: linear.linear,
     ops.Norm: rowwise.norm,
+    ops.Scale: elementwise.scale,
+    ops.SharedAttention: attention.attend_again,
+    ops.SoftCap: elementwise.cap,
     ops.SumOverRanks: rowwise.sum_over_ranks,
+    ops.Weigh: elementwise.weigh,
 }
 
 

@@ -8,14 +8,78 @@ from backends.cpu.ops.recorder import VALUES_PER_NS, Recorder
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
+from backends.weights.tensors import StoredTensor
 
 _LONGER_THAN_ANY_TASK_NS = 1_000_000
 
 
 def attend(r: Recorder, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
-    batch, variant = r.batch, Variant(r.isa, head_dim=op.head_dim)
+    queries, keys = r.writable(op.queries, queries), r.writable(op.keys, keys)
+    arguments = _rope_arguments(r, op, queries, op.norms.query if op.norms else None)._replace(
+        keys=keys.address,
+        values=values.address,
+        key_stride=keys.stride,
+        kv_heads=op.kv_heads,
+        key_norm=r.weights.vector(op.norms.key) if op.norms else 0,
+    )
+    _rotate(r, op, arguments, values, [queries, keys])
+    return _from_cache(r, op, queries)
+
+
+def attend_again(r: Recorder, op: ops.SharedAttention, queries: Rows, earlier: Rows) -> Rows:
     queries = r.writable(op.queries, queries)
-    _rotate_and_cache(r, op, variant, queries, r.writable(op.keys, keys), values)
+    # Reading the earlier result puts this after the writes to the cache.
+    _rotate(
+        r, op.earlier, _rope_arguments(r, op.earlier, queries, op.query_norm), earlier, [queries]
+    )
+    return _from_cache(r, op.earlier, queries)
+
+
+def _rope_arguments(
+    r: Recorder, op: ops.Attention, queries: Rows, norm: StoredTensor | None
+) -> rope.RopeArguments:
+    """For the queries alone."""
+    cache, block_stride = r.cache.places[op]
+    return rope.RopeArguments(
+        rowset=queries.rowset.address,
+        rows=r.batch.rows.address,
+        queries=queries.address,
+        query_stride=queries.stride,
+        keys=0,
+        values=0,
+        key_stride=0,
+        heads=op.heads,
+        kv_heads=0,
+        query_norm=r.weights.vector(norm) if norm else 0,
+        key_norm=0,
+        epsilon=op.norms.epsilon if op.norms else 0,
+        angles=r.table(op.rope),
+        gap=op.rope.gap if op.rope else 0,
+        scale=op.scale,
+        growth=r.table(op.growth),
+        cache=cache,
+        block_stride=block_stride,
+        slides=op in r.cache.sliding,
+    )
+
+
+def _rotate(
+    r: Recorder, op: ops.Attention, arguments: rope.RopeArguments, read: Rows, written: list[Rows]
+) -> None:
+    pairs = (op.rope.width if op.rope else op.head_dim) // 2
+    r.program.call(
+        rope.rope,
+        Variant(r.isa, head_dim=op.head_dim, form=str(pairs)),
+        arguments,
+        read.rowset.units,
+        Cost(op.width / VALUES_PER_NS + arguments.kv_heads * op.head_dim),
+        reads=[read.buffer],
+        writes=[rows.buffer for rows in written],
+    )
+
+
+def _from_cache(r: Recorder, op: ops.Attention, queries: Rows) -> Rows:
+    batch, (cache, block_stride) = r.batch, r.cache.places[op]
     output = r.new(op.width, queries.rowset, fills_padding=False)
     arguments = attention.AttentionArguments(
         span_count=batch.span_count_address,
@@ -27,14 +91,16 @@ def attend(r: Recorder, op: ops.Attention, queries: Rows, keys: Rows, values: Ro
         kv_heads=op.kv_heads,
         group=op.heads // op.kv_heads,
         window=op.window or r.context_length,
-        cache=r.cache.addresses[op],
-        block_stride=r.cache.block_stride,
+        cache=cache,
+        block_stride=block_stride,
+        slides=op in r.cache.sliding,
         score_stride=attention.score_stride(r.isa, r.context_length),
+        sinks=r.weights.vector(op.sinks.scores) if op.sinks else 0,
     )
     r.need_scratch(attention.scratch_bytes(r.isa, r.context_length))
     r.program.call(
         attention.attention,
-        variant,
+        Variant(r.isa, head_dim=op.head_dim),
         arguments,
         batch.span_count_address,
         Cost(_LONGER_THAN_ANY_TASK_NS, op.kv_heads),
@@ -42,35 +108,3 @@ def attend(r: Recorder, op: ops.Attention, queries: Rows, keys: Rows, values: Ro
         writes=[output.buffer],
     )
     return output
-
-
-def _rotate_and_cache(
-    r: Recorder, op: ops.Attention, variant: Variant, queries: Rows, keys: Rows, values: Rows
-) -> None:
-    arguments = rope.RopeArguments(
-        rowset=queries.rowset.address,
-        rows=r.batch.rows.address,
-        queries=queries.address,
-        query_stride=queries.stride,
-        keys=keys.address,
-        values=values.address,
-        key_stride=keys.stride,
-        heads=op.heads,
-        kv_heads=op.kv_heads,
-        query_norm=r.weights.vector(op.norms.query) if op.norms else 0,
-        key_norm=r.weights.vector(op.norms.key) if op.norms else 0,
-        epsilon=op.norms.epsilon if op.norms else 0,
-        angles=r.angles(op.rope) if op.rope else 0,
-        scale=op.scale,
-        cache=r.cache.addresses[op],
-        block_stride=r.cache.block_stride,
-    )
-    r.program.call(
-        rope.rope,
-        variant,
-        arguments,
-        queries.rowset.units,
-        Cost(queries.width / VALUES_PER_NS + keys.width),
-        reads=[values.buffer],
-        writes=[queries.buffer, keys.buffer],
-    )

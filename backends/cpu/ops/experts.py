@@ -57,6 +57,7 @@ def _route(r: Recorder, op: ops.Dispatch, scores: Rows, choices: Buffer, shares:
         experts=scores.width,
         per_row=op.per_row,
         renormalise=op.renormalise,
+        scales=r.weights.vector(op.scales) if op.scales else 0,
         choices=choices.address,
         shares=shares.address,
     )

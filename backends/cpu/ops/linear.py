@@ -22,6 +22,7 @@ def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None
     )
     packed = _packed(r, source, matrix.layout, matrix.blocks)
     output = r.new(op.width, source.rowset)
+    bias = op.matrix.bias
     arguments = matmul.MatmulArguments(
         rowset=source.rowset.address,
         weights=matrix.address,
@@ -35,6 +36,7 @@ def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None
         residual=addend.address if addend else r.zeros,
         residual_stride=addend.stride if addend else 0,
         expert_panels=matrix.panels if len(op.matrix.stack) > 1 else 0,
+        expert_bias_bytes=output.stride if bias and len(bias.shape) > 1 else 0,
     )
     cost = Cost(
         unit_ns=copies * matrix.outputs * matrix.inputs / _PRODUCTS_PER_NS,

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from backends.cpu.batch import Batch
 from backends.cpu.kernels import rowwise
 from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.jit import Variant
+from backends.cpu.kernels.jit import Kernel, Variant
 from backends.cpu.kv_cache import KvCache
 from backends.cpu.program import Cost, Program
 from backends.cpu.rows import Rows, RowSet
 from backends.cpu.weights import PackedMatrix, WeightLoader, row_stride
 from backends.models.decoder import Decoder
 from backends.models.matrix import Matrix
-from backends.models.ops import Op
+from backends.models.ops import Op, QueryGrowth
 from backends.models.rope import Rope
 
 BYTES_PER_NS = 20
@@ -54,7 +56,7 @@ class Recorder:
         self.scratch_bytes = 0
         self._decoder = decoder
         self._matrices: dict[Matrix, PackedMatrix] = {}
-        self._angles: dict[Rope, int] = {}
+        self._tables: dict[Rope | QueryGrowth, int] = {}
 
     def matrix(self, matrix: Matrix) -> PackedMatrix:
         """Loaded at first use, which lays the weights out in the order of a step."""
@@ -62,10 +64,11 @@ class Recorder:
             self._matrices[matrix] = self.weights.matrix(matrix.stack, matrix.bias)
         return self._matrices[matrix]
 
-    def angles(self, rope: Rope) -> int:
-        if rope not in self._angles:
-            self._angles[rope] = self.program.arena.keep(rope.table(self.context_length).tobytes())
-        return self._angles[rope]
+    def table(self, of: Rope | QueryGrowth | None) -> int:
+        """Its values for each position of the context, or 0."""
+        if of and of not in self._tables:
+            self._tables[of] = self.program.arena.keep(of.table(self.context_length).tobytes())
+        return self._tables[of] if of else 0
 
     def need_scratch(self, size: int) -> None:
         self.scratch_bytes = max(self.scratch_bytes, size)
@@ -74,6 +77,21 @@ class Recorder:
         reusable = fills_padding or row_stride(width) == 4 * width
         buffer = self.program.buffer(rowset.capacity * row_stride(width), reusable=reusable)
         return Rows(buffer, width, rowset)
+
+    def row_by_row(
+        self,
+        kernel: Callable[[Variant], Kernel],
+        variant: Variant,
+        arguments: NamedTuple,
+        sources: list[Rows],
+        output: Rows,
+    ) -> Rows:
+        reads = [buffer for source in sources for buffer in source.buffers]
+        units, cost = output.rowset.units, rowwise_cost(output)
+        self.program.call(
+            kernel, variant, arguments, units, cost, reads=reads, writes=[output.buffer]
+        )
+        return output
 
     def in_order(self, rows: Rows) -> Rows:
         """For kernels that know nothing of `source_rows`."""
@@ -85,15 +103,7 @@ class Recorder:
 
     def _copy(self, rows: Rows) -> Rows:
         output = self.new(rows.width, rows.rowset)
-        self.program.call(
-            rowwise.copy,
-            Variant(self.isa),
-            rowwise.CopyArguments(
-                rows.rowset.address, rows.address, rows.order, output.address, rows.stride
-            ),
-            rows.rowset.units,
-            rowwise_cost(rows),
-            reads=rows.buffers,
-            writes=[output.buffer],
+        arguments = rowwise.CopyArguments(
+            rows.rowset.address, rows.address, rows.order, output.address, rows.stride
         )
-        return output
+        return self.row_by_row(rowwise.copy, Variant(self.isa), arguments, [rows], output)

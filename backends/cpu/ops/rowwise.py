@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from backends.cpu.kernels import rowwise as kernels
 from backends.cpu.kernels.jit import Kernel, Variant
-from backends.cpu.ops.recorder import BYTES_PER_NS, Recorder, Reduction, rowwise_cost
+from backends.cpu.ops.recorder import BYTES_PER_NS, Recorder, Reduction
 from backends.cpu.program import ONE_TASK, Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
@@ -53,7 +53,23 @@ def apply_features(r: Recorder, op: ops.ApplyFeatures, source: Rows) -> Rows:
 
 
 def norm(r: Recorder, op: ops.Norm, source: Rows) -> Rows:
-    output = r.new(op.width, source.rowset)
+    return _normed(r, op, kernels.norm, Variant(r.isa), source, r.new(op.width, source.rowset))
+
+
+def norm_heads(r: Recorder, op: ops.HeadNorm, source: Rows) -> Rows:
+    output = r.new(op.width, source.rowset, fills_padding=False)
+    variant = Variant(r.isa, head_dim=op.weight.shape[0])
+    return _normed(r, op, kernels.norm_heads, variant, source, output)
+
+
+def _normed(
+    r: Recorder,
+    op: ops.Norm | ops.HeadNorm,
+    kernel: Callable[[Variant], Kernel],
+    variant: Variant,
+    source: Rows,
+    output: Rows,
+) -> Rows:
     arguments = kernels.NormArguments(
         rowset=source.rowset.address,
         source=source.address,
@@ -64,42 +80,7 @@ def norm(r: Recorder, op: ops.Norm, source: Rows) -> Rows:
         width=source.width,
         epsilon=op.epsilon,
     )
-    r.program.call(
-        kernels.norm,
-        Variant(r.isa),
-        arguments,
-        source.rowset.units,
-        rowwise_cost(source),
-        reads=source.buffers,
-        writes=[output.buffer],
-    )
-    return output
-
-
-def add(r: Recorder, op: ops.Add, left: Rows, right: Rows) -> Rows:
-    return _pairwise(r, kernels.add, left, right)
-
-
-def gate(r: Recorder, op: ops.Gate, gate: Rows, up: Rows) -> Rows:
-    return _pairwise(r, kernels.gate, gate, up)
-
-
-def _pairwise(r: Recorder, kernel: Callable[[Variant], Kernel], left: Rows, right: Rows) -> Rows:
-    left, right = r.in_order(left), r.in_order(right)
-    output = r.new(left.width, left.rowset)
-    arguments = kernels.PairArguments(
-        left.rowset.address, left.address, right.address, output.address, left.stride
-    )
-    r.program.call(
-        kernel,
-        Variant(r.isa),
-        arguments,
-        left.rowset.units,
-        rowwise_cost(left),
-        reads=[*left.buffers, *right.buffers],
-        writes=[output.buffer],
-    )
-    return output
+    return r.row_by_row(kernel, variant, arguments, [source], output)
 
 
 def sum_over_ranks(r: Recorder, op: ops.SumOverRanks, source: Rows) -> Rows:

@@ -8,20 +8,40 @@ from backends.contract.errors import UnsupportedModelError
 from backends.models.family import Family
 
 MODEL_TYPES = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "gpt_oss",
+    "granite",
     "idefics3",
+    "lfm2",
     "llama",
+    "ministral3",
     "mistral",
+    "mistral3",
+    "phi3",
     "qwen2",
     "qwen3",
+    "qwen3_5",
+    "qwen3_5_moe",
     "qwen3_moe",
     "qwen3_vl",
     "smollm3",
 )
 
 
+def _module(model_type: str) -> str:
+    """A vision model's language model has the same family, also when it is stored alone."""
+    return model_type.removesuffix("_text")
+
+
+def is_known(model_type: str) -> bool:
+    return _module(model_type) in MODEL_TYPES
+
+
 def family_of(model_type: str) -> Family:
-    if model_type not in MODEL_TYPES:
+    if not is_known(model_type):
         known = ", ".join(MODEL_TYPES)
         raise UnsupportedModelError(f"the architecture {model_type!r} is not one of {known}")
-    family: Family = import_module(f"{__name__}.{model_type}").FAMILY
+    family: Family = import_module(f"{__name__}.{_module(model_type)}").FAMILY
     return family

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from backends.models.decoder import Decoder
@@ -13,7 +12,7 @@ from backends.models.weights import Weights
 
 def build(config: Any, weights: Weights) -> Decoder:
     text = text_config(config)
-    return family_of(text.model_type).build(text, replace(weights, body="model.text_model"))
+    return family_of(text.model_type).build(text, weights)
 
 
 FAMILY = Family(build, encoder="smolvlm:SmolVlm")

@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
+from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
     GatedMlp,
     PreNormBlock,
     SelfAttention,
     language_model,
+    layer_windows,
 )
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor
-
-if TYPE_CHECKING:
-    from backends.weights.gguf.keys import Keys
 
 
 def build(config: Any, weights: Weights) -> Decoder:
     bias = config.attention_bias
     attention = SelfAttention.of(config, weights, qkv_bias=bias, output_bias=bias)
     mlp = GatedMlp(config.intermediate_size, config.hidden_act, config.mlp_bias)
-    block = PreNormBlock(attention, mlp, config.rms_norm_eps)
-    return language_model(config, weights, [block] * config.num_hidden_layers)
-
-
-def gguf_biases(keys: Keys) -> dict[str, Any]:
-    return {
-        "attention_bias": keys.has_tensor("model.layers.0.self_attn.q_proj.bias"),
-        "mlp_bias": keys.has_tensor("model.layers.0.mlp.up_proj.bias"),
-    }
+    blocks = (
+        PreNormBlock(replace(attention, window=window), mlp, config.rms_norm_eps)
+        for window in layer_windows(config)
+    )
+    return language_model(config, weights, blocks)
 
 
 def unpermute(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
@@ -43,7 +39,7 @@ def unpermute(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     if not rotated or len(tensor.shape) > 2 or tensor.shape[0] % config.head_dim:
         return tensor
     pairs = np.arange(tensor.shape[0]).reshape(-1, config.head_dim // 2, 2)
-    return tensor.reorder_rows(pairs.transpose(0, 2, 1).ravel())
+    return tensor.rows(pairs.transpose(0, 2, 1).ravel())
 
 
-FAMILY = Family(build, GgufLayout("llama", gguf_biases, unpermute))
+FAMILY = Family(build, GgufLayout("llama", bias_settings, unpermute))

@@ -12,11 +12,12 @@ from backends.models.layers import (
     SelfAttention,
     language_model,
 )
+from backends.models.ops import QueryGrowth
 from backends.models.weights import Weights
 
 
-def build(config: Any, weights: Weights) -> Decoder:
-    attention = SelfAttention.of(config, weights, window=config.sliding_window)
+def build(config: Any, weights: Weights, growth: QueryGrowth | None = None) -> Decoder:
+    attention = SelfAttention.of(config, weights, window=config.sliding_window, growth=growth)
     mlp = GatedMlp(config.intermediate_size, config.hidden_act)
     block = PreNormBlock(attention, mlp, config.rms_norm_eps)
     return language_model(config, weights, [block] * config.num_hidden_layers)

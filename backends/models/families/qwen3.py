@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
+from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
     GatedMlp,
     PreNormBlock,
@@ -16,13 +17,12 @@ from backends.models.layers import (
 )
 from backends.models.weights import Weights
 
-if TYPE_CHECKING:
-    from backends.weights.gguf.keys import Keys
 
-
-def normed_attention(config: Any, weights: Weights) -> SelfAttention:
+def normed_attention(config: Any, weights: Weights, **settings: Any) -> SelfAttention:
     bias, epsilon = config.attention_bias, config.rms_norm_eps
-    return SelfAttention.of(config, weights, qkv_bias=bias, output_bias=bias, norm_epsilon=epsilon)
+    return SelfAttention.of(
+        config, weights, qkv_bias=bias, output_bias=bias, norm_epsilon=epsilon, **settings
+    )
 
 
 def build(config: Any, weights: Weights) -> Decoder:
@@ -35,8 +35,4 @@ def build(config: Any, weights: Weights) -> Decoder:
     return language_model(config, weights, blocks)
 
 
-def gguf_bias(keys: Keys) -> dict[str, Any]:
-    return {"attention_bias": keys.has_tensor("model.layers.0.self_attn.q_proj.bias")}
-
-
-FAMILY = Family(build, GgufLayout("qwen3", gguf_bias))
+FAMILY = Family(build, GgufLayout("qwen3", bias_settings))

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from backends.models.decoder import Decoder
-from backends.models.families.qwen3 import gguf_bias, normed_attention
+from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout
+from backends.models.gguf_settings import bias_settings, expert_settings
 from backends.models.layers import (
     GatedMlp,
     Layer,
@@ -41,12 +42,7 @@ def build(config: Any, weights: Weights) -> Decoder:
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    return gguf_bias(keys) | {
-        "num_experts": keys.size("expert_count", largest=1 << 16),
-        "num_experts_per_tok": keys.size("expert_used_count"),
-        "moe_intermediate_size": keys.size("expert_feed_forward_length"),
-        "norm_topk_prob": True,
-    }
+    return bias_settings(keys) | expert_settings(keys) | {"norm_topk_prob": True}
 
 
 FAMILY = Family(build, GgufLayout("qwen3moe", _gguf_settings))

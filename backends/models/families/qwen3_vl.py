@@ -3,7 +3,6 @@ encoder's deeper levels of features are added after the first layers."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,8 @@ from backends.models.weights import Weights
 
 
 def build(config: Any, weights: Weights) -> Decoder:
-    text, levels = text_config(config), len(config.vision_config.deepstack_visual_indexes)
+    text, vision = text_config(config), getattr(config, "vision_config", None)
+    levels = len(vision.deepstack_visual_indexes) if vision else 0
     mlp = GatedMlp(text.intermediate_size, text.hidden_act)
     block = PreNormBlock(normed_attention(text, weights), mlp, text.rms_norm_eps)
 
@@ -32,7 +32,7 @@ def build(config: Any, weights: Weights) -> Decoder:
         partial(with_features, index + 1) if index < levels else block
         for index in range(text.num_hidden_layers)
     ]
-    return language_model(text, replace(weights, body="model.language_model"), blocks)
+    return language_model(text, weights, blocks)
 
 
 FAMILY = Family(build, encoder="qwen3_vl:Qwen3Vl")

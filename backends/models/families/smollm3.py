@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from backends.models.decoder import Decoder
-from backends.models.families.llama import gguf_biases, unpermute
+from backends.models.families.llama import unpermute
 from backends.models.family import Family, GgufLayout
+from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
     GatedMlp,
     Layer,
@@ -38,7 +39,7 @@ def build(config: Any, weights: Weights) -> Decoder:
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
     # No key names the layers without positions: llama.cpp takes every fourth.
-    return gguf_biases(keys) | {"no_rope_layer_interval": 4}
+    return bias_settings(keys) | {"no_rope_layer_interval": 4}
 
 
 FAMILY = Family(build, GgufLayout("smollm3", _gguf_settings, unpermute))

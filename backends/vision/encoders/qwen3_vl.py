@@ -1,4 +1,4 @@
-"""Qwen3-VL: images keep their shape, and their tokens have a time, a row and a column."""
+"""Qwen3-VL and Qwen3.5: images keep their shape, and tokens have a time, a row and a column."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from transformers import AutoModel
 from transformers.initialization import no_init_weights
 from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as processing
-from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 
 from backends.contract.errors import RequestError, StartupError, one_line
-from backends.models.ops import ApplyFeatures, Attention
+from backends.models.ops import ApplyFeatures, Attention, DeltaRule
 from backends.models.source import ModelSource
 from backends.vision.encoder import Tile, Visual, load_processor, load_weights, normalised
 from backends.vision.features import Features, Media
@@ -47,11 +47,12 @@ class Qwen3Vl:
         self._rope, self._levels = rope, len(source.decoder.each(ApplyFeatures))
         # Which of time, row and column turns each pair of a head's dimensions.
         self._axes = np.zeros(len(rope.frequencies), np.intp)
-        sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
+        usual = (11, 11, 10) if source.decoder.each(DeltaRule) else (24, 20, 20)
+        sections = config.text_config.rope_parameters.get("mrope_section", usual)
         for axis in (1, 2):
             self._axes[axis : 3 * sections[axis] : 3] = axis
         with no_init_weights():
-            self.tower: Any = Qwen3VLVisionModel(vision)
+            self.tower: Any = AutoModel.from_config(vision)
         self.tower.set_attn_implementation("sdpa")
         load_weights(self.tower, checkpoint, "model.visual.")
 
@@ -99,7 +100,7 @@ class Qwen3Vl:
         # To [token, patch of the token] by [channel, frame, pixel].
         patches = patches.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(tile.tokens * merge**2, -1)
         output = self.tower(patches, torch.tensor([[1, rows * merge, columns * merge]]))
-        levels = [output.pooler_output, *output.deepstack_features]
+        levels = [output.pooler_output, *output.get("deepstack_features", ())]
         return torch.stack(levels[: self._levels], dim=1)
 
     def media(self, length: int, tiles: Sequence[Tile], features: Sequence[Features]) -> Media:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -13,7 +12,7 @@ from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.gguf.keys import TensorNames
-from backends.weights.gguf.reader import GgufFile, TensorEntry
+from backends.weights.gguf.reader import GgufFile
 from backends.weights.tensors import KERNEL_FORMATS, StoredTensor, decode
 
 log = logging.getLogger("tidemill.model")
@@ -31,51 +30,43 @@ class GgufCheckpoint(Checkpoint):
         names: TensorNames,
         restore: Callable[[str, StoredTensor], StoredTensor],
     ) -> None:
-        super().__init__({name: _stored(name, entry) for name, entry in file.tensors.items()})
-        self._file, self._names, self._restore = file, names, restore
-        self._unused = dict.fromkeys(file.tensors)
-
-    def get(self, name: str) -> StoredTensor | None:
-        found = self._use(self._names.in_file(name))
-        return self._restore(name, self.tensors[found]) if found else None
-
-    def expert(self, experts: str, index: int, name: str) -> StoredTensor | None:
-        """All experts are one tensor."""
-        if not (found := self._use(self._names.in_file(f"{experts}.{name}"))):
-            return None
-        whole = self._file.tensors[found]
-        if index >= whole.shape[0]:
-            return None
-        size = whole.nbytes // whole.shape[0]
-        part = replace(
-            whole, shape=whole.shape[1:], offset=whole.offset + index * size, nbytes=size
+        super().__init__(
+            {
+                name: StoredTensor(each.format, each.shape, each.read)
+                for name, each in file.tensors.items()
+            }
         )
-        return _stored(found, part)
+        self._file, self._names, self._restore = file, names, restore
+        for name in filter(names.is_spare, file.tensors):
+            del self.unused[name]
+
+    def get(self, name: str, index: int | None = None) -> StoredTensor | None:
+        known = self._names.in_file(name) or ""
+        found = known if known in self.tensors else f"{known}.weight"
+        tensor = super().get(found, index)
+        return self._restore(name, _readable(found, tensor)) if tensor else None
 
     def rope_divisors(self) -> StoredTensor | None:
-        return self.tensors[found] if (found := self._use(_ROPE_DIVISORS)) else None
+        return super().get(_ROPE_DIVISORS)
 
     def finish(self) -> None:
         # The keys do not say everything, so a spare tensor is a part of the model that we lack.
-        if name := next(iter(self._unused), None):
+        if name := next(iter(self.unused), None):
             path = self._file.path
             raise StartupError(f"{path} has the tensor {name!r}, which its config has no use for")
         _report_widening(self._file)
 
-    def _use(self, name: str | None) -> str | None:
-        self._unused.pop(name or "", None)
-        return name if name in self.tensors else None
 
-
-def _stored(name: str, entry: TensorEntry) -> StoredTensor:
-    tensor = StoredTensor(entry.format, entry.shape, entry.read)
-    if entry.format in KERNEL_FORMATS:
+def _readable(name: str, tensor: StoredTensor) -> StoredTensor:
+    if tensor.format in KERNEL_FORMATS:
         return tensor
-    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[entry.format]]
+    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.format]]
     try:
-        decode(np.zeros((1, block_bytes), np.uint8), entry.format)
+        decode(np.zeros((1, block_bytes), np.uint8), tensor.format)
     except NotImplementedError:
-        raise StartupError(f"{name} has the type {entry.format}, which cannot be decoded") from None
+        raise StartupError(
+            f"{name} has the type {tensor.format}, which cannot be decoded"
+        ) from None
     return tensor.convert(_WIDENED)
 
 

@@ -2,55 +2,121 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+import logging
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import gguf
+import numpy as np
+from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError
 from backends.weights.gguf.reader import GgufFile
+from backends.weights.tensors import StoredTensor
+
+log = logging.getLogger("tidemill.model")
 
 _LARGEST_SIZE = 1 << 24
 _ARCHITECTURES = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+# Settings that change results, each with the value at which it does not.
+_NEUTRAL = {
+    **dict.fromkeys(("attention.causal", "expert_weights_scale", "attention.output_scale"), 1),
+    **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), 1),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 0),
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attention.scale"), 0),
+    **dict.fromkeys(("attention.temperature_scale", "attention.shared_kv_layers"), 0),
+    **dict.fromkeys(("use_parallel_residual", "rope.scaling.alpha", "expert_count"), 0),
+    "rope.scaling.yarn_ext_factor": 1,
+}
+# They follow from the tensors' shapes, or concern images, training or embeddings.
+_WITHOUT_EFFECT = re.compile(
+    r"vocab_size|attention\.value_length.*|rope\.dimension_sections|rope\.scaling\.finetuned"
+    r"|rope\.scaling\.original_context_length|pooling_type|(vision|audio|mm)\..*"
+)
 
 
 class Keys:
-    """Reads the keys under the architecture's name."""
+    """Reads the keys under the architecture's name, and notes which have been read."""
 
     def __init__(self, file: GgufFile) -> None:
         self.file, self.architecture = file, file.required("general.architecture", str)
+        prefix = f"{self.architecture}."
+        self._unread = {
+            key.removeprefix(prefix): value
+            for key, value in file.metadata.items()
+            if key.startswith(prefix)
+        }
 
     def size(self, name: str, default: int | None = None, largest: int = _LARGEST_SIZE) -> int:
         absent = f"{self.architecture}.{name}" not in self.file.metadata
         value: int = default if default and absent else self.required(name, int)
-        if not 0 < value <= largest:
+        return self._checked(name, value, 1, largest)
+
+    def sizes(self, name: str, default: int | None = None) -> list[int]:
+        """For each layer. A file has one value for all, or a list."""
+        if not isinstance(given := self.optional(name, object), list):
+            return [self.size(name, default)] * self.layers
+        if len(given) < self.layers or not all(isinstance(each, int) for each in given):
+            raise StartupError(f"in {self.file.path}, {name} lacks a number for each layer")
+        return [self._checked(name, each, 0, _LARGEST_SIZE) for each in given[: self.layers]]
+
+    def required(self, name: str, kind: type[Any]) -> Any:
+        self._unread.pop(name, None)
+        return self.file.required(f"{self.architecture}.{name}", kind)
+
+    def optional(self, name: str, kind: type[Any]) -> Any:
+        self._unread.pop(name, None)
+        return self.file.optional(f"{self.architecture}.{name}", kind)
+
+    def values(self, tensor: str) -> NDArray[np.float32] | None:
+        entry = self.file.tensors.get(tensor)
+        return StoredTensor(entry.format, entry.shape, entry.read).floats() if entry else None
+
+    @property
+    def layers(self) -> int:
+        """Without the layers at the end that only draft tokens."""
+        count = self.size("block_count", largest=len(self.file.tensors))
+        drafting = self.optional("nextn_predict_layers", int) or 0
+        return count - self._checked("nextn_predict_layers", drafting, 0, count - 1)
+
+    def finish(self) -> None:
+        """Called once the config has been read."""
+        for name, value in self._unread.items():
+            # For a number, llama.cpp takes 0 to mean that it is not set.
+            if _NEUTRAL.get(name, value) != value and (value or isinstance(value, bool)):
+                key = f"{self.architecture}.{name}"
+                raise StartupError(
+                    f"{self.file.path} sets {key} to {value}, which is not supported"
+                )
+        known = _NEUTRAL.keys() | filter(_WITHOUT_EFFECT.fullmatch, self._unread)
+        if unknown := [name for name, value in self._unread.items() if value and name not in known]:
+            log.warning("These keys of %s are not used: %s", self.file.path, ", ".join(unknown))
+
+    def _checked(self, name: str, value: int, least: int, largest: int) -> int:
+        if not least <= value <= largest:
             key = f"{self.architecture}.{name}"
             raise StartupError(f"in {self.file.path}, {key} is {value}, which cannot be right")
         return value
 
-    def required(self, name: str, kind: type[Any]) -> Any:
-        return self.file.required(f"{self.architecture}.{name}", kind)
-
-    def optional(self, name: str, kind: type[Any]) -> Any:
-        return self.file.optional(f"{self.architecture}.{name}", kind)
-
-    @property
-    def layers(self) -> int:
-        return self.size("block_count", largest=len(self.file.tensors))
-
-    @cached_property
-    def names(self) -> TensorNames:
-        return TensorNames(self.architecture, self.layers)
-
-    def has_tensor(self, name: str) -> bool:
-        """By its name in transformers."""
-        return self.names.in_file(name) in self.file.tensors
-
 
 class TensorNames:
-    def __init__(self, architecture: str, layers: int) -> None:
-        self._map = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], layers)
+    """`renamed` has the names within a layer that the gguf package does not translate."""
+
+    def __init__(self, keys: Keys, renamed: Mapping[str, str]) -> None:
+        self._map = gguf.get_tensor_name_map(_ARCHITECTURES[keys.architecture], keys.layers)
+        self._renamed = renamed
+        drafting = range(keys.layers, keys.size("block_count"))
+        # LongRoPE's factors are read into the config.
+        self._spare = ("rope_factors_", *(f"blk.{index}." for index in drafting))
 
     def in_file(self, name: str) -> str | None:
+        if (parts := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)) and parts[
+            2
+        ] in self._renamed:
+            return f"blk.{parts[1]}.{self._renamed[parts[2]]}"
         found: str | None = self._map.get_name(name, (".weight", ".bias"))
         return found
+
+    def is_spare(self, in_file: str) -> bool:
+        return in_file.startswith(self._spare)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 from gguf import TokenType
@@ -12,39 +13,71 @@ from backends.contract.errors import StartupError, one_line
 from backends.text.tokenizer import Tokenizer
 from backends.weights.gguf.reader import GgufFile
 
+log = logging.getLogger("tidemill.model")
+
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CONTRACTIONS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+"
+_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
 # Each pattern splits the pieces that the one before it left.
 _THREE_DIGITS = rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _by_case(ending: str, digits: str) -> str:
+    words = (rf"{_LEAD}{body}{ending}" for body in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*"))
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _BLANKS])
+
+
 _SPLITS = {
     "llama-bpe": [_THREE_DIGITS],
     "smaug-bpe": [_THREE_DIGITS],
     "qwen2": [rf"{_WORDS}|\p{{N}}|{_REST}"],
+    "qwen35": [
+        rf"{_CONTRACTIONS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+        rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+    ],
+    "gpt-4o": [_by_case(f"{_CONTRACTIONS}?", r"\p{N}{1,3}")],
+    "tekken": [_by_case("", r"\p{N}")],
     "smollm": [r"\p{N}", _GPT2],
     "gpt-2": [_GPT2],
     "default": [r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9]{3}"],
 }
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+_ALIASES = {
+    **dict.fromkeys(("llama3", "llama-v3", "lfm2", "pixtral", "falcon3"), "llama-bpe"),
+    "dbrx": "smaug-bpe",
+    **dict.fromkeys(("refact", "starcoder", "command-r"), "smollm"),
+    "deepseek-r1-qwen": "qwen2",
+}
+# These take a whole word from the vocabulary before they try any merge, and start with BOS.
+_WHOLE_WORDS_FIRST = ("llama-bpe", "tekken")
+_NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\u2581"
 
 
-def gguf_tokenizer(file: GgufFile) -> Tokenizer:
+def gguf_tokenizer(file: GgufFile, *, strips_after_special: bool = False) -> Tokenizer:
     from transformers import PreTrainedTokenizerFast
 
     kind = file.optional("tokenizer.ggml.model", str)
     if not (tokens := file.optional("tokenizer.ggml.tokens", list)) or kind in (None, "none"):
         raise StartupError(f"{file.path} has no vocabulary")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise StartupError(f"{file.path} has the unsupported tokenizer model {kind!r}")
     types = file.optional("tokenizer.ggml.token_type", list) or [TokenType.NORMAL] * len(tokens)
     names = {name: _token(file, tokens, name) for name in ("bos", "eos")}
     try:
         fast, adds_bos = (_byte_pairs if kind == "gpt2" else _sentence_pieces)(file, tokens)
+        strips = strips_after_special and kind == "llama"
         special = (TokenType.CONTROL, TokenType.UNKNOWN)
         fast.add_tokens(
             [
-                AddedToken(text, special=token_type in special, normalized=False)
+                AddedToken(
+                    text,
+                    special=token_type in special,
+                    normalized=False,
+                    rstrip=strips and text not in _NEVER_STRIP,
+                )
                 for text, token_type in zip(tokens, types, strict=True)
                 if token_type in (*special, TokenType.USER_DEFINED)
             ]
@@ -61,9 +94,21 @@ def gguf_tokenizer(file: GgufFile) -> Tokenizer:
             tokenizer_object=fast,
             bos_token=names["bos"],
             eos_token=names["eos"],
-            chat_template=file.optional("tokenizer.chat_template", str),
+            chat_template=_templates(file),
         )
     )
+
+
+def _templates(file: GgufFile) -> str | dict[str, str] | None:
+    """As transformers has them: one, or several by name."""
+    key = "tokenizer.chat_template"
+    named = {
+        each.removeprefix(f"{key}."): file.required(each, str)
+        for each in file.metadata
+        if each.startswith(f"{key}.")
+    }
+    default = file.optional(key, str)
+    return (named | {"default": default} if default else named) if named else default
 
 
 def _token(file: GgufFile, tokens: list[str], name: str) -> str | None:
@@ -78,30 +123,43 @@ def _ids(tokens: list[str]) -> dict[str, int]:
 
 
 def _byte_pairs(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
-    given = file.optional("tokenizer.ggml.pre", str) or "default"
+    if not (given := file.optional("tokenizer.ggml.pre", str)):
+        log.warning("%s names no pre-tokenizer, so text may be split unlike in training", file.path)
+        given = "default"
     if (name := _ALIASES.get(given, given)) not in _SPLITS:
         known = ", ".join(_SPLITS)
         raise StartupError(f"{file.path} has the unknown pre-tokenizer {given!r}; known: {known}")
-    merges = [tuple(merge.split(" ")) for merge in file.required("tokenizer.ggml.merges", list)]
-    fast = FastTokenizer(models.BPE(_ids(tokens), merges, ignore_merges=name == "llama-bpe"))
+    fast = FastTokenizer(
+        models.BPE(_ids(tokens), _merges(file), ignore_merges=name in _WHOLE_WORDS_FIRST)
+    )
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     fast.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     fast.decoder = decoders.ByteLevel()
-    return fast, name == "llama-bpe"
+    return fast, name in _WHOLE_WORDS_FIRST
 
 
-def _sentence_pieces(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
+def _merges(file: GgufFile) -> list[tuple[str, str]]:
+    merges = file.required("tokenizer.ggml.merges", list)
+    return [(each[: (cut := each.index(" ", 1))], each[cut + 1 :]) for each in merges]
+
+
+def _merges_by_score(file: GgufFile, ids: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours whose union scores best, which is BPE in that order."""
-    ids, scores = _ids(tokens), file.required("tokenizer.ggml.scores", list)
-    merges = [
+    scores = file.required("tokenizer.ggml.scores", list)
+    return [
         (text[:cut], text[cut:])
         for text in sorted(ids, key=lambda text: -scores[ids[text]])
         for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in ids and text[cut:] in ids
     ]
+
+
+def _sentence_pieces(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
+    ids, has_merges = _ids(tokens), file.optional("tokenizer.ggml.model", str) == "gemma4"
+    merges = _merges(file) if has_merges else _merges_by_score(file, ids)
     fast = FastTokenizer(models.BPE(ids, merges, byte_fallback=True))
-    pads = file.optional("tokenizer.ggml.add_space_prefix", bool) is not False
+    pads = not has_merges and file.optional("tokenizer.ggml.add_space_prefix", bool) is not False
     steps = [normalizers.Prepend(_SPACE)] if pads else []
     fast.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

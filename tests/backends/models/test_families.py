@@ -9,6 +9,7 @@ import pytest
 
 from backends.contract.errors import StartupError
 from backends.models.families import MODEL_TYPES
+from tests.support.families import DELTA, FAMILIES, GEMMA4
 from tests.support.local import all_logprobs, load
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 
@@ -27,7 +28,9 @@ YARN = {
     "original_max_position_embeddings": 128,
 }
 SMOLLM3 = {"num_hidden_layers": 5, "pad_token_id": None}
-CASES = {
+CASES = FAMILIES | {
+    "gemma4 unified": ("gemma4_unified_text", GEMMA4),
+    "qwen3.5 with wider values than keys": ("qwen3_5_text", DELTA | {"linear_value_head_dim": 50}),
     "llama": ("llama", {}),
     "llama tied fp16": ("llama", {"tie_word_embeddings": True, "dtype": "float16"}),
     "llama sharded fp32": ("llama", {"dtype": "float32", "shard": "100KB"}),

@@ -4,7 +4,7 @@ from backends.contract.errors import StartupError
 from backends.contract.sizes import parse_size
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
-from backends.runtime.sizing import choose_sizes
+from backends.runtime.sizing import CacheCosts, choose_sizes
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/container",
@@ -39,7 +39,9 @@ def test_sizes(text, size):
 
 
 def sizes(**options):
-    return choose_sizes(LocalOptions("m", **options), 1600, block_bytes=1000, spare_bytes=10**6)
+    return choose_sizes(
+        LocalOptions("m", **options), 1600, costs=CacheCosts(1000), spare_bytes=10**6
+    )
 
 
 def test_a_small_cache_shortens_only_a_context_that_nobody_asked_for():

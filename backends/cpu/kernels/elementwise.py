@@ -1,0 +1,115 @@
+"""Kernels that work on one value at a time. Each keeps the zeros that pad a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from backends.cpu.kernels.jit import Kernel, Variant, microkernel
+from backends.cpu.kernels.memory import read, share
+from backends.cpu.kernels.rowset import row_count
+from backends.cpu.kernels.vector import F32, ROW_LANES, Emitter, Float, Int, Pointer, Value
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+def _gelu(x: Value) -> Value:
+    return x.times_sigmoid((x * x).fma(0.044715 * _GELU_SLOPE, _GELU_SLOPE) * x)
+
+
+def _clamped(gate: Value, up: Value, slope: Value, limit: Value) -> Value:
+    low = gate.at_most(limit)
+    result = low.times_sigmoid(low * slope) * (up.at_most(limit).at_least(limit * -1.0) + 1.0)
+    return _unless_broken(result, gate + up)
+
+
+def _capped(x: Value, cap: Value) -> Value:
+    return _unless_broken(((x * 2.0 / cap).sigmoid() * 2.0 - 1.0) * cap, x)
+
+
+def _unless_broken(result: Value, source: Value) -> Value:
+    """Clamping would hide NaN."""
+    return source.fma(0.0, result)
+
+
+# Each takes the left and the right values, a factor and a limit.
+FORMS: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
+    "add": lambda left, right, factor, limit: left + right,
+    "identity": lambda left, right, factor, limit: left * right,
+    "silu": lambda left, right, factor, limit: left.times_sigmoid(left) * right,
+    "gelu": lambda left, right, factor, limit: _gelu(left) * right,
+    "sigmoid": lambda left, right, factor, limit: right.times_sigmoid(left),
+    "clamped": _clamped,
+    "scale": lambda left, right, factor, limit: left * factor,
+    "cap": lambda left, right, factor, limit: _capped(left, limit),
+}
+
+
+@microkernel
+def combine_values(
+    e: Emitter,
+    variant: Variant,
+    left: Pointer,
+    right: Pointer,
+    output: Pointer,
+    size: Int,
+    factor: Float,
+    limit: Float,
+) -> None:
+    with e.loop(0, size, 4 * ROW_LANES) as at:
+        first, second = ((each + at).load(F32, ROW_LANES) for each in (left, right))
+        (output + at).store(FORMS[variant.form](first, second, factor, limit))
+
+
+class PairArguments(NamedTuple):
+    rowset: int
+    left: int
+    right: int
+    output: int
+    stride: int
+    factor: float
+    limit: float
+
+
+def pairwise(variant: Variant) -> Kernel:
+    tag = str(variant)
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(PairArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        at, size = start * a.stride, (stop - start) * a.stride
+        combine_values(tag, a.left + at, a.right + at, a.output + at, size, a.factor, a.limit)
+
+    return kernel
+
+
+@microkernel
+def weigh_row(
+    e: Emitter, variant: Variant, source: Pointer, gate: Pointer, output: Pointer, size: Int
+) -> None:
+    weight = gate.load(F32).sigmoid()
+    with e.loop(0, size, 4 * ROW_LANES) as at:
+        (output + at).store((source + at).load(F32, ROW_LANES) * weight)
+
+
+class WeighArguments(NamedTuple):
+    rowset: int
+    source: int
+    gates: int
+    gate_stride: int
+    output: int
+    stride: int
+
+
+def weigh(variant: Variant) -> Kernel:
+    tag = str(variant)
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(WeighArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        for row in range(start, stop):
+            at = row * a.stride
+            weigh_row(tag, a.source + at, a.gates + row * a.gate_stride, a.output + at, a.stride)
+
+    return kernel

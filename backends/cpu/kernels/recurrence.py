@@ -1,0 +1,235 @@
+"""Kernels with a state. They go token by token in one order, for prompts too.
+
+A run's first token reads the state from one slot and writes it to another, and the rest update it
+there. So a snapshot, or the state before a drafted token, costs no copy. The table of chains has
+the number of slices, and then the number of each slice's first run and of the run after the last.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from backends.cpu.kernels.jit import Kernel, Variant, microkernel
+from backends.cpu.kernels.memory import int64s, read, share
+from backends.cpu.kernels.vector import (
+    CACHE_LINE,
+    F32,
+    ROW_LANES,
+    Emitter,
+    Int,
+    Pointer,
+    Variable,
+)
+
+CHANNELS_AT_ONCE = 512
+# For each row of a step, in scratch memory: a head's decay, strength, and query times key.
+TOKEN_BYTES = 12
+_WIDEST_STRIP = 32
+
+
+class Run(NamedTuple):
+    first_row: int
+    end_row: int
+    source: int
+    target: int
+
+
+RUN_BYTES = 8 * len(Run._fields)
+
+
+@microkernel
+def convolve_row(
+    e: Emitter,
+    variant: Variant,
+    source: Pointer,
+    taps: Pointer,
+    bias: Pointer,
+    before: Pointer,
+    after: Pointer,
+    output: Pointer,
+    stride: Int,
+    size: Int,
+    then_silu: Int,
+) -> None:
+    """The state is the last inputs, oldest first. The variant's form is the number of taps."""
+    earlier = range(int(variant.form) - 1)
+    with e.loop(0, size, 4 * ROW_LANES) as at:
+        inputs = [(before + stride * tap + at).load(F32, ROW_LANES) for tap in earlier]
+        inputs.append((source + at).load(F32, ROW_LANES))
+        total = (bias + at).load(F32, ROW_LANES)
+        for tap, values in enumerate(inputs):
+            total = values.fma((taps + stride * tap + at).load(F32, ROW_LANES), total)
+        for tap in earlier:
+            (after + stride * tap + at).store(inputs[tap + 1])
+        (output + at).store(total.times_sigmoid(total).where(then_silu.compare("!=", 0), total))
+
+
+class ConvolveArguments(NamedTuple):
+    chains: int
+    runs: int
+    states: int
+    state_stride: int
+    source: int
+    taps: int
+    bias: int
+    output: int
+    stride: int
+    then_silu: int
+
+
+def convolve(variant: Variant) -> Kernel:
+    tag, part_bytes = str(variant), 4 * CHANNELS_AT_ONCE
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(ConvolveArguments, arguments)
+        chains, parts = int64s(a.chains), (a.stride + part_bytes - 1) // part_bytes
+        start, stop = share(chains[0] * parts, task, tasks)
+        for unit in range(start, stop):
+            chain, at = unit // parts, unit % parts * part_bytes
+            for number in range(chains[chain + 1], chains[chain + 2]):
+                run = read(Run, a.runs + number * RUN_BYTES)
+                slot = run.source
+                for row in range(run.first_row, run.end_row):
+                    convolve_row(
+                        tag,
+                        a.source + row * a.stride + at,
+                        a.taps + at,
+                        a.bias + at,
+                        a.states + slot * a.state_stride + at,
+                        a.states + run.target * a.state_stride + at,
+                        a.output + row * a.stride + at,
+                        a.stride,
+                        min(part_bytes, a.stride - at),
+                        a.then_silu,
+                    )
+                    slot = run.target
+
+    return kernel
+
+
+def strip_width(value_dim: int) -> int:
+    """A head's matrix is stored in strips of columns, each small enough for the first-level cache.
+    Columns do not mix, so the width changes no result."""
+    return max(width for width in range(1, _WIDEST_STRIP + 1) if value_dim % width == 0)
+
+
+@microkernel
+def prepare_token(
+    e: Emitter,
+    variant: Variant,
+    query: Pointer,
+    key: Pointer,
+    decay: Pointer,
+    strength: Pointer,
+    rate: Pointer,
+    bias: Pointer,
+    token: Pointer,
+) -> None:
+    token.store(((decay.load(F32) + bias.load(F32)).softplus() * rate.load(F32)).exp())
+    (token + 4).store(strength.load(F32).sigmoid())
+    (token + 8).store((query.load(F32, variant.head_dim) * key.load(F32, variant.head_dim)).total())
+
+
+@microkernel
+def update_strip(
+    e: Emitter,
+    variant: Variant,
+    query: Pointer,
+    key: Pointer,
+    value: Pointer,
+    token: Pointer,
+    before: Pointer,
+    after: Pointer,
+    following: Pointer,
+    output: Pointer,
+) -> None:
+    """The old matrix gives both what the key recalls and most of the result, in one pass."""
+    width, size = int(variant.form), variant.head_dim
+    together = 4 if size % 4 == 0 else 1
+    decay, strength, overlap = ((token + at).load(F32) for at in (0, 4, 8))
+    recalled, answered = Variable(e.floats(0.0, width)), Variable(e.floats(0.0, width))
+    with e.loop(0, size, together) as first:
+        for index in (first + each for each in range(together)):
+            row = (before + index * (4 * width)).load(F32, width)
+            recalled.add_product(row, (key + index * 4).load(F32))
+            answered.add_product(row, (query + index * 4).load(F32))
+    change = (value.load(F32, width) - recalled.get() * decay) * strength
+    output.store(answered.get().fma(decay, change * overlap))
+    with e.loop(0, size, together) as first:
+        for index in (first + each for each in range(together)):
+            at = index * (4 * width)
+            for line in range(0, 4 * width, CACHE_LINE):
+                e.prefetch(following + at + line, near=False)
+            learnt = change * (key + index * 4).load(F32)
+            (after + at).store((before + at).load(F32, width).fma(decay, learnt))
+
+
+class DeltaArguments(NamedTuple):
+    chains: int
+    runs: int
+    states: int
+    state_stride: int
+    queries: int
+    keys: int
+    key_stride: int
+    values: int
+    output: int
+    stride: int
+    decays: int
+    strengths: int
+    gate_stride: int
+    rates: int
+    biases: int
+    heads: int
+    key_heads: int
+    tiled: int
+    strips: int
+
+
+def delta_rule(variant: Variant) -> Kernel:
+    """The variant has the size of a key, and as its form the width of a strip."""
+    tag, key_bytes, column_bytes = str(variant), 4 * variant.head_dim, 4 * int(variant.form)
+    strip_bytes = variant.head_dim * column_bytes
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(DeltaArguments, arguments)
+        chains = int64s(a.chains)
+        start, stop = share(chains[0] * a.heads, task, tasks)
+        for unit in range(start, stop):
+            chain, head = divmod(unit, a.heads)
+            key_head = head % a.key_heads if a.tiled else head * a.key_heads // a.heads
+            queries, keys = a.queries + key_head * key_bytes, a.keys + key_head * key_bytes
+            for number in range(chains[chain + 1], chains[chain + 2]):
+                run = read(Run, a.runs + number * RUN_BYTES)
+                for row in range(run.first_row, run.end_row):
+                    gate_at = row * a.gate_stride + 4 * head
+                    prepare_token(
+                        tag,
+                        queries + row * a.key_stride,
+                        keys + row * a.key_stride,
+                        a.decays + gate_at,
+                        a.strengths + gate_at,
+                        a.rates + 4 * head,
+                        a.biases + 4 * head,
+                        scratch + row * TOKEN_BYTES,
+                    )
+                for strip in range(head * a.strips, (head + 1) * a.strips):
+                    in_slot = a.states + strip * strip_bytes
+                    before = in_slot + run.source * a.state_stride
+                    after = in_slot + run.target * a.state_stride
+                    for row in range(run.first_row, run.end_row):
+                        at = row * a.stride + strip * column_bytes
+                        update_strip(
+                            tag,
+                            queries + row * a.key_stride,
+                            keys + row * a.key_stride,
+                            a.values + at,
+                            scratch + row * TOKEN_BYTES,
+                            before,
+                            after,
+                            before + strip_bytes if row == run.first_row else before,
+                            a.output + at,
+                        )
+                        before = after
+
+    return kernel

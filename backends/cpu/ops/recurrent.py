@@ -1,0 +1,77 @@
+"""The ops with a recurrent state."""
+
+from __future__ import annotations
+
+from backends.cpu.kernels import recurrence as kernels
+from backends.cpu.kernels.jit import Variant
+from backends.cpu.ops.recorder import VALUES_PER_NS, Recorder
+from backends.cpu.program import Cost
+from backends.cpu.rows import Rows
+from backends.models import ops
+
+
+def convolve(r: Recorder, op: ops.Convolve, source: Rows) -> Rows:
+    output = r.new(op.width, source.rowset)
+    arguments = kernels.ConvolveArguments(
+        *r.batch.runs.addresses,
+        *r.cache.places[op],
+        source=source.address,
+        taps=r.weights.vector(*op.taps),
+        bias=r.weights.vector(op.bias) if op.bias else r.zeros,
+        output=output.address,
+        stride=output.stride,
+        then_silu=op.then_silu,
+    )
+    r.program.call(
+        kernels.convolve,
+        Variant(r.isa, form=str(len(op.taps))),
+        arguments,
+        source.rowset.units,
+        Cost(op.width * len(op.taps) / VALUES_PER_NS, -(-op.width // kernels.CHANNELS_AT_ONCE)),
+        reads=[source.buffer],
+        writes=[output.buffer],
+    )
+    return output
+
+
+def delta_rule(
+    r: Recorder,
+    op: ops.DeltaRule,
+    queries: Rows,
+    keys: Rows,
+    values: Rows,
+    decays: Rows,
+    strengths: Rows,
+) -> Rows:
+    output = r.new(op.width, values.rowset, fills_padding=False)
+    strip = kernels.strip_width(op.value_dim)
+    arguments = kernels.DeltaArguments(
+        *r.batch.runs.addresses,
+        *r.cache.places[op],
+        queries=queries.address,
+        keys=keys.address,
+        key_stride=keys.stride,
+        values=values.address,
+        output=output.address,
+        stride=output.stride,
+        decays=decays.address,
+        strengths=strengths.address,
+        gate_stride=decays.stride,
+        rates=r.weights.vector(op.rates),
+        biases=r.weights.vector(op.biases),
+        heads=op.heads,
+        key_heads=op.key_heads,
+        tiled=op.tiled,
+        strips=op.value_dim // strip,
+    )
+    r.need_scratch(values.rowset.capacity * kernels.TOKEN_BYTES)
+    r.program.call(
+        kernels.delta_rule,
+        Variant(r.isa, head_dim=op.key_dim, form=str(strip)),
+        arguments,
+        values.rowset.units,
+        Cost(op.width * op.key_dim / VALUES_PER_NS, op.heads),
+        reads=[each.buffer for each in (queries, keys, values, decays, strengths)],
+        writes=[output.buffer],
+    )
+    return output

@@ -1,0 +1,84 @@
+"""Gemma 3's text: a norm on both sides of each layer, and windows with a rope of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from backends.contract.errors import UnsupportedModelError
+from backends.models.decoder import Decoder
+from backends.models.families.qwen3 import normed_attention
+from backends.models.family import Family, GgufLayout, less_one, text_config
+from backends.models.gguf_settings import (
+    head_dim,
+    rope_settings,
+    window_settings,
+)
+from backends.models.layers import (
+    SLIDING,
+    Ends,
+    GatedMlp,
+    layer_windows,
+)
+from backends.models.ops import Norm, Op
+from backends.models.weights import Weights
+from backends.weights.tensors import StoredTensor
+
+if TYPE_CHECKING:
+    from backends.weights.gguf.keys import Keys
+
+
+def between_norms(
+    layer: Callable[[Op], Op], rows: Op, weights: Weights, epsilon: float, names: tuple[str, str]
+) -> Op:
+    before, after = (weights.norm(name, rows.width) for name in names)
+    return Norm(layer(Norm(rows, before, epsilon)), after, epsilon)
+
+
+ATTENTION_NORMS = "input_layernorm", "post_attention_layernorm"
+MLP_NORMS = "pre_feedforward_layernorm", "post_feedforward_layernorm"
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    text, weights = text_config(config), replace(weights, norm_offset=1)
+    if text.use_bidirectional_attention or text.attn_logit_softcapping:
+        raise UnsupportedModelError("attention that is capped or bidirectional is not supported")
+    epsilon, scale = text.rms_norm_eps, text.query_pre_attn_scalar**-0.5
+    mlp = GatedMlp(text.intermediate_size, text.hidden_activation)
+
+    def block(kind: str, window: int | None, rows: Op, weights: Weights) -> Op:
+        attention = normed_attention(text, weights, layer_type=kind, window=window, scale=scale)
+        attend = partial(attention, weights=weights / "self_attn")
+        rows += between_norms(attend, rows, weights, epsilon, ATTENTION_NORMS)
+        transform = partial(mlp, weights=weights / "mlp")
+        return rows + between_norms(transform, rows, weights, epsilon, MLP_NORMS)
+
+    ends, layers = Ends(text, weights), zip(text.layer_types, layer_windows(text), strict=True)
+    rows = ends.through(
+        ends.embed(text.hidden_size**0.5), (partial(block, *each) for each in layers)
+    )
+    return ends.decoder(rows, epsilon, cap=text.final_logit_softcapping)
+
+
+def gemma_settings(keys: Keys) -> dict[str, Any]:
+    near = {"rope_type": "default", "rope_theta": keys.optional("rope.freq_base_swa", float) or 1e4}
+    return window_settings(keys, period=6) | {
+        "rope_parameters": {SLIDING: near, "full_attention": rope_settings(keys)},
+        "final_logit_softcapping": keys.optional("final_logit_softcapping", float),
+    }
+
+
+def _gguf_settings(keys: Keys) -> dict[str, Any]:
+    # No key gives the scale. llama.cpp knows the 27B model, which has another, by its depth.
+    even_share = keys.size("embedding_length") // keys.size("attention.head_count")
+    scalar = even_share if keys.layers == 62 else head_dim(keys)
+    return gemma_settings(keys) | {"query_pre_attn_scalar": scalar}
+
+
+def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
+    return less_one(tensor) if name.endswith("norm.weight") else tensor
+
+
+FAMILY = Family(build, GgufLayout("gemma3", _gguf_settings, _restore, suffix="_text"))

@@ -1,0 +1,59 @@
+"""Granite: Llama's block, with factors on the embedding, scores, residuals and logits."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from backends.contract.errors import StartupError
+from backends.models.decoder import Decoder
+from backends.models.families.llama import unpermute
+from backends.models.family import Family, GgufLayout
+from backends.models.gguf_settings import (
+    bias_settings,
+    head_dim,
+)
+from backends.models.layers import (
+    Ends,
+    GatedMlp,
+    PreNormBlock,
+    SelfAttention,
+    layer_windows,
+)
+from backends.models.weights import Weights
+
+if TYPE_CHECKING:
+    from backends.weights.gguf.keys import Keys
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    bias, scale, epsilon = config.attention_bias, config.attention_multiplier, config.rms_norm_eps
+    attention = SelfAttention.of(config, weights, qkv_bias=bias, output_bias=bias, scale=scale)
+    mlp = GatedMlp(config.intermediate_size, config.hidden_act, config.mlp_bias)
+    blocks = (
+        PreNormBlock(
+            replace(attention, window=window),
+            mlp,
+            epsilon,
+            residual_scale=config.residual_multiplier,
+        )
+        for window in layer_windows(config)
+    )
+    ends = Ends(config, weights)
+    rows = ends.through(ends.embed(config.embedding_multiplier), blocks)
+    return ends.decoder(rows, epsilon, scale=1 / config.logits_scaling)
+
+
+def _gguf_settings(keys: Keys) -> dict[str, Any]:
+    # For this architecture, llama.cpp takes the key to say whether there is a rope at all.
+    if keys.optional("rope.scaling.finetuned", bool) is False:
+        raise StartupError(f"{keys.file.path} is a Granite without a rope, which is not supported")
+    return bias_settings(keys) | {
+        "attention_multiplier": keys.optional("attention.scale", float) or head_dim(keys) ** -0.5,
+        "embedding_multiplier": keys.optional("embedding_scale", float) or 1.0,
+        "residual_multiplier": keys.optional("residual_scale", float) or 1.0,
+        "logits_scaling": keys.optional("logit_scale", float) or 1.0,
+    }
+
+
+FAMILY = Family(build, GgufLayout("granite", _gguf_settings, unpermute))

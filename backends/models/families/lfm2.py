@@ -1,0 +1,80 @@
+"""LFM2: a short gated convolution in place of attention in most layers."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from backends.models import ops
+from backends.models.decoder import Decoder
+from backends.models.family import Family, GgufLayout
+from backends.models.layers import (
+    Ends,
+    GatedMlp,
+    PreNormBlock,
+    SelfAttention,
+    taps_of,
+)
+from backends.models.ops import Linear, Op
+from backends.models.weights import Weights, parts_of
+
+if TYPE_CHECKING:
+    from backends.weights.gguf.keys import Keys
+
+
+_NAMES = {
+    "input_layernorm": "operator_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp": "feed_forward",
+    "gate_proj": "w1",
+    "up_proj": "w3",
+    "down_proj": "w2",
+    "q_norm": "q_layernorm",
+    "k_norm": "k_layernorm",
+    "o_proj": "out_proj",
+    "norm": "embedding_norm",
+}
+_PRODUCT = ops.Activation("identity")
+
+
+def _convolution(config: Any, rows: Op, weights: Weights) -> Op:
+    width, biased = rows.width, config.conv_bias
+    parts = parts_of("in_proj", before=width, after=width, signal=width)
+    before, after, signal = (
+        Linear(rows, weights.split(**parts).matrix(name, width, width, bias=biased))
+        for name in parts
+    )
+    taps = taps_of(weights.tensor("conv.weight", width, config.conv_L_cache))
+    bias = weights.tensor("conv.bias", width) if biased else None
+    mixed = ops.Gate(after, ops.Convolve(ops.Gate(before, signal, _PRODUCT), taps, bias), _PRODUCT)
+    return Linear(mixed, weights.matrix("out_proj", width, width, bias=biased))
+
+
+def _mlp_width(config: Any) -> int:
+    if not config.block_auto_adjust_ff_dim:
+        return int(config.intermediate_size)
+    width, unit = int(2 * config.intermediate_size / 3), int(config.block_multiple_of)
+    factor = config.block_ffn_dim_multiplier
+    return width if factor is None else -(-int(factor * width) // unit) * unit
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    epsilon, mlp = config.norm_eps, GatedMlp(_mlp_width(config), "silu")
+    attending = PreNormBlock(SelfAttention.of(config, weights, norm_epsilon=epsilon), mlp, epsilon)
+    convolving = PreNormBlock(partial(_convolution, config), mlp, epsilon, "conv")
+    blocks = (convolving if kind == "conv" else attending for kind in config.layer_types)
+    ends = Ends(config, weights.renamed(**_NAMES))
+    return ends.decoder(ends.through(ends.embed(), blocks), epsilon)
+
+
+def _gguf_settings(keys: Keys) -> dict[str, Any]:
+    kv_heads = keys.sizes("attention.head_count_kv")
+    return {
+        "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
+        "conv_L_cache": keys.size("shortconv.l_cache"),
+        "norm_eps": keys.required("attention.layer_norm_rms_epsilon", float),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+FAMILY = Family(build, GgufLayout("lfm2", _gguf_settings))

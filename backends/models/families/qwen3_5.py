@@ -1,0 +1,102 @@
+"""Qwen3.5 and later: the gated delta rule in most layers, and gated attention in the others."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from backends.contract.errors import UnsupportedModelError
+from backends.models import ops
+from backends.models.decoder import Decoder
+from backends.models.families.qwen3 import normed_attention
+from backends.models.family import Family, GgufLayout, less_one, text_config
+from backends.models.gguf_settings import (
+    bias_settings,
+)
+from backends.models.layers import (
+    GatedDeltaNet,
+    GatedMlp,
+    Layer,
+    PreNormBlock,
+    SelfAttention,
+    activation_of,
+    language_model,
+)
+from backends.models.ops import Op
+from backends.models.weights import Part, Weights
+from backends.weights.tensors import StoredTensor, from_floats
+
+if TYPE_CHECKING:
+    from backends.weights.gguf.keys import Keys
+
+
+def _gated(attention: SelfAttention, rows: Op, weights: Weights) -> Op:
+    """The stored projection has each head's query, and then its gate."""
+    both = np.arange(2 * attention.heads * attention.head_dim).reshape(attention.heads, 2, -1)
+    queries, gates = (Part("q_proj", both.size, both[:, half].ravel()) for half in range(2))
+    weights = weights.split(q_proj=queries, gates=gates)
+    gate = attention.project(rows, weights, "gates", attention.heads)
+    gated = ops.Gate(gate, attention.seen(rows, weights), ops.Activation("sigmoid"))
+    return attention.output(gated, rows.width, weights)
+
+
+def hybrid(config: Any, weights: Weights, mlp: Layer) -> Decoder:
+    if activation_of(config.hidden_act) != ops.SILU:
+        raise UnsupportedModelError(
+            f"the convolution's activation {config.hidden_act!r} is not SiLU"
+        )
+    epsilon = config.rms_norm_eps
+    attention = normed_attention(config, weights, partial_rope=True)
+    delta = GatedDeltaNet(
+        config.linear_num_key_heads,
+        config.linear_num_value_heads,
+        config.linear_key_head_dim,
+        config.linear_value_head_dim,
+        config.linear_conv_kernel_dim,
+        epsilon,
+        tiled=getattr(config, "tiled_value_heads", False),
+    )
+    linear = PreNormBlock(delta, mlp, epsilon, "linear_attn")
+    full = PreNormBlock(partial(_gated, attention), mlp, epsilon)
+    blocks = (linear if kind == "linear_attention" else full for kind in config.layer_types)
+    return language_model(config, replace(weights, norm_offset=1), blocks)
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    text = text_config(config)
+    return hybrid(text, weights, GatedMlp(text.intermediate_size, text.hidden_act))
+
+
+def gguf_settings(keys: Keys) -> dict[str, Any]:
+    heads, period = keys.size("ssm.time_step_rank"), keys.size("full_attention_interval", 4)
+    if keys.optional("attention.recurrent_layers", list):
+        recurrent = keys.sizes("attention.recurrent_layers")
+    else:
+        recurrent = [(index + 1) % period for index in range(keys.layers)]
+    return bias_settings(keys) | {
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
+        "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
+        "linear_num_key_heads": keys.size("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        # The order stays: the output matrix has it too, within its quantised blocks.
+        "tiled_value_heads": True,
+    }
+
+
+def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
+    if name.endswith("A_log"):
+        with np.errstate(divide="ignore"):
+            return from_floats(np.log(np.abs(tensor.floats(), dtype=np.float64)).astype(np.float32))
+    is_offset = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
+    return less_one(tensor) if is_offset else tensor
+
+
+GGUF = GgufLayout(
+    "qwen35", gguf_settings, _restore, {"linear_attn.dt_bias": "ssm_dt.bias"}, "_text"
+)
+FAMILY = Family(build, GGUF, encoder="qwen3_vl:Qwen3Vl", encoder_is_optional=True)

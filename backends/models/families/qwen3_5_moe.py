@@ -1,0 +1,52 @@
+"""Qwen3.5 with a mixture of experts, and one more expert that every token uses."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from backends.models import ops
+from backends.models.decoder import Decoder
+from backends.models.families import qwen3_5
+from backends.models.family import text_config
+from backends.models.gguf_settings import (
+    expert_settings,
+)
+from backends.models.layers import (
+    GatedMlp,
+    MixtureOfExperts,
+)
+from backends.models.ops import Linear, Op
+from backends.models.weights import Weights
+from backends.weights.quantising import Precision
+
+if TYPE_CHECKING:
+    from backends.weights.gguf.keys import Keys
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    text = text_config(config)
+    shared = GatedMlp(text.shared_expert_intermediate_size, text.hidden_act)
+    routed = MixtureOfExperts(
+        text.num_experts,
+        text.num_experts_per_tok,
+        text.moe_intermediate_size,
+        text.hidden_act,
+        True,
+    )
+
+    def mlp(rows: Op, weights: Weights) -> Op:
+        gate = weights.matrix("shared_expert_gate", 1, rows.width, least=Precision.AS_STORED)
+        share = Linear(rows, gate)
+        return ops.Weigh(shared(rows, weights / "shared_expert"), share) + routed(rows, weights)
+
+    return qwen3_5.hybrid(text, weights, mlp)
+
+
+def _gguf_settings(keys: Keys) -> dict[str, Any]:
+    shared = {"shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length")}
+    return qwen3_5.gguf_settings(keys) | expert_settings(keys) | shared
+
+
+GGUF = replace(qwen3_5.GGUF, architecture="qwen35moe", settings=_gguf_settings)
+FAMILY = replace(qwen3_5.FAMILY, build=build, gguf=GGUF)

@@ -1,0 +1,54 @@
+"""The operations that models are written in. Making one computes nothing: a model is a graph of
+them, which each runner carries out in its own way.
+
+An op stands for its result, which is float rows of one width. Any op takes any op's result. What
+has no meaning, such as a sum of two widths, raises `ValueError` where it is written.
+"""
+
+from backends.models.ops.attention import Attention, HeadNorms, QueryGrowth, SharedAttention, Sinks
+from backends.models.ops.base import Add, Op, Select, Shape, SumOverRanks
+from backends.models.ops.products import Combine, Dispatch, Linear
+from backends.models.ops.recurrent import Convolve, DeltaRule, Recurrent
+from backends.models.ops.rowwise import (
+    SILU,
+    Activation,
+    ApplyFeatures,
+    Embed,
+    Gate,
+    HeadNorm,
+    Norm,
+    Scale,
+    SoftCap,
+    Weigh,
+    scaled,
+)
+
+__all__ = [
+    "SILU",
+    "Activation",
+    "Add",
+    "ApplyFeatures",
+    "Attention",
+    "Combine",
+    "Convolve",
+    "DeltaRule",
+    "Dispatch",
+    "Embed",
+    "Gate",
+    "HeadNorm",
+    "HeadNorms",
+    "Linear",
+    "Norm",
+    "Op",
+    "QueryGrowth",
+    "Recurrent",
+    "Scale",
+    "Select",
+    "Shape",
+    "SharedAttention",
+    "Sinks",
+    "SoftCap",
+    "SumOverRanks",
+    "Weigh",
+    "scaled",
+]

@@ -1,0 +1,98 @@
+"""Ops whose state is in the KV cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.models.matrix import Heads
+from backends.models.ops.base import Op, Shape
+from backends.models.rope import Rope
+from backends.weights.tensors import StoredTensor
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    query: StoredTensor
+    key: StoredTensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Queries grow by the logarithm of the whole periods before them."""
+
+    rate: float
+    period: int
+
+    def table(self, length: int) -> NDArray[np.float32]:
+        return (1 + self.rate * np.log1p(np.arange(length) // self.period)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Sinks:
+    """A score for each head that takes part in its softmax, and has no value."""
+
+    scores: StoredTensor
+    axis: Heads | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Op):
+    """Causal attention. Its state is the keys and values of each position, in the KV cache.
+    Queries and keys are normed and then rotated, if it has `norms` and a `rope`."""
+
+    queries: Op
+    keys: Op
+    values: Op
+    head_dim: int
+    scale: float
+    rope: Rope | None
+    # How many positions a query sees, its own among them.
+    window: int | None = None
+    norms: HeadNorms | None = None
+    sinks: Sinks | None = None
+    growth: QueryGrowth | None = None
+
+    def _shape(self) -> Shape:
+        self._require(not any(each.rows for each in self.inputs.values()), "a row for each token")
+        self._require(self.keys.width == self.values.width, "keys and values of one width")
+        whole = not (self.keys.width % self.head_dim or self.queries.width % self.keys.width)
+        self._require(whole, "whole heads, and as many queries for each key")
+        self._require(not self.rope or self.rope.reach <= self.head_dim, "a rope within a head")
+        sinks = self.sinks.scores.shape if self.sinks else (self.heads,)
+        self._require(sinks == (self.heads,), "a sink for each head")
+        return self.queries.shape
+
+    @property
+    def heads(self) -> int:
+        return self.queries.width // self.head_dim
+
+    @property
+    def kv_heads(self) -> int:
+        return self.keys.width // self.head_dim
+
+    @property
+    def tensors(self) -> tuple[StoredTensor, ...]:
+        norms = (self.norms.query, self.norms.key) if self.norms else ()
+        return (*norms, self.sinks.scores) if self.sinks else norms
+
+
+@dataclass(eq=False, repr=False)
+class SharedAttention(Op):
+    """Attends as an `earlier` op does, to its keys and values, with other queries."""
+
+    queries: Op
+    earlier: Attention
+    # Takes the place of the earlier op's norm of its queries.
+    query_norm: StoredTensor | None = None
+
+    def _shape(self) -> Shape:
+        self._require(bool(self.query_norm) == bool(self.earlier.norms), "the earlier op's norms")
+        return super()._shape()
+
+    @property
+    def tensors(self) -> tuple[StoredTensor, ...]:
+        return (self.query_norm,) if self.query_norm else ()
