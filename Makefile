@@ -32,8 +32,12 @@ browser:
 test: lint browser
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-slow: install browser
-	$(BIN)/pytest -m "slow and not (gpu or deploy or soak)"
+# Tests compare with it. Without micromamba they use the one on the PATH, or say that they skip.
+.venv/llama.cpp:
+	! command -v micromamba || micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge llama.cpp=9222
+
+test-slow: install browser .venv/llama.cpp
+	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest -m "slow and not (gpu or deploy or soak)"
 
 test-deploy: install
 	$(DEBIAN) nginx prometheus iproute2 systemd util-linux

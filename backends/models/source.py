@@ -61,7 +61,9 @@ class ModelSource:
         if not (self.has_vision_tower and is_known(self.config.model_type)):
             return None
         family = family_of(self.config.model_type)
-        if family.encoder_is_optional and (reason := self._why_no_images()):
+        if not family.encoder:
+            log.warning("Serving text only: this family's vision tower is not supported")
+        elif family.encoder_is_optional and (reason := self._why_no_images()):
             log.warning("Serving text only: %s", reason)
             return None
         return family.encoder

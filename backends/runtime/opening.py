@@ -20,7 +20,9 @@ def open_source(options: LocalOptions) -> ModelSource:
 
 
 def _open_files(options: LocalOptions) -> ModelSource:
-    path = locate(options.model, trust_remote_code=options.trust_remote_code)
+    path = locate(
+        options.model, trust_remote_code=options.trust_remote_code, revision=options.revision
+    )
     with_tokenizer = not options.skip_tokenizer_init
     if path.is_file():
         from backends.models.gguf_source import open_gguf

@@ -33,7 +33,7 @@ class LocalOptions:
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
     quantization: str | None = setting(None, "Quantise weights on load: q8_0 or q4_0.")
     activation_bits: int = setting(8, "Least bits of activations for quantised weights: 8 or 16.")
-    dtype: str = setting("auto", "The type that a GPU computes in: bfloat16, float16 or float32.")
+    dtype: str = setting("auto", "On a GPU or on transformers: bfloat16, float16 or float32.")
     gpu_memory_utilization: float = setting(0.9, "The share of a GPU to use.", at_least=0.01)
     enforce_eager: bool = setting(False, "Do not capture CUDA graphs.")
     cpu_fallback: bool = setting(False, "Carry on with the CPU if the GPU fails.")
@@ -49,6 +49,7 @@ class LocalOptions:
     grammar_bytes: int = limit(256 << 10)
     grammar_seconds: float = limit(5.0, 0.001)
     watchdog_seconds: float = setting(120.0, "Fail health if a step takes longer.", at_least=0.1)
+    revision: str | None = setting(None, "A branch, tag or commit of a model on the hub.")
     instruction_set: str | None = None
     skip_tokenizer_init: bool = False
     sampling: dict[str, int | float] = field(default_factory=dict)

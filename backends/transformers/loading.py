@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from backends.contract.errors import StartupError, one_line
+from backends.contract.errors import StartupError
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import available_memory, usable_cpus
-from backends.runtime.options import LocalOptions
+from backends.runtime.options import DTYPES, LocalOptions
 from backends.runtime.sizing import BLOCK_SIZE, CacheCosts, choose_sizes, require_memory
 from backends.transformers.runner import Sampler, TransformersRunner
+from backends.transformers.weights import build, load_weights
 
 # For recurrent models, which name no context length.
 _DEFAULT_CONTEXT = 4096
@@ -31,12 +32,11 @@ def load_on_transformers(
     if options.cpu_fallback:
         raise StartupError("the transformers backend has no cpu_fallback")
     text = source.config.get_text_config()
-    # torch's 16-bit matmul is several times slower than its float32 one on most CPUs.
-    automatic = "float32" if device == "cpu" else "bfloat16"
-    dtype_name = automatic if options.dtype.lower() == "auto" else options.dtype.lower()
+    dtype_name = _dtype_name(source.config, options, device)
     dtype = getattr(torch, dtype_name)
     with torch.device("meta"):
-        outline = _build(AutoModelForCausalLM.from_config, source.config, options)
+        trusted = options.trust_remote_code
+        outline = build(AutoModelForCausalLM.from_config, source.config, trust_remote_code=trusted)
     weight_bytes = sum(weight.numel() for weight in outline.parameters()) * dtype.itemsize
     available = available_memory() if device == "cpu" else torch.cuda.mem_get_info()[0]
     require_memory(weight_bytes, available)
@@ -48,7 +48,7 @@ def load_on_transformers(
         available - weight_bytes,
     )
     torch.set_num_threads(threads := options.threads or usable_cpus())
-    model = _load(source, options, dtype).to(device)
+    model = load_weights(source, type(outline), dtype, trusted).to(device)
     return LoadedRunner(
         TransformersRunner(model, text.vocab_size, make_sampler),
         sizes,
@@ -60,26 +60,13 @@ def load_on_transformers(
     )
 
 
-def _build(constructor: Any, what: Any, options: LocalOptions, **more: Any) -> Any:
-    try:
-        return constructor(what, trust_remote_code=options.trust_remote_code, **more)
-    except Exception as error:
-        cause = one_line(error)[:200]
-        raise StartupError(f"transformers cannot load it as a causal model: {cause}") from error
-
-
-def _load(source: ModelSource, options: LocalOptions, dtype: torch.dtype) -> Any:
-    model, report = _build(
-        AutoModelForCausalLM.from_pretrained,
-        source.path,
-        options,
-        dtype=dtype,
-        output_loading_info=True,
-    )
-    # transformers would fill them with random numbers.
-    if missing := report["missing_keys"]:
-        raise StartupError(f"the weights lack {len(missing)} tensors, such as {min(missing)}")
-    return model
+def _dtype_name(config: Any, options: LocalOptions, device: str) -> str:
+    if (name := options.dtype.lower()) != "auto":
+        return name
+    if device != "cpu":
+        return "bfloat16"
+    stored = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
+    return stored if stored in DTYPES else "float32"
 
 
 def _cached_values_per_token(config: Any) -> int:

@@ -1,4 +1,4 @@
-"""Random graphs of ops, and their meaning in torch. Needs no more than the GPU tests do."""
+"""Random graphs of ops. Needs no more than the GPU tests do."""
 
 import random
 
@@ -12,6 +12,11 @@ from backends.weights.tensors import from_floats
 
 VOCABULARY, WIDTH, EXPERTS, HEAD_DIM = 50, 24, 3, 12
 KINDS = ("features", "norm", "linear", "add", "gate", "attention", "experts", "sum")
+# These have no CUDA kernel. The first five take any rows.
+CPU_KINDS = (
+    *("head_norm", "other_gate", "weigh", "scale", "cap"),
+    *("other_experts", "other_attention", "shared_attention", "convolve", "delta_rule"),
+)
 
 
 class Chain:
@@ -90,12 +95,62 @@ class Chain:
         hidden = ops.Linear(rows, self._matrix(axis.width, outputs_by=axis))
         return ops.SumOverRanks(ops.Linear(hidden, self._matrix(WIDTH, 10, inputs_by=axis)))
 
+    def head_norm(self, rows):
+        return ops.HeadNorm(rows, self._tensor(self.draw.choice([6, 12]), mean=1, spread=0.2), 0.1)
 
-def after_each_kind(first):
+    def other_gate(self, rows):
+        name = self.draw.choice(["gelu", "sigmoid", "identity", "clamped"])
+        activation = ops.Activation(name, 1.7, 0.8)
+        return ops.Gate(*self.draw.sample([rows, self._operand(rows)], 2), activation)
+
+    def weigh(self, rows):
+        return ops.Weigh(rows, ops.Linear(rows, self._matrix(1)))
+
+    def scale(self, rows):
+        return ops.Scale(rows, -0.7)
+
+    def cap(self, rows):
+        return ops.SoftCap(rows, 1.5)
+
+    def other_experts(self, rows):
+        scores, scales = ops.Linear(rows, self._matrix(EXPERTS)), self._tensor(EXPERTS)
+        copies = ops.Dispatch(rows, scores, 2, True, scales)
+        matrix = Matrix(self._matrix(count=EXPERTS).stack, self._tensor(EXPERTS, WIDTH))
+        return ops.Combine(ops.Linear(copies, matrix), copies)
+
+    def other_attention(self, rows):
+        plain = self.attention(rows)
+        return plain.on(
+            {},
+            rope=Rope((0.9, 0.2), gap=self.draw.choice([0, 4])),
+            sinks=ops.Sinks(self._tensor(plain.heads)),
+            growth=ops.QueryGrowth(0.5, 4),
+        )
+
+    def shared_attention(self, rows):
+        earlier = self.draw.choice([self.attention, self.other_attention])(rows)
+        norm = earlier.norms and self._tensor(HEAD_DIM, mean=1, spread=0.2)
+        return ops.SharedAttention(self._operand(rows), earlier, norm)
+
+    def convolve(self, rows):
+        taps = tuple(self._tensor(WIDTH, spread=0.5) for _ in range(self.draw.choice([1, 3])))
+        bias = self.draw.choice([None, self._tensor(WIDTH)])
+        return ops.Convolve(rows, taps, bias, self.draw.random() < 0.5)
+
+    def delta_rule(self, rows):
+        # Keys of unit length keep the state bounded.
+        unit = from_floats(np.full(6, 6**-0.5))
+        queries, keys = (ops.HeadNorm(ops.Linear(rows, self._matrix(12)), unit, 0.1) for _ in "qk")
+        gates = (ops.Linear(rows, self._matrix(4)) for _ in range(2))
+        rates, tiled = self._tensor(4, mean=-0.3, spread=0.1), self.draw.random() < 0.5
+        return ops.DeltaRule(queries, keys, rows, *gates, 6, rates, self._tensor(4), tiled)
+
+
+def after_each_kind(first, kinds=KINDS):
     """Every kind of op straight on the result of `first`, with those results added up."""
-    chain = Chain(KINDS.index(first))
+    chain = Chain(kinds.index(first))
     total = rows = chain.extend(chain.made[0], ["attention"])
-    for second in KINDS:
+    for second in kinds:
         total = total + chain.extend(rows, [first, second])
     return Decoder(ops.Linear(ops.Select(total), chain._matrix(VOCABULARY)), 64)
 
@@ -108,10 +163,12 @@ def random_decoder(seed):
     return chain.decoder(body, chain.draw.choices(on_any_rows, k=2))
 
 
-def inside_experts(seed):
+def inside_experts(seed, more=()):
     """Every op that can take dispatched rows, a second dispatch among them."""
     chain = Chain(seed)
     kinds = chain.draw.sample(["norm", "linear", "add", "gate", "experts", "sum"], 6)
+    for kind in more:
+        kinds.insert(chain.draw.randrange(len(kinds)), kind)
     rows = chain.experts(chain.extend(chain.made[0], ["attention"]), kinds)
     return Decoder(ops.Linear(ops.Select(rows), chain._matrix(VOCABULARY)), 64)
 
@@ -121,64 +178,3 @@ def features_for(places):
 
     values = np.random.default_rng(0).normal(size=(len(places), 2, WIDTH)).astype(np.float32)
     return Media([Features(places, values, b"")])
-
-
-def reference_logprobs(decoder, ids, media, cache_type):
-    """In float64, but for the cache. Dispatched rows are [token, choice, ..., width]."""
-    import torch
-
-    def values(tensor):
-        return torch.tensor(tensor.floats()).double()
-
-    def normed(rows, weight, epsilon):
-        return torch.nn.functional.rms_norm(rows, rows.shape[-1:], values(weight), epsilon)
-
-    def linear(op, rows):
-        stack = torch.stack([values(each) for each in op.matrix.stack])
-        matrices = stack[routes[op.rows[-1]][1]] if len(stack) > 1 else stack[0]
-        bias = values(op.matrix.bias) if op.matrix.bias else 0
-        return (matrices @ rows[..., None])[..., 0] + bias
-
-    def attention(op, *qkv):
-        q, k, v = (each.unflatten(1, (-1, op.head_dim)).transpose(0, 1) for each in qkv)
-        if norms := op.norms:
-            q, k = normed(q, norms.query, norms.epsilon), normed(k, norms.key, norms.epsilon)
-        at = torch.arange(len(ids))
-        if op.rope:
-            angles = at[:, None] * torch.tensor(op.rope.frequencies).double()
-            turn = torch.polar(torch.full_like(angles, op.rope.amplitude), angles)
-            turned = (torch.complex(*each.chunk(2, -1)) * turn for each in (q, k))
-            q, k = (torch.cat([each.real, each.imag], -1) for each in turned)
-        visible = (at <= at[:, None]) & (at > at[:, None] - (op.window or len(ids)))
-        k, v = (each.to(cache_type).double() for each in (k, v))
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(q, k, v, visible, scale=op.scale, enable_gqa=True).transpose(0, 1).flatten(1)
-
-    def dispatch(op, rows, scores):
-        shares, experts = scores.softmax(-1).topk(op.per_row)
-        routes[op] = shares / shares.sum(-1, True) if op.renormalise else shares, experts
-        return rows[..., None, :].expand(*experts.shape, -1)
-
-    def features(op, rows):
-        [each], rows = media.features, rows.clone()
-        kept = rows[each.positions] if op.level else 0
-        rows[each.positions] = kept + torch.tensor(each.values[:, op.level]).double()
-        return rows
-
-    meanings = {
-        ops.Embed: lambda op: values(op.table.stack[0])[ids],
-        ops.ApplyFeatures: features,
-        ops.Norm: lambda op, rows: normed(rows, op.weight, op.epsilon),
-        ops.Linear: linear,
-        ops.Add: lambda op, left, right: left + right,
-        ops.Gate: lambda op, gate, up: torch.nn.functional.silu(gate) * up,
-        ops.SumOverRanks: lambda op, rows: rows,
-        ops.Attention: attention,
-        ops.Dispatch: dispatch,
-        ops.Combine: lambda op, rows, _: (rows * routes[op.dispatch][0][..., None]).sum(-2),
-        ops.Select: lambda op, rows: rows,
-    }
-    routes, results = {}, {}
-    for op in decoder.ops:
-        results[op] = meanings[type(op)](op, *(results[each] for each in op.inputs.values()))
-    return results[decoder.logits].log_softmax(-1).numpy()

@@ -5,23 +5,28 @@ import numpy as np
 import torch
 
 Type = gguf.GGMLQuantizationType
-# Where float16 factors lie in a block of the types that the gguf package cannot quantise to.
-_FACTORS = {Type.Q4_K: (0, 2), Type.Q5_K: (0, 2), Type.Q6_K: (208,), Type.Q2_K: (80, 82)}
+# For the types that the gguf package cannot quantise to: where float16 factors lie in a block.
+# A second one is for the minimums, and its weight centres the values.
+_FACTORS = {
+    Type.Q2_K: {80: 1, 82: 1.5},
+    Type.Q3_K: {108: 1},
+    Type.Q4_K: {0: 1, 2: 7.5},
+    Type.Q5_K: {0: 1, 2: 15.5},
+    Type.Q6_K: {208: 1},
+    **{kind: {0: 1} for kind in (Type.IQ2_S, Type.IQ3_S, Type.IQ4_NL, Type.IQ4_XS)},
+}
 
 
 def stored_rows(values, kind):
-    """Quantise; for K-quants, make random blocks of a similar spread instead."""
+    """Quantise; or make random blocks of a similar spread instead."""
     if kind not in _FACTORS:
         return gguf.quantize(values, kind)
-    _, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = np.random.default_rng(values.size).integers(
-        0, 256, (values.size // 256, size), np.uint8
-    )
+    count, size = gguf.GGML_QUANT_SIZES[kind]
+    numbers = np.random.default_rng(values.size)
+    blocks = numbers.integers(0, 256, (values.size // count, size), np.uint8)
 
     def with_factor(factor):
-        for at, weight in zip(
-            _FACTORS[kind], (1, {Type.Q5_K: 15.5, Type.Q2_K: 1.5}.get(kind, 7.5)), strict=False
-        ):
+        for at, weight in _FACTORS[kind].items():
             blocks[:, at : at + 2] = np.array([factor * weight], np.float16).view(np.uint8)
         return blocks.reshape(*values.shape[:-1], -1)
 
@@ -47,6 +52,10 @@ def write_gguf(path, model, kind=Type.F32, *, split=0, change=None):
         writer.add_tensor(names.get_name(key, (".weight", ".bias")), rows, raw_dtype=form)
     if change:
         change(writer)
+    finish(writer)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -44,6 +44,11 @@ def perturb(model):
             # Some families add one to a norm's weight, and start it at zero.
             mean = float(weight.mean()) if is_factor else -2.0 if name.endswith("A_log") else 0.0
             weight.normal_(mean, spread)
+        for module in model.modules():
+            # Gemma 4 leaves the scale of its scores to this norm. Without one, a key's last bit
+            # moves transformers' own logprobs by 0.01.
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                module.q_norm.weight *= module.head_dim**-0.5
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.6, 1.2)
@@ -61,7 +66,7 @@ def reference_logprobs(model, ids):
 
         return rounded
 
-    functional, family = torch.nn.functional, sys.modules[type(model).__module__]
+    functional, family = torch.nn.functional, sys.modules[type(model.get_decoder()).__module__]
     fused = rounding(functional.scaled_dot_product_attention, 1)
     eager = rounding(family.eager_attention_forward, 2)
     with (

@@ -1,7 +1,9 @@
-"""A small Qwen3-VL with random weights and SmolLM2's vocabulary."""
+"""A small Qwen3-VL or Qwen3.5 with random weights and SmolLM2's vocabulary."""
 
 import copy
 import json
+
+from tests.support.families import DELTA
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
@@ -19,16 +21,19 @@ _TOKENS = {
 }
 
 
-def write_qwen_vl(folder, tokenizer):
+def write_qwen_vl(folder, tokenizer, family="qwen3_vl"):
     import torch
-    from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
+    from transformers import AutoConfig, AutoModelForImageTextToText
 
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.add_tokens(list(_TOKENS.values()), special_tokens=True)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
-    config = Qwen3VLConfig(
+    is_hybrid = family != "qwen3_vl"
+    rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5} if is_hybrid else {}
+    config = AutoConfig.for_model(
+        family,
         text_config={
             "vocab_size": len(tokenizer),
             "hidden_size": 72,
@@ -39,6 +44,7 @@ def write_qwen_vl(folder, tokenizer):
             "head_dim": 32,
             "max_position_embeddings": 4096,
             "rope_parameters": rope,
+            **(DELTA if is_hybrid else {}),
         },
         vision_config={
             "depth": 3,
@@ -47,17 +53,17 @@ def write_qwen_vl(folder, tokenizer):
             "num_heads": 2,
             "out_hidden_size": 72,
             "num_position_embeddings": 64,
-            "deepstack_visual_indexes": [0, 1],
+            "deepstack_visual_indexes": [] if is_hybrid else [0, 1],
         },
         tie_word_embeddings=True,
         **{name: tokenizer.convert_tokens_to_ids(text) for name, text in _TOKENS.items()},
     )
     torch.manual_seed(0)
-    model = Qwen3VLForConditionalGeneration(config)
+    model = AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             spread = weight[0].numel() ** -0.5 if weight.dim() > 1 else 0.2
-            weight.normal_(1.0 if "norm" in name and "weight" in name else 0.0, spread)
+            weight.normal_(weight.mean() if "norm" in name else 0.0, spread)
     model.to(torch.bfloat16).save_pretrained(folder)
     processor = {
         "image_processor_type": "Qwen2VLImageProcessorFast",

@@ -69,6 +69,8 @@ class Report:
 
 def check(baseline: Baseline, overrides: Mapping[str, Any], seed: int = 0) -> Iterator[Report]:
     rng = random.Random(seed)
+    if "model" in overrides:
+        overrides = {"revision": None, **overrides}
     for trial in TRIALS:
         settings = {
             "max_num_seqs": trial.concurrency,

@@ -20,6 +20,7 @@ NEW_TOKENS = 8
 # The options that results may depend on; a check takes them from the baseline.
 _KEPT_OPTIONS = (
     "model",
+    "revision",
     "device",
     "dtype",
     "quantization",

@@ -49,7 +49,7 @@ def sweep(
     before = [] if options.device.lower() == "cpu" else visible_gpus()
     if busy := [str(gpu) for gpu in before if not gpu.idle]:
         raise StartupError(f"not idle: {'; '.join(busy)}. Choose with CUDA_VISIBLE_DEVICES")
-    path = locate(model, trust_remote_code=options.trust_remote_code)
+    path = locate(model, trust_remote_code=options.trust_remote_code, revision=options.revision)
     _make_empty(out)
     report: dict[str, Any] = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -59,6 +59,9 @@ def sweep(
         "versions": versions() | {"platform": platform.platform()},
         "gpus_before": [asdict(gpu) for gpu in before],
     }
+    # Each run gets the files that were found here.
+    flags = {name: value for name, value in flags.items() if name != "revision"}
+    environment = {k: v for k, v in environment.items() if k.upper() != f"{PREFIX}REVISION"}
     launch = Launch(str(path), tuple(_as_arguments(flags)), environment, timeout, out)
     with _interruptions() as stop:
         outcomes = _run_waves(launch, plan_waves(combinations, [gpu.uuid for gpu in before]), stop)

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from backends.cpu.kernels import activations, attention, matmul, rope, rowwise, scans
+from backends.cpu.kernels import (
+    activations,
+    attention,
+    elementwise,
+    matmul,
+    recurrence,
+    rope,
+    rowwise,
+    scans,
+)
 from backends.cpu.kernels.formats import FORMATS
 from backends.cpu.kernels.isa import ISAS, supported_isas
 from backends.cpu.kernels.jit import Variant, define
@@ -29,13 +38,16 @@ TARGETS = [
 def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, instructions):
     module = ir.Module()
     module.triple = triple
-    for layout in ("F16", "Q8_0", "Q5_K"):
+    for layout in ("F16", "Q8_0", "Q5_K", "IQ4_XS"):
         multiplies = matmul.multiply_tile, matmul.multiply_row
         for kernel in (*multiplies, activations.pack_row, rowwise.widen_column):
             define(kernel.emit, Variant(ISAS[name], FORMATS[layout]), module)
     shared = attention.score_pages, attention.softmax_weights, attention.mix_values, rope.write_page
-    for kernel in (*shared, rowwise.gate_values, scans.next_vector_above):
+    for kernel in (*shared, scans.next_vector_above, recurrence.prepare_token):
         define(kernel.emit, Variant(ISAS[name], head_dim=64), module)
+    forms = [(elementwise.combine_values, form) for form in elementwise.FORMS]
+    for kernel, form in (*forms, (recurrence.convolve_row, "4"), (recurrence.update_strip, "32")):
+        define(kernel.emit, Variant(ISAS[name], head_dim=64, form=form), module)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, opt=1)
@@ -47,7 +59,7 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q5_K", "Q6_K", "Q2_K", "IQ4_XS", "MXFP4"])
 def test_all_supported_forms_give_the_same_bits(tmp_path, kind):
     reference = write_random_model(
         tmp_path, "llama", hidden_size=256, intermediate_size=256, num_attention_heads=4

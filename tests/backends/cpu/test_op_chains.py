@@ -4,6 +4,7 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from backends.cpu.loading import load_on_cpu
 from backends.runtime.group import ALONE, Group
 from backends.runtime.options import LocalOptions
 from backends.runtime.sharding import shard
-from tests.support import chains
+from tests.support import chains, meanings
 from tests.support.cuda import distributions
 from tests.support.models import random_ids
 
@@ -22,9 +23,10 @@ IDS, MEDIA = random_ids(19, below=chains.VOCABULARY), chains.features_for([2, 3,
 OPTIONS = LocalOptions(
     "chain", kv_cache_memory="2MiB", max_num_batched_tokens=11, logits_chunk_size=4
 )
+ALL_KINDS = chains.KINDS + chains.CPU_KINDS
 DECODERS = [
-    *((chains.after_each_kind, kind) for kind in chains.KINDS),
-    *((chains.inside_experts, seed) for seed in range(10)),
+    *((partial(chains.after_each_kind, kinds=ALL_KINDS), kind) for kind in ALL_KINDS),
+    *((partial(chains.inside_experts, more=chains.CPU_KINDS[:6]), seed) for seed in range(10)),
     *((chains.random_decoder, seed) for seed in range(40)),
 ]
 
@@ -51,7 +53,7 @@ def logprobs(decoder, group=ALONE):
 
 
 def assert_right(got, decoder):
-    expected = chains.reference_logprobs(decoder, IDS, MEDIA, torch.float16)
+    expected = meanings.reference_logprobs(decoder, IDS, MEDIA, torch.float16)
     # A key that lies between two float16 values may be rounded the other way.
     np.testing.assert_allclose(got, expected, atol=2e-3, rtol=1e-3)
 
@@ -62,7 +64,7 @@ def test_a_chain_matches_torch(build, case):
     assert_right(logprobs(decoder), decoder)
 
 
-@pytest.mark.parametrize(("build", "case"), DECODERS[:30])
+@pytest.mark.parametrize(("build", "case"), DECODERS[:40])
 def test_a_chain_on_two_ranks_matches_torch(build, case):
     decoder, shared = build(case), ({}, threading.Barrier(2, timeout=120))
     shares = [shard(decoder, rank, 2) for rank in range(2)]

@@ -9,21 +9,30 @@ import numpy as np
 import pytest
 
 from backends.cpu.arena import Arena, address
-from backends.cpu.kernels import dot
+from backends.cpu.kernels import dot, formats
 from backends.cpu.kernels.activation_blocks import activation_bytes
 from backends.cpu.kernels.activations import PackArguments, pack
-from backends.cpu.kernels.formats import BLOCK
+from backends.cpu.kernels.formats import BLOCK, FORMATS
 from backends.cpu.kernels.isa import ISAS, supported_isas
 from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.cpu.kernels.matmul import MatmulArguments, matmul
-from backends.cpu.kernels.vector import I32
+from backends.cpu.kernels.vector import I8, I32, vector
 from backends.cpu.weights import WeightLoader
-from backends.weights.tensors import StoredTensor
+from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
 from tests.support.gguf_files import Type, stored_rows
 
 INPUTS, OUTPUTS = 512, 64
-NARROW = ["Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
-FORMS = [(name, 8) for name in NARROW] + [(name, 16) for name in ("Q8_0", "Q4_0", "Q4_K", "Q6_K")]
+FORMS = [
+    *((name, 8) for name in ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "Q2_K")),
+    *((name, 16) for name in ("Q8_0", "Q4_0", "Q4_K", "Q6_K")),
+]
+# Each form is a kernel to compile, so those that are made of the same parts can wait.
+FORMS += [
+    pytest.param(name, bits, marks=pytest.mark.slow)
+    for name, layout in FORMATS.items()
+    for bits in (8, 16)
+    if layout.activation_bits <= bits and (name, bits) not in FORMS
+]
 each_form = pytest.mark.parametrize(("name", "bits"), FORMS)
 
 
@@ -117,15 +126,33 @@ def spelled_out(instruction, sums, columns, activations):
     return results
 
 
+def looked_up_by_comparing(table, quad):
+    indices = quad.view(vector(I8, 2 * quad.lanes))
+    found = indices.match(0)
+    for index, entry in enumerate(table):
+        found = indices.match(entry).where(indices.compare("==", index), found)
+    return found.view(quad.type)
+
+
 def compile_uncached(kernel, variant):
     return numba.cfunc("void(int64, int64, int64, int64)", error_model="numpy")(kernel(variant))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", ["avx512-vnni", "avx-vnni", "neon-dotprod"])
-@pytest.mark.parametrize(("name", "bits"), [("Q4_0", 8), ("Q6_K", 8), ("Q8_0", 16), ("Q4_K", 16)])
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [("Q4_0", 8), ("Q6_K", 8), ("IQ4_XS", 8), ("Q8_0", 16), ("Q4_K", 16), ("IQ4_NL", 16)],
+)
 def test_forms_for_other_processors_give_the_same_bits(monkeypatch, isa, name, bits):
     rows = with_outliers(10)
     expected = multiply(name, bits, rows)
     monkeypatch.setattr(dot, "_accumulated", spelled_out)
+    monkeypatch.setattr(formats, "look_up", looked_up_by_comparing)
     np.testing.assert_array_equal(multiply(name, bits, rows, ISAS[isa], compile_uncached), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_type_takes_little_more_memory_than_its_file(name):
+    values, size = KERNEL_FORMATS[name]
+    assert FORMATS[name].column_bytes(256 // BLOCK) <= 1.35 * size * 256 / values

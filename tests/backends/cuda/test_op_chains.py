@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from backends.runtime.options import LocalOptions
-from tests.support import chains
+from tests.support import chains, meanings
 from tests.support.cuda import DTYPES, INTERPRETED, distributions
 from tests.support.models import random_ids
 
@@ -29,7 +29,7 @@ def error_of(decoder, gpu, dtype):
     loaded = load_on_cuda(decoder, options, gpu)
     with contextlib.closing(loaded.runner):
         got = distributions(loaded, IDS, MEDIA)
-    expected = chains.reference_logprobs(decoder, IDS, MEDIA, getattr(torch, dtype))
+    expected = meanings.reference_logprobs(decoder, IDS, MEDIA, getattr(torch, dtype))
     return np.abs(got - expected) / (1 + np.abs(expected))
 
 

@@ -92,7 +92,9 @@ def test_a_warm_cache(loader, alone):
 def test_preemption(loader, alone, caching):
     with loader() as model:
         details = model.info.details
-    size = details["kv_cache_bytes"] // details["kv_blocks"] * 146
+    # A little more than the long request needs.
+    blocks = details["scheduler"]["window_blocks"] or details["kv_blocks"]
+    size = details["kv_cache_bytes"] // blocks * (82 if details["scheduler"]["window"] else 146)
     with loader(kv_cache_memory=size, enable_prefix_caching=caching) as model:
         choices = run(model, *neighbours(8, longest=9), REQUEST)
         assert model.engine.stats().preemptions > 0

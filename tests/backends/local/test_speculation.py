@@ -3,6 +3,7 @@ import pytest
 from backends.contract.errors import StartupError
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
+from tests.support.families import FAMILIES
 from tests.support.local import load, run
 from tests.support.models import random_ids, write_random_model
 
@@ -45,3 +46,14 @@ def test_a_draft_model_needs_the_same_vocabulary(tiny, tmp_path):
     write_random_model(tmp_path, "llama", vocab_size=100)
     with pytest.raises(StartupError, match="another vocabulary"):
         load(tiny, draft_model=str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
+def test_a_model_with_a_state_or_windows_drafts_for_itself_without_a_miss(tmp_path, name):
+    write_random_model(tmp_path, FAMILIES[name][0], **FAMILIES[name][1])
+    with load(tmp_path, speculation=False) as model:
+        expected = [choice.tokens for choice in run(model, *REQUESTS)]
+    with load(tmp_path, draft_model=str(tmp_path)) as model:
+        assert [run(model, request)[0].tokens for request in REQUESTS] == expected
+        stats = model.engine.stats()
+    assert stats.accepted_tokens == stats.draft_tokens > 50

@@ -1,4 +1,8 @@
+import contextlib
+
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from backends.contract.errors import StartupError
 from backends.contract.sizes import parse_size
@@ -62,3 +66,32 @@ def test_a_small_cache_shortens_only_a_context_that_nobody_asked_for():
 def test_impossible_sizes_are_named(options, cause):
     with pytest.raises(StartupError, match=cause):
         sizes(**options)
+
+
+@given(
+    block=st.sampled_from([0, 1000]),
+    window=st.sampled_from([0, 21, 512]),
+    state=st.sampled_from([0, 300, 200_000]),
+    memory=st.integers(1000, 10**8),
+)
+def test_a_cache_of_any_make_fits_its_memory_and_one_context(block, window, state, memory):
+    assume(block or window)
+    costs = CacheCosts(block, window, 3000 if window else 0, state)
+    with contextlib.suppress(StartupError):
+        chosen = choose_sizes(LocalOptions("m", kv_cache_memory=memory), 16000, costs, 10**8)
+        config = chosen.scheduler
+        assert costs.total(config) <= memory
+        assert config.blocks * config.block_size >= chosen.context_length > 0
+        assert (bool(config.states), bool(config.window_blocks)) == (bool(state), bool(window))
+
+
+def test_windows_take_no_memory_for_a_whole_context():
+    costs = CacheCosts(1000, 512, 5000)
+    options = LocalOptions("m", kv_cache_memory=8_600_000, max_model_len=128_000)
+    assert choose_sizes(options, 128_000, costs, 10**8).scheduler.window_blocks * 16 < 2000
+
+
+def test_snapshots_leave_half_of_the_cache_to_blocks():
+    costs, memory = CacheCosts(1000, state=200_000), 10**7
+    config = choose_sizes(LocalOptions("m", kv_cache_memory=memory), 16000, costs, memory).scheduler
+    assert (config.states, config.blocks, config.max_num_seqs) == (25, 5000, 19)

@@ -12,8 +12,9 @@ from tests.support.models import random_ids, write_random_model
 
 FAMILIES = {
     "gemma2": {"head_dim": 12, "sliding_window": 8},
-    "phi3": {"pad_token_id": None},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "olmo2": {"pad_token_id": None},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    | {"num_experts_per_tok": 1, "use_mamba_kernels": False},
     "mamba": {},
     "mamba2": {"num_heads": 9, "head_dim": 16, "n_groups": 1},
 }
@@ -23,9 +24,9 @@ FAMILIES = {
 def test_other_architectures_run_on_transformers(tmp_path, family):
     reference, ids = write_random_model(tmp_path, family, **FAMILIES[family]), random_ids(30)
     # In chunks, which even a recurrent model must resume between.
-    with load(tmp_path, max_num_batched_tokens=13) as model:
+    with load(tmp_path, max_num_batched_tokens=13, dtype="float32") as model:
         assert not model.info.exact
-        assert model.loaded.runner._resumes or family == "mamba"
+        assert model.loaded.runner._resumes or family in ("mamba", "jamba")
         [tokens] = generate(model, ids, max_tokens=10, temperature=0)
         scores = all_logprobs(model, ids + tokens)
     with torch.inference_mode():
@@ -35,7 +36,7 @@ def test_other_architectures_run_on_transformers(tmp_path, family):
 
 
 def test_a_cache_goes_when_its_sequence_ends_or_is_preempted(tmp_path, monkeypatch):
-    write_random_model(tmp_path, "phi3", **FAMILIES["phi3"])
+    write_random_model(tmp_path, "olmo2", **FAMILIES["olmo2"])
     requests = [request(random_ids(20, seed), max_tokens=30) for seed in range(3)]
     caches, most = weakref.WeakSet(), []
     with load(tmp_path) as model:
@@ -60,3 +61,13 @@ def test_the_cpu_kind_does_not_fall_back(tmp_path):
     write_random_model(tmp_path, "gemma2", **FAMILIES["gemma2"])
     with pytest.raises(StartupError, match="architecture 'gemma2'"):
         load(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+def test_weights_keep_their_stored_width(tmp_path, stored):
+    write_random_model(tmp_path, "olmo2", dtype=stored, **FAMILIES["olmo2"])
+    with load(tmp_path) as model:
+        assert model.info.details["dtype"] == stored
+        assert {each.dtype for each in model.loaded.runner._model.parameters()} == {
+            getattr(torch, stored)
+        }

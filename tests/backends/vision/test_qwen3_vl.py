@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoTokenizer, Qwen3VLForConditionalGeneration
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from backends.contract.errors import OverloadedError, RequestError, StartupError
@@ -70,7 +70,7 @@ def passes():
 
 
 def assert_as_transformers(folder, choice, content, **pixels):
-    reference = Qwen3VLForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    reference = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     text = f"<|im_start|>user\n{content}<|im_end|>\n<|im_start|>assistant\n"
     prompt = AutoTokenizer.from_pretrained(folder).encode(text)
     assert prompt_ids(choice) == prompt
@@ -101,6 +101,15 @@ def test_images_as_transformers(folder, model):
     pixels = Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
     wide, tall, speck = (span("image", grid.prod() // 4) for grid in pixels["image_grid_thw"])
     assert_as_transformers(folder, choice, f"Compare{wide}with{tall}{speck}", **pixels)
+
+
+def test_qwen3_5_sees_through_the_same_tower(tmp_path, smol_tokenizer):
+    folder = write_qwen_vl(tmp_path, smol_tokenizer, "qwen3_5")
+    with load(folder, skip_tokenizer_init=False) as model:
+        test_images_as_transformers(folder, model)
+        [cold], [warm], [other] = (run(model, ask(user(image_part(noise(n))))) for n in (4, 4, 5))
+    assert (scores(cold) == scores(warm), scores(cold) == scores(other)) == (True, False)
+    assert (warm.usage.cached_tokens > 0, other.usage.cached_tokens) == (True, 0)
 
 
 def test_a_video_and_an_image_as_transformers(folder, model):

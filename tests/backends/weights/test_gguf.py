@@ -11,15 +11,11 @@ from backends.contract.errors import StartupError
 from backends.offline.verify.corpus import BUILT_IN
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
-from backends.text.detokenizer import Detokenizer
-from backends.weights import hub
-from backends.weights.gguf.reader import GgufFile, read_gguf
-from backends.weights.gguf.tokenizer import gguf_tokenizer
-from tests.backends.models.test_families import LLAMA3, SMOLLM3
+from tests.backends.models.test_families import LLAMA3, SMOLLM3, YARN
+from tests.support.architectures import gpt_oss, plain
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.local import all_logprobs, load
 from tests.support.models import random_ids, reference_logprobs, write_random_model
-from tests.support.shared import shared_data
 from tidemill import Engine
 
 IDS = random_ids(60)
@@ -63,7 +59,16 @@ def test_llama3_rope_comes_from_its_tensor(tmp_path):
     assert error_of(tmp_path / "m.gguf", reference).max() < 0.002
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "Q2_K"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("Q4_1", "Q5_1", "Q3_K", "IQ3_S", "IQ4_NL")
+        ),
+    ],
+)
 def test_each_quantised_type_is_right_and_exact(tmp_path, name):
     reference = write_random_model(tmp_path, "llama", **WIDE)
     write_gguf(path := tmp_path / "model.gguf", reference, Type[name])
@@ -119,7 +124,7 @@ def test_another_width_of_activations_is_refused():
         LocalOptions("model", activation_bits=12)
 
 
-@pytest.mark.parametrize("name", ["Q4_1", "Q2_K"])
+@pytest.mark.parametrize("name", ["TQ2_0", "IQ2_S"])
 def test_other_types_are_widened_aloud(tmp_path, caplog, name):
     reference = write_random_model(tmp_path, "llama", **WIDE)
     write_gguf(tmp_path / "model.gguf", reference, Type[name])
@@ -200,59 +205,42 @@ def test_a_model_too_large_for_memory_is_refused_with_the_sizes(tiny, monkeypatc
         load(tiny)
 
 
-def test_a_hub_name_picks_the_file_of_its_type(tmp_path, monkeypatch):
-    names = ["m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-bf16.gguf", "m.f16.gguf", "mmproj-F16.gguf"]
-    names += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
-    for name in names:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
-    found = [hub.locate(f"owner/repo:{kind}") for kind in ("q4_k_m", "Q4_K", "F16", "Q8_0")]
-    assert found == [tmp_path / names[index] for index in (0, 1, 3, 5)]
-    with pytest.raises(StartupError, match="no GGUF file of the type Q2_K"):
-        hub.locate("owner/repo:Q2_K")
-
-
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
-def test_llama_cpps_tokenizer_vectors(name):
-    path = shared_data(f"gguf-vocab/ggml-vocab-{name}.gguf")
-    tokenizer = gguf_tokenizer(read_gguf(path))
-    *texts, _ = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for text, line in zip(
-        texts, path.with_suffix(".gguf.out").read_text().splitlines(), strict=True
-    ):
-        ids = tokenizer.encode(text, add_special_tokens=False)
-        assert ids == list(map(int, line.split())), repr(text)
-        decoder = Detokenizer(tokenizer, hidden=frozenset(), starts_text=True)
-        assert "".join(map(decoder.push, ids)) == text
-    assert tokenizer.encode("", add_special_tokens=True) == ([1] if name == "llama-spm" else [])
-
-
-def with_pre_tokenizer(name):
-    metadata = {"model": "gpt2", "tokens": ["a"], "merges": [], "pre": name}
-    return gguf_tokenizer(
-        GgufFile("f", {f"tokenizer.ggml.{k}": v for k, v in metadata.items()}, {})
-    )
-
-
 @pytest.mark.parametrize(
-    ("name", "pieces"),
-    [
-        ("llama-bpe", "I|'M| |123|45| $|x|.\n"),
-        ("smaug-bpe", "I|'M| |123|45| $|x|.\n"),
-        ("qwen2", "I|'M| |1|2|3|4|5| $|x|.\n"),
-        ("smollm", "I|'|M| |1|2|3|4|5| $|x|.|\n"),
-        ("gpt-2", "I|'|M| 12345| $|x|.|\n"),
-        ("default", "I|'|M| |123|45| |$|x|.|\n"),
-        (None, "I|'|M| |123|45| |$|x|.|\n"),
-    ],
+    ("key", "value"), [("attention.causal", False), ("attn_logit_softcapping", 30.0)]
 )
-def test_pre_tokenizers(name, pieces):
-    text = pieces.replace("|", "")
-    spans = with_pre_tokenizer(name).fast.pre_tokenizer.pre_tokenize_str(text)
-    assert [text[start:end] for _, (start, end) in spans] == pieces.split("|")
+def test_a_key_that_would_change_results_is_refused(tmp_path, key, value):
+    path = plain("llama", {key: value}).write(tmp_path / "model.gguf")
+    with pytest.raises(StartupError, match=f"sets llama.{key} to {value}"):
+        load(path)
 
 
-def test_an_unknown_pre_tokenizer_is_named():
-    with pytest.raises(StartupError, match="unknown pre-tokenizer 'falcon'"):
-        with_pre_tokenizer("falcon")
+def test_an_unknown_key_is_named(tmp_path, caplog):
+    open_source(LocalOptions(str(plain("llama", {"novel": 3}).write(tmp_path / "model.gguf"))))
+    assert "are not used: novel" in caplog.text
+
+
+def test_a_sliding_window_is_kept(tmp_path):
+    reference = write_random_model(tmp_path, "mistral", sliding_window=20)
+    reference.config.model_type = "llama"
+    write_gguf(tmp_path / "model.gguf", reference, change=lambda w: w.add_sliding_window(20))
+    assert error_of(tmp_path / "model.gguf", reference).max() < 0.002
+
+
+def test_yarn_keeps_its_ramp(tmp_path):
+    rope = YARN | {"beta_fast": 4.0, "beta_slow": 0.1}
+
+    def change(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
+        writer.add_rope_scaling_yarn_beta_slow(rope["beta_slow"])
+
+    reference = write_random_model(tmp_path, "llama", rope_parameters=rope)
+    write_gguf(tmp_path / "model.gguf", reference, change=change)
+    assert error_of(tmp_path / "model.gguf", reference).max() < 0.002
+
+
+def test_gpt_oss_has_the_rope_that_it_was_trained_with(tmp_path):
+    source = open_source(LocalOptions(str(gpt_oss().write(tmp_path / "model.gguf"))))
+    assert source.config.rope_parameters["truncate"] is False

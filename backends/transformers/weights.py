@@ -1,0 +1,72 @@
+"""Has transformers read a model's weights, and checks that it lost none of them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.quantizers import AutoHfQuantizer
+
+from backends.contract.errors import StartupError, one_line
+from backends.models.source import ModelSource, quantization_settings
+from backends.weights.checkpoint import Checkpoint
+from backends.weights.fp8 import SCALE_ENDINGS, is_fp8
+from backends.weights.safetensors import WITHOUT_EFFECT
+from backends.weights.tensors import FLOAT_FORMATS, FP8_FORMATS
+
+
+def build(constructor: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    try:
+        return constructor(*arguments, **settings)
+    except Exception as error:
+        cause = one_line(error)[:200]
+        raise StartupError(f"transformers cannot load it as a causal model: {cause}") from error
+
+
+def load_weights(source: ModelSource, kind: Any, dtype: torch.dtype, trusts_code: bool) -> Any:
+    settings, how = (
+        quantization_settings(source.config),
+        {"dtype": dtype, "output_loading_info": True},
+    )
+    if is_fp8(settings):
+        config = copy.deepcopy(source.config)
+        del config.quantization_config
+        config = config if isinstance(config, kind.config_class) else config.get_text_config()
+        tensors = _dequantised(source.open_weights(), dtype)
+        model, report = build(kind.from_pretrained, None, config=config, state_dict=tensors, **how)
+    elif settings and not build(AutoHfQuantizer.supports_quant_method, settings):
+        raise StartupError(f"the quantisation {settings['quant_method']!r} is not supported")
+    else:
+        load = AutoModelForCausalLM.from_pretrained
+        model, report = build(load, source.path, trust_remote_code=trusts_code, **how)
+    # transformers would fill them with random numbers.
+    if missing := report["missing_keys"]:
+        raise StartupError(f"the weights lack {len(missing)} tensors, such as {min(missing)}")
+    running = {name.rpartition(".")[0] for name, _ in model.named_parameters()}
+    for name in sorted(report["unexpected_keys"]):
+        if name.rpartition(".")[0] in running and not name.endswith(WITHOUT_EFFECT):
+            raise StartupError(f"the weights have the tensor {name}, which transformers ignores")
+    return model
+
+
+def _dequantised(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    def values(name: str, index: int | None = None) -> torch.Tensor:
+        tensor = checkpoint.get(name, index)
+        assert tensor is not None
+        if tensor.format not in FLOAT_FORMATS:
+            raise StartupError(f"{name} is stored as {tensor.format}, which is not supported")
+        return torch.from_numpy(np.array(tensor.floats())).to(dtype)
+
+    narrow = {name for name, each in checkpoint.tensors.items() if each.format in FP8_FORMATS}
+    scales = {name + ending for name in narrow for ending in SCALE_ENDINGS}
+    return {
+        name: torch.stack([values(name, index) for index in range(tensor.shape[0])])
+        if name in narrow and len(tensor.shape) > 2
+        else values(name)
+        for name, tensor in checkpoint.tensors.items()
+        if name not in scales and not name.endswith(WITHOUT_EFFECT)
+    }
