@@ -37,6 +37,7 @@ test: lint browser
 	! command -v micromamba || micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge llama.cpp=9222
 
 test-slow: install browser .venv/llama.cpp
+	$(DEBIAN) default-jdk-headless
 	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest -m "slow and not (gpu or deploy or soak)"
 
 test-deploy: install

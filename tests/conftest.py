@@ -14,6 +14,7 @@ with contextlib.suppress(ImportError):
 
 TINY_BACKENDS = {
     "capped": "max_model_len = 2048\nmax_tokens_cap = 32\ngrammar_seconds = 0.5",
+    "clamped": "max_model_len = 64\nclamp_max_tokens = true",
     "plain": "",
     "short": "max_model_len = 512",
     "truncating": (

@@ -31,6 +31,7 @@ from gateway.server.serve import _Server
                 "data_received",
                 "on_headers_complete",
                 "on_body",
+                "on_message_complete",
                 "send_400_response",
                 "pause_writing",
             ],
@@ -47,7 +48,7 @@ async def test_uvicorns_protocol_has_the_state_that_we_read():
     config = uvicorn.Config(lambda *_: None, log_config=None)
     protocol = HttpToolsProtocol(config=config, server_state=ServerState(), app_state={})
     assert protocol.loop is asyncio.get_running_loop()
-    assert {"cycle", "transport"} <= vars(protocol).keys()
+    assert {"cycle", "transport", "parser", "headers"} <= vars(protocol).keys()
     assert "response_complete" in RequestResponseCycle.__init__.__code__.co_names
 
 

@@ -7,13 +7,13 @@ import json
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
 from backends.chat import grammar_worker
-from backends.chat.formats import FORMATS
 from backends.chat.grammar_worker import Compile, Vocabulary
 from backends.chat.masks import Grammar
-from backends.chat.parser import THINK_CLOSE, THINK_OPEN, ReplyShape
+from backends.chat.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
 from backends.isolation.forker import Forker
@@ -23,13 +23,15 @@ CACHED_GRAMMARS = 16
 _MEMORY_BYTES = 512 << 20
 # However many grammars a tenant has, they keep only this many cores busy.
 _MASKS_AT_ONCE = 2
-_CALL_TAGS = [tag for each in FORMATS for tag in (each.marker, *each.other_tags) if tag]
 
 
-def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: list[int]) -> Vocabulary:
-    special = tokenizer.special_ids - tokenizer.ids_of([THINK_OPEN, THINK_CLOSE, *_CALL_TAGS])
+def vocabulary_of(
+    tokenizer: Tokenizer, size: int, eos_ids: list[int], marker_ids: frozenset[int]
+) -> Vocabulary:
+    markers = frozenset(token for token in marker_ids if token < size and token not in eos_ids)
+    special = tokenizer.special_ids - markers
     tokens = [tokenizer.token_bytes(token) for token in range(size)]
-    return Vocabulary(tokenizer.fast.to_str(), tokens, special, eos_ids)
+    return Vocabulary(tokenizer.fast.to_str(), tokens, special, eos_ids, markers)
 
 
 class GrammarCompiler:
@@ -43,9 +45,11 @@ class GrammarCompiler:
         *,
         max_bytes: int,
         max_seconds: float,
+        marker_ids: frozenset[int] = frozenset(),
     ) -> None:
+        """`marker_ids` are the special tokens that the model's formats are written with."""
         self._has_eos, self._max_bytes, self._max_seconds = bool(eos_ids), max_bytes, max_seconds
-        setup = partial(_vocabulary, tokenizer, vocabulary, sorted(eos_ids))
+        setup = partial(vocabulary_of, tokenizer, vocabulary, sorted(eos_ids), marker_ids)
         self._forker = Forker(grammar_worker.__name__, setup, _MEMORY_BYTES)
         self._cached: OrderedDict[tuple[str, Compile], Grammar] = OrderedDict()
         self._turns = defaultdict[str, threading.Semaphore](
@@ -61,6 +65,8 @@ class GrammarCompiler:
         tenant: str = "",
         check_wanted: Callable[[], None] = lambda: None,
     ) -> Grammar:
+        # Without a constraint, all continued answers share one grammar.
+        shape = shape if constraint else replace(shape, answer_so_far=shape.answer_so_far[:1])
         key = tenant, (question := self._question(constraint, tools, shape))
         with self._lock:
             grammar = self._cached.get(key)
@@ -83,8 +89,8 @@ class GrammarCompiler:
     ) -> Compile:
         param = constraint.param if constraint else "tools"
         source = json.dumps([each and vars(each) for each in (constraint, tools)])
-        if len(source) > self._max_bytes:
-            message = f"{param} has {len(source)} bytes, over the limit of {self._max_bytes}"
+        if (size := len(source) + len(shape.answer_so_far)) > self._max_bytes:
+            message = f"{param} has {size} bytes, over the limit of {self._max_bytes}"
             raise RequestError(message, param=param)
         if not self._has_eos:
             raise RequestError("this model has no EOS token to end a grammar with", param=param)

@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llguidance import gbnf_to_lark, regex_to_lark
 
-from backends.chat.parser import THINK_CLOSE, THINK_OPEN, ReplyShape, Thinking
-from backends.chat.tool_format import ToolFormat
+from backends.chat.lark import ANYTHING, either, json_grammar, literal
+from backends.chat.relaxing import Relaxer
+from backends.chat.shape import ReplyShape, Thinking
+from backends.chat.tool_format import GAP_PATTERN, ID, ID_PATTERN, NAME, ToolFormat, pieces_of
+from backends.chat.tool_grammar import arguments_grammar
 from backends.contract.errors import RequestError, one_line
 from backends.contract.request import Constraint, Tools
-
-# One fixed layout: with free whitespace a model can stall in it for ever.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANYTHING = "/(?s:.*)/"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
-
-
-def _json_grammar(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:
-    return {"name": name, "json_schema": {**schema, "x-guidance": _JSON_LAYOUT}}
 
 
 def _answer_grammar(constraint: Constraint) -> dict[str, Any]:
     match constraint.kind:
         case "json":
-            return _json_grammar("answer", constraint.value)
+            return json_grammar("answer", constraint.value)
         case "regex":
             lark = f"start: /{regex_to_lark(constraint.value, 'dw')}/"
         case "choice":
@@ -45,57 +36,82 @@ def _answer_grammar(constraint: Constraint) -> dict[str, Any]:
     return {"name": "answer", "lark_grammar": lark}
 
 
-def _arguments_grammar(
-    name: str, function: Mapping[str, Any], problem: Callable[[str], str]
-) -> dict[str, Any]:
-    """A strict tool's schema is enforced or refused; another's is enforced where it can be."""
-    schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
-    if "properties" in schema:
-        schema.setdefault("additionalProperties", False)
-    grammar = _json_grammar(name, schema)
-    if cause := problem(json.dumps({"grammars": [grammar]})):
-        if function.get("strict"):
-            message = (
-                f"the parameters of the strict tool {function['name']} cannot be enforced: {cause}"
-            )
-            raise RequestError(message, param="tools")
-        return _json_grammar(name, {"type": "object"})
-    return grammar
+def _spelled(layouts: Iterable[str], form: ToolFormat, name: str = "") -> str:
+    def spell(piece: str) -> str:
+        if form.bare and piece.isspace():
+            return f"/{GAP_PATTERN}/"
+        return {NAME: name, ID: f"/{ID_PATTERN}/"}.get(piece) or literal(piece)
+
+    return either(" ".join(map(spell, pieces_of(layout))) for layout in layouts)
 
 
-def _call_rules(tools: Tools, form: ToolFormat, gap: str) -> list[str]:
-    # The lexer never backs up, so a bare call's header must take in the gap that free text would.
-    headers = [
-        f"HEADER{index}: {'' if form.marker else gap} {_literal(form.header(function['name']))}"
+def _call_rules(tools: Tools, form: ToolFormat) -> list[str]:
+    heads = [
+        f"HEAD{index}: {_spelled(form.heads, form, literal(function['name']))}"
         for index, function in enumerate(tools.callable)
     ]
-    call = " | ".join(f'HEADER{index} @tool{index} "}}"' for index in range(len(headers)))
-    more = f"({_literal(form.between)} call)*" if form.between and tools.parallel else ""
-    calls = f"{_literal(form.before)} call {more} {_literal(form.after)}"
-    return [*headers, f"call: {call}", f"calls: {calls}"]
+    call = either(f"HEAD{index} @tool{index}" for index in range(len(heads)))
+    tail = [f"TAIL: {_spelled(form.tails, form)}"] if any(form.tails) else []
+    several = form.between is not None and tools.parallel
+    more = f"({literal(form.between or '')} call)*" if several else ""
+    calls = f"{literal(form.before)} call {more} {literal(form.after)}"
+    return [*heads, *tail, f"call: {call} {'TAIL' if tail else ''}", f"calls: {calls}"]
 
 
 def _free_text_rules(form: ToolFormat, shape: ReplyShape) -> list[str]:
     """Any text, unless it starts in a way that the parser takes for something else."""
-    barred = [] if form.marker else [form.header(name) for name in shape.tool_names]
-    barred += [THINK_OPEN] if shape.thinking is Thinking.MAY_OPEN else []
-    exception = f"& ~(/\\s*/ ({' | '.join(map(_literal, barred))}) {_ANYTHING})" if barred else ""
-    text = f"TEXT: {_ANYTHING} {exception}"
-    if not form.marker:
-        return [text, "reply: TEXT | calls"]
-    return [text, f"lead_in[lazy]: TEXT {_literal(form.marker)}", "reply: TEXT | lead_in calls"]
+    thought, at_start = shape.thought_format, not shape.answer_so_far
+    if thought and thought.framing == "always":
+        opening = either(map(literal, thought.answer_opens))
+        first = opening if at_start else ""
+        close = literal(thought.answer_close)
+        return [
+            f"FIRST: {first} {ANYTHING}",
+            f"first_said[lazy]: FIRST {close}",
+            f"LAST: {opening} ({ANYTHING} & ~({ANYTHING} {close} {ANYTHING}))",
+            f"reply: FIRST | first_said (LAST | calls) {'| calls' if at_start else ''}",
+        ]
+    is_bare = form.bare and at_start
+    names = either(map(literal, shape.tools))
+    barred = [_spelled(form.heads, form, names)] if is_bare else []
+    barred += [literal(thought.open)] if thought and at_start else []
+    exception = f"& ~(/\\s*/ {either(barred)} {ANYTHING})" if barred else ""
+    return [
+        f"TEXT: {ANYTHING} {exception}",
+        f"lead_in[lazy]: TEXT {literal(form.marker)}",
+        f"reply: TEXT | lead_in calls {'| calls' if is_bare else ''}",
+    ]
+
+
+def _framed_answer(shape: ReplyShape) -> str:
+    thought = shape.thought_format
+    if not thought or thought.framing == "after_thought" or shape.answer_so_far:
+        return "@answer"
+    opening = either(map(literal, thought.answer_opens))
+    if thought.framing == "always":
+        return f"{opening} @answer"
+    return f"(@answer | {opening} @answer {literal(thought.answer_close)}?)"
 
 
 def _reply_rules(tools: Tools | None, shape: ReplyShape, constrained: bool) -> list[str]:
-    gap = "" if shape.thinking is Thinking.NEVER else r"/\n{0,2}/"
+    thought = shape.thought_format
+    is_tight = shape.thinking is Thinking.NEVER or (thought and thought.framing == "always")
+    gap = "" if is_tight else r"/\n{0,2}/"
+    answer = f"{gap} {_framed_answer(shape)}"
     if not tools or not (form := shape.tool_format):
-        return [f"reply: {gap} @answer"]
-    rules = _call_rules(tools, form, gap)
-    calls = f"{gap} {_literal(form.marker)} calls" if form.marker else "calls"
+        return [f"reply: {answer}"]
+    rules = _call_rules(tools, form)
+    ways = [f"{gap} {literal(form.marker)} calls"] if form.marker else []
+    if form.bare:
+        is_framed = thought and thought.framing == "always"
+        if not shape.answer_so_far:
+            ways.append("calls")
+        elif thought and is_framed:
+            ways.append(f"{literal(thought.answer_close)} calls")
     if tools.choice != "auto":
-        return [*rules, f"reply: {calls}"]
+        return [*rules, f"reply: {either(ways)}"]
     if constrained:
-        return [*rules, f"reply: {gap} @answer | {calls}"]
+        return [*rules, f"reply: {either([answer, *ways])}"]
     return rules + _free_text_rules(form, shape)
 
 
@@ -104,16 +120,30 @@ def reply_grammar(
     tools: Tools | None,
     shape: ReplyShape,
     problem: Callable[[str], str],
-) -> str:
-    """`problem` says why a grammar cannot be enforced, or nothing."""
-    grammars = [_answer_grammar(constraint)] if constraint else []
+) -> tuple[str, list[str]]:
+    """The grammar, and the keywords of schemas that it does not enforce. `problem` says why a
+    grammar cannot be enforced, or nothing."""
+    grammars, relaxed = [], list[str]()
+    if constraint:
+        if constraint.kind == "json":
+            (relaxer := Relaxer(constraint.value, problem)).restate()
+            relaxed += _paths(constraint.param, relaxer.relaxed)
+        grammars.append(_answer_grammar(constraint))
     for index, function in enumerate(tools.callable if tools else ()):
-        grammars.append(_arguments_grammar(f"tool{index}", function, problem))
-    thought = {Thinking.NEVER: "", Thinking.MAY_OPEN: "thought?", Thinking.OPEN: "thought"}
-    opening = _literal(THINK_OPEN) if shape.thinking is Thinking.MAY_OPEN else ""
-    rules = [
-        f"start: {thought[shape.thinking]} reply",
-        f"thought[lazy]: {opening} {_ANYTHING} {_literal(THINK_CLOSE)}",
-        *_reply_rules(tools, shape, constraint is not None),
-    ]
-    return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *grammars]})
+        assert shape.tool_format is not None
+        form, kinds = shape.tool_format, shape.tools[function["name"]]
+        grammar, keywords = arguments_grammar(f"tool{index}", function, form, kinds, problem)
+        grammars.append(grammar)
+        relaxed += _paths(f"tools.{function['name']}", keywords)
+    rules = _reply_rules(tools, shape, constraint is not None)
+    start = "start: reply"
+    if (thought := shape.thought_format) and shape.thinking is not Thinking.NEVER:
+        opening = "" if shape.thinking is Thinking.OPEN else literal(thought.open)
+        start = f"start: thought{'?' if opening else ''} reply"
+        rules.append(f"thought[lazy]: {opening} {ANYTHING} {literal(thought.close)}")
+    whole = {"lark_grammar": "\n".join([start, *rules])}
+    return json.dumps({"grammars": [whole, *grammars]}), relaxed
+
+
+def _paths(field: str, keywords: set[str]) -> list[str]:
+    return sorted({f"{field}.{keyword.split()[-1]}" for keyword in keywords})

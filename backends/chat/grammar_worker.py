@@ -5,14 +5,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from backends.chat.grammar import reply_grammar
-from backends.chat.parser import ReplyShape
+from backends.chat.schemas import parameter_kinds
+from backends.chat.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
 
@@ -24,6 +25,7 @@ class Vocabulary:
     # Markers are not among them: they count as text, so that all grammars are text.
     special_ids: frozenset[int]
     eos_ids: list[int]
+    marker_ids: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,13 @@ class _Tokens:
 
 
 class _Grammar:
-    def __init__(self, tokenizer: LLTokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: LLTokenizer, marker_ids: frozenset[int]) -> None:
+        self._tokenizer, self._marker_ids = tokenizer, marker_ids
         self._places: dict[int, LLMatcher] = {}
 
     def answer(self, question: Compile | Advance) -> bytes:
-        """The mask of the tokens that may come next."""
+        """The mask of the tokens that may come next. Before the first one comes a line of JSON:
+        the keywords of schemas that are not enforced, and the kinds of each tool's arguments."""
         return self._compile(question) if isinstance(question, Compile) else self._advance(question)
 
     def _compile(self, question: Compile) -> bytes:
@@ -82,17 +85,31 @@ class _Grammar:
             return _brief(LLMatcher.validate_grammar(grammar, limits=limits))
 
         constraint, tools = json.loads(question.source)
-        grammar = reply_grammar(
-            constraint and Constraint(**constraint),
-            tools and Tools(**tools),
-            question.shape,
-            problem,
-        )
+        constraint, tools = constraint and Constraint(**constraint), tools and Tools(**tools)
+        kinds = {
+            function["name"]: parameter_kinds(function.get("parameters") or {})
+            for function in (tools.callable if tools else ())
+        }
+        shape = replace(question.shape, tools=kinds)
+        grammar, relaxed = reply_grammar(constraint, tools, shape, problem)
         self._start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        is_forced_call = tools and tools.choice != "auto"
+        if constraint and not is_forced_call:
+            self._continue(question.shape.answer_so_far)
         mask = self._mask(self._start)
         if warnings := self._start.get_grammar_warnings():
             raise self._refusal("; ".join(warnings))
-        return mask
+        findings = [relaxed, {name: each.to_json() for name, each in kinds.items()}]
+        return json.dumps(findings).encode() + b"\n" + mask
+
+    def _continue(self, answer: str) -> None:
+        if answer and not self._start.is_error():
+            tokens = self._tokenizer.tokenize_str(answer)
+            if self._start.try_consume_tokens(tokens) < len(tokens):
+                raise self._refusal(
+                    "the message to continue is not the start of such an answer; JSON must be "
+                    'on one line, laid out as {"a": 1, "b": 2}'
+                )
 
     def _advance(self, question: Advance) -> bytes:
         for sequence in question.ended:
@@ -106,7 +123,12 @@ class _Grammar:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise self._refusal(matcher.get_error())
-        return mask
+        if (bits := int.from_bytes(mask, "little")).bit_count() != 1:
+            return mask
+        # Where two markers start alike, llguidance forces that start, spelled in ordinary tokens.
+        for token in self._marker_ids:
+            bits |= matcher.validate_tokens([token]) << token
+        return bits.to_bytes(len(mask), "little")
 
     def _refusal(self, cause: str) -> RequestError:
         message = f"{self._param} cannot be enforced: {_brief(cause)}"
@@ -119,4 +141,6 @@ def _brief(error: str) -> str:
 
 def prepare(vocabulary: Vocabulary) -> Callable[[Any], bytes]:
     wrapper = TokenizerWrapper(_Tokens(vocabulary))
-    return _Grammar(LLTokenizer(wrapper, eos_token=vocabulary.eos_ids)).answer
+    return _Grammar(
+        LLTokenizer(wrapper, eos_token=vocabulary.eos_ids), vocabulary.marker_ids
+    ).answer

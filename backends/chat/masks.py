@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import queue
 import threading
 import weakref
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.chat.grammar_worker import Advance, Compile
+from backends.chat.schemas import ParameterKinds
 from backends.contract.errors import RequestError
 from backends.isolation.forker import Child, ChildEndedError
 
@@ -30,9 +32,9 @@ class _Worker:
     param: str
     seconds: float
 
-    def ask(self, question: Compile | Advance, wanted: Callable[[], None] | None = None) -> Bits:
+    def ask(self, question: Compile | Advance, wanted: Callable[[], None] | None = None) -> bytes:
         try:
-            return np.frombuffer(self.child.ask(question, self.seconds, wanted), np.int32)
+            return self.child.ask(question, self.seconds, wanted)
         except ChildEndedError as error:
             verb = "compile" if isinstance(question, Compile) else "give the next tokens"
             cause = f"cannot be enforced: {error}"
@@ -50,7 +52,8 @@ class _Worker:
             with turn:
                 if result.set_running_or_notify_cancel():
                     try:
-                        result.set_result(self.ask(Advance(sequence, token, ended)))
+                        mask = self.ask(Advance(sequence, token, ended))
+                        result.set_result(np.frombuffer(mask, np.int32))
                     except Exception as error:
                         result.set_exception(error.with_traceback(None))
                     ended = []
@@ -71,10 +74,15 @@ class Grammar:
         """Each mask is made while holding `turn`."""
         self._worker = worker = _Worker(child, question.param, seconds)
         try:
-            self._first = worker.ask(question, check_wanted)
+            findings, _, first = worker.ask(question, check_wanted).partition(b"\n")
         except RequestError:
             child.close()
             raise
+        self._first = np.frombuffer(first, np.int32)
+        relaxed, kinds = json.loads(findings)
+        # The keywords of schemas that it does not enforce.
+        self.relaxed: list[str] = relaxed
+        self.tools = {name: ParameterKinds.from_json(each) for name, each in kinds.items()}
         self.jobs: _Jobs = queue.SimpleQueue()
         self._numbers = itertools.count()
         # A queue's `put` is safe even inside the garbage collector.

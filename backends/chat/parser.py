@@ -5,170 +5,168 @@ Streamed and plain replies both come from here, and no result depends on how the
 
 from __future__ import annotations
 
-import enum
+import functools
 import hashlib
-import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from backends.chat.tool_format import ToolFormat
+import regex
+
+from backends.chat.argument_reader import read_arguments
+from backends.chat.reader import Reader, Reading, Write
+from backends.chat.shape import ReplyShape, Thinking
+from backends.chat.tool_format import GAP_PATTERN, ID, ID_PATTERN, NAME, ToolFormat, pieces_of
 from backends.contract.output import Delta, ToolCall
-from backends.text.stops import unfinished_length
-
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-_HEADER = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+from backends.contract.request import TOOL_NAME
 
 
-class Thinking(enum.Enum):
-    NEVER = enum.auto()
-    MAY_OPEN = enum.auto()
-    # The prompt has opened the block.
-    OPEN = enum.auto()
+class _Patterns(NamedTuple):
+    first: regex.Pattern[str]
+    next: regex.Pattern[str]
+    end: regex.Pattern[str]
 
 
-@dataclass(frozen=True)
-class ReplyShape:
-    thinking: Thinking = Thinking.NEVER
-    tool_format: ToolFormat | None = None
-    tool_names: tuple[str, ...] = ()
+@functools.cache
+def _patterns(form: ToolFormat) -> _Patterns:
+    def one_of(*layouts: str) -> str:
+        known = {NAME: f"(?P<name>{TOOL_NAME})", ID: ID_PATTERN}
+        written = (
+            "".join(
+                GAP_PATTERN if piece.isspace() else known.get(piece) or regex.escape(piece)
+                for piece in pieces_of(layout)
+            )
+            for layout in layouts
+        )
+        return f"(?:{'|'.join(written)})"
 
-    @property
-    def markers(self) -> set[str]:
-        """What the parser must see, even where the tokenizer counts it as a special token."""
-        tags = set() if self.thinking is Thinking.NEVER else {THINK_OPEN, THINK_CLOSE}
-        return tags | ({self.tool_format.marker} if self.tool_format else set())
-
-
-class _State(enum.Enum):
-    START = enum.auto()
-    REASONING = enum.auto()
-    ANSWER_START = enum.auto()
-    CONTENT = enum.auto()
-    HEADER = enum.auto()
-    ARGUMENTS = enum.auto()
+    head, tail = one_of(*form.heads), one_of(*form.tails)
+    between = "(?!)" if form.between is None else one_of(form.between)
+    sources = one_of(form.before) + head, tail + between + head, tail + one_of(form.after)
+    return _Patterns(*map(regex.compile, sources))
 
 
-class _JsonEnd:
-    """Finds the brace that closes an object."""
+class _Trimmed:
+    """Holds whitespace back until other text follows, since it goes with a marker that does."""
 
-    def __init__(self) -> None:
-        self._depth, self._in_string, self._escaped = 0, False, False
+    def __init__(self, write: Write) -> None:
+        self._write, self._spaces = write, list[str]()
 
-    def find(self, text: str) -> int | None:
-        for index, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif self._in_string:
-                self._escaped, self._in_string = character == "\\", character != '"'
-            else:
-                self._in_string = character == '"'
-                self._depth += (character == "{") - (character == "}")
-                if not self._depth:
-                    return index + 1
-        return None
+    def add(self, text: str) -> None:
+        if solid := text.rstrip():
+            self.flush()
+            self._write(solid)
+        self._spaces.append(text[len(solid) :])
+
+    def flush(self) -> None:
+        self._write("".join(self._spaces))
+        self._spaces.clear()
 
 
 class ReplyParser:
     def __init__(self, shape: ReplyShape, id_seed: bytes = b"") -> None:
         """Call ids derive from `id_seed`, so that a repeated request repeats them."""
         self._shape, self._id_seed = shape, hashlib.sha256(id_seed)
-        self._state = {
-            Thinking.NEVER: _State.ANSWER_START,
-            Thinking.MAY_OPEN: _State.START,
-            Thinking.OPEN: _State.REASONING,
-        }[shape.thinking]
-        self._pending = ""
-        self._drops_whitespace = shape.thinking is Thinking.OPEN
-        self._calls = 0
-        self._json = _JsonEnd()
+        self._reader, self._delta, self._calls = Reader(), Delta(), 0
+        self._reading = self._read() if shape.thought_format or shape.tool_format else None
+        self._has_answered = False
+        self.is_reasoning = shape.thinking is Thinking.OPEN
+        self.made_whole_calls = False
+        # Whether the format's closing text followed the last call.
+        self.closed_calls = False
 
     @property
-    def is_reasoning(self) -> bool:
-        return self._state is _State.REASONING
-
-    @property
-    def made_whole_calls(self) -> bool:
-        return self._calls > 0 and self._state is _State.HEADER
+    def undecided(self) -> str:
+        """Text that may be the start of a marker."""
+        return self._reader.unread
 
     def push(self, text: str, delta: Delta, *, last: bool = False) -> None:
         """Add to `delta` whatever has become certain."""
-        self._pending += text
-        while self._advance(delta, last):
-            pass
+        if self._reading is None:
+            delta.text += text
+            return
+        self._delta = delta
+        self._reader.feed(text, last=last)
+        next(self._reading, None)
 
-    def _advance(self, delta: Delta, last: bool) -> bool:
-        """Return True if the state changed."""
-        if self._drops_whitespace:
-            self._pending = self._pending.lstrip()
-            self._drops_whitespace = not self._pending
-        match self._state:
-            case _State.START:
-                return self._look_for_thinking(last)
-            case _State.REASONING:
-                text, closed = self._take_until(THINK_CLOSE, last)
-                delta.reasoning += text
-                self._drops_whitespace |= closed
-                return closed and self._enter(_State.ANSWER_START)
-            case _State.ANSWER_START:
-                return self._look_for_bare_call(last)
-            case _State.CONTENT:
-                tools = self._shape.tool_format
-                text, called = self._take_until(tools.marker if tools else "", last)
-                delta.text += text
-                return called and self._enter(_State.HEADER)
-            case _State.HEADER:
-                return self._read_header(delta)
-            case _State.ARGUMENTS:
-                return self._read_arguments(delta)
+    def _read(self) -> Reading[None]:
+        if head := (yield from self._read_to_calls()):
+            yield from self._read_calls(head)
+        yield from self._reader.until((), len)
 
-    def _enter(self, state: _State) -> bool:
-        self._state = state
+    def _read_to_calls(self) -> Reading[regex.Match[str] | None]:
+        reader, shape = self._reader, self._shape
+        thought, form = shape.thought_format, shape.tool_format
+        has_thought = False
+        is_answering = is_framed = bool(shape.answer_so_far)
+        if self.is_reasoning:
+            has_thought = yield from self._read_thought()
+        while True:
+            space = ""
+            if not is_answering:
+                space = yield from reader.span()
+                frames = thought and (has_thought or thought.framing != "after_thought")
+                opens = thought.answer_opens if thought and frames else ()
+                if thought and (yield from reader.take(thought.open)):
+                    has_thought = yield from self._read_thought()
+                    continue
+                if form and form.bare and (head := (yield from self._head(_patterns(form).first))):
+                    return head
+                is_framed = bool(opens and (yield from reader.take(*opens)))
+                space = "" if has_thought or is_framed or self._has_answered else space
+            closes = thought and (is_framed or not thought.answer_opens) and thought.answer_close
+            marker = yield from self._read_answer(space, closes or "")
+            if marker is None:
+                return None
+            if form and marker == form.marker:
+                return (yield from self._head(_patterns(form).first))
+            is_answering, self._has_answered = False, True
+
+    def _read_thought(self) -> Reading[bool]:
+        assert self._shape.thought_format is not None
+        self.is_reasoning, text = True, _Trimmed(self._add_reasoning)
+        yield from self._reader.span()
+        if (yield from self._reader.until((self._shape.thought_format.close,), text.add)):
+            self.is_reasoning = False
+        else:
+            text.flush()
         return True
 
-    def _look_for_thinking(self, last: bool) -> bool:
-        start = self._pending.lstrip()
-        if start.startswith(THINK_OPEN):
-            self._pending, self._drops_whitespace = start.removeprefix(THINK_OPEN), True
-            return self._enter(_State.REASONING)
-        return (last or not THINK_OPEN.startswith(start)) and self._enter(_State.ANSWER_START)
+    def _read_answer(self, space: str, close: str) -> Reading[str | None]:
+        form = self._shape.tool_format
+        if not (markers := tuple(filter(None, (close, form.marker if form else "")))):
+            self._add_text(space)
+            return (yield from self._reader.until((), self._add_text))
+        text = _Trimmed(self._add_text)
+        text.add(space)
+        if not (marker := (yield from self._reader.until(markers, text.add))):
+            text.flush()
+        return marker
 
-    def _look_for_bare_call(self, last: bool) -> bool:
-        tools = self._shape.tool_format
-        headers = (
-            [] if not tools or tools.marker else list(map(tools.header, self._shape.tool_names))
-        )
-        if self._pending.startswith(tuple(headers)):
-            return self._enter(_State.HEADER)
-        undecided = not last and any(header.startswith(self._pending) for header in headers)
-        return not undecided and self._enter(_State.CONTENT)
+    def _head(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
+        return self._reader.match(pattern, lambda head: head["name"] in self._shape.tools)
 
-    def _take_until(self, marker: str, last: bool) -> tuple[str, bool]:
-        """The text that is safe to show, and whether the marker came. Whitespace that leads up
-        to a marker is dropped with it."""
-        text = self._pending
-        if marker and marker in text:
-            text, _, self._pending = text.partition(marker)
-            return text.rstrip(), True
-        ready = text
-        if marker and not last:
-            ready = text[: len(text) - unfinished_length(text, [marker])].rstrip()
-        self._pending = text[len(ready) :]
-        return ready, False
+    def _read_calls(self, head: regex.Match[str] | None) -> Reading[None]:
+        form = self._shape.tool_format
+        assert form is not None
+        while head:
+            (digest := self._id_seed.copy()).update(str(self._calls).encode())
+            call = ToolCall(self._calls, f"call_{digest.hexdigest()[:24]}", head["name"])
+            self._delta.tool_calls.append(call)
+            self._calls, self.made_whole_calls = self._calls + 1, False
+            kinds = self._shape.tools[head["name"]]
+            if not (yield from read_arguments(self._reader, form.arguments, kinds, self._add_json)):
+                return
+            self.made_whole_calls = True
+            head = yield from self._head(_patterns(form).next)
+        self.closed_calls = bool((yield from self._reader.match(_patterns(form).end)))
 
-    def _read_header(self, delta: Delta) -> bool:
-        if not (header := _HEADER.search(self._pending)):
-            return False
-        (digest := self._id_seed.copy()).update(str(self._calls).encode())
-        delta.tool_calls.append(ToolCall(self._calls, f"call_{digest.hexdigest()[:24]}", header[1]))
-        self._calls += 1
-        self._pending = self._pending[header.end() :]
-        return self._enter(_State.ARGUMENTS)
+    def _add_text(self, text: str) -> None:
+        self._delta.text += text
 
-    def _read_arguments(self, delta: Delta) -> bool:
-        end = self._json.find(self._pending)
-        text = self._pending[:end]
-        self._pending = self._pending[len(text) :]
-        if delta.tool_calls and delta.tool_calls[-1].index == self._calls - 1:
-            delta.tool_calls[-1].arguments += text
+    def _add_reasoning(self, text: str) -> None:
+        self._delta.reasoning += text
+
+    def _add_json(self, text: str) -> None:
+        if calls := self._delta.tool_calls:
+            calls[-1].arguments += text
         elif text:
-            delta.tool_calls.append(ToolCall(self._calls - 1, arguments=text))
-        return end is not None and self._enter(_State.HEADER)
+            calls.append(ToolCall(self._calls - 1, arguments=text))

@@ -11,6 +11,8 @@ from backends.contract.errors import RequestError
 KIND_OF_PART = {
     name: kind for kind in ("image", "video") for name in (kind, f"{kind}_url", f"input_{kind}")
 }
+# Where a part of those types has its source and its detail, at either level.
+PART_KEYS = (*KIND_OF_PART, "url", "data", "detail")
 _DETAILS = {"image": ("auto", "low", "high"), "video": ("auto", "low")}
 # Other servers let these steer preprocessing, or name an upload.
 _REFUSED = ("file_id", "fps", "nframes", "num_frames", "max_frames", "min_pixels", "max_pixels")

@@ -1,65 +1,106 @@
-"""Finds a template's tool format by having it write a call, and parsing that back."""
+"""Sample conversations, and the formats in which a template writes them."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import TypeAlias
 
-from backends.chat.formats import FORMATS
-from backends.chat.parser import ReplyParser, ReplyShape, Thinking
+from backends.chat.formats import FORMATS, THOUGHTS
+from backends.chat.messages import THOUGHT_KEYS, Message
+from backends.chat.parser import ReplyParser
+from backends.chat.schemas import ParameterKinds
+from backends.chat.shape import ReplyShape, Thinking
+from backends.chat.thought_format import ThoughtFormat
 from backends.chat.tool_format import ToolFormat
 from backends.contract.output import Delta
 
-_NAME, _ARGUMENTS = "probe_tide", {"harbour": "Probeport"}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _NAME,
-        "description": "The tide.",
-        "parameters": {
-            "type": "object",
-            "properties": {"harbour": {"type": "string", "description": "Its name."}},
-            "required": ["harbour"],
+# From messages and the template's variables to a prompt; to nothing if the template refuses.
+Render: TypeAlias = Callable[..., str]
+
+TOOL_NAME, HARBOUR = "probe_tide", "Probeport"
+_ARGUMENTS = {"harbour": HARBOUR}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": TOOL_NAME,
+            "description": "The tide.",
+            "parameters": {
+                "type": "object",
+                "properties": {"harbour": {"type": "string", "description": "Its name."}},
+                "required": ["harbour"],
+            },
         },
-    },
-}
-_QUESTION = {"role": "user", "content": "When is high tide?"}
-_CALL = {
-    "id": "probe0001",
-    "type": "function",
-    "function": {"name": _NAME, "arguments": _ARGUMENTS},
-}
-_ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+    }
+]
 
 
-def find_tool_format(apply_template: Callable[..., Any]) -> ToolFormat | None:
-    """None if the template shows no tools, or writes calls in a way that we do not parse."""
+def says(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
 
-    def render(*messages: dict[str, Any], opens_turn: bool) -> str:
-        # A template may refuse with any exception.
-        with contextlib.suppress(Exception):
-            settings = {"tokenize": False, "add_generation_prompt": opens_turn}
-            return str(apply_template(list(messages), tools=[_TOOL], **settings))
-        return ""
 
-    prompt = render(_QUESTION, opens_turn=True)
-    if _NAME not in prompt:
-        return None
-    whole = render(_QUESTION, _ANSWER, opens_turn=False)
-    if _ARGUMENTS["harbour"] not in whole:
-        # It writes no past calls, so only its instructions to the model can tell.
-        return next((each for each in FORMATS if each.marker and each.marker in prompt), None)
-    reply = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071 - no paths
-    return next((each for each in FORMATS if _parses_back(each, reply)), None)
+QUESTION, ANSWER = says("user", "When is high tide?"), says("assistant", "At four.")
+RESULT = says("tool", "16:20") | {"tool_call_id": "probe0001"}
+THINKS = dict.fromkeys(THOUGHT_KEYS, "A probing thought.")
+
+
+def calling(count: int = 1, *, as_text: bool = False) -> Message:
+    function = {"name": TOOL_NAME, "arguments": json.dumps(_ARGUMENTS) if as_text else _ARGUMENTS}
+    calls = [
+        {"id": f"probe000{number}", "type": "function", "function": function}
+        for number in range(1, count + 1)
+    ]
+    return says("assistant", "") | {"tool_calls": calls}
+
+
+def find_tool_format(
+    render: Render, tokens: Collection[str], *, as_text: bool = False
+) -> ToolFormat | None:
+    """None if the template knows no tools, or writes calls in a way that we do not parse.
+    `tokens` are those that were added to the vocabulary."""
+    prompt = render([QUESTION], tools=TOOLS)
+    whole = render([QUESTION, calling(as_text=as_text)], tools=TOOLS, add_generation_prompt=False)
+    if HARBOUR not in whole:
+        # It writes no past calls, so only its instructions or the model's own tokens can tell.
+        marked = [each for each in FORMATS if TOOL_NAME in prompt and not each.bare]
+        found = (each for seen in (prompt, tokens) for each in marked if each.marker in seen)
+        return next(found, None)
+    shared = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071 - no paths
+    replies = whole.rpartition(QUESTION["content"])[2], whole[shared:]
+    return next((each for each in FORMATS if _parses_back(each, replies[each.bare])), None)
 
 
 def _parses_back(form: ToolFormat, reply: str) -> bool:
-    delta = Delta()
-    ReplyParser(ReplyShape(Thinking.MAY_OPEN, form, (_NAME,))).push(reply, delta, last=True)
+    kinds = ParameterKinds(others=frozenset({"string"}))
+    parser = ReplyParser(ReplyShape(Thinking.NEVER, None, form, {TOOL_NAME: kinds}))
+    parser.push(reply, delta := Delta(), last=True)
     with contextlib.suppress(ValueError):
         calls = [(call.name, json.loads(call.arguments)) for call in delta.tool_calls]
-        return calls == [(_NAME, _ARGUMENTS)]
+        return parser.closed_calls and calls == [(TOOL_NAME, _ARGUMENTS)]
     return False
+
+
+def find_thought_format(render: Render, switches: Collection[str]) -> ThoughtFormat | None:
+    """The one that the template writes, asks for, or takes out of earlier answers."""
+    on, off = (dict.fromkeys(switches, value) for value in (True, False))
+    seen = "".join(
+        [
+            render([QUESTION], **on),
+            render([QUESTION], **off),
+            render([QUESTION, ANSWER | THINKS], add_generation_prompt=False, **on),
+            render([QUESTION, calling() | THINKS, RESULT], tools=TOOLS, **on),
+        ]
+    )
+    for form in THOUGHTS:
+        is_framed = not form.answer_opens or form.answer_opens[0] in seen
+        if is_framed and (form.open in seen or form.close in seen):
+            return form
+    for form in (each for each in THOUGHTS if not each.answer_opens):
+        earlier = says("assistant", form.write("A thought.") + "An answer.")
+        prompt = render([QUESTION, earlier, QUESTION, ANSWER, QUESTION])
+        if "An answer." in prompt and "A thought." not in prompt:
+            return form
+    return None

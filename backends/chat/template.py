@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import groupby
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from backends.chat.formats.hermes import FORMAT as HERMES
-from backends.chat.parser import THINK_CLOSE, THINK_OPEN, ReplyShape, Thinking
-from backends.chat.parts import KIND_OF_PART
-from backends.chat.plain_tools import as_plain_turns
-from backends.chat.probe import find_tool_format
+from backends.chat.formats.hermes import FORMAT as GENERIC
+from backends.chat.losses import Tagged
+from backends.chat.messages import KNOWN_KEYS, THOUGHT, Message, join_content, plain_message
+from backends.chat.parts import KIND_OF_PART, refusal
+from backends.chat.probe import QUESTION, says
+from backends.chat.rewriting import Rewritten
+from backends.chat.shape import ReplyShape, Thinking
+from backends.chat.thinking import Begun, switched_off, thinking_after, wanted_switch
+from backends.chat.traits import SWITCHES, Traits, in_parts, probe_traits
 from backends.contract.checks import check_token_ids
 from backends.contract.errors import RequestError, one_line
-from backends.contract.json_text import parse_json_text
 from backends.contract.request import Chat
 from backends.text.control_tokens import ControlTokenGuard
 from backends.text.tokenizer import Tokenizer
 
-_SWITCH = "enable_thinking"
-_TEXT_PARTS = ("text", "input_text", "output_text")
+
+@dataclass(frozen=True)
+class Rendered:
+    # It still carries the guard's marks.
+    text: str
+    shape: ReplyShape
 
 
 class ChatTemplate:
@@ -36,47 +43,67 @@ class ChatTemplate:
         self.tokenizer, self._part_types = tokenizer, part_types or {}
         self._pretrained, self._defaults = tokenizer.pretrained, defaults
         self.guard = ControlTokenGuard(tokenizer)
-        named = self._pretrained.chat_template or ""
-        self._source = "\n".join(named.values()) if isinstance(named, dict) else named
-        self._tool_format = find_tool_format(self._pretrained.apply_chat_template)
-        self._thinks = THINK_OPEN in self._source or THINK_CLOSE in self._source
+        named = self._pretrained.chat_template or {}
+        named = named if isinstance(named, dict) else {"default": named}
+        self._plain, tooled = (self._probe(named.get(name)) for name in ("default", "tool_use"))
+        # The generic rendering gives a template no tools, which one made for tools may need.
+        self._tooled = tooled if tooled and (tooled.tool_format or tooled.chats) else self._plain
         # These would reach transformers' own arguments, among them the template itself.
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
 
-    def render(self, chat: Chat, *, with_media: bool = False) -> str:
-        """The prompt, still carrying the guard's marks. `with_media` is for callers that go on
-        to expand the one placeholder that each image or video leaves."""
-        if not self._source:
-            raise RequestError("this model has no chat template; use /v1/completions")
-        variables = self._variables(chat)
+    @property
+    def formats(self) -> dict[str, str | None]:
+        """The names of how the model writes calls and thoughts."""
+        if (traits := self._tooled) is None:
+            return {}
+        return {
+            "tool_format": traits.tool_format.name if traits.tool_format else "generic",
+            "thought_format": traits.thought_format.name if traits.thought_format else None,
+        }
+
+    @property
+    def marker_ids(self) -> frozenset[int]:
+        """The tokens that those formats are written with."""
+        shapes = (
+            ReplyShape(Thinking.NEVER, each.thought_format, each.tool_format or GENERIC)
+            for each in (self._plain, self._tooled)
+            if each
+        )
+        return frozenset(self.tokenizer.added_within([t for each in shapes for t in each.texts]))
+
+    def render(self, chat: Chat, *, with_media: bool = False) -> Rendered:
+        """`with_media` is for callers that go on to expand the one placeholder that each image or
+        video leaves."""
+        traits = self._traits(chat)
         try:
-            messages, tools = self._turns(chat, with_media)
-            rendered: str = self._pretrained.apply_chat_template(
-                self.guard.protect(messages),
-                tools=self.guard.protect(tools) or None,
-                tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                **variables,
-            )
+            return self._render(chat, traits, with_media)
         except RequestError:
             raise
         except Exception as error:
             cause = self.guard.restore(one_line(error))[:300]
-            message = f"the model's chat template refused the messages: {cause}"
-            raise RequestError(message, param="messages") from error
-        switched_off = self._thinks and variables.get(_SWITCH) is False
-        if switched_off and chat.add_generation_prompt and not _ends_with(rendered, THINK_CLOSE):
-            # The template has no switch of its own; an empty block does the same.
-            opening = "" if _ends_with(rendered, THINK_OPEN) else THINK_OPEN + "\n"
-            return f"{rendered}{opening}\n{THINK_CLOSE}\n\n"
-        return rendered
+            raise refusal(f"the model's chat template refused the messages: {cause}") from error
+
+    def ignored(self, chat: Chat) -> Iterator[str]:
+        """The names of the hints that this template has no use for."""
+        traits = self._traits(chat)
+        if chat.reasoning_effort and chat.reasoning_effort not in traits.efforts:
+            yield "reasoning_effort"
+        understood = SWITCHES if traits.thought_format or traits.switches else ()
+        for name in chat.template_kwargs:
+            if name not in understood and name not in traits.source:
+                yield f"chat_template_kwargs.{name}"
+        others = {key for message in chat.messages for key in message.keys() - KNOWN_KEYS}
+        # Reading the source for each of very many keys would cost more than it tells.
+        yield from (f"messages.{key}" for key in sorted(others)[:64] if key not in traits.source)
+        named = (each for each in chat.messages if each["role"] not in ("user", "tool"))
+        if not traits.names and any(each.get("name") for each in named):
+            yield "messages.name"
 
     def encode(
         self, prompt: str | Chat, most_tokens: int, *, add_special_tokens: bool
     ) -> list[int] | None:
-        text = prompt if isinstance(prompt, str) else self.render(prompt)
+        text = prompt if isinstance(prompt, str) else self.render(prompt).text
         if self.tokenizer.surely_exceeds(self.guard.restore(text), most_tokens):
             return None
         if isinstance(prompt, str):
@@ -95,69 +122,90 @@ class ChatTemplate:
         found = {name: getattr(self._pretrained, name) for name in names}
         return {"tokenizer_class": type(self._pretrained).__name__, **found}
 
-    def reply_shape(self, chat: Chat, rendered: str) -> ReplyShape:
-        thinking = Thinking.NEVER
-        if self._thinks and _ends_with(rendered, THINK_OPEN):
-            thinking = Thinking.OPEN
-        elif self._thinks and chat.add_generation_prompt and not _ends_with(rendered, THINK_CLOSE):
-            thinking = Thinking.MAY_OPEN
-        if not chat.tools:
-            return ReplyShape(thinking)
-        names = tuple(function["name"] for function in chat.tools.callable)
-        return ReplyShape(thinking, self._tool_format or HERMES, names)
+    def _probe(self, source: str | None) -> Traits | None:
+        if not source:
+            return None
+        tokens = {each.content for each in self.tokenizer.added.values()}
+        return probe_traits(source, partial(self._apply, source), tokens)
 
-    def _variables(self, chat: Chat) -> dict[str, Any]:
+    def _apply(self, source: str, messages: Sequence[Message], **variables: Any) -> str:
+        settings = {**self._defaults, **variables, "chat_template": source, "tokenize": False}
+        return str(self._pretrained.apply_chat_template(list(messages), **settings))
+
+    def _traits(self, chat: Chat) -> Traits:
+        if (traits := self._tooled if chat.tools else self._plain) is None:
+            raise RequestError("this model has no chat template; use /v1/completions")
+        return traits
+
+    def _render(self, chat: Chat, traits: Traits, with_media: bool) -> Rendered:
+        thoughts, calls = traits.thought_format, traits.tool_format or GENERIC
+        part_type = partial(self._part_type, with_media=with_media)
+        messages = [plain_message(each, part_type, calls.call_id) for each in chat.messages]
+        switch = wanted_switch(chat, self._defaults)
+        begun = _begun(chat, messages[-1], traits) if chat.continue_final_message else None
+        opens_turn, continues = chat.add_generation_prompt, chat.continue_final_message
+        if begun and begun.thought is not None:
+            messages, switch, opens_turn, continues = messages[:-1], True, True, False
+        variables = self._variables(chat, traits, switch)
+        text = self._checked(
+            self.guard.protect(messages),
+            self.guard.protect(chat.tools.definitions if chat.tools else ()),
+            traits,
+            variables | {"add_generation_prompt": opens_turn, "continue_final_message": continues},
+        )
+        thinking = thinking_after(text, thoughts, switch)
+        if begun and thoughts and begun.thought is not None:
+            text = Begun(*self.guard.protect([begun.thought, begun.answer])).after(text, thoughts)
+            thinking = Thinking.OPEN if begun.is_thinking else Thinking.NEVER
+        elif opens_turn and switch is False:
+            text, thinking = switched_off(text, traits), Thinking.NEVER
+        elif not opens_turn and thinking is Thinking.MAY_OPEN and (not begun or begun.answer):
+            thinking = Thinking.NEVER
+        answer = begun.answer if begun else ""
+        shape = ReplyShape(thinking, thoughts, calls if chat.tools else None, answer_so_far=answer)
+        return Rendered(text, shape)
+
+    def _checked(
+        self, messages: list[Message], tools: list[Any], traits: Traits, variables: dict[str, Any]
+    ) -> str:
+        def prompt(messages: list[Message], tools: list[Any]) -> str:
+            default_system = partial(self._default_system, traits, variables)
+            turns = Rewritten(messages, tools, traits, default_system)
+            tools_shown = turns.tools or None
+            return turns.finish(
+                self._apply(traits.source, turns.messages, tools=tools_shown, **variables)
+            )
+
+        text, tagged = prompt(messages, tools), Tagged(messages, tools)
+        tagged.check(prompt(tagged.messages, tagged.tools))
+        return text
+
+    def _default_system(self, traits: Traits, variables: dict[str, Any]) -> str:
+        """What the template writes in the place of a missing system message. It may have a date."""
+        settings = variables | {"add_generation_prompt": True, "continue_final_message": False}
+        mark, shaped = "A probing system message.", in_parts if traits.needs_parts else list
+        with contextlib.suppress(Exception):
+            without = self._apply(traits.source, shaped([QUESTION]), **settings)
+            given = self._apply(traits.source, shaped([says("system", mark), QUESTION]), **settings)
+            before, found, after = given.partition(mark)
+            if found and without.startswith(before) and without.endswith(after):
+                return without[len(before) : len(without) - len(after)]
+        return ""
+
+    def _variables(self, chat: Chat, traits: Traits, switch: bool | None) -> dict[str, Any]:
         if reserved := self._reserved & chat.template_kwargs.keys():
             message = f"chat_template_kwargs may not set {min(reserved)}"
             raise RequestError(message, param="chat_template_kwargs")
-        variables = {**self._defaults, **self.guard.protect(chat.template_kwargs)}
-        if chat.thinking and not self._thinks:
+        if chat.thinking and not (traits.thought_format or traits.switches):
             raise RequestError("this model's template has no thinking to enable", param="reasoning")
-        if chat.thinking is not None:
-            variables[_SWITCH] = chat.thinking
-        if chat.reasoning_effort:
-            if "reasoning_effort" not in self._source:
-                message = (
-                    'this model has no levels of reasoning_effort; only "none" can be honoured'
-                )
-                raise RequestError(message, param="reasoning_effort")
+        variables: dict[str, Any] = self.guard.protect(chat.template_kwargs)
+        if switch is not None:
+            variables |= dict.fromkeys(traits.switches, switch)
+        if chat.reasoning_effort in traits.efforts:
             variables["reasoning_effort"] = chat.reasoning_effort
         return variables
 
-    def _turns(
-        self, chat: Chat, with_media: bool
-    ) -> tuple[list[dict[str, Any]], list[Mapping[str, Any]]]:
-        messages = [self._message(message, with_media) for message in chat.messages]
-        tools = list(chat.tools.definitions) if chat.tools else []
-        if not self._tool_format:
-            messages, tools = as_plain_turns(messages, tools), []
-        if self._part_types and not self._takes_strings:
-            for message in messages:
-                if isinstance(message["content"], str):
-                    message["content"] = [{"type": "text", "text": message["content"]}]
-        return messages, tools
-
-    @cached_property
-    def _takes_strings(self) -> bool:
-        """Some vision templates loop over parts, and so would lose a plain string."""
-        probe = [{"role": "user", "content": "a plain string"}]
-        with contextlib.suppress(Exception):
-            return "a plain string" in self._pretrained.apply_chat_template(probe, tokenize=False)
-        return False
-
-    def _content(self, content: Any, with_media: bool) -> str | list[dict[str, str]]:
-        if isinstance(content, str):
-            return content
-        parts = []
-        for is_text, run in groupby(content, lambda part: part.get("type") in _TEXT_PARTS):
-            if is_text:
-                # Side by side, two texts could spell a control token between them.
-                parts.append({"type": "text", "text": "\n".join(map(_text, run))})
-            else:
-                parts += [{"type": self._part_type(part.get("type"), with_media)} for part in run]
-        return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
-
-    def _part_type(self, given: Any, with_media: bool) -> str:
+    def _part_type(self, given: Any, *, with_media: bool) -> str:
         if not self._part_types:
             takes = "this model takes text only"
         elif given not in KIND_OF_PART:
@@ -166,45 +214,19 @@ class ChatTemplate:
             takes = "this route takes text only"
         else:
             return self._part_types[KIND_OF_PART[given]]
-        raise RequestError(f"{takes}, not {given!r:.40}", param="messages")
-
-    def _message(self, given: Mapping[str, Any], with_media: bool) -> dict[str, Any]:
-        message = {**given, "content": self._content(given.get("content") or "", with_media)}
-        if message["role"] == "developer" and "developer" not in self._source:
-            message["role"] = "system"
-        if "reasoning" in message:
-            message.setdefault("reasoning_content", message["reasoning"])
-        if "tool_call_id" in message:
-            message["tool_call_id"] = self._call_id(message["tool_call_id"])
-        if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = [
-                {
-                    **call,
-                    "id": self._call_id(call.get("id", "")),
-                    "function": _decoded(call["function"]),
-                }
-                for call in calls
-            ]
-        return message
-
-    def _call_id(self, given: str) -> str:
-        return self._tool_format.call_id(given) if self._tool_format else given
+        raise refusal(f"{takes}, not {given!r:.40}")
 
 
-def _ends_with(text: str, tag: str) -> bool:
-    return text.rstrip().endswith(tag)
-
-
-def _text(part: Mapping[str, Any]) -> str:
-    if not isinstance(text := part.get("text"), str):
-        raise RequestError("a text part needs text", param="messages")
-    return text
-
-
-def _decoded(function: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates take arguments as an object; the API carries them as JSON text."""
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with contextlib.suppress(ValueError):
-            arguments = parse_json_text(arguments)
-    return {**function, "arguments": arguments}
+def _begun(chat: Chat, message: Message, traits: Traits) -> Begun:
+    """For a model without thoughts, the message's own becomes part of its text."""
+    if chat.add_generation_prompt:
+        raise RequestError(
+            "continue_final_message and add_generation_prompt exclude each other",
+            param="continue_final_message",
+        )
+    if THOUGHT in message and not traits.thought_format:
+        message["content"] = join_content(message.pop(THOUGHT), message["content"])
+    begun, marker = Begun.of(message, traits.thought_format), (traits.tool_format or GENERIC).marker
+    if "tool_calls" in message or (chat.tools and marker and marker in begun.answer):
+        raise refusal("a message with tool calls cannot be continued; add their results instead")
+    return begun

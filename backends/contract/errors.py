@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StartupError(Exception):
     """A setting or a model is unusable. The message is one line that names the cause."""
@@ -50,6 +53,17 @@ class BadGatewayError(RequestError):
 class UnavailableError(RequestError):
     status = 503
     kind = "server_error"
+
+
+@contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Makes a refusal say which prompt of a batch is at fault."""
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"{error} (in the prompt at index {index} of {count})",)
+        raise
 
 
 def one_line(error: BaseException) -> str:

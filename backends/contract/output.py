@@ -107,4 +107,5 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         reasoning="".join(delta.reasoning for delta in deltas),
         tool_calls=list(calls.values()),
         context=deltas[0].context,
+        prompt_ids=deltas[0].prompt_ids,
     )

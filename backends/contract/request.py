@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +15,8 @@ from backends.contract.json_text import parse_json_text
 from backends.contract.sampling import SamplingParams
 
 MAX_TOP_LOGPROBS = 20
+TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,35 @@ class Tools:
     parallel: bool = True
     only: str | None = None
 
+    @staticmethod
+    def chosen(definitions: Any, choice: Any = "auto", parallel: bool = True) -> Tools | None:
+        """From OpenAI's `tools` and `tool_choice`."""
+        names = [_function_name(each, "tools") for each in definitions]
+        if len(set(names)) < len(names):
+            raise RequestError("two tools have the same name", param="tools")
+        if choice not in ("auto", "none", "required"):
+            if (only := _function_name(choice, "tool_choice")) not in names:
+                message = "tool_choice names a function that tools lacks"
+                raise RequestError(message, param="tool_choice")
+            return Tools(definitions, "required", parallel=False, only=only)
+        if choice == "required" and not names:
+            raise RequestError('tool_choice "required" needs tools', param="tool_choice")
+        return Tools(definitions, choice, parallel) if names and choice != "none" else None
+
     @property
     def callable(self) -> list[Mapping[str, Any]]:
         functions = (tool["function"] for tool in self.definitions)
         return [function for function in functions if self.only in (None, function["name"])]
+
+
+def _function_name(tool: Any, param: str) -> str:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(function.get("parameters") or {}, dict):
+        name = function.get("name")
+        if isinstance(name, str) and re.fullmatch(TOOL_NAME, name):
+            return name
+    shape = '{"type": "function", "function": {"name": ...}}'
+    raise RequestError(f"{param} needs objects such as {shape}, with a valid name", param=param)
 
 
 @dataclass(frozen=True)
@@ -77,6 +105,8 @@ class Chat:
     truncate: bool | None = None
     # The ids that this chat had in an earlier run. Templates may differ by the day.
     pinned_ids: Sequence[int] | None = None
+    # The most tokens that the model may think for.
+    thinking_budget: int | None = None
 
 
 Prompt: TypeAlias = str | Sequence[int] | Chat
@@ -113,6 +143,10 @@ class GenerationRequest:
     # Whether the body was large, so that preparing it should not hold up small ones.
     is_large: bool = False
     allowance: Allowance = UNLIMITED
+    # The text after the gap that the model is to fill; each prompt is the text before it.
+    suffix: str = ""
+    # Call it, before entering ends, with the name of each hint that is not acted on.
+    note_ignored: Callable[[str], object] = field(default=len, compare=False)
 
     def seed_of(self, prompt_index: int) -> int:
         if self.sampling.seed is not None:

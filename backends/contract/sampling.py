@@ -23,6 +23,8 @@ _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
 }
+# As `max_tokens`, and as a `seed` it asks for a random one.
+NO_LIMIT = -1
 # What a model's generation config or the operator may give a default for.
 TUNING_FIELDS = (*_RANGES, "top_k")
 
@@ -66,6 +68,9 @@ class SamplingParams:
         *, stop: Any = (), stop_token_ids: Any = (), logit_bias: Any = None, **plain: Any
     ) -> SamplingParams:
         """From JSON values: one stop string or a list, and token ids as the keys of an object."""
+        for name in ("seed", "max_tokens"):
+            if plain.get(name) == NO_LIMIT:
+                del plain[name]
         stops = ([stop] if stop else []) if isinstance(stop, str) else stop
         for name, value in (("stop", stops), ("stop_token_ids", stop_token_ids)):
             if not isinstance(value, list | tuple):

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from backends.contract.checks import check_number
-from backends.contract.errors import RequestError
+from backends.contract.errors import RequestError, naming_prompt
 from backends.contract.output import Delta, TokenInfo, Usage
 from backends.contract.request import Constraint, GenerationRequest, Prompt
-from backends.contract.sampling import SamplingParams
+from backends.contract.sampling import NO_LIMIT, SamplingParams
 
 DEFAULT_MAX_NEW_TOKENS = 128
 _LARGEST = 2**31 - 1
@@ -21,7 +21,12 @@ _RENAMED = {
     "min_new_tokens": "min_tokens",
     "sampling_seed": "seed",
     "no_stop_trim": "include_stop_str_in_output",
+    "repeat_penalty": "repetition_penalty",
+    "n_predict": "max_tokens",
 }
+# Each with the nearest thing that works.
+_REFUSED = {"stop_regex": "stop", "structural_tag": "ebnf", "custom_params": "logit_bias"}
+_HINTS = ("spaces_between_special_tokens", "stream_interval")
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,10 @@ class SglangArguments:
     top_logprobs_num: Any = None
     token_ids_logprob: Any = None
 
-    def requests(self, default_max_tokens: int | None) -> list[GenerationRequest]:
+    def requests(
+        self, default_max_tokens: int | None, note_ignored: Callable[[str], object] | None = None
+    ) -> list[GenerationRequest]:
+        """With nobody to tell of a key that nobody defines, it is refused."""
         probes = self.token_ids_logprob
         shares_probes = not (isinstance(probes, list) and any(type(x) is not int for x in probes))
         columns = (
@@ -47,10 +55,11 @@ class SglangArguments:
                 "token_ids_logprob", [probes] * len(self.prompts) if shares_probes else probes
             ),
         )
-        return [
-            _request(prompt, default_max_tokens, *values)
-            for prompt, *values in zip(self.prompts, *columns, strict=True)
-        ]
+        requests = []
+        for index, (prompt, *values) in enumerate(zip(self.prompts, *columns, strict=True)):
+            with naming_prompt(index, len(self.prompts)):
+                requests.append(_request(prompt, default_max_tokens, note_ignored, *values))
+        return requests
 
     def _for_each(self, name: str, value: Any) -> Sequence[Any]:
         if not isinstance(value, list | tuple):
@@ -75,16 +84,20 @@ def sglang_prompts(text: Any, input_ids: Any) -> tuple[list[Prompt], bool]:
     return prompts, batched
 
 
-def _request(prompt: Prompt, default_max_tokens: int | None, *values: Any) -> GenerationRequest:
+def _request(
+    prompt: Prompt,
+    default_max_tokens: int | None,
+    note_ignored: Callable[[str], object] | None,
+    *values: Any,
+) -> GenerationRequest:
     sampling, scored, start, top, probes = values
     if not isinstance(sampling or {}, Mapping):
         raise RequestError("sampling_params must be an object", param="sampling_params")
     given = {_RENAMED.get(k, k): v for k, v in (sampling or {}).items() if v is not None}
     n = given.pop("n", 1)
-    shapes = {kind: given.pop(name, None) for name, kind in _CONSTRAINTS.items()}
-    if unknown := given.keys() - SamplingParams.__dataclass_fields__.keys():
-        message = f"sampling_params has the unsupported key {min(unknown)!r:.60}"
-        raise RequestError(message, param="sampling_params")
+    shapes = {kind: _filled(given.pop(name, None)) for name, kind in _CONSTRAINTS.items()}
+    for name in sorted(given.keys() - SamplingParams.__dataclass_fields__.keys(), key=str):
+        _pass_over(name, given.pop(name), note_ignored)
     start, top = -1 if start is None else start, top or 0
     check_number("n", n, 1, _LARGEST, whole=True)
     check_number("logprob_start_len", start, -1, _LARGEST, whole=True)
@@ -94,7 +107,7 @@ def _request(prompt: Prompt, default_max_tokens: int | None, *values: Any) -> Ge
         [prompt],
         SamplingParams.parse(**given),
         n,
-        default_max_tokens=default_max_tokens,
+        default_max_tokens=None if given.get("max_tokens") == NO_LIMIT else default_max_tokens,
         logprobs=top if scored else None,
         prompt_logprobs=top if scored and start >= 0 else None,
         # SGLang lists the token at `start` itself, but without a score.
@@ -104,6 +117,21 @@ def _request(prompt: Prompt, default_max_tokens: int | None, *values: Any) -> Ge
         needs_token_ids=True,
         constraint=Constraint.only(Constraint.all_in(shapes, "sampling_params")),
     )
+
+
+def _filled(value: Any) -> Any:
+    return None if value == "" else value
+
+
+def _pass_over(name: str, value: Any, note_ignored: Callable[[str], object] | None) -> None:
+    if name in _REFUSED and not value:
+        return
+    if name in _REFUSED or not (note_ignored or name in _HINTS):
+        message = f"sampling_params has the unsupported key {name!r:.60}"
+        advice = f"; use {_REFUSED[name]}" if name in _REFUSED else ""
+        raise RequestError(message + advice, param="sampling_params")
+    if note_ignored:
+        note_ignored(f"sampling_params.{name}")
 
 
 def sglang_result(request: GenerationRequest, choice: Delta, *, with_text: bool) -> dict[str, Any]:
@@ -125,7 +153,16 @@ def sglang_result(request: GenerationRequest, choice: Delta, *, with_text: bool)
         meta |= _logprobs("input", prompt, request, with_text)
         meta |= _logprobs("output", choice.tokens, request, with_text)
     result = {"text": choice.text, "output_ids": [t.id for t in choice.tokens], "meta_info": meta}
-    return result | ({"reasoning": choice.reasoning} if choice.reasoning else {})
+    calls = [
+        {
+            "id": each.id,
+            "type": "function",
+            "function": {"name": each.name, "arguments": each.arguments},
+        }
+        for each in choice.tool_calls
+    ]
+    parts = {"reasoning": choice.reasoning, "tool_calls": calls}
+    return result | {key: value for key, value in parts.items() if value}
 
 
 def _logprobs(

@@ -7,6 +7,7 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
@@ -44,17 +45,23 @@ class LocalBackend(Backend):
         self._media_places = Places(options.media.requests, "requests with media to encode")
         # Each tenant's choices that are on their way to the engine's queue.
         self._preparing: Counter[str] = Counter()
+        # The model's own, and that with our details added. Each streamed chunk asks for it.
+        self._info = BackendInfo(), BackendInfo()
 
     def load(self) -> None:
         from backends.local.model import LocalModel
 
         self.model = LocalModel(self.options, self.kind, self._relay.end_step)
+        template = self.model.builder.template
+        self._formats = template.formats if template else {}
 
     async def close(self) -> None:
         await anyio.to_thread.run_sync(self.model.close)
 
     def info(self) -> BackendInfo:
-        return self.model.info
+        if (known := self.model.info) is not self._info[0]:
+            self._info = known, replace(known, details={**known.details, **self._formats})
+        return self._info[1]
 
     def problem(self) -> str | None:
         return self.model.problem()

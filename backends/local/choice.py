@@ -6,14 +6,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from backends.chat.parser import ReplyParser
 from backends.contract.allowance import Allowance
 from backends.contract.errors import GenerationError, RequestError, UnavailableError
 from backends.contract.output import Delta, TokenInfo, Usage
 from backends.local.prompts import EncodedPrompt
+from backends.local.reply_text import ReplyText
 from backends.runtime.sequence_context import SequenceContext
-from backends.text.detokenizer import Detokenizer
-from backends.text.stops import StopFilter
 from backends.text.tokenizer import Tokenizer
 from scheduler.sequence import Finish
 from scheduler.step import Token
@@ -21,6 +19,7 @@ from scheduler.thread import EngineStoppedError
 
 if TYPE_CHECKING:
     from backends.chat.masks import Mask
+    from backends.local.budget import ThinkingBudget
 
 Sink: TypeAlias = Callable[[Delta | RequestError], None]
 
@@ -39,27 +38,19 @@ class Choice:
         return_prompt: bool,
         score_from: int,
         allowance: Allowance,
+        text: ReplyText | None = None,
         mask: Mask | None = None,
+        budget: ThinkingBudget | None = None,
     ) -> None:
         self._index, self._prompt, self._tokenizer, self._sink = index, prompt, tokenizer, sink
         self._params, self._stop_ids = context.params, frozenset(context.stop_ids)
-        self._text: Detokenizer | None = None
-        if tokenizer:
-            hidden = tokenizer.special_ids if self._params.skip_special_tokens else frozenset()
-            hidden -= tokenizer.ids_of(prompt.shape.markers)
-            # A grammar has ruled on every byte, a leading space included.
-            starts_text = prompt.opens_reply and mask is None
-            self._text = Detokenizer(tokenizer, hidden=hidden, starts_text=starts_text)
-        self._mask, self._is_first = mask, True
-        id_seed = repr((context.key, prompt.ids)).encode() if prompt.shape.tool_format else b""
-        self._parser = ReplyParser(prompt.shape, id_seed)
-        keep_match = self._params.include_stop_str_in_output
-        self._stops = StopFilter(self._params.stop, keep_match=keep_match)
+        self._text, self._mask, self._budget, self._is_first = text, mask, budget, True
         self._prompt_info = prompt.describe(tokenizer) if return_prompt else None
         self._allowance, self._next_to_score = allowance, max(1, score_from)
         self._stop_reason: str | int | None = None
         self._generated = self._cached = self._reasoning_tokens = 0
         self._created, self._queue_seconds = time.perf_counter(), 0.0
+        self._spend_budget()
 
     def on_admitted(self, cached_tokens: int) -> None:
         self._cached, self._queue_seconds = cached_tokens, time.perf_counter() - self._created
@@ -77,21 +68,30 @@ class Choice:
         if token.logprob is not None:
             self._allowance.hold_scores(1 + len(token.top) + len(token.probed))
         self._generated += 1
-        info, text = self._describe(token), ""
-        is_stop = token.id in self._stop_ids
+        delta = Delta(self._index, tokens=[self._describe(token)])
+        self._stop_reason = token.id if token.id in self._stop_ids else None
         if self._text:
-            info.offset = self._text.length
-            if not is_stop or self._params.include_stop_str_in_output:
-                may_stop = self._generated >= self._params.min_tokens
-                text = self._stops.push(self._text.push(token.id), may_stop=may_stop)
-        self._stop_reason = token.id if is_stop else self._stops.match
-        delta, was_reasoning = Delta(self._index, tokens=[info]), self._parser.is_reasoning
-        self._parser.push(text, delta)
-        self._reasoning_tokens += was_reasoning or self._parser.is_reasoning
+            self._read(self._text, token.id, delta)
         self._emit(delta)
-        if self._mask and self._stop_reason is None:
+        if self._stop_reason is not None or (self._text and self._text.has_repeated_a_call):
+            return True
+        if self._mask:
             self._mask.advance(token.id)
-        return self._stop_reason is not None
+        self._spend_budget()
+        return False
+
+    def _read(self, text: ReplyText, token: int, delta: Delta) -> None:
+        delta.tokens[0].offset, was_reasoning = text.decoder.length, text.parser.is_reasoning
+        if self._stop_reason is None or self._params.include_stop_str_in_output:
+            text.push(token, delta, may_stop=self._generated >= self._params.min_tokens)
+        self._reasoning_tokens += was_reasoning or text.parser.is_reasoning
+        if self._stop_reason is None:
+            self._stop_reason = text.stop_string
+
+    def _spend_budget(self) -> None:
+        if self._budget and (text := self._text):
+            used, unfinished = self._reasoning_tokens, text.decoder.is_in_character
+            self._budget.advance(text.parser, used, is_in_character=unfinished)
 
     def on_finish(self, reason: Finish, error: Exception | None) -> None:
         if self._mask:
@@ -99,10 +99,10 @@ class Choice:
         if error is not None:
             self._sink(_as_request_error(error))
         elif reason is not Finish.ABORT:
-            unfinished = self._text.flush() if self._text and not self._stops.match else ""
-            last = Delta(self._index, stop_reason=self._stop_reason)
-            self._parser.push(self._stops.flush() + unfinished, last, last=True)
-            called = reason is Finish.STOP and self._parser.made_whole_calls
+            last, called = Delta(self._index, stop_reason=self._stop_reason), False
+            if self._text:
+                self._text.finish(last)
+                called = reason is Finish.STOP and self._text.made_whole_calls
             last.finish_reason = "tool_calls" if called else str(reason)
             self._emit(last)
 

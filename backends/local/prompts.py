@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from backends.chat.parser import ReplyShape
 from backends.chat.parts import Attachment, attachment_of, media_parts
+from backends.chat.shape import ReplyShape
 from backends.chat.template import ChatTemplate
 from backends.contract.checks import check_token_ids
 from backends.contract.errors import RequestError
@@ -33,6 +33,7 @@ class EncodedPrompt:
     context: ContextReport | None = None
     # Pixels that have yet to become `media`.
     tiles: Sequence[Tile] = ()
+    forces_calls: bool = False
 
     def describe(self, tokenizer: Tokenizer | None) -> PromptInfo:
         if tokenizer is None:
@@ -119,7 +120,8 @@ class _ChatEncoder:
         self._latest: tuple[str, list[int]] = "", []
 
     def encode(self, chat: Chat) -> EncodedPrompt:
-        rendered = self._template.render(chat, with_media=True)
+        whole = self._template.render(chat, with_media=True)
+        rendered = whole.text
         tokenizer, length = self._template.tokenizer, self._context_length
         _refuse_hopeless(self._guard.restore(rendered), tokenizer, length, "messages")
         tiles: list[Tile] = []
@@ -134,8 +136,9 @@ class _ChatEncoder:
             chat.pinned_ids or self._ids(rendered),
             self._guard.restore(rendered),
             not chat.continue_final_message,
-            self._template.reply_shape(chat, rendered),
+            whole.shape,
             tiles=tiles,
+            forces_calls=chat.tools is not None and chat.tools.choice != "auto",
         )
 
     def truncate(self, chat: Chat, budget: int) -> EncodedPrompt:
@@ -152,7 +155,7 @@ class _ChatEncoder:
     def _fits(self, chat: Chat, budget: int) -> bool:
         """Cheap tests come first, so that media are not fetched for turns that must go anyway."""
         self._check_wanted()
-        rendered = self._template.render(chat, with_media=True)
+        rendered = self._template.render(chat, with_media=True).text
         if self._template.tokenizer.surely_exceeds(self._guard.restore(rendered), budget):
             return False
         if len(self._ids(rendered)) > budget:

@@ -8,12 +8,13 @@ from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from backends.chat.compiler import GrammarCompiler
-from backends.chat.masks import Grammar
+from backends.chat.masks import Bits, Grammar, Mask
 from backends.chat.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
 from backends.contract.errors import RequestError, StartupError
 from backends.contract.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
+from backends.local.budget import ThinkingBudget
 from backends.local.choice import Choice, Sink
 from backends.local.prompts import (
     EncodedPrompt,
@@ -22,16 +23,20 @@ from backends.local.prompts import (
     context_exceeded,
     prompt_field,
 )
+from backends.local.reply_text import ReplyText, TokenRoles
 from backends.models.source import ModelSource
 from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
 from backends.runtime.sizing import BLOCK_SIZE
+from backends.text.infill import Infill
 from scheduler.blocks import hash_full_blocks
 from scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
     from backends.vision.model import Vision
+
+_CLAMP_ADVICE = "Lower max_tokens, or serve with --clamp-max-tokens to make it a ceiling"
 
 
 def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingParams:
@@ -61,6 +66,15 @@ def _prompt_scores(request: GenerationRequest, length: int) -> int:
     return length + scored * (request.prompt_logprobs + len(request.probe_ids))
 
 
+def _allowed_tokens(
+    mask: Mask | None, budget: ThinkingBudget | None
+) -> Callable[[], Bits | None] | None:
+    """A grammar lets a thought end anywhere, so it has no objection to the budget."""
+    if mask and budget:
+        return lambda: mask.allowed() if (forced := budget.allowed()) is None else forced
+    return either.allowed if (either := mask or budget) else None
+
+
 class SequenceBuilder:
     def __init__(
         self, source: ModelSource, options: LocalOptions, vocabulary: int, context_length: int
@@ -77,6 +91,8 @@ class SequenceBuilder:
             tokenizer, self.template, vocabulary, context_length, self.vision
         )
         self._grammars: GrammarCompiler | None = None
+        self._infill = Infill.of(tokenizer) if tokenizer else None
+        self._markers = self.template.marker_ids if self.template else frozenset()
         if tokenizer:
             self._grammars = GrammarCompiler(
                 tokenizer,
@@ -84,6 +100,7 @@ class SequenceBuilder:
                 self._eos_ids,
                 max_bytes=options.grammar_bytes,
                 max_seconds=options.grammar_seconds,
+                marker_ids=self._markers,
             )
 
     def close(self) -> None:
@@ -109,7 +126,7 @@ class SequenceBuilder:
     def _choices_of(
         self, request: GenerationRequest, index: int, sink: Sink, check_wanted: Callable[[], None]
     ) -> Iterator[Sequence]:
-        params, prompt = request.sampling, request.prompts[index]
+        params, prompt = request.sampling, self._with_suffix(request.prompts[index], request)
         encoded = self.encoder.encode(
             prompt,
             add_special_tokens=request.add_special_tokens,
@@ -126,7 +143,14 @@ class SequenceBuilder:
         if returns_prompt:
             request.allowance.hold_scores(request.n * _prompt_scores(request, len(encoded.ids)))
         grammar = self._grammar(request, prompt, encoded, check_wanted)
-        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)}
+        if grammar:
+            encoded = replace(encoded, shape=replace(encoded.shape, tools=grammar.tools))
+        hints = self.template.ignored(prompt) if self.template and isinstance(prompt, Chat) else ()
+        for name in (*hints, *(grammar.relaxed if grammar else ())):
+            request.note_ignored(name)
+        ends = self._eos_ids | (self._infill.end_ids if self._infill and request.suffix else set())
+        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else ends)}
+        text_of = self._text_maker(encoded, params, is_masked=grammar is not None)
         seed = request.seed_of(index)
         salt = sha256(repr((request.tenant, request.cache_salt)).encode()).digest()
         if self.vision and encoded.tiles:
@@ -137,14 +161,15 @@ class SequenceBuilder:
         hashes: list[bytes] = []
         for choice in range(request.n):
             mask = grammar.start() if grammar else None
+            budget, key = self._thinking_budget(prompt, encoded), noise_key(seed, choice)
             context = SequenceContext(
                 params,
-                noise_key(seed, choice),
+                key,
                 tuple(stop_ids),
                 request.logprobs,
                 request.prompt_logprobs,
                 request.probe_ids,
-                mask.allowed if mask else None,
+                _allowed_tokens(mask, budget),
                 encoded.media,
             )
             listener = Choice(
@@ -156,7 +181,9 @@ class SequenceBuilder:
                 return_prompt=returns_prompt,
                 score_from=request.score_from,
                 allowance=request.allowance,
+                text=text_of(key),
                 mask=mask,
+                budget=budget,
             )
             sequence = Sequence(
                 encoded.ids,
@@ -169,12 +196,43 @@ class SequenceBuilder:
                 salt=salt,
                 marks=[(each.positions[0], each.digest) for each in features],
                 score_from=request.score_from if scores_prompt else None,
-                may_speculate=mask is None,
+                may_speculate=context.allowed_tokens is None,
             )
             # Here and once, so that the engine thread need not hash a long prompt for each choice.
             sequence.block_hashes = hashes[:]
             hashes = hash_full_blocks(sequence, BLOCK_SIZE)
             yield sequence
+
+    def _with_suffix(self, prompt: Prompt, request: GenerationRequest) -> Prompt:
+        if not request.suffix:
+            return prompt
+        if self._infill is None:
+            message = "suffix needs a model with fill-in-the-middle tokens, and this one has none"
+            raise RequestError(message, param="suffix", code="unsupported_parameter")
+        if not isinstance(prompt, str) or request.return_prompt:
+            raise RequestError("suffix needs a prompt of text, and no echo", param="suffix")
+        return self._infill.prompt(prompt, request.suffix)
+
+    def _text_maker(
+        self, prompt: EncodedPrompt, params: SamplingParams, *, is_masked: bool
+    ) -> Callable[[int], ReplyText | None]:
+        """From a choice's noise key, which also decides the ids of its calls."""
+        if (tokenizer := self.tokenizer) is None:
+            return lambda _: None
+        read = self._markers if is_masked else tokenizer.added_within(prompt.shape.texts)
+        roles = TokenRoles.of(tokenizer, params, frozenset(read))
+
+        def text_of(key: int) -> ReplyText:
+            seed = repr((key, prompt.ids)).encode() if prompt.shape.tool_format else b""
+            return ReplyText(tokenizer, prompt, params, roles, seed, is_masked=is_masked)
+
+        return text_of
+
+    def _thinking_budget(self, prompt: Prompt, encoded: EncodedPrompt) -> ThinkingBudget | None:
+        tokens = prompt.thinking_budget if isinstance(prompt, Chat) else None
+        if tokens is None or not self.tokenizer or not (form := encoded.shape.thought_format):
+            return None
+        return ThinkingBudget(tokens, form.close, self.tokenizer, self._vocabulary)
 
     def _budget(self, prompt: Prompt, params: SamplingParams) -> int | None:
         """The tokens that a chat may keep, if it is to be truncated."""
@@ -186,8 +244,9 @@ class SequenceBuilder:
         ):
             return None
         reply = params.max_tokens
-        if reply is None:
-            reply = max(options.truncation_reserve, params.min_tokens)
+        reserve = max(options.truncation_reserve, params.min_tokens)
+        if reply is None or (options.clamp_max_tokens and reply > reserve):
+            reply = reserve
         return max(0, self._context_length - reply - options.truncation_margin)
 
     def _grammar(
@@ -224,19 +283,23 @@ class SequenceBuilder:
     def _max_tokens(self, request: GenerationRequest, prompt: EncodedPrompt, param: str) -> int:
         params, length = request.sampling, len(prompt.ids)
         room, wanted = self._context_length - length, params.max_tokens
-        if wanted is None:
-            # A default yields to min_tokens and to the limits; a client's own number never does.
+        if wanted and self._options.clamp_max_tokens:
+            wanted = max(1, min(wanted, room, self._cap or room))
+        elif wanted is None:
+            # A default yields to min_tokens and to the limits.
             default = max(request.default_max_tokens or room, params.min_tokens)
             wanted = max(1, min(default, room, self._cap or room))
         if self._cap and wanted > self._cap:
             message = f"max_tokens is {wanted}, but this model allows at most {self._cap}"
+            message += f". {_CLAMP_ADVICE}"
             raise RequestError(message, param="max_tokens")
         if wanted > room:
             detail = (
                 f"you requested {length + wanted} tokens "
                 f"({length} in the {param}, {wanted} in the completion)"
             )
-            raise context_exceeded(self._context_length, detail, param)
+            advice = f". {_CLAMP_ADVICE}" if room > 0 else ""
+            raise context_exceeded(self._context_length, detail + advice, param)
         if params.min_tokens > wanted:
             message = f"min_tokens is {params.min_tokens}, but at most {wanted} can be generated"
             raise RequestError(message, param="min_tokens")

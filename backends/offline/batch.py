@@ -6,9 +6,10 @@ import queue
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from backends.contract.errors import RequestError
+from backends.contract.errors import RequestError, naming_prompt
 from backends.contract.output import Delta, join_deltas
 from backends.contract.request import GenerationRequest
+from backends.local.choice import Sink
 from backends.local.model import LocalModel
 from scheduler import sequence as scheduled
 
@@ -21,10 +22,15 @@ def run_batch(
     """Each request's whole choices. Only a window of them is in the engine at any time."""
     config = model.loaded.sizes.scheduler
     window = min(config.max_waiting, 2 * config.max_num_seqs)
+
+    def built(number: int, sink: Sink) -> list[scheduled.Sequence]:
+        with naming_prompt(number, len(requests)):
+            return model.builder.sequences(requests[number], sink)
+
     if sum(request.choices for request in requests) > window:
         # A bad prompt far down the list must not cost the hours of work before it.
-        for request in requests:
-            model.builder.sequences(request, lambda _: None)
+        for number in range(len(requests)):
+            built(number, lambda _: None)
     events: queue.SimpleQueue[tuple[int, Delta | RequestError]] = queue.SimpleQueue()
 
     def post(number: int, event: Delta | RequestError) -> None:
@@ -32,8 +38,8 @@ def run_batch(
 
     upcoming = (
         (number, index, sequence)
-        for number, request in enumerate(requests)
-        for index, sequence in enumerate(model.builder.sequences(request, partial(post, number)))
+        for number in range(len(requests))
+        for index, sequence in enumerate(built(number, partial(post, number)))
     )
     results = [[Delta()] * request.choices for request in requests]
     active: dict[tuple[int, int], tuple[scheduled.Sequence, list[Delta]]] = {}
@@ -50,7 +56,8 @@ def run_batch(
                 return results
             number, event = events.get()
             if isinstance(event, RequestError):
-                raise event
+                with naming_prompt(number, len(requests)):
+                    raise event
             active[number, event.index][1].append(event)
             if event.finish_reason:
                 results[number][event.index] = join_deltas(active.pop((number, event.index))[1])

@@ -12,8 +12,10 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from backends.contract.errors import StartupError
-from backends.contract.request import Chat, GenerationRequest
+from backends.chat.messages import check_messages
+from backends.contract.checks import check_number
+from backends.contract.errors import StartupError, naming_prompt
+from backends.contract.request import Chat, GenerationRequest, Tools
 from backends.contract.sglang import (
     DEFAULT_MAX_NEW_TOKENS,
     SglangArguments,
@@ -76,13 +78,24 @@ class Engine:
         sampling_params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        thinking_budget: int | None = None,
         progress: bool = True,
         **logprob_arguments: Any,
     ) -> Any:
         """Answer one conversation or a list of them. Otherwise like `generate`."""
-        batched = bool(messages) and not isinstance(messages[0], Mapping)
+        batched = bool(messages) and isinstance(messages[0], list | tuple)
+        conversations = messages if batched else [messages]
+        for index, conversation in enumerate(conversations):
+            with naming_prompt(index, len(conversations)):
+                check_messages(conversation)
+        check_number("thinking_budget", thinking_budget or 0, 0, 2**31 - 1, whole=True)
+        chosen = Tools.chosen(tools or [], tool_choice, parallel_tool_calls)
         chats = [
-            Chat(each, chat_template_kwargs or {}) for each in (messages if batched else [messages])
+            Chat(each, chat_template_kwargs or {}, tools=chosen, thinking_budget=thinking_budget)
+            for each in conversations
         ]
         arguments = SglangArguments(chats, sampling_params, **logprob_arguments)
         return self._run(arguments.requests(None), batched, progress)

@@ -15,6 +15,10 @@ class Detokenizer:
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.length = 0
 
+    @property
+    def is_in_character(self) -> bool:
+        return bool(self._characters.getstate()[0])
+
     def push(self, token: int) -> str:
         if token in self._hidden:
             return ""

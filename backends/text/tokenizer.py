@@ -76,9 +76,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.fast.decode_batch([list(ids)], skip_special_tokens=False)[0])
 
-    def ids_of(self, texts: Collection[str]) -> frozenset[int]:
-        """The added tokens that are spelled like one of the texts."""
-        return frozenset(token for token, each in self.added.items() if each.content in texts)
+    def added_within(self, texts: Collection[str]) -> dict[int, str]:
+        """The added tokens that the texts contain, with their spellings."""
+        joined = "\0".join(texts)
+        added = self.added.items() if joined else ()
+        return {token: each.content for token, each in added if each.content in joined}
 
     def spell(self, ids: Sequence[int]) -> bytes:
         return b"".join(map(self.token_bytes, ids))

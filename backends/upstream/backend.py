@@ -8,6 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 import anyio
 import httpx
@@ -165,6 +166,8 @@ class UpstreamBackend(Backend):
                     async for chunk in chunks:
                         extend(body, chunk)
                 raise upstream_error(response.status_code, bytes(body))
+            for name in response.headers.get_list("x-tidemill-ignored", split_commas=True):
+                request.note_ignored(unquote(name))
             async with (
                 contextlib.aclosing(_chunks(response)) as chunks,
                 contextlib.aclosing(event_data(chunks)) as events,

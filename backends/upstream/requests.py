@@ -8,12 +8,13 @@ from typing import Any
 
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, GenerationRequest, Tools
-from backends.contract.sampling import SamplingParams
+from backends.contract.sampling import NO_LIMIT, SamplingParams
 
 _OPENAI_FIELDS = {
     *("messages", "prompt", "echo", "n", "max_tokens", "temperature", "top_p", "seed", "stop"),
     *("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs"),
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
+    "suffix",
 }
 
 
@@ -29,9 +30,11 @@ def upstream_request(
         name: value for name, value in asdict(request.sampling).items() if value != defaults[name]
     }
     body |= {"n": request.n if request.n > 1 else None, "cache_salt": request.cache_salt or None}
-    body.setdefault("max_tokens", request.default_max_tokens)
     body |= _constraint(request.constraint) if request.constraint else {}
     first = request.prompts[0]
+    # A completion without the field gets 16 tokens.
+    unlimited = None if isinstance(first, Chat) else NO_LIMIT
+    body.setdefault("max_tokens", request.default_max_tokens or unlimited)
     body |= _chat(first, request) if isinstance(first, Chat) else _completion(request)
     if request.tenant and (extensions is None or "cache_salt" in extensions):
         body["cache_salt"] = f"{request.tenant}/{request.cache_salt}"
@@ -46,6 +49,7 @@ def _completion(request: GenerationRequest) -> dict[str, Any]:
     return {
         "prompt": request.prompts if len(request.prompts) > 1 else request.prompts[0],
         "logprobs": request.logprobs,
+        "suffix": request.suffix or None,
         "echo": request.return_prompt or None,
         "add_special_tokens": None if request.add_special_tokens else False,
     }
@@ -61,6 +65,7 @@ def _chat(chat: Chat, request: GenerationRequest) -> dict[str, Any]:
         "top_logprobs": request.logprobs or None,
         "reasoning_effort": "none" if chat.thinking is False else chat.reasoning_effort,
         "chat_template_kwargs": variables or None,
+        "thinking_token_budget": chat.thinking_budget,
         "add_generation_prompt": None if chat.add_generation_prompt else False,
         "continue_final_message": chat.continue_final_message or None,
     } | (_tools(chat.tools) if chat.tools else {})

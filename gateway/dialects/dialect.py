@@ -14,14 +14,14 @@ from backends.contract.errors import RequestError
 from gateway.config.schema import Limits
 from gateway.dialects.reply import Reply
 from gateway.http.described import DescribedRoute, Operation
-from gateway.http.fields import WireModel, parse
+from gateway.http.fields import WireModel
 from gateway.http.framing import Framing
 from gateway.http.responses import JsonResponse
 from gateway.serving.call import Call
 from gateway.serving.service import Service
 
 _RETRY_SOON = (429, 503)
-_BODY_UNREAD = (408, 413)
+_BODY_UNREAD = (408, 413, 415)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Endpoint:
 
     async def read(self, document: dict[str, Any], call: Call, service: Service) -> Reply:
         def work() -> Reply:
-            body = parse(self.body, document, service.limits, service.unknown_fields)
+            body = service.parse(self.body, document, call)
             return self.reply(call, body, service.limits)
 
         return await service.work(call, work)
@@ -96,6 +96,8 @@ class Dialect:
             response.headers["retry-after"] = str(error.retry_after)
         if error.status == 401 and self.credential.scheme:
             response.headers["www-authenticate"] = self.credential.scheme
+        if error.status == 415:
+            response.headers["accept-encoding"] = "identity"
         if error.status in _BODY_UNREAD:
             response.headers["connection"] = "close"
         return response

@@ -44,9 +44,10 @@ class Reply(abc.ABC):
     def last_events(self) -> Iterable[Any]:
         return ()
 
-    def weight(self, delta: Delta) -> int:
-        """How many tokens and scores its events will show. Heavy ones are built on a thread."""
-        return len(delta.tokens) + delta.scores
+    def weight(self, delta: Delta, scores: int) -> int:
+        """How many tokens and scores the events of a delta with so many `scores` will show.
+        Heavy ones are built on a thread."""
+        return len(delta.tokens) + scores
 
     def repeats(self, stored: Any, event: Any) -> bool:
         """Whether an event that was made again after a restart says what the stored one said."""

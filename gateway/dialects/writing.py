@@ -23,17 +23,20 @@ async def written_events(
 ) -> AsyncGenerator[T]:
     call, allowance = reply.call, service.allowance_of(reply.call)
 
-    def write_all(delta: Delta) -> list[T]:
+    def write_all(delta: Delta, scores: int | None) -> list[T]:
         written = [write(event) for event in reply.events(delta)]
-        if not reply.keeps_deltas and (scores := delta.scores):
+        if not reply.keeps_deltas and (scores := delta.scores if scores is None else scores):
             allowance.free_scores(scores)
         return written
 
     async for delta in deltas:
         # Weighing a long echo would be heavy work itself.
         is_long = delta.prompt is not None and len(delta.prompt.tokens) > _HEAVY
-        is_heavy = is_long or reply.weight(delta) > _HEAVY
-        for event in await service.write(call, partial(write_all, delta), is_heavy=is_heavy):
+        scores = None if is_long else delta.scores
+        is_heavy = scores is None or reply.weight(delta, scores) > _HEAVY
+        for event in await service.write(
+            call, partial(write_all, delta, scores), is_heavy=is_heavy
+        ):
             yield event
     for last in reply.last_events():
         yield write(last)
@@ -48,5 +51,6 @@ async def whole_response(service: Service, reply: Reply, deltas: list[Delta]) ->
             reply.whole([join_deltas(each) for _, each in sorted(by_choice.items())])
         )
 
-    weight = len(deltas) + service.allowance_of(reply.call).scores
+    shown_ids = reply.weight(deltas[0], 0) if deltas else 0
+    weight = len(deltas) + shown_ids + service.allowance_of(reply.call).scores
     return await service.write(reply.call, build, is_heavy=weight > _HEAVY)

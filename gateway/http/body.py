@@ -19,8 +19,16 @@ class BodyTooSlowError(RequestError):
     status = 408
 
 
+class EncodedBodyError(RequestError):
+    status = 415
+
+
 async def read_body(request: Request, limits: Limits, hold: Callable[[int], None]) -> bytes:
     """`hold` gets the size of each piece as it arrives, and may raise."""
+    coding = ",".join(request.headers.getlist("content-encoding"))
+    if {each.strip() for each in coding.lower().split(",")} - {"", "identity"}:
+        message = f"the Content-Encoding {coding!r:.40} is not supported; send the body as it is"
+        raise EncodedBodyError(message)
     too_large = f"the body exceeds the limit of {limits.body_bytes} bytes"
     if int(request.headers.get("content-length", 0)) > limits.body_bytes:
         raise BodyTooLargeError(too_large)

@@ -1,9 +1,10 @@
-"""The rules that all request bodies follow: null is absent, and a field is honoured or refused."""
+"""The rules that all request bodies follow: null is absent, and a field is honoured, refused
+or reported."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -17,6 +18,7 @@ from pydantic import (
 
 from backends.contract.errors import RequestError
 from gateway.config.schema import Limits
+from gateway.http.nearest import NEAREST
 
 log = logging.getLogger("tidemill.request")
 
@@ -42,6 +44,8 @@ class WireModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", protected_namespaces=())
     # Fields that others define and we cannot honour, each with the values that ask for nothing.
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # Fields that do not change the answer and that we do not act on, in the same form.
+    hints: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     # Lists and objects of a whole body, each with the limit on its length and a word for its items.
     counted: ClassVar[Mapping[str, tuple[str, str]]] = {}
 
@@ -64,16 +68,43 @@ class WireModel(BaseModel):
         present = {name: value for name, value in data.items() if value is not None}
         for name in cls.refused.keys() & present.keys():
             if present.pop(name) not in cls.refused[name]:
-                raise unsupported(name)
+                raise unsupported(name, f"; use {NEAREST[name]}" if name in NEAREST else "")
         return present
+
+    def strangers(self) -> Iterable[str]:
+        """Its fields that nobody has defined."""
+        return (name for name in self.model_extra or () if name not in self.hints)
+
+    def ignored(self) -> Iterator[tuple[str, bool]]:
+        """The paths of all fields that will have no effect, and whether each is a hint."""
+        given = self.model_extra or {}
+        yield from ((name, False) for name in self.strangers())
+        yield from (
+            (n, True) for n, idle in self.hints.items() if n in given and given[n] not in idle
+        )
+        for name in sorted(self.model_fields_set - given.keys()):
+            value = getattr(self, name)
+            parts = value if isinstance(value, list) else [value]
+            for part in parts if parts and isinstance(parts[0], WireModel) else ():
+                yield from ((f"{name}.{path}", is_hint) for path, is_hint in part.ignored())
 
 
 M = TypeVar("M", bound=WireModel)
+T = TypeVar("T")
 
 
 def unsupported(name: str, detail: str = "") -> RequestError:
     message = f"{name} is not supported by this server{detail}"
     return RequestError(message, param=name, code="unsupported_parameter")
+
+
+def agreed(**given: T | None) -> T | None:
+    """The value of a field that has several names."""
+    named = [(name, value) for name, value in given.items() if value is not None]
+    for name, value in named[1:]:
+        if value != named[0][1]:
+            raise RequestError(f"{named[0][0]} and {name} disagree", param=named[0][0])
+    return named[0][1] if named else None
 
 
 class UnknownFields:
@@ -96,7 +127,13 @@ def check_at_most(count: int, limit: int, what: str, param: str) -> None:
         raise RequestError(f"{count} {what} exceed the limit of {limit}", param=param)
 
 
-def parse(kind: type[M], document: dict[str, Any], limits: Limits, unknown: UnknownFields) -> M:
+def parse(
+    kind: type[M],
+    document: dict[str, Any],
+    limits: Limits,
+    unknown: UnknownFields,
+    note_ignored: Callable[[str], object] = len,
+) -> M:
     for name, (limit, what) in kind.counted.items():
         if isinstance(given := document.get(name), list | dict):
             check_at_most(len(given), getattr(limits, limit), what, name)
@@ -104,7 +141,9 @@ def parse(kind: type[M], document: dict[str, Any], limits: Limits, unknown: Unkn
         body = kind.model_validate(document)
     except ValidationError as error:
         raise _explain(error, document) from None
-    unknown.note(body.model_extra or ())
+    for path, is_hint in dict.fromkeys(body.ignored()):
+        note_ignored(path)
+        unknown.note(() if is_hint else [path])
     return body
 
 

@@ -13,7 +13,6 @@ from starlette.types import Receive, Scope, Send
 
 from backends.contract.errors import RequestError
 from gateway.http.described import DescribedRoute, Operation
-from gateway.http.fields import parse
 from gateway.http.responses import JsonResponse, WhileConnected
 from gateway.routes.ocr_body import OcrBody
 from gateway.serving.call import Call
@@ -70,7 +69,7 @@ async def _from_form(request: Request, service: Service) -> bytes | str:
         if isinstance(upload, UploadFile) == ("image_url" in form):
             raise RequestError("the form needs either an upload named file or an image_url")
         fields = {name: value for name, value in form.items() if name != "file"}
-        url = parse(OcrBody, {"image_url": ""} | fields, service.limits, service.unknown_fields).url
+        url = service.parse(OcrBody, {"image_url": ""} | fields, Call.of(request.scope)).url
         return await upload.read() if isinstance(upload, UploadFile) else url
     finally:
         await form.close()

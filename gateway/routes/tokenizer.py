@@ -11,7 +11,6 @@ from starlette.responses import Response
 
 from backends.contract.backend import Backend, PromptTemplate
 from backends.contract.errors import RequestError
-from backends.contract.request import Chat
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse
 from gateway.routes.tokenizer_bodies import DetokenizeBody, TokenizeBody
@@ -42,14 +41,13 @@ async def tokenize(request: Request) -> Response:
         body = await read_fields(request, TokenizeBody)
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages", param="prompt")
+        if body.tools and body.messages is None:
+            raise RequestError("tools need messages, not a prompt", param="tools")
         backend, template = await _find(service, body.model)
         most = service.limits.prompt_tokens
 
         def encode() -> list[int] | None:
-            prompt: str | Chat | None = body.prompt
-            if prompt is None:
-                messages = [message.plain() for message in body.messages or ()]
-                prompt = Chat(messages, body.chat_template_kwargs, body.add_generation_prompt)
+            prompt = body.chat(body.messages) if body.messages else body.prompt or ""
             return template.encode(prompt, most, add_special_tokens=body.add_special_tokens)
 
         def reply(ids: list[int]) -> Response:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from pydantic import Field
 
-from gateway.dialects.openai.messages import MESSAGE_COUNT, Message
+from gateway.dialects.openai.messages import ConversationFields, Message
 from gateway.http.fields import Integer, WireModel
 
 
-class TokenizeBody(WireModel):
-    refused = {"chat_template": (), "tools": ([],), "continue_final_message": (False,)}
-    counted = MESSAGE_COUNT
+class TokenizeBody(ConversationFields):
+    refused = {"chat_template": ()}
 
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] | None = None
+    messages: list[Message] | None = Field(None, min_length=1)
     add_special_tokens: bool = True
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
     return_token_strs: bool = False
 
 

@@ -22,7 +22,7 @@ from gateway.server.web import routes as web
 from gateway.serving.service import Service
 from gateway.streams.registry import StreamRegistry
 
-_EXPOSED = ["x-request-id", "x-tidemill-backend", "retry-after"]
+_EXPOSED = ["x-request-id", "x-tidemill-backend", "x-tidemill-ignored", "retry-after"]
 
 
 def create_app(

@@ -26,4 +26,5 @@ def _describe(slot: Slot) -> str:
     info = slot.backend.info()
     parts = [info.description or slot.kind]
     parts += [f"context {info.context_length}"] if info.context_length else []
+    parts += [f"{form} tool calls"] if (form := info.details.get("tool_format")) else []
     return ", ".join([*parts, "exact" if info.exact else "not exact"])

@@ -96,5 +96,9 @@ def _failed(call: Call, dialect: Dialect, error: RequestError) -> Response:
 
 
 def _headers(call: Call) -> list[tuple[bytes, bytes]]:
-    named = {b"x-request-id": call.request_id, b"x-tidemill-backend": call.backend_name}
+    named = {
+        b"x-request-id": call.request_id,
+        b"x-tidemill-backend": call.backend_name,
+        b"x-tidemill-ignored": call.ignored.header(),
+    }
     return [(name, value.encode()) for name, value in named.items() if value]

@@ -1,10 +1,13 @@
-"""Drops connections that stall or send endless headers, which an ASGI application cannot do."""
+"""Drops connections that stall or send endless headers, and declines offers of other protocols.
+An ASGI application can do neither."""
 
 from __future__ import annotations
 
 import asyncio
 import socket
+from typing import Any
 
+import httptools
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -27,6 +30,43 @@ class HeadersTooLargeError(RequestError):
     status = 431
 
 
+class _DecliningParser:
+    """httptools takes all that follows an offer to upgrade, such as Java's of h2c, for the new
+    protocol. So we parse such a request again without the offer, and then it has its body."""
+
+    def __init__(self, protocol: HttpToolsProtocol) -> None:
+        self._protocol = protocol
+        self._start()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parser, name)
+
+    def _start(self) -> None:
+        self._parser = httptools.HttpRequestParser(self._protocol)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    @property
+    def has_offer(self) -> bool:
+        return self._parser.should_upgrade() and self._parser.get_method() != b"CONNECT"
+
+    def feed_data(self, data: bytes | memoryview) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self.has_offer:
+                    raise
+                data, head = memoryview(data)[upgrade.args[0] :], self._head()
+            self._start()
+            self._parser.feed_data(head)
+
+    def _head(self) -> bytes:
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (method, self._protocol.url, version)]
+        lines += [b"%b: %b" % each for each in self._protocol.headers if each[0] != b"upgrade"]
+        return b"\r\n".join([*lines, b"", b""])
+
+
 def guarded_protocol(limits: Limits, dialect: Dialect) -> type[HttpToolsProtocol]:
     error = HeadersTooLargeError(f"the headers exceed the limit of {limits.header_bytes} bytes")
     body = orjson.dumps(dialect.errors.render(error))
@@ -44,6 +84,7 @@ def guarded_protocol(limits: Limits, dialect: Dialect) -> type[HttpToolsProtocol
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
+            self.parser = self._declining = _DecliningParser(self)  # type: ignore[assignment]
             transport.set_write_buffer_limits(limits.stall_bytes, limits.stall_bytes // 2)
             self._await_headers()
 
@@ -69,9 +110,15 @@ def guarded_protocol(limits: Limits, dialect: Dialect) -> type[HttpToolsProtocol
             if size > limits.header_bytes:
                 self._refuse_headers()
                 raise HeadersTooLargeError(str(error))  # This stops the parser.
+            if self._declining.has_offer:
+                return
             _cancel(self._header_timer)
             super().on_headers_complete()
             self._header_timer = None
+
+        def on_message_complete(self) -> None:
+            if not self._declining.has_offer:
+                super().on_message_complete()
 
         def on_body(self, body: bytes) -> None:
             self._unparsed_bytes = 0

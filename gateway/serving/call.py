@@ -14,6 +14,7 @@ from starlette.types import Scope
 from backends.contract.backend import Backend
 from backends.contract.errors import RequestError
 from backends.contract.output import Usage
+from gateway.serving.ignored import IgnoredFields
 from gateway.serving.keys import Account
 from gateway.serving.memory import CallAllowance
 
@@ -43,6 +44,7 @@ class Call:
     usages: dict[object, tuple[Usage, bool]] = field(default_factory=dict)
     first_token_at: float | None = None
     last_token_at: float | None = None
+    ignored: IgnoredFields = field(default_factory=IgnoredFields)
     interruption: RequestError | None = None
     _waiting: asyncio.Timeout | None = None
 

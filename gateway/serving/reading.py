@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from gateway.http.body import read_body
 from gateway.http.documents import count_values, measure_text, parse_object
-from gateway.http.fields import M, WireModel, parse
+from gateway.http.fields import M, WireModel
 from gateway.serving.call import Call
 from gateway.serving.memory import BODY_BYTE, JSON_VALUE
 from gateway.serving.service import Service
@@ -46,6 +46,4 @@ async def parse_document(request: Request, body: bytes, kind: type[WireModel]) -
 async def read_fields(request: Request, kind: type[M]) -> M:
     service, call = Service.of(request), Call.of(request.scope)
     document = await read_document(request, kind)
-    return await service.work(
-        call, lambda: parse(kind, document, service.limits, service.unknown_fields)
-    )
+    return await service.work(call, lambda: service.parse(kind, document, call))

@@ -18,7 +18,7 @@ from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from backends.isolation.shares import Lane
 from gateway.config.schema import Config
-from gateway.http.fields import UnknownFields
+from gateway.http.fields import M, UnknownFields, parse
 from gateway.serving.call import Call
 from gateway.serving.catalog import Catalog
 from gateway.serving.dispatch import dispatch
@@ -40,7 +40,7 @@ class Service:
         self.keyring = Keyring(config.keys)
         self.memory = RequestMemory(config.limits.request_memory)
         self.metrics = Metrics(self.catalog.slots, self.memory)
-        self.unknown_fields = UnknownFields()
+        self._unknown_fields = UnknownFields()
         self.started_at = int(time.time())
         self.draining = False
         self.calls: Counter[Call] = Counter()
@@ -64,6 +64,9 @@ class Service:
     async def write(self, call: Call, work: Callable[[], T], *, is_heavy: bool) -> T:
         """Work that grows with a reply."""
         return await self._heavy_replies.run(call.tenant, work) if is_heavy else work()
+
+    def parse(self, kind: type[M], document: dict[str, Any], call: Call) -> M:
+        return parse(kind, document, self.limits, self._unknown_fields, call.ignored.note)
 
     def allowance_of(self, call: Call) -> CallAllowance:
         if call.allowance is None:
@@ -109,6 +112,7 @@ class Service:
             "call": f"call {next(self._call_numbers)}",
             "is_large": call.is_large,
             "allowance": self.allowance_of(call),
+            "note_ignored": call.ignored.note,
         }
         requests = [replace(request, **origin) for request in requests]
         slots = self.catalog.models[call.model]

@@ -1,7 +1,18 @@
-"""With no marker, a call is the whole reply. Llama 3's templates take one call a turn."""
+"""One JSON call a turn, as the whole reply or after `<|python_tag|>`."""
 
 from backends.chat.tool_format import ToolFormat
 
 FORMAT = ToolFormat(
-    "llama3", marker="", before="", between=None, after="", arguments_key="parameters"
+    "llama3",
+    marker="<|python_tag|>",
+    bare=True,
+    heads=(
+        '{"name": "$name", "parameters": ',
+        *(
+            f' {{ {kind}"name" : "$name" , "{key}" : '
+            for kind in ("", '"type" : "function" , ')
+            for key in ("parameters", "arguments")
+        ),
+    ),
+    tails=("}", " }"),
 )

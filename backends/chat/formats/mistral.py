@@ -1,8 +1,9 @@
-"""A JSON list of calls after one marker."""
+"""A JSON list of calls after one marker; in later models, a marker and `[ARGS]` for each call."""
 
 import hashlib
 import re
 
+from backends.chat.thought_format import ThoughtFormat
 from backends.chat.tool_format import ToolFormat
 
 
@@ -14,5 +15,22 @@ def _call_id(given: str) -> str:
 
 
 FORMAT = ToolFormat(
-    "mistral", marker="[TOOL_CALLS]", before="[", between=", ", after="]", call_id=_call_id
+    "mistral",
+    marker="[TOOL_CALLS]",
+    before="[",
+    heads=('{"name": "$name", "arguments": ',),
+    tails=("}", ', "id": "$id"}'),
+    between=", ",
+    after="]",
+    call_id=_call_id,
 )
+VARIANTS = (
+    ToolFormat(
+        "mistral-args",
+        marker="[TOOL_CALLS]",
+        heads=("$name[ARGS]", "$name[CALL_ID]$id[ARGS]"),
+        between="[TOOL_CALLS]",
+        call_id=_call_id,
+    ),
+)
+THOUGHT = ThoughtFormat("mistral", "[THINK]", "[/THINK]")

@@ -22,13 +22,13 @@ DEFAULT_MAX_TOKENS = 16
 class CompletionBody(GenerationBody):
     refused = {
         **GenerationBody.refused,
-        "suffix": ("",),
         "chat_template_kwargs": ({},),
         "truncation": ("disabled",),
         "tools": ([],),
     }
 
     prompt: str | list[Any]
+    suffix: str = ""
     echo: bool = False
     logprobs: Integer | None = None
     best_of: Integer | None = None
@@ -48,6 +48,7 @@ class CompletionBody(GenerationBody):
             logprobs=self.logprobs,
             prompt_logprobs=max((count for count in counts if count is not None), default=None),
             return_prompt=self.echo,
+            suffix=self.suffix,
         )
 
     def _prompts(self) -> list[Prompt]:
@@ -89,9 +90,9 @@ class CompletionReply(ChoicesReply):
             result["prompt_logprobs"] = logprobs.prompt_logprobs(
                 choice.prompt, body.prompt_logprobs
             )
-        return result
+        return result | self.token_ids(choice) | self.prompt_token_ids(choice)
 
     def streamed_choice(self, delta: Delta) -> Json | None:
-        scored = delta.tokens and self.body.logprobs is not None
+        scored = delta.tokens and (self.body.logprobs is not None or self.body.return_token_ids)
         shows = delta.text or delta.finish_reason or delta.prompt or scored
         return self.whole_choice(delta) if shows else None

@@ -37,6 +37,17 @@ class ChoicesReply(Reply):
         """Fields beside the choices that a choice's first delta brings."""
         return {}
 
+    def token_ids(self, delta: Delta) -> Json:
+        is_wanted = self.body.return_token_ids
+        return {"token_ids": [token.id for token in delta.tokens]} if is_wanted else {}
+
+    def prompt_token_ids(self, delta: Delta) -> Json:
+        is_wanted = self.body.return_token_ids and delta.prompt_ids
+        return {"prompt_token_ids": list(delta.prompt_ids)} if is_wanted else {}
+
+    def weight(self, delta: Delta, scores: int) -> int:
+        return super().weight(delta, scores) + len(delta.prompt_ids) * self.body.return_token_ids
+
     def whole(self, choices: list[Delta]) -> Json:
         reply = self._envelope(self.whole_object, [self.whole_choice(each) for each in choices])
         return (

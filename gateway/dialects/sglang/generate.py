@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,14 +28,15 @@ _EVERY_TOKEN_UP_TO, _GROWTH = 2048, 1 + 1 / 16
 class GenerateBody(WireModel):
     refused = {
         "input_embeds": (),
-        "image_data": (),
-        "audio_data": (),
-        "video_data": (),
-        "lora_path": (),
+        "image_data": ([],),
+        "audio_data": ([],),
+        "video_data": ([],),
+        "lora_path": ("", []),
         "custom_logit_processor": (),
         "session_params": (),
         "return_hidden_states": (False,),
     }
+    hints = {"priority": (0,), "rid": (), "log_metrics": (True,)}
 
     model: str | None = None
     text: str | list[str] | None = None
@@ -48,7 +49,9 @@ class GenerateBody(WireModel):
     return_text_in_logprobs: bool = True
     stream: bool = False
 
-    def to_requests(self, limits: Limits) -> tuple[list[GenerationRequest], bool]:
+    def to_requests(
+        self, limits: Limits, note_ignored: Callable[[str], object] = len
+    ) -> tuple[list[GenerationRequest], bool]:
         """The requests, and whether the reply is a list."""
         prompts, batched = sglang_prompts(self.text, self.input_ids)
         check_at_most(len(prompts), limits.choices, "prompts", "text")
@@ -59,7 +62,7 @@ class GenerateBody(WireModel):
             self.logprob_start_len,
             self.top_logprobs_num,
             self.token_ids_logprob,
-        ).requests(DEFAULT_MAX_NEW_TOKENS)
+        ).requests(DEFAULT_MAX_NEW_TOKENS, note_ignored)
         for request in requests:
             top = request.logprobs or 0
             check_number("top_logprobs_num", top, 0, limits.top_logprobs, whole=True)
@@ -78,7 +81,7 @@ class GenerateReply(Reply):
     keeps_deltas = True
 
     def __init__(self, call: Call, body: GenerateBody, limits: Limits) -> None:
-        requests, self._as_list = body.to_requests(limits)
+        requests, self._as_list = body.to_requests(limits, call.ignored.note)
         super().__init__(call, requests, model=body.model, streams=body.stream)
         self._so_far = defaultdict[int, _Choice](_Choice)
         self._with_text = body.return_text_in_logprobs
@@ -90,21 +93,23 @@ class GenerateReply(Reply):
 
     def events(self, delta: Delta) -> Iterator[dict[str, Any]]:
         choice = self._so_far[delta.index]
-        is_due = self._is_due(delta)
+        own = super().weight(delta, delta.scores)
+        is_due = self._is_due(delta, own)
         choice.deltas.append(delta)
-        choice.weight += super().weight(delta)
+        choice.weight += own
         if is_due:
             choice.deltas, choice.weight_sent = [join_deltas(choice.deltas)], choice.weight
             yield self._result(choice.deltas[0]) | {"index": delta.index}
 
-    def weight(self, delta: Delta) -> int:
-        return super().weight(delta) + self._so_far[delta.index].weight * self._is_due(delta)
+    def weight(self, delta: Delta, scores: int) -> int:
+        own = super().weight(delta, scores)
+        return own + self._so_far[delta.index].weight * self._is_due(delta, own)
 
-    def _is_due(self, delta: Delta) -> bool:
+    def _is_due(self, delta: Delta, own_weight: int) -> bool:
         """SGLang's events each repeat all that came before. So that a stream's cost stays in
         proportion to its result, a long one has an event only when it has grown by a share."""
         choice = self._so_far[delta.index]
-        weight = choice.weight + super().weight(delta)
+        weight = choice.weight + own_weight
         has_grown = weight >= choice.weight_sent * _GROWTH
         return weight <= _EVERY_TOKEN_UP_TO or has_grown or bool(delta.finish_reason)
 

@@ -27,6 +27,8 @@ class _WireSchema(GenerateJsonSchema):
                 field.setdefault("description", MEANINGS[name])
         if issubclass(model := schema["cls"], WireModel) and model.refused:
             described["x-refused-fields"] = {k: list(v) for k, v in model.refused.items()}
+        if issubclass(model, WireModel) and model.hints:
+            described["x-ignored-fields"] = {k: list(v) for k, v in model.hints.items()}
         return described
 
 

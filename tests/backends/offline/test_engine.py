@@ -110,3 +110,24 @@ def test_chat_and_text(smol):
 def test_an_unknown_option_is_named(tiny):
     with pytest.raises(StartupError, match="no option 'mem_fraction'"):
         Engine(tiny, mem_fraction=1)
+
+
+def test_a_refusal_says_which_prompt_is_at_fault(engine):
+    with pytest.raises(RequestError, match=r"token id 999.*index 1 of 3"):
+        engine.generate(input_ids=[[1], [999], [2]], sampling_params=SHORT)
+    with pytest.raises(RequestError, match=r"temperature.*index 1 of 2"):
+        engine.generate(input_ids=[[1], [2]], sampling_params=[SHORT, {"temperature": 9}])
+
+
+def test_a_chat_has_its_roles_checked_and_takes_tools(tiny_chat):
+    ask = [{"role": "user", "content": "Ring."}]
+    bell = {"type": "function", "function": {"name": "ring_bell"}}
+    with Engine(tiny_chat, kv_cache_memory="16MiB", max_model_len=512) as engine:
+        [made] = engine.chat(ask, tools=[bell], tool_choice=bell)["tool_calls"]
+        assert made["function"] == {"name": "ring_bell", "arguments": "{}"}
+        with pytest.raises(RequestError, match=r"messages\[0\] needs a role.*index 1 of 2"):
+            engine.chat([ask, [{"role": "User", "content": "a"}]])
+        with pytest.raises(RequestError, match="needs content"):
+            engine.chat([{"role": "user"}])
+        with pytest.raises(RequestError, match="tools needs objects"):
+            engine.chat(ask, tools=[{"name": "ring_bell"}])

@@ -48,6 +48,7 @@ def number_in(frame):
         ("CMYK", (0, 255, 255, 0), "JPEG", (255, 0, 0)),
         ("CMYK", (255, 0, 255, 0), "TIFF", (0, 255, 0)),
         ("RGB", (0, 0, 255), "WEBP", (0, 0, 255)),
+        ("RGB", (0, 0, 255), "AVIF", (0, 0, 255)),
         ("RGB", (0, 0, 255), "GIF", (0, 0, 255)),
     ],
 )
@@ -66,6 +67,18 @@ def test_exif_rotation_is_applied():
     exif[0x0112] = 6
     image = decode_image(file_of(upright.rotate(90, expand=True), "JPEG", exif=exif), PIXELS)
     assert (image.size, number_in(image)) == (upright.size, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*(EXIF|Truncated|Metadata|TIFF).*")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_a_damaged_exif_block_spares_the_pixels(kind):
+    picture, exif, seeded = counting(2)[1], Image.Exif(), random.Random(1)
+    exif.update({0x0112: 3, 0x010F: "Tidy", 0x011A: 72.0, 0x0132: "2024:02:03 04:05:06"})
+    for _ in range(60):
+        block = bytearray(exif.tobytes())
+        block[seeded.randrange(6, len(block))] = seeded.randrange(14)
+        image = decode_image(file_of(picture, kind, exif=bytes(block)), PIXELS)
+        assert sorted(image.size) == sorted(picture.size)
 
 
 def test_size_is_judged_by_the_header():

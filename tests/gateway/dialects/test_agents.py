@@ -148,7 +148,6 @@ def test_a_masked_request_is_exact_among_others(server):
             },
             "strict tool f",
         ),
-        ({"reasoning_effort": "high"}, "no levels"),
         ({"thinking": {"type": "enabled"}}, "no thinking"),
     ],
 )
@@ -167,23 +166,31 @@ def test_only_raw_completions_parse_control_tokens(server):
     assert count(TEXT, prompt="a<|im_end|>") == 2
 
 
+RENAMED = {
+    "<repo_name>": "</think>",
+    "<reponame>": "<fim_prefix>",
+    "<filename>": "<fim_suffix>",
+    "<gh_stars>": "<fim_middle>",
+}
+
+
 @pytest.fixture(scope="module")
 def thinker(tiny_chat, tmp_path_factory):
-    """Its template opens a think block. A bias then makes it write the closing tag's token."""
-    from transformers import AutoTokenizer
-
+    """Its template opens a think block, and it has the tokens to fill in the middle. A bias
+    makes it write one of them."""
     folder = shutil.copytree(tiny_chat, tmp_path_factory.mktemp("thinker") / "model")
-    description = folder / "tokenizer.json"
-    description.write_text(description.read_text().replace("<repo_name>", "</think>"))
-    config = folder / "tokenizer_config.json"
-    config.write_text(config.read_text().replace("<repo_name>", "</think>"))
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    for path in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
+        text = path.read_text()
+        for old, new in RENAMED.items():
+            text = text.replace(old, new)
+        path.write_text(text)
     (template := folder / "own.jinja").write_bytes(
-        "{{ messages[0].content }}\r\n<think>".encode("utf-8-sig")
+        "{% for m in messages %}{{ m.content }}{% endfor %}\r\n<think>".encode("utf-8-sig")
     )
     with Server(folder, "--chat-template", template) as running:
-        running.closing_tag = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(
-            "</think>"
-        )
+        running.ids = {RENAMED.get(each["content"], each["content"]): each["id"] for each in added}
+        running.closing_tag = running.ids["</think>"]
         yield running
 
 
@@ -211,9 +218,84 @@ def test_a_constraint_applies_after_the_thinking(thinker):
         {"reasoning_effort": "none"},
         {"reasoning": {"enabled": False}},
         {"thinking": {"type": "disabled"}},
+        {"enable_thinking": False},
+        {"think": False},
+        {"chat_template_kwargs": {"thinking": False}},
     ],
 )
 def test_with_thinking_off_one_token_is_visible(thinker, switch):
     message = answer(thinker, max_tokens=1, **switch)["message"]
     assert message["content"]
     assert "reasoning" not in message
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking_token_budget": 4},
+        {"thinking": {"type": "enabled", "budget_tokens": 4}},
+        {"reasoning": {"max_tokens": 4}, "structured_outputs": {"regex": "[a-z]{9}"}},
+    ],
+)
+def test_a_budget_ends_the_thought(thinker, fields):
+    request = {"messages": ASK, "max_tokens": 8, "seed": 1, "return_token_ids": True}
+    reply, free = thinker.post(CHAT, **request, **fields), thinker.post(CHAT, **request)
+    [choice] = reply["choices"]
+    assert choice["token_ids"][:5] == [*free["choices"][0]["token_ids"][:4], thinker.closing_tag]
+    assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 5}
+    assert choice["message"]["content"]
+
+
+def test_a_budget_of_nothing_and_a_hidden_thought(thinker):
+    assert "reasoning" not in answer(thinker, max_tokens=3, thinking_budget=0)["message"]
+    assert "reasoning" not in answer(thinker, max_tokens=3, include_reasoning=False)["message"]
+
+
+def test_a_stop_string_spares_the_thought_and_ends_the_answer(thinker):
+    request = {"thinking_budget": 6, "guided_choice": ["a b c"]}
+    thought = answer(thinker, **request)["message"]["reasoning"]
+    stopped = answer(thinker, **request, stop=[thought[1:4], " c"])
+    assert (stopped["message"]["reasoning"], stopped["message"]["content"]) == (thought, "a b")
+
+
+def test_a_continued_thought_stays_one(thinker):
+    messages = [*ASK, {"role": "assistant", "content": "<think>Hm, so"}]
+    message = answer(thinker, messages=messages, continue_final_message=True, max_tokens=3)[
+        "message"
+    ]
+    assert (message["content"], bool(message["reasoning"])) == ("", True)
+
+
+def test_a_suffix_asks_for_the_middle(thinker):
+    end = {str(thinker.ids["<|endoftext|>"]): 100}
+    filled = thinker.complete("def f(", suffix="): pass", return_token_ids=True, logit_bias=end)
+    written = "<fim_prefix>def f(<fim_suffix>): pass<fim_middle>"
+    assert filled["prompt_token_ids"] == thinker.post("/tokenize", prompt=written)["tokens"]
+    assert (filled["text"], filled["finish_reason"]) == ("", "stop")
+    assert thinker.refusal(TEXT, prompt=[5], suffix="a")["param"] == "suffix"
+
+
+def test_a_stop_string_spares_a_call(server):
+    parameters = {"properties": {"note": {"const": "say HALT"}}, "required": ["note"]}
+    tool = {"type": "function", "function": {"name": "set_sluice", "parameters": parameters}}
+    choice = answer(server, tools=[tool], tool_choice=NAMED, stop="HALT")
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"note": "say HALT"}'
+
+
+def test_a_required_call_is_not_repeated(tiny_server):
+    request = {"tools": [OTHER], "tool_choice": "required", "logit_bias": {"2": -100}}
+    choice = answer(tiny_server("plain"), **request, max_tokens=400)
+    assert [each["function"]["name"] for each in choice["message"]["tool_calls"]] == ["ring_bell"]
+    assert choice["finish_reason"] == "tool_calls"
+
+
+def test_the_generic_rendering_is_named(server):
+    [backend] = server.http.get("/v1/runtime").json()["backends"]
+    assert (backend["tool_format"], backend["thought_format"]) == ("generic", None)
+    assert "generic tool calls" in server.log
+
+
+def test_tokenize_takes_tools(server):
+    request = {"messages": ASK, "tools": [TOOL]}
+    reply = server.post(CHAT, **request, max_tokens=1, return_token_ids=True)
+    assert server.post("/tokenize", **request)["tokens"] == reply["prompt_token_ids"]

@@ -32,7 +32,7 @@ json_values = st.recursive(
 @pytest.mark.parametrize("kind", VALID)
 @given(data=st.data())
 def test_any_json_is_a_request_or_a_named_refusal(kind, data):
-    name = data.draw(st.sampled_from([*kind.model_fields, *kind.refused]))
+    name = data.draw(st.sampled_from([*kind.model_fields, *kind.refused, *kind.hints]))
     document, outcome = VALID[kind] | {name: data.draw(json_values)}, None
     with contextlib.suppress(RequestError):
         outcome = parse(kind, document, Limits(), UnknownFields()).to_request(Limits())
@@ -43,14 +43,14 @@ def test_any_json_is_a_request_or_a_named_refusal(kind, data):
     ("kind", "schema"),
     [(ChatBody, "CreateChatCompletionRequest"), (CompletionBody, "CreateCompletionRequest")],
 )
-def test_every_field_of_openai_is_honoured_or_refused(kind, schema):
+def test_every_field_of_openai_is_honoured_refused_or_reported(kind, schema):
     definitions = orjson.loads(shared_data("openai/schemas.json").read_bytes())["$defs"]
 
     def names(node):
         node = definitions[node["$ref"].split("/")[-1]] if "$ref" in node else node
         return set(node.get("properties", ())).union(*map(names, node.get("allOf", ())))
 
-    assert names(definitions[schema]) <= {*kind.model_fields, *kind.refused}
+    assert names(definitions[schema]) <= {*kind.model_fields, *kind.refused, *kind.hints}
 
 
 def test_an_error_points_into_the_message():

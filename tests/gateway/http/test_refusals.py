@@ -24,7 +24,7 @@ BAD_VALUES = [
     ("repetition_penalty", 0),
     ("presence_penalty", 3),
     ("seed", 2**70),
-    ("max_tokens", -1),
+    ("max_tokens", -2),
     ("max_tokens", True),
     ("min_tokens", 9000),
     ("n", 0),

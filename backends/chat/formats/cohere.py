@@ -1,0 +1,22 @@
+"""Command R7B and Command A: a plan, then a JSON list of actions or a response."""
+
+from backends.chat.thought_format import ThoughtFormat
+from backends.chat.tool_format import ToolFormat
+
+FORMAT = ToolFormat(
+    "cohere",
+    marker="<|START_ACTION|>",
+    before="[\n    ",
+    heads=('{"tool_call_id": "$id", "tool_name": "$name", "parameters": ',),
+    tails=("}",),
+    between=",\n    ",
+    after="\n]<|END_ACTION|>",
+)
+THOUGHT = ThoughtFormat(
+    "cohere",
+    "<|START_THINKING|>",
+    "<|END_THINKING|>",
+    answer_opens=("<|START_RESPONSE|>",),
+    answer_close="<|END_RESPONSE|>",
+    framing="optional",
+)

@@ -1,0 +1,20 @@
+"""Each argument between tags of its own, as Qwen3.5 and Qwen3-Coder write them."""
+
+from backends.chat.notation import NamedArguments
+from backends.chat.tool_format import ToolFormat
+
+FORMAT = ToolFormat(
+    "qwen-xml",
+    marker="<tool_call>",
+    before="\n",
+    heads=("<function=$name>",),
+    arguments=NamedArguments(
+        open="\n",
+        before_key="<parameter=",
+        after_key=">\n",
+        after_value="\n</parameter>\n",
+        close="</function>",
+    ),
+    between="\n</tool_call>\n<tool_call>\n",
+    after="\n</tool_call>",
+)

@@ -1,0 +1,146 @@
+"""Makes a client's schema one that llguidance compiles, giving up as little as it can."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from backends.chat.lark import json_grammar
+from backends.chat.schemas import COMBINING, MALFORMED, Schema, resolve
+
+_ONE = ("items", "additionalProperties")
+_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_REMARKS = ("title", "description", "default", "examples")
+# llguidance takes these in some company only.
+_TOUCHY = ("minProperties", "maxProperties", "multipleOf", "patternProperties")
+# Giving these up breaks no promise: JSON Schema makes a format a remark.
+HARMLESS = frozenset({"format", "format's pattern"})
+
+
+def _parts(schema: Any) -> Iterator[Schema]:
+    """The caller may change each part before its own parts are visited."""
+    waiting = [schema]
+    while waiting:
+        if not isinstance(part := waiting.pop(), dict):
+            continue
+        yield part
+        waiting += [part.get(key) for key in _ONE]
+        waiting += [each for key in _LISTS if isinstance(part.get(key), list) for each in part[key]]
+        maps = [part[key] for key in _MAPS if isinstance(part.get(key), dict)]
+        waiting += [each for found in maps for each in found.values()]
+
+
+def closed_parameters(parameters: Schema | None) -> Schema:
+    """A model should not make arguments up, unless the schema has others than those it lists."""
+    schema: Schema = {**(parameters or {"properties": {}}), "type": "object"}
+    listed, required = schema.get("properties"), schema.get("required")
+    lacks_some = isinstance(listed, dict) and isinstance(required, list)
+    lacks_some = lacks_some and any(str(name) not in (listed or ()) for name in required or ())
+    if "properties" in schema and not lacks_some and not schema.keys() & {*COMBINING, "if"}:
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+class Relaxer:
+    """Works on `schema` in place. `relaxed` names the keywords that it gave up."""
+
+    def __init__(self, schema: Schema, problem: Callable[[str], str]) -> None:
+        self.schema, self._problem = schema, functools.cache(problem)
+        self.relaxed: set[str] = set()
+
+    def problem(self, schema: Schema | None = None) -> str:
+        grammar = json_grammar("schema", self.schema if schema is None else schema)
+        return self._problem(json.dumps({"grammars": [grammar]}))
+
+    def restate(self) -> None:
+        """Say in other words what schema generators write, at no loss but `HARMLESS` ones."""
+        for part in _parts(self.schema):
+            with contextlib.suppress(*MALFORMED):
+                self._modernise(part)
+                self._restate(part)
+
+    def relax(self) -> None:
+        """Give up what llguidance lacks, one keyword at a time."""
+        steps = [self._drop_unknown, self._loosen_one_of]
+        steps += [functools.partial(self._drop, keyword=each) for each in _TOUCHY]
+        for step in steps:
+            if not self.problem():
+                return
+            for part in _parts(self.schema):
+                step(part)
+
+    def _modernise(self, part: Schema) -> None:
+        """Under an older draft's name, llguidance would pass over the newer keywords."""
+        part.pop("$schema", None)
+        if "dependencies" in part:
+            part["dependentSchemas"] = part.pop("dependencies")
+        if isinstance(part.get("items"), list) and "prefixItems" not in part:
+            part["prefixItems"], part["items"] = part["items"], part.pop("additionalItems", True)
+        for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if isinstance(part.get(flag), bool) and part.pop(flag) and bound in part:
+                part[flag] = part.pop(bound)
+
+    def _restate(self, part: Schema) -> None:
+        if "format" in part and self._lacks(part, "format"):
+            self._drop(part, "format")
+        if "format" in part and "pattern" in part and self._lacks(part, "pattern"):
+            # zod spells an e-mail address out again, with lookaheads.
+            del part["pattern"]
+            self.relaxed.add("format's pattern")
+        if part.get("uniqueItems") is False:
+            del part["uniqueItems"]
+        if "discriminator" in part and "oneOf" in part and "anyOf" not in part:
+            part["anyOf"] = part.pop("oneOf")
+        if "anyOf" in part:
+            part["anyOf"] = [each for each in part["anyOf"] if each != {"not": {}}]
+        if "propertyNames" in part:
+            self._restate_names(part)
+
+    def _restate_names(self, part: Schema) -> None:
+        names = {} if part["propertyNames"] is True else part["propertyNames"]
+        names = resolve(self.schema, names["$ref"]) if "$ref" in names else names
+        asked = names.keys() - {"type", "format", *_REMARKS}
+        values = part.get("additionalProperties", True)
+        if asked and part.keys() & {"properties", "patternProperties"}:
+            return
+        if asked == {"enum"}:
+            part["properties"] = dict.fromkeys(map(str, names["enum"]), values)
+        elif asked == {"pattern"} and not self._lacks(names, "pattern"):
+            part["patternProperties"] = {names["pattern"]: values}
+        elif asked:
+            return
+        if asked:
+            part["additionalProperties"] = False
+        self.relaxed.update(names.keys() & {"format"})
+        del part["propertyNames"]
+
+    def _lacks(self, part: Schema, keyword: str) -> bool:
+        value = part[keyword]
+        if keyword == "$ref":
+            with contextlib.suppress(*MALFORMED):
+                return not isinstance(resolve(self.schema, value), dict | bool)
+            return True
+        if keyword in (*_ONE, *_LISTS, *_MAPS):
+            wanted = (dict, bool) if keyword in _ONE else list if keyword in _LISTS else dict
+            return not isinstance(value, wanted)
+        return keyword not in _REMARKS and bool(self.problem({keyword: value}))
+
+    def _drop(self, part: Schema, keyword: str) -> None:
+        if keyword in part:
+            del part[keyword]
+            self.relaxed.add(keyword)
+            if keyword == "patternProperties":
+                part.pop("additionalProperties", None)
+
+    def _drop_unknown(self, part: Schema) -> None:
+        for keyword in [each for each in part if self._lacks(part, each)]:
+            self._drop(part, keyword)
+
+    def _loosen_one_of(self, part: Schema) -> None:
+        if "oneOf" in part:
+            part.setdefault("allOf", []).append({"anyOf": part["oneOf"]})
+            self._drop(part, "oneOf")

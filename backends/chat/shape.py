@@ -1,0 +1,35 @@
+"""What a reply may consist of, given its model and its prompt."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from backends.chat.schemas import ParameterKinds
+from backends.chat.thought_format import ThoughtFormat
+from backends.chat.tool_format import ToolFormat
+
+
+class Thinking(enum.Enum):
+    NEVER = enum.auto()
+    MAY_OPEN = enum.auto()
+    # The prompt has opened the block.
+    OPEN = enum.auto()
+
+
+@dataclass(frozen=True)
+class ReplyShape:
+    thinking: Thinking = Thinking.NEVER
+    thought_format: ThoughtFormat | None = None
+    tool_format: ToolFormat | None = None
+    # The tools that may be called, as the compiled grammar describes them.
+    tools: Mapping[str, ParameterKinds] = field(default_factory=dict, compare=False)
+    # The start of the answer, if the prompt has it.
+    answer_so_far: str = ""
+
+    @property
+    def texts(self) -> list[str]:
+        """What the parser must see, even where the tokenizer has special tokens for it."""
+        formats = (self.thought_format, self.tool_format)
+        return [text for each in formats if each for text in each.texts]

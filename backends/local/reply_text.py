@@ -1,0 +1,95 @@
+"""Turns one choice's tokens into its content, reasoning and calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from backends.chat.parser import ReplyParser
+from backends.contract.output import Delta
+from backends.contract.sampling import SamplingParams
+from backends.local.prompts import EncodedPrompt
+from backends.local.repeats import RepeatFilter
+from backends.text.detokenizer import Detokenizer
+from backends.text.stops import StopFilter
+from backends.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TokenRoles:
+    """What some tokens mean to all choices of one prompt."""
+
+    # These have no text.
+    hidden: frozenset[int]
+    # Control tokens that are a whole stop string. They end a reply wherever they come.
+    stopping: dict[int, str]
+    # Control tokens that have text only for the sake of a longer stop string.
+    unseen: tuple[str, ...]
+
+    @staticmethod
+    def of(tokenizer: Tokenizer, params: SamplingParams, markers: frozenset[int]) -> TokenRoles:
+        """The parser or a grammar reads the `markers`."""
+        in_stops = tokenizer.added_within(params.stop)
+        controls = {t: s for t, s in in_stops.items() if t in tokenizer.special_ids or t in markers}
+        hidden = tokenizer.special_ids - markers if params.skip_special_tokens else frozenset()
+        stopping = {token: text for token, text in controls.items() if text in params.stop}
+        unseen = tuple(text for token, text in controls.items() if token in hidden)
+        return TokenRoles(hidden.difference(controls), stopping, unseen)
+
+
+class ReplyText:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: EncodedPrompt,
+        params: SamplingParams,
+        roles: TokenRoles,
+        id_seed: bytes,
+        *,
+        is_masked: bool,
+    ) -> None:
+        # A grammar has ruled on every byte, a leading space included.
+        starts_text = prompt.opens_reply and not is_masked
+        self.decoder = Detokenizer(tokenizer, hidden=roles.hidden, starts_text=starts_text)
+        self.parser, self._roles = ReplyParser(prompt.shape, id_seed), roles
+        self._keeps_stop = params.include_stop_str_in_output
+        self._stops = StopFilter(params.stop, keep_match=self._keeps_stop)
+        self._repeats = RepeatFilter() if prompt.forces_calls else None
+        self.stop_string: str | None = None
+
+    @property
+    def has_repeated_a_call(self) -> bool:
+        return self._repeats is not None and self._repeats.has_repeated
+
+    @property
+    def made_whole_calls(self) -> bool:
+        """A stop string in the answer takes away any call that came in the same token."""
+        is_whole = self.parser.made_whole_calls or self.has_repeated_a_call
+        return is_whole and self._stops.match is None
+
+    def push(self, token: int, delta: Delta, *, may_stop: bool) -> None:
+        if may_stop and token in self._roles.stopping:
+            self._read(self.decoder.flush(), delta, may_stop=True, last=True)
+            if self.stop_string is None:
+                self.stop_string = self._roles.stopping[token]
+                delta.text += self.stop_string * self._keeps_stop
+        else:
+            self._read(self.decoder.push(token), delta, may_stop=may_stop, last=False)
+
+    def finish(self, delta: Delta) -> None:
+        if self.stop_string is None:
+            self._read(self.decoder.flush(), delta, may_stop=False, last=True)
+
+    def _read(self, text: str, delta: Delta, *, may_stop: bool, last: bool) -> None:
+        self.parser.push(text, delta, last=last)
+        delta.text = self._stops.push(delta.text, may_stop=may_stop)
+        self.stop_string, kept = self._stops.match, ""
+        if self.stop_string is not None:
+            delta.tool_calls = []
+            kept = self.stop_string * self._keeps_stop
+        elif last or delta.tool_calls:
+            delta.text += self._stops.flush()
+        for unseen in self._roles.unseen:
+            delta.text = delta.text.removesuffix(kept).replace(unseen, "") + kept
+            delta.reasoning = delta.reasoning.replace(unseen, "")
+        if self._repeats:
+            delta.tool_calls = self._repeats.push(delta.tool_calls, last=last)

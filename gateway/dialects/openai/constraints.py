@@ -1,0 +1,104 @@
+"""The request fields for structured output, under the names that each server gives them."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from backends.contract.errors import RequestError
+from backends.contract.request import Constraint
+from gateway.http.fields import WireModel
+
+_KIND_OF_FIELD = {
+    "guided_json": "json",
+    "json_schema": "json",
+    "guided_regex": "regex",
+    "regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "grammar": "grammar",
+    "ebnf": "grammar",
+}
+_ANY_OBJECT = Constraint("json", {"type": "object"}, "response_format")
+
+
+class JsonSchema(WireModel):
+    # The model is not shown the schema.
+    hints = {"description": ("",)}
+
+    name: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(WireModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    # Where llama.cpp takes it.
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+    def constraints(self) -> list[Constraint]:
+        schemas = [self.json_schema.schema_] if self.json_schema else []
+        schemas += [] if self.schema_ is None or self.schema_ in schemas else [self.schema_]
+        if self.type == "text":
+            return []
+        if self.type == "json_schema" and not schemas:
+            raise RequestError("response_format lacks its json_schema", param="response_format")
+        return [Constraint("json", each, "response_format") for each in schemas] or [_ANY_OBJECT]
+
+    def strangers(self) -> list[str]:
+        unused = {"json_schema": self.json_schema, "schema": self.schema_}
+        is_text = self.type == "text"
+        return [*super().strangers(), *(name for name in unused if is_text and unused[name])]
+
+
+class StructuredOutputs(WireModel):
+    refused = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_additional_properties": (False,),
+        "disable_any_whitespace": (True, False),
+    }
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = None
+
+    def constraints(self) -> list[Constraint]:
+        schema = {"type": "object"} if self.json_object and self.json_ is None else self.json_
+        given = {
+            "json": schema,
+            "regex": self.regex,
+            "choice": self.choice,
+            "grammar": self.grammar,
+        }
+        if not (found := Constraint.all_in(given, "structured_outputs")):
+            message = "structured_outputs needs one of json, json_object, regex, choice and grammar"
+            raise RequestError(message, param="structured_outputs")
+        return found
+
+
+class ConstraintFields(WireModel):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(None, min_length=1)
+    guided_grammar: str | None = None
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
+
+    def constraint(self) -> Constraint | None:
+        shapes = (self.response_format, self.structured_outputs)
+        found = [each for shape in shapes if shape for each in shape.constraints()]
+        for name, kind in _KIND_OF_FIELD.items():
+            if (value := getattr(self, name)) != "":
+                found += Constraint.all_in({kind: value}, name)
+        # Asking for an object adds nothing to a schema that comes beside it.
+        is_implied = len(found) == 2 and found[0] == _ANY_OBJECT and found[1].kind == "json"
+        return Constraint.only(found[is_implied:])

@@ -1,0 +1,23 @@
+"""The hints and unknown fields of one request, for the header `X-Tidemill-Ignored`."""
+
+from __future__ import annotations
+
+from urllib.parse import quote
+
+# Proxies refuse a reply whose headers pass 4 KiB.
+_MOST_NAMES, _LONGEST_NAME = 20, 96
+
+
+class IgnoredFields:
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}
+
+    def note(self, name: str) -> None:
+        """Any thread may call it. The name is a client's text."""
+        if len(self._names) <= _MOST_NAMES:
+            spelled = quote(name[:_LONGEST_NAME], safe=":$", errors="replace")
+            self._names[spelled[:_LONGEST_NAME]] = None
+
+    def header(self) -> str:
+        names = list(self._names)
+        return ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
