@@ -285,7 +285,8 @@ def test_a_schema_holds_for_the_answer_inside_its_tags(name, reply):
             "glm-4.5",
         ),
         (
-            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ c.function.name }}\n"
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>"
+            "{{ c.function.name }}\n"
             "{{ '```json\\n' + c.function.arguments }}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
             "deepseek-v3",
         ),

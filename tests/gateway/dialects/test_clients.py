@@ -44,7 +44,8 @@ def test_an_offer_of_http2_is_declined_and_keeps_the_body(server, is_chunked, is
         connection.sendall((b"" if is_split else head + b"\r\n") + body + head + b"\r\n" + body)
         received = b""
         while received.count(b'"count":3') < 2:
-            assert (more := connection.recv(9999)), received
+            more = connection.recv(9999)
+            assert more, received
             received += more
             assert b"error" not in received
 
@@ -165,7 +166,11 @@ def test_the_defaults_of_sglangs_client_are_accepted(tiny):
     defaults = {
         **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), True),
         **dict.fromkeys(("stop_token_ids", "stop_regex", "regex", "json_schema")),
-        **{"max_new_tokens": 2, "min_new_tokens": 0, "n": 1, "stop": [], "top_k": -1},
+        "max_new_tokens": 2,
+        "min_new_tokens": 0,
+        "n": 1,
+        "stop": [],
+        "top_k": -1,
     }
     reported = ignored(tiny, "/generate", text="a", sampling_params=defaults | {"moon": 1})
     assert reported == {"sampling_params.spaces_between_special_tokens", "sampling_params.moon"}
