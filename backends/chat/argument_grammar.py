@@ -13,6 +13,7 @@ from backends.chat.lark import ANYTHING, JSON_LAYOUT, either, literal
 from backends.chat.notation import CONSTANTS, NamedArguments
 from backends.chat.schemas import (
     ANY,
+    STRING,
     Kinds,
     Options,
     ParameterKinds,
@@ -82,15 +83,28 @@ class ArgumentGrammar:
 
     def _argument(self, name: str | None, schema: Any, option: Schema) -> str:
         named = self._named
-        taken = [*option.get("properties", ()), *self._kinds.named]
-        if name is not None and (named.after_key in name or name.startswith(named.close)):
+        if name is None:
+            key = _except(_BARE_KEY, [*option.get("properties", ()), *self._kinds.named])
+        elif name.startswith(named.close) or any(end in name for end in named.key_ends):
             raise TangledSchemaError("properties")
-        key = _except(_BARE_KEY, taken) if name is None else literal(name)
-        opening = f"{literal(named.before_key)} {key} {literal(named.after_key)}"
+        else:
+            key = literal(name)
+
+        def opening(end: str) -> str:
+            return self._rule(f"{literal(named.before_key)} {key} {literal(end)}", "KEY")
+
         if not named.after_value:
-            return f"{self._rule(opening, 'KEY')} {self._value(schema)}"
-        kinds = self._kinds.others if name is None else self._kinds.of(name)
-        return f"{self._rule(opening, 'KEY')} {self._bare_value(schema, kinds)}"
+            return f"{opening(named.after_key)} {self._value(schema)}"
+        if not named.after_key_of_string:
+            kinds = self._kinds.others if name is None else self._kinds.of(name)
+            return f"{opening(named.after_key)} {self._bare_value(schema, kinds)}"
+        given = frozenset().union(*map(kinds_of, self._options.of(schema)))
+        flagged = {named.after_key: given - STRING, named.after_key_of_string: given & STRING}
+        return either(
+            f"{opening(end)} {self._bare_value(schema, kinds)}"
+            for end, kinds in flagged.items()
+            if kinds
+        )
 
     def _bare_value(self, schema: Any, kinds: Kinds) -> str:
         """The parser goes by `kinds`: it takes what opens an object or an array for one."""

@@ -9,7 +9,7 @@ import re
 
 from backends.chat.notation import CONSTANTS, JSON, NamedArguments, Notation
 from backends.chat.reader import Reader, Reading, Write
-from backends.chat.schemas import ANY, Kinds, ParameterKinds, kinds_of_value
+from backends.chat.schemas import ANY, STRING, Kinds, ParameterKinds, kinds_of_value
 from backends.contract.json_text import parse_json_text
 
 _WORD = re.compile(r"[A-Za-z0-9+.-]*")
@@ -40,11 +40,14 @@ def read_arguments(
         key: list[str] = []
         if (yield from reader.take(named.before_key)) is None:
             return False
-        if not (yield from reader.until((named.after_key,), key.append)):
+        if not (key_end := (yield from reader.until(named.key_ends, key.append))):
             return False
         name = "".join(key)
         write(f'{separator}"{_escaped(name)}": ')
-        if named.after_value:
+        if named.after_key_of_string:
+            flagged = STRING if key_end == named.after_key_of_string else ANY - STRING
+            whole = yield from _bare_value(reader, named, flagged, write)
+        elif named.after_value:
             whole = yield from _bare_value(reader, named, kinds.of(name), write)
         else:
             whole = yield from _value(reader, named.values, write)

@@ -61,14 +61,21 @@ class NamedArguments:
     before_key: str = ""
     # With this, a string stands bare, and only the tool's schema tells it from another value.
     after_value: str = ""
+    # If given, it replaces `after_key` before a string, and the schema is not needed for that.
+    after_key_of_string: str = ""
     between: str = ""
     values: Notation = JSON
+
+    @property
+    def key_ends(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.after_key, self.after_key_of_string)))
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         written = []
         for key in self.values.ordered(arguments):
             value = arguments[key]
-            is_bare = self.after_value and isinstance(value, str)
+            is_bare = bool(self.after_value) and isinstance(value, str)
             text = value if is_bare else self.values.write(value)
-            written.append(self.before_key + key + self.after_key + text + self.after_value)
+            key_end = self.key_ends[-1 if is_bare else 0]
+            written.append(self.before_key + key + key_end + text + self.after_value)
         return self.open + self.between.join(written) + self.close

@@ -6,12 +6,12 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Collection
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from backends.chat.formats import FORMATS, THOUGHTS
 from backends.chat.messages import THOUGHT_KEYS, Message
 from backends.chat.parser import ReplyParser
-from backends.chat.schemas import ParameterKinds
+from backends.chat.schemas import MALFORMED, STRING, ParameterKinds
 from backends.chat.shape import ReplyShape, Thinking
 from backends.chat.thought_format import ThoughtFormat
 from backends.chat.tool_format import ToolFormat
@@ -74,7 +74,7 @@ def find_tool_format(
 
 
 def _parses_back(form: ToolFormat, reply: str) -> bool:
-    kinds = ParameterKinds(others=frozenset({"string"}))
+    kinds = ParameterKinds(others=STRING)
     parser = ReplyParser(ReplyShape(Thinking.NEVER, None, form, {TOOL_NAME: kinds}))
     parser.push(reply, delta := Delta(), last=True)
     with contextlib.suppress(ValueError):
@@ -103,4 +103,15 @@ def find_thought_format(render: Render, switches: Collection[str]) -> ThoughtFor
         prompt = render([QUESTION, earlier, QUESTION, ANSWER, QUESTION])
         if "An answer." in prompt and "A thought." not in prompt:
             return form
+    return None
+
+
+def declared_thought_format(response_template: Any) -> ThoughtFormat | None:
+    """From a tokenizer's description of replies. That describes calls too, but by patterns that
+    only read them, from which neither a grammar nor an earlier turn can be written."""
+    with contextlib.suppress(*MALFORMED):
+        fields = response_template["fields"]
+        [field] = [fields[key] for key in THOUGHT_KEYS if key in fields]
+        if all(field[end] and isinstance(field[end], str) for end in ("open", "close")):
+            return ThoughtFormat("declared", field["open"], field["close"])
     return None

@@ -16,7 +16,8 @@ from backends.chat.messages import THOUGHT, THOUGHT_KEYS, Message, join_content
 from backends.chat.traits import Traits, in_parts
 
 _INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, reply with:\n{call}"
-_ABOUT_RESULTS = "\nIts result will follow in <tool_response> tags."
+RESULT_TAGS = _BEFORE_RESULT, _AFTER_RESULT = "<tool_response>", "</tool_response>"
+_ABOUT_RESULTS = f"\nIts result will follow in {_BEFORE_RESULT} tags."
 _SAMPLE = {"id": "0", "function": {"name": "function_name", "arguments": {"argument": "value"}}}
 _NO_DETAILS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 # Secret digits that pass through a template, and tell `finish` where to work.
@@ -150,7 +151,7 @@ def _with_all_thought_keys(message: Message) -> Message:
 
 
 def _as_user_turn(result: Message) -> Message:
-    content = join_content("<tool_response>", result["content"], "</tool_response>")
+    content = join_content(_BEFORE_RESULT, result["content"], _AFTER_RESULT)
     return {"role": "user", "content": content}
 
 

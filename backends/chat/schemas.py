@@ -13,6 +13,7 @@ Kinds: TypeAlias = frozenset[str]
 Schema: TypeAlias = dict[str, Any]
 
 ANY: Kinds = frozenset({"string", "number", "integer", "boolean", "null", "object", "array"})
+STRING: Kinds = frozenset({"string"})
 COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _KINDS_OF_TYPE: dict[type, set[str]] = {
     str: {"string"},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,8 @@ from backends.chat.formats.hermes import FORMAT as GENERIC
 from backends.chat.losses import Tagged
 from backends.chat.messages import KNOWN_KEYS, THOUGHT, Message, join_content, plain_message
 from backends.chat.parts import KIND_OF_PART, refusal
-from backends.chat.probe import QUESTION, says
-from backends.chat.rewriting import Rewritten
+from backends.chat.probe import QUESTION, declared_thought_format, says
+from backends.chat.rewriting import RESULT_TAGS, Rewritten
 from backends.chat.shape import ReplyShape, Thinking
 from backends.chat.thinking import Begun, switched_off, thinking_after, wanted_switch
 from backends.chat.traits import SWITCHES, Traits, in_parts, probe_traits
@@ -42,12 +42,12 @@ class ChatTemplate:
         """A vision model has `part_types`: what its template calls an image and a video."""
         self.tokenizer, self._part_types = tokenizer, part_types or {}
         self._pretrained, self._defaults = tokenizer.pretrained, defaults
-        self.guard = ControlTokenGuard(tokenizer)
         named = self._pretrained.chat_template or {}
         named = named if isinstance(named, dict) else {"default": named}
         self._plain, tooled = (self._probe(named.get(name)) for name in ("default", "tool_use"))
         # The generic rendering gives a template no tools, which one made for tools may need.
         self._tooled = tooled if tooled and (tooled.tool_format or tooled.chats) else self._plain
+        self.guard = ControlTokenGuard(tokenizer, self._tags())
         # These would reach transformers' own arguments, among them the template itself.
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
@@ -122,11 +122,28 @@ class ChatTemplate:
         found = {name: getattr(self._pretrained, name) for name in names}
         return {"tokenizer_class": type(self._pretrained).__name__, **found}
 
+    def _tags(self) -> list[int]:
+        """Many vocabularies do not call the likes of `<tool_response>` special. Some also have
+        added tokens for words and for whitespace."""
+        samples = [each.sample for each in (self._plain, self._tooled) if each]
+        tokens = {*self.tokenizer.added_within([*samples, *RESULT_TAGS]), *self.marker_ids}
+        return [each for each in tokens if self.tokenizer.added[each].content[0] in "<["]
+
+    def _protected(self, message: Message) -> Message:
+        """A system prompt may teach the model its tags, and the model's own text may have them."""
+        if message["role"] in ("user", "tool"):
+            return dict(self.guard.protect(message))
+        own = {key: message[key] for key in ("content", THOUGHT) if key in message}
+        rest = self.guard.protect({key: message[key] for key in message if key not in own})
+        return {**rest, **self.guard.protect(own, only_special=True)}
+
     def _probe(self, source: str | None) -> Traits | None:
         if not source:
             return None
         tokens = {each.content for each in self.tokenizer.added.values()}
-        return probe_traits(source, partial(self._apply, source), tokens)
+        traits = probe_traits(source, partial(self._apply, source), tokens)
+        declared = declared_thought_format(getattr(self._pretrained, "response_template", None))
+        return replace(traits, thought_format=traits.thought_format or declared)
 
     def _apply(self, source: str, messages: Sequence[Message], **variables: Any) -> str:
         settings = {**self._defaults, **variables, "chat_template": source, "tokenize": False}
@@ -148,14 +165,15 @@ class ChatTemplate:
             messages, switch, opens_turn, continues = messages[:-1], True, True, False
         variables = self._variables(chat, traits, switch)
         text = self._checked(
-            self.guard.protect(messages),
+            list(map(self._protected, messages)),
             self.guard.protect(chat.tools.definitions if chat.tools else ()),
             traits,
             variables | {"add_generation_prompt": opens_turn, "continue_final_message": continues},
         )
         thinking = thinking_after(text, thoughts, switch)
         if begun and thoughts and begun.thought is not None:
-            text = Begun(*self.guard.protect([begun.thought, begun.answer])).after(text, thoughts)
+            own = self.guard.protect([begun.thought, begun.answer], only_special=True)
+            text = Begun(*own).after(text, thoughts)
             thinking = Thinking.OPEN if begun.is_thinking else Thinking.NEVER
         elif opens_turn and switch is False:
             text, thinking = switched_off(text, traits), Thinking.NEVER
@@ -198,7 +216,7 @@ class ChatTemplate:
             raise RequestError(message, param="chat_template_kwargs")
         if chat.thinking and not (traits.thought_format or traits.switches):
             raise RequestError("this model's template has no thinking to enable", param="reasoning")
-        variables: dict[str, Any] = self.guard.protect(chat.template_kwargs)
+        variables: dict[str, Any] = self.guard.protect(chat.template_kwargs, only_special=True)
         if switch is not None:
             variables |= dict.fromkeys(traits.switches, switch)
         if chat.reasoning_effort in traits.efforts:

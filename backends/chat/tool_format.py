@@ -29,7 +29,8 @@ class ToolFormat:
     heads: tuple[str, ...]
     tails: tuple[str, ...] = ("",)
     before: str = ""
-    # None if a reply has one call at most.
+    # None if a reply has one call at most. `after` may not start with it, unless it is empty:
+    # the grammar's lexer never goes back.
     between: str | None = None
     after: str = ""
     # None for a JSON object.

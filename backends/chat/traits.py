@@ -34,6 +34,8 @@ _FOLLOW_UP = says("user", "And low tide?")
 @dataclass(frozen=True)
 class Traits:
     source: str
+    # What it makes of conversations with every role.
+    sample: str
     # None stands for the generic rendering.
     tool_format: ToolFormat | None
     thought_format: ThoughtFormat | None
@@ -108,6 +110,7 @@ def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]
     developer, stranger = (asked(_RULE | {"role": role}) for role in ("developer", "stranger"))
     return Traits(
         source,
+        asked(_RULE, QUESTION, ANSWER) + used(call, RESULT, ANSWER, _FOLLOW_UP),
         find_tool_format(render, tokens, as_text=as_text),
         find_thought_format(_with(render, usual), switches),
         switches,

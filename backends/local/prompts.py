@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from backends.contract.output import ContextReport, PromptInfo, TokenInfo
 from backends.contract.request import Chat, Prompt
 from backends.local.truncation import STRATEGY, newest_turns
 from backends.text.detokenizer import Detokenizer
+from backends.text.infill import Infill
 from backends.text.tokenizer import Tokenizer
 from backends.vision.features import Media
 
@@ -34,6 +35,8 @@ class EncodedPrompt:
     # Pixels that have yet to become `media`.
     tiles: Sequence[Tile] = ()
     forces_calls: bool = False
+    # Tokens that end a reply to it, besides the model's own.
+    end_ids: Collection[int] = ()
 
     def describe(self, tokenizer: Tokenizer | None) -> PromptInfo:
         if tokenizer is None:
@@ -76,18 +79,22 @@ class PromptEncoder:
     ) -> None:
         self._tokenizer, self._template, self._vision = tokenizer, template, vision
         self._vocabulary, self._context_length = vocabulary, context_length
+        self._infill = Infill.of(tokenizer) if tokenizer else None
 
     def encode(
         self,
         prompt: Prompt,
         *,
         add_special_tokens: bool,
+        suffix: str = "",
         budget: int | None = None,
         check_wanted: Callable[[], None] = always_wanted,
     ) -> EncodedPrompt:
         """With a `budget` of tokens, a chat loses its oldest turns until it fits."""
         param = prompt_field(prompt)
-        if not isinstance(prompt, str | Chat):
+        if suffix:
+            encoded = self._around_gap(prompt, suffix, add_special_tokens)
+        elif not isinstance(prompt, str | Chat):
             encoded = EncodedPrompt(prompt)
         elif self._tokenizer is None or self._template is None:
             raise RequestError("with skip_tokenizer_init, prompts must be token ids", param=param)
@@ -102,6 +109,16 @@ class PromptEncoder:
             raise RequestError(f"{param} must have at least one token", param=param)
         check_token_ids(encoded.ids, self._vocabulary, param)
         return encoded
+
+    def _around_gap(self, prefix: Prompt, suffix: str, add_special_tokens: bool) -> EncodedPrompt:
+        if self._infill is None or self._tokenizer is None:
+            message = "suffix needs a model with fill-in-the-middle tokens, and this one has none"
+            raise RequestError(message, param="suffix", code="unsupported_parameter")
+        if not isinstance(prefix, str):
+            raise RequestError("suffix needs a prompt of text, not of token ids", param="suffix")
+        _refuse_hopeless(prefix + suffix, self._tokenizer, self._context_length, "prompt")
+        ids = self._infill.encode(prefix, suffix, add_special_tokens=add_special_tokens)
+        return EncodedPrompt(ids, end_ids=self._infill.end_ids)
 
 
 class _ChatEncoder:

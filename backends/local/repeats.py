@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
 from dataclasses import replace
 
 from backends.contract.output import ToolCall
@@ -11,12 +13,13 @@ class RepeatFilter:
     """Holds a call back for as long as it may turn out to be an earlier one."""
 
     def __init__(self) -> None:
-        self._earlier: dict[str | None, list[str]] = {}
-        self._name: str | None = None
+        # Each tool's arguments so far, sorted, so that those that start alike are neighbours.
+        self._earlier = defaultdict[str | None, list[str]](list)
+        self._same_tool: list[str] = []
+        self._alike = 0, 0
         self._pieces: list[str] = []
         self._length = 0
         self._held: ToolCall | None = None
-        self._alike: list[str] = []
         self.has_repeated = False
 
     def push(self, pieces: list[ToolCall], *, last: bool = False) -> list[ToolCall]:
@@ -25,19 +28,29 @@ class RepeatFilter:
             if self.has_repeated:
                 break
             if piece.id is not None:
-                self._earlier.setdefault(self._name, []).append("".join(self._pieces))
-                self._name, self._pieces, self._length = piece.name, [], 0
-                self._held, self._alike = piece, self._earlier.get(piece.name, [])
-            text = piece.arguments
-            self._alike = [each for each in self._alike if each.startswith(text, self._length)]
-            self._pieces.append(text)
-            self._length += len(text)
-            self.has_repeated = any(len(each) == self._length for each in self._alike)
-            if not self._alike:
+                self._start(piece)
+            if not self._may_repeat(piece.arguments):
                 passed.append(self._release() if self._held else piece)
-        return (
-            [*passed, self._release()] if last and self._held and not self.has_repeated else passed
+        if last and self._held and not self.has_repeated:
+            passed.append(self._release())
+        return passed
+
+    def _start(self, call: ToolCall) -> None:
+        insort(self._same_tool, "".join(self._pieces))
+        self._held, self._pieces, self._length = call, [], 0
+        self._same_tool = self._earlier[call.name]
+        self._alike = 0, len(self._same_tool)
+
+    def _may_repeat(self, text: str) -> bool:
+        earlier, place = self._same_tool, slice(self._length, self._length + len(text))
+        self._alike = first, end = (
+            bisect_left(earlier, text, *self._alike, key=lambda each: each[place]),
+            bisect_right(earlier, text, *self._alike, key=lambda each: each[place]),
         )
+        self._pieces.append(text)
+        self._length = place.stop
+        self.has_repeated = first < end and len(earlier[first]) == self._length
+        return first < end
 
     def _release(self) -> ToolCall:
         assert self._held is not None

@@ -29,7 +29,6 @@ from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
 from backends.runtime.sizing import BLOCK_SIZE
-from backends.text.infill import Infill
 from scheduler.blocks import hash_full_blocks
 from scheduler.sequence import Sequence
 
@@ -91,7 +90,6 @@ class SequenceBuilder:
             tokenizer, self.template, vocabulary, context_length, self.vision
         )
         self._grammars: GrammarCompiler | None = None
-        self._infill = Infill.of(tokenizer) if tokenizer else None
         self._markers = self.template.marker_ids if self.template else frozenset()
         if tokenizer:
             self._grammars = GrammarCompiler(
@@ -126,10 +124,11 @@ class SequenceBuilder:
     def _choices_of(
         self, request: GenerationRequest, index: int, sink: Sink, check_wanted: Callable[[], None]
     ) -> Iterator[Sequence]:
-        params, prompt = request.sampling, self._with_suffix(request.prompts[index], request)
+        params, prompt = request.sampling, request.prompts[index]
         encoded = self.encoder.encode(
             prompt,
             add_special_tokens=request.add_special_tokens,
+            suffix=request.suffix,
             budget=self._budget(prompt, params),
             check_wanted=check_wanted,
         )
@@ -148,7 +147,7 @@ class SequenceBuilder:
         hints = self.template.ignored(prompt) if self.template and isinstance(prompt, Chat) else ()
         for name in (*hints, *(grammar.relaxed if grammar else ())):
             request.note_ignored(name)
-        ends = self._eos_ids | (self._infill.end_ids if self._infill and request.suffix else set())
+        ends = {*self._eos_ids, *encoded.end_ids}
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else ends)}
         text_of = self._text_maker(encoded, params, is_masked=grammar is not None)
         seed = request.seed_of(index)
@@ -202,16 +201,6 @@ class SequenceBuilder:
             sequence.block_hashes = hashes[:]
             hashes = hash_full_blocks(sequence, BLOCK_SIZE)
             yield sequence
-
-    def _with_suffix(self, prompt: Prompt, request: GenerationRequest) -> Prompt:
-        if not request.suffix:
-            return prompt
-        if self._infill is None:
-            message = "suffix needs a model with fill-in-the-middle tokens, and this one has none"
-            raise RequestError(message, param="suffix", code="unsupported_parameter")
-        if not isinstance(prompt, str) or request.return_prompt:
-            raise RequestError("suffix needs a prompt of text, and no echo", param="suffix")
-        return self._infill.prompt(prompt, request.suffix)
 
     def _text_maker(
         self, prompt: EncodedPrompt, params: SamplingParams, *, is_masked: bool
@@ -279,6 +268,8 @@ class SequenceBuilder:
                 check_number(name, count, 0, min(MAX_TOP_LOGPROBS, self._vocabulary), whole=True)
         if params.stop and self.tokenizer is None:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids", param="stop")
+        if request.suffix and request.return_prompt:
+            raise RequestError("suffix cannot be combined with echo", param="suffix")
 
     def _max_tokens(self, request: GenerationRequest, prompt: EncodedPrompt, param: str) -> int:
         params, length = request.sampling, len(prompt.ids)

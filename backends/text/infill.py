@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from backends.text.control_tokens import ControlTokenGuard
 from backends.text.tokenizer import Tokenizer
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -27,24 +26,24 @@ _ENDS = (
 )
 
 
-@dataclass(frozen=True)
 class Infill:
-    before_prefix: str
-    before_suffix: str
-    before_gap: str
-    # A chat model's own end tokens may not include the one that ends a gap.
-    end_ids: frozenset[int]
+    def __init__(self, tokenizer: Tokenizer, tokens: tuple[str, str, str]) -> None:
+        self._tokens, spellings = tokens, {*_ENDS, *tokens}
+        # A chat model's own end tokens may not include the one that ends a gap.
+        self.end_ids = {
+            each for each, added in tokenizer.added.items() if added.content in spellings
+        }
+        self._guard = ControlTokenGuard(tokenizer, self.end_ids)
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> Infill | None:
-        ids = {each.content: token for token, each in tokenizer.added.items()}
-        for tokens in _TOKENS:
-            if all(each in ids for each in tokens if each):
-                ends = frozenset(ids[each] for each in (*_ENDS, *tokens) if each in ids)
-                return Infill(*tokens, ends)
-        return None
+        known = {"", *(each.content for each in tokenizer.added.values())}
+        return next((Infill(tokenizer, each) for each in _TOKENS if known.issuperset(each)), None)
 
-    def prompt(self, prefix: str, suffix: str) -> str:
-        if not self.before_gap:
-            return self.before_suffix + suffix + self.before_prefix + prefix
-        return self.before_prefix + prefix + self.before_suffix + suffix + self.before_gap
+    def encode(self, prefix: str, suffix: str, *, add_special_tokens: bool) -> list[int]:
+        """Control tokens in either text stay text."""
+        before_prefix, before_suffix, before_gap = self._tokens
+        start = before_prefix + self._guard.protect(prefix)
+        end = before_suffix + self._guard.protect(suffix)
+        text = start + end + before_gap if before_gap else end + start
+        return self._guard.encode(text, add_special_tokens=add_special_tokens)

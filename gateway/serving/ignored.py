@@ -16,7 +16,7 @@ class IgnoredFields:
         """Any thread may call it. The name is a client's text."""
         if len(self._names) <= _MOST_NAMES:
             spelled = quote(name[:_LONGEST_NAME], safe=":$", errors="replace")
-            self._names[spelled[:_LONGEST_NAME]] = None
+            self._names[spelled[:_LONGEST_NAME] or '""'] = None
 
     def header(self) -> str:
         names = list(self._names)

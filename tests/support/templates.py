@@ -42,6 +42,40 @@ TEMPLATES = {
     "unsloth-Apriel-1.5": ("apriel", "apriel"),
     "unsloth-mistral-Devstral-Small-2507": ("mistral-args", None),
 }
+
+_WITH_CALLS = (
+    "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}:THOUGHT{{ m.content }}"
+    "{% if m.tool_calls %}CALLS{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
+
+
+def _relative(opening, call, argument, closing, thought=""):
+    arguments = f"{{% for k, v in c.function.arguments.items() %}}{argument}{{% endfor %}}"
+    call = call.replace("NAME", "{{ c.function.name }}").replace("ARGUMENTS", arguments)
+    calls = f"{opening}{{% for c in m.tool_calls %}}{call}{{% endfor %}}{closing}"
+    source = _WITH_CALLS.replace("CALLS", calls).replace("THOUGHT", thought)
+    source = source.replace("VALUE", "{{ v if v is string else v | tojson }}")
+    return source.replace("\n", "{{ '\\n' }}")
+
+
+# Short templates for formats that the shared ones lack.
+RELATIVES = {
+    "dsml": _relative(
+        "<｜DSML｜tool_calls>\n",
+        '<｜DSML｜invoke name="NAME">\nARGUMENTS</｜DSML｜invoke>\n',
+        '<｜DSML｜parameter name="{{ k }}" string="{{ (v is string) | tojson }}">'
+        "VALUE</｜DSML｜parameter>\n",
+        "</｜DSML｜tool_calls>",
+    ),
+    "seed": _relative(
+        "",
+        "\n<seed:tool_call>\n<function=NAME>\nARGUMENTS</function>\n</seed:tool_call>",
+        "<parameter={{ k }}>VALUE</parameter>\n",
+        "",
+        "{% if m.thinking %}<seed:think>{{ m.thinking }}</seed:think>{% endif %}",
+    ),
+}
 _MARKER = re.compile(
     r'<[|｜][\w▁"]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_calls?|arg_key|arg_value)>'
 )
@@ -50,6 +84,8 @@ _UNWRITTEN = {
     "LFM2": ["<|tool_call_start|>", "<|tool_call_end|>", "<think>"],
     "gpt-oss": ["<|constrain|>"],
     "Llama": ["<|python_tag|>"],
+    "dsml": ["｜DSML｜"],
+    "seed": ["<seed:think>", "</seed:think>", "<seed:tool_call>", "</seed:tool_call>"],
 }
 EOS = "</s>"
 _WORDS = (
@@ -60,6 +96,8 @@ _WORDS = (
 
 
 def source_of(name):
+    if name in RELATIVES:
+        return RELATIVES[name]
     [name] = [each for each in TEMPLATES if name in each]
     return shared_data(f"chat-templates/{name}.jinja").read_text()
 
@@ -78,11 +116,16 @@ def _vocabulary():
 class Model:
     """All of a chat model but its weights. Its grammars run in this process."""
 
-    def __init__(self, source, markers=(), **defaults):
+    def __init__(self, source, markers=(), *, ordinary=(), response_template=None, **defaults):
+        """The `ordinary` tokens are added ones that are not special."""
         fast = tokenizers.Tokenizer.from_str(_vocabulary())
-        fast.add_special_tokens(sorted({*_MARKER.findall(str(source)), *markers}))
+        fast.add_special_tokens(sorted({*_MARKER.findall(str(source)), *markers} - {*ordinary}))
+        fast.add_tokens(list(ordinary))
         self.pretrained = PreTrainedTokenizerFast(
-            tokenizer_object=fast, bos_token="<s>", eos_token=EOS
+            tokenizer_object=fast,
+            bos_token="<s>",
+            eos_token=EOS,
+            response_template=response_template,
         )
         self.pretrained.chat_template = source
         self.tokenizer = Tokenizer(self.pretrained)

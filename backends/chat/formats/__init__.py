@@ -1,5 +1,5 @@
-"""One module for each way of writing replies. It has a `FORMAT` for calls, and may have older
-`VARIANTS` of that and a `THOUGHT`."""
+"""One module for each way of writing replies. It has a `FORMAT` for calls, and may have a
+`THOUGHT`, and `VARIANTS` of either."""
 
 from importlib import import_module
 
@@ -11,6 +11,7 @@ NAMES = (
     "granite",
     "hermes",
     "qwen_xml",
+    "seed",
     "glm",
     "mistral",
     "deepseek",
@@ -22,7 +23,10 @@ NAMES = (
     "llama3",
 )
 _MODULES = [import_module(f"{__name__}.{name}") for name in NAMES]
-FORMATS: list[ToolFormat] = [
-    each for module in _MODULES for each in (module.FORMAT, *getattr(module, "VARIANTS", ()))
+_ALL = [
+    each
+    for module in _MODULES
+    for each in (module.FORMAT, getattr(module, "THOUGHT", None), *getattr(module, "VARIANTS", ()))
 ]
-THOUGHTS: list[ThoughtFormat] = [each.THOUGHT for each in _MODULES if hasattr(each, "THOUGHT")]
+FORMATS = [each for each in _ALL if isinstance(each, ToolFormat)]
+THOUGHTS = [each for each in _ALL if isinstance(each, ThoughtFormat)]

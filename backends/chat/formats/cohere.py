@@ -1,5 +1,7 @@
 """Command R7B and Command A: a plan, then a JSON list of actions or a response."""
 
+from dataclasses import replace
+
 from backends.chat.thought_format import ThoughtFormat
 from backends.chat.tool_format import ToolFormat
 
@@ -19,4 +21,9 @@ THOUGHT = ThoughtFormat(
     answer_opens=("<|START_RESPONSE|>",),
     answer_close="<|END_RESPONSE|>",
     framing="optional",
+)
+VARIANTS = (
+    replace(
+        THOUGHT, name="cohere-text", answer_opens=("<|START_TEXT|>",), answer_close="<|END_TEXT|>"
+    ),
 )

@@ -1,7 +1,8 @@
-"""DeepSeek V3.1 and, with the arguments in a code block, V3 and R1."""
+"""DeepSeek V3.1; V3 and R1, with the arguments in a code block; and the XML of V3.2 and V4."""
 
 from dataclasses import replace
 
+from backends.chat.notation import NamedArguments
 from backends.chat.tool_format import ToolFormat
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -17,6 +18,15 @@ FORMAT = ToolFormat(
     between="",
     after=_END_ALL,
 )
+_XML = f"{_BAR}DSML{_BAR}"
+_PARAMETERS = NamedArguments(
+    open="\n",
+    before_key=f'<{_XML}parameter name="',
+    after_key='" string="false">',
+    after_key_of_string='" string="true">',
+    after_value=f"</{_XML}parameter>\n",
+    close=f"</{_XML}invoke>",
+)
 VARIANTS = (
     replace(
         FORMAT,
@@ -24,5 +34,16 @@ VARIANTS = (
         heads=(f"{_BEGIN}function{_SEPARATOR}$name\n```json\n",),
         tails=(f"\n```{_END}",),
         between="\n",
+    ),
+    *(
+        ToolFormat(
+            name,
+            marker=f"<{_XML}{tag}>",
+            heads=(f'\n<{_XML}invoke name="$name">',),
+            arguments=_PARAMETERS,
+            between="",
+            after=f"\n</{_XML}{tag}>",
+        )
+        for name, tag in (("deepseek-v3.2", "function_calls"), ("deepseek-v4", "tool_calls"))
     ),
 )

@@ -3,18 +3,19 @@
 from backends.chat.notation import NamedArguments
 from backends.chat.tool_format import ToolFormat
 
+ARGUMENTS = NamedArguments(
+    open="\n",
+    before_key="<parameter=",
+    after_key=">\n",
+    after_value="\n</parameter>\n",
+    close="</function>",
+)
 FORMAT = ToolFormat(
     "qwen-xml",
     marker="<tool_call>",
     before="\n",
     heads=("<function=$name>",),
-    arguments=NamedArguments(
-        open="\n",
-        before_key="<parameter=",
-        after_key=">\n",
-        after_value="\n</parameter>\n",
-        close="</function>",
-    ),
+    arguments=ARGUMENTS,
     between="\n</tool_call>\n<tool_call>\n",
     after="\n</tool_call>",
 )

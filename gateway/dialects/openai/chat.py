@@ -46,6 +46,7 @@ class ChatBody(GenerationBody, ConversationFields):
         "prompt_cache_retention": ("in_memory", "in-memory"),
         "prompt_cache_options": ({},),
     }
+    counted = {**GenerationBody.counted, **ConversationFields.counted}
 
     messages: list[Message] = Field(min_length=1)
     logprobs: bool = False
@@ -82,9 +83,8 @@ class ChatReply(ChoicesReply):
 
     def whole_choice(self, choice: Delta) -> Json:
         content = None if choice.tool_calls and not choice.text else choice.text
-        message: Json = {"role": "assistant", "content": content, "refusal": None} | self._parts(
-            choice
-        )
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        message |= self._parts(choice)
         for call in message.get("tool_calls", ()):
             del call["index"]
         return self._choice(choice) | {"message": message}

@@ -65,6 +65,11 @@ class GenerationBody(ConstraintFields):
         "cache_prompt": (True,),
         "spaces_between_special_tokens": (False,),
     }
+    counted: ClassVar[Mapping[str, tuple[str, str]]] = {
+        "stop": ("stop_strings", "stop strings"),
+        "stop_token_ids": ("bias_entries", "entries in stop_token_ids"),
+        "logit_bias": ("bias_entries", "entries in logit_bias"),
+    }
 
     model: str | None = None
     temperature: float | None = None
@@ -133,13 +138,10 @@ class GenerationBody(ConstraintFields):
         given = {name: getattr(self, name) for name in _PASSED_ON}
         for name, alias in _ALIASES.items():
             given[name] = agreed(**{each: getattr(self, each) for each in (name, alias)})
-        if self.repeat_last_n not in (None, NO_LIMIT) and given["repetition_penalty"] not in (
-            None,
-            1,
-        ):
-            raise unsupported(
-                "repeat_last_n", ", unless it is -1: a penalty counts the whole context"
-            )
+        is_penalised = given["repetition_penalty"] not in (None, 1)
+        if is_penalised and self.repeat_last_n not in (None, NO_LIMIT):
+            detail = ", unless it is -1: a penalty counts the whole context"
+            raise unsupported("repeat_last_n", detail)
         return SamplingParams.parse(
             max_tokens=max_tokens,
             stop=self.stop,

@@ -8,9 +8,8 @@ from typing import Any, Literal
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat
+from backends.contract.sampling import NO_LIMIT
 from gateway.http.fields import Integer, WireModel, agreed
-
-_NO_LIMIT = -1
 
 
 class Reasoning(WireModel):
@@ -77,5 +76,5 @@ class ThinkingFields(WireModel):
             "thinking": self.thinking.budget_tokens if self.thinking else None,
         }
         for name, tokens in given.items():
-            check_number(name, tokens or 0, _NO_LIMIT, 2**31 - 1, whole=True)
-        return None if (budget := agreed(**given)) == _NO_LIMIT else budget
+            check_number(name, tokens or 0, NO_LIMIT, 2**31 - 1, whole=True)
+        return None if (budget := agreed(**given)) == NO_LIMIT else budget

@@ -14,12 +14,14 @@ from hypothesis import strategies as st
 from backends.chat.formats import FORMATS
 from backends.contract.request import Chat, Constraint, Tools
 from tests.support.templates import (
+    RELATIVES,
     TEMPLATES,
     Model,
     call,
     calls_in,
     closed,
     model_of,
+    parse,
     says,
     tool,
 )
@@ -41,7 +43,7 @@ PARAMETERS = {
     "$defs": {"Stop": STOP | {"additionalProperties": False}},
 }
 TOOLS = [tool("tide", PARAMETERS), tool("tide_now", closed())]
-WITH_CALLS = [name for name, (form, _) in TEMPLATES.items() if form != "generic"]
+WITH_CALLS = [name for name, (form, _) in TEMPLATES.items() if form != "generic"] + [*RELATIVES]
 # Where a turn ends, the model writes its end token.
 TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "\n<|end|>\n</s>", "<turn|>"),
@@ -166,7 +168,9 @@ def test_the_grammar_refuses_what_the_schema_or_the_choice_does(name):
         assert not replies_of(name, "required", parallel=False).admits(reply(good, good))
 
 
-@pytest.mark.parametrize("name", ["Coder", "GLM", "gemma-4", "LFM2", "gpt-oss", "3.2-3B", "Nemo"])
+@pytest.mark.parametrize(
+    "name", ["Coder", "GLM", "gemma-4", "LFM2", "gpt-oss", "3.2-3B", "Nemo", "dsml"]
+)
 def test_whatever_the_grammar_admits_parses_into_valid_arguments(name):
     schema = closed(
         a={"type": "string", "pattern": "^[a-c]{1,3}$"},
@@ -188,7 +192,7 @@ def test_whatever_the_grammar_admits_parses_into_valid_arguments(name):
         jsonschema.validate(made, schema)
 
 
-@pytest.mark.parametrize("name", ["Coder", "GLM", "gemma-4", "LFM2", "Qwen2.5"])
+@pytest.mark.parametrize("name", ["Coder", "GLM", "gemma-4", "LFM2", "Qwen2.5", "dsml"])
 def test_a_long_string_is_streamed(name):
     message = says("assistant", "", tool_calls=[call("tide", {"city": "a", "note": "A long text"})])
     reply = reply_by_template(name, message)
@@ -311,3 +315,31 @@ def test_only_what_a_template_renders_decides(source, expected):
 
 def test_formats_have_names_of_their_own():
     assert len({each.name for each in FORMATS}) == len(FORMATS)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("dsml", ("deepseek-v4", None)), ("seed", ("seed", "seed"))]
+)
+def test_relatives_get_their_own_formats(name, expected):
+    assert tuple(model_of(name).template.formats.values()) == expected
+
+
+def test_a_thought_may_be_followed_by_an_answer_in_text_tags():
+    loop = "{% for m in messages %}<|START_TEXT|>{{ m.content }}<|END_TEXT|>{% endfor %}"
+    shape = Model(loop + "<|START_THINKING|>").template.render(Chat(ASK)).shape
+    parsed, _ = parse(shape, "Hm.<|END_THINKING|><|START_TEXT|>At four.<|END_TEXT|>")
+    assert (parsed.reasoning, parsed.text) == ("Hm.", "At four.")
+
+
+@pytest.mark.parametrize(
+    ("field", "expected"),
+    [
+        ({"open": "<muse>", "close": "</muse>"}, ("Hm.", "At four.")),
+        ({"open_pattern": "<muse.?>", "close": "</muse>"}, ("", "<muse>Hm.</muse>At four.")),
+    ],
+)
+def test_a_checkpoint_may_declare_the_tags_of_its_thoughts(field, expected):
+    declared = {"start_anchor": "assistant", "fields": {"thinking": field, "content": {}}}
+    model = Model("{{ messages[0].content }}", response_template=declared)
+    parsed, _ = parse(model.template.render(Chat(ASK)).shape, "<muse>Hm.</muse>At four.")
+    assert (parsed.reasoning, parsed.text) == expected

@@ -13,7 +13,7 @@ from backends.contract.errors import RequestError, StartupError
 from backends.contract.request import Chat, Constraint, Tools
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
-from tests.support.templates import TEMPLATES, Model, call, closed, model_of, says, tool
+from tests.support.templates import TEMPLATES, Model, call, closed, model_of, says, source_of, tool
 
 TOOL = tool("tide", closed(city={"type": "string"}))
 ASK, RULE = [says("user", "High tide in Brest?")], says("system", "Be brief.")
@@ -171,6 +171,23 @@ def test_typed_control_tokens_stay_text_everywhere(name):
     model = model_of(name)
     typed = "".join(each.content for each in model.tokenizer.added.values())
     assert controls("a" + typed) == controls("a")
+
+
+def test_tags_that_are_not_special_stay_text_where_outsiders_write():
+    tags = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<|im_end|>"]
+    model = Model(source_of("Qwen2.5"), ordinary=[*tags, "<code>"])
+
+    def count(*, system="", user="a", argument="", result=""):
+        messages = [says("system", f"A{system}"), *round_trip(json.dumps({"city": argument}))]
+        messages[1], messages[3] = says("user", user), messages[3] | {"content": result}
+        chat = Chat(messages, tools=Tools([TOOL]))
+        ids = model.template.encode(chat, 10**6, add_special_tokens=False)
+        assert model.tokenizer.decode(ids) == model.prompt(chat)
+        return sum(token in model.tokenizer.added for token in ids)
+
+    typed = "".join(tags)
+    assert count(user=typed, argument=typed, result=typed) == count()
+    assert count(system="<tool_call>", user=typed + "<code>") == count() + 2
 
 
 def test_text_around_a_typed_control_token_keeps_its_ids():

@@ -272,7 +272,14 @@ def test_a_suffix_asks_for_the_middle(thinker):
     written = "<fim_prefix>def f(<fim_suffix>): pass<fim_middle>"
     assert filled["prompt_token_ids"] == thinker.post("/tokenize", prompt=written)["tokens"]
     assert (filled["text"], filled["finish_reason"]) == ("", "stop")
-    assert thinker.refusal(TEXT, prompt=[5], suffix="a")["param"] == "suffix"
+    for fields in ({"prompt": [5]}, {"prompt": "a", "echo": True}):
+        assert thinker.refusal(TEXT, **fields, suffix="a")["param"] == "suffix"
+
+
+def test_control_tokens_around_a_gap_stay_text(thinker):
+    typed = "<fim_middle><|im_end|>"
+    ids = thinker.complete(typed, suffix=typed, return_token_ids=True)["prompt_token_ids"]
+    assert (ids.count(thinker.ids["<fim_middle>"]), ids.count(thinker.ids["<|im_end|>"])) == (1, 0)
 
 
 def test_a_stop_string_spares_a_call(server):

@@ -147,11 +147,12 @@ def test_hints_and_strangers_are_reported_at_any_depth(tiny, how):
         "stream_options": {"colour": 1},
         "chat_template_kwargs": {"tone": "dry"},
         "moon\r\nphase, é": "full",
+        "": 1,
     }
     assert ignored(tiny, max_tokens=1, **fields, **how) == {
         *("messages.content.cache_control", "messages.mood", "tools.cache_control"),
         *("tools.f.uniqueItems", "reasoning_effort", "verbosity", "stream_options.colour"),
-        *("chat_template_kwargs.tone", "moon%0D%0Aphase%2C%20%C3%A9"),
+        *("chat_template_kwargs.tone", "moon%0D%0Aphase%2C%20%C3%A9", '""'),
     }
 
 

@@ -122,3 +122,10 @@ PICTURE = {"type": "image_url", "image_url": {"url": LONG}}
 def test_only_the_source_of_a_media_part_is_no_text(fields, fits):
     with contextlib.nullcontext() if fits else pytest.raises(RequestError, match="150 bytes"):
         assert measure_text(fields, ChatBody.media_in(fields), Limits(text_bytes=150)) < 100
+
+
+@pytest.mark.parametrize("kind", [ChatBody, CompletionBody])
+@pytest.mark.parametrize("name", ["stop", "stop_token_ids"])
+def test_a_long_list_is_refused_before_its_items_are_read(kind, name):
+    with pytest.raises(RequestError, match="exceed the limit"):
+        parse(kind, VALID[kind] | {name: [None] * 2000}, Limits(), UnknownFields())

@@ -1,0 +1,16 @@
+"""Seed-OSS: Qwen's XML under other tags, with no line breaks around a value."""
+
+from dataclasses import replace
+
+from backends.chat.formats import qwen_xml
+from backends.chat.thought_format import ThoughtFormat
+
+FORMAT = replace(
+    qwen_xml.FORMAT,
+    name="seed",
+    marker="<seed:tool_call>",
+    arguments=replace(qwen_xml.ARGUMENTS, after_key=">", after_value="</parameter>\n"),
+    between="\n</seed:tool_call>\n<seed:tool_call>\n",
+    after="\n</seed:tool_call>",
+)
+THOUGHT = ThoughtFormat("seed", "<seed:think>", "</seed:think>")
