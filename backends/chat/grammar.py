@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -51,11 +52,22 @@ def _call_rules(tools: Tools, form: ToolFormat) -> list[str]:
         for index, function in enumerate(tools.callable)
     ]
     call = either(f"HEAD{index} @tool{index}" for index in range(len(heads)))
-    tail = [f"TAIL: {_spelled(form.tails, form)}"] if any(form.tails) else []
-    several = form.between is not None and tools.parallel
-    more = f"({literal(form.between or '')} call)*" if several else ""
-    calls = f"{literal(form.before)} call {more} {literal(form.after)}"
-    return [*heads, *tail, f"call: {call} {'TAIL' if tail else ''}", f"calls: {calls}"]
+    # Relatives differ in a line break between tags, and in one at the end. A model that could
+    # write the latter only before another call would make one up.
+    tags = re.split(r"(?<=>)\n(?=<)", form.between or "")
+    joints = {
+        "TAIL": _spelled(form.tails, form) if any(form.tails) else "",
+        "BETWEEN": r" /\n?/ ".join(map(literal, tags)),
+        "AFTER": literal(form.after) + r" /\n?/" * form.after.endswith(">"),
+    }
+    tail, between, after = (name if rule else "" for name, rule in joints.items())
+    more = f"({between} call)*" if form.between is not None and tools.parallel else ""
+    return [
+        *heads,
+        *(f"{name}: {rule}" for name, rule in joints.items() if rule),
+        f"call: {call} {tail}",
+        f"calls: {literal(form.before)} call {more} {after}",
+    ]
 
 
 def _free_text_rules(form: ToolFormat, shape: ReplyShape) -> list[str]:
@@ -101,7 +113,9 @@ def _reply_rules(tools: Tools | None, shape: ReplyShape, constrained: bool) -> l
     if not tools or not (form := shape.tool_format):
         return [f"reply: {answer}"]
     rules = _call_rules(tools, form)
-    ways = [f"{gap} {literal(form.marker)} calls"] if form.marker else []
+    # One lexeme, since a thought may start with the same characters.
+    rules += [f"MARKER: {gap} {literal(form.marker)}"] if form.marker else []
+    ways = ["MARKER calls"] if form.marker else []
     if form.bare:
         is_framed = thought and thought.framing == "always"
         if not shape.answer_so_far:
@@ -138,7 +152,7 @@ def reply_grammar(
     rules = _reply_rules(tools, shape, constraint is not None)
     start = "start: reply"
     if (thought := shape.thought_format) and shape.thinking is not Thinking.NEVER:
-        opening = "" if shape.thinking is Thinking.OPEN else literal(thought.open)
+        opening = "" if shape.thinking is Thinking.OPEN else rf"/\n?/ {literal(thought.open)}"
         start = f"start: thought{'?' if opening else ''} reply"
         rules.append(f"thought[lazy]: {opening} {ANYTHING} {literal(thought.close)}")
     whole = {"lark_grammar": "\n".join([start, *rules])}

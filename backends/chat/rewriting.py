@@ -7,12 +7,14 @@ import re
 import secrets
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
 from backends.chat.formats.hermes import FORMAT as GENERIC
 from backends.chat.instructions import ROLES, place_instructions
 from backends.chat.messages import THOUGHT, THOUGHT_KEYS, Message, join_content
+from backends.chat.thought_format import ThoughtFormat
 from backends.chat.traits import Traits, in_parts
 
 _INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, reply with:\n{call}"
@@ -21,7 +23,7 @@ _ABOUT_RESULTS = f"\nIts result will follow in {_BEFORE_RESULT} tags."
 _SAMPLE = {"id": "0", "function": {"name": "function_name", "arguments": {"argument": "value"}}}
 _NO_DETAILS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 # Secret digits that pass through a template, and tell `finish` where to work.
-_THOUGHT_MARK, _TEXT_MARK = (f"{secrets.randbits(128):039d}" for _ in range(2))
+_THOUGHT_MARK, _TEXT_MARK, _BREAK = (f"{secrets.randbits(128):039d}" for _ in range(3))
 
 
 class Rewritten:
@@ -56,7 +58,7 @@ class Rewritten:
         self.messages = in_parts(turns) if traits.needs_parts else turns
 
     def finish(self, rendered: str) -> str:
-        *pieces, last = rendered.split(_THOUGHT_MARK)
+        *pieces, last = rendered.replace(_BREAK, "").split(_THOUGHT_MARK)
         rendered = "".join([*map(self._without_empty_thought, pieces), last])
         first, *pieces = rendered.split(_TEXT_MARK)
         finished = [first]
@@ -106,7 +108,7 @@ class Rewritten:
         traits, form = self._traits, self._traits.thought_format
         shows_thought = traits.thought_beside_calls and not self._writes_calls
         if not shows_thought and (thought := message.pop(THOUGHT, "")) and is_current:
-            written = _THOUGHT_MARK + form.write(thought) if form else thought + "\n"
+            written = _written_thought(thought, form) if form else thought + "\n"
             message["content"] = join_content(written, message["content"], gap="")
         if self._writes_calls:
             calls = self._form.write(message.pop("tool_calls"))
@@ -134,6 +136,12 @@ class Rewritten:
             return call
         text = json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": text}}
+
+
+def _written_thought(thought: str, form: ThoughtFormat) -> str:
+    """Its tags are broken, or the many templates that cut thoughts out would find them."""
+    opening, closing = (tag[0] + _BREAK + tag[1:] for tag in (form.open, form.close))
+    return _THOUGHT_MARK + replace(form, open=opening, close=closing).write(thought)
 
 
 def _detailed(function: Mapping[str, Any]) -> dict[str, Any]:

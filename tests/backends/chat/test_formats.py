@@ -201,6 +201,7 @@ def test_a_long_string_is_streamed(name):
 
 
 BREST = [("tide", {"city": "Brest"})]
+HERMES_CALL = '<tool_call>\n{"name": "tide", "arguments": {"city": "Brest"}}\n</tool_call>'
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 HARMONY_CALL = (
     '<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"city":"Brest"}'
@@ -237,6 +238,8 @@ HARMONY_CALL = (
         ("granite", "<response>Some XML</response>", ("<response>Some XML</response>",)),
         ("Ministral", '[THINK]Hm.[/THINK][TOOL_CALLS]tide[ARGS]{"city": "Brest"}', ("Hm.", *BREST)),
         ("gemma-4", "<|channel>thought\nHm.<channel|>At four.", ("Hm.", "At four.")),
+        ("Qwen2.5", f"{HERMES_CALL}{HERMES_CALL}\n", BREST * 2),
+        ("Qwen3-0.6B", "\n<think>Hm.</think>\nAt four.", ("Hm.", "At four.")),
         (
             "Apriel",
             "Here are my reasoning steps:\nHm.\n[BEGIN FINAL RESPONSE]\nOK\n[END FINAL RESPONSE]",

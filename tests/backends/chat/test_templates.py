@@ -98,8 +98,7 @@ def conversations(draw):
 def test_each_piece_of_text_reaches_the_prompt(name, case, has_tools):
     messages, wanted, thoughts = case
     prompt = model_of(name).prompt(Chat(messages, tools=Tools([TOOL]) if has_tools else None))
-    # LFM2 takes the thoughts out of all but the last message.
-    for text in [*wanted, *(thoughts if "LFM2" not in name else ())]:
+    for text in [*wanted, *thoughts]:
         assert text in prompt
     assert not has_tools or "A tool." in prompt
     assert not re.search(r"\d{20}", prompt)
