@@ -225,7 +225,7 @@ class ChatTemplate:
 
     def _part_type(self, given: Any, *, with_media: bool) -> str:
         if not self._part_types:
-            takes = "this model takes text only"
+            takes = "this model is served for text only"
         elif given not in KIND_OF_PART:
             takes = "this model takes text, images and video"
         elif not with_media:

@@ -71,10 +71,8 @@ def original_length(keys: Keys) -> int:
 
 def window_settings(keys: Keys, period: int = 0) -> dict[str, Any]:
     """Unless the file says which layers slide, the last of each `period` sees everything."""
-    window, name = (
-        keys.optional("attention.sliding_window", int),
-        "attention.sliding_window_pattern",
-    )
+    window = keys.optional("attention.sliding_window", int)
+    name = "attention.sliding_window_pattern"
     if isinstance(pattern := keys.optional(name, object), list):
         sliding = keys.sizes(name)
     else:

@@ -28,10 +28,8 @@ def build(constructor: Callable[..., Any], *arguments: Any, **settings: Any) -> 
 
 
 def load_weights(source: ModelSource, kind: Any, dtype: torch.dtype, trusts_code: bool) -> Any:
-    settings, how = (
-        quantization_settings(source.config),
-        {"dtype": dtype, "output_loading_info": True},
-    )
+    settings = quantization_settings(source.config)
+    how = {"dtype": dtype, "output_loading_info": True}
     if is_fp8(settings):
         config = copy.deepcopy(source.config)
         del config.quantization_config

@@ -11,17 +11,8 @@ from backends.contract.errors import UnsupportedModelError
 from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, less_one, text_config
-from backends.models.gguf_settings import (
-    head_dim,
-    rope_settings,
-    window_settings,
-)
-from backends.models.layers import (
-    SLIDING,
-    Ends,
-    GatedMlp,
-    layer_windows,
-)
+from backends.models.gguf_settings import head_dim, rope_settings, window_settings
+from backends.models.layers import SLIDING, Ends, GatedMlp, layer_windows
 from backends.models.ops import Norm, Op
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor

@@ -19,17 +19,8 @@ from backends.models.families.gemma3 import (
 )
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, text_config
-from backends.models.gguf_settings import (
-    expert_settings,
-    head_dim,
-)
-from backends.models.layers import (
-    SLIDING,
-    Ends,
-    GatedMlp,
-    MixtureOfExperts,
-    activation_of,
-)
+from backends.models.gguf_settings import expert_settings, head_dim
+from backends.models.layers import SLIDING, Ends, GatedMlp, MixtureOfExperts, activation_of
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Norm, Op
 from backends.models.weights import Part, Weights
@@ -88,9 +79,8 @@ class _Block:
     def _mlp(self, index: int, weights: Weights, rows: Op, normed: Op) -> Op:
         config, activation = self._config, self._config.hidden_activation
         doubled = config.use_double_wide_mlp and index >= self._first_sharing
-        dense = GatedMlp(config.intermediate_size * (1 + doubled), activation)(
-            normed, weights / "mlp"
-        )
+        mlp = GatedMlp(config.intermediate_size * (1 + doubled), activation)
+        dense = mlp(normed, weights / "mlp")
         if not getattr(config, "enable_moe_block", False):
             return dense
         experts = MixtureOfExperts(
@@ -137,11 +127,8 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
         raise StartupError(f"{keys.file.path} rotates part of each head, which is not supported")
     kinds, kv_heads = settings["layer_types"], keys.sizes("attention.head_count_kv")
     far = [index for index, kind in enumerate(kinds) if kind != SLIDING]
-    has_experts, widths = (
-        bool(keys.optional("expert_count", int)),
-        keys.sizes("feed_forward_length"),
-    )
-    if has_experts:
+    widths = keys.sizes("feed_forward_length")
+    if has_experts := bool(keys.optional("expert_count", int)):
         settings |= expert_settings(keys) | {"top_k_experts": keys.size("expert_used_count")}
     return settings | {
         "head_dim": near_dim,

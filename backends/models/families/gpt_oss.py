@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Any
 from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
-from backends.models.gguf_settings import (
-    expert_settings,
-    rope_settings,
-    window_settings,
-)
+from backends.models.gguf_settings import expert_settings, rope_settings, window_settings
 from backends.models.layers import (
     MixtureOfExperts,
     PreNormBlock,

@@ -9,17 +9,8 @@ from backends.contract.errors import StartupError
 from backends.models.decoder import Decoder
 from backends.models.families.llama import unpermute
 from backends.models.family import Family, GgufLayout
-from backends.models.gguf_settings import (
-    bias_settings,
-    head_dim,
-)
-from backends.models.layers import (
-    Ends,
-    GatedMlp,
-    PreNormBlock,
-    SelfAttention,
-    layer_windows,
-)
+from backends.models.gguf_settings import bias_settings, head_dim
+from backends.models.layers import Ends, GatedMlp, PreNormBlock, SelfAttention, layer_windows
 from backends.models.weights import Weights
 
 if TYPE_CHECKING:

@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING, Any
 from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
-from backends.models.layers import (
-    Ends,
-    GatedMlp,
-    PreNormBlock,
-    SelfAttention,
-    taps_of,
-)
+from backends.models.layers import Ends, GatedMlp, PreNormBlock, SelfAttention, taps_of
 from backends.models.ops import Linear, Op
 from backends.models.weights import Weights, parts_of
 

@@ -9,10 +9,7 @@ from backends.models.decoder import Decoder
 from backends.models.families import mistral
 from backends.models.families.llama import unpermute
 from backends.models.family import Family, GgufLayout
-from backends.models.gguf_settings import (
-    original_length,
-    rope_settings,
-)
+from backends.models.gguf_settings import original_length, rope_settings
 from backends.models.weights import Weights
 
 if TYPE_CHECKING:

@@ -6,12 +6,7 @@ from typing import Any
 
 from backends.models.decoder import Decoder
 from backends.models.family import Family
-from backends.models.layers import (
-    GatedMlp,
-    PreNormBlock,
-    SelfAttention,
-    language_model,
-)
+from backends.models.layers import GatedMlp, PreNormBlock, SelfAttention, language_model
 from backends.models.ops import QueryGrowth
 from backends.models.weights import Weights
 

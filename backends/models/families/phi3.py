@@ -6,16 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
-from backends.models.gguf_settings import (
-    original_length,
-    rope_settings,
-)
-from backends.models.layers import (
-    GatedMlp,
-    PreNormBlock,
-    SelfAttention,
-    language_model,
-)
+from backends.models.gguf_settings import original_length, rope_settings
+from backends.models.layers import GatedMlp, PreNormBlock, SelfAttention, language_model
 from backends.models.weights import Weights, parts_of
 
 if TYPE_CHECKING:

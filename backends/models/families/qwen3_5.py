@@ -13,9 +13,7 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, less_one, text_config
-from backends.models.gguf_settings import (
-    bias_settings,
-)
+from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
     GatedDeltaNet,
     GatedMlp,

@@ -9,13 +9,8 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.families import qwen3_5
 from backends.models.family import text_config
-from backends.models.gguf_settings import (
-    expert_settings,
-)
-from backends.models.layers import (
-    GatedMlp,
-    MixtureOfExperts,
-)
+from backends.models.gguf_settings import expert_settings
+from backends.models.layers import GatedMlp, MixtureOfExperts
 from backends.models.ops import Linear, Op
 from backends.models.weights import Weights
 from backends.weights.quantising import Precision

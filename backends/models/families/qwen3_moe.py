@@ -9,13 +9,7 @@ from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout
 from backends.models.gguf_settings import bias_settings, expert_settings
-from backends.models.layers import (
-    GatedMlp,
-    Layer,
-    MixtureOfExperts,
-    PreNormBlock,
-    language_model,
-)
+from backends.models.layers import GatedMlp, Layer, MixtureOfExperts, PreNormBlock, language_model
 from backends.models.weights import Weights
 
 if TYPE_CHECKING:

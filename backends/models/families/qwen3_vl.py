@@ -9,12 +9,7 @@ from typing import Any
 from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, text_config
-from backends.models.layers import (
-    GatedMlp,
-    Layer,
-    PreNormBlock,
-    language_model,
-)
+from backends.models.layers import GatedMlp, Layer, PreNormBlock, language_model
 from backends.models.ops import ApplyFeatures, Op
 from backends.models.weights import Weights
 

@@ -111,9 +111,8 @@ class TensorNames:
         self._spare = ("rope_factors_", *(f"blk.{index}." for index in drafting))
 
     def in_file(self, name: str) -> str | None:
-        if (parts := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)) and parts[
-            2
-        ] in self._renamed:
+        parts = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+        if parts and parts[2] in self._renamed:
             return f"blk.{parts[1]}.{self._renamed[parts[2]]}"
         found: str | None = self._map.get_name(name, (".weight", ".bias"))
         return found
