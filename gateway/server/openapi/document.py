@@ -17,8 +17,8 @@ from gateway.server.openapi.schemas import component_schemas, reference
 
 _ABOUT = (
     "An OpenAI-compatible API. A field that is null counts as absent. A known field that cannot be"
-    " honoured gets a 400; an unknown one is ignored and logged. If the server has API keys, send"
-    " one as `Authorization: Bearer KEY`."
+    " honoured gets a 400; hints and unknown fields are named in the reply header"
+    " `X-Tidemill-Ignored`. If the server has API keys, send one as `Authorization: Bearer KEY`."
 )
 
 

@@ -9,6 +9,7 @@ import pytest
 from backends.contract.errors import StartupError
 from backends.runtime.transcripts import run_to_end
 from tests.support.cuda import distributions, request
+from tests.support.families import FAMILIES
 from tests.support.local import load
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 
@@ -22,8 +23,20 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+# Sinks are cut with their heads, recurrent layers stay whole, and shared keys stay with their rank.
+STATEFUL = (
+    "gpt-oss",
+    "qwen3.5 moe",
+    "gemma4 with an embedding for each layer and shared keys",
+)
+
+
 @pytest.mark.parametrize(
-    ("family", "settings", "size"), [(*DENSE, 4), (*SPARSE, 2), slow(*DENSE, 2), slow(*SPARSE, 4)]
+    ("family", "settings", "size"),
+    [
+        *[(*DENSE, 4), (*SPARSE, 2), slow(*DENSE, 2), slow(*SPARSE, 4)],
+        *(slow(*FAMILIES[name], 2) for name in STATEFUL),
+    ],
 )
 def test_ranks_match_transformers_and_keep_their_bits(tmp_path, family, settings, size):
     reference, ids = write_random_model(tmp_path, family, **settings), random_ids(90)

@@ -1,0 +1,43 @@
+import pytest
+
+from tests.support.families import FAMILIES
+from tests.support.models import random_ids, write_random_model
+from tests.support.server import TEXT, Server, wait_until
+
+MODELS = {"recurrent": "qwen3.5", "sliding": "gpt-oss"}
+
+
+@pytest.fixture(scope="module")
+def two_kinds(tmp_path_factory):
+    folder, tables = tmp_path_factory.mktemp("kinds"), []
+    for name, case in MODELS.items():
+        family, settings = FAMILIES[case]
+        write_random_model(folder / name, family, max_position_embeddings=32768, **settings)
+        tables.append(
+            f'[[backends]]\nmodel = "{folder / name}"\nserved_model_name = "{name}"\n'
+            'skip_tokenizer_init = true\nkv_cache_memory = "64MiB"\n'
+        )
+    (config := folder / "tidemill.toml").write_text("".join(tables))
+    with Server("--config", config) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("name", "gauge", "most"),
+    [
+        ("recurrent", "tidemill_states_in_use", 16),
+        # A window of 21 and a step of 512 tokens; the prompt alone has 125 blocks.
+        ("sliding", "tidemill_window_blocks_in_use", 35),
+    ],
+)
+def test_state_is_counted_while_it_is_held(two_kinds, name, gauge, most):
+    server, prompt = two_kinds.asking(name), random_ids(2000)
+    with server.open_socket(TEXT, prompt=prompt, max_tokens=30000, stream=True):
+        wait_until(lambda: server.metric("vllm:generation_tokens_total", model_name=name))
+        assert 0 < server.metric(gauge, model_name=name) <= most
+    server.wait_until_idle()
+    assert server.metric(gauge) == 0
+    has_snapshots = server.metric("tidemill_state_snapshots", model_name=name) > 0
+    assert has_snapshots == (name == "recurrent")
+    usage = server.post(TEXT, prompt=[*prompt, 7, 8], max_tokens=1)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= 1984
