@@ -62,6 +62,8 @@ class Sampler(CountedRows):
         self._integers = results.reshape(capacity, -1)
         self._floats = self._integers.view(np.float32)
         self._probes: dict[int, array[float]] = {}
+        # The kernel has only their addresses, and a mask may be made anew for each token.
+        self._masks: list[object] = []
         self._settings: dict[SequenceContext, _KernelSettings] = {}
         self.scratch_bytes = sampling.SCRATCH_ROWS * row_stride(vocabulary)
 
@@ -102,6 +104,7 @@ class Sampler(CountedRows):
     def load(self, jobs: list[Job]) -> None:
         self.resize(len(jobs))
         self._probes.clear()
+        self._masks.clear()
         fields: list[int] = []
         for index, job in enumerate(jobs):
             self._source_rows[index] = job.row
@@ -119,6 +122,7 @@ class Sampler(CountedRows):
             self._settings[context] = settings
         sampled, top = job.sampled, job.top
         allowed = context.allowed_tokens() if sampled and context.allowed_tokens else None
+        self._masks.append(allowed)
         if context.probe_ids:
             self._probes[index] = array("f", bytes(4 * len(context.probe_ids)))
         return sampling.Draw(

@@ -77,12 +77,11 @@ class WireModel(BaseModel):
 
     def ignored(self) -> Iterator[tuple[str, bool]]:
         """The paths of all fields that will have no effect, and whether each is a hint."""
-        given = self.model_extra or {}
         yield from ((name, False) for name in self.strangers())
-        yield from (
-            (n, True) for n, idle in self.hints.items() if n in given and given[n] not in idle
-        )
-        for name in sorted(self.model_fields_set - given.keys()):
+        for name, idle in self.hints.items():
+            if name in self.model_fields_set and getattr(self, name) not in idle:
+                yield name, True
+        for name in sorted(self.model_fields_set.difference(self.model_extra or ())):
             value = getattr(self, name)
             parts = value if isinstance(value, list) else [value]
             for part in parts if parts and isinstance(parts[0], WireModel) else ():

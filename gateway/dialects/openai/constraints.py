@@ -28,6 +28,7 @@ class JsonSchema(WireModel):
     hints = {"description": ("",)}
 
     name: str | None = None
+    description: str | None = None
     schema_: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None
 

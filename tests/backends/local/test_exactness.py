@@ -94,8 +94,9 @@ def test_preemption(loader, alone, caching):
         details = model.info.details
     # A little more than the long request needs.
     blocks = details["scheduler"]["window_blocks"] or details["kv_blocks"]
-    size = details["kv_cache_bytes"] // blocks * (82 if details["scheduler"]["window"] else 146)
-    with loader(kv_cache_memory=size, enable_prefix_caching=caching) as model:
+    size = details["kv_cache_bytes"] // blocks * (58 if details["scheduler"]["window"] else 146)
+    steps = {"max_num_batched_tokens": 32} if details["scheduler"]["window"] else {}
+    with loader(kv_cache_memory=size, enable_prefix_caching=caching, **steps) as model:
         choices = run(model, *neighbours(8, longest=9), REQUEST)
         assert model.engine.stats().preemptions > 0
     assert bits(choices[-1]) == alone

@@ -71,7 +71,8 @@ def test_a_field_that_a_plain_server_would_drop_is_refused():
     request = GenerationRequest(["a"], SamplingParams(top_k=3))
     with pytest.raises(RequestError, match="not known to honour top_k"):
         upstream_request(request, ())
-    assert upstream_request(request, ["top_k"]) == ("completions", {"prompt": "a", "top_k": 3})
+    sent = {"prompt": "a", "top_k": 3, "max_tokens": -1}
+    assert upstream_request(request, ["top_k"]) == ("completions", sent)
 
 
 @pytest.mark.parametrize(

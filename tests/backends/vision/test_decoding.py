@@ -69,7 +69,7 @@ def test_exif_rotation_is_applied():
     assert (image.size, number_in(image)) == (upright.size, 1)
 
 
-@pytest.mark.filterwarnings("ignore:.*(EXIF|Truncated|Metadata|TIFF).*")
+@pytest.mark.filterwarnings("ignore:.*(EXIF|Truncated|Metadata|TIFF|Skipping tag).*")
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 def test_a_damaged_exif_block_spares_the_pixels(kind):
     picture, exif, seeded = counting(2)[1], Image.Exif(), random.Random(1)

@@ -149,7 +149,7 @@ def test_bad_media_get_400(seer):
 
 def test_a_text_model_refuses_media(server):
     for part in (image_part(disc("red")), video_part(b"")):
-        assert "takes text only" in server.refusal(CHAT, messages=[user(part)])["message"]
+        assert "served for text only" in server.refusal(CHAT, messages=[user(part)])["message"]
 
 
 def test_the_server_starts_without_the_extras():
