@@ -6,7 +6,7 @@ EXTRAS := cuda,ocr,plot,vision,dev
 # Installs missing Debian packages if run as root, without starting their services.
 DEBIAN := sh .ci/debian-packages
 
-.PHONY: install serve lint test test-slow test-deploy test-soak browser
+.PHONY: install serve lint test test-slow test-clients test-deploy test-soak browser
 
 install: .venv/installed
 
@@ -38,7 +38,19 @@ test: lint browser
 
 test-slow: install browser .venv/llama.cpp
 	$(DEBIAN) default-jdk-headless
+	$(PIP) --editable ".[slow-test]"
 	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest -m "slow and not (gpu or deploy or soak)"
+
+.venv/clients/installed: tests/clients/requirements.txt tests/clients/package.json
+	command -v npm || $(DEBIAN) npm
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	cp tests/clients/package.json $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund
+	touch $@
+
+test-clients: install .venv/clients/installed
+	$(BIN)/pytest -m clients
 
 test-deploy: install
 	$(DEBIAN) nginx prometheus iproute2 systemd util-linux

@@ -9,7 +9,7 @@ from backends.contract.errors import (
     UnavailableError,
 )
 from backends.contract.output import Delta, PromptInfo, TokenInfo, ToolCall, Usage
-from backends.contract.request import Chat, Constraint, GenerationRequest, Tools
+from backends.contract.request import Chat, Constraint, GenerationRequest, Pooling, Tools
 from backends.contract.sampling import SamplingParams
 from backends.contract.version import VERSION
 from backends.offline.engine import Engine
@@ -25,6 +25,7 @@ __all__ = [
     "GenerationError",
     "GenerationRequest",
     "OverloadedError",
+    "Pooling",
     "PromptInfo",
     "RequestError",
     "SamplingParams",

@@ -88,15 +88,17 @@ class EngineThread:
         if tenant and waiting.count_of(tenant) + unqueued[tenant] >= free:
             raise QueueFullError(f"this key has its share of the queue of {limit} sequences")
 
-    def submit(self, sequences: list[Sequence]) -> None:
-        """Queue all of the sequences or none."""
+    def submit(self, sequences: list[Sequence], *, has_place: bool = False) -> None:
+        """Queue all of the sequences or none. With `has_place`, they follow as many of their
+        request's that have ended, and a full queue does not refuse them."""
         capacity = self._scheduler.config.blocks * self._scheduler.config.block_size
         for sequence in sequences:
             length = sequence.prompt_length + sequence.max_tokens
             if not sequence.prompt_length or length > capacity:
                 raise ValueError("a sequence must have a prompt and fit the KV cache alone")
         with self._mail:
-            self.check_room(len(sequences), sequences[0].tenant)
+            if self._stopping or not has_place:
+                self.check_room(len(sequences), sequences[0].tenant)
             self._arrivals += sequences
             self._wake()
 

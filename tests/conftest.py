@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.support.models import SMOL, write_random_model
+from tests.support.models import EMBEDDER, RERANKER, SMOL, write_random_model
 
 with contextlib.suppress(ImportError):
     from hypothesis import settings
@@ -15,6 +15,7 @@ with contextlib.suppress(ImportError):
 TINY_BACKENDS = {
     "capped": "max_model_len = 2048\nmax_tokens_cap = 32\ngrammar_seconds = 0.5",
     "clamped": "max_model_len = 64\nclamp_max_tokens = true",
+    "fleeting": "",
     "plain": "",
     "short": "max_model_len = 512",
     "truncating": (
@@ -96,3 +97,20 @@ def server(smol):
 
     with Server(SMOL) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def retriever(tiny_chat, tmp_path_factory):
+    """A server with the models "chat", "embed" and "rerank". Call it with a name."""
+    from tests.support.server import Server
+
+    models = {"chat": tiny_chat, "embed": EMBEDDER, "rerank": RERANKER}
+    config = tmp_path_factory.mktemp("retriever") / "tidemill.toml"
+    config.write_text(
+        "".join(
+            f'[[backends]]\nmodel = "{model}"\nserved_model_name = "{name}"\nmax_waiting = 64\n'
+            for name, model in models.items()
+        )
+    )
+    with Server("--config", config) as running:
+        yield running.asking

@@ -9,6 +9,7 @@ from typing import Any
 
 from llguidance import gbnf_to_lark, regex_to_lark
 
+from backends.chat.free_input import grammar_with_hole
 from backends.chat.lark import ANYTHING, either, json_grammar, literal
 from backends.chat.relaxing import Relaxer
 from backends.chat.shape import ReplyShape, Thinking
@@ -18,7 +19,7 @@ from backends.contract.errors import RequestError, one_line
 from backends.contract.request import Constraint, Tools
 
 
-def _answer_grammar(constraint: Constraint) -> dict[str, Any]:
+def answer_grammar(constraint: Constraint) -> dict[str, Any]:
     match constraint.kind:
         case "json":
             return json_grammar("answer", constraint.value)
@@ -134,18 +135,24 @@ def reply_grammar(
     tools: Tools | None,
     shape: ReplyShape,
     problem: Callable[[str], str],
+    hole: int,
 ) -> tuple[str, list[str]]:
     """The grammar, and the keywords of schemas that it does not enforce. `problem` says why a
-    grammar cannot be enforced, or nothing."""
+    grammar cannot be enforced, or nothing. For `hole`, see `free_input`."""
     grammars, relaxed = [], list[str]()
     if constraint:
         if constraint.kind == "json":
             (relaxer := Relaxer(constraint.value, problem)).restate()
             relaxed += _paths(constraint.param, relaxer.relaxed)
-        grammars.append(_answer_grammar(constraint))
+        grammars.append(answer_grammar(constraint))
+    holes = {name: at for at, name in enumerate(tools.input_grammars if tools else (), 1)}
     for index, function in enumerate(tools.callable if tools else ()):
         assert shape.tool_format is not None
         form, kinds = shape.tool_format, shape.tools[function["name"]]
+        if number := holes.get(function["name"]):
+            lark = grammar_with_hole(form, hole, number)
+            grammars.append({"name": f"tool{index}", "lark_grammar": lark})
+            continue
         grammar, keywords = arguments_grammar(f"tool{index}", function, form, kinds, problem)
         grammars.append(grammar)
         relaxed += _paths(f"tools.{function['name']}", keywords)

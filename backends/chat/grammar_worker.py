@@ -6,12 +6,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from backends.chat.grammar import reply_grammar
+from backends.chat.free_input import QuotedInput, RawInput, Spellings, raw_ending
+from backends.chat.grammar import answer_grammar, reply_grammar
 from backends.chat.schemas import parameter_kinds
 from backends.chat.shape import ReplyShape
 from backends.contract.errors import RequestError
@@ -49,7 +51,9 @@ class _Tokens:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._fast = tokenizers.Tokenizer.from_str(vocabulary.tokenizer_json)
-        self.tokens, self._special = vocabulary.tokens, vocabulary.special_ids
+        # One more stands for the hole that a free input leaves in a grammar.
+        self.tokens = [*vocabulary.tokens, b"<hole>"]
+        self._special = vocabulary.special_ids | {len(vocabulary.tokens)}
         self.eos_token_id, self.bos_token_id = vocabulary.eos_ids[0], None
         self.special_token_ids = sorted(each for each in self._special if each < len(self.tokens))
         self._of_byte = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
@@ -69,9 +73,10 @@ class _Tokens:
 
 
 class _Grammar:
-    def __init__(self, tokenizer: LLTokenizer, marker_ids: frozenset[int]) -> None:
-        self._tokenizer, self._marker_ids = tokenizer, marker_ids
-        self._places: dict[int, LLMatcher] = {}
+    def __init__(self, tokenizer: LLTokenizer, vocabulary: Vocabulary) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._hole = len(vocabulary.tokens)
+        self._places: dict[int, LLMatcher | RawInput | QuotedInput] = {}
 
     def answer(self, question: Compile | Advance) -> bytes:
         """The mask of the tokens that may come next. Before the first one comes a line of JSON:
@@ -91,12 +96,17 @@ class _Grammar:
             for function in (tools.callable if tools else ())
         }
         shape = replace(question.shape, tools=kinds)
-        grammar, relaxed = reply_grammar(constraint, tools, shape, problem)
+        grammar, relaxed = reply_grammar(constraint, tools, shape, problem, self._hole)
         self._start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        self._inputs = [
+            self._input_matcher(Constraint(kind, source, "tools"), limits)
+            for kind, source in (tools.input_grammars.values() if tools else ())
+        ]
+        self._ending = raw_ending(shape.tool_format) if shape.tool_format else b""
         is_forced_call = tools and tools.choice != "auto"
         if constraint and not is_forced_call:
             self._continue(question.shape.answer_so_far)
-        mask = self._mask(self._start)
+        mask = self._as_mask(self._allowed(self._start))
         if warnings := self._start.get_grammar_warnings():
             raise self._refusal("; ".join(warnings))
         findings = [relaxed, {name: each.to_json() for name, each in kinds.items()}]
@@ -111,24 +121,51 @@ class _Grammar:
                     'on one line, laid out as {"a": 1, "b": 2}'
                 )
 
+    def _input_matcher(self, constraint: Constraint, limits: LLParserLimits) -> LLMatcher:
+        grammar = json.dumps({"grammars": [answer_grammar(constraint)]})
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        self._allowed(matcher)
+        return matcher
+
     def _advance(self, question: Advance) -> bytes:
         for sequence in question.ended:
             self._places.pop(sequence, None)
-        if (matcher := self._places.get(question.sequence)) is None:
-            matcher = self._places[question.sequence] = self._start.deep_copy()
-        matcher.consume_token(question.token)
-        return self._mask(matcher)
+        place = self._places.get(question.sequence) or self._start.deep_copy()
+        if isinstance(place, LLMatcher):
+            place.consume_token(question.token)
+        else:
+            place = place.consume(question.token) or place
+        if isinstance(place, LLMatcher) and self._inputs:
+            place = self._into_hole(place)
+        self._places[question.sequence] = place
+        return self._as_mask(
+            self._allowed(place) if isinstance(place, LLMatcher) else place.allowed(self._allowed)
+        )
 
-    def _mask(self, matcher: LLMatcher) -> bytes:
-        mask = matcher.compute_bitmask()
+    def _into_hole(self, outer: LLMatcher) -> LLMatcher | RawInput | QuotedInput:
+        if not (number := outer.try_consume_tokens([self._hole] * len(self._inputs))):
+            return outer
+        inner = self._inputs[number - 1].deep_copy()
+        if self._ending:
+            return RawInput(outer, inner, self._ending, self._spellings)
+        return QuotedInput(outer, inner, self._spellings)
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        vocabulary, ends = self._vocabulary, self._vocabulary.eos_ids
+        return Spellings(vocabulary.tokens, vocabulary.special_ids.union(ends), ends[0])
+
+    def _allowed(self, matcher: LLMatcher) -> int:
+        bits = int.from_bytes(matcher.compute_bitmask(), "little")
         if matcher.is_error():
             raise self._refusal(matcher.get_error())
-        if (bits := int.from_bytes(mask, "little")).bit_count() != 1:
-            return mask
         # Where two markers start alike, llguidance forces that start, spelled in ordinary tokens.
-        for token in self._marker_ids:
+        for token in self._vocabulary.marker_ids if bits.bit_count() == 1 else ():
             bits |= matcher.validate_tokens([token]) << token
-        return bits.to_bytes(len(mask), "little")
+        return bits
+
+    def _as_mask(self, bits: int) -> bytes:
+        return (bits & ~(1 << self._hole)).to_bytes(4 * -(-self._hole // 32), "little")
 
     def _refusal(self, cause: str) -> RequestError:
         message = f"{self._param} cannot be enforced: {_brief(cause)}"
@@ -141,6 +178,4 @@ def _brief(error: str) -> str:
 
 def prepare(vocabulary: Vocabulary) -> Callable[[Any], bytes]:
     wrapper = TokenizerWrapper(_Tokens(vocabulary))
-    return _Grammar(
-        LLTokenizer(wrapper, eos_token=vocabulary.eos_ids), vocabulary.marker_ids
-    ).answer
+    return _Grammar(LLTokenizer(wrapper, eos_token=vocabulary.eos_ids), vocabulary).answer

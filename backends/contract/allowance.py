@@ -12,6 +12,9 @@ class Allowance:
     def hold_tokens(self, count: int) -> None:
         """Call with the length of each prompt."""
 
+    def hold_values(self, count: int) -> None:
+        """Call before making vectors with this many values in all."""
+
     def hold_scores(self, count: int) -> None:
         """Call before making this many `TokenInfo` objects for logprobs or an echo."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 from backends.contract.output import Delta
-from backends.contract.request import Chat, GenerationRequest
+from backends.contract.request import Chat, GenerationRequest, Task
 from scheduler.stats import Stats
 
 
@@ -46,6 +46,7 @@ class BackendInfo:
     fallback_reason: str | None = None
     # Resolved settings, as JSON values.
     details: Mapping[str, Any] = field(default_factory=dict)
+    tasks: tuple[Task, ...] = ("generate",)
 
 
 class Backend(abc.ABC):

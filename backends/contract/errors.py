@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_DOING = {"generate": "generate text", "embed": "make embeddings", "rerank": "rerank"}
+
 
 class StartupError(Exception):
     """A setting or a model is unusable. The message is one line that names the cause."""
@@ -24,6 +26,22 @@ class RequestError(Exception):
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.param, self.code = param, code
+
+
+class ContextLengthError(RequestError):
+    """`tokens` is what was asked for, where that is known and the prompt alone is too long."""
+
+    def __init__(self, limit: int, detail: str, param: str, tokens: int | None = None) -> None:
+        message = f"This model's maximum context length is {limit} tokens. However, {detail}."
+        super().__init__(message, param=param, code="context_length_exceeded")
+        self.limit, self.tokens = limit, tokens
+
+
+class WrongTaskError(RequestError):
+    def __init__(self, task: str, advice: str = "") -> None:
+        message = f"this model cannot {_DOING[task]}{advice and '; '}{advice}"
+        super().__init__(message, param="model", code="model_not_supported")
+        self.task = task
 
 
 class NotFoundError(RequestError):

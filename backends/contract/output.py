@@ -79,6 +79,8 @@ class Delta:
     # These two come with the first delta only.
     context: ContextReport | None = None
     prompt_ids: Sequence[int] = ()
+    # Little-endian float32 values, for a request with `pooling`.
+    vector: bytes = b""
 
     @property
     def scores(self) -> int:
@@ -108,4 +110,5 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         tool_calls=list(calls.values()),
         context=deltas[0].context,
         prompt_ids=deltas[0].prompt_ids,
+        vector=last.vector,
     )

@@ -16,6 +16,8 @@ from backends.contract.sampling import SamplingParams
 
 MAX_TOP_LOGPROBS = 20
 TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
+# The one argument of a tool that takes free text.
+FREE_INPUT = "input"
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -58,6 +60,10 @@ class Tools:
     choice: Literal["auto", "required"] = "auto"
     parallel: bool = True
     only: str | None = None
+    # For some functions that have only a `FREE_INPUT`: its Lark grammar, or its "regex".
+    input_grammars: Mapping[str, tuple[Literal["grammar", "regex"], str]] = field(
+        default_factory=dict
+    )
 
     @staticmethod
     def chosen(definitions: Any, choice: Any = "auto", parallel: bool = True) -> Tools | None:
@@ -110,6 +116,25 @@ class Chat:
 
 
 Prompt: TypeAlias = str | Sequence[int] | Chat
+Task: TypeAlias = Literal["generate", "embed", "rerank"]
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Asks for one delta with a `vector` for each prompt: its embedding or, with a `query`, its
+    score as a document. The delta of a prompt that was cut finishes with "length"."""
+
+    query: str | None = None
+    # What a reranker that takes instructions is to look for.
+    instruction: str | None = None
+    # The name of one of the model's own prompts, such as "query".
+    input_type: str | None = None
+    dimensions: int | None = None
+    # Whether to give vectors a length of one even if the model does not.
+    normalise: bool = False
+    truncate: bool = False
+    # With `truncate`, fewer tokens of each text than the model could take.
+    most_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +172,16 @@ class GenerationRequest:
     suffix: str = ""
     # Call it, before entering ends, with the name of each hint that is not acted on.
     note_ignored: Callable[[str], object] = field(default=len, compare=False)
+    # Whether a `max_tokens` that does not fit is to be lowered, and not refused.
+    clamps_max_tokens: bool = False
+    # Only a backend whose `tasks` say so gets such a request.
+    pooling: Pooling | None = None
+
+    @property
+    def task(self) -> Task:
+        if self.pooling is None:
+            return "generate"
+        return "embed" if self.pooling.query is None else "rerank"
 
     def seed_of(self, prompt_index: int) -> int:
         if self.sampling.seed is not None:

@@ -47,6 +47,7 @@ class Batch(CountedRows):
             tokens, table = piece.tokens.buffer_info()[0], piece.block_table.buffer_info()[0]
             window = piece.window_table.buffer_info()[0] if piece.window_table else table
             fields += (tokens, piece.start, piece.end, table, window, self._media_address(piece))
+            fields.append(piece.context.second_segment or piece.end)
             rows += piece.end - piece.start
             spans += -((piece.start - piece.end) // kernels.SPAN_TOKENS)
         self.resize(rows)

@@ -12,7 +12,12 @@ from backends.runtime.group import ALONE, Group
 from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
-from backends.runtime.sizing import choose_sizes, longest_paged_window, require_memory
+from backends.runtime.sizing import (
+    choose_sizes,
+    for_whole_prompts,
+    longest_paged_window,
+    require_memory,
+)
 
 
 def choose_isa(name: str | None) -> Isa:
@@ -29,6 +34,8 @@ def load_on_cpu(
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
     available = available_memory() // group.size
     require_memory(weight_bytes, available)
+    if decoder.needs_whole_prompts:
+        options = for_whole_prompts(options, decoder.context_length)
     window = longest_paged_window(options, decoder.context_length) if pages_windows else 0
     costs, spare = cache_costs(decoder, window), group.least(available - weight_bytes)
     sizes = choose_sizes(options, decoder.context_length, costs, spare)

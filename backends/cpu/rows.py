@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from backends.cpu.arena import address
+from backends.cpu.kernels import batch
+from backends.cpu.kernels.isa import Isa
+from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.rowset import table_length
-from backends.cpu.program import Buffer, Program
+from backends.cpu.program import ONE_TASK, Buffer, Program
 from backends.cpu.weights import row_stride
 
 
@@ -37,6 +40,13 @@ class CountedRows:
     def __init__(self, program: Program, capacity: int) -> None:
         self._table = program.arena.zeros(table_length(capacity), np.int64)
         self.rowset = RowSet(Buffer(address(self._table)), capacity, address(self._table))
+
+    def record_grouping(self, program: Program, isa: Isa) -> None:
+        """Before the first kernel that reads these rows."""
+        rowset, arguments = self.rowset, batch.GroupArguments(self.rowset.address)
+        program.call(
+            batch.group_rows, Variant(isa), arguments, rowset.units, ONE_TASK, writes=[rowset.table]
+        )
 
     def resize(self, count: int) -> None:
         if count > self.rowset.capacity:

@@ -11,15 +11,15 @@ from backends.cpu.kernels.isa import Isa
 from backends.cpu.kv_cache import KvCache
 from backends.cpu.ops import handlers
 from backends.cpu.ops.recorder import Recorder
+from backends.cpu.pooling import PoolingHead
 from backends.cpu.program import Program
-from backends.cpu.sampler import Sampler
+from backends.cpu.sampling_head import SamplingHead
 from backends.cpu.team import Team
 from backends.cpu.weights import WeightLoader
 from backends.models.decoder import Decoder
 from backends.runtime.evaluation import Evaluation
 from backends.runtime.fusion import fuse
 from backends.runtime.group import ALONE, Group
-from backends.runtime.jobs import Job, by_slice, jobs_of
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import Sizes
 from scheduler.step import Slice, Token
@@ -44,48 +44,34 @@ class CpuRunner:
         self._arenas = weights, buffers, kv = Arena(), Arena(), Arena()
         program = Program(buffers)
         self._batch = Batch(program, isa, max_rows)
-        self._sampler = Sampler(program, isa, min(logits_chunk_size, max_rows), decoder.vocabulary)
         with ThreadPoolExecutor(threads) as pool:
             loader = WeightLoader(isa, activation_bits, weights, pool)
             cache = KvCache(decoder, sizes.scheduler, kv)
             recorder = Recorder(
                 decoder, program, isa, loader, self._batch, cache, sizes.context_length
             )
-            self._record(decoder, recorder)
+            evaluation = Evaluation(decoder, handlers(recorder))
+            self._head = (
+                PoolingHead(decoder, recorder, evaluation, sizes.scheduler.max_num_seqs)
+                if decoder.selection.pooling
+                else SamplingHead(decoder, recorder, evaluation, min(logits_chunk_size, max_rows))
+            )
         self._reductions: Reductions | None = None
         if recorder.reductions:
             from backends.cpu import reductions
 
             self._reductions = reductions.Reductions(group, recorder.reductions)
-        scratch_bytes = max(recorder.scratch_bytes, self._sampler.scratch_bytes)
+        scratch_bytes = max(recorder.scratch_bytes, self._head.scratch_bytes)
         self._team = Team(program, isa, threads, scratch_bytes)
-
-    def _record(self, decoder: Decoder, recorder: Recorder) -> None:
-        evaluation = Evaluation(decoder, handlers(recorder))
-        # Held to the end, so that the head, which may run again, reuses none of its memory.
-        hidden = evaluation.hidden_states()
-        self._head_start = len(recorder.program.instructions)
-        logits = evaluation.logits(self._sampler.record_selection(hidden))
-        self._sampler.record_sampling(recorder.writable(decoder.logits, logits))
-        self._end = len(recorder.program.instructions)
 
     def execute(self, step: list[Slice]) -> list[list[Token]]:
         rows = self._batch.load(step)
         start = self._reductions.run(self._team, rows) if self._reductions else 0
-        return by_slice(step, self._run(jobs_of(step), start))
-
-    def _run(self, jobs: list[Job], start: int) -> list[Token]:
-        """The first pass finishes the model; further ones run the head, to bound its memory."""
-        tokens: list[Token] = []
-        for chunk in self._sampler.chunks(jobs):
-            self._sampler.load(chunk)
-            self._team.run(self._head_start if tokens else start, self._end)
-            tokens += [self._sampler.result(index, job) for index, job in enumerate(chunk)]
-        return tokens
+        return self._head.run(self._team, step, start)
 
     def release(self, context: SequenceContext) -> None:
         self._batch.release(context)
-        self._sampler.release(context)
+        self._head.release(context)
 
     def close(self) -> None:
         self._team.close()

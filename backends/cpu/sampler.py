@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from backends.cpu.arena import address
-from backends.cpu.kernels import batch, sampling
+from backends.cpu.kernels import sampling
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.memory import to_bytes
-from backends.cpu.program import ONE_TASK, Buffer, Cost, Program
+from backends.cpu.program import Buffer, Cost, Program
 from backends.cpu.rows import CountedRows, Rows
 from backends.cpu.weights import row_stride
 from backends.runtime.jobs import Job
@@ -68,14 +68,7 @@ class Sampler(CountedRows):
         self.scratch_bytes = sampling.SCRATCH_ROWS * row_stride(vocabulary)
 
     def record_selection(self, hidden: Rows) -> Rows:
-        self._program.call(
-            batch.group_rows,
-            self._variant,
-            batch.GroupArguments(self.rowset.address),
-            self.rowset.units,
-            ONE_TASK,
-            writes=[self.rowset.table],
-        )
+        self.record_grouping(self._program, self._variant.isa)
         return Rows(hidden.buffer, hidden.width, self.rowset, Buffer(address(self._source_rows)))
 
     def record_sampling(self, logits: Rows) -> None:

@@ -25,6 +25,10 @@ def lacking(decoder: Decoder) -> list[str]:
 
 def _lacking(op: ops.Op) -> str | None:
     match op:
+        case ops.Select(pooling=str()):
+            return "pooling"
+        case ops.Embed(by="position" | "segment") | ops.Attention(causal=False):
+            return "an encoder's ops"
         case ops.Attention(sinks=ops.Sinks()):
             return "attention sinks"
         case ops.Attention(growth=ops.QueryGrowth()):

@@ -24,6 +24,10 @@ _FOR_A_CPU = ("threads", "instruction_set", "activation_bits")
 
 
 def load_runner(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
+    if source.retrieval:
+        if kind == "transformers" or options.tensor_parallel_size > 1:
+            raise StartupError("embedding and reranking run in one process, on our CPU kernels")
+        return _load_decoder(source, options, kind)
     if kind != "transformers":
         try:
             return _load_decoder(source, options, kind)
@@ -61,7 +65,8 @@ def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Load
     if missing := lacking(source.decoder):
         cause = f"this model needs what has no CUDA kernel yet: {', '.join(missing)}"
         if device == "cuda":
-            raise StartupError(f'{cause}. Use --device cpu, or kind = "transformers" in a config')
+            other = "" if source.retrieval else ', or kind = "transformers" in a config'
+            raise StartupError(f"{cause}. Use --device cpu{other}")
         if not reason and _suits_transformers(source, options):
             raise UnsupportedModelError(f"{cause}; --device cpu is exact")
         return loader.on_cpu(reason or cause, say_why=True)
@@ -77,7 +82,7 @@ def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Load
 def _suits_transformers(source: ModelSource, options: LocalOptions) -> bool:
     """Where a GPU is at hand, even transformers is faster on it than our kernels on the CPU."""
     ours = ("quantization", "tensor_parallel_size", "cpu_fallback", "draft_model", *_FOR_A_CPU)
-    return source.path.is_dir() and not _changed(options, ours)
+    return source.path.is_dir() and not (source.retrieval or _changed(options, ours))
 
 
 def _changed(options: LocalOptions, names: tuple[str, ...]) -> list[str]:

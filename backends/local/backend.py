@@ -45,6 +45,8 @@ class LocalBackend(Backend):
         self._media_places = Places(options.media.requests, "requests with media to encode")
         # Each tenant's choices that are on their way to the engine's queue.
         self._preparing: Counter[str] = Counter()
+        # Thousands of texts to embed wait in the queue this many at a time.
+        self._places = max(1, options.max_waiting // 8)
         # The model's own, and that with our details added. Each streamed chunk asks for it.
         self._info = BackendInfo(), BackendInfo()
 
@@ -53,14 +55,15 @@ class LocalBackend(Backend):
 
         self.model = LocalModel(self.options, self.kind, self._relay.end_step)
         template = self.model.builder.template
-        self._formats = template.formats if template else {}
+        self._traits = {**self.model.traits, **(template.formats if template else {})}
 
     async def close(self) -> None:
         await anyio.to_thread.run_sync(self.model.close)
 
     def info(self) -> BackendInfo:
         if (known := self.model.info) is not self._info[0]:
-            self._info = known, replace(known, details={**known.details, **self._formats})
+            details = {**known.details, **self._traits}
+            self._info = known, replace(known, details=details, tasks=(self.model.task,))
         return self._info[1]
 
     def problem(self) -> str | None:
@@ -79,18 +82,19 @@ class LocalBackend(Backend):
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         self._relay.loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
-        self.model.check_room(request.choices, request.tenant, self._preparing)
-        coming = Counter({request.tenant: request.choices})
+        places = min(request.choices, self._places) if request.pooling else request.choices
+        self.model.check_room(places, request.tenant, self._preparing)
+        coming = Counter({request.tenant: places})
         self._preparing += coming
         try:
             sequences = await self._prepare(request, inbox)
         finally:
             self._preparing -= coming
-        self.model.submit(sequences)
+        deltas = _Deltas(self.model, inbox, sequences, request.n, places)
         try:
-            yield _Deltas(inbox, sequences, request.n)
+            yield deltas
         finally:
-            self.model.engine.abort(sequences)
+            self.model.engine.abort(sequences[: deltas.submitted])
 
     async def _prepare(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
         builder, left = self.model.builder, threading.Event()
@@ -136,9 +140,12 @@ def _kind_of_work(request: GenerationRequest, *, sees: bool) -> str:
 
 
 class _Deltas(AsyncIterator[Delta]):
-    def __init__(self, inbox: Inbox, sequences: list[Sequence], n: int) -> None:
-        self._inbox, self._sequences, self._n = inbox, sequences, n
-        self._unfinished = len(sequences)
+    def __init__(
+        self, model: LocalModel, inbox: Inbox, sequences: list[Sequence], n: int, places: int
+    ) -> None:
+        self._model, self._inbox, self._sequences, self._n = model, inbox, sequences, n
+        self._unfinished, self.submitted = len(sequences), places
+        model.submit(sequences[:places])
 
     async def __anext__(self) -> Delta:
         if not self._unfinished:
@@ -147,6 +154,9 @@ class _Deltas(AsyncIterator[Delta]):
             self._unfinished = 0
             raise event
         self._unfinished -= event.finish_reason is not None
+        if event.finish_reason and self.submitted < len(self._sequences):
+            self._model.submit([self._sequences[self.submitted]], has_place=True)
+            self.submitted += 1
         return event
 
     def tokens_worked(self) -> int:

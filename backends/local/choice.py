@@ -97,7 +97,7 @@ class Choice:
         if self._mask:
             self._mask.close()
         if error is not None:
-            self._sink(_as_request_error(error))
+            self._sink(as_request_error(error))
         elif reason is not Finish.ABORT:
             last, called = Delta(self._index, stop_reason=self._stop_reason), False
             if self._text:
@@ -135,7 +135,7 @@ class Choice:
         return TokenInfo(token.id, spell(token.id), token.logprob, token.rank, top, probed, offset)
 
 
-def _as_request_error(error: Exception) -> RequestError:
+def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, EngineStoppedError):

@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from backends.contract.backend import BackendInfo
 from backends.contract.errors import OverloadedError, RequestError, StartupError, UnavailableError
 from backends.contract.output import Delta
-from backends.contract.request import GenerationRequest
-from backends.contract.sampling import SamplingParams
+from backends.contract.request import Task
 from backends.devices.choosing import load_runner
 from backends.local.drafting import ModelDrafter
+from backends.local.pooling import PoolingBuilder
 from backends.local.sequences import SequenceBuilder
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
@@ -42,11 +42,18 @@ class LocalModel:
         self.loaded = loaded = load_runner(source, options, kind)
         sizes = loaded.sizes
         self._watchdog_seconds = options.watchdog_seconds
+        self.task: Task = source.retrieval.task if source.retrieval else "generate"
+        self.traits = {
+            "architecture": source.config.model_type,
+            "takes_images": bool(source.vision_encoder and source.tokenizer),
+        } | ({"dimensions": loaded.vocabulary} if self.task == "embed" else {})
         with ExitStack() as resources:
             resources.callback(return_free_memory)
             resources.callback(loaded.runner.close)
-            self._builder: SequenceBuilder | None = SequenceBuilder(
-                source, options, loaded.vocabulary, sizes.context_length
+            self._builder: SequenceBuilder | PoolingBuilder | None = (
+                PoolingBuilder(source, loaded.vocabulary, sizes.context_length)
+                if source.retrieval
+                else SequenceBuilder(source, options, loaded.vocabulary, sizes.context_length)
             )
             resources.callback(self._drop_builder)
             speculation = _speculation(source, loaded, options, resources)
@@ -59,7 +66,7 @@ class LocalModel:
         return_free_memory()
 
     @property
-    def builder(self) -> SequenceBuilder:
+    def builder(self) -> SequenceBuilder | PoolingBuilder:
         if self._builder is None:
             raise UnavailableError("the engine has stopped")
         return self._builder
@@ -87,9 +94,9 @@ class LocalModel:
         with _engine_errors():
             self.engine.check_room(choices, tenant, preparing)
 
-    def submit(self, sequences: list[Sequence]) -> None:
+    def submit(self, sequences: list[Sequence], *, has_place: bool = False) -> None:
         with _engine_errors():
-            self.engine.submit(sequences)
+            self.engine.submit(sequences, has_place=has_place)
 
     def close(self) -> None:
         # The memory of a step that hangs cannot be freed under it.
@@ -103,21 +110,21 @@ class LocalModel:
 
     def _warm_up(self) -> None:
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
-        request = GenerationRequest([[0]], SamplingParams(max_tokens=1))
-        self.submit(self.builder.sequences(request, events.put))
+        self.submit(self.builder.sequences(self.builder.warm_up_request(), events.put))
         while isinstance(event := events.get(), Delta):
             if event.finish_reason:
                 self._scheduler.stats = Stats()
                 return
-        raise StartupError(f"the model could not generate a token: {event}")
+        raise StartupError(f"the model could not compute a token: {event}")
 
 
 def _speculation(
     source: ModelSource, loaded: LoadedRunner, options: LocalOptions, resources: ExitStack
 ) -> Speculation | None:
-    if options.draft_model and not (options.speculation and loaded.exact):
+    may_speculate = options.speculation and loaded.exact and not source.retrieval
+    if options.draft_model and not may_speculate:
         raise StartupError("a draft model needs speculation, and a model that our own decoder runs")
-    if not (options.speculation and loaded.exact):
+    if not may_speculate:
         return None
     if not options.draft_model:
         return Speculation(PromptLookup(), _CHEAP_ROWS)

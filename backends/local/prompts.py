@@ -10,7 +10,7 @@ from backends.chat.parts import Attachment, attachment_of, media_parts
 from backends.chat.shape import ReplyShape
 from backends.chat.template import ChatTemplate
 from backends.contract.checks import check_token_ids
-from backends.contract.errors import RequestError
+from backends.contract.errors import ContextLengthError, RequestError
 from backends.contract.output import ContextReport, PromptInfo, TokenInfo
 from backends.contract.request import Chat, Prompt
 from backends.local.truncation import STRATEGY, newest_turns
@@ -53,11 +53,6 @@ class EncodedPrompt:
             tokens.append(TokenInfo(token, tokenizer.token_bytes(token), offset=decoder.length))
             pieces.append("" if added_bos and not index else decoder.push(token))
         return PromptInfo(self.text or "".join(pieces) + decoder.flush(), tokens)
-
-
-def context_exceeded(context_length: int, detail: str, param: str) -> RequestError:
-    message = f"This model's maximum context length is {context_length} tokens. However, {detail}."
-    return RequestError(message, param=param, code="context_length_exceeded")
 
 
 def prompt_field(prompt: Prompt) -> str:
@@ -146,7 +141,9 @@ class _ChatEncoder:
             if error := self._vision.excess(attachments):
                 raise error
             if (visuals := self._read(self._vision, attachments, length)) is None:
-                raise context_exceeded(length, "the images and videos alone need more", "messages")
+                raise ContextLengthError(
+                    length, "the images and videos alone need more", "messages"
+                )
             rendered = self._vision.expand(rendered, visuals)
             tiles = [tile for visual in visuals for tile in visual.tiles]
         return EncodedPrompt(
@@ -206,4 +203,6 @@ def _attachments(chat: Chat) -> list[Attachment]:
 
 def _refuse_hopeless(text: str, tokenizer: Tokenizer, context_length: int, param: str) -> None:
     if tokenizer.surely_exceeds(text, context_length):
-        raise context_exceeded(context_length, f"the prompt is {len(text)} characters long", param)
+        raise ContextLengthError(
+            context_length, f"the prompt is {len(text)} characters long", param
+        )

@@ -11,7 +11,7 @@ from backends.chat.compiler import GrammarCompiler
 from backends.chat.masks import Bits, Grammar, Mask
 from backends.chat.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
-from backends.contract.errors import RequestError, StartupError
+from backends.contract.errors import ContextLengthError, RequestError, StartupError, WrongTaskError
 from backends.contract.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
 from backends.local.budget import ThinkingBudget
@@ -20,7 +20,6 @@ from backends.local.prompts import (
     EncodedPrompt,
     PromptEncoder,
     always_wanted,
-    context_exceeded,
     prompt_field,
 )
 from backends.local.reply_text import ReplyText, TokenRoles
@@ -106,6 +105,9 @@ class SequenceBuilder:
             if part:
                 part.close()
 
+    def warm_up_request(self) -> GenerationRequest:
+        return GenerationRequest([[0]], SamplingParams(max_tokens=1))
+
     def sequences(
         self,
         request: GenerationRequest,
@@ -114,7 +116,11 @@ class SequenceBuilder:
     ) -> list[Sequence]:
         """Slow work calls `check_wanted` often, which raises if the caller has left."""
         self._check(request)
-        request = replace(request, sampling=request.sampling.with_defaults(self._defaults))
+        request = replace(
+            request,
+            sampling=request.sampling.with_defaults(self._defaults),
+            clamps_max_tokens=request.clamps_max_tokens or self._options.clamp_max_tokens,
+        )
         return [
             sequence
             for index in range(len(request.prompts))
@@ -129,7 +135,7 @@ class SequenceBuilder:
             prompt,
             add_special_tokens=request.add_special_tokens,
             suffix=request.suffix,
-            budget=self._budget(prompt, params),
+            budget=self._budget(request, prompt),
             check_wanted=check_wanted,
         )
         max_tokens = self._max_tokens(request, encoded, prompt_field(prompt))
@@ -223,9 +229,9 @@ class SequenceBuilder:
             return None
         return ThinkingBudget(tokens, form.close, self.tokenizer, self._vocabulary)
 
-    def _budget(self, prompt: Prompt, params: SamplingParams) -> int | None:
+    def _budget(self, request: GenerationRequest, prompt: Prompt) -> int | None:
         """The tokens that a chat may keep, if it is to be truncated."""
-        options = self._options
+        options, params = self._options, request.sampling
         if not isinstance(prompt, Chat):
             return None
         if not (
@@ -234,7 +240,7 @@ class SequenceBuilder:
             return None
         reply = params.max_tokens
         reserve = max(options.truncation_reserve, params.min_tokens)
-        if reply is None or (options.clamp_max_tokens and reply > reserve):
+        if reply is None or (request.clamps_max_tokens and reply > reserve):
             reply = reserve
         return max(0, self._context_length - reply - options.truncation_margin)
 
@@ -260,6 +266,8 @@ class SequenceBuilder:
 
     def _check(self, request: GenerationRequest) -> None:
         params = request.sampling
+        if request.pooling:
+            raise WrongTaskError(request.task)
         check_token_ids(params.logit_bias, self._vocabulary, "logit_bias")
         check_token_ids(params.stop_token_ids, self._vocabulary, "stop_token_ids")
         check_token_ids(request.probe_ids, self._vocabulary, "token_ids_logprob")
@@ -274,7 +282,7 @@ class SequenceBuilder:
     def _max_tokens(self, request: GenerationRequest, prompt: EncodedPrompt, param: str) -> int:
         params, length = request.sampling, len(prompt.ids)
         room, wanted = self._context_length - length, params.max_tokens
-        if wanted and self._options.clamp_max_tokens:
+        if wanted and request.clamps_max_tokens:
             wanted = max(1, min(wanted, room, self._cap or room))
         elif wanted is None:
             # A default yields to min_tokens and to the limits.
@@ -289,8 +297,9 @@ class SequenceBuilder:
                 f"you requested {length + wanted} tokens "
                 f"({length} in the {param}, {wanted} in the completion)"
             )
-            advice = f". {_CLAMP_ADVICE}" if room > 0 else ""
-            raise context_exceeded(self._context_length, detail + advice, param)
+            if room > 0:
+                raise ContextLengthError(self._context_length, f"{detail}. {_CLAMP_ADVICE}", param)
+            raise ContextLengthError(self._context_length, detail, param, length + wanted)
         if params.min_tokens > wanted:
             message = f"min_tokens is {params.min_tokens}, but at most {wanted} can be generated"
             raise RequestError(message, param="min_tokens")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from backends.models.ops import Dispatch, Op, Select
+from backends.models.ops import Attention, Dispatch, Op, Select
 from backends.weights.tensors import StoredTensor
 
 AnyOp = TypeVar("AnyOp", bound=Op)
@@ -23,6 +23,11 @@ class Decoder:
     @property
     def vocabulary(self) -> int:
         return self.logits.width
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        sees_ahead = not all(op.causal for op in self.each(Attention))
+        return sees_ahead or self.selection.pooling in ("first", "mean")
 
     @property
     def tensors(self) -> list[StoredTensor]:

@@ -28,6 +28,8 @@ class GgufLayout:
     suffix: str = ""
     # Whether a special token swallows the white space after it.
     strips_after_special: bool = False
+    # An encoder has none of the settings that decoders share, but its sizes.
+    is_encoder: bool = False
 
 
 @dataclass(frozen=True)

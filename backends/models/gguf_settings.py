@@ -17,26 +17,33 @@ _YARN = {
 }
 
 
-def shared_settings(keys: Keys) -> dict[str, Any]:
+def size_settings(keys: Keys) -> dict[str, Any]:
     file = keys.file
     if (embedding := file.tensors.get("token_embd.weight")) is None:
         raise StartupError(f"{file.path} has no weights: it lacks token_embd.weight")
     width, heads = keys.size("embedding_length"), max(1, *keys.sizes("attention.head_count"))
     has_mlp = keys.optional("feed_forward_length", object) or not keys.optional("expert_count", int)
-    return window_settings(keys) | {
+    return {
         "vocab_size": len(file.optional("tokenizer.ggml.tokens", list) or ()) or embedding.shape[0],
         "max_position_embeddings": keys.size("context_length"),
         "num_hidden_layers": keys.layers,
         "hidden_size": width,
         "intermediate_size": keys.sizes("feed_forward_length")[0] if has_mlp else width,
         "num_attention_heads": heads,
+        "num_labels": len(keys.optional("classifier.output_labels", list) or [""]),
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+    }
+
+
+def decoder_settings(keys: Keys) -> dict[str, Any]:
+    heads = max(1, *keys.sizes("attention.head_count"))
+    return window_settings(keys) | {
         "num_key_value_heads": max(keys.sizes("attention.head_count_kv", heads)),
         "head_dim": head_dim(keys),
         "rms_norm_eps": keys.required("attention.layer_norm_rms_epsilon", float),
         "rope_parameters": rope_settings(keys),
         "rope_amplitude": keys.optional("rope.scaling.attn_factor", float) or 1.0,
-        "tie_word_embeddings": "output.weight" not in file.tensors,
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        "tie_word_embeddings": "output.weight" not in keys.file.tensors,
     }
 
 

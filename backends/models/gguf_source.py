@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gguf import TokenType
+from gguf import PoolingType, TokenType
 
+from backends.contract.errors import StartupError
 from backends.models.gguf_config import gguf_config
+from backends.models.retrieval import PoolingMode, Retrieval
 from backends.models.source import ModelSource
 from backends.weights.gguf.checkpoint import GgufCheckpoint
 from backends.weights.gguf.keys import Keys, TensorNames
@@ -22,6 +24,11 @@ _MAY_END_A_TURN = (
     *("<|end|>", "<|return|>", "<|call|>", "</s>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
 )
+_POOLINGS: dict[int, PoolingMode] = {
+    PoolingType.MEAN: "mean",
+    PoolingType.CLS: "first",
+    PoolingType.LAST: "last",
+}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -31,7 +38,7 @@ _SAMPLING = {
 }
 
 
-def open_gguf(path: Path, *, with_tokenizer: bool) -> ModelSource:
+def open_gguf(path: Path, *, with_tokenizer: bool, task: str = "auto") -> ModelSource:
     file = read_gguf(path)
     config, layout = gguf_config(keys := Keys(file))
     # Without the metadata, whose vocabulary would stay in memory for as long as this does.
@@ -49,7 +56,23 @@ def open_gguf(path: Path, *, with_tokenizer: bool) -> ModelSource:
             TensorNames(keys, layout.renamed),
             partial(layout.restore, config),
         ),
+        retrieval=None if task == "generate" else _retrieval(keys, task, layout.is_encoder),
     )
+
+
+def _retrieval(keys: Keys, task: str, is_encoder: bool) -> Retrieval | None:
+    """No key says whether to normalise; llama.cpp and Ollama always do."""
+    kind = keys.optional("pooling_type", int) or PoolingType.NONE
+    if "cls.output.weight" in keys.file.tensors:
+        return Retrieval("rerank", "first" if is_encoder else "last")
+    if kind == PoolingType.RANK or task == "rerank":
+        raise StartupError(f"{keys.file.path} cannot rerank: it lacks the tensor cls.output.weight")
+    if kind not in (PoolingType.NONE, *_POOLINGS):
+        raise StartupError(f"{keys.file.path} has the unknown pooling_type {kind}")
+    if not (kind or is_encoder or task == "embed"):
+        return None
+    usual: PoolingMode = "mean" if is_encoder else "last"
+    return Retrieval("embed", _POOLINGS.get(kind, usual), normalises=True)
 
 
 def _end_tokens(file: GgufFile) -> list[int]:

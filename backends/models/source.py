@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +13,9 @@ from typing import Any
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.models.decoder import Decoder
 from backends.models.families import family_of, is_known
+from backends.models.retrieval import Retrieval, read_retrieval
 from backends.models.weights import Weights
+from backends.text.files import read_json
 from backends.text.tokenizer import Tokenizer
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import is_fp8
@@ -36,6 +37,8 @@ class ModelSource:
     tokenizer: Tokenizer | None
     open_weights: Callable[[], Checkpoint]
     quantization: str | None = None
+    # None for a model that generates.
+    retrieval: Retrieval | None = None
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -46,7 +49,9 @@ class ModelSource:
         if settings and not (is_fp8(settings) or settings.get("quant_method") == "mxfp4"):
             raise UnsupportedModelError("the checkpoint is quantised in a transformers format")
         checkpoint, quantiser = self.open_weights(), Quantiser(self.quantization)
-        decoder = family.build(self.config, Weights(checkpoint, quantiser))
+        decoder = family.build(self.config, Weights(checkpoint, quantiser, self.retrieval))
+        if self.retrieval and self.retrieval.longest:
+            decoder.context_length = min(decoder.context_length, self.retrieval.longest)
         checkpoint.finish()
         quantiser.report()
         return decoder
@@ -58,7 +63,7 @@ class ModelSource:
     @cached_property
     def vision_encoder(self) -> str | None:
         """None if images are not served."""
-        if not (self.has_vision_tower and is_known(self.config.model_type)):
+        if self.retrieval or not (self.has_vision_tower and is_known(self.config.model_type)):
             return None
         family = family_of(self.config.model_type)
         if not family.encoder:
@@ -88,7 +93,9 @@ class ModelSource:
         return frozenset(found)
 
 
-def open_folder(folder: Path, *, trust_remote_code: bool, with_tokenizer: bool) -> ModelSource:
+def open_folder(
+    folder: Path, *, trust_remote_code: bool, with_tokenizer: bool, task: str = "auto"
+) -> ModelSource:
     from transformers import AutoConfig
 
     if not (folder / "config.json").is_file():
@@ -101,11 +108,12 @@ def open_folder(folder: Path, *, trust_remote_code: bool, with_tokenizer: bool) 
     weights = partial(
         open_safetensors, folder, quantization_settings(config).get("weight_block_size")
     )
-    generation = _json(folder / "generation_config.json")
-    source = ModelSource(folder, config, generation, tokenizer, weights)
+    generation = read_json(folder / "generation_config.json")
+    retrieval = read_retrieval(folder, config, tokenizer and tokenizer.pretrained, task)
+    source = ModelSource(folder, config, generation, tokenizer, weights, retrieval=retrieval)
     if tokenizer and source.vision_encoder:
         # The processor's template is the one that knows images.
-        template = _json(folder / "chat_template.json").get("chat_template")
+        template = read_json(folder / "chat_template.json").get("chat_template")
         tokenizer.pretrained.chat_template = template or tokenizer.pretrained.chat_template
     return source
 
@@ -127,10 +135,3 @@ def _tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     if len(loaded) <= len(loaded.added_tokens_decoder) + 1:
         raise StartupError(f"{folder} has no vocabulary: tokenizer.json is missing or empty")
     return Tokenizer(loaded)
-
-
-def _json(path: Path) -> Mapping[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise StartupError(f"{path} is malformed: {one_line(error)}") from error

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError
 from backends.models.matrix import Axis, Matrix
+from backends.models.retrieval import Retrieval
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.quantising import Precision, Quantiser
 from backends.weights.tensors import KERNEL_FORMATS, StoredTensor, from_floats
@@ -41,6 +42,8 @@ class Weights:
 
     checkpoint: Checkpoint
     quantiser: Quantiser
+    # What the model is to give in the place of logits.
+    retrieval: Retrieval | None = None
     prefix: str = ""
     # Some families store a norm's weight less one.
     norm_offset: float = 0
@@ -49,7 +52,8 @@ class Weights:
     _parts: Mapping[str, Part] = field(default_factory=dict)
 
     def __truediv__(self, scope: str) -> Weights:
-        return replace(self, prefix=f"{self.prefix}{self._names.get(scope, scope)}.")
+        name = self._names.get(scope, scope)
+        return replace(self, prefix=f"{self.prefix}{name}.") if name else self
 
     def renamed(self, **names: str) -> Weights:
         """For a family whose names are not those that the shared layers ask for."""

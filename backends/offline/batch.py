@@ -27,7 +27,7 @@ def run_batch(
         with naming_prompt(number, len(requests)):
             return model.builder.sequences(requests[number], sink)
 
-    if sum(request.choices for request in requests) > window:
+    if len(requests) > 1 and sum(request.choices for request in requests) > window:
         # A bad prompt far down the list must not cost the hours of work before it.
         for number in range(len(requests)):
             built(number, lambda _: None)

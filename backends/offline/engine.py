@@ -10,18 +10,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from backends.chat.messages import check_messages
 from backends.contract.checks import check_number
-from backends.contract.errors import StartupError, naming_prompt
-from backends.contract.request import Chat, GenerationRequest, Tools
+from backends.contract.errors import RequestError, StartupError, naming_prompt
+from backends.contract.output import Delta
+from backends.contract.request import Chat, GenerationRequest, Pooling, Tools
 from backends.contract.sglang import (
     DEFAULT_MAX_NEW_TOKENS,
     SglangArguments,
     sglang_prompts,
     sglang_result,
 )
+from backends.contract.vectors import FLOATS, ranking
 from backends.runtime.options import LocalOptions
 
 _PROGRESS_AFTER_SECONDS = 2
@@ -100,6 +104,38 @@ class Engine:
         arguments = SglangArguments(chats, sampling_params, **logprob_arguments)
         return self._run(arguments.requests(None), batched, progress)
 
+    def embed(
+        self,
+        texts: str | Sequence[str] | Sequence[Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        input_type: str | None = None,
+        truncate: bool = False,
+        progress: bool = True,
+    ) -> NDArray[np.float32]:
+        """One vector for one text, else a row for each text or list of token ids."""
+        pooling = Pooling(input_type=input_type, dimensions=dimensions, truncate=truncate)
+        results = self._pool([texts] if isinstance(texts, str) else texts, pooling, progress)
+        rows = np.stack([np.frombuffer(each.vector, FLOATS) for each in results])
+        return rows[0] if isinstance(texts, str) else rows
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        instruction: str | None = None,
+        truncate: bool = False,
+        progress: bool = True,
+    ) -> list[dict[str, Any]]:
+        """Each document's `index` and `relevance_score`, the best first."""
+        if isinstance(documents, str) or not all(isinstance(x, str) for x in (query, *documents)):
+            raise RequestError("rerank takes a text and a list of texts", param="documents")
+        check_number("top_n", 1 if top_n is None else top_n, 1, 2**31 - 1, whole=True)
+        pooling = Pooling(query, instruction, truncate=truncate)
+        return ranking(self._pool(documents, pooling, progress), top_n)
+
     def shutdown(self) -> None:
         self._close()
 
@@ -110,24 +146,36 @@ class Engine:
         self.shutdown()
 
     def _run(self, requests: list[GenerationRequest], batched: bool, progress: bool) -> Any:
-        from backends.offline.batch import run_batch
-
-        total = sum(request.choices for request in requests)
-        hidden = not progress or total == 1
-        with (
-            self._one_batch,
-            tqdm(
-                total=total, desc="Generating", delay=_PROGRESS_AFTER_SECONDS, disable=hidden
-            ) as bar,
-        ):
-            requests = [self._seeded(request) for request in requests]
-            finished = run_batch(self._model, requests, bar.update)
+        finished = self._finish(requests, progress)
+        total = sum(map(len, finished))
         results = [
             sglang_result(request, choice, with_text=self._model.tokenizer is not None)
             for request, choices in zip(requests, finished, strict=True)
             for choice in choices
         ]
         return results if batched or total > 1 else results[0]
+
+    def _pool(self, inputs: Sequence[Any], pooling: Pooling, progress: bool) -> list[Delta]:
+        def refuse(name: str) -> None:
+            raise RequestError(f"this model has no prompt for that {name}", param=name)
+
+        if not (prompts := list(inputs)) or not all(
+            isinstance(x, str | list | tuple) for x in prompts
+        ):
+            raise RequestError("give at least one text, or list of token ids", param="input")
+        request = GenerationRequest(prompts, pooling=pooling, note_ignored=refuse)
+        return self._finish([request], progress)[0]
+
+    def _finish(self, requests: list[GenerationRequest], progress: bool) -> list[list[Delta]]:
+        from backends.offline.batch import run_batch
+
+        total = sum(request.choices for request in requests)
+        hidden = not progress or total == 1
+        with (
+            self._one_batch,
+            tqdm(total=total, delay=_PROGRESS_AFTER_SECONDS, disable=hidden) as bar,
+        ):
+            return run_batch(self._model, list(map(self._seeded, requests)), bar.update)
 
     def _seeded(self, request: GenerationRequest) -> GenerationRequest:
         if request.sampling.seed is not None:

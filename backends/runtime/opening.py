@@ -14,6 +14,9 @@ from backends.weights.hub import locate
 def open_source(options: LocalOptions) -> ModelSource:
     template = read_template(options.chat_template) if options.chat_template else None
     source = _open_files(options)
+    found = source.retrieval.task if source.retrieval else "generate"
+    if options.task.lower() not in ("auto", found):
+        raise StartupError(f"task is {options.task}, but this model can only {found}")
     if template and source.tokenizer:
         source.tokenizer.pretrained.chat_template = template
     return source
@@ -23,14 +26,14 @@ def _open_files(options: LocalOptions) -> ModelSource:
     path = locate(
         options.model, trust_remote_code=options.trust_remote_code, revision=options.revision
     )
-    with_tokenizer = not options.skip_tokenizer_init
+    with_tokenizer, task = not options.skip_tokenizer_init, options.task.lower()
     if path.is_file():
         from backends.models.gguf_source import open_gguf
 
         if options.quantization:
             raise StartupError("quantization is for safetensors; a GGUF file is served as it is")
-        return open_gguf(path, with_tokenizer=with_tokenizer)
+        return open_gguf(path, with_tokenizer=with_tokenizer, task=task)
     source = open_folder(
-        path, trust_remote_code=options.trust_remote_code, with_tokenizer=with_tokenizer
+        path, trust_remote_code=options.trust_remote_code, with_tokenizer=with_tokenizer, task=task
     )
     return replace(source, quantization=options.quantization)

@@ -51,6 +51,7 @@ class LocalOptions:
     grammar_seconds: float = limit(5.0, 0.001)
     watchdog_seconds: float = setting(120.0, "Fail health if a step takes longer.", at_least=0.1)
     revision: str | None = setting(None, "A branch, tag or commit of a model on the hub.")
+    task: str = setting("auto", "generate, embed or rerank. Default: what the model's files say.")
     instruction_set: str | None = None
     skip_tokenizer_init: bool = False
     sampling: dict[str, int | float] = field(default_factory=dict)
@@ -61,6 +62,7 @@ class LocalOptions:
     def __post_init__(self) -> None:
         check_minimums(self)
         check_choice("device", self.device, DEVICES)
+        check_choice("task", self.task, ("auto", "generate", "embed", "rerank"))
         check_choice("truncation", self.truncation, ("auto", "disabled"))
         check_choice("dtype", self.dtype, DTYPES)
         check_choice("quantization", self.quantization, QUANTIZATIONS)

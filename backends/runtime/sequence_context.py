@@ -29,6 +29,10 @@ class SequenceContext:
     # One bit for each token that may come next, or None if all may.
     allowed_tokens: Callable[[], NDArray[np.int32] | None] | None = None
     media: Media | None = None
+    # Where the second text of a pair starts, for a model that tells the two apart.
+    second_segment: int | None = None
+    # The runner of a model that pools leaves its result here.
+    pooled: NDArray[np.float32] | None = None
 
     @property
     def inverse_temperature(self) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
@@ -14,6 +14,7 @@ log = logging.getLogger("tidemill.model")
 
 BLOCK_SIZE = 16
 DEFAULT_STEP_TOKENS = 512
+_WHOLE_PROMPTS_STEP = 1024
 # A sequence's own slot, and the snapshot that it resumes from.
 _LEAST_STATES = 2
 _USEFUL_STATES = 1024
@@ -50,6 +51,17 @@ def require_memory(weight_bytes: int, available: int) -> None:
 def default_kv_bytes(one_context: int, spare: int) -> int:
     """A quarter of the spare memory, or up to three quarters if one context needs that."""
     return max(spare // 4, min(one_context, spare * 3 // 4))
+
+
+def for_whole_prompts(options: LocalOptions, model_context: int) -> LocalOptions:
+    """Such a model can neither go on with a prompt in a later step, nor reuse another's start."""
+    context = options.max_model_len or model_context
+    return replace(
+        options,
+        enable_chunked_prefill=False,
+        enable_prefix_caching=False,
+        max_num_batched_tokens=options.max_num_batched_tokens or max(context, _WHOLE_PROMPTS_STEP),
+    )
 
 
 def longest_paged_window(options: LocalOptions, model_context: int) -> int:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import json
 from pathlib import Path
+from typing import Any
 
-from backends.contract.errors import StartupError
+from backends.contract.errors import StartupError, one_line
 
 
 def read_text(path: Path | str) -> str:
@@ -20,3 +22,11 @@ def read_text(path: Path | str) -> str:
         line = raw.count(b"\n", 0, error.start) + 1
         raise StartupError(f"{path} is not UTF-8 text (line {line}); save it as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, kind: type[Any] = dict) -> Any:
+    """An empty `kind` if there is no such file."""
+    try:
+        return kind(json.loads(path.read_bytes())) if path.exists() else kind()
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"{path} is malformed: {one_line(error)}") from error

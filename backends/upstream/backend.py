@@ -6,8 +6,9 @@ import contextlib
 import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, get_args
 from urllib.parse import unquote
 
 import anyio
@@ -17,11 +18,12 @@ from backends.contract.backend import Backend, BackendInfo
 from backends.contract.errors import BadGatewayError, RequestError, StartupError
 from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta
-from backends.contract.request import GenerationRequest
+from backends.contract.request import GenerationRequest, Pooling, Task
 from backends.contract.settings import check_minimums, limit
 from backends.isolation.shares import Lane
 from backends.upstream import fields
-from backends.upstream.lines import event_data, extend
+from backends.upstream.lines import event_data, extend, whole_body
+from backends.upstream.pooling import batches, pooling_request, read_vectors
 from backends.upstream.replies import read_deltas, upstream_error
 from backends.upstream.requests import upstream_request
 
@@ -111,7 +113,7 @@ class UpstreamBackend(Backend):
         return self._problem
 
     def info(self) -> BackendInfo:
-        return BackendInfo("upstream", self._listed.context_length)
+        return BackendInfo("upstream", self._listed.context_length, tasks=get_args(Task))
 
     def _keep_probing(self, prober: httpx.Client) -> None:
         with contextlib.closing(prober):
@@ -141,9 +143,12 @@ class UpstreamBackend(Backend):
         return None if known is None else (*known, *self.options.extra_fields)
 
     def _outgoing(self, request: GenerationRequest) -> httpx.Request:
-        path, body = upstream_request(request, self._extensions())
-        body |= {"model": self._listed.name, "stream": True}
-        body["stream_options"] = {"include_usage": True}
+        if request.pooling:
+            path, body = pooling_request(request, request.pooling, self._extensions())
+        else:
+            path, body = upstream_request(request, self._extensions())
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body["model"] = self._listed.name
         try:
             return self._client.build_request("POST", path, json=body)
         except ValueError as error:
@@ -151,6 +156,32 @@ class UpstreamBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
+        async with contextlib.AsyncExitStack() as stack:
+            if request.pooling:
+                pooled = self._pooled(request, request.pooling)
+                yield await stack.enter_async_context(contextlib.aclosing(pooled))
+                return
+            try:
+                chunks = await stack.enter_async_context(self._exchange(request))
+            except RequestError as error:
+                if not (request.clamps_max_tokens and _wants_fewer_tokens(error)):
+                    raise
+                # What is left is less than was asked for, and no limit means all that is left.
+                unlimited = replace(request, sampling=replace(request.sampling, max_tokens=None))
+                chunks = await stack.enter_async_context(self._exchange(unlimited))
+            events = await stack.enter_async_context(contextlib.aclosing(event_data(chunks)))
+            yield await stack.enter_async_context(contextlib.aclosing(read_deltas(events, request)))
+
+    async def _pooled(self, request: GenerationRequest, pooling: Pooling) -> AsyncGenerator[Delta]:
+        for first, batch in batches(request):
+            async with self._exchange(batch) as chunks:
+                read = partial(read_vectors, await whole_body(chunks), batch, pooling, first)
+            for delta in await self._large_requests.run(request.tenant, read):
+                yield delta
+
+    @contextlib.asynccontextmanager
+    async def _exchange(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Sends the request, and gives the body of a reply that is no error."""
         if request.is_large:
             outgoing = await self._large_requests.run(
                 request.tenant, lambda: self._outgoing(request)
@@ -160,24 +191,21 @@ class UpstreamBackend(Backend):
         with _transport_errors():
             response = await self._client.send(outgoing, stream=True)
         try:
-            if response.status_code != 200:
-                body = bytearray()
-                async with contextlib.aclosing(_chunks(response)) as chunks:
-                    async for chunk in chunks:
-                        extend(body, chunk)
-                raise upstream_error(response.status_code, bytes(body))
-            for name in response.headers.get_list("x-tidemill-ignored", split_commas=True):
-                request.note_ignored(unquote(name))
-            async with (
-                contextlib.aclosing(_chunks(response)) as chunks,
-                contextlib.aclosing(event_data(chunks)) as events,
-                contextlib.aclosing(read_deltas(events, request)) as deltas,
-            ):
-                yield deltas
+            async with contextlib.aclosing(_chunks(response)) as chunks:
+                if response.status_code != 200:
+                    raise upstream_error(response.status_code, await whole_body(chunks))
+                for name in response.headers.get_list("x-tidemill-ignored", split_commas=True):
+                    request.note_ignored(unquote(name))
+                yield chunks
         finally:
             # Closing the connection is what cancels the upstream's work.
             with anyio.CancelScope(shield=True):
                 await response.aclose()
+
+
+def _wants_fewer_tokens(error: RequestError) -> bool:
+    names_it = error.param == "max_tokens" or "maximum context length" in str(error)
+    return error.status == 400 and names_it
 
 
 @contextlib.contextmanager

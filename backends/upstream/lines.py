@@ -16,6 +16,13 @@ def extend(buffer: bytearray, chunk: bytes) -> None:
         raise BadGatewayError(_TOO_LONG)
 
 
+async def whole_body(chunks: AsyncIterator[bytes]) -> bytes:
+    body = bytearray()
+    async for chunk in chunks:
+        extend(body, chunk)
+    return bytes(body)
+
+
 async def event_data(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
     """Split as bytes: text splitting would also break lines at characters inside JSON strings."""
     line = bytearray()

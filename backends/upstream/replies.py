@@ -58,8 +58,10 @@ async def read_deltas(
                 raise BadGatewayError("the upstream server sent a choice that was not asked for")
             has_text, has_scores = has_text or bool(delta.text), has_scores or bool(delta.tokens)
             if delta.finish_reason:
-                finishes[delta.index] = Delta(delta.index, finish_reason=delta.finish_reason)
-                delta.finish_reason = None
+                finishes[delta.index] = Delta(
+                    delta.index, finish_reason=delta.finish_reason, stop_reason=delta.stop_reason
+                )
+                delta.finish_reason = delta.stop_reason = None
             if delta != Delta(delta.index):
                 yield delta
     if len(finishes) < choices:
@@ -108,6 +110,7 @@ def _delta(choice: Any) -> Delta:
         text=field(choice, "text", str) or field(change, "content", str),
         tokens=_tokens(field(choice, "logprobs", dict)),
         finish_reason=reason or None,
+        stop_reason=stop if isinstance(stop := choice.get("stop_reason"), str) else None,
         reasoning=field(change, "reasoning", str) or field(change, "reasoning_content", str),
         tool_calls=[_call(call) for call in field(change, "tool_calls", list)],
     )

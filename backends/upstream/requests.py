@@ -72,6 +72,8 @@ def _chat(chat: Chat, request: GenerationRequest) -> dict[str, Any]:
 
 
 def _tools(tools: Tools) -> dict[str, Any]:
+    if tools.input_grammars:
+        raise RequestError("an upstream server cannot enforce a tool's grammar", param="tools")
     named = {"type": "function", "function": {"name": tools.only}}
     return {
         "tools": tools.definitions,

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from backends.contract.errors import StartupError, one_line
+from backends.text.files import read_json
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # All but additional_chat_templates. In these patterns a star matches slashes too.
@@ -35,9 +36,20 @@ def locate(model: str, *, trust_remote_code: bool = False, revision: str | None 
     folder = download([*_DESCRIPTIONS, *code, "model*.safetensors"], _OTHER_FOLDERS)
     if not (folder / "config.json").exists():
         raise StartupError(f"{name} has no config.json; for GGUF, name a type: {name}:Q4_K_M")
+    if inner := [f"{each}/config.json" for each in module_folders(folder).values() if each]:
+        download(inner, [])
     if not any(folder.glob("model*.safetensors")):
         return download(["pytorch_model*.bin"], ["*/*"])
     return folder
+
+
+def module_folders(folder: Path) -> dict[str, str]:
+    """Of a sentence-transformers model, by the modules' classes."""
+    try:
+        listed = read_json(path := folder / "modules.json", list)
+        return {each["type"].rpartition(".")[2]: str(each["path"]) for each in listed}
+    except (LookupError, TypeError, AttributeError) as error:
+        raise StartupError(f"{path} must list modules, each with a type and a path") from error
 
 
 def _gguf_in(folder: Path) -> Path:

@@ -65,6 +65,7 @@ class Limits:
     header_bytes: int = limit(64 << 10, 1024)
     json_depth: int = limit(64)
     choices: int = limit(128)
+    inputs: int = limit(4096)
     top_logprobs: int = limit(20, 0)
     stop_strings: int = limit(32, 0)
     stop_string_length: int = limit(256)

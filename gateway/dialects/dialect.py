@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -33,13 +33,16 @@ class Credential:
     header: str
     # The word before the key, if any.
     scheme: str | None = None
+    # Another place that is accepted too.
+    otherwise: Credential | None = None
 
-    def key_in(self, headers: Headers) -> str | None:
-        value = headers.get(self.header)
-        if value is None or self.scheme is None:
-            return value
-        scheme, _, key = value.partition(" ")
-        return key.strip() if scheme.lower() == self.scheme.lower() else None
+    def keys_in(self, headers: Headers) -> Iterator[str]:
+        if (value := headers.get(self.header)) is not None:
+            scheme, _, key = value.partition(" ")
+            if self.scheme is None or scheme.lower() == self.scheme.lower():
+                yield key.strip() if self.scheme else value
+        if self.otherwise:
+            yield from self.otherwise.keys_in(headers)
 
     def __str__(self) -> str:
         return " ".join(filter(None, [f"{self.header}:", self.scheme, "KEY"]))
@@ -65,6 +68,9 @@ class Endpoint:
     reply: Callable[[Call, Any, Limits], Reply]
     # Whether a session id makes its stream outlive the connection.
     resumable: bool = False
+    can_stream: bool = True
+    # The API's own names for the fields that a backend refuses or reports.
+    field_names: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def body(self) -> type[WireModel]:
@@ -72,6 +78,8 @@ class Endpoint:
         return self.operation.body
 
     async def read(self, document: dict[str, Any], call: Call, service: Service) -> Reply:
+        call.ignored.spellings = self.field_names
+
         def work() -> Reply:
             body = service.parse(self.body, document, call)
             return self.reply(call, body, service.limits)

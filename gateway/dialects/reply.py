@@ -5,18 +5,26 @@ from __future__ import annotations
 import abc
 import time
 import uuid
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeAlias
 
+from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from gateway.serving.call import Call
+from gateway.serving.service import Service
+
+Json: TypeAlias = dict[str, Any]
+
+# Writing so much of a vector takes about as long as writing a token.
+_VECTOR_BYTES_OF_A_TOKEN = 64
 
 
 class Reply(abc.ABC):
     """Choices are numbered through all of its `requests`."""
 
-    id_prefix = "reply"
+    id_prefix = "reply-"
     # Whether its stream keeps the deltas that it has sent.
     keeps_deltas = False
 
@@ -31,7 +39,10 @@ class Reply(abc.ABC):
     ) -> None:
         self.call, self.requests = call, requests
         self.model, self.streams, self.session_id = model, streams, session_id
-        self.id, self.created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+        self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
+
+    def generation(self, service: Service) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
+        return service.generate(self.call, self.model, self.requests)
 
     @abc.abstractmethod
     def whole(self, choices: list[Delta]) -> Any:
@@ -41,13 +52,24 @@ class Reply(abc.ABC):
     def events(self, delta: Delta) -> Iterable[Any]:
         """The payloads that a delta adds to the stream."""
 
+    def first_events(self) -> Iterable[Any]:
+        """Sent once the request is admitted, before its prompt is computed."""
+        return ()
+
     def last_events(self) -> Iterable[Any]:
         return ()
+
+    def failure_event(self, error: RequestError) -> Any:
+        """None for the dialect's usual error."""
+        return None
+
+    async def conclude(self, service: Service) -> None:  # noqa: B027
+        """Called after the last delta, and before the client can know that it was the last."""
 
     def weight(self, delta: Delta, scores: int) -> int:
         """How many tokens and scores the events of a delta with so many `scores` will show.
         Heavy ones are built on a thread."""
-        return len(delta.tokens) + scores
+        return len(delta.tokens) + scores + len(delta.vector) // _VECTOR_BYTES_OF_A_TOKEN
 
     def repeats(self, stored: Any, event: Any) -> bool:
         """Whether an event that was made again after a restart says what the stored one said."""

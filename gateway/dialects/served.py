@@ -9,6 +9,10 @@ from gateway.dialects.dialect import Dialect
 NAMES = (
     "openai",
     "sglang",
+    "responses",
+    "anthropic",
+    "ollama",
+    "rerank",
 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,11 +24,17 @@ async def written_events(
     call, allowance = reply.call, service.allowance_of(reply.call)
 
     def write_all(delta: Delta, scores: int | None) -> list[T]:
-        written = [write(event) for event in reply.events(delta)]
+        events = [write(event) for event in reply.events(delta)]
         if not reply.keeps_deltas and (scores := delta.scores if scores is None else scores):
             allowance.free_scores(scores)
-        return written
+        return events
 
+    async def written(events: Callable[[], Iterable[Any]], *, is_heavy: bool) -> list[T]:
+        return await service.write(call, lambda: list(map(write, events())), is_heavy=is_heavy)
+
+    # They may repeat parts of the request, and all of the reply.
+    for event in await written(reply.first_events, is_heavy=reply.keeps_deltas and call.is_large):
+        yield event
     async for delta in deltas:
         # Weighing a long echo would be heavy work itself.
         is_long = delta.prompt is not None and len(delta.prompt.tokens) > _HEAVY
@@ -38,8 +44,10 @@ async def written_events(
             call, partial(write_all, delta, scores), is_heavy=is_heavy
         ):
             yield event
-    for last in reply.last_events():
-        yield write(last)
+    await reply.conclude(service)
+    is_heavy = reply.keeps_deltas and (call.is_large or allowance.scores > _HEAVY)
+    for event in await written(reply.last_events, is_heavy=is_heavy):
+        yield event
 
 
 async def whole_response(service: Service, reply: Reply, deltas: list[Delta]) -> Response:
@@ -51,6 +59,11 @@ async def whole_response(service: Service, reply: Reply, deltas: list[Delta]) ->
             reply.whole([join_deltas(each) for _, each in sorted(by_choice.items())])
         )
 
-    shown_ids = reply.weight(deltas[0], 0) if deltas else 0
-    weight = len(deltas) + shown_ids + service.allowance_of(reply.call).scores
-    return await service.write(reply.call, build, is_heavy=weight > _HEAVY)
+    # The first delta has the prompt's ids; with a vector, it is like all the others.
+    first = deltas[0] if deltas else Delta()
+    shown = reply.weight(first, 0) * (len(deltas) if first.vector else 1)
+    weight = len(deltas) + shown + service.allowance_of(reply.call).scores
+    is_heavy = weight > _HEAVY or (reply.keeps_deltas and reply.call.is_large)
+    response = await service.write(reply.call, build, is_heavy=is_heavy)
+    await reply.conclude(service)
+    return response

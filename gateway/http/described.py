@@ -37,12 +37,15 @@ class DescribedRoute(Route):
         self,
         path: str,
         handler: Callable[[Request], Awaitable[Response]],
-        operation: Operation,
+        operation: Operation | None,
         *,
         method: str | None = None,
         name: str | None = None,
     ) -> None:
-        """The method is POST if the operation has a body, unless it is given."""
-        method = method or ("POST" if operation.body else "GET")
-        super().__init__(path, handler, methods=[method], name=name)
-        self.operation = operation
+        """The method is POST if the operation has a body, unless it is given. Without an
+        operation, the document leaves the route out."""
+        self.operation = operation or Operation()
+        method = method or ("POST" if self.operation.body else "GET")
+        super().__init__(
+            path, handler, methods=[method], name=name, include_in_schema=bool(operation)
+        )

@@ -51,6 +51,30 @@ class ServerSentEvents:
         return f"id: {event_id}\n".encode() + event
 
 
+@dataclass(frozen=True)
+class NamedEvents(ServerSentEvents):
+    """Each event is named by its payload's `type`."""
+
+    def event(self, payload: Any) -> bytes:
+        return f"event: {payload['type']}\n".encode() + super().event(payload)
+
+    def payload(self, event: bytes) -> Any:
+        return super().payload(event.partition(b"\n")[2])
+
+
+class JsonLines:
+    media_type, end, ping = "application/x-ndjson", b"", b""
+
+    def event(self, payload: Any) -> bytes:
+        return orjson.dumps(payload) + b"\n"
+
+    def payload(self, event: bytes) -> Any:
+        return orjson.loads(event)
+
+    def with_id(self, event: bytes, event_id: str) -> bytes:
+        return self.event(self.payload(event) | {"id": event_id})
+
+
 async def send_events(
     send: Send, framing: Framing, events: AsyncIterator[bytes], ping_seconds: float
 ) -> None:

@@ -18,16 +18,21 @@ _INSTEAD_OF = {
     "token ids": ("prompt_embeds", "input_embeds"),
     "a grammar": ("structural_tag", "whitespace_pattern", "guided_whitespace_pattern"),
     "additionalProperties in the schema": ("disable_additional_properties",),
-    "tools": ("functions", "web_search_options"),
+    "tools": ("functions", "web_search_options", "mcp_servers"),
     "tool_choice and tool_calls": ("function_call",),
     "text": ("audio", "modalities"),
     "session_id for a stream that can be read again": ("store",),
-    "the server's --chat-template": ("chat_template",),
+    "the server's --chat-template": ("chat_template", "template"),
     "the text of a message": ("documents",),
     "/v1/completions": ("echo", "add_special_tokens"),
     "/v1/chat/completions": (
         *("tools", "chat_template_kwargs", "truncation", "image_data", "video_data"),
     ),
+    "previous_response_id": ("conversation",),
+    "instructions": ("prompt",),
+    "stream": ("background",),
+    "a URL or base64 data": ("file_id",),
+    "/api/chat": ("context",),
     "the whole prompt, whose prefix is cached": ("session_params",),
 }
 NEAREST = {name: instead for instead, names in _INSTEAD_OF.items() for name in names}

@@ -28,7 +28,7 @@ def route_of(dialect: Dialect, endpoint: Endpoint) -> DescribedRoute:
     resuming = ("X-Session-Id", *RESUMING_PARAMETERS) if endpoint.resumable else ()
     operation = replace(
         endpoint.operation,
-        media_types=(JSON, dialect.framing.media_type),
+        media_types=(JSON, dialect.framing.media_type) if endpoint.can_stream else (JSON,),
         parameters=(*endpoint.operation.parameters, *resuming),
     )
     handler = partial(_generate, dialect, endpoint)
@@ -48,7 +48,7 @@ async def _generate(dialect: Dialect, endpoint: Endpoint, request: Request) -> R
     call.handles = reply.id, session_id
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        async with service.generate(call, reply.model, reply.requests) as deltas:
+        async with reply.generation(service) as deltas:
             if reply.streams:
                 async with aclosing(_framed(service, dialect, reply, deltas)) as events:
                     ping_seconds = service.config.server.ping_seconds
@@ -72,5 +72,6 @@ async def _framed(
     except Exception as failure:
         error = as_request_error(failure)
         reply.call.failure = error.code or error.kind
-        yield dialect.error_event(error)
+        own = reply.failure_event(error)
+        yield dialect.error_event(error) if own is None else dialect.framing.event(own)
     yield dialect.framing.end

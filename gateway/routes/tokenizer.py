@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
-
-import anyio
 from starlette.requests import Request
 from starlette.responses import Response
 
 from backends.contract.backend import Backend, PromptTemplate
 from backends.contract.errors import RequestError
+from backends.contract.request import Chat
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse
 from gateway.routes.tokenizer_bodies import DetokenizeBody, TokenizeBody
 from gateway.serving.call import Call
 from gateway.serving.reading import read_fields
 from gateway.serving.service import Service
-
-T = TypeVar("T")
-
-
-async def _on_a_thread(service: Service, call: Call, work: Callable[[], T]) -> T:
-    """Even a short text may wait for the tokenizer's budget, but not behind large requests."""
-    return await (service.work(call, work) if call.is_large else anyio.to_thread.run_sync(work))
+from gateway.serving.tokenizing import encode_prompt, find_template, on_a_thread
 
 
 async def _find(service: Service, model: str | None) -> tuple[Backend, PromptTemplate]:
-    for slot in service.catalog.models[service.catalog.resolve(model)]:
-        await slot.require_ready()
-        if template := slot.backend.template():
-            return slot.backend, template
-    raise RequestError("this model's backend has no tokenizer", param="model")
+    if (found := await find_template(service, model)) is None:
+        raise RequestError("this model's backend has no tokenizer", param="model")
+    return found
 
 
 async def tokenize(request: Request) -> Response:
@@ -44,21 +33,19 @@ async def tokenize(request: Request) -> Response:
         if body.tools and body.messages is None:
             raise RequestError("tools need messages, not a prompt", param="tools")
         backend, template = await _find(service, body.model)
-        most = service.limits.prompt_tokens
 
-        def encode() -> list[int] | None:
-            prompt = body.chat(body.messages) if body.messages else body.prompt or ""
-            return template.encode(prompt, most, add_special_tokens=body.add_special_tokens)
+        def prompt() -> str | Chat:
+            return body.chat(body.messages) if body.messages else body.prompt or ""
 
-        def reply(ids: list[int]) -> Response:
+        def reply() -> Response:
             names = template.token_names(ids) if body.return_token_strs else None
             sizes = {"count": len(ids), "max_model_len": backend.info().context_length}
             return JsonResponse(sizes | {"tokens": ids, "token_strs": names})
 
-        ids = await _on_a_thread(service, call, encode)
-        call.charge(count := most + 1 if ids is None else len(ids))
-        service.allowance_of(call).hold_tokens(count)
-        return await _on_a_thread(service, call, lambda: reply(ids or []))
+        ids = await encode_prompt(
+            service, call, template, prompt, add_special_tokens=body.add_special_tokens
+        )
+        return await on_a_thread(service, call, reply)
 
 
 async def detokenize(request: Request) -> Response:
@@ -68,7 +55,7 @@ async def detokenize(request: Request) -> Response:
         body = await read_fields(request, DetokenizeBody)
         _, template = await _find(service, body.model)
         call.charge(len(body.tokens))
-        return await _on_a_thread(
+        return await on_a_thread(
             service, call, lambda: JsonResponse({"prompt": template.decode(body.tokens)})
         )
 

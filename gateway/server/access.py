@@ -70,8 +70,8 @@ class AccessMiddleware:
         is_open |= path == "/metrics" and self._options.open_metrics
         if self._service.keyring.accounts and not is_open:
             credential = self._dialects.at(path).credential
-            key = credential.key_in(headers)
-            if (account := None if key is None else self._service.keyring.find(key)) is None:
+            found = map(self._service.keyring.find, credential.keys_in(headers))
+            if (account := next(filter(None, found), None)) is None:
                 message = f"a valid API key is needed, as the header {credential}"
                 raise UnauthorizedError(message, code="invalid_api_key")
             call, has_rivals = Call.of(scope), len(self._service.keyring.accounts) > 1

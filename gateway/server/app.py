@@ -22,6 +22,7 @@ from gateway.server.web import routes as web
 from gateway.serving.service import Service
 from gateway.streams.registry import StreamRegistry
 
+_METHODS = ["GET", "POST", "DELETE"]
 _EXPOSED = ["x-request-id", "x-tidemill-backend", "x-tidemill-ignored", "retry-after"]
 
 
@@ -33,7 +34,7 @@ def create_app(
         Middleware(each, service, dialects) for each in (CallMiddleware, AccessMiddleware)
     ]
     if origins:
-        cors = Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=_EXPOSED)
+        cors = Middleware(CORSMiddleware, origins, _METHODS, ["*"], expose_headers=_EXPOSED)
         middleware.insert(0, cors)
     routes: list[Route] = []
     for dialect in dialects.all:

@@ -9,14 +9,21 @@ from backends.contract.version import VERSION
 from gateway.serving.service import Service
 from gateway.serving.slot import Slot
 
+_FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
+    "embed": ("/v1/embeddings", {"input": "Hello"}),
+    "rerank": ("/v1/rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}),
+}
+
 
 def banner(service: Service, url: str) -> str:
     slots = service.catalog.slots
-    body = {"model": slots[0].name, "messages": [{"role": "user", "content": "Hello"}]}
+    path, fields = _FIRST_REQUESTS[(slots[0].tasks or ("generate",))[0]]
+    body = {"model": slots[0].name, **fields}
     lines = [f"tidemill {VERSION} is ready at {url}"]
     lines += [f"  {slot.name}: {_describe(slot)}" for slot in slots]
     key = ' -H "Authorization: Bearer $KEY"' if service.config.keys else ""
-    lines += [f"  curl {url}/v1/chat/completions{key} --json {shlex.quote(json.dumps(body))}"]
+    lines += [f"  curl {url}{path}{key} --json {shlex.quote(json.dumps(body))}"]
     return "\n".join(lines)
 
 

@@ -13,6 +13,7 @@ from gateway.dialects.dialect import Dialects
 from gateway.dialects.served import served_dialects
 from gateway.server.app import create_app
 from gateway.serving.service import Service
+from gateway.streams.archive import StreamArchive
 from gateway.streams.metrics import StreamMetrics
 from gateway.streams.registry import StreamRegistry
 
@@ -21,9 +22,9 @@ class Gateway:
     """Make it on the loop that serves `app`. Its life is `load`, `drain`, then `close`."""
 
     def __init__(self, config: Config) -> None:
-        self.service = service = Service(config)
         recogniser = _recogniser(config)
         streams = StreamRegistry(config.server, shared=len(config.keys) > 1)
+        self.service = service = Service(config, StreamArchive(streams))
         service.metrics.registry.register(StreamMetrics(streams))
         self.dialects = Dialects(served_dialects())
         self.app = create_app(service, streams, recogniser, self.dialects)

@@ -92,6 +92,7 @@ class CallMiddleware:
 def _failed(call: Call, dialect: Dialect, error: RequestError) -> Response:
     """Apart, because a frame that keeps the error it caught ties the request into a cycle."""
     call.failure = error.code or error.kind
+    error.param = call.ignored.spellings.get(error.param or "", error.param)
     return dialect.error_response(error)
 
 

@@ -7,7 +7,7 @@ import contextlib
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from backends.contract.errors import RequestError, UnavailableError
+from backends.contract.errors import RequestError, UnavailableError, WrongTaskError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from gateway.http.responses import as_request_error
@@ -66,6 +66,8 @@ async def _enter(
     try:
         stack.enter_context(slot.occupied(request.choices))
         await slot.require_ready()
+        if request.task not in slot.backend.info().tasks:
+            raise WrongTaskError(request.task)
         deltas = await stack.enter_async_context(slot.backend.generate(request))
         # Until the first delta nothing has been sent, so another backend can step in.
         early = [await anext(deltas)] if has_rivals else []

@@ -10,7 +10,7 @@ from backends.contract.errors import OverloadedError, RequestError
 from gateway.config.schema import Limits
 
 # About the most that each takes, with the copies that are made on its way.
-BODY_BYTE, JSON_VALUE, _TOKEN, _SCORE = 4, 256, 48, 400
+BODY_BYTE, JSON_VALUE, _TOKEN, _SCORE, _VALUE = 4, 256, 48, 400, 36
 # Large requests cannot keep small ones out: for those a tenant may go a quarter past the limit.
 _SMALL_BYTES, _ROOM_FOR_SMALL = 1 << 20, 1.25
 
@@ -58,6 +58,9 @@ class CallAllowance(Allowance):
             if self._tokens > (limit := self._limits.prompt_tokens):
                 raise RequestError(f"the request exceeds the limit of {limit} prompt tokens")
             self._change(count * _TOKEN)
+
+    def hold_values(self, count: int) -> None:
+        self.hold(count * _VALUE)
 
     def hold_scores(self, count: int) -> None:
         with self._lock:

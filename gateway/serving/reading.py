@@ -25,11 +25,13 @@ async def read_bytes(request: Request) -> bytes:
 
 
 async def read_document(request: Request, kind: type[WireModel]) -> dict[str, Any]:
-    return await parse_document(request, await read_bytes(request), kind)
+    body = await read_bytes(request)
+    return await parse_document(Service.of(request), Call.of(request.scope), body, kind)
 
 
-async def parse_document(request: Request, body: bytes, kind: type[WireModel]) -> dict[str, Any]:
-    service, call = Service.of(request), Call.of(request.scope)
+async def parse_document(
+    service: Service, call: Call, body: bytes, kind: type[WireModel]
+) -> dict[str, Any]:
     allowance, limits, call.body_bytes = service.allowance_of(call), service.limits, len(body)
 
     def work() -> dict[str, Any]:

@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from backends.contract.errors import UnavailableError
+from backends.contract.errors import UnavailableError, WrongTaskError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from backends.isolation.shares import Lane
 from gateway.config.schema import Config
 from gateway.http.fields import M, UnknownFields, parse
+from gateway.serving.archive import Archive
 from gateway.serving.call import Call
 from gateway.serving.catalog import Catalog
 from gateway.serving.dispatch import dispatch
@@ -34,8 +35,8 @@ _HUGE_BODY_BYTES = 512 << 10
 
 
 class Service:
-    def __init__(self, config: Config) -> None:
-        self.config, self.limits = config, config.limits
+    def __init__(self, config: Config, archive: Archive) -> None:
+        self.config, self.limits, self.archive = config, config.limits, archive
         self.catalog = Catalog(config.backends)
         self.keyring = Keyring(config.keys)
         self.memory = RequestMemory(config.limits.request_memory)
@@ -75,7 +76,7 @@ class Service:
 
     def refuse_if_full(self, call: Call, model: object) -> None:
         """A refusal costs far less before the body is validated, which tells in a flood."""
-        if not isinstance(model, str | None):
+        if not isinstance(model, str | None) or (model is None and len(self.catalog.models) > 1):
             return
         call.model = self.catalog.resolve(model)
         only, *others = self.catalog.models[call.model]
@@ -106,7 +107,7 @@ class Service:
     ) -> AsyncIterator[AsyncIterator[Delta]]:
         """Admits all requests or none. Their deltas come one request after the other, with the
         choices numbered through."""
-        call.model = self.catalog.resolve(model)
+        call.model = self.catalog.resolve(model, requests[0].task)
         origin: dict[str, Any] = {
             "tenant": call.tenant,
             "call": f"call {next(self._call_numbers)}",
@@ -119,12 +120,15 @@ class Service:
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self.tracking(call))
             stack.enter_context(call.admitted())
-            started = [
-                await stack.enter_async_context(
-                    dispatch(call, slots, request, self.metrics, in_turn=in_turn)
-                )
-                for request in requests
-            ]
+            try:
+                started = [
+                    await stack.enter_async_context(
+                        dispatch(call, slots, request, self.metrics, in_turn=in_turn)
+                    )
+                    for request in requests
+                ]
+            except WrongTaskError as error:
+                raise WrongTaskError(error.task, self.catalog.advice(error.task)) from None
             if len(started) == 1:
                 yield started[0]
             else:

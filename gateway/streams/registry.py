@@ -21,6 +21,10 @@ from gateway.streams.stream import Stream
 _OVERHEAD_BYTES = 2048
 
 
+def _size(stream: Stream) -> int:
+    return _OVERHEAD_BYTES + len(stream.origin.body) + sum(map(len, stream.events))
+
+
 class StreamRegistry:
     """A key's streams make way only for its own. If keys are `shared`, none holds more than is
     free, so there is always room for another one."""
@@ -55,9 +59,23 @@ class StreamRegistry:
             self.remove(stream)
             raise self._full()
 
+    async def add_finished(self, stream: Stream, event: bytes) -> None:
+        """With its one event. Returns once that is stored."""
+        stream.events, stream.finished = [event], True
+        # One that could never fit must not push the others out first.
+        if _size(stream) * (1 + self._shared) > self._options.session_total_bytes:
+            raise self._full()
+        self.add(stream)
+        self.rest(stream)
+        if self.store:
+            self.store.begin(stream)
+            self.store.update(stream, with_last_event=True)
+            await asyncio.wrap_future(self.store.flush())
+
     async def save_origin(self, stream: Stream) -> None:
         if self.store:
-            await asyncio.wrap_future(self.store.begin(stream))
+            self.store.begin(stream)
+            await asyncio.wrap_future(self.store.flush())
 
     def append(self, stream: Stream, event: bytes) -> None:
         """Raises once the owner's live streams have outgrown their room."""
@@ -117,7 +135,7 @@ class StreamRegistry:
 
     def _hold(self, stream: Stream) -> None:
         self.streams[stream.key] = self._of_reply[stream.owner, stream.origin.reply_id] = stream
-        self._grow(stream, _OVERHEAD_BYTES + len(stream.origin.body) + sum(map(len, stream.events)))
+        self._grow(stream, _size(stream))
 
     def _grow(self, stream: Stream, size: int) -> None:
         stream.size += size

@@ -90,11 +90,13 @@ class StreamStore:
             raise StartupError(f"the session database {self._path} is damaged: {error}") from error
         return list(streams.values())
 
-    def begin(self, stream: Stream) -> Future[None]:
-        """The future is done once the stream's origin is committed, or storing has failed."""
+    def begin(self, stream: Stream) -> None:
         *fields, prompt_ids, fingerprint = vars(stream.origin).values()
         row = (*stream.key, False, stream.updated_at, *fields, json.dumps(prompt_ids), fingerprint)
         self._work.put((f"INSERT INTO streams VALUES ({', '.join('?' * len(row))})", row))
+
+    def flush(self) -> Future[None]:
+        """The future is done once all before it is committed, or storing has failed."""
         self._work.put(committed := Future[None]())
         self._urgent.set()
         return committed

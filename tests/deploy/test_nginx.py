@@ -161,3 +161,14 @@ def test_nginx_accepts_the_files_for_compose(tmp_path):
     names = {"replica-1": "127.0.0.1", "replica-2": "127.0.0.2"}
     listen = {"8080": f"127.0.0.1:{free_port()}"}
     assert "successful" in run("nginx", "-t", *nginx_arguments(tmp_path, "compose", listen, names))
+
+
+def test_a_stored_response_is_found_on_whichever_replica_has_it(proxy):
+    name, served = None, set()
+    for _ in range(6):
+        body = {"model": "polly", "input": "tide", "previous_response_id": name}
+        response = proxy.post("/v1/responses", json=body).raise_for_status()
+        name = response.json()["id"]
+        served.add(response.headers[REPLICA])
+        assert proxy.get(f"/v1/responses/{name}").json() == response.json()
+    assert len(served) == 1

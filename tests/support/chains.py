@@ -12,9 +12,9 @@ from backends.weights.tensors import from_floats
 
 VOCABULARY, WIDTH, EXPERTS, HEAD_DIM = 50, 24, 3, 12
 KINDS = ("features", "norm", "linear", "add", "gate", "attention", "experts", "sum")
-# These have no CUDA kernel. The first five take any rows.
+# These have no CUDA kernel. The first seven take any rows.
 CPU_KINDS = (
-    *("head_norm", "other_gate", "weigh", "scale", "cap"),
+    *("head_norm", "other_gate", "weigh", "scale", "cap", "layer_norm", "gelu"),
     *("other_experts", "other_attention", "shared_attention", "convolve", "delta_rule"),
 )
 
@@ -111,6 +111,14 @@ class Chain:
 
     def cap(self, rows):
         return ops.SoftCap(rows, 1.5)
+
+    def layer_norm(self, rows):
+        return ops.LayerNorm(
+            rows, self._tensor(WIDTH, mean=1, spread=0.2), self._tensor(WIDTH), 0.1
+        )
+
+    def gelu(self, rows):
+        return ops.Gelu(rows, self.draw.random() < 0.5)
 
     def other_experts(self, rows):
         scores, scales = ops.Linear(rows, self._matrix(EXPERTS)), self._tensor(EXPERTS)

@@ -55,8 +55,9 @@ class Fuzzer:
         draw = self.draw
         if draw.random() < 0.08:
             schema = {}
-        if "anyOf" in (schema := self._resolved(schema)):
-            return self._value(draw.choice(schema["anyOf"]), depth)
+        schema = self._resolved(schema)
+        if options := schema.get("anyOf") or schema.get("oneOf"):
+            return self._value(draw.choice(options), depth)
         if "const" in schema or "enum" in schema:
             return draw.choice(schema.get("enum") or [schema["const"]])
         match schema.get("type") or draw.choice(TYPES if depth < 5 else TYPES[:5]):

@@ -107,6 +107,12 @@ def reference_logprobs(decoder, ids, media, cache_type):
         ops.Add: lambda op, left, right: left + right,
         ops.Gate: gate,
         ops.HeadNorm: head_norm,
+        ops.LayerNorm: lambda op, rows: functional.layer_norm(
+            rows, rows.shape[-1:], values(op.weight), values(op.bias), op.epsilon
+        ),
+        ops.Gelu: lambda op, rows: functional.gelu(
+            rows, approximate="tanh" if op.approximate else "none"
+        ),
         ops.Weigh: lambda op, rows, weight: rows * weight.sigmoid(),
         ops.Scale: lambda op, rows: rows * op.factor,
         ops.SoftCap: lambda op, rows: op.cap * (rows / op.cap).tanh(),

@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 # No size is a multiple of a vector or a panel, so every tail is exercised.
 AWKWARD_SIZES = {
     "vocab_size": 333,

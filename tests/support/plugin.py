@@ -16,7 +16,8 @@ class ParrotOptions:
 
 
 class Parrot(tidemill.Backend):
-    """Repeats the prompt word by word, and breaks at the word `crash`."""
+    """Repeats the prompt word by word, and breaks at the word `crash`. At `ring` it makes a call,
+    and at `ring...` half of one."""
 
     Options = ParrotOptions
 
@@ -36,6 +37,13 @@ class Parrot(tidemill.Backend):
             await asyncio.sleep(self.options.pause)
             if word == "crash":
                 raise RuntimeError("the parrot fell off its perch")
+            if word.startswith("ring"):
+                yield tidemill.Delta(tool_calls=[tidemill.ToolCall(0, "c", "ring", '{"times":\n')])
+                if word != "ring":
+                    yield tidemill.Delta(finish_reason="length")
+                    return
+                yield tidemill.Delta(tool_calls=[tidemill.ToolCall(0, arguments=f"{10**20}}}")])
+                continue
             yield tidemill.Delta(text=word + " ")
         yield tidemill.Delta(finish_reason="stop", usage=tidemill.Usage(len(words), len(words)))
 

@@ -1,24 +1,12 @@
 """`tidemill` with one more dialect, unlike OpenAI's in every way that the seam allows."""
 
-import orjson
-
 from backends.contract.request import GenerationRequest
 from gateway.dialects.dialect import Credential, Dialect, Endpoint, ErrorShape
 from gateway.dialects.reply import Reply
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.fields import WireModel
+from gateway.http.framing import JsonLines
 from gateway.http.responses import JsonResponse
-
-
-class JsonLines:
-    media_type, end, ping = "application/x-ndjson", b"", b""
-    payload = staticmethod(orjson.loads)
-
-    def event(self, payload):
-        return orjson.dumps(payload) + b"\n"
-
-    def with_id(self, event, event_id):
-        return self.event(self.payload(event) | {"id": event_id})
 
 
 class SayBody(WireModel):

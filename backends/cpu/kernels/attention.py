@@ -1,4 +1,4 @@
-"""Causal attention from the paged cache, with the same arithmetic for one query and for many.
+"""Attention from the paged cache, with the same arithmetic for one query and for many.
 
 A score is one chain over dimensions and an output one chain over positions. Positions that a
 query may not see get a weight of exactly zero, so its neighbours in a tile cannot move it.
@@ -183,6 +183,7 @@ class AttentionArguments(NamedTuple):
     slides: int
     score_stride: int
     sinks: int  # For each head, or 0.
+    causal: int
 
 
 def attention(variant: Variant) -> Kernel:
@@ -206,10 +207,11 @@ def attention(variant: Variant) -> Kernel:
                     offset = (head * a.group + member) * head_bytes
                     int64s(scratch)[query] = (span.first_row + token) * a.stride + offset
                 begin = max(0, row.position + first // a.group + 1 - a.window) // PAGE_TOKENS
-                end = (row.position + (first + count - 1) // a.group) // PAGE_TOKENS + 1
+                seen = 0 if a.causal else row.slice_end - 1
+                end = max(seen, row.position + (first + count - 1) // a.group) // PAGE_TOKENS + 1
                 score_pages(tag, count, a.queries, scratch, stride, cache, table, gap, begin, end)
                 for query in range(count):
-                    newest = row.position + (first + query) // a.group
+                    newest = max(seen, row.position + (first + query) // a.group)
                     oldest = max(0, newest + 1 - a.window)
                     scores = scratch + SCORES_AT + query * stride
                     member = head * a.group + (first + query) % a.group

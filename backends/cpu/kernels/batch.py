@@ -19,6 +19,7 @@ class SliceRecord(NamedTuple):
     block_table: int
     window_table: int
     media: int  # The address of a MediaRecord, or 0.
+    second_segment: int  # Its first position.
 
 
 class MediaRecord(NamedTuple):
@@ -36,6 +37,8 @@ class Row(NamedTuple):
     rope_position: int
     angles: int  # A rope table to use in place of the model's, or 0.
     features: int
+    segment: int
+    slice_end: int
 
 
 class Span(NamedTuple):
@@ -65,6 +68,7 @@ def _write_row(address: int, piece: SliceRecord, position: int) -> None:
     fields = int64s(address)
     fields[0], fields[1], fields[2] = int32s(piece.tokens)[position], position, piece.block_table
     fields[3], fields[4], fields[5], fields[6] = piece.window_table, rope_position, angles, features
+    fields[7], fields[8] = position >= piece.second_segment, piece.end
 
 
 def expand(variant: Variant) -> Kernel:

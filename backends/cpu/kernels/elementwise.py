@@ -18,6 +18,16 @@ def _gelu(x: Value) -> Value:
     return x.times_sigmoid((x * x).fma(0.044715 * _GELU_SLOPE, _GELU_SLOPE) * x)
 
 
+def _exact_gelu(x: Value) -> Value:
+    """With formula 7.1.26 of Abramowitz and Stegun, whose error function is within 1.5e-7."""
+    size = x.apply("fabs")
+    t = x.match(1.0) / size.fma(0.3275911 / math.sqrt(2), 1.0)
+    series = x.match(1.061405429 / 2)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = series.fma(t, coefficient / 2)
+    return (size * -1.0).fma(series * t * (x * x * -0.5).exp(), x.at_least(0.0))
+
+
 def _clamped(gate: Value, up: Value, slope: Value, limit: Value) -> Value:
     low = gate.at_most(limit)
     result = low.times_sigmoid(low * slope) * (up.at_most(limit).at_least(limit * -1.0) + 1.0)
@@ -41,6 +51,8 @@ FORMS: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
     "gelu": lambda left, right, factor, limit: _gelu(left) * right,
     "sigmoid": lambda left, right, factor, limit: right.times_sigmoid(left),
     "clamped": _clamped,
+    "lone_gelu": lambda left, right, factor, limit: _gelu(left),
+    "exact_gelu": lambda left, right, factor, limit: _exact_gelu(left),
     "scale": lambda left, right, factor, limit: left * factor,
     "cap": lambda left, right, factor, limit: _capped(left, limit),
 }

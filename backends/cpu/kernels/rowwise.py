@@ -1,4 +1,4 @@
-"""Kernels that work on one row at a time: embeddings, RMS norms and copies."""
+"""Kernels that work on one row at a time: embeddings, norms and copies."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def widen_column(
 
 class EmbedArguments(NamedTuple):
     rowset: int
-    rows: int
+    indices: int  # The address of one field of the first row's record.
     weights: int
     panel_bytes: int
     blocks: int
@@ -71,7 +71,7 @@ def embed(variant: Variant) -> Kernel:
         a = read(EmbedArguments, arguments)
         start, stop = share(row_count(a.rowset), task, tasks)
         for row in range(start, stop):
-            token = read(Row, a.rows + row * ROW_BYTES).token
+            token = int64s(a.indices + row * ROW_BYTES)[0]
             panel = a.weights + token // width * a.panel_bytes
             widen_column(tag, panel, token % width, a.blocks, a.output + row * a.stride)
 
@@ -146,6 +146,49 @@ def norm(variant: Variant) -> Kernel:
             source = a.source + a.stride * (int64s(a.source_rows)[row] if a.source_rows else row)
             output = a.output + row * a.stride
             normalise_row(tag, source, a.weight, output, a.width, a.stride, a.epsilon)
+
+    return kernel
+
+
+@microkernel
+def standardise_row(
+    e: Emitter,
+    variant: Variant,
+    source: Pointer,
+    weight: Pointer,
+    output: Pointer,
+    width: Int,
+    stride: Int,
+    epsilon: Float,
+) -> None:
+    """The bias lies one row after the weight."""
+    total, squares = Variable(e.floats(0.0)), Variable(e.floats(0.0))
+    with e.loop(0, width * 4, 4 * ROW_LANES) as at:
+        total.set(total.get() + (source + at).load(F32, ROW_LANES))
+    count = width.convert("sitofp", F32)
+    mean = total.get().total() / count
+    with e.loop(0, width * 4, 4 * ROW_LANES) as at:
+        is_inside = e.lane_numbers().compare("<", (width - at / 4).convert("trunc", I32))
+        centred = ((source + at).load(F32, ROW_LANES) - mean).where(is_inside, 0.0)
+        squares.add_product(centred, centred)
+    factor = inverse_rms(squares.get().total(), count, epsilon)
+    with e.loop(0, stride, 4 * ROW_LANES) as at:
+        values, scale, bias = (
+            (x + at).load(F32, ROW_LANES) for x in (source, weight, weight + stride)
+        )
+        (output + at).store(((values - mean) * factor).fma(scale, bias))
+
+
+def layer_norm(variant: Variant) -> Kernel:
+    tag = str(variant)
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(NormArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        for row in range(start, stop):
+            source = a.source + a.stride * (int64s(a.source_rows)[row] if a.source_rows else row)
+            output = a.output + row * a.stride
+            standardise_row(tag, source, a.weight, output, a.width, a.stride, a.epsilon)
 
     return kernel
 

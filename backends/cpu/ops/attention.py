@@ -96,6 +96,7 @@ def _from_cache(r: Recorder, op: ops.Attention, queries: Rows) -> Rows:
         slides=op in r.cache.sliding,
         score_stride=attention.score_stride(r.isa, r.context_length),
         sinks=r.weights.vector(op.sinks.scores) if op.sinks else 0,
+        causal=op.causal,
     )
     r.need_scratch(attention.scratch_bytes(r.isa, r.context_length))
     r.program.call(

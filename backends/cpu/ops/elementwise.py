@@ -17,6 +17,10 @@ def gate(r: Recorder, op: ops.Gate, gate: Rows, up: Rows) -> Rows:
     return _pairwise(r, op.activation.name, [gate, up], op.activation.slope, op.activation.limit)
 
 
+def gelu(r: Recorder, op: ops.Gelu, source: Rows) -> Rows:
+    return _pairwise(r, "lone_gelu" if op.approximate else "exact_gelu", [source])
+
+
 def scale(r: Recorder, op: ops.Scale, source: Rows) -> Rows:
     return _pairwise(r, "scale", [source], factor=op.factor)
 

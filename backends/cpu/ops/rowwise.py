@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from backends.cpu.kernels import rowwise as kernels
+from backends.cpu.kernels.batch import Row
 from backends.cpu.kernels.jit import Kernel, Variant
 from backends.cpu.ops.recorder import BYTES_PER_NS, Recorder, Reduction
 from backends.cpu.program import ONE_TASK, Cost
@@ -17,7 +18,7 @@ def embed(r: Recorder, op: ops.Embed) -> Rows:
     output = r.new(op.width, rowset)
     arguments = kernels.EmbedArguments(
         rowset=rowset.address,
-        rows=r.batch.rows.address,
+        indices=r.batch.rows.address + 8 * Row._fields.index(op.by),
         weights=table.address,
         panel_bytes=table.panel_bytes,
         blocks=table.blocks,
@@ -56,6 +57,11 @@ def norm(r: Recorder, op: ops.Norm, source: Rows) -> Rows:
     return _normed(r, op, kernels.norm, Variant(r.isa), source, r.new(op.width, source.rowset))
 
 
+def layer_norm(r: Recorder, op: ops.LayerNorm, source: Rows) -> Rows:
+    output = r.new(op.width, source.rowset)
+    return _normed(r, op, kernels.layer_norm, Variant(r.isa), source, output)
+
+
 def norm_heads(r: Recorder, op: ops.HeadNorm, source: Rows) -> Rows:
     output = r.new(op.width, source.rowset, fills_padding=False)
     variant = Variant(r.isa, head_dim=op.weight.shape[0])
@@ -64,7 +70,7 @@ def norm_heads(r: Recorder, op: ops.HeadNorm, source: Rows) -> Rows:
 
 def _normed(
     r: Recorder,
-    op: ops.Norm | ops.HeadNorm,
+    op: ops.Norm | ops.LayerNorm | ops.HeadNorm,
     kernel: Callable[[Variant], Kernel],
     variant: Variant,
     source: Rows,
@@ -74,7 +80,7 @@ def _normed(
         rowset=source.rowset.address,
         source=source.address,
         source_rows=source.order,
-        weight=r.weights.vector(op.weight),
+        weight=r.weights.vector(*op.tensors),
         output=output.address,
         stride=source.stride,
         width=source.width,

@@ -8,6 +8,7 @@ from backends.contract.errors import UnsupportedModelError
 from backends.models.family import Family
 
 MODEL_TYPES = (
+    "bert",
     "gemma3",
     "gemma4",
     "gemma4_unified",
@@ -26,13 +27,15 @@ MODEL_TYPES = (
     "qwen3_5_moe",
     "qwen3_moe",
     "qwen3_vl",
+    "roberta",
     "smollm3",
+    "xlm_roberta",
 )
 
 
 def _module(model_type: str) -> str:
     """A vision model's language model has the same family, also when it is stored alone."""
-    return model_type.removesuffix("_text")
+    return model_type.removesuffix("_text").replace("-", "_")
 
 
 def is_known(model_type: str) -> bool:

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from backends.contract.errors import StartupError
 from backends.models import ops
 from backends.models.decoder import Decoder
+from backends.models.layers.scoring import score
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Norm, Op
+from backends.models.retrieval import Retrieval
 from backends.models.rope import context_length
 from backends.models.weights import Weights
 from backends.weights.quantising import Precision
@@ -25,6 +28,7 @@ _BODIES = (
     "model.text_model",
     "language_model.model",
     "language_model",
+    "",
 )
 _HEADS = ("lm_head", "language_model.lm_head")
 
@@ -54,7 +58,7 @@ class Ends:
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self._config, self._weights = config, weights
-        found = (name for name in _BODIES if weights.has(f"{name}.embed_tokens.weight"))
+        found = (name for name in _BODIES if (weights / name).has("embed_tokens.weight"))
         self.body = weights / next(found, _BODIES[0])
         self._shape = config.vocab_size, config.hidden_size
         # The vocabulary's matrices lose the most from four bits.
@@ -71,9 +75,24 @@ class Ends:
     def decoder(
         self, rows: Op, epsilon: float, *, scale: float = 1.0, cap: float | None = None
     ) -> Decoder:
-        normed = Norm(ops.Select(rows), self.body.norm("norm", rows.width), epsilon)
+        weight = self.body.norm("norm", rows.width)
+        if retrieval := self._weights.retrieval:
+            if retrieval.answers and (cap or scale != 1):
+                raise StartupError("a model with scaled or capped logits cannot rerank")
+            pooled = ops.Select(Norm(rows, weight, epsilon), retrieval.pooling)
+            result = pooled if retrieval.task == "embed" else self._score(pooled, retrieval)
+            return Decoder(result, context_length(self._config))
+        normed = Norm(ops.Select(rows), weight, epsilon)
         logits = ops.scaled(Linear(normed, self._head()), scale)
         return Decoder(ops.SoftCap(logits, cap) if cap else logits, context_length(self._config))
+
+    def _score(self, pooled: Op, retrieval: Retrieval) -> Op:
+        if retrieval.answers:
+            return score(pooled, self._head(), retrieval.answers, retrieval)
+        # A GGUF file has the rows of "yes" and "no".
+        labels = self._config.num_labels
+        head = self._weights.matrix("score", labels, pooled.width, least=Precision.AS_STORED)
+        return score(pooled, head, (0, 1)[:labels], retrieval)
 
     def _head(self) -> Matrix:
         weights = self._weights

@@ -41,7 +41,7 @@ class Sinks:
 
 @dataclass(eq=False, repr=False)
 class Attention(Op):
-    """Causal attention. Its state is the keys and values of each position, in the KV cache.
+    """Its state is the keys and values of each position, in the KV cache.
     Queries and keys are normed and then rotated, if it has `norms` and a `rope`."""
 
     queries: Op
@@ -55,8 +55,11 @@ class Attention(Op):
     norms: HeadNorms | None = None
     sinks: Sinks | None = None
     growth: QueryGrowth | None = None
+    # If not, queries also see later positions, and so a step must hold a whole prompt.
+    causal: bool = True
 
     def _shape(self) -> Shape:
+        self._require(self.causal or not self.window, "no window, unless it is causal")
         self._require(not any(each.rows for each in self.inputs.values()), "a row for each token")
         self._require(self.keys.width == self.values.width, "keys and values of one width")
         whole = not (self.keys.width % self.head_dim or self.queries.width % self.keys.width)

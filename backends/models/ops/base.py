@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from backends.weights.tensors import StoredTensor
 
@@ -76,6 +76,8 @@ class Select(Op):
     """The rows whose logits are wanted. What follows may run several times in a step."""
 
     source: Op
+    # If set, each prompt gives one row instead, and the decoder's result is no logits.
+    pooling: Literal["first", "last", "mean"] | None = None
 
     def _shape(self) -> Shape:
         self._require(not self.source.rows, "one row for each token")

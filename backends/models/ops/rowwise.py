@@ -13,9 +13,10 @@ from backends.weights.tensors import StoredTensor
 
 @dataclass(eq=False, repr=False)
 class Embed(Op):
-    """One row for each token of the step."""
+    """One row for each token of the step. Its segment is 1 in the second text of a pair."""
 
     table: Matrix
+    by: Literal["token", "position", "segment"] = "token"
 
     def _shape(self) -> Shape:
         return self.table.inputs, ()
@@ -55,6 +56,23 @@ class Norm(Op):
 
 
 @dataclass(eq=False, repr=False)
+class LayerNorm(Op):
+    source: Op
+    weight: StoredTensor
+    bias: StoredTensor
+    epsilon: float
+
+    def _shape(self) -> Shape:
+        fits = self.weight.shape == self.bias.shape == (self.source.width,)
+        self._require(fits, "a weight and a bias as wide as its input")
+        return self.source.shape
+
+    @property
+    def tensors(self) -> tuple[StoredTensor, ...]:
+        return self.weight, self.bias
+
+
+@dataclass(eq=False, repr=False)
 class HeadNorm(Op):
     """RMS norm of each run of values that is as long as the weight."""
 
@@ -89,6 +107,14 @@ class Gate(Op):
     gate: Op
     up: Op
     activation: Activation = SILU
+
+
+@dataclass(eq=False, repr=False)
+class Gelu(Op):
+    """With the error function, unless it is `approximate`."""
+
+    source: Op
+    approximate: bool = False
 
 
 @dataclass(eq=False, repr=False)

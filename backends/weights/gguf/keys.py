@@ -111,6 +111,8 @@ class TensorNames:
         self._spare = ("rope_factors_", *(f"blk.{index}." for index in drafting))
 
     def in_file(self, name: str) -> str | None:
+        if name == "score.weight":
+            return "cls.output.weight"
         parts = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
         if parts and parts[2] in self._renamed:
             return f"blk.{parts[1]}.{self._renamed[parts[2]]}"

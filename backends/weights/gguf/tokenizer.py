@@ -11,6 +11,7 @@ from tokenizers import Tokenizer as FastTokenizer
 
 from backends.contract.errors import StartupError, one_line
 from backends.text.tokenizer import Tokenizer
+from backends.weights.gguf.encoder_tokenizer import unigrams, word_pieces
 from backends.weights.gguf.reader import GgufFile
 
 log = logging.getLogger("tidemill.model")
@@ -62,12 +63,13 @@ def gguf_tokenizer(file: GgufFile, *, strips_after_special: bool = False) -> Tok
     kind = file.optional("tokenizer.ggml.model", str)
     if not (tokens := file.optional("tokenizer.ggml.tokens", list)) or kind in (None, "none"):
         raise StartupError(f"{file.path} has no vocabulary")
-    if kind not in ("gpt2", "llama", "gemma4"):
+    builders = {"gpt2": _byte_pairs, "bert": word_pieces, "t5": unigrams}
+    if kind not in ("llama", "gemma4", *builders):
         raise StartupError(f"{file.path} has the unsupported tokenizer model {kind!r}")
     types = file.optional("tokenizer.ggml.token_type", list) or [TokenType.NORMAL] * len(tokens)
     names = {name: _token(file, tokens, name) for name in ("bos", "eos")}
     try:
-        fast, adds_bos = (_byte_pairs if kind == "gpt2" else _sentence_pieces)(file, tokens)
+        fast, adds_bos = builders.get(kind, _sentence_pieces)(file, tokens)
         strips = strips_after_special and kind == "llama"
         special = (TokenType.CONTROL, TokenType.UNKNOWN)
         fast.add_tokens(
@@ -88,7 +90,8 @@ def gguf_tokenizer(file: GgufFile, *, strips_after_special: bool = False) -> Tok
         raise StartupError(
             f"the vocabulary of {file.path} is malformed: {one_line(error)}"
         ) from error
-    _add_markers(fast, file, names, adds_bos)
+    if fast.post_processor is None:
+        _add_markers(fast, file, names, adds_bos)
     return Tokenizer(
         PreTrainedTokenizerFast(
             tokenizer_object=fast,

@@ -16,7 +16,8 @@ from gateway.config.schema import Limits
 from gateway.dialects.openai import logprobs
 from gateway.dialects.openai.generation import GenerationBody
 from gateway.dialects.openai.messages import ConversationFields, Message, media_in
-from gateway.dialects.openai.reply import ChoicesReply, Json
+from gateway.dialects.openai.reply import ChoicesReply
+from gateway.dialects.reply import Json
 from gateway.http.fields import Integer
 from gateway.serving.call import Call
 
@@ -72,7 +73,7 @@ class ChatBody(GenerationBody, ConversationFields):
 
 
 class ChatReply(ChoicesReply):
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     body: ChatBody
@@ -103,7 +104,7 @@ class ChatReply(ChoicesReply):
         as_ids = self.body.return_tokens_as_token_ids
         scores = logprobs.chat_logprobs(delta.tokens, as_ids) if self.body.logprobs else None
         choice = {"index": delta.index, "logprobs": scores, "finish_reason": delta.finish_reason}
-        return choice | self.token_ids(delta)
+        return choice | self.vllm_fields(delta)
 
     def about_prompt(self, delta: Delta) -> Json:
         fields: Json = {"context": asdict(delta.context)} if delta.context else {}

@@ -12,7 +12,8 @@ from backends.contract.request import GenerationRequest, Prompt
 from gateway.config.schema import Limits
 from gateway.dialects.openai import logprobs
 from gateway.dialects.openai.generation import GenerationBody
-from gateway.dialects.openai.reply import ChoicesReply, Json
+from gateway.dialects.openai.reply import ChoicesReply
+from gateway.dialects.reply import Json
 from gateway.http.fields import Integer, unsupported
 from gateway.serving.call import Call
 
@@ -62,7 +63,7 @@ class CompletionBody(GenerationBody):
 
 
 class CompletionReply(ChoicesReply):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 
@@ -90,7 +91,7 @@ class CompletionReply(ChoicesReply):
             result["prompt_logprobs"] = logprobs.prompt_logprobs(
                 choice.prompt, body.prompt_logprobs
             )
-        return result | self.token_ids(choice) | self.prompt_token_ids(choice)
+        return result | self.vllm_fields(choice) | self.prompt_token_ids(choice)
 
     def streamed_choice(self, delta: Delta) -> Json | None:
         scored = delta.tokens and (self.body.logprobs is not None or self.body.return_token_ids)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gateway.dialects.dialect import Credential, Dialect, Endpoint
 from gateway.dialects.openai.chat import ChatBody, ChatReply
 from gateway.dialects.openai.completions import CompletionBody, CompletionReply
+from gateway.dialects.openai.embeddings import EmbeddingsBody, EmbeddingsReply
 from gateway.dialects.openai.errors import ERRORS
 from gateway.dialects.openai.models import get_model, list_models
 from gateway.http.described import DescribedRoute, Operation
@@ -24,6 +25,13 @@ _COMPLETIONS = Operation(
     example={"prompt": "A tide mill is", "max_tokens": 16},
     summary="Continue or score text or token ids.",
 )
+_EMBEDDINGS = Operation(
+    "Retrieval",
+    "OpenAI's list of embeddings. `truncated` lists the inputs that were cut.",
+    body=EmbeddingsBody,
+    example={"input": ["A tide mill", "A windmill"]},
+    summary="Embed texts or token ids.",
+)
 _MODELS = Operation("Models", "OpenAI's list of models.")
 _MODEL = Operation("Models", "OpenAI's model, with `max_model_len` and `exact`.")
 
@@ -31,6 +39,7 @@ DIALECT = Dialect(
     endpoints=[
         Endpoint("/v1/chat/completions", "chat", _CHAT, ChatReply, resumable=True),
         Endpoint("/v1/completions", "completions", _COMPLETIONS, CompletionReply, resumable=True),
+        Endpoint("/v1/embeddings", "embeddings", _EMBEDDINGS, EmbeddingsReply, can_stream=False),
     ],
     routes=[
         DescribedRoute("/v1/models", list_models, _MODELS),

@@ -8,23 +8,12 @@ from typing import Any, ClassVar
 
 from backends.contract.checks import check_number
 from backends.contract.request import GenerationRequest, Prompt
-from backends.contract.sampling import NO_LIMIT, TUNING_FIELDS, SamplingParams
+from backends.contract.sampling import NO_LIMIT
 from gateway.config.schema import Limits
 from gateway.dialects.limits import check_limits
 from gateway.dialects.openai.constraints import ConstraintFields
-from gateway.http.fields import Integer, WireModel, agreed, unsupported
-
-_PASSED_ON = (
-    *TUNING_FIELDS,
-    "ignore_eos",
-    "skip_special_tokens",
-)
-_ALIASES = {
-    "seed": "sampling_seed",
-    "min_tokens": "min_new_tokens",
-    "repetition_penalty": "repeat_penalty",
-    "include_stop_str_in_output": "no_stop_trim",
-}
+from gateway.dialects.sampling import SamplingFields
+from gateway.http.fields import Integer, WireModel, agreed
 
 
 class StreamOptions(WireModel):
@@ -34,19 +23,11 @@ class StreamOptions(WireModel):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(ConstraintFields):
+class GenerationBody(SamplingFields, ConstraintFields):
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **SamplingFields.refused,
         "use_beam_search": (False,),
         "length_penalty": (1,),
-        "typical_p": (1,),
-        "tfs_z": (1,),
-        "top_a": (0,),
-        "top_n_sigma": (-1, 0),
-        "xtc_probability": (0,),
-        "dynatemp_range": (0,),
-        "dry_multiplier": (0,),
-        "mirostat": (0,),
-        "mirostat_mode": (0,),
         "n_probs": (0,),
         "stop_regex": ("", []),
         "lora": ([],),
@@ -65,31 +46,11 @@ class GenerationBody(ConstraintFields):
         "cache_prompt": (True,),
         "spaces_between_special_tokens": (False,),
     }
-    counted: ClassVar[Mapping[str, tuple[str, str]]] = {
-        "stop": ("stop_strings", "stop strings"),
-        "stop_token_ids": ("bias_entries", "entries in stop_token_ids"),
-        "logit_bias": ("bias_entries", "entries in logit_bias"),
-    }
 
     model: str | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Integer | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    seed: Integer | None = None
     n: Integer = 1
-    stop: str | list[str] = []
-    stop_token_ids: list[Integer] = []
     max_tokens: Integer | None = None
     max_completion_tokens: Integer | None = None
-    min_tokens: Integer | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool = True
-    logit_bias: dict[str, float] = {}
     prompt_logprobs: Integer | None = None
     return_tokens_as_token_ids: bool = False
     return_token_ids: bool = False
@@ -101,11 +62,6 @@ class GenerationBody(ConstraintFields):
     # llama.cpp's and SGLang's names.
     n_predict: Integer | None = None
     max_new_tokens: Integer | None = None
-    min_new_tokens: Integer | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: Integer | None = None
-    sampling_seed: Integer | None = None
-    no_stop_trim: bool | None = None
 
     @abc.abstractmethod
     def to_request(self, limits: Limits) -> GenerationRequest: ...
@@ -122,7 +78,7 @@ class GenerationBody(ConstraintFields):
         if (max_tokens := self._max_tokens()) == NO_LIMIT:
             more["default_max_tokens"] = None
         request = GenerationRequest(
-            prompts, self._sampling(max_tokens), self.n, cache_salt=self.cache_salt, **more
+            prompts, self.sampling(max_tokens), self.n, cache_salt=self.cache_salt, **more
         )
         check_limits([request], limits)
         return request
@@ -133,19 +89,3 @@ class GenerationBody(ConstraintFields):
         for name, count in given.items():
             check_number(name, count or 0, NO_LIMIT, 2**31 - 1, whole=True)
         return agreed(**given)
-
-    def _sampling(self, max_tokens: int | None) -> SamplingParams:
-        given = {name: getattr(self, name) for name in _PASSED_ON}
-        for name, alias in _ALIASES.items():
-            given[name] = agreed(**{each: getattr(self, each) for each in (name, alias)})
-        is_penalised = given["repetition_penalty"] not in (None, 1)
-        if is_penalised and self.repeat_last_n not in (None, NO_LIMIT):
-            detail = ", unless it is -1: a penalty counts the whole context"
-            raise unsupported("repeat_last_n", detail)
-        return SamplingParams.parse(
-            max_tokens=max_tokens,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            logit_bias=self.logit_bias,
-            **{name: value for name, value in given.items() if value is not None},
-        )

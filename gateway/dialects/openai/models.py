@@ -19,6 +19,7 @@ def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
         lengths = [info.context_length for info in infos if info.context_length]
         described["max_model_len"] = min(lengths, default=None)
         described["backend"] = "; ".join(info.description for info in infos)
+        described["tasks"] = list(dict.fromkeys(task for info in infos for task in info.tasks))
         described["exact"] = all(i.exact and i.fingerprint == infos[0].fingerprint for i in infos)
     return described
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterator
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from backends.contract.output import Delta
 from gateway.config.schema import Limits
 from gateway.dialects.openai.generation import GenerationBody
-from gateway.dialects.reply import Reply
+from gateway.dialects.reply import Json, Reply
 from gateway.serving.call import Call
-
-Json: TypeAlias = dict[str, Any]
 
 
 class ChoicesReply(Reply):
@@ -37,9 +35,13 @@ class ChoicesReply(Reply):
         """Fields beside the choices that a choice's first delta brings."""
         return {}
 
-    def token_ids(self, delta: Delta) -> Json:
-        is_wanted = self.body.return_token_ids
-        return {"token_ids": [token.id for token in delta.tokens]} if is_wanted else {}
+    def vllm_fields(self, delta: Delta) -> Json:
+        fields: Json = {}
+        if isinstance(delta.stop_reason, str):
+            fields["stop_reason"] = delta.stop_reason
+        if self.body.return_token_ids:
+            fields["token_ids"] = [token.id for token in delta.tokens]
+        return fields
 
     def prompt_token_ids(self, delta: Delta) -> Json:
         is_wanted = self.body.return_token_ids and delta.prompt_ids

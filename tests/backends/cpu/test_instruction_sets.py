@@ -43,7 +43,12 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
         for kernel in (*multiplies, activations.pack_row, rowwise.widen_column):
             define(kernel.emit, Variant(ISAS[name], FORMATS[layout]), module)
     shared = attention.score_pages, attention.softmax_weights, attention.mix_values, rope.write_page
-    for kernel in (*shared, scans.next_vector_above, recurrence.prepare_token):
+    for kernel in (
+        *shared,
+        rowwise.standardise_row,
+        scans.next_vector_above,
+        recurrence.prepare_token,
+    ):
         define(kernel.emit, Variant(ISAS[name], head_dim=64), module)
     forms = [(elementwise.combine_values, form) for form in elementwise.FORMS]
     for kernel, form in (*forms, (recurrence.convolve_row, "4"), (recurrence.update_strip, "32")):

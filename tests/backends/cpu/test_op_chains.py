@@ -26,7 +26,7 @@ OPTIONS = LocalOptions(
 ALL_KINDS = chains.KINDS + chains.CPU_KINDS
 DECODERS = [
     *((partial(chains.after_each_kind, kinds=ALL_KINDS), kind) for kind in ALL_KINDS),
-    *((partial(chains.inside_experts, more=chains.CPU_KINDS[:6]), seed) for seed in range(10)),
+    *((partial(chains.inside_experts, more=chains.CPU_KINDS[:8]), seed) for seed in range(10)),
     *((chains.random_decoder, seed) for seed in range(40)),
 ]
 

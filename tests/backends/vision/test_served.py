@@ -1,5 +1,6 @@
 """SmolVLM-256M-Instruct behind a real server."""
 
+import base64
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from tests.support.dialects import by_chat
 from tests.support.file_server import file_server
 from tests.support.pictures import (
     SMOL_VLM,
@@ -158,3 +160,29 @@ def test_the_server_starts_without_the_extras():
         "import sys, gateway.server.gateway, backends.local.model; print(set(sys.modules) & %s)"
     )
     assert subprocess.check_output([sys.executable, "-c", program % extras]) == b"set()\n"
+
+
+def test_every_api_shows_the_model_the_same_image(seer):
+    data = base64.b64encode(file_of(disc("red"))).decode()
+    part = {"type": "input_image", "image_url": f"data:image/png;base64,{data}"}
+    text, length = by_chat(seer, [user(part, COLOUR)])
+    question = {"type": "input_text", "text": COLOUR}
+    response = seer.post(
+        "/v1/responses", input=[user(part, question)], temperature=0, max_output_tokens=12
+    )
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    message = seer.post(
+        "/v1/messages", messages=[user(block, COLOUR)], temperature=0, max_tokens=12
+    )
+    options = {"temperature": 0, "num_predict": 12}
+    generated = seer.post(
+        "/api/generate", prompt=COLOUR, images=[data], options=options, stream=False
+    )
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == text
+    assert (generated["response"], generated["prompt_eval_count"]) == (text, length)
+    counted = seer.post("/v1/messages/count_tokens", messages=[user(block, COLOUR)])
+    assert counted == {"input_tokens": length}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [block]}
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look"}]}
+    seen = seer.post("/v1/messages", messages=[user(COLOUR), call, user(result)], max_tokens=1)
+    assert seen["usage"]["input_tokens"] + seen["usage"]["cache_read_input_tokens"] > length

@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -9,7 +8,7 @@ import pydantic
 import pytest
 
 from tests.support.models import SMOL
-from tests.support.server import ASK, CHAT, TEXT, Server
+from tests.support.server import ASK, CHAT, TEXT
 from tests.support.shared import validate_openai
 
 
@@ -166,34 +165,6 @@ def test_only_raw_completions_parse_control_tokens(server):
     assert count(TEXT, prompt="a<|im_end|>") == 2
 
 
-RENAMED = {
-    "<repo_name>": "</think>",
-    "<reponame>": "<fim_prefix>",
-    "<filename>": "<fim_suffix>",
-    "<gh_stars>": "<fim_middle>",
-}
-
-
-@pytest.fixture(scope="module")
-def thinker(tiny_chat, tmp_path_factory):
-    """Its template opens a think block, and it has the tokens to fill in the middle. A bias
-    makes it write one of them."""
-    folder = shutil.copytree(tiny_chat, tmp_path_factory.mktemp("thinker") / "model")
-    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
-    for path in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
-        text = path.read_text()
-        for old, new in RENAMED.items():
-            text = text.replace(old, new)
-        path.write_text(text)
-    (template := folder / "own.jinja").write_bytes(
-        "{% for m in messages %}{{ m.content }}{% endfor %}\r\n<think>".encode("utf-8-sig")
-    )
-    with Server(folder, "--chat-template", template) as running:
-        running.ids = {RENAMED.get(each["content"], each["content"]): each["id"] for each in added}
-        running.closing_tag = running.ids["</think>"]
-        yield running
-
-
 def test_reasoning_is_split_off_and_counted(thinker):
     request = {"messages": ASK, "max_tokens": 5, "seed": 1}
     reply = thinker.post(CHAT, **request)
@@ -239,7 +210,9 @@ def test_with_thinking_off_one_token_is_visible(thinker, switch):
 )
 def test_a_budget_ends_the_thought(thinker, fields):
     request = {"messages": ASK, "max_tokens": 8, "seed": 1, "return_token_ids": True}
-    reply, free = thinker.post(CHAT, **request, **fields), thinker.post(CHAT, **request)
+    # A grammar bans control tokens in a thought too, which moves the draws.
+    request["structured_outputs"] = fields.get("structured_outputs")
+    reply, free = thinker.post(CHAT, **request | fields), thinker.post(CHAT, **request)
     [choice] = reply["choices"]
     assert choice["token_ids"][:5] == [*free["choices"][0]["token_ids"][:4], thinker.closing_tag]
     assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 5}

@@ -14,7 +14,10 @@ from tests.support.server import ASK, CHAT
 
 PAGES = {"/", "/docs", "/static/{name}", "/openapi.json", "/openapi.yaml"}
 APP = Gateway(load_config({"model": SMOL}, {})).app
-ROUTES = [each for each in APP.routes if each.path_format not in PAGES]
+REFUSING = {
+    f"/api/{each}" for each in ("pull", "push", "create", "copy", "delete", "blobs/{digest}")
+}
+ROUTES = [each for each in APP.routes if each.path_format not in PAGES | REFUSING]
 OPERATIONS = {each.path_format: each.operation for each in ROUTES}
 
 
@@ -66,10 +69,10 @@ def test_schemas_follow_the_request_models(spec):
 
 
 @pytest.mark.parametrize("path", [path for path, known in OPERATIONS.items() if known.body])
-def test_the_examples_work(server, spec, path):
+def test_the_examples_work(server, retriever, spec, path):
     example = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"]
     assert is_valid(spec, OPERATIONS[path].body.__name__, example)
-    server.post(path, **example)
+    (retriever(None) if OPERATIONS[path].tag == "Retrieval" else server).post(path, **example)
 
 
 @pytest.mark.parametrize(

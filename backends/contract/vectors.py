@@ -1,0 +1,32 @@
+"""Embeddings and scores, as a delta holds them."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.contract.output import Delta
+
+FLOATS = np.dtype("<f4")
+
+
+def length_of(values: NDArray[Any]) -> float:
+    """The same on every processor: the squares and their sum are exact."""
+    return math.sqrt(math.fsum(np.square(values, dtype=np.float64).tolist()))
+
+
+def packed(values: NDArray[Any], *, normalise: bool) -> bytes:
+    divisor = (length_of(values) or 1) if normalise else 1
+    return (values.astype(np.float64) / divisor).astype(FLOATS).tobytes()
+
+
+def ranking(choices: Sequence[Delta], top_n: int | None) -> list[dict[str, Any]]:
+    """The best documents first, and equal ones in their order."""
+    scores = {each.index: struct.unpack("<f", each.vector)[0] for each in choices}
+    best = sorted(scores, key=lambda index: -scores[index])[:top_n]
+    return [{"index": index, "relevance_score": scores[index]} for index in best]

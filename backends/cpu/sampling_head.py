@@ -1,0 +1,39 @@
+"""Runs a model that gives tokens."""
+
+from __future__ import annotations
+
+from backends.cpu.ops.recorder import Recorder
+from backends.cpu.rows import Rows
+from backends.cpu.sampler import Sampler
+from backends.cpu.team import Team
+from backends.models.decoder import Decoder
+from backends.runtime.evaluation import Evaluation
+from backends.runtime.jobs import by_slice, jobs_of
+from backends.runtime.sequence_context import SequenceContext
+from scheduler.step import Slice, Token
+
+
+class SamplingHead:
+    def __init__(
+        self, decoder: Decoder, recorder: Recorder, evaluation: Evaluation[Rows], rows: int
+    ) -> None:
+        self._sampler = Sampler(recorder.program, recorder.isa, rows, decoder.vocabulary)
+        self.scratch_bytes = self._sampler.scratch_bytes
+        # Held to the end, so that the head, which may run again, reuses none of its memory.
+        hidden = evaluation.hidden_states()
+        self._head_start = len(recorder.program.instructions)
+        logits = evaluation.logits(self._sampler.record_selection(hidden))
+        self._sampler.record_sampling(recorder.writable(decoder.logits, logits))
+        self._end = len(recorder.program.instructions)
+
+    def run(self, team: Team, step: list[Slice], start: int) -> list[list[Token]]:
+        """The first pass finishes the model; further ones run the head, to bound its memory."""
+        tokens: list[Token] = []
+        for chunk in self._sampler.chunks(jobs_of(step)):
+            self._sampler.load(chunk)
+            team.run(self._head_start if tokens else start, self._end)
+            tokens += [self._sampler.result(index, job) for index, job in enumerate(chunk)]
+        return by_slice(step, tokens)
+
+    def release(self, context: SequenceContext) -> None:
+        self._sampler.release(context)

@@ -1,0 +1,86 @@
+"""The routes of Ollama's API, and how it frames errors and streams."""
+
+from __future__ import annotations
+
+from gateway.dialects.conversation import THINKING_SWITCH
+from gateway.dialects.dialect import Dialect, Endpoint, ErrorShape
+from gateway.dialects.ollama import embedding, models
+from gateway.dialects.ollama.bodies import OllamaChatBody, OllamaGenerateBody
+from gateway.dialects.ollama.replies import OllamaChatReply, OllamaGenerateReply
+from gateway.dialects.openai.dialect import DIALECT as OPENAI
+from gateway.http.described import DescribedRoute, Operation
+from gateway.http.framing import JsonLines
+
+_LINES = "A line for each piece, the last with `done`; or with `stream` false, one object."
+_BRIEFLY = {"options": {"num_predict": 32}, "stream": False}
+_CHAT = Operation(
+    "Ollama",
+    _LINES,
+    body=OllamaChatBody,
+    example={"messages": [{"role": "user", "content": "What is a tide mill?"}], **_BRIEFLY},
+    summary="Answer a conversation.",
+)
+_GENERATE = Operation(
+    "Ollama",
+    _LINES,
+    body=OllamaGenerateBody,
+    example={"prompt": "What is a tide mill?", **_BRIEFLY},
+    summary="Answer a prompt, or continue a raw one.",
+)
+_EMBED = Operation(
+    "Retrieval",
+    "`embeddings`, each of length one. `truncated` lists the inputs that were cut.",
+    body=embedding.OllamaEmbedBody,
+    example={"input": ["A tide mill", "A windmill"]},
+    summary="Embed texts, as Ollama does.",
+)
+_EMBED_ONE = Operation(
+    "Retrieval",
+    "`embedding`.",
+    body=embedding.OllamaEmbeddingBody,
+    example={"prompt": "A tide mill"},
+    summary="Embed one text, as Ollama once did.",
+)
+_LISTING, _SHOW = Operation("Ollama"), Operation("Ollama", body=models.ShowBody)
+_NAMES = {THINKING_SWITCH: "think", "reasoning_effort": "think"}
+_OF_THE_STORE = {
+    **dict.fromkeys(("pull", "push", "create", "copy", "blobs/{digest}"), "POST"),
+    "delete": "DELETE",
+}
+_ERROR_SCHEMA = {
+    "type": "object",
+    "properties": {"error": {"type": "string"}},
+    "required": ["error"],
+}
+
+DIALECT = Dialect(
+    endpoints=[
+        Endpoint("/api/chat", "ollama_chat", _CHAT, OllamaChatReply, field_names=_NAMES),
+        Endpoint(
+            "/api/generate", "ollama_generate", _GENERATE, OllamaGenerateReply, field_names=_NAMES
+        ),
+        Endpoint("/api/embed", "embed", _EMBED, embedding.OllamaEmbedReply, can_stream=False),
+        Endpoint(
+            "/api/embeddings",
+            "embed_one",
+            _EMBED_ONE,
+            embedding.OllamaEmbeddingReply,
+            can_stream=False,
+        ),
+    ],
+    routes=[
+        DescribedRoute("/api/tags", models.tags, _LISTING),
+        DescribedRoute("/api/ps", models.running, _LISTING),
+        DescribedRoute("/api/version", models.version, _LISTING),
+        DescribedRoute("/api/show", models.show, _SHOW),
+        *(
+            DescribedRoute(f"/api/{path}", models.change_store, None, method=method)
+            for path, method in _OF_THE_STORE.items()
+        ),
+    ],
+    credential=OPENAI.credential,
+    errors=ErrorShape(
+        lambda error: {"error": str(error)}, "OllamaError", "An error, as Ollama's.", _ERROR_SCHEMA
+    ),
+    framing=JsonLines(),
+)

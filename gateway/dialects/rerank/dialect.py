@@ -1,0 +1,35 @@
+"""The routes for reranking. An error has Cohere's and Jina's fields beside OpenAI's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from backends.contract.errors import RequestError
+from gateway.dialects.dialect import Endpoint
+from gateway.dialects.openai.dialect import DIALECT as OPENAI
+from gateway.dialects.reply import Json
+from gateway.dialects.rerank.rerank import RerankBody, RerankReply
+from gateway.http.described import Operation
+
+_RERANK = Operation(
+    "Retrieval",
+    "`results`, the best first. `truncated` lists the documents that were cut.",
+    body=RerankBody,
+    example={"query": "What turns a tide mill?", "documents": ["The wind.", "The ebbing sea."]},
+    summary="Order documents by how well they answer a query.",
+)
+
+
+def _render(error: RequestError) -> Json:
+    return {"message": str(error), "detail": str(error), **OPENAI.errors.render(error)}
+
+
+DIALECT = replace(
+    OPENAI,
+    endpoints=[
+        Endpoint(f"/{version}/rerank", f"rerank_{version}", _RERANK, RerankReply, can_stream=False)
+        for version in ("v1", "v2")
+    ],
+    routes=[],
+    errors=replace(OPENAI.errors, render=_render),
+)

@@ -1,0 +1,74 @@
+"""POST /v1/rerank and POST /v2/rerank"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import Field
+
+from backends.contract.errors import RequestError
+from backends.contract.output import Delta
+from backends.contract.request import Pooling
+from backends.contract.vectors import ranking
+from gateway.config.schema import Limits
+from gateway.dialects.reply import Json
+from gateway.dialects.vectors import VectorsReply, pooling_request
+from gateway.http.fields import Integer, WireModel, agreed
+from gateway.serving.call import Call
+
+
+class RerankBody(WireModel):
+    refused = {"max_chunks_per_doc": (1,)}
+    hints = {"priority": (0,)}
+    counted = {"documents": ("inputs", "documents")}
+
+    model: str | None = None
+    query: str
+    documents: list[str | dict[str, Any]]
+    rank_fields: list[str] = Field(["text"], min_length=1, max_length=64)
+    top_n: Integer | None = Field(None, ge=1)
+    return_documents: bool = False
+    instruction: str | None = None
+    max_tokens_per_doc: Integer | None = Field(None, ge=1)
+    truncate: bool | None = None
+    # Jina's name.
+    truncation: bool | None = None
+
+    def texts(self) -> list[str]:
+        return [each if isinstance(each, str) else self._text(each) for each in self.documents]
+
+    def _text(self, document: Json) -> str:
+        texts = {name: document.get(name) for name in self.rank_fields}
+        if lacking := [name for name, text in texts.items() if not isinstance(text, str)]:
+            raise RequestError(f"a document has no text in {lacking[0]!r:.60}", param="documents")
+        return "\n".join(map(str, texts.values()))
+
+    def pooling(self) -> Pooling:
+        """Both APIs cut long documents unless told otherwise."""
+        cuts = agreed(truncate=self.truncate, truncation=self.truncation) is not False
+        if self.max_tokens_per_doc and not cuts:
+            raise RequestError("max_tokens_per_doc needs truncate", param="max_tokens_per_doc")
+        return Pooling(
+            self.query, self.instruction, truncate=cuts, most_tokens=self.max_tokens_per_doc
+        )
+
+
+class RerankReply(VectorsReply):
+    id_prefix = "rerank-"
+
+    def __init__(self, call: Call, body: RerankBody, limits: Limits) -> None:
+        request = pooling_request(body.texts(), body.pooling(), limits, "documents")
+        super().__init__(call, [request], model=body.model, streams=False)
+        self._body = body
+
+    def weight(self, delta: Delta, scores: int) -> int:
+        return self.call.body_bytes // 1000 * self._body.return_documents
+
+    def whole(self, choices: list[Delta]) -> Json:
+        results, usage = ranking(choices, self._body.top_n), self.usage()
+        for result in results if self._body.return_documents else ():
+            document = self._body.documents[result["index"]]
+            result["document"] = {"text": document} if isinstance(document, str) else document
+        meta = {"tokens": {"input_tokens": usage["prompt_tokens"], "output_tokens": 0}}
+        reply = {"id": self.id, "model": self.call.model, "results": results, "usage": usage}
+        return reply | {"meta": meta} | self.remarks(choices)

@@ -1,0 +1,74 @@
+"""The sampling fields, which every API takes under the names that each server gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from backends.contract.sampling import NO_LIMIT, TUNING_FIELDS, SamplingParams
+from gateway.http.fields import Integer, WireModel, agreed, unsupported
+
+_PASSED_ON = (*TUNING_FIELDS, "ignore_eos", "skip_special_tokens")
+_ALIASES = {
+    "seed": "sampling_seed",
+    "min_tokens": "min_new_tokens",
+    "repetition_penalty": "repeat_penalty",
+    "include_stop_str_in_output": "no_stop_trim",
+}
+
+
+class SamplingFields(WireModel):
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "typical_p": (1,),
+        "tfs_z": (1,),
+        "top_a": (0,),
+        "top_n_sigma": (-1, 0),
+        "xtc_probability": (0,),
+        "dynatemp_range": (0,),
+        "dry_multiplier": (0,),
+        "mirostat": (0,),
+        "mirostat_mode": (0,),
+    }
+    counted: ClassVar[Mapping[str, tuple[str, str]]] = {
+        "stop": ("stop_strings", "stop strings"),
+        "stop_token_ids": ("bias_entries", "entries in stop_token_ids"),
+        "logit_bias": ("bias_entries", "entries in logit_bias"),
+    }
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Integer | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: Integer | None = None
+    stop: str | list[str] = []
+    stop_token_ids: list[Integer] = []
+    min_tokens: Integer | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool = True
+    logit_bias: dict[str, float] = {}
+    # llama.cpp's and SGLang's names.
+    min_new_tokens: Integer | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: Integer | None = None
+    sampling_seed: Integer | None = None
+    no_stop_trim: bool | None = None
+
+    def sampling(self, max_tokens: int | None) -> SamplingParams:
+        given = {name: getattr(self, name) for name in _PASSED_ON}
+        for name, alias in _ALIASES.items():
+            given[name] = agreed(**{each: getattr(self, each) for each in (name, alias)})
+        is_penalised = given["repetition_penalty"] not in (None, 1)
+        if is_penalised and self.repeat_last_n not in (None, NO_LIMIT):
+            detail = ", unless it is -1: a penalty counts the whole context"
+            raise unsupported("repeat_last_n", detail)
+        return SamplingParams.parse(
+            max_tokens=max_tokens,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            logit_bias=self.logit_bias,
+            **{name: value for name, value in given.items() if value is not None},
+        )

@@ -1,0 +1,49 @@
+"""Uses a model's tokenizer for a call, off the event loop and within the call's limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio
+
+from backends.contract.backend import Backend, PromptTemplate
+from backends.contract.request import Chat
+from gateway.serving.call import Call
+from gateway.serving.service import Service
+
+T = TypeVar("T")
+
+
+async def on_a_thread(service: Service, call: Call, work: Callable[[], T]) -> T:
+    """Even a short text may wait for the tokenizer's budget, but not behind large requests."""
+    return await (service.work(call, work) if call.is_large else anyio.to_thread.run_sync(work))
+
+
+async def find_template(
+    service: Service, model: str | None
+) -> tuple[Backend, PromptTemplate] | None:
+    for slot in service.catalog.models[service.catalog.resolve(model)]:
+        await slot.require_ready()
+        if template := slot.backend.template():
+            return slot.backend, template
+    return None
+
+
+async def encode_prompt(
+    service: Service,
+    call: Call,
+    template: PromptTemplate,
+    prompt: Callable[[], str | Chat],
+    *,
+    add_special_tokens: bool = True,
+) -> list[int]:
+    most = service.limits.prompt_tokens
+    ids = await on_a_thread(
+        service,
+        call,
+        lambda: template.encode(prompt(), most, add_special_tokens=add_special_tokens),
+    )
+    call.charge(count := most + 1 if ids is None else len(ids))
+    service.allowance_of(call).hold_tokens(count)
+    return ids or []

@@ -1,0 +1,231 @@
+"""Embeddings and scores against transformers, through the Python API."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+from tests.support.models import (
+    AWKWARD_SIZES,
+    EMBEDDER,
+    RERANKER,
+    perturb,
+    random_ids,
+    write_random_model,
+)
+from tidemill import Engine, RequestError, StartupError
+
+QUERY = "Why does the sea rise?"
+TEXTS = ["The moon pulls.", "Ebbe und Flut, 潮汐 🌊", "", " ".join(["Millers grind wheat."] * 30)]
+IDS = [random_ids(length, length) for length in (1, 2, 17, 100, 300)]
+FOLDER_OF = {
+    "Pooling": "1_Pooling",
+    "Normalize": "2_Normalize",
+    "LogitScore": "1_LogitScore",
+    "Dense": "2_Dense",
+}
+TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}{% endfor %}<|im_end|>"
+
+
+def describe(folder, settings=None, **modules):
+    """Writes sentence-transformers' files. Each module comes with its config."""
+    listed = [{"type": "sentence_transformers.models.Transformer", "path": ""}]
+    for name, config in modules.items():
+        listed.append({"type": f"sentence_transformers.models.{name}", "path": FOLDER_OF[name]})
+        (folder / FOLDER_OF[name]).mkdir(exist_ok=True)
+        (folder / FOLDER_OF[name] / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings or {}))
+
+
+def write_model(folder, kind, family, **settings):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **AWKWARD_SIZES | {"head_dim": 12} | settings)
+    model = perturb(kind.from_config(config)).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight += name.endswith("LayerNorm.weight")
+    model.save_pretrained(folder)
+    return model
+
+
+def scores_of(engine, documents, query=QUERY, **options):
+    results = engine.rerank(query, documents, **options)
+    assert results == sorted(results, key=lambda each: -each["relevance_score"])
+    return [each["relevance_score"] for each in sorted(results, key=lambda each: each["index"])]
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "pooling", "pool"),
+    [
+        ("bert", {}, {"pooling_mode_mean_tokens": True}, lambda rows: rows.mean(0)),
+        ("bert", {"hidden_act": "gelu_new"}, {"pooling_mode": "cls"}, lambda rows: rows[0]),
+        (
+            "xlm-roberta",
+            {"type_vocab_size": 1},
+            {"pooling_mode_cls_token": True},
+            lambda rows: rows[0],
+        ),
+        (
+            "qwen3",
+            {},
+            {"pooling_mode_lasttoken": True, "include_prompt": True},
+            lambda rows: rows[-1],
+        ),
+        ("qwen3", {}, {"pooling_mode": "mean"}, lambda rows: rows.mean(0)),
+    ],
+)
+def test_random_embedders_match_and_keep_their_bits(tmp_path, family, settings, pooling, pool):
+    model = write_model(tmp_path, AutoModel, family, **settings)
+    describe(tmp_path, Pooling=pooling)
+    wanted = [pool(model(torch.tensor([ids])).last_hidden_state[0]) for ids in IDS]
+    with Engine(tmp_path, skip_tokenizer_init=True) as engine:
+        together = engine.embed(IDS)
+        np.testing.assert_array_equal([engine.embed([ids])[0] for ids in IDS], together)
+    np.testing.assert_allclose(together, torch.stack(wanted), atol=0.003)
+    rows = 7 if "pooling_mode_lasttoken" in pooling else 512
+    with Engine(
+        tmp_path, skip_tokenizer_init=True, threads=3, max_num_batched_tokens=rows
+    ) as engine:
+        np.testing.assert_array_equal(engine.embed(IDS[::-1] * 9)[-5:], together[::-1])
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+def test_random_cross_encoders_match(tmp_path, family):
+    tokenizer = AutoTokenizer.from_pretrained(
+        RERANKER if family == "bert" else "FacebookAI/roberta-base"
+    )
+    settings = {
+        "vocab_size": len(tokenizer),
+        "num_labels": 1,
+        "type_vocab_size": 1 + (family == "bert"),
+    }
+    model = write_model(tmp_path, AutoModelForSequenceClassification, family, **settings)
+    tokenizer.save_pretrained(tmp_path)
+    pairs = tokenizer([QUERY] * len(TEXTS), TEXTS, padding=True, return_tensors="pt")
+    with Engine(tmp_path) as engine:
+        np.testing.assert_allclose(
+            scores_of(engine, TEXTS), model(**pairs).logits[:, 0].sigmoid(), atol=3e-4
+        )
+
+
+def test_real_models_match():
+    tokenizer = AutoTokenizer.from_pretrained(EMBEDDER)
+    model = AutoModel.from_pretrained(EMBEDDER)
+    means = [model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in TEXTS]
+    with Engine(EMBEDDER) as engine:
+        np.testing.assert_allclose(
+            engine.embed(TEXTS), [each / each.norm() for each in means], atol=2e-4
+        )
+        assert engine.embed("a").shape == (384,)
+        with pytest.raises(RequestError, match="cannot generate text"):
+            engine.generate("a")
+    model = AutoModelForSequenceClassification.from_pretrained(RERANKER)
+    pairs = tokenizer([QUERY] * len(TEXTS), TEXTS, padding=True, return_tensors="pt")
+    with Engine(RERANKER) as engine:
+        np.testing.assert_allclose(scores_of(engine, TEXTS), model(**pairs).logits[:, 0], atol=0.01)
+
+
+@pytest.fixture
+def qwen(tmp_path, smol_tokenizer):
+    model = write_random_model(tmp_path, "qwen3", vocab_size=len(smol_tokenizer), head_dim=12)
+    smol_tokenizer.save_pretrained(tmp_path)
+    return model
+
+
+def test_a_language_model_embeds_with_its_own_prompts(tmp_path, qwen, smol_tokenizer):
+    prompts = {"prompts": {"query": "Find: ", "document": ""}}
+    describe(tmp_path, prompts, Pooling={"pooling_mode": "lasttoken"}, Normalize={})
+    last = qwen.model(**smol_tokenizer(f"Find: {QUERY}", return_tensors="pt"))[0][0, -1]
+    with Engine(tmp_path) as engine:
+        np.testing.assert_allclose(
+            engine.embed(QUERY, input_type="query"), last / last.norm(), atol=3e-4
+        )
+        np.testing.assert_array_equal(
+            engine.embed(QUERY, input_type="document"), engine.embed(QUERY)
+        )
+        with pytest.raises(RequestError, match="no prompt for that input_type"):
+            engine.embed(QUERY, input_type="poem")
+    with Engine(tmp_path, task="generate") as engine:
+        assert engine.generate(QUERY, {"max_new_tokens": 1})["output_ids"]
+
+
+@pytest.mark.parametrize("has_files", [True, False])
+def test_a_language_model_reranks_by_yes_against_no(tmp_path, qwen, smol_tokenizer, has_files):
+    yes, no = smol_tokenizer.convert_tokens_to_ids(["yes", "no"])
+    prompt = (
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query "
+        'and the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+        "<|im_start|>user\n<Instruct>: Be fair.\n<Query>: {}\n<Document>: {}<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE if has_files else "{{ bos_token }}")
+    if has_files:
+        describe(tmp_path, LogitScore={"true_token_id": yes, "false_token_id": no})
+        prompt = (
+            "<|im_start|>system: Be fair.<|im_start|>query: {}<|im_start|>document: {}<|im_end|>"
+        )
+    given = (smol_tokenizer(prompt.format(QUERY, text), return_tensors="pt") for text in TEXTS)
+    wanted = [qwen(**each).logits[0, -1, [no, yes]].softmax(0)[1] for each in given]
+    with Engine(tmp_path, task="auto" if has_files else "rerank") as engine:
+        np.testing.assert_allclose(
+            scores_of(engine, TEXTS, instruction="Be fair."), wanted, atol=3e-4
+        )
+        with pytest.raises(RequestError, match="index 1 of 2"):
+            engine.rerank(QUERY, ["a", "sea " * 600])
+        assert len(engine.rerank(QUERY, ["a", "sea " * 600], truncate=True, top_n=1)) == 1
+
+
+@pytest.mark.parametrize(
+    ("modules", "options", "words"),
+    [
+        ({"Pooling": {"pooling_mode": "max"}}, {}, "pooling max"),
+        ({"Pooling": {"pooling_mode": ["cls", "mean"]}}, {}, "pooling"),
+        ({"Pooling": {}, "Dense": {}}, {}, "Dense"),
+        ({}, {"task": "generate"}, "only embed or rerank"),
+        ({}, {"task": "rerank"}, "classifier"),
+        ({}, {"tensor_parallel_size": 2}, "one process"),
+        ({}, {"device": "cuda"}, "no CUDA kernel"),
+    ],
+)
+def test_what_cannot_be_honoured_stops_the_start(tmp_path, modules, options, words):
+    write_model(tmp_path, AutoModel, "bert")
+    describe(tmp_path, **modules)
+    with pytest.raises(StartupError, match=words):
+        Engine(tmp_path, skip_tokenizer_init=True, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        EMBEDDER,
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "intfloat/e5-small-v2",
+        "FacebookAI/xlm-roberta-base",
+        RERANKER,
+    ],
+)
+def test_against_sentence_transformers(name):
+    import sentence_transformers
+
+    texts = [*TEXTS, "  Прилив и отлив\n", "The sea rises. " * 200]
+    with Engine(name) as engine:
+        if name == RERANKER:
+            wanted = sentence_transformers.CrossEncoder(name).predict(
+                [(QUERY, each) for each in texts]
+            )
+            difference = np.abs(scores_of(engine, texts, truncate=True) - wanted).max()
+        else:
+            wanted = sentence_transformers.SentenceTransformer(name).encode(texts)
+            difference = np.abs(engine.embed(texts, truncate=True) - wanted).max()
+    print(name, difference)
+    assert difference < (0.01 if name == RERANKER else 0.001)

@@ -1,0 +1,136 @@
+"""GGUF files that embed or rerank mean what llama.cpp takes them to mean."""
+
+import base64
+import json
+import subprocess
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from backends.weights.gguf.reader import GgufFile, read_gguf
+from backends.weights.gguf.tokenizer import gguf_tokenizer
+from tests.support.architectures import HEADS, MLP, WIDTH, File, llama_cpp, plain
+from tests.support.gguf_files import Type
+from tests.support.shared import shared_data
+from tidemill import Engine, StartupError
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "▁the", "▁tide", "s", "▁turn", "ing", "▁.", "▁end"]
+TEXT = "The tides turning. Ebb"
+MEAN, CLS, LAST, RANK = 1, 2, 3, 4
+
+
+def bert(pooling):
+    file = File("bert", 2)
+    file.tokens, file.tensors = list(WORDS), {}
+    file.keys = {
+        "block_count": 2,
+        "context_length": 64,
+        "embedding_length": WIDTH,
+        "feed_forward_length": MLP,
+        "attention.head_count": HEADS,
+        "attention.causal": False,
+        "attention.layer_norm_epsilon": 1e-12,
+        "pooling_type": pooling,
+        "tokenizer.ggml.model": "bert",
+        "tokenizer.ggml.token_type": [3] * 4 + [1] * 7,
+        "tokenizer.ggml.token_type_count": 1,
+        **{
+            f"tokenizer.ggml.{name}_token_id": at
+            for at, name in enumerate(["padding", "unknown", "bos", "seperator"])
+        },
+    }
+    for name, count in (("token_embd", len(WORDS)), ("token_types", 1), ("position_embd", 64)):
+        file.matrix(name, count, WIDTH)
+    norms = ["token_embd_norm"]
+    for layer in file.layers:
+        norms += [f"{layer}attn_output_norm", f"{layer}layer_output_norm"]
+        for name in ("q", "k", "v", "output"):
+            file.matrix(f"{layer}attn_{name}", WIDTH, WIDTH, bias=True)
+        file.matrix(f"{layer}ffn_up", MLP, WIDTH, bias=True)
+        file.matrix(f"{layer}ffn_down", WIDTH, MLP, bias=True)
+    for name in norms:
+        file.norms("", name)
+        file.values(f"{name}.bias", WIDTH)
+    return file
+
+
+def by_llama_cpp(path, text, *flags):
+    command = [llama_cpp("llama-embedding"), "--model", path, "--prompt", text, *flags]
+    printed = subprocess.check_output(
+        [*command, "--embd-output-format", "array"], stderr=subprocess.DEVNULL
+    )
+    return json.loads(printed)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "kind"),
+    [
+        (lambda: bert(MEAN), Type.F32),
+        (lambda: bert(CLS), Type.Q8_0),
+        (lambda: plain("qwen3", {"pooling_type": LAST}, head_norms=True), Type.F32),
+    ],
+)
+def test_embeddings_are_llama_cpps(tmp_path, build, kind):
+    path = build().write(tmp_path / "model.gguf", {"ffn_up.weight": kind})
+    with Engine(path) as engine:
+        np.testing.assert_allclose(engine.embed(TEXT), by_llama_cpp(path, TEXT), atol=0.002)
+
+
+def test_a_berts_file_embeds_unless_its_keys_say_that_it_reranks(tmp_path):
+    with Engine(bert(MEAN).write(tmp_path / "embeds.gguf")) as engine:
+        [ours] = engine.embed([[2, 4, 5, 6, 7, 8, 9, 1, 3]])
+        np.testing.assert_array_equal(engine.embed(TEXT), ours)
+        assert np.linalg.norm(ours) == pytest.approx(1)
+    file = bert(RANK)
+    with pytest.raises(StartupError, match=r"lacks the tensor cls\.output"):
+        Engine(file.write(tmp_path / "headless.gguf"))
+
+
+@pytest.mark.slow
+def test_a_score_is_llama_cpps(tmp_path):
+    file = bert(RANK)
+    file.matrix("cls", WIDTH, WIDTH, bias=True)
+    file.matrix("cls.output", 1, WIDTH, bias=True)
+    path = file.write(tmp_path / "model.gguf")
+    [logit, *_] = by_llama_cpp(path, "the tide[SEP]turning", "--embd-normalize", "-1")
+    with Engine(path) as engine:
+        [result] = engine.rerank("the tide", ["turning"])
+    assert result["relevance_score"] == pytest.approx(1 / (1 + np.exp(-logit)), abs=0.002)
+
+
+def test_llama_cpps_vectors_for_word_pieces():
+    path = shared_data("gguf-vocab/ggml-vocab-bert-bge.gguf")
+    tokenizer = gguf_tokenizer(read_gguf(path))
+    *texts, _ = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    for text, line in zip(texts, lines, strict=True):
+        assert tokenizer.encode(text, add_special_tokens=True) == [
+            101,
+            *map(int, line.split()),
+            102,
+        ], text
+
+
+@pytest.mark.slow
+def test_unigrams_split_as_xlm_robertas_own_tokenizer():
+    own = Tokenizer.from_file(hf_hub_download("FacebookAI/xlm-roberta-base", "tokenizer.json"))
+    described = json.loads(own.to_str())
+    tokens, scores = map(list, zip(*described["model"]["vocab"], strict=True))
+    keys = {
+        "model": "t5",
+        "tokens": tokens,
+        "scores": scores,
+        "add_space_prefix": True,
+        "remove_extra_whitespaces": True,
+        "precompiled_charsmap": list(
+            base64.b64decode(described["normalizer"]["precompiled_charsmap"])
+        ),
+    }
+    ours = gguf_tokenizer(
+        GgufFile("f", {f"tokenizer.ggml.{k}": v for k, v in keys.items()}, {})
+    ).fast
+    for text in (TEXT, "  Прилив  и\tотлив\n", "潮汐 ﬁn ２０ 🌊"):
+        assert ours.encode(text, "b").ids == own.encode(text, "b").ids

@@ -1,0 +1,204 @@
+import json
+import re
+
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from tests.support.dialects import (
+    FUNCTION,
+    POSITIONS,
+    QUESTION,
+    ROUND_TRIP,
+    SYSTEM,
+    TOOL,
+    Sluice,
+    by_chat,
+    ignored,
+    named_events,
+)
+from tests.support.models import SMOL
+from tests.support.server import ASK
+
+PATH = "/v1/responses"
+BRIEF = {"temperature": 0, "max_output_tokens": 12}
+STORY = {"model": SMOL, "instructions": SYSTEM, "input": QUESTION, **BRIEF}
+SLUICE = {"type": "function", **FUNCTION}
+HOUSE = {"type": "namespace", "name": "mill", "description": "The mill.", "tools": [SLUICE]}
+LINES = 'start: "*** Begin" LF ("+" /[a-z"\\\\]{1,3}/ LF)~2 "*** End"\n%import common.LF'
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": LINES},
+}
+EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
+
+
+def both_ways(server, **body):
+    """The whole response, after a check of it and its stream against the SDK's types."""
+    body.setdefault("seed", 1)
+    whole = server.post(PATH, **body)
+    events = named_events(server.send(PATH, stream=True, **body))
+    Response.model_validate(whole)
+    assert [EVENT.validate_python(each).sequence_number for each in events] == [*range(len(events))]
+    done = [each["item"] for each in events if each["type"] == "response.output_item.done"]
+    assert done == events[-1]["response"]["output"]
+    assert [each | {"id": ""} for each in done] == [each | {"id": ""} for each in whole["output"]]
+    for item in done:
+        deltas = (each.get("delta", "") for each in events if each.get("item_id") == item["id"])
+        text = item.get("arguments") or item.get("input") or item["content"][0]["text"]
+        assert "".join(deltas) == text
+    return whole
+
+
+def test_it_says_what_chat_says(server):
+    text, prompt_tokens = by_chat(server)
+    response = server.client.responses.create(**STORY)
+    assert (response.output_text, response.usage.input_tokens) == (text, prompt_tokens)
+    assert (response.status, response.incomplete_details.reason) == (
+        "incomplete",
+        "max_output_tokens",
+    )
+    assert both_ways(server, **STORY)["output"][0]["content"][0]["text"] == text
+
+
+def test_the_stream_helper_parses_structured_output(server):
+    request = STORY | {"text_format": Sluice, "max_output_tokens": 32000}
+    with server.client.responses.stream(**request) as stream:
+        streamed = stream.get_final_response().output_parsed
+    assert streamed == server.client.responses.parse(**request).output_parsed
+    assert streamed.model_dump() in POSITIONS
+
+
+def test_items_make_the_prompt_that_messages_make(server):
+    arguments = json.dumps(POSITIONS[0])
+    items = [
+        *ASK,
+        {"role": "assistant", "content": [{"type": "output_text", "text": "One moment."}]},
+        {"type": "function_call", "call_id": "c1", "name": "set_sluice", "arguments": arguments},
+        {"type": "function_call_output", "call_id": "c1", "output": "It is open."},
+    ]
+    response = server.client.responses.create(model=SMOL, input=items, tools=[SLUICE], **BRIEF)
+    assert response.usage.input_tokens == by_chat(server, ROUND_TRIP, tools=[TOOL])[1]
+
+
+@pytest.mark.parametrize(("tool", "namespace"), [(SLUICE, None), (HOUSE, "mill")])
+def test_a_tool_loop_resent_chained_or_by_reference(server, tool, namespace):
+    request = {"tools": [tool], "temperature": 0, "max_output_tokens": 60}
+    forced = {"type": "function", "name": "set_sluice"}
+    first = both_ways(server, input=QUESTION, tool_choice=forced, **request)
+    [call] = first["output"]
+    assert (call["name"], call.get("namespace")) == ("set_sluice", namespace)
+    assert json.loads(call["arguments"]) in POSITIONS
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "done"}
+    resent, *others = (
+        server.post(PATH, **request, **way)
+        for way in (
+            {"input": [*ASK, call, result]},
+            {"input": [result], "previous_response_id": first["id"]},
+            {"input": [*ASK, {"type": "item_reference", "id": call["id"]}, result]},
+        )
+    )
+    assert {each["usage"]["total_tokens"] for each in others} == {resent["usage"]["total_tokens"]}
+    assert resent["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+
+
+def test_a_custom_tools_grammar_is_enforced(server):
+    request = {"input": QUESTION, "tools": [SLUICE, PATCH], "seed": 1, "max_output_tokens": 90}
+    [call] = both_ways(server, **request, tool_choice={"type": "custom", "name": "patch"})["output"]
+    assert call["type"] == "custom_tool_call"
+    assert re.fullmatch(r'\*\*\* Begin\n(\+[a-z"\\]{1,3}\n){2}\*\*\* End', call["input"])
+    result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "done"}
+    assert server.post(PATH, **request | {"input": [*ASK, call, result]} | BRIEF)["output"]
+
+
+def test_allowed_tools_narrow_the_choice(server):
+    allowed = {
+        "type": "allowed_tools",
+        "mode": "required",
+        "tools": [{"type": "function", "name": "set_sluice"}],
+    }
+    response = both_ways(
+        server,
+        **STORY | {"max_output_tokens": 60},
+        tools=[PATCH, SLUICE],
+        tool_choice=allowed,
+        parallel_tool_calls=False,
+    )
+    assert [each["name"] for each in response["output"]] == ["set_sluice"]
+
+
+def test_a_hosted_tool_is_reported_if_offered_and_refused_if_forced(server):
+    request = STORY | {"tools": [{"type": "web_search", "search_context_size": "low"}]}
+    hints = {
+        "reasoning": {"effort": "high", "summary": "auto"},
+        "include": ["file_search_call.results"],
+    }
+    assert ignored(server.send(PATH, **request, **hints)) == {
+        *("tools.web_search", "reasoning.effort", "reasoning.summary"),
+        "include.file_search_call.results",
+    }
+    for forced in ({"type": "web_search"}, "required"):
+        assert server.refusal(PATH, **request, tool_choice=forced)["param"] == "tool_choice"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        ({"background": True}, "background", "use stream"),
+        ({"conversation": "conv_1"}, "conversation", "use previous_response_id"),
+        ({"input": [{"type": "web_search_call", "id": "ws_1"}]}, "input", "web_search_call"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "input_file"),
+        ({"input": "sea " * 9000}, "input", "maximum context length"),
+        ({"input": [], "instructions": None}, "input", "at least one"),
+    ],
+)
+def test_refusals_name_this_apis_field(server, fields, param, words):
+    error = server.refusal(PATH, **STORY | fields)
+    assert (error["param"], words in error["message"]) == (param, True), error
+
+
+def test_a_response_is_kept_until_it_is_deleted(server):
+    responses = server.client.responses
+    first = responses.create(**STORY)
+    second = responses.create(model=SMOL, input="Go on.", previous_response_id=first.id, **BRIEF)
+    assert responses.retrieve(first.id) == first
+    responses.delete(first.id)
+    third = responses.create(model=SMOL, input="And?", previous_response_id=second.id, **BRIEF)
+    turns = [QUESTION, first.output_text, "Go on.", second.output_text, "And?"]
+    messages = [{"role": ("user", "assistant")[at % 2], "content": t} for at, t in enumerate(turns)]
+    assert third.output_text == by_chat(server, messages)[0]
+    before = server.metric("tidemill_stream_bytes")
+    for gone in (first.id, responses.create(**STORY, store=False).id):
+        with pytest.raises(openai.NotFoundError):
+            responses.retrieve(gone)
+        with pytest.raises(openai.NotFoundError) as raised:
+            responses.create(**STORY, previous_response_id=gone)
+        assert raised.value.code == "previous_response_not_found"
+    assert server.metric("tidemill_stream_bytes") <= before
+
+
+def test_logprobs_are_those_of_chat(server):
+    [message] = both_ways(server, **STORY, top_logprobs=2)["output"]
+    messages = [{"role": "system", "content": SYSTEM}, *ASK]
+    scored = {"logprobs": True, "top_logprobs": 2, "temperature": 0, "max_tokens": 12}
+    [choice] = server.post("/v1/chat/completions", messages=messages, **scored)["choices"]
+    assert message["content"][0]["logprobs"] == choice["logprobs"]["content"]
+
+
+def test_a_thought_is_an_item_that_comes_back(thinker):
+    request = {"input": QUESTION, "seed": 1, "max_output_tokens": 9, "thinking_budget": 4}
+    thought, message = both_ways(thinker, **request, include=["reasoning.encrypted_content"])[
+        "output"
+    ]
+    assert (thought["type"], message["type"]) == ("reasoning", "message")
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "c", "output": "done"}
+    plain, sealed, without = (
+        thinker.post(PATH, **request | {"input": [*ASK, *given, call, result]})["usage"][
+            "input_tokens"
+        ]
+        for given in ([thought], [thought | {"content": None}], [])
+    )
+    assert plain == sealed > without
