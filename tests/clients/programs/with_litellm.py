@@ -14,12 +14,12 @@ class Place(pydantic.BaseModel):
 
 model, url = sys.argv[1], os.environ["ANTHROPIC_BASE_URL"]
 ask = partial(litellm.completion, model, api_base=f"{url}/v1" if "openai" in model else url)
-tools = [
-    {
-        "type": "function",
-        "function": {"name": "high_tide", "parameters": Place.model_json_schema()},
-    }
-]
+function = {
+    "name": "high_tide",
+    "description": "The time of high tide today.",
+    "parameters": Place.model_json_schema(),
+}
+tools = [{"type": "function", "function": function}]
 messages = [{"role": "user", "content": "When is high tide in Brest today?"}]
 forced = {"type": "function", "function": {"name": "high_tide"}}
 turn = ask(messages, tools=tools, tool_choice=forced).choices[0].message
