@@ -46,10 +46,6 @@ class ByteDots:
         self._narrow_terms = 0
         self._most_narrow_terms = 2**15 // (2 * LARGEST_BYTE * (2**weight_bits - 1))
 
-    @staticmethod
-    def operand(quad: Value, word: int) -> Value:
-        return quad
-
     def add(self, columns: list[Value], activations: Value, word: int) -> None:
         e, lanes = activations.e, activations.lanes
         weights, right = [_bytes(column) for column in columns], _bytes(activations)
@@ -99,10 +95,12 @@ class ShortDots:
     @staticmethod
     def operand(quad: Value, word: int) -> Value:
         if quad.e.isa.dot == "sdot":
-            return _bytes(quad)
+            return quad
         return quad >> 8 if word else quad & 0xFF
 
     def add(self, columns: list[Value], activations: Value, word: int) -> None:
+        if activations.e.isa.dot == "sdot":
+            columns = [_bytes(column) for column in columns]
         right = activations.view(columns[0].type)
         match activations.e.isa.dot:
             case "sdot" if word == 0:

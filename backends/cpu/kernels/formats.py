@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from backends.cpu.kernels.dot import look_up, takes_signed_bytes
+from backends.cpu.kernels.dot import ShortDots, look_up, takes_signed_bytes
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I8, I16, I32, Value, vector
 
@@ -46,6 +46,11 @@ class WeightFormat:
         return 1 if self.header_bytes or self.scales_are_powers else 2
 
     @property
+    def operands(self) -> int:
+        """The words of a block of activations."""
+        return BLOCK * self.activation_bits // 32
+
+    @property
     def is_integer(self) -> bool:
         return self.bits <= 8
 
@@ -74,6 +79,15 @@ class WeightFormat:
 
     def column_bytes(self, blocks: int) -> int:
         return blocks // self.blocks_per_header * self.span_bytes
+
+    def block_at(self, panel: Value, index: Value) -> tuple[Value, Value]:
+        """The addresses of its header and of itself."""
+        span, width = index / self.blocks_per_header, panel.e.isa.panel_width
+        header, in_span = (
+            panel + span * (self.span_bytes * width),
+            index - span * self.blocks_per_header,
+        )
+        return header, header + self.header_bytes * width + in_span * (self.block_bytes * width)
 
     def stored_zero_point(self, isa: Isa) -> int:
         signed = self.value_bits == 8 and takes_signed_bytes(isa, self.activation_bits)
@@ -160,6 +174,12 @@ class BlockReader:
             if bits > low_bits
             else low
         )
+
+    def operand(self, index: int) -> Value:
+        """What meets word `index` of the activations."""
+        if self._layout.activation_bits == 8:
+            return self.quad(index)
+        return ShortDots.operand(self.quad(index // 2), index % 2)
 
     def _plane(self, first_word: int, quad: int, bits: int, shift: int) -> Value:
         """A quad's `bits` from the words that start at `first_word`, moved up by `shift`."""

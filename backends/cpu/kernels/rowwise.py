@@ -43,13 +43,9 @@ def _widen_block(reader: BlockReader, layout: WeightFormat, output: Pointer) -> 
 def widen_column(
     e: Emitter, variant: Variant, panel: Pointer, column: Int, blocks: Int, output: Pointer
 ) -> None:
-    layout, width = variant.layout, e.isa.panel_width
+    layout = variant.layout
     with e.loop(0, blocks) as index:
-        span = index / layout.blocks_per_header
-        header = panel + span * (layout.span_bytes * width)
-        in_span = index - span * layout.blocks_per_header
-        block = header + layout.header_bytes * width + in_span * (layout.block_bytes * width)
-        reader = BlockReader(layout, header, block, column, 1)
+        reader = BlockReader(layout, *layout.block_at(panel, index), column, 1)
         _widen_block(reader, layout, output + index * (4 * BLOCK))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from backends.cpu.kernels import activations, matmul
+from backends.cpu.kernels import activations, many_tiles, matmul
 from backends.cpu.kernels.activation_blocks import activation_bytes
 from backends.cpu.kernels.formats import WeightFormat
 from backends.cpu.kernels.jit import Variant
@@ -40,9 +40,11 @@ def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None
         tasks_per_unit=copies * matrix.panels,
         fixed_ns=copies * matrix.panels * matrix.panel_bytes / BYTES_PER_NS,
     )
+    variant = Variant(r.isa, matrix.layout)
+    r.need_scratch(many_tiles.scratch_bytes(variant))
     r.program.call(
         matmul.matmul,
-        Variant(r.isa, matrix.layout),
+        variant,
         arguments,
         source.rowset.units,
         cost,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from backends.cpu.arena import Arena, address
-from backends.cpu.kernels import dot, formats
+from backends.cpu.kernels import dot, formats, many_tiles
 from backends.cpu.kernels.activation_blocks import activation_bytes
 from backends.cpu.kernels.activations import PackArguments, pack
 from backends.cpu.kernels.formats import BLOCK, FORMATS
@@ -21,7 +21,8 @@ from backends.cpu.weights import WeightLoader
 from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
 from tests.support.gguf_files import Type, stored_rows
 
-INPUTS, OUTPUTS = 512, 64
+# Enough for several chunks of unpacked weights, the last of them short.
+INPUTS, OUTPUTS = 768, 64
 FORMS = [
     *((name, 8) for name in ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "Q2_K")),
     *((name, 16) for name in ("Q8_0", "Q4_0", "Q4_K", "Q6_K")),
@@ -64,12 +65,14 @@ def multiply(name, bits, rows, isa=None, compiler=compile_kernel):
     output, zeros = np.empty((len(rows), OUTPUTS), np.float32), arena.reserve(4 * OUTPUTS)
     weights = matrix.address, matrix.panels, matrix.panel_bytes, matrix.blocks
     result = address(output), 4 * OUTPUTS
+    variant = Variant(isa, matrix.layout)
+    scratch = arena.reserve(many_tiles.scratch_bytes(variant))
     for kernel, fields in (
         (pack, PackArguments(address(table), address(rows), 4 * INPUTS, 0, packed, matrix.blocks)),
         (matmul, MatmulArguments(address(table), *weights, packed, zeros, *result, zeros, 0)),
     ):
         arguments = np.array(fields, np.int64)
-        compiler(kernel, Variant(isa, matrix.layout)).ctypes(address(arguments), 0, 1, 0)
+        compiler(kernel, variant).ctypes(address(arguments), 0, 1, scratch)
     return output
 
 
@@ -109,7 +112,7 @@ def test_a_broken_row_stays_broken_and_spares_its_neighbours(name, bits):
 def test_a_row_has_the_same_bits_in_a_tile_of_any_height(name, bits):
     rows = with_outliers(10)
     together = multiply(name, bits, rows)
-    for count in range(1, 8):
+    for count in range(1, len(rows)):
         np.testing.assert_array_equal(multiply(name, bits, rows[:count]), together[:count])
 
 
