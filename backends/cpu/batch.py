@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.cpu.arena import address
+from backends.cpu.divisions import Divisions
 from backends.cpu.kernels import batch as kernels
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant
@@ -18,13 +19,12 @@ from scheduler.step import Slice
 
 
 class Batch(CountedRows):
-    def __init__(self, program: Program, isa: Isa, capacity: int) -> None:
+    def __init__(self, program: Program, isa: Isa, capacity: int, threads: int) -> None:
         super().__init__(program, capacity)
         self._slices = program.arena.zeros(capacity * len(kernels.SliceRecord._fields), np.int64)
-        self._span_count = program.arena.zeros(1, np.int64)
         self._media: dict[SequenceContext, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
         self.runs = Runs(program.arena, capacity)
-        self.span_count_address = address(self._span_count)
+        self.divisions = Divisions(program.arena, isa, threads)
         self.rows = program.buffer(capacity * kernels.ROW_BYTES, reusable=False)
         self.spans = program.buffer(capacity * kernels.SPAN_BYTES, reusable=False)
         arguments = kernels.ExpandArguments(
@@ -52,7 +52,7 @@ class Batch(CountedRows):
             spans += -((piece.start - piece.end) // kernels.SPAN_TOKENS)
         self.resize(rows)
         self._slices[: len(fields)] = fields
-        self._span_count[0] = spans
+        self.divisions.load(step, spans)
         if step and step[0].states:
             self.runs.load(step)
         return rows

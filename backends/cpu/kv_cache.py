@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from backends.cpu.arena import Arena
-from backends.cpu.kernels.rope import page_bytes
+from backends.cpu.kernels.pages import pages_of
 from backends.cpu.weights import row_stride
 from backends.models.decoder import Decoder
 from backends.models.ops import Attention, Convolve, DeltaRule, Op, Recurrent
@@ -16,10 +16,10 @@ from scheduler.config import SchedulerConfig
 _PAGE = 4096
 
 
-def _layer_bytes(layer: Op) -> int:
+def _layer_bytes(layer: Op, bits: int) -> int:
     match layer:
         case Attention():
-            return layer.kv_heads * page_bytes(layer.head_dim)
+            return layer.kv_heads * pages_of(layer.head_dim, bits).page_bytes
         case Convolve():
             return max(1, len(layer.taps) - 1) * row_stride(layer.width)
         case DeltaRule():
@@ -27,9 +27,10 @@ def _layer_bytes(layer: Op) -> int:
     raise TypeError(f"{type(layer).__name__} has no state")
 
 
-def _stride(layers: Sequence[Op]) -> int:
+def _stride(layers: Sequence[Op], bits: int) -> int:
+    size = sum(_layer_bytes(layer, bits) for layer in layers)
     # An odd number of pages spreads one head's blocks over all sets of the processor's cache.
-    return (-(-sum(map(_layer_bytes, layers)) // _PAGE) | 1) * _PAGE if layers else 0
+    return (-(-size // _PAGE) | 1) * _PAGE if layers else 0
 
 
 def _by_reach(decoder: Decoder, window: int) -> tuple[list[Attention], list[Attention]]:
@@ -39,17 +40,19 @@ def _by_reach(decoder: Decoder, window: int) -> tuple[list[Attention], list[Atte
     return [layer for layer in layers if layer not in sliding], sliding
 
 
-def cache_costs(decoder: Decoder, longest_window: int) -> CacheCosts:
+def cache_costs(decoder: Decoder, longest_window: int, bits: int) -> CacheCosts:
     """Layers whose window is longer keep their blocks for the whole context."""
     whole, sliding = _by_reach(decoder, longest_window)
     window = max((layer.window or 0 for layer in sliding), default=0)
-    return CacheCosts(_stride(whole), window, _stride(sliding), _stride(decoder.each(Recurrent)))
+    state = _stride(decoder.each(Recurrent), bits)
+    return CacheCosts(_stride(whole, bits), window, _stride(sliding, bits), state)
 
 
 class KvCache:
     """A block or a slot holds all its layers side by side, so that few touch little memory."""
 
-    def __init__(self, decoder: Decoder, config: SchedulerConfig, arena: Arena) -> None:
+    def __init__(self, decoder: Decoder, config: SchedulerConfig, bits: int, arena: Arena) -> None:
+        self.bits = bits
         # A layer's part of the first block or slot, and the distance to the next.
         self.places: dict[Op, tuple[int, int]] = {}
         whole, self.sliding = _by_reach(decoder, config.window)
@@ -59,7 +62,7 @@ class KvCache:
         self._reserve(arena, decoder.each(Recurrent), config.states, before=1)
 
     def _reserve(self, arena: Arena, layers: Sequence[Op], count: int, before: int = 0) -> None:
-        if stride := _stride(layers):
+        if stride := _stride(layers, self.bits):
             first = arena.reserve((before + count) * stride) + before * stride
-            starts = accumulate(map(_layer_bytes, layers), initial=first)
+            starts = accumulate((_layer_bytes(layer, self.bits) for layer in layers), initial=first)
             self.places |= {layer: (at, stride) for layer, at in zip(layers, starts, strict=False)}

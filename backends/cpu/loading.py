@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from backends.contract.settings import check_choice
-from backends.cpu.kernels.formats import FORMATS
 from backends.cpu.kernels.isa import Isa, supported_isas
 from backends.cpu.kv_cache import cache_costs
+from backends.cpu.precision import choose_precision
 from backends.cpu.runner import CpuRunner
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
@@ -37,23 +37,23 @@ def load_on_cpu(
     if decoder.needs_whole_prompts:
         options = for_whole_prompts(options, decoder.context_length)
     window = longest_paged_window(options, decoder.context_length) if pages_windows else 0
-    costs, spare = cache_costs(decoder, window), group.least(available - weight_bytes)
-    sizes = choose_sizes(options, decoder.context_length, costs, spare)
     isa = choose_isa(options.instruction_set)
+    precision = choose_precision(decoder, options, isa)
+    costs = cache_costs(decoder, window, precision.cache_bits)
+    spare = group.least(available - weight_bytes)
+    sizes = choose_sizes(options, decoder.context_length, costs, spare)
     threads = max(1, (options.threads or usable_cpus()) // group.size)
     runner = CpuRunner(
         decoder,
         isa=isa,
-        activation_bits=options.activation_bits,
+        precision=precision,
         threads=threads,
         sizes=sizes,
         logits_chunk_size=options.logits_chunk_size,
         group=group,
     )
     formats = weight_formats(tensors)
-    layouts = (FORMATS[tensor.format] for tensor in tensors if len(tensor.shape) > 1)
-    activation_bits = min(each.widened(options.activation_bits).activation_bits for each in layouts)
-    rounding = f"-a{activation_bits}" if activation_bits < 32 else ""
+    rounding = precision.name(decoder)
     return LoadedRunner(
         runner,
         sizes,
@@ -66,8 +66,8 @@ def load_on_cpu(
             "instruction_set": isa.name,
             "threads": threads,
             "dtype": formats,
-            "activation_bits": activation_bits,
-            "kv_cache_dtype": "f16",
+            "activation_bits": precision.activation_bits(decoder),
+            "kv_cache_dtype": "int8" if precision.cache_bits == 8 else "f16",
             "kv_cache_bytes": costs.total(sizes.scheduler),
             "state_bytes": costs.state,
             "weight_bytes": weight_bytes,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from backends.cpu.arena import Arena
-from backends.cpu.kernels.executor import Instruction
+from backends.cpu.kernels.executor import LONGEST_TASK_NS, Instruction
 from backends.cpu.kernels.jit import Kernel, Variant, compile_kernel
 from backends.cpu.kernels.memory import to_bytes
 
@@ -25,6 +25,11 @@ class Cost(NamedTuple):
     unit_ns: float
     tasks_per_unit: int = 1
     fixed_ns: float = 0
+
+    @staticmethod
+    def long(tasks_per_unit: int) -> Cost:
+        """For units that may take any time, and so are cut as finely as they can be."""
+        return Cost(tasks_per_unit * LONGEST_TASK_NS, tasks_per_unit)
 
 
 ONE_TASK = Cost(0, tasks_per_unit=0)

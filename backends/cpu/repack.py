@@ -1,4 +1,4 @@
-"""Rearranges stored rows into the panels that `kernels.formats` describes. No value changes."""
+"""Rearranges stored rows into the panels that `kernels.formats` describes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from backends.cpu.kernels.formats import BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
+from backends.cpu.kernels.pairs import SMALLEST
 from backends.weights.tensors import KERNEL_FORMATS, Bytes
 
 # An array of [stored block, entries]. The entries of one field have one size.
@@ -51,6 +52,10 @@ def _split(stored: Bytes, layout: WeightFormat, isa: Isa) -> tuple[list[Field], 
         return stored[:, at : at + 2].view(np.uint16)
 
     match layout.name:
+        case "BF16" if layout.rounds_floats:
+            halves = stored.view(np.uint16)
+            is_kept = halves & 0x7FFF >= np.float32(SMALLEST).view(np.uint32) >> 16
+            return [], [(halves * is_kept).view(np.uint32)]
         case "F32" | "BF16":
             return [], [stored.view(np.uint32)]
         case "F16":

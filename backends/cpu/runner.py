@@ -12,6 +12,7 @@ from backends.cpu.kv_cache import KvCache
 from backends.cpu.ops import handlers
 from backends.cpu.ops.recorder import Recorder
 from backends.cpu.pooling import PoolingHead
+from backends.cpu.precision import Precision
 from backends.cpu.program import Program
 from backends.cpu.sampling_head import SamplingHead
 from backends.cpu.team import Team
@@ -34,7 +35,7 @@ class CpuRunner:
         decoder: Decoder,
         *,
         isa: Isa,
-        activation_bits: int,
+        precision: Precision,
         threads: int,
         sizes: Sizes,
         logits_chunk_size: int,
@@ -43,10 +44,10 @@ class CpuRunner:
         decoder, max_rows = fuse(decoder, group), sizes.scheduler.max_num_batched_tokens
         self._arenas = weights, buffers, kv = Arena(), Arena(), Arena()
         program = Program(buffers)
-        self._batch = Batch(program, isa, max_rows)
+        self._batch = Batch(program, isa, max_rows, threads)
         with ThreadPoolExecutor(threads) as pool:
-            loader = WeightLoader(isa, activation_bits, weights, pool)
-            cache = KvCache(decoder, sizes.scheduler, kv)
+            loader = WeightLoader(isa, precision, weights, pool)
+            cache = KvCache(decoder, sizes.scheduler, precision.cache_bits, kv)
             recorder = Recorder(
                 decoder, program, isa, loader, self._batch, cache, sizes.context_length
             )

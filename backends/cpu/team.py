@@ -20,12 +20,15 @@ class Team:
         self._lead = compile_kernel(executor.lead, Variant(isa)).ctypes
         self._assist_kernel = compile_kernel(executor.assist, Variant(isa)).ctypes
         self._wake_reader, self._wake_writer = os.pipe()
+        queues = -(-threads // executor.THREADS_PER_QUEUE)
+        first_tickets = (n.to_bytes(executor.COUNTER_BYTES, "little") for n in range(queues))
         state = executor.TeamState(
             instructions=arena.keep(b"".join(map(to_bytes, program.instructions))),
             instruction_count=count,
             tickets=arena.reserve(count * executor.TICKETS_BYTES),
-            counters=arena.reserve(executor.COUNTER_BYTES),
+            counters=arena.keep(bytes(executor.QUEUES) + b"".join(first_tickets)),
             threads=threads,
+            queues=queues,
             wake_reader=self._wake_reader,
             wake_writer=self._wake_writer,
         )
@@ -35,18 +38,18 @@ class Team:
         self._helpers = [
             threading.Thread(
                 target=self._assist,
-                args=(arena.reserve(scratch_bytes),),
+                args=(thread, arena.reserve(scratch_bytes)),
                 name="tidemill-kernels",
                 daemon=True,
             )
-            for _ in range(threads - 1)
+            for thread in range(1, threads)
         ]
         for helper in self._helpers:
             helper.start()
 
-    def _assist(self, scratch: int) -> None:
+    def _assist(self, thread: int, scratch: int) -> None:
         # As a method, it keeps the arena alive for as long as the thread can touch it.
-        self._assist_kernel(self._state, 0, 0, scratch)
+        self._assist_kernel(self._state, thread, 0, scratch)
 
     def run(self, start: int, stop: int) -> None:
         self._lead(self._state, start, stop, self._scratch)

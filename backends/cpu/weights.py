@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+import numpy as np
+
 from backends.cpu.arena import Arena, address
-from backends.cpu.kernels.formats import BLOCK, FORMATS, WeightFormat
+from backends.cpu.kernels.formats import BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
+from backends.cpu.kernels.pairs import SMALLEST
+from backends.cpu.precision import Precision
 from backends.cpu.repack import repack
 from backends.weights.tensors import Bytes, StoredTensor
 
@@ -33,20 +37,21 @@ class PackedMatrix:
 
 
 class WeightLoader:
-    def __init__(self, isa: Isa, activation_bits: int, arena: Arena, pool: Executor) -> None:
+    def __init__(self, isa: Isa, precision: Precision, arena: Arena, pool: Executor) -> None:
         self._isa, self._arena, self._pool = isa, arena, pool
-        self._activation_bits = activation_bits
+        self._precision = precision
 
-    def vector(self, *tensors: StoredTensor) -> int:
+    def vector(self, *tensors: StoredTensor, smallest: float = 0) -> int:
         """Their rows, one after another."""
         size = row_stride(width := tensors[0].shape[-1])
         rows = (row for tensor in tensors for row in tensor.floats().reshape(-1, width))
-        return self._arena.keep(b"".join(row.tobytes().ljust(size, b"\0") for row in rows))
+        kept = (np.where(np.abs(row) < smallest, np.float32(0), row) for row in rows)
+        return self._arena.keep(b"".join(row.tobytes().ljust(size, b"\0") for row in kept))
 
     def matrix(
         self, stack: Sequence[StoredTensor], bias: StoredTensor | None = None
     ) -> PackedMatrix:
-        layout = FORMATS[stack[0].format].widened(self._activation_bits)
+        layout = self._precision.layout(stack[0].format)
         outputs, inputs = stack[0].shape
         width, blocks = self._isa.panel_width, -(-inputs // BLOCK)
         panels = row_stride(outputs) // 4 // width
@@ -55,7 +60,8 @@ class WeightLoader:
         targets = memory.reshape(len(stack), panels, -1, layout.span_bytes * width)
         for tensor, target in zip(stack, targets, strict=True):
             self._fill(target, tensor.read(), layout)
-        offset = None if bias is None else self.vector(bias)
+        smallest = SMALLEST if layout.rounds_floats else 0
+        offset = None if bias is None else self.vector(bias, smallest=smallest)
         return PackedMatrix(
             layout, address(memory), outputs, inputs, panels, panel_bytes, blocks, offset
         )

@@ -19,8 +19,8 @@ from backends.runtime.sizing import Sizes
 
 log = logging.getLogger("tidemill.model")
 
-_FOR_A_GPU = ("dtype", "gpu_memory_utilization")
-_FOR_A_CPU = ("threads", "instruction_set", "activation_bits")
+_FOR_A_GPU = ("gpu_memory_utilization",)
+_FOR_A_CPU = ("threads", "instruction_set", "activation_bits", "kv_cache_dtype")
 
 
 def load_runner(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
@@ -102,6 +102,10 @@ class _Loader:
     def on_cpu(self, reason: str, *, say_why: bool = False) -> LoadedRunner:
         if say_why:
             log.info("Using the CPU: %s", reason)
+        if self.options.dtype.lower() not in ("auto", "bfloat16"):
+            raise StartupError(
+                f"that dtype is for a GPU, unlike bfloat16, and the CPU is in use: {reason}"
+            )
         if names := _changed(self.options, _FOR_A_GPU):
             raise StartupError(f"{names[0]} is for a GPU, and this model runs on the CPU: {reason}")
         loaded = self._load("cpu", self.options)
@@ -131,7 +135,7 @@ class _Loader:
 
     def _stand_in(self, running: Sizes | None) -> LoadedRunner:
         """One CPU process. If a scheduler is already `running`, its limits must still hold."""
-        options = replace(self.options, tensor_parallel_size=1, kv_cache_memory=None)
+        options = replace(self.options, tensor_parallel_size=1, kv_cache_memory=None, dtype="auto")
         if running:
             rows = running.scheduler.max_num_batched_tokens
             options = replace(

@@ -34,7 +34,7 @@ class LocalOptions:
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
     quantization: str | None = setting(None, "Quantise weights on load: q8_0 or q4_0.")
     activation_bits: int = setting(8, "Least bits of activations for quantised weights: 8 or 16.")
-    dtype: str = setting("auto", "On a GPU or on transformers: bfloat16, float16 or float32.")
+    dtype: str = setting("auto", "Of matrix inputs: bfloat16, or on a GPU float16 or float32.")
     gpu_memory_utilization: float = setting(0.9, "The share of a GPU to use.", at_least=0.01)
     enforce_eager: bool = setting(False, "Do not capture CUDA graphs.")
     cpu_fallback: bool = setting(False, "Carry on with the CPU if the GPU fails.")
@@ -52,6 +52,7 @@ class LocalOptions:
     watchdog_seconds: float = setting(120.0, "Fail health if a step takes longer.", at_least=0.1)
     revision: str | None = setting(None, "A branch, tag or commit of a model on the hub.")
     task: str = setting("auto", "generate, embed or rerank. Default: what the model's files say.")
+    kv_cache_dtype: str = setting("auto", "On a CPU, int8 halves the cache and speeds attention.")
     instruction_set: str | None = None
     skip_tokenizer_init: bool = False
     sampling: dict[str, int | float] = field(default_factory=dict)
@@ -65,6 +66,7 @@ class LocalOptions:
         check_choice("task", self.task, ("auto", "generate", "embed", "rerank"))
         check_choice("truncation", self.truncation, ("auto", "disabled"))
         check_choice("dtype", self.dtype, DTYPES)
+        check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "int8"))
         check_choice("quantization", self.quantization, QUANTIZATIONS)
         check_choice("activation_bits", str(self.activation_bits), ("8", "16"))
         if self.gpu_memory_utilization > 1:

@@ -29,8 +29,8 @@ def load_on_transformers(
         raise StartupError(
             "the transformers backend has no GGUF, quantization or tensor parallelism"
         )
-    if options.cpu_fallback:
-        raise StartupError("the transformers backend has no cpu_fallback")
+    if options.cpu_fallback or options.kv_cache_dtype.lower() != "auto":
+        raise StartupError("the transformers backend has no cpu_fallback or kv_cache_dtype")
     text = source.config.get_text_config()
     dtype_name = _dtype_name(source.config, options, device)
     dtype = getattr(torch, dtype_name)

@@ -24,6 +24,7 @@ _model_flags = with_setting_flags(
         "threads",
         "quantization",
         "activation_bits",
+        "kv_cache_dtype",
         "tensor_parallel_size",
         "kv_cache_memory",
         "trust_remote_code",

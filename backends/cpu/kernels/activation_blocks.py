@@ -9,9 +9,9 @@ stays a float, because it is often so large that eight bits would leave little o
 
 from __future__ import annotations
 
-from backends.cpu.kernels.dot import LARGEST_BYTE, LARGEST_SHORT, ShortDots
+from backends.cpu.kernels.dot import LARGEST_BYTE, LARGEST_SHORT, ShortDots, to_integers
 from backends.cpu.kernels.formats import BLOCK, WeightFormat
-from backends.cpu.kernels.vector import F32, I8, I32, I64, ROUNDER, Pointer, Value
+from backends.cpu.kernels.vector import F32, I8, I32, I64, Pointer, Value
 
 
 def _scale_at(layout: WeightFormat) -> int:
@@ -24,14 +24,7 @@ def _part_at(layout: WeightFormat, part: int) -> int:
 
 
 def activation_bytes(layout: WeightFormat) -> int:
-    return _part_at(layout, layout.scales_per_block) if layout.is_integer else 4 * BLOCK
-
-
-def _rounded(values: Value, largest: int) -> tuple[Value, Value]:
-    step = (values.apply("fabs").largest() / largest).at_least(1e-30)
-    steps = (values * (step.match(1.0) / step)).at_least(-largest).at_most(largest)
-    # Zero times NaN is NaN, so a broken row stays visibly broken.
-    return ((steps + ROUNDER) - ROUNDER).convert("fptosi", I32), step + (values * 0.0).total()
+    return _part_at(layout, layout.scales_per_block) if layout.is_integer else _scale_at(layout)
 
 
 class ActivationBlock:
@@ -68,7 +61,7 @@ class ActivationBlock:
         (self._address + _scale_at(self._layout)).store(write(source))
 
     def _write_shorts(self, source: Pointer) -> Value:
-        integers, scale = _rounded(source.load(F32, BLOCK), LARGEST_SHORT)
+        integers, scale = to_integers(source.load(F32, BLOCK), LARGEST_SHORT)
         self._address.store(ShortDots.arrange(integers))
         for part, inputs in enumerate(self._parts):
             total = integers.pick(inputs).total()
@@ -87,7 +80,7 @@ class ActivationBlock:
         indices = [keys.pick(inputs).largest() & (BLOCK - 1) for inputs in self._parts]
         for index in indices:
             values = values.where(numbers.compare("!=", index), 0.0)
-        integers, scale = _rounded(values, LARGEST_BYTE)
+        integers, scale = to_integers(values, LARGEST_BYTE)
         self._address.store(integers.convert("trunc", I8))
         for part, (inputs, index) in enumerate(zip(self._parts, indices, strict=True)):
             outlier = (source + index * 4).load(F32)

@@ -11,8 +11,9 @@ from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_b
 from backends.cpu.kernels.formats import BLOCK
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import int64s, read, share
+from backends.cpu.kernels.pairs import to_bfloat16
 from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count
-from backends.cpu.kernels.vector import F32, Emitter, Int, Pointer
+from backends.cpu.kernels.vector import F32, I16, Emitter, Int, Pointer
 
 
 @microkernel
@@ -23,8 +24,12 @@ def pack_row(
         values, packed = source + block * (4 * BLOCK), target + block * stride
         if variant.layout.is_integer:
             ActivationBlock(variant.layout, packed).write(values)
-        else:
+        elif not variant.layout.rounds_floats:
             packed.store(values.load(F32, BLOCK))
+        elif variant.layout.activation_bits == 16:
+            packed.store((to_bfloat16(values.load(F32, BLOCK)) >> 16).convert("trunc", I16))
+        else:
+            packed.store(to_bfloat16(values.load(F32, BLOCK)))
 
 
 class PackArguments(NamedTuple):

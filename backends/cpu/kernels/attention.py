@@ -1,7 +1,8 @@
 """Attention from the paged cache, with the same arithmetic for one query and for many.
 
-A score is one chain over dimensions and an output one chain over positions. Positions that a
-query may not see get a weight of exactly zero, so its neighbours in a tile cannot move it.
+Positions that a query may not see get a weight of exactly zero, so its neighbours in a tile cannot
+move it. A task takes a tile through three stages. Where that would leave threads idle, the stages
+run one after another and each is cut where no sum is: by pages, by queries, and by dimensions.
 """
 
 from __future__ import annotations
@@ -11,11 +12,10 @@ from typing import NamedTuple
 
 from backends.cpu.kernels.batch import ROW_BYTES, SPAN_BYTES, Row, Span
 from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.jit import Kernel, Variant, microkernel
-from backends.cpu.kernels.memory import float32s, int64s, read, share
-from backends.cpu.kernels.rope import PAGE_TOKENS, page_bytes
+from backends.cpu.kernels.jit import Kernel, Variant, helper, microkernel
+from backends.cpu.kernels.memory import float32s, int64s, read, round_up, share
+from backends.cpu.kernels.pages import pages_of
 from backends.cpu.kernels.vector import (
-    CACHE_LINE,
     F32,
     I32,
     I64,
@@ -24,30 +24,22 @@ from backends.cpu.kernels.vector import (
     Float,
     Int,
     Pointer,
-    Value,
     Variable,
 )
+from backends.cpu.kernels.workspace import (
+    FACTORS_AT,
+    PAGE_SCORE_BYTES,
+    PAGE_TOKENS,
+    SCORES_AT,
+    Reach,
+    Workspace,
+)
 
-# Scratch memory: each query's offset, then each one's normaliser, then each one's scores.
-FACTORS_AT, SCORES_AT = 64, 128
-PAGE_SCORE_BYTES = 4 * PAGE_TOKENS
-
-
-def score_stride(isa: Isa, context_length: int) -> int:
-    pages = context_length // PAGE_TOKENS + 1 + isa.attention_vectors
-    return (pages | 1) * PAGE_SCORE_BYTES  # Odd, so that rows fall in different cache sets.
-
-
-def scratch_bytes(isa: Isa, context_length: int) -> int:
-    return SCORES_AT + isa.attention_rows * score_stride(isa, context_length)
+SCORE, WEIGH, MIX = 1, 2, 4
 
 
-def _page(cache: Pointer, table: Pointer, index: Int, block_stride: Int) -> Pointer:
-    return cache + (table + index * 4).load(I32).convert("sext", I64) * block_stride
-
-
-def _offsets(scratch: Pointer, count: int) -> list[Value]:
-    return [(scratch + 8 * query).load(I64) for query in range(count)]
+def mixed_at_once(isa: Isa) -> int:
+    return isa.attention_vectors * ROW_LANES
 
 
 @microkernel
@@ -56,7 +48,7 @@ def score_pages(
     variant: Variant,
     count: Int,
     queries: Pointer,
-    scratch: Pointer,
+    workspace: Pointer,
     stride: Int,
     cache: Pointer,
     table: Pointer,
@@ -64,32 +56,19 @@ def score_pages(
     first_page: Int,
     end_page: Int,
 ) -> None:
-    size, together = variant.head_dim, e.isa.attention_vectors
+    form, together = pages_of(variant.head_dim, variant.cache_bits), e.isa.attention_vectors
+    space, reach = (
+        Workspace(workspace, stride),
+        Reach(cache, table, block_stride, first_page, end_page),
+    )
     for rows in e.cases(count, e.isa.attention_rows):
-        heads = [queries + offset for offset in _offsets(scratch, rows)]
+        heads = [queries + offset for offset in space.offsets(rows)]
         with e.loop(first_page, end_page, together) as first:
-            pages = [
-                _page(cache, table, (first + index).at_most(end_page - 1), block_stride)
-                for index in range(2 * together)
-            ]
-            pages, following = pages[:together], pages[together:]
-            sums = [[Variable(e.floats(0.0)) for _ in pages] for _ in heads]
-            with e.loop(0, size, 2) as pair:
-                at = pair * (2 * PAGE_TOKENS)
-                # Pages are scattered, which the hardware prefetcher cannot follow.
-                for page, next_page in zip(pages, following, strict=True):
-                    e.prefetch(next_page + at)
-                    e.prefetch(page + page_bytes(size) // 2 + at, near=False)
-                for odd in range(2):
-                    keys = [(p + at + odd * CACHE_LINE // 2).load_halves(ROW_LANES) for p in pages]
-                    for head, row in zip(heads, sums, strict=True):
-                        value = (head + pair * 4 + 4 * odd).load(F32).splat(ROW_LANES)
-                        for key, total in zip(keys, row, strict=True):
-                            total.add_product(key, value)
-            for query, row in enumerate(sums):
-                scores = scratch + SCORES_AT + stride * query + first * PAGE_SCORE_BYTES
-                for index, total in enumerate(row):
-                    (scores + index * PAGE_SCORE_BYTES).store(total.get())
+            # Pages are scattered, which the hardware prefetcher cannot follow.
+            pages = [reach.page(first + index) for index in range(2 * together)]
+            for query, row in enumerate(form.score(heads, pages[:together], pages[together:])):
+                for index, scores in enumerate(row):
+                    space.scores(query, first + index).store(scores)
 
 
 @microkernel
@@ -97,6 +76,9 @@ def softmax_weights(
     e: Emitter,
     variant: Variant,
     scores: Pointer,
+    cache: Pointer,
+    table: Pointer,
+    block_stride: Int,
     first_page: Int,
     end_page: Int,
     oldest: Int,
@@ -120,6 +102,8 @@ def softmax_weights(
         weights = (at.load(F32, ROW_LANES) - peak).exp()
         at.store(weights)
         total.set(total.get() + weights)
+    reach = Reach(cache, table, block_stride, first_page, end_page)
+    pages_of(variant.head_dim, variant.cache_bits).prepare_weights(scores, reach)
     return peak.match(1.0) / (total.get().total() + (sink - peak).exp())
 
 
@@ -129,47 +113,50 @@ def mix_values(
     variant: Variant,
     count: Int,
     output: Pointer,
-    scratch: Pointer,
+    workspace: Pointer,
     stride: Int,
     cache: Pointer,
     table: Pointer,
     block_stride: Int,
     first_page: Int,
     end_page: Int,
+    first_dimension: Int,
+    end_dimension: Int,
 ) -> None:
-    size, together = variant.head_dim, e.isa.attention_vectors
-    at_once = together * ROW_LANES
-    whole = size - size % at_once
-    rest = [min(ROW_LANES, size - at) for at in range(whole, size, ROW_LANES)]
+    form, at_once = pages_of(variant.head_dim, variant.cache_bits), mixed_at_once(e.isa)
+    space, reach = (
+        Workspace(workspace, stride),
+        Reach(cache, table, block_stride, first_page, end_page),
+    )
+    rest = variant.head_dim % at_once
+    whole = variant.head_dim - rest
 
-    def mix(rows: int, first: Int, widths: list[int]) -> None:
-        part = [(first + index * ROW_LANES, lanes) for index, lanes in enumerate(widths)]
-        sums = [[Variable(e.floats(0.0, lanes)) for lanes in widths] for _ in range(rows)]
-        with e.loop(first_page, end_page) as page:
-            values = _page(cache, table, page, block_stride) + page_bytes(size) // 2
-            weights = scratch + SCORES_AT + page * PAGE_SCORE_BYTES
-            with e.loop(0, PAGE_TOKENS) as slot:
-                source = values + slot * (2 * size)
-                loaded = [(source + at * 2).load_halves(lanes) for at, lanes in part]
-                for query, row in enumerate(sums):
-                    weight = (weights + stride * query + slot * 4).load(F32)
-                    for value, total in zip(loaded, row, strict=True):
-                        total.add_product(value, weight)
-        for query, offset in enumerate(_offsets(scratch, rows)):
-            factor = (scratch + FACTORS_AT + 4 * query).load(F32)
-            for (at, _), total in zip(part, sums[query], strict=True):
-                (output + offset + at * 4).store(total.get() * factor)
+    def mix(rows: int, first: Int, dimensions: int) -> None:
+        mixed = form.mix(space, reach, rows, first, dimensions)
+        for query, offset in enumerate(space.offsets(rows)):
+            (output + offset + first * 4).store(mixed[query] * space.factor(query))
 
     for rows in e.cases(count, e.isa.attention_rows):
         if whole:
-            with e.loop(0, whole, at_once) as first:
-                mix(rows, first, [ROW_LANES] * together)
+            with e.loop(first_dimension, end_dimension.at_most(whole), at_once) as first:
+                mix(rows, first, at_once)
         if rest:
-            mix(rows, e.constant(I64, whole), rest)
+            with e.when(end_dimension.compare(">", first_dimension.at_least(whole))):
+                mix(rows, e.constant(I64, whole), rest)
+
+
+class Division(NamedTuple):
+    """How one step's attention is shared out."""
+
+    spans: int
+    parts: int  # Of a span. Each takes every so many of its tiles.
+    # One of these is spans times parts, and the other 0.
+    whole_units: int
+    staged_units: int
 
 
 class AttentionArguments(NamedTuple):
-    span_count: int
+    division: int
     spans: int
     rows: int
     queries: int
@@ -184,40 +171,73 @@ class AttentionArguments(NamedTuple):
     score_stride: int
     sinks: int  # For each head, or 0.
     causal: int
+    stages: int = SCORE | WEIGH | MIX
+    pieces: int = 1  # Of a tile's stage.
+    workspaces: int = 0  # One for each tile, or 0 to use the thread's scratch memory.
+    workspace_bytes: int = 0
+
+
+@helper
+def _piece(first: int, end: int, step: int, piece: int, pieces: int) -> tuple[int, int]:
+    start, stop = share(round_up(end - first, step) // step, piece, pieces)
+    return first + start * step, min(end, first + stop * step)
 
 
 def attention(variant: Variant) -> Kernel:
-    tag, tile_rows = str(variant), variant.isa.attention_rows
-    head_bytes, page_size = 4 * variant.head_dim, page_bytes(variant.head_dim)
+    tag, size, tile_rows = str(variant), variant.head_dim, variant.isa.attention_rows
+    together, at_once = variant.isa.attention_vectors, mixed_at_once(variant.isa)
+    page_bytes = pages_of(size, variant.cache_bits).page_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(AttentionArguments, arguments)
-        spans, stride, gap = int64s(a.span_count)[0], a.score_stride, a.block_stride
-        start, stop = share(spans * a.kv_heads, task, tasks)
+        spans, parts, _, _ = read(Division, a.division)
+        stride, gap = a.score_stride, a.block_stride
+        start, stop = share(a.kv_heads * spans * parts * a.pieces, task, tasks)
         for unit in range(start, stop):
             # Head by head, so that neighbouring tasks find a shared prefix in the cache.
-            head, span = unit // spans, read(Span, a.spans + unit % spans * SPAN_BYTES)
+            tile, piece = divmod(unit, a.pieces)
+            head = tile // parts // spans
+            span = read(Span, a.spans + tile // parts % spans * SPAN_BYTES)
             row = read(Row, a.rows + span.first_row * ROW_BYTES)
-            cache = a.cache + head * page_size
+            cache = a.cache + head * page_bytes
             table = row.window_table if a.slides else row.block_table
-            for first in range(0, span.rows * a.group, tile_rows):
+            space = a.workspaces + tile * a.workspace_bytes if a.workspaces else scratch
+            for first in range(tile % parts * tile_rows, span.rows * a.group, parts * tile_rows):
                 count = min(tile_rows, span.rows * a.group - first)
-                for query in range(count):
-                    token, member = divmod(first + query, a.group)
-                    offset = (head * a.group + member) * head_bytes
-                    int64s(scratch)[query] = (span.first_row + token) * a.stride + offset
                 begin = max(0, row.position + first // a.group + 1 - a.window) // PAGE_TOKENS
                 seen = 0 if a.causal else row.slice_end - 1
                 end = max(seen, row.position + (first + count - 1) // a.group) // PAGE_TOKENS + 1
-                score_pages(tag, count, a.queries, scratch, stride, cache, table, gap, begin, end)
-                for query in range(count):
+                if a.stages & SCORE:
+                    for query in range(count):
+                        token, member = divmod(first + query, a.group)
+                        offset = (head * a.group + member) * 4 * size
+                        int64s(space)[query] = (span.first_row + token) * a.stride + offset
+                    low, high = _piece(begin, end, together, piece, a.pieces)
+                    score_pages(tag, count, a.queries, space, stride, cache, table, gap, low, high)
+                for query in range(piece, count if a.stages & WEIGH else 0, a.pieces):
                     newest = max(seen, row.position + (first + query) // a.group)
                     oldest = max(0, newest + 1 - a.window)
-                    scores = scratch + SCORES_AT + query * stride
+                    scores = space + SCORES_AT + query * stride
                     member = head * a.group + (first + query) % a.group
                     sink = float32s(a.sinks)[member] if a.sinks else -math.inf
-                    factor = softmax_weights(tag, scores, begin, end, oldest, newest, sink)
-                    float32s(scratch + FACTORS_AT)[query] = factor
-                mix_values(tag, count, a.output, scratch, stride, cache, table, gap, begin, end)
+                    float32s(space + FACTORS_AT)[query] = softmax_weights(
+                        tag, scores, cache, table, gap, begin, end, oldest, newest, sink
+                    )
+                if a.stages & MIX:
+                    low, high = _piece(0, size, at_once, piece, a.pieces)
+                    mix_values(
+                        tag,
+                        count,
+                        a.output,
+                        space,
+                        stride,
+                        cache,
+                        table,
+                        gap,
+                        begin,
+                        end,
+                        low,
+                        high,
+                    )
 
     return kernel

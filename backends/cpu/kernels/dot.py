@@ -11,11 +11,19 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.vector import I8, I16, I32, Value, vector
+from backends.cpu.kernels.vector import I8, I16, I32, ROUNDER, Value, vector
 
 LARGEST_BYTE = 127
 # The high byte must still fit once the low one is signed.
 LARGEST_SHORT = 256 * LARGEST_BYTE
+
+
+def to_integers(values: Value, largest: int) -> tuple[Value, Value]:
+    """Rounded to at most `largest` steps, and the size of a step."""
+    step = (values.apply("fabs").largest() / largest).at_least(1e-30)
+    steps = (values * (step.match(1.0) / step)).at_least(-largest).at_most(largest)
+    # Zero times NaN is NaN, so a broken row stays visibly broken.
+    return ((steps + ROUNDER) - ROUNDER).convert("fptosi", I32), step + (values * 0.0).total()
 
 
 def takes_signed_bytes(isa: Isa, activation_bits: int) -> bool:
@@ -97,6 +105,12 @@ class ShortDots:
         if quad.e.isa.dot == "sdot":
             return quad
         return quad >> 8 if word else quad & 0xFF
+
+    @staticmethod
+    def signed_operand(quad: Value, word: int) -> Value:
+        if quad.e.isa.dot == "sdot":
+            return quad
+        return (quad if word else quad << 8).shifted_with_sign(8)
 
     def add(self, columns: list[Value], activations: Value, word: int) -> None:
         if activations.e.isa.dot == "sdot":

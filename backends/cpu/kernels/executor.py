@@ -3,6 +3,9 @@
 Each instruction is split into tasks, and all tasks are numbered in one sequence of tickets that
 never restarts. Any thread claims the next ticket once the tasks it depends on are done. Nobody
 waits for a thread, only for a task, so a helper that wakes late just does less of the work.
+
+Tickets are dealt in turn to several queues. A thread empties its own before it looks at the others,
+so that few threads contend for one counter.
 """
 
 from __future__ import annotations
@@ -23,7 +26,9 @@ from backends.cpu.kernels.system import (
 )
 
 # Offsets of the shared counters, each on cache lines of its own.
-CLAIMED, DONE, LIMIT, SLEEPERS, COUNTER_BYTES = 0, 128, 256, 384, 512
+COUNTER_BYTES = 128
+DONE, LIMIT, SLEEPERS, QUEUES = range(0, 4 * COUNTER_BYTES, COUNTER_BYTES)
+THREADS_PER_QUEUE = 4
 SHORTEST_TASK_NS, LONGEST_TASK_NS = 1_500, 60_000
 SPINS_BEFORE_YIELD = 256
 
@@ -50,6 +55,7 @@ class TeamState(NamedTuple):
     tickets: int
     counters: int
     threads: int
+    queues: int
     wake_reader: int
     wake_writer: int
 
@@ -58,7 +64,7 @@ INSTRUCTION_BYTES, TICKETS_BYTES = 8 * len(Instruction._fields), 8 * len(Tickets
 
 
 @helper
-def _task_count(instruction: Instruction, threads: int) -> int:
+def task_count(instruction: Instruction, threads: int) -> int:
     units = int64s(instruction.units)[0]
     if not units:
         return 0
@@ -75,33 +81,46 @@ def _plan(team: TeamState, start: int, stop: int) -> int:
         ready_at = ticket if instruction.starts_stage else ready_at
         fields = int64s(team.tickets + index * TICKETS_BYTES)
         fields[0], fields[1] = ready_at, ticket
-        ticket += _task_count(instruction, team.threads) if start <= index < stop else 0
+        ticket += task_count(instruction, team.threads) if start <= index < stop else 0
         fields[2] = ticket
     return ticket
 
 
 @helper
-def _work(team: TeamState, limit: int, scratch: int, leads: bool) -> None:
-    index, spins = 0, 0
-    while True:
-        ticket = atomic_load(team.counters + CLAIMED)
-        if ticket >= limit:
-            return
-        if leads and atomic_load(team.counters + SLEEPERS):
-            write_pipe(team.wake_writer, scratch, atomic_swap(team.counters + SLEEPERS, 0))
-        # A late helper may read a plan that is being rewritten; its claim below then fails.
+def _wait_for(team: TeamState, done: int) -> None:
+    spins = 0
+    while atomic_load(team.counters + DONE) < done:
+        spins += 1
+        back_off(spins > SPINS_BEFORE_YIELD)
+
+
+@helper
+def _work(team: TeamState, limit: int, thread: int, scratch: int) -> None:
+    for index in range(team.instruction_count):
+        # A late helper may read the next run's plan. It claims nothing then, for all tickets
+        # below its limit are taken.
         tickets = read(Tickets, team.tickets + index * TICKETS_BYTES)
-        if ticket >= tickets.end:
-            index = min(index + 1, team.instruction_count - 1)
-        elif atomic_load(team.counters + DONE) < tickets.ready_at:
-            spins += 1
-            back_off(spins > SPINS_BEFORE_YIELD)
-        elif compare_and_swap(team.counters + CLAIMED, ticket, ticket + 1):
-            step = read(Instruction, team.instructions + index * INSTRUCTION_BYTES)
-            task, tasks = ticket - tickets.first, tickets.end - tickets.first
-            call_kernel(step.kernel, step.arguments, task, tasks, scratch)
-            atomic_add(team.counters + DONE, 1)
-            spins = 0
+        if tickets.first >= limit:
+            return
+        if tickets.first == tickets.end:
+            continue
+        _wait_for(team, min(tickets.ready_at, limit))
+        step, done = read(Instruction, team.instructions + index * INSTRUCTION_BYTES), 0
+        for turn in range(team.queues):
+            number = (thread // THREADS_PER_QUEUE + turn) % team.queues
+            queue = team.counters + QUEUES + number * COUNTER_BYTES
+            while True:
+                ticket = atomic_load(queue)
+                if ticket >= min(tickets.end, limit):
+                    break
+                if thread == 0 and atomic_load(team.counters + SLEEPERS):
+                    write_pipe(team.wake_writer, scratch, atomic_swap(team.counters + SLEEPERS, 0))
+                if compare_and_swap(queue, ticket, ticket + team.queues):
+                    task, tasks = ticket - tickets.first, tickets.end - tickets.first
+                    call_kernel(step.kernel, step.arguments, task, tasks, scratch)
+                    done += 1
+        if done:
+            atomic_add(team.counters + DONE, done)
 
 
 def lead(variant: Variant) -> Kernel:
@@ -111,11 +130,8 @@ def lead(variant: Variant) -> Kernel:
         team = read(TeamState, state)
         limit = _plan(team, start, stop)
         atomic_swap(team.counters + LIMIT, limit)
-        _work(team, limit, scratch, True)
-        spins = 0
-        while atomic_load(team.counters + DONE) < limit:
-            spins += 1
-            back_off(spins > SPINS_BEFORE_YIELD)
+        _work(team, limit, 0, scratch)
+        _wait_for(team, limit)
 
     return kernel
 
@@ -123,11 +139,11 @@ def lead(variant: Variant) -> Kernel:
 def assist(variant: Variant) -> Kernel:
     """Help with every run, and sleep in between, until the wake pipe is closed."""
 
-    def kernel(state: int, _start: int, _stop: int, scratch: int) -> None:
+    def kernel(state: int, thread: int, _: int, scratch: int) -> None:
         team = read(TeamState, state)
         while True:
             limit = atomic_load(team.counters + LIMIT)
-            _work(team, limit, scratch, False)
+            _work(team, limit, thread, scratch)
             if atomic_load(team.counters + LIMIT) != limit:
                 continue
             atomic_add(team.counters + SLEEPERS, 1)

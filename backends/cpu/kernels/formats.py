@@ -34,6 +34,8 @@ class WeightFormat:
     table: tuple[int, ...] = ()
     # Whether a scale is one byte, an exponent of two.
     scales_are_powers: bool = False
+    # Whether activations are rounded to bfloat16. With 16 bits, they stay in pairs.
+    rounds_floats: bool = False
 
     @property
     def value_bits(self) -> int:
@@ -94,7 +96,9 @@ class WeightFormat:
         return 0 if signed else self.zero_point
 
     def tile_rows(self, isa: Isa) -> int:
-        return {8: isa.byte_rows, 16: isa.short_rows, 32: isa.float_rows}[self.activation_bits]
+        if not self.is_integer:
+            return isa.float_rows
+        return isa.byte_rows if self.activation_bits == 8 else isa.short_rows
 
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -142,22 +146,21 @@ class BlockReader:
     def _field(self, base: Value, offset: int, entry_bytes: int) -> Value:
         return base + offset * self._width + self._column * entry_bytes
 
-    def _word(self, index: int) -> Value:
+    def word(self, index: int) -> Value:
         field = self._field(self._block, self._layout.scale_bytes + 4 * index, 4)
         return field.load(I32, self._lanes)
 
     def _shorts(self, index: int) -> Value:
         """A word in 16-bit lanes, so that LLVM can merge our shifts with the dot product's."""
-        return self._word(index).view(vector(I16, 2 * self._lanes))
+        return self.word(index).view(vector(I16, 2 * self._lanes))
 
     def floats(self, index: int) -> Value:
         """The weights of input `index`."""
         if self._layout.name == "F32":
-            return self._word(index).convert("bitcast", F32)
+            return self.word(index).convert("bitcast", F32)
         if self._layout.name == "F16":
             return self._field(self._block, 2 * index, 2).load_halves(self._lanes)
-        pair = self._word(index // 2)
-        return (pair & -0x10000 if index % 2 else pair << 16).convert("bitcast", F32)
+        return self.word(index // 2).bfloat16(index % 2)
 
     def quad(self, index: int) -> Value:
         """The weights of inputs `4 * index` and the next three, one in each byte."""

@@ -46,11 +46,16 @@ BEST_FIRST = (
 ISAS = {isa.name: isa for isa in BEST_FIRST}
 
 
-def supported_isas() -> list[Isa]:
-    """What numba's target can run, best first."""
+def processor_features() -> set[str]:
+    """Those of numba's target."""
     features = numba.config.CPU_FEATURES
     if features is None:
         features = binding.get_host_cpu_features().flatten()
         features = features if numba.config.ENABLE_AVX else features.replace("+avx", "-avx")
-    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+
+
+def supported_isas() -> list[Isa]:
+    """Best first."""
+    present = processor_features()
     return [isa for isa in BEST_FIRST if isa.features <= present]

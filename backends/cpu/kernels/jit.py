@@ -6,7 +6,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -36,17 +36,17 @@ class Variant:
     head_dim: int = 0
     # Whatever else one kind of kernel is compiled for.
     form: str = ""
+    cache_bits: int = 16
 
     def __str__(self) -> str:
-        layout = f"{self.layout.name}+{self.layout.activation_bits}"
-        return f"{self.isa.name}+{layout}+{self.head_dim}+{self.form}"
+        layout = f"{self.layout.name}+{self.layout.activation_bits}+{self.layout.rounds_floats:d}"
+        return f"{self.isa.name}+{layout}+{self.head_dim}+{self.form}+{self.cache_bits}"
 
     @staticmethod
     def parse(text: str) -> Variant:
-        isa, layout, activation_bits, head_dim, form = text.split("+")
-        return Variant(
-            ISAS[isa], FORMATS[layout].widened(int(activation_bits)), int(head_dim), form
-        )
+        isa, name, bits, rounds, head_dim, form, cache_bits = text.split("+")
+        layout = replace(FORMATS[name], activation_bits=int(bits), rounds_floats=rounds == "1")
+        return Variant(ISAS[isa], layout, int(head_dim), form, int(cache_bits))
 
 
 def define(emit: Callable[..., Value | None], variant: Variant, module: Any) -> Any:

@@ -186,9 +186,11 @@ def delta_rule(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(DeltaArguments, arguments)
         chains = int64s(a.chains)
-        start, stop = share(chains[0] * a.heads, task, tasks)
-        for unit in range(start, stop):
+        start, stop = share(chains[0] * a.heads * a.strips, task, tasks)
+        for unit in range(start // a.strips, (stop + a.strips - 1) // a.strips):
             chain, head = divmod(unit, a.heads)
+            first_strip = head * a.strips + max(start - unit * a.strips, 0)
+            end_strip = head * a.strips + min(stop - unit * a.strips, a.strips)
             key_head = head % a.key_heads if a.tiled else head * a.key_heads // a.heads
             queries, keys = a.queries + key_head * key_bytes, a.keys + key_head * key_bytes
             for number in range(chains[chain + 1], chains[chain + 2]):
@@ -205,7 +207,7 @@ def delta_rule(variant: Variant) -> Kernel:
                         a.biases + 4 * head,
                         scratch + row * TOKEN_BYTES,
                     )
-                for strip in range(head * a.strips, (head + 1) * a.strips):
+                for strip in range(first_strip, end_strip):
                     in_slot = a.states + strip * strip_bytes
                     before = in_slot + run.source * a.state_stride
                     after = in_slot + run.target * a.state_stride

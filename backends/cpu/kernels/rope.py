@@ -1,9 +1,4 @@
-"""Before attention: QK norm and rotary positions, then keys and values go into the cache.
-
-A page holds one head's 16 positions in float16: keys as [dimension][position], so that lanes
-are positions, then values as [position][dimension]. The cache only ever holds finite numbers,
-which lets attention run over whole pages with a weight of zero on stale positions.
-"""
+"""Before attention: QK norm and rotary positions, then keys and values go into the cache."""
 
 from __future__ import annotations
 
@@ -12,15 +7,11 @@ from typing import NamedTuple
 from backends.cpu.kernels.batch import ROW_BYTES, Row
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import float32s, int32s, read, share
+from backends.cpu.kernels.pages import pages_of
 from backends.cpu.kernels.rowset import row_count
 from backends.cpu.kernels.rowwise import normalise_head
 from backends.cpu.kernels.vector import F32, Emitter, Float, Int, Pointer
-
-PAGE_TOKENS = 16
-
-
-def page_bytes(head_dim: int) -> int:
-    return 2 * PAGE_TOKENS * head_dim * 2
+from backends.cpu.kernels.workspace import PAGE_TOKENS
 
 
 @microkernel
@@ -35,8 +26,9 @@ def rotate_head(e: Emitter, variant: Variant, head: Pointer, angles: Pointer, ga
 
 
 @microkernel
-def scale_head(e: Emitter, variant: Variant, head: Pointer, scale: Float) -> None:
-    head.store(head.load(F32, variant.head_dim) * scale)
+def finish_query(e: Emitter, variant: Variant, head: Pointer, scale: Float) -> None:
+    size = variant.head_dim
+    pages_of(size, variant.cache_bits).write_query(head.load(F32, size) * scale, head)
 
 
 @microkernel
@@ -44,11 +36,7 @@ def write_page(
     e: Emitter, variant: Variant, key: Pointer, value: Pointer, page: Pointer, slot: Int
 ) -> None:
     size = variant.head_dim
-    halves = key.load(F32, size).to_half_bits()
-    for dimension in range(size):
-        (page + slot * 2 + 2 * PAGE_TOKENS * dimension).store(halves.lane(dimension))
-    values = page + page_bytes(size) // 2
-    (values + slot * (2 * size)).store(value.load(F32, size).to_half_bits())
+    pages_of(size, variant.cache_bits).write(key.load(F32, size), value.load(F32, size), page, slot)
 
 
 class RopeArguments(NamedTuple):
@@ -74,8 +62,8 @@ class RopeArguments(NamedTuple):
 
 
 def rope(variant: Variant) -> Kernel:
-    tag, head_bytes, page_size = str(variant), 4 * variant.head_dim, page_bytes(variant.head_dim)
-    angle_bytes = 8 * int(variant.form)
+    tag, head_bytes, angle_bytes = str(variant), 4 * variant.head_dim, 8 * int(variant.form)
+    page_size = pages_of(variant.head_dim, variant.cache_bits).page_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(RopeArguments, arguments)
@@ -90,7 +78,7 @@ def rope(variant: Variant) -> Kernel:
                     normalise_head(tag, query, a.query_norm, query, a.epsilon)
                 if a.angles:
                     rotate_head(tag, query, angles, a.gap)
-                scale_head(tag, query, scale)
+                finish_query(tag, query, scale)
             table = int32s(row.window_table if a.slides else row.block_table)
             block = a.cache + table[row.position // PAGE_TOKENS] * a.block_stride
             for head in range(a.kv_heads):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from backends.cpu.kernels import pairs
 from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_bytes
 from backends.cpu.kernels.dot import ByteDots, ShortDots
 from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
@@ -33,13 +34,25 @@ class Tile:
         return [BlockReader(self.layout, header, block, at, self.lanes) for at in self.columns]
 
     def add_floats(self, weights: Pointer, activations: Pointer) -> None:
-        readers = self._readers(weights, weights)
-        for index in range(FLOAT_UNROLL):
+        readers, order = (
+            self._readers(weights, weights),
+            pairs.ORDER if self.layout.rounds_floats else (0, 1),
+        )
+        for index in (first + each for first in range(0, FLOAT_UNROLL, 2) for each in order):
             columns = [reader.floats(index) for reader in readers]
             for row, sums in enumerate(self.sums):
                 value = (activations + 4 * (row * BLOCK + index)).load(F32).splat(self.lanes)
                 for total, column in zip(sums, columns, strict=True):
                     total.add_product(column, value)
+
+    def add_pairs(self, weights: Pointer, activations: Pointer) -> None:
+        readers = self._readers(weights, weights)
+        for index in range(FLOAT_UNROLL // 2):
+            columns = [reader.word(index) for reader in readers]
+            for row, sums in enumerate(self.sums):
+                pair = (activations + 2 * row * BLOCK + 4 * index).load(I32).splat(self.lanes)
+                for total, column in zip(sums, columns, strict=True):
+                    total.set(pairs.add_pair_products(total.get(), column, pair))
 
     def add_packed(self, header: Pointer, block: Pointer, activations: Pointer) -> None:
         kept = self.e.stack(4 * self.layout.operands * self.e.isa.panel_width)
@@ -139,5 +152,7 @@ def add_panels(
                 block = header + header_bytes + index * step_bytes
                 if layout.is_integer:
                     tile.add_packed(header, block, inputs + index * input_bytes)
+                elif layout.activation_bits == 16:
+                    tile.add_pairs(block, inputs + index * (2 * FLOAT_UNROLL))
                 else:
                     tile.add_floats(block, inputs + index * (4 * FLOAT_UNROLL))

@@ -94,6 +94,9 @@ class Value:
     def __rshift__(self, other: int) -> Value:
         return self._binary("lshr", "", other)
 
+    def shifted_with_sign(self, bits: int) -> Value:
+        return self._binary("ashr", "", bits)
+
     def compare(self, relation: str, other: Operand) -> Value:
         build = self.e.builder.fcmp_ordered if self.is_float else self.e.builder.icmp_signed
         return Value(self.e, build(relation, self.raw, self.match(other).raw))
@@ -144,6 +147,15 @@ class Value:
         other = (second or self).raw
         return Value(self.e, self.e.builder.shuffle_vector(self.raw, other, mask))
 
+    @staticmethod
+    def joined(parts: Sequence[Value]) -> Value:
+        """One vector of all their lanes. No part may be wider than the first."""
+        whole = parts[0]
+        for part in parts[1:]:
+            padded = part.pick([lane % part.lanes for lane in range(whole.lanes)])
+            whole = whole.pick(range(whole.lanes + part.lanes), padded)
+        return whole
+
     def lane(self, index: Value | int) -> Value:
         position = index.raw if isinstance(index, Value) else I32(index)
         return Value(self.e, self.e.builder.extract_element(self.raw, position))
@@ -159,8 +171,9 @@ class Value:
 
     def largest(self) -> Value:
         value = self
-        while (half := value.lanes // 2) > 0:
-            value = value.pick(range(half)).at_least(value.pick(range(half, 2 * half)))
+        while (lanes := value.lanes) > 1:
+            half = (lanes + 1) // 2
+            value = value.pick(range(half)).at_least(value.pick(range(lanes - half, lanes)))
         return value.lane(0)
 
     def load(self, element: Any, lanes: int | None = None) -> Value:
@@ -178,9 +191,16 @@ class Value:
         signed = magnitude.convert("bitcast", I32) | ((bits & 0x8000) << 16)
         return signed.convert("bitcast", F32)
 
+    def bfloat16(self, index: int) -> Value:
+        """The first or the second of the pair in each word, as a float."""
+        return (self & -0x10000 if index else self << 16).convert("bitcast", F32)
+
+    def saturated(self) -> Value:
+        """Within the range of float16, and so finite, whatever came in."""
+        return self.at_least(-LARGEST_HALF).at_most(LARGEST_HALF)
+
     def to_half_bits(self) -> Value:
-        """Round to float16, saturating: the result is finite whatever came in."""
-        finite = self.at_least(-LARGEST_HALF).at_most(LARGEST_HALF)
+        finite = self.saturated()
         if self.e.isa.converts_halves:
             return finite.convert("fptrunc", F16).convert("bitcast", I16)
         magnitude = finite.apply("fabs")
@@ -256,6 +276,9 @@ class Emitter:
 
     def floats(self, number: float, lanes: int = ROW_LANES) -> Value:
         return self.constant(vector(F32, lanes), number)
+
+    def listed(self, numbers: Sequence[float]) -> Value:
+        return Value(self, ir.Constant(vector(F32, len(numbers)), list(map(float, numbers))))
 
     def stack(self, size: int) -> Value:
         """Memory that lasts as long as this call of the micro-kernel."""

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from backends.cpu.kernels import attention, rope
+import math
+
+from backends.cpu.kernels import attention, rope, workspace
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.ops.recorder import VALUES_PER_NS, Recorder
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
 from backends.weights.tensors import StoredTensor
-
-_LONGER_THAN_ANY_TASK_NS = 1_000_000
 
 
 def attend(r: Recorder, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
@@ -69,7 +69,7 @@ def _rotate(
     pairs = (op.rope.width if op.rope else op.head_dim) // 2
     r.program.call(
         rope.rope,
-        Variant(r.isa, head_dim=op.head_dim, form=str(pairs)),
+        Variant(r.isa, head_dim=op.head_dim, form=str(pairs), cache_bits=r.cache.bits),
         arguments,
         read.rowset.units,
         Cost(op.width / VALUES_PER_NS + arguments.kv_heads * op.head_dim),
@@ -82,7 +82,7 @@ def _from_cache(r: Recorder, op: ops.Attention, queries: Rows) -> Rows:
     batch, (cache, block_stride) = r.batch, r.cache.places[op]
     output = r.new(op.width, queries.rowset, fills_padding=False)
     arguments = attention.AttentionArguments(
-        span_count=batch.span_count_address,
+        division=batch.divisions.address(op),
         spans=batch.spans.address,
         rows=batch.rows.address,
         queries=queries.address,
@@ -94,18 +94,50 @@ def _from_cache(r: Recorder, op: ops.Attention, queries: Rows) -> Rows:
         cache=cache,
         block_stride=block_stride,
         slides=op in r.cache.sliding,
-        score_stride=attention.score_stride(r.isa, r.context_length),
+        score_stride=workspace.score_stride(r.isa, r.context_length),
         sinks=r.weights.vector(op.sinks.scores) if op.sinks else 0,
         causal=op.causal,
     )
-    r.need_scratch(attention.scratch_bytes(r.isa, r.context_length))
+    variant = Variant(r.isa, head_dim=op.head_dim, cache_bits=r.cache.bits)
+    r.need_scratch(workspace.workspace_bytes(r.isa, r.context_length))
     r.program.call(
         attention.attention,
-        Variant(r.isa, head_dim=op.head_dim),
+        variant,
         arguments,
-        batch.span_count_address,
-        Cost(_LONGER_THAN_ANY_TASK_NS, op.kv_heads),
+        batch.divisions.address(op, "whole_units"),
+        Cost.long(op.kv_heads),
         reads=[queries.buffer],
         writes=[output.buffer],
     )
+    if batch.divisions.may_stage(op):
+        _in_stages(r, op, variant, arguments, queries, output)
     return output
+
+
+def _in_stages(
+    r: Recorder,
+    op: ops.Attention,
+    variant: Variant,
+    arguments: attention.AttentionArguments,
+    queries: Rows,
+    output: Rows,
+) -> None:
+    """A step runs either these calls or the whole one."""
+    divisions, size = r.batch.divisions, workspace.workspace_bytes(r.isa, r.context_length)
+    spaces = r.program.buffer(divisions.enough_tasks * size)
+    shared = arguments._replace(workspaces=spaces.address, workspace_bytes=size)
+    even = divisions.enough_tasks // math.gcd(divisions.threads, op.kv_heads)
+    for stage, pieces, read, written in (
+        (attention.SCORE, even, queries.buffer, spaces),
+        (attention.WEIGH, r.isa.attention_rows, spaces, spaces),
+        (attention.MIX, -(-op.head_dim // attention.mixed_at_once(r.isa)), spaces, output.buffer),
+    ):
+        r.program.call(
+            attention.attention,
+            variant,
+            shared._replace(stages=stage, pieces=pieces),
+            divisions.address(op, "staged_units"),
+            Cost.long(op.kv_heads * pieces),
+            reads=[read],
+            writes=[written],
+        )

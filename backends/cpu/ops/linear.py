@@ -55,7 +55,7 @@ def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None
 
 
 def _packed(r: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -> Buffer:
-    kind = layout if layout.is_integer else None
+    kind = layout if layout.is_integer or layout.rounds_floats else None
     if kind not in rows.packed:
         target = r.program.buffer(rows.rowset.capacity * blocks * activation_bytes(layout))
         arguments = activations.PackArguments(

@@ -64,13 +64,15 @@ def delta_rule(
         tiled=op.tiled,
         strips=op.value_dim // strip,
     )
+    # Each task prepares its head's tokens, so a head is cut only where threads would idle.
+    tasks = op.heads * (arguments.strips if r.batch.divisions.leaves_idle(op.heads) else 1)
     r.need_scratch(values.rowset.capacity * kernels.TOKEN_BYTES)
     r.program.call(
         kernels.delta_rule,
         Variant(r.isa, head_dim=op.key_dim, form=str(strip)),
         arguments,
-        values.rowset.units,
-        Cost(op.width * op.key_dim / VALUES_PER_NS, op.heads),
+        arguments.chains,
+        Cost.long(tasks),
         reads=[each.buffer for each in (queries, keys, values, decays, strengths)],
         writes=[output.buffer],
     )

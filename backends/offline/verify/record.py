@@ -25,6 +25,7 @@ _KEPT_OPTIONS = (
     "dtype",
     "quantization",
     "activation_bits",
+    "kv_cache_dtype",
     "tensor_parallel_size",
 )
 

@@ -53,6 +53,8 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
         recurrence.prepare_token,
     ):
         define(kernel.emit, Variant(ISAS[name], head_dim=64), module)
+    for kernel in (*shared, rope.finish_query):
+        define(kernel.emit, Variant(ISAS[name], head_dim=80, cache_bits=8), module)
     forms = [(elementwise.combine_values, form) for form in elementwise.FORMS]
     for kernel, form in (*forms, (recurrence.convolve_row, "4"), (recurrence.update_strip, "32")):
         define(kernel.emit, Variant(ISAS[name], head_dim=64, form=form), module)

@@ -17,6 +17,7 @@ from backends.cpu.kernels.isa import ISAS, supported_isas
 from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.cpu.kernels.matmul import MatmulArguments, matmul
 from backends.cpu.kernels.vector import I8, I32, vector
+from backends.cpu.precision import Precision
 from backends.cpu.weights import WeightLoader
 from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
 from tests.support.gguf_files import Type, stored_rows
@@ -59,7 +60,7 @@ def multiply(name, bits, rows, isa=None, compiler=compile_kernel):
     isa, arena = isa or supported_isas()[0], Arena()
     tensor = StoredTensor(name, (OUTPUTS, INPUTS), lambda: stored(name))
     with ThreadPoolExecutor(1) as pool:
-        matrix = WeightLoader(isa, bits, arena, pool).matrix([tensor])
+        matrix = WeightLoader(isa, Precision(bits), arena, pool).matrix([tensor])
     table = np.array([len(rows), 1, 0, 0, len(rows)], np.int64)
     packed = arena.reserve(len(rows) * matrix.blocks * activation_bytes(matrix.layout))
     output, zeros = np.empty((len(rows), OUTPUTS), np.float32), arena.reserve(4 * OUTPUTS)

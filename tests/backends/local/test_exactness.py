@@ -22,6 +22,7 @@ WIDE = {
 MODELS = {
     "bf16": ("llama", {}, {}),
     "q4_0 with a window": ("mistral", {"sliding_window": 700}, {"quantization": "q4_0"}),
+    "rounded, with an int8 cache": ("llama", {}, {"dtype": "bfloat16", "kv_cache_dtype": "int8"}),
     "experts": (
         "qwen3_moe",
         {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
@@ -69,7 +70,7 @@ def test_every_logits_chunk(loader, alone, rows):
         assert bits(run(model, REQUEST)[0]) == alone
 
 
-@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("threads", [2, 5, 16])
 def test_any_thread_count(loader, alone, threads):
     with loader(threads=threads) as model:
         assert bits(run(model, REQUEST)[0]) == alone

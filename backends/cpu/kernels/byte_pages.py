@@ -1,0 +1,190 @@
+"""The cache in 8-bit integers, with a scale for each key and each value.
+
+A page holds one head's 16 positions: keys as [four dimensions][position], values as
+[four positions][dimension], then the keys' scales and the values'. Keys and queries are turned by
+one fixed rotation, which spreads a large channel over all and leaves their products as they were.
+
+A score is an exact sum of 8-bit products. Weights have 15 bits, with a scale for each chunk of
+positions; a chunk's sum is exact too, and an output is one chain over the chunks. Chunks lie at
+fixed places in the sequence.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Sequence
+
+from backends.cpu.kernels.dot import (
+    LARGEST_BYTE,
+    LARGEST_SHORT,
+    ByteDots,
+    ShortDots,
+    takes_signed_bytes,
+    to_integers,
+)
+from backends.cpu.kernels.vector import (
+    CACHE_LINE,
+    F32,
+    I8,
+    I16,
+    I32,
+    ROUNDER,
+    ROW_LANES,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    vector,
+)
+from backends.cpu.kernels.workspace import PAGE_SCORE_BYTES, PAGE_TOKENS, Reach, Workspace
+
+# 512 positions, whose largest products just fit 32 bits.
+_CHUNK_PAGES = 32
+# A page's rounded weights take half of the room of its scores. A chunk's scale follows the first.
+_STEP_AT = PAGE_SCORE_BYTES // 2
+
+
+def _mixed_together(size: int) -> int:
+    return size & -size
+
+
+def _rotated(values: Value) -> Value:
+    """Fixed signs, then a Hadamard transform that is not normalised."""
+    e, lanes = values.e, range(values.lanes)
+    values = values * e.listed([1 - (zlib.crc32(b"%d" % lane**3) & 2) for lane in lanes])
+    for power in range(_mixed_together(values.lanes).bit_length() - 1):
+        signs = e.listed([-1 if lane >> power & 1 else 1 for lane in lanes])
+        values = values * signs + values.pick([lane ^ 1 << power for lane in lanes])
+    return values
+
+
+@contextlib.contextmanager
+def _chunks(reach: Reach) -> Iterator[tuple[Int, Int]]:
+    with reach.first.e.loop(reach.first & -_CHUNK_PAGES, reach.end, _CHUNK_PAGES) as start:
+        yield start.at_least(reach.first), (start + _CHUNK_PAGES).at_most(reach.end)
+
+
+class BytePages:
+    def __init__(self, head_dim: int) -> None:
+        self._size, self._values_at = head_dim, PAGE_TOKENS * head_dim
+        self._key_scales_at = 2 * self._values_at
+        self._value_scales_at = self._key_scales_at + 4 * PAGE_TOKENS
+        self.page_bytes = self._value_scales_at + 4 * PAGE_TOKENS
+
+    def write_query(self, query: Value, target: Pointer) -> None:
+        """Its bytes, its scale, and what takes the zero point of unsigned keys back out."""
+        integers, scale = to_integers(_rotated(query), LARGEST_BYTE)
+        target.store(integers.convert("trunc", I8))
+        (target + self._size).store(scale / _mixed_together(self._size))
+        zero_point = 0 if takes_signed_bytes(query.e.isa, 8) else 128
+        (target + self._size + 4).store(integers.total() * -zero_point)
+
+    def write(self, key: Value, value: Value, page: Pointer, slot: Int) -> None:
+        integers, scale = to_integers(_rotated(key.saturated()), LARGEST_BYTE)
+        quads = integers.convert("trunc", I8).view(vector(I32, self._size // 4))
+        for quad in range(quads.lanes):
+            (page + slot * 4 + 4 * PAGE_TOKENS * quad).store(quads.lane(quad))
+        (page + self._key_scales_at + slot * 4).store(scale)
+        integers, scale = to_integers(value.saturated(), LARGEST_BYTE)
+        # Byte by byte, because another thread may be writing the next position.
+        first = page + self._values_at + (slot & -4) * self._size + (slot & 3)
+        values = integers.convert("trunc", I8)
+        for dimension in range(self._size):
+            (first + 4 * dimension).store(values.lane(dimension))
+        (page + self._value_scales_at + slot * 4).store(scale)
+
+    def score(
+        self, queries: Sequence[Pointer], pages: Sequence[Pointer], following: Sequence[Pointer]
+    ) -> list[list[Value]]:
+        e = pages[0].e
+        lanes, flip = e.isa.lanes, 0 if takes_signed_bytes(e.isa, 8) else -0x7F80
+        columns = [page + 4 * at for page in pages for at in range(0, PAGE_TOKENS, lanes)]
+        starts = [(query + self._size + 4).load(I32).splat(lanes) for query in queries]
+        sums = [[Variable(start) for _ in columns] for start in starts]
+        for page in following:
+            e.prefetch(page + self._key_scales_at)
+            e.prefetch(page + self._value_scales_at, near=False)
+        with e.loop(0, self._size, 4) as first:
+            at = first * PAGE_TOKENS
+            for page in following:
+                e.prefetch(page + at)
+            keys = [(column + at).load(I16, 2 * lanes) ^ flip for column in columns]
+            for query, row in zip(queries, sums, strict=True):
+                dots = ByteDots([total.get() for total in row], 8)
+                dots.add(keys, (query + first).load(I32).splat(lanes), 0)
+                _keep(dots, row)
+        scales = [(page + self._key_scales_at).load(F32, PAGE_TOKENS) for page in pages]
+        scores = []
+        for query, row in zip(queries, sums, strict=True):
+            scaled = _floats(row) * Value.joined(scales) * (query + self._size).load(F32)
+            spans = range(0, scaled.lanes, PAGE_TOKENS)
+            scores.append([scaled.pick(range(at, at + PAGE_TOKENS)) for at in spans])
+        return scores
+
+    def prepare_weights(self, weights: Pointer, reach: Reach) -> None:
+        """Take in the values' scales, and round."""
+        e = weights.e
+        with _chunks(reach) as (first, end):
+            peaks = Variable(e.floats(0.0))
+            with e.loop(first, end) as page:
+                at = weights + page * PAGE_SCORE_BYTES
+                scales = (reach.page(page) + self._value_scales_at).load(F32, ROW_LANES)
+                at.store(scaled := at.load(F32, ROW_LANES) * scales)
+                peaks.set(scaled.at_least(peaks.get()))
+            step = (peaks.get().largest() / LARGEST_SHORT).at_least(1e-30)
+            inverse = step.match(1.0) / step
+            with e.loop(first, end) as page:
+                at = weights + page * PAGE_SCORE_BYTES
+                shifted = at.load(F32, ROW_LANES) * inverse + ROUNDER
+                at.store(ShortDots.arrange(shifted.convert("bitcast", I32) & 0xFFFF))
+            (weights + first * PAGE_SCORE_BYTES + _STEP_AT).store(step)
+
+    def mix(
+        self, space: Workspace, reach: Reach, rows: int, first: Int, dimensions: int
+    ) -> list[Value]:
+        """For each query, so many dimensions of its output from `first` on."""
+        e, size = first.e, 4 * dimensions
+        # In memory, because the integer sums need all the registers.
+        kept = e.stack(rows * size)
+        outputs = [kept + query * size for query in range(rows)]
+        for output in outputs:
+            output.store(e.floats(0.0, dimensions))
+        with _chunks(reach) as (start, end):
+            zero = e.constant(vector(I32, e.isa.lanes), 0)
+            sums = [[Variable(zero) for _ in range(dimensions // e.isa.lanes)] for _ in outputs]
+            with e.loop(start, end) as page:
+                at = first * 4 + self._values_at
+                values, ahead = (reach.page(page + gap) + at for gap in (0, 2))
+                with e.loop(0, PAGE_TOKENS, 4) as slot:
+                    for line in range(0, size, CACHE_LINE):
+                        e.prefetch(ahead + slot * self._size + line)
+                    weights = [space.scores(query, page) + slot * 2 for query in range(rows)]
+                    _add_four_positions(values + slot * self._size, weights, sums)
+            for query, (output, row) in enumerate(zip(outputs, sums, strict=True)):
+                step = (space.scores(query, start) + _STEP_AT).load(F32)
+                output.store(_floats(row).fma(step, output.load(F32, dimensions)))
+        return [output.load(F32, dimensions) for output in outputs]
+
+
+def _add_four_positions(
+    values: Pointer, weights: Sequence[Pointer], sums: Sequence[Sequence[Variable]]
+) -> None:
+    lanes = values.e.isa.lanes
+    dots = [ShortDots([total.get() for total in row]) for row in sums]
+    for word in range(2):
+        quads = [(values + 4 * lanes * index).load(I16, 2 * lanes) for index in range(len(sums[0]))]
+        operands = [ShortDots.signed_operand(quad, word) for quad in quads]
+        for row_dots, row_weights in zip(dots, weights, strict=True):
+            row_dots.add(operands, (row_weights + 4 * word).load(I32).splat(lanes), word)
+    for row_dots, row in zip(dots, sums, strict=True):
+        _keep(row_dots, row)
+
+
+def _keep(dots: ByteDots | ShortDots, sums: Sequence[Variable]) -> None:
+    for total, value in zip(sums, dots.totals(), strict=True):
+        total.set(value)
+
+
+def _floats(sums: Sequence[Variable]) -> Value:
+    return Value.joined([total.get().convert("sitofp", F32) for total in sums])

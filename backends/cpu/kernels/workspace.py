@@ -1,0 +1,56 @@
+"""Where a tile of queries keeps its scores, and the pages of the cache that it reaches.
+
+A workspace holds each query's offset in the step's rows, then each one's normaliser, then each
+one's scores, which become its weights.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from backends.cpu.kernels.isa import Isa
+from backends.cpu.kernels.vector import F32, I32, I64, Int, Pointer, Value
+
+PAGE_TOKENS = 16
+FACTORS_AT, SCORES_AT = 64, 128
+PAGE_SCORE_BYTES = 4 * PAGE_TOKENS
+
+
+def score_stride(isa: Isa, context_length: int) -> int:
+    pages = context_length // PAGE_TOKENS + 1 + isa.attention_vectors
+    return (pages | 1) * PAGE_SCORE_BYTES  # Odd, so that rows fall in different cache sets.
+
+
+def workspace_bytes(isa: Isa, context_length: int) -> int:
+    return SCORES_AT + isa.attention_rows * score_stride(isa, context_length)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    address: Pointer
+    stride: Int
+
+    def offsets(self, count: int) -> list[Value]:
+        return [(self.address + 8 * query).load(I64) for query in range(count)]
+
+    def factor(self, query: int) -> Value:
+        return (self.address + FACTORS_AT + 4 * query).load(F32)
+
+    def scores(self, query: int, page: Int) -> Pointer:
+        return self.address + SCORES_AT + self.stride * query + page * PAGE_SCORE_BYTES
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Pages `first` to `end` of one head in one sequence."""
+
+    cache: Pointer
+    table: Pointer
+    block_stride: Int
+    first: Int
+    end: Int
+
+    def page(self, index: Int) -> Pointer:
+        """Past the end, the last page again."""
+        block = (self.table + index.at_most(self.end - 1) * 4).load(I32)
+        return self.cache + block.convert("sext", I64) * self.block_stride
