@@ -12,6 +12,7 @@ import heapq
 import time
 from array import array
 from collections import Counter
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -47,9 +48,11 @@ class TimedTeam:
     def __init__(self, recorded, isa, threads, scratch_bytes):
         self.instructions, self.threads = recorded.instructions, threads
         self.scratch = recorded.arena.reserve(scratch_bytes)
-        self.seconds, self.stage_ends, self.inside = [], [], 0.0
         empty = KERNEL(ctypes.cast(ctypes.CDLL(None).abs, ctypes.c_void_p).value)
         self.overhead = min(self.timed(empty, 0, 0, 1) for _ in range(1000))
+
+    def clear(self):
+        self.seconds, self.names, self.stage_ends, self.inside = [], [], [], 0.0
 
     def timed(self, kernel, arguments, task, tasks):
         started = time.perf_counter()
@@ -57,16 +60,15 @@ class TimedTeam:
         return time.perf_counter() - started
 
     def run(self, start, stop):
-        started, name = time.perf_counter(), None
+        started = time.perf_counter()
         for each in self.instructions[start:stop]:
-            if each.starts_stage and name:
-                self.stage_ends.append((name, len(self.seconds)))
-                name = None
+            if each.starts_stage:
+                self.stage_ends.append(len(self.seconds))
             kernel, tasks = KERNEL(each.kernel), task_count(each, self.threads)
             for task in range(tasks):
                 self.seconds.append(self.timed(kernel, each.arguments, task, tasks) - self.overhead)
-                name = kernel_names[each.kernel]
-        self.stage_ends.append((name, len(self.seconds)))
+                self.names.append(kernel_names[each.kernel])
+        self.stage_ends.append(len(self.seconds))
         self.inside += time.perf_counter() - started
 
     def close(self):
@@ -152,19 +154,19 @@ def stage_seconds(tasks, threads):
 
 
 def profile(model, step, repeats):
-    """Yields a name, the seconds of work and the team's seconds, for each stage."""
+    """For each stage: the kernel of its longest task, its seconds of work, and the team's."""
     team, runs = model.runner._team, []
     for _ in range(repeats):
-        team.seconds, team.stage_ends, team.inside = [], [], 0.0
+        team.clear()
         outside = seconds_of(model, step) - team.inside
         runs.append([*team.seconds, outside])
     # The least of each, because one interrupt would hold up a whole stage.
     *seconds, outside = np.min(runs, axis=0)
     yield "python", outside, outside
-    start = 0
-    for name, end in team.stage_ends:
-        yield name, sum(seconds[start:end]), stage_seconds(seconds[start:end], team.threads)
-        start = end
+    for start, end in pairwise([0, *team.stage_ends]):
+        if tasks := seconds[start:end]:
+            name = team.names[start + np.argmax(tasks)]
+            yield name, sum(tasks), stage_seconds(tasks, team.threads)
 
 
 def predict(arguments):

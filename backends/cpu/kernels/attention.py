@@ -11,7 +11,6 @@ import math
 from typing import NamedTuple
 
 from backends.cpu.kernels.batch import ROW_BYTES, SPAN_BYTES, Row, Span
-from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Kernel, Variant, helper, microkernel
 from backends.cpu.kernels.memory import float32s, int64s, read, round_up, share
 from backends.cpu.kernels.pages import pages_of
@@ -38,8 +37,9 @@ from backends.cpu.kernels.workspace import (
 SCORE, WEIGH, MIX = 1, 2, 4
 
 
-def mixed_at_once(isa: Isa) -> int:
-    return isa.attention_vectors * ROW_LANES
+def mixed_at_once(variant: Variant) -> int:
+    """Dimensions. The variant's form may ask for fewer than the registers hold."""
+    return min(variant.isa.attention_vectors * ROW_LANES, int(variant.form or variant.head_dim))
 
 
 @microkernel
@@ -123,7 +123,7 @@ def mix_values(
     first_dimension: Int,
     end_dimension: Int,
 ) -> None:
-    form, at_once = pages_of(variant.head_dim, variant.cache_bits), mixed_at_once(e.isa)
+    form, at_once = pages_of(variant.head_dim, variant.cache_bits), mixed_at_once(variant)
     space, reach = (
         Workspace(workspace, stride),
         Reach(cache, table, block_stride, first_page, end_page),
@@ -185,7 +185,7 @@ def _piece(first: int, end: int, step: int, piece: int, pieces: int) -> tuple[in
 
 def attention(variant: Variant) -> Kernel:
     tag, size, tile_rows = str(variant), variant.head_dim, variant.isa.attention_rows
-    together, at_once = variant.isa.attention_vectors, mixed_at_once(variant.isa)
+    together, at_once = variant.isa.attention_vectors, mixed_at_once(variant)
     page_bytes = pages_of(size, variant.cache_bits).page_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:

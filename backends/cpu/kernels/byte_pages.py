@@ -37,7 +37,13 @@ from backends.cpu.kernels.vector import (
     Variable,
     vector,
 )
-from backends.cpu.kernels.workspace import PAGE_SCORE_BYTES, PAGE_TOKENS, Reach, Workspace
+from backends.cpu.kernels.workspace import (
+    PAGE_SCORE_BYTES,
+    PAGE_TOKENS,
+    PAGES_AHEAD,
+    Reach,
+    Workspace,
+)
 
 # 512 positions, whose largest products just fit 32 bits.
 _CHUNK_PAGES = 32
@@ -109,6 +115,7 @@ class BytePages:
             at = first * PAGE_TOKENS
             for page in following:
                 e.prefetch(page + at)
+                e.prefetch(page + self._values_at + at, near=False)
             keys = [(column + at).load(I16, 2 * lanes) ^ flip for column in columns]
             for query, row in zip(queries, sums, strict=True):
                 dots = ByteDots([total.get() for total in row], 8)
@@ -155,7 +162,7 @@ class BytePages:
             sums = [[Variable(zero) for _ in range(dimensions // e.isa.lanes)] for _ in outputs]
             with e.loop(start, end) as page:
                 at = first * 4 + self._values_at
-                values, ahead = (reach.page(page + gap) + at for gap in (0, 2))
+                values, ahead = (reach.page(page + gap) + at for gap in (0, PAGES_AHEAD))
                 with e.loop(0, PAGE_TOKENS, 4) as slot:
                     for line in range(0, size, CACHE_LINE):
                         e.prefetch(ahead + slot * self._size + line)

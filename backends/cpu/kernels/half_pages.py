@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from backends.cpu.kernels.vector import CACHE_LINE, F32, ROW_LANES, Int, Pointer, Value, Variable
-from backends.cpu.kernels.workspace import PAGE_TOKENS, Reach, Workspace
+from backends.cpu.kernels.workspace import PAGE_TOKENS, PAGES_AHEAD, Reach, Workspace
 
 
 class HalfPages:
@@ -57,7 +57,7 @@ class HalfPages:
         part = [(first + at, min(ROW_LANES, dimensions - at)) for at in starts]
         sums = [[Variable(e.floats(0.0, lanes)) for _, lanes in part] for _ in range(rows)]
         with e.loop(reach.first, reach.end) as page:
-            values, ahead = (reach.page(page + gap) + self._values_at for gap in (0, 2))
+            values, ahead = (reach.page(page + gap) + self._values_at for gap in (0, PAGES_AHEAD))
             with e.loop(0, PAGE_TOKENS) as slot:
                 position = slot * (2 * self._size)
                 for line in range(0, 2 * dimensions, CACHE_LINE):

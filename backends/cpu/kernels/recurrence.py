@@ -13,7 +13,7 @@ from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import int64s, read, share
 from backends.cpu.kernels.vector import CACHE_LINE, F32, ROW_LANES, Emitter, Int, Pointer, Variable
 
-CHANNELS_AT_ONCE = 512
+CHANNELS_AT_ONCE = 128
 # For each row of a step, in scratch memory: a head's decay, strength, and query times key.
 TOKEN_BYTES = 12
 _WIDEST_STRIP = 32

@@ -14,6 +14,8 @@ from backends.cpu.kernels.vector import F32, I32, I64, Int, Pointer, Value
 PAGE_TOKENS = 16
 FACTORS_AT, SCORES_AT = 64, 128
 PAGE_SCORE_BYTES = 4 * PAGE_TOKENS
+# Scoring starts the values on their way, but those of a long context leave the cache again.
+PAGES_AHEAD = 6
 
 
 def score_stride(isa: Isa, context_length: int) -> int:

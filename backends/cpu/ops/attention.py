@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from backends.cpu.kernels import attention, rope, workspace
 from backends.cpu.kernels.jit import Variant
@@ -11,6 +12,9 @@ from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
 from backends.weights.tensors import StoredTensor
+
+# With fewer, two threads would read the same line of values.
+_DIMENSIONS_IN_A_LINE = 32
 
 
 def attend(r: Recorder, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
@@ -127,10 +131,13 @@ def _in_stages(
     spaces = r.program.buffer(divisions.enough_tasks * size)
     shared = arguments._replace(workspaces=spaces.address, workspace_bytes=size)
     even = divisions.enough_tasks // math.gcd(divisions.threads, op.kv_heads)
+    if op.kv_heads * op.head_dim < divisions.threads * attention.mixed_at_once(variant):
+        variant = replace(variant, form=str(_DIMENSIONS_IN_A_LINE))
+    mixed = max(attention.mixed_at_once(variant), _DIMENSIONS_IN_A_LINE)
     for stage, pieces, read, written in (
         (attention.SCORE, even, queries.buffer, spaces),
         (attention.WEIGH, r.isa.attention_rows, spaces, spaces),
-        (attention.MIX, -(-op.head_dim // attention.mixed_at_once(r.isa)), spaces, output.buffer),
+        (attention.MIX, -(-op.head_dim // mixed), spaces, output.buffer),
     ):
         r.program.call(
             attention.attention,

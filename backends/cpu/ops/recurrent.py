@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from backends.cpu.kernels import recurrence as kernels
 from backends.cpu.kernels.jit import Variant
-from backends.cpu.ops.recorder import VALUES_PER_NS, Recorder
+from backends.cpu.ops.recorder import BYTES_PER_NS, VALUES_PER_NS, Recorder
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
@@ -27,7 +27,12 @@ def convolve(r: Recorder, op: ops.Convolve, source: Rows) -> Rows:
         Variant(r.isa, form=str(len(op.taps))),
         arguments,
         source.rowset.units,
-        Cost(op.width * len(op.taps) / VALUES_PER_NS, -(-op.width // kernels.CHANNELS_AT_ONCE)),
+        Cost(
+            unit_ns=op.width * len(op.taps) / VALUES_PER_NS,
+            tasks_per_unit=-(-op.width // kernels.CHANNELS_AT_ONCE),
+            # The taps and the state come from memory.
+            fixed_ns=2 * len(op.taps) * output.stride / BYTES_PER_NS,
+        ),
         reads=[source.buffer],
         writes=[output.buffer],
     )
