@@ -10,17 +10,9 @@ from typing import Any
 import tokenizers
 
 from backends.contract.errors import RequestError, StartupError, one_line
+from backends.models.family import RerankPrompt
 from backends.text.control_tokens import ControlTokenGuard
 from backends.text.tokenizer import Tokenizer, encode_within_budget
-
-# What Qwen3's rerankers were trained on. Their older files have no template that writes it.
-_QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
-_QWEN_PROMPT = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
-    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
 
 
 @dataclass(frozen=True)
@@ -71,21 +63,22 @@ def _around_texts(sample: Any) -> list[list[int]]:
 class PromptedPairs:
     """For a language model that is asked whether a document answers a query."""
 
-    def __init__(self, tokenizer: Tokenizer, model_type: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, usual: RerankPrompt | None) -> None:
         self._tokenizer, self._guard = tokenizer, ControlTokenGuard(tokenizer)
         self._mark = f"{secrets.randbits(128):039d}"
-        self._is_own = self._has_template()
-        if not (self._is_own or model_type == "qwen3"):
+        is_own = self._has_template()
+        self._usual = None if is_own else usual
+        if not (is_own or usual):
             raise StartupError("a reranker's chat template must write the roles query and document")
 
     def frame(self, query: str, instruction: str) -> tuple[str, list[int]]:
         """The text before a document, and the tokens after it."""
         query, instruction = self._guard.protect([query, instruction])
-        if self._is_own:
-            prompt = self._rendered(query, instruction)
+        if self._usual:
+            given = {"instruction": instruction or self._usual.default_instruction, "query": query}
+            prompt = self._usual.text.format(**given, document=self._mark)
         else:
-            given = {"instruction": instruction or _QWEN_INSTRUCTION, "query": query}
-            prompt = _QWEN_PROMPT.format(**given, document=self._mark)
+            prompt = self._rendered(query, instruction)
         before, _, after = prompt.partition(self._mark)
         return before, self._guard.encode(after)
 

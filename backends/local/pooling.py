@@ -25,7 +25,7 @@ from backends.contract.vectors import packed
 from backends.local.choice import Sink, as_request_error
 from backends.local.passages import Passage, PlainPassages, PromptedPairs
 from backends.local.prompts import always_wanted
-from backends.models.retrieval import ENCODERS
+from backends.models.families import family_of
 from backends.models.source import ModelSource
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.sequence import Finish, Sequence
@@ -48,11 +48,10 @@ class PoolingBuilder:
         self._vocabulary: int = source.config.get_text_config().vocab_size
         self._width, self._context_length = width, context_length
         self._plain = PlainPassages(tokenizer) if tokenizer else None
-        is_prompted = self._retrieval.task == "rerank" and source.config.model_type not in ENCODERS
+        family = family_of(source.config.model_type)
+        is_prompted = self._retrieval.task == "rerank" and not family.is_bidirectional
         self._prompted = (
-            PromptedPairs(tokenizer, source.config.model_type)
-            if tokenizer and is_prompted
-            else None
+            PromptedPairs(tokenizer, family.rerank_prompt) if tokenizer and is_prompted else None
         )
 
     def close(self) -> None:

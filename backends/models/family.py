@@ -28,8 +28,13 @@ class GgufLayout:
     suffix: str = ""
     # Whether a special token swallows the white space after it.
     strips_after_special: bool = False
-    # An encoder has none of the settings that decoders share, but its sizes.
-    is_encoder: bool = False
+
+
+@dataclass(frozen=True)
+class RerankPrompt:
+    # With the fields instruction, query and document.
+    text: str
+    default_instruction: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class Family:
     encoder: str | None = None
     # Whether it is served for text alone where its encoder cannot be loaded.
     encoder_is_optional: bool = False
+    # Such a family pools and cannot generate. It has none of the decoders' settings but the sizes.
+    is_bidirectional: bool = False
+    # For its rerankers whose files have no template that writes one.
+    rerank_prompt: RerankPrompt | None = None
 
 
 def text_config(config: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from backends.contract.errors import StartupError, one_line
-from backends.models.families import MODEL_TYPES, family_of
+from backends.models.families import MODEL_TYPES, family_of, is_bidirectional
 from backends.models.family import GgufLayout
 from backends.models.gguf_settings import decoder_settings, size_settings
 from backends.weights.gguf.keys import Keys
@@ -15,7 +15,9 @@ def gguf_config(keys: Keys) -> tuple[Any, GgufLayout]:
     from transformers import AutoConfig
 
     path, (model_type, layout) = keys.file.path, _family(keys)
-    settings = size_settings(keys) | ({} if layout.is_encoder else decoder_settings(keys))
+    settings = size_settings(keys) | (
+        {} if is_bidirectional(model_type) else decoder_settings(keys)
+    )
     settings |= layout.settings(keys)
     if "num_experts" not in settings and keys.optional("expert_count", int):
         raise StartupError(f"{path} is a {keys.architecture} with experts, which is not supported")

@@ -9,6 +9,7 @@ from typing import Any
 from gguf import PoolingType, TokenType
 
 from backends.contract.errors import StartupError
+from backends.models.families import is_bidirectional
 from backends.models.gguf_config import gguf_config
 from backends.models.retrieval import PoolingMode, Retrieval
 from backends.models.source import ModelSource
@@ -56,7 +57,9 @@ def open_gguf(path: Path, *, with_tokenizer: bool, task: str = "auto") -> ModelS
             TensorNames(keys, layout.renamed),
             partial(layout.restore, config),
         ),
-        retrieval=None if task == "generate" else _retrieval(keys, task, layout.is_encoder),
+        retrieval=None
+        if task == "generate"
+        else _retrieval(keys, task, is_bidirectional(config.model_type)),
     )
 
 

@@ -13,7 +13,6 @@ from backends.weights.hub import module_folders
 
 PoolingMode = Literal["first", "last", "mean"]
 
-ENCODERS = ("bert", "roberta", "xlm-roberta")
 _MODES: dict[str, PoolingMode] = {
     **dict.fromkeys(("cls", "cls_token"), "first"),
     **dict.fromkeys(("mean", "mean_tokens"), "mean"),
@@ -38,10 +37,12 @@ class Retrieval:
     default_prompt: str = ""
 
 
-def read_retrieval(folder: Path, config: Any, tokenizer: Any, task: str) -> Retrieval | None:
+def read_retrieval(
+    folder: Path, config: Any, tokenizer: Any, task: str, *, is_bidirectional: bool
+) -> Retrieval | None:
     """None for a model that generates. `tokenizer` is transformers', or None."""
     modules = module_folders(folder)
-    is_encoder = config.model_type in ENCODERS and not config.is_decoder
+    is_encoder = is_bidirectional and not config.is_decoder
     classifies = any(name.endswith("SequenceClassification") for name in config.architectures or ())
     if task == "generate" or not (modules or is_encoder or classifies or task != "auto"):
         return None

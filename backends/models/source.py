@@ -12,7 +12,7 @@ from typing import Any
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.models.decoder import Decoder
-from backends.models.families import family_of, is_known
+from backends.models.families import family_of, is_bidirectional, is_known
 from backends.models.retrieval import Retrieval, read_retrieval
 from backends.models.weights import Weights
 from backends.text.files import read_json
@@ -109,7 +109,13 @@ def open_folder(
         open_safetensors, folder, quantization_settings(config).get("weight_block_size")
     )
     generation = read_json(folder / "generation_config.json")
-    retrieval = read_retrieval(folder, config, tokenizer and tokenizer.pretrained, task)
+    retrieval = read_retrieval(
+        folder,
+        config,
+        tokenizer and tokenizer.pretrained,
+        task,
+        is_bidirectional=is_bidirectional(config.model_type),
+    )
     source = ModelSource(folder, config, generation, tokenizer, weights, retrieval=retrieval)
     if tokenizer and source.vision_encoder:
         # The processor's template is the one that knows images.

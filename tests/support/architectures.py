@@ -218,7 +218,10 @@ def gemma4(*, experts):
 def gpt_oss():
     file = File("gpt-oss", 4)
     # llama.cpp rounds the ends of YaRN's ramp, which the model does not. Here they are whole.
-    file.keys |= yarn(original_context_length=482) | {"rope.freq_base": 1.1e6}
+    file.keys |= yarn(original_context_length=482) | {
+        "rope.freq_base": 1.1e6,
+        "context_length": 3856,
+    }
     file.keys["attention.sliding_window"] = 21
     file.matrix("output", len(TOKENS), WIDTH)
     for layer in file.layers:

@@ -42,6 +42,10 @@ def is_known(model_type: str) -> bool:
     return _module(model_type) in MODEL_TYPES
 
 
+def is_bidirectional(model_type: str) -> bool:
+    return is_known(model_type) and family_of(model_type).is_bidirectional
+
+
 def family_of(model_type: str) -> Family:
     if not is_known(model_type):
         known = ", ".join(MODEL_TYPES)

@@ -100,4 +100,4 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     }
 
 
-FAMILY = Family(build, GgufLayout("bert", _gguf_settings, is_encoder=True))
+FAMILY = Family(build, GgufLayout("bert", _gguf_settings), is_bidirectional=True)

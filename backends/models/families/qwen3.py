@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from backends.models.decoder import Decoder
-from backends.models.family import Family, GgufLayout
+from backends.models.family import Family, GgufLayout, RerankPrompt
 from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
     GatedMlp,
@@ -35,4 +35,12 @@ def build(config: Any, weights: Weights) -> Decoder:
     return language_model(config, weights, blocks)
 
 
-FAMILY = Family(build, GgufLayout("qwen3", bias_settings))
+# What the rerankers were trained on.
+_RERANKING = RerankPrompt(
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+    "Given a web search query, retrieve relevant passages that answer the query",
+)
+FAMILY = Family(build, GgufLayout("qwen3", bias_settings), rerank_prompt=_RERANKING)

@@ -14,4 +14,4 @@ def build(config: Any, weights: Weights) -> Decoder:
     return bert.build(config, weights, config.pad_token_id + 1)
 
 
-FAMILY = Family(build)
+FAMILY = Family(build, is_bidirectional=True)

@@ -3,8 +3,6 @@ import shutil
 
 import pytest
 
-from tests.support.server import Server
-
 RENAMED = {
     "<repo_name>": "</think>",
     "<reponame>": "<fim_prefix>",
@@ -17,6 +15,8 @@ RENAMED = {
 def thinker(tiny_chat, tmp_path_factory):
     """Its template opens a think block, and it has the tokens to fill in the middle. A bias
     makes it write one of them."""
+    from tests.support.server import Server  # The GPU tests load this file without its packages.
+
     folder = shutil.copytree(tiny_chat, tmp_path_factory.mktemp("thinker") / "model")
     added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
     for path in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
