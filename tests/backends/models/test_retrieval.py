@@ -205,16 +205,17 @@ def test_what_cannot_be_honoured_stops_the_start(tmp_path, modules, options, wor
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
+    ("name", "limit"),
     [
-        EMBEDDER,
-        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-        "intfloat/e5-small-v2",
-        "FacebookAI/xlm-roberta-base",
-        RERANKER,
+        (EMBEDDER, 0.001),
+        ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 0.001),
+        ("intfloat/e5-small-v2", 0.001),
+        # Its vectors are not normalised, and about 19 long.
+        ("FacebookAI/xlm-roberta-base", 0.005),
+        (RERANKER, 0.01),
     ],
 )
-def test_against_sentence_transformers(name):
+def test_against_sentence_transformers(name, limit):
     import sentence_transformers
 
     texts = [*TEXTS, "  Прилив и отлив\n", "The sea rises. " * 200]
@@ -228,4 +229,4 @@ def test_against_sentence_transformers(name):
             wanted = sentence_transformers.SentenceTransformer(name).encode(texts)
             difference = np.abs(engine.embed(texts, truncate=True) - wanted).max()
     print(name, difference)
-    assert difference < (0.01 if name == RERANKER else 0.001)
+    assert difference < limit

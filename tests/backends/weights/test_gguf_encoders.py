@@ -36,6 +36,7 @@ def bert(pooling):
         "tokenizer.ggml.model": "bert",
         "tokenizer.ggml.token_type": [3] * 4 + [1] * 7,
         "tokenizer.ggml.token_type_count": 1,
+        "tokenizer.ggml.mask_token_id": 0,
         **{
             f"tokenizer.ggml.{name}_token_id": at
             for at, name in enumerate(["padding", "unknown", "bos", "seperator"])

@@ -138,7 +138,7 @@ pause = 0.2
 @pytest.mark.slow
 def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
     def start(template, more=""):
-        (tmp_path / "chat.jinja").write_text(template)
+        (tmp_path / "chat.jinja").write_text(template + " {{ messages[-1].content }}")
         config = CONFIG.format(model=tiny_chat, template=tmp_path / "chat.jinja", more=more)
         (tmp_path / "c.toml").write_text(config)
         return Server(
