@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from backends.cpu.kernels.dot import LARGEST_BYTE, LARGEST_SHORT, ShortDots, to_integers
 from backends.cpu.kernels.formats import BLOCK, WeightFormat
-from backends.cpu.kernels.vector import F32, I8, I32, I64, Pointer, Value
+from backends.cpu.kernels.vector import F32, I8, I16, I32, I64, Pointer, Value, vector
 
 
 def _scale_at(layout: WeightFormat) -> int:
@@ -25,6 +25,22 @@ def _part_at(layout: WeightFormat, part: int) -> int:
 
 def activation_bytes(layout: WeightFormat) -> int:
     return _part_at(layout, layout.scales_per_block) if layout.is_integer else _scale_at(layout)
+
+
+def outlier_mask(layout: WeightFormat, index: Value) -> Value:
+    """Of an input's byte in its quad; for weights of 8 bits, the shift that takes it to the top."""
+    shift = (index & 3) * 8
+    return shift.match(24) - shift if layout.value_bits == 8 else shift.match(0x7F) << shift
+
+
+def outlier_weights(layout: WeightFormat, quad: Value, mask: Value) -> Value:
+    """They are not shifted down, which the outlier's factor makes up for."""
+    word = quad.view(vector(I32, quad.e.isa.lanes))
+    if layout.value_bits < 8:
+        return (word & mask).convert("sitofp", F32)
+    # Signed on every processor, so that the floats are the same.
+    sign = -(1 << 31) if layout.stored_zero_point(quad.e.isa) else 0
+    return (((word << mask) & -(1 << 24)) ^ sign).convert("sitofp", F32)
 
 
 class ActivationBlock:
@@ -50,11 +66,17 @@ class ActivationBlock:
     def integer_offset(self, part: int) -> Value:
         return self._field(part, 0).load(I32)
 
-    def outlier(self, part: int) -> tuple[Value, Value, Value]:
-        """Its factor, then where its weights are among the quads: an offset and a byte's mask.
-        For weights of 8 bits, the mask is a shift that brings that byte to the top."""
-        factor, offset, mask = (self._field(part, index) for index in (1, 2, 3))
-        return factor.load(F32), offset.load(I32).convert("zext", I64), mask.load(I32)
+    def outlier_factor(self, part: int) -> Value:
+        return self._field(part, 1).load(F32)
+
+    def outlier_offset(self, part: int) -> Value:
+        """Of its input, where each has a word for every column of a panel."""
+        return (self._field(part, 2) + 2).load(I16).convert("zext", I64)
+
+    def outlier_weights(self, part: int, quads: Pointer) -> Value:
+        quad = quads + self._field(part, 2).load(I16).convert("zext", I64)
+        mask = self._field(part, 3).load(I32)
+        return outlier_weights(self._layout, quad.load(I32, quads.e.isa.lanes), mask)
 
     def write(self, source: Pointer) -> None:
         write = self._write_bytes if self._layout.activation_bits == 8 else self._write_shorts
@@ -87,14 +109,13 @@ class ActivationBlock:
             total, shift = integers.pick(inputs).total(), (index & 3) * 8
             if layout.value_bits == 8:
                 offset = total * -layout.stored_zero_point(source.e.isa)
-                factor, mask = outlier * 2.0**-24, shift.match(24) - shift
+                factor = outlier * 2.0**-24
             else:
                 whole = total.convert("sitofp", F32).fma(scale, outlier)
                 offset = whole * (-1 if layout.has_minimum else -layout.zero_point)
-                # The weights are masked but not shifted down, which the factor makes up for.
                 factor = outlier / (shift.match(1) << shift).convert("sitofp", F32)
-                mask = shift.match(0x7F) << shift
-            fields = offset, factor, (index >> 2) * (4 * source.e.isa.panel_width), mask
+            places = (index >> 2 | index << 16) * (4 * source.e.isa.panel_width)
+            fields = offset, factor, places, outlier_mask(layout, index)
             for number, field in enumerate(fields):
                 self._field(part, number).store(field)
         return scale

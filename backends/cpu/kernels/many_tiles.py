@@ -13,12 +13,17 @@ from backends.cpu.kernels.formats import BlockReader
 from backends.cpu.kernels.jit import Variant, inlined_helper, microkernel
 from backends.cpu.kernels.rowset import GROUP_ROWS, even_tile_rows
 from backends.cpu.kernels.tile import Tile
-from backends.cpu.kernels.unpacked import UnpackedBlock, unpacked_bytes
+from backends.cpu.kernels.unpacked import UnpackedBlock, has_singles, unpacked_bytes
 from backends.cpu.kernels.vector import CACHE_LINE, F32, Emitter, Int, Pointer
 
 # The smallest first-level caches have 32 KB, and the activations pass through them too.
-_CHUNK_BYTES = 12 << 10
+_CHUNK_BYTES, _CHUNK_BLOCKS = 22 << 10, 9
 _CHUNKS_AHEAD = 2
+
+
+def least_rows(variant: Variant) -> int:
+    """With fewer, it is faster for each tile to unpack the weights in its registers."""
+    return 36 if has_singles(variant.layout) else 13
 
 
 def scratch_bytes(variant: Variant) -> int:
@@ -98,7 +103,7 @@ class Sizes(NamedTuple):
 def sizes_of(variant: Variant) -> Sizes:
     layout, isa = variant.layout, variant.isa
     return Sizes(
-        chunk_blocks=_CHUNK_BYTES // unpacked_bytes(layout, isa),
+        chunk_blocks=min(_CHUNK_BLOCKS, _CHUNK_BYTES // unpacked_bytes(layout, isa)),
         most_rows=layout.tile_rows(isa),
         stored_block_bytes=layout.span_bytes * isa.panel_width // layout.blocks_per_header,
         activation_bytes=activation_bytes(layout),

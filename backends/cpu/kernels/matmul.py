@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 from backends.cpu.kernels.activation_blocks import activation_bytes
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
-from backends.cpu.kernels.many_tiles import sizes_of, sum_panel, write_sums
+from backends.cpu.kernels.many_tiles import least_rows, sizes_of, sum_panel, write_sums
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count
 from backends.cpu.kernels.tile import Tile, add_panels
 from backends.cpu.kernels.vector import CACHE_LINE, I64, Emitter, Int, Pointer, Variable
 
 PREFETCH_DISTANCE = 2048
-# With no more tiles than this, it is faster for each to unpack the weights in registers.
-_FEW_TILES = 2
 
 
 @microkernel
@@ -83,7 +81,8 @@ def matmul(variant: Variant) -> Kernel:
     tag, most_rows = str(variant), variant.layout.tile_rows(variant.isa)
     block_bytes, column_bytes = activation_bytes(variant.layout), 4 * variant.isa.panel_width
     # Against wider activations, unpacking is too small a part of the work to be worth sharing.
-    shares_unpacking, sizes = variant.layout.activation_bits == 8, sizes_of(variant)
+    shares_unpacking = variant.layout.activation_bits == 8
+    sizes, many_rows = sizes_of(variant), least_rows(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(MatmulArguments, arguments)
@@ -112,7 +111,7 @@ def matmul(variant: Variant) -> Kernel:
             tile_rows = even_tile_rows(end - first, most_rows)
             tiles = (end - first + tile_rows - 1) // tile_rows
             bias = a.bias + matrix * a.expert_bias_bytes + column
-            if shares_unpacking and tiles > _FEW_TILES:
+            if shares_unpacking and end - first >= many_rows:
                 inputs = a.activations + first * a.blocks * block_bytes
                 sum_panel(tag, sizes, weights, inputs, end - first, a.blocks, bias, scratch)
                 write_sums(

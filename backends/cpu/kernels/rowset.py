@@ -9,7 +9,7 @@ from __future__ import annotations
 from backends.cpu.kernels.jit import helper
 from backends.cpu.kernels.memory import int64s
 
-GROUP_ROWS = 96
+GROUP_ROWS = 192
 
 
 def table_length(rows: int, matrices: int = 1) -> int:

@@ -103,15 +103,11 @@ class Tile:
         layout, dot = self.layout, dot.convert("sitofp", F32)
         if layout.activation_bits == 16:
             return dot * row.scale()
-        factor, at, mask = row.outlier(part)
-        word = (reader.operands + at).load(I32, self.lanes)
+        weights, factor = reader.outlier_weights(row, part), row.outlier_factor(part)
         if layout.value_bits == 8:
-            # Signed on every processor, so that the floats are the same.
-            sign = -(1 << 31) if layout.stored_zero_point(self.e.isa) else 0
-            top = ((word << mask) & -(1 << 24)) ^ sign
-            return dot.fma(row.scale(), top.convert("sitofp", F32) * factor)
+            return dot.fma(row.scale(), weights * factor)
         offset = 0.0 if layout.has_minimum else row.offset(part)
-        return dot.fma(row.scale(), (word & mask).convert("sitofp", F32).fma(factor, offset))
+        return dot.fma(row.scale(), weights.fma(factor, offset))
 
     def keep(self, sums: Pointer, stride: int) -> None:
         for row, totals in enumerate(self.sums):

@@ -44,7 +44,7 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
         for kernel in (*multiplies, activations.pack_row, rowwise.widen_column):
             define(kernel.emit, Variant(ISAS[name], FORMATS[layout]), module)
     for kernel in (many_tiles.unpack_chunk, many_tiles.add_chunk, many_tiles.write_sums):
-        define(kernel.emit, Variant(ISAS[name], FORMATS["Q5_K"]), module)
+        define(kernel.emit, Variant(ISAS[name], FORMATS["IQ4_XS"]), module)
     shared = attention.score_pages, attention.softmax_weights, attention.mix_values, rope.write_page
     for kernel in (
         *shared,

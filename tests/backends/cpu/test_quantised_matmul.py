@@ -50,7 +50,7 @@ def weights_of(name):
 
 def with_outliers(size):
     """Each place in a block holds the outlier in some row, with either sign."""
-    rng, rows = np.random.default_rng(1), np.arange(BLOCK + 1)
+    rng, rows = np.random.default_rng(1), np.arange(BLOCK + 9)
     values = rng.uniform(-1, 1, (len(rows), INPUTS // BLOCK, BLOCK)).astype(np.float32)
     values[rows, :, rows % BLOCK] = size * rng.choice([-1, 1], values.shape[:2])
     return values.reshape(len(rows), INPUTS)
