@@ -25,7 +25,6 @@ def target(tiny_server):
 
 def assert_no_fault(response, sent):
     is_stream = "event-stream" in response.headers.get("content-type", "")
-    if "content-type" not in response.headers:
     lines = response.text.split("\n") if is_stream else []
     events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
     errors = [each.get("response", each).get("error") or {} for each in events]
