@@ -4,9 +4,9 @@ A page holds one head's 16 positions: keys as [four dimensions][position], value
 [four positions][dimension], then the keys' scales and the values'. Keys and queries are turned by
 one fixed rotation, which spreads a large channel over all and leaves their products as they were.
 
-A score is an exact sum of 8-bit products. Weights have 15 bits, with a scale for each chunk of
-positions; a chunk's sum is exact too, and an output is one chain over the chunks. Chunks lie at
-fixed places in the sequence.
+A score is an exact sum of products with a 16-bit query. Weights have 15 bits, with a scale for each
+chunk of positions; a chunk's sum is exact too, and an output is one chain over the chunks. Chunks
+lie at fixed places in the sequence.
 """
 
 from __future__ import annotations
@@ -18,9 +18,7 @@ from collections.abc import Iterator, Sequence
 from backends.cpu.kernels.dot import (
     LARGEST_BYTE,
     LARGEST_SHORT,
-    ByteDots,
     ShortDots,
-    takes_signed_bytes,
     to_integers,
 )
 from backends.cpu.kernels.vector import (
@@ -77,14 +75,13 @@ class BytePages:
         self._key_scales_at = 2 * self._values_at
         self._value_scales_at = self._key_scales_at + 4 * PAGE_TOKENS
         self.page_bytes = self._value_scales_at + 4 * PAGE_TOKENS
+        self._largest_query = min(LARGEST_SHORT, (2**31 - 1) // (LARGEST_BYTE * head_dim))
 
     def write_query(self, query: Value, target: Pointer) -> None:
-        """Its bytes, its scale, and what takes the zero point of unsigned keys back out."""
-        integers, scale = to_integers(_rotated(query), LARGEST_BYTE)
-        target.store(integers.convert("trunc", I8))
-        (target + self._size).store(scale / _mixed_together(self._size))
-        zero_point = 0 if takes_signed_bytes(query.e.isa, 8) else 128
-        (target + self._size + 4).store(integers.total() * -zero_point)
+        """In 16 bits, since rounding it to 8 would add as much error as the keys have."""
+        integers, scale = to_integers(_rotated(query), self._largest_query)
+        target.store(ShortDots.arrange(integers))
+        (target + 2 * self._size).store(scale / _mixed_together(self._size))
 
     def write(self, key: Value, value: Value, page: Pointer, slot: Int) -> None:
         integers, scale = to_integers(_rotated(key.saturated()), LARGEST_BYTE)
@@ -104,10 +101,9 @@ class BytePages:
         self, queries: Sequence[Pointer], pages: Sequence[Pointer], following: Sequence[Pointer]
     ) -> list[list[Value]]:
         e = pages[0].e
-        lanes, flip = e.isa.lanes, 0 if takes_signed_bytes(e.isa, 8) else -0x7F80
+        lanes, zero = e.isa.lanes, e.constant(vector(I32, e.isa.lanes), 0)
         columns = [page + 4 * at for page in pages for at in range(0, PAGE_TOKENS, lanes)]
-        starts = [(query + self._size + 4).load(I32).splat(lanes) for query in queries]
-        sums = [[Variable(start) for _ in columns] for start in starts]
+        sums = [[Variable(zero) for _ in columns] for _ in queries]
         for page in following:
             e.prefetch(page + self._key_scales_at)
             e.prefetch(page + self._value_scales_at, near=False)
@@ -116,15 +112,12 @@ class BytePages:
             for page in following:
                 e.prefetch(page + at)
                 e.prefetch(page + self._values_at + at, near=False)
-            keys = [(column + at).load(I16, 2 * lanes) ^ flip for column in columns]
-            for query, row in zip(queries, sums, strict=True):
-                dots = ByteDots([total.get() for total in row], 8)
-                dots.add(keys, (query + first).load(I32).splat(lanes), 0)
-                _keep(dots, row)
+            keys = [column + at for column in columns]
+            _add_quads(keys, [query + first * 2 for query in queries], sums)
         scales = [(page + self._key_scales_at).load(F32, PAGE_TOKENS) for page in pages]
         scores = []
         for query, row in zip(queries, sums, strict=True):
-            scaled = _floats(row) * Value.joined(scales) * (query + self._size).load(F32)
+            scaled = _floats(row) * Value.joined(scales) * (query + 2 * self._size).load(F32)
             spans = range(0, scaled.lanes, PAGE_TOKENS)
             scores.append([scaled.pick(range(at, at + PAGE_TOKENS)) for at in spans])
         return scores
@@ -167,30 +160,27 @@ class BytePages:
                     for line in range(0, size, CACHE_LINE):
                         e.prefetch(ahead + slot * self._size + line)
                     weights = [space.scores(query, page) + slot * 2 for query in range(rows)]
-                    _add_four_positions(values + slot * self._size, weights, sums)
+                    vectors = range(0, size, 4 * e.isa.lanes)
+                    _add_quads([values + slot * self._size + at for at in vectors], weights, sums)
             for query, (output, row) in enumerate(zip(outputs, sums, strict=True)):
                 step = (space.scores(query, start) + _STEP_AT).load(F32)
                 output.store(_floats(row).fma(step, output.load(F32, dimensions)))
         return [output.load(F32, dimensions) for output in outputs]
 
 
-def _add_four_positions(
-    values: Pointer, weights: Sequence[Pointer], sums: Sequence[Sequence[Variable]]
+def _add_quads(
+    columns: Sequence[Pointer], rows: Sequence[Pointer], sums: Sequence[Sequence[Variable]]
 ) -> None:
-    lanes = values.e.isa.lanes
+    """Each column has four bytes in every lane, and each row four 16-bit numbers."""
+    lanes = columns[0].e.isa.lanes
     dots = [ShortDots([total.get() for total in row]) for row in sums]
     for word in range(2):
-        quads = [(values + 4 * lanes * index).load(I16, 2 * lanes) for index in range(len(sums[0]))]
-        operands = [ShortDots.signed_operand(quad, word) for quad in quads]
-        for row_dots, row_weights in zip(dots, weights, strict=True):
-            row_dots.add(operands, (row_weights + 4 * word).load(I32).splat(lanes), word)
-    for row_dots, row in zip(dots, sums, strict=True):
-        _keep(row_dots, row)
-
-
-def _keep(dots: ByteDots | ShortDots, sums: Sequence[Variable]) -> None:
-    for total, value in zip(sums, dots.totals(), strict=True):
-        total.set(value)
+        operands = [ShortDots.signed_operand(each.load(I16, 2 * lanes), word) for each in columns]
+        for row_dots, row in zip(dots, rows, strict=True):
+            row_dots.add(operands, (row + 4 * word).load(I32).splat(lanes), word)
+    for row_dots, totals in zip(dots, sums, strict=True):
+        for total, value in zip(totals, row_dots.totals(), strict=True):
+            total.set(value)
 
 
 def _floats(sums: Sequence[Variable]) -> Value:

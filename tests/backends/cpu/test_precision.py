@@ -60,7 +60,7 @@ def test_an_int8_cache_is_close_over_several_chunks(tmp_path, family, settings):
     ids = random_ids(1100)
     got = logprobs_of(tmp_path, ids, kv_cache_dtype="int8")
     errors = np.abs(got - reference_logprobs(reference, ids))
-    # Eight bits miss by 0.6% of a typical value, in queries, keys and values: 1% in all.
+    # Eight bits miss by 0.6% of a typical value, in keys and in values: under 1% in all.
     assert errors.mean() < 0.01
     assert errors.mean(axis=1).max() < 0.03
 
