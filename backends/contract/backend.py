@@ -47,6 +47,14 @@ class BackendInfo:
     # Resolved settings, as JSON values.
     details: Mapping[str, Any] = field(default_factory=dict)
     tasks: tuple[Task, ...] = ("generate",)
+    weights_digest: str | None = None
+
+    @property
+    def identity(self) -> str | None:
+        """Backends that have the same one give the same bits."""
+        if not (self.exact and self.fingerprint):
+            return None
+        return "@".join(filter(None, (self.fingerprint, self.weights_digest)))
 
 
 class Backend(abc.ABC):

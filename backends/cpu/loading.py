@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from backends.contract.fingerprint import fingerprint_of
 from backends.contract.settings import check_choice
-from backends.cpu.kernels.isa import Isa, supported_isas
+from backends.cpu.kernels.isa import Isa, lacks_fma, supported_isas
 from backends.cpu.kv_cache import cache_costs
 from backends.cpu.precision import choose_precision
 from backends.cpu.runner import CpuRunner
@@ -53,13 +54,13 @@ def load_on_cpu(
         group=group,
     )
     formats = weight_formats(tensors)
-    rounding = precision.name(decoder)
+    rounding = precision.name(decoder) + rope_form(decoder, sizes) + "-nofma" * lacks_fma()
     return LoadedRunner(
         runner,
         sizes,
         decoder.vocabulary,
         description=f"cpu ({isa.name}, {threads} threads, {formats})",
-        arithmetic=f"cpu-{isa.name}-{formats}{rounding}{rope_form(decoder, sizes)}-tp{group.size}",
+        fingerprint=fingerprint_of("cpu", f"{formats}{rounding}-tp{group.size}"),
         exact=True,
         details={
             "device": "cpu",

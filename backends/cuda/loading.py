@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from backends.contract.errors import StartupError
+from backends.contract.fingerprint import fingerprint_of
 from backends.contract.sizes import format_size
 from backends.cuda.coverage import widened
 from backends.cuda.gpu import Gpu
@@ -47,12 +48,13 @@ def load_on_cuda(
     quantised = [name for name in formats.split("+") if name.upper() not in FLOAT_FORMATS]
     types = "+".join([*quantised, dtype_name])
     model = "".join(filter(str.isalnum, gpu.name.lower().removeprefix("nvidia")))
+    forms = f"{model}-{formats}-{dtype_name}{rope_form(decoder, sizes)}-tp{group.size}"
     return LoadedRunner(
         runner,
         sizes,
         decoder.vocabulary,
         description=f"cuda ({gpu.name}, {types})",
-        arithmetic=f"cuda-{model}-{formats}-{dtype_name}{rope_form(decoder, sizes)}-tp{group.size}",
+        fingerprint=fingerprint_of("cuda", forms),
         exact=gpu.exact,
         details={
             "device": "cuda",

@@ -63,7 +63,8 @@ class LocalBackend(Backend):
     def info(self) -> BackendInfo:
         if (known := self.model.info) is not self._info[0]:
             details = {**known.details, **self._traits}
-            self._info = known, replace(known, details=details, tasks=(self.model.task,))
+            tasks, digest = (self.model.task,), self.model.weights_digest
+            self._info = known, replace(known, details=details, tasks=tasks, weights_digest=digest)
         return self._info[1]
 
     def problem(self) -> str | None:

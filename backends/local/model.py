@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import queue
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from backends.contract.backend import BackendInfo
 from backends.contract.errors import OverloadedError, RequestError, StartupError, UnavailableError
@@ -17,7 +17,7 @@ from backends.local.sequences import SequenceBuilder
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
-from backends.runtime.opening import open_source
+from backends.runtime.opening import open_source, start_digest
 from backends.runtime.options import LocalOptions
 from backends.text.tokenizer import Tokenizer
 from scheduler.policy import Scheduler
@@ -39,17 +39,19 @@ class LocalModel:
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         source = open_source(options)
-        self.loaded = loaded = load_runner(source, options, kind)
-        sizes = loaded.sizes
         self._watchdog_seconds = options.watchdog_seconds
         self.task: Task = source.retrieval.task if source.retrieval else "generate"
         self.traits = {
             "architecture": source.config.model_type,
             "takes_images": bool(source.vision_encoder and source.tokenizer),
-        } | ({"dimensions": loaded.vocabulary} if self.task == "embed" else {})
+        }
         with ExitStack() as resources:
             resources.callback(return_free_memory)
-            resources.callback(loaded.runner.close)
+            with closing(start_digest(source, options)) as digest:
+                self.loaded = loaded = load_runner(source, options, kind)
+                resources.callback(loaded.runner.close)
+                self.weights_digest, sizes = digest.result(), loaded.sizes
+            self.traits |= {"dimensions": loaded.vocabulary} if self.task == "embed" else {}
             self._builder: SequenceBuilder | PoolingBuilder | None = (
                 PoolingBuilder(source, loaded.vocabulary, sizes.context_length)
                 if source.retrieval

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError, UnsupportedModelError
+from backends.models.portable import cos_and_sin
+from backends.models.rope_types import ROPE_TYPES, RopeSettings
 from backends.weights.tensors import StoredTensor
 
-_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 256
 # Gemma 4 leaves some pairs alone by giving them a frequency of zero, or in GGUF nearly that.
 _STILL = 1e-20
 
@@ -51,8 +52,7 @@ class Rope:
         frequencies = np.array(self.frequencies, np.float32)
         # The product is rounded to float32, as it was when the model was trained.
         angles = (positions.astype(np.float32) * frequencies).astype(np.float64)
-        rows = np.hstack([np.cos(angles), np.sin(angles)])
-        return np.ascontiguousarray(rows * self.amplitude, np.float32)
+        return np.ascontiguousarray(np.hstack(cos_and_sin(angles)) * self.amplitude, np.float32)
 
 
 def read_rope(
@@ -66,12 +66,12 @@ def read_rope(
     """A GGUF file may store `divisors` of the frequencies in place of the settings behind them."""
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, share = settings["rope_type"], settings.get("partial_rotary_factor", 1)
-    if kind not in _TYPES or not (share == 1 or may_be_partial or kind == "proportional"):
+    if kind not in ROPE_TYPES or not (share == 1 or may_be_partial or kind == "proportional"):
         raise UnsupportedModelError(f"the rope settings {settings} are not supported")
     short_length = settings["original_max_position_embeddings"] if kind == "longrope" else 0
-    width = int(head_dim * share)
-    frequencies, amplitude = _frequencies(config, settings, width, layer_type, short_length + 1)
-    short = _frequencies(config, settings, width, layer_type, 1)[0] if short_length else ()
+    rope = RopeSettings(settings, head_dim, config.max_position_embeddings)
+    frequencies, amplitude = _frequencies(rope)
+    short = _frequencies(replace(rope, is_short=True))[0] if short_length else ()
     if divisors is not None:
         if divisors.shape != (expected := (len(frequencies),)):
             raise StartupError(f"the rope divisors have the shape {divisors.shape}, not {expected}")
@@ -84,19 +84,9 @@ def read_rope(
     return Rope(frequencies[:turning], amplitude, len(frequencies) - turning, short, short_length)
 
 
-def _frequencies(
-    config: Any, settings: dict[str, Any], width: int, layer_type: str | None, length: int
-) -> tuple[tuple[float, ...], float]:
-    import torch
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    if settings["rope_type"] == "default":
-        exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
-        frequencies, amplitude = 1.0 / settings["rope_theta"] ** exponents, 1.0
-    else:
-        compute = ROPE_INIT_FUNCTIONS[settings["rope_type"]]
-        frequencies, amplitude = compute(config, seq_len=length, layer_type=layer_type)
-    return tuple(frequencies.tolist()), float(amplitude)
+def _frequencies(settings: RopeSettings) -> tuple[tuple[float, ...], float]:
+    frequencies, amplitude = ROPE_TYPES[settings.given["rope_type"]](settings)
+    return tuple(frequencies.tolist()), amplitude
 
 
 def context_length(config: Any) -> int:

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from backends.contract.backend import BackendInfo
-from backends.contract.version import VERSION
 from backends.models.decoder import Decoder
 from backends.models.ops import Attention
 from backends.runtime.sizing import Sizes
@@ -28,8 +27,7 @@ class LoadedRunner:
     sizes: Sizes
     vocabulary: int
     description: str
-    # The hardware, weight format and tensor-parallel size, for the fingerprint.
-    arithmetic: str
+    fingerprint: str
     exact: bool
     details: Mapping[str, Any]
     # Why this is the CPU where a GPU was wanted.
@@ -44,7 +42,7 @@ class LoadedRunner:
         return BackendInfo(
             description=self.description,
             context_length=self.sizes.context_length,
-            fingerprint=f"tidemill-{VERSION}-{self.arithmetic}",
+            fingerprint=self.fingerprint,
             exact=self.exact,
             fallback_reason=self.fallback_reason,
             details={

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 
 from backends.chat.template_file import read_template
-from backends.contract.errors import StartupError
+from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.models.source import ModelSource, open_folder
+from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
+from backends.text.files import read_json
+from backends.weights.digest import WeightsDigest
 from backends.weights.hub import locate
+from backends.weights.safetensors import shards
 
 
 def open_source(options: LocalOptions) -> ModelSource:
@@ -20,6 +25,21 @@ def open_source(options: LocalOptions) -> ModelSource:
     if template and source.tokenizer:
         source.tokenizer.pretrained.chat_template = template
     return source
+
+
+def start_digest(source: ModelSource, options: LocalOptions) -> WeightsDigest:
+    """Of the weights, and of the config that says how they are used."""
+    path, threads = source.path, options.threads or usable_cpus()
+    if path.is_file():
+        from backends.weights.gguf.reader import parts_of
+
+        return WeightsDigest(parts_of(path), None, threads)
+    try:
+        files = shards(path)
+    except UnsupportedModelError:
+        files = sorted(path.glob("*.bin"))
+    # Loading names a file that is missing.
+    return WeightsDigest([*filter(Path.is_file, files)], read_json(path / "config.json"), threads)
 
 
 def _open_files(options: LocalOptions) -> ModelSource:

@@ -53,7 +53,9 @@ class LocalOptions:
     revision: str | None = setting(None, "A branch, tag or commit of a model on the hub.")
     task: str = setting("auto", "generate, embed or rerank. Default: what the model's files say.")
     kv_cache_dtype: str = setting("auto", "On a CPU, int8 halves the cache and speeds attention.")
-    instruction_set: str | None = None
+    instruction_set: str | None = setting(
+        None, "Such as avx2. Default: the best that this CPU has."
+    )
     skip_tokenizer_init: bool = False
     sampling: dict[str, int | float] = field(default_factory=dict)
     default_chat_template_kwargs: dict[str, Any] = field(

@@ -54,7 +54,7 @@ def load_on_transformers(
         sizes,
         text.vocab_size,
         description=f"transformers ({device}, {dtype_name}), slower than our own kernels",
-        arithmetic=f"transformers-{device}-{dtype_name}",
+        fingerprint=f"tidemill-transformers-{device}-{dtype_name}",
         exact=False,
         details={"device": device, "dtype": dtype_name, "threads": threads},
     )

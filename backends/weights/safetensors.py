@@ -8,13 +8,14 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import SCALE_ENDINGS, dequantised
-from backends.weights.tensors import FP8_FORMATS, Bytes, StoredTensor
+from backends.weights.tensors import FP8_FORMATS, StoredTensor, mapped_rows
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 # Tables that follow from the config, and scales for activations and keys, which we keep wider.
@@ -59,20 +60,29 @@ def _module(name: str) -> str:
 
 def open_safetensors(folder: Path, fp8_block: Sequence[int] | None = None) -> Checkpoint:
     tensors = {}
-    for path in _shards(folder):
+    for path in shards(folder):
         try:
-            with safe_open(path, "pt") as shard:
-                for name in shard.keys():  # noqa: SIM118 - it is no mapping
-                    header = shard.get_slice(name)
-                    shape = tuple(header.get_shape())
-                    read = partial(_read, path, name)
-                    tensors[name] = StoredTensor(header.get_dtype(), shape, read)
+            tensors |= _tensors_in(path)
         except (SafetensorError, OSError) as error:
             raise StartupError(f"cannot read {path}: {one_line(error)}") from error
     return SafetensorsCheckpoint(tensors, fp8_block)
 
 
-def _shards(folder: Path) -> list[Path]:
+def _tensors_in(path: Path) -> dict[str, StoredTensor]:
+    # The library checks the header, but would need torch to give the bytes of a bfloat16.
+    with safe_open(path, "numpy") as shard, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        names, first = shard.keys(), file.tell()
+
+    def tensor(entry: dict[str, Any]) -> StoredTensor:
+        (start, end), shape = entry["data_offsets"], tuple(entry["shape"])
+        read = partial(mapped_rows, path, first + start, end - start, shape)
+        return StoredTensor(entry["dtype"], shape, read)
+
+    return {name: tensor(header[name]) for name in names}
+
+
+def shards(folder: Path) -> list[Path]:
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
     if not (folder / INDEX).exists():
@@ -82,13 +92,3 @@ def _shards(folder: Path) -> list[Path]:
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise StartupError(f"{folder / INDEX} is malformed: {one_line(error)}") from error
     return [folder / name for name in sorted(names)]
-
-
-def _read(path: Path, name: str) -> Bytes:
-    import torch
-
-    # Opened for each tensor, so that the file's pages are let go together with the array.
-    with safe_open(path, "pt") as shard:
-        tensor = shard.get_tensor(name)
-    rows: Bytes = tensor.reshape(-1, *tensor.shape[-1:] or [1]).view(torch.uint8).numpy()
-    return rows

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -92,6 +93,12 @@ class StoredTensor:
 
         result = StoredTensor(target, self.shape, read)
         return result
+
+
+def mapped_rows(path: Path, offset: int, size: int, shape: tuple[int, ...]) -> Bytes:
+    """A map of its own, so that the file's pages are let go together with the array."""
+    rows = math.prod(shape[:-1])
+    return np.asarray(np.memmap(path, np.uint8, "r", offset, (rows, size // rows)))
 
 
 def from_floats(values: NDArray[np.float32]) -> StoredTensor:

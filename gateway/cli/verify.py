@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from backends.contract.errors import StartupError
+from backends.contract.fingerprint import in_present_form
 from backends.offline.verify.baseline import Baseline
 from backends.offline.verify.corpus import read_corpus
 from backends.runtime.options import LocalOptions
@@ -24,6 +25,7 @@ _model_flags = with_setting_flags(
         "threads",
         "quantization",
         "activation_bits",
+        "instruction_set",
         "kv_cache_dtype",
         "tensor_parallel_size",
         "kv_cache_memory",
@@ -86,7 +88,7 @@ def check(
             _ROW.format(*sizes, "warm" if warm else "cold", *figures, report.changed, verdict)
         )
     here, passed = reports[0].fingerprint, all(report.passed for report in reports)
-    if here != baseline.fingerprint:
+    if here != (in_present_form(baseline.fingerprint) if passed else baseline.fingerprint):
         note = "Note" if passed else "Cause"
         typer.echo(f"{note}: the fingerprint was {baseline.fingerprint} and is now {here}.")
     if not any(report.differences for report in reports):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,6 +54,11 @@ def processor_features() -> set[str]:
         features = binding.get_host_cpu_features().flatten()
         features = features if numba.config.ENABLE_AVX else features.replace("+avx", "-avx")
     return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+
+
+def lacks_fma() -> bool:
+    """An old x86 rounds a product before it adds it, and so cannot give the others' bits."""
+    return platform.machine() == "x86_64" and "fma" not in processor_features()
 
 
 def supported_isas() -> list[Isa]:

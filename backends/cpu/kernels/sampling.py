@@ -26,6 +26,7 @@ RESULT_FIELDS = TOP_LOGPROBS + MAX_TOP_LOGPROBS
 NO_TOKEN = -1
 SCRATCH_ROWS = 3
 _DRAW_CHUNK = 256
+_LOG_OF_TWO = 0.6931471805599453
 _ONE_AS_BITS = 0x3F800000
 _LARGEST_LOGIT = 1e30
 
@@ -74,6 +75,18 @@ def _uniform(key: int, position: int) -> float:
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return float((state ^ (state >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
+
+
+@helper
+def _log(value: float) -> float:
+    """The C library's may differ between machines. This is the series of 2 artanh."""
+    fraction, exponent = math.frexp(value)
+    if fraction < 0.75:
+        fraction, exponent = 2 * fraction, exponent - 1
+    ratio, series = (fraction - 1) / (fraction + 1), 0.0
+    for power in range(25, 0, -2):
+        series = series * (ratio * ratio) + 2 / power
+    return series * ratio + exponent * _LOG_OF_TWO
 
 
 @helper
@@ -176,7 +189,7 @@ def _score(
     tag: str, s: Settings, draw: Draw, row: int, count: int, peak: float, result: int, spare: int
 ) -> None:
     logits, integers, floats = float32s(row), int32s(result), float32s(result)
-    normaliser = peak + math.log(np.float64(exponentiate(tag, row, spare, count, peak, 1.0)))
+    normaliser = peak + _log(np.float64(exponentiate(tag, row, spare, count, peak, 1.0)))
     floats[LOGPROB] = logits[integers[TOKEN]] - normaliser
     integers[RANK] = 1 + count_above(tag, row, count, logits[integers[TOKEN]])
     if draw.top_logprobs:

@@ -13,6 +13,7 @@ from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
 from backends.models.layers.scoring import score
 from backends.models.ops import Linear, Op
+from backends.models.portable import inverse_root
 from backends.models.weights import Weights
 from backends.weights.quantising import Precision
 
@@ -71,7 +72,7 @@ def _block(config: Any, rows: Op, weights: Weights) -> Op:
     queries, keys, values = (
         _dense(rows, weights / "attention.self", name, width) for name in ("query", "key", "value")
     )
-    seen = ops.Attention(queries, keys, values, size, size**-0.5, None, causal=False)
+    seen = ops.Attention(queries, keys, values, size, inverse_root(size), None, causal=False)
     output = weights / "attention.output"
     rows = _normed(config, rows + _dense(seen, output, "dense", width), output)
     wide = _dense(rows, weights, "intermediate.dense", config.intermediate_size)

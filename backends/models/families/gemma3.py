@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from backends.models.family import Family, GgufLayout, less_one, text_config
 from backends.models.gguf_settings import head_dim, rope_settings, window_settings
 from backends.models.layers import SLIDING, Ends, GatedMlp, layer_windows
 from backends.models.ops import Norm, Op
+from backends.models.portable import inverse_root
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor
 
@@ -36,7 +38,7 @@ def build(config: Any, weights: Weights) -> Decoder:
     text, weights = text_config(config), replace(weights, norm_offset=1)
     if text.use_bidirectional_attention or text.attn_logit_softcapping:
         raise UnsupportedModelError("attention that is capped or bidirectional is not supported")
-    epsilon, scale = text.rms_norm_eps, text.query_pre_attn_scalar**-0.5
+    epsilon, scale = text.rms_norm_eps, inverse_root(text.query_pre_attn_scalar)
     mlp = GatedMlp(text.intermediate_size, text.hidden_activation)
 
     def block(kind: str, window: int | None, rows: Op, weights: Weights) -> Op:
@@ -48,7 +50,7 @@ def build(config: Any, weights: Weights) -> Decoder:
 
     ends, layers = Ends(text, weights), zip(text.layer_types, layer_windows(text), strict=True)
     rows = ends.through(
-        ends.embed(text.hidden_size**0.5), (partial(block, *each) for each in layers)
+        ends.embed(math.sqrt(text.hidden_size)), (partial(block, *each) for each in layers)
     )
     return ends.decoder(rows, epsilon, cap=text.final_logit_softcapping)
 

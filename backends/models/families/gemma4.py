@@ -3,6 +3,7 @@ an earlier one's keys, wider heads where there is no window, and experts beside 
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from backends.models.gguf_settings import expert_settings, head_dim
 from backends.models.layers import SLIDING, Ends, GatedMlp, MixtureOfExperts, activation_of
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Norm, Op
+from backends.models.portable import inverse_root
 from backends.models.weights import Part, Weights
 from backends.weights.quantising import Precision
 from backends.weights.tensors import KERNEL_FORMATS, from_floats
@@ -87,7 +89,7 @@ class _Block:
             config.num_experts, config.top_k_experts, config.moe_intermediate_size, activation, True
         )
         router = weights.renamed(gate="proj") / "router"
-        scale = from_floats(router.tensor("scale", rows.width).floats() * rows.width**-0.5)
+        scale = from_floats(router.tensor("scale", rows.width).floats() * inverse_root(rows.width))
         scores = experts.scores(Norm(rows, scale, self._epsilon), router)
         shares = router.tensor("per_expert_scale", experts.count)
         own_input = self._norm(rows, weights, "pre_feedforward_layernorm_2")
@@ -107,8 +109,12 @@ class _Block:
         )
         part = Part("per_layer_model_projection", whole, slice(own.start, own.stop))
         projected = Linear(self._embedded, body.split(own=part).matrix("own", size, width))
-        normed = self._norm(ops.Scale(projected, width**-0.5), body, "per_layer_projection_norm")
-        return ops.Scale(normed + ops.Scale(ops.Embed(Matrix((columns,))), size**0.5), 0.5**0.5)
+        normed = self._norm(
+            ops.Scale(projected, inverse_root(width)), body, "per_layer_projection_norm"
+        )
+        return ops.Scale(
+            normed + ops.Scale(ops.Embed(Matrix((columns,))), math.sqrt(size)), math.sqrt(0.5)
+        )
 
 
 def build(config: Any, weights: Weights) -> Decoder:
@@ -116,7 +122,7 @@ def build(config: Any, weights: Weights) -> Decoder:
     if text.use_bidirectional_attention == "all":
         raise UnsupportedModelError("bidirectional attention is not supported")
     ends = Ends(text, weights)
-    block = _Block(text, ends.body, embedded := ends.embed(text.hidden_size**0.5))
+    block = _Block(text, ends.body, embedded := ends.embed(math.sqrt(text.hidden_size)))
     rows = ends.through(embedded, (partial(block, at) for at in range(text.num_hidden_layers)))
     return ends.decoder(rows, text.rms_norm_eps, cap=text.final_logit_softcapping)
 

@@ -11,6 +11,7 @@ from backends.models.families.llama import unpermute
 from backends.models.family import Family, GgufLayout
 from backends.models.gguf_settings import bias_settings, head_dim
 from backends.models.layers import Ends, GatedMlp, PreNormBlock, SelfAttention, layer_windows
+from backends.models.portable import inverse_root
 from backends.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     if keys.optional("rope.scaling.finetuned", bool) is False:
         raise StartupError(f"{keys.file.path} is a Granite without a rope, which is not supported")
     return bias_settings(keys) | {
-        "attention_multiplier": keys.optional("attention.scale", float) or head_dim(keys) ** -0.5,
+        "attention_multiplier": keys.optional("attention.scale", float)
+        or inverse_root(head_dim(keys)),
         "embedding_multiplier": keys.optional("embedding_scale", float) or 1.0,
         "residual_multiplier": keys.optional("residual_scale", float) or 1.0,
         "logits_scaling": keys.optional("logit_scale", float) or 1.0,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from backends.contract.errors import UnsupportedModelError
-from backends.models import ops
+from backends.models import ops, portable
 from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, less_one, text_config
@@ -88,8 +88,7 @@ def gguf_settings(keys: Keys) -> dict[str, Any]:
 
 def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     if name.endswith("A_log"):
-        with np.errstate(divide="ignore"):
-            return from_floats(np.log(np.abs(tensor.floats(), dtype=np.float64)).astype(np.float32))
+        return from_floats(portable.each(portable.log, abs(tensor.floats())))
     is_offset = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
     return less_one(tensor) if is_offset else tensor
 

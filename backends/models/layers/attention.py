@@ -9,6 +9,7 @@ from backends.contract.errors import StartupError
 from backends.models import ops
 from backends.models.matrix import Heads
 from backends.models.ops import Linear, Op, SumOverRanks
+from backends.models.portable import inverse_root
 from backends.models.rope import Rope, read_rope
 from backends.models.weights import Weights
 
@@ -70,7 +71,7 @@ class SelfAttention:
             query, key = weights.norm("q_norm", size), weights.norm("k_norm", size)
             norms = ops.HeadNorms(query, key, self.norm_epsilon)
         sinks = ops.Sinks(weights.tensor("sinks", self.heads), self._axis) if self.sinks else None
-        scale = size**-0.5 if self.scale is None else self.scale
+        scale = inverse_root(size) if self.scale is None else self.scale
         return ops.Attention(
             queries, keys, values, size, scale, self.rope, self.window, norms, sinks, self.growth
         )

@@ -9,6 +9,7 @@ import numpy as np
 from backends.contract.errors import StartupError
 from backends.models import ops
 from backends.models.ops import Linear, Op
+from backends.models.portable import each, exp, inverse_root
 from backends.models.weights import Weights, parts_of
 from backends.weights.quantising import Precision
 from backends.weights.tensors import StoredTensor, from_floats
@@ -48,18 +49,18 @@ class GatedDeltaNet:
         decays, strengths = (project(f"in_proj_{x}", heads, Precision.AS_STORED) for x in "ab")
         filters = weights.tensor("conv1d.weight", 2 * key_width + width, self.taps)
         queries, keys, values = (
-            ops.Convolve(each, taps_of(filters.rows(part.rows)), then_silu=True)
-            for each, part in zip(mixed, parts.values(), strict=True)
+            ops.Convolve(one, taps_of(filters.rows(part.rows)), then_silu=True)
+            for one, part in zip(mixed, parts.values(), strict=True)
         )
-        rates = -np.exp(weights.tensor("A_log", heads).floats().astype(np.float64))
+        rates = -each(exp, weights.tensor("A_log", heads).floats())
         remembered = ops.DeltaRule(
-            self._of_length(queries, self.key_dim**-0.5),
+            self._of_length(queries, inverse_root(self.key_dim)),
             self._of_length(keys, 1.0),
             values,
             decays,
             strengths,
             self.key_dim,
-            from_floats(rates.astype(np.float32)),
+            from_floats(rates),
             weights.tensor("dt_bias", heads),
             self.tiled,
         )
@@ -69,5 +70,5 @@ class GatedDeltaNet:
         return Linear(ops.Gate(gate, normed), weights.matrix("out_proj", rows.width, width))
 
     def _of_length(self, heads: Op, length: float) -> Op:
-        weight = np.full(self.key_dim, length * self.key_dim**-0.5, np.float32)
+        weight = np.full(self.key_dim, length * inverse_root(self.key_dim), np.float32)
         return ops.HeadNorm(heads, from_floats(weight), _L2_EPSILON / self.key_dim)

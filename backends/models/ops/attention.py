@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from backends.models.matrix import Heads
 from backends.models.ops.base import Op, Shape
+from backends.models.portable import log
 from backends.models.rope import Rope
 from backends.weights.tensors import StoredTensor
 
@@ -28,7 +29,8 @@ class QueryGrowth:
     period: int
 
     def table(self, length: int) -> NDArray[np.float32]:
-        return (1 + self.rate * np.log1p(np.arange(length) // self.period)).astype(np.float32)
+        factors = [1 + self.rate * log(1 + count) for count in range(length // self.period + 1)]
+        return np.array(factors, np.float32)[np.arange(length) // self.period]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 
 from backends.contract.errors import StartupError, one_line
-from backends.weights.tensors import Bytes
+from backends.weights.tensors import Bytes, mapped_rows
 
 T = TypeVar("T")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -28,11 +28,7 @@ class TensorEntry:
     nbytes: int
 
     def read(self) -> Bytes:
-        """A map of its own, so that the file's pages are let go together with the array."""
-        rows = int(np.prod(self.shape[:-1]))
-        return np.asarray(
-            np.memmap(self.path, np.uint8, "r", self.offset, (rows, self.nbytes // rows))
-        )
+        return mapped_rows(self.path, self.offset, self.nbytes, self.shape)
 
 
 @dataclass(frozen=True)
@@ -101,11 +97,15 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
         }
 
 
+def parts_of(path: Path) -> list[Path]:
+    if not (match := _PART.search(path.name)):
+        return [path]
+    names = (f"-{part:05}-of-{match[1]}" for part in range(1, int(match[1]) + 1))
+    return [path.with_name(_PART.sub(name, path.name)) for name in names] or [path]
+
+
 def read_gguf(path: Path) -> GgufFile:
-    paths = [path]
-    if match := _PART.search(path.name):
-        names = (f"-{part:05}-of-{match[1]}" for part in range(1, int(match[1]) + 1))
-        paths = [path.with_name(_PART.sub(name, path.name)) for name in names] or paths
+    paths = parts_of(path)
     parts = [_read_part(each) for each in paths]
     tensors = {name: entry for part in parts for name, entry in part.tensors.items()}
     whole = GgufFile(paths[0], parts[0].metadata, tensors)
