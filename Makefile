@@ -6,7 +6,7 @@ EXTRAS := cuda,ocr,plot,vision,dev
 # Installs missing Debian packages if run as root, without starting their services.
 DEBIAN := sh .ci/debian-packages
 
-.PHONY: install serve lint test test-slow test-clients test-deploy test-soak browser
+.PHONY: install serve lint test test-slow test-arm test-clients test-deploy test-soak browser
 
 install: .venv/installed
 
@@ -40,6 +40,14 @@ test-slow: install browser .venv/llama.cpp
 	$(DEBIAN) default-jdk-headless
 	$(PIP) --editable ".[slow-test]"
 	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest -m "slow and not (gpu or deploy or soak)"
+
+.venv/arm/installed: tests/golden/install-arm constraints.txt | install
+	$(DEBIAN) qemu-user
+	sh $< $(@D) $(BIN)/python
+	touch $@
+
+test-arm: .venv/arm/installed
+	$(BIN)/pytest --numprocesses 2 -m arm
 
 .venv/clients/installed: tests/clients/requirements.txt tests/clients/package.json
 	command -v npm || $(DEBIAN) npm

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from hashlib import sha256
 
 from scheduler.sequence import Sequence
@@ -20,6 +21,13 @@ def hash_full_blocks(sequence: Sequence, block_size: int) -> list[bytes]:
     return hashes
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Proof:
+    """Stands for as long as the block holds what its hash says."""
+
+    block: int
+
+
 class BlockPool:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -30,6 +38,8 @@ class BlockPool:
         self._idle_minor: OrderedDict[int, None] = OrderedDict()
         self._block_of_hash: dict[bytes, int] = {}
         self._hash_of_block: dict[int, bytes] = {}
+        # By hash, for other threads that copy blocks.
+        self.proofs: dict[bytes, Proof] = {}
 
     @property
     def in_use(self) -> int:
@@ -104,9 +114,14 @@ class BlockPool:
         self._hash_of_block[block] = digest
         return True
 
+    def prove(self, block: int) -> None:
+        """A published block has been computed."""
+        self.proofs[self._hash_of_block[block]] = Proof(block)
+
     def forget(self, block: int) -> None:
         """Take a block that is not idle out of the prefix cache."""
-        del self._block_of_hash[self._hash_of_block.pop(block)]
+        del self._block_of_hash[digest := self._hash_of_block.pop(block)]
+        self.proofs.pop(digest, None)
 
     def discard(self, digest: bytes) -> None:
         """Empty the block with this hash, unless it is gone or in use."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
-from scheduler.blocks import hash_full_blocks
+from scheduler.blocks import BlockPool, hash_full_blocks
 from scheduler.config import SchedulerConfig
 from scheduler.pages import Pages, WindowPages
 from scheduler.sequence import Sequence
 from scheduler.states import States
 from scheduler.step import NO_STATE
+
+Part: TypeAlias = Literal["blocks", "window", "states"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +35,12 @@ class Cache:
         self.window = WindowPages(config) if config.window else None
         self.states = States(config) if config.states else None
         self.pages = (self.whole, self.window) if self.window else (self.whole,)
+        self.pools: dict[Part, BlockPool] = {"blocks": self.whole.pool}
+        self.pools |= {"window": self.window.pool} if self.window else {}
+        self.pools |= {"states": self.states.pool} if self.states else {}
+        # Gets the hashes of each prompt once it is computed, and of each sequence that leaves.
+        self.on_chain: Callable[[list[bytes]], None] | None = None
+        self._chains: list[list[bytes]] = []
 
     def find(self, sequence: Sequence) -> Prefix | None:
         """None if the sequence must wait a step, for a slot or for a snapshot being written."""
@@ -38,7 +48,7 @@ class Cache:
         hashes = hash_full_blocks(sequence, self._size)[:usable] if usable else []
         blocks = self.whole.pool.find_prefix(hashes)
         del hashes[len(blocks) :]
-        counts = [*self.window.resumable(hashes)] if self.window else range(1, len(hashes) + 1)
+        counts = self._resumable(hashes, lambda item: self.pools[item[0]].find(item[1]) is not None)
         count, snapshot = 0, NO_STATE
         for each in reversed(counts):
             if self.states and hashes[each - 1] in self.states.coming:
@@ -51,6 +61,35 @@ class Cache:
             return None
         in_window = (self.window.find(hashes[:count]),) if self.window else ()
         return Prefix(count * self._size, (blocks, *in_window), snapshot)
+
+    def reach(
+        self, hashes: list[bytes], has: Callable[[tuple[Part, bytes]], bool]
+    ) -> tuple[int, int]:
+        """How many blocks of a chain are had, and after how many computing could go on."""
+        gaps = (count for count, digest in enumerate(hashes) if not has(("blocks", digest)))
+        matched = next(gaps, len(hashes))
+        counts = reversed(self._resumable(hashes[:matched], has))
+        usable = (at for at in counts if not self.states or has(("states", hashes[at - 1])))
+        return matched, next(usable, 0)
+
+    def needed_for(
+        self, hashes: list[bytes], matched: int, reached: int
+    ) -> list[tuple[Part, bytes]]:
+        """What `find` is to find, for a result of `reach`."""
+        first_seen = self.window.first_seen(reached * self._size) if self.window else reached
+        spans: dict[Part, list[bytes]] = {
+            "blocks": hashes[:matched],
+            "window": hashes[first_seen:reached],
+            "states": hashes[reached - 1 : reached],
+        }
+        return [(part, digest) for part in self.pools for digest in spans[part]]
+
+    def _resumable(
+        self, hashes: list[bytes], has: Callable[[tuple[Part, bytes]], bool]
+    ) -> range | list[int]:
+        if self.window is None:
+            return range(1, len(hashes) + 1)
+        return [*self.window.resumable(has(("window", digest)) for digest in hashes)]
 
     def start(self, sequence: Sequence, prefix: Prefix) -> None:
         sequence.computed = prefix.length
@@ -93,6 +132,12 @@ class Cache:
             pages.settle(computed=computed)
         if self.states:
             self.states.coming.clear()
+        self.hand_over()
+
+    def hand_over(self) -> None:
+        """Call between steps, when all that is published is computed."""
+        while self.on_chain and self._chains:
+            self.on_chain(self._chains.pop(0))
 
     def advance(self, sequence: Sequence, count: int, accepted: int) -> None:
         """`count` known tokens have been computed, and then `accepted` drafted ones."""
@@ -103,14 +148,22 @@ class Cache:
             self.window.slide(sequence, computed)
         if self.states:
             self.states.advance(sequence, computed)
+        ends_prompt = sequence.computed < sequence.prompt_length <= computed
         sequence.computed = computed
+        if ends_prompt:
+            self._note_chain(sequence)
 
     def evict(self, sequence: Sequence) -> None:
+        self._note_chain(sequence)
         for pages in self.pages:
             pages.evict(sequence)
         if self.states:
             self.states.evict(sequence)
         sequence.computed = 0
+
+    def _note_chain(self, sequence: Sequence) -> None:
+        if self.on_chain:
+            self._chains.append(sequence.block_hashes[: sequence.computed // self._size])
 
     def _publish(self, sequence: Sequence, start: int, end: int) -> bool:
         if not (self._shares and (filled := range(start // self._size, end // self._size))):

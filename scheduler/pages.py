@@ -50,9 +50,8 @@ class Pages:
         self._unproven += offered
 
     def settle(self, *, computed: bool) -> None:
-        while self._unproven and not computed:
-            self.pool.forget(self._unproven.pop())
-        self._unproven.clear()
+        while self._unproven:
+            (self.pool.prove if computed else self.pool.forget)(self._unproven.pop())
 
     def evict(self, sequence: Sequence) -> None:
         self.pool.release(self.held(sequence))
@@ -80,11 +79,11 @@ class WindowPages(Pages):
     def needed(self, sequence: Sequence, computed: int) -> int:
         return min(super().needed(sequence, computed) - self.first_seen(computed), self._span)
 
-    def resumable(self, hashes: list[bytes]) -> Iterator[int]:
+    def resumable(self, are_cached: Iterable[bool]) -> Iterator[int]:
         """Each count of blocks before whose end the whole window is cached."""
         after_gap = 0
-        for count, digest in enumerate(hashes, 1):
-            if self.pool.find(digest) is None:
+        for count, is_cached in enumerate(are_cached, 1):
+            if not is_cached:
                 after_gap = count
             if after_gap <= self.first_seen(count * self._size):
                 yield count

@@ -47,6 +47,8 @@ class Scheduler:
         self._running_before_step = 0
         self._budget = config.max_num_batched_tokens
         self._paced_chunk = 2 * SMALLEST_PACED_CHUNK
+        # Of the last step that had a prompt, or 0.
+        self.seconds_per_token = 0.0
 
     def add(self, sequence: Sequence) -> None:
         if not (self.running or self.waiting):
@@ -67,6 +69,7 @@ class Scheduler:
     def schedule(self) -> list[Slice]:
         self._scheduled, self._draft_errors = {}, {}
         self._end_failed_waits()
+        self.cache.hand_over()
         for sequence in self._admission().in_the_way() if self.waiting else ():
             self._preempt(sequence)
         preemptions, self._running_before_step = self.stats.preemptions, len(self.running)
@@ -135,6 +138,7 @@ class Scheduler:
         """Learn from the last step how much prompt fits between two tokens of a stream."""
         if max(self._scheduled.values()) >= SMALLEST_PACED_CHUNK and seconds > 0:
             rate = sum(self._scheduled.values()) / seconds
+            self.seconds_per_token = 1 / rate
             self._paced_chunk = max(SMALLEST_PACED_CHUNK, int(rate * self.config.max_pause_seconds))
 
     def _admission(self) -> Admission:
@@ -228,10 +232,11 @@ class Scheduler:
         if not sequence.admitted:
             sequence.admitted = True
             self.stats.prompt_tokens += sequence.prompt_length
+            cached = min(sequence.computed, sequence.prompt_length)
             if self.config.enable_prefix_caching:
                 self.stats.prefix_cache_queries += sequence.prompt_length
-                self.stats.prefix_cache_hits += sequence.computed
-            sequence.listener.on_admitted(sequence.computed)
+                self.stats.prefix_cache_hits += cached
+            sequence.listener.on_admitted(cached)
         return sequence
 
     def _reserve(self, sequence: Sequence, count: int) -> None:
@@ -272,7 +277,7 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, count: int, tokens: list[Token]) -> None:
         draft = sequence.take_draft()
-        if tokens and (unscored := sequence.prompt_length - sequence.next_to_score) > 0:
+        if tokens and (unscored := sequence.given_length - sequence.next_to_score) > 0:
             scores, tokens = tokens[:unscored], tokens[unscored:]
             sequence.next_to_score += len(scores)
             sequence.listener.on_prompt_scores(scores)

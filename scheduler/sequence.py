@@ -46,14 +46,18 @@ class Sequence:
         marks: Iterable[tuple[int, bytes]] = (),
         score_from: int | None = None,
         may_speculate: bool = True,
+        known: Iterable[int] = (),
     ) -> None:
         """`context` is handed to the runner unread. Only sequences with one `salt` share
         cached blocks. `marks` identify content that token ids do not, by its first position.
-        Prompt tokens from index `score_from` on are scored. Seats and blocks are shared evenly
-        between tenants, or between calls where there is no tenant. While `awaits` gives a future
-        that is not done, the sequence sits steps out; if that fails, so does the sequence."""
+        `known` tokens count as generated, and are computed like the prompt; all of these from
+        index `score_from` on are scored. Seats and blocks are shared evenly between tenants, or
+        between calls where there is no tenant. While `awaits` gives a future that is not done, the
+        sequence sits steps out; if that fails, so does the sequence."""
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
+        self.tokens.extend(known)
+        self.given_length = len(self.tokens)
         self.max_tokens = max_tokens
         self.listener = listener
         self.context = context
@@ -63,7 +67,7 @@ class Sequence:
         self.marks = tuple(marks)
         self.may_speculate = may_speculate
         # Nothing predicts the first token, so it never has a score.
-        self.next_to_score = self.prompt_length if score_from is None else max(score_from, 1)
+        self.next_to_score = self.given_length if score_from is None else max(score_from, 1)
         self.computed = 0
         # The most positions that it has had scheduled or cached, which preemption does not undo.
         self.reached = 0
@@ -102,6 +106,6 @@ class Sequence:
     @property
     def first_logits_position(self) -> int:
         """The first position whose logits are still needed; no cache hit may cover it."""
-        if self.next_to_score < self.prompt_length:
+        if self.next_to_score < self.given_length:
             return self.next_to_score - 1
         return len(self.tokens) - self.drafted - 1

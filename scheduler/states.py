@@ -100,6 +100,7 @@ class States:
             return False
         if not self.pool.publish(slot, digest := self._digest(sequence, place)):
             return False
+        self.pool.prove(slot)
         if place % config.snapshot_interval and place not in sequence.likely_branches:
             # Of the boundaries within a reply, only the last is worth a slot.
             self.pool.discard(self._latest.get(sequence, b""))

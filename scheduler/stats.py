@@ -25,6 +25,9 @@ class Stats:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    disk_restored_tokens: int = 0
+    disk_written_bytes: int = 0
+    disk_errors: int = 0
 
     @property
     def cache_usage(self) -> float:

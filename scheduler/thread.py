@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 from scheduler.policy import Scheduler
@@ -41,6 +41,7 @@ class EngineThread:
         self._mail = threading.Condition(threading.Lock())
         self._arrivals: list[Sequence] = []
         self._aborts: list[Sequence] = []
+        self._errands: list[tuple[Callable[[], bool], Future[bool]]] = []
         self._stopping = False
         # Set when the last step was empty, until something happens that could change that.
         self._dozing = False
@@ -108,6 +109,17 @@ class EngineThread:
                 self._aborts += unfinished
                 self._wake()
 
+    def between_steps(self, errand: Callable[[], bool]) -> Future[bool]:
+        """Have this thread do something short. If it stops first, the result is False."""
+        result: Future[bool] = Future()
+        with self._mail:
+            if self._stopping:
+                result.set_result(False)
+            else:
+                self._errands.append((errand, result))
+                self._wake()
+        return result
+
     def stop(self, seconds: float | None = None) -> bool:
         """Fail whatever is still open. Return whether the thread ended in time."""
         with self._mail:
@@ -132,6 +144,9 @@ class EngineThread:
         for sequence in [*scheduler.running, *scheduler.waiting, *self._arrivals]:
             scheduler.finish(sequence, Finish.ERROR, EngineStoppedError("the engine has stopped"))
         self._arrivals.clear()
+        scheduler.cache.hand_over()
+        for _, result in self._errands:
+            result.set_result(False)
         self._after_step()
 
     def _collect_mail(self) -> bool:
@@ -146,6 +161,10 @@ class EngineThread:
             aborts, self._aborts = self._aborts, []
         for sequence in aborts:
             scheduler.finish(sequence, Finish.ABORT)
+        while self._errands:
+            errand, result = self._errands[0]
+            result.set_result(errand())
+            del self._errands[0]
         return not self._stopping
 
     def _step(self) -> None:

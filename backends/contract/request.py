@@ -6,7 +6,8 @@ import contextlib
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from typing import Any, Literal, TypeAlias
 
 from backends.contract.allowance import UNLIMITED, Allowance
@@ -176,6 +177,11 @@ class GenerationRequest:
     clamps_max_tokens: bool = False
     # Only a backend whose `tasks` say so gets such a request.
     pooling: Pooling | None = None
+    # For each choice, its first tokens in an earlier run. A backend may take them as given, and
+    # still gives their deltas.
+    known_tokens: Sequence[Sequence[int]] = ()
+    # The id of the caller's key, even where it is the only one: a cache on disk outlives the keys.
+    owner: str = ""
 
     @property
     def task(self) -> Task:
@@ -191,6 +197,20 @@ class GenerationRequest:
             if self.fallback_seed is None
             else self.fallback_seed + prompt_index
         )
+
+    @property
+    def cache_scope(self) -> bytes:
+        """Only requests with the same one share cached prefixes."""
+        return sha256(repr((self.owner or self.tenant, self.cache_salt)).encode()).digest()
+
+    def resumed(
+        self, prompt_ids: Sequence[int] | None, known_tokens: Sequence[Sequence[int]]
+    ) -> GenerationRequest:
+        """With what an earlier run of it has shown."""
+        prompts = self.prompts
+        if prompt_ids and isinstance(chat := prompts[0], Chat):
+            prompts = [replace(chat, pinned_ids=prompt_ids), *prompts[1:]]
+        return replace(self, prompts=prompts, known_tokens=known_tokens)
 
     @property
     def choices(self) -> int:

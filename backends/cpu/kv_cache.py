@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
-from backends.cpu.arena import Arena
+from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.pages import pages_of
 from backends.cpu.weights import row_stride
 from backends.models.decoder import Decoder
 from backends.models.ops import Attention, Convolve, DeltaRule, Op, Recurrent
 from backends.runtime.sizing import CacheCosts
+from scheduler.cache import Part
 from scheduler.config import SchedulerConfig
+from scheduler.shelf import Region
 
 _PAGE = 4096
 
@@ -56,13 +58,15 @@ class KvCache:
         # A layer's part of the first block or slot, and the distance to the next.
         self.places: dict[Op, tuple[int, int]] = {}
         whole, self.sliding = _by_reach(decoder, config.window)
-        self._reserve(arena, whole, config.blocks)
-        self._reserve(arena, self.sliding, config.window_blocks)
+        self.regions: dict[Part, Region] = {"blocks": self._reserve(arena, whole, config.blocks)}
+        self.regions["window"] = self._reserve(arena, self.sliding, config.window_blocks)
         # Before the first slot lies the one that `NO_STATE` names, which stays zero.
-        self._reserve(arena, decoder.each(Recurrent), config.states, before=1)
+        self.regions["states"] = self._reserve(arena, decoder.each(Recurrent), config.states, 1)
 
-    def _reserve(self, arena: Arena, layers: Sequence[Op], count: int, before: int = 0) -> None:
-        if stride := _stride(layers, self.bits):
-            first = arena.reserve((before + count) * stride) + before * stride
-            starts = accumulate((_layer_bytes(layer, self.bits) for layer in layers), initial=first)
-            self.places |= {layer: (at, stride) for layer, at in zip(layers, starts, strict=False)}
+    def _reserve(self, arena: Arena, layers: Sequence[Op], count: int, before: int = 0) -> Region:
+        stride = _stride(layers, self.bits)
+        memory = arena.zeros((before + count) * stride)[before * stride :]
+        sizes = (_layer_bytes(layer, self.bits) for layer in layers)
+        starts = accumulate(sizes, initial=address(memory))
+        self.places |= {layer: (at, stride) for layer, at in zip(layers, starts, strict=False)}
+        return Region(memory.data, stride)

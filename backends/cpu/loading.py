@@ -62,6 +62,7 @@ def load_on_cpu(
         description=f"cpu ({isa.name}, {threads} threads, {formats})",
         fingerprint=fingerprint_of("cpu", f"{formats}{rounding}-tp{group.size}"),
         exact=True,
+        regions=runner.regions,
         details={
             "device": "cpu",
             "instruction_set": isa.name,

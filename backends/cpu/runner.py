@@ -48,6 +48,7 @@ class CpuRunner:
         with ThreadPoolExecutor(threads) as pool:
             loader = WeightLoader(isa, precision, weights, pool)
             cache = KvCache(decoder, sizes.scheduler, precision.cache_bits, kv)
+            self.regions = cache.regions
             recorder = Recorder(
                 decoder, program, isa, loader, self._batch, cache, sizes.context_length
             )

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from backends.runtime.loaded import LoadedRunner
 
 # The fields of a loaded runner that the server is told; the rest cannot leave this process.
-_UNSENT = ("runner", "successor", "problem")
+_UNSENT = ("runner", "successor", "problem", "regions")
 
 
 def _end_with_server() -> None:

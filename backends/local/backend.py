@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Each kind of preparing has its own threads, so that a slow kind holds up no other. Those for
 # grammars and media mostly wait: for a process, a download or the vision tower.
-_THREADS = {"small": 4, "large": 2, "grammar": 8, "media": 8}
+_THREADS = {"small": 4, "large": 2, "grammar": 8, "media": 8, "disk": 2}
 
 
 class LocalBackend(Backend):
@@ -74,7 +74,7 @@ class LocalBackend(Backend):
         self.model.check_room(1, "", self._preparing)
 
     def stats(self) -> Stats:
-        return self.model.engine.stats()
+        return self.model.stats()
 
     def template(self) -> ChatTemplate | None:
         return self.model.builder.template
@@ -89,6 +89,8 @@ class LocalBackend(Backend):
         self._preparing += coming
         try:
             sequences = await self._prepare(request, inbox)
+            if disk := self.model.disk:
+                await self._lanes["disk"].run(request.tenant, partial(disk.restore, sequences))
         finally:
             self._preparing -= coming
         deltas = _Deltas(self.model, inbox, sequences, request.n, places)
@@ -137,7 +139,8 @@ def _kind_of_work(request: GenerationRequest, *, sees: bool) -> str:
     if request.constraint or any(chat.tools for chat in chats):
         return "grammar"
     describes_prompt = request.return_prompt or request.prompt_logprobs is not None
-    return "large" if request.is_large or (describes_prompt and request.n > 1) else "small"
+    is_large = request.is_large or any(request.known_tokens)
+    return "large" if is_large or (describes_prompt and request.n > 1) else "small"
 
 
 class _Deltas(AsyncIterator[Delta]):

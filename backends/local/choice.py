@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -47,38 +48,70 @@ class Choice:
         self._text, self._mask, self._budget, self._is_first = text, mask, budget, True
         self._prompt_info = prompt.describe(tokenizer) if return_prompt else None
         self._allowance, self._next_to_score = allowance, max(1, score_from)
+        self._unsent: deque[Delta] = deque()
         self._stop_reason: str | int | None = None
         self._generated = self._cached = self._reasoning_tokens = 0
         self._created, self._queue_seconds = time.perf_counter(), 0.0
         self._spend_budget()
 
+    def catch_up(self, known: list[int], check_wanted: Callable[[], None]) -> None:
+        """Before it is submitted, take the tokens that an earlier run generated."""
+        for token in known:
+            check_wanted()
+            self._unsent.append(delta := self._take(Token(token)))
+            if not self._goes_on(delta):
+                raise RequestError("resume has tokens after the end of the reply", param="resume")
+
     def on_admitted(self, cached_tokens: int) -> None:
         self._cached, self._queue_seconds = cached_tokens, time.perf_counter() - self._created
 
     def on_prompt_scores(self, tokens: list[Token]) -> None:
-        assert self._prompt_info is not None
-        described = self._prompt_info.tokens
         for index, token in enumerate(tokens, self._next_to_score):
             self._require_valid(token)
-            described[index] = self._describe(token, described[index].offset)
+            if index < len(self._prompt.ids):
+                assert self._prompt_info is not None
+                described = self._prompt_info.tokens
+                described[index] = self._describe(token, described[index].offset)
+            else:
+                self._hold_scores(token)
+                delta = self._unsent.popleft()
+                delta.tokens = [self._describe(token, delta.tokens[0].offset)]
+                self._emit(delta)
         self._next_to_score += len(tokens)
 
     def on_token(self, token: Token) -> bool:
         self._require_valid(token)
+        self._hold_scores(token)
+        while self._unsent:
+            self._emit(self._unsent.popleft())
+        self._emit(delta := self._take(token))
+        return not self._goes_on(delta)
+
+    def _hold_scores(self, token: Token) -> None:
         if token.logprob is not None:
             self._allowance.hold_scores(1 + len(token.top) + len(token.probed))
+
+    def _take(self, token: Token) -> Delta:
         self._generated += 1
         delta = Delta(self._index, tokens=[self._describe(token)])
         self._stop_reason = token.id if token.id in self._stop_ids else None
         if self._text:
             self._read(self._text, token.id, delta)
-        self._emit(delta)
+        delta.usage = self._usage()
+        return delta
+
+    def _goes_on(self, delta: Delta) -> bool:
         if self._stop_reason is not None or (self._text and self._text.has_repeated_a_call):
-            return True
+            return False
         if self._mask:
-            self._mask.advance(token.id)
+            self._mask.advance(delta.tokens[0].id)
         self._spend_budget()
-        return False
+        return True
+
+    def _usage(self) -> Usage:
+        return Usage(
+            len(self._prompt.ids), self._generated, reasoning_tokens=self._reasoning_tokens
+        )
 
     def _read(self, text: ReplyText, token: int, delta: Delta) -> None:
         delta.tokens[0].offset, was_reasoning = text.decoder.length, text.parser.is_reasoning
@@ -112,8 +145,8 @@ class Choice:
         if self._is_first:
             delta.context, delta.prompt_ids = self._prompt.context, self._prompt.ids
             self._is_first = False
-        counts = len(self._prompt.ids), self._generated, self._cached
-        delta.usage = Usage(*counts, self._queue_seconds, self._reasoning_tokens)
+        delta.usage = usage = delta.usage or self._usage()
+        usage.cached_tokens, usage.queue_seconds = self._cached, self._queue_seconds
         self._sink(delta)
 
     def _require_valid(self, token: Token) -> None:
@@ -126,7 +159,7 @@ class Choice:
     def _describe(self, token: Token, offset: int = 0) -> TokenInfo:
         spell = self._tokenizer.token_bytes if self._tokenizer else lambda _: b""
         if token.logprob is None:
-            return TokenInfo(token.id, spell(token.id))
+            return TokenInfo(token.id, spell(token.id), offset=offset)
         top = [
             TokenInfo(other, spell(other), logprob, rank)
             for rank, (other, logprob) in enumerate(token.top, 1)

@@ -11,6 +11,7 @@ from backends.contract.errors import OverloadedError, RequestError, StartupError
 from backends.contract.output import Delta
 from backends.contract.request import Task
 from backends.devices.choosing import load_runner
+from backends.local.disk_cache import DiskCache
 from backends.local.drafting import ModelDrafter
 from backends.local.pooling import PoolingBuilder
 from backends.local.sequences import SequenceBuilder
@@ -62,6 +63,12 @@ class LocalModel:
             self._scheduler = Scheduler(sizes.scheduler, speculation, loaded.runner.release)
             self.engine = EngineThread(self._scheduler, loaded.runner, after_step)
             resources.callback(self.engine.stop)
+            self.disk: DiskCache | None = None
+            if options.kv_cache_dir:
+                self.disk = DiskCache(
+                    options, loaded, self.weights_digest, self._scheduler, self.engine
+                )
+                resources.callback(self.disk.close)
             self._warm_up()
             self._resources = resources.pop_all()
         del source
@@ -80,6 +87,10 @@ class LocalModel:
     @property
     def info(self) -> BackendInfo:
         return (self.loaded.successor() or self.loaded).info
+
+    def stats(self) -> Stats:
+        stats = self.engine.stats()
+        return self.disk.added_to(stats) if self.disk else stats
 
     def problem(self) -> str | None:
         if (stalled := self.engine.stalled_seconds()) > self._watchdog_seconds:

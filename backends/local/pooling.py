@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from hashlib import sha256
 
 import numpy as np
 
@@ -74,7 +73,7 @@ class PoolingBuilder:
             check_number("dimensions", pooling.dimensions, 1, self._width, whole=True)
         request.allowance.hold_values(len(request.prompts) * (pooling.dimensions or self._width))
         passage_of = self._reader(pooling, request.note_ignored)
-        salt = sha256(repr((request.tenant, request.cache_salt)).encode()).digest()
+        salt = request.cache_scope
         normalise = pooling.normalise or self._retrieval.normalises
         for index, prompt in enumerate(request.prompts):
             check_wanted()

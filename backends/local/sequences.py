@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from backends.chat.compiler import GrammarCompiler
@@ -62,6 +61,12 @@ def _prompt_scores(request: GenerationRequest, length: int) -> int:
         return length
     scored = max(0, length - request.score_from)
     return length + scored * (request.prompt_logprobs + len(request.probe_ids))
+
+
+def _score_from(request: GenerationRequest, length: int, known: list[int]) -> int | None:
+    if request.prompt_logprobs is not None:
+        return min(request.score_from, length)
+    return length if known and request.logprobs is not None else None
 
 
 def _allowed_tokens(
@@ -157,7 +162,7 @@ class SequenceBuilder:
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else ends)}
         text_of = self._text_maker(encoded, params, is_masked=grammar is not None)
         seed = request.seed_of(index)
-        salt = sha256(repr((request.tenant, request.cache_salt)).encode()).digest()
+        salt = request.cache_scope
         if self.vision and encoded.tiles:
             # Last, so that a request which is refused costs no encoding.
             media = self.vision.encode(encoded.ids, encoded.tiles, salt, check_wanted)
@@ -177,6 +182,8 @@ class SequenceBuilder:
                 _allowed_tokens(mask, budget),
                 encoded.media,
             )
+            known = self._known_tokens(request, index * request.n + choice, max_tokens)
+            score_from = _score_from(request, len(encoded.ids), known)
             listener = Choice(
                 index * request.n + choice,
                 encoded,
@@ -184,12 +191,13 @@ class SequenceBuilder:
                 self.tokenizer,
                 sink,
                 return_prompt=returns_prompt,
-                score_from=request.score_from,
+                score_from=score_from or 0,
                 allowance=request.allowance,
                 text=text_of(key),
                 mask=mask,
                 budget=budget,
             )
+            listener.catch_up(known, check_wanted)
             sequence = Sequence(
                 encoded.ids,
                 max_tokens,
@@ -200,13 +208,23 @@ class SequenceBuilder:
                 awaits=mask.awaited if mask else None,
                 salt=salt,
                 marks=[(each.positions[0], each.digest) for each in features],
-                score_from=request.score_from if scores_prompt else None,
+                score_from=score_from,
+                known=known,
                 may_speculate=context.allowed_tokens is None,
             )
             # Here and once, so that the engine thread need not hash a long prompt for each choice.
-            sequence.block_hashes = hashes[:]
+            sequence.block_hashes = hashes[: len(encoded.ids) // BLOCK_SIZE]
             hashes = hash_full_blocks(sequence, BLOCK_SIZE)
             yield sequence
+
+    def _known_tokens(self, request: GenerationRequest, index: int, max_tokens: int) -> list[int]:
+        """The last one is generated again: it may be the one that ends the choice."""
+        known = list(request.known_tokens[index]) if index < len(request.known_tokens) else []
+        if len(known) > max_tokens:
+            raise RequestError("resume has more tokens than the reply may have", param="resume")
+        check_token_ids(known, self._vocabulary, "resume")
+        request.allowance.hold_tokens(len(known))
+        return known[:-1]
 
     def _text_maker(
         self, prompt: EncodedPrompt, params: SamplingParams, *, is_masked: bool

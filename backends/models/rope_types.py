@@ -38,13 +38,13 @@ class RopeSettings:
 
     def slowness(self, width: int) -> Floats:
         """The positions in which each pair of dimensions turns by one radian."""
-        exponents = np.arange(0, width, 2, dtype=np.float32) / width
+        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         base = float(np.float32(self.given["rope_theta"]))
         return portable.each(partial(portable.power, base), exponents)
 
 
 def _default(s: RopeSettings) -> tuple[Floats, float]:
-    return 1 / s.slowness(s.width), 1.0
+    return np.reciprocal(s.slowness(s.width)), 1.0
 
 
 def _linear(s: RopeSettings) -> tuple[Floats, float]:

@@ -51,6 +51,8 @@ def run_batch(
                 active[number, index] = sequence, []
                 arrivals.append(sequence)
             if arrivals:
+                if model.disk:
+                    model.disk.restore(arrivals)
                 model.submit(arrivals)
             if not active:
                 return results

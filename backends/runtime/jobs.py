@@ -24,7 +24,11 @@ class Job(NamedTuple):
     def top(self) -> int | None:
         """How many of the likeliest tokens to report; None for no logprobs at all."""
         context: SequenceContext = self.piece.context
-        return context.logprobs if self.sampled else context.prompt_logprobs
+        return (
+            context.logprobs
+            if self.position + 1 >= self.piece.prompt_length
+            else context.prompt_logprobs
+        )
 
 
 def jobs_of(step: Iterable[Slice]) -> list[Job]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -13,6 +13,8 @@ from backends.models.decoder import Decoder
 from backends.models.ops import Attention
 from backends.runtime.sizing import Sizes
 from backends.weights.tensors import StoredTensor
+from scheduler.cache import Part
+from scheduler.shelf import Region
 from scheduler.step import Runner
 
 
@@ -35,6 +37,8 @@ class LoadedRunner:
     # The runner that has taken over from this one, if any. Neither call may block.
     successor: Callable[[], LoadedRunner | None] = lambda: None
     problem: Callable[[], str | None] = lambda: None
+    # The memory of the cache, where this process can read and write it.
+    regions: Mapping[Part, Region] = field(default_factory=dict)
 
     @cached_property
     def info(self) -> BackendInfo:

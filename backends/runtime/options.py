@@ -61,6 +61,8 @@ class LocalOptions:
     default_chat_template_kwargs: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "JSON variables for the chat template."}
     )
+    kv_cache_dir: str | None = setting(None, "A folder that keeps cached prompts across restarts.")
+    kv_cache_dir_size: int | str = setting("16GiB", "The most that kv_cache_dir may hold.")
 
     def __post_init__(self) -> None:
         check_minimums(self)
@@ -77,11 +79,13 @@ class LocalOptions:
             check_choice("a key of sampling", name, TUNING_FIELDS)
         try:
             SamplingParams(**self.sampling_overrides)
-            parse_size(self.kv_cache_memory or 0)
         except RequestError as error:
             raise StartupError(f"sampling.{error}") from error
-        except ValueError as error:
-            raise StartupError(f"kv_cache_memory: {error}") from error
+        for name in ("kv_cache_memory", "kv_cache_dir_size"):
+            try:
+                parse_size(getattr(self, name) or 0)
+            except ValueError as error:
+                raise StartupError(f"{name}: {error}") from error
 
     @property
     def sampling_overrides(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -25,10 +26,11 @@ from backends.upstream import fields
 from backends.upstream.lines import event_data, extend, whole_body
 from backends.upstream.pooling import batches, pooling_request, read_vectors
 from backends.upstream.replies import read_deltas, upstream_error
-from backends.upstream.requests import upstream_request
+from backends.upstream.requests import resume_field, upstream_request
 
 # A small compressed chunk could hold gigabytes.
 _HEADERS = {"accept-encoding": "identity"}
+_IDENTITY = re.compile(r"[\w.+-]{1,256}@[0-9a-f]{64}", re.ASCII)
 # Fields beyond OpenAI's that a server honours, by the owner it names in /v1/models. None is all.
 _EXTENSIONS: dict[str, tuple[str, ...] | None] = {
     "tidemill": None,
@@ -42,6 +44,13 @@ class _ListedModel:
     name: str | None = None
     owner: str = ""
     context_length: int | None = None
+    # Of a tidemill whose results are exact.
+    identity: str | None = None
+
+
+def _identity(told: object) -> str | None:
+    """It goes into a header of ours."""
+    return told if isinstance(told, str) and _IDENTITY.fullmatch(told) else None
 
 
 def _find_model(body: bytes, wanted: str | None) -> _ListedModel | None:
@@ -49,7 +58,9 @@ def _find_model(body: bytes, wanted: str | None) -> _ListedModel | None:
         name = fields.checked(fields.checked(model, dict).get("id"), str)
         if not wanted or name in (wanted, f"{wanted}:latest"):
             length = fields.optional(model.get("max_model_len"), int)
-            return _ListedModel(name, fields.field(model, "owned_by", str), length)
+            owner = fields.field(model, "owned_by", str)
+            identity = _identity(model.get("identity")) if owner == "tidemill" else None
+            return _ListedModel(name, owner, length, identity)
     return None
 
 
@@ -113,7 +124,15 @@ class UpstreamBackend(Backend):
         return self._problem
 
     def info(self) -> BackendInfo:
-        return BackendInfo("upstream", self._listed.context_length, tasks=get_args(Task))
+        fingerprint, _, digest = (self._listed.identity or "").partition("@")
+        return BackendInfo(
+            "upstream",
+            self._listed.context_length,
+            fingerprint or None,
+            exact=bool(digest),
+            tasks=get_args(Task),
+            weights_digest=digest or None,
+        )
 
     def _keep_probing(self, prober: httpx.Client) -> None:
         with contextlib.closing(prober):
@@ -148,6 +167,7 @@ class UpstreamBackend(Backend):
         else:
             path, body = upstream_request(request, self._extensions())
             body |= {"stream": True, "stream_options": {"include_usage": True}}
+            body |= resume_field(request) if self._listed.identity else {}
         body["model"] = self._listed.name
         try:
             return self._client.build_request("POST", path, json=body)
@@ -196,6 +216,10 @@ class UpstreamBackend(Backend):
                     raise upstream_error(response.status_code, await whole_body(chunks))
                 for name in response.headers.get_list("x-tidemill-ignored", split_commas=True):
                     request.note_ignored(unquote(name))
+                if self._listed.identity:
+                    # It may have been started with other weights since the last probe.
+                    told = _identity(response.headers.get("x-tidemill-identity"))
+                    self._listed = replace(self._listed, identity=told)
                 yield chunks
         finally:
             # Closing the connection is what cancels the upstream's work.

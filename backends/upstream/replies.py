@@ -56,7 +56,7 @@ async def read_deltas(
         for delta in deltas:
             if delta.index >= choices:
                 raise BadGatewayError("the upstream server sent a choice that was not asked for")
-            has_text, has_scores = has_text or bool(delta.text), has_scores or bool(delta.tokens)
+            has_text, has_scores = has_text or bool(delta.text), has_scores or _is_scored(delta)
             if delta.finish_reason:
                 finishes[delta.index] = Delta(
                     delta.index, finish_reason=delta.finish_reason, stop_reason=delta.stop_reason
@@ -73,11 +73,16 @@ async def read_deltas(
         yield finishes[index]
 
 
+def _is_scored(delta: Delta) -> bool:
+    """A token that has no id came with logprobs, though an echo's first has none."""
+    return any(token.id < 0 or token.logprob is not None for token in delta.tokens)
+
+
 def _read_event(data: bytes, request: GenerationRequest) -> tuple[list[Delta], Usage | None]:
     try:
         if "error" in (chunk := checked(parse_json_text(data), dict)):
             raise upstream_error(500, data)
-        deltas = [_delta(choice) for choice in field(chunk, "choices", list)]
+        deltas = [_delta(choice, chunk) for choice in field(chunk, "choices", list)]
         usage = _usage(given) if (given := field(chunk, "usage", dict)) else None
     except ValueError as error:
         raise BadGatewayError("the upstream server sent a malformed event") from error
@@ -100,7 +105,7 @@ def _usage(usage: Json) -> Usage:
     )
 
 
-def _delta(choice: Any) -> Delta:
+def _delta(choice: Any, chunk: Json) -> Delta:
     change = field(choice, "delta", dict)
     # It becomes a metric's label.
     if (reason := field(choice, "finish_reason", str)) and not _REASON.fullmatch(reason):
@@ -108,12 +113,25 @@ def _delta(choice: Any) -> Delta:
     return Delta(
         index=field(choice, "index", int),
         text=field(choice, "text", str) or field(change, "content", str),
-        tokens=_tokens(field(choice, "logprobs", dict)),
+        tokens=_numbered(_tokens(field(choice, "logprobs", dict)), _ids(choice, "token_ids")),
         finish_reason=reason or None,
         stop_reason=stop if isinstance(stop := choice.get("stop_reason"), str) else None,
         reasoning=field(change, "reasoning", str) or field(change, "reasoning_content", str),
         tool_calls=[_call(call) for call in field(change, "tool_calls", list)],
+        prompt_ids=_ids(chunk, "prompt_token_ids") or _ids(choice, "prompt_token_ids") or (),
     )
+
+
+def _ids(node: Any, key: str) -> list[int]:
+    return [checked(each, int) for each in field(node, key, list)]
+
+
+def _numbered(scored: list[TokenInfo], ids: list[int]) -> list[TokenInfo]:
+    """The ids are those of the last tokens, since an echo's come first."""
+    tokens = scored or [TokenInfo(-1, b"") for _ in ids]
+    for token, number in zip(reversed(tokens), reversed(ids), strict=False):
+        token.id = number
+    return tokens
 
 
 def _call(call: Any) -> ToolCall:

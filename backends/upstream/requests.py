@@ -45,6 +45,17 @@ def upstream_request(
     return "chat/completions" if isinstance(first, Chat) else "completions", body
 
 
+def resume_field(request: GenerationRequest) -> dict[str, Any]:
+    """For an exact tidemill, from the first attempt on: then any twin can go on with the reply."""
+    first = request.prompts[0]
+    resume = {
+        "seed": request.seed_of(0),
+        "prompt_token_ids": first.pinned_ids if isinstance(first, Chat) else None,
+        "token_ids": request.known_tokens,
+    }
+    return {"resume": resume}
+
+
 def _completion(request: GenerationRequest) -> dict[str, Any]:
     return {
         "prompt": request.prompts if len(request.prompts) > 1 else request.prompts[0],

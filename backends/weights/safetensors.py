@@ -59,7 +59,7 @@ def _module(name: str) -> str:
 
 
 def open_safetensors(folder: Path, fp8_block: Sequence[int] | None = None) -> Checkpoint:
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in shards(folder):
         try:
             tensors |= _tensors_in(path)

@@ -54,3 +54,10 @@ def candidates(slots: Sequence[Slot], request: GenerationRequest) -> list[Slot]:
         return max(slot.observed.running, least + AFFINITY_SLACK), affinity
 
     return sorted(usable, key=rank)
+
+
+def twins(slots: Sequence[Slot], kind: str, identity: str | None) -> list[Slot]:
+    """Those that would give the same deltas, as far as is known; the most promising first."""
+    alike = (slot for slot in slots if slot.loaded and slot.kind == kind)
+    same = (slot for slot in alike if slot.backend.info().identity == identity)
+    return sorted(same, key=lambda slot: (slot.breaker.is_open, slot.observed.running))

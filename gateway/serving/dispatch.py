@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
+import secrets
+import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
 
-from backends.contract.errors import RequestError, UnavailableError, WrongTaskError
+from backends.contract.errors import RequestError, UnavailableError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
-from gateway.http.responses import as_request_error
-from gateway.serving.balancing import candidates
+from gateway.serving.balancing import candidates, twins
 from gateway.serving.call import Call
+from gateway.serving.engagement import Engagement
 from gateway.serving.measuring import Meter
 from gateway.serving.metrics import Metrics, labels_of
+from gateway.serving.progress import Progress
 from gateway.serving.slot import Slot
+
+log = logging.getLogger("tidemill.request")
+
+# A twin may be full with the other replies that have moved, or be back before its probe tells.
+_PATIENCE_SECONDS, _RETRY_SECONDS = 10.0, 0.25
 
 
 @contextlib.asynccontextmanager
@@ -23,85 +33,116 @@ async def dispatch(
     call: Call, slots: list[Slot], request: GenerationRequest, metrics: Metrics, *, in_turn: bool
 ) -> AsyncIterator[AsyncIterator[Delta]]:
     """With `in_turn`, choices' deltas alternate strictly, so that timing cannot reorder them."""
-    untried = deque(candidates(slots, request))
-    while untried:
-        slot = untried.popleft()
-        meter = Meter(metrics, call, slot, request)
-        async with contextlib.AsyncExitStack() as stack:
+    if request.fallback_seed is None:
+        request = replace(request, fallback_seed=secrets.randbits(62))
+    relay = _Relay(call, slots, request, metrics)
+    await relay.start()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(relay.close)
+        deltas = await stack.enter_async_context(contextlib.aclosing(relay.deltas()))
+        if in_turn:
+            deltas = _in_turn(deltas, request.choices)
+            stack.push_async_callback(deltas.aclose)
+        yield await stack.enter_async_context(contextlib.aclosing(_measured(deltas, relay.meter)))
+
+
+class _Relay:
+    """Before the first delta any backend can step in; after it, one that gives the same bits."""
+
+    def __init__(
+        self, call: Call, slots: list[Slot], request: GenerationRequest, metrics: Metrics
+    ) -> None:
+        self._call, self._slots, self._request, self._metrics = call, slots, request, metrics
+        self.meter = Meter(metrics, call, slots[0], request)
+        # The backends that have broken off, with how many deltas the reply had by then.
+        self._broke_at: dict[Slot, int] = {}
+
+    async def start(self) -> None:
+        untried = deque(candidates(self._slots, self._request))
+        while untried:
+            slot = untried.popleft()
             try:
-                async with call.interruptible():
-                    deltas, early = await _enter(
-                        stack, slot, request, meter, has_rivals=len(slots) > 1
-                    )
+                return self._take_on(await self._engage(slot, self._request))
             except RequestError as error:
-                if error is call.interruption or (error.status < 500 and error.status != 429):
+                if not self._is_backends_fault(error):
                     raise
-                slot.breaker.note(error)
-                if len(slots) > 1:
-                    metrics.failovers.labels(*labels_of(slot)).inc()
-                if untried:
+                if len(self._slots) > 1:
+                    self._metrics.failovers.labels(*labels_of(slot)).inc()
+                if not untried:
+                    raise
+        raise UnavailableError(f"no backend of {self._call.model!r} can serve now")
+
+    async def deltas(self) -> AsyncGenerator[Delta]:
+        may_move = len(self._slots) > 1 and self._present.identity and not self._request.pooling
+        progress = Progress(self._request) if may_move else None
+        while True:
+            try:
+                if (delta := await self._present.next_delta()) is None:
+                    return
+            except RequestError as error:
+                if not (progress and self._is_backends_fault(error) and await self._move(progress)):
+                    raise
+                continue
+            if progress is None or progress.is_new(delta):
+                yield delta
+            elif self._call.allowance:
+                self._call.allowance.free_scores(delta.scores)
+
+    async def close(self) -> None:
+        self.meter.settle(self._present.deltas)
+        await self._present.close()
+
+    def _is_backends_fault(self, error: RequestError) -> bool:
+        return error is not self._call.interruption and (error.status >= 500 or error.status == 429)
+
+    async def _engage(self, slot: Slot, request: GenerationRequest) -> Engagement:
+        engagement = Engagement(self._call, slot)
+        await engagement.start(request, self.meter, has_rivals=len(self._slots) > 1)
+        return engagement
+
+    def _take_on(self, engagement: Engagement) -> None:
+        self._present, slot = engagement, engagement.slot
+        self._call.backend, self._call.backend_name = slot.backend, slot.label
+        self.meter.follow(slot)
+
+    async def _move(self, progress: Progress) -> bool:
+        lost = self._present
+        await lost.close()
+        self._broke_at[lost.slot] = progress.deltas
+        # A fault that comes of the request itself would come at the same place on each of them.
+        spent = [slot for slot, deltas in self._broke_at.items() if deltas == progress.deltas]
+        twin = await self._find_twin(lost, progress.remaining(), spent)
+        outcome = "continued" if twin else "lost"
+        self._metrics.continuations.labels(*labels_of(lost.slot), outcome).inc()
+        if twin:
+            log.info("A reply moves from %s to %s", lost.slot.label, twin.slot.label)
+            progress.restart()
+            self._take_on(twin)
+        return twin is not None
+
+    async def _find_twin(
+        self, lost: Engagement, request: GenerationRequest, spent: list[Slot]
+    ) -> Engagement | None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while left := [
+            s for s in twins(self._slots, lost.slot.kind, lost.identity) if s not in spent
+        ]:
+            for slot in left:
+                try:
+                    twin = await self._engage(slot, request)
+                except RequestError as error:
+                    if error is self._call.interruption:
+                        raise
+                    spent += [] if self._is_backends_fault(error) else [slot]
                     continue
-                raise
-            call.backend, call.backend_name = slot.backend, slot.label
-            relayed = _relay(call, slot, early, deltas)
-            stack.push_async_callback(relayed.aclose)
-            if in_turn:
-                relayed = _in_turn(relayed, request.choices)
-                stack.push_async_callback(relayed.aclose)
-            measured = _measured(relayed, meter)
-            yield await stack.enter_async_context(contextlib.aclosing(measured))
-            return
-    raise UnavailableError(f"no backend of {call.model!r} can serve now")
-
-
-async def _enter(
-    stack: contextlib.AsyncExitStack,
-    slot: Slot,
-    request: GenerationRequest,
-    meter: Meter,
-    *,
-    has_rivals: bool,
-) -> tuple[AsyncIterator[Delta], list[Delta]]:
-    deltas: AsyncIterator[Delta] | None = None
-    try:
-        stack.enter_context(slot.occupied(request.choices))
-        await slot.require_ready()
-        if request.task not in slot.backend.info().tasks:
-            raise WrongTaskError(request.task)
-        deltas = await stack.enter_async_context(slot.backend.generate(request))
-        # Until the first delta nothing has been sent, so another backend can step in.
-        early = [await anext(deltas)] if has_rivals else []
-        stack.callback(meter.settle, deltas)
-        return deltas, early
-    except asyncio.CancelledError:
-        # A backend that refuses or fails costs nothing, but one that the client stops has worked.
-        meter.settle(deltas)
-        raise
-    except RequestError as error:
-        if deltas is not None and error.status < 500:
-            meter.settle(deltas)
-        raise
-    except Exception as failure:
-        raise as_request_error(failure) from failure
-
-
-async def _relay(
-    call: Call, slot: Slot, early: list[Delta], deltas: AsyncIterator[Delta]
-) -> AsyncGenerator[Delta]:
-    for first in early:
-        yield first
-    while True:
-        try:
-            async with call.interruptible():
-                delta = await anext(deltas, None)
-        except RequestError as error:
-            if error is not call.interruption:
-                slot.breaker.note(error)
-            raise
-        if delta is None:
-            slot.breaker.note(None)
-            return
-        yield delta
+                if twin.identity == lost.identity:
+                    return twin
+                await twin.close()
+            if time.monotonic() > deadline:
+                break
+            async with self._call.interruptible():
+                await asyncio.sleep(_RETRY_SECONDS)
+        return None
 
 
 async def _in_turn(deltas: AsyncIterator[Delta], choices: int) -> AsyncGenerator[Delta]:

@@ -16,13 +16,17 @@ class Meter:
     def __init__(
         self, metrics: Metrics, call: Call, slot: Slot, request: GenerationRequest
     ) -> None:
-        self._metrics, self._call, self._slot, self._n = metrics, call, slot, request.n
-        self._labels = labels_of(slot)
-        self._inter_token = metrics.inter_token.labels(*self._labels)
+        self._metrics, self._call, self._n = metrics, call, request.n
+        self.follow(slot)
         self._previous: dict[int, float] = {}
         self._charged: dict[int, int] = {}
         self._identity = object()
         self._unfinished, self._pieces = request.choices, 0
+
+    def follow(self, slot: Slot) -> None:
+        """What comes from now on counts for this backend."""
+        self._slot, self._labels = slot, labels_of(slot)
+        self._inter_token = self._metrics.inter_token.labels(*self._labels)
 
     def note(self, delta: Delta) -> None:
         call, now = self._call, time.perf_counter()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -55,6 +56,9 @@ _COUNTERS = {
     "tidemill_computed_tokens": ("computed_tokens", "Rows that went through the model."),
     "tidemill_steps": ("steps", "Steps completed."),
     "tidemill_failed_steps": ("failed_steps", "Steps that raised an error."),
+    "tidemill_disk_restored_tokens": ("disk_restored_tokens", "Tokens that kv_cache_dir spared."),
+    "tidemill_disk_written_bytes": ("disk_written_bytes", "Bytes written to kv_cache_dir."),
+    "tidemill_disk_errors": ("disk_errors", "Its files that were damaged or could not be written."),
 }
 _STATES: dict[str, tuple[Callable[[Slot, Stats], float], str]] = {
     "vllm:kv_cache_usage_perc": (
@@ -102,6 +106,14 @@ class Metrics(Collector):
         self.failovers = Counter(
             "tidemill_failovers", "Requests that a backend passed on.", LABELS, registry=registry
         )
+        self.continuations = Counter(
+            "tidemill_continuations",
+            "Replies that a backend broke off, by whether another went on with them.",
+            (*LABELS, "outcome"),
+            registry=registry,
+        )
+        for slot, outcome in product(slots, ("continued", "lost")):
+            self.continuations.labels(*labels_of(slot), outcome)
         self.responses = Counter(
             "tidemill_http_responses", "HTTP responses.", ("route", "status"), registry=registry
         )

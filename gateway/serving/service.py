@@ -110,6 +110,7 @@ class Service:
         call.model = self.catalog.resolve(model, requests[0].task)
         origin: dict[str, Any] = {
             "tenant": call.tenant,
+            "owner": call.owner,
             "call": f"call {next(self._call_numbers)}",
             "is_large": call.is_large,
             "allowance": self.allowance_of(call),

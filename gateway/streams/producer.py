@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -16,12 +17,13 @@ from backends.contract.errors import (
     RequestError,
     UnavailableError,
 )
+from backends.contract.fingerprint import in_present_form
 from backends.contract.output import Delta
-from backends.contract.request import Chat
 from gateway.dialects.dialect import Dialects
 from gateway.dialects.reply import Reply
 from gateway.dialects.writing import written_events
 from gateway.http.responses import as_request_error
+from gateway.serving.progress import generated_ids
 from gateway.serving.service import Service
 from gateway.streams.registry import StreamRegistry
 from gateway.streams.stream import Stream
@@ -36,8 +38,8 @@ class NotResumableError(RequestError):
 
 
 class Producer:
-    """After a restart it generates from the start: exactness makes the events come out the
-    same, and those that were stored are only compared."""
+    """After a restart the stored tokens are computed like a prompt. Exactness makes their events
+    come out the same, and those that were stored are only compared."""
 
     def __init__(self, request: Request, stream: Stream, reply: Reply, *, again: bool) -> None:
         self._service, self._registry = Service.of(request), StreamRegistry.of(request)
@@ -45,6 +47,7 @@ class Producer:
         self._stream, self._reply, self._again = stream, reply, again
         self._refusal = asyncio.get_running_loop().create_future()
         self._saved = again
+        self._new_tokens: list[int] = []
 
     def start(self) -> None:
         stream, reply = self._stream, self._reply
@@ -89,17 +92,19 @@ class Producer:
     async def _generate(self) -> None:
         stream, reply = self._stream, self._reply
         origin, [request], framing = stream.origin, reply.requests, self._dialect.framing
-        if self._again and not origin.fingerprint:
+        if self._again and not origin.identity:
             raise NotResumableError("its backend is not exact")
         request = replace(request, fallback_seed=origin.seed)
-        if isinstance(chat := request.prompts[0], Chat):
-            request = replace(request, prompts=[replace(chat, pinned_ids=origin.prompt_ids)])
+        if self._again:
+            read = partial(stream.tokens_by_choice, request.choices)
+            known = await self._service.write(reply.call, read, is_heavy=True)
+            request = request.resumed(origin.prompt_ids, known)
         generation = self._service.generate(reply.call, reply.model, [request], in_turn=True)
         async with generation as deltas, aclosing(self._noting_origin(deltas)) as noted:
             stream.backend_name = reply.call.backend_name
             self._refusal.set_result(None)
-            if self._again and self._fingerprint() != origin.fingerprint:
-                raise NotResumableError(f"it was made by {origin.fingerprint}")
+            if self._again and not self._has_same_maker():
+                raise NotResumableError(f"it was made by {origin.identity}")
             index, stored = 0, len(stream.events)
 
             def write(event: Any) -> bytes | None:
@@ -114,10 +119,15 @@ class Producer:
             async with aclosing(written_events(self._service, reply, noted, write)) as events:
                 async for event in events:
                     if event:
-                        self._registry.append(stream, event)
+                        self._registry.append(stream, event, self._new_tokens)
+                        self._new_tokens = []
 
     async def _noting_origin(self, deltas: AsyncIterator[Delta]) -> AsyncGenerator[Delta]:
+        stored = len(self._stream.tokens) // 2
         async for delta in deltas:
+            for token in generated_ids(delta):
+                stored -= 1
+                self._new_tokens += (delta.index, token) if stored < 0 else ()
             if not self._saved:
                 self._stream.origin.prompt_ids = list(delta.prompt_ids) or None
                 await self._save()
@@ -125,9 +135,14 @@ class Producer:
 
     async def _save(self) -> None:
         if not self._saved:
-            self._saved, self._stream.origin.fingerprint = True, self._fingerprint()
+            self._saved, self._stream.origin.identity = True, self._identity()
             await self._registry.save_origin(self._stream)
 
-    def _fingerprint(self) -> str | None:
+    def _identity(self) -> str | None:
         backend = self._reply.call.backend
-        return info.fingerprint if backend and (info := backend.info()).exact else None
+        return backend.info().identity if backend else None
+
+    def _has_same_maker(self) -> bool:
+        """Where only a fingerprint was stored, so were no tokens: all is generated and compared."""
+        now, then = self._identity() or "", self._stream.origin.identity or ""
+        return in_present_form(then) in (now, now.partition("@")[0])

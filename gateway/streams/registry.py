@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import anyio
 from starlette.requests import Request
@@ -22,7 +22,8 @@ _OVERHEAD_BYTES = 2048
 
 
 def _size(stream: Stream) -> int:
-    return _OVERHEAD_BYTES + len(stream.origin.body) + sum(map(len, stream.events))
+    generated = sum(map(len, stream.events)) + len(stream.tokens) * stream.tokens.itemsize
+    return _OVERHEAD_BYTES + len(stream.origin.body) + generated
 
 
 class StreamRegistry:
@@ -77,9 +78,9 @@ class StreamRegistry:
             self.store.begin(stream)
             await asyncio.wrap_future(self.store.flush())
 
-    def append(self, stream: Stream, event: bytes) -> None:
+    def append(self, stream: Stream, event: bytes, tokens: Sequence[int] = ()) -> None:
         """Raises once the owner's live streams have outgrown their room."""
-        self._update(stream, event, finished=False)
+        self._update(stream, event, tokens, finished=False)
         if not self._make_room(stream.owner):
             raise self._full()
 
@@ -88,13 +89,16 @@ class StreamRegistry:
             self._update(stream, dialect.error_event(error), finished=False)
         self._update(stream, dialect.framing.end, finished=True)
 
-    def _update(self, stream: Stream, event: bytes, *, finished: bool) -> None:
+    def _update(
+        self, stream: Stream, event: bytes, tokens: Sequence[int] = (), *, finished: bool
+    ) -> None:
         stream.finished, stream.updated_at = finished, time.time()
         if event:
             stream.events.append(event)
+            stream.tokens.extend(tokens)
         if self.store:
-            self.store.update(stream, with_last_event=bool(event))
-        self._grow(stream, len(event))
+            self.store.update(stream, tokens, with_last_event=bool(event))
+        self._grow(stream, len(event) + len(tokens) * stream.tokens.itemsize)
         stream.wake_readers()
 
     def activate(self, stream: Stream) -> None:

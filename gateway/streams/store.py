@@ -10,6 +10,7 @@ import os
 import queue
 import sqlite3
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
@@ -18,7 +19,7 @@ from gateway.streams.stream import Origin, Stream
 
 log = logging.getLogger("tidemill.streams")
 
-APPLICATION_ID, VERSION = 0x7469646D, 1
+APPLICATION_ID, VERSION = 0x7469646D, 2
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE streams (
@@ -30,7 +31,14 @@ CREATE TABLE events (
     FOREIGN KEY (owner, id) REFERENCES streams ON DELETE CASCADE
 );
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = 1;
+COMMIT;
+"""
+# Each event gets the JSON of its new tokens, as in `Stream.tokens`. Older events have none.
+_TO_VERSION_2 = """
+BEGIN;
+ALTER TABLE events ADD COLUMN tokens TEXT;
+PRAGMA user_version = 2;
 COMMIT;
 """
 _BATCH_SECONDS = 0.05
@@ -69,6 +77,8 @@ class StreamStore:
             self._database.executescript(_SCHEMA)
         if ask("PRAGMA application_id") != APPLICATION_ID:
             raise sqlite3.DatabaseError("it belongs to another program")
+        if ask("PRAGMA user_version") == 1:
+            self._database.executescript(_TO_VERSION_2)
         if (version := ask("PRAGMA user_version")) != VERSION:
             raise sqlite3.DatabaseError(f"it has version {version}; this release reads {VERSION}")
         for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
@@ -82,17 +92,20 @@ class StreamStore:
                 owner, name, finished, updated_at, *fields = row
                 origin = Origin(*fields)
                 origin.prompt_ids = json.loads(fields[-2])
-                streams[owner, name] = Stream(owner, name, origin, [], bool(finished), updated_at)
-            query = "SELECT owner, id, data FROM events ORDER BY owner, id, number"
-            for owner, name, data in self._database.execute(query):
+                streams[owner, name] = Stream(
+                    owner, name, origin, finished=bool(finished), updated_at=updated_at
+                )
+            query = "SELECT owner, id, data, tokens FROM events ORDER BY owner, id, number"
+            for owner, name, data, tokens in self._database.execute(query):
                 streams[owner, name].events.append(data)
-        except (sqlite3.Error, ValueError, KeyError) as error:
+                streams[owner, name].tokens.extend(json.loads(tokens or "[]"))
+        except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
             raise StartupError(f"the session database {self._path} is damaged: {error}") from error
         return list(streams.values())
 
     def begin(self, stream: Stream) -> None:
-        *fields, prompt_ids, fingerprint = vars(stream.origin).values()
-        row = (*stream.key, False, stream.updated_at, *fields, json.dumps(prompt_ids), fingerprint)
+        *fields, prompt_ids, identity = vars(stream.origin).values()
+        row = (*stream.key, False, stream.updated_at, *fields, json.dumps(prompt_ids), identity)
         self._work.put((f"INSERT INTO streams VALUES ({', '.join('?' * len(row))})", row))
 
     def flush(self) -> Future[None]:
@@ -101,10 +114,10 @@ class StreamStore:
         self._urgent.set()
         return committed
 
-    def update(self, stream: Stream, *, with_last_event: bool) -> None:
+    def update(self, stream: Stream, tokens: Sequence[int] = (), *, with_last_event: bool) -> None:
         if with_last_event:
-            event = (*stream.key, len(stream.events) - 1, stream.events[-1])
-            self._work.put(("INSERT INTO events VALUES (?, ?, ?, ?)", event))
+            event = (*stream.key, len(stream.events) - 1, stream.events[-1], json.dumps(tokens))
+            self._work.put(("INSERT INTO events VALUES (?, ?, ?, ?, ?)", event))
         update = "UPDATE streams SET finished = ?, updated_at = ? WHERE owner = ? AND id = ?"
         self._work.put((update, (stream.finished, stream.updated_at, *stream.key)))
 

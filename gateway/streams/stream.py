@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from array import array
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
@@ -21,8 +22,8 @@ class Origin:
     reply_id: str
     created: int
     prompt_ids: list[int] | None = None
-    # None if the backend is not exact.
-    fingerprint: str | None = None
+    # None if the backend is not exact. Version 1 of the store has only the fingerprint.
+    identity: str | None = None
 
 
 @dataclass(eq=False)
@@ -31,6 +32,8 @@ class Stream:
     id: str
     origin: Origin
     events: list[bytes] = field(default_factory=list)
+    # The choice and the id of each token that the events have shown.
+    tokens: array[int] = field(default_factory=lambda: array("i"))
     finished: bool = False
     updated_at: float = field(default_factory=time.time)
     # Ends the stream for today's readers without becoming part of it.
@@ -48,6 +51,12 @@ class Stream:
     @property
     def key(self) -> tuple[str, str]:
         return self.owner, self.id
+
+    def tokens_by_choice(self, choices: int) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in range(choices)]
+        for choice, token in zip(self.tokens[::2], self.tokens[1::2], strict=True):
+            found[choice].append(token)
+        return found
 
     def wake_readers(self) -> None:
         self._changed.set()

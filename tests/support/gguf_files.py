@@ -7,7 +7,7 @@ import torch
 Type = gguf.GGMLQuantizationType
 # For the types that the gguf package cannot quantise to: where float16 factors lie in a block.
 # A second one is for the minimums, and its weight centres the values.
-_FACTORS = {
+FACTORS = {
     Type.Q2_K: {80: 1, 82: 1.5},
     Type.Q3_K: {108: 1},
     Type.Q4_K: {0: 1, 2: 7.5},
@@ -19,14 +19,14 @@ _FACTORS = {
 
 def stored_rows(values, kind):
     """Quantise; or make random blocks of a similar spread instead."""
-    if kind not in _FACTORS:
+    if kind not in FACTORS:
         return gguf.quantize(values, kind)
     count, size = gguf.GGML_QUANT_SIZES[kind]
     numbers = np.random.default_rng(values.size)
     blocks = numbers.integers(0, 256, (values.size // count, size), np.uint8)
 
     def with_factor(factor):
-        for at, weight in _FACTORS[kind].items():
+        for at, weight in FACTORS[kind].items():
             blocks[:, at : at + 2] = np.array([factor * weight], np.float16).view(np.uint8)
         return blocks.reshape(*values.shape[:-1], -1)
 

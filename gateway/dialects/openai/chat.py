@@ -95,7 +95,7 @@ class ChatReply(ChoicesReply):
         if delta.index not in self._introduced:
             self._introduced.add(delta.index)
             change = {"role": "assistant", "content": ""} | change
-        shows_tokens = self.body.logprobs or self.body.return_token_ids
+        shows_tokens = self.body.logprobs or self.body.shows_token_ids
         if not (change or delta.finish_reason or (delta.tokens and shows_tokens)):
             return None
         return self._choice(delta) | {"delta": change}

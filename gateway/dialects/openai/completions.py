@@ -94,6 +94,6 @@ class CompletionReply(ChoicesReply):
         return result | self.vllm_fields(choice) | self.prompt_token_ids(choice)
 
     def streamed_choice(self, delta: Delta) -> Json | None:
-        scored = delta.tokens and (self.body.logprobs is not None or self.body.return_token_ids)
+        scored = delta.tokens and (self.body.logprobs is not None or self.body.shows_token_ids)
         shows = delta.text or delta.finish_reason or delta.prompt or scored
         return self.whole_choice(delta) if shows else None

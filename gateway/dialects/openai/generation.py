@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
+from pydantic import Field
+
 from backends.contract.checks import check_number
+from backends.contract.errors import RequestError
 from backends.contract.request import GenerationRequest, Prompt
 from backends.contract.sampling import NO_LIMIT
 from gateway.config.schema import Limits
@@ -21,6 +25,14 @@ class StreamOptions(WireModel):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class Resume(WireModel):
+    """How a router has a reply go on that another replica began. It asks for token ids too."""
+
+    seed: Integer = Field(description="Stands in for a missing `seed`.")
+    prompt_token_ids: list[int] = Field([], description="The ids that the chat had before.")
+    token_ids: list[list[int]] = Field([], description="For each choice, its tokens so far.")
 
 
 class GenerationBody(SamplingFields, ConstraintFields):
@@ -59,6 +71,7 @@ class GenerationBody(SamplingFields, ConstraintFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
+    resume: Resume | None = None
     # llama.cpp's and SGLang's names.
     n_predict: Integer | None = None
     max_new_tokens: Integer | None = None
@@ -81,7 +94,16 @@ class GenerationBody(SamplingFields, ConstraintFields):
             prompts, self.sampling(max_tokens), self.n, cache_salt=self.cache_salt, **more
         )
         check_limits([request], limits)
-        return request
+        if (resume := self.resume) is None:
+            return request
+        if len(resume.token_ids) > request.choices:
+            raise RequestError("resume has tokens for more choices than there are", param="resume")
+        seeded = replace(request, fallback_seed=resume.seed)
+        return seeded.resumed(resume.prompt_token_ids, resume.token_ids)
+
+    @property
+    def shows_token_ids(self) -> bool:
+        return self.return_token_ids or self.resume is not None
 
     def _max_tokens(self) -> int | None:
         names = ("max_tokens", "max_completion_tokens", "n_predict", "max_new_tokens")

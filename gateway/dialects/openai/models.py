@@ -20,7 +20,9 @@ def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
         described["max_model_len"] = min(lengths, default=None)
         described["backend"] = "; ".join(info.description for info in infos)
         described["tasks"] = list(dict.fromkeys(task for info in infos for task in info.tasks))
-        described["exact"] = all(i.exact and i.fingerprint == infos[0].fingerprint for i in infos)
+        described["exact"] = all(i.exact and i.identity == infos[0].identity for i in infos)
+        if described["exact"] and len(infos) == len(slots):
+            described["identity"] = infos[0].identity
     return described
 
 

@@ -11,6 +11,7 @@ from gateway.config.schema import Limits
 from gateway.dialects.openai.generation import GenerationBody
 from gateway.dialects.reply import Json, Reply
 from gateway.serving.call import Call
+from gateway.serving.progress import generated_ids
 
 
 class ChoicesReply(Reply):
@@ -39,16 +40,16 @@ class ChoicesReply(Reply):
         fields: Json = {}
         if isinstance(delta.stop_reason, str):
             fields["stop_reason"] = delta.stop_reason
-        if self.body.return_token_ids:
-            fields["token_ids"] = [token.id for token in delta.tokens]
+        if self.body.shows_token_ids:
+            fields["token_ids"] = generated_ids(delta)
         return fields
 
     def prompt_token_ids(self, delta: Delta) -> Json:
-        is_wanted = self.body.return_token_ids and delta.prompt_ids
+        is_wanted = self.body.shows_token_ids and delta.prompt_ids
         return {"prompt_token_ids": list(delta.prompt_ids)} if is_wanted else {}
 
     def weight(self, delta: Delta, scores: int) -> int:
-        return super().weight(delta, scores) + len(delta.prompt_ids) * self.body.return_token_ids
+        return super().weight(delta, scores) + len(delta.prompt_ids) * self.body.shows_token_ids
 
     def whole(self, choices: list[Delta]) -> Json:
         reply = self._envelope(self.whole_object, [self.whole_choice(each) for each in choices])

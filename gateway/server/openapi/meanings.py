@@ -49,6 +49,7 @@ MEANINGS = {
     "repeat_last_n": "With a repetition penalty, accepted only as -1.",
     "prefix": "On the last message, the same as `continue_final_message`.",
     "truncation": "`auto` drops the oldest turns until the prompt fits. In reranking, `truncate`.",
+    "resume": "For routers: goes on with a reply that another replica began.",
     "echo": "Put the prompt in front of the reply.",
     "best_of": "Accepted only if it equals `n`.",
     "previous_response_id": "Goes on from a stored response, short of its instructions and tools.",

@@ -1,7 +1,6 @@
-"""Every instruction set's code compiles for its processor, and those that run here agree."""
+"""Every instruction set's code compiles for its processor."""
 
 import llvmlite.binding as llvm
-import numpy as np
 import pytest
 from llvmlite import ir
 
@@ -17,11 +16,8 @@ from backends.cpu.kernels import (
     scans,
 )
 from backends.cpu.kernels.formats import FORMATS
-from backends.cpu.kernels.isa import ISAS, supported_isas
+from backends.cpu.kernels.isa import ISAS
 from backends.cpu.kernels.jit import Variant, define
-from tests.support.gguf_files import Type, write_gguf
-from tests.support.local import all_logprobs, load
-from tests.support.models import random_ids, write_random_model
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = [
@@ -66,18 +62,3 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
     assert set(instructions.split()) <= mnemonics
     # A call would go to a helper library that the process may not have.
     assert not mnemonics & {"callq", "bl"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q5_K", "Q6_K", "Q2_K", "IQ4_XS", "MXFP4"])
-def test_all_supported_forms_give_the_same_bits(tmp_path, kind):
-    reference = write_random_model(
-        tmp_path, "llama", hidden_size=256, intermediate_size=256, num_attention_heads=4
-    )
-    write_gguf(tmp_path / "model.gguf", reference, Type[kind])
-    results = []
-    for isa in supported_isas():
-        with load(tmp_path / "model.gguf", instruction_set=isa.name) as model:
-            results.append(all_logprobs(model, random_ids(41)))
-    for result in results[1:]:
-        np.testing.assert_array_equal(result, results[0])

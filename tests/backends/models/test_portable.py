@@ -45,8 +45,13 @@ def test_the_samplers_logarithm():
 )
 def test_frequencies_are_those_of_transformers(settings, theta):
     given = {"head_dim": 128, "max_position_embeddings": 131072}
-    config = AutoConfig.for_model("llama", rope_parameters=settings | {"rope_theta": theta}, **given)
-    rope, compute = read_rope(config, 128, may_be_partial=True), ROPE_INIT_FUNCTIONS[settings["rope_type"]]
+    config = AutoConfig.for_model(
+        "llama", rope_parameters=settings | {"rope_theta": theta}, **given
+    )
+    rope, compute = (
+        read_rope(config, 128, may_be_partial=True),
+        ROPE_INIT_FUNCTIONS[settings["rope_type"]],
+    )
     frequencies, amplitude = compute(config, seq_len=10_000)
     ours = torch.tensor(rope.frequencies + (0,) * rope.gap)
     # torch's powers may miss by the last bit.

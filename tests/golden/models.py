@@ -1,0 +1,119 @@
+"""Writes the golden models. Their weights come from integer arithmetic alone."""
+
+import json
+import math
+import zlib
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from tests.support.families import DELTA, FAMILIES
+from tests.support.gguf_files import FACTORS, Type, finish
+from tests.support.models import AWKWARD_SIZES
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+WIDE = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 32}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+# Each has its family, its config and the options that it is loaded with.
+FOLDERS = {name: (*each, {}) for name, each in FAMILIES.items()} | {
+    "llama": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True}, {}),
+    "mistral": ("mistral", {"sliding_window": 37}, {}),
+    "qwen2": ("qwen2", {}, {}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_theta": 1e6}, {}),
+    "qwen3 moe": ("qwen3_moe", EXPERTS | {"head_dim": 12}, {}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "pad_token_id": None}, {}),
+    "bert": ("bert", {}, {"task": "embed"}),
+    "xlm-roberta": ("xlm-roberta", {}, {"task": "embed"}),
+    "quantised to q8_0": ("llama", WIDE, {"quantization": "q8_0"}),
+    "quantised to q4_0": ("qwen3_5_text", DELTA | WIDE, {"quantization": "q4_0"}),
+    "16-bit activations": ("llama", WIDE, {"quantization": "q4_0", "activation_bits": 16}),
+    "bfloat16 activations": ("llama", WIDE, {"dtype": "bfloat16"}),
+    "int8 cache": ("llama", WIDE, {"kv_cache_dtype": "int8"}),
+}
+# Where the simple types have their float16 factors, as in `FACTORS`.
+_SIMPLE = {kind: {0: 1} for kind in (Type.Q8_0, Type.Q5_0, Type.Q4_0)}
+_SIMPLE |= {Type.Q4_1: {0: 1, 2: -7.5}, Type.Q5_1: {0: 1, 2: -15.5}, Type.MXFP4: {}}
+
+
+def random_bytes(name, count):
+    """SplitMix64, seeded by the name."""
+    state = np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15 + zlib.crc32(
+        name.encode()
+    )
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9
+    state = (state ^ state >> 27) * 0x94D049BB133111EB
+    return (state >> 56).astype(np.uint8)
+
+
+def random_floats(name, shape):
+    """Each is exact in every format. A matrix keeps the size of its input."""
+    steps = random_bytes(name, math.prod(shape)).view(np.int8).reshape(shape).astype(np.float32)
+    if len(shape) > 1:
+        return steps / 2 ** (6 + shape[-1].bit_length() // 2)
+    is_factor = "norm" in name.lower() and "bias" not in name
+    return steps // 4 / 128 + (is_factor or name.endswith(("scale", "scalar")))
+
+
+def write_folder(folder, family, settings, options):
+    config = AutoConfig.for_model(family, **json.loads(json.dumps(AWKWARD_SIZES | settings)))
+    kind = AutoModel if "task" in options else AutoModelForCausalLM
+    kind.from_config(config).save_pretrained(folder)
+    shapes = {name: each.shape for name, each in load_file(folder / "model.safetensors").items()}
+    tensors = {name: torch.from_numpy(random_floats(name, shapes[name])) for name in shapes}
+    save_file(
+        {name: each.bfloat16() for name, each in tensors.items()}, folder / "model.safetensors"
+    )
+
+
+def random_rows(name, shape, kind):
+    if kind in (Type.F32, Type.F16, Type.BF16):
+        return gguf.quantize(random_floats(name, shape), kind)
+    count, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random_bytes(name, math.prod(shape) // count * size).reshape(-1, size)
+
+    def scaled(exponent):
+        for at, weight in (FACTORS | _SIMPLE)[kind].items():
+            factors = (1 + np.arange(len(blocks)) % 7 / 8) * weight * 2.0**exponent
+            blocks[:, at : at + 2] = factors.astype(np.float16)[:, None].view(np.uint8)
+        if kind == Type.MXFP4:
+            blocks[:, 0] = 127 + exponent + np.arange(len(blocks)) % 2
+        return blocks.reshape(shape[0], -1)
+
+    return scaled(-2 - math.frexp(np.abs(gguf.dequantize(scaled(0), kind)).max())[1])
+
+
+def write_file(path, kind):
+    """A Llama of one layer, with every matrix of this type."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(512)
+    writer.add_block_count(1)
+    writer.add_embedding_length(256)
+    writer.add_feed_forward_length(512)
+    writer.add_head_count(8)
+    writer.add_head_count_kv(2)
+    writer.add_layer_norm_rms_eps(1e-5)
+    outputs = {"attn_q": 256, "attn_k": 64, "attn_v": 64, "attn_output": 256, "ffn_gate": 512}
+    shapes = {f"blk.0.{name}": (count, 256) for name, count in outputs.items()}
+    shapes |= {"blk.0.ffn_up": (512, 256), "blk.0.ffn_down": (256, 512), "token_embd": (333, 256)}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", random_rows(name, shape, kind), raw_dtype=kind)
+    for name in ("blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"):
+        writer.add_tensor(f"{name}.weight", random_floats(name, (256,)))
+    finish(writer)
+
+
+def write_models(root, tensor_types):
+    """Also writes `cases.json`, with each one's options."""
+    cases = {}
+    for name, (family, settings, options) in FOLDERS.items():
+        write_folder(root / name, family, settings, options)
+        cases[name] = {"model": str(root / name), **options}
+    for name in tensor_types:
+        write_file(path := root / f"{name}.gguf", Type[name])
+        cases[name] = {"model": str(path)}
+    (root / "cases.json").write_text(json.dumps(cases))
+    return cases
