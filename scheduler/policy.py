@@ -56,6 +56,7 @@ class Scheduler:
         self.waiting.add(sequence)
         if sequence.awaits:
             self._may_await[sequence] = sequence.awaits
+            self._newly_awaited += filter(None, [sequence.awaits()])
 
     def finish(self, sequence: Sequence, reason: Finish, error: Exception | None = None) -> None:
         if sequence.finished:
@@ -81,7 +82,7 @@ class Scheduler:
         return [self._slice(sequence, count) for sequence, count in self._scheduled.items()]
 
     def awaited(self) -> list[Future[Any]]:
-        """What the sequences of the last step have begun to wait for."""
+        """What newcomers, and the sequences of the last step, have begun to wait for."""
         futures, self._newly_awaited = self._newly_awaited, []
         return futures
 
@@ -95,7 +96,7 @@ class Scheduler:
             except Exception as error:
                 self.finish(sequence, Finish.ERROR, error)
         futures = (awaits() for each, awaits in self._may_await.items() if each in self._scheduled)
-        self._newly_awaited = [future for future in futures if future]
+        self._newly_awaited += filter(None, futures)
         self._scheduled = {}
         self.cache.settle(computed=True)
         self.stats.steps += 1

@@ -191,7 +191,7 @@ class EngineThread:
 
     def _await_briefly(self) -> None:
         if futures := self._scheduler.awaited():
-            for future in wait(futures, _GRACE_SECONDS).not_done:
+            for future in futures if self._dozing else wait(futures, _GRACE_SECONDS).not_done:
                 future.add_done_callback(self._on_awaited)
 
     def _on_awaited(self, _: object) -> None:

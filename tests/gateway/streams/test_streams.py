@@ -175,6 +175,7 @@ def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
     with start("Today is Tuesday, and much has changed.") as server:
         rest = read(server, "POST", CHAT, last=seeded[-1][0], session_id="seeded", seed=5, **long)
         assert comparable(seeded + rest) == comparable(whole)
+        assert server.metric("vllm:generation_tokens_total") < 4000 - 50
         again = read(server, "GET", "/v1/streams/unseeded")
         assert (again[:200], len(again)) == (unseeded, len(whole))
         assert read(server, "GET", "/v1/streams/whole") == whole
@@ -197,8 +198,20 @@ def test_a_stream_that_a_shutdown_cut_short_continues(tiny_chat, tmp_path):
         while (response := server.http.get("/v1/streams/s")).status_code == 503:
             wait_until(lambda: server.status("/health") == 200)
         whole = sse_data(response.text)
+        assert server.metric("vllm:generation_tokens_total") <= 5001 - len(before)
     assert whole[: len(before)] == before
     assert whole[-1]["choices"][0]["finish_reason"] == "length"
+
+
+def test_a_stream_that_release_0_1_0_stored_continues(tiny_chat, tiny_server, tmp_path):
+    body = {"prompt": "a", "max_tokens": 9, "stream": True}
+    whole = tiny_server("plain").stream(TEXT, prompt="a", max_tokens=9, seed=7)
+    stored = VERSION_1.replace("7b7d", json.dumps(body).encode().hex())
+    stored = stored.replace("x'61'", f"x'{f'data: {json.dumps(whole[0])}'.encode().hex()}0a0a'")
+    stored = stored.replace("'f'", "'tidemill-0.1.0-cpu-avx-vnni-bf16-tp1'").replace("5.0", "9e9")
+    with Server(tiny_chat, "--session-db", database(tmp_path / "s.db", stored)) as server:
+        resumed = sse_data(server.http.get("/v1/streams/s").text)
+    assert [each["choices"] for each in resumed] == [each["choices"] for each in whole]
 
 
 def test_a_full_disk_turns_persistence_off_and_serving_goes_on(tiny_chat, tmp_path):
@@ -249,7 +262,7 @@ def test_a_version_1_store_opens_for_one_server_at_a_time(tmp_path):
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        (VERSION_1 + "PRAGMA user_version = 2", "version 2"),
+        (VERSION_1 + "PRAGMA user_version = 3", "version 3"),
         ("CREATE TABLE t (a)", "another program"),
     ],
     ids=["newer", "foreign"],
