@@ -1,4 +1,4 @@
-# Two replicas behind nginx, with Prometheus and Grafana. From the clone's root:
+# nginx, two routers and two replicas, with Prometheus and Grafana. From the clone's root:
 #   export TIDEMILL_API_KEY=... GRAFANA_PASSWORD=...
 #   docker compose -f deploy/compose.yaml up --build
 
@@ -20,9 +20,22 @@ x-replica: &replica
   stop_grace_period: 35s
   restart: unless-stopped
 
+x-router: &router
+  <<: *replica
+  environment:
+    TIDEMILL_API_KEY: ${TIDEMILL_API_KEY}
+    REPLICA_KEY: ${TIDEMILL_API_KEY}
+  volumes:
+    - ./examples/router.compose.toml:/etc/tidemill/tidemill.toml:ro
+  depends_on:
+    replica-1: {condition: service_healthy}
+    replica-2: {condition: service_healthy}
+
 services:
   replica-1: *replica
   replica-2: *replica
+  router-1: *router
+  router-2: *router
 
   nginx:
     image: nginx:1.28-alpine
@@ -31,8 +44,8 @@ services:
       - ./nginx/tidemill.conf:/etc/nginx/conf.d/default.conf:ro
       - ./nginx/compose:/etc/nginx/tidemill:ro
     depends_on:
-      replica-1: {condition: service_healthy}
-      replica-2: {condition: service_healthy}
+      router-1: {condition: service_healthy}
+      router-2: {condition: service_healthy}
     restart: unless-stopped
 
   prometheus:
@@ -42,6 +55,7 @@ services:
       - ./prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
       - ./prometheus/targets.compose.yml:/etc/prometheus/targets.yml:ro
+      - ./prometheus/routers.compose.yml:/etc/prometheus/routers.yml:ro
       - metrics:/prometheus
     restart: unless-stopped
 

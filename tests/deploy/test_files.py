@@ -20,7 +20,7 @@ from gateway.routes import status
 from tests.support.stack import DEPLOY, copy_with, run
 
 ROOT = DEPLOY.parent
-UNIT = DEPLOY / "systemd/tidemill@.service"
+each_unit = pytest.mark.parametrize("path", sorted(DEPLOY.glob("systemd/*")), ids=lambda p: p.name)
 # Draining, then the error events, then closing the socket.
 STOP_SECONDS = ServerOptions.drain_seconds + 3
 
@@ -37,7 +37,8 @@ def manifests():
 
 
 @pytest.mark.parametrize("path", sorted(DEPLOY.rglob("*.toml")), ids=lambda path: path.name)
-def test_example_configs_load(path):
+def test_example_configs_load(path, monkeypatch):
+    monkeypatch.setenv("REPLICA_KEY", "inner")
     assert load_config({"config": str(path)}, {}).backends
 
 
@@ -76,24 +77,33 @@ def test_compose_agrees_with_the_files_that_it_mounts():
         assert all((DEPLOY / source).exists() for source in sources if source.startswith("."))
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", ()))
     replicas = {name: service for name, service in services.items() if "build" in service}
-    for path in ("nginx/compose/replicas.conf", "prometheus/targets.compose.yml"):
-        assert re.findall(r"([\w-]+):8000", (DEPLOY / path).read_text()) == list(replicas)
+    for path, role in {
+        "nginx/compose/replicas.conf": "router",
+        "prometheus/routers.compose.yml": "router",
+        "examples/router.compose.toml": "replica",
+        "prometheus/targets.compose.yml": "replica",
+    }.items():
+        named = re.findall(r"([\w-]+):8000", (DEPLOY / path).read_text())
+        assert named == [name for name in replicas if name.startswith(role)]
     for replica in replicas.values():
         check_settings(replica["command"], replica["environment"])
         assert (DEPLOY / replica["build"]["context"] / replica["build"]["dockerfile"]).exists()
         assert int(replica["stop_grace_period"].removesuffix("s")) > STOP_SECONDS
 
 
-def test_the_unit_starts_the_server_and_lets_it_drain():
-    unit = dict(re.findall(r"^(\w+)=(.*)", UNIT.read_text(), re.MULTILINE))
+@each_unit
+def test_a_unit_starts_the_server_and_lets_it_drain(path):
+    unit = dict(re.findall(r"^(\w+)=(.*)", path.read_text(), re.MULTILINE))
     check_settings(shlex.split(unit["ExecStart"].replace("%i", "8001"))[2:], [])
     assert int(unit["TimeoutStopSec"]) > STOP_SECONDS
 
 
 @pytest.mark.deploy
-def test_systemd_accepts_the_unit(tmp_path):
-    copy_with(UNIT, tmp_path / UNIT.name, {"/opt/tidemill": sys.prefix})
-    assert "tidemill" not in run("systemd-analyze", "verify", tmp_path / "tidemill@8001.service")
+@each_unit
+def test_systemd_accepts_a_unit(tmp_path, path):
+    copy_with(path, tmp_path / path.name, {"/opt/tidemill": sys.prefix})
+    instance = tmp_path / path.name.replace("@", "@8001")
+    assert "tidemill" not in run("systemd-analyze", "verify", instance)
 
 
 @pytest.mark.deploy

@@ -158,7 +158,7 @@ def test_after_kill_9_only_that_replicas_open_streams_fail(proxy, replicas):
 
 
 def test_nginx_accepts_the_files_for_compose(tmp_path):
-    names = {"replica-1": "127.0.0.1", "replica-2": "127.0.0.2"}
+    names = {"router-1": "127.0.0.1", "router-2": "127.0.0.2"}
     listen = {"8080": f"127.0.0.1:{free_port()}"}
     assert "successful" in run("nginx", "-t", *nginx_arguments(tmp_path, "compose", listen, names))
 

@@ -43,8 +43,8 @@ def copy_with(source, target, replacements):
     target.write_text(text)
 
 
-def _addresses(ports):
-    return {f"127.0.0.1:{8001 + n}": f"127.0.0.1:{port}" for n, port in enumerate(ports)}
+def _addresses(ports, first=8001):
+    return {f"127.0.0.1:{first + n}": f"127.0.0.1:{port}" for n, port in enumerate(ports)}
 
 
 @contextlib.contextmanager
@@ -78,9 +78,9 @@ def nginx_arguments(folder, layout, listen, replicas):
     return "-p", folder, "-c", folder / "nginx.conf", "-e", folder / "error.log"
 
 
-def nginx(folder, ports):
-    port = free_port()
-    arguments = nginx_arguments(folder, "host", {":8080": f":{port}"}, _addresses(ports))
+def nginx(folder, ports, layout="host"):
+    port, addresses = free_port(), _addresses(ports, 8011 if layout == "routers" else 8001)
+    arguments = nginx_arguments(folder, layout, {":8080": f":{port}"}, addresses)
     return _serving([program("nginx"), *arguments], port, "/metrics")
 
 

@@ -1,0 +1,1 @@
+- targets: ["router-1:8000", "router-2:8000"]
