@@ -81,10 +81,11 @@ def loaded(arguments, threads):
         """Memory that was never written is one shared page, which would flatter attention."""
 
         def _reserve(self, arena, layers, count, before=0):
-            super()._reserve(arena, layers, count, before)
+            region = super()._reserve(arena, layers, count, before)
             if layers and not before:
                 start, stride = self.places[layers[0]]
                 ctypes.memset(start, 0, stride * min(count, arguments.depth // 16 + 1))
+            return region
 
     options = LocalOptions(
         arguments.model,

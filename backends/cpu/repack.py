@@ -17,6 +17,7 @@ from backends.weights.tensors import KERNEL_FORMATS, Bytes
 Field: TypeAlias = NDArray[Any]
 # These formats add their minimum, where the others take it off.
 _SIGN = np.uint16(0x8000)
+_LOW_NIBBLES = 0x0F0F0F0F
 
 
 def repack(rows: Bytes, layout: WeightFormat, isa: Isa, panels: Bytes) -> None:
@@ -105,9 +106,14 @@ def _split(stored: Bytes, layout: WeightFormat, isa: Isa) -> tuple[list[Field], 
 
 def _bit_planes(packed: Bytes, run: int, bits: int) -> Bytes:
     """GGML fills the low bits of `run` bytes with consecutive values, then their next bits."""
-    runs = packed.reshape(len(packed), -1, run)
-    planes = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return np.stack(planes, axis=2).reshape(len(packed), -1)
+    flat = np.ascontiguousarray(packed)
+    return _run_by_run([(flat >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], run)
+
+
+def _run_by_run(planes: list[Field], run: int) -> Bytes:
+    """`run` bytes of each in turn. NumPy is slow over short rows, so a run moves as one item."""
+    items = np.stack([plane.view(f"V{run}").ravel() for plane in planes], axis=1)
+    return items.view(np.uint8).reshape(len(planes[0]), -1)
 
 
 def _neighbours(packed: Bytes, bits: int) -> Bytes:
@@ -133,8 +139,12 @@ def _grid_words(stored: Bytes) -> Field:
 
 
 def _nibble_words(packed: Bytes, run: int) -> Field:
-    quads = _bit_planes(packed, run, 4).view(np.uint32)
-    return quads[:, 0::2] | quads[:, 1::2] << 4
+    """Each word of the result has two quads, from the same nibbles of two stored words."""
+    pairs = np.ascontiguousarray(packed).view(np.uint64)
+    even, odd = pairs.astype(np.uint32), (pairs >> 32).astype(np.uint32)
+    low = even & _LOW_NIBBLES | (odd & _LOW_NIBBLES) << 4
+    high = even >> 4 & _LOW_NIBBLES | odd & _LOW_NIBBLES << 4
+    return _run_by_run([low, high], run // 2).view(np.uint32)
 
 
 def _packed_words(values: Bytes, bits: int) -> Field:
@@ -147,8 +157,10 @@ def _packed_words(values: Bytes, bits: int) -> Field:
 
 def _k_scales(stored: Bytes) -> tuple[Field, Field]:
     """Eight scales and eight minimums of six bits each, out of twelve bytes."""
-    scales, minimums, rest = stored[:, 4:8], stored[:, 8:12], stored[:, 12:16]
-    return (
-        np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]),
-        np.hstack([minimums & 63, rest >> 4 | minimums >> 6 << 4]),
-    )
+    scales, minimums, rest = np.ascontiguousarray(stored[:, 4:16].view(np.uint32).T)[..., None]
+
+    def eight(first: Field, nibbles: Field) -> Field:
+        second = nibbles & _LOW_NIBBLES | first >> 2 & 0x30303030
+        return _run_by_run([first & 0x3F3F3F3F, second], 4)
+
+    return eight(scales, rest), eight(minimums, rest >> 4)

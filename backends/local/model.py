@@ -17,10 +17,11 @@ from backends.local.pooling import PoolingBuilder
 from backends.local.sequences import SequenceBuilder
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
-from backends.runtime.machine import return_free_memory
-from backends.runtime.opening import open_source, start_digest
+from backends.runtime.machine import return_free_memory, usable_cpus
+from backends.runtime.opening import find_files, open_source
 from backends.runtime.options import LocalOptions
 from backends.text.tokenizer import Tokenizer
+from backends.weights.digest import WeightsDigest
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 from scheduler.speculation import PromptLookup, Speculation
@@ -39,20 +40,20 @@ class LocalModel:
         kind: str = "auto",
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
-        source = open_source(options)
-        self._watchdog_seconds = options.watchdog_seconds
-        self.task: Task = source.retrieval.task if source.retrieval else "generate"
-        self.traits = {
-            "architecture": source.config.model_type,
-            "takes_images": bool(source.vision_encoder and source.tokenizer),
-        }
+        self._watchdog_seconds, path = options.watchdog_seconds, find_files(options)
         with ExitStack() as resources:
             resources.callback(return_free_memory)
-            with closing(start_digest(source, options)) as digest:
+            # First, so that it has the cores that importing leaves idle.
+            with closing(WeightsDigest(path, options.threads or usable_cpus())) as digest:
+                source = open_source(options, path)
                 self.loaded = loaded = load_runner(source, options, kind)
                 resources.callback(loaded.runner.close)
                 self.weights_digest, sizes = digest.result(), loaded.sizes
-            self.traits |= {"dimensions": loaded.vocabulary} if self.task == "embed" else {}
+            self.task: Task = source.retrieval.task if source.retrieval else "generate"
+            self.traits = {
+                "architecture": source.config.model_type,
+                "takes_images": bool(source.vision_encoder and source.tokenizer),
+            } | ({"dimensions": loaded.vocabulary} if self.task == "embed" else {})
             self._builder: SequenceBuilder | PoolingBuilder | None = (
                 PoolingBuilder(source, loaded.vocabulary, sizes.context_length)
                 if source.retrieval

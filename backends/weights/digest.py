@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
-from backends.contract.errors import StartupError
+from backends.contract.errors import StartupError, UnsupportedModelError
+from backends.text.files import read_json
+from backends.weights.safetensors import shards
 
 # Pieces are hashed apart, so that threads can share one large file.
 _PIECE_BYTES, _READ_BYTES = 64 << 20, 1 << 20
@@ -18,8 +18,9 @@ _PIECE_BYTES, _READ_BYTES = 64 << 20, 1 << 20
 class WeightsDigest:
     """Computed beside the loading, on threads of its own. The files' names do not count."""
 
-    def __init__(self, files: Sequence[Path], settings: Any, threads: int) -> None:
-        self._settings = json.dumps(settings, sort_keys=True).encode()
+    def __init__(self, model: Path, threads: int) -> None:
+        # Loading names a file that is missing.
+        self._model, files = model, list(filter(Path.is_file, _weight_files(model)))
         self._pool = ThreadPoolExecutor(threads, "tidemill-digest")
         self._pieces = [
             self._pool.submit(_hash_piece, path, start)
@@ -28,11 +29,24 @@ class WeightsDigest:
         ]
 
     def result(self) -> str:
+        """It covers the config too, which says how the weights are used."""
+        config = json.dumps(read_json(self._model / "config.json"), sort_keys=True).encode()
         pieces = (piece.result() for piece in self._pieces)
-        return sha256(b"".join([sha256(self._settings).digest(), *pieces])).hexdigest()
+        return sha256(b"".join([sha256(config).digest(), *pieces])).hexdigest()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def _weight_files(model: Path) -> list[Path]:
+    if model.is_file():
+        from backends.weights.gguf.reader import parts_of
+
+        return parts_of(model)
+    try:
+        return shards(model)
+    except UnsupportedModelError:
+        return sorted(model.glob("*.bin"))
 
 
 def _hash_piece(path: Path, start: int) -> bytes:
