@@ -42,7 +42,7 @@ class PackArguments(NamedTuple):
 
 
 def pack(variant: Variant) -> Kernel:
-    tag, most_rows = str(variant), variant.layout.tile_rows(variant.isa)
+    tag, limits = str(variant), variant.layout.tile_limits(variant.isa)
     block_bytes = activation_bytes(variant.layout)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
@@ -50,7 +50,7 @@ def pack(variant: Variant) -> Kernel:
         start, stop = share(row_count(a.rowset), task, tasks)
         for group in range(group_count(a.rowset)):
             first, end, _ = group_at(a.rowset, group)
-            tile_rows = even_tile_rows(end - first, most_rows)
+            tile_rows = even_tile_rows(end - first, limits)
             for row in range(max(first, start), min(end, stop)):
                 in_tile = (row - first) % tile_rows
                 tile = row - in_tile

@@ -100,6 +100,10 @@ class WeightFormat:
             return isa.float_rows
         return isa.byte_rows if self.activation_bits == 8 else isa.short_rows
 
+    def tile_limits(self, isa: Isa) -> tuple[int, int]:
+        """The most rows of a tile, in general and in a small step."""
+        return (usual := self.tile_rows(isa)), max(usual, isa.small_step_rows * self.is_integer)
+
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)

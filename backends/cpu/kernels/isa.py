@@ -23,6 +23,8 @@ class Isa:
     short_rows: int
     attention_rows: int
     attention_vectors: int
+    # Of an integer tile in a small step. There, spilling costs less than unpacking once more.
+    small_step_rows: int = 0
 
     @property
     def panel_width(self) -> int:
@@ -37,10 +39,10 @@ _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl"}
 
 BEST_FIRST = (
-    Isa("avx512-vnni", _AVX512 | {"avx512vnni"}, 16, "vnni", 2, 12, 6, 6, 6, 4),
-    Isa("avx512", _AVX512, 16, "pmadd", 2, 12, 6, 6, 6, 4),
+    Isa("avx512-vnni", _AVX512 | {"avx512vnni"}, 16, "vnni", 2, 12, 6, 6, 6, 4, 8),
+    Isa("avx512", _AVX512, 16, "pmadd", 2, 12, 6, 6, 6, 4, 8),
     Isa("avx-vnni", _AVX2 | {"avxvnni"}, 8, "vnni", 2, 5, 4, 4, 6, 1),
-    Isa("avx2", _AVX2, 8, "pmadd", 2, 5, 6, 4, 6, 1),
+    Isa("avx2", _AVX2, 8, "pmadd", 2, 5, 6, 4, 6, 1, 8),
     Isa("neon-dotprod", frozenset({"neon", "dotprod"}), 4, "sdot", 4, 4, 3, 2, 6, 1),
     Isa("portable", frozenset(), 4, "portable", 4, 3, 2, 2, 3, 1),
 )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from backends.cpu.kernels.activation_blocks import activation_bytes
 from backends.cpu.kernels.formats import BlockReader
 from backends.cpu.kernels.jit import Variant, inlined_helper, microkernel
-from backends.cpu.kernels.rowset import GROUP_ROWS, even_tile_rows
+from backends.cpu.kernels.rowset import GROUP_ROWS, SMALL_STEP_ROWS, even_tile_rows
 from backends.cpu.kernels.tile import Tile
 from backends.cpu.kernels.unpacked import UnpackedBlock, has_singles, unpacked_bytes
 from backends.cpu.kernels.vector import CACHE_LINE, F32, Emitter, Int, Pointer
@@ -23,7 +23,7 @@ _CHUNKS_AHEAD = 2
 
 def least_rows(variant: Variant) -> int:
     """With fewer, it is faster for each tile to unpack the weights in its registers."""
-    return 36 if has_singles(variant.layout) else 13
+    return 36 if has_singles(variant.layout) else SMALL_STEP_ROWS + 1
 
 
 def scratch_bytes(variant: Variant) -> int:
@@ -94,7 +94,7 @@ class Sizes(NamedTuple):
     """What `sum_panel` needs to know of a variant."""
 
     chunk_blocks: int
-    most_rows: int
+    tile_limits: tuple[int, int]
     stored_block_bytes: int
     activation_bytes: int
     row_bytes: int
@@ -104,7 +104,7 @@ def sizes_of(variant: Variant) -> Sizes:
     layout, isa = variant.layout, variant.isa
     return Sizes(
         chunk_blocks=min(_CHUNK_BLOCKS, _CHUNK_BYTES // unpacked_bytes(layout, isa)),
-        most_rows=layout.tile_rows(isa),
+        tile_limits=layout.tile_limits(isa),
         stored_block_bytes=layout.span_bytes * isa.panel_width // layout.blocks_per_header,
         activation_bytes=activation_bytes(layout),
         row_bytes=4 * isa.panel_width,
@@ -123,7 +123,7 @@ def sum_panel(
     scratch: int,
 ) -> None:
     """Leaves the sums in scratch memory, for `write_sums`."""
-    tile_rows = even_tile_rows(rows, sizes.most_rows)
+    tile_rows = even_tile_rows(rows, sizes.tile_limits)
     tiles = (rows + tile_rows - 1) // tile_rows
     fetched = (sizes.stored_block_bytes + tiles - 1) // tiles
     for first in range(0, blocks, sizes.chunk_blocks):

@@ -31,7 +31,7 @@ def multiply_tile(
     prefetch_from: Pointer,
     line_step: Int,
 ) -> None:
-    for count in e.cases(rows, variant.layout.tile_rows(e.isa)):
+    for count in e.cases(rows, max(variant.layout.tile_limits(e.isa))):
         tile = Tile(e, variant.layout, count, bias)
         add_panels([(tile, weights, Variable(prefetch_from))], activations, blocks, line_step)
         tile.write(output, stride, residual, residual_stride)
@@ -78,7 +78,7 @@ class MatmulArguments(NamedTuple):
 
 
 def matmul(variant: Variant) -> Kernel:
-    tag, most_rows = str(variant), variant.layout.tile_rows(variant.isa)
+    tag, limits = str(variant), variant.layout.tile_limits(variant.isa)
     block_bytes, column_bytes = activation_bytes(variant.layout), 4 * variant.isa.panel_width
     # Against wider activations, unpacking is too small a part of the work to be worth sharing.
     shares_unpacking = variant.layout.activation_bits == 8
@@ -108,7 +108,7 @@ def matmul(variant: Variant) -> Kernel:
             panel = unit % a.panels
             weights = a.weights + (matrix * a.expert_panels + panel) * a.panel_bytes
             column = panel * column_bytes
-            tile_rows = even_tile_rows(end - first, most_rows)
+            tile_rows = even_tile_rows(end - first, limits)
             tiles = (end - first + tile_rows - 1) // tile_rows
             bias = a.bias + matrix * a.expert_bias_bytes + column
             if shares_unpacking and end - first >= many_rows:

@@ -10,6 +10,7 @@ from backends.cpu.kernels.jit import helper
 from backends.cpu.kernels.memory import int64s
 
 GROUP_ROWS = 192
+SMALL_STEP_ROWS = 16
 
 
 def table_length(rows: int, matrices: int = 1) -> int:
@@ -34,8 +35,9 @@ def group_at(rowset: int, group: int) -> tuple[int, int, int]:
 
 
 @helper
-def even_tile_rows(rows: int, most: int) -> int:
-    """16 rows run faster as 8 and 8 than as 12 and 4."""
+def even_tile_rows(rows: int, limits: tuple[int, int]) -> int:
+    """16 rows run faster as 8 and 8 than as 12 and 4. See `WeightFormat.tile_limits`."""
+    most = limits[1] if rows <= SMALL_STEP_ROWS else limits[0]
     tiles = (rows + most - 1) // most
     return (rows + tiles - 1) // tiles
 
