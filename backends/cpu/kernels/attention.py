@@ -3,6 +3,7 @@
 Positions that a query may not see get a weight of exactly zero, so its neighbours in a tile cannot
 move it. A task takes a tile through three stages. Where that would leave threads idle, the stages
 run one after another and each is cut where no sum is: by pages, by queries, and by dimensions.
+A prompt's tiles go in bundles, which take turns on each run of pages while that is in the cache.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from backends.cpu.kernels.vector import (
     Variable,
 )
 from backends.cpu.kernels.workspace import (
+    BUNDLE_TILES,
     FACTORS_AT,
     PAGE_SCORE_BYTES,
     PAGE_TOKENS,
@@ -35,6 +37,8 @@ from backends.cpu.kernels.workspace import (
 )
 
 SCORE, WEIGH, MIX = 1, 2, 4
+# A multiple of the int8 cache's chunks, and well within the second-level cache.
+_RUN_PAGES = 64
 
 
 def mixed_at_once(variant: Variant) -> int:
@@ -55,7 +59,10 @@ def score_pages(
     block_stride: Int,
     first_page: Int,
     end_page: Int,
+    tiles: Int,
 ) -> None:
+    """A lone tile is bound by memory, so it starts the values on their way too."""
+    is_lone = (tiles.match(2) - tiles).at_least(0)
     form, together = pages_of(variant.head_dim, variant.cache_bits), e.isa.attention_vectors
     space, reach = (
         Workspace(workspace, stride),
@@ -66,7 +73,8 @@ def score_pages(
         with e.loop(first_page, end_page, together) as first:
             # Pages are scattered, which the hardware prefetcher cannot follow.
             pages = [reach.page(first + index) for index in range(2 * together)]
-            for query, row in enumerate(form.score(heads, pages[:together], pages[together:])):
+            scored = form.score(heads, pages[:together], pages[together:], is_lone)
+            for query, row in enumerate(scored):
                 for index, scores in enumerate(row):
                     space.scores(query, first + index).store(scores)
 
@@ -122,7 +130,10 @@ def mix_values(
     end_page: Int,
     first_dimension: Int,
     end_dimension: Int,
+    resumes: Int,
+    finishes: Int,
 ) -> None:
+    """Between two runs of pages, the output holds the sums so far."""
     form, at_once = pages_of(variant.head_dim, variant.cache_bits), mixed_at_once(variant)
     space, reach = (
         Workspace(workspace, stride),
@@ -132,9 +143,12 @@ def mix_values(
     whole = variant.head_dim - rest
 
     def mix(rows: int, first: Int, dimensions: int) -> None:
-        mixed = form.mix(space, reach, rows, first, dimensions)
+        targets = [output + offset + first * 4 for offset in space.offsets(rows)]
+        sums = [each.load(F32, dimensions).where(resumes.compare("!=", 0), 0.0) for each in targets]
+        mixed = form.mix(space, reach, sums, first)
         for query, offset in enumerate(space.offsets(rows)):
-            (output + offset + first * 4).store(mixed[query] * space.factor(query))
+            factor = space.factor(query).where(finishes.compare("!=", 0), 1.0)
+            (output + offset + first * 4).store(mixed[query] * factor)
 
     for rows in e.cases(count, e.isa.attention_rows):
         if whole:
@@ -171,16 +185,28 @@ class AttentionArguments(NamedTuple):
     score_stride: int
     sinks: int  # For each head, or 0.
     causal: int
+    workspace_bytes: int
     stages: int = SCORE | WEIGH | MIX
     pieces: int = 1  # Of a tile's stage.
     workspaces: int = 0  # One for each tile, or 0 to use the thread's scratch memory.
-    workspace_bytes: int = 0
 
 
 @helper
 def _piece(first: int, end: int, step: int, piece: int, pieces: int) -> tuple[int, int]:
     start, stop = share(round_up(end - first, step) // step, piece, pieces)
     return first + start * step, min(end, first + stop * step)
+
+
+@helper
+def _seen_by(a: AttentionArguments, row: Row, query: int) -> tuple[int, int]:
+    """The oldest and the newest position, for a query of the span that starts with `row`."""
+    newest = max(0 if a.causal else row.slice_end - 1, row.position + query // a.group)
+    return max(0, newest + 1 - a.window), newest
+
+
+@helper
+def _pages_of_tile(a: AttentionArguments, row: Row, first: int, last: int) -> tuple[int, int]:
+    return _seen_by(a, row, first)[0] // PAGE_TOKENS, _seen_by(a, row, last)[1] // PAGE_TOKENS + 1
 
 
 def attention(variant: Variant) -> Kernel:
@@ -191,7 +217,7 @@ def attention(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         a = read(AttentionArguments, arguments)
         spans, parts, _, _ = read(Division, a.division)
-        stride, gap = a.score_stride, a.block_stride
+        stride, gap, step = a.score_stride, a.block_stride, parts * tile_rows
         start, stop = share(a.kv_heads * spans * parts * a.pieces, task, tasks)
         for unit in range(start, stop):
             # Head by head, so that neighbouring tasks find a shared prefix in the cache.
@@ -199,45 +225,73 @@ def attention(variant: Variant) -> Kernel:
             head = tile // parts // spans
             span = read(Span, a.spans + tile // parts % spans * SPAN_BYTES)
             row = read(Row, a.rows + span.first_row * ROW_BYTES)
-            cache = a.cache + head * page_bytes
+            cache, queries = a.cache + head * page_bytes, span.rows * a.group
             table = row.window_table if a.slides else row.block_table
-            space = a.workspaces + tile * a.workspace_bytes if a.workspaces else scratch
-            for first in range(tile % parts * tile_rows, span.rows * a.group, parts * tile_rows):
-                count = min(tile_rows, span.rows * a.group - first)
-                begin = max(0, row.position + first // a.group + 1 - a.window) // PAGE_TOKENS
-                seen = 0 if a.causal else row.slice_end - 1
-                end = max(seen, row.position + (first + count - 1) // a.group) // PAGE_TOKENS + 1
-                if a.stages & SCORE:
-                    for query in range(count):
-                        token, member = divmod(first + query, a.group)
-                        offset = (head * a.group + member) * 4 * size
-                        int64s(space)[query] = (span.first_row + token) * a.stride + offset
-                    low, high = _piece(begin, end, together, piece, a.pieces)
-                    score_pages(tag, count, a.queries, space, stride, cache, table, gap, low, high)
-                for query in range(piece, count if a.stages & WEIGH else 0, a.pieces):
-                    newest = max(seen, row.position + (first + query) // a.group)
-                    oldest = max(0, newest + 1 - a.window)
-                    scores = space + SCORES_AT + query * stride
-                    member = head * a.group + (first + query) % a.group
-                    sink = float32s(a.sinks)[member] if a.sinks else -math.inf
-                    float32s(space + FACTORS_AT)[query] = softmax_weights(
-                        tag, scores, cache, table, gap, begin, end, oldest, newest, sink
-                    )
-                if a.stages & MIX:
-                    low, high = _piece(0, size, at_once, piece, a.pieces)
-                    mix_values(
-                        tag,
-                        count,
-                        a.output,
-                        space,
-                        stride,
-                        cache,
-                        table,
-                        gap,
-                        begin,
-                        end,
-                        low,
-                        high,
-                    )
+            spaces = a.workspaces + tile * a.workspace_bytes if a.workspaces else scratch
+            for bundle in range(tile % parts * tile_rows, queries, BUNDLE_TILES * step):
+                tiles = min(BUNDLE_TILES, (queries - bundle + step - 1) // step)
+                last = min(queries, bundle + (tiles - 1) * step + tile_rows) - 1
+                from_page, to_page = _pages_of_tile(a, row, bundle, last)
+                run = _RUN_PAGES if tiles > 1 else to_page
+                runs = range(from_page // run * run, to_page, run)
+                for at in runs if a.stages & SCORE else range(0):
+                    for number in range(tiles):
+                        first, space = bundle + number * step, spaces + number * a.workspace_bytes
+                        count = min(tile_rows, queries - first)
+                        for query in range(count):
+                            token, member = divmod(first + query, a.group)
+                            offset = (head * a.group + member) * 4 * size
+                            int64s(space)[query] = (span.first_row + token) * a.stride + offset
+                        begin, end = _pages_of_tile(a, row, first, first + count - 1)
+                        begin, end = max(begin, at), min(end, at + run)
+                        low, high = _piece(begin, end, together, piece, a.pieces)
+                        score_pages(
+                            tag,
+                            count,
+                            a.queries,
+                            space,
+                            stride,
+                            cache,
+                            table,
+                            gap,
+                            low,
+                            high,
+                            tiles,
+                        )
+                for number in range(tiles if a.stages & WEIGH else 0):
+                    first, space = bundle + number * step, spaces + number * a.workspace_bytes
+                    count = min(tile_rows, queries - first)
+                    begin, end = _pages_of_tile(a, row, first, first + count - 1)
+                    for query in range(piece, count, a.pieces):
+                        oldest, newest = _seen_by(a, row, first + query)
+                        scores = space + SCORES_AT + query * stride
+                        member = head * a.group + (first + query) % a.group
+                        sink = float32s(a.sinks)[member] if a.sinks else -math.inf
+                        float32s(space + FACTORS_AT)[query] = softmax_weights(
+                            tag, scores, cache, table, gap, begin, end, oldest, newest, sink
+                        )
+                low, high = _piece(0, size, at_once, piece, a.pieces)
+                for at in runs if a.stages & MIX else range(0):
+                    for number in range(tiles):
+                        first, space = bundle + number * step, spaces + number * a.workspace_bytes
+                        count = min(tile_rows, queries - first)
+                        begin, end = _pages_of_tile(a, row, first, first + count - 1)
+                        if at < end and begin < at + run:
+                            mix_values(
+                                tag,
+                                count,
+                                a.output,
+                                space,
+                                stride,
+                                cache,
+                                table,
+                                gap,
+                                max(begin, at),
+                                min(end, at + run),
+                                low,
+                                high,
+                                at > begin,
+                                at + run >= end,
+                            )
 
     return kernel

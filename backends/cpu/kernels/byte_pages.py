@@ -98,7 +98,11 @@ class BytePages:
         (page + self._value_scales_at + slot * 4).store(scale)
 
     def score(
-        self, queries: Sequence[Pointer], pages: Sequence[Pointer], following: Sequence[Pointer]
+        self,
+        queries: Sequence[Pointer],
+        pages: Sequence[Pointer],
+        following: Sequence[Pointer],
+        with_values: Int,
     ) -> list[list[Value]]:
         e = pages[0].e
         lanes, zero = e.isa.lanes, e.constant(vector(I32, e.isa.lanes), 0)
@@ -111,7 +115,7 @@ class BytePages:
             at = first * PAGE_TOKENS
             for page in following:
                 e.prefetch(page + at)
-                e.prefetch(page + self._values_at + at, near=False)
+                e.prefetch(page + with_values * self._values_at + at, near=False)
             keys = [column + at for column in columns]
             _add_quads(keys, [query + first * 2 for query in queries], sums)
         scales = [(page + self._key_scales_at).load(F32, PAGE_TOKENS) for page in pages]
@@ -141,15 +145,16 @@ class BytePages:
             (weights + first * PAGE_SCORE_BYTES + _STEP_AT).store(step)
 
     def mix(
-        self, space: Workspace, reach: Reach, rows: int, first: Int, dimensions: int
+        self, space: Workspace, reach: Reach, starts: Sequence[Value], first: Int
     ) -> list[Value]:
-        """For each query, so many dimensions of its output from `first` on."""
+        """Goes on with each query's sums, which are some dimensions from `first` on."""
+        rows, dimensions = len(starts), starts[0].lanes
         e, size = first.e, 4 * dimensions
         # In memory, because the integer sums need all the registers.
         kept = e.stack(rows * size)
         outputs = [kept + query * size for query in range(rows)]
-        for output in outputs:
-            output.store(e.floats(0.0, dimensions))
+        for output, sums_so_far in zip(outputs, starts, strict=True):
+            output.store(sums_so_far)
         with _chunks(reach) as (start, end):
             zero = e.constant(vector(I32, e.isa.lanes), 0)
             sums = [[Variable(zero) for _ in range(dimensions // e.isa.lanes)] for _ in outputs]

@@ -28,7 +28,11 @@ class HalfPages:
         (page + self._values_at + slot * (2 * self._size)).store(value.to_half_bits())
 
     def score(
-        self, queries: Sequence[Pointer], pages: Sequence[Pointer], following: Sequence[Pointer]
+        self,
+        queries: Sequence[Pointer],
+        pages: Sequence[Pointer],
+        following: Sequence[Pointer],
+        with_values: Int,
     ) -> list[list[Value]]:
         e = pages[0].e
         sums = [[Variable(e.floats(0.0)) for _ in pages] for _ in queries]
@@ -36,7 +40,7 @@ class HalfPages:
             at = pair * (2 * PAGE_TOKENS)
             for page, next_page in zip(pages, following, strict=True):
                 e.prefetch(next_page + at)
-                e.prefetch(page + self._values_at + at, near=False)
+                e.prefetch(page + with_values * self._values_at + at, near=False)
             for odd in range(2):
                 keys = [(p + at + odd * CACHE_LINE // 2).load_halves(ROW_LANES) for p in pages]
                 for query, row in zip(queries, sums, strict=True):
@@ -49,13 +53,15 @@ class HalfPages:
         """They are mixed as they are."""
 
     def mix(
-        self, space: Workspace, reach: Reach, rows: int, first: Int, dimensions: int
+        self, space: Workspace, reach: Reach, starts: Sequence[Value], first: Int
     ) -> list[Value]:
-        """For each query, so many dimensions of its output from `first` on."""
-        e = first.e
-        starts = range(0, dimensions, ROW_LANES)
-        part = [(first + at, min(ROW_LANES, dimensions - at)) for at in starts]
-        sums = [[Variable(e.floats(0.0, lanes)) for _, lanes in part] for _ in range(rows)]
+        """Goes on with each query's sums, which are some dimensions from `first` on."""
+        e, dimensions = first.e, starts[0].lanes
+        spans = [
+            range(at, min(at + ROW_LANES, dimensions)) for at in range(0, dimensions, ROW_LANES)
+        ]
+        part = [(first + span.start, len(span)) for span in spans]
+        sums = [[Variable(start.pick(span)) for span in spans] for start in starts]
         with e.loop(reach.first, reach.end) as page:
             values, ahead = (reach.page(page + gap) + self._values_at for gap in (0, PAGES_AHEAD))
             with e.loop(0, PAGE_TOKENS) as slot:

@@ -12,6 +12,7 @@ from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I32, I64, Int, Pointer, Value
 
 PAGE_TOKENS = 16
+BUNDLE_TILES = 4
 FACTORS_AT, SCORES_AT = 64, 128
 PAGE_SCORE_BYTES = 4 * PAGE_TOKENS
 # Scoring starts the values on their way, but those of a long context leave the cache again.

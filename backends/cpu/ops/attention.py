@@ -101,9 +101,10 @@ def _from_cache(r: Recorder, op: ops.Attention, queries: Rows) -> Rows:
         score_stride=workspace.score_stride(r.isa, r.context_length),
         sinks=r.weights.vector(op.sinks.scores) if op.sinks else 0,
         causal=op.causal,
+        workspace_bytes=workspace.workspace_bytes(r.isa, r.context_length),
     )
     variant = Variant(r.isa, head_dim=op.head_dim, cache_bits=r.cache.bits)
-    r.need_scratch(workspace.workspace_bytes(r.isa, r.context_length))
+    r.need_scratch(workspace.BUNDLE_TILES * arguments.workspace_bytes)
     r.program.call(
         attention.attention,
         variant,
@@ -127,9 +128,9 @@ def _in_stages(
     output: Rows,
 ) -> None:
     """A step runs either these calls or the whole one."""
-    divisions, size = r.batch.divisions, workspace.workspace_bytes(r.isa, r.context_length)
-    spaces = r.program.buffer(divisions.enough_tasks * size)
-    shared = arguments._replace(workspaces=spaces.address, workspace_bytes=size)
+    divisions = r.batch.divisions
+    spaces = r.program.buffer(divisions.enough_tasks * arguments.workspace_bytes)
+    shared = arguments._replace(workspaces=spaces.address)
     even = divisions.enough_tasks // math.gcd(divisions.threads, op.kv_heads)
     if op.kv_heads * op.head_dim < divisions.threads * attention.mixed_at_once(variant):
         variant = replace(variant, form=str(_DIMENSIONS_IN_A_LINE))

@@ -7,9 +7,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from backends.contract.errors import StartupError
+from backends.contract.request import GenerationRequest
+from backends.contract.sampling import SamplingParams
 from backends.cpu import precision
 from backends.cpu.kernels.isa import supported_isas
-from tests.support.local import all_logprobs, load
+from tests.support.local import all_logprobs, load, run
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 
 needs_the_instruction = pytest.mark.skipif(
@@ -97,3 +99,16 @@ def test_what_cannot_apply_is_refused(tmp_path, kind, options, message):
     write_random_model(tmp_path, "llama", dtype="float16")
     with pytest.raises(StartupError, match=message):
         load(tmp_path, kind, **options)
+
+
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+@pytest.mark.parametrize("window", [None, 1100])
+def test_long_prompts_have_the_same_bits_in_bundles_of_tiles_and_alone(tmp_path, cache, window):
+    sizes = {"head_dim": 80, "max_position_embeddings": 4096, "sliding_window": window}
+    write_random_model(tmp_path, "mistral", **sizes)
+    request = GenerationRequest([random_ids(2300)], SamplingParams(max_tokens=1), prompt_logprobs=1)
+    scores = []
+    for rows in (509, 2):
+        with load(tmp_path, kv_cache_dtype=cache, max_num_batched_tokens=rows) as model:
+            scores.append(run(model, request)[0].prompt.tokens)
+    assert scores[0] == scores[1]
