@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from backends.cpu.kernels import attention, rope, workspace
+from backends.cpu.kernels.attention_stages import mixed_at_once
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.ops.recorder import VALUES_PER_NS, Recorder
 from backends.cpu.program import Cost
@@ -132,9 +133,9 @@ def _in_stages(
     spaces = r.program.buffer(divisions.enough_tasks * arguments.workspace_bytes)
     shared = arguments._replace(workspaces=spaces.address)
     even = divisions.enough_tasks // math.gcd(divisions.threads, op.kv_heads)
-    if op.kv_heads * op.head_dim < divisions.threads * attention.mixed_at_once(variant):
+    if op.kv_heads * op.head_dim < divisions.threads * mixed_at_once(variant):
         variant = replace(variant, form=str(_DIMENSIONS_IN_A_LINE))
-    mixed = max(attention.mixed_at_once(variant), _DIMENSIONS_IN_A_LINE)
+    mixed = max(mixed_at_once(variant), _DIMENSIONS_IN_A_LINE)
     for stage, pieces, read, written in (
         (attention.SCORE, even, queries.buffer, spaces),
         (attention.WEIGH, r.isa.attention_rows, spaces, spaces),

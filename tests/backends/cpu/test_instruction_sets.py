@@ -6,7 +6,6 @@ from llvmlite import ir
 
 from backends.cpu.kernels import (
     activations,
-    attention,
     elementwise,
     many_tiles,
     matmul,
@@ -15,6 +14,7 @@ from backends.cpu.kernels import (
     rowwise,
     scans,
 )
+from backends.cpu.kernels import attention_stages as stages
 from backends.cpu.kernels.formats import FORMATS
 from backends.cpu.kernels.isa import ISAS
 from backends.cpu.kernels.jit import Variant, define
@@ -41,7 +41,7 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
             define(kernel.emit, Variant(ISAS[name], FORMATS[layout]), module)
     for kernel in (many_tiles.unpack_chunk, many_tiles.add_chunk, many_tiles.write_sums):
         define(kernel.emit, Variant(ISAS[name], FORMATS["IQ4_XS"]), module)
-    shared = attention.score_pages, attention.softmax_weights, attention.mix_values, rope.write_page
+    shared = stages.score_pages, stages.softmax_weights, stages.mix_values, rope.write_page
     for kernel in (
         *shared,
         rowwise.standardise_row,

@@ -1,0 +1,141 @@
+"""The three stages of attention for one tile of queries: scores, softmax, and mixing values.
+
+Positions that a query may not see get a weight of exactly zero, so its neighbours cannot move it.
+"""
+
+from __future__ import annotations
+
+import math
+
+from backends.cpu.kernels.jit import Variant, microkernel
+from backends.cpu.kernels.pages import pages_of
+from backends.cpu.kernels.vector import (
+    F32,
+    I32,
+    I64,
+    ROW_LANES,
+    Emitter,
+    Float,
+    Int,
+    Pointer,
+    Variable,
+)
+from backends.cpu.kernels.workspace import PAGE_SCORE_BYTES, PAGE_TOKENS, Reach, Workspace
+
+
+def mixed_at_once(variant: Variant) -> int:
+    """Dimensions. The variant's form may ask for fewer than the registers hold."""
+    return min(variant.isa.attention_vectors * ROW_LANES, int(variant.form or variant.head_dim))
+
+
+@microkernel
+def score_pages(
+    e: Emitter,
+    variant: Variant,
+    count: Int,
+    queries: Pointer,
+    workspace: Pointer,
+    stride: Int,
+    cache: Pointer,
+    table: Pointer,
+    block_stride: Int,
+    first_page: Int,
+    end_page: Int,
+    tiles: Int,
+) -> None:
+    """A lone tile is bound by memory, so it starts the values on their way too."""
+    is_lone = (tiles.match(2) - tiles).at_least(0)
+    form, together = pages_of(variant.head_dim, variant.cache_bits), e.isa.attention_vectors
+    space, reach = (
+        Workspace(workspace, stride),
+        Reach(cache, table, block_stride, first_page, end_page),
+    )
+    for rows in e.cases(count, e.isa.attention_rows):
+        heads = [queries + offset for offset in space.offsets(rows)]
+        with e.loop(first_page, end_page, together) as first:
+            # Pages are scattered, which the hardware prefetcher cannot follow.
+            pages = [reach.page(first + index) for index in range(2 * together)]
+            scored = form.score(heads, pages[:together], pages[together:], is_lone)
+            for query, row in enumerate(scored):
+                for index, scores in enumerate(row):
+                    space.scores(query, first + index).store(scores)
+
+
+@microkernel
+def softmax_weights(
+    e: Emitter,
+    variant: Variant,
+    scores: Pointer,
+    cache: Pointer,
+    table: Pointer,
+    block_stride: Int,
+    first_page: Int,
+    end_page: Int,
+    oldest: Int,
+    newest: Int,
+    sink: Float,
+) -> Float:
+    """Replace scores by unnormalised weights, and return the factor that normalises them."""
+    for start, stop in ((first_page, oldest / PAGE_TOKENS + 1), (newest / PAGE_TOKENS, end_page)):
+        with e.loop(start, stop) as page:
+            positions = e.lane_numbers() + (page * PAGE_TOKENS).convert("trunc", I32)
+            after = positions.compare(">=", oldest.convert("trunc", I32))
+            visible = after & positions.compare("<=", newest.convert("trunc", I32))
+            at = scores + page * PAGE_SCORE_BYTES
+            at.store(at.load(F32, ROW_LANES).where(visible, -math.inf))
+    peaks, total = Variable(sink.splat(ROW_LANES)), Variable(e.floats(0.0))
+    with e.loop(first_page, end_page) as page:
+        peaks.set((scores + page * PAGE_SCORE_BYTES).load(F32, ROW_LANES).at_least(peaks.get()))
+    peak = peaks.get().largest()
+    with e.loop(first_page, end_page) as page:
+        at = scores + page * PAGE_SCORE_BYTES
+        weights = (at.load(F32, ROW_LANES) - peak).exp()
+        at.store(weights)
+        total.set(total.get() + weights)
+    reach = Reach(cache, table, block_stride, first_page, end_page)
+    pages_of(variant.head_dim, variant.cache_bits).prepare_weights(scores, reach)
+    return peak.match(1.0) / (total.get().total() + (sink - peak).exp())
+
+
+@microkernel
+def mix_values(
+    e: Emitter,
+    variant: Variant,
+    count: Int,
+    output: Pointer,
+    workspace: Pointer,
+    stride: Int,
+    cache: Pointer,
+    table: Pointer,
+    block_stride: Int,
+    first_page: Int,
+    end_page: Int,
+    first_dimension: Int,
+    end_dimension: Int,
+    resumes: Int,
+    finishes: Int,
+) -> None:
+    """Between two runs of pages, the output holds the sums so far."""
+    form, at_once = pages_of(variant.head_dim, variant.cache_bits), mixed_at_once(variant)
+    space, reach = (
+        Workspace(workspace, stride),
+        Reach(cache, table, block_stride, first_page, end_page),
+    )
+    rest = variant.head_dim % at_once
+    whole = variant.head_dim - rest
+
+    def mix(rows: int, first: Int, dimensions: int) -> None:
+        targets = [output + offset + first * 4 for offset in space.offsets(rows)]
+        sums = [each.load(F32, dimensions).where(resumes.compare("!=", 0), 0.0) for each in targets]
+        mixed = form.mix(space, reach, sums, first)
+        for query, offset in enumerate(space.offsets(rows)):
+            factor = space.factor(query).where(finishes.compare("!=", 0), 1.0)
+            (output + offset + first * 4).store(mixed[query] * factor)
+
+    for rows in e.cases(count, e.isa.attention_rows):
+        if whole:
+            with e.loop(first_dimension, end_dimension.at_most(whole), at_once) as first:
+                mix(rows, first, at_once)
+        if rest:
+            with e.when(end_dimension.compare(">", first_dimension.at_least(whole))):
+                mix(rows, e.constant(I64, whole), rest)
