@@ -11,7 +11,7 @@ ROW = re.compile(r"^\| (\S+ \S+) \| (\w+) \| [\d,.]+ \| [\d,.]+ \| ([\d.]+) \|",
 if __name__ == "__main__":
     rows = ROW.findall((DOCS / "performance.md").read_text())
     workloads = list(dict.fromkeys(workload for _, workload, _ in rows))
-    figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 5), layout="constrained")
     bars = axes.barh(
         [f"{model}, {workload}" for model, workload, _ in rows],
         [float(ratio) for *_, ratio in rows],
