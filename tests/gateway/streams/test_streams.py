@@ -168,11 +168,11 @@ def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
         unseeded = read(server, "POST", CHAT, 200, session_id="unseeded", **long)
         seeded = read(server, "POST", CHAT, 200, session_id="seeded", seed=5, **long)
         server.process.kill()
-    with start("Today is Monday.", 'quantization = "q8_0"\ninstruction_set = "portable"') as server:
+    with start("Today is Monday.", 'dtype = "bfloat16"') as server:
         *stored, (_, error), _ = read(server, "GET", "/v1/streams/seeded")
         assert json.loads(error)["error"]["code"] == "not_resumable"
         assert stored == (seeded + stored[200:])[: len(stored)]
-    with start("Today is Tuesday, and much has changed.") as server:
+    with start("Today is Tuesday, and much has changed.", 'instruction_set = "portable"') as server:
         rest = read(server, "POST", CHAT, last=seeded[-1][0], session_id="seeded", seed=5, **long)
         assert comparable(seeded + rest) == comparable(whole)
         assert server.metric("vllm:generation_tokens_total") < 4000 - 50
