@@ -14,6 +14,8 @@ from scheduler.states import States
 from scheduler.step import NO_STATE
 
 Part: TypeAlias = Literal["blocks", "window", "states"]
+# A block or a snapshot, by its hash.
+Item: TypeAlias = tuple[Part, bytes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +44,16 @@ class Cache:
         self.on_chain: Callable[[list[bytes]], None] | None = None
         self._chains: list[list[bytes]] = []
 
+    def holds(self, item: Item) -> bool:
+        return self.pools[item[0]].find(item[1]) is not None
+
     def find(self, sequence: Sequence) -> Prefix | None:
         """None if the sequence must wait a step, for a slot or for a snapshot being written."""
         usable = sequence.first_logits_position // self._size if self._shares else 0
         hashes = hash_full_blocks(sequence, self._size)[:usable] if usable else []
         blocks = self.whole.pool.find_prefix(hashes)
         del hashes[len(blocks) :]
-        counts = self._resumable(hashes, lambda item: self.pools[item[0]].find(item[1]) is not None)
+        counts = self._resumable(hashes, self.holds)
         count, snapshot = 0, NO_STATE
         for each in reversed(counts):
             if self.states and hashes[each - 1] in self.states.coming:
@@ -62,9 +67,7 @@ class Cache:
         in_window = (self.window.find(hashes[:count]),) if self.window else ()
         return Prefix(count * self._size, (blocks, *in_window), snapshot)
 
-    def reach(
-        self, hashes: list[bytes], has: Callable[[tuple[Part, bytes]], bool]
-    ) -> tuple[int, int]:
+    def reach(self, hashes: list[bytes], has: Callable[[Item], bool]) -> tuple[int, int]:
         """How many blocks of a chain are had, and after how many computing could go on."""
         gaps = (count for count, digest in enumerate(hashes) if not has(("blocks", digest)))
         matched = next(gaps, len(hashes))
@@ -72,9 +75,7 @@ class Cache:
         usable = (at for at in counts if not self.states or has(("states", hashes[at - 1])))
         return matched, next(usable, 0)
 
-    def needed_for(
-        self, hashes: list[bytes], matched: int, reached: int
-    ) -> list[tuple[Part, bytes]]:
+    def needed_for(self, hashes: list[bytes], matched: int, reached: int) -> list[Item]:
         """What `find` is to find, for a result of `reach`."""
         first_seen = self.window.first_seen(reached * self._size) if self.window else reached
         spans: dict[Part, list[bytes]] = {
@@ -84,9 +85,7 @@ class Cache:
         }
         return [(part, digest) for part in self.pools for digest in spans[part]]
 
-    def _resumable(
-        self, hashes: list[bytes], has: Callable[[tuple[Part, bytes]], bool]
-    ) -> range | list[int]:
+    def _resumable(self, hashes: list[bytes], has: Callable[[Item], bool]) -> range | list[int]:
         if self.window is None:
             return range(1, len(hashes) + 1)
         return [*self.window.resumable(has(("window", digest)) for digest in hashes)]

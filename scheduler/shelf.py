@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from scheduler.blocks import BlockPool
-from scheduler.cache import Cache, Part
+from scheduler.cache import Cache, Item, Part
 
-Item: TypeAlias = tuple[Part, bytes]
 # The engine copies about so much between two steps.
 _BATCH_BYTES = 32 << 20
 # A damaged item ends a chain, but an earlier snapshot may still be of use.
@@ -81,14 +80,14 @@ class Shelf:
     def restore(self, hashes: list[bytes], seconds_per_block: float) -> int:
         """Bring in what spares computing of a chain, unless that is slower than computing it at
         this speed, which is 0 if unknown. Returns the blocks that are spared."""
-        before = self._cache.reach(hashes, self._is_cached)[1]
+        before = self._cache.reach(hashes, self._cache.holds)[1]
         for _ in range(_ATTEMPTS):
             matched, reached = self._cache.reach(hashes, self._is_at_hand)
             if reached <= before:
                 break
             items = self._cache.needed_for(hashes, matched, reached)
             size = sum(
-                self._regions[each[0]].item_bytes for each in items if not self._is_cached(each)
+                self._regions[each[0]].item_bytes for each in items if not self._cache.holds(each)
             )
             if 0 < (reached - before) * seconds_per_block < size * self._seconds_per_byte:
                 # So that one slow spell does not rule the store out for good.
@@ -96,13 +95,10 @@ class Shelf:
                 break
             if self._bring_in(items):
                 break
-        return max(0, self._cache.reach(hashes, self._is_cached)[1] - before)
-
-    def _is_cached(self, item: Item) -> bool:
-        return self._pools[item[0]].find(item[1]) is not None
+        return max(0, self._cache.reach(hashes, self._cache.holds)[1] - before)
 
     def _is_at_hand(self, item: Item) -> bool:
-        return self._is_cached(item) or self._store.has(item)
+        return self._cache.holds(item) or self._store.has(item)
 
     def _bring_in(self, items: list[Item]) -> bool:
         """Returns False if one could not be read."""
@@ -124,7 +120,7 @@ class Shelf:
 
     def _batches(self, items: list[Item]) -> Iterator[list[Item]]:
         batch, size = list[Item](), 0
-        for item in (each for each in items if not self._is_cached(each)):
+        for item in (each for each in items if not self._cache.holds(each)):
             batch.append(item)
             size += self._regions[item[0]].item_bytes
             if size >= _BATCH_BYTES:

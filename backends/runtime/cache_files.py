@@ -18,8 +18,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from backends.contract.errors import StartupError
-from scheduler.cache import Part
-from scheduler.shelf import Item
+from scheduler.cache import Item, Part
 
 log = logging.getLogger("tidemill.model")
 
