@@ -1,6 +1,7 @@
 """Counts that the engine thread writes and any thread may read without a lock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Self
 
 
 @dataclass(slots=True)
@@ -14,6 +15,7 @@ class Stats:
     states: int = 0
     states_in_use: int = 0
     snapshots: int = 0
+    # From here on they are totals.
     steps: int = 0
     failed_steps: int = 0
     computed_tokens: int = 0
@@ -28,6 +30,12 @@ class Stats:
     disk_restored_tokens: int = 0
     disk_written_bytes: int = 0
     disk_errors: int = 0
+
+    def after(self, earlier: Self) -> Self:
+        """With the totals of an earlier engine added."""
+        names = [each.name for each in fields(self)]
+        totals = names[names.index("steps") :]
+        return replace(self, **{k: getattr(self, k) + getattr(earlier, k) for k in totals})
 
     @property
     def cache_usage(self) -> float:

@@ -38,10 +38,12 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         defaults: Mapping[str, Any],
         part_types: Mapping[str, str] | None = None,
+        system_prompt: str = "",
     ) -> None:
         """A vision model has `part_types`: what its template calls an image and a video."""
         self.tokenizer, self._part_types = tokenizer, part_types or {}
         self._pretrained, self._defaults = tokenizer.pretrained, defaults
+        self._system_prompt = system_prompt
         named = self._pretrained.chat_template or {}
         named = named if isinstance(named, dict) else {"default": named}
         self._plain, tooled = (self._probe(named.get(name)) for name in ("default", "tool_use"))
@@ -158,6 +160,8 @@ class ChatTemplate:
         thoughts, calls = traits.thought_format, traits.tool_format or GENERIC
         part_type = partial(self._part_type, with_media=with_media)
         messages = [plain_message(each, part_type, calls.call_id) for each in chat.messages]
+        if self._system_prompt and chat.messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, says("system", self._system_prompt))
         switch = wanted_switch(chat, self._defaults)
         begun = _begun(chat, messages[-1], traits) if chat.continue_final_message else None
         opens_turn, continues = chat.add_generation_prompt, chat.continue_final_message

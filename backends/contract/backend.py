@@ -67,6 +67,10 @@ class Backend(abc.ABC):
         """Must be quick: slow work belongs in `load`."""
         self.options = options
 
+    def fetch(self) -> None:  # noqa: B027
+        """Get any files that `load` will need. It runs on a thread when the config is read, so that
+        no request starts a download, and a lazy backend's `StartupError` is known early."""
+
     def load(self) -> None:  # noqa: B027
         """Get ready, on a thread of its own. Raise `StartupError` to name a cause."""
 

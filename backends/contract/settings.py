@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import field, fields
 from typing import Any
 
@@ -23,6 +25,14 @@ def check_minimums(options: Any) -> None:
         value, minimum = getattr(options, each.name), each.metadata.get("at_least")
         if minimum is not None and value is not None and not value >= minimum:
             raise StartupError(f"{each.name} must be at least {minimum}, not {value}")
+
+
+@contextmanager
+def naming_setting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise StartupError(f"{name}: {error}") from error
 
 
 def check_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None:

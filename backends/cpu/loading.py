@@ -10,14 +10,16 @@ from backends.cpu.precision import choose_precision
 from backends.cpu.runner import CpuRunner
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
+from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
-from backends.runtime.machine import available_memory, usable_cpus
+from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import (
     choose_sizes,
     for_whole_prompts,
     longest_paged_window,
     require_memory,
+    wanted_spare,
 )
 
 
@@ -33,14 +35,15 @@ def load_on_cpu(
     """The ranks of a group take equal shares of the memory and the threads."""
     tensors = decoder.tensors
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
-    available = available_memory() // group.size
-    require_memory(weight_bytes, available)
     if decoder.needs_whole_prompts:
         options = for_whole_prompts(options, decoder.context_length)
     window = longest_paged_window(options, decoder.context_length) if pages_windows else 0
     isa = choose_isa(options.instruction_set)
     precision = choose_precision(decoder, options, isa)
     costs = cache_costs(decoder, window, precision.cache_bits)
+    wanted = wanted_spare(options, decoder.context_length, costs)
+    available = LEDGER.free_for(weight_bytes, wanted) // group.size
+    require_memory(weight_bytes, available)
     spare = group.least(available - weight_bytes)
     sizes = choose_sizes(options, decoder.context_length, costs, spare)
     threads = max(1, (options.threads or usable_cpus()) // group.size)
@@ -53,6 +56,7 @@ def load_on_cpu(
         logits_chunk_size=options.logits_chunk_size,
         group=group,
     )
+    LEDGER.book(runner, weight_bytes + costs.total(sizes.scheduler), runner.untouched_bytes)
     formats = weight_formats(tensors)
     rounding = precision.name(decoder) + rope_form(decoder, sizes) + "-nofma" * lacks_fma()
     return LoadedRunner(

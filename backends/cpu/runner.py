@@ -21,6 +21,8 @@ from backends.models.decoder import Decoder
 from backends.runtime.evaluation import Evaluation
 from backends.runtime.fusion import fuse
 from backends.runtime.group import ALONE, Group
+from backends.runtime.ledger import LEDGER
+from backends.runtime.machine import untouched_bytes
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import Sizes
 from scheduler.step import Slice, Token
@@ -75,7 +77,11 @@ class CpuRunner:
         self._batch.release(context)
         self._head.release(context)
 
+    def untouched_bytes(self) -> int:
+        return sum(untouched_bytes(region.memory) for region in self.regions.values())
+
     def close(self) -> None:
+        LEDGER.release(self)
         self._team.close()
         for arena in self._arenas:
             arena.close()

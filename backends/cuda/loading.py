@@ -16,6 +16,7 @@ from backends.cuda.runner import CudaRunner, graph_sizes
 from backends.cuda.weights import FLOAT_FORMATS, device_bytes
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
+from backends.runtime.ledger import make_room
 from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import BLOCK_SIZE, CacheCosts, Sizes, choose_sizes, require_memory
@@ -78,8 +79,10 @@ def _load(
     dtype: torch.dtype,
     weight_bytes: int,
 ) -> tuple[CudaRunner, Sizes, list[int]]:
-    free, total = gpu.memory()
-    allowed = min(free, int(total * options.gpu_memory_utilization))
+    share = int(gpu.memory()[1] * options.gpu_memory_utilization)
+    if weight_bytes < share:
+        make_room(lambda: gpu.memory()[0] >= share)
+    allowed = min(free := gpu.memory()[0], share)
     block = block_bytes(decoder, dtype)
     require_memory(weight_bytes, allowed)
     if options.enable_chunked_prefill and not options.max_num_batched_tokens:

@@ -54,8 +54,7 @@ def _load_transformers(source: ModelSource, options: LocalOptions) -> LoadedRunn
 
 
 def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
-    # Ranks and a later fallback must find the very files that were opened here.
-    loader = _Loader(source.decoder, replace(options, model=str(source.path), revision=None))
+    loader = _Loader(source.decoder, options)
     device = options.device.lower()
     if device == "auto" and kind in ("cpu", "cuda"):
         device = kind

@@ -17,6 +17,8 @@ class Assignment:
     device: str
     meeting_file: str
     options: LocalOptions
+    # What the server's other models leave to all the ranks.
+    memory_limit: int
 
 
 @dataclass(frozen=True)

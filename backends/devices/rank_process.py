@@ -30,6 +30,7 @@ def _end_with_server() -> None:
 def _load(assignment: Assignment) -> LoadedRunner:
     import torch
 
+    from backends.runtime.ledger import LEDGER
     from backends.runtime.opening import open_source
     from backends.runtime.sharding import shard
     from backends.runtime.torch_group import join_group
@@ -37,6 +38,7 @@ def _load(assignment: Assignment) -> LoadedRunner:
     rank, options, meeting = assignment.rank, assignment.options, assignment.meeting_file
     size = options.tensor_parallel_size
     torch.set_num_threads(1)
+    LEDGER.limit = assignment.memory_limit
     decoder = shard(open_source(replace(options, skip_tokenizer_init=True)).decoder, rank, size)
     if assignment.device == "cpu":
         from backends.cpu.loading import load_on_cpu
@@ -74,8 +76,9 @@ def _serve(server: Connection) -> None:
 
 
 def main() -> None:
-    # Ctrl-C reaches the whole process group, and the server finishes its replies first.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # These reach the whole process group, and are for the server to act on.
+    for each in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(each, signal.SIG_IGN)
     threading.Thread(target=_end_with_server, daemon=True).start()
     with contextlib.suppress(ConnectionError):
         _serve(Connection(int(sys.argv[1])))

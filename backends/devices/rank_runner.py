@@ -16,6 +16,7 @@ from typing import Any
 from backends.contract.errors import StartupError, UnavailableError
 from backends.devices.rank_messages import Assignment, Failure, StepPacker
 from backends.models.decoder import Decoder
+from backends.runtime.ledger import LEDGER, make_room
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
@@ -78,6 +79,7 @@ class RankRunner:
         return self._failure
 
     def close(self) -> None:
+        LEDGER.release(self)
         self._fail("the tensor-parallel ranks have been stopped")
         for process in self._processes:
             process.communicate()
@@ -117,12 +119,16 @@ class RankRunner:
 def load_on_ranks(decoder: Decoder, options: LocalOptions, device: str) -> LoadedRunner:
     size = options.tensor_parallel_size
     shard(decoder, 0, size)
+    weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
+    # On GPUs nothing of ours can tell what is enough, so all others that can make way do.
+    make_room(lambda: device == "cpu")
+    memory = LEDGER.free_for(weight_bytes, options.kv_cache_bytes or weight_bytes)
     runner = RankRunner()
     try:
         with tempfile.TemporaryDirectory(prefix="tidemill-ranks-") as folder:
             meeting = os.path.join(folder, "meeting")
             reports = runner.start(
-                [Assignment(rank, device, meeting, options) for rank in range(size)]
+                [Assignment(rank, device, meeting, options, memory) for rank in range(size)]
             )
     except BaseException as error:
         runner.close()
@@ -130,6 +136,9 @@ def load_on_ranks(decoder: Decoder, options: LocalOptions, device: str) -> Loade
             raise StartupError(str(error)) from error
         raise
     first = LoadedRunner(runner=runner, problem=runner.problem, **reports[0])
+    if device == "cpu":
+        cache_bytes = size * first.details["kv_cache_bytes"]
+        LEDGER.book(runner, weight_bytes + cache_bytes, lambda: cache_bytes)
     return replace(
         first,
         description=f"{size} ranks on {first.description}",

@@ -73,8 +73,8 @@ def _end(pid: int) -> int:
 
 
 def main() -> None:
-    # These reach the whole process group, and the server finishes its replies first.
-    for each in (signal.SIGINT, signal.SIGTERM):
+    # These reach the whole process group, and are for the server to act on.
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, signal.SIG_IGN)
     server, children = Connection(int(sys.argv[1])), set()
     with contextlib.suppress(EOFError, ConnectionError):

@@ -50,10 +50,19 @@ class LocalBackend(Backend):
         # The model's own, and that with our details added. Each streamed chunk asks for it.
         self._info = BackendInfo(), BackendInfo()
 
+    def fetch(self) -> None:
+        from backends.local.drafting import drafters_options
+        from backends.runtime.files import find_files
+
+        find_files(self.options)
+        if self.options.draft_model:
+            find_files(drafters_options(self.options))
+
     def load(self) -> None:
         from backends.local.model import LocalModel
 
-        self.model = LocalModel(self.options, self.kind, self._relay.end_step)
+        options = replace(self.options, download=False)
+        self.model = LocalModel(options, self.kind, self._relay.end_step)
         template = self.model.builder.template
         self._traits = {**self.model.traits, **(template.formats if template else {})}
 

@@ -34,21 +34,25 @@ class _Follower:
     state: int = NO_STATE
 
 
+def drafters_options(options: LocalOptions) -> LocalOptions:
+    return LocalOptions(
+        options.draft_model or "",
+        device="cpu",
+        threads=options.threads,
+        max_num_seqs=_SEQUENCES,
+        max_num_batched_tokens=_CATCH_UP_TOKENS,
+        trust_remote_code=options.trust_remote_code,
+        skip_tokenizer_init=options.skip_tokenizer_init,
+        download=options.download,
+    )
+
+
 class ModelDrafter:
     def __init__(self, source: ModelSource, target: LoadedRunner, options: LocalOptions) -> None:
         assert options.draft_model is not None
         if target.details["device"] != "cpu":
             raise StartupError("a draft model runs only beside a model on the CPU")
-        own = LocalOptions(
-            options.draft_model,
-            device="cpu",
-            threads=options.threads,
-            max_num_seqs=_SEQUENCES,
-            max_num_batched_tokens=_CATCH_UP_TOKENS,
-            trust_remote_code=options.trust_remote_code,
-            skip_tokenizer_init=options.skip_tokenizer_init,
-        )
-        draft = open_source(own)
+        draft = open_source(own := drafters_options(options))
         ours, theirs = source.tokenizer, draft.tokenizer
         same_words = not (ours and theirs) or ours.fast.get_vocab() == theirs.fast.get_vocab()
         if not same_words or draft.decoder.vocabulary != target.vocabulary:

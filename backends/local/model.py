@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 from backends.contract.backend import BackendInfo
 from backends.contract.errors import OverloadedError, RequestError, StartupError, UnavailableError
@@ -16,9 +18,10 @@ from backends.local.drafting import ModelDrafter
 from backends.local.pooling import PoolingBuilder
 from backends.local.sequences import SequenceBuilder
 from backends.models.source import ModelSource
+from backends.runtime.files import find_files
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory, usable_cpus
-from backends.runtime.opening import find_files, open_source
+from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.text.tokenizer import Tokenizer
 from backends.weights.digest import WeightsDigest
@@ -27,6 +30,8 @@ from scheduler.sequence import Sequence
 from scheduler.speculation import PromptLookup, Speculation
 from scheduler.stats import Stats
 from scheduler.thread import EngineStoppedError, EngineThread, QueueFullError
+
+log = logging.getLogger("tidemill.model")
 
 _STOP_SECONDS = 3.0
 # About where a step stops being bound by memory. A draft model's tokens are not free either.
@@ -40,13 +45,19 @@ class LocalModel:
         kind: str = "auto",
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
-        self._watchdog_seconds, path = options.watchdog_seconds, find_files(options)
+        self._watchdog_seconds, files = options.watchdog_seconds, find_files(options)
         with ExitStack() as resources:
             resources.callback(return_free_memory)
             # First, so that it has the cores that importing leaves idle.
-            with closing(WeightsDigest(path, options.threads or usable_cpus())) as digest:
-                source = open_source(options, path)
-                self.loaded = loaded = load_runner(source, options, kind)
+            threads = options.threads or usable_cpus()
+            with closing(WeightsDigest(files.weights, files.adapter, threads)) as digest:
+                source = open_source(options, files)
+                if files.adapter:
+                    log.info("Merging the adapter %s into %s", files.adapter, files.weights)
+                log.info("Reading the weights, and compiling any kernels that are not cached")
+                # Ranks and a later fallback must find the very files that were opened here.
+                pinned = replace(options, **files.as_settings)
+                self.loaded = loaded = load_runner(source, pinned, kind)
                 resources.callback(loaded.runner.close)
                 self.weights_digest, sizes = digest.result(), loaded.sizes
             self.task: Task = source.retrieval.task if source.retrieval else "generate"

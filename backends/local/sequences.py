@@ -89,7 +89,8 @@ class SequenceBuilder:
         defaults = options.default_chat_template_kwargs
         self._options, self.vision = options, _open_vision(source, options)
         part_types = self.vision.part_types if self.vision else None
-        self.template = ChatTemplate(tokenizer, defaults, part_types) if tokenizer else None
+        system = source.system_prompt if options.system_prompt is None else options.system_prompt
+        self.template = ChatTemplate(tokenizer, defaults, part_types, system) if tokenizer else None
         self.encoder = PromptEncoder(
             tokenizer, self.template, vocabulary, context_length, self.vision
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from backends.text.files import read_json
 from backends.text.tokenizer import Tokenizer
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import is_fp8
+from backends.weights.lora import AdaptedCheckpoint, Adapter
 from backends.weights.quantising import Quantiser
 from backends.weights.safetensors import open_safetensors
 
@@ -39,6 +40,10 @@ class ModelSource:
     quantization: str | None = None
     # None for a model that generates.
     retrieval: Retrieval | None = None
+    # Already merged into what `open_weights` gives.
+    adapter: Adapter | None = None
+    # For chats that have none.
+    system_prompt: str = ""
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -94,7 +99,12 @@ class ModelSource:
 
 
 def open_folder(
-    folder: Path, *, trust_remote_code: bool, with_tokenizer: bool, task: str = "auto"
+    folder: Path,
+    *,
+    trust_remote_code: bool,
+    with_tokenizer: bool,
+    task: str = "auto",
+    adapter: Adapter | None = None,
 ) -> ModelSource:
     from transformers import AutoConfig
 
@@ -104,11 +114,20 @@ def open_folder(
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise StartupError(f"cannot use {folder / 'config.json'}: {_cause(error)}") from error
-    tokenizer = _tokenizer(folder, trust_remote_code) if with_tokenizer else None
-    weights = partial(
-        open_safetensors, folder, quantization_settings(config).get("weight_block_size")
-    )
-    generation = read_json(folder / "generation_config.json")
+    if adapter:
+        adapter.adjust(config)
+
+    def having(name: str) -> Path:
+        """Training may have changed the tokens, the template and the defaults."""
+        return adapter.folder if adapter and (adapter.folder / name).exists() else folder
+
+    def weights() -> Checkpoint:
+        stored = open_safetensors(folder, quantization_settings(config).get("weight_block_size"))
+        return AdaptedCheckpoint(stored, adapter) if adapter else stored
+
+    words = having("tokenizer_config.json")
+    tokenizer = _tokenizer(words, config, trust_remote_code) if with_tokenizer else None
+    generation = read_json(having("generation_config.json") / "generation_config.json")
     retrieval = read_retrieval(
         folder,
         config,
@@ -116,10 +135,12 @@ def open_folder(
         task,
         is_bidirectional=is_bidirectional(config.model_type),
     )
-    source = ModelSource(folder, config, generation, tokenizer, weights, retrieval=retrieval)
+    source = ModelSource(
+        folder, config, generation, tokenizer, weights, retrieval=retrieval, adapter=adapter
+    )
     if tokenizer and source.vision_encoder:
         # The processor's template is the one that knows images.
-        template = read_json(folder / "chat_template.json").get("chat_template")
+        template = read_json(words / "chat_template.json").get("chat_template")
         tokenizer.pretrained.chat_template = template or tokenizer.pretrained.chat_template
     return source
 
@@ -130,11 +151,13 @@ def _cause(error: Exception) -> str:
     return one_line(error)[:300]
 
 
-def _tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+def _tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Tokenizer:
     from transformers import AutoTokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        loaded = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust_remote_code
+        )
     except Exception as error:
         raise StartupError(f"cannot load the tokenizer in {folder}: {_cause(error)}") from error
     # Without its files, transformers builds a tokenizer that knows only the special tokens.

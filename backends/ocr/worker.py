@@ -42,7 +42,8 @@ def _recognise(engine: Any, image: Image.Image) -> dict[str, Any]:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The server decides when to stop.
+    for each in (signal.SIGINT, signal.SIGHUP):  # The server decides when to stop.
+        signal.signal(each, signal.SIG_IGN)
     # Whatever a library prints must not be taken for an answer.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -17,9 +17,10 @@ from scheduler import sequence as scheduled
 def run_batch(
     model: LocalModel,
     requests: Sequence[GenerationRequest],
-    on_finished: Callable[[], object] = lambda: None,
+    on_finished: Callable[[int, Delta], object] = lambda number, choice: None,
 ) -> list[list[Delta]]:
-    """Each request's whole choices. Only a window of them is in the engine at any time."""
+    """Each request's whole choices. Only a window of them is in the engine at any time.
+    `on_finished` gets each choice with the number of its request."""
     config = model.loaded.sizes.scheduler
     window = min(config.max_waiting, 2 * config.max_num_seqs)
 
@@ -63,6 +64,6 @@ def run_batch(
             active[number, event.index][1].append(event)
             if event.finish_reason:
                 results[number][event.index] = join_deltas(active.pop((number, event.index))[1])
-                on_finished()
+                on_finished(number, results[number][event.index])
     finally:
         model.engine.abort(sequence for sequence, _ in active.values())

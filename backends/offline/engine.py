@@ -6,9 +6,10 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any, Self
+from itertools import accumulate
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,7 @@ from backends.contract.sglang import (
 from backends.contract.vectors import FLOATS, ranking
 from backends.runtime.options import LocalOptions
 
+OnResult: TypeAlias = Callable[[int, dict[str, Any]], object]
 _PROGRESS_AFTER_SECONDS = 2
 
 
@@ -44,7 +46,8 @@ class Engine:
             raise StartupError(f"Engine has no option {min(unknown)!r}")
         self._model = LocalModel(LocalOptions(os.fspath(model_path), **options))
         self._seeds = random.Random(random_seed)
-        self._one_batch = threading.Lock()
+        # `on_result` may start a batch of its own.
+        self._one_batch = threading.RLock()
         self._close = weakref.finalize(self, self._model.close)
 
     @property
@@ -63,8 +66,10 @@ class Engine:
         *,
         text: str | Sequence[str] | None = None,
         progress: bool = True,
+        on_result: OnResult | None = None,
     ) -> Any:
-        """As POST /generate: one result for one prompt, else a list in the prompts' order."""
+        """As POST /generate: one result for one prompt, else a list in the prompts' order.
+        `on_result` is called with each one's place in that list and the result, as it finishes."""
         prompts, batched = sglang_prompts(text if prompt is None else prompt, input_ids)
         arguments = SglangArguments(
             prompts,
@@ -74,7 +79,7 @@ class Engine:
             top_logprobs_num,
             token_ids_logprob,
         )
-        return self._run(arguments.requests(DEFAULT_MAX_NEW_TOKENS), batched, progress)
+        return self._run(arguments.requests(DEFAULT_MAX_NEW_TOKENS), batched, progress, on_result)
 
     def chat(
         self,
@@ -87,6 +92,7 @@ class Engine:
         parallel_tool_calls: bool = True,
         thinking_budget: int | None = None,
         progress: bool = True,
+        on_result: OnResult | None = None,
         **logprob_arguments: Any,
     ) -> Any:
         """Answer one conversation or a list of them. Otherwise like `generate`."""
@@ -102,7 +108,7 @@ class Engine:
             for each in conversations
         ]
         arguments = SglangArguments(chats, sampling_params, **logprob_arguments)
-        return self._run(arguments.requests(None), batched, progress)
+        return self._run(arguments.requests(None), batched, progress, on_result)
 
     def embed(
         self,
@@ -145,14 +151,23 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _run(self, requests: list[GenerationRequest], batched: bool, progress: bool) -> Any:
-        finished = self._finish(requests, progress)
-        total = sum(map(len, finished))
-        results = [
-            sglang_result(request, choice, with_text=self._model.tokenizer is not None)
-            for request, choices in zip(requests, finished, strict=True)
-            for choice in choices
-        ]
+    def _run(
+        self,
+        requests: list[GenerationRequest],
+        batched: bool,
+        progress: bool,
+        tell: OnResult | None,
+    ) -> Any:
+        *firsts, total = accumulate((each.choices for each in requests), initial=0)
+        results: list[Any] = [None] * total
+
+        def take(number: int, choice: Delta) -> None:
+            place, with_text = firsts[number] + choice.index, self._model.tokenizer is not None
+            results[place] = sglang_result(requests[number], choice, with_text=with_text)
+            if tell:
+                tell(place, results[place])
+
+        self._finish(requests, progress, take)
         return results if batched or total > 1 else results[0]
 
     def _pool(self, inputs: Sequence[Any], pooling: Pooling, progress: bool) -> list[Delta]:
@@ -166,7 +181,12 @@ class Engine:
         request = GenerationRequest(prompts, pooling=pooling, note_ignored=refuse)
         return self._finish([request], progress)[0]
 
-    def _finish(self, requests: list[GenerationRequest], progress: bool) -> list[list[Delta]]:
+    def _finish(
+        self,
+        requests: list[GenerationRequest],
+        progress: bool,
+        take: Callable[[int, Delta], object] = lambda number, choice: None,
+    ) -> list[list[Delta]]:
         from backends.offline.batch import run_batch
 
         total = sum(request.choices for request in requests)
@@ -175,7 +195,12 @@ class Engine:
             self._one_batch,
             tqdm(total=total, delay=_PROGRESS_AFTER_SECONDS, disable=hidden) as bar,
         ):
-            return run_batch(self._model, list(map(self._seeded, requests)), bar.update)
+
+            def on_finished(number: int, choice: Delta) -> None:
+                bar.update()
+                take(number, choice)
+
+            return run_batch(self._model, list(map(self._seeded, requests)), on_finished)
 
     def _seeded(self, request: GenerationRequest) -> GenerationRequest:
         if request.sampling.seed is not None:

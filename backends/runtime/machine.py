@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,6 +62,18 @@ def available_memory(root: Path = _ROOT) -> int:
                 used = int(stat.get("anon") or stat.get("total_rss") or 0)
                 available = min(available, max(0, int(limit) - used))
     return available
+
+
+def untouched_bytes(memory: memoryview) -> int:
+    """Those that take no room yet. All of them, if the system will not tell."""
+    if not memory.nbytes:
+        return 0
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    size = memory.nbytes + start % mmap.PAGESIZE
+    pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+    first = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+    ctypes.CDLL(None).mincore(first, ctypes.c_size_t(size), pages)
+    return min(memory.nbytes, pages.raw.count(0) * mmap.PAGESIZE)
 
 
 def share_one_heap() -> None:

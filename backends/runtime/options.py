@@ -7,7 +7,7 @@ from typing import Any
 
 from backends.contract.errors import RequestError, StartupError
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
-from backends.contract.settings import check_choice, check_minimums, limit, setting
+from backends.contract.settings import check_choice, check_minimums, limit, naming_setting, setting
 from backends.contract.sizes import parse_size
 from backends.vision.limits import MediaLimits
 
@@ -57,12 +57,17 @@ class LocalOptions:
         None, "Such as avx2. Default: the best that this CPU has."
     )
     skip_tokenizer_init: bool = False
-    sampling: dict[str, int | float] = field(default_factory=dict)
+    sampling: dict[str, int | float] = field(
+        default_factory=dict, metadata={"help": 'Defaults as JSON, such as {"temperature": 0.7}.'}
+    )
     default_chat_template_kwargs: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "JSON variables for the chat template."}
     )
     kv_cache_dir: str | None = setting(None, "A folder that keeps cached prompts across restarts.")
     kv_cache_dir_size: int | str = setting("16GiB", "The most that kv_cache_dir may hold.")
+    base_model: str | None = setting(None, "An adapter's base. Default: the one that it names.")
+    system_prompt: str | None = setting(None, "For chats that come without one.")
+    download: bool = setting(True, "Fetch a model from the hub if it is missing or has changed.")
 
     def __post_init__(self) -> None:
         check_minimums(self)
@@ -82,10 +87,8 @@ class LocalOptions:
         except RequestError as error:
             raise StartupError(f"sampling.{error}") from error
         for name in ("kv_cache_memory", "kv_cache_dir_size"):
-            try:
+            with naming_setting(name):
                 parse_size(getattr(self, name) or 0)
-            except ValueError as error:
-                raise StartupError(f"{name}: {error}") from error
 
     @property
     def sampling_overrides(self) -> dict[str, Any]:

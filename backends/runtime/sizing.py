@@ -77,12 +77,8 @@ def choose_sizes(
     context = options.max_model_len or model_context
     if context > model_context:
         raise StartupError(f"max_model_len {context} is beyond the model's {model_context} tokens")
-    length = -(-context // BLOCK_SIZE)
-    span = window_span(costs.window, _step_tokens(options, context), BLOCK_SIZE)
-    growing, fixed = length * costs.block, span * costs.window_block + _LEAST_STATES * costs.state
-    kv_bytes = _cache_bytes(
-        options, growing + max(fixed, growing // 3) if fixed else growing, spare_bytes
-    )
+    length, (span, growing, fixed) = -(-context // BLOCK_SIZE), _needs(options, context, costs)
+    kv_bytes = _cache_bytes(options, _one_context(growing, fixed), spare_bytes)
     window_blocks, states = _beside_blocks(options, costs, kv_bytes, growing, span)
     left = kv_bytes - window_blocks * costs.window_block - states * costs.state
     # If every layer slides, these blocks are only the prefix cache's record of what came before.
@@ -110,6 +106,23 @@ def choose_sizes(
         states=states,
     )
     return Sizes(context, config)
+
+
+def wanted_spare(options: LocalOptions, model_context: int, costs: CacheCosts) -> int:
+    """The least memory beside the weights with which `choose_sizes` gives the whole context."""
+    _, growing, fixed = _needs(options, options.max_model_len or model_context, costs)
+    return options.kv_cache_bytes or -(-_one_context(growing, fixed) * 4 // 3)
+
+
+def _needs(options: LocalOptions, context: int, costs: CacheCosts) -> tuple[int, int, int]:
+    """One sequence's window blocks, the bytes that grow with its length, and the other bytes."""
+    span = window_span(costs.window, _step_tokens(options, context), BLOCK_SIZE)
+    growing = -(-context // BLOCK_SIZE) * costs.block
+    return span, growing, span * costs.window_block + _LEAST_STATES * costs.state
+
+
+def _one_context(growing: int, fixed: int) -> int:
+    return growing + max(fixed, growing // 3) if fixed else growing
 
 
 def _cache_bytes(options: LocalOptions, one_context: int, spare_bytes: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from backends.contract.errors import StartupError, one_line
 
@@ -14,8 +14,7 @@ def read_text(path: Path | str) -> str:
     """UTF-8 or, with a byte order mark, UTF-16; any kind of line end becomes a newline."""
     try:
         raw = Path(path).expanduser().read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(_encoding(raw))
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -28,5 +27,20 @@ def read_json(path: Path, kind: type[Any] = dict) -> Any:
     """An empty `kind` if there is no such file."""
     try:
         return kind(json.loads(path.read_bytes())) if path.exists() else kind()
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, TypeError) as error:
         raise StartupError(f"{path} is malformed: {one_line(error)}") from error
+
+
+def open_text(path: Path) -> TextIO:
+    """As `read_text`, for a file too large to hold. Bytes that are no text become surrogates."""
+    try:
+        with path.open("rb") as file:
+            return path.open(encoding=_encoding(file.read(2)), errors="surrogateescape")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _encoding(raw: bytes) -> str:
+    return "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"

@@ -11,10 +11,17 @@ from transformers import AutoModelForCausalLM
 
 from backends.contract.errors import StartupError
 from backends.models.source import ModelSource
+from backends.runtime.ledger import LEDGER, make_room
 from backends.runtime.loaded import LoadedRunner
-from backends.runtime.machine import available_memory, usable_cpus
+from backends.runtime.machine import usable_cpus
 from backends.runtime.options import DTYPES, LocalOptions
-from backends.runtime.sizing import BLOCK_SIZE, CacheCosts, choose_sizes, require_memory
+from backends.runtime.sizing import (
+    BLOCK_SIZE,
+    CacheCosts,
+    choose_sizes,
+    require_memory,
+    wanted_spare,
+)
 from backends.transformers.runner import Sampler, TransformersRunner
 from backends.transformers.weights import build, load_weights
 
@@ -38,19 +45,27 @@ def load_on_transformers(
         trusted = options.trust_remote_code
         outline = build(AutoModelForCausalLM.from_config, source.config, trust_remote_code=trusted)
     weight_bytes = sum(weight.numel() for weight in outline.parameters()) * dtype.itemsize
-    available = available_memory() if device == "cpu" else torch.cuda.mem_get_info()[0]
+    named = getattr(text, "max_position_embeddings", None)
+    context = named or options.max_model_len or _DEFAULT_CONTEXT
+    costs = CacheCosts(BLOCK_SIZE * _cached_values_per_token(text) * dtype.itemsize)
+    wanted = wanted_spare(options, context, costs)
+    if device == "cpu":
+        available = LEDGER.free_for(weight_bytes, wanted)
+    else:
+        make_room(lambda: torch.cuda.mem_get_info()[0] >= weight_bytes + wanted)
+        available = torch.cuda.mem_get_info()[0]
     require_memory(weight_bytes, available)
-    sizes = choose_sizes(
-        # Caches are per sequence, so none is shared.
-        replace(options, enable_prefix_caching=False),
-        getattr(text, "max_position_embeddings", None) or options.max_model_len or _DEFAULT_CONTEXT,
-        CacheCosts(BLOCK_SIZE * _cached_values_per_token(text) * dtype.itemsize),
-        available - weight_bytes,
-    )
+    # Caches are per sequence, so none is shared.
+    unshared = replace(options, enable_prefix_caching=False)
+    sizes = choose_sizes(unshared, context, costs, available - weight_bytes)
     torch.set_num_threads(threads := options.threads or usable_cpus())
     model = load_weights(source, type(outline), dtype, trusted).to(device)
+    runner = TransformersRunner(model, text.vocab_size, make_sampler)
+    if device == "cpu":
+        cache_bytes = costs.total(sizes.scheduler)
+        LEDGER.book(runner, weight_bytes + cache_bytes, lambda: cache_bytes)
     return LoadedRunner(
-        TransformersRunner(model, text.vocab_size, make_sampler),
+        runner,
         sizes,
         text.vocab_size,
         description=f"transformers ({device}, {dtype_name}), slower than our own kernels",

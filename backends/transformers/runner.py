@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError
 from backends.runtime.jobs import Job, jobs_of
+from backends.runtime.ledger import LEDGER
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
 
@@ -104,6 +105,7 @@ class TransformersRunner:
         self._sampler.release(context)
 
     def close(self) -> None:
+        LEDGER.release(self)
         self._sampler.close()
         self._caches.clear()
         # The modules refer to each other, so dropping the model would not free its weights.

@@ -15,8 +15,9 @@ from backends.contract.errors import StartupError, one_line
 from backends.models.source import ModelSource, quantization_settings
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import SCALE_ENDINGS, is_fp8
+from backends.weights.lora import Adapter, plain_name
 from backends.weights.safetensors import WITHOUT_EFFECT
-from backends.weights.tensors import FLOAT_FORMATS, FP8_FORMATS
+from backends.weights.tensors import FLOAT_FORMATS, FP8_FORMATS, from_floats
 
 
 def build(constructor: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
@@ -41,6 +42,11 @@ def load_weights(source: ModelSource, kind: Any, dtype: torch.dtype, trusts_code
     else:
         load = AutoModelForCausalLM.from_pretrained
         model, report = build(load, source.path, trust_remote_code=trusts_code, **how)
+    # With peft installed, transformers itself applies an adapter that lies beside the weights.
+    if source.adapter and not (is_fp8(settings) or getattr(model, "peft_config", None)):
+        if settings:
+            raise StartupError("an adapter cannot be merged into a base that is quantised")
+        _merge(model, source.adapter)
     # transformers would fill them with random numbers.
     if missing := report["missing_keys"]:
         raise StartupError(f"the weights lack {len(missing)} tensors, such as {min(missing)}")
@@ -49,6 +55,17 @@ def load_weights(source: ModelSource, kind: Any, dtype: torch.dtype, trusts_code
         if name.rpartition(".")[0] in running and not name.endswith(WITHOUT_EFFECT):
             raise StartupError(f"the weights have the tensor {name}, which transformers ignores")
     return model
+
+
+def _merge(model: Any, adapter: Adapter) -> None:
+    names = {plain_name(name): name for name, _ in model.named_parameters(remove_duplicate=False)}
+    adapter.require(set(names))
+    for plain in adapter.names:
+        base, (module, _, kind) = model.get_parameter(names[plain]), names[plain].rpartition(".")
+        merged = adapter.applied(plain, from_floats(base.detach().float().numpy())).floats()
+        # A new parameter, since another may be tied to the old one.
+        weight = torch.nn.Parameter(torch.from_numpy(merged).to(base.dtype), requires_grad=False)
+        setattr(model.get_submodule(module), kind, weight)
 
 
 def _dequantised(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.text.files import read_json
+from backends.weights import lora
 from backends.weights.safetensors import shards
 
 # Pieces are hashed apart, so that threads can share one large file.
@@ -18,27 +19,30 @@ _PIECE_BYTES, _READ_BYTES = 64 << 20, 1 << 20
 class WeightsDigest:
     """Computed beside the loading, on threads of its own. The files' names do not count."""
 
-    def __init__(self, model: Path, threads: int) -> None:
-        # Loading names a file that is missing.
-        self._model, files = model, list(filter(Path.is_file, _weight_files(model)))
+    def __init__(self, model: Path, adapter: Path | None, threads: int) -> None:
+        self._configs, files = [model / "config.json"], weight_files(model)
+        if adapter:
+            self._configs.append(adapter / lora.CONFIG)
+            files.append(adapter / lora.WEIGHTS)
         self._pool = ThreadPoolExecutor(threads, "tidemill-digest")
         self._pieces = [
             self._pool.submit(_hash_piece, path, start)
-            for path in files
+            # Loading names a file that is missing.
+            for path in filter(Path.is_file, files)
             for start in range(0, path.stat().st_size, _PIECE_BYTES)
         ]
 
     def result(self) -> str:
         """It covers the config too, which says how the weights are used."""
-        config = json.dumps(read_json(self._model / "config.json"), sort_keys=True).encode()
+        config = "".join(json.dumps(read_json(each), sort_keys=True) for each in self._configs)
         pieces = (piece.result() for piece in self._pieces)
-        return sha256(b"".join([sha256(config).digest(), *pieces])).hexdigest()
+        return sha256(b"".join([sha256(config.encode()).digest(), *pieces])).hexdigest()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
-def _weight_files(model: Path) -> list[Path]:
+def weight_files(model: Path) -> list[Path]:
     if model.is_file():
         from backends.weights.gguf.reader import parts_of
 

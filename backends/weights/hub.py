@@ -6,41 +6,63 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from backends.contract.errors import StartupError, one_line
 from backends.text.files import read_json
+from backends.weights import lora
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # All but additional_chat_templates. In these patterns a star matches slashes too.
 _OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*", "*/*.json", "*/*.txt", "*/*.model"]
 _HUB_ADDRESS = re.compile(r"^(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
 # A vision tower, layers that draft, an importance matrix, or a later part of a split file.
-_NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|^\.|-(?!00001)\d{5}-of-\d{5}\.", re.IGNORECASE)
+NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|^\.|-(?!00001)\d{5}-of-\d{5}\.", re.IGNORECASE)
+# Of a model, and of an adapter.
+DESCRIBING_FILES = ("config.json", lora.CONFIG)
 
 
-def locate(model: str, *, trust_remote_code: bool = False, revision: str | None = None) -> Path:
-    """A folder in transformers' layout, or a GGUF file."""
+class MissingModelError(StartupError):
+    pass
+
+
+def without_address(model: str) -> str:
+    return _HUB_ADDRESS.sub("", model)
+
+
+def locate(
+    model: str,
+    *,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    download: bool = True,
+) -> Path:
+    """A folder in transformers' or PEFT's layout, or a GGUF file."""
     path = Path(model).expanduser()
     if path.exists():
         if revision:
             raise StartupError(f"revision is for a model on the hub, and {model} is a local path")
-        return path if path.is_file() or (path / "config.json").exists() else _gguf_in(path)
-    name = _HUB_ADDRESS.sub("", model)
+        return path if path.is_file() or _is_described(path) else _gguf_in(path)
+    name = without_address(model)
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or name.lower().endswith(".gguf"):
-        raise StartupError(f"the model {model!r} does not exist")
+        raise MissingModelError(f"the model {model!r} does not exist")
     repository, _, quantisation = name.partition(":")
-    download = partial(_download, repository, revision)
+    fetch = partial(_download if download else _cached, repository, revision)
     if quantisation:
-        return _locate_gguf(repository, quantisation, download)
+        return _locate_gguf(repository, quantisation, fetch)
     code = ["*.py"] if trust_remote_code else []
-    folder = download([*_DESCRIPTIONS, *code, "model*.safetensors"], _OTHER_FOLDERS)
-    if not (folder / "config.json").exists():
-        raise StartupError(f"{name} has no config.json; for GGUF, name a type: {name}:Q4_K_M")
+    folder = fetch([*_DESCRIPTIONS, *code, "model*.safetensors", lora.WEIGHTS], _OTHER_FOLDERS)
+    if not _is_described(folder):
+        raise MissingModelError(f"{name} has no config.json; for GGUF, name a type: {name}:Q4_K_M")
     if inner := [f"{each}/config.json" for each in module_folders(folder).values() if each]:
-        download(inner, [])
-    if not any(folder.glob("model*.safetensors")):
-        return download(["pytorch_model*.bin"], ["*/*"])
+        fetch(inner, [])
+    if not (any(folder.glob("model*.safetensors")) or (folder / lora.CONFIG).exists()):
+        return fetch(["pytorch_model*.bin"], ["*/*"])
     return folder
+
+
+def _is_described(folder: Path) -> bool:
+    return any((folder / name).exists() for name in DESCRIBING_FILES)
 
 
 def module_folders(folder: Path) -> dict[str, str]:
@@ -57,24 +79,24 @@ def _gguf_in(folder: Path) -> Path:
     names = sorted(
         each.name
         for each in folder.iterdir()
-        if each.suffix.lower() == ".gguf" and not _NO_MODEL.search(each.name)
+        if each.suffix.lower() == ".gguf" and not NO_MODEL.search(each.name)
     )
     if len(names) > 1:
         raise StartupError(f"{folder} has several GGUF models; name one of {', '.join(names)}")
     return folder / names[0] if names else folder
 
 
-def _locate_gguf(repository: str, quantisation: str, download: Callable[..., Path]) -> Path:
+def _locate_gguf(repository: str, quantisation: str, fetch: Callable[..., Path]) -> Path:
     if not re.fullmatch(r"[\w.-]+", quantisation):
         raise StartupError(f"{quantisation!r} is not a GGUF type such as Q4_K_M")
     any_case = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in quantisation)
     # The separator keeps F16 from matching BF16, and the ending keeps Q4_K from matching Q4_K_M.
     patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
-    folder = download(patterns, ["*mmproj*"])
+    folder = fetch(patterns, ["*mmproj*"])
     found = (path for pattern in patterns for path in folder.rglob(pattern))
-    models = [path for path in found if not _NO_MODEL.search(path.name)]
+    models = [path for path in found if not NO_MODEL.search(path.name)]
     if not models:
-        raise StartupError(f"{repository} has no GGUF file of the type {quantisation}")
+        raise MissingModelError(f"{repository} has no GGUF file of the type {quantisation}")
     return min(models, key=lambda path: (len(path.name), path.name))
 
 
@@ -90,7 +112,20 @@ def _download(
             )
         )
     except Exception as error:
-        raise StartupError(
+        raise MissingModelError(
             f"the model {repository!r} is no local path, and the hub did not supply it "
             f"(a gated one needs HF_TOKEN): {one_line(error)[:300]}"
+        ) from error
+
+
+def _cached(repository: str, revision: str | None, *_: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        # Asking for no file, since other programs download other sets of them than we do.
+        how: dict[str, Any] = {"allow_patterns": [], "local_files_only": True}
+        return Path(snapshot_download(repository, revision=revision, **how))
+    except (OSError, ValueError) as error:
+        raise MissingModelError(
+            f"the model {repository!r} is not on this machine; get it with tidemill pull"
         ) from error

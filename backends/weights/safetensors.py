@@ -61,18 +61,18 @@ def _module(name: str) -> str:
 def open_safetensors(folder: Path, fp8_block: Sequence[int] | None = None) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
     for path in shards(folder):
-        try:
-            tensors |= _tensors_in(path)
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+        tensors |= tensors_in(path)
     return SafetensorsCheckpoint(tensors, fp8_block)
 
 
-def _tensors_in(path: Path) -> dict[str, StoredTensor]:
-    # The library checks the header, but would need torch to give the bytes of a bfloat16.
-    with safe_open(path, "numpy") as shard, path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        names, first = shard.keys(), file.tell()
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    try:
+        # The library checks the header, but would need torch to give the bytes of a bfloat16.
+        with safe_open(path, "numpy") as shard, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            names, first = shard.keys(), file.tell()
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
 
     def tensor(entry: dict[str, Any]) -> StoredTensor:
         (start, end), shape = entry["data_offsets"], tuple(entry["shape"])

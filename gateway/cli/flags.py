@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 import typer
 
 from gateway.config.loading import flag_fields
+from gateway.config.validation import TOKEN_COUNTS
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -43,7 +44,7 @@ def _flag(owner: type[Any], setting: Field[Any]) -> inspect.Parameter:
     hint = get_type_hints(owner)[setting.name]
     options = set(get_args(hint) or [hint]) - {type(None)}
     kind: Any = options.pop() if len(options) == 1 else str
-    if get_origin(hint) is dict:
+    if get_origin(hint) is dict or setting.name in TOKEN_COUNTS:
         kind = str
     if get_origin(hint) is tuple:
         kind = list[str]

@@ -12,15 +12,30 @@ import typer
 from backends.contract.errors import RequestError, StartupError, one_line
 from backends.contract.version import VERSION
 from backends.runtime.machine import share_one_heap
-from gateway.cli import verify
+from gateway.cli import store, verify
+from gateway.cli.batch.arguments import run_batch
 from gateway.cli.bench.arguments import bench
+from gateway.cli.command import SettingsCommand
 from gateway.cli.preflight.arguments import preflight
+from gateway.cli.run import run
 from gateway.cli.serve import serve
 from gateway.server.logs import configure_logging
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, bench, preflight):
-    app.command()(command)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    # Its tables cut long flags off.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (serve, run, run_batch):
+    app.command(cls=SettingsCommand)(command)
+app.command()(store.pull)
+app.command("list")(store.list_models)
+app.command("ls", hidden=True)(store.list_models)
+app.command()(store.rm)
+app.command()(bench)
+app.command(cls=SettingsCommand)(preflight)
 app.add_typer(verify.app, name="verify")
 
 

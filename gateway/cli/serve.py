@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -10,16 +11,19 @@ import typer
 from gateway.cli.flags import given, with_setting_flags
 from gateway.config.loading import load_config
 
+_MODEL = (
+    "A hub name, owner/repo:Q4_K_M, one of Ollama's names, a folder or a GGUF file. "
+    "Default: all that tidemill list shows, each loaded at first use."
+)
+
 
 @with_setting_flags()
 def serve(
-    model: Annotated[
-        str | None, typer.Argument(help="A hub name, owner/repo:Q4_K_M, a folder or a GGUF file.")
-    ] = None,
+    model: Annotated[str | None, typer.Argument(help=_MODEL)] = None,
     config: Annotated[str | None, typer.Option(help="A TOML file that lists backends.")] = None,
     **flags: Any,
 ) -> None:
-    """Serve models over OpenAI's API."""
+    """Serve models over OpenAI's, Anthropic's and Ollama's APIs."""
     from gateway.server import serve as server
 
-    server.serve(load_config(given(model=model, config=config, **flags), os.environ))
+    server.serve(partial(load_config, given(model=model, config=config, **flags), os.environ))

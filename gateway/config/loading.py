@@ -13,6 +13,7 @@ from typing import Any
 from backends.contract.errors import StartupError
 from backends.runtime.options import LocalOptions
 from backends.text.files import read_text
+from backends.weights.store import store_state
 from gateway.config.backend_kinds import backend_class
 from gateway.config.schema import (
     BackendEntry,
@@ -22,6 +23,7 @@ from gateway.config.schema import (
     ServerOptions,
     ServingOptions,
 )
+from gateway.config.stored_backends import stored_backends
 from gateway.config.validation import build, field_names, normalise_keys, refuse_unknown
 
 log = logging.getLogger("tidemill.config")
@@ -47,14 +49,15 @@ def load_config(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Con
         label = f"{where}[{name}]" if name in document else "settings"
         return build(kind, normalise_keys(document.get(name, {}), label) | dict(extra), label)
 
-    tables = _backend_tables(document, overrides, where)
     server = section("server", ServerOptions, _only(overrides, ServerOptions))
-    return Config(
-        server=server,
-        keys=_keys(server, _tables(document, "keys", where)),
-        limits=section("limits", Limits, {}),
-        backends=tuple(_backend(table, overrides, label) for label, table in tables.items()),
-    )
+    keys, limits = _keys(server, _tables(document, "keys", where)), section("limits", Limits, {})
+    if not path and "model" not in overrides:
+        state = store_state()
+        pattern = _backend({"model": "any", "lazy": True, "download": False}, overrides, "settings")
+        return Config(server, limits, stored_backends(pattern), keys, state)
+    tables = _backend_tables(document, overrides, where)
+    backends = tuple(_backend(table, overrides, label) for label, table in tables.items())
+    return Config(server, limits, backends, keys)
 
 
 def _only(values: Mapping[str, Any], kind: type[Any]) -> dict[str, Any]:

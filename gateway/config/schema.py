@@ -6,9 +6,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from backends.contract.backend import Backend
+from backends.contract.backend import Backend, BackendInfo
+from backends.contract.durations import parse_keep_alive
 from backends.contract.errors import StartupError
-from backends.contract.settings import check_choice, check_minimums, limit, setting
+from backends.contract.settings import check_choice, check_minimums, limit, naming_setting, setting
+from backends.contract.sizes import parse_size
+from backends.runtime.options import LocalOptions
 
 MIB = 1 << 20
 
@@ -30,12 +33,19 @@ class ServerOptions:
     session_idle_seconds: float = setting(60.0, "Generate this long with no reader.", at_least=0)
     session_keep_seconds: float = setting(600.0, "Keep finished streams this long.", at_least=0)
     session_total_bytes: int = setting(256 * MIB, "Room for all resumable streams.", at_least=1)
+    memory_limit: int | str | None = setting(None, "For all models' weights and caches, as 12GiB.")
 
     def __post_init__(self) -> None:
         check_minimums(self)
         check_choice("log_format", self.log_format, ("text", "json"))
         if self.port > 65535:
             raise StartupError(f"port must be at most 65535, not {self.port}")
+        with naming_setting("memory_limit"):
+            parse_size(self.memory_limit or 0)
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return None if self.memory_limit is None else parse_size(self.memory_limit)
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,7 @@ class Limits:
     bias_entries: int = limit(1024, 0)
     stall_seconds: float = limit(60.0, 0.1)
     stall_bytes: int = limit(4 * MIB)
+    unload_seconds: float = limit(300.0, 0.01)
 
     def __post_init__(self) -> None:
         check_minimums(self)
@@ -84,7 +95,10 @@ class ServingOptions:
     kind: str = "auto"
     model: str | None = None
     served_model_name: tuple[str, ...] = setting((), "The model's name in the API; may repeat.")
-    lazy: bool = False
+    lazy: bool | None = setting(None, "Load at first use, and unload when idle or in the way.")
+    keep_alive: float | str | None = setting(
+        None, "How long a lazy model may idle, such as 1h; -1 is for ever. Default: 5m."
+    )
     # Names the backend in the X-Tidemill-Backend header.
     name: str | None = None
     breaker_failures: int = limit(3)
@@ -94,6 +108,19 @@ class ServingOptions:
         check_minimums(self)
         if self.name is not None and not re.fullmatch(r"[\w.:-]+", self.name, re.ASCII):
             raise StartupError("name may have letters, digits and any of . : _ -")
+        if self.lazy is False and self.keep_alive is not None:
+            raise StartupError("keep_alive is for a lazy model")
+        with naming_setting("keep_alive"):
+            parse_keep_alive(self.keep_alive or 0)
+
+    @property
+    def is_lazy(self) -> bool:
+        return bool(self.lazy) or self.keep_alive is not None
+
+    @property
+    def keep_seconds(self) -> float:
+        usual = "5m" if self.lazy else -1
+        return parse_keep_alive(usual if self.keep_alive is None else self.keep_alive)
 
 
 @dataclass(frozen=True)
@@ -101,6 +128,12 @@ class BackendEntry:
     serving: ServingOptions
     backend_class: type[Backend]
     options: Any
+    # What can be told before it is loaded.
+    known: BackendInfo = field(default_factory=lambda: BackendInfo(tasks=()))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.options, LocalOptions)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -113,3 +146,5 @@ class Config:
     limits: Limits
     backends: tuple[BackendEntry, ...]
     keys: tuple[KeyOptions, ...] = ()
+    # If the backends are this machine's stored models: what there was when they were listed.
+    store_state: object = None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import fields, is_dataclass
+from decimal import Decimal
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,6 +15,10 @@ from pydantic import TypeAdapter, ValidationError
 from backends.contract.errors import StartupError
 
 T = TypeVar("T")
+# These may be written as 4k. As in vLLM, capitals are powers of two.
+TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens", "max_tokens_cap")
+_MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+_SHORT_COUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([kmKM])", re.ASCII)
 
 
 def normalise_keys(table: object, where: str) -> dict[str, Any]:
@@ -62,6 +68,8 @@ def _coerce(key: str, value: Any, hint: Any) -> Any:
         raise StartupError(f"{key} cannot be true or false")
     if isinstance(hint, type) and is_dataclass(hint):
         return build(hint, normalise_keys(value, key), key)
+    if key in TOKEN_COUNTS and (short := _SHORT_COUNT.fullmatch(str(value).strip())):
+        return int(Decimal(short[1]) * _MULTIPLES[short[2]])
     if isinstance(value, str) and get_origin(hint) is tuple:
         return (value,)
     if isinstance(value, str) and get_origin(hint) is dict:

@@ -40,7 +40,7 @@ def deployment_options(config: Config, options: RayOptions) -> dict[str, Any]:
         raise StartupError("session_db cannot be used on Ray, where no replica owns a file")
     running = sum(_scheduling(entry).max_num_seqs for entry in config.backends)
     waiting = sum(_scheduling(entry).max_waiting for entry in config.backends)
-    threads = [_scheduling(entry).threads for entry in config.backends if _is_local(entry)]
+    threads = [_scheduling(entry).threads for entry in config.backends if entry.is_local]
     gpus = max(map(_gpus, config.backends)) if options.gpus is None else options.gpus
     settings: dict[str, Any] = {
         "name": "tidemill",
@@ -68,10 +68,6 @@ def deployment_options(config: Config, options: RayOptions) -> dict[str, Any]:
     if options.sticky_sessions:
         settings["request_router_config"] = {"request_router_class": _SESSION_ROUTER}
     return settings
-
-
-def _is_local(entry: BackendEntry) -> bool:
-    return isinstance(entry.options, LocalOptions)
 
 
 def _scheduling(entry: BackendEntry) -> LocalOptions:

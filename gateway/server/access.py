@@ -46,7 +46,7 @@ class AccessMiddleware:
     def __init__(self, app: ASGIApp, service: Service, dialects: Dialects) -> None:
         self._dialects = dialects
         self._app, self._service, self._options = app, service, service.config.server
-        self._checks_host = not service.keyring.accounts and binds_loopback(self._options.host)
+        self._is_on_loopback = binds_loopback(self._options.host)
         self._hosts = {host.lower() for host in self._options.allowed_hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,7 +64,7 @@ class AccessMiddleware:
         if path in _HEALTH:
             return
         headers = Headers(scope=scope)
-        if self._checks_host:
+        if self._is_on_loopback and not self._service.keyring.accounts:
             self._check_site(headers)
         is_open = path in _PAGES or path.startswith("/static/")
         is_open |= path == "/metrics" and self._options.open_metrics

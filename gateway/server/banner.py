@@ -18,8 +18,9 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 
 def banner(service: Service, url: str) -> str:
     slots = service.catalog.slots
-    path, fields = _FIRST_REQUESTS[(slots[0].tasks or ("generate",))[0]]
-    body = {"model": slots[0].name, **fields}
+    first = service.catalog.models[service.catalog.resolve(None)][0]
+    path, fields = _FIRST_REQUESTS[(first.tasks or ("generate",))[0]]
+    body = {"model": first.name, **fields}
     lines = [f"tidemill {VERSION} is ready at {url}"]
     lines += [f"  {slot.name}: {_describe(slot)}" for slot in slots]
     key = ' -H "Authorization: Bearer $KEY"' if service.config.keys else ""
@@ -29,7 +30,7 @@ def banner(service: Service, url: str) -> str:
 
 def _describe(slot: Slot) -> str:
     if not slot.loaded:
-        return "loads at first use"
+        return f"cannot load: {slot.load_error}" if slot.load_error else "loads at first use"
     info = slot.backend.info()
     parts = [info.description or slot.kind]
     parts += [f"context {info.context_length}"] if info.context_length else []

@@ -7,6 +7,7 @@ import contextlib
 import gc
 
 from backends.ocr.recogniser import Recogniser
+from backends.runtime.ledger import LEDGER
 from backends.runtime.options import LocalOptions
 from gateway.config.schema import Config
 from gateway.dialects.dialect import Dialects
@@ -23,7 +24,8 @@ class Gateway:
 
     def __init__(self, config: Config) -> None:
         recogniser = _recogniser(config)
-        streams = StreamRegistry(config.server, shared=len(config.keys) > 1)
+        LEDGER.limit = config.server.memory_limit_bytes
+        self._streams = streams = StreamRegistry(config.server, shared=len(config.keys) > 1)
         self.service = service = Service(config, StreamArchive(streams))
         service.metrics.registry.register(StreamMetrics(streams))
         self.dialects = Dialects(served_dialects())
@@ -36,6 +38,10 @@ class Gateway:
         await self.service.catalog.load()
         # A full collection over everything imported would pause all streams for 0.2 s.
         gc.freeze()
+
+    async def reload(self, config: Config) -> None:
+        await self.service.reload(config)
+        self._streams.shared = len(config.keys) > 1
 
     async def drain(self, hurry: asyncio.Event) -> None:
         await self.service.drain(hurry)

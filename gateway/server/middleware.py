@@ -6,6 +6,7 @@ import logging
 import re
 import time
 import uuid
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -77,6 +78,7 @@ class CallMiddleware:
             "request_id": call.request_id,
             "method": scope["method"],
             "route": route,
+            "path": quote(scope["path"][:200]) if status in (404, 405) else None,
             "status": status,
             "seconds": round(time.perf_counter() - call.started, 3),
             "key": call.account.name if call.account else None,

@@ -6,10 +6,11 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import uvicorn
 import uvloop
@@ -21,6 +22,7 @@ from gateway.server.banner import banner
 from gateway.server.gateway import Gateway
 from gateway.server.logs import configure_logging
 from gateway.server.protocol import drop_stalled_readers, guarded_protocol
+from gateway.server.reloading import reload_when, watch_store
 from gateway.server.turnstile import ACCEPTS_PER_TURN, Turnstile
 
 log = logging.getLogger("tidemill.server")
@@ -28,6 +30,7 @@ log = logging.getLogger("tidemill.server")
 # Longer than a load balancer keeps idle connections, so that it is the one to close them.
 KEEP_ALIVE_SECONDS = 75
 BACKLOG = 4096
+_MOST_FILES_ON_MACOS = 10240
 
 
 class _Server(uvicorn.Server):
@@ -44,20 +47,24 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def serve(config: Config) -> None:
+def serve(read_config: Callable[[], Config]) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    config = read_config()
     configure_logging(config.server.log_format)
     _allow_many_connections()
     with _listen(config.server.host, config.server.port) as listener:
         if not (config.keys or binds_loopback(config.server.host)):
             log.warning("Anyone who can reach %s may use it: set --api-key", _url(listener))
-        uvloop.run(_run(config, listener))
+        uvloop.run(_run(config, listener, read_config))
 
 
 def _allow_many_connections() -> None:
     """The usual 1,024 open files are too few to refuse a flood politely."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS reports more than it allows.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # macOS reports no limit, and refuses to be taken at its word.
+    wanted = _MOST_FILES_ON_MACOS if most == resource.RLIM_INFINITY else most
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -74,7 +81,7 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def _run(config: Config, listener: socket.socket) -> None:
+async def _run(config: Config, listener: socket.socket, read_config: Callable[[], Config]) -> None:
     gateway, turnstile = Gateway(config), Turnstile()
     server = _Server(
         uvicorn.Config(
@@ -94,10 +101,16 @@ async def _run(config: Config, listener: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     # A second Ctrl-C cuts the draining short.
     loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
+    reload, had_terminal = asyncio.Event(), os.isatty(2)
+    # The same signal tells that a terminal has closed.
+    loop.add_signal_handler(
+        signal.SIGHUP, lambda: (stop if had_terminal and not os.isatty(2) else reload).set()
+    )
     drop_stalled_readers(listener, config.limits)
     listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
     serving = asyncio.create_task(server.serve(listeners))
-    loading = asyncio.create_task(_load(gateway, _url(listener), stop))
+    loading = asyncio.create_task(_keep_loaded(gateway, _url(listener), reload, read_config))
+    loading.add_done_callback(lambda _: stop.set())
     await stop.wait()
     loading.cancel()
     await gateway.drain(hurry)
@@ -109,10 +122,12 @@ async def _run(config: Config, listener: socket.socket) -> None:
         await loading
 
 
-async def _load(gateway: Gateway, url: str, stop: asyncio.Event) -> None:
-    try:
-        await gateway.load()
-    except StartupError:
-        stop.set()
-        raise
+async def _keep_loaded(
+    gateway: Gateway, url: str, reload: asyncio.Event, read_config: Callable[[], Config]
+) -> None:
+    await gateway.load()
     print(banner(gateway.service, url), flush=True)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(reload_when(reload, gateway, read_config))
+        if (state := gateway.service.config.store_state) is not None:
+            tasks.create_task(watch_store(reload, state))

@@ -45,7 +45,7 @@ def candidates(slots: Sequence[Slot], request: GenerationRequest) -> list[Slot]:
     """The backends to try, in order."""
     if len(slots) == 1:
         return list(slots)
-    usable = [slot for slot in slots if slot.can_serve and not slot.breaker.is_open]
+    usable = [slot for slot in slots if slot.is_worth_trying and not slot.breaker.is_open]
     prefix, least = _prefix(request), min((slot.observed.running for slot in usable), default=0)
 
     def rank(slot: Slot) -> tuple[int, bytes]:

@@ -58,6 +58,11 @@ class Engagement:
         if error is not self._call.interruption:
             self.slot.breaker.note(error)
 
+    def _require_task(self, request: GenerationRequest) -> None:
+        known = self.slot.backend.info() if self.slot.loaded else self.slot.known
+        if known.tasks and request.task not in known.tasks:
+            raise WrongTaskError(request.task)
+
     async def _enter(
         self,
         stack: contextlib.AsyncExitStack,
@@ -68,11 +73,12 @@ class Engagement:
     ) -> None:
         slot = self.slot
         try:
-            stack.enter_context(slot.occupied(request.choices))
-            await slot.require_ready()
-            if request.task not in slot.backend.info().tasks:
-                raise WrongTaskError(request.task)
-            self.deltas = await stack.enter_async_context(slot.backend.generate(request))
+            # Before a load that would be in vain, and again once the tasks are known.
+            self._require_task(request)
+            backend = await stack.enter_async_context(slot.used(self._call, request.choices))
+            self._require_task(request)
+            self.deltas = await stack.enter_async_context(backend.generate(request))
+            meter.note_admission()
             # Until the first delta nothing has been sent, so any other backend can step in.
             self._early = [await anext(self.deltas)] if has_rivals else []
         except asyncio.CancelledError:

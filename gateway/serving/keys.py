@@ -21,12 +21,16 @@ class Account:
     """What one key is using. Tokens refill evenly, and a running request may overdraw them."""
 
     def __init__(self, options: KeyOptions, number: int) -> None:
-        self.digest, self.name = _digest(options.key), options.name or f"key-{number}"
+        self.digest = _digest(options.key)
         # Stays the same across restarts and replicas, and does not reveal the key.
         self.id = hashlib.sha256(b"account" + self.digest).hexdigest()[:24]
-        self._max_concurrency, self._per_minute = options.max_concurrency, options.tokens_per_minute
         self._requests = 0
         self._debt, self._debt_at = 0.0, time.monotonic()
+        self.configure(options, number)
+
+    def configure(self, options: KeyOptions, number: int) -> None:
+        self.name = options.name or f"key-{number}"
+        self._max_concurrency, self._per_minute = options.max_concurrency, options.tokens_per_minute
 
     def charge(self, tokens: int) -> None:
         if self._per_minute:
@@ -57,7 +61,15 @@ class Account:
 
 class Keyring:
     def __init__(self, keys: Sequence[KeyOptions]) -> None:
-        self.accounts = [Account(options, number) for number, options in enumerate(keys, 1)]
+        self.accounts: list[Account] = []
+        self.replace(keys)
+
+    def replace(self, keys: Sequence[KeyOptions]) -> None:
+        """A key that stays keeps what it has used."""
+        known, self.accounts = {each.digest: each for each in self.accounts}, []
+        for number, options in enumerate(keys, 1):
+            self.accounts.append(known.get(_digest(options.key)) or Account(options, number))
+            self.accounts[-1].configure(options, number)
 
     def find(self, key: str) -> Account | None:
         """Takes the same time whichever key matches, and however nearly."""

@@ -18,6 +18,9 @@ class Meter:
     ) -> None:
         self._metrics, self._call, self._n = metrics, call, request.n
         self.follow(slot)
+        self._admitted_at = call.started
+        # When each choice's first and latest tokens came.
+        self._first: dict[int, float] = {}
         self._previous: dict[int, float] = {}
         self._charged: dict[int, int] = {}
         self._identity = object()
@@ -28,6 +31,10 @@ class Meter:
         self._slot, self._labels = slot, labels_of(slot)
         self._inter_token = self._metrics.inter_token.labels(*self._labels)
 
+    def note_admission(self) -> None:
+        if not self._first:
+            self._admitted_at = time.perf_counter()
+
     def note(self, delta: Delta) -> None:
         call, now = self._call, time.perf_counter()
         if delta.usage:
@@ -36,6 +43,7 @@ class Meter:
             if delta.index in self._previous:
                 self._inter_token.observe(now - self._previous[delta.index])
             else:
+                self._first[delta.index] = now
                 self._metrics.first_token.labels(*self._labels).observe(now - call.started)
             self._pieces += 1
             call.first_token_at = call.first_token_at or now
@@ -43,6 +51,7 @@ class Meter:
         if delta.finish_reason:
             self._unfinished -= 1
             self._note_finish(delta.finish_reason, delta.usage or Usage(), now - call.started)
+            self._note_phases(self._first.get(delta.index, now), now, delta.usage or Usage())
 
     def _note_usage(self, index: int, usage: Usage) -> None:
         counts_prompt = index % self._n == 0
@@ -63,6 +72,14 @@ class Meter:
             # It covers all prompts of the call, which may have several meters.
             self._call.estimated_tokens = 0
         self._call.charge(max(0, worked - sum(self._charged.values())))
+
+    def _note_phases(self, first: float, last: float, usage: Usage) -> None:
+        metrics, labels = self._metrics, self._labels
+        prefill = max(0, first - self._admitted_at - usage.queue_seconds)
+        metrics.prefill_time.labels(*labels).observe(prefill)
+        metrics.decode_time.labels(*labels).observe(last - first)
+        if (decoded := usage.completion_tokens - 1) > 0:
+            metrics.time_per_token.labels(*labels).observe((last - first) / decoded)
 
     def _note_finish(self, reason: str, usage: Usage, seconds: float) -> None:
         metrics, labels = self._metrics, self._labels

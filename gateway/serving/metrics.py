@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from backends.runtime.ledger import LEDGER
 from gateway.serving.memory import RequestMemory
 from gateway.serving.slot import Slot
 from scheduler.stats import Stats
@@ -66,6 +67,7 @@ _STATES: dict[str, tuple[Callable[[Slot, Stats], float], str]] = {
         "The share of the cache in use, from 0 to 1.",
     ),
     "tidemill_backend_ready": (lambda slot, _: slot.can_serve, "1 if the backend can serve."),
+    "tidemill_backend_loaded": (lambda slot, _: slot.loaded, "1 while its model is loaded."),
     "tidemill_breaker_open": (lambda slot, _: slot.breaker.is_open, "1 after repeated failures."),
     "tidemill_cpu_fallback": (
         lambda slot, _: slot.loaded and bool(slot.backend.info().fallback_reason),
@@ -80,21 +82,25 @@ def labels_of(slot: Slot) -> tuple[str, str]:
 
 class Metrics(Collector):
     def __init__(self, slots: list[Slot], memory: RequestMemory) -> None:
-        self._slots, self._memory = slots, memory
+        self._memory, self._histograms = memory, list[Histogram]()
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
             metric = Histogram(f"vllm:{name}", meaning, LABELS, buckets=buckets, registry=registry)
-            for slot in slots:
-                metric.labels(*labels_of(slot))
+            self._histograms.append(metric)
             return metric
 
         self.first_token = histogram("time_to_first_token_seconds", "Time to the first token.")
         self.inter_token = histogram("inter_token_latency_seconds", "Time between two tokens.")
         self.end_to_end = histogram("e2e_request_latency_seconds", "Time to the last token.")
         self.queue_time = histogram("request_queue_time_seconds", "Time spent waiting.")
+        self.prefill_time = histogram("request_prefill_time_seconds", "Then to the first token.")
+        self.decode_time = histogram("request_decode_time_seconds", "From it to the last token.")
+        self.time_per_token = histogram(
+            "request_time_per_output_token_seconds", "A reply's mean time between two tokens."
+        )
         self.prompt_size = histogram("request_prompt_tokens", "Prompt length.", _TOKENS)
         self.reply_size = histogram("request_generation_tokens", "Reply length.", _TOKENS)
         self.finished = Counter(
@@ -112,17 +118,21 @@ class Metrics(Collector):
             (*LABELS, "outcome"),
             registry=registry,
         )
-        for slot, outcome in product(slots, ("continued", "lost")):
-            self.continuations.labels(*labels_of(slot), outcome)
         self.responses = Counter(
             "tidemill_http_responses", "HTTP responses.", ("route", "status"), registry=registry
         )
+        self.follow(slots)
+
+    def follow(self, slots: list[Slot]) -> None:
+        """Their series begin at zero, so that the first request shows as an increase."""
+        self._slots = slots
+        for slot, histogram in product(slots, self._histograms):
+            histogram.labels(*labels_of(slot))
+        for slot, outcome in product(slots, ("continued", "lost")):
+            self.continuations.labels(*labels_of(slot), outcome)
 
     def collect(self) -> Iterator[Metric]:
-        stats = {
-            slot: (slot.backend.stats() if slot.loaded else None) or slot.observed
-            for slot in self._slots
-        }
+        stats = {slot: slot.stats() for slot in self._slots}
         for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (attribute, meaning) in table.items():
                 family = family_type(name, meaning, labels=LABELS)
@@ -137,6 +147,8 @@ class Metrics(Collector):
         yield self._cache_config()
         meaning = "What requests hold, as counted against request_memory."
         yield GaugeMetricFamily("tidemill_request_memory_bytes", meaning, self._memory.total)
+        meaning = "The weights and caches of the models in main memory."
+        yield GaugeMetricFamily("tidemill_model_memory_bytes", meaning, LEDGER.booked)
 
     def _cache_config(self) -> Metric:
         names = (*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching")

@@ -37,7 +37,7 @@ _HUGE_BODY_BYTES = 512 << 10
 class Service:
     def __init__(self, config: Config, archive: Archive) -> None:
         self.config, self.limits, self.archive = config, config.limits, archive
-        self.catalog = Catalog(config.backends)
+        self.catalog = Catalog(config.backends, config.limits.unload_seconds)
         self.keyring = Keyring(config.keys)
         self.memory = RequestMemory(config.limits.request_memory)
         self.metrics = Metrics(self.catalog.slots, self.memory)
@@ -54,6 +54,13 @@ class Service:
     def of(request: Request) -> Service:
         service: Service = request.app.state.service
         return service
+
+    async def reload(self, config: Config) -> None:
+        """Takes over its backends and keys, or raises `StartupError` and changes nothing."""
+        await self.catalog.replace(config.backends)
+        self.metrics.follow(self.catalog.slots)
+        self.keyring.replace(config.keys)
+        self.config = replace(self.config, backends=config.backends, keys=config.keys)
 
     async def work(self, call: Call, work: Callable[[], T]) -> T:
         """Work that grows with a request's body. Only a small one's is done on the event loop."""

@@ -6,14 +6,15 @@ import asyncio
 import contextlib
 import logging
 import math
-import threading
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 
+from backends.contract.backend import Backend
 from backends.contract.errors import StartupError, UnavailableError, one_line
 from gateway.config.schema import BackendEntry
 from gateway.serving.breaker import Breaker
+from gateway.serving.loader import Loader, on_a_daemon
 from scheduler.stats import Stats
 
 log = logging.getLogger("tidemill.model")
@@ -22,28 +23,37 @@ log = logging.getLogger("tidemill.model")
 class Slot:
     """One configured backend."""
 
-    def __init__(self, index: int, entry: BackendEntry) -> None:
-        self.index, self.names, self.lazy = index, entry.names, entry.serving.lazy
+    def __init__(self, index: int, entry: BackendEntry, loader: Loader) -> None:
+        self.index, self.entry, self._loader = index, entry, loader
+        self.names, self.lazy = entry.names, entry.serving.is_lazy
         self.kind = entry.serving.kind.lower()
-        self._new_backend = partial(entry.backend_class, entry.options)
         self.backend = self._new_backend()
         self.label = entry.serving.name or f"{self.kind}-{index}"
         # Counted by the gateway; stands in for the scheduler's counts where a backend has none.
         self.observed = Stats()
+        self._earlier: Stats | None = None
         self.breaker = Breaker(entry.serving.breaker_failures, entry.serving.breaker_seconds)
-        self.loaded = False
+        self.loaded = self._retired = False
         self.load_error: str | None = None
-        self._loading: asyncio.Future[None] | None = None
-        # Empty until it has been loaded once.
-        self.tasks: tuple[str, ...] = ()
-        # A lazy backend may be unloaded after so long without a request.
-        self._keep_seconds = math.inf
+        # As of its last load.
+        self.known = entry.known
+        self._loading: asyncio.Task[None] | None = None
+        self._users: Counter[object] = Counter()
+        self.idle_since = 0.0
+        self._unused, self._takes_newcomers = asyncio.Event(), asyncio.Event()
+        self._unused.set()
+        self._takes_newcomers.set()
+        self._keep_seconds = entry.serving.keep_seconds
         self._expiry: asyncio.TimerHandle | None = None
-        self._unloading: asyncio.Task[None] | None = None
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """Empty if they are not known yet."""
+        return self.known.tasks
 
     @property
     def problem(self) -> str | None:
@@ -60,6 +70,10 @@ class Slot:
         return self.status == "ready" or (self.lazy and not self.problem)
 
     @property
+    def is_worth_trying(self) -> bool:
+        return self.can_serve or (self.lazy and not self.loaded)
+
+    @property
     def expires_at(self) -> float | None:
         if self._expiry is None:
             return None
@@ -68,56 +82,116 @@ class Slot:
     def may_do(self, task: str) -> bool:
         return not self.tasks or task in self.tasks
 
-    @contextlib.contextmanager
-    def occupied(self, sequences: int) -> Iterator[None]:
-        self.observed.running += sequences
-        self._time_idleness()
+    def stats(self) -> Stats:
+        """Its totals go on from one load to the next."""
+        own = self.backend.stats() if self.loaded else None
+        return (own or Stats()).after(self._earlier) if self._earlier else own or self.observed
+
+    @contextlib.asynccontextmanager
+    async def used(self, user: object, sequences: int = 0) -> AsyncIterator[Backend]:
+        """It is ready, and stays loaded meanwhile."""
+        # One who is in already would wait for itself.
+        while user not in self._users and not self._takes_newcomers.is_set():
+            await self._takes_newcomers.wait()
+        if self._retired and not (self.loaded or self._loading):
+            raise UnavailableError(f"the model {self.name!r} has just been replaced; ask again")
+        self._count(user, 1, sequences)
         try:
-            yield
+            if self.lazy and not self.loaded:
+                await self.load()
+            if self.status != "ready":
+                cause = self.problem or "it is still loading"
+                raise UnavailableError(f"the model {self.name!r} cannot serve: {cause}")
+            yield self.backend
         finally:
-            self.observed.running -= sequences
-            self._time_idleness()
+            self._count(user, -1, -sequences)
 
     def keep_for(self, seconds: float) -> None:
         """For a lazy backend, until it is unloaded."""
         self._keep_seconds = seconds
         self._time_idleness()
 
-    async def close(self) -> None:
-        self.keep_for(math.inf)
-        if self._unloading:
-            await self._unloading
-        if self.loaded:
-            await self.backend.close()
+    async def fetch(self) -> None:
+        self.load_error = None
+        with self._noting_failure():
+            await on_a_daemon(self.backend.fetch)
+
+    async def load(self) -> None:
+        """One attempt, however many callers wait. Afterwards see `loaded` and `load_error`."""
+        if self._loading is None:
+            self.load_error, self._loading = None, asyncio.create_task(self._load())
+        await asyncio.shield(self._loading)
+
+    async def vacate(self) -> None:
+        """Unload once those who use it are done. Others wait meanwhile, and then load it again."""
+        self._takes_newcomers.clear()
+        try:
+            await self._unload_when_unused()
+        finally:
+            self._takes_newcomers.set()
+
+    async def retire(self) -> None:
+        """Unload for good, once the requests that have found it are done."""
+        self._retired = True
+        if self._loading:
+            await asyncio.wait([self._loading])
+        await self._unload_when_unused()
+
+    def close(self) -> None:
+        if self._loading:
+            self._loading.cancel()
+        self._unload()
+
+    def _new_backend(self) -> Backend:
+        return self.entry.backend_class(self.entry.options)
+
+    def _count(self, user: object, change: int, sequences: int) -> None:
+        self.observed.running += sequences
+        self._users[user] += change
+        if not self._users[user]:
+            del self._users[user]
+        self.idle_since = math.inf if self._users else time.monotonic()
+        (self._unused.clear if self._users else self._unused.set)()
+        self._time_idleness()
 
     def _time_idleness(self) -> None:
         if self._expiry:
             self._expiry.cancel()
             self._expiry = None
-        if self.loaded and not self.observed.running and math.isfinite(self._keep_seconds):
+        if self.loaded and not self._users and math.isfinite(self._keep_seconds):
             self._expiry = asyncio.get_running_loop().call_later(self._keep_seconds, self._unload)
 
+    async def _load(self) -> None:
+        with self._noting_failure():
+            await self._loader.load(self.name, self.backend)
+            self.known, self.loaded = self.backend.info(), True
+        if not self.loaded:
+            self.backend = self._new_backend()
+        elif self.lazy and self.entry.is_local:
+            self._loader.guests.add(self)
+        self._loading = None
+        self._time_idleness()
+
+    async def _unload_when_unused(self) -> None:
+        while self._users:
+            await self._unused.wait()
+        self._unload()
+
     def _unload(self) -> None:
+        if not self.loaded:
+            return
         log.info("Unloading %s", self.name)
-        self._unloading = asyncio.create_task(self.backend.close())
-        self.backend, self.loaded, self._loading = self._new_backend(), False, None
-        self.keep_for(math.inf)
+        if self.backend.stats():
+            self._earlier = self.stats()
+        self._loader.guests.discard(self)
+        self._loader.unload(self.backend)
+        self.backend, self.loaded = self._new_backend(), False
+        self.keep_for(self.entry.serving.keep_seconds)
 
-    async def load(self) -> None:
-        """Load once, however many callers wait. Afterwards see `loaded` and `load_error`."""
-        if self._unloading:
-            # So that the new copy sizes itself from memory that has been given back.
-            await asyncio.wait([self._unloading])
-        if self._loading is None:
-            self._loading = asyncio.get_running_loop().create_future()
-            # A daemon, so that Ctrl-C need not wait for a download.
-            threading.Thread(target=self._load, args=(self._loading,), daemon=True).start()
-        await asyncio.shield(self._loading)
-
-    def _load(self, done: asyncio.Future[None]) -> None:
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         try:
-            self.backend.load()
-            self.tasks, self.loaded = self.backend.info().tasks, True
+            yield
         except StartupError as error:
             self.load_error = one_line(error)
         except Exception as error:
@@ -125,12 +199,3 @@ class Slot:
             self.load_error = f"{type(error).__name__}: {one_line(error)}"
         if self.load_error and self.lazy:
             log.error("Cannot load %s: %s", self.name, self.load_error)
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            done.get_loop().call_soon_threadsafe(done.set_result, None)
-
-    async def require_ready(self) -> None:
-        if self.lazy and not self.loaded:
-            await self.load()
-        if self.status != "ready":
-            cause = self.problem or "it is still loading"
-            raise UnavailableError(f"the model {self.name!r} cannot serve: {cause}")

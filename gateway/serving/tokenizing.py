@@ -24,9 +24,9 @@ async def find_template(
     service: Service, model: str | None
 ) -> tuple[Backend, PromptTemplate] | None:
     for slot in service.catalog.models[service.catalog.resolve(model)]:
-        await slot.require_ready()
-        if template := slot.backend.template():
-            return slot.backend, template
+        async with slot.used(object()) as backend:
+            if template := backend.template():
+                return backend, template
     return None
 
 

@@ -31,7 +31,7 @@ class StreamRegistry:
     free, so there is always room for another one."""
 
     def __init__(self, options: ServerOptions, *, shared: bool = False) -> None:
-        self._options, self._shared = options, shared
+        self._options, self.shared = options, shared
         self.streams: dict[tuple[str, str], Stream] = {}
         # Each owner's streams that no generation feeds, oldest first.
         self._resting: defaultdict[str, dict[Stream, None]] = defaultdict(dict)
@@ -64,7 +64,7 @@ class StreamRegistry:
         """With its one event. Returns once that is stored."""
         stream.events, stream.finished = [event], True
         # One that could never fit must not push the others out first.
-        if _size(stream) * (1 + self._shared) > self._options.session_total_bytes:
+        if _size(stream) * (1 + self.shared) > self._options.session_total_bytes:
             raise self._full()
         self.add(stream)
         self.rest(stream)
@@ -149,16 +149,16 @@ class StreamRegistry:
     def _make_room(self, owner: str) -> bool:
         def fits() -> bool:
             free = self._options.session_total_bytes - self.size
-            return free >= (self._size_of[owner] if self._shared else 0)
+            return free >= (self._size_of[owner] if self.shared else 0)
 
         # Where there is one owner, streams of others are left from an earlier set of keys.
-        for resting in [self._resting[owner]] if self._shared else self._resting.values():
+        for resting in [self._resting[owner]] if self.shared else self._resting.values():
             while resting and not fits():
                 self.remove(next(iter(resting)))
         return fits()
 
     def _full(self) -> OverloadedError:
-        whose = "this key's share of " if self._shared else ""
+        whose = "this key's share of " if self.shared else ""
         limit = self._options.session_total_bytes
         return OverloadedError(f"live resumable streams fill {whose}their limit of {limit} bytes")
 

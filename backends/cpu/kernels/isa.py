@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numba
-from llvmlite import binding
+from numba.core.codegen import get_host_cpu_features
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,9 @@ def processor_features() -> set[str]:
     """Those of numba's target."""
     features = numba.config.CPU_FEATURES
     if features is None:
-        features = binding.get_host_cpu_features().flatten()
-        features = features if numba.config.ENABLE_AVX else features.replace("+avx", "-avx")
+        # LLVM knows Apple's processors by name, and lists few of their features or none.
+        is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        features = "+neon,+dotprod" if is_apple else get_host_cpu_features()
     return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
 
 

@@ -21,8 +21,8 @@ from rich.table import Table
 
 from backends.contract.errors import StartupError
 from backends.contract.version import versions
+from backends.runtime.files import find_files
 from backends.runtime.options import LocalOptions
-from backends.weights.hub import locate
 from gateway.cli.preflight.evidence import model_hashes, write_checksums, write_json
 from gateway.cli.preflight.gpus import GpuState, visible_gpus
 from gateway.cli.preflight.plan import SWEPT, Combination, plan_waves
@@ -49,7 +49,8 @@ def sweep(
     before = [] if options.device.lower() == "cpu" else visible_gpus()
     if busy := [str(gpu) for gpu in before if not gpu.idle]:
         raise StartupError(f"not idle: {'; '.join(busy)}. Choose with CUDA_VISIBLE_DEVICES")
-    path = locate(model, trust_remote_code=options.trust_remote_code, revision=options.revision)
+    files = find_files(options)
+    path = files.adapter or files.weights
     _make_empty(out)
     report: dict[str, Any] = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -4,29 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
 from collections.abc import AsyncGenerator, AsyncIterator
 
+from backends.contract.durations import parse_keep_alive
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from gateway.dialects.reply import Reply
 from gateway.serving.service import Service
 
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_PART = re.compile(rf"(\d{{1,19}}(?:\.\d{{0,19}})?)({'|'.join(_SECONDS)}|$)")
-_A_YEAR = 365 * 24 * 3600
-
 
 def seconds_of(keep_alive: float | str | None) -> float | None:
-    """Of a number, or of a duration as Go writes them. A negative one is for ever."""
-    if isinstance(keep_alive, str):
-        parts = _PART.findall(size := keep_alive.removeprefix("-")[:100])
-        if not parts or "".join(map("".join, parts)) != size:
-            message = 'keep_alive must be seconds, or a duration such as "5m" or "1h30m"'
-            raise RequestError(message, param="keep_alive")
-        seconds = sum(float(number) * _SECONDS.get(unit, 1) for number, unit in parts)
-        keep_alive = -seconds if keep_alive.startswith("-") else seconds
-    return keep_alive if keep_alive is None or 0 <= keep_alive < _A_YEAR else math.inf
+    try:
+        return None if keep_alive is None else parse_keep_alive(keep_alive)
+    except ValueError as error:
+        raise RequestError(f"keep_alive: {error}", param="keep_alive") from None
 
 
 @contextlib.asynccontextmanager
@@ -47,7 +38,8 @@ async def kept_alive(
         else:
             stack.enter_context(call.admitted())
             for slot in slots if seconds != 0 else ():
-                await slot.require_ready()
+                async with slot.used(call):
+                    pass
             deltas = _only(Delta(finish_reason="unload" if seconds == 0 and unloadable else "load"))
         for slot in unloadable:
             if slot.loaded and seconds is not None:

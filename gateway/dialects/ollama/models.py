@@ -33,7 +33,7 @@ class ShowBody(WireModel):
 
 
 def _info(slot: Slot) -> BackendInfo:
-    return slot.backend.info() if slot.loaded else BackendInfo(tasks=())
+    return slot.backend.info() if slot.loaded else slot.known
 
 
 def _details(info: BackendInfo) -> Json:
@@ -102,8 +102,8 @@ async def show(request: Request) -> Response:
         )
         slots = service.catalog.models[call.model]
         slot = next((each for each in slots if each.can_serve), slots[0])
-        await slot.require_ready()
-    info, template = _info(slot), slot.backend.template()
+        async with slot.used(call) as backend:
+            info, template = backend.info(), backend.template()
     source = template.describe()["chat_template"] if template else None
     family = info.details.get("architecture", slot.kind)
     sizes = {
@@ -129,7 +129,7 @@ async def version(request: Request) -> Response:
 
 async def change_store(request: Request) -> NoReturn:
     raise RequestError(
-        "this server's models cannot be changed through its API; name a model in its config file, "
-        "or run: tidemill serve MODEL",
+        "this server's models cannot be changed through its API; on its machine, name a model in "
+        "the config file, or run: tidemill pull MODEL",
         code="unsupported_route",
     )

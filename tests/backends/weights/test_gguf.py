@@ -200,7 +200,7 @@ def test_any_damage_to_a_file_is_a_named_error_or_harmless(tmp_path, reference):
 
 
 def test_a_model_too_large_for_memory_is_refused_with_the_sizes(tiny, monkeypatch):
-    monkeypatch.setattr("backends.cpu.loading.available_memory", lambda: 110_000)
+    monkeypatch.setattr("backends.runtime.ledger.available_memory", lambda: 110_000)
     with pytest.raises(StartupError, match=r"need 0\.2 MiB, and 0\.1 MiB of memory"):
         load(tiny)
 

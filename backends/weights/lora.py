@@ -1,0 +1,182 @@
+"""Merges a LoRA adapter, as PEFT saves it, into the tensors of its base."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.contract.errors import StartupError
+from backends.text.files import read_json
+from backends.weights.checkpoint import Checkpoint
+from backends.weights.safetensors import tensors_in
+from backends.weights.tensors import FLOAT_FORMATS, Bytes, StoredTensor, decode
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# Those that we act on, that only steer training, or that the tensors' names repeat.
+_KNOWN_SETTINGS = {
+    *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "fan_in_fan_out"),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora"),
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "lora_dropout", "bias"),
+    *("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform"),
+    *("layers_pattern", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+}
+# Other ways to begin, such as PiSSA, change the base's weights too.
+_PLAIN_BEGINNINGS = (True, False, None, "gaussian", "eva", "orthogonal")
+_FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+# The same module has these in its name or not, depending on the class that was trained.
+_WRAPPERS = {"base_model", "model", "language_model", "text_model", "transformer", "base_layer"}
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_VALUES_AT_ONCE = 1 << 21
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+@dataclass(frozen=True)
+class _Update:
+    """The weight gains `scale * left @ right`. DoRA then sets each output's length."""
+
+    left: StoredTensor
+    right: StoredTensor
+    scale: float
+    lengths: StoredTensor | None
+
+    def merged(self, base: StoredTensor) -> StoredTensor:
+        # bfloat16 would round most of a small update away. float16 is as fast, and 8 times finer.
+        form, kind = ("F32", np.float32) if base.format == "F32" else ("F16", np.float16)
+
+        def read() -> Bytes:
+            left, right = _exact_factors(self.left.floats(), self.right.floats())
+            rows, step = base.read(), max(1, _VALUES_AT_ONCE // base.shape[1])
+            result = np.empty(base.shape, kind)
+            for part in (slice(at, at + step) for at in range(0, len(rows), step)):
+                values = decode(rows[part], base.format) + left[part] @ right * self.scale
+                if self.lengths:
+                    # Unlike a sum, a running sum has one order.
+                    norms = np.sqrt(np.cumsum(values * values, axis=1)[:, -1])
+                    values *= (self.lengths.floats().ravel()[part] / norms)[:, None]
+                if not np.abs(values).max() <= np.finfo(kind).max:
+                    raise StartupError("the adapter makes a weight too large, or not a number")
+                result[part] = values
+            return result.view(np.uint8)
+
+        return StoredTensor(form, base.shape, read)
+
+
+def _exact_factors(
+    left: NDArray[np.float32], right: NDArray[np.float32]
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Rounded to so few bits, 21 at least, that their product in float64 has no rounding at all.
+    It is then the same in whatever order a machine's BLAS adds."""
+    bits = (53 - len(right).bit_length()) // 2
+
+    def rounded(values: NDArray[np.float32], axis: int) -> NDArray[np.float64]:
+        shift = bits - np.frexp(np.abs(values).max(axis, keepdims=True))[1]
+        return np.asarray(np.ldexp(np.rint(np.ldexp(values.astype(np.float64), shift)), -shift))
+
+    return rounded(left, 1), rounded(right, 0)
+
+
+class Adapter:
+    """Tensors go by their `plain_name`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._settings = folder, read_settings(folder)
+        self._whole: dict[str, StoredTensor] = {}
+        factors = defaultdict[str, dict[str, StoredTensor]](dict)
+        for name, tensor in tensors_in(folder / WEIGHTS).items():
+            if tensor.format not in FLOAT_FORMATS:
+                raise StartupError(f"the adapter's {name} is stored as {tensor.format}")
+            if match := _FACTOR.fullmatch(name):
+                factors[match[1]][match[2]] = tensor
+            else:
+                self._whole[plain_name(name)] = tensor
+        self._updates = {
+            plain_name(f"{module}.weight"): self._update(module, parts)
+            for module, parts in factors.items()
+        }
+        self.names = {*self._whole, *self._updates}
+
+    def adjust(self, config: Any) -> None:
+        """An adapter may add tokens, and train either of two tied matrices apart."""
+        text = config.get_text_config()
+        if embedding := self._whole.get(_EMBEDDING):
+            text.vocab_size = embedding.shape[0]
+        if self.names & {_EMBEDDING, _HEAD}:
+            config.tie_word_embeddings = text.tie_word_embeddings = False
+
+    def applied(self, name: str, base: StoredTensor) -> StoredTensor:
+        base = self._whole.get(name, base)
+        if (update := self._updates.get(name)) is None:
+            return base
+        if (shape := (update.left.shape[0], update.right.shape[1])) != base.shape:
+            raise StartupError(f"the adapter's {name} is {shape}, and its base's {base.shape}")
+        return update.merged(base)
+
+    def require(self, names: set[str]) -> None:
+        if strays := self.names - names:
+            raise StartupError(f"the adapter changes {min(strays)}, which its base does not have")
+
+    def _update(self, module: str, parts: Mapping[str, StoredTensor]) -> _Update:
+        settings, embeds = self._settings, "embedding_A" in parts
+        down, up = (parts.get("embedding_" * embeds + each) for each in "AB")
+        if not (down and up and len(down.shape) == 2 and up.shape[1:] == down.shape[:1]):
+            raise StartupError(f"the adapter's factors of {module} do not make a matrix")
+        lengths, rank = parts.get("magnitude_vector"), down.shape[0]
+        if embeds or settings.get("fan_in_fan_out"):
+            if lengths:
+                raise StartupError(f"DoRA is supported for linear layers, and not for {module}")
+            up, down = down.transposed(), up.transposed()
+        patterns, inner = settings.get("alpha_pattern") or {}, module.split(".", 2)[-1]
+        own = (patterns[key] for key in patterns if re.fullmatch(rf"(.*\.)?({key})", inner))
+        alpha = next(own, settings.get("lora_alpha", 8))
+        scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+        return _Update(up, down, scale, lengths)
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = read_json(path := folder / CONFIG)
+    unusable = [name for name, value in settings.items() if value and name not in _KNOWN_SETTINGS]
+    unusable += ["peft_type"] * (settings.get("peft_type") != "LORA")
+    unusable += ["init_lora_weights"] * (settings.get("init_lora_weights") not in _PLAIN_BEGINNINGS)
+    if unusable:
+        raise StartupError(
+            f"{path} sets {unusable[0]} to {settings.get(unusable[0])!r:.60}, which we cannot "
+            "merge; serve the result of peft's merge_and_unload()"
+        )
+    if not (folder / WEIGHTS).is_file():
+        raise StartupError(f"{folder} has {CONFIG} but no {WEIGHTS}")
+    return settings
+
+
+class AdaptedCheckpoint(Checkpoint):
+    def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
+        super().__init__(base.tensors)
+        self._base, self._adapter = base, adapter
+        self._stored = {plain_name(name): name for name in base.tensors}
+        self._asked: set[str] = set()
+
+    def get(self, name: str, index: int | None = None) -> StoredTensor | None:
+        tensor, plain = self._base.get(name, index), plain_name(name)
+        if index is not None:
+            return tensor
+        if tensor is None and plain == _HEAD and self._adapter.names & {_EMBEDDING, _HEAD}:
+            tensor = self._base.get(self._stored.get(_EMBEDDING, name))
+        if tensor is None:
+            return None
+        self._asked.add(plain)
+        return self._adapter.applied(plain, tensor)
+
+    def finish(self) -> None:
+        self._base.finish()
+        # What the decoder has not asked for is a vision tower's, or has no effect.
+        self._adapter.require(self._asked | self._stored.keys())

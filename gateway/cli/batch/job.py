@@ -1,0 +1,125 @@
+"""Puts a batch's rows through the server's own routes, with no socket between."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import httpx
+import orjson
+from tqdm import tqdm
+
+from backends.contract.errors import StartupError
+from backends.runtime.options import LocalOptions
+from gateway.cli.batch.output import Output, Tally, failure_of, opened_output, result_of
+from gateway.cli.batch.rows import Row, lines_of, read_rows
+from gateway.config.schema import Config, ServerOptions
+from gateway.server.gateway import Gateway
+
+_URLS = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses"),
+    *("/v1/embeddings", "/v1/rerank"),
+)
+# Finished rows wait for an earlier one that is slow, up to so many times those that run.
+_LOOKAHEAD = 8
+_HELD_BYTES = 128 << 20
+_RETRY_SECONDS = 0.1
+
+
+def run_job(config: Config, source: Path, target: Path) -> Tally:
+    if config.store_state is not None:
+        raise StartupError("no model: name one, or give --config")
+    quiet = ServerOptions(enable_log_requests=False, memory_limit=config.server.memory_limit)
+    config = replace(config, server=quiet, keys=())
+    total = sum(1 for _ in lines_of(source, config.limits.body_bytes))
+    if target.exists() and target.samefile(source):
+        raise StartupError("the output must be another file than the input")
+    job = " ".join(str(each.serving.model or each.names[0]) for each in config.backends)
+    with (
+        opened_output(target) as output,
+        closing(read_rows(source, job, _URLS, config.limits)) as rows,
+    ):
+        output.catch_up(rows)
+        try:
+            if output.tally.rows < total:
+                asyncio.run(_run(config, rows, output, total))
+        except KeyboardInterrupt:
+            done = f"{output.tally.rows} of {total} rows"
+            print(f"Stopped after {done}. The same command goes on from there.", file=sys.stderr)
+            raise
+        return output.tally
+
+
+async def _run(config: Config, rows: Iterator[Row], output: Output, total: int) -> None:
+    local = [each.options for each in config.backends if each.is_local] or [LocalOptions("")]
+    at_once = min(min(each.max_waiting, 2 * each.max_num_seqs) for each in local)
+    gateway = Gateway(config)
+    try:
+        await gateway.load()
+        transport = httpx.ASGITransport(gateway.app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+            with tqdm(total=total, initial=output.tally.rows, unit="row") as bar:
+                await _Job(client, at_once, bar.update).run(rows, output)
+    finally:
+        await gateway.close()
+
+
+class _Job:
+    def __init__(
+        self, client: httpx.AsyncClient, at_once: int, on_answer: Callable[[], object]
+    ) -> None:
+        self._client, self._at_once, self._on_answer = client, at_once, on_answer
+        self._places = asyncio.Semaphore(at_once)
+        self._asking = self._held_bytes = 0
+
+    async def run(self, rows: Iterator[Row], output: Output) -> None:
+        unwritten: deque[asyncio.Task[tuple[dict[str, Any], int]]] = deque()
+        try:
+            while True:
+                while self._has_room(len(unwritten)) and (row := next(rows, None)):
+                    self._held_bytes += len(row.body)
+                    unwritten.append(asyncio.create_task(self._answer(row)))
+                if not unwritten:
+                    return
+                result, size = await unwritten[0]
+                output.write(result)
+                unwritten.popleft()
+                self._held_bytes -= size
+        finally:
+            for task in unwritten:
+                task.cancel()
+            await asyncio.gather(*unwritten, return_exceptions=True)
+
+    def _has_room(self, unwritten: int) -> bool:
+        return unwritten < _LOOKAHEAD * self._at_once and self._held_bytes < _HELD_BYTES
+
+    async def _answer(self, row: Row) -> tuple[dict[str, Any], int]:
+        """With the bytes that it holds."""
+        if row.fault:
+            self._on_answer()
+            return failure_of(row, row.fault, "invalid_row"), 0
+        async with self._places:
+            # While others run, a full queue will have room again.
+            while (reply := await self._ask(row)).status_code == 429 and self._asking:  # noqa: ASYNC110
+                await asyncio.sleep(_RETRY_SECONDS)
+        body = orjson.loads(reply.content)
+        if reply.status_code in (429, 502, 503):
+            # No fault of the row's, so a later run is to try it again.
+            raise StartupError(f"stopped at line {row.line}: {body['error']['message']}")
+        self._held_bytes += len(reply.content)
+        self._on_answer()
+        ignored = reply.headers.get("x-tidemill-ignored")
+        return result_of(row, reply.status_code, body, ignored), len(row.body) + len(reply.content)
+
+    async def _ask(self, row: Row) -> httpx.Response:
+        self._asking += 1
+        try:
+            return await self._client.post(row.url, content=row.body)
+        finally:
+            self._asking -= 1

@@ -1,0 +1,101 @@
+"""Reads a batch's requests, one line at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import sqlite3
+from collections.abc import Collection, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from backends.contract.errors import RequestError, StartupError
+from backends.text.files import open_text
+from gateway.config.schema import Limits
+from gateway.http.documents import count_values, parse_object
+
+ID_PREFIX = "batch_req_"
+_KEYS = {"custom_id", "method", "url", "body"}
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    # Of its content, so that a job which goes on can tell whether it is the same job.
+    id: str
+    custom_id: str | None = None
+    url: str = ""
+    body: bytes = b""
+    fault: str | None = None
+
+
+def lines_of(path: Path, longest: int) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers. Of a longer one, only so much and one more."""
+    if path.exists() and not path.is_file():
+        raise StartupError(f"{path} must be a plain file, since it is read more than once")
+    try:
+        with open_text(path) as file:
+            pieces = iter(partial(file.readline, longest + 1), "")
+            for number, line in enumerate(pieces, 1):
+                rest = line
+                while not rest.endswith("\n"):
+                    rest = next(pieces, "\n")
+                # Files that were joined have a byte order mark each.
+                if line.strip("\ufeff \t\n"):
+                    yield number, line.removeprefix("\ufeff").removesuffix("\n")
+    except UnicodeError as error:
+        raise StartupError(f"{path} is not text; save it as UTF-8") from error
+
+
+def read_rows(path: Path, job: str, urls: Collection[str], limits: Limits) -> Generator[Row]:
+    """`job` names what else the replies depend on."""
+    # On disk, so that memory does not grow with the file.
+    with closing(sqlite3.connect("")) as seen:
+        seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY)")
+        for count, (number, line) in enumerate(lines_of(path, limits.body_bytes)):
+            digest = hashlib.sha256(f"{job} {count} {line.strip()}".encode(errors="replace"))
+            row = Row(number, ID_PREFIX + digest.hexdigest()[:32])
+            try:
+                document = _document(line, limits)
+                row = replace(row, custom_id=_custom_id(document))
+                insertion = seen.execute("INSERT OR IGNORE INTO ids VALUES (?)", [row.custom_id])
+                if not insertion.rowcount:
+                    raise RequestError("an earlier row has the same custom_id")
+                _check(document, urls)
+                row = replace(row, url=document["url"], body=orjson.dumps(document["body"]))
+            except RequestError as error:
+                row = replace(row, fault=str(error))
+            yield row
+
+
+def _document(line: str, limits: Limits) -> dict[str, Any]:
+    if len(line) > limits.body_bytes:
+        raise RequestError(f"the row is longer than the limit of {limits.body_bytes} bytes")
+    try:
+        count_values(raw := line.encode(), limits)
+    except UnicodeEncodeError:
+        raise RequestError("the row is not UTF-8 text") from None
+    return parse_object(raw, limits)
+
+
+def _custom_id(document: dict[str, Any]) -> str:
+    if not isinstance(given := document.get("custom_id"), str):
+        raise RequestError("custom_id must be a string")
+    return given
+
+
+def _check(document: dict[str, Any], urls: Collection[str]) -> None:
+    if others := document.keys() - _KEYS:
+        raise RequestError(f"{min(others)!r:.60} is no key of a row; a request's fields go in body")
+    if str(document.get("method", "POST")).upper() != "POST":
+        raise RequestError("method must be POST")
+    if str(document.get("url")) not in urls:
+        raise RequestError(f"url must be one of {', '.join(urls)}")
+    if not isinstance(body := document.get("body"), dict):
+        raise RequestError("body must be an object")
+    if body.get("stream"):
+        raise RequestError("a row cannot be streamed")

@@ -1,0 +1,133 @@
+"""tidemill run"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import sys
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from backends.contract.errors import ContextLengthError, RequestError, StartupError
+from backends.contract.sampling import SamplingParams
+from backends.runtime.options import LocalOptions
+from gateway.cli.flags import given, with_setting_flags
+from gateway.config.loading import load_config
+
+if TYPE_CHECKING:
+    from backends.offline.conversation import Conversation
+
+_HELP = """Enter sends, and Alt+Enter adds a line. Ctrl-C stops a reply.
+/clear forgets the conversation. /bye or Ctrl-D leaves."""
+# A terminal would obey these, whoever has put them into the model's mouth.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FOR_MANY_CLIENTS = (
+    *("max_num_seqs", "max_waiting", "logits_chunk_size", "watchdog_seconds", "task"),
+    *("max_tokens_cap", "clamp_max_tokens", "allowed_local_media_path"),
+)
+
+
+@with_setting_flags(LocalOptions, without=_FOR_MANY_CLIENTS)
+def run(
+    model: Annotated[str, typer.Argument(help="As for tidemill serve.")],
+    prompt: Annotated[
+        list[str] | None, typer.Argument(help="Answer this and what is piped in, then exit.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes replies repeat.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
+    think: Annotated[bool | None, typer.Option(help="Default: the model's habit.")] = None,
+    **flags: Any,
+) -> None:
+    """Chat with a model in the terminal."""
+    from backends.local.model import LocalModel
+    from backends.offline.conversation import Conversation
+
+    sampling = SamplingParams(temperature=temperature, seed=seed, max_tokens=max_tokens)
+    settings = given(model=model, max_num_seqs=1, **flags)
+    environment = {k: v for k, v in os.environ.items() if k.upper() != "TIDEMILL_CONFIG"}
+    options = load_config(settings, environment).backends[0].options
+    question = _question(prompt or [])
+    if not sys.stderr.isatty():
+        logging.getLogger("tidemill").setLevel(logging.WARNING)
+    with closing(LocalModel(options)) as loaded:
+        conversation = Conversation(loaded, sampling, think)
+        if question:
+            _answer(conversation, question)
+        else:
+            _chat(conversation)
+
+
+def _question(words: list[str]) -> str:
+    """Empty for a chat."""
+    try:
+        piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise StartupError("standard input is not UTF-8 text") from error
+    parts = (piped.replace("\r\n", "\n").strip("\n"), " ".join(words))
+    question = "\n\n".join(part for part in parts if part.strip())
+    if not (question or sys.stdin.isatty()):
+        raise StartupError("there is no prompt: standard input is empty, and is no terminal")
+    return question
+
+
+def _chat(conversation: Conversation) -> None:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session = PromptSession[str](">>> ", key_bindings=keys, prompt_continuation="... ")
+    _remark(_HELP)
+    while True:
+        try:
+            if (line := session.prompt()).strip() in ("/bye", "/exit"):
+                return
+            _take(conversation, line)
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            pass
+        except ContextLengthError as error:
+            _remark(f"{error} Use /clear, or start with --truncation auto.")
+        except RequestError as error:
+            _remark(f"Error: {error}")
+
+
+def _take(conversation: Conversation, line: str) -> None:
+    if line.strip() == "/clear":
+        conversation.messages.clear()
+        _remark("The conversation is forgotten.")
+    elif re.fullmatch(r"/[a-z?]+", line.strip()):
+        _remark(_HELP)
+    elif line.strip():
+        try:
+            _answer(conversation, line)
+        except KeyboardInterrupt:
+            _remark("\nStopped.")
+        typer.echo()
+
+
+def _answer(conversation: Conversation, question: str) -> None:
+    """Only the answer goes to standard output."""
+    is_thinking = is_cut = False
+    with closing(conversation.reply(question)) as deltas:
+        for delta in deltas:
+            if delta.context and (dropped := delta.context.dropped_messages):
+                _remark(f"{dropped} old messages are left out.")
+            if delta.reasoning or (is_thinking and delta.text):
+                is_thinking = not delta.text
+                _remark(delta.reasoning, nl=not is_thinking)
+            text = _CONTROLS.sub("", delta.text) if sys.stdout.isatty() else delta.text
+            print(text, end="", flush=True)
+            is_cut = delta.finish_reason == "length"
+    print(flush=True)
+    if is_cut:
+        _remark("The reply has reached the limit of its length, or of the context.")
+
+
+def _remark(text: str, *, nl: bool = True) -> None:
+    typer.secho(_CONTROLS.sub("", text), err=True, nl=nl, dim=True)

@@ -1,0 +1,39 @@
+"""A lazy backend for each model that this machine has, for a server that is given none."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from backends.contract.backend import BackendInfo
+from backends.contract.errors import StartupError
+from backends.runtime.options import LocalOptions
+from backends.weights.store import stored_models
+from gateway.config.schema import BackendEntry
+
+
+def stored_backends(pattern: BackendEntry) -> tuple[BackendEntry, ...]:
+    """With the settings of `pattern`. The newest comes first, and so is the default."""
+    from backends.offline.survey import outlook
+
+    if pattern.serving.served_model_name:
+        raise StartupError("served_model_name needs a model")
+    trusted = pattern.options.trust_remote_code
+    entries: dict[str, BackendEntry] = {}
+    for model in sorted(stored_models(), key=lambda each: -each.modified):
+        if (found := outlook(LocalOptions(model.name, trust_remote_code=trusted))).task is None:
+            continue
+        # One length is given for all, and is a ceiling.
+        longest = pattern.options.max_model_len
+        longest = longest and min(longest, found.context_length or longest)
+        entries[model.name] = replace(
+            pattern,
+            serving=replace(pattern.serving, model=model.name),
+            options=replace(pattern.options, model=model.name, max_model_len=longest),
+            known=BackendInfo(tasks=(found.task,), details={"weight_bytes": model.size}),
+        )
+    if not entries:
+        raise StartupError(
+            "no model: name one, such as HuggingFaceTB/SmolLM2-360M-Instruct, give --config, "
+            "or get some with tidemill pull"
+        )
+    return tuple(entries.values())
