@@ -1,5 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# On Linux, PyPI's torch brings gigabytes of CUDA. https://download.pytorch.org/whl/cpu has none.
+TORCH_INDEX ?=
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := cuda,ocr,plot,vision,dev
@@ -11,13 +13,20 @@ DEBIAN := sh .ci/debian-packages
 install: .venv/installed
 
 # torch goes first, so that a build already chosen for this machine satisfies everything after it.
-.venv/installed: pyproject.toml constraints.txt
+.venv/torch: constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
-	$(PIP) --editable ".[$(EXTRAS)]"
+	$(PIP) $(TORCH_INDEX:%=--extra-index-url %) torch==2.13.0
 	touch $@
 
-serve: install
+.venv/serving: .venv/torch pyproject.toml
+	$(PIP) --editable ".[vision]"
+	touch $@
+
+.venv/installed: .venv/torch pyproject.toml
+	$(PIP) --editable ".[$(EXTRAS)]"
+	touch $@ .venv/serving
+
+serve: .venv/serving
 	$(BIN)/tidemill serve $(MODEL)
 
 lint: install

@@ -236,7 +236,8 @@ class ChatTemplate:
             takes = "this route takes text only"
         else:
             return self._part_types[KIND_OF_PART[given]]
-        raise refusal(f"{takes}, not {given!r:.40}")
+        code = None if self._part_types else "text_only"
+        raise RequestError(f"{takes}, not {given!r:.40}", param="messages", code=code)
 
 
 def _begun(chat: Chat, message: Message, traits: Traits) -> Begun:

@@ -49,7 +49,7 @@ def _flag(owner: type[Any], setting: Field[Any]) -> inspect.Parameter:
     if get_origin(hint) is tuple:
         kind = list[str]
     explanation = setting.metadata["help"]
-    if setting.default not in (None, (), MISSING):
+    if setting.default not in (None, (), MISSING) and "Default:" not in explanation:
         explanation += f" Default: {str(setting.default).lower()}."
     option = typer.Option(help=explanation, show_default=False)
     annotation: Any = Annotated[kind | None, option]

@@ -1,12 +1,15 @@
 """The system's Chromium, driven by Playwright."""
 
 import contextlib
+import io
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 PATIENCE_MS = 90_000
+KEY = "the-millers-key"
+ENDLESS = "round " * 5000
 _NO_BACKGROUND_NETWORKING = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -63,3 +66,20 @@ def last_turn(page, state="done"):
     expect(turn).not_to_have_attribute("data-state", "streaming")
     assert turn.get_attribute("data-state") == state, turn.inner_text()
     return turn
+
+
+def enter_key(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def click(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def attach(page, image, name="picture.png"):
+    image.save(encoded := io.BytesIO(), "PNG")
+    with page.expect_file_chooser() as chooser:
+        click(page, "Attach images")
+    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": encoded.getvalue()})
+    expect(page.get_by_role("img", name=name)).to_be_visible()

@@ -35,9 +35,12 @@ def wait_until(condition, seconds=60):
     return result
 
 
+def environment_with(changes):
+    return os.environ | (changes or {})
+
+
 def run_tidemill(*arguments, env=None):
-    command = [TIDEMILL, *map(str, arguments)]
-    environment = os.environ | (env or {})
+    command, environment = [TIDEMILL, *map(str, arguments)], environment_with(env)
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
 
 
@@ -65,7 +68,7 @@ class Server:
             [program, "serve", *map(str, arguments), "--port", str(self.port)],
             stdout=self._log,
             stderr=self._log,
-            env=os.environ | (env or {}),
+            env=environment_with(env),
             cwd=cwd,
         )
         limits = httpx.Limits(max_connections=None)

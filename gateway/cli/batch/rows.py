@@ -67,7 +67,7 @@ def read_rows(path: Path, job: str, urls: Collection[str], limits: Limits) -> Ge
                     raise RequestError("an earlier row has the same custom_id")
                 _check(document, urls)
                 row = replace(row, url=document["url"], body=orjson.dumps(document["body"]))
-            except RequestError as error:
+            except (RequestError, orjson.JSONEncodeError) as error:
                 row = replace(row, fault=str(error))
             yield row
 

@@ -17,10 +17,6 @@ def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
     described["owned_by"] = "tidemill"
     if tasks := dict.fromkeys(task for slot in slots for task in slot.tasks):
         described["tasks"] = list(tasks)
-    if sight := [
-        s.known.details["takes_images"] for s in slots if "takes_images" in s.known.details
-    ]:
-        described["takes_images"] = all(sight)
     if infos := [slot.backend.info() for slot in slots if slot.loaded]:
         lengths = [info.context_length for info in infos if info.context_length]
         described["max_model_len"] = min(lengths, default=None)

@@ -10,6 +10,7 @@ from pydantic_core import core_schema
 
 from gateway.http.fields import WireModel
 from gateway.server.openapi.meanings import MEANINGS
+from gateway.server.openapi.part_meanings import OF_PARTS, UNDECLARED
 
 
 def reference(name: str) -> str:
@@ -21,11 +22,14 @@ class _WireSchema(GenerateJsonSchema):
         return False
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        described = super().model_schema(schema)
+        described, model = super().model_schema(schema), schema["cls"]
+        if model.__name__ in UNDECLARED:
+            described["properties"] |= UNDECLARED[model.__name__]
+        meanings = MEANINGS | OF_PARTS.get(model.__name__, {})
         for name, field in described.get("properties", {}).items():
-            if name in MEANINGS:
-                field.setdefault("description", MEANINGS[name])
-        if issubclass(model := schema["cls"], WireModel) and model.refused:
+            if name in meanings:
+                field.setdefault("description", meanings[name])
+        if issubclass(model, WireModel) and model.refused:
             described["x-refused-fields"] = {k: list(v) for k, v in model.refused.items()}
         if issubclass(model, WireModel) and model.hints:
             described["x-ignored-fields"] = {k: list(v) for k, v in model.hints.items()}

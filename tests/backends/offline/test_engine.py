@@ -131,3 +131,11 @@ def test_a_chat_has_its_roles_checked_and_takes_tools(tiny_chat):
             engine.chat([{"role": "user"}])
         with pytest.raises(RequestError, match="tools needs objects"):
             engine.chat(ask, tools=[{"name": "ring_bell"}])
+
+
+def test_results_are_handed_over_as_they_finish(engine):
+    handed, lengths = [], [{"max_new_tokens": count} for count in (200, 2, 100)]
+    results = engine.generate(
+        input_ids=[[5]] * 3, sampling_params=lengths, on_result=lambda *each: handed.append(each)
+    )
+    assert handed == [(place, results[place]) for place in (1, 2, 0)]

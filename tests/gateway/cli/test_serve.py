@@ -1,4 +1,5 @@
 import asyncio
+import re
 import socket
 
 import openai
@@ -8,6 +9,7 @@ import pytest
 from tests.support.models import SMOL
 from tests.support.plugin import install_parrot
 from tests.support.server import ASK, CHAT, TEXT, Server, run_tidemill, wait_until
+from tests.support.stores import empty_stores
 
 CONFIG = """
 [[backends]]
@@ -55,6 +57,17 @@ def test_the_banner_says_how_to_call_it(pair):
     assert "smol: cpu (" in pair.log
 
 
+def test_a_start_says_what_it_is_doing(pair):
+    assert "Loading smol" in pair.log
+
+
+def test_the_path_of_a_404_is_logged(pair):
+    assert pair.status("/v1/v1/models%0A?key=secret") == 404
+    line = wait_until(lambda: re.search(r".*/v1/v1/models.*", pair.log))[0]
+    assert "404" in line
+    assert "secret" not in pair.log
+
+
 async def test_two_models_stream_at_once_one_through_a_plugin(pair):
     order, texts = [], {"smol": "", "polly": ""}
 
@@ -98,8 +111,9 @@ def test_a_failure_mid_stream_reaches_the_client_as_an_error(pair):
         (["m", "--no-such-flag"], "--no-such-flag"),
     ],
 )
-def test_a_bad_start_is_one_line(arguments, cause):
-    done = run_tidemill("serve", *arguments, "--port", 0, env={"HF_HUB_OFFLINE": "1"})
+def test_a_bad_start_is_one_line(arguments, cause, tmp_path):
+    environment = empty_stores(tmp_path) | {"HF_HUB_OFFLINE": "1"}
+    done = run_tidemill("serve", *arguments, "--port", 0, env=environment)
     [line] = done.stderr.splitlines()
     assert done.returncode != 0
     assert cause in line

@@ -81,3 +81,15 @@ def test_the_examples_work(server, retriever, spec, path):
 def test_what_the_schema_rejects_the_server_refuses(server, spec, body):
     assert not is_valid(spec, "ChatBody", body)
     assert is_valid(spec, "Error", {"error": server.refusal(CHAT, **body)})
+
+
+def test_every_field_is_described_and_so_is_sending_a_picture(spec):
+    schemas = spec["components"]["schemas"]
+    bare = [
+        f"{name}.{field}"
+        for name, schema in schemas.items()
+        for field, described in schema.get("properties", {}).items()
+        if not described.get("description") and name != "Error"
+    ]
+    assert bare == []
+    assert '"image_url"' in schemas["ChatBody"]["properties"]["messages"]["description"]

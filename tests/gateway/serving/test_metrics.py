@@ -41,3 +41,19 @@ def test_state_is_counted_while_it_is_held(two_kinds, name, gauge, most):
     assert has_snapshots == (name == "recurrent")
     usage = server.post(TEXT, prompt=[*prompt, 7, 8], max_tokens=1)["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] >= 1984
+
+
+def test_prefill_and_decode_times_add_up(two_kinds):
+    def sums():
+        names = "request_prefill_time", "request_decode_time", "request_time_per_output_token"
+        return [
+            server.metric(f"vllm:{name}_seconds_sum") for name in (*names, "e2e_request_latency")
+        ]
+
+    server = two_kinds.asking("sliding")
+    server.complete([5], max_tokens=2)
+    before = sums()
+    server.complete(random_ids(100, seed=1), max_tokens=21)
+    prefill, decode, each, whole = (new - old for new, old in zip(sums(), before, strict=True))
+    assert 0 < prefill < prefill + decode <= whole
+    assert each == pytest.approx(decode / 20)

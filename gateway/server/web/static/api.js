@@ -2,9 +2,9 @@ import { savedKey } from "./storage.js";
 
 /** The server answered with an error. A broken connection is a TypeError instead. */
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor(message, status, { code, param } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code, param });
   }
 }
 
@@ -21,6 +21,14 @@ export class Api {
     });
   }
 
+  get hasKey() {
+    return this.#keyField.value.trim() !== "";
+  }
+
+  get keyAdvice() {
+    return this.hasKey ? "The server does not accept this API key." : "This server needs an API key.";
+  }
+
   /** Paths are relative, so that the page works under a proxy's prefix. */
   async fetch(path, { headers = {}, ...options } = {}) {
     const key = this.#keyField.value.trim();
@@ -34,7 +42,7 @@ export class Api {
     const response = await this.fetch(path, options);
     if (response.ok) return response;
     const body = await response.json().catch(() => null);
-    throw new ApiError(body?.error?.message ?? `HTTP ${response.status}`, response.status);
+    throw new ApiError(body?.error?.message ?? `HTTP ${response.status}`, response.status, body?.error ?? {});
   }
 }
 

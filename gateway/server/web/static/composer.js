@@ -7,27 +7,40 @@ export class Composer {
   #form = byId("composer");
   #field = byId("prompt");
   #images = [];
+  #changed;
   #reading = Promise.resolve();
 
-  /** `send` takes a message, and returns whether it went. */
-  constructor({ send, stop }) {
+  /** `send` takes a message and whether it replaces the last, and returns whether it went. */
+  constructor({ send, stop, changed }) {
+    this.#changed = changed;
     this.#form.addEventListener("submit", async (event) => {
       event.preventDefault();
       await this.#reading;
       const message = { text: this.#field.value.trim(), images: this.#images };
       if (!message.text && !message.images.length) return;
       this.warn("");
-      if (send(message)) this.#fill("", []);
+      const typed = this.#field.value;
+      if (!(await send(message, this.draft.editing))) return;
+      // More may have been typed while it waited for the server.
+      const { text, images } = this.draft;
+      this.draft = {
+        text: text.startsWith(typed) ? text.slice(typed.length) : text,
+        images: images.filter((image) => !message.images.includes(image)),
+      };
     });
-    this.#field.addEventListener("input", () => this.#fitHeight());
+    this.#field.addEventListener("input", () => {
+      this.#fitHeight();
+      changed();
+    });
     this.#field.addEventListener("keydown", (event) => {
-      if (event.isComposing) return;
-      if (event.key === "Escape") stop();
-      if (event.key !== "Enter" || event.shiftKey) return;
+      if (event.isComposing || event.key !== "Enter" || event.shiftKey) return;
       event.preventDefault();
       this.#form.requestSubmit();
     });
-    byId("stop").addEventListener("click", stop);
+    document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stop());
+    // It takes Send's place between the two clicks of a double click.
+    byId("stop").addEventListener("click", (event) => event.detail < 2 && stop());
+    byId("keep-last").addEventListener("click", () => (this.draft = { ...this.draft, editing: false }));
     this.#acceptFiles();
   }
 
@@ -39,10 +52,22 @@ export class Composer {
     if (hadFocus) shown.focus();
   }
 
+  get draft() {
+    return { text: this.#field.value, images: this.#images, editing: !byId("editing").hidden };
+  }
+
+  set draft({ text, images, editing }) {
+    this.#field.value = text;
+    byId("editing").hidden = !editing;
+    this.#fitHeight();
+    this.#setImages(images);
+  }
+
   /** Puts a sent message back, ahead of whatever has been typed since. */
-  restore({ text, images }) {
+  edit({ text, images }) {
     const texts = [text, this.#field.value].filter(Boolean);
-    this.#fill(texts.join("\n"), [...images, ...this.#images]);
+    const together = { text: texts.join("\n"), images: [...images, ...this.#images], editing: true };
+    if (!this.draft.editing) this.draft = together;
     this.#field.focus();
   }
 
@@ -81,12 +106,6 @@ export class Composer {
     }
   }
 
-  #fill(text, images) {
-    this.#field.value = text;
-    this.#fitHeight();
-    this.#setImages(images);
-  }
-
   #setImages(images) {
     this.#images = images;
     const items = images.map((image) => {
@@ -98,6 +117,7 @@ export class Composer {
       return el("li", {}, el("img", { src: image.url, alt: image.name }), remove);
     });
     byId("attachments").replaceChildren(...items);
+    this.#changed();
   }
 
   #fitHeight() {

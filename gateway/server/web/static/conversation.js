@@ -1,43 +1,61 @@
-// The turns so far: what is shown, what is saved for a reload, and what the model is sent.
+// The open chat: what is shown, and how a message becomes a reply.
 
+import { Chats, newChat, shownOf } from "./chats.js";
 import { byId } from "./dom.js";
 import { Generation, newReply } from "./generation.js";
-import { savedTurns } from "./storage.js";
+import { messagesFor } from "./history.js";
 import { TurnView } from "./turn.js";
 
 const NEAR_END_PX = 60;
+const SAVE_DRAFT_MS = 300;
 
 export class Conversation {
   #api;
   #settings;
   #composer;
-  #turns = savedTurns.read([]);
+  #monitor;
+  #chats;
+  #chat;
   #list = byId("turns");
   #scroller = byId("scroller");
   #generation = null;
+  #draftTimer;
 
-  constructor(api, settings, composer) {
+  constructor(api, settings, composer, monitor, onOpen) {
     this.#api = api;
     this.#settings = settings;
     this.#composer = composer;
-    const view = this.#turns.map((turn) => this.#show(turn)).at(-1);
-    if (this.#turns.at(-1)?.reply.state === "streaming") this.#follow(view, null);
-    this.#changed();
-    this.#scrollToEnd();
+    this.#monitor = monitor;
+    this.#chats = new Chats({
+      open: (chat) => {
+        this.#open(chat);
+        onOpen();
+      },
+      leave: () => {
+        this.stop();
+        return this.#save();
+      },
+      isBusy: () => this.#generation !== null,
+    });
+    this.#chats.restore();
     // A phone may discard a hidden tab without any further event.
     document.addEventListener("visibilitychange", () => this.#save());
     addEventListener("pagehide", () => this.#save());
   }
 
-  /** False if the message cannot go yet. */
-  send(message) {
-    if (this.#generation || !this.#settings.check()) return false;
-    const body = this.#settings.request([...history(this.#turns), userMessage(message)]);
-    const turn = { message, reply: newReply() };
-    this.#turns.push(turn);
-    this.#follow(this.#show(turn), body);
-    this.#changed();
-    this.#scrollToEnd();
+  /** False if the message cannot go yet. With `replaces` it is a new version of the last turn. */
+  async send(message, replaces = false) {
+    const chat = this.#chat;
+    if (this.#generation || !this.#settings.check() || !(await this.#isServerReady())) return false;
+    if (this.#generation || chat !== this.#chat) return false;
+    if (!(replaces && chat.turns.length)) chat.turns.push({ versions: [] });
+    const turn = chat.turns.at(-1);
+    const before = shownOf(turn);
+    const isWorthless = before?.message === message && !before.reply.text && !before.reply.reasoning;
+    if (isWorthless) turn.versions.splice(turn.shown, 1);
+    turn.standIn = before?.reply.text ? turn.shown : undefined;
+    turn.shown = turn.versions.push({ message, reply: newReply() }) - 1;
+    this.#ask(turn);
     return true;
   }
 
@@ -45,31 +63,69 @@ export class Conversation {
     this.#generation?.stop();
   }
 
-  clear() {
-    this.stop();
-    this.#turns = [];
+  startAnother() {
+    this.#chats.switchTo(newChat());
+  }
+
+  draftChanged() {
+    clearTimeout(this.#draftTimer);
+    this.#draftTimer = setTimeout(() => this.#save(), SAVE_DRAFT_MS);
+  }
+
+  async #isServerReady() {
+    const error = await this.#monitor.listModels().then(() => null, (failure) => failure);
+    if (error?.status === 401) this.#settings.point("key");
+    if (error) this.#composer.warn(error.status === 401 ? this.#api.keyAdvice : "The server does not answer.");
+    return !error;
+  }
+
+  #open(chat) {
+    this.#chat = chat;
+    this.#composer.draft = chat.draft;
+    this.#composer.warn("");
     this.#list.replaceChildren();
+    const view = chat.turns.map((turn) => this.#show(turn)).at(-1);
+    const last = chat.turns.at(-1);
+    if (last && shownOf(last).reply.state === "streaming") this.#follow(last, view, null);
     this.#changed();
+    this.#scrollToEnd();
   }
 
-  #takeBackLast() {
-    const { message } = this.#turns.pop();
-    this.#list.lastChild.remove();
+  #ask(turn) {
+    const { message, reply } = shownOf(turn);
+    const messages = messagesFor(this.#chat.turns.slice(0, -1), message, !reply.withoutPictures);
+    const body = this.#settings.request(messages);
+    Object.assign(reply, { model: body.model, isCapped: "max_tokens" in body });
+    this.#follow(turn, this.#show(turn), body);
     this.#changed();
-    return message;
+    this.#scrollToEnd();
   }
 
+  /** Draws a turn, in the place of any earlier drawing of it. */
   #show(turn) {
+    const retry = () => this.send(shownOf(turn).message, true);
     const view = new TurnView(turn, {
-      edit: () => this.#composer.restore(this.#takeBackLast()),
-      retry: () => this.#settings.check() && this.send(this.#takeBackLast()),
+      retry,
+      edit: () => this.#composer.edit(shownOf(turn).message),
+      point: (name) => this.#settings.point(name),
+      truncate: () => {
+        this.#settings.turnOn("truncate");
+        retry();
+      },
+      choose: (index) => {
+        turn.shown = index;
+        this.#show(turn).node.querySelector(".versions button:enabled").focus();
+        this.#save();
+      },
     });
-    this.#list.append(view.node);
+    const drawn = this.#list.children[this.#chat.turns.indexOf(turn)];
+    if (drawn) drawn.replaceWith(view.node);
+    else this.#list.append(view.node);
     return view;
   }
 
-  #follow(view, body) {
-    const { reply } = this.#turns.at(-1);
+  #follow(turn, view, body) {
+    const { reply } = shownOf(turn);
     let frame = null;
     const draw = () => {
       frame = null;
@@ -79,43 +135,43 @@ export class Conversation {
     };
     this.#generation = new Generation(this.#api, reply, () => {
       frame ??= requestAnimationFrame(draw);
-      if (reply.state === "streaming") return;
-      this.#generation = null;
-      this.#changed();
-      // Read out once and whole, not token by token.
-      byId("announcer").textContent = reply.state === "stopped" ? "Stopped" : reply.text;
+      if (reply.state !== "streaming") this.#conclude(turn);
     });
     this.#generation.run(body);
   }
 
+  #conclude(turn) {
+    const version = shownOf(turn);
+    const { message, reply } = version;
+    this.#generation = null;
+    if (reply.error?.code === "text_only" && !message.images.length && !reply.withoutPictures) {
+      version.reply = { ...newReply(), withoutPictures: true };
+      return this.#ask(turn);
+    }
+    // Read out once and whole, not token by token.
+    byId("announcer").textContent = reply.state === "stopped" ? "Stopped" : reply.text;
+    if (!reply.text && turn.standIn !== undefined) {
+      turn.shown = turn.standIn;
+      this.#show(turn);
+      this.#composer.warn(`No new answer came, so the earlier one stays. ${reply.error?.detail ?? ""}`);
+    }
+    this.#changed();
+  }
+
   #changed() {
-    byId("welcome").hidden = this.#turns.length > 0;
+    byId("welcome").hidden = this.#chat.turns.length > 0;
     this.#composer.busy = this.#generation !== null;
     this.#save();
   }
 
   #save() {
-    if (savedTurns.write(this.#turns)) return;
-    this.#composer.warn("The browser cannot store this conversation, so a reload will lose it.");
+    this.#chat.draft = this.#composer.draft;
+    const isSaved = this.#chats.save();
+    if (!isSaved) this.#composer.warn("The browser cannot store this chat. Deleting others may make room.");
+    return isSaved;
   }
 
   #scrollToEnd() {
     this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
-}
-
-/** Unanswered turns stay out, or one refused message would get every later one refused. */
-function history(turns) {
-  return turns
-    .filter(({ reply }) => reply.text)
-    .flatMap(({ message, reply }) => [
-      userMessage(message),
-      { role: "assistant", content: reply.text },
-    ]);
-}
-
-function userMessage({ text, images }) {
-  if (!images.length) return { role: "user", content: text };
-  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url, detail: "auto" } }));
-  return { role: "user", content: text ? [...parts, { type: "text", text }] : parts };
 }

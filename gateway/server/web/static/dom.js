@@ -34,8 +34,9 @@ export function patch(parent, children) {
   for (const extra of old.slice(children.length)) extra.remove();
 }
 
-export function problem(title, detail) {
-  return el("p", { class: "problem", role: "alert" }, el("strong", {}, title), detail);
+export function problem(title, detail, buttons = []) {
+  const remedies = buttons.length && el("span", { class: "remedies" }, buttons);
+  return el("p", { class: "problem", role: "alert" }, el("strong", {}, title), detail, remedies);
 }
 
 /** Null where the browser offers no clipboard, as on plain HTTP away from localhost. */

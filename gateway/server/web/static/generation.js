@@ -6,11 +6,14 @@ const RETRY_MS = 1000;
 const MOST_RETRIES = 60;
 const SERVER_RESTARTING = [502, 503, 504];
 
+export function randomId() {
+  const random = crypto.getRandomValues(new Uint8Array(16));
+  return Array.from(random, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
 /** Plain data, because it is saved for a reload. */
 export function newReply() {
-  const random = crypto.getRandomValues(new Uint8Array(16));
-  const session = Array.from(random, (byte) => byte.toString(16).padStart(2, "0")).join("");
-  return { session, state: "streaming", text: "", reasoning: "", tokens: [] };
+  return { session: randomId(), state: "streaming", text: "", reasoning: "", tokens: [] };
 }
 
 export class Generation {
@@ -44,7 +47,7 @@ export class Generation {
         const refused = error instanceof ApiError;
         if (refused && (body || !SERVER_RESTARTING.includes(error.status))) {
           const title = body ? "The server refused this message" : "The reply cannot be resumed";
-          return this.#fail(title, error.message);
+          return this.#fail(title, error.message, error);
         }
         if (refused) cause = error.message;
       }
@@ -105,8 +108,8 @@ export class Generation {
     });
   }
 
-  #fail(title, detail) {
-    this.#update({ state: "failed", error: { title, detail } });
+  #fail(title, detail, { status, code, param } = {}) {
+    this.#update({ state: "failed", error: { title, detail, status, code, param } });
   }
 
   #update(changes) {

@@ -4,11 +4,13 @@ import { el } from "./dom.js";
 
 const SPAN = new RegExp(
   [
-    /\\(?<escaped>[!-/:-@[-`{-~])/,
+    // The mark loses its meaning, and the backslash stays: it may be a path's or a pattern's.
+    /(?<escaped>\\[\\*_`~[])/,
     /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.{1,1000}?)(?<!`)\k<ticks>(?!`)/,
     /!?\[(?<label>[^[\]]{0,300})\]\((?<target>(?:[^\s()]|\([^\s()]{0,100}\)){1,2000})\)/,
     /(?<address>https?:\/\/[^\s<>"`]{0,2000}[^\s<>"`.,;:!?'*)\]])/,
-    /(?<!\*)(?<stars>\*{1,3})(?![\s*])(?<starred>.{1,1000}?)(?<![\s*\\])\k<stars>(?!\*)/,
+    // Beside an operand, a star multiplies.
+    /(?<![\w*/.)\]])(?<stars>\*{1,3})(?![\s*])(?<starred>.{1,1000}?)(?<![\s*\\/])\k<stars>(?![\w*])/,
     /(?<!\w)(?<bars>_{1,3})(?![\s_])(?<barred>.{1,1000}?)(?<![\s_\\])\k<bars>(?!\w)/,
     /~~(?!\s)(?<struck>.{1,1000}?)~~/,
   ].map((pattern) => pattern.source).join("|"),
@@ -34,6 +36,7 @@ function span(found, depth) {
   if (found.target) return link(found.target, inline(found.label || found.target, depth));
   if (found.address) return link(found.address, found.address);
   if (found.struck) return el("del", {}, inline(found.struck, depth));
+  if (found.bars?.length > 1 && /^\w+$/.test(found.barred)) return null;
   const marks = (found.stars ?? found.bars).length;
   const inner = inline(found.starred ?? found.barred, depth);
   if (marks === 1) return el("em", {}, inner);

@@ -10,22 +10,25 @@ function showPanel(open) {
   byId("show-panel").setAttribute("aria-expanded", open);
 }
 
-const api = new Api(byId("key"), () => monitor.keyChanged());
+const api = new Api(byId("key"), () => {
+  composer.warn("");
+  monitor.keyChanged();
+});
 const settings = new Settings(() => showPanel(true));
 const monitor = new Monitor(api, settings);
 const composer = new Composer({
-  send: (message) => conversation.send(message),
+  send: (message, replaces) => conversation.send(message, replaces),
   stop: () => conversation.stop(),
+  // Later, since the first change comes while the conversation is being made.
+  changed: () => queueMicrotask(() => conversation.draftChanged()),
 });
-const conversation = new Conversation(api, settings, composer);
+const conversation = new Conversation(api, settings, composer, monitor, () => showPanel(false));
 
 byId("show-panel").addEventListener("click", () => {
   showPanel(!document.body.classList.contains("panel-open"));
 });
 byId("new-chat").addEventListener("click", () => {
-  conversation.clear();
-  composer.warn("");
-  showPanel(false);
+  conversation.startAnother();
   byId("prompt").focus();
 });
 for (const starter of document.querySelectorAll(".starters button")) {

@@ -9,6 +9,7 @@ const RULE = /^ {0,3}([-*_])( *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
 const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
+const INDENTED = /^( {4}|\t)/;
 const MOST_DEPTH = 12;
 
 export function markdown(text) {
@@ -24,7 +25,8 @@ function blocks(lines, depth) {
       at++;
       continue;
     }
-    const [node, next] = (readerFor(lines, at) ?? paragraph)(lines, at, depth + 1);
+    const isIndented = INDENTED.test(lines[at]) && !FENCE.test(lines[at]);
+    const [node, next] = (isIndented ? indented : (readerFor(lines, at) ?? paragraph))(lines, at, depth + 1);
     nodes.push(node);
     at = next;
   }
@@ -52,7 +54,9 @@ const outdent = (line, most) => line.slice(Math.min(indentOf(line), most));
 
 function paragraph(lines, at) {
   const end = skipWhile(lines, at + 1, (line, index) => line.trim() && !readerFor(lines, index));
-  return [el("p", { dir: "auto" }, inline(lines.slice(at, end).join("\n"))), end];
+  // Indented lines are code that came without a fence.
+  const runs = lines.slice(at, end).join("\n").split(/((?:\n(?: {4}|\t).*)+)/);
+  return [el("p", { dir: "auto" }, runs.flatMap((run, index) => (index % 2 ? run : inline(run)))), end];
 }
 
 function heading(lines, at) {
@@ -67,9 +71,17 @@ function code(lines, at) {
   const closes = (line) => line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim());
   const end = skipWhile(lines, at + 1, (line) => !closes(line));
   const text = lines.slice(at + 1, end).map((line) => outdent(line, indent.length)).join("\n");
-  const caption = el("div", {}, el("span", {}, language.trim()), copyButton(text));
-  const body = el("pre", { tabindex: 0 }, el("code", {}, text));
-  return [el("div", { class: "code" }, caption, body), end + 1];
+  return [codeBlock(text, language.trim()), end + 1];
+}
+
+function indented(lines, at) {
+  const end = skipWhile(lines, at, (line) => INDENTED.test(line) || !line.trim());
+  return [codeBlock(lines.slice(at, end).join("\n").trimEnd(), ""), end];
+}
+
+function codeBlock(text, language) {
+  const caption = el("div", {}, el("span", {}, language), copyButton(text));
+  return el("div", { class: "code" }, caption, el("pre", { tabindex: 0 }, el("code", {}, text)));
 }
 
 function quote(lines, at, depth) {
@@ -85,7 +97,8 @@ function list(lines, at, depth) {
   for (let item; (item = lines[at]?.match(ITEM)) && !item[2] === !start; ) {
     const end = skipWhile(lines, at + 1, inItem);
     const rest = lines.slice(at + 1, end).map((line) => outdent(line, item[0].length));
-    node.append(el("li", {}, blocks([lines[at].slice(item[0].length), ...rest], depth)));
+    const value = start && Number(item[2]) !== Number(start) + node.children.length ? item[2] : null;
+    node.append(el("li", { value }, blocks([lines[at].slice(item[0].length), ...rest], depth)));
     at = end;
   }
   return [node, at];
@@ -98,7 +111,7 @@ function table(lines, at) {
     return rule.trim().startsWith(":") ? "center" : "end";
   });
   const row = (tag, line) =>
-    el("tr", {}, cells(line).map((cell, i) => el(tag, { class: sides[i] }, inline(cell.trim()))));
+    el("tr", {}, cells(line).map((cell, i) => el(tag, { class: sides[i] }, inline(cell.trim().replaceAll("\\|", "|")))));
   const end = skipWhile(lines, at + 2, (line) => line.includes("|"));
   const body = el("tbody", {}, lines.slice(at + 2, end).map((line) => row("td", line)));
   const head = el("thead", {}, row("th", lines[at]));

@@ -14,7 +14,8 @@ export class Monitor {
   #queue = new Chart("queue", "Queue", 2);
   #kv = new Chart("kv", "KV cache in use", 1);
   #previous = null;
-  #listed = false;
+  #listing = null;
+  #served;
   #locked = false;
 
   constructor(api, settings) {
@@ -31,17 +32,35 @@ export class Monitor {
   }
 
   keyChanged() {
-    this.#listed = this.#locked = false;
+    this.#listing = null;
+    this.#locked = false;
+  }
+
+  /** Settles once the models can be chosen, or cannot be listed. */
+  listModels() {
+    this.#listing ??= this.#list().catch((error) => {
+      this.#listing = null;
+      throw error;
+    });
+    return this.#listing;
+  }
+
+  async #list() {
+    const response = await this.#api.request("v1/models", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const { data } = await response.json();
+    const chatting = data.filter(({ tasks }) => tasks?.includes("generate") ?? true);
+    this.#settings.models = (chatting.length ? chatting : data).map(({ id }) => id);
+    this.#served = data.map(({ id }) => id);
   }
 
   async #poll() {
     const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
-    if (!this.#listed) {
-      const { data } = await (await this.#api.request("v1/models", options)).json();
-      this.#settings.models = data.map(({ id }) => id);
-      this.#listed = true;
-    }
+    await this.listModels();
     const { models } = await (await this.#api.fetch("health", options)).json();
+    const names = Object.keys(models ?? {});
+    if (names.length !== this.#served.length || names.some((name) => !this.#served.includes(name))) {
+      this.#listing = null;
+    }
     const { status, error } = models?.[this.#settings.model] ?? {};
     this.#draw(await (await this.#api.request("metrics", options)).text());
     showStatus(STATUS_TEXT[status] ?? "Unavailable", error);
@@ -50,10 +69,11 @@ export class Monitor {
   #lost(error) {
     // A refused key is not tried again every second.
     this.#locked = error.status === 401;
-    this.#listed = false;
+    this.#listing = null;
     this.#previous = null;
     for (const chart of [this.#speed, this.#queue, this.#kv]) chart.unknown();
-    showStatus(this.#locked ? "Needs a key" : "Offline", error.message);
+    const locked = this.#api.hasKey ? "Wrong key" : "Needs a key";
+    showStatus(this.#locked ? locked : "Offline", error.message);
   }
 
   #draw(page) {

@@ -1,6 +1,6 @@
 // The model and sampling controls. An empty field sends nothing, so the model's default applies.
 
-import { byId, el } from "./dom.js";
+import { byId, el, setText } from "./dom.js";
 import { savedSettings } from "./storage.js";
 
 const ALTERNATIVES = 5;
@@ -20,7 +20,28 @@ export class Settings {
     this.#form.addEventListener("input", ({ target }) => {
       this.#saved[target.name] = target[property(target)];
       savedSettings.write(this.#saved);
+      this.#showSystemPrompt();
     });
+    byId("system-note").addEventListener("click", () => this.point("system"));
+    this.#showSystemPrompt();
+  }
+
+  /** Leads to a field, by its name or its id. */
+  point(name) {
+    const field = this.#form.elements[name] ?? byId(name);
+    this.#reveal();
+    field.closest("details")?.setAttribute("open", "");
+    field.focus();
+  }
+
+  turnOn(name) {
+    if (!this.#form.elements[name].checked) this.#form.elements[name].click();
+  }
+
+  #showSystemPrompt() {
+    const text = this.#form.elements.system.value.trim();
+    byId("system-note").hidden = !text;
+    setText(byId("system-note").firstChild, `System prompt: ${text}`);
   }
 
   set models(names) {
@@ -37,8 +58,7 @@ export class Settings {
   check() {
     const invalid = this.#form.querySelector(":invalid");
     if (!invalid) return true;
-    this.#reveal();
-    invalid.closest("details")?.setAttribute("open", "");
+    this.point(invalid.name);
     return invalid.reportValidity();
   }
 

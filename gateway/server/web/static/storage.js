@@ -13,18 +13,34 @@ function shelf(area, name) {
     /** False if the value could not be kept. */
     write(value) {
       try {
-        // First, so that a failure leaves nothing stale.
-        window[area].removeItem(key);
         window[area].setItem(key, JSON.stringify(value));
         return true;
       } catch {
         return false;
       }
     },
+    remove() {
+      try {
+        window[area].removeItem(key);
+      } catch {}
+      return true;
+    },
   };
 }
 
 export const savedSettings = shelf("localStorage", "settings");
-// These two end with the tab.
+// Apart, so that tabs do not overwrite each other's.
+export const savedChat = (id) => shelf("localStorage", `chat.${id}`);
+
+export function savedChatIds() {
+  try {
+    return Object.keys(localStorage).flatMap((key) => key.match(/^tidemill\.chat\.(.+)/)?.[1] ?? []);
+  } catch {
+    return [];
+  }
+}
+
+// These end with the tab.
+export const openChat = shelf("sessionStorage", "chat");
 export const savedTurns = shelf("sessionStorage", "turns");
 export const savedKey = shelf("sessionStorage", "key");

@@ -1,22 +1,27 @@
 // One message and its reply on the page.
 
+import { shownOf } from "./chats.js";
 import { copyButton, el, patch, problem, setText } from "./dom.js";
 import { markdown } from "./markdown.js";
 import { TokenView } from "./tokens.js";
 
 export class TurnView {
+  #turn;
   #reply;
   #actions;
   #tokens;
   #asTokens = true;
+  #asRaw = false;
   #thoughts = el("div", { class: "prose" });
   #reasoning = el("details", { class: "reasoning" }, el("summary", {}, "Reasoning"), this.#thoughts);
   #answer = el("div", { class: "prose answer" });
   #facts = el("span", { class: "facts" });
   #footer = el("footer", {}, this.#facts);
 
-  /** `actions` has the handlers `edit` and `retry`. */
-  constructor({ message, reply }, actions) {
+  /** `actions` has the handlers `edit`, `retry`, `choose`, `point` and `truncate`. */
+  constructor(turn, actions) {
+    const { message, reply } = shownOf(turn);
+    this.#turn = turn;
     this.#reply = reply;
     this.#actions = actions;
     this.#tokens = new TokenView(reply.tokens);
@@ -34,10 +39,14 @@ export class TurnView {
 
   update() {
     const reply = this.#reply;
+    const isAwaited = reply.state === "streaming" && !reply.text;
+    const standIn = isAwaited ? this.#turn.versions[this.#turn.standIn]?.reply : null;
+    const { text } = standIn ?? reply;
+    this.#answer.classList.toggle("stand-in", Boolean(standIn));
     this.#answer.hidden = this.#asTokens && reply.tokens.length > 0;
     this.#tokens.node.hidden = !this.#answer.hidden;
     if (this.#answer.hidden) this.#tokens.update();
-    else patch(this.#answer, markdown(reply.text));
+    else patch(this.#answer, this.#asRaw ? [el("pre", { class: "raw" }, text)] : markdown(text));
     this.#reasoning.hidden = !reply.reasoning.trim();
     patch(this.#thoughts, markdown(reply.reasoning));
     setText(this.#facts, facts(reply).filter(Boolean).join(" · "));
@@ -48,34 +57,64 @@ export class TurnView {
 
   #finish() {
     const { error, text, tokens } = this.#reply;
-    if (error) this.#footer.before(problem(error.title, error.detail));
-    const toggle = ({ target }) => {
+    if (error) this.#footer.before(problem(error.title, error.detail, this.#remedies(error)));
+    const toggleTokens = ({ target }) => {
       this.#asTokens = !this.#asTokens;
       target.textContent = this.#asTokens ? "Show text" : "Show tokens";
       this.update();
     };
+    const toggleRaw = ({ target }) => {
+      target.setAttribute("aria-pressed", (this.#asRaw = !this.#asRaw));
+      this.update();
+    };
     const buttons = [
-      tokens.length && el("button", { class: "quiet", click: toggle }, "Show text"),
+      this.#turn.versions.length > 1 && this.#versions(),
+      tokens.length && el("button", { class: "quiet", click: toggleTokens }, "Show text"),
+      text && !tokens.length && el("button", { class: "quiet", "aria-pressed": false, click: toggleRaw }, "Raw"),
       text && copyButton(text),
       el("button", { class: "quiet last-only", click: this.#actions.edit }, "Edit"),
       el("button", { class: "quiet last-only", click: this.#actions.retry }, "Retry"),
     ];
     this.#footer.append(el("span", {}, buttons));
   }
+
+  #versions() {
+    const { versions, shown } = this.#turn;
+    const step = (label, sign, index) => {
+      const click = () => this.#actions.choose(index);
+      return el("button", { class: "quiet", "aria-label": label, disabled: versions[index] ? null : "", click }, sign);
+    };
+    const [back, on] = [step("Earlier version", "‹", shown - 1), step("Later version", "›", shown + 1)];
+    return el("span", { class: "versions" }, back, `${shown + 1} of ${versions.length}`, on);
+  }
+
+  #remedies({ status, code, param }) {
+    const { point, truncate } = this.#actions;
+    const isFull = code === "context_length_exceeded";
+    const remedies = [
+      status === 401 && ["Enter a key", () => point("key")],
+      (param === "max_tokens" || (isFull && this.#reply.isCapped)) && ["Change max tokens", () => point("max_tokens")],
+      isFull && ["Drop old turns and retry", truncate],
+      ["text_only", "model_not_found"].includes(code) && ["Choose a model", () => point("model")],
+    ];
+    return remedies.filter(Boolean).map(([label, click]) => el("button", { class: "last-only", click }, label));
+  }
 }
 
-function facts({ state, reconnecting, text, reasoning, finish, usage, timings, dropped }) {
+function facts({ state, model, reconnecting, text, reasoning, finish, usage, timings, dropped, withoutPictures }) {
   if (state === "streaming") {
     if (reconnecting) return ["Reconnecting"];
     return [text ? "Writing" : reasoning ? "Reasoning" : "Reading"];
   }
-  if (state === "failed") return [!text && "This message is left out of the conversation"];
   return [
+    model,
     state === "stopped" && "Stopped",
     finish === "length" && "Length limit reached",
     usage && `${usage.completion_tokens} tokens`,
     timings?.tokens_per_second && `${timings.tokens_per_second.toFixed(1)} tok/s`,
     timings?.first_token_seconds && `first in ${timings.first_token_seconds.toFixed(2)} s`,
     dropped && `${dropped} old messages left out`,
+    withoutPictures && "Earlier pictures left out: this model reads only text",
+    !text && "This message is left out of the conversation",
   ];
 }

@@ -9,66 +9,11 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, last_turn, say, visit
+from tests.support.browser import ENDLESS, KEY, attach, click, enter_key, last_turn, say, visit
 from tests.support.models import SMOL
-from tests.support.plugin import install_parrot
 from tests.support.server import CHAT, Server
 
-KEY = "the-millers-key"
-ENDLESS = "round " * 5000
 QUESTION = "What is the capital of France?"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def parrots(tmp_path_factory):
-    """Two models that repeat what they are told, slowly, behind a key."""
-    folder = tmp_path_factory.mktemp("parrots")
-    entry = '[[backends]]\nkind = "parrot"\nserved_model_name = ["{}"]\npause = 0.03\n'
-    (folder / "config.toml").write_text(entry.format("polly") + entry.format("<i>kea</i>"))
-    arguments = ("--config", folder / "config.toml", "--api-key", KEY)
-    with Server(*arguments, env=install_parrot(folder)) as running:
-        running.http.headers["authorization"] = f"Bearer {KEY}"
-        yield running
-
-
-@pytest.fixture
-def page(browser, server):
-    with visit(browser, server.url) as opened:
-        expect(opened.get_by_role("status")).to_have_text("Ready")
-        opened.get_by_label("Temperature").fill("0")
-        opened.get_by_label("Max tokens").fill("12")
-        yield opened
-
-
-@pytest.fixture
-def parrot_page(browser, parrots):
-    with visit(browser, parrots.url) as opened:
-        enter_key(opened, KEY)
-        expect(opened.get_by_role("status")).to_have_text("Ready")
-        yield opened
-
-
-def enter_key(page, key):
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def click(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def attach(page, image, name="picture.png"):
-    image.save(encoded := io.BytesIO(), "PNG")
-    with page.expect_file_chooser() as chooser:
-        click(page, "Attach images")
-    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": encoded.getvalue()})
-    expect(page.get_by_role("img", name=name)).to_be_visible()
 
 
 def sent_image(request):
@@ -261,13 +206,18 @@ def test_bad_input_is_pointed_out(page):
 def test_a_key_is_asked_for_and_lasts_as_long_as_the_tab(browser, parrots):
     with visit(browser, parrots.url) as page:
         expect(page.get_by_role("status")).to_have_text("Needs a key")
-        say(page, "hello")
-        expect(last_turn(page, "failed").get_by_role("alert")).to_contain_text("key")
+        page.get_by_label("Message", exact=True).fill("hello")
+        click(page, "Send")
+        expect(page.get_by_label("API key")).to_be_focused()
+        enter_key(page, "a guess")
+        expect(page.get_by_role("status")).to_have_text("Wrong key")
+        click(page, "Send")
+        expect(page.get_by_role("alert")).to_contain_text("does not accept this API key")
         enter_key(page, KEY)
         expect(page.get_by_role("status")).to_have_text("Ready")
         page.reload()
         expect(page.get_by_role("status")).to_have_text("Ready")
-        click(page, "Retry")
+        click(page, "Send")
         expect(last_turn(page).locator(".answer")).to_have_text("hello")
         assert KEY not in page.evaluate("JSON.stringify(localStorage)")
         page.get_by_role("link", name="API").click()
@@ -283,7 +233,7 @@ def test_nothing_overflows_a_phone(parrot_page):
     boxes = page.locator("html, .bar, #scroller, #panel")
     assert boxes.evaluate_all(overflowing) == []
     expect(page.get_by_label("Model")).to_be_hidden()
-    click(page, "Settings and charts")
+    click(page, "Chats and settings")
     expect(page.get_by_label("Model")).to_be_visible()
     assert boxes.evaluate_all(overflowing) == []
 

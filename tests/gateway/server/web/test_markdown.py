@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.browser import chromium, visit
+from tests.support.browser import visit
 
 RENDER = """async (texts) => {
     const { markdown } = await import("./static/markdown.js");
@@ -29,7 +29,12 @@ CASES = {
     "# A *b*\n---": "<h3>A <em>b</em></h3><hr>",
     "**a *b* c** ~~d~~": "<p><strong>a <em>b</em> c</strong> <del>d</del></p>",
     "***a*** _b_": "<p><strong><em>a</em></strong> <em>b</em></p>",
-    r"2 * 3 * 4, a_b_c, \*d\*, **open": "<p>2 * 3 * 4, a_b_c, *d*, **open</p>",
+    r"2 * 3 * 4, a_b_c, \*d\*, **open": "<p>2 * 3 * 4, a_b_c, \\*d\\*, **open</p>",
+    r"2*3*4 __init__ \\server\a (a)*b*c": r"<p>2*3*4 __init__ \\server\a (a)*b*c</p>",
+    "*args, **kwargs, src/*.py and */*": "<p>*args, **kwargs, src/*.py and */*</p>",
+    "a\n\n    if b:\n        *c*": "<p>a</p>" + code("    if b:\n        *c*"),
+    "def a():\n    return _b_": "<p>def a():\n    return _b_</p>",
+    "1. a\n5. b": '<ol start="1"><li><p>a</p></li><li value="5"><p>b</p></li></ol>',
     "`*a* <b>` ``c`d``": "<p><code>*a* &lt;b&gt;</code> <code>c`d</code></p>",
     "```py\n# a\n\n  <b>\n```\nc": code("# a\n\n  &lt;b&gt;") + "<p>c</p>",
     "```\nstill open": code("still open"),
@@ -50,8 +55,8 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def render(server):
-    with chromium() as browser, visit(browser, server.url) as page:
+def render(browser, server):
+    with visit(browser, server.url) as page:
         yield lambda *texts: page.evaluate(RENDER, texts)
 
 

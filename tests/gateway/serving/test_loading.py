@@ -1,0 +1,91 @@
+"""Lazy models, which share memory by turns."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.models import random_ids, write_random_model
+from tests.support.server import TEXT, Server, wait_until
+
+MIB = 1 << 20
+NAMES = ("ebb", "flood", "neap")
+# About 48 MiB of weights.
+SIZES = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 4}
+TABLE = """
+[[backends]]
+model = "{path}"
+served_model_name = "{name}"
+keep_alive = "{keep}"
+skip_tokenizer_init = true
+kv_cache_memory = "32MiB"
+"""
+ASKED = {"prompt": random_ids(20), "max_tokens": 4, "logprobs": 1}
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """There is room for one model at a time."""
+    folder = tmp_path_factory.mktemp("crowded")
+    write_random_model(folder / "model", "llama", max_position_embeddings=8192, **SIZES)
+    tables = [TABLE.format(path=folder / "model", name=name, keep="1h") for name in NAMES]
+    tables += [TABLE.format(path=folder / "model", name="brief", keep="200ms")]
+    tables += [TABLE.format(path=folder / "late", name="late", keep="1h")]
+    (config := folder / "c.toml").write_text("[limits]\nunload_seconds = 2\n" + "".join(tables))
+    with Server("--config", config, "--memory-limit", "120MiB") as running:
+        running.folder, running.first_log = folder, running.log
+        yield running
+
+
+def loaded(server):
+    return {each["name"] for each in server.http.get("/api/ps").json()["models"]}
+
+
+def resident(server):
+    return psutil.Process(server.process.pid).memory_info().rss
+
+
+@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_models_that_do_not_fit_together_answer_in_turn_with_flat_memory(crowded, rounds):
+    expected, sizes = crowded.asking("ebb").complete(**ASKED), []
+    before = crowded.metric("vllm:generation_tokens_total")
+    for name in NAMES * rounds:
+        assert crowded.asking(name).complete(**ASKED) == expected
+        assert loaded(crowded) == {name}
+        sizes.append(resident(crowded))
+    assert 80 * MIB < crowded.metric("tidemill_model_memory_bytes") <= 120 * MIB
+    assert max(sizes) - max(sizes[:3]) < 16 * MIB
+    assert crowded.metric("vllm:generation_tokens_total") - before == 4 * 3 * rounds
+
+
+def test_requests_for_all_of_them_at_once_are_all_answered(crowded):
+    with ThreadPoolExecutor(9) as pool:
+        first, *rest = pool.map(lambda name: crowded.asking(name).complete(**ASKED), NAMES * 3)
+    assert rest == [first] * 8
+
+
+def test_an_idle_model_gives_its_memory_back(crowded):
+    crowded.asking("ebb").complete(**ASKED)
+    with_one = resident(crowded)
+    crowded.asking("brief").complete(**ASKED)
+    wait_until(lambda: crowded.metric("tidemill_model_memory_bytes") == 0)
+    assert loaded(crowded) == set()
+    wait_until(lambda: resident(crowded) < with_one - 40 * MIB)
+
+
+def test_a_model_in_use_stays(crowded):
+    endless = {"prompt": [5], "max_tokens": 8000, "stream": True}
+    with crowded.asking("brief").open_socket(TEXT, **endless):
+        wait_until(lambda: loaded(crowded) == {"brief"})
+        refusal = crowded.asking("ebb").refusal(TEXT, 503, **ASKED)
+        assert "needs the memory of brief" in refusal["message"]
+        assert crowded.metric("vllm:num_requests_running", model_name="brief") == 1
+    crowded.asking("ebb").complete(**ASKED)
+
+
+def test_a_missing_path_is_reported_at_the_start_and_tried_again(crowded):
+    assert "Cannot load late: the model" in crowded.first_log
+    assert "does not exist" in crowded.asking("late").refusal(TEXT, 503, **ASKED)["message"]
+    shutil.copytree(crowded.folder / "model", crowded.folder / "late")
+    assert crowded.asking("late").complete(**ASKED) == crowded.asking("ebb").complete(**ASKED)
