@@ -69,7 +69,11 @@ test-arm: .venv/arm/installed
 test-clients: install .venv/clients/installed
 	$(BIN)/pytest -m clients
 
-test-deploy: install
+# Debian's is too old for the compose files.
+.venv/nginx:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge "nginx>=1.28"
+
+test-deploy: install .venv/nginx
 	$(DEBIAN) nginx prometheus iproute2 systemd util-linux
 	$(PIP) --editable ".[ray,deploy-test]"
 	$(BIN)/pytest -s -m deploy

@@ -35,6 +35,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)
 _WRAPPERS = {"base_model", "model", "language_model", "text_model", "transformer", "base_layer"}
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _VALUES_AT_ONCE = 1 << 21
+_GOLDEN_RATIO, _DROPPED_BITS = np.uint32(0x9E3779B9), 13
 
 
 def plain_name(name: str) -> str:
@@ -66,10 +67,19 @@ class _Update:
                     values *= (self.lengths.floats().ravel()[part] / norms)[:, None]
                 if not np.abs(values).max() <= np.finfo(kind).max:
                     raise StartupError("the adapter makes a weight too large, or not a number")
-                result[part] = values
+                result[part] = values if form == "F32" else _dithered(values, part.start)
             return result.view(np.uint8)
 
         return StoredTensor(form, base.shape, read)
+
+
+def _dithered(values: NDArray[np.float64], first_row: int) -> NDArray[np.float32]:
+    """Cut to float16's precision, up or down by a fixed pattern, and right on average. Rounding to
+    the nearest would lose every update of under half a step, all in one direction."""
+    places = np.arange(values.size, dtype=np.uint32) + np.uint32(first_row * values.shape[1])
+    noise = places.reshape(values.shape) * _GOLDEN_RATIO >> 32 - _DROPPED_BITS
+    bits = values.astype(np.float32).view(np.uint32) + noise
+    return (bits >> _DROPPED_BITS << _DROPPED_BITS).view(np.float32)
 
 
 def _exact_factors(

@@ -50,7 +50,8 @@ def _flag(owner: type[Any], setting: Field[Any]) -> inspect.Parameter:
         kind = list[str]
     explanation = setting.metadata["help"]
     if setting.default not in (None, (), MISSING) and "Default:" not in explanation:
-        explanation += f" Default: {str(setting.default).lower()}."
+        shown = str(setting.default)
+        explanation += f" Default: {shown.lower() if isinstance(setting.default, bool) else shown}."
     option = typer.Option(help=explanation, show_default=False)
     annotation: Any = Annotated[kind | None, option]
     return inspect.Parameter(

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support.server import STORY, TEXT, free_port, sse_data, wait_until
-from tests.support.stack import nginx, nginx_arguments, run
+from tests.support.stack import name_server, nginx, nginx_for_compose
 
 pytestmark = pytest.mark.deploy
 
@@ -157,10 +157,16 @@ def test_after_kill_9_only_that_replicas_open_streams_fail(proxy, replicas):
     replicas.start("left")
 
 
-def test_nginx_accepts_the_files_for_compose(tmp_path):
-    names = {"router-1": "127.0.0.1", "router-2": "127.0.0.2"}
-    listen = {"8080": f"127.0.0.1:{free_port()}"}
-    assert "successful" in run("nginx", "-t", *nginx_arguments(tmp_path, "compose", listen, names))
+def test_the_files_for_compose_follow_a_container_to_its_new_address(tmp_path, replicas):
+    # A replica listens on 127.0.0.1 alone, so nothing answers at the old address.
+    addresses = dict.fromkeys(("router-1", "router-2"), "127.0.0.2")
+    with (
+        name_server(addresses) as resolver,
+        nginx_for_compose(tmp_path, replicas.ports[0], resolver) as proxy,
+    ):
+        assert proxy.post(TEXT, json=SEEDED).json()["error"]["code"] == "no_replica"
+        addresses["router-2"] = "127.0.0.1"
+        wait_until(lambda: proxy.post(TEXT, json=SEEDED).status_code == 200)
 
 
 def test_a_stored_response_is_found_on_whichever_replica_has_it(proxy):

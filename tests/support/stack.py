@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 
 from tests.support.server import free_port, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
+NEW_NGINX = DEPLOY.parent / ".venv/nginx/sbin/nginx"
 _NGINX_MAIN = """
 daemon off;
 pid nginx.pid;
@@ -82,6 +84,35 @@ def nginx(folder, ports, layout="host"):
     port, addresses = free_port(), _addresses(ports, 8011 if layout == "routers" else 8001)
     arguments = nginx_arguments(folder, layout, {":8080": f":{port}"}, addresses)
     return _serving([program("nginx"), *arguments], port, "/metrics")
+
+
+def nginx_for_compose(folder, replica_port, resolver):
+    port, addresses = free_port(), {":8000": f":{replica_port}", "127.0.0.11": resolver}
+    arguments = nginx_arguments(folder, "compose", {"8080": f"127.0.0.1:{port}"}, addresses)
+    assert NEW_NGINX.exists(), "these files need a newer nginx than Debian's; make test-deploy"
+    return _serving([NEW_NGINX, *arguments], port, "/metrics")
+
+
+@contextlib.contextmanager
+def name_server(addresses):
+    """Stands in for Docker's, and gives its own address. `addresses` may change meanwhile."""
+    from dnslib import QTYPE, RR, A
+    from dnslib.server import DNSLogger, DNSServer
+
+    def resolve(request, _handler):
+        reply, name = request.reply(), request.q.qname
+        if request.q.qtype == QTYPE.A:
+            reply.add_answer(RR(name, rdata=A(addresses[str(name).rstrip(".")]), ttl=600))
+        return reply
+
+    quiet = DNSLogger(logf=lambda _: None)
+    server = DNSServer(SimpleNamespace(resolve=resolve), "127.0.0.1", 0, logger=quiet)
+    server.start_thread()
+    with server.server:
+        try:
+            yield f"127.0.0.1:{server.server.server_address[1]}"
+        finally:
+            server.stop()
 
 
 def prometheus(folder, ports):

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from backends.contract.errors import StartupError
+from backends.contract.request import GenerationRequest
+from backends.contract.sampling import SamplingParams
+from backends.weights.digest import WeightsDigest
 from tests.support.families import FAMILIES
-from tests.support.local import all_logprobs, load
+from tests.support.local import all_logprobs, load, run
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -77,12 +81,7 @@ def test_an_adapter_gives_pefts_logprobs(tmp_path, case):
 
 @pytest.mark.slow
 def test_an_adapter_of_a_real_model(smol, smol_tokenizer, tmp_path):
-    from transformers import AutoModelForCausalLM
-
-    from backends.contract.request import GenerationRequest
-    from backends.contract.sampling import SamplingParams
-    from tests.support.local import run
-
+    """Its training is so short that most updates are below the precision of a weight."""
     ids = smol_tokenizer.encode("The miller of Woodbridge grinds his barley by the ebbing tide.")
     base = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
     before = reference_logprobs(base, ids)
@@ -111,8 +110,6 @@ def test_a_base_that_has_moved_is_named(trained, tmp_path):
 
 
 def test_each_adapter_has_its_own_digest(trained, tmp_path):
-    from backends.weights.digest import WeightsDigest
-
     base, adapter = trained
     adapters = (None, adapter, changed(adapter, tmp_path, lora_alpha=17))
     assert len({WeightsDigest(base, each, 1).result() for each in adapters}) == 3

@@ -4,12 +4,22 @@ import json
 import re
 
 import gguf
+import pexpect
 import pytest
 
 from backends.weights.store import suggestion
 from tests.support.gguf_files import write_gguf
 from tests.support.models import EMBEDDER, SMOL, write_random_model
-from tests.support.server import ASK, CHAT, TEXT, Server, run_tidemill, wait_until
+from tests.support.server import (
+    ASK,
+    CHAT,
+    TEXT,
+    TIDEMILL,
+    Server,
+    environment_with,
+    run_tidemill,
+    wait_until,
+)
 from tests.support.stores import empty_stores, put_in_hub_cache, put_in_ollama
 
 SYSTEM = "You keep the mill. " * 5
@@ -72,7 +82,7 @@ def test_list_tells_sizes_and_how_each_model_runs(machine, gguf_file):
         "weir/unfinished": ["Hugging Face", "no: its weights have not been downloaded"],
     }
     size, unit = rows["weir/mill-GGUF:F32"][0].split()
-    assert (float(size), unit) == (pytest.approx(gguf_file.stat().st_size / 1024, abs=1), "KiB")
+    assert (float(size), unit) == (pytest.approx(gguf_file.stat().st_size / 2**20, abs=0.05), "MiB")
 
 
 def test_a_server_with_no_model_offers_all_that_run(offering):
@@ -146,10 +156,6 @@ def test_a_suggestion_needs_neither_owner_nor_tag_and_is_not_far_fetched():
 
 @pytest.mark.slow
 def test_a_model_is_pulled_listed_and_removed(tmp_path):
-    import pexpect
-
-    from tests.support.server import TIDEMILL, environment_with
-
     shown, status = pexpect.run(
         f"{TIDEMILL} pull {EMBEDDER}",
         env=environment_with(empty_stores(tmp_path) | {"HF_HUB_DISABLE_PROGRESS_BARS": "0"}),

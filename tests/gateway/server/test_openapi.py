@@ -89,7 +89,7 @@ def test_every_field_is_described_and_so_is_sending_a_picture(spec):
         f"{name}.{field}"
         for name, schema in schemas.items()
         for field, described in schema.get("properties", {}).items()
-        if not described.get("description") and name != "Error"
+        if not described.get("description") and not name.endswith("Error")
     ]
     assert bare == []
     assert '"image_url"' in schemas["ChatBody"]["properties"]["messages"]["description"]

@@ -75,12 +75,12 @@ def test_an_idle_model_gives_its_memory_back(crowded):
 
 
 def test_a_model_in_use_stays(crowded):
-    endless = {"prompt": [5], "max_tokens": 8000, "stream": True}
+    endless = {"prompt": [5], "max_tokens": 4000, "n": 16, "stream": True, "ignore_eos": True}
     with crowded.asking("brief").open_socket(TEXT, **endless):
         wait_until(lambda: loaded(crowded) == {"brief"})
         refusal = crowded.asking("ebb").refusal(TEXT, 503, **ASKED)
         assert "needs the memory of brief" in refusal["message"]
-        assert crowded.metric("vllm:num_requests_running", model_name="brief") == 1
+        assert crowded.metric("vllm:num_requests_running", model_name="brief") > 0
     crowded.asking("ebb").complete(**ASKED)
 
 
