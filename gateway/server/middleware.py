@@ -78,7 +78,7 @@ class CallMiddleware:
             "request_id": call.request_id,
             "method": scope["method"],
             "route": route,
-            "path": quote(scope["path"][:200]) if status in (404, 405) else None,
+            "path": quote(scope["path"][:200]) if status == 404 and route == "other" else None,
             "status": status,
             "seconds": round(time.perf_counter() - call.started, 3),
             "key": call.account.name if call.account else None,

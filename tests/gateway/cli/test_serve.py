@@ -49,7 +49,10 @@ def test_a_loading_server_is_live_but_not_healthy(pair):
 
 
 def test_an_idle_server_is_small(pair):
-    assert pair.idle_bytes < 900e6
+    import torch
+
+    # Importing a CUDA build takes that much more than importing a CPU build.
+    assert pair.idle_bytes < 900e6 + (300e6 if torch.version.cuda else 0)
 
 
 def test_the_banner_says_how_to_call_it(pair):

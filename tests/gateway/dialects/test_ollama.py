@@ -116,9 +116,9 @@ def test_models_are_listed_and_described_but_not_changed(server, client):
     assert client.show(SMOL).modelinfo["llama.context_length"] == 8192
     assert server.http.get("/api/version").json()["version"] == "0.24.0"
     for change in (client.pull, client.push, client.create, lambda name: client.copy(name, "b")):
-        with pytest.raises(ollama.ResponseError, match="tidemill serve MODEL"):
+        with pytest.raises(ollama.ResponseError, match="tidemill pull MODEL"):
             change(SMOL)
-    with pytest.raises(ollama.ResponseError, match="tidemill serve MODEL"):
+    with pytest.raises(ollama.ResponseError, match="tidemill pull MODEL"):
         client.delete(SMOL)
     with pytest.raises(ollama.ResponseError, match="404"):
         client.show("llama3")

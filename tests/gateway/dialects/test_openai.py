@@ -144,7 +144,10 @@ def test_metrics_count_what_was_served(server):
 
 def test_no_label_or_log_line_holds_a_clients_text(server):
     server.send(CHAT, model="telltale", messages=ASK)
-    server.http.get("/telltale")
+    server.http.get("/misspelt?telltale")
     server.http.get("/v1/models/telltale")
     server.complete("telltale", max_tokens=1)
-    assert "telltale" not in server.http.get("/metrics").text + server.log
+    metrics = server.http.get("/metrics").text
+    assert "telltale" not in metrics + server.log
+    # The log has a path that matches no route, since that is how a wrong base URL is found.
+    assert "misspelt" not in metrics
