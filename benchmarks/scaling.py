@@ -186,7 +186,7 @@ def predict(arguments):
                     print(f"{kernel:>24}: {seconds / total:4.0%} of the time, {busy:4.0%} busy")
 
 
-if __name__ == "__main__":
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=["predict", "measure"])
     parser.add_argument("model")
@@ -196,5 +196,9 @@ if __name__ == "__main__":
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--instruction-set")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     {"predict": predict, "measure": measure}[given.mode](given)
+
+
+if __name__ == "__main__":
+    main()

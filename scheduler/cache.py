@@ -11,7 +11,7 @@ from scheduler.config import SchedulerConfig
 from scheduler.pages import Pages, WindowPages
 from scheduler.sequence import Sequence
 from scheduler.states import States
-from scheduler.step import NO_STATE
+from scheduler.step import NO_STATE, Slice
 
 Part: TypeAlias = Literal["blocks", "window", "states"]
 # A block or a snapshot, by its hash.
@@ -118,6 +118,19 @@ class Cache:
             pages.reserve(sequence, length)
         if self.states and sequence.drafted:
             self.states.plan_draft(sequence)
+
+    def reserve_ahead(self, sequence: Sequence, piece: Slice) -> tuple[tuple[int, int], ...] | None:
+        """Room for the token after this slice: its `Slice.states`, or None if there is no room."""
+        end = piece.end + 1
+        if piece.end % self._size == 0:
+            if self.lacking(sequence, end):
+                return None
+            for pages in self.pages:
+                pages.reserve(sequence, end)
+        if not self.states:
+            return ()
+        slot = self.states.plan_ahead(sequence, end)
+        return None if slot is None else (piece.states[-1], (end, slot))
 
     def offer(self, sequence: Sequence, end: int) -> None:
         """Blocks are published before they are computed, so that requests which arrive together

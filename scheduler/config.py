@@ -19,6 +19,8 @@ class SchedulerConfig:
     # Slots for the state of recurrent layers: one for each running sequence, and snapshots.
     states: int = 0
     snapshot_interval: int = 1024
+    # For a runner that takes `Slice.ahead`: the rows whose bookkeeping takes as long as a step.
+    run_ahead_after: int = 0
 
 
 def window_span(window: int, step_tokens: int, block_size: int) -> int:

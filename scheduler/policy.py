@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from scheduler.admission import Admission, Candidate
+from scheduler.ahead import RunAhead
 from scheduler.cache import Cache
 from scheduler.config import SchedulerConfig
 from scheduler.running import RunningSet
@@ -41,6 +42,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running = RunningSet()
         self._scheduled: dict[Sequence, int] = {}
+        self._ahead = RunAhead()
         self._draft_errors: dict[Sequence, Exception] = {}
         self._may_await: dict[Sequence, Callable[[], Future[Any] | None]] = {}
         self._newly_awaited: list[Future[Any]] = []
@@ -79,7 +81,11 @@ class Scheduler:
             self._admit_waiting(budget)
         if self._speculation and not self.waiting:
             self._add_drafts(self._speculation)
-        return [self._slice(sequence, count) for sequence, count in self._scheduled.items()]
+        promised, counts = self._ahead.promised, self._scheduled.items()
+        step = [promised.get(each) or self._slice(each, count) for each, count in counts]
+        if after := self.config.run_ahead_after:
+            self._ahead.promise(self._scheduled, step, self.cache, after)
+        return step
 
     def awaited(self) -> list[Future[Any]]:
         """What newcomers, and the sequences of the last step, have begun to wait for."""
@@ -131,6 +137,7 @@ class Scheduler:
 
     def _retract(self) -> None:
         self.cache.settle(computed=False)
+        self._ahead = RunAhead()
         for sequence in self._scheduled:
             sequence.take_draft()
         self.stats.failed_steps += 1
@@ -221,6 +228,9 @@ class Scheduler:
                     log.exception("Drafting failed; its sequence ends with an error")
                     self._draft_errors[sequence] = error
                     continue
+                if sequence in self._ahead.promised:
+                    self._ahead.with_drafts.update([sequence] if draft else [])
+                    continue
                 sequence.tokens.extend(draft)
                 sequence.drafted = len(draft)
                 self._reserve(sequence, count + len(draft))
@@ -254,6 +264,7 @@ class Scheduler:
     def _evict(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
+            self._ahead.promised.pop(sequence, None)
             self._release(sequence.context)
             self.cache.evict(sequence)
 

@@ -19,9 +19,10 @@ class States:
         # This step writes them, so they cannot be read before the next.
         self.coming: set[bytes] = set()
         self._own: dict[Sequence, int] = {}
-        # Where each sequence's state is now: its own slot, or a snapshot that it holds.
+        # Where each sequence's state is now: its own slot, or another that it holds for a step.
         self._current: dict[Sequence, int] = {}
         self._extra: dict[Sequence, dict[int, int]] = {}
+        self._next_extra: dict[Sequence, dict[int, int]] = {}
         self._latest: dict[Sequence, bytes] = {}
 
     def has_room(self, snapshot: int) -> bool:
@@ -43,7 +44,9 @@ class States:
             places.add(end - end % size)
         for place in sorted((at for at in places if sequence.computed < at <= end), reverse=True):
             digest = self._digest(sequence, place)
-            if self.pool.free and digest not in self.coming and self.pool.find(digest) is None:
+            if place in self._extra.get(sequence, ()):
+                self.coming.add(digest)
+            elif self.pool.free and digest not in self.coming and self.pool.find(digest) is None:
                 self.coming.add(digest)
                 self._extra.setdefault(sequence, {})[place] = self.pool.allocate()
 
@@ -60,6 +63,15 @@ class States:
             if place not in extra:
                 extra[place] = self.pool.allocate()
 
+    def plan_ahead(self, sequence: Sequence, end: int) -> int | None:
+        """The slot in which the next step will end, which is one token later."""
+        if end % self._config.block_size or not self._config.enable_prefix_caching:
+            return self._own[sequence]
+        if not self.pool.free:
+            return None
+        self._next_extra[sequence] = {end: (slot := self.pool.allocate())}
+        return slot
+
     def path(self, sequence: Sequence, end: int) -> tuple[tuple[int, int], ...]:
         """See `Slice.states`."""
         stops = {end: self._own[sequence]} | self._extra.get(sequence, {})
@@ -69,18 +81,19 @@ class States:
         """The step has run, and its results hold up to `computed`."""
         self._let_go_of_snapshot(sequence)
         for place, slot in sorted(self._extra.pop(sequence, {}).items()):
-            is_snapshot = place <= computed and self._publish(sequence, place, slot)
-            if place != computed:
-                self.pool.release([slot], minor=place not in sequence.likely_branches)
-            elif is_snapshot:
+            if place <= computed:
+                self._publish(sequence, place, slot)
+            if place == computed:
                 self._current[sequence] = slot
             else:
-                self.pool.release([self._own[sequence]])
-                self._current[sequence] = self._own[sequence] = slot
+                self.pool.release([slot], minor=place not in sequence.likely_branches)
+        if planned := self._next_extra.pop(sequence, None):
+            self._extra[sequence] = planned
 
     def evict(self, sequence: Sequence) -> None:
         self._let_go_of_snapshot(sequence)
-        self.pool.release([self._own.pop(sequence), *self._extra.pop(sequence, {}).values()])
+        extra = self._extra.pop(sequence, {}) | self._next_extra.pop(sequence, {})
+        self.pool.release([self._own.pop(sequence), *extra.values()])
         del self._current[sequence]
         self._latest.pop(sequence, None)
 
@@ -94,18 +107,17 @@ class States:
             self.pool.release([held], minor=passing)
         self._current[sequence] = own
 
-    def _publish(self, sequence: Sequence, place: int, slot: int) -> bool:
+    def _publish(self, sequence: Sequence, place: int, slot: int) -> None:
         config = self._config
         if place % config.block_size or not config.enable_prefix_caching:
-            return False
+            return
         if not self.pool.publish(slot, digest := self._digest(sequence, place)):
-            return False
+            return
         self.pool.prove(slot)
         if place % config.snapshot_interval and place not in sequence.likely_branches:
             # Of the boundaries within a reply, only the last is worth a slot.
             self.pool.discard(self._latest.get(sequence, b""))
             self._latest[sequence] = digest
-        return True
 
     def _digest(self, sequence: Sequence, place: int) -> bytes:
         size = self._config.block_size

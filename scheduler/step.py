@@ -32,6 +32,9 @@ class Slice:
 
     `states` has (position, slot) pairs from `start` to `end`. Recurrent layers read the first slot,
     and leave their state as of each further position in that one's slot.
+
+    `ahead` will be this sequence's slice of the next step, unless it is released or this step
+    fails. Its one token is the one that this step samples. A runner may start on it at once.
     """
 
     tokens: array[int]
@@ -45,6 +48,7 @@ class Slice:
     context: Any
     window_table: array[int] | None = None
     states: tuple[tuple[int, int], ...] = ()
+    ahead: Slice | None = None
 
 
 class StepTooLargeError(Exception):

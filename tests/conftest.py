@@ -24,10 +24,18 @@ TINY_BACKENDS = {
 }
 
 
+def pytest_addoption(parser, pluginmanager):
+    """The GPU tests need no pytest-asyncio, but pytest would reject its settings as unknown."""
+    if not pluginmanager.has_plugin("asyncio"):
+        for name in ("asyncio_mode", "asyncio_default_fixture_loop_scope"):
+            parser.addini(name, "unused without pytest-asyncio")
+
+
 def pytest_ignore_collect(collection_path, config):
-    if config.option.markexpr == "gpu" and collection_path.is_file():
-        return collection_path.parent.name != "cuda" or None
-    return None
+    """The other tests import packages that a GPU's machine may lack."""
+    own = config.rootpath / "tests/backends/cuda"
+    is_other = not (own.is_relative_to(collection_path) or collection_path.is_relative_to(own))
+    return (config.option.markexpr == "gpu" and is_other) or None
 
 
 @pytest.fixture(scope="session")

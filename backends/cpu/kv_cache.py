@@ -35,16 +35,9 @@ def _stride(layers: Sequence[Op], bits: int) -> int:
     return (-(-size // _PAGE) | 1) * _PAGE if layers else 0
 
 
-def _by_reach(decoder: Decoder, window: int) -> tuple[list[Attention], list[Attention]]:
-    """The layers that see further than `window`, and the others."""
-    layers = decoder.each(Attention)
-    sliding = [layer for layer in layers if layer.window and layer.window <= window]
-    return [layer for layer in layers if layer not in sliding], sliding
-
-
 def cache_costs(decoder: Decoder, longest_window: int, bits: int) -> CacheCosts:
     """Layers whose window is longer keep their blocks for the whole context."""
-    whole, sliding = _by_reach(decoder, longest_window)
+    whole, sliding = decoder.by_reach(longest_window)
     window = max((layer.window or 0 for layer in sliding), default=0)
     state = _stride(decoder.each(Recurrent), bits)
     return CacheCosts(_stride(whole, bits), window, _stride(sliding, bits), state)
@@ -57,7 +50,7 @@ class KvCache:
         self.bits = bits
         # A layer's part of the first block or slot, and the distance to the next.
         self.places: dict[Op, tuple[int, int]] = {}
-        whole, self.sliding = _by_reach(decoder, config.window)
+        whole, self.sliding = decoder.by_reach(config.window)
         self.regions: dict[Part, Region] = {"blocks": self._reserve(arena, whole, config.blocks)}
         self.regions["window"] = self._reserve(arena, self.sliding, config.window_blocks)
         # Before the first slot lies the one that `NO_STATE` names, which stays zero.

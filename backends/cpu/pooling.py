@@ -14,6 +14,7 @@ from backends.cpu.rows import CountedRows, Rows
 from backends.cpu.team import Team
 from backends.models.decoder import Decoder
 from backends.runtime.evaluation import Evaluation
+from backends.runtime.pooling import pooled_rows
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
 
@@ -48,16 +49,11 @@ class PoolingHead(CountedRows):
         self._end = len(program.instructions)
 
     def run(self, team: Team, step: list[Slice], start: int) -> list[list[Token]]:
-        finished, end = list[SequenceContext](), 0
-        for piece in step:
-            first, end = end, end + piece.end - piece.start
-            if piece.end == piece.prompt_length:
-                taken = {"first": (first, first + 1), "last": (end - 1, end), "mean": (first, end)}
-                self._ranges[2 * len(finished) :][:2] = taken[self._pooling or ""]
-                finished.append(piece.context)
+        finished = pooled_rows(step, self._pooling or "")
+        self._ranges[: 2 * len(finished)] = [row for _, rows in finished for row in rows]
         self.resize(len(finished))
         team.run(start, self._end)
-        for context, result in zip(finished, self._results, strict=False):
+        for (context, _), result in zip(finished, self._results, strict=False):
             context.pooled = result.copy()
         return [[] for _ in step]
 

@@ -30,6 +30,10 @@ class Gpu:
         if (major, minor) < OLDEST_CAPABILITY:
             raise StartupError(f"{self.name} has compute capability {major}.{minor}, below 8.0")
         self.architecture = f"sm{major}{minor}"
+        card = torch.cuda.get_device_properties(index)
+        # For a kernel that works through a list: more than run at once, so that none idles.
+        self.programs = 4 * card.multi_processor_count
+        self.shared_bytes: int = card.shared_memory_per_block_optin
         # Makes the context, so that a device that is busy or broken fails here.
         torch.cuda.mem_get_info(index)
         self._pool = torch.cuda.graph_pool_handle()
@@ -42,6 +46,18 @@ class Gpu:
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         """Does not wait for the work that is queued."""
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, values: torch.Tensor) -> Callable[[], NDArray[Any]]:
+        """The result waits for the work that is queued now, and for none that follows."""
+        host = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
+        host.copy_(values, non_blocking=True)
+        done = torch.cuda.current_stream(self.device).record_event()  # type: ignore[no-untyped-call]
+
+        def wait() -> NDArray[Any]:
+            done.synchronize()
+            return host.numpy()
+
+        return wait
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
@@ -90,6 +106,7 @@ class InterpretedGpu(Gpu):
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.name, self.architecture = "Triton interpreter", "interpreter"
+        self.programs, self.shared_bytes = 8, 0
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         # Masked lanes may overflow or divide by zero, which a GPU does in silence.
@@ -97,6 +114,9 @@ class InterpretedGpu(Gpu):
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.tensor(array)
+
+    def download(self, values: torch.Tensor) -> Callable[[], NDArray[Any]]:
+        return values.numpy
 
     def memory(self) -> tuple[int, int]:
         return (available_memory(),) * 2

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 
-from backends.cuda.weights import FLOAT_FORMATS
+from backends.cuda.layouts import LAYOUTS
 from backends.models.decoder import Decoder
 from backends.models.matrix import Matrix
-from backends.models.ops import Attention, Gate, Linear, Op, Shape
+from backends.models.ops import Linear, Op, Shape
 
 
 @dataclass(eq=False, repr=False)
@@ -23,7 +24,7 @@ class Products(Op):
 
 @dataclass(eq=False, repr=False)
 class Part(Op):
-    """Stands for one of the products, and evaluates to all: its only reader takes them together."""
+    """One of the products."""
 
     source: Products
     index: int
@@ -31,24 +32,25 @@ class Part(Op):
     def _shape(self) -> Shape:
         return self.source.matrices[self.index].outputs, self.source.rows
 
+    @property
+    def start(self) -> int:
+        return sum(matrix.outputs for matrix in self.source.matrices[: self.index])
+
 
 def merge_products(decoder: Decoder) -> Decoder:
+    groups: dict[object, list[Linear]] = defaultdict(list)
+    for op in decoder.each(Linear):
+        if not op.addend:
+            name = op.matrix.format
+            groups[op.source, len(op.matrix.stack), name in LAYOUTS and name].append(op)
+    group_of = {op: group for group in groups.values() if len(group) > 1 for op in group}
+    merged: dict[Op, Products] = {}
+
     def change(op: Op, inputs: dict[str, Op]) -> Op:
-        products = [
-            each for each in inputs.values() if isinstance(each, Linear) and not each.addend
-        ]
-        if not (
-            isinstance(op, Attention | Gate)
-            and len(products) == len(inputs)
-            and all(decoder.uses[each] == 1 for each in op.inputs.values())
-            and len({(each.source, *_layout(each.matrix)) for each in products}) == 1
-        ):
+        if not (isinstance(op, Linear) and (group := group_of.get(op))):
             return op.on(inputs)
-        merged = Products(products[0].source, tuple(each.matrix for each in products))
-        return op.on({name: Part(merged, index) for index, name in enumerate(inputs)})
+        if op is group[0]:
+            merged[op] = Products(inputs["source"], tuple(each.matrix for each in group))
+        return Part(merged[group[0]], group.index(op))
 
     return decoder.rewritten(change)
-
-
-def _layout(matrix: Matrix) -> tuple[int, str]:
-    return len(matrix.stack), "float" if matrix.format in FLOAT_FORMATS else matrix.format

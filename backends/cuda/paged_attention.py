@@ -1,28 +1,34 @@
-"""The KV cache, and the launches that write it and attend from it."""
+"""The launches that write the KV cache and attend from it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 from triton import cdiv, next_power_of_2
 
-from backends.cuda.batch import Batch, query_tile
+from backends.cuda.batch import Batch
+from backends.cuda.gpu import Gpu
 from backends.cuda.kernels import attention, rope
 from backends.cuda.kernels.launch import launch
-from backends.models.decoder import Decoder
+from backends.cuda.kv_cache import KvCache
+from backends.cuda.resident import ResidentWeights
+from backends.cuda.shares import SPARE_ENTRIES, Sharing, query_tile
 from backends.models.ops import Attention
-from backends.runtime.sizing import BLOCK_SIZE
+from backends.weights.tensors import StoredTensor
 
-# Steps of at most this many rows share a sequence's splits among programs, to fill the GPU.
-_MOST_SHARING_ROWS = 32
-_PROGRAMS_WANTED = 512
-_MERGED_HEADS = 4
+_MERGED_VALUES = 512
 
 
-def block_bytes(decoder: Decoder, dtype: torch.dtype) -> int:
-    return sum(2 * BLOCK_SIZE * op.keys.width * dtype.itemsize for op in decoder.each(Attention))
+def sharing_of(layer: Attention, cache: KvCache, context_length: int) -> Sharing:
+    return Sharing(
+        span_tokens=query_tile(layer) * layer.kv_heads // layer.heads,
+        kv_heads=layer.kv_heads,
+        window=layer.window or context_length,
+        causal=layer.causal,
+        slides=layer in cache.sliding,
+    )
 
 
 def _head_tile(layer: Attention) -> int:
@@ -31,87 +37,110 @@ def _head_tile(layer: Attention) -> int:
 
 class PagedAttention:
     def __init__(
-        self, layers: Sequence[Attention], batch: Batch, dtype: torch.dtype, context_length: int
+        self,
+        sharings: Mapping[Attention, Sharing],
+        gpu: Gpu,
+        batch: Batch,
+        cache: KvCache,
+        weights: ResidentWeights,
+        *,
+        context_length: int,
+        max_rows: int,
     ) -> None:
-        self._layers, self._batch, self._dtype = layers, batch, dtype
-        self._context_length = context_length
-        self._splits = cdiv(context_length, attention.SPLIT.value)
-        entries = _MOST_SHARING_ROWS * self._splits
-        widest, most_heads = max(op.width for op in layers), max(op.heads for op in layers)
-        self._partial_totals = torch.empty(entries * widest, device=batch.device)
-        self._partial_scales = torch.empty(entries * most_heads, 2, device=batch.device)
-        self.allocate(0)
-
-    def allocate(self, blocks: int) -> None:
-        """Besides the scheduler's blocks there is a spare one, for rows that only pad a step."""
-        self.spare_block = blocks
-        self._cache = {
-            layer: torch.empty(
-                (2, blocks + 1, layer.kv_heads, BLOCK_SIZE, layer.head_dim),
-                dtype=self._dtype,
-                device=self._batch.device,
-            ).unbind()
-            for layer in self._layers
+        self._sharings, self._gpu = sharings, gpu
+        self._batch, self._cache, self._weights = batch, cache, weights
+        self._growths = {
+            growth: torch.tensor(growth.table(context_length), device=gpu.device)
+            for growth in {layer.growth for layer in sharings if layer.growth}
         }
+        # A rope is slow to hash.
+        self._angles = {layer: batch.media.angles[layer.rope] for layer in sharings if layer.rope}
+        splits = cdiv(context_length, attention.SPLIT.value)
+        entries = max_rows + min(SPARE_ENTRIES, max_rows * splits)
+        widest, most_heads = max(op.width for op in sharings), max(op.heads for op in sharings)
+        self._partials = (
+            torch.empty(entries * widest, device=gpu.device),
+            torch.empty(entries * most_heads, 2, device=gpu.device),
+        )
 
-    def __call__(
-        self, layer: Attention, qkv: torch.Tensor, norms: Sequence[torch.Tensor] = ()
+    def rotate(
+        self,
+        layer: Attention,
+        query_norm: StoredTensor | None,
+        queries: torch.Tensor,
+        *keys_and_values: torch.Tensor,
     ) -> torch.Tensor:
-        """`qkv` has each row's queries, keys and values side by side."""
-        batch = self._batch
-        queries = qkv.new_empty((len(qkv), layer.width), dtype=self._dtype)
-        launch(rope.rotate_and_cache, len(qkv))(
-            qkv,
-            *(norms or (None, None)),
-            batch.angles[layer.rope] if layer.rope else None,
-            batch.angle_rows,
-            batch.slots,
+        """Returns the queries that `attend` takes. Keys and values go into the cache."""
+        columns, pages = self._batch.columns, self._cache.pages[layer]
+        keys, values = keys_and_values or (None, None)
+        output = queries.new_empty(queries.shape, dtype=pages[0].dtype)
+        launch(rope.rotate_and_cache, len(queries))(
             queries,
-            *self._cache[layer],
+            keys,
+            values,
+            self._weights.vector(query_norm),
+            self._weights.vector(layer.norms.key if layer.norms else None),
+            self._angles.get(layer),
+            columns["angle_row"],
+            self._growths[layer.growth] if layer.growth else None,
+            columns["position"],
+            columns["window_table" if self._sharings[layer].slides else "table"],
+            self._batch.tables,
+            output,
+            *pages,
             layer.norms.epsilon if layer.norms else 0.0,
-            largest=torch.finfo(self._dtype).max,
+            largest=torch.finfo(output.dtype).max,
+            query_stride=queries.stride(0),
+            key_stride=0 if keys is None else keys.stride(0),
+            value_stride=0 if values is None else values.stride(0),
             heads=layer.heads,
             kv_heads=layer.kv_heads,
             size=layer.head_dim,
+            pairs=layer.rope.width // 2 if layer.rope else 0,
+            gap=layer.rope.gap if layer.rope else 0,
             head_tile=next_power_of_2(layer.heads),
             kv_tile=next_power_of_2(layer.kv_heads),
             tile=_head_tile(layer),
             num_warps=8,
         )
-        return self._attend(layer, queries)
+        return output
 
-    def _attend(self, layer: Attention, queries: torch.Tensor) -> torch.Tensor:
-        batch, output = self._batch, torch.empty_like(queries)
-        window, sharers = layer.window or self._context_length, 1
-        if batch.rows <= _MOST_SHARING_ROWS:
-            sharers = min(self._splits, cdiv(_PROGRAMS_WANTED, batch.span_count * layer.kv_heads))
-        partials = self._partial_totals, self._partial_scales
-        shape = {"splits": self._splits, "size": layer.head_dim, "tile": _head_tile(layer)}
-        head_bytes = _head_tile(layer) * self._dtype.itemsize
-        launch(attention.attend, batch.span_count, layer.kv_heads, sharers)(
+    def attend(self, layer: Attention, queries: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        batch, sharing, tile = self._batch, self._sharings[layer], _head_tile(layer)
+        plan, head_bytes = batch.plans[sharing], tile * queries.dtype.itemsize
+        tasks = plan.share_count * layer.kv_heads
+        tile_kv = 64 if head_bytes <= 128 else 32 if head_bytes <= 512 else 16
+        # Five stages keep three tiles of keys and values, since a table is read on the way.
+        has_room = (6 * tile_kv + query_tile(layer)) * head_bytes < self._gpu.shared_bytes
+        launch(attention.attend, self._gpu.programs if batch.is_padded else tasks)(
             queries,
-            *self._cache[layer],
-            batch.spans,
+            *self._cache.pages[layer],
+            plan.head,
             batch.tables,
-            output,
-            *partials,
-            window,
+            *self._partials,
+            sharing.window,
             layer.scale * math.log2(math.e),
+            causal=layer.causal,
             kv_heads=layer.kv_heads,
             group=layer.heads // layer.kv_heads,
+            size=layer.head_dim,
+            tile=tile,
             tile_q=query_tile(layer),
-            tile_kv=64 if head_bytes <= 256 else 32,
-            num_stages=2,
-            **shape,
+            tile_kv=tile_kv,
+            # Two sums of a wide head would not fit the registers of four warps.
+            num_warps=4 if tile <= 128 else 8,
+            num_stages=1 if queries.dtype == torch.float32 else 5 if has_room else 3,
         )
-        if sharers > 1:
-            launch(attention.merge, batch.rows, cdiv(layer.heads, _MERGED_HEADS))(
-                *partials,
-                batch.positions,
-                output,
-                window,
-                heads=layer.heads,
-                head_tile=_MERGED_HEADS,
-                **shape,
-            )
+        output = torch.empty_like(queries, dtype=dtype)
+        head_tile = cdiv(_MERGED_VALUES, tile)
+        launch(attention.merge, len(queries), cdiv(layer.heads, head_tile))(
+            *self._partials,
+            plan.entry_ends,
+            self._weights.vector(layer.sinks.scores if layer.sinks else None),
+            output,
+            heads=layer.heads,
+            size=layer.head_dim,
+            tile=tile,
+            head_tile=head_tile,
+        )
         return output

@@ -7,24 +7,33 @@ import functools
 import torch
 
 from backends.cuda.merging import Products
-from backends.cuda.weights import Matrix, WeightLoader, side_by_side
-from backends.models import matrix as stored
+from backends.cuda.weights import Matrix, WeightLoader
 from backends.models.decoder import Decoder
-from backends.models.ops import Embed, Linear, Op
+from backends.models.ops import Convolve, Embed, Linear, Op
+from backends.weights.tensors import StoredTensor
 
 
 class ResidentWeights:
     def __init__(self, decoder: Decoder, loader: WeightLoader) -> None:
-        def load(matrix: stored.Matrix) -> Matrix:
-            return loader.matrix(matrix.stack, matrix.bias)
-
-        load_once = functools.cache(load)
+        matrix, self._loader = functools.cache(loader.matrix), loader
         self.matrices: dict[Op, Matrix] = {}
-        self.vectors: dict[Op, list[torch.Tensor]] = {}
+        self._vectors: dict[tuple[int, ...], torch.Tensor] = {}
         for op in decoder.ops:
             if isinstance(op, Products):
-                self.matrices[op] = side_by_side([load(each) for each in op.matrices])
+                self.matrices[op] = matrix(op.matrices)
             elif isinstance(op, Embed | Linear):
-                self.matrices[op] = load_once(op.table if isinstance(op, Embed) else op.matrix)
+                self.matrices[op] = matrix((op.table if isinstance(op, Embed) else op.matrix,))
+            elif isinstance(op, Convolve):
+                self._load(*op.taps)
+                self._load(op.bias)
             else:
-                self.vectors[op] = [loader.vector(tensor) for tensor in op.tensors]
+                for tensor in op.tensors:
+                    self._load(tensor)
+
+    def vector(self, *parts: StoredTensor | None) -> torch.Tensor | None:
+        """None for a weight that an op does not have."""
+        return self._vectors[tuple(map(id, parts))] if parts[0] else None
+
+    def _load(self, *parts: StoredTensor | None) -> None:
+        if given := [each for each in parts if each]:
+            self._vectors[tuple(map(id, given))] = self._loader.vector(*given)

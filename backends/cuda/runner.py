@@ -5,40 +5,45 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from backends.contract.errors import one_line
 from backends.contract.sampling import SamplingParams
-from backends.cuda.batch import Batch
 from backends.cuda.gpu import Gpu
+from backends.cuda.media import may_have_features
 from backends.cuda.merging import merge_products
-from backends.cuda.ops import CudaOps, Rows
-from backends.cuda.paged_attention import PagedAttention
-from backends.cuda.products import MOST_NARROW_ROWS
-from backends.cuda.resident import ResidentWeights
-from backends.cuda.sampler import Sampler
-from backends.cuda.weights import WeightLoader
+from backends.cuda.ops import handlers
+from backends.cuda.ops.launcher import Launcher, Rows
+from backends.cuda.pooling import launch_pooling
+from backends.cuda.products import counts_with_new_kernels
+from backends.cuda.sampler import Pending, Sampler
+from backends.cuda.shares import Integers
 from backends.models.decoder import Decoder
-from backends.models.ops import Attention
 from backends.runtime.evaluation import Evaluation
 from backends.runtime.fusion import fuse
 from backends.runtime.group import Group
-from backends.runtime.jobs import by_slice, jobs_of
 from backends.runtime.sequence_context import SequenceContext
-from backends.runtime.sizing import BLOCK_SIZE
-from scheduler.step import Slice, StepTooLargeError, Token
+from backends.runtime.sizing import BLOCK_SIZE, Sizes
+from scheduler.step import NO_STATE, Slice, StepTooLargeError, Token
 
-LARGEST_GRAPH = 256
+LARGEST_GRAPH = 512
 
 
 def graph_sizes(most_rows: int) -> list[int]:
     largest = min(most_rows, LARGEST_GRAPH)
-    return [*(size for size in (1, 2, 4, 8, *range(16, largest, 16)) if size < largest), largest]
+    sizes = 1, 2, 4, 8, *range(16, 256, 16), *range(256, largest, 32)
+    return [*(size for size in sizes if size < largest), largest]
+
+
+class _Flight(NamedTuple):
+    step: list[Slice]
+    wait: Pending
 
 
 class CudaRunner:
-    """Until `allocate` gives it a cache, it can only `rehearse`."""
+    """Until `allocate` gives it a cache, it can only `rehearse`. `bounds` size its buffers."""
 
     def __init__(
         self,
@@ -47,50 +52,53 @@ class CudaRunner:
         gpu: Gpu,
         group: Group,
         dtype: torch.dtype,
-        context_length: int,
-        max_rows: int,
-        max_slices: int,
+        bounds: Sizes,
         logits_chunk_size: int,
     ) -> None:
-        self._gpu, self._vocabulary = gpu, decoder.vocabulary
-        self._max_rows, self._context_length = max_rows, context_length
-        self._chunk_size = logits_chunk_size
-        decoder = merge_products(fuse(decoder, group))
-        weights = ResidentWeights(decoder, WeightLoader(gpu.device, dtype))
-        layers = decoder.each(Attention)
-        self._batch = Batch(gpu, layers, context_length, max_rows, max_slices)
-        self._attention = PagedAttention(layers, self._batch, dtype, context_length)
-        ops = CudaOps(decoder, weights, self._batch, self._attention, dtype, group)
-        self._evaluation = Evaluation(decoder, ops.handlers())
-        self._sampler = Sampler(gpu, decoder.vocabulary, logits_chunk_size)
+        self._gpu, self._bounds, self._chunk_size = gpu, bounds, logits_chunk_size
+        self._decoder = decoder = merge_products(fuse(decoder, group))
+        self._launcher = launcher = Launcher(decoder, gpu, group, dtype, bounds)
+        self._evaluation = Evaluation(decoder, handlers(launcher))
+        self._sampler = Sampler(
+            gpu, self._head, decoder.vocabulary, launcher.last_tokens, logits_chunk_size
+        )
         self._graphs: dict[int, Callable[[], torch.Tensor]] = {}
         self._graph_sizes: list[int] = []
+        self._ahead: _Flight | None = None
 
     def rehearse(self, rows: int) -> None:
-        """Run a step of `rows` rows that uses every kernel, on the spare block."""
-        params = SamplingParams(top_k=self._vocabulary // 8, top_p=0.5, presence_penalty=1)
-        context = SequenceContext(params, 0, logprobs=1)
-        length = min(rows, self._context_length)
+        """Run a step of `rows` rows that uses every kernel."""
+        vocabulary, length = self._decoder.vocabulary, self._bounds.context_length
+        params = SamplingParams(
+            top_k=vocabulary // 8 + 2, top_p=0.5, presence_penalty=1, logit_bias={0: 1}
+        )
         lengths = [min(length, rows - first) for first in range(0, rows, length)]
-        step = [self._filler(count) for count in lengths]
-        for piece in step:
-            piece.context = context
-            piece.logits_from = piece.sample_from = max(0, piece.end - self._chunk_size)
+        step = []
+        for end in lengths[: self._launcher.batch.max_slices]:
+            table, first = array("i", [0]) * -(-end // BLOCK_SIZE), max(0, end - self._chunk_size)
+            tables = table, SequenceContext(params, 0, logprobs=1), table, ((0, NO_STATE), (end, 0))
+            step.append(Slice(array("i", [0]) * end, end, 0, end, first, end, first, *tables))
         self._run(step)
+        for piece in step:
+            self.release(piece.context)
 
     def compile_kernels(self) -> None:
         """Meet every tile shape now, so that no request waits for the compiler."""
-        for rows in (1, min(MOST_NARROW_ROWS + 1, self._max_rows)):
+        matrices, most = self._launcher.weights.matrices.values(), self._bounds.scheduler
+        dtype = self._launcher.dtype
+        for rows in counts_with_new_kernels(matrices, dtype, most.max_num_batched_tokens):
             self.rehearse(rows)
 
-    def allocate(self, blocks: int, sizes: list[int]) -> None:
-        """Make the KV cache, and capture a decode step for each of `sizes`."""
-        self._attention.allocate(blocks)
+    def allocate(self, sizes: Sizes, graphs: list[int]) -> None:
+        """Make the cache, and capture a step for each number of rows in `graphs`."""
+        config, batch = sizes.scheduler, self._launcher.batch
+        self._launcher.cache.allocate(config.blocks, config.window_blocks, config.states)
+        batch.media.shorten(sizes.context_length)
         # The largest goes first, so that the others fit in its memory.
-        for size in reversed(sizes):
-            self._batch.load([self._filler(1)] * size)
+        for size in reversed(graphs):
+            batch.load([], size)
             self._graphs[size] = self._gpu.capture(self._forward)
-        self._graph_sizes = sizes
+        self._graph_sizes = graphs
 
     def execute(self, step: list[Slice]) -> list[list[Token]]:
         with self._gpu.current():
@@ -99,42 +107,51 @@ class CudaRunner:
             except torch.OutOfMemoryError as error:
                 cause = one_line(error)
             # Outside the handler, whose traceback holds the failed step's tensors.
+            self._ahead = None
+            self._sampler.seats.forget_counts()
             self._gpu.release()
             raise StepTooLargeError(cause)
 
     def release(self, context: SequenceContext) -> None:
-        """Nothing is kept for a sequence but its blocks."""
+        self._sampler.seats.release(context)
 
     def close(self) -> None:
         self._graphs.clear()
-        del self._evaluation, self._attention, self._batch
+        del self._ahead, self._evaluation, self._launcher, self._sampler
         self._gpu.release()
 
-    def _filler(self, rows: int) -> Slice:
-        table = array("i", [self._attention.spare_block]) * -(-rows // BLOCK_SIZE)
-        return Slice(array("i", [0]) * rows, rows, 0, rows, rows, rows, rows, table, None)
-
     def _run(self, step: list[Slice]) -> list[list[Token]]:
-        hidden = self._hidden_states(step)
+        """The GPU works on the slices `ahead` while this step's tokens are handed on."""
+        early, self._ahead = self._ahead, None
+        launched = {*map(id, early.step)} if early else set()
+        rest = [piece for piece in step if id(piece) not in launched]
+        flights = [early] if early and len(rest) < len(step) else []
+        if rest:
+            flights.append(self._launch(rest))
+        if ahead := [piece.ahead for piece in step if piece.ahead]:
+            self._ahead = self._launch(ahead, -1 - self._sampler.seats.of(ahead))
+        results = {
+            id(piece): tokens
+            for flight in flights
+            for piece, tokens in zip(flight.step, flight.wait(), strict=True)
+        }
+        return [results[id(piece)] for piece in step]
 
-        def logits_of(rows: torch.Tensor) -> torch.Tensor:
-            return self._evaluation.logits(Rows(hidden.index_select(0, rows))).floats()
+    def _launch(self, step: list[Slice], tokens: Integers | None = None) -> _Flight:
+        hidden = self._hidden_states(step, tokens)
+        if pooling := self._decoder.selection.pooling:
+            return _Flight(step, launch_pooling(self._gpu, self._head, pooling, step, hidden))
+        return _Flight(step, self._sampler.launch(step, hidden))
 
-        return by_slice(step, self._sampler.run(jobs_of(step), logits_of))
-
-    def _hidden_states(self, step: list[Slice]) -> torch.Tensor:
-        rows = sum(piece.end - piece.start for piece in step)
+    def _hidden_states(self, step: list[Slice], tokens: Integers | None) -> torch.Tensor:
+        rows = sum([piece.end - piece.start for piece in step])
         fitting = self._graph_sizes[bisect_left(self._graph_sizes, rows) :]
-        if not fitting or any(_may_have_features(piece) for piece in step):
-            self._batch.load(step)
-            return self._forward()
-        # A graph has one span a row, which serves drafts and short prompts as well as decodes.
-        self._batch.load([*step, *[self._filler(1)] * (fitting[0] - rows)], one_span_a_row=True)
-        return self._graphs[fitting[0]]()
+        padded = fitting[0] if fitting and not may_have_features(step) else 0
+        self._launcher.batch.load(step, padded, tokens)
+        return self._graphs[padded]() if padded else self._forward()
 
     def _forward(self) -> torch.Tensor:
         return self._evaluation.hidden_states().values
 
-
-def _may_have_features(piece: Slice) -> bool:
-    return piece.context.media is not None and piece.start < piece.prompt_length
+    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._evaluation.logits(Rows(hidden)).values

@@ -1,68 +1,76 @@
-"""Loads stored tensors onto the device. Floats take the compute type; quantised blocks stay."""
+"""Loads stored tensors onto the device. Floats take the compute type; quantised ones stay so."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 
+from backends.cuda.layouts import LAYOUTS, Layout
+from backends.cuda.repack import repack
+from backends.models import matrix as stored
 from backends.weights.tensors import StoredTensor
 
 FLOAT_FORMATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_VALUES_AT_ONCE = 1 << 26
 
 
 def device_bytes(tensor: StoredTensor, dtype: torch.dtype) -> int:
-    if stored := FLOAT_FORMATS.get(tensor.format):
-        return tensor.nbytes // stored.itemsize * dtype.itemsize
-    return tensor.nbytes
+    if layout := LAYOUTS.get(tensor.format):
+        return 4 * tensor.shape[0] * layout.row_words(tensor.shape[-1])
+    return tensor.nbytes // FLOAT_FORMATS[tensor.format].itemsize * dtype.itemsize
 
 
 @dataclass(eq=False)
 class Matrix:
-    values: torch.Tensor  # [expert, output, values or bytes of a row]
-    layout: str
+    """Its rows are each expert's outputs in turn, and padding up to `height`."""
+
+    values: torch.Tensor
+    layout: Layout | None
+    experts: int
+    outputs: int
+    height: int
     width: int
-    bias: torch.Tensor | None = None
-
-    @property
-    def outputs(self) -> int:
-        return self.values.shape[1]
-
-    @property
-    def stride(self) -> int:
-        return self.values.shape[2]
-
-
-def side_by_side(parts: Sequence[Matrix]) -> Matrix:
-    """One matrix with the outputs of all."""
-    values, bias = torch.cat([part.values for part in parts], 1), None
-    if any(part.bias is not None for part in parts):
-        zeros = partial(torch.zeros, device=values.device)
-        bias = torch.cat(
-            [zeros(each.outputs) if each.bias is None else each.bias for each in parts]
-        )
-    return Matrix(values, parts[0].layout, parts[0].width, bias)
+    bias: torch.Tensor | None
 
 
 class WeightLoader:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
 
-    def vector(self, tensor: StoredTensor) -> torch.Tensor:
-        return torch.tensor(tensor.floats(), device=self._device)
+    def vector(self, *parts: StoredTensor) -> torch.Tensor:
+        return torch.tensor(np.concatenate([each.floats() for each in parts]), device=self._device)
 
-    def matrix(self, stack: Sequence[StoredTensor], bias: StoredTensor | None = None) -> Matrix:
-        first = stack[0]
-        stored, (outputs, width) = FLOAT_FORMATS.get(first.format), first.shape
-        shape = len(stack), outputs, width if stored else first.nbytes // outputs
-        values = torch.empty(
-            shape, dtype=self._dtype if stored else torch.uint8, device=self._device
-        )
-        for tensor, target in zip(stack, values, strict=True):
-            rows = torch.from_numpy(np.require(tensor.read(), requirements=["C", "W"]))
-            target.copy_(rows.view(stored or torch.uint8))
-        offset = None if bias is None else self.vector(bias)
-        return Matrix(values, "float" if stored else first.format, width, offset)
+    def matrix(self, parts: Sequence[stored.Matrix]) -> Matrix:
+        """One matrix with the outputs of all, which have one kind of format."""
+        experts, width, layout = len(parts[0].stack), parts[0].inputs, LAYOUTS.get(parts[0].format)
+        outputs = sum(each.outputs for each in parts)
+        # So that each plane starts at a multiple of 16 bytes.
+        height = -(-experts * outputs // 4) * 4
+        size, dtype = (layout.row_words(width), torch.int32) if layout else (width, self._dtype)
+        values, row = torch.zeros(height * size, dtype=dtype, device=self._device), 0
+        for tensor in (part.stack[expert] for expert in range(experts) for part in parts):
+            whole, at_once = tensor.read(), max(1, _VALUES_AT_ONCE // width)
+            for start in range(0, len(whole), at_once):
+                chunk = np.require(whole[start : start + at_once], requirements=["C", "W"])
+                rows = torch.from_numpy(chunk).to(self._device)
+                if layout:
+                    repack(rows, tensor.format, values, height, row)
+                else:
+                    floats = rows.view(FLOAT_FORMATS[tensor.format])
+                    values.view(height, width)[row : row + len(rows)] = floats
+                row += len(rows)
+        return Matrix(values, layout, experts, outputs, height, width, self._bias(parts, experts))
+
+    def _bias(self, parts: Sequence[stored.Matrix], experts: int) -> torch.Tensor | None:
+        if not any(each.bias for each in parts):
+            return None
+        biases = [
+            each.bias.floats().reshape(experts, -1)
+            if each.bias
+            else np.zeros((experts, each.outputs), np.float32)
+            for each in parts
+        ]
+        return torch.tensor(np.hstack(biases), device=self._device)

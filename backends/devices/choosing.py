@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from backends.contract.errors import StartupError, UnsupportedModelError
-from backends.cuda.coverage import lacking
 from backends.cuda.probe import why_no_cuda
 from backends.devices.failover import GpuFailover, both_failed, describe
 from backends.models.decoder import Decoder
@@ -26,7 +25,7 @@ _FOR_A_CPU = ("threads", "instruction_set", "activation_bits", "kv_cache_dtype")
 def load_runner(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
     if source.retrieval:
         if kind == "transformers" or options.tensor_parallel_size > 1:
-            raise StartupError("embedding and reranking run in one process, on our CPU kernels")
+            raise StartupError("embedding and reranking run in one process, on our own kernels")
         return _load_decoder(source, options, kind)
     if kind != "transformers":
         try:
@@ -61,14 +60,8 @@ def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Load
     if device == "cpu":
         return loader.on_cpu("the CPU was asked for")
     reason = why_no_cuda(options.tensor_parallel_size)
-    if missing := lacking(source.decoder):
-        cause = f"this model needs what has no CUDA kernel yet: {', '.join(missing)}"
-        if device == "cuda":
-            other = "" if source.retrieval else ', or kind = "transformers" in a config'
-            raise StartupError(f"{cause}. Use --device cpu{other}")
-        if not reason and _suits_transformers(source, options):
-            raise UnsupportedModelError(f"{cause}; --device cpu is exact")
-        return loader.on_cpu(reason or cause, say_why=True)
+    if not reason and device == "auto" and (names := _only_for_a_cpu(options)):
+        return loader.on_cpu(f"{names[0]} is for the CPU", say_why=True)
     if not reason:
         return loader.on_gpu()
     if options.cpu_fallback:
@@ -78,10 +71,11 @@ def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Load
     return loader.on_cpu(reason, say_why=True)
 
 
-def _suits_transformers(source: ModelSource, options: LocalOptions) -> bool:
-    """Where a GPU is at hand, even transformers is faster on it than our kernels on the CPU."""
-    ours = ("quantization", "tensor_parallel_size", "cpu_fallback", "draft_model", *_FOR_A_CPU)
-    return source.path.is_dir() and not (source.retrieval or _changed(options, ours))
+def _only_for_a_cpu(options: LocalOptions) -> list[str]:
+    """With a fallback, the settings of a CPU's kernels are for that."""
+    return _changed(
+        options, ("kv_cache_dir", "draft_model", *(() if options.cpu_fallback else _FOR_A_CPU))
+    )
 
 
 def _changed(options: LocalOptions, names: tuple[str, ...]) -> list[str]:

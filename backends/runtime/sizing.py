@@ -53,14 +53,16 @@ def default_kv_bytes(one_context: int, spare: int) -> int:
     return max(spare // 4, min(one_context, spare * 3 // 4))
 
 
-def for_whole_prompts(options: LocalOptions, model_context: int) -> LocalOptions:
+def for_whole_prompts(
+    options: LocalOptions, model_context: int, step_tokens: int = _WHOLE_PROMPTS_STEP
+) -> LocalOptions:
     """Such a model can neither go on with a prompt in a later step, nor reuse another's start."""
     context = options.max_model_len or model_context
     return replace(
         options,
         enable_chunked_prefill=False,
         enable_prefix_caching=False,
-        max_num_batched_tokens=options.max_num_batched_tokens or max(context, _WHOLE_PROMPTS_STEP),
+        max_num_batched_tokens=options.max_num_batched_tokens or max(context, step_tokens),
     )
 
 

@@ -43,7 +43,11 @@ def run_to_end(
         transcripts.append(transcript := Transcript())
         score_from = None if context.prompt_logprobs is None else 0
         count = context.params.max_tokens or 1
-        scheduler.add(Sequence(prompt, count, transcript, context=context, score_from=score_from))
+        options: dict[str, Any] = {
+            "score_from": score_from,
+            "may_speculate": context.allowed_tokens is None,
+        }
+        scheduler.add(Sequence(prompt, count, transcript, context=context, **options))
     while step := scheduler.schedule():
         scheduler.commit(loaded.runner.execute(step))
     return transcripts

@@ -2,6 +2,8 @@
 
 import threading
 import zlib
+from array import array
+from dataclasses import replace
 
 from scheduler.config import SchedulerConfig
 from scheduler.policy import Scheduler
@@ -28,12 +30,28 @@ class PagedRunner:
     def __init__(self, block_size, window=0):
         self.block_size, self.window, self.steps = block_size, window, []
         self.cells, self.window_cells, self.states = {}, {}, {}
+        self.early, self.rows_ahead = {}, 0
 
     def _cell(self, table, position):
         return table[position // self.block_size], position % self.block_size
 
     def execute(self, step):
+        """Slices `ahead` are computed at once, and never again."""
         self.steps.append([piece.end - piece.start for piece in step])
+        early, rest = self.early, [piece for piece in step if id(piece) not in self.early]
+        self.rows_ahead += len(step) - len(rest)
+        late = iter(self._compute(rest))
+        results = [early[id(piece)][1] if id(piece) in early else next(late) for piece in step]
+        going_on = [pair for pair in zip(step, results, strict=True) if pair[0].ahead]
+        following = [
+            replace(piece.ahead, tokens=piece.tokens + array("i", [tokens[-1].id]))
+            for piece, tokens in going_on
+        ]
+        computed = zip(going_on, self._compute(following), strict=True)
+        self.early = {id(piece.ahead): (piece.ahead, tokens) for (piece, _), tokens in computed}
+        return results
+
+    def _compute(self, step):
         written = [slot for piece in step for _, slot in piece.states[1:]]
         assert len(written) == len(set(written))
         for piece in step:
@@ -71,6 +89,14 @@ class PagedRunner:
         known = position < piece.sample_from
         token = piece.tokens[position + 1] if known else next_token(history)
         return Token(token, logprob=zlib.crc32(bytes(history)))
+
+
+class Guesser:
+    def __init__(self, error):
+        self.error = error
+
+    def propose(self, sequence, limit):
+        return array("i", [token + self.error for token in continuation(sequence.tokens, limit)])
 
 
 def make(speculation=None, **config):

@@ -30,7 +30,7 @@ events = st.lists(
 )
 
 
-@settings(max_examples=1200)
+@settings(max_examples=1600)
 @given(
     events,
     st.integers(10, 20),
@@ -40,9 +40,10 @@ events = st.lists(
     st.integers(0, 20),
     st.just(0) | st.integers(1, 14),
     st.just(0) | st.integers(2, 12),
+    st.sampled_from([0, 1, 100]),
 )
 def test_any_schedule_gives_each_sequence_its_own_result(
-    script, blocks, budget, seats, caching, cheap, window, states
+    script, blocks, budget, seats, caching, cheap, window, states, ahead
 ):
     scheduler, runner = make(
         Speculation(PromptLookup(), cheap),
@@ -54,11 +55,14 @@ def test_any_schedule_gives_each_sequence_its_own_result(
         window_blocks=min(window_span(window, budget, 4), 10) + blocks % 5,
         states=states,
         snapshot_interval=12,
+        run_ahead_after=ahead,
     )
     added, awaited = [], {}
     for event in script:
         if isinstance(event, dict):
-            added.append((event, sequence(**event, awaits=partial(awaited.get, len(added)))))
+            may_wait = not ahead or len(added) % 4 == 2
+            awaits = partial(awaited.get, len(added)) if may_wait else None
+            added.append((event, sequence(**event, awaits=awaits)))
             scheduler.add(added[-1][1])
         elif event == "step":
             step(scheduler, runner)

@@ -1,19 +1,9 @@
-from array import array
-
 import pytest
 
 from scheduler.config import SchedulerConfig
 from scheduler.policy import Scheduler
 from scheduler.speculation import PromptLookup, Speculation
-from tests.scheduler.fakes import PagedRunner, continuation, drain, sequence
-
-
-class Guesser:
-    def __init__(self, error):
-        self.error = error
-
-    def propose(self, sequence, limit):
-        return array("i", [token + self.error for token in continuation(sequence.tokens, limit)])
+from tests.scheduler.fakes import Guesser, PagedRunner, continuation, drain, sequence
 
 
 def run(drafter, count=1):

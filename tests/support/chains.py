@@ -12,11 +12,12 @@ from backends.weights.tensors import from_floats
 
 VOCABULARY, WIDTH, EXPERTS, HEAD_DIM = 50, 24, 3, 12
 KINDS = ("features", "norm", "linear", "add", "gate", "attention", "experts", "sum")
-# These have no CUDA kernel. The first seven take any rows.
-CPU_KINDS = (
+# The first eight take any rows.
+OTHER_KINDS = (
     *("head_norm", "other_gate", "weigh", "scale", "cap", "layer_norm", "gelu"),
     *("other_experts", "other_attention", "shared_attention", "convolve", "delta_rule"),
 )
+ALL_KINDS = KINDS + OTHER_KINDS
 
 
 class Chain:

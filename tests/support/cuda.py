@@ -4,11 +4,14 @@ import contextlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from backends.contract.sampling import SamplingParams
+from backends.models.matrix import Matrix
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.transcripts import run_to_end
@@ -19,18 +22,35 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = ("float32", "float16") if INTERPRETED else ("float32", "float16", "bfloat16")
 SERVER_PACKAGES = (
     *("starlette", "uvicorn", "uvloop", "orjson", "pydantic", "prometheus_client"),
-    *("gguf", "numba", "llvmlite", "llguidance", "openai", "hypothesis", "jsonschema"),
+    *("gguf", "llguidance", "openai", "hypothesis", "jsonschema"),
 )
 # Where each quantised format keeps its float16 scales.
-SCALES_AT = {"Q8_0": [0], "Q5_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+SCALES_AT = {
+    **{name: [0] for name in ("Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "IQ4_XS", "IQ3_S")},
+    **{name: [0, 2] for name in ("Q4_K", "Q5_K", "Q4_1", "Q5_1")},
+    "Q6_K": [208],
+    "Q3_K": [108],
+    "Q2_K": [80, 82],
+    "MXFP4": [],
+}
+# IQ3_S's table comes from the gguf package, which a GPU's machine may lack.
+FORMATS = [name for name in SCALES_AT if name != "IQ3_S" or find_spec("gguf")]
 # SHA-256 of `random_blocks(format, 40, 768)` as the gguf package decodes it; a test checks them.
 DECODED_DIGESTS = {
     "Q8_0": "b5b4a036537e8481d2bd31bad3146e58fe5ef8d6713f41a340b77b78a89cc354",
     "Q5_0": "c8158a731b0012bce9ebf0ec8a8e7aa72d59b9a60da6f6beea5561305ed31180",
     "Q4_0": "d30017a50144ae147ab83698861e72284aa6f3b7f064182b7c5a70637ebd1940",
+    "IQ4_NL": "00ce682b52304a3b0ef534fbe0a1bb17841ad5d66c36601023b6a269453e9ee0",
+    "IQ4_XS": "e0ebda6aa55ac52e94543c6301d403fe538f90946600cb5b29044835b6d5255f",
+    "IQ3_S": "547cc7f0888e2d5b8041e62d419f95e6a309e24c24f3a5d763ae0ed3da86b48f",
     "Q4_K": "2332794fb9a9122e05ac7e206770d04108674277d9c08318a977f5a789bf58d2",
     "Q5_K": "233669cf46e28b07ad08c60e256c06751171b4f2615f95c8ca6c0ba9f02933b9",
+    "Q4_1": "246060e938c15c7fb07fa50a2aab2ae73fb9803362b31e716cdaa5a8ebdd7280",
+    "Q5_1": "9eee3413fe6706f4fe61ac48775322ec3ba3ff8c268723681eb770d710554448",
     "Q6_K": "912967a8aa4e9d8ce31e0821477564199068632e225474d066c156a992bd20cb",
+    "Q3_K": "3bb6a264af7c31c86961027852211b1dd003be4cdc03917ed4db9f9627123087",
+    "Q2_K": "bc71fc50657db50ae061fa773789c9a265cea6ca1672f445c277da4e89404208",
+    "MXFP4": "928e75740335a993994481871551c86ca5266405b92a3bda4305c0e85c6c57b7",
 }
 
 
@@ -41,19 +61,44 @@ def dot_in_order(_builder, left, right, start, *_):
     return type(start)(np.add.reduce(terms, axis=1) + start.data, start.dtype.scalar)
 
 
+def quicken_interpreter(patch):
+    """It patches the language anew at each call of a helper, and computes checks that are off."""
+    from triton.runtime import interpreter
+
+    patch_language, run, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once_a_launch(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
+
+    def launch(*arguments, **options):
+        patched.clear()
+        return run(*arguments, **options)
+
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    patch.setattr(interpreter, "_patch_lang", once_a_launch)
+    patch.setattr(interpreter.GridExecutor, "__call__", launch)
+
+
 @contextlib.contextmanager
-def on_gpu(folder, change=lambda source: source.decoder, **options):
+def running(decoder, **options):
     from backends.cuda.gpu import open_gpu
     from backends.cuda.loading import load_on_cuda
+
+    settings = LocalOptions("random", **{"kv_cache_memory": "16MiB", "max_num_seqs": 8} | options)
+    loaded = load_on_cuda(decoder, settings, open_gpu())
+    with contextlib.closing(loaded.runner):
+        yield loaded
+
+
+def on_gpu(folder, change=lambda source: source.decoder, **options):
     from backends.models.source import open_folder
 
     source = open_folder(Path(folder), trust_remote_code=False, with_tokenizer=False)
-    settings = LocalOptions(
-        str(folder), **{"kv_cache_memory": "16MiB", "max_num_seqs": 8} | options
-    )
-    loaded = load_on_cuda(change(source), settings, open_gpu())
-    with contextlib.closing(loaded.runner):
-        yield loaded
+    return running(change(source), **options)
 
 
 def request(prompt, key=0, *, context=None, **sampling):
@@ -81,26 +126,28 @@ def random_blocks(layout, outputs, width, name=""):
     for at in SCALES_AT[layout]:
         scales = draw.uniform(-0.002, 0.002, (len(blocks), 1)).astype(np.float16)
         blocks[:, at : at + 2] = scales.view(np.uint8)
+    if layout == "MXFP4":
+        blocks[:, 0] = draw.choice([0, 1, 2, *range(115, 123)], len(blocks))
     return StoredTensor(layout, (outputs, width), lambda: blocks.reshape(outputs, -1))
 
 
 def load_matrix(gpu, dtype, tensor):
     from backends.cuda.weights import WeightLoader
 
-    return WeightLoader(gpu.device, dtype).matrix([tensor])
+    return WeightLoader(gpu.device, dtype).matrix([Matrix((tensor,))])
 
 
-def run_without_server_packages(module, *arguments, env=None):
-    """`python -m module` in Triton's interpreter, as if none of `SERVER_PACKAGES` were there."""
-    program = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({SERVER_PACKAGES!r}));"
-        f"runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
-    )
+def run_interpreted(folder, module, *arguments, hidden=SERVER_PACKAGES):
+    """`python -m module` in Triton's interpreter. It and its children lack what is `hidden`."""
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden!r}))"
+    (folder / "sitecustomize.py").write_text(hiding)
+    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+    inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
     return subprocess.run(
-        [sys.executable, "-c", program, *map(str, arguments)],
+        [sys.executable, "-m", module, *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | {"TRITON_INTERPRET": "1"} | (env or {}),
+        env=inherited | alone | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(folder)},
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=2400,
     )

@@ -64,7 +64,7 @@ def _inject(runner, name):
         finally:
             vars(self).pop("_hidden_states", None)
 
-    def out_of_memory(_step):
+    def out_of_memory(*_):
         raise torch.OutOfMemoryError("injected lack of memory")
 
     runner.__init__, runner.execute = faulty_start, faulty_execute

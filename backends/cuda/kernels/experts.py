@@ -10,15 +10,17 @@ _LARGEST = tl.constexpr(3e38)
 @triton.jit
 def route(
     logits,
+    scales,
     choices,
     shares,
+    stride: tl.constexpr,
     experts: tl.constexpr,
     per_row: tl.constexpr,
     renormalise: tl.constexpr,
     tile: tl.constexpr,
 ):
     row, expert = tl.program_id(0), tl.arange(0, tile)
-    scores = tl.load(logits + row * experts + expert, mask=expert < experts, other=float("-inf"))
+    scores = tl.load(logits + row * stride + expert, mask=expert < experts, other=float("-inf"))
     weights = tl.exp(scores - tl.max(scores))
     # Even a row that is not finite must name distinct, real experts.
     left = tl.where(tl.abs(scores) < _LARGEST, scores, -_LARGEST)
@@ -30,8 +32,11 @@ def route(
     chosen = place < per_row
     if renormalise:
         weights = tl.where(chosen, weights, 0.0)
+    weights /= tl.sum(weights)
+    if scales is not None:
+        weights *= tl.load(scales + expert, mask=chosen, other=0.0)
     tl.store(choices + row * per_row + place, expert, mask=chosen)
-    tl.store(shares + row * per_row + place, weights / tl.sum(weights), mask=chosen)
+    tl.store(shares + row * per_row + place, weights, mask=chosen)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -1,90 +1,154 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Reads tiles of a weight matrix. Quantised ones stay in GGML's block layouts in memory."""
+"""Reads tiles of a weight matrix: plain floats, or the planes that `cuda.layouts` describes.
+
+Tiles are built by joining, with no `arange` among the values. Only then does Triton decode each
+weight in the thread that hands it to the tensor cores, and each scale once.
+"""
 
 import triton
 import triton.language as tl
 
-# The shortest run of values that shares a scale in every format.
-RUN = tl.constexpr(16)
+from backends.cuda import layouts
+
+STEP = tl.constexpr(layouts.STEP)
+_STEPS_OF_A_BLOCK = tl.constexpr(layouts.STEPS_OF_A_BLOCK)
+# Bits in a float's low end are a subnormal number, so one product converts them. Its factor must
+# be a float too, which leaves codes in this unit.
+_UNIT = tl.constexpr(2.0**-23)
+_SIGN_AND_E2M1 = tl.constexpr(0x81C00000 - 2**32)
 
 
 @triton.jit
-def _byte(at):
-    return tl.load(at).to(tl.int32)
+def _subnormal(words, at: tl.constexpr, bits: tl.constexpr, start):
+    """`start` plus the field's value in units."""
+    place: tl.constexpr = at % 16
+    field = ((words >> (at - place)) & (((1 << bits) - 1) << place)).to(tl.float32, bitcast=True)
+    return tl.fma(field, 2.0 ** (126 - place), start)
 
 
 @triton.jit
-def _signed_byte(at):
-    return tl.load(at).to(tl.int8, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _half(at):
-    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
-
-
-@triton.jit
-def _small_block(row, run, lane, layout: tl.constexpr):
-    half = run % 2
-    if layout == "Q8_0":
-        block = row + run // 2 * 34
-        quants = _signed_byte(block + 2 + half * 16 + lane)
-    elif layout == "Q4_0":
-        block = row + run // 2 * 18
-        quants = (((_byte(block + 2 + lane) >> half * 4) & 15) - 8).to(tl.float32)
+def _code(words, at: tl.constexpr, layout: tl.constexpr, high: tl.constexpr):
+    zero: tl.constexpr = -layout.zero * _UNIT
+    if high:
+        code = _subnormal(words, at, layout.high_bits, 0.0)
+    elif layout.scales == "bfloat":
+        code = (words << (28 - at) >> 6 & _SIGN_AND_E2M1).to(tl.float32, bitcast=True) * 2.0**127
+    elif layout.low_table != 0:
+        table = tl.where(words >> at & 8 == 0, layout.low_table, layout.high_table)
+        code = _subnormal((table >> (words >> at & 7) * 8).to(tl.int32), 0, 8, zero)
     else:
-        block = row + run // 2 * 22
-        low = (_byte(block + 6 + lane) >> half * 4) & 15
-        high = (_byte(block + 2 + half * 2 + lane // 8) >> lane % 8) & 1
-        quants = ((low | high << 4) - 16).to(tl.float32)
-    return _half(block) * quants
+        code = _subnormal(words, at, layout.low_bits, zero)
+    return code
 
 
 @triton.jit
-def _block_with_minimums(row, run, lane, layout: tl.constexpr):
-    part, column = run % 16 // 2, run % 2 * 16 + lane
-    if layout == "Q4_K":
-        block = row + run // 16 * 144
-        quants = (_byte(block + 16 + part // 2 * 32 + column) >> part % 2 * 4) & 15
+def _fields(
+    words,
+    at: tl.constexpr,
+    apart: tl.constexpr,
+    end: tl.constexpr,
+    layout: tl.constexpr,
+    high: tl.constexpr,
+):
+    """The codes at every `apart` bits from `at` on, along new axes."""
+    if apart == end:
+        codes = _code(words, at, layout, high)
     else:
-        block = row + run // 16 * 176
-        low = (_byte(block + 48 + part // 2 * 32 + column) >> part % 2 * 4) & 15
-        quants = low | ((_byte(block + 16 + column) >> part) & 1) << 4
-    # Eight scales and eight minimums of six bits each lie in twelve bytes.
-    packed = block + 4 + part % 4
-    scales, minimums, rest = _byte(packed), _byte(packed + 4), _byte(packed + 8)
-    scale = tl.where(part < 4, scales & 63, rest & 15 | scales >> 6 << 4).to(tl.float32)
-    minimum = tl.where(part < 4, minimums & 63, rest >> 4 | minimums >> 6 << 4).to(tl.float32)
-    return _half(block) * scale * quants.to(tl.float32) - _half(block + 2) * minimum
+        even = _fields(words, at, 2 * apart, end, layout, high)
+        codes = tl.join(even, _fields(words, at + apart, 2 * apart, end, layout, high))
+    return codes
 
 
 @triton.jit
-def _six_bit_block(row, run, lane):
-    block = row + run // 16 * 210
-    half, quarter, column = run % 16 // 8, run % 8 // 2, run % 2 * 16 + lane
-    low = (_byte(block + half * 64 + quarter % 2 * 32 + column) >> quarter // 2 * 4) & 15
-    high = (_byte(block + 128 + half * 32 + column) >> quarter * 2) & 3
-    scale = _half(block + 208) * _signed_byte(block + 192 + run % 16)
-    return scale * ((low | high << 4) - 32).to(tl.float32)
+def _codes(plane, rows, bits: tl.constexpr, layout: tl.constexpr, high: tl.constexpr):
+    # Four threads share a row, and no word may be shared by two.
+    size: tl.constexpr = 16 if bits == 1 else 32
+    count: tl.constexpr = STEP * bits // size
+    if size == 16:
+        plane = plane.to(tl.pointer_type(tl.int16))
+    words = tl.load(plane + rows[:, None] * count + tl.arange(0, count)[None, :]).to(tl.int32)
+    codes = tl.reshape(_fields(words, 0, bits, size, layout, high), (rows.shape[0], 4, 8, 2))
+    return tl.reshape(tl.permute(codes, (0, 2, 1, 3)), (rows.shape[0], STEP))
 
 
 @triton.jit
-def load_tile(rows, start, width: tl.constexpr, tile: tl.constexpr, layout: tl.constexpr):
-    """[row, `tile` values from `start` on], with zeros past `width`. `rows` holds pointers."""
-    if layout == "float":
-        columns = start + tl.arange(0, tile)[None, :]
-        if width // tile * tile == width:
-            values = tl.load(rows[:, None] + columns)
+def _half(bits):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _byte(bits):
+    return bits.to(tl.int8).to(tl.float32)
+
+
+@triton.jit
+def _scale(first, second, block, group: tl.constexpr, layout: tl.constexpr):
+    """A group's factor and offset, from the words that hold the step's scales."""
+    at: tl.constexpr = group * layout.scale_bits
+    bits, offset = (first if at < 32 else second) >> at % 32, tl.zeros(first.shape, tl.float32)
+    if layout.scales == "bfloat":
+        factor = (bits << 16).to(tl.float32, bitcast=True)
+    elif layout.has_blocks:
+        factor = _half(block) * (1 / _UNIT) * _byte(bits)
+    else:
+        factor = _half(bits) * (1 / _UNIT)
+    if layout.scales == "two bytes":
+        offset = -_half(block >> 16) * _byte(bits >> 8)
+    elif layout.scales == "two halves":
+        offset = _half(bits >> 16)
+    return factor, offset
+
+
+@triton.jit
+def _scales(first, second, block, group: tl.constexpr, apart: tl.constexpr, layout: tl.constexpr):
+    if apart == STEP // layout.group:
+        factors, offsets = _scale(first, second, block, group, layout)
+    else:
+        even, even_offsets = _scales(first, second, block, group, 2 * apart, layout)
+        odd, odd_offsets = _scales(first, second, block, group + apart, 2 * apart, layout)
+        factors, offsets = tl.join(even, odd), tl.join(even_offsets, odd_offsets)
+    return factors, offsets
+
+
+@triton.jit
+def _decoded(weights, rows, start, height: tl.constexpr, width: tl.constexpr, layout: tl.constexpr):
+    index = tl.cast(start // STEP, tl.int64)
+    step = weights + index * (height * layout.step_words)
+    codes = _codes(step, rows, layout.low_bits, layout, False)
+    if layout.high_bits != 0:
+        high = _codes(step + height * layout.low_words, rows, layout.high_bits, layout, True)
+        codes = tl.fma(high, 2.0**layout.low_bits, codes)
+
+    first = tl.load(step + height * layout.code_words + rows)
+    second, block = first, first
+    if layout.scale_words == 2:
+        second = tl.load(step + height * (layout.code_words + 1) + rows)
+    if layout.has_blocks:
+        blocks = weights + height * layout.step_words * (width // STEP)
+        block = tl.load(blocks + index // _STEPS_OF_A_BLOCK * height + rows)
+    factors, offsets = _scales(first, second, block, 0, 1, layout)
+    count: tl.constexpr = rows.shape[0]
+    groups: tl.constexpr = STEP // layout.group
+    values = tl.fma(
+        tl.reshape(codes, (count, groups, layout.group)),
+        tl.reshape(factors, (count, groups, 1)),
+        tl.reshape(offsets, (count, groups, 1)),
+    )
+    return tl.reshape(values, (count, STEP))
+
+
+@triton.jit
+def load_tile(
+    weights, rows, start, height: tl.constexpr, width: tl.constexpr, layout: tl.constexpr
+):
+    """[row, one step of inputs from `start` on], with zeros past `width`."""
+    if layout is None:
+        columns = start + tl.arange(0, STEP)[None, :]
+        at = weights + rows.to(tl.int64)[:, None] * width + columns
+        if width // STEP * STEP == width:
+            values = tl.load(at)
         else:
-            values = tl.load(rows[:, None] + columns, mask=columns < width, other=0.0)
+            values = tl.load(at, mask=columns < width, other=0.0)
     else:
-        wanted = start // RUN + tl.arange(0, tile // RUN)[None, :, None]
-        run, lane = tl.minimum(wanted, width // RUN - 1), tl.arange(0, RUN)[None, None, :]
-        if layout == "Q6_K":
-            runs = _six_bit_block(rows[:, None, None], run, lane)
-        elif layout == "Q4_K" or layout == "Q5_K":
-            runs = _block_with_minimums(rows[:, None, None], run, lane, layout)
-        else:
-            runs = _small_block(rows[:, None, None], run, lane, layout)
-        values = tl.reshape(tl.where(wanted == run, runs, 0.0), (rows.shape[0], tile))
+        values = _decoded(weights, rows, start, height, width, layout)
     return values

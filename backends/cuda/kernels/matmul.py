@@ -1,24 +1,45 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Matrix products. Each output is one float32 chain over K, in tiles of a fixed length."""
+"""Matrix products. Inputs are cut into segments whose length depends on the matrix alone. An output
+is one float32 chain over each segment, and those are added from first to last.
+
+Weights are the left operand. Tensor cores want 64 rows of that, and only 16 of the other, and can
+take it from the registers in which it was decoded.
+"""
 
 import triton
 import triton.language as tl
 
-from backends.cuda.kernels.formats import load_tile
-
-TILE_K = tl.constexpr(64)
+from backends.cuda.kernels.formats import STEP, load_tile
 
 
 @triton.jit
-def _product(input_rows, present, weight_rows, width: tl.constexpr, layout: tl.constexpr):
-    total = tl.zeros((input_rows.shape[0], weight_rows.shape[0]), tl.float32)
-    for start in range(0, width, TILE_K):
-        columns = start + tl.arange(0, TILE_K)[None, :]
-        mask = present[:, None] & (columns < width)
-        inputs = tl.load(input_rows[:, None] + columns, mask=mask, other=0.0)
-        weights = load_tile(weight_rows, start, width, TILE_K, layout).to(inputs.dtype)
-        total = tl.dot(inputs, tl.trans(weights), total, input_precision="ieee")
-    return total
+def _step(
+    total,
+    input_rows,
+    present,
+    weights,
+    weight_rows,
+    start,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    layout: tl.constexpr,
+):
+    """`total` is [output, row]."""
+    columns, mask = start + tl.arange(0, STEP)[None, :], present[:, None]
+    if width // STEP * STEP != width:
+        mask &= columns < width
+    inputs = tl.load(input_rows[:, None] + columns, mask=mask, other=0.0)
+    tile = load_tile(weights, weight_rows, start, height, width, layout).to(inputs.dtype)
+    return tl.dot(tile, tl.trans(inputs), total, input_precision="ieee")
+
+
+@triton.jit
+def _finish(total, bias, residual, output, first, at, mask, readable):
+    if bias is not None:
+        total += tl.load(bias + readable)[None, :]
+    if residual is not None:
+        total += tl.load(residual + first + at, mask=mask, other=0.0)
+    tl.store(output + first + at, total, mask=mask)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -28,55 +49,87 @@ def matmul(
     bias,
     residual,
     output,
+    partials,
+    arrivals,
     count,
     outputs: tl.constexpr,
+    segment: tl.constexpr,
+    height: tl.constexpr,
     width: tl.constexpr,
-    stride: tl.constexpr,
     layout: tl.constexpr,
-    tile_m: tl.constexpr,
-    tile_n: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_outputs: tl.constexpr,
 ):
-    rows = (tl.program_id(0) * tile_m + tl.arange(0, tile_m)).to(tl.int64)
-    columns = tl.program_id(1) * tile_n + tl.arange(0, tile_n)
+    """With `partials`, each segment has a program of its own, and the last to end adds them up."""
+    first_row, rows = tl.program_id(0) * tile_rows, tl.arange(0, tile_rows)
+    columns = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)
     # Columns past the end repeat the last one, and are not stored.
-    readable = tl.minimum(columns, outputs - 1).to(tl.int64)
-    total = _product(
-        inputs + rows * width, rows < count, weights + readable * stride, width, layout
-    )
-    at = rows[:, None] * outputs + columns[None, :]
-    mask = (rows < count)[:, None] & (columns < outputs)[None, :]
-    if bias is not None:
-        total += tl.load(bias + readable)[None, :]
-    if residual is not None:
-        total += tl.load(residual + at, mask=mask, other=0.0)
-    tl.store(output + at, total, mask=mask)
+    readable, present = tl.minimum(columns, outputs - 1), rows < count - first_row
+    input_rows = inputs + first_row.to(tl.int64) * width + rows * width
+    segments: tl.constexpr = (width + segment - 1) // segment
+    zeros = tl.zeros((tile_outputs, tile_rows), tl.float32)
+    earlier, total, begin, end = zeros, zeros, 0, width
+    if partials is not None:
+        begin = tl.program_id(2) * segment
+        end = tl.minimum(begin + segment, width)
+    for index in range(begin // STEP, (end + STEP - 1) // STEP):
+        start = index * STEP
+        total = _step(total, input_rows, present, weights, readable, start, height, width, layout)
+        if partials is None and segments > 1:  # noqa: SIM102  Known when compiling.
+            if (start + STEP) % segment == 0:
+                earlier, total = earlier + total, zeros
+
+    first, at = first_row.to(tl.int64) * outputs, rows[:, None] * outputs + columns[None, :]
+    mask = present[:, None] & (columns < outputs)[None, :]
+    if partials is None:
+        if segments > 1:
+            total += earlier
+        _finish(tl.trans(total), bias, residual, output, first, at, mask, readable)
+    else:
+        size = count * outputs
+        tl.store(partials + first + tl.program_id(2) * size + at, tl.trans(total), mask=mask)
+        arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        # One thread counts, once all have stored.
+        tl.debug_barrier()
+        if tl.atomic_add(arrived, 1, sem="acq_rel") == segments - 1:
+            tl.debug_barrier()
+            whole = tl.zeros((tile_rows, tile_outputs), tl.float32)
+            for each in tl.range(segments, loop_unroll_factor=max(1, 64 // tile_rows)):
+                part = partials + first + each * size + at
+                whole += tl.load(part, mask=mask, other=0.0, cache_modifier=".cg")
+            _finish(whole, bias, residual, output, first, at, mask, readable)
+            tl.store(arrived, 0)
 
 
 @triton.jit(do_not_specialize=["capacity"])
 def grouped_matmul(
     inputs,
     weights,
+    bias,
     members,
     counts,
     output,
     capacity,
     copies: tl.constexpr,
     outputs: tl.constexpr,
+    height: tl.constexpr,
     width: tl.constexpr,
-    stride: tl.constexpr,
     layout: tl.constexpr,
-    tile_m: tl.constexpr,
-    tile_n: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_outputs: tl.constexpr,
 ):
-    """Each expert multiplies its members: output row `i` comes from input row `i // copies`."""
-    expert = tl.program_id(1).to(tl.int64)
-    columns = tl.program_id(0) * tile_n + tl.arange(0, tile_n)
-    weight_rows = weights + (expert * outputs + tl.minimum(columns, outputs - 1)) * stride
-    count = tl.load(counts + expert)
-    for first in range(0, count, tile_m):
-        places = first + tl.arange(0, tile_m)
+    """Each expert multiplies its members, in one segment. Output row `i` comes from input row
+    `i // copies`."""
+    expert, columns = tl.program_id(1), tl.program_id(0) * tile_outputs + tl.arange(0, tile_outputs)
+    readable, count = expert * outputs + tl.minimum(columns, outputs - 1), tl.load(counts + expert)
+    for first in range(0, count, tile_rows):
+        places = first + tl.arange(0, tile_rows)
         present = places < count
         rows = tl.load(members + expert * capacity + places, mask=present, other=0).to(tl.int64)
-        total = _product(inputs + rows // copies * width, present, weight_rows, width, layout)
+        sources = inputs + rows // copies * width
+        total = tl.zeros((tile_outputs, tile_rows), tl.float32)
+        for start in range(0, width, STEP):
+            total = _step(total, sources, present, weights, readable, start, height, width, layout)
+        at = rows[:, None] * outputs + columns[None, :]
         mask = present[:, None] & (columns < outputs)[None, :]
-        tl.store(output + rows[:, None] * outputs + columns[None, :], total, mask=mask)
+        _finish(tl.trans(total), bias, None, output, 0, at, mask, readable)

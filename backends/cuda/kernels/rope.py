@@ -12,20 +12,30 @@ PAGE = tl.constexpr(16)
 
 
 @triton.jit
-def _rotated(heads, mask, weight, table, place, epsilon, size: tl.constexpr, tile: tl.constexpr):
-    dimension = tl.arange(0, tile)[None, :]
-    inside, first_half = dimension < size, dimension < size // 2
-    partner = tl.where(first_half, dimension + size // 2, dimension - size // 2)
+def _rotated(
+    heads,
+    mask,
+    weight,
+    angles,
+    epsilon,
+    size: tl.constexpr,
+    pairs: tl.constexpr,
+    gap: tl.constexpr,
+    tile: tl.constexpr,
+):
+    dimension, apart = tl.arange(0, tile)[None, :], pairs + gap
+    is_first, is_second = dimension < pairs, (dimension >= apart) & (dimension < apart + pairs)
+    partner = dimension + tl.where(is_first, apart, tl.where(is_second, -apart, 0))
     own = tl.load(heads + dimension, mask=mask, other=0.0)
     other = tl.load(heads + partner, mask=mask, other=0.0)
     if weight is not None:
         factor = tl.rsqrt(tl.sum(own * own, 1) / size + epsilon)[:, None]
-        own *= factor * tl.load(weight + dimension, mask=inside, other=0.0)
-        other *= factor * tl.load(weight + partner, mask=inside, other=0.0)
-    if table is not None:
-        angles = table + place * size + dimension % (size // 2)
-        cos, sin = tl.load(angles), tl.load(angles + size // 2)
-        own = own * cos + tl.where(first_half, -other, other) * sin
+        own *= factor * tl.load(weight + dimension, mask=dimension < size, other=0.0)
+        other *= factor * tl.load(weight + partner, mask=dimension < size, other=0.0)
+    if angles is not None:
+        at, turns = angles + tl.minimum(dimension, partner), is_first | is_second
+        cos, sin = tl.load(at, mask=turns, other=1.0), tl.load(at + pairs, mask=turns, other=0.0)
+        own = own * cos + tl.where(is_first, -other, other) * sin
     return own
 
 
@@ -36,42 +46,55 @@ def _finite(values, largest: tl.constexpr):
 
 @triton.jit
 def rotate_and_cache(
-    qkv,
+    queries,
+    keys,
+    values,
     query_norm,
     key_norm,
     angle_table,
     angle_rows,
-    slots,
-    queries,
-    keys,
-    values,
+    growth,
+    positions,
+    table_of_row,
+    tables,
+    output,
+    cached_keys,
+    cached_values,
     epsilon,
     largest: tl.constexpr,
+    query_stride: tl.constexpr,
+    key_stride: tl.constexpr,
+    value_stride: tl.constexpr,
     heads: tl.constexpr,
     kv_heads: tl.constexpr,
     size: tl.constexpr,
+    pairs: tl.constexpr,
+    gap: tl.constexpr,
     head_tile: tl.constexpr,
     kv_tile: tl.constexpr,
     tile: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
-    source = qkv + row * ((heads + 2 * kv_heads) * size)
-    place = tl.load(angle_rows + row).to(tl.int64)
-    dimension = tl.arange(0, tile)[None, :]
+    """Without `keys`, the cache has them already. A row that only pads the step has no table."""
+    row, dimension = tl.program_id(0).to(tl.int64), tl.arange(0, tile)[None, :]
+    position, angles = tl.load(positions + row), None
+    if angle_table is not None:
+        angles = angle_table + tl.load(angle_rows + row).to(tl.int64) * (2 * pairs)
 
     head = tl.arange(0, head_tile)[:, None]
-    mask = (head < heads) & (dimension < size)
-    query = _rotated(
-        source + head * size, mask, query_norm, angle_table, place, epsilon, size, tile
-    )
-    tl.store(queries + (row * heads + head) * size + dimension, query, mask=mask)
+    mask, source = (head < heads) & (dimension < size), queries + row * query_stride + head * size
+    query = _rotated(source, mask, query_norm, angles, epsilon, size, pairs, gap, tile)
+    if growth is not None:
+        query *= tl.load(growth + position)
+    tl.store(output + (row * heads + head) * size + dimension, query, mask=mask)
 
-    kv_head = tl.arange(0, kv_tile)[:, None]
-    kv_mask = (kv_head < kv_heads) & (dimension < size)
-    key_source = source + (heads + kv_head) * size
-    key = _rotated(key_source, kv_mask, key_norm, angle_table, place, epsilon, size, tile)
-    value = tl.load(key_source + kv_heads * size + dimension, mask=kv_mask, other=0.0)
-    slot = tl.load(slots + row).to(tl.int64)
-    at = ((slot // PAGE * kv_heads + kv_head) * PAGE + slot % PAGE) * size + dimension
-    tl.store(keys + at, _finite(key, largest), mask=kv_mask)
-    tl.store(values + at, _finite(value, largest), mask=kv_mask)
+    if keys is not None:
+        kv_head, table = tl.arange(0, kv_tile)[:, None], tl.load(table_of_row + row)
+        kv_mask = (kv_head < kv_heads) & (dimension < size) & (table >= 0)
+        key_source = keys + row * key_stride + kv_head * size
+        key = _rotated(key_source, kv_mask, key_norm, angles, epsilon, size, pairs, gap, tile)
+        value_source = values + row * value_stride + kv_head * size
+        value = tl.load(value_source + dimension, mask=kv_mask, other=0.0)
+        block = tl.load(tables + table + position // PAGE, mask=table >= 0, other=0).to(tl.int64)
+        at = ((block * kv_heads + kv_head) * PAGE + position % PAGE) * size + dimension
+        tl.store(cached_keys + at, _finite(key, largest), mask=kv_mask)
+        tl.store(cached_values + at, _finite(value, largest), mask=kv_mask)

@@ -1,42 +1,70 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Kernels that treat each row alone: embedding, norm and the gated activation."""
+"""Kernels that treat each row alone: embedding and norms; and the mean of a prompt's rows."""
 
 import triton
 import triton.language as tl
 
-from backends.cuda.kernels.formats import load_tile
+from backends.cuda.kernels.formats import STEP, load_tile
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def embed(
-    tokens,
+    ids,
+    last_tokens,
     table,
     output,
+    count,
+    height: tl.constexpr,
     width: tl.constexpr,
-    stride: tl.constexpr,
     layout: tl.constexpr,
     tile: tl.constexpr,
 ):
-    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile
-    token = tl.load(tokens + row + tl.arange(0, 1)).to(tl.int64)
-    values = load_tile(table + token * stride, start, width, tile, layout).to(tl.float32)
-    columns = start + tl.arange(0, tile)[None, :]
-    tl.store(output + row * width + columns, values, mask=columns < width)
+    """A negative id, `-1 - seat`, stands for the token that was last drawn for that seat."""
+    rows, start = tl.program_id(0) * tile + tl.arange(0, tile), tl.program_id(1) * STEP
+    given = tl.load(ids + rows, mask=rows < count, other=0)
+    entries = tl.maximum(given, tl.load(last_tokens - 1 - given, mask=given < 0, other=0))
+    values = load_tile(table, entries, start, height, width, layout).to(tl.float32)
+    columns = start + tl.arange(0, STEP)[None, :]
+    mask = (rows < count)[:, None] & (columns < width)
+    tl.store(output + rows.to(tl.int64)[:, None] * width + columns, values, mask=mask)
 
 
 @triton.jit
-def norm(inputs, weight, output, epsilon, width: tl.constexpr, tile: tl.constexpr):
-    columns = tl.arange(0, tile)
-    at, mask = tl.program_id(0).to(tl.int64) * width + columns, columns < width
-    values = tl.load(inputs + at, mask=mask, other=0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / width + epsilon)
-    tl.store(output + at, values * tl.load(weight + columns, mask=mask, other=0.0), mask=mask)
+def norm(
+    inputs,
+    weight,
+    bias,
+    output,
+    epsilon,
+    stride: tl.constexpr,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    head_tile: tl.constexpr,
+    tile: tl.constexpr,
+):
+    """RMS norm of each head, or with a `bias` the layer norm."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, tile)[None, :]
+    head = tl.program_id(1) * head_tile + tl.arange(0, head_tile)[:, None]
+    at, mask = head * size + columns, (head < heads) & (columns < size)
+    values = tl.load(inputs + row * stride + at, mask=mask, other=0.0)
+    if bias is not None:
+        values = tl.where(mask, values - tl.sum(values, 1)[:, None] / size, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / size + epsilon)
+    values *= tl.load(weight + columns, mask=columns < size, other=0.0)
+    if bias is not None:
+        values += tl.load(bias + columns, mask=columns < size, other=0.0)
+    tl.store(output + row * (heads * size) + at, values, mask=mask)
 
 
 @triton.jit
-def gate(gates, ups, output, width: tl.constexpr, stride: tl.constexpr, tile: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
-    mask = columns < width
-    values = tl.load(gates + row * stride + columns, mask=mask, other=0.0)
-    up = tl.load(ups + row * stride + columns, mask=mask, other=0.0)
-    tl.store(output + row * width + columns, values / (1 + tl.exp(-values)) * up, mask=mask)
+def average(inputs, ranges, output, stride: tl.constexpr, width: tl.constexpr, tile: tl.constexpr):
+    """`ranges` has the first row and the end of each."""
+    index, columns = tl.program_id(0), tl.program_id(1) * tile + tl.arange(0, tile)
+    begin, end = tl.load(ranges + 2 * index), tl.load(ranges + 2 * index + 1)
+    total = tl.zeros((tile, tile), tl.float32)
+    for first in range(begin, end, tile):
+        rows = first + tl.arange(0, tile)[:, None]
+        mask = (rows < end) & (columns < width)[None, :]
+        total += tl.load(inputs + rows.to(tl.int64) * stride + columns[None, :], mask, other=0.0)
+    mean = tl.sum(total, 0) / (end - begin).to(tl.float32)
+    tl.store(output + index * width + columns, mean, mask=columns < width)

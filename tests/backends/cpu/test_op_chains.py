@@ -23,10 +23,9 @@ IDS, MEDIA = random_ids(19, below=chains.VOCABULARY), chains.features_for([2, 3,
 OPTIONS = LocalOptions(
     "chain", kv_cache_memory="2MiB", max_num_batched_tokens=11, logits_chunk_size=4
 )
-ALL_KINDS = chains.KINDS + chains.CPU_KINDS
 DECODERS = [
-    *((partial(chains.after_each_kind, kinds=ALL_KINDS), kind) for kind in ALL_KINDS),
-    *((partial(chains.inside_experts, more=chains.CPU_KINDS[:8]), seed) for seed in range(10)),
+    *((partial(chains.after_each_kind, kinds=chains.ALL_KINDS), kind) for kind in chains.ALL_KINDS),
+    *((partial(chains.inside_experts, more=chains.OTHER_KINDS[:8]), seed) for seed in range(10)),
     *((chains.random_decoder, seed) for seed in range(40)),
 ]
 

@@ -1,14 +1,7 @@
 import pytest
 
 from backends.cuda.probe import why_no_cuda
-from tests.support.cuda import INTERPRETED, dot_in_order
-
-
-def pytest_addoption(parser, pluginmanager):
-    """These tests need no pytest-asyncio, but pytest would reject its settings as unknown."""
-    if not pluginmanager.has_plugin("asyncio"):
-        for name in ("asyncio_mode", "asyncio_default_fixture_loop_scope"):
-            parser.addini(name, "unused without pytest-asyncio")
+from tests.support.cuda import INTERPRETED, dot_in_order, quicken_interpreter
 
 
 @pytest.fixture(scope="session")
@@ -20,4 +13,14 @@ def gpu():
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRETED:
             patch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot_in_order)
+            quicken_interpreter(patch)
         yield open_gpu()
+
+
+@pytest.fixture
+def torch(gpu):
+    import torch
+
+    torch.manual_seed(0)
+    with gpu.current():
+        yield torch

@@ -1,62 +1,147 @@
-"""Compiles what the runner would launch, for real GPUs. Nothing runs, so results are garbage."""
+"""Compiles what the runner would launch, for real GPUs and at real shapes. Nothing runs."""
 
 import importlib
+import math
 import pkgutil
+import re
+import subprocess
 from collections import defaultdict
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from backends.cuda import kernels
-from backends.models.source import open_folder
+from backends.cuda.layouts import LAYOUTS
 from backends.runtime.options import LocalOptions
 from backends.runtime.transcripts import run_to_end
-from scheduler.step import Token
-from tests.support.cuda import SCALES_AT, random_blocks, request
+from tests.support.cuda import load_matrix, random_blocks, request
+from tests.support.families import FAMILIES
 
 pytestmark = pytest.mark.triton
 
 # What one block may use on sm_86 and sm_89, which have the least, and on sm_90.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
-SHAPE = {
-    "vocab_size": 1000,
-    "hidden_size": 256,
-    "intermediate_size": 256,
-    "moe_intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "mlp_only_layers": [0],
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 128,
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-    "max_position_embeddings": 1024,
-}
+MULTIPROCESSORS = 132
+HEAVY = "matmul", "grouped_matmul", "attend", "merge", "delta_rule"
 
 
-@pytest.fixture(params=SHARED_MEMORY, ids="sm_{}".format)
-def compiled(request, monkeypatch):
-    """Every launch compiles its kernel and returns. Maps kernels' names to their variants."""
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import JITFunction, driver
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
-    target, found, run = GPUTarget("cuda", request.param, 32), defaultdict(set), JITFunction.run
 
-    def compile_only(kernel, *arguments, warmup, **options):
-        binary = run(kernel, *arguments, warmup=True, **options)
-        assert binary.asm["cubin"]
-        assert binary.metadata.shared <= SHARED_MEMORY[target.arch], kernel
-        found[kernel.__name__].add(binary)
+@pytest.fixture
+def architecture():
+    return 90
 
-    stand_in = SimpleNamespace(
-        get_current_device=lambda: target.arch,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: target,
-    )
-    monkeypatch.setattr(driver, "_active", stand_in)
-    monkeypatch.setattr(JITFunction, "run", compile_only)
-    monkeypatch.setattr("backends.cuda.sampler._token", lambda *_: Token(0))
-    return found
+
+@pytest.fixture
+def launches(architecture):
+    """For each kernel's name, the binary and the number of blocks of each launch."""
+    from benchmarks.gpu.stand_in import launches_stubbed
+
+    found = defaultdict(list)
+
+    def note(binary, grid):
+        assert binary.metadata.shared <= SHARED_MEMORY[architecture], binary.name
+        found[binary.name].append((binary, math.prod(grid)))
+
+    with launches_stubbed(note, architecture):
+        yield found
+
+
+def variants(launches, *names):
+    return {binary for name in names or list(launches) for binary, _ in launches[name]}
+
+
+def dump(binary, option, folder):
+    from triton import knobs
+
+    (path := folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    return subprocess.check_output([knobs.nvidia.cuobjdump.path, option, path], text=True)
+
+
+def assert_no_spills(binaries, folder):
+    for binary in binaries:
+        assert " STACK:0 " in dump(binary, "-res-usage", folder), binary.src.constants
+
+
+def tensor_core_instructions(binary):
+    words = binary.asm["ptx"].split()
+    return frozenset(word.split(".")[0] for word in words if word.startswith(("mma.", "wgmma.mma")))
+
+
+def load(decoder, architecture, **options):
+    from backends.cuda.loading import load_on_cuda
+    from benchmarks.gpu.stand_in import StandInGpu
+
+    gpu = StandInGpu(shared_bytes=SHARED_MEMORY[architecture])
+    return load_on_cuda(decoder, LocalOptions("random", **options), gpu)
+
+
+def load_shape(shape, architecture, *, quantised=False, **options):
+    from benchmarks.gpu.shapes import FEW_LAYERS, decoder_of, random_model
+
+    decoder = decoder_of(random_model(shape, "meta", **FEW_LAYERS), quantised=quantised)
+    return load(decoder, architecture, max_model_len=32768, max_num_seqs=256, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "architecture"),
+    [
+        ("qwen3-4b", {}, 90),
+        slow("qwen3.5-4b", {}, 90),
+        slow("qwen3-4b", {"quantised": True}, 90),
+        slow("qwen3-4b", {"dtype": "float16"}, 90),
+        slow("qwen3-4b", {}, 80),
+        slow("qwen3.5-4b", {"quantised": True}, 80),
+    ],
+    ids=str,
+)
+def test_real_shapes_fill_the_gpu_without_spills(launches, shape, options, architecture, tmp_path):
+    loaded = load_shape(shape, architecture, **options)
+    assert loaded.details["graph_sizes"][-1] == 512
+    at_start = variants(launches)
+    launches.clear()
+    for count, length in ((1, 1), (1, 700), (3, 16), (16, 17), (100, 2), (1, 2500)):
+        context = {"logprobs": count % 17, "prompt_logprobs": 1}
+        settings = {"max_tokens": 3, "top_k": length, "presence_penalty": 1, "context": context}
+        run_to_end(loaded, [request([n] * length, **settings) for n in range(count)])
+    assert variants(launches) <= at_start, "no request may wait for the compiler"
+
+    # Before Hopper, queries stay in registers too, and attention spills a few.
+    heavy = {*HEAVY} - {"attend"} if architecture < 90 else HEAVY
+    assert_no_spills([each for each in at_start if each.name in heavy], tmp_path)
+    # A row's bits cannot depend on the step if all steps run the same code, or instruction.
+    assert len(variants(launches, "attend")) == 1
+    [instructions] = {*map(tensor_core_instructions, variants(launches, "matmul"))}
+    assert instructions
+    for name in ("matmul", "attend", "delta_rule"):
+        assert all(blocks >= MULTIPROCESSORS for _, blocks in launches[name]), name
+
+
+@pytest.mark.parametrize("others", [100, 32000])
+@pytest.mark.parametrize(("span_tokens", "kv_heads"), [(16, 8), (16, 4)], ids=["qwen3", "qwen3.5"])
+def test_no_block_gets_a_sixteenth_of_a_long_sequence(span_tokens, kv_heads, others):
+    from backends.cuda.shares import Sharing
+
+    ends, programs = np.array([32000] + [others] * 63), 4 * MULTIPROCESSORS
+    sharing = Sharing(span_tokens, kv_heads, window=32768, causal=True, slides=False)
+    shares, _ = sharing.plan(ends - 1, ends, np.arange(64), programs)
+    *_, table, begin, end, _, _ = np.repeat(shares, kv_heads, 0).T
+    of_each_block = np.bincount(np.arange(len(table)) % programs, (end - begin) * (table == 0))
+    assert of_each_block.sum() == 32000 * kv_heads
+    assert of_each_block.max() <= 32000 / 16
+    assert np.count_nonzero(of_each_block) >= MULTIPROCESSORS
+
+
+def test_a_short_turn_reads_its_prefix_once():
+    from backends.cuda.shares import Sharing
+
+    sharing, starts = Sharing(16, 8, window=32768, causal=True, slides=False), np.array([32000])
+    shares, _ = sharing.plan(starts, starts + 16, np.array([0]), 4 * MULTIPROCESSORS)
+    *_, begin, end, _, _ = shares.T
+    assert (end - begin).sum() == 32016
+    assert len(shares) * 8 >= MULTIPROCESSORS
 
 
 def launchable_kernels():
@@ -65,70 +150,55 @@ def launchable_kernels():
     modules = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
     members = (vars(importlib.import_module(module.name)).items() for module in modules)
     names = {name for each in members for name, value in each if isinstance(value, JITFunction)}
-    return {name for name in names if not name.startswith("_")} - {"load_tile"}
-
-
-def tensor_core_instructions(binary):
-    words = binary.asm["ptx"].split()
-    return {word.split(".")[0] for word in words if word.startswith(("mma.", "wgmma.mma"))}
-
-
-def load(folder, dtype):
-    from backends.cuda.gpu import InterpretedGpu
-    from backends.cuda.loading import load_on_cuda
-    from tests.support.models import write_random_model
-
-    class Warming(InterpretedGpu):
-        dtypes = (dtype,)
-
-        def profile(self, warm_up, work):
-            warm_up()
-            work()
-            return 0
-
-    write_random_model(folder, "qwen3_moe", **SHAPE)
-    source = open_folder(folder, trust_remote_code=False, with_tokenizer=False)
-    options = LocalOptions("random", kv_cache_memory="32MiB", max_num_batched_tokens=256)
-    return load_on_cuda(source.decoder, options, Warming())
-
-
-@pytest.mark.parametrize(
-    "dtype",
-    ["bfloat16", *(pytest.param(d, marks=pytest.mark.slow) for d in ("float16", "float32"))],
-)
-def test_start_up_compiles_every_kernel_and_no_batch_needs_another(compiled, tmp_path, dtype):
-    loaded = load(tmp_path, dtype)
-    assert set(compiled) == launchable_kernels()
-    at_start = {name: set(variants) for name, variants in compiled.items()}
-    for count, length in ((1, 1), (1, 600), (3, 16), (16, 17), (100, 2)):
-        context = {"logprobs": count % 17, "prompt_logprobs": 1}
-        settings = {"max_tokens": 2, "top_k": length, "presence_penalty": 1, "context": context}
-        run_to_end(loaded, [request([n] * length, **settings) for n in range(count)])
-    assert compiled == at_start
-    # A row's bits cannot depend on the step if all steps run the same code, or instruction.
-    assert len(compiled["attend"]) == 1
-    assert len({frozenset(tensor_core_instructions(each)) for each in compiled["matmul"]}) == 1
-    assert dtype == "float32" or all(map(tensor_core_instructions, compiled["matmul"]))
+    helpers = {"load_tile", "whole", "real", "logit_of", "token_of"}
+    return {name for name in names if not name.startswith("_")} - helpers
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [1, 200])
-@pytest.mark.parametrize("layout", SCALES_AT)
-def test_quantised_products_compile_to_tensor_cores(compiled, layout, rows):
+@pytest.mark.parametrize(("dtype", "architecture"), [("bfloat16", 90), ("float32", 80)])
+def test_every_kernel_compiles(launches, dtype, architecture, tmp_path):
+    from transformers import AutoModel
+
+    from backends.models.source import open_folder
+    from tests.support import chains
+    from tests.support.encoders import describe, write_model
+    from tests.support.models import write_random_model
+
+    write_model(tmp_path / "bert", AutoModel, "bert")
+    describe(tmp_path / "bert", Pooling={"pooling_mode": "mean"})
+    family, settings = FAMILIES["gemma4 with experts and keys as values"]
+    # Its widest heads.
+    write_random_model(tmp_path / "gemma", family, **settings | {"global_head_dim": 512})
+    for folder in tmp_path.iterdir():
+        source = open_folder(folder, trust_remote_code=False, with_tokenizer=False)
+        load(source.decoder, architecture, dtype=dtype)
+    load(chains.after_each_kind("norm", chains.ALL_KINDS), architecture, dtype=dtype)
+    assert set(launches) == launchable_kernels()
+    assert_no_spills(variants(launches, *HEAVY) if dtype == "bfloat16" else (), tmp_path)
+
+
+def instructions_in_the_main_loop(listing):
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", listing)]
+    jumps = [(int(text.split()[-1], 16), at) for at, text in lines if re.search(r"BRA.* 0x", text)]
+    loops = ([text for at, text in lines if first <= at <= last] for first, last in jumps)
+    return min((loop for loop in loops if any("GMMA" in text for text in loop)), key=len)
+
+
+@pytest.mark.parametrize("layout", ["Q4_K", *map(slow, sorted(LAYOUTS.keys() - {"Q4_K"}))])
+def test_quantised_weights_are_decoded_in_registers(launches, layout, tmp_path):
     import torch
 
-    from backends.cuda.kernels.launch import launch
-    from backends.cuda.kernels.rowwise import embed
-    from backends.cuda.products import Routing, multiply, multiply_by_experts
-    from backends.cuda.weights import WeightLoader
+    from backends.cuda.products import Multiplier
+    from benchmarks.gpu.stand_in import StandInGpu
 
-    loader = WeightLoader(torch.device("cpu"), torch.bfloat16)
-    matrix = loader.matrix([random_blocks(layout, 128, 512)])
-    inputs, ids = torch.zeros(rows, 512, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
-    multiply(inputs, matrix, None)
-    if rows > 1:
-        multiply_by_experts(inputs, matrix, Routing(ids, ids, torch.zeros(rows, 2)))
-        launch(embed, 1, 1)(ids, matrix.values, inputs.float(), 512, matrix.stride, layout, 1024)
-    products = compiled["matmul"] | compiled["grouped_matmul"]
-    assert products
-    assert all(map(tensor_core_instructions, products))
+    gpu = StandInGpu()
+    matrix = load_matrix(gpu, torch.bfloat16, random_blocks(layout, 2560, 1024))
+    for rows in (1, 2048):
+        Multiplier(gpu.device)(torch.empty(rows, 1024, dtype=torch.bfloat16, device="meta"), matrix)
+    assert_no_spills(variants(launches), tmp_path)
+    loop = instructions_in_the_main_loop(dump(launches["matmul"][0][0], "-sass", tmp_path))
+    # Codes pass through subnormal numbers, which FTZ would make zeros.
+    assert not [text for text in loop if re.search(r"\b(STS|SHFL|FTZ)\b", text)]
+    # A thread decodes 32 weights in it. An H100 issues 19 instructions in the time that it takes
+    # to read a weight in bfloat16.
+    assert len(loop) / 32 < (14 if LAYOUTS[layout].table else 12)

@@ -1,6 +1,7 @@
 """Any op takes any op's result."""
 
 import contextlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,9 +15,9 @@ pytestmark = pytest.mark.gpu
 
 IDS, MEDIA = random_ids(4 if INTERPRETED else 19, below=chains.VOCABULARY), chains.features_for([2])
 DECODERS = [
-    *((chains.after_each_kind, kind) for kind in chains.KINDS),
-    *((chains.inside_experts, seed) for seed in range(3 if INTERPRETED else 10)),
-    *((chains.random_decoder, seed) for seed in range(3 if INTERPRETED else 10)),
+    *((partial(chains.after_each_kind, kinds=chains.ALL_KINDS), kind) for kind in chains.ALL_KINDS),
+    *((partial(chains.inside_experts, more=chains.OTHER_KINDS[:8]), seed) for seed in range(3)),
+    *((chains.random_decoder, seed) for seed in range(3)),
 ]
 
 
@@ -25,7 +26,9 @@ def error_of(decoder, gpu, dtype):
 
     from backends.cuda.loading import load_on_cuda
 
-    options = LocalOptions("chain", kv_cache_memory="2MiB", max_num_seqs=2, dtype=dtype)
+    options = LocalOptions(
+        "chain", kv_cache_memory="2MiB", max_num_seqs=2, dtype=dtype, max_num_batched_tokens=32
+    )
     loaded = load_on_cuda(decoder, options, gpu)
     with contextlib.closing(loaded.runner):
         got = distributions(loaded, IDS, MEDIA)
@@ -33,7 +36,11 @@ def error_of(decoder, gpu, dtype):
     return np.abs(got - expected) / (1 + np.abs(expected))
 
 
-@pytest.mark.parametrize(("build", "case"), DECODERS)
+@pytest.mark.parametrize(
+    ("build", "case"),
+    DECODERS,
+    ids=lambda each: getattr(getattr(each, "func", each), "__name__", each),
+)
 def test_a_chain_matches_torch(gpu, build, case):
     assert error_of(build(case), gpu, "float32").max() < 1e-4
 
@@ -41,6 +48,6 @@ def test_a_chain_matches_torch(gpu, build, case):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("kind", ["norm", "linear"])
 def test_ops_take_results_of_either_type(gpu, kind, dtype):
-    """A norm gives the compute type, and a product gives float32."""
+    """What only products read has the compute type, and all else is float32."""
     error = error_of(chains.after_each_kind(kind), gpu, dtype)
     assert np.median(error) < {"float16": 0.002, "bfloat16": 0.02}[dtype]

@@ -10,13 +10,14 @@ import pytest
 from backends.contract.errors import StartupError
 from backends.models.ops import Add, ApplyFeatures
 from backends.models.rope import read_rope
-from backends.runtime.transcripts import run_to_end
+from backends.runtime.transcripts import Transcript, run_to_end
 from backends.vision.features import Features, Media
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.tensors import from_floats
-from scheduler.step import Slice, StepTooLargeError
+from scheduler.policy import Scheduler
+from scheduler.sequence import Sequence
+from scheduler.step import NO_STATE, Slice, StepTooLargeError
 from tests.support.cuda import (
-    DTYPES,
     INTERPRETED,
     distributions,
     load_matrix,
@@ -24,20 +25,12 @@ from tests.support.cuda import (
     random_blocks,
     request,
 )
+from tests.support.families import DELTA
 from tests.support.models import random_ids, write_random_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "head_dim": 16}
-CASES = {
-    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "mistral window": ("mistral", {"sliding_window": 7, "num_key_value_heads": 6}),
-    "smollm3": ("smollm3", {"no_rope_layers": [0, 1], "pad_token_id": None}),
-    "qwen3 tied": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
-    "qwen3 experts": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
-    "qwen3 experts as routed": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
-}
-MEAN_ERRORS = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
 SCORED = {"logprobs": 3}
 
 
@@ -45,59 +38,10 @@ def expected(reference, **inputs):
     return reference(**inputs).logits[0].log_softmax(-1).detach().numpy()
 
 
-@pytest.mark.parametrize(
-    ("case", "dtype"),
-    [(case, dtype) for case in CASES for dtype in DTYPES if not INTERPRETED or dtype == "float32"]
-    + [("qwen3 tied", "float16")] * INTERPRETED,
-)
-def test_logprobs_match_transformers(case, dtype, tmp_path):
-    import torch
-
-    family, settings = CASES[case]
-    reference, ids = (
-        write_random_model(tmp_path, family, **settings),
-        random_ids(20 if INTERPRETED else 400),
-    )
-    with on_gpu(tmp_path, dtype=dtype, logits_chunk_size=13) as loaded:
-        got = distributions(loaded, ids, max_num_batched_tokens=len(ids) - 3)
-    error = abs(got - expected(reference, input_ids=torch.tensor([ids])))
-    assert error.mean() < MEAN_ERRORS[dtype]
-    # In 16 bits, a near tie in a router may swap an expert.
-    assert dtype != "float32" or error.max() < 2e-4
-
-
-@pytest.mark.parametrize(
-    ("case", "dtype"),
-    [("llama with biases", "float16"), ("qwen3 experts", "float32")]
-    if INTERPRETED
-    else [(case, dtype) for case in CASES for dtype in DTYPES],
-)
-def test_bits_are_the_same_alone_and_among_others(case, dtype, tmp_path):
-    family, settings = CASES[case]
-    write_random_model(tmp_path, family, **settings)
-    length, count = (30, 4) if INTERPRETED else (300, 40)
-
-    def own():
-        return request(random_ids(length), 7, context=SCORED, max_tokens=count, top_p=0.9)
-
-    others = [request(random_ids(3 + 2 * n, n), n, max_tokens=count, top_k=9) for n in (1, 2)]
-    with on_gpu(tmp_path, dtype=dtype, enforce_eager=True) as eager:
-        [alone] = run_to_end(eager, [own()])
-    with on_gpu(tmp_path, dtype=dtype) as graphed:
-        assert graphed.details["graph_sizes"] == [1, 2, 4, 8]
-        # Chunks, a shared prefix, and steps that are padded to a graph's size.
-        twins = run_to_end(graphed, [others[0], own(), own(), others[1]], max_num_batched_tokens=23)
-        # Just enough blocks for the long sequence alone, so that it is preempted.
-        tight = -(-(length + count) // 16)
-        preempted = run_to_end(graphed, [others[0], own()], blocks=tight)
-    assert len(alone.tokens) == count
-    assert alone.tokens == twins[1].tokens == twins[2].tokens == preempted[1].tokens
-
-
 def test_mixed_quantised_weights_give_what_their_values_give(gpu, tmp_path):
     import torch
 
-    from backends.cuda.products import multiply
+    from backends.cuda.products import Multiplier
 
     sizes = {
         "num_experts": 3,
@@ -123,7 +67,7 @@ def test_mixed_quantised_weights_give_what_their_values_give(gpu, tmp_path):
     def as_floats(tensor):
         with gpu.current():
             matrix = load_matrix(gpu, torch.float32, tensor)
-            values = multiply(torch.eye(matrix.width, device=gpu.device), matrix, None)
+            values = Multiplier(gpu.device)(torch.eye(matrix.width, device=gpu.device), matrix)
         return from_floats(values.T.cpu().numpy())
 
     np.testing.assert_allclose(
@@ -131,13 +75,43 @@ def test_mixed_quantised_weights_give_what_their_values_give(gpu, tmp_path):
     )
 
 
-def test_drafted_rows_give_the_tokens_of_single_steps(tiny):
-    prompt, context = request([5, 6], 3, context=SCORED, max_tokens=3, frequency_penalty=-1)
-    with on_gpu(tiny) as loaded:
+def test_drafted_rows_give_the_tokens_and_the_states_of_single_steps(tmp_path):
+    write_random_model(tmp_path, "qwen3_5_text", **DELTA)
+    prompt, context = request([5, 6], 3, context=SCORED, max_tokens=3, frequency_penalty=-2)
+    with on_gpu(tmp_path) as loaded:
         [stepwise] = run_to_end(loaded, [(prompt, context)])
-        tokens = array("i", prompt + [token.id for token in stepwise.tokens[:2]])
-        drafted = Slice(tokens, 2, 0, 4, 1, 4, 1, array("i", [7]), context)
+        tokens, table = (
+            array("i", prompt + [each.id for each in stepwise.tokens[:2]]),
+            array("i", [7]),
+        )
+        stops = (0, NO_STATE), (2, 1), (3, 2), (4, 3)
+        drafted = Slice(tokens, 2, 0, 4, 1, 4, 1, table, context, None, stops)
         assert loaded.runner.execute([drafted]) == [stepwise.tokens]
+        # As if the last drafted token had been rejected.
+        again = Slice(tokens, 2, 3, 4, 3, 4, 3, table, context, None, ((3, 2), (4, 2)))
+        assert loaded.runner.execute([again]) == [stepwise.tokens[2:]]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("qwen3_5_text", DELTA), ("mistral", {"sliding_window": 7})]
+)
+def test_a_reply_that_ran_ahead_is_resumed_from_the_cache(tmp_path, family, settings):
+    write_random_model(tmp_path, family, **settings)
+    with on_gpu(tmp_path, max_num_batched_tokens=64) as loaded:
+        scheduler = Scheduler(loaded.sizes.scheduler, release=loaded.runner.release)
+        assert scheduler.config.states or scheduler.config.window
+
+        def run(prompt, count):
+            _, context = request(prompt, context=SCORED)
+            scheduler.add(own := Sequence(prompt, count, Transcript(), context=context))
+            while step := scheduler.schedule():
+                scheduler.commit(loaded.runner.execute(step))
+            return own
+
+        next_turn = [*run(random_ids(13), 6).tokens, 9]
+        resumed = run(next_turn, 1).listener
+        [afresh] = run_to_end(loaded, [request(next_turn, context=SCORED)])
+    assert (scheduler.stats.prefix_cache_hits, resumed.tokens) == (16, afresh.tokens)
 
 
 def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
@@ -185,16 +159,21 @@ def test_running_out_of_memory_asks_for_a_smaller_step(tiny, monkeypatch):
 
     with on_gpu(tiny, enforce_eager=True) as loaded:
         with monkeypatch.context() as patch:
-            patch.setattr("backends.cuda.ops.multiply", fail)
+            patch.setattr("backends.cuda.products.cut", fail)
             with pytest.raises(StepTooLargeError, match="out of memory"):
                 run_to_end(loaded, [request([5, 6])])
         assert run_to_end(loaded, [request([5, 6])])[0].tokens[0].id >= 0
 
 
-def test_the_cache_takes_the_share_of_memory_that_is_left(tiny, gpu):
-    many = {"max_num_seqs": 10**6, "max_num_batched_tokens": 16}
+def test_the_cache_takes_the_share_of_memory_that_is_left(torch, tiny, gpu, monkeypatch):
+    def own_memory(_):
+        """Other tests may run beside this one, and take from the same memory."""
+        return total - torch.cuda.memory_reserved(), total
+
+    total, many = gpu.memory()[1], {"max_num_seqs": 10**6, "max_num_batched_tokens": 16}
+    monkeypatch.setattr(type(gpu), "memory", own_memory)
     with on_gpu(tiny, kv_cache_memory=None, gpu_memory_utilization=0.05, **many) as loaded:
-        share = 0.05 * gpu.memory()[1]
+        share = 0.05 * total
         assert 0.5 * share < loaded.details["kv_cache_bytes"] < 1.05 * share
     with (
         pytest.raises(StartupError, match="kv_cache_memory is"),
@@ -205,7 +184,7 @@ def test_the_cache_takes_the_share_of_memory_that_is_left(tiny, gpu):
 
 if not INTERPRETED:
 
-    def test_a_decode_step_replays_a_graph_and_waits_once(tiny, monkeypatch):
+    def test_steps_replay_graphs_and_wait_only_for_their_results(tiny, monkeypatch):
         import torch
 
         settings = {"max_tokens": 5, "top_k": 9, "top_p": 0.9, "presence_penalty": 1}
@@ -214,7 +193,10 @@ if not INTERPRETED:
             monkeypatch.setattr(loaded.runner, "_forward", None)
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                run_to_end(loaded, [request([n], context=SCORED, **settings) for n in range(3)])
+                run_to_end(
+                    loaded, [request([n] * 99, context=SCORED, **settings) for n in range(3)]
+                )
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        assert sum("called a synchronizing" in str(each.message) for each in caught) == 5
+        # torch reports every wait but that for an event.
+        assert not [each for each in caught if "called a synchronizing" in str(each.message)]

@@ -18,20 +18,19 @@ PROMPT, GENERATED = [BEST[0], 9], [BEST[1], BEST[2], BEST[1]]
 
 
 def sample(gpu, contexts, logits=LOGITS, sampled=True):
-    from backends.cuda.sampler import Job, Sampler
+    from backends.cuda.sampler import Sampler
 
-    tokens, last = array("i", PROMPT + GENERATED), len(PROMPT + GENERATED) - 1
-    position = last if sampled else 0
-    pieces = [Slice(tokens, len(PROMPT), 0, 5, 0, 5, last, array("i"), each) for each in contexts]
+    tokens, at = array("i", PROMPT + GENERATED), 4 if sampled else 0
+    step = [Slice(tokens, 2, at, at + 1, at, at + 1, 4, array("i"), each) for each in contexts]
     with gpu.current():
-        return Sampler(gpu, VOCABULARY, 7).run(
-            [Job(0, piece, position) for piece in pieces],
-            lambda rows: gpu.upload(np.tile(logits, (len(rows), 1))),
-        )
+        seats = gpu.upload(np.zeros(len(step), np.int32))
+        sampler = Sampler(gpu, lambda rows: rows, VOCABULARY, seats, 7)
+        results = sampler.launch(step, gpu.upload(np.tile(logits, (len(step), 1))))()
+    return [token for [token] in results]
 
 
 def by_the_rules(context, allowed):
-    from backends.cuda.sampler import uniform
+    from backends.cuda.jobs import uniform
 
     params, logits = context.params, LOGITS.astype(np.float64)
     for token in {*PROMPT, *GENERATED}:
@@ -51,7 +50,8 @@ def by_the_rules(context, allowed):
     weights *= ((before < context.top_p) | (before == 0)) & (weights >= (params.min_p or 0))
     if not params.top_k:
         weights, order = weights[np.argsort(order)], np.sort(order)
-    return order[np.searchsorted(np.cumsum(weights), uniform(context.key, 5) * weights.sum())]
+    [noise] = uniform(np.array([context.key % 2**64], np.uint64), np.array([5]))
+    return order[np.searchsorted(np.cumsum(weights), noise * weights.sum())]
 
 
 def test_every_setting_follows_the_rules_in_one_batch(gpu):
@@ -62,6 +62,9 @@ def test_every_setting_follows_the_rules_in_one_batch(gpu):
         {"top_k": 4500, "temperature": 2},
         {"top_p": 0.6},
         {"top_p": 0},
+        {"top_p": 0.98, "temperature": 2},
+        {"top_p": 0.5, "min_p": 0.001},
+        {"top_p": 0.99, "min_p": 0.2},
         {"min_p": 0.1},
         {"temperature": 0.7, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
         {"temperature": 0, "repetition_penalty": 3},

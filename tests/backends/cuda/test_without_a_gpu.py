@@ -4,53 +4,75 @@ import hashlib
 import json
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
-from tests.support.cuda import (
-    DECODED_DIGESTS,
-    SCALES_AT,
-    random_blocks,
-    run_without_server_packages,
-)
-from tests.support.models import AWKWARD_SIZES
+from backends.weights.tensors import FLOAT_FORMATS, KERNEL_FORMATS
+from tests.support.cuda import DECODED_DIGESTS, random_blocks, run_interpreted
 
 pytestmark = pytest.mark.triton
 
+QUICK = "decode_as_gguf or each_format or test_sampler or inside_experts or drafted"
+PYTEST = "pytest", "-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"
 
-QUICK = "test_kernels or after_each_kind or (logprobs_match and float32 and (smollm3 or routed))"
+
+def count_passed(folder, chosen, **options):
+    report = folder / "report.xml"
+    result = run_interpreted(folder, *PYTEST, "-k", chosen, f"--junitxml={report}", **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    suite = ElementTree.parse(report).find("testsuite")
+    assert suite.get("skipped") == "0"
+    return int(suite.get("tests"))
 
 
 @pytest.mark.parametrize(
-    "chosen", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.slow)], ids=["quick", "rest"]
+    "chosen",
+    [
+        pytest.param(QUICK, id="quick"),
+        pytest.param("test_families", id="families", marks=pytest.mark.slow),
+        pytest.param(f"not (test_families or {QUICK})", id="rest", marks=pytest.mark.slow),
+    ],
 )
 def test_the_gpu_tests_pass_and_none_is_skipped(tmp_path, chosen):
-    report = tmp_path / "report.xml"
-    options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"
-    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
-    result = run_without_server_packages("pytest", "-m", "gpu", "-k", chosen, *options, env=alone)
-    assert result.returncode == 0, result.stdout + result.stderr
-    suite = ElementTree.parse(report).find("testsuite")
-    assert (int(suite.get("tests")) > 15, suite.get("skipped")) == (True, "0")
+    assert count_passed(tmp_path, chosen) > 15
 
 
 @pytest.mark.slow
-def test_the_benchmark_reports_all_rates(tmp_path):
-    shape = json.dumps(AWKWARD_SIZES | {"head_dim": 16, "num_hidden_layers": 1})
-    sizes = "--prompt", 2, "--tokens", 3, "--batch", 2, "--prefill", 5, "--repeats", 1
-    result = run_without_server_packages(
-        "backends.cuda.benchmark", "--shape", shape, *sizes, "--json", tmp_path / "rates.json"
-    )
-    assert result.returncode == 0, result.stderr
-    rates = json.loads((tmp_path / "rates.json").read_text())["tokens_per_second"]
-    assert {name: list(each) for name, each in rates.items()} == {
-        "tidemill": ["decode", "batch", "prefill"],
-        "transformers": ["decode", "batch", "prefill"],
-        "bandwidth floor": ["decode", "batch"],
-    }
-    assert all(name in result.stdout for name in rates)
+def test_the_format_that_needs_the_gguf_package(tmp_path):
+    assert count_passed(tmp_path, "IQ3_S", hidden=()) == 2
 
 
-@pytest.mark.parametrize("layout", SCALES_AT)
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.slow
+def test_the_one_command_runs_to_its_end(tmp_path):
+    from benchmarks.gpu.rates import CASES, MODELS
+
+    out = tmp_path / "out"
+    options = "--tiny", "--seconds", 2000, "-k", "test_sampler"
+    result = run_interpreted(tmp_path, "benchmarks.gpu", out, *options)
+    assert result.returncode == 0, [each.read_text() for each in out.iterdir()]
+    assert "2 workers" in (out / "tests.log").read_text()
+    rates = [each for each in lines_of(out / "rates.jsonl") if "case" in each]
+    assert {each["model"] for each in rates} == {*MODELS}
+    assert {each["case"] for each in rates} == {*CASES}
+    assert all(each[key] > 0 for each in rates for key in ("tidemill", "transformers", "floor"))
+    assert "eight streams" in (out / "scaling.txt").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seconds", "hidden", "status"), [(0.1, (), "out of time"), (999, ("torch",), "failed")]
+)
+def test_a_part_that_goes_wrong_does_not_stop_the_next(tmp_path, seconds, hidden, status):
+    options = "--tiny", "--seconds", seconds, "-k", "test_sampler"
+    assert run_interpreted(tmp_path, "benchmarks.gpu", tmp_path, *options, hidden=hidden).returncode
+    assert [each["status"] for each in lines_of(tmp_path / "parts.jsonl")[1:]] == [status] * 5
+
+
+@pytest.mark.parametrize("layout", sorted(KERNEL_FORMATS.keys() - {*FLOAT_FORMATS}))
 def test_the_digests_are_those_of_the_gguf_package(layout):
     values = random_blocks(layout, 40, 768).floats()
     assert hashlib.sha256((values + 0).tobytes()).hexdigest() == DECODED_DIGESTS[layout]
@@ -58,7 +80,7 @@ def test_the_digests_are_those_of_the_gguf_package(layout):
 
 def test_the_noise_is_that_of_the_cpu():
     from backends.cpu.kernels.sampling import _uniform
-    from backends.cuda.sampler import uniform
+    from backends.cuda.jobs import uniform
 
-    for key, position in ((0, 1), (-(2**63), 70000), (2**63 - 1, 5), (-12345, 2)):
-        assert uniform(key, position) == _uniform(key, position)
+    keys, positions = np.array([(0, 1), (-(2**63), 70000), (2**63 - 1, 5), (-12345, 2)]).T
+    assert uniform(keys.astype(np.uint64), positions).tolist() == [*map(_uniform, keys, positions)]

@@ -1,44 +1,26 @@
-"""Where a model goes whose ops have no CUDA kernel."""
+"""Where a model goes when a GPU is at hand."""
 
 import logging
 
 import pytest
 
 from backends.contract.errors import StartupError
-from backends.cuda.coverage import lacking, widened
-from backends.runtime.opening import open_source
-from backends.runtime.options import LocalOptions
-from tests.support.architectures import ARCHITECTURES, plain
-from tests.support.gguf_files import Type
 from tests.support.local import load
 
-ON_CUDA = ("llama", "smollm3", "qwen2", "qwen3", "qwen3moe")
 
-
-def decoder_of(path):
-    return open_source(LocalOptions(str(path))).decoder
-
-
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_what_lacks_a_kernel_is_known(tmp_path, name):
-    file = ARCHITECTURES[name]()
-    missing = lacking(decoder_of(file.write(tmp_path / "model.gguf")))
-    assert bool(missing) == (file.architecture not in ON_CUDA)
-
-
-def test_cuda_refuses_and_auto_says_why(tmp_path, monkeypatch, caplog):
-    path = ARCHITECTURES["gpt-oss"]().write(tmp_path / "model.gguf")
+@pytest.fixture(autouse=True)
+def _with_a_gpu(monkeypatch):
     monkeypatch.setattr("backends.devices.choosing.why_no_cuda", lambda *_: None)
-    with pytest.raises(StartupError, match="no CUDA kernel yet: attention sinks"):
-        load(path, device="cuda")
-    with caplog.at_level(logging.INFO, "tidemill"), load(path) as model:
-        assert (model.info.exact, model.info.details["device"]) == (True, "cpu")
-    assert "Using the CPU: this model needs what has no CUDA kernel yet" in caplog.text
 
 
-def test_types_that_only_the_cpu_reads_are_widened_aloud(tmp_path, caplog):
-    path = plain("llama").write(
-        tmp_path / "model.gguf", {"ffn_up": Type.Q4_1, "ffn_down": Type.Q4_0}
-    )
-    assert {each.format for each in widened(decoder_of(path)).tensors} == {"F32", "F16", "Q4_0"}
-    assert "No CUDA kernel reads Q4_1, so 4 tensors are widened" in caplog.text
+@pytest.mark.parametrize("name", ["threads", "kv_cache_dir"])
+def test_a_setting_of_the_cpu_chooses_the_cpu_and_says_so(tiny, tmp_path, caplog, name):
+    setting = {"threads": 1, "kv_cache_dir": str(tmp_path)}[name]
+    with caplog.at_level(logging.INFO, "tidemill"), load(tiny, **{name: setting}) as model:
+        assert model.info.details["device"] == "cpu"
+    assert f"Using the CPU: {name} is for the CPU" in caplog.text
+
+
+def test_a_gpu_that_was_asked_for_refuses_it(tiny):
+    with pytest.raises(StartupError, match="threads is for the CPU"):
+        load(tiny, device="cuda", threads=1)

@@ -106,8 +106,8 @@ def test_only_a_familys_own_file_knows_its_name(pytestconfig):
         if isinstance(node, ast.Constant) and node.value in MODEL_TYPES
         if path.parent.name not in ("families", "formats")
     }
-    # These name a shape to measure, and a kind of GGUF vocabulary.
-    assert naming == {"backends/cuda/benchmark.py", "backends/weights/gguf/tokenizer.py"}
+    # It names a kind of GGUF vocabulary.
+    assert naming == {"backends/weights/gguf/tokenizer.py"}
 
 
 def test_truncated_weights_are_named(tiny, tmp_path):

@@ -1,17 +1,14 @@
 """Embeddings and scores against transformers, through the Python API."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from tests.support.encoders import describe, write_model
 from tests.support.models import (
-    AWKWARD_SIZES,
     EMBEDDER,
     RERANKER,
-    perturb,
     random_ids,
     write_random_model,
 )
@@ -20,35 +17,7 @@ from tidemill import Engine, RequestError, StartupError
 QUERY = "Why does the sea rise?"
 TEXTS = ["The moon pulls.", "Ebbe und Flut, 潮汐 🌊", "", " ".join(["Millers grind wheat."] * 30)]
 IDS = [random_ids(length, length) for length in (1, 2, 17, 100, 300)]
-FOLDER_OF = {
-    "Pooling": "1_Pooling",
-    "Normalize": "2_Normalize",
-    "LogitScore": "1_LogitScore",
-    "Dense": "2_Dense",
-}
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}{% endfor %}<|im_end|>"
-
-
-def describe(folder, settings=None, **modules):
-    """Writes sentence-transformers' files. Each module comes with its config."""
-    listed = [{"type": "sentence_transformers.models.Transformer", "path": ""}]
-    for name, config in modules.items():
-        listed.append({"type": f"sentence_transformers.models.{name}", "path": FOLDER_OF[name]})
-        (folder / FOLDER_OF[name]).mkdir(exist_ok=True)
-        (folder / FOLDER_OF[name] / "config.json").write_text(json.dumps(config), "utf-8-sig")
-    (folder / "modules.json").write_text(json.dumps(listed))
-    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings or {}))
-
-
-def write_model(folder, kind, family, **settings):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **AWKWARD_SIZES | {"head_dim": 12} | settings)
-    model = perturb(kind.from_config(config)).eval()
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight += name.endswith("LayerNorm.weight")
-    model.save_pretrained(folder)
-    return model
 
 
 def scores_of(engine, documents, query=QUERY, **options):
@@ -193,7 +162,6 @@ def test_a_language_model_reranks_by_yes_against_no(tmp_path, qwen, smol_tokeniz
         ({}, {"task": "generate"}, "only embed or rerank"),
         ({}, {"task": "rerank"}, "classifier"),
         ({}, {"tensor_parallel_size": 2}, "one process"),
-        ({}, {"device": "cuda"}, "no CUDA kernel"),
     ],
 )
 def test_what_cannot_be_honoured_stops_the_start(tmp_path, modules, options, words):

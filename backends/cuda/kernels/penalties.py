@@ -1,0 +1,74 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""Penalties, masks and biases on rows of logits.
+
+For each seat and token there is a count: twice the times that it was generated, and one more if it
+is in the prompt. A logit that is not finite becomes infinity whatever the bans, so that one look at
+a row's best finds a broken row.
+"""
+
+import triton
+import triton.language as tl
+
+from backends.cuda.kernels.jobs import (
+    DRAFTED,
+    FIRST_DRAFTED,
+    FREQUENCY,
+    JOB_FIELDS,
+    MASK,
+    PENALISES,
+    PRESENCE,
+    REPETITION,
+    SEAT,
+    real,
+    whole,
+)
+
+_LARGEST_LOGIT = tl.constexpr(1e30)
+
+
+@triton.jit(do_not_specialize=["length"])
+def count_tokens(
+    entries, last_tokens, counts, length, vocabulary: tl.constexpr, tile: tl.constexpr
+):
+    """An entry is a seat, a token or -1 for its last one, and whether that was generated."""
+    index = tl.program_id(0) * tile + tl.arange(0, tile)
+    present, entry = index < length, entries + tl.minimum(index, length - 1) * 3
+    seat, token, generated = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2) != 0
+    token = tl.where(token < 0, tl.load(last_tokens + seat), token)
+    at = counts + seat.to(tl.int64) * vocabulary + token
+    tl.atomic_add(at, 2, mask=present & generated, sem="relaxed")
+    tl.atomic_or(at, 1, mask=present & ~generated, sem="relaxed")
+
+
+@triton.jit
+def adjust(logits, jobs, counts, lists, adjusted, vocabulary: tl.constexpr, tile: tl.constexpr):
+    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
+    job, present = jobs + row * JOB_FIELDS, token < vocabulary
+    raw = tl.load(logits + row * vocabulary + token, mask=present, other=0.0)
+    logit = raw
+    if whole(job, PENALISES) != 0:
+        own = counts + whole(job, SEAT).to(tl.int64) * vocabulary
+        count, draft = tl.load(own + token, mask=present, other=0), whole(job, FIRST_DRAFTED)
+        for index in range(whole(job, DRAFTED)):
+            count += tl.where(token == tl.load(lists + draft + index), 2, 0)
+        times, repetition = (count >> 1).to(tl.float32), real(job, REPETITION)
+        logit = tl.where(raw > 0, raw / repetition, raw * repetition)
+        logit -= times * real(job, FREQUENCY) + tl.minimum(times, 1.0) * real(job, PRESENCE)
+        logit = tl.maximum(tl.minimum(logit, _LARGEST_LOGIT), -_LARGEST_LOGIT)
+        logit = tl.where(count != 0, logit, raw)
+    if whole(job, MASK) >= 0:
+        word = tl.load(lists + whole(job, MASK) + token // 32, mask=present, other=0)
+        logit = tl.where((word >> token % 32) & 1 != 0, logit, float("-inf"))
+    logit = tl.where(raw < float("inf"), logit, float("inf"))
+    tl.store(adjusted + row * vocabulary + token, logit, mask=present)
+
+
+@triton.jit(do_not_specialize=["length"])
+def add_biases(entries, adjusted, length, tile: tl.constexpr):
+    """An entry is a place among the logits, of which none comes twice, and its bias."""
+    index = tl.program_id(0) * tile + tl.arange(0, tile)
+    entry = entries + tl.minimum(index, length - 1) * 2
+    at = adjusted + tl.load(entry).to(tl.int64)
+    logit = tl.load(at)
+    biased = tl.where(logit < float("inf"), logit + tl.load(entry + 1).to(tl.float32), logit)
+    tl.store(at, biased, mask=index < length)

@@ -1,0 +1,64 @@
+"""Matrix products, and the way of rows to their experts and back."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from backends.cuda.kernels import experts
+from backends.cuda.kernels.launch import launch
+from backends.cuda.merging import Part, Products
+from backends.cuda.ops.launcher import TILE, Launcher, Rows
+from backends.cuda.products import Routing
+from backends.models import ops
+
+
+def linear(
+    r: Launcher, op: ops.Linear | Products, source: Rows, addend: Rows | None = None
+) -> Rows:
+    matrix, added = r.weights.matrices[op], addend.spread().contiguous() if addend else None
+    if matrix.experts == 1:
+        output = r.multiply(source.spread().to(r.dtype).contiguous(), matrix, added)
+        return replace(source, values=output)
+    rows = source.values.to(r.dtype).contiguous()
+    output = r.multiply.by_experts(rows, matrix, source.routings[-1])
+    return replace(source, values=output if added is None else output + added)
+
+
+def part(r: Launcher, op: Part, source: Rows) -> Rows:
+    return replace(source, values=source.values.narrow(1, op.start, op.width))
+
+
+def dispatch(r: Launcher, op: ops.Dispatch, source: Rows, scores: Rows) -> Rows:
+    logits = scores.spread()
+    (count, expert_count), per_row = logits.shape, op.per_row
+    shares = logits.new_empty(count, per_row)
+    choices = torch.empty_like(shares, dtype=torch.int32)
+    launch(experts.route, count)(
+        logits,
+        r.weights.vector(op.scales),
+        choices,
+        shares,
+        stride=logits.stride(0),
+        experts=expert_count,
+        per_row=per_row,
+        renormalise=op.renormalise,
+        tile=next_power_of_2(expert_count),
+        num_warps=1,
+    )
+    members, counts = choices.new_empty(expert_count, count), choices.new_empty(expert_count)
+    launch(experts.gather_members, expert_count)(choices, members, counts, count, per_row, TILE)
+    return Rows(source.spread(), (*source.routings, Routing(members, counts, shares)))
+
+
+def combine(
+    r: Launcher, op: ops.Combine, source: Rows, dispatch: Rows, addend: Rows | None = None
+) -> Rows:
+    shares, added = dispatch.routings[-1].shares, addend.spread().contiguous() if addend else None
+    output = r.new(op, shares)
+    launch(experts.combine, len(shares), cdiv(op.width, TILE))(
+        source.spread().contiguous(), shares, added, output, shares.shape[1], op.width, TILE
+    )
+    return Rows(output, dispatch.routings[:-1])
