@@ -127,4 +127,4 @@ class _Lists:
             for position, slot in stops:
                 values += row + position - start, slot - NO_STATE
             row += piece.end - start
-        return self.add(np.array(values)) + np.array(places)
+        return np.array(places, np.int64) + self.add(np.array(values))

@@ -33,7 +33,7 @@ class Gpu:
         card = torch.cuda.get_device_properties(index)
         # For a kernel that works through a list: more than run at once, so that none idles.
         self.programs = 4 * card.multi_processor_count
-        self.shared_bytes: int = card.shared_memory_per_block_optin
+        self.shared_bytes: int = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         # Makes the context, so that a device that is busy or broken fails here.
         torch.cuda.mem_get_info(index)
         self._pool = torch.cuda.graph_pool_handle()
@@ -51,7 +51,7 @@ class Gpu:
         """The result waits for the work that is queued now, and for none that follows."""
         host = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
         host.copy_(values, non_blocking=True)
-        done = torch.cuda.current_stream(self.device).record_event()  # type: ignore[no-untyped-call]
+        done = torch.cuda.current_stream(self.device).record_event()
 
         def wait() -> NDArray[Any]:
             done.synchronize()

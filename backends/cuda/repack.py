@@ -22,12 +22,14 @@ def repack(rows: Tensor, name: str, target: Tensor, height: int, first: int) -> 
     planes = [_packed(codes, layout.low_bits)]
     if layout.high_bits:
         planes.append(_packed(codes >> layout.low_bits, layout.high_bits))
-    planes += _by_step(scales.reshape(count, -1), 4 * layout.scale_words).split(4, 2)
+    planes += torch.split(_by_step(scales.reshape(count, -1), 4 * layout.scale_words), 4, 2)
     in_steps, own = 4 * steps * height * layout.step_words, slice(first, first + count)
     memory = target.view(torch.uint8)
-    places = memory[:in_steps].view(steps, -1).split([height * each.shape[2] for each in planes], 1)
+    places = torch.split(
+        memory[:in_steps].view(steps, -1), [height * each.shape[2] for each in planes], 1
+    )
     for place, plane in zip(places, planes, strict=True):
-        place.unflatten(1, (height, -1))[:, own] = plane
+        place.view(steps, height, -1)[:, own] = plane
     if block_scales is not None:
         place = memory[in_steps:].view(steps // STEPS_OF_A_BLOCK, height, 4)
         size = block_scales.shape[1]
@@ -35,7 +37,7 @@ def repack(rows: Tensor, name: str, target: Tensor, height: int, first: int) -> 
 
 
 def _by_step(rows: Tensor, size: int) -> Tensor:
-    return pad(rows, (0, -rows.shape[1] % size)).unflatten(1, (-1, size)).transpose(0, 1)
+    return pad(rows, (0, -rows.shape[1] % size)).reshape(len(rows), -1, size).transpose(0, 1)
 
 
 def _shifts(bits: int, like: Tensor) -> Tensor:
@@ -43,7 +45,9 @@ def _shifts(bits: int, like: Tensor) -> Tensor:
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
-    fields = (codes & (2**bits - 1)).unflatten(2, (-1, 8 // bits)) << _shifts(bits, codes)
+    fields: Tensor = (codes & (2**bits - 1)).reshape(*codes.shape[:2], -1, 8 // bits) << _shifts(
+        bits, codes
+    )
     return fields.sum(3, dtype=torch.uint8)
 
 
@@ -52,8 +56,8 @@ def _split(stored: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
 
     def fields(start: int, end: int, bits: int, run: int) -> Tensor:
         """GGML fills the low bits of `run` bytes with consecutive values, then their next bits."""
-        runs = stored[:, start:end].unflatten(1, (-1, 1, run))
-        return (runs >> _shifts(bits, stored)[:, None] & (2**bits - 1)).flatten(1)
+        runs = stored[:, start:end].reshape(len(stored), -1, 1, run)
+        return torch.flatten(runs >> _shifts(bits, stored)[:, None] & (2**bits - 1), 1)
 
     match name:
         case "Q8_0":
@@ -95,7 +99,7 @@ def _split(stored: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
 
 def _six_bit_pairs(stored: Tensor) -> Tensor:
     """Eight scales and their minimums, out of twelve bytes."""
-    first, rest = stored[:, 4:12].unflatten(1, (2, 4)), stored[:, 12:16]
+    first, rest = stored[:, 4:12].reshape(-1, 2, 4), stored[:, 12:16]
     second = torch.stack([rest & 15, rest >> 4], 1) | first >> 6 << 4
     return torch.cat([first & 63, second], 2).transpose(1, 2).flatten(1)
 
