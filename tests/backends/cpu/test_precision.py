@@ -67,6 +67,7 @@ def test_an_int8_cache_is_close_over_several_chunks(tmp_path, family, settings):
     assert errors.mean(axis=1).max() < 0.03
 
 
+@pytest.mark.slow
 def test_an_int8_cache_on_real_weights(smol):
     text = "The tide fills the pond twice a day, and the miller lets it out to turn his wheel. "
     ids = AutoTokenizer.from_pretrained(smol).encode(text)

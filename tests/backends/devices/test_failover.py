@@ -96,7 +96,7 @@ def test_lack_of_memory_shrinks_the_step_and_a_failed_fallback_names_both_causes
     with Server(wordy, *CUDA, "--cpu-fallback", **faulty_program(tmp_path)) as server:
         [state] = server.http.get("/v1/runtime").json()["backends"]
         assert (state["device"], state["dtype"]) == ("cuda", "float32")
-        assert state["graph_sizes"] == [1, 2, 4, 8, *range(16, 129, 16)]
+        assert state["graph_sizes"] == [1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32)]
         request = {"prompt": random_ids(9), "max_tokens": 2, "temperature": 0}
         whole = server.post(TEXT, **request)
         (tmp_path / "gpu").write_text("rows 3")

@@ -34,7 +34,7 @@ STATEFUL = (
 @pytest.mark.parametrize(
     ("family", "settings", "size"),
     [
-        *[(*DENSE, 4), (*SPARSE, 2), slow(*DENSE, 2), slow(*SPARSE, 4)],
+        *[slow(*DENSE, 4), (*SPARSE, 2), slow(*DENSE, 2), slow(*SPARSE, 4)],
         *(slow(*FAMILIES[name], 2) for name in STATEFUL),
     ],
 )

@@ -28,6 +28,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_dead_rank_fails_health_and_the_open_requests(parallel):
     server, ranks = parallel
     body = {"prompt": [5], "max_tokens": 30000, "stream": True}

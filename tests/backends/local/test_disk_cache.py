@@ -26,7 +26,17 @@ def ask(model, prompt=PROMPT, *, options=None, **fields):
     return choice.tokens, choice.usage.cached_tokens
 
 
-@pytest.mark.parametrize("case", ["qwen3.5", "gemma3", "gpt-oss", "lfm2", "phi3", "granite"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "qwen3.5",
+        "gemma3",
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("gpt-oss", "lfm2", "phi3", "granite")
+        ),
+    ],
+)
 def test_a_restart_keeps_a_prompt_and_its_bits(tmp_path, case):
     family, settings = FAMILIES[case]
     write_random_model(model := tmp_path / "model", family, **settings)
@@ -66,6 +76,7 @@ def test_what_cannot_use_the_folder_says_so(tiny, tmp_path):
             load(tiny, kind, kv_cache_dir=str(tmp_path), **options)
 
 
+@pytest.mark.slow
 def test_a_kill_damage_and_a_full_disk_cost_only_time(tiny_chat, tmp_path):
     def complete(server, prompt):
         reply = server.post(TEXT, prompt=prompt, max_tokens=4, seed=1, logprobs=3)

@@ -66,6 +66,7 @@ def cached(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+@pytest.mark.slow
 def test_answers_as_transformers_alone_and_among_text(seer, reference):
     cases = [(disc("red"), COLOUR, "red"), (lettering("LOW TIDE"), "What is written?", "low tide")]
     alone = [ask(seer, image_part(image), question) for image, question, _ in cases]

@@ -184,6 +184,7 @@ def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
         assert "not exact" in error
 
 
+@pytest.mark.slow
 def test_a_stream_that_a_shutdown_cut_short_continues(tiny_chat, tmp_path):
     flags = "--session-db", tmp_path / "s.db", "--drain-seconds", 0
     body = ENDLESS | {"session_id": "s", "max_tokens": 5000}
