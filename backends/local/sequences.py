@@ -159,7 +159,7 @@ class SequenceBuilder:
         hints = self.template.ignored(prompt) if self.template and isinstance(prompt, Chat) else ()
         for name in (*hints, *(grammar.relaxed if grammar else ())):
             request.note_ignored(name)
-        ends = {*self._eos_ids, *encoded.end_ids}
+        ends = {*self._eos_ids, *(each for each in encoded.end_ids if each < self._vocabulary)}
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else ends)}
         text_of = self._text_maker(encoded, params, is_masked=grammar is not None)
         seed = request.seed_of(index)
