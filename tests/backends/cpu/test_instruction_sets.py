@@ -18,20 +18,25 @@ from backends.cpu.kernels import attention_stages as stages
 from backends.cpu.kernels.formats import FORMATS
 from backends.cpu.kernels.isa import ISAS
 from backends.cpu.kernels.jit import Variant, define
+from tests.support.marks import slow
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = [
     ("avx512-vnni", X86, "icelake-server", "vpdpbusd vpdpwssds"),
+    ("neon-dotprod", ARM, "neoverse-n1", "sdot"),
+]
+MORE_TARGETS = [
     ("avx512", X86, "skylake-avx512", "vpmaddubsw vpmaddwd"),
     ("avx-vnni", X86, "alderlake", "vpdpbusd vpdpwssds"),
     ("avx2", X86, "haswell", "vpmaddubsw vpmaddwd"),
-    ("neon-dotprod", ARM, "neoverse-n1", "sdot"),
     ("portable", ARM, "cortex-a72", "fmla"),
     ("portable", X86, "x86-64", "mulps"),
 ]
 
 
-@pytest.mark.parametrize(("name", "triple", "processor", "instructions"), TARGETS)
+@pytest.mark.parametrize(
+    ("name", "triple", "processor", "instructions"), [*TARGETS, *slow(*MORE_TARGETS)]
+)
 def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, instructions):
     module = ir.Module()
     module.triple = triple

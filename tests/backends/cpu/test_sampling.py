@@ -7,6 +7,7 @@ from backends.contract.errors import GenerationError, RequestError
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
 from tests.support.local import all_logprobs, generate, load, run
+from tests.support.marks import slow
 from tests.support.models import random_ids
 
 PROMPT = random_ids(12)
@@ -31,11 +32,8 @@ def expected_distribution(logprobs, temperature=1.0, top_k=0, top_p=1.0, min_p=0
     "settings",
     [
         {},
-        {"temperature": 0.4},
-        {"top_k": 5},
-        {"top_k": 100, "temperature": 2},
-        {"top_p": 0.3},
-        {"min_p": 0.3},
+        *slow({"temperature": 0.4}, {"top_k": 5}, {"top_k": 100, "temperature": 2}),
+        *slow({"top_p": 0.3}, {"min_p": 0.3}),
         {"temperature": 0.7, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
     ],
 )

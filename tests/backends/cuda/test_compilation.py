@@ -16,6 +16,7 @@ from backends.runtime.options import LocalOptions
 from backends.runtime.transcripts import run_to_end
 from tests.support.cuda import load_matrix, random_blocks, request
 from tests.support.families import FAMILIES
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.triton
 
@@ -23,10 +24,6 @@ pytestmark = pytest.mark.triton
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 MULTIPROCESSORS = 132
 HEAVY = "matmul", "grouped_matmul", "attend", "merge", "delta_rule"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -89,11 +86,11 @@ def load_shape(shape, architecture, *, quantised=False, **options):
     ("shape", "options", "architecture"),
     [
         ("qwen3-4b", {}, 90),
-        slow("qwen3.5-4b", {}, 90),
-        slow("qwen3-4b", {"quantised": True}, 90),
-        slow("qwen3-4b", {"dtype": "float16"}, 90),
-        slow("qwen3-4b", {}, 80),
-        slow("qwen3.5-4b", {"quantised": True}, 80),
+        *slow(("qwen3.5-4b", {}, 90)),
+        *slow(("qwen3-4b", {"quantised": True}, 90)),
+        *slow(("qwen3-4b", {"dtype": "float16"}, 90)),
+        *slow(("qwen3-4b", {}, 80)),
+        *slow(("qwen3.5-4b", {"quantised": True}, 80)),
     ],
     ids=str,
 )
@@ -184,7 +181,7 @@ def instructions_in_the_main_loop(listing):
     return min((loop for loop in loops if any("GMMA" in text for text in loop)), key=len)
 
 
-@pytest.mark.parametrize("layout", ["Q4_K", *map(slow, sorted(LAYOUTS.keys() - {"Q4_K"}))])
+@pytest.mark.parametrize("layout", ["Q4_K", *slow(*sorted(LAYOUTS.keys() - {"Q4_K"}))])
 def test_quantised_weights_are_decoded_in_registers(launches, layout, tmp_path):
     import torch
 

@@ -11,6 +11,7 @@ import pytest
 from backends.contract.errors import StartupError
 from tests.support.faults import faulty_program, write_wordy_model
 from tests.support.local import generate, load
+from tests.support.marks import slow
 from tests.support.models import random_ids
 from tests.support.server import TEXT, Server
 
@@ -59,9 +60,7 @@ def words(chunks):
     return "".join(chunk["choices"][0]["text"] for chunk in chunks).split()
 
 
-@pytest.mark.parametrize(
-    "fault", [pytest.param("load", marks=pytest.mark.slow), "prefill", "decode"]
-)
+@pytest.mark.parametrize("fault", [*slow("load", "prefill"), "decode"])
 def test_eight_streams_get_whole_answers_from_the_cpu(wordy, expected, tmp_path, fault):
     def inject(*faults):
         if fault in faults:
@@ -92,6 +91,7 @@ def test_eight_streams_get_whole_answers_from_the_cpu(wordy, expected, tmp_path,
         server.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_lack_of_memory_shrinks_the_step_and_a_failed_fallback_names_both_causes(wordy, tmp_path):
     with Server(wordy, *CUDA, "--cpu-fallback", **faulty_program(tmp_path)) as server:
         [state] = server.http.get("/v1/runtime").json()["backends"]
@@ -111,6 +111,7 @@ def test_lack_of_memory_shrinks_the_step_and_a_failed_fallback_names_both_causes
         assert server.status("/health") == 503
 
 
+@pytest.mark.slow
 def test_without_a_fallback_a_broken_gpu_turns_work_away(wordy, tmp_path):
     with Server(wordy, *CUDA, **faulty_program(tmp_path)) as server:
         request = {"prompt": [5], "max_tokens": 1}

@@ -44,6 +44,7 @@ def test_a_dead_rank_fails_health_and_the_open_requests(parallel):
     wait_until(lambda: has_ended(ranks[0]))
 
 
+@pytest.mark.slow
 def test_ranks_listen_on_loopback_and_do_not_outlive_a_killed_server(parallel):
     server, ranks = parallel
     assert len(server.complete([5], max_tokens=4)["text"].split()) == 4

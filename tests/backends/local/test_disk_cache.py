@@ -48,6 +48,7 @@ def test_a_restart_keeps_a_prompt_and_its_bits(tmp_path, case):
     assert (warm, cached) == (ask(model, next_turn)[0], 416)
 
 
+@pytest.mark.slow
 def test_nothing_crosses_to_other_weights_arithmetic_keys_or_salts(tmp_path):
     write_random_model(model := tmp_path / "model", "llama", head_dim=32)
     options = {"kv_cache_dir": str(tmp_path)}

@@ -8,6 +8,7 @@ from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
 from backends.cpu.kernels.isa import supported_isas
 from tests.support.local import load, run
+from tests.support.marks import slow
 from tests.support.models import random_ids, write_random_model
 
 PROMPT = random_ids(2100)
@@ -58,19 +59,19 @@ def neighbours(count, longest):
     ]
 
 
-@pytest.mark.parametrize("budget", [1, 2, 7, 16, 97, 512])
+@pytest.mark.parametrize("budget", [1, 97, *slow(2, 7, 16, 512)])
 def test_every_step_budget(loader, alone, budget):
     with loader(max_num_batched_tokens=budget) as model:
         assert bits(run(model, REQUEST)[0]) == alone
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 16, 128, 256])
+@pytest.mark.parametrize("rows", [3, *slow(1, 2, 16, 128, 256)])
 def test_every_logits_chunk(loader, alone, rows):
     with loader(logits_chunk_size=rows, max_num_batched_tokens=4096) as model:
         assert bits(run(model, REQUEST)[0]) == alone
 
 
-@pytest.mark.parametrize("threads", [2, 5, 16])
+@pytest.mark.parametrize("threads", [5, *slow(2, 16)])
 def test_any_thread_count(loader, alone, threads):
     with loader(threads=threads) as model:
         assert bits(run(model, REQUEST)[0]) == alone
@@ -89,7 +90,7 @@ def test_a_warm_cache(loader, alone):
     assert bits(cold) == bits(warm) == alone
 
 
-@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("caching", [True, *slow(False)])
 def test_preemption(loader, alone, caching):
     with loader() as model:
         details = model.info.details

@@ -111,6 +111,7 @@ def test_two_images_share_no_blocks(seer):
     assert again["choices"] == red["choices"]
 
 
+@pytest.mark.slow
 def test_a_video(seer):
     video = video_part(video_of([disc("green"), lettering("STOP", size=(320, 240))], rate=1))
     assert "green" in said(ask(seer, video, COLOUR)).lower()

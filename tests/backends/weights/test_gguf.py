@@ -15,6 +15,7 @@ from tests.backends.models.test_families import LLAMA3, SMOLLM3, YARN
 from tests.support.architectures import gpt_oss, plain
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.local import all_logprobs, load
+from tests.support.marks import slow
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 from tidemill import Engine
 
@@ -62,11 +63,9 @@ def test_llama3_rope_comes_from_its_tensor(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        *("Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "Q2_K"),
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("Q4_1", "Q5_1", "Q3_K", "IQ3_S", "IQ4_NL")
-        ),
+        *("Q8_0", "Q4_0", "Q4_K", "Q6_K"),
+        *slow("Q5_0", "Q5_K", "IQ4_XS", "MXFP4", "Q2_K"),
+        *slow("Q4_1", "Q5_1", "Q3_K", "IQ3_S", "IQ4_NL"),
     ],
 )
 def test_each_quantised_type_is_right_and_exact(tmp_path, name):
@@ -81,13 +80,9 @@ def test_each_quantised_type_is_right_and_exact(tmp_path, name):
         np.testing.assert_array_equal(all_logprobs(model, IDS), batched)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "bits", "bound"),
-    [
-        ("Q4_0", 8, 0.025),
-        pytest.param("Q4_0", 16, 0.003, marks=pytest.mark.slow),
-        pytest.param("Q8_0", 8, 0.003, marks=pytest.mark.slow),
-    ],
+    ("kind", "bits", "bound"), [("Q4_0", 8, 0.025), ("Q4_0", 16, 0.003), ("Q8_0", 8, 0.003)]
 )
 def test_rounded_activations_cost_real_weights_little(smol, kind, bits, bound):
     """Real activations have outliers, which random ones lack."""

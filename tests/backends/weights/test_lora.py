@@ -15,6 +15,7 @@ from backends.contract.sampling import SamplingParams
 from backends.weights.digest import WeightsDigest
 from tests.support.families import FAMILIES
 from tests.support.local import all_logprobs, load, run
+from tests.support.marks import sweep
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -69,7 +70,7 @@ def changed(adapter, folder, **settings):
     return path.parent
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", sweep(CASES, quick=["attention", "fused matrices"]))
 def test_an_adapter_gives_pefts_logprobs(tmp_path, case):
     family, settings, lora = CASES[case]
     base = write_random_model(tmp_path / "base", family, dtype="float32", **settings)

@@ -39,6 +39,7 @@ def pretend_gpus(folder, users=""):
     return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0,1"}
 
 
+@pytest.mark.slow
 def test_each_run_leaves_evidence_and_a_failure_fails_the_whole(wordy, tmp_path):
     grid = "--tensor-parallel-size", "1,3", "--max-num-seqs", 8
     settings = "--no-enable-prefix-caching", "--max-model-len", 64

@@ -9,6 +9,7 @@ LEFT, UP, INTERRUPT, END_OF_INPUT = "\x1b[D", "\x1b[A", "\x03", "\x04"
 QUESTION = "What is the capital of France?"
 
 
+@pytest.mark.slow
 def test_a_chat_in_a_terminal(smol):
     with Terminal("run", smol, "--temperature", 0) as terminal:
         assert "Loading" in terminal.prompted(1) or "Reading" in terminal.text

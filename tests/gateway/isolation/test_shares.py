@@ -37,6 +37,7 @@ def test_a_prompt_is_charged_if_its_client_leaves(shared):
     assert is_overdrawn(client)
 
 
+@pytest.mark.slow
 def test_a_batchs_unread_prompts_are_charged(shared):
     client = shared("frugal-batch")
     before = client.metric("vllm:prompt_tokens_total")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from backends.cpu.kernels.isa import supported_isas
 from tests.support.cable import Cable
+from tests.support.marks import sweep
 from tests.support.server import ASK, CHAT, STORY, TEXT, Server, sse_data, wait_until
 
 UPSTREAM = """
@@ -81,7 +82,7 @@ REQUESTS = {
 }
 
 
-@pytest.mark.parametrize("case", REQUESTS)
+@pytest.mark.parametrize("case", sweep(REQUESTS, quick=["logprobs", "tools", "responses"]))
 def test_a_reply_that_is_cut_anywhere_goes_on_unchanged(rig, case):
     (front, cable, _), (path, body) = rig, REQUESTS[case]
 

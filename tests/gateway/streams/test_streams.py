@@ -215,6 +215,7 @@ def test_a_stream_that_release_0_1_0_stored_continues(tiny_chat, tiny_server, tm
     assert [each["choices"] for each in resumed] == [each["choices"] for each in whole]
 
 
+@pytest.mark.slow
 def test_a_full_disk_turns_persistence_off_and_serving_goes_on(tiny_chat, tmp_path):
     with Server(tiny_chat, "--session-db", tmp_path / "s.db") as server:
         assert server.http.get("/health").json()["persistence"] == "on"

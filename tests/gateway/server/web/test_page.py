@@ -158,6 +158,7 @@ def test_tokens_show_their_probabilities(page, server):
     expect(page.locator(".answer")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_the_charts_follow_the_server(page):
     page.get_by_label("Max tokens").fill("2000")
     say(page, "Write a very long story about a ferryman.")
