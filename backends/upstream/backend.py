@@ -46,6 +46,12 @@ class _ListedModel:
     context_length: int | None = None
     # Of a tidemill whose results are exact.
     identity: str | None = None
+    # A tidemill that takes `resume`, and has yet to load the model and so to know its identity.
+    awaits_load: bool = False
+
+    @property
+    def may_be_exact(self) -> bool:
+        return self.awaits_load or self.identity is not None
 
 
 def _identity(told: object) -> str | None:
@@ -59,8 +65,10 @@ def _find_model(body: bytes, wanted: str | None) -> _ListedModel | None:
         if not wanted or name in (wanted, f"{wanted}:latest"):
             length = fields.optional(model.get("max_model_len"), int)
             owner = fields.field(model, "owned_by", str)
-            identity = _identity(model.get("identity")) if owner == "tidemill" else None
-            return _ListedModel(name, owner, length, identity)
+            if owner != "tidemill":
+                return _ListedModel(name, owner, length)
+            awaits_load = model.get("resumable") is True and "exact" not in model
+            return _ListedModel(name, owner, length, _identity(model.get("identity")), awaits_load)
     return None
 
 
@@ -154,6 +162,9 @@ class UpstreamBackend(Backend):
             return "the upstream server's list of models is malformed"
         if listed is None:
             return f"the upstream server does not list {wanted or 'any model'}"
+        if listed.awaits_load:
+            # It most likely loads what it had, and each reply's header tells for sure.
+            listed = replace(listed, identity=self._listed.identity)
         self._listed = listed
         return None
 
@@ -167,7 +178,7 @@ class UpstreamBackend(Backend):
         else:
             path, body = upstream_request(request, self._extensions())
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-            body |= resume_field(request) if self._listed.identity else {}
+            body |= resume_field(request) if self._listed.may_be_exact else {}
         body["model"] = self._listed.name
         try:
             return self._client.build_request("POST", path, json=body)
@@ -216,7 +227,7 @@ class UpstreamBackend(Backend):
                     raise upstream_error(response.status_code, await whole_body(chunks))
                 for name in response.headers.get_list("x-tidemill-ignored", split_commas=True):
                     request.note_ignored(unquote(name))
-                if self._listed.identity:
+                if self._listed.may_be_exact:
                     # It may have been started with other weights since the last probe.
                     told = _identity(response.headers.get("x-tidemill-identity"))
                     self._listed = replace(self._listed, identity=told)

@@ -13,6 +13,7 @@ class Cable(ThreadingHTTPServer):
         self.port, self.http = self.server_port, httpx.Client(base_url=f"http://127.0.0.1:{port}")
         # All POST bodies so far, and how many events the last stream has passed on.
         self.bodies, self.events, self.cuts = [], 0, []
+        self.probes = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def cut_after(self, *counts):
@@ -27,6 +28,7 @@ class Cable(ThreadingHTTPServer):
 
 class _Forwarding(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.probes += 1
         self._send(response := self.server.http.get(self.path), response.content)
 
     def do_POST(self):

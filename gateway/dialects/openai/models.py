@@ -24,6 +24,8 @@ def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
         described["exact"] = all(i.exact and i.identity == infos[0].identity for i in infos)
         if described["exact"] and len(infos) == len(slots):
             described["identity"] = infos[0].identity
+    if all(slot.entry.is_local for slot in slots):
+        described["resumable"] = True
     return described
 
 

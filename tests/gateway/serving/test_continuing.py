@@ -171,3 +171,44 @@ def test_killing_or_draining_each_replica_in_turn_loses_and_changes_nothing(smol
             victim.process.wait(30)
             replicas[index] = replica(smol, isas[index], victim.port)
             wait_until(lambda: front.metric("tidemill_backend_ready") == 2)
+
+
+def test_a_replica_that_is_not_loaded_when_probed_hands_over_and_takes_over(tiny_chat, tmp_path):
+    """A replica that is starting lists its model as these lazy ones do."""
+    lazy = LOCAL + "lazy = true\nkeep_alive = 0\n"
+    (tmp_path / "c.toml").write_text("".join(lazy.format(tiny_chat, n) for n in ("left", "right")))
+    body = {"prompt": STORY, "max_tokens": 20, "ignore_eos": True, "seed": 4, "temperature": 1}
+
+    def are_unloaded():
+        return not any("exact" in each for each in back.http.get("/v1/models").json()["data"])
+
+    with Server("--config", tmp_path / "c.toml") as back, Cable(back.port) as cable:
+        upstreams = [(name, "twins", name, cable.port) for name in ("left", "right")]
+        with router(tmp_path, upstreams) as front:
+            # A reply is all that can tell the router an identity. Salts spread them over both.
+            served = set()
+            for salt in range(64):
+                reply = front.send(TEXT, **body, cache_salt=str(salt))
+                served.add(reply.headers["x-tidemill-backend"])
+                if len(served) == 2:
+                    break
+            assert all("resume" in json.loads(each) for each in cable.bodies)
+            wait_until(are_unloaded)
+            probes = cable.probes
+            wait_until(lambda: cable.probes >= probes + 4)
+            cable.cut_after(5)
+            assert front.complete(**body)["text"] == reply.json()["choices"][0]["text"]
+            assert front.metric(CONTINUED, outcome="continued") == 1
+
+
+def test_a_model_that_loads_as_inexact_answers_and_is_no_twin(tiny_chat, tmp_path):
+    (tmp_path / "c.toml").write_text(
+        LOCAL.format(tiny_chat, "m") + 'lazy = true\nkind = "transformers"\n'
+    )
+    with (
+        Server("--config", tmp_path / "c.toml") as back,
+        router(tmp_path, [("only", "m", "m", back.port)]) as front,
+    ):
+        reply = front.send(TEXT, prompt=STORY, max_tokens=5, ignore_eos=True)
+        assert reply.json()["usage"]["completion_tokens"] == 5
+        assert "x-tidemill-identity" not in reply.headers
