@@ -173,6 +173,7 @@ def test_killing_or_draining_each_replica_in_turn_loses_and_changes_nothing(smol
             wait_until(lambda: front.metric("tidemill_backend_ready") == 2)
 
 
+@pytest.mark.slow
 def test_a_replica_that_is_not_loaded_when_probed_hands_over_and_takes_over(tiny_chat, tmp_path):
     """A replica that is starting lists its model as these lazy ones do."""
     lazy = LOCAL + "lazy = true\nkeep_alive = 0\n"
@@ -201,6 +202,7 @@ def test_a_replica_that_is_not_loaded_when_probed_hands_over_and_takes_over(tiny
             assert front.metric(CONTINUED, outcome="continued") == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_loads_as_inexact_answers_and_is_no_twin(tiny_chat, tmp_path):
     (tmp_path / "c.toml").write_text(
         LOCAL.format(tiny_chat, "m") + 'lazy = true\nkind = "transformers"\n'
