@@ -4,7 +4,14 @@ import contextlib
 
 import pytest
 
-from tests.support.models import EMBEDDER, RERANKER, SMOL, write_random_model
+from tests.support.models import (
+    EMBEDDER,
+    PINNED_SMOL,
+    RERANKER,
+    SMOL,
+    SMOL_COMMIT,
+    write_random_model,
+)
 
 with contextlib.suppress(ImportError):
     from hypothesis import settings
@@ -43,8 +50,8 @@ def smol():
     """The folder of SmolLM2-135M-Instruct."""
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.txt", "model.safetensors"]
-    return snapshot_download(SMOL, allow_patterns=wanted, ignore_patterns=["*/*"])
+    files = {"allow_patterns": ["*.json", "*.txt", "model.safetensors"], "ignore_patterns": ["*/*"]}
+    return snapshot_download(SMOL, revision=SMOL_COMMIT, **files)
 
 
 @pytest.fixture(scope="session")
@@ -103,7 +110,7 @@ def server(smol):
     """A real server process with SmolLM2-135M-Instruct."""
     from tests.support.server import Server
 
-    with Server(SMOL) as running:
+    with Server(*PINNED_SMOL) as running:
         yield running
 
 

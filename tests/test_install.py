@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import SMOL
+from tests.support.models import PINNED_SMOL
 from tests.support.server import ASK, CHAT, Server
 
 pytestmark = pytest.mark.slow
@@ -32,5 +32,5 @@ def test_an_installed_copy_answers(source, tmp_path, pytestconfig, smol):
     packages = Path(sysconfig.get_path("purelib", vars={"base": venv}))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(venv) in call(python, "-c", "import gateway; print(gateway.__file__)", cwd=tmp_path)
-    with Server(SMOL, program=venv / "bin/tidemill", cwd=tmp_path) as server:
+    with Server(*PINNED_SMOL, program=venv / "bin/tidemill", cwd=tmp_path) as server:
         assert server.post(CHAT, messages=ASK, max_tokens=4)["choices"][0]["message"]["content"]

@@ -173,28 +173,29 @@ def test_what_cannot_be_honoured_stops_the_start(tmp_path, modules, options, wor
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "limit"),
+    ("name", "revision", "limit"),
     [
-        (EMBEDDER, 0.001),
-        ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 0.001),
-        ("intfloat/e5-small-v2", 0.001),
+        (EMBEDDER, None, 0.001),
+        ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", None, 0.001),
+        ("intfloat/e5-small-v2", "ffb93f3bd4047442299a41ebb6fa998a38507c52", 0.001),
         # Its vectors are not normalised, and about 19 long.
-        ("FacebookAI/xlm-roberta-base", 0.005),
-        (RERANKER, 0.01),
+        ("FacebookAI/xlm-roberta-base", "e73636d4f797dec63c3081bb6ed5c7b0bb3f2089", 0.005),
+        (RERANKER, None, 0.01),
     ],
 )
-def test_against_sentence_transformers(name, limit):
+def test_against_sentence_transformers(name, revision, limit):
     import sentence_transformers
 
     texts = [*TEXTS, "  Прилив и отлив\n", "The sea rises. " * 200]
-    with Engine(name) as engine:
+    with Engine(name, revision=revision) as engine:
         if name == RERANKER:
-            wanted = sentence_transformers.CrossEncoder(name).predict(
+            wanted = sentence_transformers.CrossEncoder(name, revision=revision).predict(
                 [(QUERY, each) for each in texts]
             )
             difference = np.abs(scores_of(engine, texts, truncate=True) - wanted).max()
         else:
-            wanted = sentence_transformers.SentenceTransformer(name).encode(texts)
+            reference = sentence_transformers.SentenceTransformer(name, revision=revision)
+            wanted = reference.encode(texts)
             difference = np.abs(engine.embed(texts, truncate=True) - wanted).max()
     print(name, difference)
     assert difference < limit

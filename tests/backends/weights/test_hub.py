@@ -10,7 +10,7 @@ from backends.contract.errors import StartupError
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.weights import hub
-from tests.support.models import SMOL
+from tests.support.models import SMOL, SMOL_COMMIT
 
 
 def test_a_hub_name_picks_the_file_of_its_type(tmp_path, monkeypatch):
@@ -38,12 +38,11 @@ def test_an_address_and_a_revision_reach_the_hub(tmp_path, prefix):
 
 
 def test_a_revision_chooses_the_files(smol):
-    commit = Path(smol).name
-    assert open_source(LocalOptions(f"hf.co/{SMOL}", revision=commit)).path == Path(smol)
+    assert open_source(LocalOptions(f"hf.co/{SMOL}", revision=SMOL_COMMIT)).path == Path(smol)
     with pytest.raises(StartupError, match="the hub did not supply it"):
         open_source(LocalOptions(SMOL, revision="no-such-branch"))
     with pytest.raises(StartupError, match="revision is for a model on the hub"):
-        open_source(LocalOptions(smol, revision=commit))
+        open_source(LocalOptions(smol, revision=SMOL_COMMIT))
 
 
 def test_named_templates_are_downloaded_and_other_folders_are_not(tmp_path):

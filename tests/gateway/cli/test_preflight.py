@@ -9,7 +9,7 @@ import pytest
 
 from gateway.cli.preflight.plan import Combination, plan_waves
 from tests.support.faults import write_wordy_model
-from tests.support.models import SMOL
+from tests.support.models import PINNED_SMOL
 from tests.support.server import TIDEMILL, run_tidemill, wait_until
 
 CPU = "--device", "cpu"
@@ -60,7 +60,8 @@ def test_each_run_leaves_evidence_and_a_failure_fails_the_whole(wordy, tmp_path)
 
 @pytest.mark.slow
 def test_a_real_model_passes(smol, tmp_path):
-    result = run_tidemill("preflight", SMOL, *CPU, "--max-num-seqs", "8,16", "--out", tmp_path)
+    flags = (*CPU, "--max-num-seqs", "8,16", "--out", tmp_path)
+    result = run_tidemill("preflight", *PINNED_SMOL, *flags)
     assert result.returncode == 0, result.stdout + result.stderr
     assert [run["status"] for run in read(tmp_path / "report.json")["runs"]] == ["passed"] * 2
     assert len(checked_files(tmp_path)) == 9

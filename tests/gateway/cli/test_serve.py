@@ -6,7 +6,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.models import SMOL
+from tests.support.models import SMOL, SMOL_COMMIT
 from tests.support.plugin import install_parrot
 from tests.support.server import ASK, CHAT, TEXT, Server, run_tidemill, wait_until
 from tests.support.stores import empty_stores
@@ -15,6 +15,7 @@ CONFIG = """
 [[backends]]
 kind = "cpu"
 model = "{model}"
+revision = "{commit}"
 served_model_name = ["smol", "alias"]
 max_model_len = 96
 
@@ -29,7 +30,8 @@ loads_when_present = "{gate}"
 @pytest.fixture(scope="module")
 def pair(smol, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
-    (folder / "tidemill.toml").write_text(CONFIG.format(model=SMOL, gate=folder / "gate"))
+    config = CONFIG.format(model=SMOL, commit=SMOL_COMMIT, gate=folder / "gate")
+    (folder / "tidemill.toml").write_text(config)
     environment = install_parrot(folder) | {"HF_HUB_OFFLINE": "1"}
     with Server("--config", folder / "tidemill.toml", env=environment, wait=False) as running:
         wait_until(lambda: running.status("/health/live") == 200)

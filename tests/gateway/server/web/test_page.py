@@ -10,7 +10,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.browser import ENDLESS, KEY, attach, click, enter_key, last_turn, say, visit
-from tests.support.models import SMOL
+from tests.support.models import PINNED_SMOL
 from tests.support.server import CHAT, Server
 
 QUESTION = "What is the capital of France?"
@@ -272,7 +272,7 @@ def test_a_vision_model_sees_an_attached_image(browser):
 
 @pytest.mark.slow
 def test_a_reply_outlives_a_killed_server(browser, smol, tmp_path):
-    arguments = (SMOL, "--session-db", tmp_path / "streams.db")
+    arguments = (*PINNED_SMOL, "--session-db", tmp_path / "streams.db")
     with Server(*arguments) as first, visit(browser, first.url) as page:
         page.get_by_label("Temperature").fill("0")
         page.get_by_label("Max tokens").fill("300")
