@@ -1,6 +1,7 @@
 """Imports wait until they are needed: the GPU tests run where little else is installed."""
 
 import contextlib
+import signal
 
 import pytest
 
@@ -36,6 +37,12 @@ def pytest_addoption(parser, pluginmanager):
     if not pluginmanager.has_plugin("asyncio"):
         for name in ("asyncio_mode", "asyncio_default_fixture_loop_scope"):
             parser.addini(name, "unused without pytest-asyncio")
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the children that tests interrupt."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_ignore_collect(collection_path, config):
