@@ -1,7 +1,6 @@
 """tidemill on a pseudo-terminal, with an emulator for its screen."""
 
 import contextlib
-import signal
 
 import pexpect
 import pyte
@@ -19,8 +18,6 @@ class Terminal:
             list(map(str, arguments)),
             env=environment,
             dimensions=_SIZE,
-            # A shell's background job ignores Ctrl-C, and passes that on.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         self._screen = pyte.Screen(*reversed(_SIZE))
         self._screen.write_process_input = self.type

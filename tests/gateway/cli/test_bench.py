@@ -65,8 +65,6 @@ def test_a_terminal_shows_progress_and_ctrl_c_keeps_what_is_finished(server, tmp
         stderr=theirs,
         stdout=subprocess.PIPE,
         env=os.environ | {"TERM": "xterm"},
-        # A test run in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         os.close(theirs)
         shown = b""
