@@ -1,0 +1,33 @@
+"""Other tests rely on the scripted model meeting the real grammar, parser and prefix cache."""
+
+import json
+
+from tests.support.dialects import TOOL
+from tests.support.server import ASK, CHAT
+
+
+def xml_call(name):
+    argument = "<parameter=position>\nopen\n</parameter>"
+    return f"<tool_call>\n<function={name}>\n{argument}\n</function>\n</tool_call>"
+
+
+def test_a_scripted_call_is_parsed_and_its_turn_is_cached(scripted):
+    model = scripted("coder")
+    model.script.says(xml_call("set_sluice"), when={"It is open": "Sluice ouverte, à 9 h ☾"})
+    first = model.post(CHAT, messages=ASK, tools=[TOOL])
+    message = first["choices"][0]["message"]
+    [call] = message["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"position": "open"}
+
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "It is open."}
+    second = model.post(CHAT, messages=[*ASK, message, result], tools=[TOOL])
+    assert second["choices"][0]["message"]["content"] == "Sluice ouverte, à 9 h ☾"
+    cached = second["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert cached == model.script.prompts[-1]["cached"] > first["usage"]["prompt_tokens"] - 16
+
+
+def test_a_script_that_the_grammar_forbids_fails(scripted):
+    model = scripted("coder")
+    model.script.says(xml_call("ring_bell"))
+    error = model.refusal(CHAT, 500, messages=ASK, tools=[TOOL])
+    assert "the grammar forbids b'ring_bell" in error["message"]
