@@ -22,10 +22,10 @@ with contextlib.suppress(ImportError):
 
 TINY_BACKENDS = {
     "capped": "max_model_len = 2048\nmax_tokens_cap = 32\ngrammar_seconds = 0.5",
-    "clamped": "max_model_len = 64\nclamp_max_tokens = true",
     "fleeting": "",
     "plain": "",
     "short": "max_model_len = 512",
+    "unclamped": "max_model_len = 64\nclamp_max_tokens = false",
     "truncating": (
         'max_model_len = 512\ntruncation = "auto"\ntruncation_reserve = 100\ntruncation_margin = 12'
     ),

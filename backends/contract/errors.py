@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 _DOING = {"generate": "generate text", "embed": "make embeddings", "rerank": "rerank"}
 
 
@@ -33,7 +34,7 @@ class ContextLengthError(RequestError):
 
     def __init__(self, limit: int, detail: str, param: str, tokens: int | None = None) -> None:
         message = f"This model's maximum context length is {limit} tokens. However, {detail}."
-        super().__init__(message, param=param, code="context_length_exceeded")
+        super().__init__(message, param=param, code=CONTEXT_LENGTH_EXCEEDED)
         self.limit, self.tokens = limit, tokens
 
 

@@ -173,7 +173,7 @@ class GenerationRequest:
     suffix: str = ""
     # Call it, before entering ends, with the name of each hint that is not acted on.
     note_ignored: Callable[[str], object] = field(default=len, compare=False)
-    # Whether a `max_tokens` that does not fit is to be lowered, and not refused.
+    # Whether a `max_tokens` that does not fit is lowered even with `clamp_max_tokens` off.
     clamps_max_tokens: bool = False
     # Only a backend whose `tasks` say so gets such a request.
     pooling: Pooling | None = None

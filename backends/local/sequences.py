@@ -33,7 +33,7 @@ from scheduler.sequence import Sequence
 if TYPE_CHECKING:
     from backends.vision.model import Vision
 
-_CLAMP_ADVICE = "Lower max_tokens, or serve with --clamp-max-tokens to make it a ceiling"
+_CLAMP_ADVICE = "Lower max_tokens, or turn clamp_max_tokens on to make it a ceiling"
 
 
 def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingParams:
@@ -259,8 +259,11 @@ class SequenceBuilder:
             return None
         reply = params.max_tokens
         reserve = max(options.truncation_reserve, params.min_tokens)
-        if reply is None or (request.clamps_max_tokens and reply > reserve):
+        if reply is None:
             reply = reserve
+        elif request.clamps_max_tokens:
+            # Agents ask for more than a whole context, which must not cost them their history.
+            reply = min(reply, max(reserve, self._context_length // 2))
         return max(0, self._context_length - reply - options.truncation_margin)
 
     def _grammar(
@@ -308,7 +311,7 @@ class SequenceBuilder:
             default = max(request.default_max_tokens or room, params.min_tokens)
             wanted = max(1, min(default, room, self._cap or room))
         if self._cap and wanted > self._cap:
-            message = f"max_tokens is {wanted}, but this model allows at most {self._cap}"
+            message = f"max_tokens is {wanted}, but max_tokens_cap allows at most {self._cap}"
             message += f". {_CLAMP_ADVICE}"
             raise RequestError(message, param="max_tokens")
         if wanted > room:
@@ -317,7 +320,8 @@ class SequenceBuilder:
                 f"({length} in the {param}, {wanted} in the completion)"
             )
             if room > 0:
-                raise ContextLengthError(self._context_length, f"{detail}. {_CLAMP_ADVICE}", param)
+                detail += f". {_CLAMP_ADVICE}"
+                raise ContextLengthError(self._context_length, detail, "max_tokens")
             raise ContextLengthError(self._context_length, detail, param, length + wanted)
         if params.min_tokens > wanted:
             message = f"min_tokens is {params.min_tokens}, but at most {wanted} can be generated"

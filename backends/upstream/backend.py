@@ -16,7 +16,12 @@ import anyio
 import httpx
 
 from backends.contract.backend import Backend, BackendInfo
-from backends.contract.errors import BadGatewayError, RequestError, StartupError
+from backends.contract.errors import (
+    CONTEXT_LENGTH_EXCEEDED,
+    BadGatewayError,
+    RequestError,
+    StartupError,
+)
 from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest, Pooling, Task
@@ -195,13 +200,28 @@ class UpstreamBackend(Backend):
             try:
                 chunks = await stack.enter_async_context(self._exchange(request))
             except RequestError as error:
-                if not (request.clamps_max_tokens and _wants_fewer_tokens(error)):
+                if request.sampling.max_tokens is None or not _wants_fewer_tokens(error):
                     raise
-                # What is left is less than was asked for, and no limit means all that is left.
-                unlimited = replace(request, sampling=replace(request.sampling, max_tokens=None))
-                chunks = await stack.enter_async_context(self._exchange(unlimited))
+                chunks = await stack.enter_async_context(self._without_limit(request, error))
             events = await stack.enter_async_context(contextlib.aclosing(event_data(chunks)))
             yield await stack.enter_async_context(contextlib.aclosing(read_deltas(events, request)))
+
+    @contextlib.asynccontextmanager
+    async def _without_limit(
+        self, request: GenerationRequest, refusal: RequestError
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Asks for all tokens that are left, which are fewer than the refused `max_tokens`."""
+        sampling = replace(request.sampling, max_tokens=None)
+        unlimited = replace(request, sampling=sampling, default_max_tokens=None)
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                chunks = await stack.enter_async_context(self._exchange(unlimited))
+            except RequestError as error:
+                # Not every server takes a completion without a limit. The first refusal says more.
+                if error.status == 400 and error.code != CONTEXT_LENGTH_EXCEEDED:
+                    raise refusal from None
+                raise
+            yield chunks
 
     async def _pooled(self, request: GenerationRequest, pooling: Pooling) -> AsyncGenerator[Delta]:
         for first, batch in batches(request):
@@ -239,7 +259,7 @@ class UpstreamBackend(Backend):
 
 
 def _wants_fewer_tokens(error: RequestError) -> bool:
-    names_it = error.param == "max_tokens" or "maximum context length" in str(error)
+    names_it = error.param == "max_tokens" or error.code == CONTEXT_LENGTH_EXCEEDED
     return error.status == 400 and names_it
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from backends.contract.errors import BadGatewayError, RequestError
+from backends.contract.errors import CONTEXT_LENGTH_EXCEEDED, BadGatewayError, RequestError
 from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta, TokenInfo, ToolCall, Usage
 from backends.contract.request import GenerationRequest
@@ -17,6 +17,10 @@ from backends.upstream.fields import checked, field, optional
 Json = dict[str, Any]
 _READ_ON_THE_LOOP_BELOW = 16 << 10
 _REASON = re.compile(r"[\w-]{1,32}", re.ASCII)
+# How vLLM, SGLang and llama.cpp say that a request does not fit. None gives OpenAI's code.
+_OVERFLOW = re.compile(
+    "maximum context length|longer than the model's context length|available context size"
+)
 
 
 def upstream_error(status: int, body: bytes | str) -> RequestError:
@@ -35,6 +39,8 @@ def upstream_error(status: int, body: bytes | str) -> RequestError:
     param, code = (
         v if isinstance(v := details.get(key), str) else None for key in ("param", "code")
     )
+    if status == 400 and _OVERFLOW.search(message):
+        code = CONTEXT_LENGTH_EXCEEDED
     error = RequestError(message, param=param, code=code)
     error.status = status
     return error

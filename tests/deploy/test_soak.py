@@ -40,7 +40,7 @@ BAD_BODIES = (
     b"[1]",
     b'{"prompt": [-1]}',
     b'{"prompt": "a", "temperature": NaN}',
-    b'{"prompt": "a", "max_tokens": 999999}',
+    b'{"prompt": "a", "min_tokens": 999999}',
     b'{"prompt": "a", "n": 999}',
     b'{"prompt": ' + b"[" * 999 + b"]" * 999 + b"}",
 )

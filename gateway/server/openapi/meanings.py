@@ -56,7 +56,7 @@ MEANINGS = {
     "n": "Choices for each prompt.",
     "stop": "Text at which the reply ends.",
     "stop_token_ids": "Tokens at which the reply ends.",
-    "max_tokens": "The most tokens to generate; -1 for the rest of the context.",
+    "max_tokens": "A ceiling on the tokens to generate; -1 for the rest of the context.",
     "min_tokens": "The model may not end its reply before this many tokens.",
     "ignore_eos": "Go on past the model's end-of-text token.",
     "include_stop_str_in_output": "Keep the stop string in the reply.",

@@ -115,8 +115,12 @@ def test_defaults_come_from_the_request_then_the_operator_then_the_model(tiny, t
         )
 
 
-def test_the_cap_bounds_the_default_and_refuses_more(tiny):
+def test_the_cap_bounds_every_reply(tiny):
     with load(tiny, max_tokens_cap=5) as capped:
         assert len(generate(capped, PROMPT)[0]) == 5
-        with pytest.raises(RequestError, match="at most 5"):
-            generate(capped, PROMPT, max_tokens=6)
+        assert len(generate(capped, PROMPT, max_tokens=6)[0]) == 5
+    with (
+        load(tiny, max_tokens_cap=5, clamp_max_tokens=False) as strict,
+        pytest.raises(RequestError, match="max_tokens_cap allows at most 5"),
+    ):
+        generate(strict, PROMPT, max_tokens=6)

@@ -74,9 +74,18 @@ def test_overflow_is_otherwise_refused(short):
 
 
 def test_the_last_turn_may_use_the_margin(short):
-    room = 512 - length(short, [SYSTEM, LAST])
-    reply = ask(short, history([1]), truncation="auto", max_tokens=room)
+    last = {"role": "user", "content": "word " * 300}
+    room = 512 - length(short, [SYSTEM, last])
+    reply = ask(short, [SYSTEM, *turn(1), last], truncation="auto", max_tokens=room)
     assert reply["context"]["dropped_messages"] == 4
+
+
+@pytest.mark.parametrize(("max_tokens", "reserved"), [(200, 200), (32000, 256)])
+def test_a_reply_takes_at_most_half_of_the_context_from_the_history(
+    tiny_server, max_tokens, reserved
+):
+    reply = ask(tiny_server("truncating"), history(range(20)), max_tokens=max_tokens)
+    assert reply["context"]["budget"] == 512 - reserved - 12
 
 
 def test_the_config_sets_the_default_and_the_reserve(tiny_server):

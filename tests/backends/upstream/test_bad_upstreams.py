@@ -167,3 +167,19 @@ async def test_events_do_not_depend_on_the_chunks(cuts):
             yield text[start:end]
 
     assert [data async for data in event_data(chunks())] == [b"one", b"two"]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum context length is 9 tokens. However, your request has 12 tokens.",
+        "The input (12 tokens) is longer than the model's context length (9 tokens).",
+        "request (12 tokens) exceeds the available context size (9 tokens), try increasing it",
+    ],
+    ids=["vllm", "sglang", "llama.cpp"],
+)
+def test_an_upstreams_overflow_gets_the_form_that_agents_know(upstream, front, message):
+    upstream.reply = 400, json.dumps({"error": {"code": 400, "message": message}}).encode()
+    body = {"messages": ASK, "max_tokens": 32000}
+    assert front.refusal(CHAT, **body)["code"] == "context_length_exceeded"
+    assert front.refusal("/v1/messages", **body)["message"].startswith("prompt is too long")

@@ -59,7 +59,7 @@ def test_a_forwarded_reply_equals_the_direct_one(front, server, path, fields):
 
 def test_refusals_pass_through_and_a_disconnect_cancels_upstream(front, server):
     assert (
-        front.refusal(TEXT, prompt="a", max_tokens=9000, stream=True)["code"]
+        front.refusal(TEXT, prompt=[5] * 9000, max_tokens=9, stream=True)["code"]
         == "context_length_exceeded"
     )
     with front.open_socket(TEXT, prompt="a", max_tokens=8000, ignore_eos=True):

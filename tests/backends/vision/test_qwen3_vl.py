@@ -227,7 +227,7 @@ def test_refusals_cost_no_encoding(model, passes):
         (ask(user({"type": "image_url", "image_url": {"url": 5}})), "needs a URL"),
         (ask(user({"type": "input_audio"})), "takes text, images and video"),
         (ask(user(part) | {"role": "system"}, user("Hi")), "shows 0 of 1"),
-        (ask(user(part), max_tokens=4090), "maximum context length is 4096"),
+        (ask(user(part, "sea " * 4090)), "maximum context length is 4096"),
         (ask(user(*[large] * 5)), "maximum context length is 4096"),
     ]:
         with pytest.raises(RequestError, match=cause):

@@ -82,7 +82,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_keeps_what_is_finished(server, tmp
     ("arguments", "cause"),
     [
         (("--model", "absent"), "HTTP 404"),
-        (("--max-tokens", 10**6), "maximum context length"),
+        (("--prompt-words", 10**4), "maximum context length"),
         (("--timeout", 0.000001), "--timeout"),
         (("--extra-body", '{"stream": false, "stream_options": null}'), "not an event stream"),
         (("--extra-body", "[]"), "--extra-body"),

@@ -7,7 +7,7 @@ import pytest
 from tests.support.dialects import by_chat, ignored, named_events
 from tests.support.models import SMOL
 from tests.support.plugin import install_parrot
-from tests.support.server import ASK, Server
+from tests.support.server import ASK, CHAT, TEXT, Server
 
 RESPONSES, MESSAGES, OLLAMA = "/v1/responses", "/v1/messages", "/api/chat"
 CONFIG = """
@@ -156,6 +156,17 @@ def test_an_upstream_answers_every_api_with_a_ceiling(server, front):
         == text
     )
     assert "prompt is too long" in front.refusal(MESSAGES, **saying("sea " * 9000))["message"]
+
+
+def test_max_tokens_is_a_ceiling_where_the_upstream_refuses_it(tiny_server, tmp_path):
+    upstream = tiny_server("unclamped")
+    upstream.post(TEXT, prompt="a", max_tokens=1)
+    config = f'[[backends]]\nkind = "upstream"\nmodel = "unclamped"\nurl = "{upstream.url}"\n'
+    (tmp_path / "c.toml").write_text(config)
+    limit = {"max_tokens": 32000, "ignore_eos": True}
+    with Server("--config", tmp_path / "c.toml") as front:
+        assert front.post(CHAT, messages=ASK, **limit)["usage"]["total_tokens"] == 64
+        assert front.post(TEXT, prompt="a", **limit)["usage"]["total_tokens"] == 64
 
 
 def test_an_upstream_embeds_and_reranks_with_the_same_bits(retriever, front):

@@ -219,12 +219,28 @@ def test_a_schema_covers_the_continued_text(tiny):
     assert reply["choices"][0]["message"]["content"] == " 7}"
 
 
-def test_max_tokens_beyond_the_context_is_refused_or_a_ceiling(tiny, tiny_server):
-    request = {"messages": ASK, "max_tokens": 32000, "ignore_eos": True}
-    assert "--clamp-max-tokens" in tiny.refusal(CHAT, **request)["message"]
-    clamped = tiny_server("clamped")
-    assert clamped.post(CHAT, **request)["usage"]["total_tokens"] == 64
-    assert clamped.refusal(TEXT, prompt=[5] * 64, max_tokens=9)["code"] == "context_length_exceeded"
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+def test_max_tokens_is_a_ceiling(tiny_server, field):
+    short = tiny_server("short")
+    limit = {field: 32000, "ignore_eos": True}
+    for reply in (short.post(CHAT, messages=ASK, **limit), short.post(TEXT, prompt="a", **limit)):
+        assert reply["usage"]["total_tokens"] == 512
+        assert reply["choices"][0]["finish_reason"] == "length"
+    assert short.refusal(TEXT, prompt=[5] * 512, **limit)["code"] == "context_length_exceeded"
+    assert (
+        tiny_server("capped").post(CHAT, messages=ASK, **limit)["usage"]["completion_tokens"] == 32
+    )
+
+
+def test_max_new_tokens_is_a_ceiling(tiny_server):
+    params = {"max_new_tokens": 32000, "ignore_eos": True}
+    reply = tiny_server("short").post("/generate", input_ids=[5] * 500, sampling_params=params)
+    assert reply["meta_info"]["completion_tokens"] == 12
+
+
+def test_the_operator_can_have_too_many_tokens_refused(tiny_server):
+    error = tiny_server("unclamped").refusal(CHAT, messages=ASK, max_tokens=32000)
+    assert "clamp_max_tokens" in error["message"]
 
 
 @pytest.mark.slow

@@ -74,7 +74,7 @@ def test_what_chat_cannot_honour_is_refused(server, fields):
 
 
 @pytest.mark.parametrize(
-    "request_", [{"prompt": "sea " * 9000}, {"prompt": "a", "max_tokens": 8192}]
+    "request_", [{"prompt": "sea " * 9000}, {"prompt": [5] * 8192, "max_tokens": 32000}]
 )
 def test_overflow_uses_the_words_that_clients_match(server, request_):
     error = server.refusal(TEXT, stream=True, **request_)

@@ -95,7 +95,7 @@ export class Conversation {
     const { message, reply } = shownOf(turn);
     const messages = messagesFor(this.#chat.turns.slice(0, -1), message, !reply.withoutPictures);
     const body = this.#settings.request(messages);
-    Object.assign(reply, { model: body.model, isCapped: "max_tokens" in body });
+    reply.model = body.model;
     this.#follow(turn, this.#show(turn), body);
     this.#changed();
     this.#scrollToEnd();

@@ -93,7 +93,7 @@ export class TurnView {
     const isFull = code === "context_length_exceeded";
     const remedies = [
       status === 401 && ["Enter a key", () => point("key")],
-      (param === "max_tokens" || (isFull && this.#reply.isCapped)) && ["Change max tokens", () => point("max_tokens")],
+      param === "max_tokens" && ["Change max tokens", () => point("max_tokens")],
       isFull && ["Drop old turns and retry", truncate],
       ["text_only", "model_not_found"].includes(code) && ["Choose a model", () => point("model")],
     ];

@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -141,8 +140,17 @@ def test_a_system_prompt_shows_above_the_message_box(parrot_page):
     expect(parrot_page.get_by_label("System prompt")).to_be_focused()
 
 
-@pytest.mark.parametrize("remedy", ["Change max tokens", "Drop old turns and retry"])
-def test_a_full_context_leads_to_what_helps(browser, tiny_server, remedy):
+def test_a_refused_length_leads_to_its_setting(browser, tiny_server):
+    with visit(browser, tiny_server("unclamped").url) as page:
+        page.get_by_label("Model").select_option("unclamped")
+        page.get_by_label("Max tokens").fill("60")
+        say(page, "tide")
+        last_turn(page, "failed")
+        click(page, "Change max tokens")
+        expect(page.get_by_label("Max tokens")).to_be_focused()
+
+
+def test_a_full_context_leads_to_what_helps(browser, tiny_server):
     with visit(browser, tiny_server("short").url) as page:
         page.get_by_label("Model").select_option("short")
         page.get_by_label("Max tokens").fill("5")
@@ -150,8 +158,5 @@ def test_a_full_context_leads_to_what_helps(browser, tiny_server, remedy):
         last_turn(page)
         say(page, "mill " * 300)
         last_turn(page, "failed")
-        click(page, remedy)
-        if remedy == "Change max tokens":
-            expect(page.get_by_label("Max tokens")).to_be_focused()
-        else:
-            expect(page.locator(".turn").last).to_contain_text("2 old messages left out")
+        click(page, "Drop old turns and retry")
+        expect(page.locator(".turn").last).to_contain_text("2 old messages left out")
