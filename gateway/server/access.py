@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ipaddress
 import socket
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from backends.contract.errors import RequestError, UnavailableError
 from gateway.dialects.dialect import Dialects
 from gateway.server.middleware import route_path
+from gateway.server.origins import host_of, is_local_host, is_local_origin, is_loopback
 from gateway.serving.call import Call
 from gateway.serving.service import Service
 
@@ -28,16 +27,9 @@ class ForbiddenError(RequestError):
     status = 403
 
 
-def _names_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-
-
 def binds_loopback(host: str) -> bool:
     try:
-        return all(_names_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
+        return all(is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
     except (OSError, UnicodeError):
         return False
 
@@ -82,14 +74,13 @@ class AccessMiddleware:
     def _check_site(self, headers: Headers) -> None:
         """Without a key, this is all that keeps a web page from using a server on loopback."""
         authority, origin = headers.get("host", "localhost").lower(), headers.get("origin")
-        try:
-            host = urlsplit(f"//{authority}").hostname or ""
-        except ValueError:
-            host = ""
-        if not (_names_loopback(host) or self._hosts & {host, "*"}):
+        host = host_of(authority)
+        if not (is_local_host(host) or self._hosts & {host, "*"}):
             message = "the Host header is not loopback; set an API key or --allowed-hosts"
             raise ForbiddenError(message, code="host_not_allowed")
-        own = origin is None or origin.lower().partition("://")[2] == authority
-        if not (own or {origin, "*"} & set(self._options.allowed_origins)):
+        if origin is None or is_local_origin(origin):
+            return
+        is_own = origin.lower().partition("://")[2] == authority
+        if not (is_own or {origin, "*"} & set(self._options.allowed_origins)):
             message = "this Origin may not call the server; see --allowed-origins"
             raise ForbiddenError(message, code="origin_not_allowed")

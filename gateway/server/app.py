@@ -5,7 +5,6 @@ from __future__ import annotations
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -16,26 +15,29 @@ from gateway.dialects.dialect import Dialects
 from gateway.routes import ocr, status, tokenizer
 from gateway.routes import streams as stream_routes
 from gateway.routes.generation import route_of
-from gateway.server.access import AccessMiddleware
+from gateway.server.access import AccessMiddleware, binds_loopback
 from gateway.server.middleware import CallMiddleware, route_path
+from gateway.server.origins import CorsMiddleware
 from gateway.server.web import routes as web
 from gateway.serving.service import Service
 from gateway.streams.registry import StreamRegistry
-
-_METHODS = ["GET", "POST", "DELETE"]
-_EXPOSED = ["x-request-id", "x-tidemill-backend", "x-tidemill-ignored", "retry-after"]
 
 
 def create_app(
     service: Service, streams: StreamRegistry, recogniser: Recogniser, dialects: Dialects
 ) -> Starlette:
-    origins = service.config.server.allowed_origins
+    options = service.config.server
+    is_on_loopback = binds_loopback(options.host)
+
+    def trusts_local() -> bool:
+        # A reload can add the first key.
+        return is_on_loopback and not service.keyring.accounts
+
     middleware = [
-        Middleware(each, service, dialects) for each in (CallMiddleware, AccessMiddleware)
+        Middleware(CorsMiddleware, options.allowed_origins, trusts_local),
+        Middleware(CallMiddleware, service, dialects),
+        Middleware(AccessMiddleware, service, dialects),
     ]
-    if origins:
-        cors = Middleware(CORSMiddleware, origins, _METHODS, ["*"], expose_headers=_EXPOSED)
-        middleware.insert(0, cors)
     routes: list[Route] = []
     for dialect in dialects.all:
         routes += [*(route_of(dialect, each) for each in dialect.endpoints), *dialect.routes]

@@ -118,10 +118,59 @@ def test_cors_allows_only_the_configured_origin(locked, server):
         ({"Host": "LocalHost:1"}, 200),
         ({"Host": "[::1]:8000"}, 200),
         ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Host": "host.docker.internal.example"}, 403),
         ({"Host": "rebound.example"}, 403),
         ({"Host": "127.0.0.1.example"}, 403),
-        ({"Origin": "https://other.example"}, 403),
     ],
 )
 def test_without_a_key_other_sites_are_kept_out(server, headers, status):
     assert server.http.get("/v1/models", headers=headers).status_code == status
+
+
+def preflight(server, origin):
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-app"}
+    return server.http.options(TEXT, headers={"Origin": origin} | asked)
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        "http://localhost:3000",
+        "https://127.0.0.1",
+        "http://[::1]:5173",
+        "http://tauri.localhost",
+        "app://obsidian.md",
+        "tauri://localhost",
+        "vscode-webview://1a2b3c",
+        "file://",
+    ],
+)
+def test_without_a_key_local_apps_are_let_in(server, locked, origin):
+    for response in (
+        preflight(server, origin),
+        server.send(TEXT, {"Origin": origin}, prompt="a", max_tokens=1),
+    ):
+        assert response.status_code == 200
+        assert response.headers["access-control-allow-origin"] == origin
+    assert "access-control-allow-origin" not in preflight(locked, origin).headers
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        "null",
+        "app",
+        "https://other.example",
+        "http://localhost.example",
+        "http://127.0.0.1.example:3000",
+        "http://192.168.1.5:3000",
+        "http://[::1",
+        "ipfs://localhost",
+        "chrome-extension://abcdef",
+    ],
+)
+def test_without_a_key_other_origins_are_kept_out(server, origin):
+    for response in (preflight(server, origin), server.send(TEXT, {"Origin": origin}, prompt="a")):
+        assert response.status_code == 403
+        assert "access-control-allow-origin" not in response.headers
