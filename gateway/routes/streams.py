@@ -12,12 +12,12 @@ from gateway.http.responses import JsonResponse
 from gateway.serving.call import Call
 from gateway.serving.service import Service
 from gateway.streams.registry import StreamRegistry
-from gateway.streams.resuming import RESUMING_PARAMETERS, resume, unknown_stream
+from gateway.streams.resuming import RESUMING_PARAMETERS, resume, stream_name, unknown_stream
 
 
 async def get_stream(request: Request) -> Response:
     """Replay a resumable stream after Last-Event-ID, and follow it live."""
-    key = Call.of(request.scope).owner, request.path_params["session_id"]
+    key = Call.of(request.scope).owner, stream_name(request.path_params["session_id"])
     if (stream := StreamRegistry.of(request).streams.get(key)) is None:
         raise unknown_stream()
     return await resume(request, stream)
@@ -26,7 +26,9 @@ async def get_stream(request: Request) -> Response:
 async def cancel(request: Request) -> Response:
     """Stop a request by its session id or completion id."""
     service, registry = Service.of(request), StreamRegistry.of(request)
-    owner, name = Call.of(request.scope).owner, request.path_params["id"]
+    owner = Call.of(request.scope).owner
+    given = request.path_params["id"]
+    name = stream_name(given)
     streams = registry.named(owner, name)
     calls = {call for call in service.calls if call.owner == owner and name in call.handles}
     if not (streams or calls):
@@ -40,7 +42,7 @@ async def cancel(request: Request) -> Response:
             registry.finish(stream, Dialects.of(request).at(stream.origin.route), error)
     for call in calls:
         call.interrupt(error)
-    return JsonResponse({"id": name, "cancelled": bool(calls or unfinished)})
+    return JsonResponse({"id": given, "cancelled": bool(calls or unfinished)})
 
 
 _REPLAY = Operation(

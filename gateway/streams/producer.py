@@ -49,19 +49,22 @@ class Producer:
         self._saved = again
         self._new_tokens: list[int] = []
 
-    def start(self) -> None:
+    def start(self, after: asyncio.Task[None] | None = None) -> None:
+        """Generates once `after` has ended, and so has given back its key's place."""
         stream, reply = self._stream, self._reply
         reply.id, reply.created = stream.origin.reply_id, stream.origin.created
         stream.call, stream.refusal, stream.trailer = reply.call, self._refusal, None
         # From now, not from the task's start: the HTTP request may end before that.
         (tracking := ExitStack()).enter_context(self._service.tracking(reply.call))
-        stream.task = asyncio.create_task(self._run(tracking))
+        stream.task = asyncio.create_task(self._run(tracking, after))
         self._registry.activate(stream)
 
-    async def _run(self, tracking: ExitStack) -> None:
+    async def _run(self, tracking: ExitStack, after: asyncio.Task[None] | None) -> None:
         stream, call = self._stream, self._reply.call
         with tracking:
             try:
+                if after:
+                    await asyncio.wait([after])
                 await self._generate()
                 self._registry.finish(stream, self._dialect)
             except Exception as failure:

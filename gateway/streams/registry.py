@@ -54,6 +54,17 @@ class StreamRegistry:
             each[owner, name] for each in (self.streams, self._of_reply) if (owner, name) in each
         }
 
+    def supersede(self, stream: Stream) -> asyncio.Task[None] | None:
+        """Frees the stream's id for a newer one. Returns its task, if that is now stopping."""
+        if stream.call is None:
+            self.remove(stream)
+            return None
+        self._forget_id(stream)
+        stream.is_superseded = True
+        stream.call.handles = stream.origin.reply_id, stream.id
+        self._watch_readers(stream)
+        return stream.task if stream.call.interruption else None
+
     def add(self, stream: Stream) -> None:
         self._hold(stream)
         if not self._make_room(stream.owner):
@@ -74,7 +85,7 @@ class StreamRegistry:
             await asyncio.wrap_future(self.store.flush())
 
     async def save_origin(self, stream: Stream) -> None:
-        if self.store:
+        if self.store and not stream.is_superseded:
             self.store.begin(stream)
             await asyncio.wrap_future(self.store.flush())
 
@@ -86,6 +97,7 @@ class StreamRegistry:
 
     def finish(self, stream: Stream, dialect: Dialect, error: RequestError | None = None) -> None:
         if error:
+            stream.has_failed = True
             self._update(stream, dialect.error_event(error), finished=False)
         self._update(stream, dialect.framing.end, finished=True)
 
@@ -96,7 +108,7 @@ class StreamRegistry:
         if event:
             stream.events.append(event)
             stream.tokens.extend(tokens)
-        if self.store:
+        if self.store and not stream.is_superseded:
             self.store.update(stream, tokens, with_last_event=bool(event))
         self._grow(stream, len(event) + len(tokens) * stream.tokens.itemsize)
         stream.wake_readers()
@@ -104,28 +116,37 @@ class StreamRegistry:
     def activate(self, stream: Stream) -> None:
         """A generation now feeds the stream."""
         self._resting[stream.owner].pop(stream, None)
+        stream.was_read = False
         self._watch_readers(stream)
 
     def rest(self, stream: Stream) -> None:
         """No generation feeds the stream: keep it for a while."""
         stream.call = stream.task = None
+        stream.wake_readers()
+        if stream.is_superseded:
+            self.remove(stream)
+            return
         self._resting[stream.owner][stream] = None
         left = stream.updated_at + self._options.session_keep_seconds - time.time()
         self._schedule(stream, max(left, 0), lambda: self.remove(stream))
-        stream.wake_readers()
 
     def remove(self, stream: Stream) -> None:
-        del self.streams[stream.key]
+        if not stream.is_superseded:
+            self._forget_id(stream)
         self._of_reply.pop((stream.owner, stream.origin.reply_id), None)
         self._resting[stream.owner].pop(stream, None)
         self._grow(stream, -stream.size)
         self._schedule(stream, 0, None)
+
+    def _forget_id(self, stream: Stream) -> None:
+        del self.streams[stream.key]
         if self.store:
             self.store.delete(stream)
 
     @contextlib.contextmanager
     def reading(self, stream: Stream) -> Iterator[None]:
         stream.readers += 1
+        stream.was_read = True
         self._watch_readers(stream)
         try:
             yield
@@ -160,10 +181,14 @@ class StreamRegistry:
     def _full(self) -> OverloadedError:
         whose = "this key's share of " if self.shared else ""
         limit = self._options.session_total_bytes
-        return OverloadedError(f"live resumable streams fill {whose}their limit of {limit} bytes")
+        return OverloadedError(f"live resumable streams fill {whose}session_total_bytes, {limit}")
 
     def _watch_readers(self, stream: Stream) -> None:
         if (call := stream.call) is None:
+            return
+        if stream.is_superseded and stream.was_read and not stream.readers:
+            message = "nobody read the stream, and its session id has started another"
+            call.interrupt(CancelledRequestError(message, code="abandoned"))
             return
         seconds = self._options.session_idle_seconds
         error = CancelledRequestError(f"nobody read the stream for {seconds:g} s", code="abandoned")

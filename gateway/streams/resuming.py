@@ -7,6 +7,7 @@ import re
 import secrets
 from contextlib import aclosing
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 import orjson
@@ -26,7 +27,7 @@ from gateway.streams.registry import StreamRegistry
 from gateway.streams.stream import Origin, Stream
 
 RESUMING_PARAMETERS = ("Last-Event-ID", "last_event_id")
-_SESSION_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
+_PLAIN_ID = re.compile("[!-~]{1,128}")
 
 
 class ConflictError(RequestError):
@@ -37,25 +38,37 @@ def unknown_stream() -> NotFoundError:
     return NotFoundError("no such stream; it may have expired", code="stream_not_found")
 
 
+def stream_name(session_id: str, encoding: str = "utf-8") -> str:
+    """Returns the id itself, or its hash if it cannot stand in a path and in every event."""
+    if _PLAIN_ID.fullmatch(session_id) and "/" not in session_id:
+        return session_id
+    return sha256(session_id.encode(encoding, "replace")).hexdigest()
+
+
 def session_id_of(request: Request, field: str | None) -> str | None:
-    given = {field, request.headers.get("x-session-id")} - {None}
-    if len(given) > 1:
-        raise RequestError("session_id and X-Session-Id disagree", param="session_id")
-    if (name := next(iter(given), None)) is not None and not _SESSION_ID.fullmatch(name):
-        message = "a session id is 1 to 128 letters, digits, underscores and hyphens"
-        raise RequestError(message, param="session_id")
-    return name
+    """The body's field comes first: agents and proxies set the header for ends of their own."""
+    if field:
+        return stream_name(field)
+    header = request.headers.get("x-session-id")
+    # Starlette reads a header's bytes as Latin-1.
+    return stream_name(header, "latin-1") if header else None
+
+
+def _last_event_id(request: Request) -> str | None:
+    return request.headers.get("last-event-id") or request.query_params.get("last_event_id")
 
 
 def _first_wanted(request: Request, name: str) -> int:
-    last = request.headers.get("last-event-id") or request.query_params.get("last_event_id")
+    last = _last_event_id(request)
     if not last:
         return 0
-    if not (match := re.fullmatch(rf"(?:{re.escape(name)}:)?([0-9]{{1,9}})", last)):
+    session_id, _, index = last.rpartition(":")
+    is_of_another = bool(session_id) and stream_name(session_id) != name
+    if is_of_another or not re.fullmatch("[0-9]{1,9}", index):
         raise RequestError(
             "Last-Event-ID must be this stream's SESSION:INDEX", param="last_event_id"
         )
-    return int(match[1]) + 1
+    return int(index) + 1
 
 
 async def start_or_resume(
@@ -65,16 +78,23 @@ async def start_or_resume(
     fields = {key: value for key, value in document.items() if key != "session_id"}
     write = partial(orjson.dumps, fields, option=orjson.OPT_SORT_KEYS)
     body = await Service.of(request).work(reply.call, write)
-    if (stream := registry.streams.get((reply.call.owner, name))) is None:
-        if _first_wanted(request, name):
+    newest = registry.streams.get((reply.call.owner, name))
+    is_same_request = newest and (newest.origin.route, newest.origin.body) == (route, body)
+    if _first_wanted(request, name):
+        if newest is None:
             raise unknown_stream()
-        origin = Origin(route, body, secrets.randbits(62), reply.id, reply.created)
-        stream = Stream(reply.call.owner, name, origin)
-        registry.add(stream)
-        Producer(request, stream, reply, again=False).start()
-    elif (stream.origin.route, stream.origin.body) != (route, body):
-        message = "this session id belongs to a stream with another request body"
-        raise ConflictError(message, param="session_id", code="session_conflict")
+        if not is_same_request:
+            message = "Last-Event-ID asks to resume, but this session's stream has another body"
+            raise ConflictError(message, param="session_id", code="session_conflict")
+        return await resume(request, newest)
+    # A client that repeats a failed request wants another attempt, not the error again.
+    if newest and is_same_request and not newest.has_failed:
+        return await resume(request, newest)
+    stopping = registry.supersede(newest) if newest else None
+    origin = Origin(route, body, secrets.randbits(62), reply.id, reply.created)
+    stream = Stream(reply.call.owner, name, origin)
+    registry.add(stream)
+    Producer(request, stream, reply, again=False).start(after=stopping)
     return await resume(request, stream)
 
 

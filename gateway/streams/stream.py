@@ -44,6 +44,11 @@ class Stream:
     task: asyncio.Task[None] | None = None
     backend_name: str | None = None
     readers: int = 0
+    # Whether a reader has come since the generation started.
+    was_read: bool = False
+    # Its id now means a newer stream, so it lives on only for the readers that it has.
+    is_superseded: bool = False
+    has_failed: bool = False
     timer: asyncio.TimerHandle | None = None
     size: int = 0
     _changed: asyncio.Event = field(default_factory=asyncio.Event)

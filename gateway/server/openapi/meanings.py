@@ -143,7 +143,7 @@ PARAMETERS = {
     "response_id": ("path", "The id of a response that was stored."),
     "id": ("path", "A session id or a completion id."),
     "model": ("query", "A model's name."),
-    "X-Session-Id": ("header", "Makes the stream resumable. Letters, digits, `_` and `-`."),
+    "X-Session-Id": ("header", "Makes the stream resumable. Any text; it names its newest stream."),
     "Last-Event-ID": ("header", "The `id` of the last event received; later events are sent."),
     "last_event_id": ("query", "The same as `Last-Event-ID`."),
 }

@@ -1,6 +1,8 @@
 import json
 import resource
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
 import pytest
 
@@ -71,15 +73,103 @@ def test_misuse_is_named(server):
     body = {"prompt": "a", "max_tokens": 1, "stream": True}
     assert server.refusal(TEXT, session_id="taken", **body | {"prompt": [-1]})["param"] == "prompt"
     server.send(TEXT, {"X-Session-Id": "taken"}, **body)
-    assert (
-        server.refusal(TEXT, 409, session_id="taken", **body, seed=1)["code"] == "session_conflict"
-    )
-    assert server.refusal(TEXT, session_id="a\nb", **body)["param"] == "session_id"
+    conflict = server.refusal(TEXT, 409, {"Last-Event-ID": "0"}, session_id="taken", **body, seed=1)
+    assert conflict["code"] == "session_conflict"
     for last in ("other:0", "taken:99", "soon"):
         server.refusal(TEXT, 400, {"Last-Event-ID": last}, session_id="taken", **body)
     server.refusal(TEXT, 404, {"Last-Event-ID": "lost:3"}, session_id="lost", **body)
     assert server.http.get("/v1/streams/lost").status_code == 404
     assert server.http.post("/v1/cancel/lost").status_code == 404
+
+
+def test_an_id_means_its_newest_stream(server):
+    body = {"max_tokens": 3, "stream": True, "session_id": "talk"}
+    first = read(server, "POST", TEXT, prompt="a", **body)
+    assert read(server, "POST", TEXT, prompt="a", **body) == first
+    second = read(server, "POST", CHAT, messages=ASK, **body)
+    assert json.loads(second[0][1])["object"] == "chat.completion.chunk"
+    assert read(server, "GET", "/v1/streams/talk") == second
+
+
+@pytest.mark.parametrize(
+    "value", ["ses.1:a@b", "a/b", "two words", "é", pytest.param("x" * 5000, id="long")]
+)
+def test_any_header_names_a_stream(server, value):
+    response = server.send(TEXT, {"X-Session-Id": value.encode()}, prompt="a", stream=True)
+    name = response.text.split("\n")[0].removeprefix("id: ").removesuffix(":0")
+    assert len(name) <= 128
+    for spelling in {name} if "/" in value else {name, value}:
+        rest = read(server, "GET", f"/v1/streams/{quote(spelling)}", last=f"{name}:0")
+        assert [json.loads(data) for _, data in rest[:-1]] == sse_data(response.text)[1:]
+
+
+def test_the_header_may_be_empty_or_differ_from_the_field(server):
+    assert server.stream(TEXT, {"X-Session-Id": ""}, prompt="a", max_tokens=1)
+    server.stream(TEXT, {"X-Session-Id": "header"}, prompt="a", max_tokens=1, session_id="field")
+    assert [server.status(f"/v1/streams/{name}") for name in ("field", "header")] == [200, 404]
+
+
+@pytest.fixture(scope="module")
+def patient(tiny_chat, tmp_path_factory):
+    """Never stops a stream for being unread. Its key may run two requests at once."""
+    folder = tmp_path_factory.mktemp("patient")
+    (folder / "c.toml").write_text('[[keys]]\nkey = "k"\nmax_concurrency = 2')
+    flags = "--config", folder / "c.toml", "--session-db", folder / "s.db"
+    with Server(tiny_chat, *flags, "--session-idle-seconds", 9999) as running:
+        running.http.headers["authorization"] = "Bearer k"
+        yield running
+        assert running.metric("tidemill_stream_persistence") == 1
+
+
+def endless(server, name, **fields):
+    return server.http.stream("POST", TEXT, json=ENDLESS | fields, headers={"X-Session-Id": name})
+
+
+def test_streams_of_one_id_run_side_by_side(patient):
+    def ask(seed):
+        body = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "seed": seed}
+        chunks = patient.stream(TEXT, {"X-Session-Id": "pair"}, **body)
+        text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
+        return text == patient.post(TEXT, **body)["choices"][0]["text"]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(ask, range(6)))
+    assert patient.metric("tidemill_streams") == 1
+
+
+def test_an_older_stream_runs_until_its_reader_leaves(patient):
+    with endless(patient, "older") as response:
+        lines = response.iter_lines()
+        next(lines)
+        newer = patient.stream(TEXT, {"X-Session-Id": "older"}, prompt="b", max_tokens=2)
+        assert patient.metric("vllm:num_requests_running") == 1
+    patient.wait_until_idle()
+    assert sse_data(patient.http.get("/v1/streams/older").text) == newer
+
+
+def test_an_abandoned_stream_gives_its_place_to_the_next_of_its_id(patient):
+    def requests_ended():
+        return patient.log.count("abandoning")
+
+    with endless(patient, "neighbour"):
+        body = ENDLESS | {"session_id": "left"}
+        with patient.http.stream("POST", TEXT, json=body, headers={"X-Request-Id": "abandoning"}):
+            pass
+        wait_until(requests_ended)
+        assert patient.stream(TEXT, prompt="b", max_tokens=2, session_id="left")
+        assert patient.metric("vllm:num_requests_running") == 1
+        patient.post("/v1/cancel/neighbour")
+    patient.wait_until_idle()
+
+
+def test_a_cancel_ends_all_streams_of_the_id_and_a_retry_starts_afresh(patient):
+    with endless(patient, "both", seed=1) as first, endless(patient, "both", seed=2) as second:
+        patient.post("/v1/cancel/both")
+        for response in (first, second):
+            assert sse_data(response.read().decode())[-1]["error"]["code"] == "cancelled"
+    with endless(patient, "both", seed=2):
+        assert patient.post("/v1/cancel/both")["cancelled"]
+    patient.wait_until_idle()
 
 
 @pytest.fixture(scope="module")
