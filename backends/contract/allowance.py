@@ -12,6 +12,9 @@ class Allowance:
     def hold_tokens(self, count: int) -> None:
         """Call with the length of each prompt."""
 
+    def hold_input_tokens(self, count: int) -> None:
+        """Call with the length of each text to embed or rerank."""
+
     def hold_values(self, count: int) -> None:
         """Call before making vectors with this many values in all."""
 

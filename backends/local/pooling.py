@@ -81,7 +81,7 @@ class PoolingBuilder:
                 passage = passage_of(prompt) if isinstance(prompt, str) else self._given(prompt)
                 kept = self._kept(passage, pooling)
             ids = [*passage.before, *passage.text[:kept], *passage.after]
-            request.allowance.hold_tokens(len(ids))
+            request.allowance.hold_input_tokens(len(ids))
             context = SequenceContext(_NO_SAMPLING, 0, second_segment=passage.second_segment)
             reason = "length" if kept < len(passage.text) else "stop"
             delta = Delta(index, finish_reason=reason, usage=Usage(len(ids)))

@@ -37,7 +37,7 @@ class Recogniser:
         self._child: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
         self._turn_of = defaultdict[str, asyncio.Lock](asyncio.Lock)
-        self._places = Places(limits.requests, "waiting images")
+        self._places = Places(limits.requests, "waiting images (media.requests)")
 
     def require_installed(self) -> None:
         if not all(map(find_spec, ("rapidocr", "onnxruntime", "PIL", "python_multipart"))):
@@ -78,6 +78,7 @@ class Recogniser:
                 line = await child.stdout.readline()
         except TimeoutError:
             message = f"text recognition took longer than the limit of {seconds:g} seconds"
+            message += " (media.ocr_seconds)"
             raise OcrTimeoutError(message, code="timeout") from None
         finally:
             # Also when the client has left: a late answer would go to the next request.

@@ -12,7 +12,7 @@ import httpx
 
 from backends.contract.errors import RequestError
 from backends.contract.version import VERSION
-from backends.vision.limits import MediaLimits
+from backends.vision.limits import SIZE_KEYS, MediaLimits
 
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
@@ -52,7 +52,8 @@ class Fetcher:
             async with asyncio.timeout(seconds := self._limits.fetch_seconds):
                 return await self._follow(httpx.URL(url), max_bytes)
         except TimeoutError:
-            raise _failed(f"it took longer than the limit of {seconds:g} seconds") from None
+            limit = f"{seconds:g} seconds (media.fetch_seconds)"
+            raise _failed(f"it took longer than the limit of {limit}") from None
         except (httpx.InvalidURL, ValueError):
             raise _failed("it is malformed") from None
         except socket.gaierror:
@@ -66,7 +67,8 @@ class Fetcher:
                 if response.status_code not in _REDIRECTS or "location" not in response.headers:
                     return await _read(response, max_bytes)
                 url = url.join(response.headers["location"])
-        raise _failed(f"it redirects more than the limit of {self._limits.redirects} times")
+        limit = f"{self._limits.redirects} times (media.redirects)"
+        raise _failed(f"it redirects more than the limit of {limit}")
 
     @contextlib.asynccontextmanager
     async def _open(self, url: httpx.URL) -> AsyncIterator[httpx.Response]:
@@ -110,7 +112,7 @@ def _request(url: httpx.URL, address: str) -> httpx.Request:
 async def _read(response: httpx.Response, max_bytes: int) -> bytes:
     if response.status_code != 200:
         raise _failed(f"its server answered {response.status_code}")
-    too_large = _failed(f"it exceeds the limit of {max_bytes} bytes")
+    too_large = _failed(f"it exceeds the limit of {max_bytes} bytes ({SIZE_KEYS})")
     if int(response.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()

@@ -26,7 +26,8 @@ _TURNS = {
 
 def check_pixels(width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
-        raise RequestError(f"{width} by {height} exceeds the limit of {max_pixels} pixels")
+        message = f"{width} by {height} exceeds the limit of {max_pixels} pixels (media.pixels)"
+        raise RequestError(message)
 
 
 def decode_image(data: bytes, max_pixels: int) -> Image.Image:
@@ -39,7 +40,7 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         most = min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))
-        raise RequestError(f"the image exceeds the limit of {most} pixels") from None
+        raise RequestError(f"the image exceeds the limit of {most} pixels (media.pixels)") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds.
         raise RequestError(f"the file is broken, or is none of {', '.join(_FORMATS)}") from error
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from backends.contract.errors import StartupError
 from backends.contract.settings import check_minimums, limit
 
+SIZE_KEYS = "media.image_bytes, or for a video media.video_bytes"
+
 
 @dataclass(frozen=True)
 class MediaLimits:

@@ -48,7 +48,7 @@ class Vision:
         counts = Counter(each.kind for each in attachments)
         for kind, most in (("image", self._limits.images), ("video", self._limits.videos)):
             if counts[kind] > most:
-                return refusal(f"{counts[kind]} {kind}s exceed the limit of {most}")
+                return refusal(f"{counts[kind]} {kind}s exceed the limit of {most} (media.{kind}s)")
         return None
 
     def read(self, attachment: Attachment, check_wanted: Callable[[], None]) -> Visual:

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from backends.contract.errors import RequestError, StartupError
 from backends.vision.fetch import Fetcher
-from backends.vision.limits import MediaLimits
+from backends.vision.limits import SIZE_KEYS, MediaLimits
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{0,30}):")
 
@@ -54,7 +54,7 @@ class Sources:
 
 def check_size(data: bytes, max_bytes: int) -> None:
     if len(data) > max_bytes:
-        raise RequestError(f"the file exceeds the limit of {max_bytes} bytes")
+        raise RequestError(f"the file exceeds the limit of {max_bytes} bytes ({SIZE_KEYS})")
 
 
 def _payload(url: str) -> str:

@@ -35,6 +35,7 @@ def sample_video(data: bytes, limits: MediaLimits) -> Clip:
     def check() -> None:
         if time.monotonic() > deadline:
             message = f"decoding took longer than the limit of {limits.video_seconds:g} seconds"
+            message += " (media.video_seconds)"
             raise RequestError(message)
 
     # Opening already decodes a little, and frames may be larger than their header says.
@@ -56,7 +57,7 @@ def sample_video(data: bytes, limits: MediaLimits) -> Clip:
     except Exception as error:  # FFmpeg's errors, and whatever a file without frames leads to.
         message = (
             f"the file is no MP4, MOV, WebM or MKV video, is broken, "
-            f"or exceeds the limit of {limits.pixels} pixels"
+            f"or exceeds the limit of {limits.pixels} pixels (media.pixels)"
         )
         raise RequestError(message) from error
 

@@ -14,6 +14,7 @@ from backends.contract.request import GenerationRequest, Pooling, Prompt
 from backends.contract.vectors import FLOATS
 from gateway.config.schema import Limits
 from gateway.dialects.reply import Json, Reply
+from gateway.http.documents import byte_length
 from gateway.http.fields import check_at_most
 
 
@@ -22,7 +23,13 @@ def pooling_request(
 ) -> GenerationRequest:
     if not inputs:
         raise RequestError(f"{param} must not be empty", param=param)
-    check_at_most(len(inputs), limits.inputs, "inputs", param)
+    check_at_most(len(inputs), limits.inputs, "inputs", param, "inputs")
+    # Each text is tokenized in one piece, which takes many times its size.
+    for text in (*inputs, pooling.query, pooling.instruction):
+        if isinstance(text, str):
+            check_at_most(
+                byte_length(text), limits.text_bytes, "bytes in one text", param, "text_bytes"
+            )
     return GenerationRequest(inputs, pooling=pooling)
 
 

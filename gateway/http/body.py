@@ -29,7 +29,7 @@ async def read_body(request: Request, limits: Limits, hold: Callable[[int], None
     if {each.strip() for each in coding.lower().split(",")} - {"", "identity"}:
         message = f"the Content-Encoding {coding!r:.40} is not supported; send the body as it is"
         raise EncodedBodyError(message)
-    too_large = f"the body exceeds the limit of {limits.body_bytes} bytes"
+    too_large = f"the body exceeds the limit of {limits.body_bytes} bytes (limits.body_bytes)"
     if int(request.headers.get("content-length", 0)) > limits.body_bytes:
         raise BodyTooLargeError(too_large)
     # One buffer: a list of tiny pieces would take many times their size.
@@ -42,6 +42,6 @@ async def read_body(request: Request, limits: Limits, hold: Callable[[int], None
                 hold(len(chunk))
                 body += chunk
     except TimeoutError:
-        message = f"the body did not arrive within the limit of {limits.body_seconds:g} seconds"
-        raise BodyTooSlowError(message) from None
+        limit = f"{limits.body_seconds:g} seconds (limits.body_seconds)"
+        raise BodyTooSlowError(f"the body did not arrive within the limit of {limit}") from None
     return bytes(body)

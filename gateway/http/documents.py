@@ -26,7 +26,8 @@ def count_values(body: bytes, limits: Limits) -> int:
         in_string ^= len(parts) % 2 == 0
         count += sum(map(structure.count, (b",", b"[", b"{")))
         if count > limits.json_values:
-            raise RequestError(f"the JSON has more than the limit of {limits.json_values} values")
+            limit = f"{limits.json_values} values (limits.json_values)"
+            raise RequestError(f"the JSON has more than the limit of {limit}")
     return count
 
 
@@ -42,25 +43,30 @@ def parse_object(body: bytes, limits: Limits) -> dict[str, Any]:
     return document
 
 
-def measure_text(document: dict[str, Any], media: Iterable[str], limits: Limits) -> int:
+def measure_text(
+    document: dict[str, Any], media: Iterable[str], limits: Limits, key: str = "text_bytes"
+) -> int:
     """The bytes of all strings and keys, short of the `media` among them, which have limits of
     their own. Also checks the depth."""
+    most = getattr(limits, key)
     level: list[Any] = [document]
-    size = -sum(map(_byte_length, media))
+    size = -sum(map(byte_length, media))
     for _ in range(limits.json_depth):
         values = [each for node in level for each in node]
         values += [each for node in level if isinstance(node, dict) for each in node.values()]
-        size += sum(_byte_length(value) for value in values if isinstance(value, str))
-        if size > limits.text_bytes:
-            raise RequestError(f"the request's text exceeds the limit of {limits.text_bytes} bytes")
+        size += sum(byte_length(value) for value in values if isinstance(value, str))
+        if size > most:
+            message = f"the request's text exceeds the limit of {most} bytes (limits.{key})"
+            raise RequestError(message)
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return size
     raise _too_deep(limits)
 
 
-def _byte_length(text: str) -> int:
+def byte_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
 
 
 def _too_deep(limits: Limits) -> RequestError:
-    return RequestError(f"the JSON is nested deeper than the limit of {limits.json_depth} levels")
+    limit = f"{limits.json_depth} levels (limits.json_depth)"
+    return RequestError(f"the JSON is nested deeper than the limit of {limit}")

@@ -48,6 +48,8 @@ class WireModel(BaseModel):
     hints: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     # Lists and objects of a whole body, each with the limit on its length and a word for its items.
     counted: ClassVar[Mapping[str, tuple[str, str]]] = {}
+    # The limit on all the text of a whole body.
+    text_limit: ClassVar[str] = "text_bytes"
 
     @classmethod
     def media_in(cls, document: dict[str, Any]) -> Iterable[str]:
@@ -121,9 +123,11 @@ class UnknownFields:
                 log.warning("Ignoring the unknown request field %r", name[:64])
 
 
-def check_at_most(count: int, limit: int, what: str, param: str) -> None:
+def check_at_most(count: int, limit: int, what: str, param: str, key: str | None = None) -> None:
+    """Refuses a count past a limit. `key` is the limit's name, if that is not the field's."""
     if count > limit:
-        raise RequestError(f"{count} {what} exceed the limit of {limit}", param=param)
+        message = f"{count} {what} exceed the limit of {limit} (limits.{key or param})"
+        raise RequestError(message, param=param)
 
 
 def parse(
@@ -135,7 +139,7 @@ def parse(
 ) -> M:
     for name, (limit, what) in kind.counted.items():
         if isinstance(given := document.get(name), list | dict):
-            check_at_most(len(given), getattr(limits, limit), what, name)
+            check_at_most(len(given), getattr(limits, limit), what, name, limit)
     try:
         body = kind.model_validate(document)
     except ValidationError as error:

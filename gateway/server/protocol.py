@@ -68,7 +68,8 @@ class _DecliningParser:
 
 
 def guarded_protocol(limits: Limits, dialect: Dialect) -> type[HttpToolsProtocol]:
-    error = HeadersTooLargeError(f"the headers exceed the limit of {limits.header_bytes} bytes")
+    limit = f"{limits.header_bytes} bytes (limits.header_bytes)"
+    error = HeadersTooLargeError(f"the headers exceed the limit of {limit}")
     body = orjson.dumps(dialect.errors.render(error))
     refusal = (
         b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"

@@ -50,11 +50,11 @@ class Account:
     def _check_limits(self) -> None:
         if self._max_concurrency and self._requests >= self._max_concurrency:
             message = f"this key is at its limit of {self._max_concurrency} concurrent requests"
-            raise OverloadedError(message, code="rate_limit_exceeded")
+            raise OverloadedError(f"{message} (max_concurrency)", code="rate_limit_exceeded")
         self.charge(0)
         if self._per_minute and self._debt >= self._per_minute:
             message = f"this key has used its limit of {self._per_minute} tokens a minute"
-            error = OverloadedError(message, code="rate_limit_exceeded")
+            error = OverloadedError(f"{message} (tokens_per_minute)", code="rate_limit_exceeded")
             error.retry_after = math.floor((self._debt / self._per_minute - 1) * 60) + 1
             raise error
 

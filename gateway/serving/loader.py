@@ -65,7 +65,9 @@ class Loader:
                 await asyncio.wait_for(guest.vacate(), self._patience_seconds)
             except TimeoutError:
                 busy = f"{guest.name}, which has been busy for {self._patience_seconds:g} s"
-                raise StartupError(f"it needs the memory of {busy}") from None
+                raise StartupError(
+                    f"it needs the memory of {busy} (limits.unload_seconds)"
+                ) from None
         await self.settled()
         return True
 

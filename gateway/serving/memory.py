@@ -34,7 +34,10 @@ class RequestMemory:
             self.total += more
 
     def _check(self, tenant: str, held: int, more: int) -> None:
-        free, room = self._limit - self.total - more, f"{self._limit} bytes of request_memory"
+        free, room = (
+            self._limit - self.total - more,
+            f"{self._limit} bytes of limits.request_memory",
+        )
         if free < 0 and self.total > held:
             raise OverloadedError(f"other requests fill the {room}", code="memory_full")
         if tenant and held < self._of_tenant[tenant] and self._of_tenant[tenant] + more > free:
@@ -56,7 +59,17 @@ class CallAllowance(Allowance):
         with self._lock:
             self._tokens += count
             if self._tokens > (limit := self._limits.prompt_tokens):
-                raise RequestError(f"the request exceeds the limit of {limit} prompt tokens")
+                message = f"the request exceeds the limit of {limit} prompt tokens"
+                raise RequestError(f"{message} (limits.prompt_tokens)")
+            self._change(count * _TOKEN)
+
+    def hold_input_tokens(self, count: int) -> None:
+        with self._lock:
+            self._tokens += count
+            limit = self._limits.input_tokens
+            if self._tokens > limit:
+                message = f"the inputs exceed the limit of {limit} tokens (limits.input_tokens)"
+                raise RequestError(message)
             self._change(count * _TOKEN)
 
     def hold_values(self, count: int) -> None:
@@ -66,8 +79,8 @@ class CallAllowance(Allowance):
         with self._lock:
             if self.scores + count > (limit := self._limits.scores):
                 raise RequestError(
-                    f"the reply would hold more than the limit of {limit} logprobs at once; ask "
-                    "for fewer choices, tokens or alternatives",
+                    f"the reply would hold more than the limit of {limit} logprobs at once "
+                    "(limits.scores); ask for fewer choices, tokens or alternatives",
                     param="logprobs",
                 )
             self._change(count * _SCORE, held=self.scores * _SCORE)

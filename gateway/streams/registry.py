@@ -181,7 +181,8 @@ class StreamRegistry:
     def _full(self) -> OverloadedError:
         whose = "this key's share of " if self.shared else ""
         limit = self._options.session_total_bytes
-        return OverloadedError(f"live resumable streams fill {whose}session_total_bytes, {limit}")
+        message = f"live resumable streams fill {whose}their limit of {limit} bytes"
+        return OverloadedError(f"{message} (session_total_bytes)")
 
     def _watch_readers(self, stream: Stream) -> None:
         if (call := stream.call) is None:

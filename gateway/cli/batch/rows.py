@@ -74,7 +74,8 @@ def read_rows(path: Path, job: str, urls: Collection[str], limits: Limits) -> Ge
 
 def _document(line: str, limits: Limits) -> dict[str, Any]:
     if len(line) > limits.body_bytes:
-        raise RequestError(f"the row is longer than the limit of {limits.body_bytes} bytes")
+        limit = f"{limits.body_bytes} bytes (limits.body_bytes)"
+        raise RequestError(f"the row is longer than the limit of {limit}")
     try:
         count_values(raw := line.encode(), limits)
     except UnicodeEncodeError:

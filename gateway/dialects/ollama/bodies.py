@@ -6,11 +6,11 @@ import abc
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, GenerationRequest, Prompt, Tools
 from gateway.config.schema import Limits
 from gateway.dialects.conversation import THINK_IF_ABLE, objects_under, one_choice
+from gateway.dialects.limits import check_top_logprobs
 from gateway.dialects.ollama.messages import OllamaMessage, messages_of
 from gateway.dialects.openai.tools import Function
 from gateway.dialects.sampling import SamplingFields
@@ -73,7 +73,7 @@ class OllamaBody(WireModel):
         )
 
     def _request(self, prompt: Prompt, limits: Limits, suffix: str = "") -> GenerationRequest:
-        check_number("top_logprobs", self.top_logprobs, 0, limits.top_logprobs, whole=True)
+        check_top_logprobs("top_logprobs", self.top_logprobs, limits)
         schema = {"type": "object"} if self.format == "json" else self.format
         most = self.options.num_predict
         return one_choice(

@@ -29,6 +29,7 @@ class EmbeddingFields(WireModel):
 
 class OllamaEmbedBody(EmbeddingFields):
     counted = {"input": ("inputs", "inputs")}
+    text_limit = "input_bytes"
 
     input: str | list[str] = []
     truncate: bool = True

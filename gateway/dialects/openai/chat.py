@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta, ToolCall
 from backends.contract.request import GenerationRequest
 from gateway.config.schema import Limits
+from gateway.dialects.limits import check_top_logprobs
 from gateway.dialects.openai import logprobs
 from gateway.dialects.openai.generation import GenerationBody
 from gateway.dialects.openai.messages import ConversationFields, Message, media_in
@@ -64,7 +64,7 @@ class ChatBody(GenerationBody, ConversationFields):
 
     def to_request(self, limits: Limits) -> GenerationRequest:
         top = self.top_logprobs or 0
-        check_number("top_logprobs", top, 0, limits.top_logprobs, whole=True)
+        check_top_logprobs("top_logprobs", top, limits)
         if top and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         truncate = None if self.truncation is None else self.truncation == "auto"

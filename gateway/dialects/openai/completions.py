@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest, Prompt
 from gateway.config.schema import Limits
+from gateway.dialects.limits import check_top_logprobs
 from gateway.dialects.openai import logprobs
 from gateway.dialects.openai.generation import GenerationBody
 from gateway.dialects.openai.reply import ChoicesReply
@@ -39,7 +39,7 @@ class CompletionBody(GenerationBody):
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", ", unless it equals n")
         if self.logprobs is not None:
-            check_number("logprobs", self.logprobs, 0, limits.top_logprobs, whole=True)
+            check_top_logprobs("logprobs", self.logprobs, limits)
         counts = [self.prompt_logprobs, self.logprobs if self.echo else None]
         return self._request(
             self._prompts(),

@@ -19,6 +19,7 @@ from gateway.serving.call import Call
 
 class EmbeddingsBody(WireModel):
     refused = {"messages": (), "stream": (False,), "add_special_tokens": (True,)}
+    text_limit = "input_bytes"
 
     model: str | None = None
     input: str | list[str] | list[Integer] | list[list[Integer]]

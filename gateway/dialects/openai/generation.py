@@ -14,7 +14,7 @@ from backends.contract.errors import RequestError
 from backends.contract.request import GenerationRequest, Prompt
 from backends.contract.sampling import NO_LIMIT
 from gateway.config.schema import Limits
-from gateway.dialects.limits import check_limits
+from gateway.dialects.limits import check_limits, check_top_logprobs
 from gateway.dialects.openai.constraints import ConstraintFields
 from gateway.dialects.sampling import SamplingFields
 from gateway.http.fields import Integer, WireModel, agreed
@@ -81,9 +81,7 @@ class GenerationBody(SamplingFields, ConstraintFields):
 
     def _request(self, prompts: Sequence[Prompt], limits: Limits, **more: Any) -> GenerationRequest:
         if self.prompt_logprobs is not None:
-            check_number(
-                "prompt_logprobs", self.prompt_logprobs, 0, limits.top_logprobs, whole=True
-            )
+            check_top_logprobs("prompt_logprobs", self.prompt_logprobs, limits)
         more.setdefault("prompt_logprobs", self.prompt_logprobs)
         shows_ids = self.return_tokens_as_token_ids or self.return_token_ids
         more["needs_token_ids"] = shows_ids or self.prompt_logprobs is not None

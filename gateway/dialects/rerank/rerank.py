@@ -21,6 +21,7 @@ class RerankBody(WireModel):
     refused = {"max_chunks_per_doc": (1,)}
     hints = {"priority": (0,)}
     counted = {"documents": ("inputs", "documents")}
+    text_limit = "input_bytes"
 
     model: str | None = None
     query: str

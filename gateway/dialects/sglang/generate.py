@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from backends.contract.checks import check_number
 from backends.contract.output import Delta, join_deltas
 from backends.contract.request import GenerationRequest
 from backends.contract.sglang import (
@@ -17,7 +16,7 @@ from backends.contract.sglang import (
     sglang_result,
 )
 from gateway.config.schema import Limits
-from gateway.dialects.limits import check_limits
+from gateway.dialects.limits import check_limits, check_top_logprobs
 from gateway.dialects.reply import Reply
 from gateway.http.fields import Integer, WireModel, check_at_most
 from gateway.serving.call import Call
@@ -54,7 +53,7 @@ class GenerateBody(WireModel):
     ) -> tuple[list[GenerationRequest], bool]:
         """The requests, and whether the reply is a list."""
         prompts, batched = sglang_prompts(self.text, self.input_ids)
-        check_at_most(len(prompts), limits.choices, "prompts", "text")
+        check_at_most(len(prompts), limits.choices, "prompts", "text", "choices")
         requests = SglangArguments(
             prompts,
             self.sampling_params,
@@ -65,7 +64,7 @@ class GenerateBody(WireModel):
         ).requests(DEFAULT_MAX_NEW_TOKENS, note_ignored)
         for request in requests:
             top = request.logprobs or 0
-            check_number("top_logprobs_num", top, 0, limits.top_logprobs, whole=True)
+            check_top_logprobs("top_logprobs_num", top, limits)
         check_limits(requests, limits)
         return requests, batched or requests[0].n > 1
 

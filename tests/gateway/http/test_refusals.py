@@ -28,7 +28,7 @@ BAD_VALUES = [
     ("max_tokens", True),
     ("min_tokens", 9000),
     ("n", 0),
-    ("n", 129),
+    ("n", 513),
     ("logprobs", 21),
     ("stop", ["a"] * 33),
     ("stop", "a" * 257),
