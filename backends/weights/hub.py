@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import re
-from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,18 @@ from typing import Any
 from backends.contract.errors import StartupError, one_line
 from backends.text.files import read_json
 from backends.weights import lora
+from backends.weights.gguf_names import (
+    NO_MODEL,
+    GgufModel,
+    gguf_models,
+    model_ending_in,
+    model_named,
+)
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # All but additional_chat_templates. In these patterns a star matches slashes too.
 _OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*", "*/*.json", "*/*.txt", "*/*.model"]
 _HUB_ADDRESS = re.compile(r"^(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
-# A vision tower, layers that draft, an importance matrix, or a later part of a split file.
-NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|^\.|-(?!00001)\d{5}-of-\d{5}\.", re.IGNORECASE)
 # Of a model, and of an adapter.
 DESCRIBING_FILES = ("config.json", lora.CONFIG)
 
@@ -47,9 +53,9 @@ def locate(
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or name.lower().endswith(".gguf"):
         raise MissingModelError(f"the model {model!r} does not exist")
     repository, _, quantisation = name.partition(":")
-    fetch = partial(_download if download else _cached, repository, revision)
     if quantisation:
-        return _locate_gguf(repository, quantisation, fetch)
+        return _locate_gguf(repository, revision, quantisation, download=download)
+    fetch = partial(_download if download else _cached, repository, revision)
     code = ["*.py"] if trust_remote_code else []
     folder = fetch([*_DESCRIPTIONS, *code, "model*.safetensors", lora.WEIGHTS], _OTHER_FOLDERS)
     if not _is_described(folder):
@@ -86,18 +92,44 @@ def _gguf_in(folder: Path) -> Path:
     return folder / names[0] if names else folder
 
 
-def _locate_gguf(repository: str, quantisation: str, fetch: Callable[..., Path]) -> Path:
-    if not re.fullmatch(r"[\w.-]+", quantisation):
-        raise StartupError(f"{quantisation!r} is not a GGUF type such as Q4_K_M")
-    any_case = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in quantisation)
-    # The separator keeps F16 from matching BF16, and the ending keeps Q4_K from matching Q4_K_M.
-    patterns = [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
-    folder = fetch(patterns, ["*mmproj*"])
-    found = (path for pattern in patterns for path in folder.rglob(pattern))
-    models = [path for path in found if not NO_MODEL.search(path.name)]
-    if not models:
-        raise MissingModelError(f"{repository} has no GGUF file of the type {quantisation}")
-    return min(models, key=lambda path: (len(path.name), path.name))
+def _locate_gguf(repository: str, revision: str | None, tag: str, *, download: bool) -> Path:
+    if not re.fullmatch(r"[\w.-]+", tag):
+        raise StartupError(f"{tag!r} is not a GGUF type such as Q4_K_M")
+    if not download:
+        return _cached_gguf(repository, revision, tag)
+    from huggingface_hub import list_repo_files
+
+    try:
+        paths = list_repo_files(repository, revision=revision)
+    except Exception as error:
+        # Without the hub, what was downloaded earlier still serves.
+        with suppress(MissingModelError):
+            return _cached_gguf(repository, revision, tag)
+        raise _not_supplied(repository, error) from error
+    files = _choose_gguf(repository, tag, paths).files
+    return _download(repository, revision, [glob.escape(each) for each in files], []) / files[0]
+
+
+def _cached_gguf(repository: str, revision: str | None, tag: str) -> Path:
+    folder = _cached(repository, revision)
+    paths = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return folder / _choose_gguf(repository, tag, paths).files[0]
+
+
+def _choose_gguf(repository: str, tag: str, paths: list[str]) -> GgufModel:
+    models = gguf_models(paths)
+    model = model_named(tag, models) or model_ending_in(tag, models)
+    if model is None:
+        others = ", ".join(sorted(each.tag for each in models)) or "none"
+        raise MissingModelError(f"{repository} has no GGUF file of the type {tag}; it has {others}")
+    return model
+
+
+def _not_supplied(repository: str, error: Exception) -> MissingModelError:
+    return MissingModelError(
+        f"the model {repository!r} is no local path, and the hub did not supply it "
+        f"(a gated one needs HF_TOKEN): {one_line(error)[:300]}"
+    )
 
 
 def _download(
@@ -112,10 +144,7 @@ def _download(
             )
         )
     except Exception as error:
-        raise MissingModelError(
-            f"the model {repository!r} is no local path, and the hub did not supply it "
-            f"(a gated one needs HF_TOKEN): {one_line(error)[:300]}"
-        ) from error
+        raise _not_supplied(repository, error) from error
 
 
 def _cached(repository: str, revision: str | None, *_: list[str]) -> Path:

@@ -41,8 +41,10 @@ def list_models() -> None:
 def rm(models: Annotated[list[str], typer.Argument(help="Names from tidemill list.")]) -> None:
     """Delete models from Hugging Face's cache, which other programs share."""
     for model in models:
-        if (freed := remove_cached(model)) is not None:
-            typer.echo(f"Removed {model}, which frees {format_size(freed)}")
+        if removal := remove_cached(model):
+            typer.echo(f"Removed {model}, which frees {format_size(removal.freed_bytes)}:")
+            for path in removal.files:
+                typer.echo(f"  {path}")
         elif find_manifest(model):
             raise StartupError(f"{model} is Ollama's, whose store we only read; use ollama rm")
         else:

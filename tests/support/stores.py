@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 
 
 def empty_stores(folder):
@@ -9,7 +10,8 @@ def empty_stores(folder):
     return {"HF_HUB_CACHE": str(folder / "hub"), "OLLAMA_MODELS": str(folder / "ollama")}
 
 
-def put_in_hub_cache(folder, name, files):
+def put_in_hub_cache(folder, name, files, within=None):
+    """With `within`, each file keeps its path below that folder."""
     root, commit = folder / "hub" / f"models--{name.replace('/', '--')}", "c0ffee".ljust(40, "0")
     for inner in ("blobs", "refs", f"snapshots/{commit}"):
         (root / inner).mkdir(parents=True, exist_ok=True)
@@ -17,7 +19,9 @@ def put_in_hub_cache(folder, name, files):
     for path in files:
         blob = root / "blobs" / hashlib.sha256(content := path.read_bytes()).hexdigest()
         blob.write_bytes(content)
-        (root / "snapshots" / commit / path.name).symlink_to(f"../../blobs/{blob.name}")
+        link = root / "snapshots" / commit / path.relative_to(within or path.parent)
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(os.path.relpath(blob, link.parent))
 
 
 def put_in_ollama(folder, name, tag, **layers):

@@ -19,6 +19,7 @@ def test_a_hub_name_picks_the_file_of_its_type(tmp_path, monkeypatch):
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: names)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
     found = [hub.locate(f"owner/repo:{kind}") for kind in ("q4_k_m", "Q4_K", "F16", "Q8_0")]
     assert found == [tmp_path / names[index] for index in (0, 1, 3, 5)]
@@ -27,8 +28,9 @@ def test_a_hub_name_picks_the_file_of_its_type(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("prefix", ["hf.co/", "https://huggingface.co/", "HF.co/"])
-def test_an_address_and_a_revision_reach_the_hub(tmp_path, prefix):
+def test_an_address_and_a_revision_reach_the_hub(tmp_path, monkeypatch, prefix):
     (path := tmp_path / "m-Q4_K_M.gguf").touch()
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: [path.name])
     with mock.patch("huggingface_hub.snapshot_download", return_value=tmp_path) as download:
         assert hub.locate(f"{prefix}owner/repo:Q4_K_M", revision="v2") == path
     assert (download.call_args.args, download.call_args.kwargs["revision"]) == (

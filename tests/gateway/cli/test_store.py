@@ -130,7 +130,8 @@ def test_a_running_server_follows_the_store(offering, machine, tiny_chat):
 def test_rm_takes_one_type_and_leaves_the_rest(tmp_path, gguf_file):
     (other := tmp_path / "mill-Q8_0.gguf").write_bytes(b"other")
     put_in_hub_cache(tmp_path, "weir/mill-GGUF", [gguf_file, other])
-    assert "Removed" in run_tidemill("rm", "WEIR/mill-gguf:f32", env=empty_stores(tmp_path)).stdout
+    said = run_tidemill("rm", "WEIR/mill-gguf:f32", env=empty_stores(tmp_path)).stdout
+    assert said.splitlines()[1:] == ["  mill-F32.gguf"]
     assert [path.read_bytes() for path in tmp_path.glob("hub/*/blobs/*")] == [b"other"]
 
 

@@ -1,0 +1,84 @@
+"""`list`, `serve` and `rm` mean the same files by a name."""
+
+from unittest import mock
+
+import pytest
+from huggingface_hub.utils import filter_repo_objects
+
+from backends.weights.hub import MissingModelError, locate
+from backends.weights.hub_cache import cached_models, remove_cached
+from tests.support.stores import put_in_hub_cache
+
+REPOSITORY = "weir/mill-GGUF"
+MODELS = {
+    "Q4_K_M": ["Qwen3-8B-Q4_K_M.gguf"],
+    "Q4_K": ["Qwen3-8B.q4_k.gguf"],
+    "UD-Q4_K_M": ["Qwen3-8B-UD-Q4_K_M.gguf"],
+    "UD-Q4_K_XL": ["Qwen3-8B-UD-Q4_K_XL.gguf"],
+    "MTP-Q4_K_M": ["Qwen3-8B-MTP-Q4_K_M.gguf"],
+    "MXFP4_MOE": ["Qwen3-30B-A3B-MXFP4_MOE.gguf"],
+    "Q4_0": ["gemma-4-E2B_q4_0-it.gguf"],
+    "F16": ["Qwen3-8B-F16.gguf"],
+    "BF16": [f"BF16/Qwen3-8B-BF16-0000{part}-of-00002.gguf" for part in (1, 2)],
+    "UD-IQ2_M": [f"UD-IQ2_M/Qwen3-8B-UD-IQ2_M-0000{part}-of-00003.gguf" for part in (1, 2, 3)],
+    "Q6_K": ["Q6_K/model.gguf"],
+    "Qwen3-8B-tuned-Q4_K_M": ["Qwen3-8B-tuned-Q4_K_M.gguf"],
+    "old-Qwen3-8B-Q4_K_M": ["old/Qwen3-8B-Q4_K_M.gguf"],
+    "Qwen3-8B-F16-00001-of-00002": [f"Qwen3-8B-F16-0000{part}-of-00002.gguf" for part in (1, 2)],
+    "plain": ["plain.gguf"],
+}
+FILES = {"mmproj-F16.gguf", "README.md"}.union(*MODELS.values())
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """The repository's folder in a cache. Each file holds its own path."""
+    sources = [tmp_path / "files" / name for name in FILES]
+    for path, name in zip(sources, FILES, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    put_in_hub_cache(tmp_path, REPOSITORY, sources, within=tmp_path / "files")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    [folder] = tmp_path.glob("hub/*/snapshots/*")
+    return folder
+
+
+def left_in(snapshot):
+    return {path.read_text() for path in snapshot.rglob("*") if path.is_file()}
+
+
+def test_list_shows_each_model_once(snapshot):
+    sizes = {f"{REPOSITORY}:{tag}": len("".join(files)) for tag, files in MODELS.items()}
+    assert {model.name: model.size for model in cached_models()} == sizes
+
+
+@pytest.mark.parametrize(("tag", "files"), MODELS.items(), ids=list(MODELS))
+def test_a_name_downloads_serves_and_removes_only_its_files(snapshot, tag, files):
+    name = f"{REPOSITORY}:{tag}"
+    with (
+        mock.patch("huggingface_hub.list_repo_files", return_value=list(FILES)),
+        mock.patch("huggingface_hub.snapshot_download", return_value=snapshot) as download,
+    ):
+        assert locate(name) == snapshot / files[0]
+    patterns = download.call_args.kwargs["allow_patterns"]
+    assert sorted(filter_repo_objects(FILES, allow_patterns=patterns)) == files
+    assert locate(name, download=False) == snapshot / files[0]
+    assert remove_cached(name).files == files
+    assert left_in(snapshot) == FILES - set(files)
+
+
+@pytest.mark.parametrize("tag", ["Q4_K_XL", "MOE", "K_M", ""])
+def test_rm_never_guesses(snapshot, tag):
+    assert remove_cached(f"{REPOSITORY}:{tag}") is None
+    assert left_in(snapshot) == FILES
+
+
+def test_serve_takes_llama_cpps_short_name(snapshot):
+    assert locate(f"{REPOSITORY}:Q4_K_XL", download=False).name == "Qwen3-8B-UD-Q4_K_XL.gguf"
+
+
+def test_without_the_hub_the_cache_serves(snapshot):
+    with mock.patch("huggingface_hub.list_repo_files", side_effect=OSError("no network")):
+        assert locate(f"{REPOSITORY}:F16").name == "Qwen3-8B-F16.gguf"
+        with pytest.raises(MissingModelError, match="no network"):
+            locate(f"{REPOSITORY}:Q2_K")
