@@ -66,7 +66,21 @@ test-arm: .venv/arm/installed
 	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund
 	touch $@
 
-test-clients: install .venv/clients/installed
+# qwen-code needs a newer Node than Debian's. Without micromamba, the one on the PATH must do.
+.venv/node:
+	! command -v micromamba || micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge nodejs=22
+
+# No install script runs: some would start the agent, outside the tests' network namespace.
+.venv/agents/installed: tests/clients/agents/requirements.txt tests/clients/agents/package.json
+	command -v npm || $(DEBIAN) npm
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	cp tests/clients/agents/package.json $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund
+	touch $@
+
+test-clients: install .venv/clients/installed .venv/agents/installed .venv/node
+	$(DEBIAN) git iproute2 ripgrep util-linux
 	$(BIN)/pytest -m clients
 
 # Debian's is too old for the compose files.

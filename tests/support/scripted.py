@@ -149,8 +149,17 @@ def write_model(folder, template, smol):
     )
 
 
-def scripted_server(folder, smol, names=TEMPLATES, settings="", **options):
-    """A `Server` with a `script`. `settings` are TOML lines for each of its backends."""
+def xml_call(name, **arguments):
+    """A call as Qwen3-Coder and Qwen3.5 write it."""
+    parameters = "".join(
+        f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()
+    )
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def scripted_server(folder, smol, names=TEMPLATES, settings="", launcher=(), **options):
+    """A `Server` with a `script`. `settings` are TOML lines for each of its backends, and
+    `launcher` is a command that the server's own command is given to."""
     from tests.support.server import Server, script_program
 
     config = f"[server]\nping_seconds = {PING_SECONDS}\n"
@@ -167,7 +176,7 @@ def scripted_server(folder, smol, names=TEMPLATES, settings="", **options):
     server = Server(
         "--config",
         folder / "tidemill.toml",
-        program=script_program(folder, __file__),
+        program=script_program(folder, __file__, launcher),
         env={"SCRIPT_FOLDER": str(folder), "PYTHONPATH": str(Path(__file__).parents[2])},
         **options,
     )

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -44,10 +45,11 @@ def run_tidemill(*arguments, env=None):
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
 
 
-def script_program(folder, script):
+def script_program(folder, script, launcher=()):
     """A program for `Server` that runs a script in place of `tidemill`."""
     program = folder / "tidemill"
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -P "{script}" "$@"\n')
+    command = shlex.join([*launcher, sys.executable, "-P", str(script)])
+    program.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     program.chmod(0o755)
     return program
 

@@ -1,0 +1,171 @@
+"""Real coding agents, with the settings that docs/clients.md gives, against a scripted model.
+
+An agent shares a network namespace with the server and can reach nothing else. Its home holds only
+those settings, and it inherits no environment.
+"""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.support.namespace import loopback_only
+from tests.support.scripted import scripted_server, xml_call
+from tests.support.server import wait_until
+
+pytestmark = pytest.mark.clients
+
+ROOT = Path(__file__).parents[2]
+INSTALLED = ROOT / ".venv/agents"
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "OPENCODE_DISABLE_AUTOUPDATE": "1",
+    "OPENCODE_DISABLE_MODELS_FETCH": "1",
+    "AIDER_CHECK_UPDATE": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+}
+
+
+@dataclass(frozen=True)
+class Agent:
+    # A pattern under `INSTALLED`. The packages' own launchers need their install scripts.
+    program: str
+    # The arguments before the user's words, in a first turn and in a later one.
+    start: str
+    resume: str
+    # The tool that reads a file, and the name of its argument.
+    reader: tuple[str, str] | None = None
+
+
+AGENTS = {
+    "Claude Code": Agent(
+        "node_modules/@anthropic-ai/claude-code-linux-*/claude",
+        start="--print",
+        resume="--continue --print",
+        reader=("Read", "file_path"),
+    ),
+    "Codex": Agent("node_modules/.bin/codex", start="exec", resume="exec resume --last"),
+    "opencode": Agent(
+        "node_modules/opencode-linux-*/bin/opencode",
+        start="run",
+        resume="run --continue",
+        reader=("read", "filePath"),
+    ),
+    "qwen-code": Agent(
+        "node_modules/.bin/qwen",
+        start="--prompt",
+        resume="--continue --prompt",
+        reader=("read_file", "file_path"),
+    ),
+    "aider": Agent(
+        "bin/aider",
+        start="--yes-always tides.txt --message",
+        resume="--yes-always tides.txt --restore-chat-history --message",
+    ),
+}
+
+
+def documented_settings(name):
+    """The files in the agent's section of the docs, by their paths in a home."""
+    page = (ROOT / "docs/clients.md").read_text()
+    section = re.search(rf"^### {name}\n(.*?)^##", page, re.MULTILINE | re.DOTALL)[1]
+    return dict(re.findall(r"In `~/(\S+)`:\n\n```\w+\n(.*?)```", section, re.DOTALL))
+
+
+class Conversation:
+    """One agent, in a new home and a new project."""
+
+    def __init__(self, name, served, folder):
+        self._agent = AGENTS[name]
+        self._served = served
+        self._log_start = len(served.log)
+        self._has_started = False
+        self.home = folder / "home"
+        self.project = folder / "project"
+        for path, text in documented_settings(name).items():
+            (self.home / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.home / path).write_text(text)
+        (folder / "tmp").mkdir()
+        self.environment = NO_TELEMETRY | {
+            "HOME": str(self.home),
+            "TMPDIR": str(folder / "tmp"),
+            "PATH": f"{ROOT / '.venv/node/bin'}:{os.environ['PATH']}",
+        }
+        self.project.mkdir()
+        (self.project / "tides.txt").write_text("High water is at 16:20.\n")
+        self._run("git", "init")
+
+    def say(self, words, *options):
+        """Run one turn to its end, and return what the agent prints."""
+        program = min(INSTALLED.glob(self._agent.program))
+        arguments = self._agent.resume if self._has_started else self._agent.start
+        self._has_started = True
+        return self._run(program, *options, *arguments.split(), words)
+
+    def reading(self, name):
+        """The call with which a model has this agent read a file of the project."""
+        if self._agent.reader is None:
+            return xml_call("exec_command", cmd=f"cat {name}")
+        tool, argument = self._agent.reader
+        return xml_call(tool, **{argument: self.project / name})
+
+    @property
+    def failed_requests(self):
+        log = self._served.log[self._log_start :]
+        return re.findall(r"^.*route=/\S+ status=[45].*$", log, re.MULTILINE)
+
+    def _run(self, *command):
+        # In a namespace of processes too, so that no helper of the agent outlives it.
+        alone = ["unshare", "--pid", "--mount-proc", "--kill-child"]
+        done = subprocess.run(
+            [*self._served.launcher, *alone, *command],
+            cwd=self.project,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+        return done.stdout
+
+
+@pytest.fixture(scope="module")
+def served(smol, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("agents")
+    with loopback_only() as launcher:
+        # The namespace's ports are all free, and cannot be asked from here.
+        options = {"launcher": launcher, "port": 8000, "wait": False}
+        with scripted_server(folder, smol, ["coder"], **options) as server:
+            wait_until(lambda: "is ready" in server.log or server.process.poll(), 400)
+            assert server.process.poll() is None, server.log
+            server.launcher = launcher
+            yield server
+
+
+def newest_prompt_with(served, words):
+    """Agents make other requests on the side, such as for a title. Those have no tools."""
+    prompts = [each for each in served.script.prompts if "<tools>" in each["text"]]
+    return next(each for each in prompts if words in each["text"])
+
+
+@pytest.mark.parametrize("name", ["Claude Code", "Codex", "opencode", "qwen-code"])
+def test_a_call_its_result_and_a_second_turn_from_the_cache(served, tmp_path, name):
+    conversation = Conversation(name, served, tmp_path)
+    replies = {
+        "And low water": "About six hours later.",
+        "is at 16:20": "At twenty past four.",
+        "<tools>": conversation.reading("tides.txt"),
+    }
+    served.script.says("Tides", when=replies)
+    assert "At twenty past four." in conversation.say("When is high water?")
+    assert "About six hours later." in conversation.say("And low water?")
+    assert not conversation.failed_requests
+    for words in ("is at 16:20", "And low water"):
+        prompt = newest_prompt_with(served, words)
+        assert prompt["cached"] >= 0.95 * prompt["tokens"]
+    assert "At twenty past four." in prompt["text"]
