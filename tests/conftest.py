@@ -26,6 +26,7 @@ TINY_BACKENDS = {
     "plain": "",
     "short": "max_model_len = 512",
     "unclamped": "max_model_len = 64\nclamp_max_tokens = false",
+    "tuned": "sampling = { temperature = 0.25, top_p = 0.75 }",
     "truncating": (
         'max_model_len = 512\ntruncation = "auto"\ntruncation_reserve = 100\ntruncation_margin = 12'
     ),

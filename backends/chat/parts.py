@@ -11,7 +11,14 @@ from backends.contract.errors import RequestError
 KIND_OF_PART = {
     name: kind for kind in ("image", "video") for name in (kind, f"{kind}_url", f"input_{kind}")
 }
-# Where a part of those types has its source and its detail, at either level.
+# No model here reads these.
+KIND_OF_UNREADABLE_PART = {
+    "file": "file",
+    "input_file": "file",
+    "input_audio": "audio",
+    "audio_url": "audio",
+}
+# Where an image or a video has its source and its detail, at either level.
 PART_KEYS = (*KIND_OF_PART, "url", "data", "detail")
 _DETAILS = {"image": ("auto", "low", "high"), "video": ("auto", "low")}
 # Other servers let these steer preprocessing, or name an upload.
@@ -48,6 +55,15 @@ def source_of(part: Mapping[str, Any]) -> str | None:
     if isinstance(found, Mapping):
         found = found.get("url") or found.get("data")
     return found if isinstance(found, str) else None
+
+
+def unreadable_data_of(part: Mapping[str, Any]) -> str | None:
+    """The one string of a file or of audio that holds its data."""
+    holder = part.get(part["type"], part)
+    if not isinstance(holder, Mapping):
+        return None
+    data = holder.get("file_data") or holder.get("data") or holder.get("url")
+    return data if isinstance(data, str) else None
 
 
 def attachment_of(part: Mapping[str, Any]) -> Attachment:

@@ -48,6 +48,8 @@ class BackendInfo:
     details: Mapping[str, Any] = field(default_factory=dict)
     tasks: tuple[Task, ...] = ("generate",)
     weights_digest: str | None = None
+    # The values that apply where a request sets none, as far as they are known.
+    default_sampling: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def identity(self) -> str | None:

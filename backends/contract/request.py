@@ -65,6 +65,8 @@ class Tools:
     input_grammars: Mapping[str, tuple[Literal["grammar", "regex"], str]] = field(
         default_factory=dict
     )
+    # Further tools that may be called. The prompt does not list them: a tool search shows them.
+    deferred: Sequence[Mapping[str, Any]] = ()
 
     @staticmethod
     def chosen(definitions: Any, choice: Any = "auto", parallel: bool = True) -> Tools | None:
@@ -83,7 +85,7 @@ class Tools:
 
     @property
     def callable(self) -> list[Mapping[str, Any]]:
-        functions = (tool["function"] for tool in self.definitions)
+        functions = (tool["function"] for tool in (*self.definitions, *self.deferred))
         return [function for function in functions if self.only in (None, function["name"])]
 
 

@@ -87,3 +87,15 @@ class SamplingParams:
     def with_defaults(self, defaults: SamplingParams) -> SamplingParams:
         unset = (each.name for each in fields(self) if getattr(self, each.name) is None)
         return replace(self, **{name: getattr(defaults, name) for name in unset})
+
+
+# What samplers do where neither the request nor the model sets a value.
+NEUTRAL = SamplingParams(
+    temperature=1.0,
+    top_p=1.0,
+    top_k=0,
+    min_p=0.0,
+    repetition_penalty=1.0,
+    frequency_penalty=0.0,
+    presence_penalty=0.0,
+)

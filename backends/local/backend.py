@@ -71,9 +71,14 @@ class LocalBackend(Backend):
 
     def info(self) -> BackendInfo:
         if (known := self.model.info) is not self._info[0]:
-            details = {**known.details, **self._traits}
-            tasks, digest = (self.model.task,), self.model.weights_digest
-            self._info = known, replace(known, details=details, tasks=tasks, weights_digest=digest)
+            completed = replace(
+                known,
+                details={**known.details, **self._traits},
+                tasks=(self.model.task,),
+                weights_digest=self.model.weights_digest,
+                default_sampling=self.model.default_sampling,
+            )
+            self._info = known, completed
         return self._info[1]
 
     def problem(self) -> str | None:

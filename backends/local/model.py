@@ -12,11 +12,12 @@ from backends.contract.backend import BackendInfo
 from backends.contract.errors import OverloadedError, RequestError, StartupError, UnavailableError
 from backends.contract.output import Delta
 from backends.contract.request import Task
+from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.devices.choosing import load_runner
 from backends.local.disk_cache import DiskCache
 from backends.local.drafting import ModelDrafter
 from backends.local.pooling import PoolingBuilder
-from backends.local.sequences import SequenceBuilder
+from backends.local.sequences import SequenceBuilder, sampling_defaults
 from backends.models.source import ModelSource
 from backends.runtime.files import find_files
 from backends.runtime.loaded import LoadedRunner
@@ -71,6 +72,7 @@ class LocalModel:
                 else SequenceBuilder(source, options, loaded.vocabulary, sizes.context_length)
             )
             resources.callback(self._drop_builder)
+            self.default_sampling = {} if source.retrieval else _default_sampling(source, options)
             speculation = _speculation(source, loaded, options, resources)
             self._scheduler = Scheduler(sizes.scheduler, speculation, loaded.runner.release)
             self.engine = EngineThread(self._scheduler, loaded.runner, after_step)
@@ -141,6 +143,11 @@ class LocalModel:
                 self._scheduler.stats = Stats()
                 return
         raise StartupError(f"the model could not compute a token: {event}")
+
+
+def _default_sampling(source: ModelSource, options: LocalOptions) -> dict[str, float]:
+    defaults = sampling_defaults(source, options).with_defaults(NEUTRAL)
+    return {name: getattr(defaults, name) for name in TUNING_FIELDS}
 
 
 def _speculation(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from backends.chat.attachment_notes import with_attachment_notes
 from backends.chat.compiler import GrammarCompiler
 from backends.chat.masks import Bits, Grammar, Mask
 from backends.chat.template import ChatTemplate
@@ -137,6 +138,10 @@ class SequenceBuilder:
         self, request: GenerationRequest, index: int, sink: Sink, check_wanted: Callable[[], None]
     ) -> Iterator[Sequence]:
         params, prompt = request.sampling, request.prompts[index]
+        if isinstance(prompt, Chat):
+            prompt = with_attachment_notes(
+                prompt, takes_images=self.vision is not None, note_ignored=request.note_ignored
+            )
         encoded = self.encoder.encode(
             prompt,
             add_special_tokens=request.add_special_tokens,

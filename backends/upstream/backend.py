@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, get_args
@@ -53,6 +53,8 @@ class _ListedModel:
     identity: str | None = None
     # A tidemill that takes `resume`, and has yet to load the model and so to know its identity.
     awaits_load: bool = False
+    # Only a tidemill tells them.
+    default_sampling: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def may_be_exact(self) -> bool:
@@ -73,7 +75,10 @@ def _find_model(body: bytes, wanted: str | None) -> _ListedModel | None:
             if owner != "tidemill":
                 return _ListedModel(name, owner, length)
             awaits_load = model.get("resumable") is True and "exact" not in model
-            return _ListedModel(name, owner, length, _identity(model.get("identity")), awaits_load)
+            identity = _identity(model.get("identity"))
+            told = fields.field(model, "default_sampling", dict)
+            sampling = {key: fields.checked(value, float) for key, value in told.items()}
+            return _ListedModel(name, owner, length, identity, awaits_load, sampling)
     return None
 
 
@@ -145,6 +150,7 @@ class UpstreamBackend(Backend):
             exact=bool(digest),
             tasks=get_args(Task),
             weights_digest=digest or None,
+            default_sampling=self._listed.default_sampling,
         )
 
     def _keep_probing(self, prober: httpx.Client) -> None:

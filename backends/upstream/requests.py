@@ -87,7 +87,7 @@ def _tools(tools: Tools) -> dict[str, Any]:
         raise RequestError("an upstream server cannot enforce a tool's grammar", param="tools")
     named = {"type": "function", "function": {"name": tools.only}}
     return {
-        "tools": tools.definitions,
+        "tools": [*tools.definitions, *tools.deferred],
         "tool_choice": named if tools.only else tools.choice,
         "parallel_tool_calls": None if tools.parallel else False,
     }

@@ -48,6 +48,11 @@ def image_part(source: str, detail: str | None = None) -> Json:
     }
 
 
+def file_part(filename: str | None, data: str | None) -> Json:
+    given = {"filename": filename, "file_data": data}
+    return {"type": "file", "file": {key: value for key, value in given.items() if value}}
+
+
 def content_of(parts: list[Json]) -> str | list[Json]:
     """Some upstream servers take only a string."""
     is_text = all(part["type"] == "text" for part in parts)

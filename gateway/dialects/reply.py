@@ -40,6 +40,8 @@ class Reply(abc.ABC):
         self.call, self.requests = call, requests
         self.model, self.streams, self.session_id = model, streams, session_id
         self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
+        # Whether all events so far have been sent, so that a `ping_event` may come next.
+        self.awaits_delta = False
 
     def generation(self, service: Service) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
         return service.generate(self.call, self.model, self.requests)
@@ -58,6 +60,13 @@ class Reply(abc.ABC):
 
     def last_events(self) -> Iterable[Any]:
         return ()
+
+    def ping_event(self) -> Any:
+        """An event that says nothing new, for clients that never see the framing's own ping.
+
+        None where there is no need for one.
+        """
+        return None
 
     def failure_event(self, error: RequestError) -> Any:
         """None for the dialect's usual error."""

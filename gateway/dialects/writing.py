@@ -35,7 +35,9 @@ async def written_events(
     # They may repeat parts of the request, and all of the reply.
     for event in await written(reply.first_events, is_heavy=reply.keeps_deltas and call.is_large):
         yield event
+    reply.awaits_delta = True
     async for delta in deltas:
+        reply.awaits_delta = False
         # Weighing a long echo would be heavy work itself.
         is_long = delta.prompt is not None and len(delta.prompt.tokens) > _HEAVY
         scores = None if is_long else delta.scores
@@ -44,6 +46,8 @@ async def written_events(
             call, partial(write_all, delta, scores), is_heavy=is_heavy
         ):
             yield event
+        reply.awaits_delta = True
+    reply.awaits_delta = False
     await reply.conclude(service)
     is_heavy = reply.keeps_deltas and (call.is_large or allowance.scores > _HEAVY)
     for event in await written(reply.last_events, is_heavy=is_heavy):

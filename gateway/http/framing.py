@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -76,8 +76,13 @@ class JsonLines:
 
 
 async def send_events(
-    send: Send, framing: Framing, events: AsyncIterator[bytes], ping_seconds: float
+    send: Send,
+    framing: Framing,
+    events: AsyncIterator[bytes],
+    ping_seconds: float,
+    ping_event: Callable[[], Any] = lambda: None,
 ) -> None:
+    """Send the events, and ping between them with `ping_event` or else the framing's own ping."""
     last_sent = time.monotonic()
 
     async def write(body: bytes) -> None:
@@ -86,11 +91,12 @@ async def send_events(
         await send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def ping_when_idle() -> None:
-        while ping_seconds and framing.ping:
+        while ping_seconds:
             if (wait := last_sent + ping_seconds - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             else:
-                await write(framing.ping)
+                event = ping_event()
+                await write(framing.ping if event is None else framing.event(event))
 
     headers = [
         (b"content-type", f"{framing.media_type}; charset=utf-8".encode()),

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -52,12 +53,17 @@ async def _generate(dialect: Dialect, endpoint: Endpoint, request: Request) -> R
             if reply.streams:
                 async with aclosing(_framed(service, dialect, reply, deltas)) as events:
                     ping_seconds = service.config.server.ping_seconds
-                    return await send_events(send, dialect.framing, events, ping_seconds)
+                    ping = partial(_ping_event, reply)
+                    return await send_events(send, dialect.framing, events, ping_seconds, ping)
             gathered = [delta async for delta in deltas]
         response = await whole_response(service, reply, gathered)
         await response(scope, receive, send)
 
     return WhileConnected(respond)
+
+
+def _ping_event(reply: Reply) -> Any:
+    return reply.ping_event() if reply.awaits_delta else None
 
 
 async def _framed(
@@ -70,6 +76,7 @@ async def _framed(
             async for event in events:
                 yield event
     except Exception as failure:
+        reply.awaits_delta = False
         error = as_request_error(failure)
         reply.call.failure = error.code or error.kind
         own = reply.failure_event(error)

@@ -14,7 +14,7 @@ from gateway.routes.tokenizer_bodies import DetokenizeBody, TokenizeBody
 from gateway.serving.call import Call
 from gateway.serving.reading import read_fields
 from gateway.serving.service import Service
-from gateway.serving.tokenizing import encode_prompt, find_template, on_a_thread
+from gateway.serving.tokenizing import as_read_by, encode_prompt, find_template, on_a_thread
 
 
 async def _find(service: Service, model: str | None) -> tuple[Backend, PromptTemplate]:
@@ -35,7 +35,9 @@ async def tokenize(request: Request) -> Response:
         backend, template = await _find(service, body.model)
 
         def prompt() -> str | Chat:
-            return body.chat(body.messages) if body.messages else body.prompt or ""
+            if body.messages:
+                return as_read_by(backend, body.chat(body.messages), call)
+            return body.prompt or ""
 
         def reply() -> Response:
             names = template.token_names(ids) if body.return_token_strs else None

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import anyio
 
+from backends.chat.attachment_notes import with_attachment_notes
 from backends.contract.backend import Backend, PromptTemplate
 from backends.contract.request import Chat
 from gateway.serving.call import Call
@@ -28,6 +29,12 @@ async def find_template(
             if template := backend.template():
                 return backend, template
     return None
+
+
+def as_read_by(backend: Backend, chat: Chat, call: Call) -> Chat:
+    """The chat with the notes that this backend would put in the place of attachments."""
+    takes_images = bool(backend.info().details.get("takes_images"))
+    return with_attachment_notes(chat, takes_images=takes_images, note_ignored=call.ignored.note)
 
 
 async def encode_prompt(

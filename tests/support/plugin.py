@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,4 +56,5 @@ def install_parrot(folder):
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: parrot\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[tidemill.backends]\nparrot = parrot:Parrot\n")
-    return {"PYTHONPATH": str(folder)}
+    paths = [str(folder), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

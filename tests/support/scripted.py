@@ -26,7 +26,6 @@ TEMPLATES = {
     "glm": "GLM-4.7",
 }
 CONTEXT = 65536
-PING_SECONDS = 0.05
 _LONGEST_HOLD_SECONDS = 60
 
 
@@ -157,12 +156,12 @@ def xml_call(name, **arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def scripted_server(folder, smol, names=TEMPLATES, settings="", launcher=(), **options):
+def scripted_server(folder, smol, names=TEMPLATES, settings="", flags=(), launcher=(), **options):
     """A `Server` with a `script`. `settings` are TOML lines for each of its backends, and
     `launcher` is a command that the server's own command is given to."""
     from tests.support.server import Server, script_program
 
-    config = f"[server]\nping_seconds = {PING_SECONDS}\n"
+    config = ""
     for name in names:
         write_model(folder / name, TEMPLATES[name], smol)
         config += (
@@ -176,6 +175,7 @@ def scripted_server(folder, smol, names=TEMPLATES, settings="", launcher=(), **o
     server = Server(
         "--config",
         folder / "tidemill.toml",
+        *flags,
         program=script_program(folder, __file__, launcher),
         env={"SCRIPT_FOLDER": str(folder), "PYTHONPATH": str(Path(__file__).parents[2])},
         **options,

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from gateway.dialects.conversation import (
     content_of,
+    file_part,
     image_part,
     past_call,
     text_part,
@@ -20,6 +22,7 @@ from gateway.http.fields import WireModel
 
 # One coding agent opens with this, and it differs in each conversation.
 _BILLING = "x-anthropic-billing-header"
+_HOSTED = re.compile(r"\w{1,64}_tool_(use|result|listing)|container_upload|fallback")
 
 
 class Block(WireModel):
@@ -39,22 +42,31 @@ class InlineSource(WireModel):
     media_type: str = Field(max_length=100)
     data: str
 
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
 
 class UrlSource(WireModel):
     type: Literal["url"]
     url: str
 
 
+class UploadSource(WireModel):
+    type: Literal["file"]
+    file_id: str = Field(description="An upload to Anthropic, which this server cannot read.")
+
+
 class ImageBlock(Block):
     refused = {"transformations": ({},)}
 
     type: Literal["image"]
-    source: InlineSource | UrlSource = Field(discriminator="type")
+    source: InlineSource | UrlSource | UploadSource = Field(discriminator="type")
 
     def parts(self) -> list[Json]:
-        if isinstance(source := self.source, UrlSource):
-            return [image_part(source.url)]
-        return [image_part(f"data:{source.media_type};base64,{source.data}")]
+        if isinstance(self.source, UploadSource):
+            return [file_part(self.source.file_id, None)]
+        return [image_part(self.source.url)]
 
 
 class TextSource(WireModel):
@@ -63,14 +75,33 @@ class TextSource(WireModel):
     data: str
 
 
+class BlocksSource(WireModel):
+    type: Literal["content"]
+    content: str | list[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]]
+
+
+DocumentSource = TextSource | BlocksSource | InlineSource | UrlSource | UploadSource
+
+
 class DocumentBlock(Block):
     type: Literal["document"]
-    source: TextSource = Field(discriminator="type")
+    source: DocumentSource = Field(discriminator="type")
     title: str = ""
     context: str = ""
 
     def parts(self) -> list[Json]:
-        return [text_part(each) for each in (self.title, self.context, self.source.data) if each]
+        about = [text_part(each) for each in (self.title, self.context) if each]
+        return about + self._contents()
+
+    def _contents(self) -> list[Json]:
+        source = self.source
+        if isinstance(source, TextSource):
+            return [text_part(source.data)] if source.data else []
+        if isinstance(source, BlocksSource):
+            return _parts(source.content)
+        if isinstance(source, InlineSource):
+            return [file_part(self.title or "document.pdf", source.url)]
+        return [file_part(source.url if isinstance(source, UrlSource) else source.file_id, None)]
 
 
 class SearchResultBlock(Block):
@@ -87,11 +118,31 @@ class ToolReferenceBlock(Block):
     type: Literal["tool_reference"]
     tool_name: str
 
+
+class CompactionBlock(Block):
+    """Anthropic's summary of the turns before it."""
+
+    hints = {**Block.hints, "encrypted_content": (), "signature": ()}
+
+    type: Literal["compaction"]
+    content: str = ""
+
     def parts(self) -> list[Json]:
-        return [text_part(self.tool_name)]
+        return [text_part(self.content)] if self.content else []
 
 
-Shown = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+class HostedBlock(WireModel):
+    """A call or a result of a tool that Anthropic ran. It is left out, and reported."""
+
+    type: str
+
+    def ignored(self) -> Iterator[tuple[str, bool]]:
+        yield self.type, True
+
+
+Shown = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | CompactionBlock
+# From a tool's name to what the model reads where a search has found that tool.
+DescribeTool = Callable[[str], str]
 
 
 class ToolUseBlock(Block):
@@ -106,12 +157,13 @@ class ToolUseBlock(Block):
 class ToolResultBlock(Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Shown, Field(discriminator="type")]] = ""
+    content: str | list[Annotated[Shown | ToolReferenceBlock, Field(discriminator="type")]] = ""
     is_error: bool = False
 
-    def message(self) -> Json:
+    def message(self, describe_tool: DescribeTool) -> Json:
         # No template has a place of its own for the flag.
-        parts = [text_part("Error:")] * self.is_error + _parts(self.content)
+        parts = [text_part("Error:")] if self.is_error else []
+        parts += _parts(self.content, describe_tool)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content_of(parts)}
 
 
@@ -121,15 +173,32 @@ class ThinkingBlock(Block):
     signature: str = ""
 
 
+def _kind_of_block(block: Any) -> str:
+    kind = block.get("type") if isinstance(block, dict) else None
+    is_hosted = isinstance(kind, str) and _HOSTED.fullmatch(kind)
+    return "hosted block" if is_hosted else "client block"
+
+
+ClientBlock = Annotated[
+    Shown | ToolReferenceBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock,
+    Field(discriminator="type"),
+]
 AnyBlock = Annotated[
-    Shown | ToolUseBlock | ToolResultBlock | ThinkingBlock, Field(discriminator="type")
+    Annotated[ClientBlock, Tag("client block")] | Annotated[HostedBlock, Tag("hosted block")],
+    Discriminator(_kind_of_block),
 ]
 
 
-def _parts(content: str | Sequence[Block]) -> list[Json]:
+def _parts(content: str | Sequence[WireModel], describe_tool: DescribeTool = str) -> list[Json]:
     if isinstance(content, str):
         return [text_part(content)]
-    return [part for block in content if isinstance(block, Shown) for part in block.parts()]
+    parts = []
+    for block in content:
+        if isinstance(block, ToolReferenceBlock):
+            parts.append(text_part(describe_tool(block.tool_name)))
+        elif isinstance(block, Shown):
+            parts += block.parts()
+    return parts
 
 
 class Turn(WireModel):
@@ -138,9 +207,11 @@ class Turn(WireModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[AnyBlock]
 
-    def messages(self) -> Iterator[Json]:
+    def messages(self, describe_tool: DescribeTool) -> Iterator[Json]:
         blocks = [] if isinstance(self.content, str) else self.content
-        results = [each.message() for each in blocks if isinstance(each, ToolResultBlock)]
+        results = [
+            each.message(describe_tool) for each in blocks if isinstance(each, ToolResultBlock)
+        ]
         calls = [
             past_call(each.id, each.name, orjson.dumps(each.input).decode())
             for each in blocks
@@ -153,7 +224,7 @@ class Turn(WireModel):
         )
         beside = {"tool_calls": calls, "reasoning_content": "\n".join(filter(None, thoughts))}
         yield from results
-        if (parts := _parts(self.content)) or any(beside.values()) or not results:
+        if (parts := _parts(self.content, describe_tool)) or any(beside.values()) or not results:
             message = {"role": self.role, "content": content_of(parts)}
             yield message | {key: value for key, value in beside.items() if value}
 

@@ -15,13 +15,15 @@ from gateway.dialects.anthropic.blocks import TextBlock, Turn, system_message
 from gateway.dialects.conversation import THINK_IF_ABLE, function_tool, objects_under, one_choice
 from gateway.dialects.reply import Json
 from gateway.dialects.sampling import SamplingFields
+from gateway.dialects.tool_search import describe_found, only_hosted_tools, with_deferred
 from gateway.http.fields import Integer, WireModel, agreed, check_at_most, unsupported
+
+_ATTACHMENTS = ("image", "document")
 
 
 class ClientTool(WireModel):
     hints = {
         "cache_control": (),
-        "defer_loading": (False,),
         "eager_input_streaming": (True,),
         "allowed_callers": (["direct"],),
     }
@@ -32,6 +34,7 @@ class ClientTool(WireModel):
     input_schema: dict[str, Any]
     input_examples: list[dict[str, Any]] = []
     strict: bool | None = None
+    defer_loading: bool = Field(False, description="Show it only once a tool search finds it.")
 
     def definition(self) -> Json:
         examples = (f"Example: {orjson.dumps(each).decode()}" for each in self.input_examples)
@@ -109,14 +112,23 @@ class CountBody(WireModel):
         for turn in objects_under(document, "messages"):
             for block in objects_under(turn, "content"):
                 for each in (block, *objects_under(block, "content")):
-                    source = each.get("source") if each.get("type") == "image" else None
+                    source = each.get("source") if each.get("type") in _ATTACHMENTS else None
                     is_inline = isinstance(source, dict) and source.get("type") == "base64"
                     if source and is_inline and isinstance(data := source.get("data"), str):
                         yield data
 
     def chat(self, limits: Limits, note_ignored: Callable[[str], object]) -> Chat:
+        deferred = self._deferred_tools(note_ignored)
+        undescribed = dict(deferred)
+
+        def describe_tool(name: str) -> str:
+            # Once each, or a small body could make a huge prompt.
+            tool = undescribed.pop(name, None)
+            return describe_found([tool.definition()]) if tool else name
+
         messages = system_message(self.system, note_ignored)
-        messages += (message for turn in self.messages for message in turn.messages())
+        for turn in self.messages:
+            messages += turn.messages(describe_tool)
         check_at_most(len(messages), limits.messages, "messages and tool results", "messages")
         if messages[1:] and messages[-1] == {"role": "assistant", "content": ""}:
             del messages[-1]
@@ -131,11 +143,21 @@ class CountBody(WireModel):
             self.chat_template_kwargs | (THINK_IF_ABLE if kind == "enabled" else {}),
             add_generation_prompt=not continues,
             continue_final_message=continues,
-            tools=self._tools(note_ignored),
+            tools=with_deferred(self._tools(note_ignored), deferred),
             thinking=False if is_off else None,
             reasoning_effort=self.output_config.effort,
             thinking_budget=self.thinking.budget_tokens,
         )
+
+    def _deferred_tools(self, note_ignored: Callable[[str], object]) -> dict[str, ClientTool]:
+        """None if the model could not find them: we do not run Anthropic's own tool search."""
+        own = [tool for tool in self.tools if isinstance(tool, ClientTool)]
+        deferred = {tool.name: tool for tool in own if tool.defer_loading}
+        search_is_hosted = any(tool.type.startswith("tool_search") for tool in self.tools)
+        if deferred and (search_is_hosted or len(deferred) == len(own)):
+            note_ignored("tools.defer_loading")
+            return {}
+        return deferred
 
     def _tools(self, note_ignored: Callable[[str], object]) -> Tools | None:
         rule, definitions = self.tool_choice, []
@@ -146,6 +168,8 @@ class CountBody(WireModel):
                 raise unsupported("tool_choice", f" for the built-in tool {tool.type!r:.60}")
             else:
                 note_ignored(f"tools.{tool.type}")
+        if self.tools and not definitions and rule.type != "none":
+            raise only_hosted_tools(self.tools[0].type)
         if rule.type == "tool" and not rule.name:
             raise RequestError("tool_choice lacks the tool's name", param="tool_choice")
         choices = {"any": "required", "tool": {"function": {"name": rule.name}}}

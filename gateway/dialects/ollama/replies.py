@@ -59,6 +59,9 @@ class LinesReply(Reply):
         if delta.finish_reason:
             yield self._line(Delta(finish_reason=delta.finish_reason))
 
+    def ping_event(self) -> Json:
+        return self._line(Delta())
+
     def _line(self, delta: Delta) -> Json:
         if delta.context:
             self._remarks["truncation"] = asdict(delta.context)

@@ -76,6 +76,7 @@ class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    empty_piece = {"delta": {}}
     body: ChatBody
 
     def __init__(self, call: Call, body: GenerationBody, limits: Limits) -> None:

@@ -65,6 +65,7 @@ class CompletionBody(GenerationBody):
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    empty_piece = {"text": ""}
     body: CompletionBody
 
     def __init__(self, call: Call, body: GenerationBody, limits: Limits) -> None:

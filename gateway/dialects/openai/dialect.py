@@ -34,6 +34,9 @@ _EMBEDDINGS = Operation(
 )
 _MODELS = Operation("Models", "OpenAI's list of models.")
 _MODEL = Operation("Models", "OpenAI's model, with `max_model_len` and `exact`.")
+# Anthropic's clients list models at the same path, with their own header.
+_ANTHROPICS_HEADER = Credential("anthropicKey", "x-api-key")
+_BEARER_TOKEN = Credential("apiKey", "Authorization", "Bearer", otherwise=_ANTHROPICS_HEADER)
 
 DIALECT = Dialect(
     endpoints=[
@@ -45,7 +48,7 @@ DIALECT = Dialect(
         DescribedRoute("/v1/models", list_models, _MODELS),
         DescribedRoute("/v1/models/{name:path}", get_model, _MODEL),
     ],
-    credential=Credential("apiKey", "Authorization", "Bearer"),
+    credential=_BEARER_TOKEN,
     errors=ERRORS,
     framing=ServerSentEvents(end=b"data: [DONE]\n\n"),
 )

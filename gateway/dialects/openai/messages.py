@@ -7,7 +7,13 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from backends.chat.parts import KIND_OF_PART, PART_KEYS, source_of
+from backends.chat.parts import (
+    KIND_OF_PART,
+    KIND_OF_UNREADABLE_PART,
+    PART_KEYS,
+    source_of,
+    unreadable_data_of,
+)
 from backends.contract.request import Chat
 from gateway.dialects.openai.reasoning import ThinkingFields
 from gateway.dialects.openai.tools import ToolFields
@@ -29,6 +35,9 @@ class ContentPart(WireModel):
         return self
 
     def strangers(self) -> Iterator[str]:
+        if self.type in KIND_OF_UNREADABLE_PART:
+            # The backend refuses or reports the whole part.
+            return
         known = PART_KEYS if self.type in KIND_OF_PART else ("reasoning",)
         for name in super().strangers():
             if name not in known:
@@ -101,10 +110,14 @@ class ConversationFields(ToolFields, ThinkingFields):
 
 
 def media_in(messages: Any) -> Iterator[str]:
-    """The sources of the images and videos in messages that may have any shape."""
+    """The sources of the attachments in messages that may have any shape."""
     for message in messages if isinstance(messages, list) else ():
         content = message.get("content") if isinstance(message, dict) else None
         for part in content if isinstance(content, list) else ():
             kind = part.get("type") if isinstance(part, dict) else None
-            if isinstance(kind, str) and kind in KIND_OF_PART and (source := source_of(part)):
-                yield source
+            if not isinstance(kind, str):
+                continue
+            if kind in KIND_OF_PART:
+                yield source_of(part) or ""
+            elif kind in KIND_OF_UNREADABLE_PART:
+                yield unreadable_data_of(part) or ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
 from typing import Any
 
 from starlette.requests import Request
@@ -12,14 +13,25 @@ from gateway.serving.service import Service
 from gateway.serving.slot import Slot
 
 
+def _anthropic_fields(name: str, created: int) -> dict[str, Any]:
+    """Anthropic's API has the same paths, so one object serves the clients of both."""
+    created_at = datetime.fromtimestamp(created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+
+
 def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
     described: dict[str, Any] = {"id": name, "object": "model", "created": created}
     described["owned_by"] = "tidemill"
+    described |= _anthropic_fields(name, created)
     if tasks := dict.fromkeys(task for slot in slots for task in slot.tasks):
         described["tasks"] = list(tasks)
     if infos := [slot.backend.info() for slot in slots if slot.loaded]:
         lengths = [info.context_length for info in infos if info.context_length]
         described["max_model_len"] = min(lengths, default=None)
+        described["max_input_tokens"] = described["max_model_len"]
+        sampling = infos[0].default_sampling
+        if sampling and all(info.default_sampling == sampling for info in infos):
+            described["default_sampling"] = sampling
         described["backend"] = "; ".join(info.description for info in infos)
         described["exact"] = all(i.exact and i.identity == infos[0].identity for i in infos)
         if described["exact"] and len(infos) == len(slots):
@@ -34,7 +46,8 @@ async def list_models(request: Request) -> Response:
     service = Service.of(request)
     models = service.catalog.models.items()
     data = [_model_object(name, slots, service.started_at) for name, slots in models]
-    return JsonResponse({"object": "list", "data": data})
+    page = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+    return JsonResponse({"object": "list", "data": data, **page})
 
 
 async def get_model(request: Request) -> Response:

@@ -17,10 +17,12 @@ from gateway.serving.progress import generated_ids
 class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    # The fields of a streamed choice that add no text.
+    empty_piece: ClassVar[Json]
 
     def __init__(self, call: Call, body: GenerationBody, limits: Limits) -> None:
         self.body, self.request = body, body.to_request(limits)
-        self._unfinished = self.request.choices
+        self._unfinished = set(range(self.request.choices))
         super().__init__(
             call, [self.request], model=body.model, streams=body.stream, session_id=body.session_id
         )
@@ -64,12 +66,23 @@ class ChoicesReply(Reply):
         if (choice := self.streamed_choice(delta)) is None:
             return
         chunk = self._envelope(self.chunk_object, [choice]) | self.about_prompt(delta)
-        self._unfinished -= delta.finish_reason is not None
+        if delta.finish_reason is not None:
+            self._unfinished.discard(delta.index)
         if options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         if not (self._unfinished or options.include_usage):
             chunk["timings"] = self.call.timings()
         yield chunk
+
+    def ping_event(self) -> Json | None:
+        """It has a choice, since many programs read `choices[0]` of every chunk."""
+        if not self._unfinished:
+            return None
+        choice = {"index": min(self._unfinished), "logprobs": None, "finish_reason": None}
+        chunk = self._envelope(self.chunk_object, [choice | self.empty_piece])
+        if self.body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return chunk
 
     def last_events(self) -> Iterator[Json]:
         if self.body.stream_options.include_usage:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from pydantic import Field
@@ -13,17 +13,25 @@ from backends.contract.request import Chat, Constraint, GenerationRequest
 from gateway.config.schema import Limits
 from gateway.dialects.conversation import objects_under, one_choice
 from gateway.dialects.openai.reasoning import ThinkingFields
-from gateway.dialects.reply import Json
-from gateway.dialects.responses.items import InputItem, MessageItem, messages_of
+from gateway.dialects.responses.items import InputItem, MessageItem, SearchResultItem, messages_of
 from gateway.dialects.responses.tools import ChosenTools, OfferedTool, Toolbox
 from gateway.dialects.sampling import SamplingFields
 from gateway.http.fields import Integer, WireModel
 
 SEALED_THOUGHTS, LOGPROBS = "reasoning.encrypted_content", "message.output_text.logprobs"
-_ECHOED = {
-    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature"),
-    *("previous_response_id", "store", "text", "tool_choice", "tools", "top_p", "top_logprobs"),
-    *("user", "safety_identifier", "prompt_cache_key"),
+# This API's names for the fields that a backend refuses or reports.
+FIELD_NAMES = {
+    "messages": "input",
+    "messages.image": "input.input_image",
+    "messages.file": "input.input_file",
+    "max_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+}
+# Where a part or an item of each type has its picture or its file.
+_ATTACHMENT_KEYS = {
+    "input_image": "image_url",
+    "input_file": "file_data",
+    "image_generation_call": "result",
 }
 
 
@@ -96,42 +104,39 @@ class ResponsesBody(SamplingFields, ThinkingFields):
     @classmethod
     def media_in(cls, document: dict[str, Any]) -> Iterator[str]:
         for item in objects_under(document, "input"):
-            for part in objects_under(item, "content", "output"):
-                source = part.get("image_url") if part.get("type") == "input_image" else None
-                if isinstance(source, str):
-                    yield source
+            for part in (item, *objects_under(item, "content", "output")):
+                key = _ATTACHMENT_KEYS.get(str(part.get("type")))
+                if key and isinstance(part.get(key), str):
+                    yield part[key]
 
     @property
     def items(self) -> list[InputItem]:
         given = self.input
         return [MessageItem(role="user", content=given)] if isinstance(given, str) else given
 
-    def to_request(self, toolbox: Toolbox, limits: Limits) -> GenerationRequest:
+    def toolbox(self, limits: Limits, note_ignored: Callable[[str], object]) -> Toolbox:
+        searches = (item for item in self.items if isinstance(item, SearchResultItem))
+        found = [tool for search in searches for tool in search.tools]
+        return Toolbox(self.tools, found, limits.tools, note_ignored)
+
+    def chat(self, toolbox: Toolbox) -> Chat:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if not (messages := messages + messages_of(self.items)):
             raise RequestError("input must have at least one item", param="input")
-        check_number("top_logprobs", self.top_logprobs, 0, limits.top_logprobs, whole=True)
         chat = Chat(
             messages,
             tools=toolbox.chosen(self.tool_choice, parallel=self.parallel_tool_calls),
             truncate=None if self.truncation is None else self.truncation == "auto",
         )
+        return self.with_thinking(chat)
+
+    def to_request(self, toolbox: Toolbox, limits: Limits) -> GenerationRequest:
+        check_number("top_logprobs", self.top_logprobs, 0, limits.top_logprobs, whole=True)
         return one_choice(
-            self.with_thinking(chat),
+            self.chat(toolbox),
             self.sampling(self.max_output_tokens),
             limits,
             constraint=self.text.format.constraint(),
             logprobs=self.top_logprobs if self.top_logprobs or LOGPROBS in self.include else None,
             cache_salt=self.cache_salt,
         )
-
-    def echo(self) -> Json:
-        """A response repeats these fields."""
-        given = self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
-        if isinstance(self.tool_choice, ChosenTools):
-            given["tool_choice"] = self.tool_choice.model_dump(exclude_unset=True)
-        settings = {
-            "reasoning": {"effort": self.reasoning.effort, "summary": None},
-            "truncation": self.truncation or "disabled",
-        }
-        return dict.fromkeys(sorted(_ECHOED)) | given | settings

@@ -14,6 +14,7 @@ from backends.contract.errors import NotFoundError, RequestError
 from gateway.dialects.conversation import objects_under
 from gateway.dialects.dialect import Endpoint
 from gateway.dialects.reply import Json, Reply
+from gateway.dialects.responses.body import ResponsesBody
 from gateway.http.body import BodyTooLargeError
 from gateway.http.fields import unsupported
 from gateway.http.framing import NamedEvents
@@ -110,17 +111,23 @@ def _without_scores(item: Json) -> Json:
     return item
 
 
+async def with_stored_items(document: Json, call: Call, service: Service) -> Json:
+    """The request, with the stored items that it refers to written out."""
+    recall = await service.work(call, lambda: _Recall(document, service, call))
+    if not recall.size:
+        return document
+    # From here on it counts as a request that was sent whole.
+    call.body_bytes += recall.size
+    service.allowance_of(call).hold(recall.size * BODY_BYTE)
+    whole = await service.work(call, recall.body)
+    return await parse_document(service, call, whole, ResponsesBody)
+
+
 @dataclass(frozen=True)
 class RecallingEndpoint(Endpoint):
     async def read(self, document: Json, call: Call, service: Service) -> Reply:
-        recall = await service.work(call, lambda: _Recall(document, service, call))
-        if recall.size:
-            # From here on it counts as a request that was sent whole.
-            call.body_bytes += recall.size
-            service.allowance_of(call).hold(recall.size * BODY_BYTE)
-            whole = await service.work(call, recall.body)
-            document = await parse_document(service, call, whole, self.body)
-        return await super().read(document, call, service)
+        whole = await with_stored_items(document, call, service)
+        return await super().read(whole, call, service)
 
 
 async def get_response(request: Request) -> Response:

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from backends.contract.request import FREE_INPUT
-from gateway.dialects.conversation import content_of, image_part, past_call, text_part, unsealed
+from gateway.dialects.conversation import (
+    content_of,
+    file_part,
+    image_part,
+    past_call,
+    text_part,
+    unsealed,
+)
 from gateway.dialects.reply import Json
-from gateway.dialects.responses.tools import full_name
+from gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool, callees_of, full_name
+from gateway.dialects.tool_search import describe_found
 from gateway.http.fields import WireModel
+
+# Calls and results of OpenAI's own tools, and its encrypted summaries.
+_HOSTED = re.compile(
+    r"\w{1,64}_(call|output)|mcp_\w{1,64}|program|(context_)?compaction|compaction_summary"
+)
+_CLIENT_CALLS = re.compile(r"(function|custom_tool)_call(_output)?")
 
 
 class Part(WireModel):
@@ -46,7 +61,20 @@ class ImagePart(Part):
         return image_part(self.image_url, "high" if self.detail == "original" else self.detail)
 
 
-Content = str | list[Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]]
+class FilePart(Part):
+    """No model here reads files. In a history, the model gets a note in its place."""
+
+    type: Literal["input_file"]
+    filename: str | None = Field(None, description="The file's name.")
+    file_data: str | None = Field(None, description="The file, as a data URL.")
+    file_url: str | None = Field(None, description="The file's address, which is not fetched.")
+
+    def plain(self) -> Json:
+        return file_part(self.filename or self.file_url, self.file_data)
+
+
+AnyPart = Annotated[TextPart | RefusalPart | ImagePart | FilePart, Field(discriminator="type")]
+Content = str | list[AnyPart]
 
 
 def _parts(content: Content) -> list[Json]:
@@ -101,13 +129,57 @@ class ResultItem(Item):
     namespace: str | None = None
 
 
+class SearchCallItem(Item):
+    type: Literal["tool_search_call"]
+    execution: Literal["client"] = Field(description="Who ran the search.")
+    call_id: str
+    arguments: dict[str, Any] = {}
+
+    def plain(self) -> Json:
+        return past_call(self.call_id, TOOL_SEARCH, orjson.dumps(self.arguments).decode())
+
+
+class SearchResultItem(Item):
+    type: Literal["tool_search_output"]
+    execution: Literal["client"] = Field(description="Who ran the search.")
+    call_id: str
+    tools: list[OfferedTool]
+
+    @property
+    def output(self) -> str:
+        return describe_found(each.definition() for each in callees_of(self.tools))
+
+
+class HostedItem(WireModel):
+    """What OpenAI's own tools did, or its encrypted summary. It is left out, and reported."""
+
+    type: str
+
+    def ignored(self) -> Iterator[tuple[str, bool]]:
+        yield self.type, True
+
+
+def _kind_of_item(item: Any) -> str:
+    fields = item if isinstance(item, dict) else getattr(item, "__dict__", {})
+    kind = str(fields.get("type"))
+    is_clients_search = kind.startswith(TOOL_SEARCH) and fields.get("execution") == "client"
+    if is_clients_search or _CLIENT_CALLS.fullmatch(kind) or not _HOSTED.fullmatch(kind):
+        return "client item"
+    return "hosted item"
+
+
 def _with_type(item: Any) -> Any:
     return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
 
 
-InputItem = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem,
+AnyCall = CallItem | SearchCallItem
+ClientItem = Annotated[
+    MessageItem | ReasoningItem | AnyCall | ResultItem | SearchResultItem,
     Field(discriminator="type"),
+]
+InputItem = Annotated[
+    Annotated[ClientItem, Tag("client item")] | Annotated[HostedItem, Tag("hosted item")],
+    Discriminator(_kind_of_item),
     BeforeValidator(_with_type),
 ]
 
@@ -116,7 +188,9 @@ def messages_of(items: Sequence[InputItem]) -> list[Json]:
     """One turn of the model is several items here, and one message for a template."""
     messages: list[Json] = []
     for item in items:
-        if isinstance(item, ResultItem):
+        if isinstance(item, HostedItem):
+            continue
+        if isinstance(item, ResultItem | SearchResultItem):
             parts = _parts(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": parts})
         elif isinstance(item, MessageItem) and item.role != "assistant":
@@ -134,14 +208,14 @@ def messages_of(items: Sequence[InputItem]) -> list[Json]:
 
 def _goes_on(message: Json, item: InputItem) -> bool:
     """Nothing may come between calls and their results."""
-    is_open = isinstance(item, CallItem) or "tool_calls" in message or not message["content"]
+    is_open = isinstance(item, AnyCall) or "tool_calls" in message or not message["content"]
     return message["role"] == "assistant" and is_open
 
 
-def _add(message: Json, item: MessageItem | ReasoningItem | CallItem) -> None:
+def _add(message: Json, item: MessageItem | ReasoningItem | AnyCall) -> None:
     if isinstance(item, MessageItem):
         message["content"] += _parts(item.content)
-    elif isinstance(item, CallItem):
+    elif isinstance(item, AnyCall):
         message.setdefault("tool_calls", []).append(item.plain())
     elif thought := item.text:
         message.setdefault("thoughts", []).append(thought)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from backends.contract.errors import RequestError
@@ -15,9 +16,10 @@ from gateway.dialects.conversation import sealed
 from gateway.dialects.openai.logprobs import chat_logprobs
 from gateway.dialects.reply import Json
 from gateway.dialects.responses.body import LOGPROBS, SEALED_THOUGHTS, ResponsesBody
+from gateway.dialects.responses.echo import applied_sampling, echoed_fields
 from gateway.dialects.responses.history import RESPONSE_PREFIX, item_id, record_of
-from gateway.dialects.responses.tools import CustomTool, Toolbox
-from gateway.dialects.segments import Segment, SegmentedReply, arguments_so_far
+from gateway.dialects.responses.tools import CustomTool, SearchTool
+from gateway.dialects.segments import Segment, SegmentedReply, arguments_object, arguments_so_far
 from gateway.serving.archive import Record
 from gateway.serving.call import Call
 from gateway.serving.service import Service
@@ -28,19 +30,23 @@ _ITEMS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", "arguments"),
 }
+# What these are called with is still inside the model's JSON, so it comes in one piece.
+_SENT_WHOLE = ("custom_tool_call", "tool_search_call")
 
 
 class ResponseReply(SegmentedReply):
     id_prefix = RESPONSE_PREFIX
 
     def __init__(self, call: Call, body: ResponsesBody, limits: Limits) -> None:
-        toolbox = Toolbox(body.tools, limits.tools, call.ignored.note)
+        toolbox = body.toolbox(limits, call.ignored.note)
         request = body.to_request(toolbox, limits)
         super().__init__(call, request, model=body.model, streams=body.stream)
         for name in sorted(set(body.include) - {SEALED_THOUGHTS, LOGPROBS}):
             call.ignored.note(f"include.{name}")
-        self._body, self._callees, self._fields = body, toolbox.by_name, body.echo()
+        self._body, self._callees, self._fields = body, toolbox.by_name, echoed_fields(body)
+        self._completed_at: int | None = None
         self._numbers, self._output = itertools.count(), list[Json]()
         # Scored tokens that no event has shown yet, and those of the open message.
         self._unshown: list[TokenInfo] = []
@@ -50,7 +56,19 @@ class ResponseReply(SegmentedReply):
         for kind in ("created", "in_progress"):
             yield self._event(kind, response=self.summary())
 
+    def ping_event(self) -> Json:
+        """Some clients replace their copy of the response by it, so it has the open item too."""
+        response = self.summary()
+        if len(self._output) < len(self.segments):
+            segment = self.segments[-1]
+            if self._type(segment) in _SENT_WHOLE:
+                segment = replace(segment, pieces=[])
+            response["output"] = [*self._output, self._item(segment, "in_progress")]
+        return self._event("in_progress", response=response | {"status": "in_progress"})
+
     def events(self, delta: Delta) -> Iterator[Json]:
+        if delta.finish_reason not in (None, "length"):
+            self._completed_at = int(time.time())
         self._unshown += (token for token in delta.tokens if token.logprob is not None)
         if delta.context:
             self._fields["context"] = asdict(delta.context)
@@ -92,8 +110,7 @@ class ResponseReply(SegmentedReply):
             yield self._event("content_part.added", **self._place(segment), part=part)
 
     def grown(self, segment: Segment, text: str) -> Iterator[Json]:
-        # A custom tool's input is still inside the model's JSON, so it comes in one piece.
-        if (kind := self._type(segment)) != "custom_tool_call":
+        if (kind := self._type(segment)) not in _SENT_WHOLE:
             scores = {"logprobs": self._take_scores()} if kind == "message" else {}
             yield self._text_event(segment, "delta", delta=text, **scores)
 
@@ -109,7 +126,8 @@ class ResponseReply(SegmentedReply):
         if kind == "custom_tool_call":
             yield self._text_event(segment, "delta", delta=item[key])
         self._output.append(item)
-        yield self._text_event(segment, "done", **done)
+        if kind != "tool_search_call":
+            yield self._text_event(segment, "done", **done)
         if holder is not item:
             yield self._event("content_part.done", **self._place(segment), part=holder)
         yield self._event("output_item.done", output_index=segment.index, item=item)
@@ -120,6 +138,7 @@ class ResponseReply(SegmentedReply):
             "id": self.id,
             "object": "response",
             "created_at": self.created,
+            "completed_at": self._completed_at,
             "model": self.call.model,
             "status": self._status or "in_progress",
             "error": None,
@@ -127,6 +146,7 @@ class ResponseReply(SegmentedReply):
             "output": self._output,
             "usage": self._usage() if self.ending else None,
             **self._fields,
+            **applied_sampling(self.requests[0].sampling, self.call.backend),
             **self.call.provenance(),
         }
 
@@ -140,6 +160,8 @@ class ResponseReply(SegmentedReply):
         if segment.kind != "call":
             return "reasoning" if segment.kind == "thought" else "message"
         callee = self._callees.get(segment.call.name or "")
+        if callee and isinstance(callee.tool, SearchTool):
+            return "tool_search_call"
         is_custom = callee and isinstance(callee.tool, CustomTool)
         return "custom_tool_call" if is_custom else "function_call"
 
@@ -156,6 +178,9 @@ class ResponseReply(SegmentedReply):
             if text and SEALED_THOUGHTS in self._body.include:
                 item["encrypted_content"] = sealed(text)
             return item | {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+        if kind == "tool_search_call":
+            call = {"call_id": segment.call.id, "arguments": arguments_object(text)}
+            return item | call | {"execution": "client"}
         callee = self._callees.get(segment.call.name or "")
         item |= {
             "call_id": segment.call.id,

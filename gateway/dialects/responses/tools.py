@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag
 
@@ -12,8 +12,10 @@ from backends.contract.errors import RequestError
 from backends.contract.request import FREE_INPUT, TOOL_NAME, Tools
 from gateway.dialects.conversation import function_tool
 from gateway.dialects.reply import Json
+from gateway.dialects.tool_search import only_hosted_tools, with_deferred
 from gateway.http.fields import WireModel, check_at_most, unsupported
 
+TOOL_SEARCH = "tool_search"
 _CALLABLE = ("function", "custom")
 _ONE_STRING = {
     "type": "object",
@@ -27,10 +29,11 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 class NamedTool(WireModel):
-    hints = {"defer_loading": (False,), "allowed_callers": (["direct"],), "output_schema": ()}
+    hints = {"allowed_callers": (["direct"],), "output_schema": ()}
 
     name: str = Field(pattern=f"^{TOOL_NAME}$")
     description: str | None = None
+    defer_loading: bool | None = Field(None, description="Show it only once a search finds it.")
 
 
 class FunctionTool(NamedTool):
@@ -59,6 +62,17 @@ class Namespace(NamedTool):
     tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
 
 
+class SearchTool(WireModel):
+    """The client's own search for deferred tools. The model sees it as a function."""
+
+    name: ClassVar[str] = TOOL_SEARCH
+
+    type: Literal["tool_search"]
+    execution: Literal["client"] = Field(description="Who runs the search.")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
 class HostedTool(WireModel):
     """OpenAI runs it, or has trained its models on its schema."""
 
@@ -69,7 +83,10 @@ class HostedTool(WireModel):
 
 
 def _kind_of_tool(tool: Any) -> str:
-    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    fields = tool if isinstance(tool, dict) else getattr(tool, "__dict__", {})
+    kind = fields.get("type")
+    if kind == TOOL_SEARCH and fields.get("execution") == "client":
+        return "search tool"
     return f"{kind} tool" if kind in (*_CALLABLE, "namespace") else "hosted tool"
 
 
@@ -77,6 +94,7 @@ OfferedTool = Annotated[
     Annotated[FunctionTool, Tag("function tool")]
     | Annotated[CustomTool, Tag("custom tool")]
     | Annotated[Namespace, Tag("namespace tool")]
+    | Annotated[SearchTool, Tag("search tool")]
     | Annotated[HostedTool, Tag("hosted tool")],
     Discriminator(_kind_of_tool),
 ]
@@ -97,8 +115,14 @@ class ChosenTools(ToolName):
 
 @dataclass(frozen=True)
 class Callee:
-    tool: FunctionTool | CustomTool
+    tool: FunctionTool | CustomTool | SearchTool
     namespace: Namespace | None = None
+
+    @property
+    def is_deferred(self) -> bool:
+        if isinstance(self.tool, SearchTool):
+            return False
+        return bool(self.tool.defer_loading or (self.namespace and self.namespace.defer_loading))
 
     @property
     def name(self) -> str:
@@ -123,14 +147,32 @@ class Callee:
         description = "\n".join(filter(None, about)) or None
         if isinstance(tool, CustomTool):
             return function_tool(self.name, description, _ONE_STRING, None)
-        return function_tool(self.name, description, tool.parameters, tool.strict)
+        strict = tool.strict if isinstance(tool, FunctionTool) else None
+        return function_tool(self.name, description, tool.parameters, strict)
 
 
 class Toolbox:
     def __init__(
-        self, offered: Sequence[OfferedTool], most: int, note_ignored: Callable[[str], object]
+        self,
+        offered: Sequence[OfferedTool],
+        found: Sequence[OfferedTool],
+        most: int,
+        note_ignored: Callable[[str], object],
     ) -> None:
-        self._all = list(_callees(offered, note_ignored))
+        """`found` are the tools that searches in the history have returned."""
+        self._hosted = [tool.type for tool in offered if isinstance(tool, HostedTool)]
+        for kind in self._hosted:
+            note_ignored(f"tools.{kind}")
+        self._all = list(callees_of(offered))
+        self._deferred = {each.name for each in self._all if each.is_deferred}
+        if self._deferred and not any(isinstance(tool, SearchTool) for tool in offered):
+            # The model could never find them.
+            note_ignored("tools.defer_loading")
+            self._deferred.clear()
+        names = {each.name for each in self._all}
+        further = {each.name: each for each in callees_of(found) if each.name not in names}
+        self._all += further.values()
+        self._deferred.update(further)
         check_at_most(len(self._all), most, "tools", "tools")
         self.by_name = {each.name: each for each in self._all}
 
@@ -142,13 +184,15 @@ class Toolbox:
         named = (
             {"function": {"name": self._find(rule).name}} if isinstance(rule, ToolName) else rule
         )
+        if self._hosted and not callees and rule != "none":
+            raise only_hosted_tools(self._hosted[0])
         tools = Tools.chosen([each.definition() for each in callees], named, parallel)
         grammars: dict[str, tuple[Literal["grammar", "regex"], str]] = {
             each.name: ("grammar" if grammar.syntax == "lark" else "regex", grammar.definition)
             for each in callees
             if (grammar := each.grammar)
         }
-        return tools and replace(tools, input_grammars=grammars)
+        return with_deferred(tools and replace(tools, input_grammars=grammars), self._deferred)
 
     def _find(self, wanted: ToolName) -> Callee:
         if wanted.type not in _CALLABLE:
@@ -161,13 +205,9 @@ class Toolbox:
         return nested[0]
 
 
-def _callees(
-    offered: Sequence[OfferedTool], note_ignored: Callable[[str], object]
-) -> Iterator[Callee]:
+def callees_of(offered: Sequence[OfferedTool]) -> Iterator[Callee]:
     for tool in offered:
-        if isinstance(tool, HostedTool):
-            note_ignored(f"tools.{tool.type}")
-        elif isinstance(tool, Namespace):
+        if isinstance(tool, Namespace):
             yield from (Callee(each, tool) for each in tool.tools)
-        else:
+        elif not isinstance(tool, HostedTool):
             yield Callee(tool)

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import pytest
 
 from tests.support.dialects import by_chat, ignored, named_events
@@ -13,7 +14,6 @@ RESPONSES, MESSAGES, OLLAMA = "/v1/responses", "/v1/messages", "/api/chat"
 CONFIG = """
 [server]
 api_key = ["a", "b"]
-ping_seconds = 0.02
 session_total_bytes = 60000
 
 [limits]
@@ -22,11 +22,6 @@ messages = 6
 [[backends]]
 kind = "parrot"
 model = "polly"
-
-[[backends]]
-kind = "parrot"
-model = "slow"
-pause = 0.3
 """
 
 
@@ -70,9 +65,12 @@ def test_a_failure_in_a_stream_has_each_apis_shape(polly):
     assert list(lines(polly.send(OLLAMA, **saying("a crash")))[-1]) == ["error"]
 
 
-def test_anthropics_pings_fill_the_wait_for_a_first_token(polly):
-    events = named_events(polly.send(MESSAGES, **saying("a"), model="slow", stream=True))
-    assert [each["type"] for each in events[:2]] == ["ping", "ping"]
+def test_anthropics_client_lists_the_models_with_its_own_header(polly):
+    with anthropic.Anthropic(base_url=polly.url, api_key="a", max_retries=0) as client:
+        [model] = client.models.list()
+        assert client.models.retrieve("polly") == model
+    assert anthropic.types.ModelInfo.model_validate(model.to_dict()).display_name == "polly"
+    assert polly.http.get("/v1/models", headers={"x-api-key": "c"}).status_code == 401
 
 
 def test_arguments_arrive_as_written_and_half_a_call_is_not_run(polly):
@@ -150,6 +148,8 @@ def test_an_upstream_answers_every_api_with_a_ceiling(server, front):
     assert front.post(f"{MESSAGES}/count_tokens", messages=ASK) == {"input_tokens": length}
     response = front.post(RESPONSES, input=ASK, max_output_tokens=32000, **request)
     assert response["output"][0]["content"][0]["text"] == text
+    assert (response["temperature"], response["top_p"]) == (0, 1)
+    assert front.post(f"{RESPONSES}/input_tokens", input=ASK)["input_tokens"] == length
     options = request | {"num_predict": 32000}
     assert (
         front.post(OLLAMA, messages=ASK, options=options, stream=False)["message"]["content"]

@@ -117,7 +117,7 @@ def test_a_coding_agents_request(server):
                 {"type": "text", "text": SYSTEM * 9, "cache_control": {"type": "ephemeral"}},
             ],
             messages=[*ASK, {"role": "system", "content": "Be brief."}],
-            tools=[{"type": "web_search_20250305", "name": "web_search", "max_uses": 8}],
+            tools=[{"type": "web_search_20250305", "name": "web_search", "max_uses": 8}, SLUICE],
             thinking={"type": "enabled", "budget_tokens": 31999},
             context_management={"edits": [{"type": "clear_thinking_20251015"}]},
             metadata={"user_id": "u"},

@@ -19,6 +19,7 @@ from tests.support.dialects import (
     named_events,
 )
 from tests.support.models import SMOL
+from tests.support.scripted import xml_call
 from tests.support.server import ASK
 
 PATH = "/v1/responses"
@@ -130,7 +131,7 @@ def test_allowed_tools_narrow_the_choice(server):
 
 
 def test_a_hosted_tool_is_reported_if_offered_and_refused_if_forced(server):
-    request = STORY | {"tools": [{"type": "web_search", "search_context_size": "low"}]}
+    request = STORY | {"tools": [{"type": "web_search", "search_context_size": "low"}, SLUICE]}
     hints = {
         "reasoning": {"effort": "high", "summary": "auto"},
         "include": ["file_search_call.results"],
@@ -139,8 +140,8 @@ def test_a_hosted_tool_is_reported_if_offered_and_refused_if_forced(server):
         *("tools.web_search", "reasoning.effort", "reasoning.summary"),
         "include.file_search_call.results",
     }
-    for forced in ({"type": "web_search"}, "required"):
-        assert server.refusal(PATH, **request, tool_choice=forced)["param"] == "tool_choice"
+    forced = {"type": "web_search"}
+    assert server.refusal(PATH, **request, tool_choice=forced)["param"] == "tool_choice"
 
 
 @pytest.mark.parametrize(
@@ -148,8 +149,8 @@ def test_a_hosted_tool_is_reported_if_offered_and_refused_if_forced(server):
     [
         ({"background": True}, "background", "use stream"),
         ({"conversation": "conv_1"}, "conversation", "use previous_response_id"),
-        ({"input": [{"type": "web_search_call", "id": "ws_1"}]}, "input", "web_search_call"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "input_file"),
+        ({"input": [*ASK, {"type": "compaction_trigger"}]}, "input", "compaction_trigger"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "not 'file'"),
         ({"input": "sea " * 9000}, "input", "maximum context length"),
         ({"input": [], "instructions": None}, "input", "at least one"),
     ],
@@ -202,3 +203,63 @@ def test_a_thought_is_an_item_that_comes_back(thinker):
         for given in ([thought], [thought | {"content": None}], [])
     )
     assert plain == sealed > without
+
+
+# As Open Responses lists them for `ResponseResource`.
+NUMBERS = "created_at temperature top_p presence_penalty frequency_penalty top_logprobs"
+NEVER_NULL = (
+    "id object status model output tools tool_choice truncation parallel_tool_calls text store "
+    "background service_tier metadata"
+)
+MAY_BE_NULL = (
+    "completed_at incomplete_details previous_response_id instructions error reasoning usage "
+    "max_output_tokens max_tool_calls safety_identifier prompt_cache_key"
+)
+
+
+def test_every_response_has_the_fields_that_open_responses_requires(scripted):
+    model = scripted("coder")
+    bell = {"type": "function", "name": "ring"}
+    allowed = {"type": "allowed_tools", "tools": [bell]}
+    model.script.says(xml_call("ring"))
+    request = {"input": QUESTION, "tools": [bell], "tool_choice": allowed}
+    events = named_events(model.send(PATH, **request, stream=True))
+    responses = [each["response"] for each in events if "response" in each]
+    for response in [*responses, model.post(PATH, **request)]:
+        assert all(isinstance(response[name], int | float) for name in NUMBERS.split())
+        assert all(response[name] is not None for name in NEVER_NULL.split())
+        assert response.keys() >= set(MAY_BE_NULL.split())
+        assert (response["completed_at"] is None) == (response["status"] == "in_progress")
+        assert response["tools"] == [
+            bell | {"description": None, "parameters": None, "strict": False}
+        ]
+        assert response["tool_choice"] == allowed | {"mode": "required"}
+
+
+def test_a_response_tells_the_sampling_values_that_applied(tiny_server):
+    def values(response):
+        names = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+        return [response[name] for name in names]
+
+    model = tiny_server("tuned")
+    request = {"input": QUESTION, "max_output_tokens": 8, "seed": 1}
+    by_default = model.post(PATH, **request, presence_penalty=0.5)
+    assert values(by_default) == [0.25, 0.75, 0.5, 0]
+    first = named_events(model.send(PATH, **request, temperature=0, stream=True))[0]
+    assert values(first["response"]) == [0, 0.75, 0, 0]
+
+
+def test_input_tokens_are_those_of_the_response(server, tiny_server):
+    responses = server.client.responses
+    earlier = responses.create(**STORY)
+    request = {"model": SMOL, "input": "Go on.", "tools": [SLUICE], "instructions": SYSTEM}
+    for more in ({}, {"previous_response_id": earlier.id}):
+        counted = responses.input_tokens.count(**request, **more)
+        made = responses.create(**request, **more, **BRIEF)
+        assert counted.input_tokens == made.usage.input_tokens
+        assert counted.object == "response.input_tokens"
+    turns = [{"role": role, "content": "sea " * 100} for role in ("user", "assistant") * 5]
+    short = tiny_server("short")
+    long = {"input": turns + ASK}
+    assert short.post(f"{PATH}/input_tokens", **long)["input_tokens"] > 1000
+    assert short.post(f"{PATH}/input_tokens", **long, truncation="auto")["input_tokens"] < 512

@@ -9,7 +9,9 @@ from tests.support.server import ASK, CHAT
 
 def test_a_scripted_call_is_parsed_and_its_turn_is_cached(scripted):
     model = scripted("coder")
-    model.script.says(xml_call("set_sluice", position="open"), when={"It is open": "Sluice ouverte, à 9 h ☾"})
+    model.script.says(
+        xml_call("set_sluice", position="open"), when={"It is open": "Sluice ouverte, à 9 h ☾"}
+    )
     first = model.post(CHAT, messages=ASK, tools=[TOOL])
     message = first["choices"][0]["message"]
     [call] = message["tool_calls"]

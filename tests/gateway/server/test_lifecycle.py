@@ -33,8 +33,9 @@ def test_idle_streams_get_pings_unless_they_are_off(tmp_path):
         (folder := tmp_path / str(seconds)).mkdir()
         with parrot_server(folder, "--ping-seconds", seconds) as server:
             text = server.send(TEXT, prompt="a b", stream=True).text
-        assert (": ping\n\n" in text) == bool(seconds)
-        assert len(sse_data(text)) == 3
+        pieces = [chunk["choices"][0]["text"] for chunk in sse_data(text)]
+        assert "".join(pieces) == "a b "
+        assert (len(pieces) > 3) == bool(seconds)
 
 
 def test_the_watchdog_reports_a_step_that_hangs(tiny, monkeypatch):

@@ -93,7 +93,7 @@ export class Conversation {
 
   #ask(turn) {
     const { message, reply } = shownOf(turn);
-    const messages = messagesFor(this.#chat.turns.slice(0, -1), message, !reply.withoutPictures);
+    const messages = messagesFor(this.#chat.turns.slice(0, -1), message);
     const body = this.#settings.request(messages);
     reply.model = body.model;
     this.#follow(turn, this.#show(turn), body);
@@ -141,13 +141,8 @@ export class Conversation {
   }
 
   #conclude(turn) {
-    const version = shownOf(turn);
-    const { message, reply } = version;
+    const { reply } = shownOf(turn);
     this.#generation = null;
-    if (reply.error?.code === "text_only" && !message.images.length && !reply.withoutPictures) {
-      version.reply = { ...newReply(), withoutPictures: true };
-      return this.#ask(turn);
-    }
     // Read out once and whole, not token by token.
     byId("announcer").textContent = reply.state === "stopped" ? "Stopped" : reply.text;
     if (!reply.text && turn.standIn !== undefined) {

@@ -38,7 +38,9 @@ export class Generation {
         this.#opening = this.#open(body);
         const response = await this.#opening;
         body = null;
-        this.#update({ reconnecting: false });
+        const ignored = response.headers.get("X-Tidemill-Ignored")?.split(", ") ?? [];
+        const withoutPictures = reply.withoutPictures || ignored.includes("messages.image");
+        this.#update({ reconnecting: false, withoutPictures });
         for await (const event of eventsOf(response)) {
           this.#accept(event);
           retries = 0;

@@ -3,10 +3,10 @@
 import { shownOf } from "./chats.js";
 
 /** Unanswered turns stay out, or one refused message would get every later one refused. */
-export function messagesFor(turns, message, withPictures) {
+export function messagesFor(turns, message) {
   const earlier = turns.map(shownOf).filter(({ reply }) => reply.text);
   const said = earlier.flatMap(({ message, reply }) => [
-    userMessage(withPictures ? message : { text: message.text || "(a picture)", images: [] }),
+    userMessage(message),
     { role: "assistant", content: reply.text },
   ]);
   return [...said, userMessage(message)];

@@ -1,0 +1,50 @@
+"""Tools that stay out of the prompt's list until a search finds them, and tools that we cannot run.
+
+A found tool is described in the search's result. Adding it to the list would change the start of
+the prompt, and lose the cached prefix.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import orjson
+
+from backends.contract.errors import RequestError
+from backends.contract.request import Tools
+from gateway.dialects.reply import Json
+
+
+def with_deferred(tools: Tools | None, names: Collection[str]) -> Tools | None:
+    """Take the named tools off the list. They can still be called, and a forced one stays."""
+    if tools is None:
+        return None
+    listed = []
+    deferred = []
+    for tool in tools.definitions:
+        name = tool["function"]["name"]
+        if name in names and name != tools.only:
+            deferred.append(tool)
+        else:
+            listed.append(tool)
+    # With an empty list, a template would not tell the model how to call anything.
+    return replace(tools, definitions=listed, deferred=deferred) if listed else tools
+
+
+def describe_found(definitions: Iterable[Json]) -> str:
+    """Write what the model reads as the result of a search."""
+    lines = [
+        f"You can now call this function: {orjson.dumps(each['function']).decode()}"
+        for each in definitions
+    ]
+    return "\n".join(lines) or "No functions were found."
+
+
+def only_hosted_tools(kind: str) -> RequestError:
+    """A client would take the model's own words for the results of its web search."""
+    message = (
+        f"this server does not run hosted tools such as {kind!r:.60}, and tools has no others; "
+        "offer a function that the client runs"
+    )
+    return RequestError(message, param="tools", code="unsupported_parameter")

@@ -1,0 +1,79 @@
+"""Keep-alives that reach a client's own code, and change nothing that it assembles."""
+
+import json
+
+import ollama
+import pytest
+
+from tests.support.dialects import named_events
+from tests.support.plugin import install_parrot
+from tests.support.server import CHAT, TEXT, Server
+from tests.support.shared import validate_openai
+
+WORDS = "ebb and flood"
+SAID = f"{WORDS} "
+ASK = [{"role": "user", "content": WORDS}]
+CONFIG = """
+[server]
+ping_seconds = 0.02
+
+[[backends]]
+kind = "parrot"
+model = "slow"
+pause = 0.3
+"""
+
+
+@pytest.fixture(scope="module")
+def slow(tmp_path_factory):
+    config = tmp_path_factory.mktemp("slow") / "tidemill.toml"
+    config.write_text(CONFIG)
+    with Server("--config", config, env=install_parrot(config.parent)) as running:
+        yield running
+
+
+def test_responses_repeat_in_progress_with_the_output_so_far(slow):
+    with slow.client.responses.stream(model="slow", input=WORDS) as stream:
+        events = list(stream)
+        assert stream.get_final_response().output_text == SAID
+    assert [each.sequence_number for each in events] == list(range(len(events)))
+    assert [each.type for each in events[1:4]] == ["response.in_progress"] * 3
+    so_far = ""
+    shown = set()
+    for event in events:
+        if event.type == "response.output_text.delta":
+            so_far += event.delta
+        elif event.type == "response.in_progress":
+            assert event.response.output_text == so_far
+            shown.add(so_far)
+    assert shown >= {"", "ebb ", "ebb and "}
+
+
+def test_chat_sends_chunks_with_an_empty_delta(slow):
+    chunks = slow.stream(CHAT, messages=ASK)
+    assert [each["choices"][0]["delta"] for each in chunks[:2]] == [{}, {}]
+    validate_openai(chunks[0], "CreateChatCompletionStreamResponse")
+    assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
+    with slow.client.chat.completions.stream(model="slow", messages=ASK) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert (message.role, message.content) == ("assistant", SAID)
+
+
+def test_completions_send_chunks_with_no_text(slow):
+    pieces = [each["choices"][0]["text"] for each in slow.stream(TEXT, prompt=WORDS)]
+    assert (pieces[:2], "".join(pieces)) == (["", ""], SAID)
+
+
+def test_messages_send_anthropics_ping(slow):
+    events = named_events(slow.send("/v1/messages", messages=ASK, max_tokens=9, stream=True))
+    assert [each["type"] for each in events[:2]] == ["ping", "ping"]
+
+
+def test_ollama_sends_lines_with_no_text(slow):
+    with ollama.Client(slow.url) as client:
+        chat = [each.message.content for each in client.chat("slow", ASK, stream=True)]
+        generate = [each.response for each in client.generate("slow", WORDS, stream=True)]
+    for pieces in (chat, generate):
+        assert (pieces[:2], "".join(pieces)) == (["", ""], SAID)
+    lines = slow.send("/api/chat", messages=ASK).text.splitlines()
+    assert [json.loads(line)["done"] for line in lines].index(True) == len(lines) - 1
