@@ -7,10 +7,12 @@ those settings, and it inherits no environment.
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.support.namespace import loopback_only
 from tests.support.scripted import scripted_server, xml_call
@@ -140,14 +142,15 @@ def served(smol, tmp_path_factory):
     with loopback_only() as launcher:
         # The namespace's ports are all free, and cannot be asked from here.
         options = {"launcher": launcher, "port": 8000, "wait": False}
-        with scripted_server(folder, smol, ["coder"], **options) as server:
+        flags = ["--ping-seconds", "0.2"]
+        with scripted_server(folder, smol, ["coder"], flags=flags, **options) as server:
             wait_until(lambda: "is ready" in server.log or server.process.poll(), 400)
             assert server.process.poll() is None, server.log
             server.launcher = launcher
             yield server
 
 
-def newest_prompt_with(served, words):
+def first_prompt_with(served, words):
     """Agents make other requests on the side, such as for a title. Those have no tools."""
     prompts = [each for each in served.script.prompts if "<tools>" in each["text"]]
     return next(each for each in prompts if words in each["text"])
@@ -166,6 +169,75 @@ def test_a_call_its_result_and_a_second_turn_from_the_cache(served, tmp_path, na
     assert "About six hours later." in conversation.say("And low water?")
     assert not conversation.failed_requests
     for words in ("is at 16:20", "And low water"):
-        prompt = newest_prompt_with(served, words)
+        prompt = first_prompt_with(served, words)
         assert prompt["cached"] >= 0.95 * prompt["tokens"]
     assert "At twenty past four." in prompt["text"]
+
+
+def test_aider_applies_an_edit_and_goes_on(served, tmp_path):
+    """It has no tools: the model writes its edits as text."""
+    conversation = Conversation("aider", served, tmp_path)
+    edit = (
+        "<<<<<<< SEARCH\nHigh water is at 16:20.\n=======\nHigh water is at 17:10.\n>>>>>>> REPLACE"
+    )
+    replies = {
+        "And low water": "About six hours later.",
+        "commit message": "Move high water",
+        "Make it ten past five": f"tides.txt\n```\n{edit}\n```",
+    }
+    served.script.says("Tides", when=replies)
+    conversation.say("Make it ten past five.")
+    assert (conversation.project / "tides.txt").read_text() == "High water is at 17:10.\n"
+    assert "About six hours later." in conversation.say("And low water?")
+    assert not conversation.failed_requests
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("Claude Code", "chart.png"), ("Claude Code", "chart.pdf"), ("Codex", "chart.png")],
+)
+def test_the_conversation_outlives_reading_a_picture(served, tmp_path, name, file):
+    """The other agents send none to a model that their settings do not call a vision model."""
+    conversation = Conversation(name, served, tmp_path)
+    Image.new("RGB", (64, 64), "blue").save(conversation.project / file)
+    call = xml_call("view_image", path=file) if name == "Codex" else conversation.reading(file)
+    replies = {
+        "And low water": "About six hours later.",
+        "this model cannot read it": "I cannot see it.",
+        "<tool_response>": "No note came.",
+        "<tools>": call,
+    }
+    served.script.says("Tides", when=replies)
+    assert "I cannot see it." in conversation.say("What does the chart show?")
+    assert "About six hours later." in conversation.say("And low water?")
+    assert not conversation.failed_requests
+
+
+def test_claude_code_loads_its_web_search_from_the_cache_and_is_told_that_it_fails(
+    served, tmp_path
+):
+    conversation = Conversation("Claude Code", served, tmp_path)
+    replies = {
+        "does not run hosted tools": "I cannot search.",
+        "(?s)<function=WebSearch>.*<tool_response>": "The search seemed to work.",
+        "You can now call this function": xml_call("WebSearch", query="tides at Brest"),
+        "<tools>": xml_call("ToolSearch", query="select:WebSearch", max_results=1),
+    }
+    served.script.says("Made-up results", when=replies)
+    assert "I cannot search." in conversation.say("When is high water?", "--allowedTools=WebSearch")
+    first = first_prompt_with(served, "When is high water?")
+    loaded = first_prompt_with(served, "You can now call this function")
+    assert loaded["cached"] > first["tokens"] - 16
+
+
+def test_codex_waits_for_a_prompt_that_takes_longer_than_its_idle_timeout(served, tmp_path):
+    conversation = Conversation("Codex", served, tmp_path)
+    served.script.says("At twenty past four.")
+    impatient = [
+        f"--config=model_providers.tidemill.{setting}"
+        for setting in ("stream_idle_timeout_ms=3000", "stream_max_retries=0")
+    ]
+    with ThreadPoolExecutor(1) as pool, served.script.held():
+        turn = pool.submit(conversation.say, "When is high water?", *impatient)
+        wait([turn], timeout=12)
+    assert "At twenty past four." in turn.result()
