@@ -39,7 +39,7 @@ class Agent:
     # The arguments before the user's words, in a first turn and in a later one.
     start: str
     resume: str
-    # The tool that reads a file, and the name of its argument.
+    # The tool that reads a file, and the name of its argument. Codex uses its shell.
     reader: tuple[str, str] | None = None
 
 
@@ -103,10 +103,12 @@ class Conversation:
 
     def say(self, words, *options):
         """Run one turn to its end, and return what the agent prints."""
-        program = min(INSTALLED.glob(self._agent.program))
         arguments = self._agent.resume if self._has_started else self._agent.start
         self._has_started = True
-        return self._run(program, *options, *arguments.split(), words)
+        return self.command(*options, *arguments.split(), words)
+
+    def command(self, *arguments):
+        return self._run(min(INSTALLED.glob(self._agent.program)), *arguments)
 
     def reading(self, name):
         """The call with which a model has this agent read a file of the project."""
@@ -241,3 +243,18 @@ def test_codex_waits_for_a_prompt_that_takes_longer_than_its_idle_timeout(served
         turn = pool.submit(conversation.say, "When is high water?", *impatient)
         wait([turn], timeout=12)
     assert "At twenty past four." in turn.result()
+
+
+def test_each_agent_takes_the_documented_context_length(served, tmp_path):
+    served.script.says("Fine.")
+    claude, codex, opencode, qwen, aider = (
+        Conversation(name, served, tmp_path / name) for name in AGENTS
+    )
+    assert '"contextWindow":65536' in claude.say("Hello.", "--output-format=json")
+    assert '"context": 65536' in opencode.command("models", "tidemill", "--verbose")
+    assert "Context window: 65.5k" in qwen.say("/context")
+    assert "65,536 tokens max" in aider.say("/tokens")
+    codex.say("Hello.")
+    [transcript] = codex.home.rglob("rollout-*.jsonl")
+    # It keeps 5% back.
+    assert '"model_context_window":62259' in transcript.read_text()
