@@ -150,7 +150,7 @@ class CountBody(WireModel):
         )
 
     def _deferred_tools(self, note_ignored: Callable[[str], object]) -> dict[str, ClientTool]:
-        """None if the model could not find them: we do not run Anthropic's own tool search."""
+        """The tools to leave off the list, unless the model has no search that could find them."""
         own = [tool for tool in self.tools if isinstance(tool, ClientTool)]
         deferred = {tool.name: tool for tool in own if tool.defer_loading}
         search_is_hosted = any(tool.type.startswith("tool_search") for tool in self.tools)

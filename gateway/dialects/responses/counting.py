@@ -16,7 +16,8 @@ from gateway.serving.service import Service
 
 async def count_input_tokens(request: Request) -> Response:
     """The tokens of a response's prompt."""
-    service, call = Service.of(request), Call.of(request.scope)
+    service = Service.of(request)
+    call = Call.of(request.scope)
     call.ignored.spellings = FIELD_NAMES
     with call.admitted():
         sent = await read_document(request, ResponsesBody)

@@ -26,10 +26,11 @@ _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
 def echoed_fields(body: ResponsesBody) -> Json:
-    return {
-        **{name: getattr(body, name) for name in _AS_GIVEN},
+    as_given = {name: getattr(body, name) for name in _AS_GIVEN}
+    tools = [_tool(each) for each in body.tools]
+    return as_given | {
         # Written once, since each ping repeats them.
-        "tools": orjson.Fragment(orjson.dumps([_tool(each) for each in body.tools])),
+        "tools": orjson.Fragment(orjson.dumps(tools)),
         "tool_choice": _tool_choice(body.tool_choice),
         "text": {"format": _text_format(body.text.format)},
         "reasoning": {"effort": body.reasoning.effort or body.reasoning_effort, "summary": None},

@@ -45,7 +45,9 @@ class ResponseReply(SegmentedReply):
         super().__init__(call, request, model=body.model, streams=body.stream)
         for name in sorted(set(body.include) - {SEALED_THOUGHTS, LOGPROBS}):
             call.ignored.note(f"include.{name}")
-        self._body, self._callees, self._fields = body, toolbox.by_name, echoed_fields(body)
+        self._body = body
+        self._callees = toolbox.by_name
+        self._fields = echoed_fields(body)
         self._completed_at: int | None = None
         self._numbers, self._output = itertools.count(), list[Json]()
         # Scored tokens that no event has shown yet, and those of the open message.

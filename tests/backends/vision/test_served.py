@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tests.support.dialects import by_chat
+from tests.support.dialects import by_chat, ignored
 from tests.support.file_server import file_server
 from tests.support.pictures import (
     SMOL_VLM,
@@ -149,6 +149,15 @@ def test_bad_media_get_400(seer):
     error = seer.refusal("/tokenize", messages=[user(image_part(disc("red")))])
     assert "this route takes text only" in error["message"]
     seer.wait_until_idle()
+
+
+def test_an_earlier_picture_is_seen_and_an_earlier_file_is_reported(seer):
+    document = {"type": "file", "file": {"file_data": "data:application/pdf;base64,JVBERg=="}}
+    picture = image_part(disc("red"), detail="low")
+    earlier = [user(document, picture), {"role": "assistant", "content": "I see."}]
+    response = seer.send(CHAT, messages=[*earlier, user(COLOUR)], temperature=0, max_tokens=20)
+    assert ignored(response) == {"messages.file"}
+    assert "red" in response.json()["choices"][0]["message"]["content"].lower()
 
 
 def test_a_text_model_refuses_media(server):

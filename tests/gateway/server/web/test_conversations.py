@@ -36,7 +36,8 @@ def test_earlier_pictures_are_left_out_for_a_text_model(page):
     expect(last_turn(page).locator(".facts")).to_have_text("sight")
     with page.expect_response(lambda each: each.url.endswith(CHAT) and each.ok) as answered:
         say(page, "Thanks.")
-    assert said(answered.value.request) == ["Which colour?", "Red.", "Thanks."]
+    assert said(answered.value.request)[1:] == ["Red.", "Thanks."]
+    assert answered.value.headers["x-tidemill-ignored"] == "messages.image"
     expect(last_turn(page)).to_contain_text("Earlier pictures left out")
 
 
