@@ -42,7 +42,9 @@ class LocalBackend(Backend):
         super().__init__(options)
         self._relay = DeltaRelay()
         self._lanes = {kind: Lane(threads) for kind, threads in _THREADS.items()}
-        self._media_places = Places(options.media.requests, "requests with media to encode")
+        self._media_places = Places(
+            options.media.requests, "requests with media to encode (media.requests)"
+        )
         # Each tenant's choices that are on their way to the engine's queue.
         self._preparing: Counter[str] = Counter()
         # Thousands of texts to embed wait in the queue this many at a time.

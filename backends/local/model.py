@@ -116,7 +116,9 @@ class LocalModel:
     ) -> None:
         """Refuse before any work is spent on a request that the queue has no room for."""
         if choices > (limit := self._scheduler.config.max_waiting):
-            message = f"{choices} choices exceed the queue's limit of {limit} sequences"
+            message = (
+                f"{choices} choices exceed the queue's limit of {limit} sequences (max_waiting)"
+            )
             raise RequestError(message, param="n")
         with _engine_errors():
             self.engine.check_room(choices, tenant, preparing)
@@ -170,6 +172,6 @@ def _engine_errors() -> Iterator[None]:
     try:
         yield
     except QueueFullError as error:
-        raise OverloadedError(str(error), code="queue_full") from error
+        raise OverloadedError(f"{error} (max_waiting)", code="queue_full") from error
     except EngineStoppedError as error:
         raise UnavailableError(str(error)) from error

@@ -99,6 +99,7 @@ def narrow(tiny_chat, tmp_path_factory):
         ("limits.choices", CHAT, {"messages": ASK, "n": 5}),
         ("limits.choices", TEXT, {"prompt": ["a"] * 3, "n": 2}),
         ("limits.choices", "/generate", {"text": ["a"] * 5}),
+        ("max_waiting", TEXT, {"prompt": "a", "n": 4}),
         ("limits.inputs", EMBED, {"input": ["a"] * 4}),
         ("limits.inputs", RERANK, {"query": "a", "documents": ["a"] * 4}),
         ("limits.input_bytes", EMBED, {"input": ["a" * 900] * 3}),
