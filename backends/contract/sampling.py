@@ -14,11 +14,13 @@ _RANGES: dict[str, tuple[float, float]] = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 10),
+    "repeat_penalty": (0.01, 10),
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
 }
 _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "top_k": (-1, 2**31 - 1),
+    "repeat_last_n": (-1, 2**31 - 1),
     "seed": (-(2**63), 2**64 - 1),
     "max_tokens": (0, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
@@ -26,7 +28,10 @@ _INTEGER_RANGES: dict[str, tuple[float, float]] = {
 # As `max_tokens`, and as a `seed` it asks for a random one.
 NO_LIMIT = -1
 # What a model's generation config or the operator may give a default for.
-TUNING_FIELDS = (*_RANGES, "top_k")
+TUNING_FIELDS = (*_RANGES, "top_k", "repeat_last_n")
+# The window of `repeat_penalty` in llama.cpp and Ollama, unless `repeat_last_n` gives another.
+REPEAT_LAST_N = 64
+_WHOLE_CONTEXT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,9 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    # llama.cpp's. With either, all penalties count the last tokens of prompt and reply alike.
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
 
     def __post_init__(self) -> None:
         for ranges in (_RANGES, _INTEGER_RANGES):
@@ -62,6 +70,28 @@ class SamplingParams:
                 raise RequestError(f"{name} must be true or false", param=name)
         if not all(isinstance(text, str) and text for text in self.stop):
             raise RequestError("each stop string must be text, and not empty", param="stop")
+        if len({self.repetition_penalty, self.repeat_penalty} - {None}) > 1:
+            message = "repetition_penalty and repeat_penalty disagree"
+            raise RequestError(message, param="repetition_penalty")
+
+    @property
+    def repetition(self) -> float:
+        """The repetition penalty, under either name."""
+        return self.repetition_penalty or self.repeat_penalty or 1.0
+
+    @property
+    def penalty_window(self) -> int | None:
+        """How many of the last tokens all penalties count.
+
+        None is vLLM's rule: repetition counts the whole context, and the others the reply."""
+        if self.repeat_last_n is None:
+            return None if self.repeat_penalty is None else REPEAT_LAST_N
+        return _WHOLE_CONTEXT if self.repeat_last_n == NO_LIMIT else self.repeat_last_n
+
+    @property
+    def penalises(self) -> bool:
+        has_penalty = self.repetition != 1 or bool(self.frequency_penalty or self.presence_penalty)
+        return has_penalty and self.penalty_window != 0
 
     @staticmethod
     def parse(
@@ -85,8 +115,14 @@ class SamplingParams:
         )
 
     def with_defaults(self, defaults: SamplingParams) -> SamplingParams:
-        unset = (each.name for each in fields(self) if getattr(self, each.name) is None)
-        return replace(self, **{name: getattr(defaults, name) for name in unset})
+        unset = {each.name for each in fields(self) if getattr(self, each.name) is None}
+        # Each name of the repetition penalty keeps its meaning, whichever the defaults use.
+        if self.repetition_penalty is not None:
+            unset -= {"repeat_penalty", "repeat_last_n"}
+        if self.repeat_penalty is not None:
+            unset -= {"repetition_penalty"}
+        inherited = {name: getattr(defaults, name) for name in unset}
+        return replace(self, **inherited, stop=self.stop or defaults.stop)
 
 
 # What samplers do where neither the request nor the model sets a value.

@@ -21,7 +21,6 @@ _RENAMED = {
     "min_new_tokens": "min_tokens",
     "sampling_seed": "seed",
     "no_stop_trim": "include_stop_str_in_output",
-    "repeat_penalty": "repetition_penalty",
     "n_predict": "max_tokens",
 }
 # Each with the nearest thing that works.

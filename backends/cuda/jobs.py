@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.cuda.kernels import jobs as fields
-from backends.cuda.seats import Seats
+from backends.cuda.seats import Seats, window_start
 from backends.cuda.shares import Integers, each_of
 from backends.runtime.jobs import by_slice
 from scheduler.step import Slice, Token
@@ -95,7 +95,13 @@ class Jobs:
         own[fields.FIRST_PROBE.value] = self._list(context.probe_ids)
         if drafted > 0:
             draft = piece.tokens[piece.sample_from + 1 :][:drafted]
-            own[fields.FIRST_DRAFTED.value], own[fields.DRAFTED.value] = self._list(draft), drafted
+            window = context.params.penalty_window
+            counted = piece.sample_from + 1
+            first = window_start(counted, window)
+            expired = piece.tokens[first : window_start(counted + drafted, window)]
+            own[fields.FIRST_DRAFTED.value] = self._list(draft + expired)
+            own[fields.DRAFTED.value] = drafted
+            own[fields.EXPIRED.value] = len(expired)
         allowed = context.allowed_tokens() if drafted >= 0 and context.allowed_tokens else None
         if allowed is not None:
             own[fields.MASK.value] = self._list(allowed.ravel()[: -(-self._vocabulary // 32)])

@@ -18,6 +18,14 @@ from scheduler.step import Slice
 
 _TILE = 1024
 _UNKNOWN = np.iinfo(np.int64).max
+# What a token adds to its count; see `kernels.penalties`.
+_IN_PROMPT = 1
+_COUNTED = 2
+
+
+def window_start(length: int, window: int | None) -> int:
+    """The index of the first token that is penalised after `length` tokens."""
+    return 0 if window is None else max(0, length - window)
 
 
 class Seats:
@@ -56,11 +64,16 @@ class Seats:
         columns = chosen, seats[chosen], self._counted[seats[chosen]], lengths[chosen]
         for index, seat, counted, length in np.stack(columns, 1).tolist():
             tokens, prompt_length = step[index].tokens, step[index].prompt_length
+            window = step[index].context.params.penalty_window
             if counted > length:
                 self.counts[seat].zero_()
                 counted = 0
-            for at in range(counted, length):
-                entries += seat, tokens[at] if at < len(tokens) else -1, at >= prompt_length
+            first = window_start(length, window)
+            for at in range(window_start(counted, window), min(first, counted)):
+                entries += seat, tokens[at], -_COUNTED
+            for at in range(max(first, counted), length):
+                change = _IN_PROMPT if window is None and at < prompt_length else _COUNTED
+                entries += seat, tokens[at] if at < len(tokens) else -1, change
         self._counted[seats[chosen]] = lengths[chosen]
         if length := len(entries) // 3:
             on_device = self._gpu.upload(np.array(entries, np.int32))
@@ -71,7 +84,6 @@ class Seats:
     def _seat(self, context: SequenceContext) -> int:
         seat = self._taken[context] = self._free.pop()
         params, inverse = context.params, context.inverse_temperature
-        repetition = params.repetition_penalty or 1
         frequency, presence = params.frequency_penalty or 0, params.presence_penalty or 0
         fields = {
             jobs.KNOWN_TOKEN: -1,
@@ -82,8 +94,8 @@ class Seats:
             jobs.MIN_P: params.min_p or 0,
             # Top-p is a share of all the mass.
             jobs.FLOOR: (params.min_p or 0) if context.top_p >= 1 else 0,
-            jobs.PENALISES: (repetition, frequency, presence) != (1, 0, 0),
-            jobs.REPETITION: repetition,
+            jobs.PENALISES: params.penalises,
+            jobs.REPETITION: params.repetition,
             jobs.FREQUENCY: frequency,
             jobs.PRESENCE: presence,
             jobs.MASK: -1,

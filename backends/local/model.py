@@ -149,7 +149,8 @@ class LocalModel:
 
 def _default_sampling(source: ModelSource, options: LocalOptions) -> dict[str, float]:
     defaults = sampling_defaults(source, options).with_defaults(NEUTRAL)
-    return {name: getattr(defaults, name) for name in TUNING_FIELDS}
+    values = {name: getattr(defaults, name) for name in TUNING_FIELDS}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _speculation(

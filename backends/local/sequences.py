@@ -42,8 +42,10 @@ def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingPar
     defaults = {name: given[name] for name in TUNING_FIELDS if name in given}
     if given.get("do_sample") is False:
         defaults["temperature"] = 0
+    stops = given.get("stop_strings") if source.tokenizer else None
     try:
-        return SamplingParams(**defaults | options.sampling_overrides)
+        own = SamplingParams.parse(stop=stops or (), **defaults)
+        return SamplingParams(**options.sampling_overrides).with_defaults(own)
     except RequestError as error:
         raise StartupError(f"in the model's generation config, {error}") from error
 

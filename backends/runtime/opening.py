@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 
 from backends.chat.template_file import read_template
 from backends.contract.errors import StartupError
 from backends.models.source import ModelSource, open_folder
 from backends.runtime.files import ModelFiles, find_files
+from backends.runtime.modelfile import check_template, with_modelfile
 from backends.runtime.options import LocalOptions
 from backends.weights.lora import Adapter
-from backends.weights.ollama_store import OllamaModel
-
-log = logging.getLogger("tidemill.model")
-
-_OLLAMAS_SAMPLING = {
-    "repeat_penalty": "repetition_penalty",
-    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
-    **{name: name for name in ("presence_penalty", "frequency_penalty")},
-}
 
 
 def open_source(options: LocalOptions, files: ModelFiles | None = None) -> ModelSource:
@@ -30,7 +21,11 @@ def open_source(options: LocalOptions, files: ModelFiles | None = None) -> Model
         raise StartupError(f"task is {options.task}, but this model can only {found}")
     if template and source.tokenizer:
         source.tokenizer.pretrained.chat_template = template
-    return _as_in_ollama(source, files.ollama) if files.ollama else source
+    if files.ollama is None:
+        return source
+    if found == "generate" and not template:
+        check_template(options.model, files.ollama)
+    return with_modelfile(source, files.ollama)
 
 
 def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
@@ -49,18 +44,3 @@ def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
         adapter=Adapter(files.adapter) if files.adapter else None,
     )
     return replace(source, quantization=options.quantization)
-
-
-def _as_in_ollama(source: ModelSource, model: OllamaModel) -> ModelSource:
-    """With the defaults of its Modelfile."""
-    given, unused = dict(model.parameters), []
-    defaults = {ours: given.pop(name) for name, ours in _OLLAMAS_SAMPLING.items() if name in given}
-    ends, stops = set(source.eos_ids), given.pop("stop", None) or ()
-    if tokenizer := source.tokenizer:
-        markers = {each.content: token for token, each in tokenizer.added.items()}
-        ends.update(markers[text] for text in stops if text in markers)
-        unused = [*given, *(f"stop {text!r}" for text in stops if text not in markers)]
-    if unused:
-        log.warning("Not using these parameters of Ollama's model: %s", ", ".join(unused))
-    generation = {**source.generation_config, **defaults, "eos_token_id": sorted(ends)}
-    return replace(source, generation_config=generation, system_prompt=model.system_prompt)

@@ -31,7 +31,7 @@ from backends.upstream import fields
 from backends.upstream.lines import event_data, extend, whole_body
 from backends.upstream.pooling import batches, pooling_request, read_vectors
 from backends.upstream.replies import read_deltas, upstream_error
-from backends.upstream.requests import resume_field, upstream_request
+from backends.upstream.requests import WINDOW_FIELDS, resume_field, upstream_request
 
 # A small compressed chunk could hold gigabytes.
 _HEADERS = {"accept-encoding": "identity"}
@@ -40,7 +40,7 @@ _IDENTITY = re.compile(r"[\w.+-]{1,256}@[0-9a-f]{64}", re.ASCII)
 _EXTENSIONS: dict[str, tuple[str, ...] | None] = {
     "tidemill": None,
     "vllm": None,
-    "llamacpp": ("top_k", "min_p", "ignore_eos", "chat_template_kwargs"),
+    "llamacpp": ("top_k", "min_p", "ignore_eos", "chat_template_kwargs", *WINDOW_FIELDS),
 }
 
 
@@ -183,11 +183,17 @@ class UpstreamBackend(Backend):
         known = _EXTENSIONS.get(self._listed.owner, ())
         return None if known is None else (*known, *self.options.extra_fields)
 
+    def _has_window(self) -> bool:
+        listed = self._extensions() or self.options.extra_fields
+        return self._listed.owner == "tidemill" or any(name in listed for name in WINDOW_FIELDS)
+
     def _outgoing(self, request: GenerationRequest) -> httpx.Request:
         if request.pooling:
             path, body = pooling_request(request, request.pooling, self._extensions())
         else:
-            path, body = upstream_request(request, self._extensions())
+            path, body = upstream_request(
+                request, self._extensions(), has_window=self._has_window()
+            )
             body |= {"stream": True, "stream_options": {"include_usage": True}}
             body |= resume_field(request) if self._listed.may_be_exact else {}
         body["model"] = self._listed.name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from backends.contract.errors import RequestError
@@ -16,19 +16,20 @@ _OPENAI_FIELDS = {
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
     "suffix",
 }
+WINDOW_FIELDS = ("repeat_penalty", "repeat_last_n")
 
 
 def upstream_request(
-    request: GenerationRequest, extensions: Collection[str] | None
+    request: GenerationRequest, extensions: Collection[str] | None, *, has_window: bool = False
 ) -> tuple[str, dict[str, Any]]:
     """The path and the body. `extensions` are the fields beyond OpenAI's that the server honours
-    (None for all of vLLM's). Most servers drop others in silence, so they are refused here."""
+    (None for all of vLLM's). Most servers drop others in silence, so they are refused here.
+    `has_window` says whether it honours the `WINDOW_FIELDS`."""
     if request.needs_token_ids:
         raise RequestError("an upstream server gives no token ids or prompt_logprobs")
+    sampling = request.sampling if has_window else _without_window(request.sampling)
     defaults = asdict(SamplingParams())
-    body = {
-        name: value for name, value in asdict(request.sampling).items() if value != defaults[name]
-    }
+    body = {name: value for name, value in asdict(sampling).items() if value != defaults[name]}
     body |= {"n": request.n if request.n > 1 else None, "cache_salt": request.cache_salt or None}
     body |= _constraint(request.constraint) if request.constraint else {}
     first = request.prompts[0]
@@ -43,6 +44,19 @@ def upstream_request(
         message = f"the upstream server is not known to honour {min(unknown)}"
         raise RequestError(message, param=min(unknown), code="unsupported_parameter")
     return "chat/completions" if isinstance(first, Chat) else "completions", body
+
+
+def _without_window(params: SamplingParams) -> SamplingParams:
+    """Returns the same penalties in vLLM's terms, or refuses those that it has no terms for."""
+    if params.penalty_window is None:
+        return params
+    plain = replace(params, repeat_penalty=None, repeat_last_n=None)
+    counts_tokens = bool(params.frequency_penalty or params.presence_penalty)
+    if counts_tokens or (params.repetition != 1 and params.repeat_last_n != NO_LIMIT):
+        name = "repeat_last_n" if params.repeat_penalty is None else "repeat_penalty"
+        message = f"the upstream server is not known to honour {name}; use repetition_penalty"
+        raise RequestError(message, param=name, code="unsupported_parameter")
+    return replace(plain, repetition_penalty=params.repetition_penalty or params.repeat_penalty)
 
 
 def resume_field(request: GenerationRequest) -> dict[str, Any]:

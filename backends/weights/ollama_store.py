@@ -28,6 +28,8 @@ class OllamaModel:
     weights: Path
     parameters: dict[str, Any]
     system_prompt: str
+    # In Go's language. None if Ollama uses none.
+    template: str | None = None
 
 
 def manifests() -> dict[str, Path]:
@@ -65,20 +67,31 @@ def read_manifest(name: str, manifest: Path) -> OllamaModel:
         raise StartupError(f"Ollama's {name} has no weights on this machine")
     if lost := next((blob for blob in blobs.values() if not blob.is_file()), None):
         raise StartupError(f"Ollama's {name} lacks its file {lost}")
+    uses_template = "template" in blobs and not _has_renderer(manifest)
     return OllamaModel(
         blobs["model"],
         read_json(blobs["params"]) if "params" in blobs else {},
         read_text(blobs["system"]) if "system" in blobs else "",
+        read_text(blobs["template"]) if uses_template else None,
     )
+
+
+def _has_renderer(manifest: Path) -> bool:
+    """Whether Ollama writes this model's prompts with built-in code, whatever its template."""
+    config = read_json(manifest).get("config")
+    if not (isinstance(config, dict) and isinstance(config.get("digest"), str)):
+        return False
+    return bool(read_json(_blob(manifest, config["digest"])).get("renderer"))
+
+
+def _blob(manifest: Path, digest: str) -> Path:
+    return manifest.parents[4] / "blobs" / re.sub(r"\W", "-", digest)
 
 
 def _layers(manifest: Path) -> list[tuple[str, Path]]:
     try:
         return [
-            (
-                layer["mediaType"].removeprefix(_LAYER),
-                manifest.parents[4] / "blobs" / re.sub(r"\W", "-", layer["digest"]),
-            )
+            (layer["mediaType"].removeprefix(_LAYER), _blob(manifest, layer["digest"]))
             for layer in read_json(manifest)["layers"] or ()
         ]
     except (LookupError, TypeError, AttributeError) as error:

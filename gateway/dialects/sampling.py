@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from backends.contract.sampling import NO_LIMIT, TUNING_FIELDS, SamplingParams
-from gateway.http.fields import Integer, WireModel, agreed, unsupported
+from backends.contract.sampling import TUNING_FIELDS, SamplingParams
+from gateway.http.fields import Integer, WireModel, agreed
 
 _PASSED_ON = (*TUNING_FIELDS, "ignore_eos", "skip_special_tokens")
 _ALIASES = {
     "seed": "sampling_seed",
     "min_tokens": "min_new_tokens",
-    "repetition_penalty": "repeat_penalty",
     "include_stop_str_in_output": "no_stop_trim",
 }
 
@@ -61,10 +60,6 @@ class SamplingFields(WireModel):
         given = {name: getattr(self, name) for name in _PASSED_ON}
         for name, alias in _ALIASES.items():
             given[name] = agreed(**{each: getattr(self, each) for each in (name, alias)})
-        is_penalised = given["repetition_penalty"] not in (None, 1)
-        if is_penalised and self.repeat_last_n not in (None, NO_LIMIT):
-            detail = ", unless it is -1: a penalty counts the whole context"
-            raise unsupported("repeat_last_n", detail)
         return SamplingParams.parse(
             max_tokens=max_tokens,
             stop=self.stop,

@@ -39,6 +39,8 @@ class Settings(NamedTuple):
     top_k: int
     top_p: float
     min_p: float
+    penalises: int
+    penalty_window: int  # 0 for none.
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
@@ -90,18 +92,19 @@ def _log(value: float) -> float:
 
 
 @helper
-def _penalises(s: Settings) -> bool:
-    return s.repetition_penalty != 1 or s.frequency_penalty != 0 or s.presence_penalty != 0
-
-
-@helper
 def _penalise(s: Settings, draw: Draw, row: int, counts_at: int) -> None:
     logits, history, counts = float32s(row), int32s(draw.history), int32s(counts_at)
-    for index in range(draw.length):
+    # Without a window, the prompt's tokens are repetitions but have a count of 0.
+    first = 0
+    first_counted = s.prompt_length
+    if s.penalty_window:
+        first = max(0, draw.length - s.penalty_window)
+        first_counted = first
+    for index in range(first, draw.length):
         counts[history[index]] = 0
-    for index in range(s.prompt_length, draw.length):
+    for index in range(first_counted, draw.length):
         counts[history[index]] += 1
-    for index in range(draw.length):
+    for index in range(first, draw.length):
         token = history[index]
         count, raw = counts[token], logits[token]
         if count >= 0:
@@ -115,12 +118,12 @@ def _penalise(s: Settings, draw: Draw, row: int, counts_at: int) -> None:
 def _adjusted(s: Settings, draw: Draw, row: int, count: int, copy: int, spare: int) -> int:
     """The row to sample from: the raw one, or a changed copy of it."""
     bans = draw.length < s.stops_banned_below
-    if not (_penalises(s) or s.bias_count or bans or draw.allowed_bits):
+    if not (s.penalises or s.bias_count or bans or draw.allowed_bits):
         return row
     logits = float32s(copy)
     for token in range(count):
         logits[token] = float32s(row)[token]
-    if _penalises(s):
+    if s.penalises:
         _penalise(s, draw, copy, spare)
     for index in range(s.bias_count):
         logits[int32s(s.bias_ids)[index]] += float32s(s.bias_values)[index]

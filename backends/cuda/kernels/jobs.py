@@ -10,6 +10,8 @@ PENALISES, REPETITION, FREQUENCY, PRESENCE = (tl.constexpr(column) for column in
 # These lie in one array of lists. A draft is the tokens that the seat's counts do not have yet.
 MASK, FIRST_DRAFTED, DRAFTED, FIRST_PROBE, PROBES = (tl.constexpr(at) for at in range(12, 17))
 TOP, RESULT = tl.constexpr(17), tl.constexpr(18)
+# How many tokens the draft pushes out of the penalties' window. They follow it in its list.
+EXPIRED = tl.constexpr(19)
 # Even, so that every job is aligned alike.
 JOB_FIELDS = tl.constexpr(20)
 # A result is a token, its rank, its logprob, the top ids, the top logprobs and the probes.

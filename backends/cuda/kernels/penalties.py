@@ -2,8 +2,10 @@
 """Penalties, masks and biases on rows of logits.
 
 For each seat and token there is a count: twice the times that it was generated, and one more if it
-is in the prompt. A logit that is not finite becomes infinity whatever the bans, so that one look at
-a row's best finds a broken row.
+is in the prompt. With a window, it is twice the times that the token is in that window.
+
+A logit that is not finite becomes infinity whatever the bans, so that one look at a row's
+best finds a broken row.
 """
 
 import triton
@@ -11,6 +13,7 @@ import triton.language as tl
 
 from backends.cuda.kernels.jobs import (
     DRAFTED,
+    EXPIRED,
     FIRST_DRAFTED,
     FREQUENCY,
     JOB_FIELDS,
@@ -30,14 +33,16 @@ _LARGEST_LOGIT = tl.constexpr(1e30)
 def count_tokens(
     entries, last_tokens, counts, length, vocabulary: tl.constexpr, tile: tl.constexpr
 ):
-    """An entry is a seat, a token or -1 for its last one, and whether that was generated."""
+    """An entry is a seat, a token or -1 for its last one, and what to add to its count.
+
+    1 marks the token as one of the prompt's, however often it comes."""
     index = tl.program_id(0) * tile + tl.arange(0, tile)
     present, entry = index < length, entries + tl.minimum(index, length - 1) * 3
-    seat, token, generated = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2) != 0
+    seat, token, change = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     token = tl.where(token < 0, tl.load(last_tokens + seat), token)
     at = counts + seat.to(tl.int64) * vocabulary + token
-    tl.atomic_add(at, 2, mask=present & generated, sem="relaxed")
-    tl.atomic_or(at, 1, mask=present & ~generated, sem="relaxed")
+    tl.atomic_add(at, change, mask=present & (change != 1), sem="relaxed")
+    tl.atomic_or(at, 1, mask=present & (change == 1), sem="relaxed")
 
 
 @triton.jit
@@ -51,6 +56,9 @@ def adjust(logits, jobs, counts, lists, adjusted, vocabulary: tl.constexpr, tile
         count, draft = tl.load(own + token, mask=present, other=0), whole(job, FIRST_DRAFTED)
         for index in range(whole(job, DRAFTED)):
             count += tl.where(token == tl.load(lists + draft + index), 2, 0)
+        expired = draft + whole(job, DRAFTED)
+        for index in range(whole(job, EXPIRED)):
+            count -= tl.where(token == tl.load(lists + expired + index), 2, 0)
         times, repetition = (count >> 1).to(tl.float32), real(job, REPETITION)
         logit = tl.where(raw > 0, raw / repetition, raw * repetition)
         logit -= times * real(job, FREQUENCY) + tl.minimum(times, 1.0) * real(job, PRESENCE)

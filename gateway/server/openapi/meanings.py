@@ -87,7 +87,8 @@ MEANINGS = {
     "include_reasoning": "Whether the reply shows the model's thoughts.",
     "return_token_ids": "Add `prompt_token_ids` and each choice's `token_ids`.",
     "suffix": "The text after the gap that a fill-in-the-middle model is to fill.",
-    "repeat_last_n": "With a repetition penalty, accepted only as -1.",
+    "repeat_penalty": "Above 1, discourages the last `repeat_last_n` tokens.",
+    "repeat_last_n": "How many of the last tokens all penalties count; 0 for none, -1 for all.",
     "prefix": "On the last message, the same as `continue_final_message`.",
     "truncation": "`auto` drops the oldest turns until the prompt fits. In reranking, `truncate`.",
     "resume": "For routers: goes on with a reply that another replica began.",
@@ -116,7 +117,6 @@ MEANINGS = {
         for name, aliases in {
             "max_tokens": ("max_completion_tokens", "n_predict", "max_new_tokens"),
             "min_tokens": ("min_new_tokens",),
-            "repetition_penalty": ("repeat_penalty",),
             "seed": ("sampling_seed",),
             "include_stop_str_in_output": ("no_stop_trim",),
             "thinking_token_budget": ("thinking_budget", "thinking_budget_tokens"),

@@ -9,6 +9,7 @@ from backends.contract.sampling import SamplingParams
 from tests.support.local import all_logprobs, generate, load, run
 from tests.support.marks import slow
 from tests.support.models import random_ids
+from tests.support.penalties import penalised, reference_logits
 
 PROMPT = random_ids(12)
 
@@ -81,6 +82,36 @@ def test_repetition_penalty_matches_transformers(tiny, model):
     expected = reference.generate(torch.tensor([PROMPT]), max_new_tokens=30, **settings)
     [tokens] = generate(model, PROMPT, max_tokens=30, temperature=0, **settings)
     assert PROMPT + tokens == expected[0].tolist()
+
+
+@pytest.mark.parametrize(("last_n", "window"), [(None, 64), (1, 1), (7, 7), (0, 0), (-1, 999)])
+def test_penalties_count_the_last_tokens_as_in_llama_cpp(tiny, model, last_n, window):
+    penalties = {"repeat_penalty": 1.5, "frequency_penalty": 0.1, "presence_penalty": -0.3}
+    prompt = random_ids(70)
+    settings = {"max_tokens": 80, "temperature": 0, "repeat_last_n": last_n}
+    [tokens] = generate(model, prompt, **settings, **penalties)
+    history = prompt + tokens
+    for length, logits in enumerate(
+        reference_logits(tiny, history)[len(prompt) - 1 : -1], len(prompt)
+    ):
+        recent = history[max(0, length - window) : length]
+        assert history[length] == penalised(logits, recent, **penalties).argmax()
+
+
+@pytest.mark.parametrize(
+    ("asked", "defaults", "penalty", "window"),
+    [
+        ({}, {"repetition_penalty": 1.1}, 1.1, None),
+        ({}, {"repeat_penalty": 1.1}, 1.1, 64),
+        ({"repetition_penalty": 1.2}, {"repeat_penalty": 1.1, "repeat_last_n": 9}, 1.2, None),
+        ({"repeat_penalty": 1.2}, {"repetition_penalty": 1.1}, 1.2, 64),
+        ({"repeat_penalty": 1.2}, {"repeat_last_n": 9}, 1.2, 9),
+        ({"repeat_last_n": 5}, {"repetition_penalty": 1.1}, 1.1, 5),
+    ],
+)
+def test_each_name_of_the_penalty_keeps_its_meaning(asked, defaults, penalty, window):
+    params = SamplingParams(**asked).with_defaults(SamplingParams(**defaults))
+    assert (params.repetition, params.penalty_window) == (penalty, window)
 
 
 def test_bias_steers_the_choice_but_not_the_reported_logprob(model):

@@ -8,6 +8,7 @@ import pytest
 from backends.contract.sampling import SamplingParams
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice
+from tests.support.penalties import penalised
 
 pytestmark = pytest.mark.gpu
 
@@ -89,6 +90,36 @@ def test_every_setting_follows_the_rules_in_one_batch(gpu):
     expected = [by_the_rules(each, odd if each.allowed_tokens else everything) for each in contexts]
     assert [token.id for token in sample(gpu, contexts)] == expected
     assert len(set(expected)) > 12
+
+
+@pytest.mark.parametrize("last_n", [0, 1, 2, 5, -1])
+def test_the_window_moves_with_plain_drafted_and_early_steps(gpu, last_n):
+    from backends.cuda.sampler import Sampler
+
+    penalties = {"repeat_penalty": 3, "frequency_penalty": 0.5, "presence_penalty": 0.2}
+    context = SequenceContext(SamplingParams(temperature=0, repeat_last_n=last_n, **penalties), 0)
+    history = [BEST[0], BEST[1], BEST[0], BEST[3]]
+    while len(history) < 20:
+        first = 0 if last_n < 0 else max(0, len(history) - last_n)
+        history.append(int(penalised(LOGITS, history[first:], **penalties).argmax()))
+    # The position of each step, how many tokens it drafts, and whether it starts before the host
+    # knows the last token. The last step goes back, as after a preemption.
+    steps = [
+        (3, 0, False),
+        (4, 0, True),
+        (5, 3, False),
+        (7, 0, False),
+        (15, 2, False),
+        (6, 0, False),
+    ]
+    with gpu.current():
+        sampler = Sampler(gpu, lambda rows: rows, VOCABULARY, gpu.upload(np.zeros(1, np.int32)), 7)
+        for at, drafted, is_early in steps:
+            end = at + 1 + drafted
+            tokens = array("i", history[: at if is_early else end])
+            piece = Slice(tokens, 4, at, end, at, end, at, array("i"), context)
+            [sampled] = sampler.launch([piece], gpu.upload(np.tile(LOGITS, (drafted + 1, 1))))()
+            assert [token.id for token in sampled] == history[at + 1 : end + 1]
 
 
 def test_logprobs_are_raw_and_ties_go_to_the_lower_id(gpu):

@@ -18,6 +18,7 @@ REQUESTS = [
         {"temperature": 0},
         {"temperature": 1.0, "top_p": 0.9},
         {"temperature": 0.5, "frequency_penalty": 0.05, "repetition_penalty": 1.1},
+        {"temperature": 0, "frequency_penalty": 0.05, "repeat_penalty": 1.1, "repeat_last_n": 3},
     )
 ]
 

@@ -9,6 +9,7 @@ from backends.runtime.transcripts import run_to_end
 from tests.support.cuda import request
 from tests.support.local import all_logprobs, generate, load
 from tests.support.models import random_ids, write_random_model
+from tests.support.penalties import penalised, reference_logits
 
 FAMILIES = {
     "gemma2": {"head_dim": 12, "sliding_window": 8},
@@ -55,6 +56,18 @@ def test_a_cache_goes_when_its_sequence_ends_or_is_preempted(tmp_path, monkeypat
         assert {running for running, _ in most} == {1, 2, 3}
         assert all(running == kept for running, kept in most)
         assert not caches
+
+
+def test_penalties_have_their_window(tmp_path):
+    write_random_model(tmp_path, "olmo2", **FAMILIES["olmo2"])
+    history = random_ids(9)
+    with load(tmp_path, dtype="float32") as model:
+        settings = {"temperature": 0, "repeat_penalty": 0.2, "repeat_last_n": 3}
+        history += generate(model, history, max_tokens=9, frequency_penalty=1, **settings)[0]
+    logits = reference_logits(tmp_path, history)
+    for length in range(9, len(history)):
+        recent = history[length - 3 : length]
+        assert history[length] == penalised(logits[length - 1], recent, 0.2, 1).argmax()
 
 
 def test_the_cpu_kind_does_not_fall_back(tmp_path):

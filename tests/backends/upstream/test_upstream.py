@@ -46,6 +46,7 @@ BELL = {"tools": [{"type": "function", "function": {"name": "ring"}}], "tool_cho
         (CHAT, {"messages": ASK, "n": 2, "top_k": 5, "logprobs": True, "top_logprobs": 2}),
         (CHAT, {"messages": ASK, "parallel_tool_calls": False, "max_tokens": 60, **BELL}),
         (TEXT, {"prompt": [STORY, "a\u2028b"], "echo": True, "logprobs": 2, "stop": "."}),
+        (TEXT, {"prompt": STORY, "repeat_penalty": 0.1, "repeat_last_n": 2}),
         (TEXT, {"prompt": [5, 6], "structured_outputs": {"choice": ["x", "y"]}}),
     ],
 )
@@ -133,3 +134,14 @@ def test_health_follows_the_upstream(replica, tmp_path):
         only.process.kill()
         wait_until(lambda: front.status("/health") == 503)
         assert "unreachable" in front.refusal(TEXT, 503, prompt="a")["message"]
+
+
+def test_a_window_is_translated_or_refused_where_the_upstream_has_none():
+    def sent(**sampling):
+        return upstream_request(GenerationRequest(["a"], SamplingParams(**sampling)), None)[1]
+
+    assert sent(repeat_penalty=1.2, repeat_last_n=-1) == sent(repetition_penalty=1.2)
+    assert sent(repeat_last_n=64) == sent()
+    for sampling in ({"repeat_penalty": 1.2}, {"repeat_last_n": 9, "presence_penalty": 1}):
+        with pytest.raises(RequestError, match="use repetition_penalty"):
+            sent(**sampling)

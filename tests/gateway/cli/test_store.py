@@ -7,8 +7,13 @@ import gguf
 import pexpect
 import pytest
 
+from backends.contract.errors import StartupError
+from backends.contract.request import GenerationRequest
+from backends.contract.sampling import SamplingParams
+from backends.weights.ollama_store import manifests
 from backends.weights.store import suggestion
 from tests.support.gguf_files import write_gguf
+from tests.support.local import load, run
 from tests.support.models import EMBEDDER, SMOL, write_random_model
 from tests.support.server import (
     ASK,
@@ -105,6 +110,55 @@ def test_ollamas_model_keeps_its_system_prompt_and_parameters(offering, machine)
         == plain.post(CHAT, messages=primed, max_tokens=20, temperature=0)["choices"]
     )
     assert files() == before
+
+
+@pytest.fixture
+def ollamas(tmp_path, monkeypatch, gguf_file):
+    """Loads a model from a store that has only that one."""
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+
+    def load_with(template=None, chat_template=None, **parameters):
+        layers = {"model": gguf_file.read_bytes(), "params": json.dumps(parameters).encode()}
+        layers |= {"template": template.encode()} if template else {}
+        put_in_ollama(tmp_path, name := f"m{len(manifests())}", "latest", **layers)
+        return load(name, skip_tokenizer_init=False, chat_template=chat_template)
+
+    return load_with
+
+
+def reply_of(model, **sampling):
+    params = SamplingParams(seed=1, max_tokens=40, ignore_eos=True, **sampling)
+    return run(model, GenerationRequest(["tide"], params))[0]
+
+
+def test_ollamas_model_has_ollamas_defaults(ollamas, gguf_file):
+    usual = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
+    with ollamas(repeat_penalty=0.5, repeat_last_n=2) as model:
+        replies = [reply_of(model).text, reply_of(model, repetition_penalty=0.5).text]
+    with load(gguf_file, skip_tokenizer_init=False) as plain:
+        windowed = reply_of(plain, **usual, repeat_penalty=0.5, repeat_last_n=2).text
+        whole = reply_of(plain, **usual, repetition_penalty=0.5).text
+    assert replies == [windowed, whole]
+    assert windowed != whole
+
+
+def test_ollamas_stop_strings_apply_unless_the_request_has_its_own(ollamas):
+    only = {"logit_bias": {300: 100}}
+    with ollamas(stop=["w41w41w"]) as model:
+        assert reply_of(model, **only).stop_reason == "w41w41w"
+        assert reply_of(model, stop=("never",), **only).text == "w41" * 40
+
+
+def test_a_template_that_would_be_dropped_is_refused(ollamas, tmp_path):
+    pirate = "Answer like a pirate. {{ .Prompt }}"
+    with pytest.raises(StartupError, match=r"TEMPLATE of its own.*'answer like a pirate'"):
+        ollamas(pirate)
+    (jinja := tmp_path / "pirate.jinja").write_text(
+        "Answer like a pirate. {{ messages[-1].content }}"
+    )
+    for settings in ((pirate, str(jinja)), ("{{ .System }}{{ .Prompt }}",)):
+        with ollamas(*settings) as model:
+            assert len(reply_of(model).tokens) == 40
 
 
 def test_a_request_can_neither_download_nor_name_a_path(offering, machine, tiny_chat):

@@ -98,7 +98,7 @@ def test_minus_one_asks_for_a_random_seed_and_for_no_limit(tiny):
     ("theirs", "ours"),
     [
         ({"n_predict": 3}, {"max_tokens": 3}),
-        ({"repeat_penalty": 0.1}, {"repetition_penalty": 0.1}),
+        ({"repeat_penalty": 0.1, "repeat_last_n": -1}, {"repetition_penalty": 0.1}),
         ({"guided_json": json.dumps(SEVEN)}, {"structured_outputs": {"json": SEVEN}}),
         ({"json_schema": SEVEN}, {"structured_outputs": {"json": SEVEN}}),
         (
@@ -121,7 +121,8 @@ def test_other_servers_names_are_honoured(tiny, theirs, ours):
     [
         ({"n_predict": 3, "max_tokens": 4}, "max_tokens and n_predict disagree"),
         ({"dry_multiplier": 0.8}, "use repetition_penalty"),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "whole context"),
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "disagree"),
+        ({"repeat_last_n": -2}, "repeat_last_n must be"),
         ({"guided_regex": "a", "grammar": 'root ::= "a"'}, "only one"),
         ({"suffix": "a"}, "fill-in-the-middle"),
     ],

@@ -77,7 +77,7 @@ def test_results_find_their_calls_by_id_by_name_or_in_order():
 
 def test_options_are_honoured_refused_or_reported(server, client):
     stopped = client.chat(SMOL, TURNS, options=BRIEF | {"stop": ["e"], "repeat_penalty": 1.2})
-    assert stopped.message.content == by_chat(server, stop="e", repetition_penalty=1.2)[0]
+    assert stopped.message.content == by_chat(server, stop="e", repeat_penalty=1.2)[0]
     hints = {"options": BRIEF | {"num_ctx": 2048}, "think": True, "keep_alive": "5m"}
     reply = server.send("/api/chat", messages=ASK, **hints)
     assert ignored(reply) == {"options.num_ctx", "think", "keep_alive"}
