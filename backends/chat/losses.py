@@ -51,11 +51,8 @@ class Tagged:
     def _call(self, call: Message) -> Message:
         place = f"a call of {call['function']['name']!r:.60}"
         function = self._named(call["function"], place)
-        arguments, tag = function["arguments"], self._tag(f"the arguments of {place}")
-        if isinstance(arguments, dict):
-            arguments = arguments | {tag: tag}
-        else:
-            arguments = arguments + tag if isinstance(arguments, str) else [arguments, tag]
+        tag = self._tag(f"the arguments of {place}")
+        arguments = {**function["arguments"], tag: tag}
         return call | {"function": function | {"arguments": arguments}}
 
     def _named(self, function: Mapping[str, Any], place: str) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
 
+import jiter
+
 from backends.chat.parts import refusal
 from backends.contract.json_text import parse_json_text
 from backends.contract.request import ROLES
@@ -102,6 +104,20 @@ def _decoded(function: Mapping[str, Any]) -> dict[str, Any]:
     """Templates take arguments as an object; the API carries them as JSON text."""
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        with contextlib.suppress(ValueError):
-            arguments = parse_json_text(arguments)
+        arguments = _parsed(arguments)
+    if not isinstance(arguments, Mapping):
+        arguments = {"arguments": arguments}
     return {**function, "arguments": arguments}
+
+
+def _parsed(text: str) -> Any:
+    """A call that `max_tokens` cut off gives what it has so far. Other broken JSON stays text."""
+    with contextlib.suppress(ValueError):
+        return parse_json_text(text)
+    try:
+        jiter.from_json(text.encode())
+    except ValueError as error:
+        if str(error).startswith("EOF while parsing"):
+            with contextlib.suppress(ValueError):
+                return jiter.from_json(text.encode(), partial_mode="trailing-strings")
+    return text

@@ -5,50 +5,21 @@ Streamed and plain replies both come from here, and no result depends on how the
 
 from __future__ import annotations
 
-import functools
 import hashlib
-from typing import NamedTuple
 
-import regex
-
-from backends.chat.argument_reader import read_arguments
-from backends.chat.reader import Reader, Reading, Write
+from backends.chat.call_reader import CallReader
+from backends.chat.drafts import Draft
+from backends.chat.reader import Reader, Reading, Write, discard
 from backends.chat.shape import ReplyShape, Thinking
-from backends.chat.tool_format import GAP_PATTERN, ID, ID_PATTERN, NAME, ToolFormat, pieces_of
 from backends.contract.output import Delta, ToolCall
-from backends.contract.request import TOOL_NAME
-
-
-class _Patterns(NamedTuple):
-    first: regex.Pattern[str]
-    next: regex.Pattern[str]
-    end: regex.Pattern[str]
-
-
-@functools.cache
-def _patterns(form: ToolFormat) -> _Patterns:
-    def one_of(*layouts: str) -> str:
-        known = {NAME: f"(?P<name>{TOOL_NAME})", ID: ID_PATTERN}
-        written = (
-            "".join(
-                GAP_PATTERN if piece.isspace() else known.get(piece) or regex.escape(piece)
-                for piece in pieces_of(layout)
-            )
-            for layout in layouts
-        )
-        return f"(?:{'|'.join(written)})"
-
-    head, tail = one_of(*form.heads), one_of(*form.tails)
-    between = "(?!)" if form.between is None else one_of(form.between)
-    sources = one_of(form.before) + head, tail + between + head, tail + one_of(form.after)
-    return _Patterns(*map(regex.compile, sources))
 
 
 class _Trimmed:
     """Holds whitespace back until other text follows, since it goes with a marker that does."""
 
     def __init__(self, write: Write) -> None:
-        self._write, self._spaces = write, list[str]()
+        self._write = write
+        self._spaces: list[str] = []
 
     def add(self, text: str) -> None:
         if solid := text.rstrip():
@@ -57,107 +28,182 @@ class _Trimmed:
         self._spaces.append(text[len(solid) :])
 
     def flush(self) -> None:
-        self._write("".join(self._spaces))
+        self._write(self.take())
+
+    def take(self) -> str:
+        spaces = "".join(self._spaces)
         self._spaces.clear()
+        return spaces
 
 
 class ReplyParser:
     def __init__(self, shape: ReplyShape, id_seed: bytes = b"") -> None:
         """Call ids derive from `id_seed`, so that a repeated request repeats them."""
-        self._shape, self._id_seed = shape, hashlib.sha256(id_seed)
-        self._reader, self._delta, self._calls = Reader(), Delta(), 0
+        self._shape = shape
+        self._id_seed = hashlib.sha256(id_seed)
+        self._reader = Reader()
+        self._delta = Delta()
+        self._call_count = 0
+        self._calls: CallReader | None = None
+        if form := shape.tool_format:
+            self._calls = CallReader(
+                self._reader, form, shape.tools, self._start_call, self._add_arguments
+            )
+        self._triggers = self._calls.triggers if self._calls else ()
+        # The one after which calls are being read.
+        self._trigger = ""
         self._reading = self._read() if shape.thought_format or shape.tool_format else None
-        self._has_answered = False
+        self._thought = _Trimmed(self._add_reasoning)
         self.is_reasoning = shape.thinking is Thinking.OPEN
-        self.made_whole_calls = False
-        # Whether the format's closing text followed the last call.
-        self.closed_calls = False
+        # The end of the open thought, if that reads as calls so far.
+        self.draft: Draft | None = None
 
     @property
     def undecided(self) -> str:
         """Text that may be the start of a marker."""
         return self._reader.unread
 
-    def push(self, text: str, delta: Delta, *, last: bool = False) -> None:
-        """Add to `delta` whatever has become certain."""
+    @property
+    def made_whole_calls(self) -> bool:
+        return self._calls is not None and self._calls.are_whole
+
+    @property
+    def closed_calls(self) -> bool:
+        return self._calls is not None and self._calls.are_closed
+
+    def holds(self, marker: str) -> bool:
+        """Whether a marker that has come may yet turn out to be part of the text."""
+        if self._call_count:
+            return False
+        return self.draft is not None or marker in self._trigger + self.undecided
+
+    def push(self, text: str, delta: Delta, *, last: bool = False, is_cut: bool = False) -> None:
+        """Add to `delta` whatever has become certain. The `last` text `is_cut` if the model would
+        have gone on."""
         if self._reading is None:
             delta.text += text
             return
         self._delta = delta
-        self._reader.feed(text, last=last)
+        self._reader.feed(text, last=last, is_cut=is_cut)
         next(self._reading, None)
 
     def _read(self) -> Reading[None]:
-        if head := (yield from self._read_to_calls()):
-            yield from self._read_calls(head)
-        yield from self._reader.until((), len)
+        yield from self._read_messages()
+        # Nothing counts after the calls.
+        yield from self._reader.until((), discard)
 
-    def _read_to_calls(self) -> Reading[regex.Match[str] | None]:
-        reader, shape = self._reader, self._shape
-        thought, form = shape.thought_format, shape.tool_format
-        has_thought = False
-        is_answering = is_framed = bool(shape.answer_so_far)
-        if self.is_reasoning:
-            has_thought = yield from self._read_thought()
+    def _read_messages(self) -> Reading[None]:
+        """Read thoughts and answers up to the end, or to the end of the calls."""
+        reader, thought, form = self._reader, self._shape.thought_format, self._shape.tool_format
+        is_answering = is_framed = bool(self._shape.answer_so_far)
+        has_thought = has_answered = False
         while True:
+            if self.is_reasoning:
+                has_thought = True
+                if not (yield from self._read_thought()):
+                    return
             space = ""
             if not is_answering:
                 space = yield from reader.span()
-                frames = thought and (has_thought or thought.framing != "after_thought")
-                opens = thought.answer_opens if thought and frames else ()
                 if thought and (yield from reader.take(thought.open)):
-                    has_thought = yield from self._read_thought()
+                    self.is_reasoning = True
                     continue
-                if form and form.bare and (head := (yield from self._head(_patterns(form).first))):
-                    return head
-                is_framed = bool(opens and (yield from reader.take(*opens)))
-                space = "" if has_thought or is_framed or self._has_answered else space
-            closes = thought and (is_framed or not thought.answer_opens) and thought.answer_close
-            marker = yield from self._read_answer(space, closes or "")
-            if marker is None:
-                return None
-            if form and marker == form.marker:
-                return (yield from self._head(_patterns(form).first))
-            is_answering, self._has_answered = False, True
+                if self._calls and form and form.bare and (yield from self._calls.read_bare()):
+                    return
+                if thought and (has_thought or thought.framing != "after_thought"):
+                    is_framed = bool((yield from reader.take(*thought.answer_opens)))
+                if has_thought or is_framed or has_answered:
+                    space = ""
+            if not (yield from self._read_answer(space, is_framed, at_start=not is_answering)):
+                return
+            # After a thought that interrupted it, the answer simply goes on.
+            is_answering = self.is_reasoning
+            has_answered = True
 
     def _read_thought(self) -> Reading[bool]:
+        """Tells whether the thought was closed."""
         assert self._shape.thought_format is not None
-        self.is_reasoning, text = True, _Trimmed(self._add_reasoning)
+        close = self._shape.thought_format.close
         yield from self._reader.span()
-        if (yield from self._reader.until((self._shape.thought_format.close,), text.add)):
-            self.is_reasoning = False
+        while marker := (yield from self._reader.until((close, *self._triggers), self._think)):
+            if marker == close:
+                self._drop_draft()
+                self._thought.take()
+                self.is_reasoning = False
+                return True
+            if self.draft:
+                self._think(marker)
+            else:
+                assert self._shape.tool_format is not None
+                self.draft = Draft(marker, self._shape.tool_format, self._shape.tools)
+        if self._calls and self.draft and not self._reader.is_cut and self.draft.finish():
+            self._reader.feed("".join(self.draft.pieces), last=True)
+            yield from self._calls.read_after(self.draft.trigger)
         else:
-            text.flush()
-        return True
+            self._drop_draft()
+            self._thought.flush()
+        return False
 
-    def _read_answer(self, space: str, close: str) -> Reading[str | None]:
-        form = self._shape.tool_format
-        if not (markers := tuple(filter(None, (close, form.marker if form else "")))):
+    def _think(self, text: str) -> None:
+        if self.draft is None:
+            self._thought.add(text)
+            return
+        self.draft.add(text)
+        if self.draft.has_failed:
+            self._drop_draft()
+
+    def _drop_draft(self) -> None:
+        if self.draft:
+            self._thought.add(self.draft.text)
+        self.draft = None
+
+    def _read_answer(self, space: str, is_framed: bool, *, at_start: bool) -> Reading[bool]:
+        """Tells whether another message may follow. `space` came before the answer."""
+        shape, thought = self._shape, self._shape.thought_format
+        ends = []
+        if thought and thought.answer_close and (is_framed or not thought.answer_opens):
+            ends.append(thought.answer_close)
+        if thought and thought.interrupts and not shape.is_constrained:
+            ends.append(thought.open)
+        triggers = self._triggers
+        if shape.is_constrained:
+            # The grammar has calls only in the answer's place.
+            trigger = (yield from self._reader.take(*triggers)) if at_start else None
+            if trigger and (yield from self._read_calls(trigger)):
+                return False
+            space += trigger or ""
+            triggers = ()
+        if not ends and not triggers:
             self._add_text(space)
-            return (yield from self._reader.until((), self._add_text))
+            yield from self._reader.until((), self._add_text)
+            return False
         text = _Trimmed(self._add_text)
         text.add(space)
-        if not (marker := (yield from self._reader.until(markers, text.add))):
-            text.flush()
-        return marker
+        while marker := (yield from self._reader.until((*ends, *triggers), text.add)):
+            if marker in ends:
+                self.is_reasoning = thought is not None and marker == thought.open
+                if self.is_reasoning:
+                    text.flush()
+                return True
+            if (yield from self._read_calls(marker)):
+                return False
+            text.add(marker)
+        text.flush()
+        return False
 
-    def _head(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
-        return self._reader.match(pattern, lambda head: head["name"] in self._shape.tools)
+    def _read_calls(self, trigger: str) -> Reading[bool]:
+        assert self._calls is not None
+        self._trigger = trigger
+        has_calls = yield from self._calls.read_after(trigger)
+        self._trigger = ""
+        return has_calls
 
-    def _read_calls(self, head: regex.Match[str] | None) -> Reading[None]:
-        form = self._shape.tool_format
-        assert form is not None
-        while head:
-            (digest := self._id_seed.copy()).update(str(self._calls).encode())
-            call = ToolCall(self._calls, f"call_{digest.hexdigest()[:24]}", head["name"])
-            self._delta.tool_calls.append(call)
-            self._calls, self.made_whole_calls = self._calls + 1, False
-            kinds = self._shape.tools[head["name"]]
-            if not (yield from read_arguments(self._reader, form.arguments, kinds, self._add_json)):
-                return
-            self.made_whole_calls = True
-            head = yield from self._head(_patterns(form).next)
-        self.closed_calls = bool((yield from self._reader.match(_patterns(form).end)))
+    def _start_call(self, name: str) -> None:
+        digest = self._id_seed.copy()
+        digest.update(str(self._call_count).encode())
+        call_id = f"call_{digest.hexdigest()[:24]}"
+        self._delta.tool_calls.append(ToolCall(self._call_count, call_id, name))
+        self._call_count += 1
 
     def _add_text(self, text: str) -> None:
         self._delta.text += text
@@ -165,8 +211,8 @@ class ReplyParser:
     def _add_reasoning(self, text: str) -> None:
         self._delta.reasoning += text
 
-    def _add_json(self, text: str) -> None:
+    def _add_arguments(self, text: str) -> None:
         if calls := self._delta.tool_calls:
             calls[-1].arguments += text
         elif text:
-            calls.append(ToolCall(self._calls - 1, arguments=text))
+            calls.append(ToolCall(self._call_count - 1, arguments=text))

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 from backends.chat.formats import FORMATS, THOUGHTS
 from backends.chat.messages import THOUGHT_KEYS, Message
+from backends.chat.parameters import TEXT, Parameters
 from backends.chat.parser import ReplyParser
-from backends.chat.schemas import MALFORMED, STRING, ParameterKinds
+from backends.chat.schemas import MALFORMED
 from backends.chat.shape import ReplyShape, Thinking
 from backends.chat.thought_format import ThoughtFormat
 from backends.chat.tool_format import ToolFormat
@@ -74,8 +75,8 @@ def find_tool_format(
 
 
 def _parses_back(form: ToolFormat, reply: str) -> bool:
-    kinds = ParameterKinds(others=STRING)
-    parser = ReplyParser(ReplyShape(Thinking.NEVER, None, form, {TOOL_NAME: kinds}))
+    tools = {TOOL_NAME: Parameters(others=TEXT)}
+    parser = ReplyParser(ReplyShape(Thinking.NEVER, None, form, tools))
     parser.push(reply, delta := Delta(), last=True)
     with contextlib.suppress(ValueError):
         calls = [(call.name, json.loads(call.arguments)) for call in delta.tool_calls]

@@ -15,8 +15,13 @@ from backends.text.stops import unfinished_length
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Write: TypeAlias = Callable[[str], object]
+Wanted: TypeAlias = Callable[[regex.Match[str]], bool]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+
+
+def discard(_text: str) -> None:
+    """The `Write` for text that is not wanted."""
 
 
 @functools.cache
@@ -26,14 +31,24 @@ def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
 
 class Reader:
     def __init__(self) -> None:
-        self._text, self._at, self._ended = "", 0, False
+        self._text = ""
+        self._at = 0
+        self._ended = False
+        # Whether the text ended where its writer would have gone on.
+        self.is_cut = False
 
     @property
     def unread(self) -> str:
         return self._text[self._at :]
 
-    def feed(self, text: str, *, last: bool) -> None:
-        self._text, self._at, self._ended = self.unread + text, 0, last
+    def feed(self, text: str, *, last: bool, is_cut: bool = False) -> None:
+        self._text = self.unread + text
+        self._at = 0
+        self._ended = last
+        self.is_cut = is_cut
+
+    def skip(self, count: int) -> None:
+        self._at += count
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
@@ -86,15 +101,49 @@ class Reader:
         self._at = found.end()
         return found[0]
 
+    # In the methods below, a pattern's length must be bounded.
+
     def match(
-        self, pattern: regex.Pattern[str], wanted: Callable[[regex.Match[str]], bool] = bool
+        self, pattern: regex.Pattern[str], wanted: Wanted = bool
     ) -> Reading[regex.Match[str] | None]:
-        """The pattern's length must be bounded. Nothing is consumed unless it is `wanted`."""
+        """Consume the match that comes next, if it is `wanted`."""
+        found = yield from self._look(pattern)
+        if not found or not wanted(found):
+            return None
+        self._at = found.end()
+        return found
+
+    def comes_next(self, pattern: regex.Pattern[str], wanted: Wanted) -> Reading[bool]:
+        """Consumes nothing. In a text that was cut, the start of a match counts too."""
+        if found := (yield from self._look(pattern)):
+            return wanted(found)
+        return self.is_cut and bool(pattern.match(self._text, self._at, partial=True))
+
+    def search(
+        self, pattern: regex.Pattern[str], write: Write, wanted: Wanted
+    ) -> Reading[regex.Match[str] | None]:
+        """Pass on the text before the first match that is `wanted`, and stop at its start."""
+        while True:
+            found = pattern.search(self._text, self._at, partial=not self._ended)
+            start = found.start() if found else len(self._text)
+            write(self._text[self._at : start])
+            self._at = start
+            if not found and self._ended:
+                return None
+            if not found or not self._is_final(found):
+                yield
+            elif wanted(found):
+                return found
+            else:
+                write((yield from self.character()))
+
+    def _look(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
         while found := pattern.match(self._text, self._at, partial=not self._ended):
-            if self._ended or found.end() < len(self._text):
-                if not wanted(found):
-                    break
-                self._at = found.end()
+            if self._is_final(found):
                 return found
             yield
         return None
+
+    def _is_final(self, found: regex.Match[str]) -> bool:
+        """More text could change a match that reaches the end."""
+        return self._ended or found.end() < len(self._text)

@@ -62,9 +62,11 @@ class Rewritten:
         rendered = "".join([*map(self._without_empty_thought, pieces), last])
         first, *pieces = rendered.split(_TEXT_MARK)
         finished = [first]
+        # A template may write a call's name again with its result.
+        unplaced = dict(enumerate(self._texts_before_calls))
         for number, rest in zip(pieces[::2], pieces[1::2], strict=True):
             before, marker, head = finished.pop().rpartition(self._form.marker)
-            finished += [before, self._texts_before_calls[int(number)], marker, head, rest]
+            finished += [before, unplaced.pop(int(number), ""), marker, head, rest]
         return "".join(finished)
 
     def _without_empty_thought(self, text: str) -> str:
@@ -118,9 +120,10 @@ class Rewritten:
         calls_given = [self._with_arguments(each) for each in message["tool_calls"]]
         if not traits.text_beside_calls and (text := message["content"]):
             message["content"] = ""
-            if is_current and shows_thought and isinstance(text, str):
+            is_one_turn = traits.needs_alternation or traits.misplaces_text
+            if is_current and shows_thought and isinstance(text, str) and not traits.misplaces_text:
                 message[THOUGHT] = join_content(message.get(THOUGHT, ""), text)
-            elif traits.needs_alternation and not self._form.bare and isinstance(text, str):
+            elif is_one_turn and not self._form.bare and isinstance(text, str):
                 # No turn can come between, so the text goes straight into the prompt.
                 function = calls_given[0]["function"]
                 name = f"{_TEXT_MARK}{len(self._texts_before_calls)}{_TEXT_MARK}{function['name']}"
@@ -132,7 +135,7 @@ class Rewritten:
 
     def _with_arguments(self, call: Message) -> Message:
         arguments = call["function"]["arguments"]
-        if not self._traits.needs_arguments_as_text or isinstance(arguments, str):
+        if not self._traits.needs_arguments_as_text:
             return call
         text = json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": text}}

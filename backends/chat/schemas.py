@@ -1,20 +1,33 @@
-"""Takes a JSON Schema apart, for formats whose arguments llguidance cannot check as JSON.
-Combinations multiply, so this runs in the grammar's process, under its limits."""
+"""Takes a JSON Schema apart. Combinations multiply, so `Options` runs in the grammar's process,
+under its limits."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import json
+import operator
+from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any, TypeAlias
 from urllib.parse import unquote
+
+import regex
 
 Kinds: TypeAlias = frozenset[str]
 Schema: TypeAlias = dict[str, Any]
 
 ANY: Kinds = frozenset({"string", "number", "integer", "boolean", "null", "object", "array"})
 STRING: Kinds = frozenset({"string"})
+CONTAINERS: Kinds = frozenset({"object", "array"})
 COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+# Keywords that restrict no value.
+REMARKS = ("title", "description", "default", "examples", "$comment")
+# Keywords whose value is a schema, a list of schemas, or a map of them.
+WITH_ONE = ("items", "additionalProperties")
+WITH_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
+WITH_MAP = ("properties", "patternProperties", "$defs", "definitions")
+# What a schema that is not one can raise here.
+MALFORMED = (TypeError, ValueError, LookupError, AttributeError, RecursionError, regex.error)
+
 _KINDS_OF_TYPE: dict[type, set[str]] = {
     str: {"string"},
     bool: {"boolean"},
@@ -25,16 +38,46 @@ _KINDS_OF_TYPE: dict[type, set[str]] = {
 }
 _LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
-_DECIDING = ("pattern", "multipleOf", "prefixItems", "patternProperties")
-# What a schema that is not one can raise here.
-MALFORMED = (TypeError, ValueError, LookupError, AttributeError, RecursionError)
+_BOUNDS = {
+    "minimum": operator.ge,
+    "exclusiveMinimum": operator.gt,
+    "maximum": operator.le,
+    "exclusiveMaximum": operator.lt,
+}
+# In an option each of these is a list, and all of its entries hold.
+_LISTED = ("pattern", "multipleOf")
+_OF_MEMBERS = ("properties", "patternProperties", "additionalProperties")
+OF_SCALARS = ("type", "enum", "multipleOf", *_BOUNDS)
+RESTRICTING = frozenset(
+    {"enum", "format", "required", "items", "prefixItems", *_LOWER, *_UPPER, *_LISTED, *_OF_MEMBERS}
+)
 
 
 class TangledSchemaError(ValueError):
-    """Names the keyword that could not be merged with another."""
+    """Names a keyword that our grammars cannot express, alone or with another."""
+
+
+def parts_of(schema: Any) -> Iterator[Schema]:
+    """The schema and all schemas inside it. The caller may change each part before its own parts
+    are visited."""
+    waiting = [schema]
+    while waiting:
+        part = waiting.pop()
+        if not isinstance(part, dict):
+            continue
+        yield part
+        waiting += [part.get(key) for key in WITH_ONE]
+        for key in WITH_LIST:
+            if isinstance(part.get(key), list):
+                waiting += part[key]
+        for key in WITH_MAP:
+            if isinstance(part.get(key), dict):
+                waiting += part[key].values()
 
 
 def kinds_of_value(value: Any) -> Kinds:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     return frozenset(_KINDS_OF_TYPE.get(type(value), {"null"}))
 
 
@@ -48,13 +91,46 @@ def kinds_of(option: Schema) -> Kinds:
     return kinds
 
 
+def fits(option: Schema, value: Any) -> bool:
+    """Whether a value that is no array or object fits the option. `format` is not checked."""
+    kinds = kinds_of_value(value)
+    if not kinds & kinds_of({"type": option.get("type", [])}):
+        return False
+    if "enum" in option and _spelled(value) not in map(_spelled, option["enum"]):
+        return False
+    if "string" in kinds:
+        has_length = option.get("minLength", 0) <= len(value) <= option.get("maxLength", len(value))
+        return has_length and all(regex.search(each, value) for each in option.get("pattern", ()))
+    if "number" in kinds:
+        bounds = (holds(value, option[key]) for key, holds in _BOUNDS.items() if key in option)
+        rests = (Fraction(str(value)) % Fraction(str(by)) for by in option.get("multipleOf", ()))
+        return all(bounds) and not any(rests)
+    return True
+
+
+def _spelled(value: Any) -> str:
+    """Equal values get equal texts: 1 and 1.0 do, and 1 and true do not."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return json.dumps(value, sort_keys=True)
+
+
 def resolve(root: Any, reference: str) -> Any:
-    start, *steps = unquote(reference).split("/")
-    if start != "#":
-        raise KeyError(reference)
-    for step in steps:
+    base, _, fragment = unquote(reference).partition("#")
+    if base:
+        root = _part_with(root, "$id", base)
+    if fragment and not fragment.startswith("/"):
+        return _part_with(root, "$anchor", fragment)
+    for step in fragment.split("/")[1:]:
         root = root[int(step) if isinstance(root, list) else _unescaped(step)]
     return root
+
+
+def _part_with(root: Any, keyword: str, name: str) -> Schema:
+    found = [part for part in parts_of(root) if part.get(keyword) == name]
+    if len(found) != 1:
+        raise TangledSchemaError("$ref")
+    return found[0]
 
 
 def _unescaped(step: str) -> str:
@@ -65,22 +141,28 @@ class Options:
     """Lists the alternatives of a schema's parts, each free of references and combinations."""
 
     def __init__(self, root: Schema) -> None:
-        self._root, self._of_reference = root, dict[str, list[Schema]]()
+        self._root = root
+        self._of_reference: dict[str, list[Schema]] = {}
 
     def of(self, schema: Any) -> list[Schema]:
         if isinstance(schema, bool):
             return [{}] if schema else []
-        own = {key: value for key, value in schema.items() if key not in COMBINING}
-        if "const" in own:
-            own["enum"] = [own.pop("const")]
-        factors = [self._referred(schema["$ref"])] if "$ref" in schema else []
-        factors += map(self.of, schema.get("allOf", ()))
-        for key in ("anyOf", "oneOf"):
-            if key in schema:
-                factors.append([option for each in schema[key] for option in self.of(each)])
-        options = [own]
+        # As llguidance does, we order properties by where their keyword stands.
+        factors = []
+        for key, value in schema.items():
+            if key == "$ref":
+                factors.append(self._referred(value))
+            elif key == "allOf":
+                factors += map(self.of, value)
+            elif key in ("anyOf", "oneOf"):
+                factors.append([option for each in value for option in self.of(each)])
+            elif key == "const":
+                factors.append([{"enum": [value]}])
+            elif key == "properties":
+                factors.append([_own_keywords(schema)])
+        options = [{} if "properties" in schema else _own_keywords(schema)]
         for factor in factors:
-            merged = (self._merge(one, other) for one in options for other in factor)
+            merged = (_merge(one, other) for one in options for other in factor)
             options = [option for option in merged if option is not None]
         return options
 
@@ -89,81 +171,79 @@ class Options:
             self._of_reference[reference] = self.of(resolve(self._root, reference))
         return self._of_reference[reference]
 
-    def _merge(self, one: Schema, other: Schema) -> Schema | None:
-        merged = other | one
-        for key in one.keys() & other.keys():
-            first, second = one[key], other[key]
-            if key == "type":
-                merged[key] = sorted(kinds_of({key: first}) & kinds_of({key: second}))
-            elif key == "enum":
-                spelled = set(map(repr, second))
-                merged[key] = [value for value in first if repr(value) in spelled]
-            elif key == "required":
-                merged[key] = [*first, *second]
-            elif key in _LOWER or key in _UPPER:
-                merged[key] = (max if key in _LOWER else min)(first, second)
-            elif key in ("items", "additionalProperties"):
-                merged[key] = {"allOf": [first, second]}
-            elif key in _DECIDING and first != second:
-                raise TangledSchemaError(key)
-        if _has_members(one) and _has_members(other):
-            names = [*one.get("properties", ()), *other.get("properties", ())]
-            merged["properties"] = {
-                name: {"allOf": [member(one, name), member(other, name)]} for name in names
-            }
-        return None if [] in (merged.get("type"), merged.get("enum")) else merged
+
+def _own_keywords(schema: Schema) -> Schema:
+    own = {key: value for key, value in schema.items() if key in RESTRICTING or key == "type"}
+    for key in _LISTED:
+        if key in own and not isinstance(own[key], list):
+            own[key] = [own[key]]
+    return own
 
 
-def _has_members(option: Schema) -> bool:
-    return "properties" in option or "additionalProperties" in option
+def _merge(one: Schema, other: Schema) -> Schema | None:
+    """The option whose values fit both, or None if there are plainly none."""
+    merged = other | one
+    for key in one.keys() & other.keys():
+        first, second = one[key], other[key]
+        if key == "type":
+            merged[key] = sorted(kinds_of({key: first}) & kinds_of({key: second}))
+        elif key == "enum":
+            spelled = set(map(_spelled, second))
+            merged[key] = [value for value in first if _spelled(value) in spelled]
+        elif key == "required" or key in _LISTED:
+            merged[key] = [*first, *second]
+        elif key in _LOWER:
+            merged[key] = max(first, second)
+        elif key in _UPPER:
+            merged[key] = min(first, second)
+        elif key in WITH_ONE:
+            merged[key] = _all_of(first, second)
+        elif key in ("format", "patternProperties") and first != second:
+            raise TangledSchemaError(key)
+    if "prefixItems" in merged:
+        length = max(len(each.get("prefixItems", ())) for each in (one, other))
+        merged["prefixItems"] = [_all_of(item(one, at), item(other, at)) for at in range(length)]
+    if one.keys() & _OF_MEMBERS and other.keys() & _OF_MEMBERS:
+        merged |= _merged_members(one, other)
+    return None if [] in (merged.get("type"), merged.get("enum")) else merged
+
+
+def _merged_members(one: Schema, other: Schema) -> Schema:
+    names = [*one.get("properties", ()), *other.get("properties", ())]
+    patterns = [*one.get("patternProperties", ()), *other.get("patternProperties", ())]
+
+    def patterned(option: Schema, pattern: str) -> Any:
+        rest = option.get("additionalProperties", True)
+        return option.get("patternProperties", {}).get(pattern, rest)
+
+    merged = {"properties": {key: _all_of(member(one, key), member(other, key)) for key in names}}
+    if patterns:
+        merged["patternProperties"] = {
+            each: _all_of(patterned(one, each), patterned(other, each)) for each in patterns
+        }
+    return merged
+
+
+def _all_of(*schemas: Any) -> Any:
+    restricting = [each for each in schemas if each is not True]
+    return restricting[0] if len(restricting) == 1 else {"allOf": restricting}
+
+
+def item(option: Schema, index: int) -> Any:
+    """The schema of an array's item."""
+    leading = option.get("prefixItems", ())
+    return leading[index] if index < len(leading) else option.get("items", True)
 
 
 def member(option: Schema, name: str) -> Any:
-    return option.get("properties", {}).get(name, other_members(option))
+    """The schema of an object's member."""
+    patterned = option.get("patternProperties", {})
+    schemas = [schema for pattern, schema in patterned.items() if regex.search(pattern, name)]
+    if name in option.get("properties", ()):
+        schemas.append(option["properties"][name])
+    return _all_of(*schemas) if schemas else option.get("additionalProperties", True)
 
 
-def other_members(option: Schema) -> Any:
-    """The schema of the members that `properties` does not name, whatever their keys."""
-    rest = option.get("additionalProperties", True)
-    if patterned := option.get("patternProperties"):
-        return {"anyOf": [*patterned.values(), rest]}
-    return rest
-
-
-@dataclass(frozen=True)
-class ParameterKinds:
-    """What each argument of a tool may be."""
-
-    named: Mapping[str, Kinds] = field(default_factory=dict)
-    others: Kinds = ANY
-
-    def of(self, name: str) -> Kinds:
-        return self.named.get(name, self.others)
-
-    def to_json(self) -> Any:
-        return [{name: list(each) for name, each in self.named.items()}, list(self.others)]
-
-    @staticmethod
-    def from_json(value: Any) -> ParameterKinds:
-        named = {name: frozenset(each) for name, each in value[0].items()}
-        return ParameterKinds(named, frozenset(value[1]))
-
-
-def parameter_kinds(parameters: Schema) -> ParameterKinds:
-    """Where the schema cannot be understood, an argument may be anything."""
-    options = Options(parameters)
-
-    def kinds(schemas: Iterable[Any]) -> Kinds:
-        with contextlib.suppress(*MALFORMED):
-            found = (kinds_of(option) for schema in schemas for option in options.of(schema))
-            return frozenset().union(*found) or ANY
-        return ANY
-
-    with contextlib.suppress(*MALFORMED):
-        objects, schemas = options.of(parameters), dict[str, list[Any]]()
-        for option in objects:
-            for name, schema in option.get("properties", {}).items():
-                schemas.setdefault(name, []).append(schema)
-        named = {name: kinds(each) for name, each in schemas.items()}
-        return ParameterKinds(named, kinds(map(other_members, objects)))
-    return ParameterKinds()
+def names_of(option: Schema) -> list[str]:
+    """The members that an object's option names."""
+    return list(dict.fromkeys([*option.get("properties", ()), *option.get("required", ())]))

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from backends.chat.schemas import ParameterKinds
+from backends.chat.parameters import Parameters
 from backends.chat.thought_format import ThoughtFormat
 from backends.chat.tool_format import ToolFormat
 
@@ -24,9 +24,11 @@ class ReplyShape:
     thought_format: ThoughtFormat | None = None
     tool_format: ToolFormat | None = None
     # The tools that may be called, as the compiled grammar describes them.
-    tools: Mapping[str, ParameterKinds] = field(default_factory=dict, compare=False)
+    tools: Mapping[str, Parameters] = field(default_factory=dict, compare=False)
     # The start of the answer, if the prompt has it.
     answer_so_far: str = ""
+    # Whether the client gave a grammar for the answer. Any marker inside that answer is text.
+    is_constrained: bool = False
 
     @property
     def texts(self) -> list[str]:

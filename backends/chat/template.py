@@ -17,6 +17,7 @@ from backends.chat.probe import QUESTION, declared_thought_format, says
 from backends.chat.rewriting import RESULT_TAGS, Rewritten
 from backends.chat.shape import ReplyShape, Thinking
 from backends.chat.thinking import Begun, switched_off, thinking_after, wanted_switch
+from backends.chat.tool_listing import fully_shown
 from backends.chat.traits import SWITCHES, Traits, in_parts, probe_traits
 from backends.contract.checks import check_token_ids
 from backends.contract.errors import RequestError, one_line
@@ -170,7 +171,7 @@ class ChatTemplate:
         variables = self._variables(chat, traits, switch)
         text = self._checked(
             list(map(self._protected, messages)),
-            self.guard.protect(chat.tools.definitions if chat.tools else ()),
+            self._listed(self.guard.protect(chat.tools.definitions if chat.tools else ()), traits),
             traits,
             variables | {"add_generation_prompt": opens_turn, "continue_final_message": continues},
         )
@@ -186,6 +187,19 @@ class ChatTemplate:
         answer = begun.answer if begun else ""
         shape = ReplyShape(thinking, thoughts, calls if chat.tools else None, answer_so_far=answer)
         return Rendered(text, shape)
+
+    def _listed(self, tools: list[Any], traits: Traits) -> list[Any]:
+        if traits.whole_schemas or not (traits.tools and traits.tool_format):
+            return tools
+        question = in_parts([QUESTION]) if traits.needs_parts else [QUESTION]
+
+        def render(tool: Mapping[str, Any]) -> str:
+            # A template may fail with any exception.
+            with contextlib.suppress(Exception):
+                return self._apply(traits.source, question, tools=[tool])
+            return ""
+
+        return [fully_shown(tool, render) for tool in tools]
 
     def _checked(
         self, messages: list[Message], tools: list[Any], traits: Traits, variables: dict[str, Any]

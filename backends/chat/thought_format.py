@@ -20,6 +20,8 @@ class ThoughtFormat:
     answer_close: str = ""
     # When the answer has its tags. Those that are ordinary text count only after a thought.
     framing: Literal["always", "optional", "after_thought"] = "after_thought"
+    # Whether a thought may start in the midst of an answer. Elsewhere its tag is text there.
+    interrupts: bool = False
 
     @property
     def texts(self) -> list[str]:

@@ -4,19 +4,43 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from backends.chat.notation import JSON, NamedArguments
+from backends.chat.notation import JSON, Arguments
+from backends.chat.patterns import GAP, escaped, one_of
 
 NAME, ID = "$name", "$id"
-# Both are regular expressions. Whitespace is bounded, so that a model cannot stall in it.
-ID_PATTERN, GAP_PATTERN = r"[A-Za-z0-9_]{1,40}", r"[ \t\r\n]{0,24}"
+_ID_PATTERN = r"[A-Za-z0-9_]{1,40}"
+_PIECE = re.compile(r"\$name|\$id|\s+|.")
 
 
-def pieces_of(layout: str) -> list[str]:
-    """A layout's `$name`, `$id`, runs of whitespace and the texts between them."""
-    return [piece for piece in re.split(r"(\$name|\$id|\s+)", layout) if piece]
+def layout_pattern(layouts: Sequence[str], name: str = "", gap: str | None = GAP) -> str:
+    """The pattern for any of these layouts, with the pattern `name` for `$name`. `gap` stands for
+    their whitespace, and around braces too. With None they must be written exactly."""
+    patterns = []
+    for layout in layouts:
+        if gap is not None:
+            layout = layout.replace("{", " { ").replace("}", " }")
+        written = []
+        for piece in _PIECE.findall(layout):
+            if piece.isspace() and gap is not None:
+                written.append(gap)
+            else:
+                written.append({NAME: name, ID: _ID_PATTERN}.get(piece) or escaped(piece))
+        patterns.append("".join(written))
+    return one_of(patterns)
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """A text that may start calls in the midst of an answer. It does only if `opening` matches
+    what follows; otherwise the model merely spoke of it."""
+
+    text: str
+    opening: str
+    # The layouts of what stands between `text` and the first call's arguments.
+    heads: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -29,14 +53,14 @@ class ToolFormat:
     heads: tuple[str, ...]
     tails: tuple[str, ...] = ("",)
     before: str = ""
-    # None if a reply has one call at most. `after` may not start with it, unless it is empty:
-    # the grammar's lexer never goes back.
+    # None if a reply has one call at most.
     between: str | None = None
     after: str = ""
-    # None for a JSON object.
-    arguments: NamedArguments | None = None
+    arguments: Arguments = JSON
     # Whether a call may start an answer with no marker. Its whitespace is then the model's choice.
     bare: bool = False
+    # Whether a head is a tag, which models also write without the marker.
+    head_is_tag: bool = False
     # Turns a client's call id into one that the model's templates accept.
     call_id: Callable[[str], str] = str
 
@@ -44,10 +68,37 @@ class ToolFormat:
     def texts(self) -> list[str]:
         """All that it writes besides names and values."""
         fixed = [self.marker, self.before, self.between or "", self.after, *self.heads, *self.tails]
-        if named := self.arguments:
-            fixed += [each for each in astuple(named) if isinstance(each, str)]
-            fixed.append(named.values.raw_quote)
-        return fixed
+        return [*fixed, *self.arguments.texts]
+
+    @property
+    def first_heads(self) -> tuple[str, ...]:
+        """The layouts from the marker to the first call's arguments."""
+        return tuple(self.before + head for head in self.heads)
+
+    @property
+    def joints(self) -> tuple[str, ...]:
+        """The layouts that may stand between two calls."""
+        if self.between is None:
+            return ()
+        return (self.between, "\n") if self.head_is_tag else (self.between,)
+
+    @property
+    def after_a_call(self) -> list[str]:
+        """The texts with which a reply may go on after a call, whitespace aside."""
+        layouts = [joint + head for joint in self.joints for head in self.heads] + [self.after]
+        starts = (re.split(r"\$name|\s", each.strip())[0] for each in layouts)
+        return [start for start in starts if start]
+
+    def triggers(self, name: str) -> list[Trigger]:
+        """`name` is the pattern for the name of a tool."""
+        triggers = []
+        if self.marker:
+            opening = layout_pattern(list(map(_opening, self.first_heads)), "[A-Za-z0-9_]")
+            triggers.append(Trigger(self.marker, opening, self.first_heads))
+        if self.head_is_tag:
+            start, _, end = self.heads[0].partition(NAME)
+            triggers.append(Trigger(start, name + escaped(end + "\n"), (NAME + end,)))
+        return triggers
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """From OpenAI's call objects, with their arguments decoded."""
@@ -58,10 +109,12 @@ class ToolFormat:
     def _write_call(self, call: Mapping[str, Any]) -> str:
         function = call["function"]
         given = {NAME: function["name"], ID: call.get("id", "")}
-        head, tail = (
-            "".join(given.get(piece, piece) for piece in pieces_of(layouts[0]))
-            for layouts in (self.heads, self.tails)
-        )
-        arguments = function["arguments"]
-        notation = self.arguments if self.arguments and isinstance(arguments, Mapping) else JSON
-        return head + notation.write(arguments) + tail
+        head = _PIECE.sub(lambda piece: given.get(piece[0], piece[0]), self.heads[0])
+        return head + self.arguments.write(function["arguments"]) + self.tails[0]
+
+
+def _opening(layout: str) -> str:
+    """A layout up to its second character that is no whitespace, or up to the name."""
+    found = re.match(r"\s*(\$name|\S\s*(\$name|\S))", layout)
+    assert found is not None
+    return found[0]

@@ -29,6 +29,15 @@ SWITCHES = ("enable_thinking", "thinking", "think", "enable_reasoning")
 _USUAL_EFFORTS = ("low", "medium", "high")
 _RULE, _OTHER_RULE = says("system", "Keep it short."), says("system", "Use metres.")
 _FOLLOW_UP = says("user", "And low tide?")
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"harbour": {"anyOf": [{"$ref": "#/$defs/name"}]}},
+    "$defs": {"name": {"const": HARBOUR}},
+}
+_WITH_DEFINITIONS = {
+    "type": "function",
+    "function": {"name": TOOL_NAME, "description": "The tide.", "parameters": _PARAMETERS},
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Traits:
     needs_arguments_as_text: bool
     needs_tool_details: bool
     needs_alternation: bool
+    # Whether it puts the text beside a call after the call's result.
+    misplaces_text: bool
     # Each of these says that the template shows something.
     first_system: bool
     system_before_results: bool
@@ -55,8 +66,10 @@ class Traits:
     developer: bool
     names: bool
     tools: bool
+    whole_schemas: bool
     calls: bool
     several_calls: bool
+    # Where the model wrote it: before their results.
     text_beside_calls: bool
     thought_beside_calls: bool
     results: bool
@@ -108,6 +121,9 @@ def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]
     switches = tuple(each for each in SWITCHES if asked(**{each: True}) != asked(**{each: False}))
     # Some templates print any role's name, which the model has never seen.
     developer, stranger = (asked(_RULE | {"role": role}) for role in ("developer", "stranger"))
+    before_result, _, after_result = used(says_and_calls, RESULT, ANSWER, _FOLLOW_UP).partition(
+        RESULT["content"]
+    )
     return Traits(
         source,
         asked(_RULE, QUESTION, ANSWER) + used(call, RESULT, ANSWER, _FOLLOW_UP),
@@ -120,6 +136,7 @@ def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]
         needs_arguments_as_text=as_text,
         needs_tool_details=not asked(tools=[{"type": "function", "function": {"name": "f"}}]),
         needs_alternation=not shows(QUESTION, _FOLLOW_UP),
+        misplaces_text="Let me look." in after_result,
         first_system=shows(_RULE, QUESTION),
         system_before_results=shows(_RULE, QUESTION, ANSWER),
         later_system=shows(_RULE, _OTHER_RULE, QUESTION, ANSWER, _RULE, _FOLLOW_UP)
@@ -128,10 +145,11 @@ def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]
         and developer != stranger.replace("stranger", "developer"),
         names="Probeson" in render([QUESTION | {"name": "Probeson"}], **usual),
         tools=TOOL_NAME in used(),
+        whole_schemas=HARBOUR in asked(tools=[_WITH_DEFINITIONS]),
         calls=HARBOUR in used(call, RESULT),
         several_calls=used(two_calls, RESULT, RESULT | {"tool_call_id": "probe0002"}).count(HARBOUR)
         > 1,
-        text_beside_calls="Let me look." in used(says_and_calls, RESULT, ANSWER, _FOLLOW_UP),
+        text_beside_calls="Let me look." in before_result,
         thought_beside_calls=THINKS[THOUGHT] in used(call | THINKS, RESULT),
         results=RESULT["content"] in used(call, RESULT),
     )

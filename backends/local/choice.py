@@ -19,7 +19,7 @@ from scheduler.step import Token
 from scheduler.thread import EngineStoppedError
 
 if TYPE_CHECKING:
-    from backends.chat.masks import Mask
+    from backends.chat.grammars.masks import Mask
     from backends.local.budget import ThinkingBudget
 
 Sink: TypeAlias = Callable[[Delta | RequestError], None]
@@ -101,7 +101,7 @@ class Choice:
         return delta
 
     def _goes_on(self, delta: Delta) -> bool:
-        if self._stop_reason is not None or (self._text and self._text.has_repeated_a_call):
+        if self._stop_reason is not None:
             return False
         if self._mask:
             self._mask.advance(delta.tokens[0].id)
@@ -134,7 +134,7 @@ class Choice:
         elif reason is not Finish.ABORT:
             last, called = Delta(self._index, stop_reason=self._stop_reason), False
             if self._text:
-                self._text.finish(last)
+                self._text.finish(last, is_cut=reason is not Finish.STOP)
                 called = reason is Finish.STOP and self._text.made_whole_calls
             last.finish_reason = "tool_calls" if called else str(reason)
             self._emit(last)

@@ -34,7 +34,6 @@ class EncodedPrompt:
     context: ContextReport | None = None
     # Pixels that have yet to become `media`.
     tiles: Sequence[Tile] = ()
-    forces_calls: bool = False
     # Tokens that end a reply to it, besides the model's own.
     end_ids: Collection[int] = ()
 
@@ -152,7 +151,6 @@ class _ChatEncoder:
             not chat.continue_final_message,
             whole.shape,
             tiles=tiles,
-            forces_calls=chat.tools is not None and chat.tools.choice != "auto",
         )
 
     def truncate(self, chat: Chat, budget: int) -> EncodedPrompt:

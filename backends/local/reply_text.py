@@ -8,7 +8,6 @@ from backends.chat.parser import ReplyParser
 from backends.contract.output import Delta
 from backends.contract.sampling import SamplingParams
 from backends.local.prompts import EncodedPrompt
-from backends.local.repeats import RepeatFilter
 from backends.text.detokenizer import Detokenizer
 from backends.text.stops import StopFilter
 from backends.text.tokenizer import Tokenizer
@@ -24,6 +23,8 @@ class TokenRoles:
     stopping: dict[int, str]
     # Control tokens that have text only for the sake of a longer stop string.
     unseen: tuple[str, ...]
+    # Control tokens that have text only for the parser's sake.
+    for_parser: dict[int, str]
 
     @staticmethod
     def of(tokenizer: Tokenizer, params: SamplingParams, markers: frozenset[int]) -> TokenRoles:
@@ -33,7 +34,9 @@ class TokenRoles:
         hidden = tokenizer.special_ids - markers if params.skip_special_tokens else frozenset()
         stopping = {token: text for token, text in controls.items() if text in params.stop}
         unseen = tuple(text for token, text in controls.items() if token in hidden)
-        return TokenRoles(hidden.difference(controls), stopping, unseen)
+        skipped = tokenizer.special_ids & markers if params.skip_special_tokens else frozenset()
+        for_parser = {token: tokenizer.added[token].content for token in skipped - controls.keys()}
+        return TokenRoles(hidden.difference(controls), stopping, unseen, for_parser)
 
 
 class ReplyText:
@@ -53,34 +56,49 @@ class ReplyText:
         self.parser, self._roles = ReplyParser(prompt.shape, id_seed), roles
         self._keeps_stop = params.include_stop_str_in_output
         self._stops = StopFilter(params.stop, keep_match=self._keeps_stop)
-        self._repeats = RepeatFilter() if prompt.forces_calls else None
+        self._is_constrained = prompt.shape.is_constrained
+        # The texts of the control tokens that the parser holds.
+        self._held_controls: list[str] = []
         self.stop_string: str | None = None
-
-    @property
-    def has_repeated_a_call(self) -> bool:
-        return self._repeats is not None and self._repeats.has_repeated
 
     @property
     def made_whole_calls(self) -> bool:
         """A stop string in the answer takes away any call that came in the same token."""
-        is_whole = self.parser.made_whole_calls or self.has_repeated_a_call
-        return is_whole and self._stops.match is None
+        return self.parser.made_whole_calls and self._stops.match is None
 
     def push(self, token: int, delta: Delta, *, may_stop: bool) -> None:
         if may_stop and token in self._roles.stopping:
-            self._read(self.decoder.flush(), delta, may_stop=True, last=True)
+            self._parse(self.decoder.flush(), delta, last=True, is_cut=True)
+            self._find_stops(delta, may_stop=True, last=True)
             if self.stop_string is None:
                 self.stop_string = self._roles.stopping[token]
                 delta.text += self.stop_string * self._keeps_stop
-        else:
-            self._read(self.decoder.push(token), delta, may_stop=may_stop, last=False)
+            return
+        if token in self._roles.for_parser:
+            self._held_controls.append(self._roles.for_parser[token])
+        self._parse(self.decoder.push(token), delta, last=False, is_cut=False)
+        self._find_stops(delta, may_stop=may_stop, last=False)
 
-    def finish(self, delta: Delta) -> None:
+    def finish(self, delta: Delta, *, is_cut: bool) -> None:
+        """A reply `is_cut` if the model would have gone on."""
         if self.stop_string is None:
-            self._read(self.decoder.flush(), delta, may_stop=False, last=True)
+            self._parse(self.decoder.flush(), delta, last=True, is_cut=is_cut)
+            self._find_stops(delta, may_stop=False, last=True)
 
-    def _read(self, text: str, delta: Delta, *, may_stop: bool, last: bool) -> None:
-        self.parser.push(text, delta, last=last)
+    def _parse(self, text: str, delta: Delta, *, last: bool, is_cut: bool) -> None:
+        """Control tokens that the parser has no use for are left out, like all others."""
+        self.parser.push(text, delta, last=last, is_cut=is_cut)
+        still_held = []
+        for control in self._held_controls:
+            if control in delta.reasoning:
+                delta.reasoning = delta.reasoning.replace(control, "", 1)
+            elif control in delta.text and not self._is_constrained:
+                delta.text = delta.text.replace(control, "", 1)
+            elif self.parser.holds(control):
+                still_held.append(control)
+        self._held_controls = still_held
+
+    def _find_stops(self, delta: Delta, *, may_stop: bool, last: bool) -> None:
         delta.text = self._stops.push(delta.text, may_stop=may_stop)
         self.stop_string, kept = self._stops.match, ""
         if self.stop_string is not None:
@@ -91,5 +109,3 @@ class ReplyText:
         for unseen in self._roles.unseen:
             delta.text = delta.text.removesuffix(kept).replace(unseen, "") + kept
             delta.reasoning = delta.reasoning.replace(unseen, "")
-        if self._repeats:
-            delta.tool_calls = self._repeats.push(delta.tool_calls, last=last)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from backends.chat.attachment_notes import with_attachment_notes
-from backends.chat.compiler import GrammarCompiler
-from backends.chat.masks import Bits, Grammar, Mask
+from backends.chat.grammars.compiler import GrammarCompiler
+from backends.chat.grammars.masks import Bits, Grammar, Mask
 from backends.chat.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
 from backends.contract.errors import ContextLengthError, RequestError, StartupError, WrongTaskError
@@ -162,7 +162,9 @@ class SequenceBuilder:
             request.allowance.hold_scores(request.n * _prompt_scores(request, len(encoded.ids)))
         grammar = self._grammar(request, prompt, encoded, check_wanted)
         if grammar:
-            encoded = replace(encoded, shape=replace(encoded.shape, tools=grammar.tools))
+            is_constrained = request.constraint is not None
+            shape = replace(encoded.shape, tools=grammar.tools, is_constrained=is_constrained)
+            encoded = replace(encoded, shape=shape)
         hints = self.template.ignored(prompt) if self.template and isinstance(prompt, Chat) else ()
         for name in (*hints, *(grammar.relaxed if grammar else ())):
             request.note_ignored(name)

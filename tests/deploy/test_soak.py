@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from backends.chat.compiler import CACHED_GRAMMARS
+from backends.chat.grammars.compiler import CACHED_GRAMMARS
 from tests.support import hostile
 from tests.support.server import CHAT, TEXT, Server, sse_data, wait_until
 

@@ -9,11 +9,11 @@ import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from backends.chat import grammar_worker
-from backends.chat.compiler import vocabulary_of
-from backends.chat.grammar_worker import Advance, Compile
+from backends.chat.grammars import worker
+from backends.chat.grammars.compiler import vocabulary_of
+from backends.chat.grammars.worker import Advance, Compile
+from backends.chat.parameters import Parameters
 from backends.chat.parser import ReplyParser
-from backends.chat.schemas import ParameterKinds
 from backends.chat.template import ChatTemplate
 from backends.contract.output import Delta, join_deltas
 from backends.text.tokenizer import Tokenizer
@@ -143,21 +143,25 @@ class Model:
         ends = [self.pretrained.eos_token_id]
         return vocabulary_of(self.tokenizer, self.tokenizer.size, ends, self.template.marker_ids)
 
-    def replies(self, chat, constraint=None):
-        return Replies(self, chat, constraint)
+    def replies(self, chat, constraint=None, form=None):
+        """With `form`, calls have that format whatever the template says."""
+        shape = self.template.render(chat).shape
+        shape = replace(
+            shape, tool_format=form or shape.tool_format, is_constrained=constraint is not None
+        )
+        return Replies(self, shape, constraint, chat.tools)
 
 
 class Replies:
     """The grammar and the parser for replies to one chat."""
 
-    def __init__(self, model, chat, constraint):
+    def __init__(self, model, shape, constraint, tools):
         self._model, self._sequences = model, 0
-        shape = model.template.render(chat).shape
-        source = json.dumps([each and vars(each) for each in (constraint, chat.tools)])
-        self._ask = grammar_worker.prepare(model.vocabulary)
+        source = json.dumps([each and vars(each) for each in (constraint, tools)])
+        self._ask = worker.prepare(model.vocabulary)
         findings, _, self._first = self._ask(Compile(source, shape, "tools")).partition(b"\n")
         self.relaxed, kinds = json.loads(findings)
-        tools = {name: ParameterKinds.from_json(each) for name, each in kinds.items()}
+        tools = {name: Parameters.from_json(each) for name, each in kinds.items()}
         self.shape = replace(shape, tools=tools)
 
     def admits(self, text):
@@ -169,13 +173,25 @@ class Replies:
                 mask = self._ask(Advance(self._sequences, token, []))
         return True
 
+    def admits_in_any_tokens(self, text):
+        """Where text is forced, llguidance allows only its own choice of tokens."""
+        tokens, rest = self._model.vocabulary.tokens, (text + EOS).encode()
+        mask, self._sequences = self._first, self._sequences + 1
+        while rest != EOS.encode():
+            fitting = [each for each in _allowed(mask) if rest.startswith(tokens[each])]
+            if not fitting:
+                return False
+            token = max(fitting, key=lambda each: len(tokens[each]))
+            rest = rest.removeprefix(tokens[token])
+            mask = self._ask(Advance(self._sequences, token, []))
+        return self._model.pretrained.eos_token_id in _allowed(mask)
+
     def sampled(self, random, most=400):
         """A reply of random allowed tokens, or None if it is longer. Markers are likely."""
         tokenizer, end = self._model.tokenizer, self._model.pretrained.eos_token_id
         mask, ids, self._sequences = self._first, [], self._sequences + 1
         while len(ids) < most:
-            bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-            allowed = np.flatnonzero(bits).tolist()
+            allowed = _allowed(mask)
             weights = [60 if each in self._closing else 1 for each in allowed]
             if (token := random.choices(allowed, weights)[0]) == end:
                 return tokenizer.spell(ids).decode()
@@ -186,10 +202,14 @@ class Replies:
     @functools.cached_property
     def _closing(self):
         tokenizer = self._model.tokenizer
-        return {*tokenizer.special_ids, *map(tokenizer.fast.token_to_id, "\"'}]),")}
+        return {*tokenizer.special_ids, *map(tokenizer.fast.token_to_id, "\"'}]),:")}
 
     def parse(self, pieces):
         return parse(self.shape, pieces)[0]
+
+
+def _allowed(mask):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
 
 
 def parse(shape, pieces):
@@ -209,6 +229,12 @@ def model_of(name):
     """Any part of a shared template's name will do."""
     markers = [token for word, tokens in _UNWRITTEN.items() if word in name for token in tokens]
     return Model(source_of(name), markers)
+
+
+@functools.cache
+def model_for(form):
+    """One that has a format's markers, and no template of its own."""
+    return Model("{{ messages | tojson }}", ordinary=_MARKER.findall(" ".join(form.texts)))
 
 
 def tool(name, parameters, **more):

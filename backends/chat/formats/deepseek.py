@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from backends.chat.notation import NamedArguments
+from backends.chat.notation import Tags
 from backends.chat.tool_format import ToolFormat
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -19,7 +19,7 @@ FORMAT = ToolFormat(
     after=_END_ALL,
 )
 _XML = f"{_BAR}DSML{_BAR}"
-_PARAMETERS = NamedArguments(
+_PARAMETERS = Tags(
     open="\n",
     before_key=f'<{_XML}parameter name="',
     after_key='" string="false">',

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from backends.chat.notation import NamedArguments
+from backends.chat.notation import Tags
 from backends.chat.tool_format import ToolFormat
 
-_ARGUMENTS = NamedArguments(
+_ARGUMENTS = Tags(
     before_key="<arg_key>",
     after_key="</arg_key><arg_value>",
     after_value="</arg_value>",

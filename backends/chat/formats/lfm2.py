@@ -1,6 +1,6 @@
 """LFM2: a Python list of calls with keyword arguments."""
 
-from backends.chat.notation import NamedArguments, Notation
+from backends.chat.notation import Keywords
 from backends.chat.tool_format import ToolFormat
 
 FORMAT = ToolFormat(
@@ -8,9 +8,7 @@ FORMAT = ToolFormat(
     marker="<|tool_call_start|>",
     before="[",
     heads=("$name",),
-    arguments=NamedArguments(
-        open="(", after_key="=", between=", ", close=")", values=Notation(is_python=True)
-    ),
+    arguments=Keywords(),
     between=", ",
     after="]<|tool_call_end|>",
 )

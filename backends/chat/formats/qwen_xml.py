@@ -1,14 +1,14 @@
 """Each argument between tags of its own, as Qwen3.5 and Qwen3-Coder write them."""
 
-from backends.chat.notation import NamedArguments
+from backends.chat.notation import Tags
 from backends.chat.tool_format import ToolFormat
 
-ARGUMENTS = NamedArguments(
+ARGUMENTS = Tags(
     open="\n",
     before_key="<parameter=",
     after_key=">\n",
     after_value="\n</parameter>\n",
-    close="</function>",
+    close="</function>\n</tool_call>",
 )
 FORMAT = ToolFormat(
     "qwen-xml",
@@ -16,6 +16,6 @@ FORMAT = ToolFormat(
     before="\n",
     heads=("<function=$name>",),
     arguments=ARGUMENTS,
-    between="\n</tool_call>\n<tool_call>\n",
-    after="\n</tool_call>",
+    between="\n<tool_call>\n",
+    head_is_tag=True,
 )

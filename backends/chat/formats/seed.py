@@ -9,8 +9,12 @@ FORMAT = replace(
     qwen_xml.FORMAT,
     name="seed",
     marker="<seed:tool_call>",
-    arguments=replace(qwen_xml.ARGUMENTS, after_key=">", after_value="</parameter>\n"),
-    between="\n</seed:tool_call>\n<seed:tool_call>\n",
-    after="\n</seed:tool_call>",
+    arguments=replace(
+        qwen_xml.ARGUMENTS,
+        after_key=">",
+        after_value="</parameter>\n",
+        close="</function>\n</seed:tool_call>",
+    ),
+    between="\n<seed:tool_call>\n",
 )
 THOUGHT = ThoughtFormat("seed", "<seed:think>", "</seed:think>")

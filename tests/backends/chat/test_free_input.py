@@ -71,4 +71,21 @@ def test_a_broken_grammar_is_refused():
 def test_an_input_that_would_end_its_own_string_is_an_error():
     replies = replies_of("Coder", {"patch": ("regex", "(?s:.*)!")})
     with pytest.raises(RequestError, match="cannot hold"):
-        replies.admits(written(replies, ("patch", "a\n</parameter>\nb!")))
+        replies.admits(written(replies, ("patch", "a\n</parameter>\n<parameter=b>!")))
+    assert replies.admits(written(replies, ("patch", "a\n</parameter>\nb!")))
+
+
+@pytest.mark.parametrize(
+    ("spelled", "fits"),
+    [
+        (r"\u00e9\u00C9", True),
+        (r"\ud83c\uDF0A\/", True),
+        (r"\b\u0061", True),
+        (r"\u00e8", False),
+        (r"\ud83c\udf0b", False),
+        (r"\ud83c", False),
+    ],
+)
+def test_an_input_may_have_any_escape(spelled, fits):
+    replies = replies_of("Qwen2.5", {"few": ("regex", r"[aéÉ🌊/\x08]+")})
+    assert replies.admits(written(replies, ("few", "TEXT")).replace("TEXT", spelled)) == fits

@@ -10,10 +10,11 @@ from typing import Literal
 import pydantic
 import pytest
 
-from backends.chat.compiler import GrammarCompiler
+from backends.chat.grammars.compiler import GrammarCompiler
 from backends.chat.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, Tools
+from backends.runtime.options import LocalOptions
 from tests.support.templates import Model, call, calls_in, closed, model_of, says, tool
 
 ASK = [says("user", "High tide in Brest?")]
@@ -163,9 +164,23 @@ def test_grammar_limits():
     tokenizer = Model("").tokenizer
     limits = {"max_bytes": 200_000, "max_seconds": 0}
     with closing(GrammarCompiler(tokenizer, tokenizer.size, [0], **limits)) as compiler:
-        with pytest.raises(RequestError, match="over the limit of 200000"):
+        with pytest.raises(RequestError, match=r"over the limit of 200000 \(grammar_bytes\)"):
             compiler.compile(Constraint("regex", "a" * 200_000), None, ReplyShape())
         with pytest.raises(RequestError, match="did not compile within"):
             compiler.compile(
                 Constraint("choice", list(map(str, range(20_000)))), None, ReplyShape()
             )
+
+
+@pytest.mark.parametrize("name", ["Qwen2.5", "Coder"])
+def test_descriptions_do_not_count_against_the_limit(name):
+    field = TEXT | {"description": "What it says. " * 14}
+    parameters = closed(description=field, **{f"field{number}": field for number in range(7)})
+    tools = Tools([tool(f"tool{number}", parameters) for number in range(128)])
+    assert len(json.dumps(tools.definitions)) > 128 * 2200
+    model, defaults = model_of(name), LocalOptions("any")
+    shape = model.template.render(Chat(ASK, tools=tools)).shape
+    limits = {"max_bytes": defaults.grammar_bytes, "max_seconds": defaults.grammar_seconds}
+    with closing(GrammarCompiler(model.tokenizer, model.tokenizer.size, [0], **limits)) as compiler:
+        grammar = compiler.compile(None, tools, shape)
+    assert (grammar.relaxed, len(grammar.tools["tool127"].named)) == ([], 8)

@@ -8,13 +8,13 @@ from backends.chat.formats import FORMATS, THOUGHTS
 from backends.chat.formats.hermes import THOUGHT as THINK
 from backends.chat.formats.llama3 import FORMAT as LLAMA3
 from backends.chat.formats.qwen_xml import FORMAT as XML
+from backends.chat.parameters import Parameters
 from backends.chat.parser import ReplyParser
-from backends.chat.schemas import ParameterKinds, parameter_kinds
 from backends.chat.shape import ReplyShape, Thinking
 from backends.contract.output import Delta
 from tests.support.templates import call, calls_in, parse
 
-F = {"f": ParameterKinds({"a": frozenset({"string", "null"})})}
+F = {"f": Parameters.of({"properties": {"a": {"type": ["string", "null"]}}})}
 FRAGMENTS = ("<", "[", "]", '{"a": "', '\\"', '"', "{", "}", "\n", " ", "word", "é", "null", "1")
 
 
@@ -86,7 +86,7 @@ def test_a_thought_that_was_switched_off_still_stays_out_of_the_content():
     ],
 )
 def test_a_bare_value_is_typed_by_its_schema(schema, written, expected):
-    kinds = parameter_kinds({"properties": {"a": schema}, "$defs": {"Count": {"type": "integer"}}})
+    kinds = Parameters.of({"properties": {"a": schema}, "$defs": {"Count": {"type": "integer"}}})
     text = XML.write([call("f", {"a": written})])
     [(_, made)] = calls_in(parse(ReplyShape(tool_format=XML, tools={"f": kinds}), list(text))[0])
     assert repr(made) == repr({"a": expected})
@@ -100,4 +100,5 @@ def test_the_parser_never_keeps_more_than_a_marker_to_read_again(form):
     for character in text:
         parser.push(character, Delta())
         assert len(parser.undecided) < 100
+    parser.push("", Delta(), last=True)
     assert parser.made_whole_calls

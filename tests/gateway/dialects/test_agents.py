@@ -262,13 +262,6 @@ def test_a_stop_string_spares_a_call(server):
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"note": "say HALT"}'
 
 
-def test_a_required_call_is_not_repeated(tiny_server):
-    request = {"tools": [OTHER], "tool_choice": "required", "logit_bias": {"2": -100}}
-    choice = answer(tiny_server("plain"), **request, max_tokens=400)
-    assert [each["function"]["name"] for each in choice["message"]["tool_calls"]] == ["ring_bell"]
-    assert choice["finish_reason"] == "tool_calls"
-
-
 def test_the_generic_rendering_is_named(server):
     [backend] = server.http.get("/v1/runtime").json()["backends"]
     assert (backend["tool_format"], backend["thought_format"]) == ("generic", None)

@@ -5,33 +5,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
-from backends.chat.lark import json_grammar
-from backends.chat.schemas import COMBINING, MALFORMED, Schema, resolve
+from backends.chat.grammars.lark import json_grammar
+from backends.chat.schemas import (
+    COMBINING,
+    MALFORMED,
+    REMARKS,
+    WITH_LIST,
+    WITH_MAP,
+    WITH_ONE,
+    Schema,
+    parts_of,
+    resolve,
+)
 
-_ONE = ("items", "additionalProperties")
-_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_REMARKS = ("title", "description", "default", "examples")
 # llguidance takes these in some company only.
 _TOUCHY = ("minProperties", "maxProperties", "multipleOf", "patternProperties")
 # Giving these up breaks no promise: JSON Schema makes a format a remark.
 HARMLESS = frozenset({"format", "format's pattern"})
-
-
-def _parts(schema: Any) -> Iterator[Schema]:
-    """The caller may change each part before its own parts are visited."""
-    waiting = [schema]
-    while waiting:
-        if not isinstance(part := waiting.pop(), dict):
-            continue
-        yield part
-        waiting += [part.get(key) for key in _ONE]
-        waiting += [each for key in _LISTS if isinstance(part.get(key), list) for each in part[key]]
-        maps = [part[key] for key in _MAPS if isinstance(part.get(key), dict)]
-        waiting += [each for found in maps for each in found.values()]
 
 
 def closed_parameters(parameters: Schema | None) -> Schema:
@@ -58,7 +50,7 @@ class Relaxer:
 
     def restate(self) -> None:
         """Say in other words what schema generators write, at no loss but `HARMLESS` ones."""
-        for part in _parts(self.schema):
+        for part in parts_of(self.schema):
             with contextlib.suppress(*MALFORMED):
                 self._modernise(part)
                 self._restate(part)
@@ -70,7 +62,7 @@ class Relaxer:
         for step in steps:
             if not self.problem():
                 return
-            for part in _parts(self.schema):
+            for part in parts_of(self.schema):
                 step(part)
 
     def _modernise(self, part: Schema) -> None:
@@ -103,7 +95,7 @@ class Relaxer:
     def _restate_names(self, part: Schema) -> None:
         names = {} if part["propertyNames"] is True else part["propertyNames"]
         names = resolve(self.schema, names["$ref"]) if "$ref" in names else names
-        asked = names.keys() - {"type", "format", *_REMARKS}
+        asked = names.keys() - {"type", "format", *REMARKS}
         values = part.get("additionalProperties", True)
         if asked and part.keys() & {"properties", "patternProperties"}:
             return
@@ -124,10 +116,10 @@ class Relaxer:
             with contextlib.suppress(*MALFORMED):
                 return not isinstance(resolve(self.schema, value), dict | bool)
             return True
-        if keyword in (*_ONE, *_LISTS, *_MAPS):
-            wanted = (dict, bool) if keyword in _ONE else list if keyword in _LISTS else dict
+        if keyword in (*WITH_ONE, *WITH_LIST, *WITH_MAP):
+            wanted = (dict, bool) if keyword in WITH_ONE else list if keyword in WITH_LIST else dict
             return not isinstance(value, wanted)
-        return keyword not in _REMARKS and bool(self.problem({keyword: value}))
+        return keyword not in REMARKS and bool(self.problem({keyword: value}))
 
     def _drop(self, part: Schema, keyword: str) -> None:
         if keyword in part:

@@ -12,9 +12,11 @@ from typing import Any
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from backends.chat.free_input import QuotedInput, RawInput, Spellings, raw_ending
-from backends.chat.grammar import answer_grammar, reply_grammar
-from backends.chat.schemas import parameter_kinds
+from backends.chat.grammars.answers import text_grammar
+from backends.chat.grammars.free_input import QuotedInput, RawInput, raw_ending
+from backends.chat.grammars.open_thought import OpenThought
+from backends.chat.grammars.reply import ReplyGrammar
+from backends.chat.grammars.spellings import Spellings
 from backends.chat.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
@@ -72,45 +74,66 @@ class _Tokens:
         return ids
 
 
+# Its usual fuel runs out at about 60 tools. This process has limits on time and memory anyway.
+_LIMITS = LLParserLimits(initial_lexer_fuel=20_000_000, verbose_errors=False)
+
+
+def _problem(grammar: str) -> str:
+    return _brief(LLMatcher.validate_grammar(grammar, limits=_LIMITS))
+
+
 class _Grammar:
     def __init__(self, tokenizer: LLTokenizer, vocabulary: Vocabulary) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        ends = vocabulary.eos_ids
+        self._spellings = Spellings(vocabulary.tokens, vocabulary.special_ids.union(ends), ends[0])
         self._hole = len(vocabulary.tokens)
+        self._ends = sum(1 << token for token in set(vocabulary.eos_ids))
+        # Both are by sequence.
         self._places: dict[int, LLMatcher | RawInput | QuotedInput] = {}
+        self._thoughts: dict[int, OpenThought] = {}
 
     def answer(self, question: Compile | Advance) -> bytes:
         """The mask of the tokens that may come next. Before the first one comes a line of JSON:
-        the keywords of schemas that are not enforced, and the kinds of each tool's arguments."""
+        the keywords of schemas that are not enforced, and each tool's parameters."""
         return self._compile(question) if isinstance(question, Compile) else self._advance(question)
 
     def _compile(self, question: Compile) -> bytes:
-        limits, self._param = LLParserLimits(verbose_errors=False), question.param
-
-        def problem(grammar: str) -> str:
-            return _brief(LLMatcher.validate_grammar(grammar, limits=limits))
-
-        constraint, tools = json.loads(question.source)
-        constraint, tools = constraint and Constraint(**constraint), tools and Tools(**tools)
-        kinds = {
-            function["name"]: parameter_kinds(function.get("parameters") or {})
-            for function in (tools.callable if tools else ())
-        }
-        shape = replace(question.shape, tools=kinds)
-        grammar, relaxed = reply_grammar(constraint, tools, shape, problem, self._hole)
-        self._start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        self._param = question.param
+        constraint, tools = self._start_reply(question, is_careful=False)
+        if tools and self._start.is_error():
+            # Find the tool that is to blame. If it is not strict, its outline may do.
+            constraint, tools = self._start_reply(question, is_careful=True)
         self._inputs = [
-            self._input_matcher(Constraint(kind, source, "tools"), limits)
+            self._input_matcher(Constraint(kind, source, "tools"))
             for kind, source in (tools.input_grammars.values() if tools else ())
         ]
-        self._ending = raw_ending(shape.tool_format) if shape.tool_format else b""
         is_forced_call = tools and tools.choice != "auto"
         if constraint and not is_forced_call:
             self._continue(question.shape.answer_so_far)
         mask = self._as_mask(self._allowed(self._start))
         if warnings := self._start.get_grammar_warnings():
             raise self._refusal("; ".join(warnings))
-        findings = [relaxed, {name: each.to_json() for name, each in kinds.items()}]
-        return json.dumps(findings).encode() + b"\n" + mask
+        described = {name: each.to_json() for name, each in self._reply.tools.items()}
+        return json.dumps([self._reply.relaxed, described]).encode() + b"\n" + mask
+
+    def _start_reply(
+        self, question: Compile, *, is_careful: bool
+    ) -> tuple[Constraint | None, Tools | None]:
+        # Decoded anew each time, since schemas are relaxed in place.
+        constraint, tools = json.loads(question.source)
+        constraint = constraint and Constraint(**constraint)
+        tools = tools and Tools(**tools)
+        self._reply = ReplyGrammar(
+            constraint, tools, question.shape, _problem, self._hole, is_careful=is_careful
+        )
+        self._shape = replace(question.shape, tools=self._reply.tools)
+        self._start = self._matcher(self._reply.whole())
+        return constraint, tools
+
+    def _matcher(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
     def _continue(self, answer: str) -> None:
         if answer and not self._start.is_error():
@@ -121,15 +144,15 @@ class _Grammar:
                     'on one line, laid out as {"a": 1, "b": 2}'
                 )
 
-    def _input_matcher(self, constraint: Constraint, limits: LLParserLimits) -> LLMatcher:
-        grammar = json.dumps({"grammars": [answer_grammar(constraint)]})
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+    def _input_matcher(self, constraint: Constraint) -> LLMatcher:
+        matcher = self._matcher(json.dumps({"grammars": [text_grammar(constraint)]}))
         self._allowed(matcher)
         return matcher
 
     def _advance(self, question: Advance) -> bytes:
         for sequence in question.ended:
             self._places.pop(sequence, None)
+            self._thoughts.pop(sequence, None)
         place = self._places.get(question.sequence) or self._start.deep_copy()
         if isinstance(place, LLMatcher):
             place.consume_token(question.token)
@@ -138,22 +161,36 @@ class _Grammar:
         if isinstance(place, LLMatcher) and self._inputs:
             place = self._into_hole(place)
         self._places[question.sequence] = place
-        return self._as_mask(
+        bits = (
             self._allowed(place) if isinstance(place, LLMatcher) else place.allowed(self._allowed)
         )
+        if self._may_end_in_thought(question):
+            bits |= self._ends
+        return self._as_mask(bits)
+
+    def _may_end_in_thought(self, question: Advance) -> bool:
+        if not (self._shape.thought_format and self._shape.tool_format):
+            return False
+        if question.sequence not in self._thoughts:
+            self._thoughts[question.sequence] = OpenThought(
+                self._shape, lambda: self._calls_alone.deep_copy(), self._spellings
+            )
+        thought = self._thoughts[question.sequence]
+        thought.consume(question.token)
+        return thought.may_end
+
+    @cached_property
+    def _calls_alone(self) -> LLMatcher:
+        return self._matcher(self._reply.calls_alone())
 
     def _into_hole(self, outer: LLMatcher) -> LLMatcher | RawInput | QuotedInput:
         if not (number := outer.try_consume_tokens([self._hole] * len(self._inputs))):
             return outer
         inner = self._inputs[number - 1].deep_copy()
-        if self._ending:
-            return RawInput(outer, inner, self._ending, self._spellings)
+        assert self._shape.tool_format is not None
+        if ending := raw_ending(self._shape.tool_format):
+            return RawInput(outer, inner, ending, self._spellings)
         return QuotedInput(outer, inner, self._spellings)
-
-    @cached_property
-    def _spellings(self) -> Spellings:
-        vocabulary, ends = self._vocabulary, self._vocabulary.eos_ids
-        return Spellings(vocabulary.tokens, vocabulary.special_ids.union(ends), ends[0])
 
     def _allowed(self, matcher: LLMatcher) -> int:
         bits = int.from_bytes(matcher.compute_bitmask(), "little")

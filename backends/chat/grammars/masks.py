@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.chat.grammar_worker import Advance, Compile
-from backends.chat.schemas import ParameterKinds
+from backends.chat.grammars.worker import Advance, Compile
+from backends.chat.parameters import Parameters
 from backends.contract.errors import RequestError
 from backends.isolation.forker import Child, ChildEndedError
 
@@ -39,7 +39,9 @@ class _Worker:
             verb = "compile" if isinstance(question, Compile) else "give the next tokens"
             cause = f"cannot be enforced: {error}"
             if error.out_of_time:
-                cause = f"did not {verb} within the limit of {self.seconds:g} seconds"
+                cause = (
+                    f"did not {verb} within the limit of {self.seconds:g} seconds (grammar_seconds)"
+                )
             raise RequestError(f"{self.param} {cause}", param=self.param) from None
 
     def serve(self, jobs: _Jobs, turn: AbstractContextManager[Any]) -> None:
@@ -79,10 +81,10 @@ class Grammar:
             child.close()
             raise
         self._first = np.frombuffer(first, np.int32)
-        relaxed, kinds = json.loads(findings)
+        relaxed, tools = json.loads(findings)
         # The keywords of schemas that it does not enforce.
         self.relaxed: list[str] = relaxed
-        self.tools = {name: ParameterKinds.from_json(each) for name, each in kinds.items()}
+        self.tools = {name: Parameters.from_json(each) for name, each in tools.items()}
         self.jobs: _Jobs = queue.SimpleQueue()
         self._numbers = itertools.count()
         # A queue's `put` is safe even inside the garbage collector.

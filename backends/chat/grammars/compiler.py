@@ -9,10 +9,12 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from backends.chat import grammar_worker
-from backends.chat.grammar_worker import Compile, Vocabulary
-from backends.chat.masks import Grammar
+from backends.chat.grammars import worker
+from backends.chat.grammars.masks import Grammar
+from backends.chat.grammars.worker import Compile, Vocabulary
+from backends.chat.schemas import REMARKS, parts_of
 from backends.chat.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
@@ -34,6 +36,31 @@ def vocabulary_of(
     return Vocabulary(tokenizer.fast.to_str(), tokens, special, eos_ids, markers)
 
 
+def _source(constraint: Constraint | None, tools: Tools | None) -> str:
+    """What a grammar depends on, as JSON. Most of an agent's tools is descriptions."""
+    if constraint and constraint.kind == "json":
+        constraint = replace(constraint, value=_without_remarks(constraint.value))
+    if tools:
+        functions = [
+            {
+                "name": function["name"],
+                "strict": function.get("strict"),
+                "parameters": _without_remarks(function.get("parameters")),
+            }
+            for function in tools.callable
+        ]
+        tools = replace(tools, definitions=[{"function": each} for each in functions])
+    return json.dumps([each and vars(each) for each in (constraint, tools)], separators=(",", ":"))
+
+
+def _without_remarks(schema: Any) -> Any:
+    copy = json.loads(json.dumps(schema))
+    for part in parts_of(copy):
+        for keyword in REMARKS:
+            part.pop(keyword, None)
+    return copy
+
+
 class GrammarCompiler:
     """Tenants share no process, so that one's grammar cannot take another's down."""
 
@@ -50,7 +77,7 @@ class GrammarCompiler:
         """`marker_ids` are the special tokens that the model's formats are written with."""
         self._has_eos, self._max_bytes, self._max_seconds = bool(eos_ids), max_bytes, max_seconds
         setup = partial(vocabulary_of, tokenizer, vocabulary, sorted(eos_ids), marker_ids)
-        self._forker = Forker(grammar_worker.__name__, setup, _MEMORY_BYTES)
+        self._forker = Forker(worker.__name__, setup, _MEMORY_BYTES)
         self._cached: OrderedDict[tuple[str, Compile], Grammar] = OrderedDict()
         self._turns = defaultdict[str, threading.Semaphore](
             lambda: threading.Semaphore(_MASKS_AT_ONCE)
@@ -88,9 +115,12 @@ class GrammarCompiler:
         self, constraint: Constraint | None, tools: Tools | None, shape: ReplyShape
     ) -> Compile:
         param = constraint.param if constraint else "tools"
-        source = json.dumps([each and vars(each) for each in (constraint, tools)])
+        source = _source(constraint, tools)
         if (size := len(source) + len(shape.answer_so_far)) > self._max_bytes:
-            message = f"{param} has {size} bytes, over the limit of {self._max_bytes}"
+            message = (
+                f"{param} has {size} bytes without descriptions, "
+                f"over the limit of {self._max_bytes} (grammar_bytes)"
+            )
             raise RequestError(message, param=param)
         if not self._has_eos:
             raise RequestError("this model has no EOS token to end a grammar with", param=param)

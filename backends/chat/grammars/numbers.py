@@ -1,0 +1,172 @@
+"""Terminals for the numbers that a schema allows.
+
+Between bounds, llguidance's own admit no exponent, so a model that means 1e-5 would write 1. They
+also admit some bounds that are exclusive. We leave only `multipleOf` to them.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from decimal import Decimal
+from typing import NamedTuple
+
+from backends.chat.grammars.lark import either, matching, without
+from backends.chat.patterns import one_of
+from backends.chat.schemas import Schema
+
+_WHOLE = "(?:0|[1-9][0-9]*)"
+_FRACTION = r"(?:\.[0-9]+)?"
+INTEGER = "-?" + _WHOLE
+NUMBER = INTEGER + _FRACTION + "(?:[eE][+-]?[0-9]+)?"
+_LARGEST_EXPONENT = 99
+
+
+class _Bound(NamedTuple):
+    value: Decimal
+    is_exclusive: bool = False
+
+    def scaled(self, exponent: int) -> _Bound:
+        return _Bound(self.value.scaleb(exponent), self.is_exclusive)
+
+    def negated(self) -> _Bound:
+        return _Bound(-self.value, self.is_exclusive)
+
+
+class _Range(NamedTuple):
+    low: _Bound = _Bound(Decimal("-Infinity"), is_exclusive=True)
+    high: _Bound = _Bound(Decimal("Infinity"), is_exclusive=True)
+
+    @staticmethod
+    def of(option: Schema) -> _Range:
+        found = _Range()
+        for keyword, is_exclusive in (("minimum", False), ("exclusiveMinimum", True)):
+            if keyword in option:
+                found = found.within(_Range(low=_Bound(_exact(option[keyword]), is_exclusive)))
+        for keyword, is_exclusive in (("maximum", False), ("exclusiveMaximum", True)):
+            if keyword in option:
+                found = found.within(_Range(high=_Bound(_exact(option[keyword]), is_exclusive)))
+        return found
+
+    @property
+    def is_empty(self) -> bool:
+        if self.low.value == self.high.value:
+            return self.low.is_exclusive or self.high.is_exclusive
+        return self.low.value > self.high.value
+
+    def within(self, other: _Range) -> _Range:
+        high = max(self.high.negated(), other.high.negated()).negated()
+        return _Range(max(self.low, other.low), high)
+
+    def on_multiples(self, step: Decimal) -> _Range:
+        """With its bounds moved inwards to the nearest multiples that it holds."""
+
+        def raised(bound: _Bound) -> _Bound:
+            if bound.value.is_infinite():
+                return bound
+            steps = bound.value / step
+            return _Bound(
+                step * (math.floor(steps) + 1 if bound.is_exclusive else math.ceil(steps))
+            )
+
+        return _Range(raised(self.low), raised(self.high.negated()).negated())
+
+
+_MANTISSAS = _Range(_Bound(Decimal(1)), _Bound(Decimal(10), is_exclusive=True))
+
+
+def _exact(number: float) -> Decimal:
+    return Decimal(repr(number))
+
+
+def spellings_of(number: float) -> list[str]:
+    """The usual ways to write a value that a schema names, such as 1e-05, 1e-5 and 0.00001."""
+    if isinstance(number, int):
+        return [str(number)]
+    exact = _exact(number)
+    spellings = {json.dumps(number), f"{exact:f}", f"{exact.normalize():f}"}
+    if "e" in repr(number):
+        spellings.add(f"{exact:e}")
+    return sorted(spellings)
+
+
+def multiples_schema(option: Schema, kind: str) -> Schema:
+    """For an option with `multipleOf`, as llguidance takes it. `kind` is "integer" or "number"."""
+    steps = option["multipleOf"]
+    schema: Schema = {"type": kind, "allOf": [{"multipleOf": step} for step in steps]}
+    bounds = _Range.of(option).on_multiples(_exact(steps[0]))
+    for keyword, bound in zip(("minimum", "maximum"), bounds, strict=True):
+        if bound.value.is_finite():
+            schema[keyword] = float(bound.value)
+    return schema
+
+
+def terminals_for(option: Schema, kind: str) -> list[str]:
+    """For an option without `multipleOf`. There are none if no number fits."""
+    bounds = _Range.of(option)
+    if bounds == _Range():
+        return [matching(INTEGER if kind == "integer" else NUMBER)]
+    if kind == "integer":
+        bounds = bounds.on_multiples(Decimal(1))
+    positive = bounds.within(_Range(low=_Bound(Decimal(0))))
+    negated = _Range(bounds.high.negated(), bounds.low.negated())
+    negative = negated.within(_Range(low=_Bound(Decimal(0), is_exclusive=True)))
+    terminals = []
+    for sign, sizes in (("", positive), ('"-" ', negative)):
+        if sizes.is_empty:
+            continue
+        if kind == "integer":
+            terminals.append(f"{sign}({_between(sizes)} & {matching(_WHOLE)})")
+        else:
+            terminals.append(sign + either([_between(sizes), *_with_exponents(sizes)]))
+    return terminals
+
+
+def _with_exponents(sizes: _Range) -> list[str]:
+    """These sizes as a mantissa from 1 to under 10, and an exponent."""
+    first = sizes.low.value.adjusted() if sizes.low.value else -math.inf
+    last = sizes.high.value.adjusted() if sizes.high.value.is_finite() else math.inf
+    exponents = defaultdict[_Range, list[str]](list)
+    for exponent in range(-_LARGEST_EXPONENT, _LARGEST_EXPONENT + 1):
+        if first < exponent < last and sizes.high.value:
+            mantissas = _MANTISSAS
+        elif exponent in (first, last):
+            scaled = _Range(sizes.low.scaled(-exponent), sizes.high.scaled(-exponent))
+            mantissas = scaled.within(_MANTISSAS)
+        else:
+            continue
+        sign = "-" if exponent < 0 else r"\+?"
+        exponents[mantissas].append(f"{sign}0?{abs(exponent)}")
+    return [
+        f"{_between(mantissas)} {matching('[eE]' + one_of(patterns))}"
+        for mantissas, patterns in exponents.items()
+        if not mantissas.is_empty
+    ]
+
+
+def _between(sizes: _Range) -> str:
+    """The numbers of a range that are written with no sign and no exponent."""
+    low, high = sizes
+    at_least = _above(low.value, or_equal=not low.is_exclusive)
+    if high.value.is_infinite():
+        return at_least
+    return without(at_least, [_above(high.value, or_equal=high.is_exclusive)])
+
+
+def _above(bound: Decimal, *, or_equal: bool) -> str:
+    whole, _, fraction = f"{abs(bound):f}".partition(".")
+    fraction = fraction.rstrip("0")
+    # A longer whole part, or a greater digit at some place.
+    patterns = [f"[1-9][0-9]{{{len(whole)},}}{_FRACTION}"]
+    for place, digit in enumerate(whole):
+        if digit != "9":
+            rest = len(whole) - place - 1
+            patterns.append(f"{whole[:place]}[{int(digit) + 1}-9][0-9]{{{rest}}}{_FRACTION}")
+    for place, digit in enumerate(fraction):
+        if digit != "9":
+            patterns.append(rf"{whole}\.{fraction[:place]}[{int(digit) + 1}-9][0-9]*")
+    patterns.append(rf"{whole}\.{fraction}0*[1-9][0-9]*")
+    if or_equal:
+        patterns.append(rf"{whole}\.{fraction}0*" if fraction else rf"{whole}(?:\.0+)?")
+    return matching(one_of(patterns))

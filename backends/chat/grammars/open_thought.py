@@ -1,0 +1,60 @@
+"""Lets a reply end after valid calls inside a thought that the model never closed.
+
+The reply's grammar cannot: a thought is free text, drafts of calls included, and its lexer never
+goes back. So the parser finds such calls, and a second matcher checks them.
+"""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Callable
+
+from llguidance import LLMatcher
+
+from backends.chat.drafts import Draft
+from backends.chat.grammars.spellings import Spellings
+from backends.chat.parser import ReplyParser
+from backends.chat.shape import ReplyShape
+from backends.contract.output import Delta
+
+
+class OpenThought:
+    """Follows one sequence."""
+
+    def __init__(
+        self, shape: ReplyShape, new_matcher: Callable[[], LLMatcher], spellings: Spellings
+    ) -> None:
+        """`new_matcher` gives one for a trigger and the calls after it."""
+        self._parser = ReplyParser(shape)
+        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._new_matcher = new_matcher
+        self._spellings = spellings
+        self._draft: Draft | None = None
+        # None once the draft has broken the grammar.
+        self._matcher: LLMatcher | None = None
+        self._checked_pieces = 0
+
+    @property
+    def may_end(self) -> bool:
+        if self._parser.undecided or self._parser.draft is None or self._matcher is None:
+            return False
+        return self._matcher.is_accepting()
+
+    def consume(self, token: int) -> None:
+        self._parser.push(self._characters.decode(self._spellings.tokens[token]), Delta())
+        if (draft := self._parser.draft) is None:
+            return
+        if draft is not self._draft:
+            self._draft = draft
+            self._matcher = self._new_matcher()
+            self._checked_pieces = 0
+            self._check(draft.trigger)
+        self._check("".join(draft.pieces[self._checked_pieces :]))
+        self._checked_pieces = len(draft.pieces)
+
+    def _check(self, text: str) -> None:
+        tokens = self._spellings.one_for_each_byte(text.encode())
+        if not text or self._matcher is None:
+            return
+        if tokens is None or self._matcher.try_consume_tokens(tokens) < len(tokens):
+            self._matcher = None

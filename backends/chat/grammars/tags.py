@@ -1,0 +1,199 @@
+"""The grammar of arguments that each stand between tags. `Tags` says where a string ends."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from backends.chat.grammars import numbers
+from backends.chat.grammars.lark import (
+    ANYTHING,
+    SPACE,
+    either,
+    ending_with,
+    holding,
+    literal,
+    matching,
+    starting_with,
+    without,
+)
+from backends.chat.grammars.members import Member, in_any_order
+from backends.chat.grammars.values import RAW, Key, ValueGrammar
+from backends.chat.notation import CONSTANTS, Tags
+from backends.chat.parameters import NO_TEXT, TEXT, Parameter, Parameters
+from backends.chat.patterns import GAP, escaped
+from backends.chat.schemas import (
+    STRING,
+    Kinds,
+    Schema,
+    TangledSchemaError,
+    kinds_of,
+    names_of,
+)
+
+_OPENERS = {"object": "{", "array": "["}
+_SCALARS = {
+    "null": [*map(literal, CONSTANTS["null"])],
+    "boolean": [*map(literal, CONSTANTS["true"] + CONSTANTS["false"])],
+    "integer": [matching(numbers.INTEGER)],
+    "number": [matching(numbers.NUMBER)],
+}
+
+
+class TagGrammar:
+    def __init__(
+        self, values: ValueGrammar, tags: Tags, parameters: Parameters, after_a_call: list[str]
+    ) -> None:
+        """`after_a_call` are the texts with which a reply may go on after these arguments."""
+        self._values = values
+        self._rules = values.rules
+        self._tags = tags
+        self._parameters = parameters
+        self._before_key = literal(tags.before_key)
+        self._close = self._rules.terminal(matching(tags.close_pattern))
+        self._closing_tag = self._rules.terminal(matching(tags.closing_tag_pattern))
+        # For what is barred. Counting the whitespace there would multiply the lexer's states.
+        self._any_closing_tag = f"{literal(tags.after_value.strip())} {SPACE}"
+        # What must follow a tag for it to end a string that has no closing tag.
+        keys = [literal(name + end) for name in parameters.named for end in tags.key_ends]
+        sequels = [f"{SPACE} {literal(each)}" for each in after_a_call]
+        self._proofs = {self._before_key: keys, self._close: sequels}
+        self._longer_texts: dict[str, Member] = {}
+
+    def arguments(self, option: Schema) -> str | None:
+        """The rule from a call's head to its close. None if no arguments fit."""
+        # Without a closing tag, the parser takes only a key that it knows for one.
+        has_other_keys = "patternProperties" in option
+        has_other_keys |= option.get("additionalProperties") is not False
+        is_closed = not has_other_keys and self._parameters.named.keys() >= {*names_of(option)}
+        members = self._values.members(option, partial(self._argument, is_closed=is_closed))
+        if members is None:
+            return None
+        ways = []
+        if members.may_be_empty:
+            ways.append(self._rules.terminal(f"{matching(GAP)} {self._close}"))
+        if rule := in_any_order(self._rules, members):
+            ways.append(f"{self._rules.terminal(f'{matching(GAP)} {self._before_key}')} {rule}")
+        return either(ways)
+
+    def _argument(self, key: Key, schema: Any, *, is_closed: bool) -> Member | None:
+        tags = self._tags
+        if tags.after_key_of_string:
+            parameters = [NO_TEXT, TEXT]
+        elif key.name is None:
+            parameters = [self._parameters.others]
+        else:
+            parameters = [self._parameters.get(key.name)]
+        ways = []
+        for key_end, parameter in zip(tags.key_ends, parameters, strict=True):
+            if value := self._value(schema, parameter, is_closed):
+                opening = self._key(key, key_end)
+                with_separator = f"{opening} {value.with_separator}"
+                ways.append(Member(with_separator, f"{opening} {value.with_close}"))
+        return self._any_of(ways) if ways else None
+
+    def _key(self, key: Key, end: str) -> str:
+        ends = self._tags.key_ends
+        if key.name is None:
+            known = [*key.barred_names, *self._parameters.named]
+            line = matching(rf"[^\s<{escaped(end[0])}][^\n{escaped(end[0])}]*")
+            text = f"({replace(key, barred_names=known).terminal(RAW)} & {line})"
+        elif key.name.startswith("<") or any(each in key.name for each in ends):
+            raise TangledSchemaError("properties")
+        else:
+            text = key.terminal(RAW)
+        line_break = r"/\n?/" if self._tags.breaks_before_value else ""
+        return self._rules.terminal(f"{text} {literal(end)} {line_break}")
+
+    def _value(self, schema: Any, parameter: Parameter, is_closed: bool) -> Member | None:
+        values = self._values
+        options = values.options.of(schema)
+        own_kinds = frozenset[str]().union(*map(kinds_of, options))
+        ways = []
+        for option in options:
+            kinds = kinds_of(option) & parameter.kinds
+            fixed = values.plain_scalars(option, kinds)
+            if "string" in kinds and "enum" in option:
+                texts = map(RAW.exactly, values.enum_values(option, STRING))
+                fixed += [self._as_string(each, parameter, own_kinds) for each in texts]
+            elif "string" in kinds and values.has_strings(option):
+                text = self._as_string(values.raw_text(option), parameter, own_kinds)
+                if option.keys() & {"maxLength", "pattern", "format"}:
+                    ways.append(self._text(self._without_tags(text), is_closed))
+                else:
+                    ways.append(self._open_text(text))
+            if fixed:
+                ways.append(self._ended(self._rules.terminal(either(fixed)), is_closed))
+            if "string" in parameter.kinds:
+                # The others are texts to the lexer, and the parser sees what they turn out to be.
+                kinds -= _OPENERS.keys() - parameter.opened_kinds
+            for way in values.other_ways(option, kinds - STRING):
+                ending = self._ended('""', is_closed)
+                ways.append(Member(f"{way} {ending.with_separator}", f"{way} {ending.with_close}"))
+        return self._any_of(ways) if ways else None
+
+    def _as_string(self, text: str, parameter: Parameter, own_kinds: Kinds) -> str:
+        """Those of the texts that the parser takes for a string, or for a value that fits."""
+        barred = [starting_with(literal(_OPENERS[kind])) for kind in sorted(parameter.opened_kinds)]
+        for kind in sorted(parameter.kinds - own_kinds):
+            barred += _SCALARS.get(kind, ())
+        return without(text, barred)
+
+    def _ended(self, text: str, is_closed: bool) -> Member:
+        """A text that cannot hold a tag, and the tags after it."""
+        separators = [self._closed(text, self._before_key)]
+        if is_closed:
+            separators.append(self._unclosed(text, self._before_key))
+        closes = [self._closed(text, self._close), self._unclosed(text, self._close)]
+        return Member(either(separators), either(closes))
+
+    def _without_tags(self, text: str) -> str:
+        before_tags = either([self._any_closing_tag, literal(self._tags.missing_tag)])
+        ending = f"{before_tags} {either([self._before_key, self._close])}"
+        return self._rules.terminal(without(text, [holding(ending)]))
+
+    def _text(self, text: str, is_closed: bool) -> Member:
+        """A text that could hold the start of the tags after it, so that no mask can stop them.
+        Where the model ends a call too soon, or starts an argument too many, the right tag follows.
+        """
+        ends = self._ended(text, is_closed)
+        ended_too_soon = f"{self._closed(text, self._close)} {self._before_key}"
+        one_too_many = f"{self._closed(text, self._before_key)} {self._close}"
+        return self._any_of([ends, Member(ended_too_soon, one_too_many)])
+
+    def _open_text(self, start: str) -> Member:
+        """A text that may go on after any tag which does not end it."""
+        start = self._without_tags(start)
+        # After a missing tag, the lexer takes any key but the tool's own for more text.
+        ways = [self._text(start, is_closed=True)]
+        for tag in self._proofs:
+            first = self._unclosed(start, tag)
+            rest = self._rest_after(tag)
+            ways.append(Member(f"{first} {rest.with_separator}", f"{first} {rest.with_close}"))
+        return self._any_of(ways)
+
+    def _rest_after(self, tag: str) -> Member:
+        if tag not in self._longer_texts:
+            # Named first, since more tags may follow.
+            names = Member(self._rules.new_name("rest"), self._rules.new_name("rest"))
+            self._longer_texts[tag] = names
+            barred = map(starting_with, self._proofs[tag])
+            rest = self._open_text(without(ANYTHING, barred))
+            self._rules.define(names.with_separator, rest.with_separator)
+            self._rules.define(names.with_close, rest.with_close)
+        return self._longer_texts[tag]
+
+    def _closed(self, text: str, tag: str) -> str:
+        if self._tags.breaks_after_value:
+            # That line break is optional, and never part of the string.
+            text = either([rf'{text} "\n"', without(text, [ending_with(r'"\n"')])])
+        return self._rules.lazy_terminal(f"{text} {self._closing_tag} {tag}")
+
+    def _unclosed(self, text: str, tag: str) -> str:
+        text = without(text, [ending_with(self._any_closing_tag)])
+        return self._rules.lazy_terminal(f"{text} {literal(self._tags.missing_tag)} {tag}")
+
+    def _any_of(self, ways: list[Member]) -> Member:
+        with_separator = self._rules.rule(either(each.with_separator for each in ways))
+        return Member(with_separator, self._rules.rule(either(each.with_close for each in ways)))
