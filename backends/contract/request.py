@@ -138,6 +138,8 @@ class Pooling:
     truncate: bool = False
     # With `truncate`, fewer tokens of each text than the model could take.
     most_tokens: int | None = None
+    # Whether an `input_type` that the model has no prompt for is refused, and not only reported.
+    needs_prompt: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,13 @@ _RENAMED = {
     "n_predict": "max_tokens",
 }
 # Each with the nearest thing that works.
-_REFUSED = {"stop_regex": "stop", "structural_tag": "ebnf", "custom_params": "logit_bias"}
+_REFUSED = {
+    "stop_regex": "stop",
+    "structural_tag": "ebnf",
+    "custom_params": "logit_bias",
+    "no_repeat_ngram_size": "repetition_penalty",
+    "repetition_penalty_range": "repeat_last_n",
+}
 _HINTS = ("spaces_between_special_tokens", "stream_interval")
 
 

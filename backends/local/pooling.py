@@ -104,6 +104,10 @@ class PoolingBuilder:
     ) -> Callable[[str], Passage]:
         retrieval, plain = self._retrieval, self._plain
         if pooling.input_type and pooling.input_type not in retrieval.prompts:
+            if pooling.needs_prompt:
+                known = ", ".join(retrieval.prompts) or "none"
+                message = f"this model has no prompt {pooling.input_type!r:.60}; it has {known}"
+                raise RequestError(message, param="prompt_name")
             note_ignored("input_type")
         lead = retrieval.prompts.get(pooling.input_type or "", retrieval.default_prompt)
         cased = str.lower if retrieval.lowercases else str

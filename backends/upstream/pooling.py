@@ -29,7 +29,8 @@ def pooling_request(
     request: GenerationRequest, pooling: Pooling, extensions: Collection[str] | None
 ) -> tuple[str, dict[str, Any]]:
     """The path and the body. A server that is not asked to cut may refuse instead."""
-    more: dict[str, Any] = {"input_type": pooling.input_type, "instruction": pooling.instruction}
+    naming = "prompt_name" if pooling.needs_prompt else "input_type"
+    more: dict[str, Any] = {naming: pooling.input_type, "instruction": pooling.instruction}
     if pooling.query is None:
         path, body = "embeddings", {"input": request.prompts, "dimensions": pooling.dimensions}
         more["truncate_prompt_tokens"] = pooling.most_tokens

@@ -12,7 +12,7 @@ from gateway.cli.spellings import respelled
 GROUPS = {
     "Model": (
         *("served_model_name", "revision", "download", "base_model", "task", "quantization"),
-        *("trust_remote_code", "allowed_local_media_path"),
+        *("trust_remote_code", "allowed_local_media_path", "embed_token_ids"),
     ),
     "Replies": (
         *("max_model_len", "max_tokens_cap", "clamp_max_tokens", "truncation", "sampling"),

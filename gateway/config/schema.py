@@ -105,6 +105,7 @@ class ServingOptions:
     name: str | None = None
     breaker_failures: int = limit(3)
     breaker_seconds: float = limit(10.0, 0)
+    embed_token_ids: bool = setting(False, "Let /v1/embeddings take the model's own token ids.")
 
     def __post_init__(self) -> None:
         check_minimums(self)

@@ -27,6 +27,12 @@ class SamplingFields(WireModel):
         "dry_multiplier": (0,),
         "mirostat": (0,),
         "mirostat_mode": (0,),
+        "no_repeat_ngram_size": (0,),
+        "repetition_penalty_range": (0,),
+        "logprobs_mode": ("raw_logprobs",),
+        "logprob_token_ids": ([],),
+        "lora_request": (),
+        "return_hidden_states": (False,),
     }
     counted: ClassVar[Mapping[str, tuple[str, str]]] = {
         "stop": ("stop_strings", "stop strings"),

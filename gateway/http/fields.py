@@ -52,6 +52,11 @@ class WireModel(BaseModel):
     text_limit: ClassVar[str] = "text_bytes"
 
     @classmethod
+    def respelled(cls, document: dict[str, Any]) -> dict[str, Any]:
+        """Returns a whole body with its fields' names as we spell them, before any is looked up."""
+        return document
+
+    @classmethod
     def media_in(cls, document: dict[str, Any]) -> Iterable[str]:
         """The strings of a body, not yet validated, that will be read as images or video."""
         return ()

@@ -36,7 +36,7 @@ async def parse_document(
 
     def work() -> dict[str, Any]:
         allowance.hold((values := count_values(body, limits)) * JSON_VALUE)
-        document = parse_object(body, limits)
+        document = kind.respelled(parse_object(body, limits))
         text_bytes = measure_text(document, kind.media_in(document), limits, kind.text_limit)
         # A prompt of token ids has a value for each.
         call.estimated_tokens = max(text_bytes // _BYTES_PER_TOKEN, values)

@@ -11,6 +11,7 @@ from backends.contract.request import Chat, Constraint, GenerationRequest, Promp
 from gateway.config.schema import Limits
 from gateway.dialects.conversation import THINK_IF_ABLE, objects_under, one_choice
 from gateway.dialects.limits import check_top_logprobs
+from gateway.dialects.ollama.letter_case import GoBody
 from gateway.dialects.ollama.messages import OllamaMessage, messages_of
 from gateway.dialects.openai.tools import Function
 from gateway.dialects.sampling import SamplingFields
@@ -37,7 +38,7 @@ class OllamaTool(WireModel):
     function: Function
 
 
-class OllamaBody(WireModel):
+class OllamaBody(GoBody):
     refused = {"template": ("",), "_debug_render_only": (False,)}
     # A full context ends the reply; nothing is shifted out of it.
     hints = {"shift": (False,)}

@@ -12,16 +12,17 @@ from backends.contract.output import Delta
 from backends.contract.request import Pooling
 from gateway.config.schema import Limits
 from gateway.dialects.ollama.bodies import RunnerOptions
+from gateway.dialects.ollama.letter_case import GoBody
 from gateway.dialects.ollama.loading import kept_alive, seconds_of
 from gateway.dialects.ollama.replies import nanoseconds
 from gateway.dialects.reply import Json
 from gateway.dialects.vectors import VectorsReply, as_numbers, pooling_request
-from gateway.http.fields import Integer, WireModel
+from gateway.http.fields import Integer
 from gateway.serving.call import Call
 from gateway.serving.service import Service
 
 
-class EmbeddingFields(WireModel):
+class EmbeddingFields(GoBody):
     model: str | None = None
     keep_alive: float | str | None = None
     options: RunnerOptions = RunnerOptions()

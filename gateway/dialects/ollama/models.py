@@ -11,9 +11,10 @@ from starlette.responses import Response
 from backends.contract.backend import BackendInfo
 from backends.contract.errors import RequestError
 from backends.contract.version import VERSION
+from gateway.dialects.ollama.letter_case import GoBody
 from gateway.dialects.ollama.replies import timestamp
 from gateway.dialects.reply import Json
-from gateway.http.fields import WireModel, agreed
+from gateway.http.fields import agreed
 from gateway.http.responses import JsonResponse
 from gateway.serving.call import Call
 from gateway.serving.reading import read_fields
@@ -25,7 +26,7 @@ _API_VERSION = "0.24.0"
 _NEVER = 2**33
 
 
-class ShowBody(WireModel):
+class ShowBody(GoBody):
     hints = {"verbose": (False,)}
 
     model: str | None = None

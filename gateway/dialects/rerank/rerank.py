@@ -18,7 +18,7 @@ from gateway.serving.call import Call
 
 
 class RerankBody(WireModel):
-    refused = {"max_chunks_per_doc": (1,)}
+    refused = {"max_chunks_per_doc": (1,), "use_activation": (True,)}
     hints = {"priority": (0,)}
     counted = {"documents": ("inputs", "documents")}
     text_limit = "input_bytes"

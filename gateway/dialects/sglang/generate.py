@@ -30,6 +30,7 @@ class GenerateBody(WireModel):
         "image_data": ([],),
         "audio_data": ([],),
         "video_data": ([],),
+        "lora_request": (),
         "lora_path": ("", []),
         "custom_logit_processor": (),
         "session_params": (),

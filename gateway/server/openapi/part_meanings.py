@@ -27,7 +27,8 @@ OF_PARTS = {
     "GenerateBody": {"text": "The prompt, or a list of prompts."},
     "EmbeddingsBody": {
         "encoding_format": "`base64` packs little-endian float32 values.",
-        "prompt_name": "The same as `input_type`.",
+        "prompt_name": "As `input_type`, but refused if the model has no such prompt.",
+        "normalize": "Give each vector a length of one, even if the model does not. Never false.",
     },
     "RerankBody": {
         "query": "What the documents are to answer.",

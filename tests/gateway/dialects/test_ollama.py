@@ -147,3 +147,22 @@ def test_a_lazy_model_stays_for_as_long_as_it_is_asked_to(tiny_server):
         client.generate("fleeting", keep_alive=0)
         assert list(running)[-1].eval_count == 300
         wait_until(lambda: not is_loaded())
+
+
+def test_field_names_may_have_any_case_as_in_go(server):
+    def turns(spell):
+        call = {spell("function"): {spell("name"): "ring", spell("arguments"): {"Loud": 1}}}
+        return [
+            {spell("role"): "user", spell("content"): QUESTION},
+            {spell("role"): "assistant", spell("tool_calls"): [call]},
+            {spell("role"): "tool", spell("content"): "Rung."},
+        ]
+
+    plain = server.post("/api/chat", messages=turns(str), options=BRIEF, stream=False)
+    response = server.send("/api/chat", Messages=turns(str.title), OPTIONS=BRIEF, Stream=False)
+    assert not ignored(response)
+    for key in ("message", "prompt_eval_count"):
+        assert response.json()[key] == plain[key]
+    for path in ("/api/chat", "/api/generate", "/api/embed", "/api/show"):
+        assert "does not exist" in server.refusal(path, 404, Model="other")
+    assert "limits.messages" in server.refusal("/api/chat", Messages=ASK * 5000)

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from tests.support.dialects import ignored
 from tests.support.models import EMBEDDER
-from tests.support.server import ASK, CHAT, wait_until
+from tests.support.server import ASK, CHAT, Server, wait_until
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
 QUESTION = "Why does the sea rise and fall?"
@@ -86,13 +86,27 @@ def test_dimensions_keep_the_first_values_at_length_one(embedder):
     assert embedder.refusal(EMBED, input="a", dimensions=385)["param"] == "dimensions"
 
 
-def test_ids_are_the_models_own(embedder):
+@pytest.mark.parametrize("ids", [[101, 2712, 102], [[101, 2712, 102]]])
+def test_ids_are_refused_with_langchains_setting(embedder, ids):
+    assert "check_embedding_ctx_length=False" in embedder.refusal(EMBED, input=ids)["message"]
+
+
+def test_a_backend_can_take_its_own_ids(embedder):
     sea = [101, 2712, 102]
-    np.testing.assert_array_equal(vectors(embedder, [sea, sea]), vectors(embedder, ["sea", "SEA"]))
-    np.testing.assert_array_equal(vectors(embedder, sea), vectors(embedder, "sea"))
-    assert (
-        "check_embedding_ctx_length=False" in embedder.refusal(EMBED, input=[[100257]])["message"]
-    )
+    with Server(EMBEDDER, "--embed-token-ids") as own:
+        np.testing.assert_array_equal(vectors(own, [sea, sea]), vectors(embedder, ["sea", "SEA"]))
+        np.testing.assert_array_equal(vectors(own, sea), vectors(embedder, "sea"))
+        assert "ids go from 0" in own.refusal(EMBED, input=[[100257]])["message"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"normalize": False}, {"use_activation": False}, {"prompt_name": "query"}]
+)
+def test_what_would_change_the_vector_is_refused(embedder, fields):
+    assert embedder.refusal(EMBED, input="a", **fields)["param"] in fields
+
+
+def test_a_control_tokens_name_stays_text(embedder):
     typed = embedder.post(EMBED, input="[SEP]")["usage"]["prompt_tokens"]
     assert typed == embedder.post(EMBED, input="[ sep ]")["usage"]["prompt_tokens"]
 

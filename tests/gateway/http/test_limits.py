@@ -38,6 +38,7 @@ max_waiting = 3
 model = "{model}"
 served_model_name = "embed"
 task = "embed"
+embed_token_ids = true
 """
 
 
