@@ -69,6 +69,15 @@ class CallReader:
         # Whether the format's closing text followed the last call.
         self.are_closed = False
 
+    @property
+    def is_between_calls(self) -> bool:
+        """Whether the calls so far are closed, and no whole trigger has followed them yet."""
+        unread = self._reader.unread
+        if not self.are_whole or not (end := self._patterns.end.match(unread)):
+            return False
+        rest = unread[end.end() :].lstrip()
+        return any(each.startswith(rest) and each != rest for each in self.triggers)
+
     def read_after(self, trigger: str) -> Reading[bool]:
         """Reads nothing, and returns False, if the model merely spoke of the trigger."""
         opening, head = self._patterns.triggers[trigger]
@@ -84,7 +93,8 @@ class CallReader:
         return head is not None
 
     def _names_a_tool(self, found: regex.Match[str]) -> bool:
-        return "name" not in found.re.groupindex or found["name"] in self._tools
+        name = found.groupdict().get("name")
+        return name is None or name in self._tools
 
     def _read(self, head: regex.Match[str] | None) -> Reading[None]:
         while head:

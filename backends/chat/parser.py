@@ -71,6 +71,10 @@ class ReplyParser:
     def closed_calls(self) -> bool:
         return self._calls is not None and self._calls.are_closed
 
+    @property
+    def is_between_calls(self) -> bool:
+        return self._calls is not None and self._calls.is_between_calls
+
     def holds(self, marker: str) -> bool:
         """Whether a marker that has come may yet turn out to be part of the text."""
         if self._call_count:

@@ -25,6 +25,9 @@ REMARKS = ("title", "description", "default", "examples", "$comment")
 WITH_ONE = ("items", "additionalProperties")
 WITH_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
 WITH_MAP = ("properties", "patternProperties", "$defs", "definitions")
+# Our own keyword. Where an object's schema says nothing of unlisted keys, they wait for the
+# required ones: a model's first unlisted key is most often a wrong name for one of those.
+OTHERS_WAIT = "x-others-wait"
 # What a schema that is not one can raise here.
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, RecursionError, regex.error)
 
@@ -51,6 +54,7 @@ OF_SCALARS = ("type", "enum", "multipleOf", *_BOUNDS)
 RESTRICTING = frozenset(
     {"enum", "format", "required", "items", "prefixItems", *_LOWER, *_UPPER, *_LISTED, *_OF_MEMBERS}
 )
+_OWN = RESTRICTING | {"type", OTHERS_WAIT}
 
 
 class TangledSchemaError(ValueError):
@@ -173,7 +177,7 @@ class Options:
 
 
 def _own_keywords(schema: Schema) -> Schema:
-    own = {key: value for key, value in schema.items() if key in RESTRICTING or key == "type"}
+    own = {key: value for key, value in schema.items() if key in _OWN}
     for key in _LISTED:
         if key in own and not isinstance(own[key], list):
             own[key] = [own[key]]

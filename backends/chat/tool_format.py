@@ -80,7 +80,14 @@ class ToolFormat:
         """The layouts that may stand between two calls."""
         if self.between is None:
             return ()
-        return (self.between, "\n") if self.head_is_tag else (self.between,)
+        # Where each call has its own marker, models may break the line before it.
+        joint = "\n" + self.between if self.between == self.marker else self.between
+        return (joint, "\n") if self.head_is_tag else (joint,)
+
+    @property
+    def repeats_marker(self) -> bool:
+        """Whether each call has a marker of its own, so that a reply may go on after its close."""
+        return self.between is not None and bool(self.marker) and self.marker in self.between
 
     @property
     def after_a_call(self) -> list[str]:
@@ -93,7 +100,9 @@ class ToolFormat:
         """`name` is the pattern for the name of a tool."""
         triggers = []
         if self.marker:
-            opening = layout_pattern(list(map(_opening, self.first_heads)), "[A-Za-z0-9_]")
+            # Any word counts as a name, so that the grammar can lead a wrong one to a tool's.
+            start_of_name = one_of(["[A-Za-z0-9_]", name])
+            opening = layout_pattern(list(map(_opening, self.first_heads)), start_of_name)
             triggers.append(Trigger(self.marker, opening, self.first_heads))
         if self.head_is_tag:
             start, _, end = self.heads[0].partition(NAME)

@@ -11,7 +11,7 @@ from llguidance import gbnf_to_lark, regex_to_lark
 
 from backends.chat.grammars.lark import Rules, json_grammar
 from backends.chat.grammars.relaxing import Relaxer
-from backends.chat.grammars.values import Layout, ValueGrammar
+from backends.chat.grammars.values import ValueGrammar
 from backends.chat.notation import JSON
 from backends.chat.schemas import MALFORMED, Schema
 from backends.contract.errors import RequestError, one_line
@@ -43,7 +43,7 @@ def schema_grammar(
     relaxer.restate()
     if not relaxer.problem():
         with contextlib.suppress(*MALFORMED):
-            values = ValueGrammar(Rules(), schema, JSON, relaxer.problem, Layout.FIXED)
+            values = ValueGrammar(Rules(), schema, JSON, relaxer.problem, is_fixed=True)
             if start := values.value(schema):
                 return values.rules.grammar("answer", start), relaxer.relaxed
     # llguidance either refuses it with the reason, or takes a schema that is beyond our rules.

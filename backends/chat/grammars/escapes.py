@@ -21,6 +21,11 @@ SHORT_ESCAPES = {'"': '"', "\\": "\\", "/": "/", "b": "\b", "f": "\f"}
 SHORT_ESCAPES |= {"n": "\n", "r": "\r", "t": "\t"}
 # No JSON encoder escapes these, so no model has learnt to.
 _NEVER_ESCAPED = frozenset(string.ascii_letters + string.digits + " !#$%()*,-.:;?@[]^_{|}~")
+USUALLY_ESCAPED: Ranges = (
+    *((code, code) for code in range(0x80) if chr(code) not in _NEVER_ESCAPED),
+    (0x80, 0xD7FF),
+    ALL_CHARACTERS[1],
+)
 _FIRST_PAIR = 0x10000
 # A class that has none of these treats all characters beyond ASCII alike.
 _SEES_BEYOND_ASCII = regex.compile(r"\\[pPsSuUx]|[^\x00-\x7f]")

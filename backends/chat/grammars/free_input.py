@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 import regex
 from llguidance import LLMatcher
 
+from backends.chat.grammars.escapes import USUALLY_ESCAPED, Ranges
 from backends.chat.grammars.lark import literal
 from backends.chat.grammars.spellings import InQuotes, Spellings, meanings_of
 from backends.chat.notation import Notation, Tags
@@ -149,7 +150,12 @@ class QuotedInput:
             return False
         if not reading.unfinished:
             return True
-        return any(self._takes_one_of(text, *each) for each in meanings_of(reading.unfinished))
+        # As in `Quoting`, no escape starts where all that may come is never escaped.
+        is_of_use = bool(self.unfinished) or self._takes_any(text, USUALLY_ESCAPED)
+        return is_of_use and self._takes_any(text, meanings_of(reading.unfinished))
+
+    def _takes_any(self, text: list[int], ranges: Ranges) -> bool:
+        return any(self._takes_one_of(text, first, last) for first, last in ranges)
 
     def _takes_one_of(self, text: list[int], first: int, last: int) -> bool:
         """Whether some character from `first` to `last` may follow the text."""

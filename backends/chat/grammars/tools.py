@@ -12,11 +12,18 @@ from typing import Any, NamedTuple
 from backends.chat.grammars.lark import Rules, either, matching
 from backends.chat.grammars.relaxing import HARMLESS, Relaxer, closed_parameters
 from backends.chat.grammars.tags import TagGrammar
-from backends.chat.grammars.values import RAW, Key, Layout, ValueGrammar
+from backends.chat.grammars.values import RAW, Key, ValueGrammar
 from backends.chat.notation import Keywords, Tags
 from backends.chat.parameters import Parameters
 from backends.chat.patterns import GAP
-from backends.chat.schemas import MALFORMED, Schema, TangledSchemaError, kinds_of
+from backends.chat.schemas import (
+    MALFORMED,
+    OTHERS_WAIT,
+    Schema,
+    TangledSchemaError,
+    kinds_of,
+    parts_of,
+)
 from backends.chat.tool_format import ToolFormat
 from backends.contract.errors import RequestError, one_line
 
@@ -47,8 +54,7 @@ def tool_rule(
     is_strict = function.get("strict")
     relaxer = Relaxer(closed_parameters(function.get("parameters")), problem)
     relaxer.restate()
-    layout = Layout.STRICT if is_strict else Layout.FREE
-    writer = _Writer(rules, form, layout, relaxer, problem if is_careful else None)
+    writer = _Writer(rules, form, relaxer, problem if is_careful else None)
     try:
         return writer.strictly() if is_strict else writer.leniently()
     except _UnenforceableError as cause:
@@ -61,12 +67,14 @@ def tool_rule(
 class _Writer:
     rules: Rules
     form: ToolFormat
-    layout: Layout
     relaxer: Relaxer
     # If given, it is asked about the tool's rules alone before they join the others.
     problem: Callable[[str], str] | None
 
     def strictly(self) -> ToolRule:
+        for part in parts_of(self.relaxer.schema):
+            if "required" in part:
+                part[OTHERS_WAIT] = True
         found = self._checked(self.relaxer.schema)
         if lost := found.relaxed - HARMLESS:
             raise _UnenforceableError(f"this model's format cannot express {min(lost)}")
@@ -74,6 +82,7 @@ class _Writer:
 
     def leniently(self) -> ToolRule:
         self.relaxer.relax()
+        self.relaxer.schema[OTHERS_WAIT] = True
         try:
             return self._checked(self.relaxer.schema)
         except _UnenforceableError:
@@ -97,7 +106,7 @@ class _Writer:
     def _write(self, rules: Rules, schema: Schema) -> ToolRule:
         parameters = Parameters.of(schema)
         arguments = self.form.arguments
-        values = ValueGrammar(rules, schema, arguments.values, self.relaxer.problem, self.layout)
+        values = ValueGrammar(rules, schema, arguments.values, self.relaxer.problem)
         if isinstance(arguments, Tags):
             tagged = TagGrammar(values, arguments, parameters, self.form.after_a_call)
             ways = list(map(tagged.arguments, _objects(values, schema)))

@@ -6,7 +6,6 @@ knows only JSON. We leave to it `multipleOf`, and the formats that we lack.
 
 from __future__ import annotations
 
-import enum
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +31,7 @@ from backends.chat.notation import BARE_KEY, CONSTANTS, JSON, Notation
 from backends.chat.patterns import GAP, escaped
 from backends.chat.schemas import (
     CONTAINERS,
+    OTHERS_WAIT,
     STRING,
     Kinds,
     Options,
@@ -46,15 +46,6 @@ from backends.chat.schemas import (
 
 RAW = Strings(quoting=None)
 _OF_STRINGS = ("minLength", "maxLength", "format")
-
-
-class Layout(enum.Enum):
-    # On one line, with properties in the schema's order.
-    FIXED = enum.auto()
-    FREE = enum.auto()
-    # Free, but where a schema says nothing of other keys, those wait for the required ones. Such a
-    # key is most often a wrong name for one of them.
-    STRICT = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -90,17 +81,18 @@ class ValueGrammar:
         root: Schema,
         notation: Notation,
         problem: Callable[[Schema], str],
-        layout: Layout,
+        *,
+        is_fixed: bool = False,
     ) -> None:
-        """`problem` says why llguidance refuses a schema."""
+        """`problem` says why llguidance refuses a schema. With `is_fixed`, a value stands on one
+        line, with its properties in the schema's order."""
         self.rules = rules
         self.options = Options(root)
         # The keywords that the rules do not enforce.
         self.relaxed: set[str] = set()
         self._notation = notation
         self._problem = problem
-        self._layout = layout
-        self._is_fixed = layout is Layout.FIXED
+        self._is_fixed = is_fixed
         self._of_schema: dict[str, str | None] = {}
         self._quotings = [Quoting('"', notation.is_python)]
         if notation.is_python:
@@ -212,7 +204,7 @@ class ValueGrammar:
         if has_too_few or (most is not None and most < least):
             return None
         invites_others = option.keys() & {"additionalProperties", "patternProperties"}
-        others_wait = self._layout is Layout.STRICT and not invites_others
+        others_wait = OTHERS_WAIT in option and not invites_others
         return Members(named, others, least, most, others_wait)
 
     def _key(self, key: Key) -> str:

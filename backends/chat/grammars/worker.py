@@ -13,8 +13,8 @@ import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from backends.chat.grammars.answers import text_grammar
+from backends.chat.grammars.endings import Endings
 from backends.chat.grammars.free_input import QuotedInput, RawInput, raw_ending
-from backends.chat.grammars.open_thought import OpenThought
 from backends.chat.grammars.reply import ReplyGrammar
 from backends.chat.grammars.spellings import Spellings
 from backends.chat.shape import ReplyShape
@@ -89,10 +89,11 @@ class _Grammar:
         ends = vocabulary.eos_ids
         self._spellings = Spellings(vocabulary.tokens, vocabulary.special_ids.union(ends), ends[0])
         self._hole = len(vocabulary.tokens)
-        self._ends = sum(1 << token for token in set(vocabulary.eos_ids))
+        self._all_tokens = (1 << self._hole) - 1
+        self._end_tokens = sum(1 << token for token in set(vocabulary.eos_ids))
         # Both are by sequence.
         self._places: dict[int, LLMatcher | RawInput | QuotedInput] = {}
-        self._thoughts: dict[int, OpenThought] = {}
+        self._endings: dict[int, Endings] = {}
 
     def answer(self, question: Compile | Advance) -> bytes:
         """The mask of the tokens that may come next. Before the first one comes a line of JSON:
@@ -109,6 +110,8 @@ class _Grammar:
             self._input_matcher(Constraint(kind, source, "tools"))
             for kind, source in (tools.input_grammars.values() if tools else ())
         ]
+        form = question.shape.tool_format
+        self._may_call_again = bool(tools and tools.parallel and form and form.repeats_marker)
         is_forced_call = tools and tools.choice != "auto"
         if constraint and not is_forced_call:
             self._continue(question.shape.answer_so_far)
@@ -152,7 +155,30 @@ class _Grammar:
     def _advance(self, question: Advance) -> bytes:
         for sequence in question.ended:
             self._places.pop(sequence, None)
-            self._thoughts.pop(sequence, None)
+            self._endings.pop(sequence, None)
+        if not self._shape.tool_format:
+            return self._as_mask(self._step(question))
+        if question.sequence not in self._endings:
+            self._endings[question.sequence] = Endings(
+                self._shape, lambda: self._calls_alone.deep_copy(), self._spellings
+            )
+        return self._as_mask(self._step_with_calls(question, self._endings[question.sequence]))
+
+    def _step_with_calls(self, question: Advance, endings: Endings) -> int:
+        if self._may_call_again and endings.may_stray and not endings.has_strayed:
+            place = self._places[question.sequence]
+            assert isinstance(place, LLMatcher)
+            endings.has_strayed = not place.validate_tokens([question.token])
+        if endings.has_strayed:
+            return self._end_tokens
+        bits = self._step(question)
+        endings.consume(question.token)
+        if self._may_call_again and endings.may_stray:
+            return self._all_tokens
+        return bits | self._end_tokens if endings.may_end_in_thought else bits
+
+    def _step(self, question: Advance) -> int:
+        """Consume the token, and give those that the grammar allows next."""
         place = self._places.get(question.sequence) or self._start.deep_copy()
         if isinstance(place, LLMatcher):
             place.consume_token(question.token)
@@ -161,23 +187,9 @@ class _Grammar:
         if isinstance(place, LLMatcher) and self._inputs:
             place = self._into_hole(place)
         self._places[question.sequence] = place
-        bits = (
-            self._allowed(place) if isinstance(place, LLMatcher) else place.allowed(self._allowed)
-        )
-        if self._may_end_in_thought(question):
-            bits |= self._ends
-        return self._as_mask(bits)
-
-    def _may_end_in_thought(self, question: Advance) -> bool:
-        if not (self._shape.thought_format and self._shape.tool_format):
-            return False
-        if question.sequence not in self._thoughts:
-            self._thoughts[question.sequence] = OpenThought(
-                self._shape, lambda: self._calls_alone.deep_copy(), self._spellings
-            )
-        thought = self._thoughts[question.sequence]
-        thought.consume(question.token)
-        return thought.may_end
+        if isinstance(place, LLMatcher):
+            return self._allowed(place)
+        return place.allowed(self._allowed)
 
     @cached_property
     def _calls_alone(self) -> LLMatcher:

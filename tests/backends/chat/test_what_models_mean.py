@@ -159,7 +159,11 @@ def test_an_argument_with_no_type_keeps_its_schema(name):
         assert offer.outcome(offer.written(young)) == [("save", good | {"age": "3"})]
 
 
-def test_only_a_strict_tool_makes_unlisted_keys_wait_for_the_required():
+def test_unlisted_keys_wait_for_the_required_only_as_arguments_or_in_a_strict_tool():
+    joined = Offer(
+        "hermes", tool("save", {"allOf": [{"properties": {"a": WHOLE}}], "required": ["a"]})
+    )
+    assert (joined.admits({"a": 1, "b": 2}), joined.admits({"b": 2, "a": 1})) == (True, False)
     parameters = closed(guest={"properties": {"surname": TEXT}, "required": ["surname"]})
     arguments = {"guest": {"age": 3, "surname": "Quay"}}
     assert Offer("hermes", tool("save", parameters)).admits(arguments)
@@ -239,6 +243,23 @@ def test_naming_the_marker_makes_no_call(name):
     assert offer.outcome(f"It ends in {marker}") == [f"It ends in {marker}"]
     assert offer.outcome(f"{prose}\n{offer.written(arguments)}") == [prose, ("save", arguments)]
     assert not offer.replies.admits_in_any_tokens(prose + offer.written({"body": "a"}))
+
+
+@pytest.mark.parametrize("name", [form.name for form in FORMATS if form.repeats_marker])
+@pytest.mark.parametrize("stray", ["T", "<!"])
+def test_text_after_a_call_ends_the_reply_and_is_not_bent_into_another_call(name, stray):
+    offer, arguments = Offer(name), {"body": "a", "path": "b"}
+    first = offer.written(arguments) + "\n"
+    stray = stray.replace("<", offer.form.marker[0])
+    assert offer.outcome(first + stray) == [("save", arguments)]
+    assert not offer.replies.admits_in_any_tokens(first + stray + "he end")
+    assert offer.outcome(first * 2) == [("save", arguments)] * 2
+    assert not offer.replies.admits_in_any_tokens(first + offer.written({"body": "a"}))
+
+
+def test_a_tools_name_may_start_with_any_of_its_characters():
+    offer = Offer("glm", tool(".hidden", closed()))
+    assert offer.outcome(offer.written({}, ".hidden")) == [(".hidden", {})]
 
 
 def test_a_marker_inside_a_constrained_answer_is_text():

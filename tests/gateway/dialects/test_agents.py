@@ -262,6 +262,24 @@ def test_a_stop_string_spares_a_call(server):
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"note": "say HALT"}'
 
 
+def test_a_model_that_wants_to_answer_makes_no_more_required_calls(server):
+    messages = [{"role": "user", "content": "Ring the bell."}]
+    request = {"tools": [OTHER], "tool_choice": "required", "temperature": 0, "max_tokens": 200}
+    choice = answer(server, messages=messages, **request)
+    assert (choice["finish_reason"], len(choice["message"]["tool_calls"])) == ("tool_calls", 1)
+
+
+def test_a_schema_costs_no_escape(server):
+    def ask(city):
+        return {"role": "user", "content": f"Repeat this exactly: {json.dumps({'city': city})}"}
+
+    example = {"role": "assistant", "content": json.dumps({"city": "Besançon"})}
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    messages = [ask("Besançon"), example, ask("München")]
+    choice = answer(server, messages=messages, structured_outputs={"json": schema}, temperature=0)
+    assert json.loads(choice["message"]["content"]) == {"city": "München"}
+
+
 def test_the_generic_rendering_is_named(server):
     [backend] = server.http.get("/v1/runtime").json()["backends"]
     assert (backend["tool_format"], backend["thought_format"]) == ("generic", None)

@@ -1,7 +1,11 @@
-"""Lets a reply end after valid calls inside a thought that the model never closed.
+"""Lets a reply with calls end in two ways that its grammar cannot describe.
 
-The reply's grammar cannot: a thought is free text, drafts of calls included, and its lexer never
-goes back. So the parser finds such calls, and a second matcher checks them.
+A model may end with calls inside a thought that it never closed. A thought is free text, drafts of
+calls included, and llguidance's lexer never goes back. So a second matcher checks those calls.
+
+A model may also want to go on with text after its calls. A mask that left it only the end token or
+another call would often get a call that it never meant. So it may write any token, and the reply
+ends at the first that leads to no call.
 """
 
 from __future__ import annotations
@@ -18,8 +22,8 @@ from backends.chat.shape import ReplyShape
 from backends.contract.output import Delta
 
 
-class OpenThought:
-    """Follows one sequence."""
+class Endings:
+    """Follows one sequence with a parser."""
 
     def __init__(
         self, shape: ReplyShape, new_matcher: Callable[[], LLMatcher], spellings: Spellings
@@ -33,9 +37,14 @@ class OpenThought:
         # None once the draft has broken the grammar.
         self._matcher: LLMatcher | None = None
         self._checked_pieces = 0
+        self.has_strayed = False
 
     @property
-    def may_end(self) -> bool:
+    def may_stray(self) -> bool:
+        return self._parser.is_between_calls
+
+    @property
+    def may_end_in_thought(self) -> bool:
         if self._parser.undecided or self._parser.draft is None or self._matcher is None:
             return False
         return self._matcher.is_accepting()
