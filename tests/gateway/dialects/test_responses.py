@@ -106,7 +106,7 @@ def test_a_tool_loop_resent_chained_or_by_reference(server, tool, namespace):
 
 
 def test_a_custom_tools_grammar_is_enforced(server):
-    request = {"input": QUESTION, "tools": [SLUICE, PATCH], "seed": 1, "max_output_tokens": 250}
+    request = {"input": QUESTION, "tools": [SLUICE, PATCH], "seed": 1, "max_output_tokens": 90}
     [call] = both_ways(server, **request, tool_choice={"type": "custom", "name": "patch"})["output"]
     assert call["type"] == "custom_tool_call"
     assert re.fullmatch(r'\*\*\* Begin\n(\+[a-z"\\]{1,3}\n){2}\*\*\* End', call["input"])
