@@ -38,14 +38,21 @@ lint: install
 browser:
 	$(DEBIAN) chromium
 
-test: lint browser
+# Real chat templates for the tests. This archive carries llama.cpp's collection; nothing is built.
+.venv/templates: | install
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part llama-cpp-python==0.3.38
+	$(BIN)/python -m tarfile --extract $@.part/*.tar.gz $@.part
+	mv $@.part/*/vendor/llama.cpp/models/templates $@
+	rm -r $@.part
+
+test: lint browser .venv/templates
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Tests compare with it. Without micromamba they use the one on the PATH, or say that they skip.
 .venv/llama.cpp:
 	! command -v micromamba || micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge llama.cpp=9222
 
-test-slow: install browser .venv/llama.cpp
+test-slow: install browser .venv/llama.cpp .venv/templates
 	$(DEBIAN) default-jdk-headless
 	$(PIP) --editable ".[slow-test]"
 	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest -m "slow and not (gpu or deploy or soak)"

@@ -89,7 +89,8 @@ class Tags:
     open: str = ""
     # If given, it replaces `after_key` before a string, and the schema is not needed for that.
     after_key_of_string: str = ""
-    values: ClassVar[Notation] = JSON
+    # How all values but strings are written.
+    values: Notation = JSON
 
     @property
     def texts(self) -> list[str]:

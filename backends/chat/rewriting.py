@@ -21,7 +21,6 @@ _INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, reply wi
 RESULT_TAGS = _BEFORE_RESULT, _AFTER_RESULT = "<tool_response>", "</tool_response>"
 _ABOUT_RESULTS = f"\nIts result will follow in {_BEFORE_RESULT} tags."
 _SAMPLE = {"id": "0", "function": {"name": "function_name", "arguments": {"argument": "value"}}}
-_NO_DETAILS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 # Secret digits that pass through a template, and tell `finish` where to work.
 _THOUGHT_MARK, _TEXT_MARK, _BREAK = (f"{secrets.randbits(128):039d}" for _ in range(3))
 
@@ -148,7 +147,11 @@ def _written_thought(thought: str, form: ThoughtFormat) -> str:
 
 
 def _detailed(function: Mapping[str, Any]) -> dict[str, Any]:
-    return {**function, **{key: value for key, value in _NO_DETAILS.items() if key not in function}}
+    detailed = {**function, "parameters": dict(function.get("parameters") or {})}
+    detailed.setdefault("description", "")
+    detailed["parameters"].setdefault("type", "object")
+    detailed["parameters"].setdefault("properties", {})
+    return detailed
 
 
 def _is_part_of_a_turn(message: Message) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import regex
 
-from backends.chat.notation import JSON, Tags
+from backends.chat.notation import Tags
 from backends.chat.parameters import NO_TEXT, TEXT, Parameter, Parameters
 from backends.chat.patterns import GAP, escaped, one_of
 from backends.chat.reader import Reader, Reading, Write, discard
@@ -78,7 +78,8 @@ class TagReader:
 
     def _argument(self) -> Reading[regex.Match[str] | None]:
         """Returns the tags after it."""
-        tags, pieces = self._tags, list[str]()
+        tags = self._tags
+        pieces: list[str] = []
         if not (key_end := (yield from self._reader.until(tags.key_ends, pieces.append))):
             return None
         if tags.breaks_before_value:
@@ -95,7 +96,7 @@ class TagReader:
             end = yield from self._until_end(text.add)
             text.finish(is_whole=end is not None)
             return end
-        if not (yield from read_value(self._reader, JSON, self._write)):
+        if not (yield from read_value(self._reader, tags.values, self._write)):
             return None
         return (yield from self._until_end(discard))
 

@@ -161,8 +161,10 @@ def _tagged(part: Any, path: _Path, paths: list[_Path]) -> Any:
 
 def _hidden(part: Any, path: _Path, shown: set[_Path]) -> Schema:
     """The schema without what is at the paths that are `shown`."""
+    if not isinstance(part, dict):
+        return {}
     hidden: Schema = {}
-    for key, value in part.items() if isinstance(part, dict) else ():
+    for key, value in part.items():
         if key == "properties" and isinstance(value, dict):
             inner = {}
             for name, each in value.items():

@@ -3,9 +3,12 @@
 import functools
 import json
 import re
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -43,39 +46,15 @@ TEMPLATES = {
     "unsloth-mistral-Devstral-Small-2507": ("mistral-args", None),
 }
 
-_WITH_CALLS = (
-    "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}:THOUGHT{{ m.content }}"
-    "{% if m.tool_calls %}CALLS{% endif %}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
-)
-
-
-def _relative(opening, call, argument, closing, thought=""):
-    arguments = f"{{% for k, v in c.function.arguments.items() %}}{argument}{{% endfor %}}"
-    call = call.replace("NAME", "{{ c.function.name }}").replace("ARGUMENTS", arguments)
-    calls = f"{opening}{{% for c in m.tool_calls %}}{call}{{% endfor %}}{closing}"
-    source = _WITH_CALLS.replace("CALLS", calls).replace("THOUGHT", thought)
-    source = source.replace("VALUE", "{{ v if v is string else v | tojson }}")
-    return source.replace("\n", "{{ '\\n' }}")
-
-
-# Short templates for formats that the shared ones lack.
-RELATIVES = {
-    "dsml": _relative(
-        "<｜DSML｜tool_calls>\n",
-        '<｜DSML｜invoke name="NAME">\nARGUMENTS</｜DSML｜invoke>\n',
-        '<｜DSML｜parameter name="{{ k }}" string="{{ (v is string) | tojson }}">'
-        "VALUE</｜DSML｜parameter>\n",
-        "</｜DSML｜tool_calls>",
-    ),
-    "seed": _relative(
-        "",
-        "\n<seed:tool_call>\n<function=NAME>\nARGUMENTS</function>\n</seed:tool_call>",
-        "<parameter={{ k }}>VALUE</parameter>\n",
-        "",
-        "{% if m.thinking %}<seed:think>{{ m.thinking }}</seed:think>{% endif %}",
-    ),
+# For the formats that the shared ones lack. `make test` fetches them.
+_FETCHED = {
+    "ByteDance-Seed-OSS": ("seed", "seed"),
+    "GLM-4.6": ("glm-4.5", "think"),
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("deepseek-v3", "think"),
+    "deepseek-ai-DeepSeek-V3.2": ("deepseek-v3.2", "think"),
+    "deepseek-ai-DeepSeek-V4": ("deepseek-v4", "think"),
 }
+TEMPLATES |= _FETCHED
 _MARKER = re.compile(
     r'<[|｜][\w▁"]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_calls?|arg_key|arg_value)>'
 )
@@ -84,8 +63,9 @@ _UNWRITTEN = {
     "LFM2": ["<|tool_call_start|>", "<|tool_call_end|>", "<think>"],
     "gpt-oss": ["<|constrain|>"],
     "Llama": ["<|python_tag|>"],
-    "dsml": ["｜DSML｜"],
-    "seed": ["<seed:think>", "</seed:think>", "<seed:tool_call>", "</seed:tool_call>"],
+    "DeepSeek-V3.2": ["｜DSML｜"],
+    "DeepSeek-V4": ["｜DSML｜"],
+    "Seed": ["<seed:think>", "</seed:think>", "<seed:tool_call>", "</seed:tool_call>"],
 }
 EOS = "</s>"
 _WORDS = (
@@ -96,10 +76,12 @@ _WORDS = (
 
 
 def source_of(name):
-    if name in RELATIVES:
-        return RELATIVES[name]
     [name] = [each for each in TEMPLATES if name in each]
-    return shared_data(f"chat-templates/{name}.jinja").read_text()
+    if name not in _FETCHED:
+        return shared_data(f"chat-templates/{name}.jinja").read_text()
+    if not (path := Path(sys.prefix, "templates", f"{name}.jinja")).exists():
+        pytest.skip("`make .venv/templates` fetches this template")
+    return path.read_text()
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from backends.chat.formats import qwen_xml
+from backends.chat.notation import PYTHON
 from backends.chat.thought_format import ThoughtFormat
 
 FORMAT = replace(
@@ -14,6 +15,8 @@ FORMAT = replace(
         after_key=">",
         after_value="</parameter>\n",
         close="</function>\n</seed:tool_call>",
+        # Its template prints a list or an object as Python does.
+        values=PYTHON,
     ),
     between="\n<seed:tool_call>\n",
 )

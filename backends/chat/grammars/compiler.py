@@ -49,7 +49,8 @@ def _source(constraint: Constraint | None, tools: Tools | None) -> str:
             }
             for function in tools.callable
         ]
-        tools = replace(tools, definitions=[{"function": each} for each in functions])
+        definitions = [{"function": each} for each in functions]
+        tools = replace(tools, definitions=definitions, deferred=())
     return json.dumps([each and vars(each) for each in (constraint, tools)], separators=(",", ":"))
 
 

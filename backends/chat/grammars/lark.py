@@ -98,7 +98,8 @@ class Rules:
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:
         """After an error inside, forget what was added there: it may use names that lack rules."""
-        lines, names = len(self._lines), len(self._names)
+        lines = len(self._lines)
+        names = len(self._names)
         try:
             yield
         except Exception:

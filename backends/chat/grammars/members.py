@@ -187,7 +187,8 @@ class _AnyOrder:
         """The condition that another optional member may follow, once `added` more have come."""
         conditions = []
         if not self._untracked:
-            first, count = len(self._required), len(self._optional)
+            first = len(self._required)
+            count = len(self._optional)
             if count <= added:
                 return _NEVER
             conditions.append(f"bit_count_lt([{first}:{first + count}], {count - added})")

@@ -125,6 +125,9 @@ class ReplyGrammar:
         if not self._choice or not form:
             return ways
         calls = self._calls(is_forced=self._choice == "required").after(form.first_heads)
+        if gap and self._choice == "required":
+            # Some templates add line breaks of their own to those after a thought.
+            gap += f" {gap}"
         if form.marker:
             # One lexeme, since a thought may start with the same characters.
             ways.append(f"{rules.terminal(f'{gap} {literal(form.marker)}')} {calls}")

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from backends.chat.formats import FORMATS
 from backends.contract.request import Chat, Constraint, Tools
 from tests.support.templates import (
-    RELATIVES,
     TEMPLATES,
     Model,
     call,
@@ -43,7 +42,7 @@ PARAMETERS = {
     "$defs": {"Stop": STOP | {"additionalProperties": False}},
 }
 TOOLS = [tool("tide", PARAMETERS), tool("tide_now", closed())]
-WITH_CALLS = [name for name, (form, _) in TEMPLATES.items() if form != "generic"] + [*RELATIVES]
+WITH_CALLS = [name for name, (form, _) in TEMPLATES.items() if form != "generic"]
 # Where a turn ends, the model writes its end token.
 TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "\n<|end|>\n</s>", "<turn|>"),
@@ -53,6 +52,7 @@ TURN_ENDS = (
         "<|tool_response>",
         "<|end_of_text|>",
         "</s>",
+        "<seed:eos>",
     ),
 )
 
@@ -105,11 +105,12 @@ def reply_by_template(name, message):
     prompt = model.prompt(chat(ASK))
     whole = model.prompt(chat([*ASK, message], add_generation_prompt=False))
     start = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+    reply = whole[start:].removeprefix("<think>" if prompt.endswith("<think>") else "")
     if start < len(prompt):
         # The prompt opens a thought, which this turn lacks.
-        assert not thinks
-        start = whole.rindex("</think>")
-    reply = whole[start:].removeprefix("<think>" if prompt.endswith("<think>") else "")
+        assert not thinks or "R1" in name
+        turn = whole[start:].partition("<｜end▁of▁sentence｜>")[0].rpartition("</think>")[2]
+        reply = message.get("reasoning_content", "") + "</think>" + turn
     return min((reply.partition(end)[0] for end in TURN_ENDS), key=len)
 
 
@@ -169,7 +170,7 @@ def test_the_grammar_refuses_what_the_schema_or_the_choice_does(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Coder", "GLM", "gemma-4", "LFM2", "gpt-oss", "3.2-3B", "Nemo", "dsml"]
+    "name", ["Coder", "GLM-4.7", "gemma-4", "LFM2", "gpt-oss", "3.2-3B", "Nemo", "DeepSeek-V4"]
 )
 def test_whatever_the_grammar_admits_parses_into_valid_arguments(name):
     schema = closed(
@@ -192,7 +193,7 @@ def test_whatever_the_grammar_admits_parses_into_valid_arguments(name):
         jsonschema.validate(made, schema)
 
 
-@pytest.mark.parametrize("name", ["Coder", "GLM", "gemma-4", "LFM2", "Qwen2.5", "dsml"])
+@pytest.mark.parametrize("name", ["Coder", "GLM-4.7", "gemma-4", "LFM2", "Qwen2.5", "DeepSeek-V4"])
 def test_a_long_string_is_streamed(name):
     message = says("assistant", "", tool_calls=[call("tide", {"city": "a", "note": "A long text"})])
     reply = reply_by_template(name, message)
@@ -320,11 +321,8 @@ def test_formats_have_names_of_their_own():
     assert len({each.name for each in FORMATS}) == len(FORMATS)
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"), [("dsml", ("deepseek-v4", None)), ("seed", ("seed", "seed"))]
-)
-def test_relatives_get_their_own_formats(name, expected):
-    assert tuple(model_of(name).template.formats.values()) == expected
+def test_each_format_has_a_real_template():
+    assert {each.name for each in FORMATS} == {form for form, _ in TEMPLATES.values()} - {"generic"}
 
 
 def test_a_thought_may_be_followed_by_an_answer_in_text_tags():

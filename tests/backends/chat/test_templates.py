@@ -35,11 +35,13 @@ def round_trip(arguments, content="", **more):
     ]
 
 
+OUR_LIST = r"(?s)\n?You can call these functions:\n.*?calls▁end｜>"
 # Where transformers' prompt lacks something, the text that we add to it.
 ADDED = {
     "LFM2.5-Instruct": r'<\|tool_call_start\|>\[tide\(city="Brést"\)\]<\|tool_call_end\|>',
     "ibm-granite-granite-3.3-2B-Instruct": r'<\|tool_call\|>\[{"name": "tide", .*"Brést"}}\]',
-    "deepseek-ai-DeepSeek-V3.1": r"\n?You can call these functions:\n{.*}\n\n.*\n.*?calls▁end｜>",
+    "deepseek-ai-DeepSeek-V3.1": OUR_LIST,
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": OUR_LIST,
     "mistralai-Mistral-Nemo-Instruct-2407": r"(?<=\[INST\])(Be brief\.\n\n|(?=High))",
 }
 
@@ -55,7 +57,7 @@ def test_prompts_equal_transformers(name, system):
     ours, theirs = both(round_trip('{"city": "Brést"}'), round_trip({"city": "Brést"}))
     assert re.subn(ADDED.get(name, "^"), "", ours, count=1) == (theirs, 1)
     ours, theirs = both(ASK, ASK)
-    assert (re.sub(ADDED[name], "", ours) if "deepseek" in name else ours) == theirs
+    assert (re.sub(OUR_LIST, "", ours) if ADDED.get(name) == OUR_LIST else ours) == theirs
 
 
 @st.composite

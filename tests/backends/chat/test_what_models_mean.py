@@ -264,7 +264,7 @@ def test_a_tools_name_may_start_with_any_of_its_characters():
 
 def test_a_marker_inside_a_constrained_answer_is_text():
     chat = Chat(ASK, thinking=False, tools=Tools([SAVE]))
-    replies = model_of("GLM").replies(chat, Constraint("json", TEXT))
+    replies = model_of("GLM-4.7").replies(chat, Constraint("json", TEXT))
     assert replies.admits(reply := '"<tool_call>save"')
     assert outcome(replies, reply) == [reply]
 
@@ -272,7 +272,7 @@ def test_a_marker_inside_a_constrained_answer_is_text():
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize(
     ("name", "opening"),
-    [("Qwen3.5", ""), ("Qwen3-0.6B", "<think>"), ("GLM", ""), ("Ministral", "[THINK]")],
+    [("Qwen3.5", ""), ("Qwen3-0.6B", "<think>"), ("GLM-4.7", ""), ("Ministral", "[THINK]")],
 )
 def test_calls_count_inside_a_thought_only_if_the_reply_ends_with_them(name, opening, choice):
     replies = model_of(name).replies(Chat(ASK, thinking=True, tools=Tools([SAVE], choice)))
