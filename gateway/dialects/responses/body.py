@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, GenerationRequest
 from gateway.config.schema import Limits
 from gateway.dialects.conversation import objects_under, one_choice
+from gateway.dialects.limits import check_top_logprobs
 from gateway.dialects.openai.reasoning import ThinkingFields
 from gateway.dialects.responses.items import InputItem, MessageItem, SearchResultItem, messages_of
 from gateway.dialects.responses.tools import ChosenTools, OfferedTool, Toolbox
@@ -131,7 +131,7 @@ class ResponsesBody(SamplingFields, ThinkingFields):
         return self.with_thinking(chat)
 
     def to_request(self, toolbox: Toolbox, limits: Limits) -> GenerationRequest:
-        check_number("top_logprobs", self.top_logprobs, 0, limits.top_logprobs, whole=True)
+        check_top_logprobs("top_logprobs", self.top_logprobs, limits)
         return one_choice(
             self.chat(toolbox),
             self.sampling(self.max_output_tokens),

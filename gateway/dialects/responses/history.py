@@ -86,7 +86,8 @@ class _Recall:
             written.append(orjson.Fragment(text := orjson.dumps(item)))
             if (room := room - len(text)) < 0:
                 limit = self._service.limits.body_bytes
-                raise BodyTooLargeError(f"the conversation exceeds the limit of {limit} bytes")
+                message = f"the conversation exceeds the limit of {limit} bytes (limits.body_bytes)"
+                raise BodyTooLargeError(message)
         return orjson.dumps(self._document | {"input": written})
 
     def _items(self) -> Iterator[Any]:
