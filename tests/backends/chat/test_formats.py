@@ -109,7 +109,7 @@ def reply_by_template(name, message):
     if start < len(prompt):
         # The prompt opens a thought, which this turn lacks.
         assert not thinks or "R1" in name
-        turn = whole[start:].partition("<｜end▁of▁sentence｜>")[0].rpartition("</think>")[2]
+        turn = whole[prompt.rindex("<think>") :].removeprefix("<think>").removeprefix("</think>")
         reply = message.get("reasoning_content", "") + "</think>" + turn
     return min((reply.partition(end)[0] for end in TURN_ENDS), key=len)
 
