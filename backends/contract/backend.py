@@ -93,6 +93,10 @@ class Backend(abc.ABC):
         """Why a loaded backend cannot serve now, if so. Must not block."""
         return None
 
+    def files_changed(self) -> bool:
+        """Whether `load` would now read other files than it did. It runs on a thread."""
+        return False
+
     def check_room(self) -> None:  # noqa: B027
         """Raise `OverloadedError` if `generate` would now refuse any request. Must not block."""
 

@@ -86,6 +86,9 @@ class LocalBackend(Backend):
     def problem(self) -> str | None:
         return self.model.problem()
 
+    def files_changed(self) -> bool:
+        return self.model.stamps.are_outdated()
+
     def check_room(self) -> None:
         self.model.check_room(1, "", self._preparing)
 

@@ -24,6 +24,7 @@ from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory, usable_cpus
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
+from backends.runtime.stamps import FileStamps
 from backends.text.tokenizer import Tokenizer
 from backends.weights.digest import WeightsDigest
 from scheduler.policy import Scheduler
@@ -47,7 +48,8 @@ class LocalModel:
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         self._watchdog_seconds, files = options.watchdog_seconds, find_files(options)
-        with ExitStack() as resources:
+        self.stamps = FileStamps(options, files)
+        with ExitStack() as resources, self.stamps.explaining_failures():
             resources.callback(return_free_memory)
             # First, so that it has the cores that importing leaves idle.
             threads = options.threads or usable_cpus()
@@ -84,6 +86,7 @@ class LocalModel:
                 )
                 resources.callback(self.disk.close)
             self._warm_up()
+            self.stamps.check()
             self._resources = resources.pop_all()
         del source
         return_free_memory()

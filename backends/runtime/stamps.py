@@ -1,0 +1,85 @@
+"""Tells whether a model's files have changed, without reading them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from backends.contract.errors import StartupError
+from backends.runtime.files import ModelFiles, find_files
+from backends.runtime.options import LocalOptions
+from backends.weights import lora
+from backends.weights.digest import weight_files
+
+# What a load may read in a model's folder, besides the weights. Logs and notes may lie there too.
+_DESCRIPTIONS = (
+    *("*config*.json", "*.index.json", "modules.json", "[0-9]*_*/config.json", "*.py"),
+    *("tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*tokens*.json"),
+    *("chat_template*", "additional_chat_templates/*"),
+)
+
+
+@dataclass(frozen=True)
+class _Stamp:
+    inode: int
+    size: int
+    modified: int
+    # Unlike the time of modification, `cp -p` and `rsync` cannot set this one back.
+    changed: int
+
+
+class FileStamps:
+    """The state of all files that decide a model's replies. Make it before any of them is read."""
+
+    def __init__(self, options: LocalOptions, files: ModelFiles) -> None:
+        self._options, self._files = options, files
+        self._stamps = self._take()
+
+    def check(self) -> None:
+        """Raises `StartupError` if a file has been written, replaced, added or removed since."""
+        now = self._take()
+        for path in sorted(now.keys() | self._stamps.keys()):
+            if now.get(path) != self._stamps.get(path):
+                raise StartupError(f"{path} changed while the model was loading; load it again")
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        """Names a change as the cause, since a half-written file can make a load fail anyhow."""
+        try:
+            yield
+        except Exception:
+            self.check()
+            raise
+
+    def are_outdated(self) -> bool:
+        """Whether a load would now read anything else. A name may have come to mean other files."""
+        try:
+            self.check()
+            return find_files(self._options) != self._files
+        except StartupError:
+            return True
+
+    def _take(self) -> dict[Path, _Stamp | None]:
+        return {path: _stamp(path) for path in self._paths()}
+
+    def _paths(self) -> list[Path]:
+        weights, adapter = self._files.weights, self._files.adapter
+        paths = weight_files(weights)
+        for folder in (weights, adapter):
+            if folder and folder.is_dir():
+                paths += [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)]
+        if adapter:
+            paths.append(adapter / lora.WEIGHTS)
+        if self._options.chat_template:
+            paths.append(Path(self._options.chat_template).expanduser())
+        return paths
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
