@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from gateway.cli.flags import given, with_setting_flags
-from gateway.config.loading import load_config
+from gateway.config.loading import ConfigSource
 
 _MODEL = (
     "A hub name, owner/repo:Q4_K_M, one of Ollama's names, a folder or a GGUF file. "
@@ -26,4 +25,4 @@ def serve(
     """Serve models over OpenAI's, Anthropic's and Ollama's APIs."""
     from gateway.server import serve as server
 
-    server.serve(partial(load_config, given(model=model, config=config, **flags), os.environ))
+    server.serve(ConfigSource(given(model=model, config=config, **flags), os.environ))

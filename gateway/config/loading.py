@@ -7,7 +7,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, fields
+from dataclasses import Field, dataclass, fields
 from typing import Any
 
 from backends.contract.errors import StartupError
@@ -38,19 +38,35 @@ def flag_fields(*kinds: type[Any]) -> Iterator[tuple[type[Any], Field[Any]]]:
         yield from ((kind, each) for each in fields(kind) if "help" in each.metadata)
 
 
+@dataclass(frozen=True)
+class ConfigSource:
+    """Where a server's settings come from. Each read sees the files as they are now."""
+
+    flags: Mapping[str, Any]
+    environment: Mapping[str, str]
+
+    def read(self) -> Config:
+        return load_config(self.flags, self.environment)
+
+    def read_keys(self) -> tuple[KeyOptions, ...]:
+        """Read the keys alone, so that a mistake in a backend's table cannot hold them up."""
+        overrides = _from_environment(self.environment) | dict(self.flags)
+        path = overrides.get("config")
+        document = _read(path) if path else {}
+        where = f"{path}: " if path else ""
+        server = _section(document, "server", ServerOptions, overrides, where)
+        return _keys(server, _tables(document, "keys", where))
+
+
 def load_config(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Config:
     """`flags` holds the ones that were given, `model` and `config` among them."""
     overrides = _from_environment(environment) | dict(flags)
     path = overrides.pop("config", None)
     document = _read(path) if path else {}
     where = f"{path}: " if path else ""
-
-    def section(name: str, kind: type[Any], extra: Mapping[str, Any]) -> Any:
-        label = f"{where}[{name}]" if name in document else "settings"
-        return build(kind, normalise_keys(document.get(name, {}), label) | dict(extra), label)
-
-    server = section("server", ServerOptions, _only(overrides, ServerOptions))
-    keys, limits = _keys(server, _tables(document, "keys", where)), section("limits", Limits, {})
+    server = _section(document, "server", ServerOptions, overrides, where)
+    keys = _keys(server, _tables(document, "keys", where))
+    limits = _section(document, "limits", Limits, {}, where)
     if not path and "model" not in overrides:
         state = store_state()
         pattern = _backend({"model": "any", "lazy": True, "download": False}, overrides, "settings")
@@ -58,6 +74,18 @@ def load_config(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Con
     tables = _backend_tables(document, overrides, where)
     backends = tuple(_backend(table, overrides, label) for label, table in tables.items())
     return Config(server, limits, backends, keys)
+
+
+def _section(
+    document: Mapping[str, Any],
+    name: str,
+    kind: type[Any],
+    overrides: Mapping[str, Any],
+    where: str,
+) -> Any:
+    label = f"{where}[{name}]" if name in document else "settings"
+    table = normalise_keys(document.get(name, {}), label)
+    return build(kind, table | _only(overrides, kind), label)
 
 
 def _only(values: Mapping[str, Any], kind: type[Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import gc
 from backends.ocr.recogniser import Recogniser
 from backends.runtime.ledger import LEDGER
 from backends.runtime.options import LocalOptions
-from gateway.config.schema import Config
+from gateway.config.schema import Config, KeyOptions
 from gateway.dialects.dialect import Dialects
 from gateway.dialects.served import served_dialects
 from gateway.server.app import create_app
@@ -39,9 +39,9 @@ class Gateway:
         # A full collection over everything imported would pause all streams for 0.2 s.
         gc.freeze()
 
-    async def reload(self, config: Config) -> None:
-        await self.service.reload(config)
-        self._streams.shared = len(config.keys) > 1
+    def replace_keys(self, keys: tuple[KeyOptions, ...]) -> None:
+        self.service.replace_keys(keys)
+        self._streams.shared = len(keys) > 1
 
     async def drain(self, hurry: asyncio.Event) -> None:
         await self.service.drain(hurry)

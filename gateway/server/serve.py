@@ -10,19 +10,20 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
 import uvicorn
 import uvloop
 
 from backends.contract.errors import StartupError
+from gateway.config.loading import ConfigSource
 from gateway.config.schema import Config
 from gateway.server.access import binds_loopback
 from gateway.server.banner import banner
 from gateway.server.gateway import Gateway
 from gateway.server.logs import configure_logging
 from gateway.server.protocol import drop_stalled_readers, guarded_protocol
-from gateway.server.reloading import reload_when, watch_store
+from gateway.server.reloading import reload_backends_when, reload_keys_when, watch_store
 from gateway.server.turnstile import ACCEPTS_PER_TURN, Turnstile
 
 log = logging.getLogger("tidemill.server")
@@ -47,15 +48,15 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def serve(read_config: Callable[[], Config]) -> None:
+def serve(source: ConfigSource) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    config = read_config()
+    config = source.read()
     configure_logging(config.server.log_format)
     _allow_many_connections()
     with _listen(config.server.host, config.server.port) as listener:
         if not (config.keys or binds_loopback(config.server.host)):
             log.warning("Anyone who can reach %s may use it: set --api-key", _url(listener))
-        uvloop.run(_run(config, listener, read_config))
+        uvloop.run(_run(config, listener, source))
 
 
 def _allow_many_connections() -> None:
@@ -81,7 +82,7 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def _run(config: Config, listener: socket.socket, read_config: Callable[[], Config]) -> None:
+async def _run(config: Config, listener: socket.socket, source: ConfigSource) -> None:
     gateway, turnstile = Gateway(config), Turnstile()
     server = _Server(
         uvicorn.Config(
@@ -109,7 +110,7 @@ async def _run(config: Config, listener: socket.socket, read_config: Callable[[]
     drop_stalled_readers(listener, config.limits)
     listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
     serving = asyncio.create_task(server.serve(listeners))
-    loading = asyncio.create_task(_keep_loaded(gateway, _url(listener), reload, read_config))
+    loading = asyncio.create_task(_keep_loaded(gateway, _url(listener), reload, source))
     loading.add_done_callback(lambda _: stop.set())
     await stop.wait()
     loading.cancel()
@@ -123,11 +124,17 @@ async def _run(config: Config, listener: socket.socket, read_config: Callable[[]
 
 
 async def _keep_loaded(
-    gateway: Gateway, url: str, reload: asyncio.Event, read_config: Callable[[], Config]
+    gateway: Gateway, url: str, reload: asyncio.Event, source: ConfigSource
 ) -> None:
-    await gateway.load()
-    print(banner(gateway.service, url), flush=True)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(reload_when(reload, gateway, read_config))
-        if (state := gateway.service.config.store_state) is not None:
-            tasks.create_task(watch_store(reload, state))
+    reload_backends = asyncio.Event()
+    # Keys can change while the first models still load.
+    keys = asyncio.create_task(reload_keys_when(reload, gateway, source, done=reload_backends))
+    try:
+        await gateway.load()
+        print(banner(gateway.service, url), flush=True)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(reload_backends_when(reload_backends, gateway, source))
+            if (state := gateway.service.config.store_state) is not None:
+                tasks.create_task(watch_store(reload_backends, state))
+    finally:
+        keys.cancel()

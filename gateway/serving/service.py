@@ -17,7 +17,7 @@ from backends.contract.errors import UnavailableError, WrongTaskError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from backends.isolation.shares import Lane
-from gateway.config.schema import Config
+from gateway.config.schema import BackendEntry, Config, KeyOptions
 from gateway.http.fields import M, UnknownFields, parse
 from gateway.serving.archive import Archive
 from gateway.serving.call import Call
@@ -55,12 +55,15 @@ class Service:
         service: Service = request.app.state.service
         return service
 
-    async def reload(self, config: Config) -> None:
-        """Takes over its backends and keys, or raises `StartupError` and changes nothing."""
-        await self.catalog.replace(config.backends)
+    def replace_keys(self, keys: tuple[KeyOptions, ...]) -> None:
+        self.keyring.replace(keys)
+        self.config = replace(self.config, keys=keys)
+
+    async def replace_backends(self, entries: tuple[BackendEntry, ...]) -> None:
+        """Take over these backends, or raise `StartupError` and keep the old ones."""
+        await self.catalog.replace(entries)
         self.metrics.follow(self.catalog.slots)
-        self.keyring.replace(config.keys)
-        self.config = replace(self.config, backends=config.backends, keys=config.keys)
+        self.config = replace(self.config, backends=entries)
 
     async def work(self, call: Call, work: Callable[[], T]) -> T:
         """Work that grows with a request's body. Only a small one's is done on the event loop."""

@@ -63,8 +63,7 @@ def test_keys_and_models_change_and_no_request_is_dropped(server, reload):
     ("text", "cause"),
     [
         ("[[backends]\n", "c.toml"),
-        (config(["new"], "kaka", more="colour = 1"), "colour"),
-        (config(["new"], "kaka", more='[[backends]]\nmodel = "./absent"'), "does not exist"),
+        (config(["new", "new"], "kaka"), "the same key"),
         (config([], "polly"), "only a restart may open the server"),
     ],
 )
@@ -74,6 +73,40 @@ def test_a_bad_file_is_logged_and_changes_nothing(server, reload, text, cause):
     assert cause in logged
     asked = ("polly", "old"), ("kaka", "old"), ("polly", "new")
     assert [status(server, *each) for each in asked] == [200, 404, 401]
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [("colour = 1", "colour"), ('[[backends]]\nmodel = "./absent"', "does not exist")],
+)
+def test_keys_change_though_the_backends_cannot(server, reload, more, cause):
+    logged = reload(config(["new"], "kaka", more=more))
+    asked = ("polly", "new"), ("kaka", "new"), ("polly", "old")
+    assert [status(server, *each) for each in asked] == [200, 404, 401]
+    assert "The backends are not reloaded" in logged
+    assert cause in logged
+
+
+def test_keys_change_while_a_backend_loads(tmp_path):
+    path = tmp_path / "c.toml"
+
+    def write(key, gate):
+        path.write_text(config([key], "polly", more=f'loads_when_present = "{tmp_path / gate}"'))
+
+    def change_key(old, new, gate):
+        write(new, gate)
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: status(server, "polly", old) == 401)
+        assert status(server, "polly", new) != 401
+
+    write("first", "start")
+    with Server("--config", path, env=install_parrot(tmp_path), wait=False) as server:
+        wait_until(lambda: "Loading polly" in server.log)
+        change_key("first", "second", "reload")
+        (tmp_path / "start").touch()
+        wait_until(lambda: server.log.count("Loading polly") == 2)
+        change_key("second", "third", "reload")
+        assert "Reloaded" not in server.log
 
 
 def test_what_needs_a_restart_is_named(server, reload):
