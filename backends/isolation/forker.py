@@ -15,14 +15,18 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+import psutil
+
 from backends.contract.errors import RequestError, UnavailableError
+from backends.isolation.watchdog import Watchdog, can_answer, kill
 
 ANSWER, REFUSAL = b"A", b"R"
 _POLL_SECONDS = 0.05
+_BROKEN = (EOFError, OSError, psutil.Error)
 
 
 class ChildEndedError(RequestError):
@@ -41,26 +45,38 @@ class Forker:
         self._module, self._setup, self._memory_bytes = module, setup, memory_bytes
         self._lock = threading.Lock()
         self._template: _Template | None = None
+        self._watchdog: Watchdog | None = None
         self._closed = False
 
     def fork(self) -> Child:
         """The first call starts the template, which takes a moment."""
         try:
-            with self._lock:
-                if self._closed:
-                    raise UnavailableError("the engine has stopped")
-                if self._template is None or self._template.process.poll() is not None:
-                    self._close_template()
-                    self._template = _Template(self._module, self._setup(), self._memory_bytes)
-                template = self._template
-            return template.fork()
-        except (EOFError, OSError) as error:
+            try:
+                return self._working_template().fork()
+            except _BROKEN:
+                # The template may have been lost since it was checked.
+                return self._working_template().fork()
+        except _BROKEN as error:
             raise UnavailableError(f"cannot start a process: {error!r}") from error
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._close_template()
+            if self._watchdog:
+                self._watchdog.close()
+
+    def _working_template(self) -> _Template:
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("the engine has stopped")
+            if self._watchdog is None:
+                self._watchdog = Watchdog()
+            if self._template is None or not self._template.is_alive:
+                self._close_template()
+                job = (self._module, self._setup(), self._memory_bytes)
+                self._template = _Template(job, self._watchdog)
+            return self._template
 
     def _close_template(self) -> None:
         if self._template:
@@ -69,54 +85,85 @@ class Forker:
 
 
 class _Template:
-    def __init__(self, module: str, setup: Any, memory_bytes: int) -> None:
+    def __init__(self, job: tuple[str, Any, int], watchdog: Watchdog) -> None:
         self._lock = threading.Lock()
+        self._watchdog = watchdog
         self._connection, theirs = Pipe()
+        self._is_broken = False
         # Threads do not survive a fork, so no library may start any.
         single = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self.process = subprocess.Popen(
+            self._process = psutil.Popen(
                 [sys.executable, "-P", "-m", "backends.isolation.template", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | single | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
-        self._connection.send((module, setup, memory_bytes))
+        with self._talking():
+            self._connection.send(job)
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._is_broken and can_answer(self._process)
 
     def fork(self) -> Child:
         ours, theirs = Pipe()
-        with self._lock, theirs, socket.socket(fileno=os.dup(self._connection.fileno())) as link:
+        with self._talking(), theirs:
             self._connection.send(None)
-            socket.send_fds(link, [b"F"], [theirs.fileno()])
+            with socket.socket(fileno=os.dup(self._connection.fileno())) as link:
+                socket.send_fds(link, [b"F"], [theirs.fileno()])
             pid: int = self._connection.recv()
         if not pid:
             raise OSError("the system has no room for one")
-        return Child(ours, lambda: self._end(pid))
-
-    def _end(self, pid: int) -> int | None:
-        """The template kills, because it alone knows that the id is still its child's."""
-        with self._lock, contextlib.suppress(EOFError, OSError):
-            self._connection.send(pid)
-            status: int = self._connection.recv()
-            return status
-        return None
+        process = psutil.Process(pid)
+        return Child(ours, process, self._watchdog, lambda: self._end(process))
 
     def close(self) -> None:
-        with self._lock:
+        if not self.is_alive:
+            kill(self._process)
+        with self._talking():
             self._connection.close()
-        self.process.wait()
+            self._process.wait()
+
+    def _end(self, child: psutil.Process) -> int | None:
+        """End a child and return its exit status, which only a living template can tell."""
+        if self.is_alive:
+            with contextlib.suppress(EOFError, OSError), self._talking():
+                self._connection.send(child.pid)
+                status: int = self._connection.recv()
+                return status
+        kill(child)
+        return None
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        with self._lock, self._watchdog.watching(self._process):
+            try:
+                yield
+            except (EOFError, OSError):
+                self._is_broken = True
+                raise
 
 
 class Child:
     """For one thread at a time."""
 
-    def __init__(self, connection: Connection, end: Callable[[], int | None]) -> None:
-        self._connection, self._end = connection, end
+    def __init__(
+        self,
+        connection: Connection,
+        process: psutil.Process,
+        watchdog: Watchdog,
+        end: Callable[[], int | None],
+    ) -> None:
+        self._connection = connection
+        self._process = process
+        self._watchdog = watchdog
+        self._end = end
         self._status: int | None = None
 
     @property
     def is_alive(self) -> bool:
-        return not self._connection.closed
+        return not self._connection.closed and can_answer(self._process)
 
     def ask(
         self, question: Any, cpu_seconds: float, check_wanted: Callable[[], None] | None = None
@@ -124,13 +171,17 @@ class Child:
         """The limit is on processor time, so other clients' work cannot make it run out.
         `check_wanted` raises to give up, which ends the child."""
         try:
-            self._connection.send_bytes(pickle.dumps((cpu_seconds, question)))
-            while check_wanted and not self._connection.poll(_POLL_SECONDS):
-                check_wanted()
-            # Never a pickle: the child's memory has met a client's input.
-            reply = self._connection.recv_bytes()
+            with self._watchdog.watching(self._process):
+                self._connection.send_bytes(pickle.dumps((cpu_seconds, question)))
+                while check_wanted and not self._connection.poll(_POLL_SECONDS):
+                    check_wanted()
+                # Never a pickle: the child's memory has met a client's input.
+                reply = self._connection.recv_bytes()
         except (EOFError, OSError):
             self.close()
+            # No input makes a child kill itself, so that is not the client's fault.
+            if self._status in (None, -signal.SIGKILL):
+                raise UnavailableError("a worker process was killed; ask again") from None
             raise ChildEndedError(self._status) from None
         except BaseException:
             self.close()
@@ -141,6 +192,6 @@ class Child:
         return reply[1:]
 
     def close(self) -> None:
-        if self.is_alive:
+        if not self._connection.closed:
             self._status = self._end()
             self._connection.close()

@@ -13,6 +13,17 @@ def grammar_processes(server):
     return {child for template in templates for child in template.children()}
 
 
+def status_of(process):
+    try:
+        return process.status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_DEAD
+
+
+def has_ended(process):
+    return status_of(process) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+
+
 def answers(server):
     text = server.post(TEXT, **constrained(regex="[a-x]{2}"))["choices"][0]["text"]
     return len(text) == 2
@@ -65,9 +76,24 @@ def test_a_grammars_process_can_die_at_any_time(shared):
         [process] = grammar_processes(shared("a")) - before
         process.parent().kill()
         process.kill()
-        assert "invalid_request_error" in "".join(lines)
+        assert "a worker process was killed" in "".join(lines)
     assert shared("a").post(TEXT, **body)["choices"][0]["text"]
     assert answers(shared("b"))
+
+
+@pytest.mark.parametrize("halt", ["kill", "suspend"])
+@pytest.mark.parametrize("with_template", [False, True])
+def test_an_idle_process_that_is_lost_is_replaced(shared, halt, with_template):
+    server = shared("a")
+    before = grammar_processes(server)
+    body = constrained(regex=f"[a-f]{{4}}{halt}{with_template}")
+    server.post(TEXT, **body)
+    [process] = grammar_processes(server) - before
+    for each in [process.parent(), process] if with_template else [process]:
+        getattr(each, halt)()
+    wait_until(lambda: has_ended(process) or status_of(process) == psutil.STATUS_STOPPED)
+    assert server.post(TEXT, **body)["choices"][0]["text"]
+    wait_until(lambda: has_ended(process))
 
 
 def test_sitting_steps_out_changes_no_bit(shared):
