@@ -7,6 +7,7 @@ and a CRC-32 of both. Nothing is ever flushed: what a crash leaves incomplete fa
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
 import os
 import stat
@@ -41,11 +42,7 @@ class CacheFiles:
         # What may be written before the folder is measured again.
         self._room = 0
         try:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            found = self.folder.lstat()
-            if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
-                raise StartupError(f"kv_cache_dir: {self.folder} is not a folder of this user's")
-            self.folder.chmod(0o700)
+            self._make_folder()
             self._trim(0)
         except OSError as error:
             raise StartupError(f"cannot use {parent} as kv_cache_dir: {error.strerror}") from error
@@ -95,9 +92,17 @@ class CacheFiles:
         self.written_bytes += size
         return True
 
+    def _make_folder(self) -> None:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        found = self.folder.lstat()
+        if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+            raise OSError(errno.EPERM, f"{self.folder} is not a folder of this user's")
+        if stat.S_IMODE(found.st_mode) != 0o700:
+            self.folder.chmod(0o700)
+
     def _write(self, path: str, content: bytes, rank: float) -> None:
-        # Someone may have cleared the cache by removing it.
-        self.folder.mkdir(0o700, exist_ok=True)
+        # Someone may have cleared the cache by removing the folder, or one above it.
+        self._make_folder()
         handle, draft = tempfile.mkstemp(".part", dir=self.folder)
         try:
             with open(handle, "wb") as file:

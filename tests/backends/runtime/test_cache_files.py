@@ -1,4 +1,5 @@
 import os
+import shutil
 import stat
 import time
 
@@ -90,3 +91,22 @@ def test_an_unusable_folder_is_named(tmp_path):
     (tmp_path / "tidemill-kv").symlink_to(tmp_path)
     with pytest.raises(StartupError, match="is not a folder of this user's"):
         files_in(tmp_path)
+
+
+@pytest.mark.parametrize("removed", ["a", "a/b", "a/b/tidemill-kv"])
+def test_a_removed_folder_is_made_again(tmp_path, removed):
+    files = files_in(tmp_path / "a" / "b")
+    assert files.write(item(0), CONTENT, 5)
+    shutil.rmtree(tmp_path / removed)
+    assert files.write(item(0), CONTENT, 5)
+    assert files.read(item(0)) == CONTENT
+    assert stat.S_IMODE(files.folder.stat().st_mode) == 0o700
+
+
+def test_nothing_is_written_through_a_link_that_takes_the_folders_place(tmp_path):
+    files = files_in(tmp_path / "cache")
+    (tmp_path / "other").mkdir()
+    files.folder.rmdir()
+    files.folder.symlink_to(tmp_path / "other")
+    assert not files.write(item(0), CONTENT, 5)
+    assert not any((tmp_path / "other").iterdir())
