@@ -39,7 +39,7 @@ class NoOptions:
 class BackendInfo:
     description: str = ""
     context_length: int | None = None
-    # Names everything that results may depend on, besides the model and the request.
+    # Names the arithmetic: the device, and the formats of weights, activations and cache.
     fingerprint: str | None = None
     exact: bool = False
     # Why the CPU is standing in for a GPU, if it is.
@@ -50,13 +50,18 @@ class BackendInfo:
     weights_digest: str | None = None
     # The values that apply where a request sets none, as far as they are known.
     default_sampling: Mapping[str, float] = field(default_factory=dict)
+    # Covers all that decides a reply's bits. Where it is `exact`, equal ones give equal bits.
+    identity: str | None = None
+    # The digests that the identity is made of, by the name of the part.
+    identity_parts: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def identity(self) -> str | None:
-        """Backends that have the same one give the same bits."""
+    def exact_identity(self) -> str | None:
+        """The identity, if another backend that has it could go on with this one's replies."""
         if not (self.exact and self.fingerprint):
             return None
-        return "@".join(filter(None, (self.fingerprint, self.weights_digest)))
+        # A kind from another package may name only its arithmetic and its weights.
+        return self.identity or "@".join(filter(None, (self.fingerprint, self.weights_digest)))
 
 
 class Backend(abc.ABC):

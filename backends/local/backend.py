@@ -16,6 +16,7 @@ import anyio
 from backends.chat.parts import media_parts
 from backends.contract.backend import Backend, BackendInfo
 from backends.contract.errors import RequestError
+from backends.contract.identity import identity_of
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
 from backends.isolation.shares import Lane, Places
@@ -73,12 +74,15 @@ class LocalBackend(Backend):
 
     def info(self) -> BackendInfo:
         if (known := self.model.info) is not self._info[0]:
+            parts = self.model.identity_parts
             completed = replace(
                 known,
                 details={**known.details, **self._traits},
                 tasks=(self.model.task,),
                 weights_digest=self.model.weights_digest,
                 default_sampling=self.model.default_sampling,
+                identity=identity_of(known.fingerprint or "", parts) if known.exact else None,
+                identity_parts=parts,
             )
             self._info = known, completed
         return self._info[1]

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from backends.contract.errors import StartupError
+from backends.contract.identity import kv_cache_identity
 from backends.contract.sizes import parse_size
 from backends.runtime.cache_files import CacheFiles
 from backends.runtime.loaded import LoadedRunner
@@ -31,7 +32,7 @@ class DiskCache:
         self,
         options: LocalOptions,
         loaded: LoadedRunner,
-        weights_digest: str,
+        identity_parts: Mapping[str, str],
         scheduler: Scheduler,
         engine: EngineThread,
     ) -> None:
@@ -41,7 +42,8 @@ class DiskCache:
         if not scheduler.config.enable_prefix_caching:
             raise StartupError("kv_cache_dir needs prefix caching, which an encoder cannot have")
         sizes = {part: region.item_bytes for part, region in loaded.regions.items()}
-        scope = f"{loaded.fingerprint} {weights_digest} {scheduler.config.window} {sizes}"
+        identity = kv_cache_identity(loaded.fingerprint, identity_parts)
+        scope = f"{identity} {scheduler.config.window} {sizes}"
         self._files = CacheFiles(
             options.kv_cache_dir, parse_size(options.kv_cache_dir_size), scope, sizes
         )

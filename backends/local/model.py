@@ -16,6 +16,7 @@ from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.devices.choosing import load_runner
 from backends.local.disk_cache import DiskCache
 from backends.local.drafting import ModelDrafter
+from backends.local.identity import identity_parts
 from backends.local.pooling import PoolingBuilder
 from backends.local.sequences import SequenceBuilder, sampling_defaults
 from backends.models.source import ModelSource
@@ -53,7 +54,8 @@ class LocalModel:
             resources.callback(return_free_memory)
             # First, so that it has the cores that importing leaves idle.
             threads = options.threads or usable_cpus()
-            with closing(WeightsDigest(files.weights, files.adapter, threads)) as digest:
+            digest = WeightsDigest(files.weights, files.adapter, files.opened, threads)
+            with closing(digest):
                 source = open_source(options, files)
                 if files.adapter:
                     log.info("Merging the adapter %s into %s", files.adapter, files.weights)
@@ -74,6 +76,9 @@ class LocalModel:
                 else SequenceBuilder(source, options, loaded.vocabulary, sizes.context_length)
             )
             resources.callback(self._drop_builder)
+            self.identity_parts = identity_parts(
+                source, options, sizes.context_length, self.weights_digest
+            )
             self.default_sampling = {} if source.retrieval else _default_sampling(source, options)
             speculation = _speculation(source, loaded, options, resources)
             self._scheduler = Scheduler(sizes.scheduler, speculation, loaded.runner.release)
@@ -82,7 +87,7 @@ class LocalModel:
             self.disk: DiskCache | None = None
             if options.kv_cache_dir:
                 self.disk = DiskCache(
-                    options, loaded, self.weights_digest, self._scheduler, self.engine
+                    options, loaded, self.identity_parts, self._scheduler, self.engine
                 )
                 resources.callback(self.disk.close)
             self._warm_up()

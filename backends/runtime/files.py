@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from backends.runtime.options import LocalOptions
 from backends.weights import lora
 from backends.weights.hub import MissingModelError, locate
 from backends.weights.ollama_store import OllamaModel, find_manifest, read_manifest
+from backends.weights.open_files import OpenFiles
 from backends.weights.store import stored_models, suggestion
 
 
@@ -20,6 +21,8 @@ class ModelFiles:
     weights: Path
     adapter: Path | None = None
     ollama: OllamaModel | None = None
+    # The digest and the loader both read the weights through these.
+    opened: OpenFiles = field(default_factory=OpenFiles, compare=False)
 
     @property
     def as_settings(self) -> dict[str, Any]:

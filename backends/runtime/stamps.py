@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from backends.contract.errors import StartupError
@@ -12,6 +12,7 @@ from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.options import LocalOptions
 from backends.weights import lora
 from backends.weights.digest import weight_files
+from backends.weights.open_files import FileChangedError, OpenFiles
 
 # What a load may read in a model's folder, besides the weights. Logs and notes may lie there too.
 _DESCRIPTIONS = (
@@ -34,7 +35,9 @@ class FileStamps:
     """The state of all files that decide a model's replies. Make it before any of them is read."""
 
     def __init__(self, options: LocalOptions, files: ModelFiles) -> None:
-        self._options, self._files = options, files
+        self._options = options
+        # A file that stayed open would keep its room on the disk after it is removed.
+        self._files = replace(files, opened=OpenFiles())
         self._stamps = self._take()
 
     def check(self) -> None:
@@ -42,7 +45,7 @@ class FileStamps:
         now = self._take()
         for path in sorted(now.keys() | self._stamps.keys()):
             if now.get(path) != self._stamps.get(path):
-                raise StartupError(f"{path} changed while the model was loading; load it again")
+                raise FileChangedError(path)
 
     @contextmanager
     def explaining_failures(self) -> Iterator[None]:

@@ -149,7 +149,7 @@ class UpstreamBackend(Backend):
             fingerprint or None,
             exact=bool(digest),
             tasks=get_args(Task),
-            weights_digest=digest or None,
+            identity=self._listed.identity,
             default_sampling=self._listed.default_sampling,
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +13,9 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
 
 from backends.chat.parts import Attachment, refusal
 from backends.contract.errors import RequestError, StartupError, UnavailableError
@@ -116,8 +120,18 @@ class Vision:
     ) -> Media:
         runs = self.place(ids, tiles)
         encoded = self._tower.encode(tiles, salt, check_wanted)
-        features = list(map(Features, runs, encoded, (tile.digest for tile in tiles)))
+        features = [
+            Features(run, values, _digest(tile, values))
+            for run, values, tile in zip(runs, encoded, tiles, strict=True)
+        ]
         return self._encoder.media(len(ids), tiles, features)
+
+
+def _digest(tile: Tile, values: NDArray[np.float32]) -> bytes:
+    """Covers the features too: the same pixels give others under another processor or torch."""
+    digest = hashlib.sha256(tile.digest)
+    digest.update(values.data)
+    return digest.digest()
 
 
 def _open_encoder(source: ModelSource) -> Encoder:

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 
-from backends.contract.errors import StartupError, UnsupportedModelError
+from backends.contract.errors import UnsupportedModelError
 from backends.text.files import read_json
 from backends.weights import lora
+from backends.weights.open_files import OpenFile, OpenFiles
 from backends.weights.safetensors import shards
 
 # Pieces are hashed apart, so that threads can share one large file.
@@ -19,17 +20,18 @@ _PIECE_BYTES, _READ_BYTES = 64 << 20, 1 << 20
 class WeightsDigest:
     """Computed beside the loading, on threads of its own. The files' names do not count."""
 
-    def __init__(self, model: Path, adapter: Path | None, threads: int) -> None:
+    def __init__(self, model: Path, adapter: Path | None, opened: OpenFiles, threads: int) -> None:
         self._configs, files = [model / "config.json"], weight_files(model)
         if adapter:
             self._configs.append(adapter / lora.CONFIG)
             files.append(adapter / lora.WEIGHTS)
+        # Loading names a file that is missing.
+        present = [opened.at(path) for path in files if path.is_file()]
         self._pool = ThreadPoolExecutor(threads, "tidemill-digest")
         self._pieces = [
-            self._pool.submit(_hash_piece, path, start)
-            # Loading names a file that is missing.
-            for path in filter(Path.is_file, files)
-            for start in range(0, path.stat().st_size, _PIECE_BYTES)
+            self._pool.submit(_hash_piece, file, start)
+            for file in present
+            for start in range(0, file.size, _PIECE_BYTES)
         ]
 
     def result(self) -> str:
@@ -53,13 +55,9 @@ def weight_files(model: Path) -> list[Path]:
         return sorted(model.glob("*.bin"))
 
 
-def _hash_piece(path: Path, start: int) -> bytes:
+def _hash_piece(file: OpenFile, start: int) -> bytes:
     digest = sha256()
-    try:
-        with path.open("rb") as file:
-            file.seek(start)
-            for _ in range(_PIECE_BYTES // _READ_BYTES):
-                digest.update(file.read(_READ_BYTES))
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    end = min(start + _PIECE_BYTES, file.size)
+    for offset in range(start, end, _READ_BYTES):
+        digest.update(file.read(offset, min(_READ_BYTES, end - offset)).data)
     return digest.digest()

@@ -59,5 +59,5 @@ def candidates(slots: Sequence[Slot], request: GenerationRequest) -> list[Slot]:
 def twins(slots: Sequence[Slot], kind: str, identity: str | None) -> list[Slot]:
     """Those that would give the same deltas, as far as is known; the most promising first."""
     alike = (slot for slot in slots if slot.loaded and slot.kind == kind)
-    same = (slot for slot in alike if slot.backend.info().identity == identity)
+    same = (slot for slot in alike if slot.backend.info().exact_identity == identity)
     return sorted(same, key=lambda slot: (slot.breaker.is_open, slot.observed.running))

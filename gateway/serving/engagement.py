@@ -35,7 +35,7 @@ class Engagement:
             except RequestError as error:
                 self._note(error)
                 raise
-            self.identity, self._stack = self.slot.backend.info().identity, stack.pop_all()
+            self.identity, self._stack = self.slot.backend.info().exact_identity, stack.pop_all()
 
     async def next_delta(self) -> Delta | None:
         if self._early:

@@ -143,7 +143,7 @@ class Producer:
 
     def _identity(self) -> str | None:
         backend = self._reply.call.backend
-        return backend.info().identity if backend else None
+        return backend.info().exact_identity if backend else None
 
     def _has_same_maker(self) -> bool:
         """Where only a fingerprint was stored, so were no tokens: all is generated and compared."""

@@ -44,6 +44,7 @@ FILE_CHANGES = {
     "temperature": _editing("generation_config.json", temperature=0.3, do_sample=True),
     "end_tokens": _editing("generation_config.json", eos_token_id=[2, 9]),
     "suppressed_tokens": _editing("generation_config.json", suppress_tokens=[9]),
+    "reply_length": _editing("generation_config.json", max_new_tokens=30),
     "stop_strings": _editing("generation_config.json", stop_strings=["zzzzzz"]),
 }
 # As lines of a backend's table.

@@ -33,9 +33,10 @@ def _model_object(name: str, slots: list[Slot], created: int) -> dict[str, Any]:
         if sampling and all(info.default_sampling == sampling for info in infos):
             described["default_sampling"] = sampling
         described["backend"] = "; ".join(info.description for info in infos)
-        described["exact"] = all(i.exact and i.identity == infos[0].identity for i in infos)
+        identity = infos[0].exact_identity
+        described["exact"] = all(info.exact and info.exact_identity == identity for info in infos)
         if described["exact"] and len(infos) == len(slots):
-            described["identity"] = infos[0].identity
+            described["identity"] = identity
     if all(slot.entry.is_local for slot in slots):
         described["resumable"] = True
     return described

@@ -13,6 +13,7 @@ from backends.cpu.kernels.isa import supported_isas
 from tests.support.cable import Cable
 from tests.support.marks import sweep
 from tests.support.server import ASK, CHAT, STORY, TEXT, Server, sse_data, wait_until
+from tests.support.variants import FILE_CHANGES, SETTING_CHANGES, variant
 
 UPSTREAM = """
 [[backends]]
@@ -124,6 +125,36 @@ def test_a_replica_with_other_weights_is_never_asked(rig):
     *chunks, last = front.asking("strangers").stream(TEXT, prompt=STORY, max_tokens=20)
     assert (len(chunks), "upstream" in last["error"]["message"]) == (5, True)
     assert (len(cable.bodies) - asked, front.metric(CONTINUED, outcome="lost") - before) == (1, 1)
+
+
+@pytest.fixture(scope="module")
+def near_twins(tiny_chat, tmp_path_factory):
+    """Each of the router's models has the usual replica, and one that differs in one thing."""
+    folder = tmp_path_factory.mktemp("near-twins")
+    tables = [LOCAL.format(tiny_chat, "usual")]
+    for name in FILE_CHANGES:
+        tables.append(LOCAL.format(variant(tiny_chat, folder / name, name), name))
+    for name, line in SETTING_CHANGES.items():
+        tables.append(f"{LOCAL.format(tiny_chat, name)}{line}\n")
+    (folder / "c.toml").write_text("".join(tables))
+    with Server("--config", folder / "c.toml") as back, Cable(back.port) as cable:
+        upstreams = [
+            (f"{change}-{model}", change, model, cable.port)
+            for change in (*FILE_CHANGES, *SETTING_CHANGES)
+            for model in ("usual", change)
+        ]
+        with router(folder, upstreams) as front:
+            yield front, cable
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [*FILE_CHANGES, *SETTING_CHANGES])
+def test_a_replica_that_differs_in_any_part_of_the_identity_is_no_twin(near_twins, change):
+    front, cable = near_twins
+    cable.cut_after(5)
+    asked = len(cable.bodies)
+    *chunks, last = front.asking(change).stream(CHAT, messages=ASK, max_tokens=20, ignore_eos=True)
+    assert (len(chunks), "error" in last, len(cable.bodies) - asked) == (5, True, 1)
 
 
 def test_a_fault_that_comes_again_at_the_same_place_ends_the_reply(rig):

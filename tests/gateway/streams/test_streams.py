@@ -227,13 +227,14 @@ pause = 0.2
 
 @pytest.mark.slow
 def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
-    def start(template, more=""):
-        (tmp_path / "chat.jinja").write_text(template + " {{ messages[-1].content }}")
+    def start(zone, more=""):
+        """Another time zone stands in for another day."""
+        template = "It is {{ strftime_now('%H') }}. {{ messages[-1].content }}"
+        (tmp_path / "chat.jinja").write_text(template)
         config = CONFIG.format(model=tiny_chat, template=tmp_path / "chat.jinja", more=more)
         (tmp_path / "c.toml").write_text(config)
-        return Server(
-            "--config", tmp_path / "c.toml", "--session-db", tmp_path / "s.db", env=plugin
-        )
+        flags = "--config", tmp_path / "c.toml", "--session-db", tmp_path / "s.db"
+        return Server(*flags, env=plugin | {"TZ": zone})
 
     plugin = install_parrot(tmp_path)
     long = {
@@ -243,7 +244,7 @@ def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
         "stream": True,
         "logprobs": True,
     }
-    with start("Today is Monday.") as server:
+    with start("UTC0") as server:
         whole = read(server, "POST", CHAT, session_id="whole", seed=5, **long)
         parrot = read(
             server,
@@ -258,11 +259,11 @@ def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
         unseeded = read(server, "POST", CHAT, 200, session_id="unseeded", **long)
         seeded = read(server, "POST", CHAT, 200, session_id="seeded", seed=5, **long)
         server.process.kill()
-    with start("Today is Monday.", 'dtype = "bfloat16"') as server:
+    with start("UTC0", 'dtype = "bfloat16"') as server:
         *stored, (_, error), _ = read(server, "GET", "/v1/streams/seeded")
         assert json.loads(error)["error"]["code"] == "not_resumable"
         assert stored == (seeded + stored[200:])[: len(stored)]
-    with start("Today is Tuesday, and much has changed.", 'instruction_set = "portable"') as server:
+    with start("FAR-9", 'instruction_set = "portable"') as server:
         rest = read(server, "POST", CHAT, last=seeded[-1][0], session_id="seeded", seed=5, **long)
         assert comparable(seeded + rest) == comparable(whole)
         assert server.metric("vllm:generation_tokens_total") < 4000 - 50
