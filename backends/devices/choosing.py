@@ -9,6 +9,7 @@ from functools import partial
 from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.cuda.probe import why_no_cuda
 from backends.devices.failover import GpuFailover, both_failed, describe
+from backends.devices.verdicts import why_not_trusted
 from backends.models.decoder import Decoder
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
@@ -62,6 +63,8 @@ def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Load
     reason = why_no_cuda(options.tensor_parallel_size)
     if not reason and device == "auto" and (names := _only_for_a_cpu(options)):
         return loader.on_cpu(f"{names[0]} is for the CPU", say_why=True)
+    if not reason and device == "auto":
+        reason = why_not_trusted()
     if not reason:
         return loader.on_gpu()
     if options.cpu_fallback:
