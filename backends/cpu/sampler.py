@@ -25,6 +25,7 @@ class _KernelSettings:
 
     def __init__(self, context: SequenceContext, prompt_length: int, vocabulary: int) -> None:
         params = context.params
+        biases = context.biases
         self._arrays: list[array[int] | array[float]] = []
         record = sampling.Settings(
             key=context.key,
@@ -38,9 +39,9 @@ class _KernelSettings:
             frequency_penalty=params.frequency_penalty or 0.0,
             presence_penalty=params.presence_penalty or 0.0,
             prompt_length=prompt_length,
-            bias_ids=self._keep(array("i", params.logit_bias)),
-            bias_values=self._keep(array("f", params.logit_bias.values())),
-            bias_count=len(params.logit_bias),
+            bias_ids=self._keep(array("i", biases)),
+            bias_values=self._keep(array("f", biases.values())),
+            bias_count=len(biases),
             stop_ids=self._keep(array("i", context.stop_ids)),
             stop_count=len(context.stop_ids),
             stops_banned_below=prompt_length + params.min_tokens,

@@ -107,10 +107,11 @@ class Seats:
         self.tops[seat] = [-1 if each is None else each for each in asked]
         self.has_lists[seat] = bool(context.probe_ids or context.allowed_tokens)
         bans = dict.fromkeys(context.stop_ids if params.min_tokens else (), -math.inf)
-        if params.logit_bias or bans:
+        biases = context.biases
+        if biases or bans:
             early, late = (
                 np.array([*each.items()], np.float64).reshape(-1, 2)
-                for each in ({**params.logit_bias, **bans}, params.logit_bias)
+                for each in ({**biases, **bans}, biases)
             )
             self.biases[seat] = early, late
         return seat

@@ -23,6 +23,7 @@ from backends.local.prompts import (
     prompt_field,
 )
 from backends.local.reply_text import ReplyText, TokenRoles
+from backends.models.generation_config import suppressed_tokens
 from backends.models.source import ModelSource
 from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
@@ -89,6 +90,9 @@ class SequenceBuilder:
         self._vocabulary, self._context_length = vocabulary, context_length
         self._eos_ids = frozenset(token for token in source.eos_ids if 0 <= token < vocabulary)
         self._defaults, self._cap = sampling_defaults(source, options), options.max_tokens_cap
+        suppressed = suppressed_tokens(source.generation_config)
+        self._suppressed_ids = sorted(token for token in suppressed if 0 <= token < vocabulary)
+        self._default_max_tokens: int | None = source.generation_config.get("max_new_tokens")
         defaults = options.default_chat_template_kwargs
         self._options, self.vision = options, _open_vision(source, options)
         part_types = self.vision.part_types if self.vision else None
@@ -191,6 +195,7 @@ class SequenceBuilder:
                 request.probe_ids,
                 _allowed_tokens(mask, budget),
                 encoded.media,
+                suppressed_ids=self._suppressed_ids,
             )
             known = self._known_tokens(request, index * request.n + choice, max_tokens)
             score_from = _score_from(request, len(encoded.ids), known)
@@ -317,7 +322,8 @@ class SequenceBuilder:
             wanted = max(1, min(wanted, room, self._cap or room))
         elif wanted is None:
             # A default yields to min_tokens and to the limits.
-            default = max(request.default_max_tokens or room, params.min_tokens)
+            default = request.default_max_tokens or self._default_max_tokens or room
+            default = max(default, params.min_tokens)
             wanted = max(1, min(default, room, self._cap or room))
         if self._cap and wanted > self._cap:
             message = f"max_tokens is {wanted}, but max_tokens_cap allows at most {self._cap}"

@@ -37,6 +37,9 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
     "penalty_last_n": "repeat_last_n",
+    "xtc_probability": "xtc_probability",
+    "mirostat": "mirostat",
+    "sequence": "sampler_sequence",
 }
 
 
@@ -100,6 +103,7 @@ def _end_tokens(file: GgufFile) -> list[int]:
 
 def _generation_config(file: GgufFile) -> dict[str, Any]:
     given = {ours: file.metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
+    given["suppress_tokens"] = file.optional("tokenizer.ggml.suppress_tokens", list)
     return {"eos_token_id": _end_tokens(file)} | {
         key: value for key, value in given.items() if value is not None
     }

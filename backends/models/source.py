@@ -91,6 +91,7 @@ class ModelSource:
         found: set[int] = set()
         for ids in (
             self.generation_config.get("eos_token_id"),
+            getattr(self.config, "eos_token_id", None),
             getattr(self.config.get_text_config(), "eos_token_id", None),
             self.tokenizer.eos_id if self.tokenizer else None,
         ):
@@ -155,8 +156,9 @@ def _tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Tokenizer:
     from transformers import AutoTokenizer
 
     try:
+        # Where mistral-common is installed, it would take over, and it has no chat template.
         loaded = AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=trust_remote_code
+            folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
         )
     except Exception as error:
         raise StartupError(f"cannot load the tokenizer in {folder}: {_cause(error)}") from error

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from backends.chat.template_file import read_template
 from backends.contract.errors import StartupError
+from backends.models.generation_config import check_generation_config
 from backends.models.source import ModelSource, open_folder
 from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.modelfile import check_template, with_modelfile
@@ -19,6 +20,8 @@ def open_source(options: LocalOptions, files: ModelFiles | None = None) -> Model
     found = source.retrieval.task if source.retrieval else "generate"
     if options.task.lower() not in ("auto", found):
         raise StartupError(f"task is {options.task}, but this model can only {found}")
+    if found == "generate":
+        check_generation_config(source.generation_config)
     if template and source.tokenizer:
         source.tokenizer.pretrained.chat_template = template
     if files.ollama is None:

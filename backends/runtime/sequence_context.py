@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,12 @@ class SequenceContext:
     second_segment: int | None = None
     # The runner of a model that pools leaves its result here.
     pooled: NDArray[np.float32] | None = None
+    # Tokens that the model's files say it must never write.
+    suppressed_ids: Collection[int] = ()
+
+    @property
+    def biases(self) -> dict[int, float]:
+        return {**self.params.logit_bias, **dict.fromkeys(self.suppressed_ids, -math.inf)}
 
     @property
     def inverse_temperature(self) -> float:

@@ -33,7 +33,18 @@ _NEUTRAL = {
 _WITHOUT_EFFECT = re.compile(
     r"vocab_size|attention\.value_length.*|rope\.dimension_sections|rope\.scaling\.finetuned"
     r"|rope\.scaling\.original_context_length|pooling_type|(vision|audio|mm)\..*"
+    # These are read wherever they apply.
+    r"|rope\.scale_linear|rope\.scaling\.yarn_(beta_.*|attn_factor|log_multiplier)"
 )
+# Where a family does not read one of these, it may only repeat another key.
+_REPEATS = {
+    "rope.freq_base_swa": "rope.freq_base",
+    "rope.dimension_count_swa": "rope.dimension_count",
+    "attention.key_length_swa": "attention.key_length",
+    "attention.head_count_kv": "attention.head_count",
+    "attention.layer_norm_epsilon": "attention.layer_norm_rms_epsilon",
+    "attention.layer_norm_rms_epsilon": "attention.layer_norm_epsilon",
+}
 
 
 class Keys:
@@ -82,16 +93,27 @@ class Keys:
 
     def finish(self) -> None:
         """Called once the config has been read."""
+        unknown = []
         for name, value in self._unread.items():
-            # For a number, llama.cpp takes 0 to mean that it is not set.
-            if _NEUTRAL.get(name, value) != value and (value or isinstance(value, bool)):
+            if self._is_without_effect(name, value):
+                continue
+            if name in _NEUTRAL or name.startswith(("rope.", "attention.")):
                 key = f"{self.architecture}.{name}"
                 raise StartupError(
                     f"{self.file.path} sets {key} to {value}, which is not supported"
                 )
-        known = _NEUTRAL.keys() | filter(_WITHOUT_EFFECT.fullmatch, self._unread)
-        if unknown := [name for name, value in self._unread.items() if value and name not in known]:
+            unknown.append(name)
+        if unknown:
             log.warning("These keys of %s are not used: %s", self.file.path, ", ".join(unknown))
+
+    def _is_without_effect(self, name: str, value: Any) -> bool:
+        if name in _NEUTRAL and isinstance(value, bool):
+            return value == _NEUTRAL[name]
+        # For a number, llama.cpp takes 0 to mean that it is not set.
+        if not value or value == _NEUTRAL.get(name) or _WITHOUT_EFFECT.fullmatch(name):
+            return True
+        repeated = f"{self.architecture}.{_REPEATS.get(name)}"
+        return name in _REPEATS and value == self.file.metadata.get(repeated)
 
     def _checked(self, name: str, value: int, least: int, largest: int) -> int:
         if not least <= value <= largest:

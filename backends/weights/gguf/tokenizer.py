@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from gguf import TokenType
@@ -13,8 +12,6 @@ from backends.contract.errors import StartupError, one_line
 from backends.text.tokenizer import Tokenizer
 from backends.weights.gguf.encoder_tokenizer import unigrams, word_pieces
 from backends.weights.gguf.reader import GgufFile
-
-log = logging.getLogger("tidemill.model")
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CONTRACTIONS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -127,8 +124,10 @@ def _ids(tokens: list[str]) -> dict[str, int]:
 
 def _byte_pairs(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
     if not (given := file.optional("tokenizer.ggml.pre", str)):
-        log.warning("%s names no pre-tokenizer, so text may be split unlike in training", file.path)
-        given = "default"
+        raise StartupError(
+            f"{file.path} names no pre-tokenizer (tokenizer.ggml.pre), so text would be split "
+            "unlike in training; convert the model again"
+        )
     if (name := _ALIASES.get(given, given)) not in _SPLITS:
         known = ", ".join(_SPLITS)
         raise StartupError(f"{file.path} has the unknown pre-tokenizer {given!r}; known: {known}")

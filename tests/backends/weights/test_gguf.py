@@ -14,7 +14,7 @@ from backends.runtime.options import LocalOptions
 from tests.backends.models.test_families import LLAMA3, SMOLLM3, YARN
 from tests.support.architectures import gpt_oss, plain
 from tests.support.gguf_files import Type, write_gguf
-from tests.support.local import all_logprobs, load
+from tests.support.local import all_logprobs, generate, load
 from tests.support.marks import slow
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 from tidemill import Engine
@@ -201,12 +201,39 @@ def test_a_model_too_large_for_memory_is_refused_with_the_sizes(tiny, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("attention.causal", False), ("attn_logit_softcapping", 30.0)]
+    ("key", "value"),
+    [
+        ("attention.causal", False),
+        ("attn_logit_softcapping", 30.0),
+        ("rope.global.freq_base", 1000000.0),
+        ("rope.freq_base_swa", 12.0),
+        ("attention.novel", 3),
+    ],
 )
 def test_a_key_that_would_change_results_is_refused(tmp_path, key, value):
     path = plain("llama", {key: value}).write(tmp_path / "model.gguf")
     with pytest.raises(StartupError, match=f"sets llama.{key} to {value}"):
         load(path)
+
+
+def test_the_files_suppressed_tokens_are_never_written(tmp_path, reference):
+    def suppress(writer):
+        writer.add_array("tokenizer.ggml.suppress_tokens", list(range(2, 333)))
+
+    write_gguf(tmp_path / "model.gguf", reference, change=suppress)
+    with load(tmp_path / "model.gguf") as model:
+        [tokens] = generate(model, [5, 6], max_tokens=30, seed=1, temperature=2, ignore_eos=True)
+    assert set(tokens) == {0, 1}
+
+
+def test_a_sampler_that_we_lack_is_refused(tmp_path, reference):
+    write_gguf(
+        tmp_path / "model.gguf",
+        reference,
+        change=lambda writer: writer.add_int32("general.sampling.mirostat", 2),
+    )
+    with pytest.raises(StartupError, match="sets mirostat to 2"):
+        load(tmp_path / "model.gguf")
 
 
 def test_an_unknown_key_is_named(tmp_path, caplog):

@@ -68,9 +68,9 @@ def test_an_unknown_pre_tokenizer_is_named():
         with_pre_tokenizer("falcon")
 
 
-def test_a_missing_pre_tokenizer_is_reported(caplog):
-    with_pre_tokenizer(None)
-    assert "names no pre-tokenizer" in caplog.text
+def test_a_missing_pre_tokenizer_is_refused():
+    with pytest.raises(StartupError, match="names no pre-tokenizer"):
+        with_pre_tokenizer(None)
 
 
 def opened(tmp_path, markers, template="", **keys):
