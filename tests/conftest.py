@@ -1,7 +1,9 @@
 """Imports wait until they are needed: the GPU tests run where little else is installed."""
 
 import contextlib
+import os
 import signal
+import tempfile
 
 import pytest
 
@@ -40,8 +42,12 @@ def pytest_addoption(parser, pluginmanager):
             parser.addini(name, "unused without pytest-asyncio")
 
 
-def pytest_configure():
-    """A shell's background job ignores Ctrl-C, and so would the children that tests interrupt."""
+def pytest_configure(config):
+    # Servers keep nothing in the user's own folder.
+    state = tempfile.TemporaryDirectory(prefix="tidemill-state-")
+    config.add_cleanup(state.cleanup)
+    os.environ["XDG_STATE_HOME"] = state.name
+    # A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -38,6 +38,10 @@ GROUPS = {
         *("ping_seconds", "session_db", "session_idle_seconds", "session_keep_seconds"),
         "session_total_bytes",
     ),
+    "Stored responses and thoughts": (
+        *("state_dir", "store_responses", "response_keep_days", "response_total_bytes"),
+        "thought_secret",
+    ),
     "Operations": ("enable_log_requests", "log_format", "drain_seconds", "watchdog_seconds"),
 }
 _FLAG_COLUMN = 36

@@ -14,6 +14,7 @@ from backends.contract.sizes import parse_size
 from backends.runtime.options import LocalOptions
 
 MIB = 1 << 20
+_SHORTEST_SECRET = 32
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class ServerOptions:
     session_idle_seconds: float = setting(60.0, "Generate this long with no reader.", at_least=0)
     session_keep_seconds: float = setting(600.0, "Keep finished streams this long.", at_least=0)
     session_total_bytes: int = setting(256 * MIB, "Room for all resumable streams.", at_least=1)
+    state_dir: str | None = setting(None, "The folder for stored responses and the secret.")
+    store_responses: bool = setting(True, "Keep responses for previous_response_id.")
+    response_keep_days: float = setting(30.0, "Keep stored responses this long.", at_least=0)
+    response_total_bytes: int = setting(1024 * MIB, "Room for all stored responses.", at_least=1)
+    thought_secret: str | None = setting(None, "Seals thoughts; give all replicas the same.")
     memory_limit: int | str | None = setting(None, "For all models' weights and caches, as 12GiB.")
 
     def __post_init__(self) -> None:
@@ -40,6 +46,8 @@ class ServerOptions:
         check_choice("log_format", self.log_format, ("text", "json"))
         if self.port > 65535:
             raise StartupError(f"port must be at most 65535, not {self.port}")
+        if self.thought_secret is not None and len(self.thought_secret) < _SHORTEST_SECRET:
+            raise StartupError(f"thought_secret must have at least {_SHORTEST_SECRET} characters")
         with naming_setting("memory_limit"):
             parse_size(self.memory_limit or 0)
 

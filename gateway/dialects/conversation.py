@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from backends.contract.request import GenerationRequest, Prompt
@@ -16,7 +14,8 @@ from gateway.dialects.reply import Json
 # A model that cannot think has no use for this variable, and reports it instead of refusing.
 THINK_IF_ABLE = {"enable_thinking": True}
 THINKING_SWITCH = "chat_template_kwargs.enable_thinking"
-_OURS = "tidemill:"
+# From a sealed thought to its text, or to nothing.
+OpenSeal = Callable[[str], str]
 
 
 def one_choice(
@@ -57,19 +56,6 @@ def content_of(parts: list[Json]) -> str | list[Json]:
     """Some upstream servers take only a string."""
     is_text = all(part["type"] == "text" for part in parts)
     return "\n".join(part["text"] for part in parts) if is_text else parts
-
-
-def sealed(thought: str) -> str:
-    """For fields that clients hand back unread. It hides nothing from one who looks."""
-    return _OURS + base64.b64encode(thought.encode()).decode()
-
-
-def unsealed(seal: str) -> str:
-    """Nothing, if another server made it."""
-    with contextlib.suppress(ValueError):
-        if seal.startswith(_OURS):
-            return base64.b64decode(seal.removeprefix(_OURS)).decode()
-    return ""
 
 
 def objects_under(node: Any, *keys: str) -> Iterator[Json]:

@@ -72,8 +72,11 @@ class Reply(abc.ABC):
         """None for the dialect's usual error."""
         return None
 
-    async def conclude(self, service: Service) -> None:  # noqa: B027
-        """Called after the last delta, and before the client can know that it was the last."""
+    async def conclude(self, service: Service) -> Json:
+        """Called after the last delta, and before the client can know that it was the last.
+
+        Returns the fields of the whole reply that it has changed."""
+        return {}
 
     def weight(self, delta: Delta, scores: int) -> int:
         """How many tokens and scores the events of a delta with so many `scores` will show.

@@ -55,19 +55,18 @@ async def written_events(
 
 
 async def whole_response(service: Service, reply: Reply, deltas: list[Delta]) -> Response:
-    def build() -> Response:
+    def build() -> Any:
         by_choice: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_choice.setdefault(delta.index, []).append(delta)
-        return JsonResponse(
-            reply.whole([join_deltas(each) for _, each in sorted(by_choice.items())])
-        )
+        return reply.whole([join_deltas(each) for _, each in sorted(by_choice.items())])
 
     # The first delta has the prompt's ids; with a vector, it is like all the others.
     first = deltas[0] if deltas else Delta()
     shown = reply.weight(first, 0) * (len(deltas) if first.vector else 1)
     weight = len(deltas) + shown + service.allowance_of(reply.call).scores
     is_heavy = weight > _HEAVY or (reply.keeps_deltas and reply.call.is_large)
-    response = await service.write(reply.call, build, is_heavy=is_heavy)
-    await reply.conclude(service)
-    return response
+    document = await service.write(reply.call, build, is_heavy=is_heavy)
+    if changed := await reply.conclude(service):
+        document = document | changed
+    return await service.write(reply.call, partial(JsonResponse, document), is_heavy=is_heavy)

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from backends.contract.version import versions
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse
+from gateway.serving.call import Call
 from gateway.serving.service import Service
 from gateway.serving.slot import Slot
 from gateway.streams.registry import StreamRegistry
@@ -43,9 +44,12 @@ async def health(request: Request) -> Response:
         report["status"] != "failed" for report in models.values()
     )
     status = "draining" if service.draining else "ok" if healthy else "unavailable"
-    body: dict[str, Any] = {"status": status, "models": models}
-    if store := StreamRegistry.of(request).store:
-        body["persistence"] = f"off: {store.failure}" if store.failure else "on"
+    body: dict[str, Any] = {"status": status}
+    # Errors and the names of models may hold local paths.
+    if Call.of(request.scope).has_access:
+        body["models"] = models
+        if store := StreamRegistry.of(request).store:
+            body["persistence"] = f"off: {store.failure}" if store.failure else "on"
     return JsonResponse(body, 200 if status == "ok" else 503)
 
 
@@ -75,7 +79,7 @@ async def runtime(request: Request) -> Response:
 
 
 _HEALTH = Operation(
-    returns="Each model's status and context length.",
+    returns="The status. With a key, or where none is needed, also each model's.",
     other_replies={"503": "The same, while a model is loading or has failed."},
 )
 ROUTES = [

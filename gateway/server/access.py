@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 
 from starlette.datastructures import Headers
@@ -54,7 +55,14 @@ class AccessMiddleware:
 
     def _check(self, scope: Scope, path: str) -> None:
         if path in _HEALTH:
+            with contextlib.suppress(RequestError):
+                self._check_access(scope, path)
             return
+        self._check_access(scope, path)
+        if self._service.draining and not path.startswith(_WHILE_DRAINING):
+            raise UnavailableError("the server is shutting down", code="shutting_down")
+
+    def _check_access(self, scope: Scope, path: str) -> None:
         headers = Headers(scope=scope)
         if self._is_on_loopback and not self._service.keyring.accounts:
             self._check_site(headers)
@@ -68,8 +76,7 @@ class AccessMiddleware:
                 raise UnauthorizedError(message, code="invalid_api_key")
             call, has_rivals = Call.of(scope), len(self._service.keyring.accounts) > 1
             call.account, call.tenant = account, account.id if has_rivals else ""
-        if self._service.draining and not path.startswith(_WHILE_DRAINING):
-            raise UnavailableError("the server is shutting down", code="shutting_down")
+        Call.of(scope).has_access = True
 
     def _check_site(self, headers: Headers) -> None:
         """Without a key, this is all that keeps a web page from using a server on loopback."""

@@ -13,8 +13,8 @@ from gateway.config.schema import Config, KeyOptions
 from gateway.dialects.dialect import Dialects
 from gateway.dialects.served import served_dialects
 from gateway.server.app import create_app
+from gateway.server.migration import move_responses
 from gateway.serving.service import Service
-from gateway.streams.archive import StreamArchive
 from gateway.streams.metrics import StreamMetrics
 from gateway.streams.registry import StreamRegistry
 
@@ -26,21 +26,29 @@ class Gateway:
         recogniser = _recogniser(config)
         LEDGER.limit = config.server.memory_limit_bytes
         self._streams = streams = StreamRegistry(config.server, shared=len(config.keys) > 1)
-        self.service = service = Service(config, StreamArchive(streams))
+        self.service = service = Service(config)
+        move_responses(streams, service.responses)
         service.metrics.registry.register(StreamMetrics(streams))
         self.dialects = Dialects(served_dialects())
         self.app = create_app(service, streams, recogniser, self.dialects)
         self._resources = contextlib.AsyncExitStack()
-        for close in (service.catalog.close, recogniser.close, streams.close):
+        for close in (
+            service.responses.close,
+            service.catalog.close,
+            recogniser.close,
+            streams.close,
+        ):
             self._resources.push_async_callback(close)
 
     async def load(self) -> None:
+        self.service.responses.start()
         await self.service.catalog.load()
         # A full collection over everything imported would pause all streams for 0.2 s.
         gc.freeze()
 
     def replace_keys(self, keys: tuple[KeyOptions, ...]) -> None:
         self.service.replace_keys(keys)
+        self.service.responses.is_shared = len(keys) > 1
         self._streams.shared = len(keys) > 1
 
     async def drain(self, hurry: asyncio.Event) -> None:

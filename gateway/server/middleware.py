@@ -40,7 +40,7 @@ class CallMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         given = Headers(scope=scope).get("x-request-id", "")
-        call = Call(given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex)
+        call = Call(given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex, self._service.seal)
         scope["state"] = {**scope.get("state", {}), "call": call}
         status, complete = None, False
 

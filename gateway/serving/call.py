@@ -17,6 +17,7 @@ from backends.contract.output import Usage
 from gateway.serving.ignored import IgnoredFields
 from gateway.serving.keys import Account
 from gateway.serving.memory import CallAllowance
+from gateway.serving.seals import Seal
 
 LARGE_BODY_BYTES = 16 << 10
 
@@ -24,9 +25,12 @@ LARGE_BODY_BYTES = 16 << 10
 @dataclass(eq=False)
 class Call:
     request_id: str
+    seal: Seal
     started: float = field(default_factory=time.perf_counter)
     model: str | None = None
     account: Account | None = None
+    # Whether it passed the checks of access, which `/health` does not insist on.
+    has_access: bool = False
     # Whose shares it counts against: its key's id, or "" where there are not several keys.
     tenant: str = ""
     # Made when it first holds something.
@@ -60,6 +64,13 @@ class Call:
     @property
     def is_large(self) -> bool:
         return self.body_bytes >= LARGE_BODY_BYTES
+
+    def open_seal(self, sealed: str) -> str:
+        """A thought that another server sealed is left out, and reported."""
+        thought = self.seal.open(sealed) if sealed else ""
+        if thought is None:
+            self.ignored.note("sealed_thought")
+        return thought or ""
 
     def admitted(self) -> AbstractContextManager[None]:
         """Holds one of its key's places, or raises if the key is past a limit."""

@@ -19,13 +19,14 @@ from backends.contract.request import GenerationRequest
 from backends.isolation.shares import Lane
 from gateway.config.schema import BackendEntry, Config, KeyOptions
 from gateway.http.fields import M, UnknownFields, parse
-from gateway.serving.archive import Archive
 from gateway.serving.call import Call
 from gateway.serving.catalog import Catalog
 from gateway.serving.dispatch import dispatch
 from gateway.serving.keys import Keyring
 from gateway.serving.memory import CallAllowance, RequestMemory
 from gateway.serving.metrics import Metrics
+from gateway.serving.response_store import ResponseStore
+from gateway.serving.seals import Seal
 
 T = TypeVar("T")
 _LAST_WORDS_SECONDS = 2.0
@@ -35,8 +36,11 @@ _HUGE_BODY_BYTES = 512 << 10
 
 
 class Service:
-    def __init__(self, config: Config, archive: Archive) -> None:
-        self.config, self.limits, self.archive = config, config.limits, archive
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.limits = config.limits
+        self.responses = ResponseStore(config.server, is_shared=len(config.keys) > 1)
+        self.seal = Seal(config.server)
         self.catalog = Catalog(config.backends, config.limits.unload_seconds)
         self.keyring = Keyring(config.keys)
         self.memory = RequestMemory(config.limits.request_memory)

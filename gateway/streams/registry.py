@@ -71,19 +71,6 @@ class StreamRegistry:
             self.remove(stream)
             raise self._full()
 
-    async def add_finished(self, stream: Stream, event: bytes) -> None:
-        """With its one event. Returns once that is stored."""
-        stream.events, stream.finished = [event], True
-        # One that could never fit must not push the others out first.
-        if _size(stream) * (1 + self.shared) > self._options.session_total_bytes:
-            raise self._full()
-        self.add(stream)
-        self.rest(stream)
-        if self.store:
-            self.store.begin(stream)
-            self.store.update(stream, with_last_event=True)
-            await asyncio.wrap_future(self.store.flush())
-
     async def save_origin(self, stream: Stream) -> None:
         if self.store and not stream.is_superseded:
             self.store.begin(stream)

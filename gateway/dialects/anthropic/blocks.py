@@ -10,12 +10,12 @@ import orjson
 from pydantic import Discriminator, Field, Tag
 
 from gateway.dialects.conversation import (
+    OpenSeal,
     content_of,
     file_part,
     image_part,
     past_call,
     text_part,
-    unsealed,
 )
 from gateway.dialects.reply import Json
 from gateway.http.fields import WireModel
@@ -207,7 +207,7 @@ class Turn(WireModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[AnyBlock]
 
-    def messages(self, describe_tool: DescribeTool) -> Iterator[Json]:
+    def messages(self, describe_tool: DescribeTool, open_seal: OpenSeal) -> Iterator[Json]:
         blocks = [] if isinstance(self.content, str) else self.content
         results = [
             each.message(describe_tool) for each in blocks if isinstance(each, ToolResultBlock)
@@ -218,7 +218,7 @@ class Turn(WireModel):
             if isinstance(each, ToolUseBlock)
         ]
         thoughts = (
-            each.thinking or unsealed(each.signature)
+            each.thinking or open_seal(each.signature)
             for each in blocks
             if isinstance(each, ThinkingBlock)
         )

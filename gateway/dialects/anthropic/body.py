@@ -12,7 +12,13 @@ from backends.contract.errors import RequestError
 from backends.contract.request import TOOL_NAME, Chat, Constraint, GenerationRequest, Tools
 from gateway.config.schema import Limits
 from gateway.dialects.anthropic.blocks import TextBlock, Turn, system_message
-from gateway.dialects.conversation import THINK_IF_ABLE, function_tool, objects_under, one_choice
+from gateway.dialects.conversation import (
+    THINK_IF_ABLE,
+    OpenSeal,
+    function_tool,
+    objects_under,
+    one_choice,
+)
 from gateway.dialects.reply import Json
 from gateway.dialects.sampling import SamplingFields
 from gateway.dialects.tool_search import describe_found, only_hosted_tools, with_deferred
@@ -117,7 +123,9 @@ class CountBody(WireModel):
                     if source and is_inline and isinstance(data := source.get("data"), str):
                         yield data
 
-    def chat(self, limits: Limits, note_ignored: Callable[[str], object]) -> Chat:
+    def chat(
+        self, limits: Limits, note_ignored: Callable[[str], object], open_seal: OpenSeal
+    ) -> Chat:
         deferred = self._deferred_tools(note_ignored)
         undescribed = dict(deferred)
 
@@ -128,7 +136,7 @@ class CountBody(WireModel):
 
         messages = system_message(self.system, note_ignored)
         for turn in self.messages:
-            messages += turn.messages(describe_tool)
+            messages += turn.messages(describe_tool, open_seal)
         check_at_most(len(messages), limits.messages, "messages and tool results", "messages")
         if messages[1:] and messages[-1] == {"role": "assistant", "content": ""}:
             del messages[-1]
@@ -191,12 +199,12 @@ class MessagesBody(SamplingFields, CountBody):
     metadata: dict[str, Any] | None = None
 
     def to_request(
-        self, limits: Limits, note_ignored: Callable[[str], object]
+        self, limits: Limits, note_ignored: Callable[[str], object], open_seal: OpenSeal
     ) -> GenerationRequest:
         self.stop = agreed(stop_sequences=self.stop_sequences or None, stop=self.stop or None) or []
         form = agreed(output_config=self.output_config.format, output_format=self.output_format)
         return one_choice(
-            self.chat(limits, note_ignored),
+            self.chat(limits, note_ignored, open_seal),
             self.sampling(self.max_tokens),
             limits,
             constraint=Constraint("json", form.schema_, "output_config") if form else None,

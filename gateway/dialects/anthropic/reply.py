@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from backends.contract.output import Delta
 from gateway.config.schema import Limits
 from gateway.dialects.anthropic.body import MessagesBody
-from gateway.dialects.conversation import sealed
 from gateway.dialects.reply import Json
 from gateway.dialects.segments import Segment, SegmentedReply, arguments_object
 from gateway.serving.call import Call
@@ -24,7 +23,7 @@ class MessageReply(SegmentedReply):
     id_prefix = "msg_"
 
     def __init__(self, call: Call, body: MessagesBody, limits: Limits) -> None:
-        request = body.to_request(limits, call.ignored.note)
+        request = body.to_request(limits, call.ignored.note, call.open_seal)
         super().__init__(call, request, model=body.model, streams=body.stream)
         self._hides_thoughts, self._has_started = body.thinking.display == "omitted", False
 
@@ -73,7 +72,11 @@ class MessageReply(SegmentedReply):
             return {"type": "tool_use", "id": call.id, "name": call.name, "input": given}
         # A thought that is not shown comes back in its signature.
         shown, hidden = ("", text) if self._hides_thoughts else (text, "")
-        return {"type": "thinking", "thinking": shown, "signature": text and sealed(hidden)}
+        return {
+            "type": "thinking",
+            "thinking": shown,
+            "signature": text and self.call.seal.close(hidden),
+        }
 
     def _stop(self) -> Json:
         if (ending := self.ending) is None:

@@ -10,7 +10,7 @@ from pydantic import Field
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, GenerationRequest
 from gateway.config.schema import Limits
-from gateway.dialects.conversation import objects_under, one_choice
+from gateway.dialects.conversation import OpenSeal, objects_under, one_choice
 from gateway.dialects.limits import check_top_logprobs
 from gateway.dialects.openai.reasoning import ThinkingFields
 from gateway.dialects.responses.items import InputItem, MessageItem, SearchResultItem, messages_of
@@ -119,9 +119,9 @@ class ResponsesBody(SamplingFields, ThinkingFields):
         found = [tool for search in searches for tool in search.tools]
         return Toolbox(self.tools, found, limits.tools, note_ignored)
 
-    def chat(self, toolbox: Toolbox) -> Chat:
+    def chat(self, toolbox: Toolbox, open_seal: OpenSeal) -> Chat:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if not (messages := messages + messages_of(self.items)):
+        if not (messages := messages + messages_of(self.items, open_seal)):
             raise RequestError("input must have at least one item", param="input")
         chat = Chat(
             messages,
@@ -130,10 +130,12 @@ class ResponsesBody(SamplingFields, ThinkingFields):
         )
         return self.with_thinking(chat)
 
-    def to_request(self, toolbox: Toolbox, limits: Limits) -> GenerationRequest:
+    def to_request(
+        self, toolbox: Toolbox, limits: Limits, open_seal: OpenSeal
+    ) -> GenerationRequest:
         check_top_logprobs("top_logprobs", self.top_logprobs, limits)
         return one_choice(
-            self.chat(toolbox),
+            self.chat(toolbox, open_seal),
             self.sampling(self.max_output_tokens),
             limits,
             constraint=self.text.format.constraint(),

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from backends.contract.request import Chat
 from gateway.dialects.counting import count_response
 from gateway.dialects.responses.body import FIELD_NAMES, ResponsesBody
-from gateway.dialects.responses.history import with_stored_items
+from gateway.dialects.responses.history import recall
 from gateway.serving.call import Call
 from gateway.serving.reading import read_document
 from gateway.serving.service import Service
@@ -21,11 +21,11 @@ async def count_input_tokens(request: Request) -> Response:
     call.ignored.spellings = FIELD_NAMES
     with call.admitted():
         sent = await read_document(request, ResponsesBody)
-        document = await with_stored_items(sent, call, service)
+        document = (await recall(sent, call, service)).document
         body = await service.work(call, lambda: service.parse(ResponsesBody, document, call))
 
     def make_chat() -> Chat:
-        return body.chat(body.toolbox(service.limits, call.ignored.note))
+        return body.chat(body.toolbox(service.limits, call.ignored.note), call.open_seal)
 
     fields = {"object": "response.input_tokens"}
     return count_response(service, call, body.model, make_chat, fields)

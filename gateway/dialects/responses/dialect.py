@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from gateway.dialects.dialect import Endpoint
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
+from gateway.dialects.reply import Json, Reply
 from gateway.dialects.responses.body import FIELD_NAMES, ResponsesBody
 from gateway.dialects.responses.counting import count_input_tokens
 from gateway.dialects.responses.history import (
-    FRAMING,
-    PATH,
-    RecallingEndpoint,
     delete_response,
     get_response,
+    recall,
 )
 from gateway.dialects.responses.reply import ResponseReply
 from gateway.http.described import DescribedRoute, Operation
+from gateway.http.framing import NamedEvents
+from gateway.serving.call import Call
+from gateway.serving.service import Service
 
+PATH = "/v1/responses"
 _CREATE = Operation(
     "Responses",
     "OpenAI's response, or with `stream` its events.",
@@ -29,6 +33,19 @@ _COUNT = Operation(
 )
 _STORED = f"{PATH}/{{response_id}}"
 
+
+@dataclass(frozen=True)
+class RecallingEndpoint(Endpoint):
+    async def read(self, document: Json, call: Call, service: Service) -> Reply:
+        recalled = await recall(document, call, service)
+        reply = await super().read(recalled.document, call, service)
+        assert isinstance(reply, ResponseReply)
+        reply.inherited = recalled.inherited
+        if not service.responses.is_on:
+            reply.say_not_stored()
+        return reply
+
+
 DIALECT = replace(
     OPENAI,
     endpoints=[
@@ -39,5 +56,5 @@ DIALECT = replace(
         DescribedRoute(_STORED, get_response, Operation("Responses", "OpenAI's response.")),
         DescribedRoute(_STORED, delete_response, Operation("Responses"), method="DELETE"),
     ],
-    framing=FRAMING,
+    framing=NamedEvents(),
 )

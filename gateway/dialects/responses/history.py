@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import orjson
@@ -12,20 +13,18 @@ from starlette.responses import Response
 
 from backends.contract.errors import NotFoundError, RequestError
 from gateway.dialects.conversation import objects_under
-from gateway.dialects.dialect import Endpoint
-from gateway.dialects.reply import Json, Reply
+from gateway.dialects.reply import Json
 from gateway.dialects.responses.body import ResponsesBody
 from gateway.http.body import BodyTooLargeError
 from gateway.http.fields import unsupported
-from gateway.http.framing import NamedEvents
 from gateway.http.responses import JsonResponse
-from gateway.serving.archive import Record
 from gateway.serving.call import Call
 from gateway.serving.memory import BODY_BYTE
 from gateway.serving.reading import parse_document
+from gateway.serving.response_rows import Turn
 from gateway.serving.service import Service
 
-PATH, FRAMING, RESPONSE_PREFIX = "/v1/responses", NamedEvents(), "resp_"
+RESPONSE_PREFIX = "resp_"
 
 
 def item_id(kind: str, response_id: str, index: int) -> str:
@@ -37,23 +36,11 @@ def _response_of_item(item: str) -> str:
     return RESPONSE_PREFIX + item.partition("_")[2].rpartition("_")[0]
 
 
-def record_of(items: list[Json], response: Json) -> Record:
-    """With all input so far, so that a conversation outlives its earlier responses."""
-    event = {"type": f"response.{response['status']}", "response": response}
-    return Record(PATH, orjson.dumps({"input": items}), FRAMING.event(event))
-
-
-def _response_in(record: Record) -> Json:
-    response: Json = FRAMING.payload(record.result)["response"]
-    return response
-
-
-def _find(service: Service, call: Call, name: str, param: str | None = None) -> Record:
-    if record := service.archive.find(call.owner, name):
-        return record
+def _not_found(name: str, param: str | None = None) -> NotFoundError:
+    """Always 404, on which a proxy asks the next replica."""
     message = f"no stored response has the id {name!r:.80}; it may have expired"
-    # Always 404, on which a proxy asks the next replica.
-    raise NotFoundError(message, param=param, code=f"{'previous_' * bool(param)}response_not_found")
+    code = "previous_response_not_found" if param else "response_not_found"
+    return NotFoundError(message, param=param, code=code)
 
 
 def _reference(item: Any) -> str | None:
@@ -63,47 +50,83 @@ def _reference(item: Any) -> str | None:
     return name if is_bare or item.get("type") == "item_reference" else None
 
 
-class _Recall:
-    """Puts stored items in the place of the references to them."""
+@dataclass(frozen=True)
+class Recalled:
+    # The request, with the stored items that it refers to written out.
+    document: Json
+    # How many of its items come from `previous_response_id`.
+    inherited: int = 0
 
-    def __init__(self, document: Json, service: Service, call: Call) -> None:
-        self._document, self._service, self._call = document, service, call
-        previous = document.get("previous_response_id")
-        self._previous = (
-            _find(service, call, previous, "previous_response_id")
-            if isinstance(previous, str)
-            else None
-        )
-        references = filter(None, map(_reference, objects_under(document, "input")))
-        names = set(map(_response_of_item, references))
-        self._referred = [_find(service, call, name, "input") for name in names]
-        earlier = [self._previous.request, self._previous.result] if self._previous else []
-        self.size = sum(map(len, earlier)) + sum(len(each.result) for each in self._referred)
 
-    def body(self) -> bytes:
-        written, room = [], self._service.limits.body_bytes
-        for item in self._items():
-            written.append(orjson.Fragment(text := orjson.dumps(item)))
-            if (room := room - len(text)) < 0:
-                limit = self._service.limits.body_bytes
-                message = f"the conversation exceeds the limit of {limit} bytes (limits.body_bytes)"
-                raise BodyTooLargeError(message)
-        return orjson.dumps(self._document | {"input": written})
+async def recall(document: Json, call: Call, service: Service) -> Recalled:
+    earlier: list[Turn] = []
+    if isinstance(previous := document.get("previous_response_id"), str):
+        earlier = await service.responses.conversation(call, previous)
+        if not earlier:
+            raise _not_found(previous, "previous_response_id")
+        _hold(sum(turn.size for turn in earlier), call, service)
+    referred = []
+    for name in await service.work(call, lambda: _responses_referred_to(document)):
+        if (turn := await service.responses.find(call, name)) is None:
+            raise _not_found(name, "input")
+        _hold(turn.size, call, service)
+        referred.append(turn)
+    if not earlier and not referred:
+        return Recalled(document)
 
-    def _items(self) -> Iterator[Any]:
-        if self._previous:
-            yield from orjson.loads(self._previous.request)["input"]
-            yield from map(_without_scores, _response_in(self._previous)["output"])
-        outputs = (item for each in self._referred for item in _response_in(each)["output"])
-        known = {item["id"]: _without_scores(item) for item in outputs}
-        if isinstance(given := self._document.get("input"), str):
-            yield {"role": "user", "content": given}
-        elif not isinstance(given, list | None):
-            raise RequestError("input must be text or a list of items", param="input")
-        for item in given if isinstance(given, list) else ():
-            if (name := _reference(item)) and name not in known:
-                raise RequestError(f"no stored item has the id {name!r:.80}", param="input")
-            yield known[name] if name else item
+    def written_out() -> tuple[bytes, int]:
+        inherited = [item for turn in earlier for item in _input_and_output(turn)]
+        items = chain(inherited, _own_items(document, referred))
+        return _body(document, items, service.limits.body_bytes), len(inherited)
+
+    body, inherited = await service.work(call, written_out)
+    return Recalled(await parse_document(service, call, body, ResponsesBody), inherited)
+
+
+def _hold(size: int, call: Call, service: Service) -> None:
+    """From here on the request counts as one that was sent whole."""
+    call.body_bytes += size
+    service.allowance_of(call).hold(size * BODY_BYTE)
+
+
+def _responses_referred_to(document: Json) -> set[str]:
+    references = filter(None, map(_reference, objects_under(document, "input")))
+    return set(map(_response_of_item, references))
+
+
+def _output(turn: Turn) -> list[Json]:
+    return list(map(_without_scores, orjson.loads(turn.response)["output"]))
+
+
+def _input_and_output(turn: Turn) -> list[Json]:
+    return [*orjson.loads(turn.input), *_output(turn)]
+
+
+def _own_items(document: Json, referred: list[Turn]) -> Iterator[Any]:
+    given = document.get("input")
+    if isinstance(given, str):
+        yield {"role": "user", "content": given}
+        return
+    if not isinstance(given, list | None):
+        raise RequestError("input must be text or a list of items", param="input")
+    known = {item["id"]: item for turn in referred for item in _output(turn)}
+    for item in given or ():
+        if (name := _reference(item)) and name not in known:
+            raise RequestError(f"no stored item has the id {name!r:.80}", param="input")
+        yield known[name] if name else item
+
+
+def _body(document: Json, items: Iterable[Any], limit: int) -> bytes:
+    written = []
+    size = 0
+    for item in items:
+        text = orjson.dumps(item)
+        size += len(text)
+        if size > limit:
+            message = f"the conversation exceeds the limit of {limit} bytes (limits.body_bytes)"
+            raise BodyTooLargeError(message)
+        written.append(orjson.Fragment(text))
+    return orjson.dumps(document | {"input": written})
 
 
 def _without_scores(item: Json) -> Json:
@@ -112,38 +135,21 @@ def _without_scores(item: Json) -> Json:
     return item
 
 
-async def with_stored_items(document: Json, call: Call, service: Service) -> Json:
-    """The request, with the stored items that it refers to written out."""
-    recall = await service.work(call, lambda: _Recall(document, service, call))
-    if not recall.size:
-        return document
-    # From here on it counts as a request that was sent whole.
-    call.body_bytes += recall.size
-    service.allowance_of(call).hold(recall.size * BODY_BYTE)
-    whole = await service.work(call, recall.body)
-    return await parse_document(service, call, whole, ResponsesBody)
-
-
-@dataclass(frozen=True)
-class RecallingEndpoint(Endpoint):
-    async def read(self, document: Json, call: Call, service: Service) -> Reply:
-        whole = await with_stored_items(document, call, service)
-        return await super().read(whole, call, service)
-
-
 async def get_response(request: Request) -> Response:
     """A stored response."""
     service, call = Service.of(request), Call.of(request.scope)
     if request.query_params.get("stream", "false").lower() != "false":
         raise unsupported("stream", " for a stored response")
-    record = _find(service, call, request.path_params["response_id"])
-    call.body_bytes = len(record.result)
-    return await service.work(call, lambda: JsonResponse(_response_in(record)))
+    name = request.path_params["response_id"]
+    if (turn := await service.responses.find(call, name)) is None:
+        raise _not_found(name)
+    return Response(turn.response, media_type="application/json")
 
 
 async def delete_response(request: Request) -> Response:
     """Forget a stored response."""
     service, call = Service.of(request), Call.of(request.scope)
-    _find(service, call, name := request.path_params["response_id"])
-    service.archive.drop(call.owner, name)
+    name = request.path_params["response_id"]
+    if not await service.responses.delete(call, name):
+        raise _not_found(name)
     return JsonResponse({"id": name, "object": "response", "deleted": True})

@@ -11,12 +11,12 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from backends.contract.request import FREE_INPUT
 from gateway.dialects.conversation import (
+    OpenSeal,
     content_of,
     file_part,
     image_part,
     past_call,
     text_part,
-    unsealed,
 )
 from gateway.dialects.reply import Json
 from gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool, callees_of, full_name
@@ -101,10 +101,9 @@ class ReasoningItem(Item):
     summary: list[TextPart] = []
     encrypted_content: str = ""
 
-    @property
-    def text(self) -> str:
+    def text(self, open_seal: OpenSeal) -> str:
         whole, summary = ("\n".join(p.text for p in each) for each in (self.content, self.summary))
-        return whole or unsealed(self.encrypted_content) or summary
+        return whole or open_seal(self.encrypted_content) or summary
 
 
 class CallItem(Item):
@@ -184,7 +183,7 @@ InputItem = Annotated[
 ]
 
 
-def messages_of(items: Sequence[InputItem]) -> list[Json]:
+def messages_of(items: Sequence[InputItem], open_seal: OpenSeal) -> list[Json]:
     """One turn of the model is several items here, and one message for a template."""
     messages: list[Json] = []
     for item in items:
@@ -198,7 +197,7 @@ def messages_of(items: Sequence[InputItem]) -> list[Json]:
         else:
             if not (messages and _goes_on(messages[-1], item)):
                 messages.append({"role": "assistant", "content": []})
-            _add(messages[-1], item)
+            _add(messages[-1], item, open_seal)
     for message in messages:
         message["content"] = content_of(message["content"])
         if thoughts := message.pop("thoughts", None):
@@ -212,10 +211,10 @@ def _goes_on(message: Json, item: InputItem) -> bool:
     return message["role"] == "assistant" and is_open
 
 
-def _add(message: Json, item: MessageItem | ReasoningItem | AnyCall) -> None:
+def _add(message: Json, item: MessageItem | ReasoningItem | AnyCall, open_seal: OpenSeal) -> None:
     if isinstance(item, MessageItem):
         message["content"] += _parts(item.content)
     elif isinstance(item, AnyCall):
         message.setdefault("tool_calls", []).append(item.plain())
-    elif thought := item.text:
+    elif thought := item.text(open_seal):
         message.setdefault("thoughts", []).append(thought)

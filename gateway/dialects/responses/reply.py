@@ -8,20 +8,21 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+import orjson
+
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta, TokenInfo
 from backends.contract.request import FREE_INPUT
 from gateway.config.schema import Limits
-from gateway.dialects.conversation import sealed
 from gateway.dialects.openai.logprobs import chat_logprobs
 from gateway.dialects.reply import Json
 from gateway.dialects.responses.body import LOGPROBS, SEALED_THOUGHTS, ResponsesBody
 from gateway.dialects.responses.echo import applied_sampling, echoed_fields
-from gateway.dialects.responses.history import RESPONSE_PREFIX, item_id, record_of
+from gateway.dialects.responses.history import RESPONSE_PREFIX, item_id
 from gateway.dialects.responses.tools import CustomTool, SearchTool
 from gateway.dialects.segments import Segment, SegmentedReply, arguments_object, arguments_so_far
-from gateway.serving.archive import Record
 from gateway.serving.call import Call
+from gateway.serving.response_rows import ParentGoneError, Turn
 from gateway.serving.service import Service
 
 # For each type of item: what its ids start with, what its events are called, and its text's key.
@@ -41,11 +42,13 @@ class ResponseReply(SegmentedReply):
 
     def __init__(self, call: Call, body: ResponsesBody, limits: Limits) -> None:
         toolbox = body.toolbox(limits, call.ignored.note)
-        request = body.to_request(toolbox, limits)
+        request = body.to_request(toolbox, limits, call.open_seal)
         super().__init__(call, request, model=body.model, streams=body.stream)
         for name in sorted(set(body.include) - {SEALED_THOUGHTS, LOGPROBS}):
             call.ignored.note(f"include.{name}")
         self._body = body
+        # How many of the input items are stored with the previous response.
+        self.inherited = 0
         self._callees = toolbox.by_name
         self._fields = echoed_fields(body)
         self._completed_at: int | None = None
@@ -91,17 +94,30 @@ class ResponseReply(SegmentedReply):
         failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self._event("failed", response=self.summary() | failure)
 
-    async def conclude(self, service: Service) -> None:
-        def record() -> Record:
-            items = [each.model_dump(exclude_none=True) for each in self._body.items]
-            return record_of(items, self.summary())
+    def say_not_stored(self) -> None:
+        if self._fields["store"]:
+            self._fields["store"] = False
+            self.call.ignored.note("store")
 
-        if self._body.store:
-            is_heavy = self.call.is_large or self.requests[0].logprobs is not None
-            made = await service.write(self.call, record, is_heavy=is_heavy)
-            if not await service.archive.keep(self.call.owner, self.id, made):
-                self._fields["store"] = False
-                self.call.ignored.note("store")
+    async def conclude(self, service: Service) -> Json:
+        if not self._fields["store"]:
+            return {}
+        try:
+            is_stored = await self._store(service, self._body.previous_response_id, self.inherited)
+        except ParentGoneError:
+            is_stored = await self._store(service, parent=None, inherited=0)
+        if not is_stored:
+            self.say_not_stored()
+        return {"store": is_stored}
+
+    async def _store(self, service: Service, parent: str | None, inherited: int) -> bool:
+        def turn() -> Turn:
+            items = [each.model_dump(exclude_none=True) for each in self._body.items[inherited:]]
+            return Turn(orjson.dumps(items), orjson.dumps(self.summary()))
+
+        is_heavy = self.call.is_large or self.requests[0].logprobs is not None
+        written = await service.write(self.call, turn, is_heavy=is_heavy)
+        return await service.responses.keep(self.call, self.id, parent, written)
 
     def opened(self, segment: Segment) -> Iterator[Json]:
         item = self._item(segment, "in_progress")
@@ -178,7 +194,7 @@ class ResponseReply(SegmentedReply):
             return item | {"role": "assistant", "content": [part]}
         if kind == "reasoning":
             if text and SEALED_THOUGHTS in self._body.include:
-                item["encrypted_content"] = sealed(text)
+                item["encrypted_content"] = self.call.seal.close(text)
             return item | {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
         if kind == "tool_search_call":
             call = {"call_id": segment.call.id, "arguments": arguments_object(text)}

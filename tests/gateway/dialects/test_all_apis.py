@@ -14,7 +14,7 @@ RESPONSES, MESSAGES, OLLAMA = "/v1/responses", "/v1/messages", "/api/chat"
 CONFIG = """
 [server]
 api_key = ["a", "b"]
-session_total_bytes = 60000
+response_total_bytes = 30000
 
 [limits]
 messages = 6
@@ -33,8 +33,8 @@ def start(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def polly(start):
-    with start() as running:
+def polly(start, tmp_path_factory):
+    with start("--state-dir", tmp_path_factory.mktemp("state")) as running:
         yield running.asking("polly", "a")
 
 
@@ -109,12 +109,13 @@ def test_a_response_too_large_to_keep_says_so_and_pushes_none_out(polly):
 
     small, large = polly.post(RESPONSES, input="tide"), polly.send(RESPONSES, input="a" * 20000)
     assert (ignored(large), is_kept(large.json()), is_kept(small)) == ({"store"}, False, True)
+    assert large.json()["store"] is False
     events = named_events(polly.send(RESPONSES, input="a" * 20000, stream=True))
     assert events[-1]["response"]["store"] is False
 
 
 def test_stored_responses_outlive_a_restart(start, tmp_path):
-    flags = "--session-db", tmp_path / "streams.db"
+    flags = "--state-dir", tmp_path
     with start(*flags) as first:
         client = first.asking("polly", "a")
         kept, deleted = (client.post(RESPONSES, input=text) for text in ("ebb", "flood"))

@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 
@@ -170,14 +171,12 @@ def test_a_response_is_kept_until_it_is_deleted(server):
     turns = [QUESTION, first.output_text, "Go on.", second.output_text, "And?"]
     messages = [{"role": ("user", "assistant")[at % 2], "content": t} for at, t in enumerate(turns)]
     assert third.output_text == by_chat(server, messages)[0]
-    before = server.metric("tidemill_stream_bytes")
     for gone in (first.id, responses.create(**STORY, store=False).id):
         with pytest.raises(openai.NotFoundError):
             responses.retrieve(gone)
         with pytest.raises(openai.NotFoundError) as raised:
             responses.create(**STORY, previous_response_id=gone)
         assert raised.value.code == "previous_response_not_found"
-    assert server.metric("tidemill_stream_bytes") <= before
 
 
 def test_logprobs_are_those_of_chat(server):
@@ -203,6 +202,11 @@ def test_a_thought_is_an_item_that_comes_back(thinker):
         for given in ([thought], [thought | {"content": None}], [])
     )
     assert plain == sealed > without
+    text, seal = thought["content"][0]["text"], base64.b64decode(thought["encrypted_content"])
+    assert text.encode() not in seal
+    forged = thought | {"content": None, "encrypted_content": base64.b64encode(seal[1:]).decode()}
+    reply = thinker.send(PATH, **request | {"input": [*ASK, forged, call, result]})
+    assert (ignored(reply), reply.json()["usage"]["input_tokens"]) == ({"sealed_thought"}, without)
 
 
 # As Open Responses lists them for `ResponseResource`.
