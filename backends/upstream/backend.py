@@ -32,6 +32,7 @@ from backends.upstream.lines import event_data, extend, whole_body
 from backends.upstream.pooling import batches, pooling_request, read_vectors
 from backends.upstream.replies import read_deltas, upstream_error
 from backends.upstream.requests import WINDOW_FIELDS, resume_field, upstream_request
+from backends.upstream.silence import SilenceWatch, is_silence
 
 # A small compressed chunk could hold gigabytes.
 _HEADERS = {"accept-encoding": "identity"}
@@ -42,6 +43,8 @@ _EXTENSIONS: dict[str, tuple[str, ...] | None] = {
     "vllm": None,
     "llamacpp": ("top_k", "min_p", "ignore_eos", "chat_template_kwargs", *WINDOW_FIELDS),
 }
+# These answer a probe while they compute. A simpler server may be silent because it is at work.
+_ALWAYS_ANSWERING = ("tidemill", "vllm", "llamacpp", "sglang")
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,7 @@ class UpstreamBackend(Backend):
         self._listed = _ListedModel()
         self._large_requests = Lane(2)
         self._problem: str | None = None
+        self._silence = SilenceWatch()
         self._closed = threading.Event()
 
     def load(self) -> None:
@@ -160,6 +164,7 @@ class UpstreamBackend(Backend):
 
     def _probe(self, prober: httpx.Client) -> str | None:
         wanted, body = self.options.model, bytearray()
+        is_missed = False
         try:
             with prober.stream("GET", "models") as response:
                 if response.status_code != 200:
@@ -168,9 +173,12 @@ class UpstreamBackend(Backend):
                     extend(body, chunk)
             listed = _find_model(bytes(body), wanted)
         except httpx.HTTPError as error:
+            is_missed = is_silence(error) and self._listed.owner in _ALWAYS_ANSWERING
             return f"the upstream server is unreachable ({type(error).__name__})"
         except (ValueError, BadGatewayError):
             return "the upstream server's list of models is malformed"
+        finally:
+            self._silence.note_probe(is_missed=is_missed)
         if listed is None:
             return f"the upstream server does not list {wanted or 'any model'}"
         if listed.awaits_load:
@@ -252,9 +260,10 @@ class UpstreamBackend(Backend):
         else:
             outgoing = self._outgoing(request)
         with _transport_errors():
-            response = await self._client.send(outgoing, stream=True)
+            async with self._silence.waiting():
+                response = await self._client.send(outgoing, stream=True)
         try:
-            async with contextlib.aclosing(_chunks(response)) as chunks:
+            async with contextlib.aclosing(_chunks(response, self._silence)) as chunks:
                 if response.status_code != 200:
                     raise upstream_error(response.status_code, await whole_body(chunks))
                 for name in response.headers.get_list("x-tidemill-ignored", split_commas=True):
@@ -283,7 +292,12 @@ def _transport_errors() -> Iterator[None]:
         raise BadGatewayError(f"the upstream connection failed ({type(error).__name__})") from error
 
 
-async def _chunks(response: httpx.Response) -> AsyncGenerator[bytes]:
+async def _chunks(response: httpx.Response, silence: SilenceWatch) -> AsyncGenerator[bytes]:
+    chunks = response.aiter_bytes()
     with _transport_errors():
-        async for chunk in response.aiter_bytes():
+        while True:
+            async with silence.waiting():
+                chunk = await anext(chunks, None)
+            if chunk is None:
+                return
             yield chunk
