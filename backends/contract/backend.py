@@ -6,8 +6,9 @@ import abc
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
+from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest, Task
 from scheduler.stats import Stats
@@ -77,6 +78,22 @@ class Backend(abc.ABC):
     def fetch(self) -> None:  # noqa: B027
         """Get any files that `load` will need. It runs on a thread when the config is read, so that
         no request starts a download, and a lazy backend's `StartupError` is known early."""
+
+    def plan(self) -> MemoryPlan:
+        """List what `load` will take of memory, so that other models can make way first.
+
+        It runs on a thread. Either `load` or `drop_plan` follows, unless it raises."""
+        return MemoryPlan()
+
+    def drop_plan(self) -> None:  # noqa: B027
+        """Free what `plan` took, on a thread."""
+
+    def adopt(self, predecessor: Self) -> bool:
+        """Get ready by sharing what a backend with other settings has loaded, if that suits.
+
+        A reload calls it on a thread. After True there is no `plan` or `load`, and either backend
+        may be closed first."""
+        return False
 
     def load(self) -> None:  # noqa: B027
         """Get ready, on a thread of its own. Raise `StartupError` to name a cause."""

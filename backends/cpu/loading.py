@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from backends.contract.fingerprint import fingerprint_of
+from backends.contract.memory import ModelPart
 from backends.contract.settings import check_choice
 from backends.cpu.kernels.isa import Isa, lacks_fma, supported_isas
 from backends.cpu.kv_cache import cache_costs
-from backends.cpu.precision import choose_precision
+from backends.cpu.precision import choose_cache_bits, choose_precision
 from backends.cpu.runner import CpuRunner
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
@@ -15,11 +16,12 @@ from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
 from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import (
+    CacheCosts,
     choose_sizes,
     for_whole_prompts,
     longest_paged_window,
+    plan_parts,
     require_memory,
-    wanted_spare,
 )
 
 
@@ -29,20 +31,34 @@ def choose_isa(name: str | None) -> Isa:
     return supported[name.lower()] if name else next(iter(supported.values()))
 
 
+def plan_on_cpu(
+    decoder: Decoder, options: LocalOptions, *, pages_windows: bool = True
+) -> list[ModelPart]:
+    weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
+    options, costs = _fit_options(decoder, options, pages_windows=pages_windows)
+    return plan_parts(weight_bytes, options, decoder.context_length, costs, LEDGER)
+
+
+def _fit_options(
+    decoder: Decoder, options: LocalOptions, *, pages_windows: bool
+) -> tuple[LocalOptions, CacheCosts]:
+    """Return the options as this decoder needs them, and what its cache then costs."""
+    if decoder.needs_whole_prompts:
+        options = for_whole_prompts(options, decoder.context_length)
+    window = longest_paged_window(options, decoder.context_length) if pages_windows else 0
+    return options, cache_costs(decoder, window, choose_cache_bits(options))
+
+
 def load_on_cpu(
     decoder: Decoder, options: LocalOptions, group: Group = ALONE, *, pages_windows: bool = True
 ) -> LoadedRunner:
     """The ranks of a group take equal shares of the memory and the threads."""
     tensors = decoder.tensors
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
-    if decoder.needs_whole_prompts:
-        options = for_whole_prompts(options, decoder.context_length)
-    window = longest_paged_window(options, decoder.context_length) if pages_windows else 0
+    options, costs = _fit_options(decoder, options, pages_windows=pages_windows)
     isa = choose_isa(options.instruction_set)
     precision = choose_precision(decoder, options, isa)
-    costs = cache_costs(decoder, window, precision.cache_bits)
-    wanted = wanted_spare(options, decoder.context_length, costs)
-    available = LEDGER.free_for(weight_bytes, wanted) // group.size
+    available = LEDGER.free() // group.size
     require_memory(weight_bytes, available)
     spare = group.least(available - weight_bytes)
     sizes = choose_sizes(options, decoder.context_length, costs, spare)

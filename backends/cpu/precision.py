@@ -47,6 +47,10 @@ class Precision:
         return "".join(mark for mark, applies in marks.items() if applies)
 
 
+def choose_cache_bits(options: LocalOptions) -> int:
+    return 8 if options.kv_cache_dtype.lower() == "int8" else 16
+
+
 def choose_precision(decoder: Decoder, options: LocalOptions, isa: Isa) -> Precision:
     rounds = options.dtype.lower() == "bfloat16"
     if rounds and "BF16" not in (formats := _matrix_formats(decoder)):
@@ -54,7 +58,7 @@ def choose_precision(decoder: Decoder, options: LocalOptions, isa: Isa) -> Preci
             "on a CPU, dtype bfloat16 is for BF16 weights, and this model's are "
             + ", ".join(sorted(formats))
         )
-    cache_bits = 8 if options.kv_cache_dtype.lower() == "int8" else 16
+    cache_bits = choose_cache_bits(options)
     for layer in decoder.each(Attention):
         if cache_bits == 8 and layer.head_dim % ROW_LANES:
             raise StartupError(

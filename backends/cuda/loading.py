@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from backends.contract.errors import StartupError
 from backends.contract.fingerprint import fingerprint_of
+from backends.contract.memory import GPU_MEMORY, ModelPart
 from backends.contract.sizes import format_size
 from backends.cuda.gpu import Gpu
 from backends.cuda.kv_cache import cache_costs
@@ -15,7 +16,6 @@ from backends.cuda.runner import CudaRunner, graph_sizes
 from backends.cuda.weights import FLOAT_FORMATS, device_bytes
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
-from backends.runtime.ledger import make_room
 from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import (
@@ -39,6 +39,38 @@ def choose_dtype(gpu: Gpu, asked: str, formats: str) -> str:
     if asked not in gpu.dtypes:
         raise StartupError(f"{gpu.name} cannot compute in {asked}")
     return asked
+
+
+@dataclass(frozen=True)
+class _GpuShare:
+    gpu: Gpu
+    size: int
+    name = GPU_MEMORY
+
+    def free(self) -> int:
+        with self.gpu.current():
+            return self.gpu.memory()[0]
+
+    def capacity(self) -> int:
+        return self.size
+
+
+def _share_of(gpu: Gpu, options: LocalOptions) -> int:
+    return int(gpu.memory()[1] * options.gpu_memory_utilization)
+
+
+def plan_on_cuda(decoder: Decoder, options: LocalOptions, gpu: Gpu) -> list[ModelPart]:
+    """A step's needs are only known once it has run, so the plan asks for the whole share."""
+    tensors = decoder.tensors
+    dtype = getattr(torch, choose_dtype(gpu, options.dtype.lower(), weight_formats(tensors)))
+    weight_bytes = sum(device_bytes(tensor, dtype) for tensor in tensors)
+    with gpu.current():
+        share = _GpuShare(gpu, _share_of(gpu, options))
+    rest = max(0, share.size - weight_bytes)
+    return [
+        ModelPart("weights", weight_bytes, share),
+        ModelPart("KV cache and steps", rest, share, can_shrink=True),
+    ]
 
 
 def load_on_cuda(
@@ -103,10 +135,8 @@ def _load(
     weight_bytes: int,
     costs: CacheCosts,
 ) -> tuple[CudaRunner, Sizes, list[int]]:
-    share = int(gpu.memory()[1] * options.gpu_memory_utilization)
-    if weight_bytes < share:
-        make_room(lambda: gpu.memory()[0] >= share)
-    allowed = min(free := gpu.memory()[0], share)
+    free = gpu.memory()[0]
+    allowed = min(free, _share_of(gpu, options))
     require_memory(weight_bytes, allowed)
     # The sizes if memory were plentiful: they bound the buffers, and bad settings fail early.
     roomy = replace(options, kv_cache_memory=None)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from backends.contract.errors import StartupError, UnsupportedModelError
+from backends.contract.memory import ModelPart
 from backends.cuda.probe import why_no_cuda
 from backends.devices.failover import GpuFailover, both_failed, describe
 from backends.devices.verdicts import why_not_trusted
@@ -23,25 +25,33 @@ _FOR_A_GPU = ("gpu_memory_utilization",)
 _FOR_A_CPU = ("threads", "instruction_set", "activation_bits", "kv_cache_dtype")
 
 
-def load_runner(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
+@dataclass(frozen=True)
+class Placement:
+    """The runner that has been chosen for a model, with nothing loaded yet."""
+
+    plan: Callable[[], list[ModelPart]]
+    load: Callable[[], LoadedRunner]
+
+
+def choose_placement(source: ModelSource, options: LocalOptions, kind: str) -> Placement:
     if source.retrieval:
         if kind == "transformers" or options.tensor_parallel_size > 1:
             raise StartupError("embedding and reranking run in one process, on our own kernels")
-        return _load_decoder(source, options, kind)
+        return _place_decoder(source, options, kind)
     if kind != "transformers":
         try:
-            return _load_decoder(source, options, kind)
+            return _place_decoder(source, options, kind)
         except UnsupportedModelError as error:
             if kind != "auto" or source.path.is_file():
                 raise
             log.warning("Running on transformers, which is slower and not exact: %s", error)
-    return _load_transformers(source, options)
+    return _place_on_transformers(source, options)
 
 
-def _load_transformers(source: ModelSource, options: LocalOptions) -> LoadedRunner:
+def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placement:
     from backends.cpu.loading import choose_isa
     from backends.cpu.logits_sampler import LogitsSampler
-    from backends.transformers.loading import load_on_transformers
+    from backends.transformers.loading import load_on_transformers, plan_on_transformers
 
     wanted = options.device.lower()
     reason = None if wanted == "cpu" else why_no_cuda()
@@ -50,10 +60,13 @@ def _load_transformers(source: ModelSource, options: LocalOptions) -> LoadedRunn
     # Tokens are drawn by the same kernel as on our own CPU runner.
     sampler = partial(LogitsSampler, choose_isa(options.instruction_set), options.logits_chunk_size)
     device = "cpu" if reason or wanted == "cpu" else "cuda"
-    return load_on_transformers(source, options, device, sampler)
+    return Placement(
+        plan=partial(plan_on_transformers, source, options, device),
+        load=partial(load_on_transformers, source, options, device, sampler),
+    )
 
 
-def _load_decoder(source: ModelSource, options: LocalOptions, kind: str) -> LoadedRunner:
+def _place_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Placement:
     loader = _Loader(source.decoder, options)
     device = options.device.lower()
     if device == "auto" and kind in ("cpu", "cuda"):
@@ -95,7 +108,7 @@ class _Loader:
     decoder: Decoder
     options: LocalOptions
 
-    def on_cpu(self, reason: str, *, say_why: bool = False) -> LoadedRunner:
+    def on_cpu(self, reason: str, *, say_why: bool = False) -> Placement:
         if say_why:
             log.info("Using the CPU: %s", reason)
         if self.options.dtype.lower() not in ("auto", "bfloat16"):
@@ -104,13 +117,31 @@ class _Loader:
             )
         if names := _changed(self.options, _FOR_A_GPU):
             raise StartupError(f"{names[0]} is for a GPU, and this model runs on the CPU: {reason}")
+        return Placement(
+            partial(self._plan, "cpu", self.options), partial(self._load_on_cpu, reason)
+        )
+
+    def on_gpu(self) -> Placement:
+        if not self.options.cpu_fallback and (names := _changed(self.options, _FOR_A_CPU)):
+            raise StartupError(f"{names[0]} is for the CPU; use --device cpu or --cpu-fallback")
+        try:
+            parts = self._plan("cuda", self.options)
+        except Exception as error:
+            if not self.options.cpu_fallback:
+                raise
+            return self.fall_back(describe(error))
+        return Placement(lambda: parts, self._load_on_gpu)
+
+    def fall_back(self, cause: str) -> Placement:
+        plan = partial(self._plan, "cpu", self._stand_ins_options(None))
+        return Placement(plan, partial(self._load_fallback, cause))
+
+    def _load_on_cpu(self, reason: str) -> LoadedRunner:
         loaded = self._load("cpu", self.options)
         return replace(loaded, details={**loaded.details, "device_reason": reason})
 
-    def on_gpu(self) -> LoadedRunner:
+    def _load_on_gpu(self) -> LoadedRunner:
         falls_back = self.options.cpu_fallback
-        if not falls_back and (names := _changed(self.options, _FOR_A_CPU)):
-            raise StartupError(f"{names[0]} is for the CPU; use --device cpu or --cpu-fallback")
         try:
             loaded = self._load("cuda", self.options)
         except Exception as error:
@@ -120,9 +151,9 @@ class _Loader:
         else:
             return GpuFailover(loaded, self._stand_in if falls_back else None).loaded()
         return_free_memory()
-        return self.fall_back(cause)
+        return self._load_fallback(cause)
 
-    def fall_back(self, cause: str) -> LoadedRunner:
+    def _load_fallback(self, cause: str) -> LoadedRunner:
         log.warning("Falling back to the CPU: %s", cause)
         try:
             return replace(self._stand_in(None), fallback_reason=cause)
@@ -130,6 +161,9 @@ class _Loader:
             raise StartupError(both_failed(cause, describe(error))) from error
 
     def _stand_in(self, running: Sizes | None) -> LoadedRunner:
+        return self._load("cpu", self._stand_ins_options(running))
+
+    def _stand_ins_options(self, running: Sizes | None) -> LocalOptions:
         """One CPU process. If a scheduler is already `running`, its limits must still hold."""
         options = replace(self.options, tensor_parallel_size=1, kv_cache_memory=None, dtype="auto")
         if running:
@@ -137,7 +171,21 @@ class _Loader:
             options = replace(
                 options, max_model_len=running.context_length, max_num_batched_tokens=rows
             )
-        return self._load("cpu", options)
+        return options
+
+    def _plan(self, device: str, options: LocalOptions) -> list[ModelPart]:
+        if device == "cpu":
+            from backends.cpu.loading import plan_on_cpu
+
+            return plan_on_cpu(self.decoder, options)
+        if options.tensor_parallel_size > 1:
+            from backends.devices.rank_runner import plan_on_gpu_ranks
+
+            return plan_on_gpu_ranks(self.decoder)
+        from backends.cuda.gpu import open_gpu
+        from backends.cuda.loading import plan_on_cuda
+
+        return plan_on_cuda(self.decoder, options, open_gpu())
 
     def _load(self, device: str, options: LocalOptions) -> LoadedRunner:
         if options.tensor_parallel_size > 1:

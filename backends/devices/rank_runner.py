@@ -14,9 +14,10 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from backends.contract.errors import StartupError, UnavailableError
+from backends.contract.memory import GPU_MEMORY, ModelPart
 from backends.devices.rank_messages import Assignment, Failure, StepPacker
 from backends.models.decoder import Decoder
-from backends.runtime.ledger import LEDGER, make_room
+from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
@@ -116,13 +117,27 @@ class RankRunner:
         return RankError(self.problem() or self._fail(f"tensor-parallel rank {rank}: {cause}"))
 
 
+class _RanksGpus:
+    """Only the ranks open them, so this process takes them to be full: all that can make way do."""
+
+    name = GPU_MEMORY
+
+    def free(self) -> int:
+        return 0
+
+    def capacity(self) -> int:
+        return sys.maxsize
+
+
+def plan_on_gpu_ranks(decoder: Decoder) -> list[ModelPart]:
+    return [ModelPart("weights", sum(tensor.nbytes for tensor in decoder.tensors), _RanksGpus())]
+
+
 def load_on_ranks(decoder: Decoder, options: LocalOptions, device: str) -> LoadedRunner:
     size = options.tensor_parallel_size
     shard(decoder, 0, size)
     weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
-    # On GPUs nothing of ours can tell what is enough, so all others that can make way do.
-    make_room(lambda: device == "cpu")
-    memory = LEDGER.free_for(weight_bytes, options.kv_cache_bytes or weight_bytes)
+    memory = LEDGER.free()
     runner = RankRunner()
     try:
         with tempfile.TemporaryDirectory(prefix="tidemill-ranks-") as folder:

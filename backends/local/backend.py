@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import anyio
 
@@ -17,10 +17,12 @@ from backends.chat.parts import media_parts
 from backends.contract.backend import Backend, BackendInfo
 from backends.contract.errors import RequestError
 from backends.contract.identity import identity_of
+from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
 from backends.isolation.shares import Lane, Places
 from backends.local.relay import DeltaRelay, Inbox
+from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from scheduler.sequence import Sequence
 from scheduler.stats import Stats
@@ -28,6 +30,7 @@ from scheduler.stats import Stats
 if TYPE_CHECKING:
     from backends.chat.template import ChatTemplate
     from backends.local.model import LocalModel
+    from backends.local.opened import OpenedModel
 
 # Each kind of preparing has its own threads, so that a slow kind holds up no other. Those for
 # grammars and media mostly wait: for a process, a download or the vision tower.
@@ -41,6 +44,8 @@ class LocalBackend(Backend):
 
     def __init__(self, options: LocalOptions) -> None:
         super().__init__(options)
+        # Between `plan` and `load`.
+        self._opened: OpenedModel | None = None
         self._relay = DeltaRelay()
         self._lanes = {kind: Lane(threads) for kind, threads in _THREADS.items()}
         self._media_places = Places(
@@ -61,13 +66,32 @@ class LocalBackend(Backend):
         if self.options.draft_model:
             find_files(drafters_options(self.options))
 
-    def load(self) -> None:
-        from backends.local.model import LocalModel
+    def plan(self) -> MemoryPlan:
+        return self._open().plan
 
-        options = replace(self.options, download=False)
-        self.model = LocalModel(options, self.kind, self._relay.end_step)
-        template = self.model.builder.template
-        self._traits = {**self.model.traits, **(template.formats if template else {})}
+    def drop_plan(self) -> None:
+        if self._opened:
+            self._opened.close()
+            self._opened = None
+
+    def load(self) -> None:
+        from backends.local.model import load_opened
+
+        try:
+            self._serve(load_opened(self._open(), self._relay.end_step))
+        finally:
+            self._opened = None
+            return_free_memory()
+
+    def adopt(self, predecessor: Self) -> bool:
+        model = predecessor.model.with_settings(replace(self.options, download=False))
+        if model is None:
+            return False
+        # One engine has one queue, and wakes one relay.
+        self._relay = predecessor._relay
+        self._preparing = predecessor._preparing
+        self._serve(model)
+        return True
 
     async def close(self) -> None:
         await anyio.to_thread.run_sync(self.model.close)
@@ -121,6 +145,18 @@ class LocalBackend(Backend):
             yield deltas
         finally:
             self.model.engine.abort(sequences[: deltas.submitted])
+
+    def _open(self) -> OpenedModel:
+        from backends.local.opened import OpenedModel
+
+        if self._opened is None:
+            self._opened = OpenedModel(replace(self.options, download=False), self.kind)
+        return self._opened
+
+    def _serve(self, model: LocalModel) -> None:
+        self.model = model
+        template = model.builder.template
+        self._traits = {**model.traits, **(template.formats if template else {})}
 
     async def _prepare(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
         builder, left = self.model.builder, threading.Event()

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 
 from backends.contract.errors import StartupError
+from backends.contract.memory import ModelPart
 from backends.models.source import ModelSource
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.opening import open_source
@@ -47,19 +48,34 @@ def drafters_options(options: LocalOptions) -> LocalOptions:
     )
 
 
+def open_draft(source: ModelSource, options: LocalOptions) -> ModelSource:
+    draft = open_source(drafters_options(options))
+    ours, theirs = source.tokenizer, draft.tokenizer
+    if ours and theirs and ours.fast.get_vocab() != theirs.fast.get_vocab():
+        raise _other_vocabulary(options)
+    return draft
+
+
+def plan_draft(draft: ModelSource, options: LocalOptions) -> list[ModelPart]:
+    from backends.cpu.loading import plan_on_cpu
+
+    parts = plan_on_cpu(draft.decoder, drafters_options(options), pages_windows=False)
+    return [replace(part, name=f"draft model's {part.name}") for part in parts]
+
+
+def _other_vocabulary(options: LocalOptions) -> StartupError:
+    return StartupError(f"the draft model {options.draft_model} has another vocabulary")
+
+
 class ModelDrafter:
-    def __init__(self, source: ModelSource, target: LoadedRunner, options: LocalOptions) -> None:
-        assert options.draft_model is not None
+    def __init__(self, draft: ModelSource, target: LoadedRunner, options: LocalOptions) -> None:
         if target.details["device"] != "cpu":
             raise StartupError("a draft model runs only beside a model on the CPU")
-        draft = open_source(own := drafters_options(options))
-        ours, theirs = source.tokenizer, draft.tokenizer
-        same_words = not (ours and theirs) or ours.fast.get_vocab() == theirs.fast.get_vocab()
-        if not same_words or draft.decoder.vocabulary != target.vocabulary:
-            raise StartupError(f"the draft model {options.draft_model} has another vocabulary")
+        if draft.decoder.vocabulary != target.vocabulary:
+            raise _other_vocabulary(options)
         from backends.cpu.loading import load_on_cpu
 
-        self._loaded = load_on_cpu(draft.decoder, own, pages_windows=False)
+        self._loaded = load_on_cpu(draft.decoder, drafters_options(options), pages_windows=False)
         self._sizes = self._loaded.sizes
         self._pool = BlockPool(self._sizes.scheduler.blocks)
         # Drafted tokens go to the first slot, so a follower's own never has to be rolled back.

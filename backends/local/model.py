@@ -2,99 +2,91 @@
 
 from __future__ import annotations
 
-import logging
 import queue
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 
 from backends.contract.backend import BackendInfo
 from backends.contract.errors import OverloadedError, RequestError, StartupError, UnavailableError
 from backends.contract.output import Delta
 from backends.contract.request import Task
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
-from backends.devices.choosing import load_runner
-from backends.local.disk_cache import DiskCache
-from backends.local.drafting import ModelDrafter
+from backends.local.core import ModelCore
 from backends.local.identity import identity_parts
+from backends.local.opened import OpenedModel
 from backends.local.pooling import PoolingBuilder
 from backends.local.sequences import SequenceBuilder, sampling_defaults
 from backends.models.source import ModelSource
 from backends.runtime.files import find_files
-from backends.runtime.loaded import LoadedRunner
-from backends.runtime.machine import return_free_memory, usable_cpus
+from backends.runtime.machine import return_free_memory
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
 from backends.text.tokenizer import Tokenizer
-from backends.weights.digest import WeightsDigest
-from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
-from scheduler.speculation import PromptLookup, Speculation
 from scheduler.stats import Stats
-from scheduler.thread import EngineStoppedError, EngineThread, QueueFullError
+from scheduler.thread import EngineStoppedError, QueueFullError
 
-log = logging.getLogger("tidemill.model")
 
-_STOP_SECONDS = 3.0
-# About where a step stops being bound by memory. A draft model's tokens are not free either.
-_CHEAP_ROWS, _CHEAP_ROWS_WITH_MODEL = 12, 5
+def load_model(options: LocalOptions, kind: str = "auto") -> LocalModel:
+    """Load a model into the memory that is free."""
+    model = load_opened(OpenedModel(options, kind))
+    return_free_memory()
+    return model
+
+
+def load_opened(opened: OpenedModel, after_step: Callable[[], None] = lambda: None) -> LocalModel:
+    with ExitStack() as on_failure, closing(opened), opened.stamps.explaining_failures():
+        with closing(ModelCore(opened, after_step)) as core:
+            model = LocalModel(core, opened.source, opened.options, opened.stamps)
+        on_failure.callback(model.close)
+        model.warm_up()
+        opened.stamps.check()
+        on_failure.pop_all()
+    return model
 
 
 class LocalModel:
+    """A core, with the settings by which requests become its sequences."""
+
     def __init__(
-        self,
-        options: LocalOptions,
-        kind: str = "auto",
-        after_step: Callable[[], None] = lambda: None,
+        self, core: ModelCore, source: ModelSource, options: LocalOptions, stamps: FileStamps
     ) -> None:
-        self._watchdog_seconds, files = options.watchdog_seconds, find_files(options)
-        self.stamps = FileStamps(options, files)
-        with ExitStack() as resources, self.stamps.explaining_failures():
-            resources.callback(return_free_memory)
-            # First, so that it has the cores that importing leaves idle.
-            threads = options.threads or usable_cpus()
-            digest = WeightsDigest(files.weights, files.adapter, files.opened, threads)
-            with closing(digest):
-                source = open_source(options, files)
-                if files.adapter:
-                    log.info("Merging the adapter %s into %s", files.adapter, files.weights)
-                log.info("Reading the weights, and compiling any kernels that are not cached")
-                # Ranks and a later fallback must find the very files that were opened here.
-                pinned = replace(options, **files.as_settings)
-                self.loaded = loaded = load_runner(source, pinned, kind)
-                resources.callback(loaded.runner.close)
-                self.weights_digest, sizes = digest.result(), loaded.sizes
-            self.task: Task = source.retrieval.task if source.retrieval else "generate"
-            self.traits = {
-                "architecture": source.config.model_type,
-                "takes_images": bool(source.vision_encoder and source.tokenizer),
-            } | ({"dimensions": loaded.vocabulary} if self.task == "embed" else {})
-            self._builder: SequenceBuilder | PoolingBuilder | None = (
-                PoolingBuilder(source, loaded.vocabulary, sizes.context_length)
-                if source.retrieval
-                else SequenceBuilder(source, options, loaded.vocabulary, sizes.context_length)
-            )
-            resources.callback(self._drop_builder)
-            self.identity_parts = identity_parts(
-                source, options, sizes.context_length, self.weights_digest
-            )
-            self.default_sampling = {} if source.retrieval else _default_sampling(source, options)
-            speculation = _speculation(source, loaded, options, resources)
-            self._scheduler = Scheduler(sizes.scheduler, speculation, loaded.runner.release)
-            self.engine = EngineThread(self._scheduler, loaded.runner, after_step)
-            resources.callback(self.engine.stop)
-            self.disk: DiskCache | None = None
-            if options.kv_cache_dir:
-                self.disk = DiskCache(
-                    options, loaded, self.identity_parts, self._scheduler, self.engine
-                )
-                resources.callback(self.disk.close)
-            self._warm_up()
-            self.stamps.check()
-            self._resources = resources.pop_all()
-        del source
-        return_free_memory()
+        self._core = core
+        self.loaded = core.loaded
+        self.engine = core.engine
+        self.disk = core.disk
+        self.weights_digest = core.weights_digest
+        self.stamps = stamps
+        self._watchdog_seconds = options.watchdog_seconds
+        vocabulary = core.loaded.vocabulary
+        context_length = core.loaded.sizes.context_length
+        self.task: Task = source.retrieval.task if source.retrieval else "generate"
+        self.traits = {
+            "architecture": source.config.model_type,
+            "takes_images": core.tower is not None,
+        } | ({"dimensions": vocabulary} if self.task == "embed" else {})
+        self.identity_parts = identity_parts(source, options, context_length, core.weights_digest)
+        self.default_sampling = {} if source.retrieval else _default_sampling(source, options)
+        self._builder: SequenceBuilder | PoolingBuilder | None = (
+            PoolingBuilder(source, vocabulary, context_length)
+            if source.retrieval
+            else SequenceBuilder(source, options, vocabulary, context_length, core.tower)
+        )
+        core.hold()
+
+    def with_settings(self, options: LocalOptions) -> LocalModel | None:
+        """Make another model on the same core, or return None if it would need its own."""
+        files = find_files(options)
+        stamps = FileStamps(options, files)
+        if not self._core.suits(options, stamps):
+            return None
+        with ExitStack() as on_failure, stamps.explaining_failures():
+            model = LocalModel(self._core, open_source(options, files), options, stamps)
+            on_failure.callback(model.close)
+            stamps.check()
+            on_failure.pop_all()
+        return model
 
     @property
     def builder(self) -> SequenceBuilder | PoolingBuilder:
@@ -123,7 +115,7 @@ class LocalModel:
         self, choices: int, tenant: str, preparing: Mapping[str, int] | None = None
     ) -> None:
         """Refuse before any work is spent on a request that the queue has no room for."""
-        if choices > (limit := self._scheduler.config.max_waiting):
+        if choices > (limit := self._core.scheduler.config.max_waiting):
             message = (
                 f"{choices} choices exceed the queue's limit of {limit} sequences (max_waiting)"
             )
@@ -136,21 +128,21 @@ class LocalModel:
             self.engine.submit(sequences, has_place=has_place)
 
     def close(self) -> None:
-        # The memory of a step that hangs cannot be freed under it.
-        if self.engine.stop(_STOP_SECONDS):
-            self._resources.close()
+        builder, self._builder = self._builder, None
+        if builder is None:
+            return
+        self._core.close()
+        builder.close()
+        del builder
+        return_free_memory()
 
-    def _drop_builder(self) -> None:
-        """It holds the tokenizer and the vision tower."""
-        self.builder.close()
-        self._builder = None
-
-    def _warm_up(self) -> None:
+    def warm_up(self) -> None:
+        """Compute a token, before any request has come."""
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
         self.submit(self.builder.sequences(self.builder.warm_up_request(), events.put))
         while isinstance(event := events.get(), Delta):
             if event.finish_reason:
-                self._scheduler.stats = Stats()
+                self._core.scheduler.stats = Stats()
                 return
         raise StartupError(f"the model could not compute a token: {event}")
 
@@ -159,21 +151,6 @@ def _default_sampling(source: ModelSource, options: LocalOptions) -> dict[str, f
     defaults = sampling_defaults(source, options).with_defaults(NEUTRAL)
     values = {name: getattr(defaults, name) for name in TUNING_FIELDS}
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _speculation(
-    source: ModelSource, loaded: LoadedRunner, options: LocalOptions, resources: ExitStack
-) -> Speculation | None:
-    may_speculate = options.speculation and loaded.exact and not source.retrieval
-    if options.draft_model and not may_speculate:
-        raise StartupError("a draft model needs speculation, and a model that our own decoder runs")
-    if not may_speculate:
-        return None
-    if not options.draft_model:
-        return Speculation(PromptLookup(), _CHEAP_ROWS)
-    drafter = ModelDrafter(source, loaded, options)
-    resources.callback(drafter.close)
-    return Speculation(drafter, _CHEAP_ROWS_WITH_MODEL)
 
 
 @contextmanager

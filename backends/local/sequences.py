@@ -25,7 +25,6 @@ from backends.local.prompts import (
 from backends.local.reply_text import ReplyText, TokenRoles
 from backends.models.generation_config import suppressed_tokens
 from backends.models.source import ModelSource
-from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
 from backends.runtime.sizing import BLOCK_SIZE
@@ -34,6 +33,7 @@ from scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
     from backends.vision.model import Vision
+    from backends.vision.tower import Tower
 
 _CLAMP_ADVICE = "Lower max_tokens, or turn clamp_max_tokens on to make it a ceiling"
 
@@ -51,13 +51,10 @@ def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingPar
         raise StartupError(f"in the model's generation config, {error}") from error
 
 
-def _open_vision(source: ModelSource, options: LocalOptions) -> Vision | None:
-    if not (source.vision_encoder and source.tokenizer):
-        return None
+def _open_vision(tower: Tower, options: LocalOptions) -> Vision:
     from backends.vision.model import Vision
 
-    threads = options.threads or usable_cpus()
-    return Vision(source, options.media, options.allowed_local_media_path, threads)
+    return Vision(tower, options.media, options.allowed_local_media_path)
 
 
 def _prompt_scores(request: GenerationRequest, length: int) -> int:
@@ -84,7 +81,12 @@ def _allowed_tokens(
 
 class SequenceBuilder:
     def __init__(
-        self, source: ModelSource, options: LocalOptions, vocabulary: int, context_length: int
+        self,
+        source: ModelSource,
+        options: LocalOptions,
+        vocabulary: int,
+        context_length: int,
+        tower: Tower | None,
     ) -> None:
         self.tokenizer = tokenizer = source.tokenizer
         self._vocabulary, self._context_length = vocabulary, context_length
@@ -94,7 +96,8 @@ class SequenceBuilder:
         self._suppressed_ids = sorted(token for token in suppressed if 0 <= token < vocabulary)
         self._default_max_tokens: int | None = source.generation_config.get("max_new_tokens")
         defaults = options.default_chat_template_kwargs
-        self._options, self.vision = options, _open_vision(source, options)
+        self._options = options
+        self.vision = _open_vision(tower, options) if tower else None
         part_types = self.vision.part_types if self.vision else None
         system = source.system_prompt if options.system_prompt is None else options.system_prompt
         self.template = ChatTemplate(tokenizer, defaults, part_types, system) if tokenizer else None

@@ -40,11 +40,11 @@ class Engine:
     def __init__(
         self, model_path: str | os.PathLike[str], *, random_seed: int | None = None, **options: Any
     ) -> None:
-        from backends.local.model import LocalModel
+        from backends.local.model import load_model
 
         if unknown := options.keys() - {each.name for each in fields(LocalOptions)}:
             raise StartupError(f"Engine has no option {min(unknown)!r}")
-        self._model = LocalModel(LocalOptions(os.fspath(model_path), **options))
+        self._model = load_model(LocalOptions(os.fspath(model_path), **options))
         self._seeds = random.Random(random_seed)
         # `on_result` may start a batch of its own.
         self._one_batch = threading.RLock()

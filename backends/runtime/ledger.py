@@ -5,12 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 from backends.runtime.machine import available_memory
-
-_unload_another: ContextVar[Callable[[], bool]] = ContextVar("unload", default=lambda: False)
 
 
 @dataclass(frozen=True)
@@ -21,6 +18,8 @@ class _Booking:
 
 
 class Ledger:
+    name = "main memory"
+
     def __init__(self) -> None:
         # For weights and caches together.
         self.limit: int | None = None
@@ -48,26 +47,18 @@ class Ledger:
             free = min(free, self.limit - sum(each.size for each in bookings))
         return max(0, free)
 
-    def free_for(self, weight_bytes: int, cache_bytes: int) -> int:
-        """What is free once other models have made way, as far as they can and it helps."""
-        if weight_bytes < self.free() + self.booked:
-            make_room(lambda: self.free() >= weight_bytes + cache_bytes)
-        return self.free()
+    def capacity(self) -> int:
+        return self.free() + self.booked
+
+    @contextlib.contextmanager
+    def reserving(self, size: int) -> Iterator[None]:
+        """Keep room for a part that is loaded later."""
+        reservation = object()
+        self.book(reservation, size, lambda: size)
+        try:
+            yield
+        finally:
+            self.release(reservation)
 
 
 LEDGER = Ledger()
-
-
-def make_room(is_enough: Callable[[], bool]) -> None:
-    while not is_enough() and _unload_another.get()():
-        pass
-
-
-@contextlib.contextmanager
-def displacing(unload_another: Callable[[], bool]) -> Iterator[None]:
-    """A model that this thread loads meanwhile may call it. False means that none is left."""
-    token = _unload_another.set(unload_another)
-    try:
-        yield
-    finally:
-        _unload_another.reset(token)

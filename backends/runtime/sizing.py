@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from backends.contract.errors import StartupError
+from backends.contract.memory import Memory, ModelPart
 from backends.contract.sizes import format_size
 from backends.runtime.options import LocalOptions
 from scheduler.config import SchedulerConfig, window_span
@@ -110,7 +111,18 @@ def choose_sizes(
     return Sizes(context, config)
 
 
-def wanted_spare(options: LocalOptions, model_context: int, costs: CacheCosts) -> int:
+def plan_parts(
+    weight_bytes: int, options: LocalOptions, model_context: int, costs: CacheCosts, memory: Memory
+) -> list[ModelPart]:
+    """List a decoder's weights, and the room with which its cache holds a whole context."""
+    cache_bytes = _wanted_spare(options, model_context, costs)
+    return [
+        ModelPart("weights", weight_bytes, memory),
+        ModelPart("KV cache", cache_bytes, memory, can_shrink=options.kv_cache_memory is None),
+    ]
+
+
+def _wanted_spare(options: LocalOptions, model_context: int, costs: CacheCosts) -> int:
     """The least memory beside the weights with which `choose_sizes` gives the whole context."""
     _, growing, fixed = _needs(options, options.max_model_len or model_context, costs)
     return options.kv_cache_bytes or -(-_one_context(growing, fixed) * 4 // 3)

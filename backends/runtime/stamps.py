@@ -20,6 +20,8 @@ _DESCRIPTIONS = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*tokens*.json"),
     *("chat_template*", "additional_chat_templates/*"),
 )
+# Of those, the ones that decide only how a request is treated.
+_OF_REQUESTS = ("generation_config.json", "chat_template*", "additional_chat_templates/*")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,22 @@ class FileStamps:
             return find_files(self._options) != self._files
         except StartupError:
             return True
+
+    def has_weights_of(self, other: FileStamps) -> bool:
+        """Whether the two differ at most in chat templates and generation configs."""
+        ours, theirs = self._files, other._files
+        if (ours.weights, ours.adapter) != (theirs.weights, theirs.adapter):
+            return False
+        return self._of_weights() == other._of_weights()
+
+    def _of_weights(self) -> dict[Path, _Stamp | None]:
+        template = self._options.chat_template
+        own_template = Path(template).expanduser() if template else None
+        return {
+            path: stamp
+            for path, stamp in self._stamps.items()
+            if path != own_template and not any(map(path.match, _OF_REQUESTS))
+        }
 
     def _take(self) -> dict[Path, _Stamp | None]:
         return {path: _stamp(path) for path in self._paths()}

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from backends.contract.errors import StartupError
+from backends.contract.memory import GPU_MEMORY, Memory, ModelPart
 from backends.models.source import ModelSource
-from backends.runtime.ledger import LEDGER, make_room
+from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import usable_cpus
 from backends.runtime.options import DTYPES, LocalOptions
@@ -19,8 +20,8 @@ from backends.runtime.sizing import (
     BLOCK_SIZE,
     CacheCosts,
     choose_sizes,
+    plan_parts,
     require_memory,
-    wanted_spare,
 )
 from backends.transformers.runner import Sampler, TransformersRunner
 from backends.transformers.weights import build, load_weights
@@ -29,9 +30,29 @@ from backends.transformers.weights import build, load_weights
 _DEFAULT_CONTEXT = 4096
 
 
-def load_on_transformers(
-    source: ModelSource, options: LocalOptions, device: str, make_sampler: Callable[[int], Sampler]
-) -> LoadedRunner:
+class _GpuMemory:
+    name = GPU_MEMORY
+
+    def free(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
+    def capacity(self) -> int:
+        return torch.cuda.mem_get_info()[1]
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """What the config alone tells of a model."""
+
+    model_class: type[Any]
+    dtype_name: str
+    weight_bytes: int
+    context: int
+    costs: CacheCosts
+    memory: Memory
+
+
+def _outline(source: ModelSource, options: LocalOptions, device: str) -> _Outline:
     if source.path.is_file() or options.quantization or options.tensor_parallel_size > 1:
         raise StartupError(
             "the transformers backend has no GGUF, quantization or tensor parallelism"
@@ -40,29 +61,46 @@ def load_on_transformers(
         raise StartupError("the transformers backend has no cpu_fallback or kv_cache_dtype")
     text = source.config.get_text_config()
     dtype_name = _dtype_name(source.config, options, device)
-    dtype = getattr(torch, dtype_name)
+    value_bytes = getattr(torch, dtype_name).itemsize
     with torch.device("meta"):
         trusted = options.trust_remote_code
-        outline = build(AutoModelForCausalLM.from_config, source.config, trust_remote_code=trusted)
-    weight_bytes = sum(weight.numel() for weight in outline.parameters()) * dtype.itemsize
+        empty = build(AutoModelForCausalLM.from_config, source.config, trust_remote_code=trusted)
     named = getattr(text, "max_position_embeddings", None)
-    context = named or options.max_model_len or _DEFAULT_CONTEXT
-    costs = CacheCosts(BLOCK_SIZE * _cached_values_per_token(text) * dtype.itemsize)
-    wanted = wanted_spare(options, context, costs)
-    if device == "cpu":
-        available = LEDGER.free_for(weight_bytes, wanted)
-    else:
-        make_room(lambda: torch.cuda.mem_get_info()[0] >= weight_bytes + wanted)
-        available = torch.cuda.mem_get_info()[0]
+    return _Outline(
+        model_class=type(empty),
+        dtype_name=dtype_name,
+        weight_bytes=sum(weight.numel() for weight in empty.parameters()) * value_bytes,
+        context=named or options.max_model_len or _DEFAULT_CONTEXT,
+        costs=CacheCosts(BLOCK_SIZE * _cached_values_per_token(text) * value_bytes),
+        memory=LEDGER if device == "cpu" else _GpuMemory(),
+    )
+
+
+def plan_on_transformers(
+    source: ModelSource, options: LocalOptions, device: str
+) -> list[ModelPart]:
+    outline = _outline(source, options, device)
+    return plan_parts(outline.weight_bytes, options, outline.context, outline.costs, outline.memory)
+
+
+def load_on_transformers(
+    source: ModelSource, options: LocalOptions, device: str, make_sampler: Callable[[int], Sampler]
+) -> LoadedRunner:
+    outline = _outline(source, options, device)
+    text = source.config.get_text_config()
+    weight_bytes = outline.weight_bytes
+    dtype_name = outline.dtype_name
+    available = outline.memory.free()
     require_memory(weight_bytes, available)
     # Caches are per sequence, so none is shared.
     unshared = replace(options, enable_prefix_caching=False)
-    sizes = choose_sizes(unshared, context, costs, available - weight_bytes)
+    sizes = choose_sizes(unshared, outline.context, outline.costs, available - weight_bytes)
     torch.set_num_threads(threads := options.threads or usable_cpus())
-    model = load_weights(source, type(outline), dtype, trusted).to(device)
+    dtype = getattr(torch, dtype_name)
+    model = load_weights(source, outline.model_class, dtype, options.trust_remote_code).to(device)
     runner = TransformersRunner(model, text.vocab_size, make_sampler)
     if device == "cpu":
-        cache_bytes = costs.total(sizes.scheduler)
+        cache_bytes = outline.costs.total(sizes.scheduler)
         LEDGER.book(runner, weight_bytes + cache_bytes, lambda: cache_bytes)
     return LoadedRunner(
         runner,

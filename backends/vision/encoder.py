@@ -49,6 +49,8 @@ class Visual:
 
 
 class Encoder(Protocol):
+    # The names of the tower's tensors begin with one of these.
+    weight_prefixes: tuple[str, ...]
     # For "image" and "video", the type of content part that the chat template knows.
     part_types: dict[str, str]
     # Matches what the template writes for one such part.

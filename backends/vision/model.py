@@ -10,17 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from backends.chat.parts import Attachment, refusal
-from backends.contract.errors import RequestError, StartupError, UnavailableError
-from backends.models.source import ModelSource
-from backends.vision.encoder import Encoder, Tile, Visual
+from backends.contract.errors import RequestError, UnavailableError
+from backends.vision.encoder import Tile, Visual
 from backends.vision.features import Features, Media
 from backends.vision.limits import MediaLimits
 from backends.vision.sources import Sources
@@ -30,22 +27,18 @@ _POLL_SECONDS = 0.1
 
 
 class Vision:
-    def __init__(
-        self, source: ModelSource, limits: MediaLimits, local_folder: str | None, threads: int
-    ) -> None:
+    """It borrows the tower, which outlasts a change of the limits."""
+
+    def __init__(self, tower: Tower, limits: MediaLimits, local_folder: str | None) -> None:
         self._limits, self._sources = limits, Sources(limits, local_folder)
-        self._encoder = encoder = _open_encoder(source)
+        self._tower = tower
+        self._encoder = encoder = tower.encoder
         self.part_types, self._slot = encoder.part_types, re.compile(encoder.slot_pattern)
-        # Only special tokens are kept from clients who type them.
-        if not source.tokenizer or not encoder.placeholder_ids <= source.tokenizer.special_ids:
-            raise StartupError("the model's image placeholder is no special token of its tokenizer")
-        self._tower = Tower(encoder, threads, limits.cache_bytes)
         from backends.vision.decoding import MediaDecoder
 
         self._decoder = MediaDecoder(limits)
 
     def close(self) -> None:
-        self._tower.close()
         self._decoder.close()
 
     def excess(self, attachments: Sequence[Attachment]) -> RequestError | None:
@@ -132,13 +125,3 @@ def _digest(tile: Tile, values: NDArray[np.float32]) -> bytes:
     digest = hashlib.sha256(tile.digest)
     digest.update(values.data)
     return digest.digest()
-
-
-def _open_encoder(source: ModelSource) -> Encoder:
-    if not (find_spec("PIL") and find_spec("av")):
-        message = 'a vision model needs Pillow and PyAV: run pip install ".[vision]" in a clone'
-        raise StartupError(message)
-    module, _, name = str(source.vision_encoder).partition(":")
-    kind = getattr(import_module(f"backends.vision.encoders.{module}"), name)
-    encoder: Encoder = kind(source, source.open_weights())
-    return encoder

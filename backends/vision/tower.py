@@ -22,7 +22,7 @@ class Tower:
     on both the batch and the thread count. Several tiles run side by side instead."""
 
     def __init__(self, encoder: Encoder, threads: int, cache_bytes: int) -> None:
-        self._encoder, self._threads = encoder, threads
+        self.encoder, self._threads = encoder, threads
         self._pool = _single_threaded_workers(threads)
         self._cache = _Cache(cache_bytes)
         self._job = job = threading.local()
@@ -49,6 +49,9 @@ class Tower:
             results[digest] = future.result()
         return [results[tile.digest] for tile in tiles]
 
+    def unused_cache_bytes(self) -> int:
+        return max(0, self._cache.room)
+
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
@@ -57,7 +60,7 @@ class Tower:
         if (values := self._cache.get((salt, tile.digest))) is None:
             self._job.check_wanted = check_wanted
             with torch.inference_mode():
-                values = np.ascontiguousarray(self._encoder.encode(tile).numpy())
+                values = np.ascontiguousarray(self.encoder.encode(tile).numpy())
             self._cache.put((salt, tile.digest), values)
         return values
 
@@ -81,7 +84,7 @@ class _Cache:
     """A chat sends its images again with every turn."""
 
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
+        self.room = capacity
         self._entries: OrderedDict[tuple[bytes, bytes], Values] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -95,6 +98,6 @@ class _Cache:
         with self._lock:
             if key not in self._entries:
                 self._entries[key] = values
-                self._room -= values.nbytes
-            while self._room < 0:
-                self._room += self._entries.popitem(last=False)[1].nbytes
+                self.room -= values.nbytes
+            while self.room < 0:
+                self.room += self._entries.popitem(last=False)[1].nbytes

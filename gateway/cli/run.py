@@ -43,7 +43,7 @@ def run(
     **flags: Any,
 ) -> None:
     """Chat with a model in the terminal."""
-    from backends.local.model import LocalModel
+    from backends.local.model import load_model
     from backends.offline.conversation import Conversation
 
     sampling = SamplingParams(temperature=temperature, seed=seed, max_tokens=max_tokens)
@@ -53,7 +53,7 @@ def run(
     question = _question(prompt or [])
     if not sys.stderr.isatty():
         logging.getLogger("tidemill").setLevel(logging.WARNING)
-    with closing(LocalModel(options)) as loaded:
+    with closing(load_model(options)) as loaded:
         conversation = Conversation(loaded, sampling, think)
         if question:
             _answer(conversation, question)

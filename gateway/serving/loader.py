@@ -1,75 +1,143 @@
-"""Loads one model at a time, and has others make way when it needs their memory."""
+"""Loads one model at a time, after making room for all that its plan lists."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
 import logging
+import math
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Collection
 from typing import Protocol, TypeVar
 
 from backends.contract.backend import Backend
 from backends.contract.errors import StartupError
-from backends.runtime.ledger import displacing
+from backends.contract.memory import MemoryPlan
 
 log = logging.getLogger("tidemill.model")
 
 T = TypeVar("T")
 
 
-class Guest(Protocol):
-    """A loaded model that may be asked to leave."""
+class Resident(Protocol):
+    """A loaded model."""
 
     @property
     def name(self) -> str: ...
 
     @property
+    def plan(self) -> MemoryPlan: ...
+
+    @property
     def idle_since(self) -> float:
         """Infinite while it is in use."""
 
+    @property
+    def is_evictable(self) -> bool: ...
+
+    @property
+    def weights_must_stay(self) -> bool:
+        """Whether it shares them with a model that cannot be evicted."""
+
     async def vacate(self) -> None: ...
+
+    async def hand_over(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Loader:
     def __init__(self, patience_seconds: float) -> None:
-        self.guests: set[Guest] = set()
-        self._patience_seconds, self._turn = patience_seconds, asyncio.Lock()
+        self.residents: set[Resident] = set()
+        self._patience_seconds = patience_seconds
+        self._turn = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
 
-    async def load(self, name: str, backend: Backend) -> None:
+    async def load(
+        self,
+        name: str,
+        backend: Backend,
+        abandoned: asyncio.Event,
+        outgoing: Collection[Resident] = (),
+    ) -> MemoryPlan | None:
+        """Load the backend and return its plan.
+
+        Returns None if `abandoned` is set before the weights are read. `outgoing` are the models
+        that a reload replaces, which make way even if they are not evictable."""
         async with self._turn:
+            if abandoned.is_set():
+                return None
             log.info("Loading %s", name)
-            # So that it sizes itself from memory that has been given back.
-            await self.settled()
-            await on_a_daemon(partial(self._load, backend, asyncio.get_running_loop()))
+            plan = await on_a_daemon(backend.plan)
+            has_room = False
+            try:
+                has_room = await self._make_room_unless(abandoned, plan, outgoing)
+            finally:
+                if not has_room:
+                    await on_a_daemon(backend.drop_plan)
+            if not has_room:
+                log.info("Not loading %s: no request waits for it any more", name)
+                return None
+            await on_a_daemon(backend.load)
+            return plan
 
     def unload(self, backend: Backend) -> None:
         self._closing.add(task := asyncio.create_task(_close(backend)))
         task.add_done_callback(self._closing.discard)
 
     async def settled(self) -> None:
+        """Wait until all that has been unloaded has given its memory back."""
         if self._closing:
             await asyncio.wait(self._closing)
 
-    def _load(self, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
-        with displacing(lambda: asyncio.run_coroutine_threadsafe(self._displace(), loop).result()):
-            backend.load()
-
-    async def _displace(self) -> bool:
-        if not self._closing:
-            if not (guest := min(self.guests, key=lambda each: each.idle_since, default=None)):
-                return False
-            try:
-                await asyncio.wait_for(guest.vacate(), self._patience_seconds)
-            except TimeoutError:
-                busy = f"{guest.name}, which has been busy for {self._patience_seconds:g} s"
-                raise StartupError(
-                    f"it needs the memory of {busy} (limits.unload_seconds)"
-                ) from None
-        await self.settled()
+    async def _make_room_unless(
+        self, abandoned: asyncio.Event, plan: MemoryPlan, outgoing: Collection[Resident]
+    ) -> bool:
+        making_room = asyncio.create_task(self._make_room(plan, outgoing))
+        leaving = asyncio.create_task(abandoned.wait())
+        try:
+            await asyncio.wait([making_room, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            making_room.cancel()
+            leaving.cancel()
+            await asyncio.wait([making_room])
+        if making_room.cancelled():
+            return False
+        making_room.result()
         return True
+
+    async def _make_room(self, plan: MemoryPlan, outgoing: Collection[Resident]) -> None:
+        while True:
+            await self.settled()
+            shortages = await on_a_daemon(plan.shortages)
+            if shortages and self._closing:
+                continue
+            resident = self._first_to_go(shortages, outgoing)
+            if resident is None:
+                return
+            await self._evict(resident, is_outgoing=resident in outgoing)
+
+    def _first_to_go(self, shortages: set[str], outgoing: Collection[Resident]) -> Resident | None:
+        def rank(resident: Resident) -> tuple[int, float]:
+            if resident in outgoing:
+                return 1, resident.idle_since
+            # No client waits because of an idle model's going.
+            is_idle = math.isfinite(resident.idle_since)
+            return 0 if is_idle else 2, resident.idle_since
+
+        able = (each for each in self.residents if each.is_evictable or each in outgoing)
+        useful = (
+            each for each in able if each.plan.memories & shortages and not each.weights_must_stay
+        )
+        return min(useful, key=rank, default=None)
+
+    async def _evict(self, resident: Resident, *, is_outgoing: bool) -> None:
+        try:
+            async with asyncio.timeout(self._patience_seconds):
+                await (resident.hand_over() if is_outgoing else resident.vacate())
+        except TimeoutError:
+            busy = f"{resident.name}, which has been busy for {self._patience_seconds:g} s"
+            raise StartupError(f"it needs the memory of {busy} (limits.unload_seconds)") from None
 
 
 async def _close(backend: Backend) -> None:

@@ -68,6 +68,10 @@ _STATES: dict[str, tuple[Callable[[Slot, Stats], float], str]] = {
     ),
     "tidemill_backend_ready": (lambda slot, _: slot.can_serve, "1 if the backend can serve."),
     "tidemill_backend_loaded": (lambda slot, _: slot.loaded, "1 while its model is loaded."),
+    "tidemill_requests_awaiting_load": (
+        lambda slot, _: slot.awaiting_load,
+        "Requests that wait for its model to load, or to make way for another.",
+    ),
     "tidemill_breaker_open": (lambda slot, _: slot.breaker.is_open, "1 after repeated failures."),
     "tidemill_cpu_fallback": (
         lambda slot, _: slot.loaded and bool(slot.backend.info().fallback_reason),

@@ -27,6 +27,7 @@ from gateway.serving.memory import CallAllowance, RequestMemory
 from gateway.serving.metrics import Metrics
 from gateway.serving.response_store import ResponseStore
 from gateway.serving.seals import Seal
+from gateway.serving.slot import Slot
 
 T = TypeVar("T")
 _LAST_WORDS_SECONDS = 2.0
@@ -131,17 +132,24 @@ class Service:
             "note_ignored": call.ignored.note,
         }
         requests = [replace(request, **origin) for request in requests]
-        slots = self.catalog.models[call.model]
-        async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(self.tracking(call))
-            stack.enter_context(call.admitted())
-            try:
+        stack = contextlib.AsyncExitStack()
+
+        async def dispatch_all(slots: list[Slot]) -> list[AsyncIterator[Delta]]:
+            async with contextlib.AsyncExitStack() as attempt:
                 started = [
-                    await stack.enter_async_context(
+                    await attempt.enter_async_context(
                         dispatch(call, slots, request, self.metrics, in_turn=in_turn)
                     )
                     for request in requests
                 ]
+                stack.push_async_exit(attempt.pop_all())
+                return started
+
+        async with stack:
+            stack.enter_context(self.tracking(call))
+            stack.enter_context(call.admitted())
+            try:
+                started = await self.catalog.with_slots(call.model, dispatch_all)
             except WrongTaskError as error:
                 raise WrongTaskError(error.task, self.catalog.advice(error.task)) from None
             if len(started) == 1:

@@ -8,16 +8,22 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
+from functools import partial
 
 from backends.contract.backend import Backend
 from backends.contract.errors import StartupError, UnavailableError, one_line
+from backends.contract.memory import MemoryPlan
 from gateway.config.schema import BackendEntry
 from gateway.serving.breaker import Breaker
 from gateway.serving.loader import Loader, on_a_daemon
 from scheduler.stats import Stats
 
 log = logging.getLogger("tidemill.model")
+
+
+class ReplacedError(UnavailableError):
+    """A reload has replaced the slot, and its successor is the one to ask."""
 
 
 class Slot:
@@ -33,12 +39,18 @@ class Slot:
         self.observed = Stats()
         self._earlier: Stats | None = None
         self.breaker = Breaker(entry.serving.breaker_failures, entry.serving.breaker_seconds)
-        self.loaded = self._retired = False
+        self.loaded = False
+        self.plan = MemoryPlan()
+        self._retired = False
+        self._hands_over = False
+        # The successor that shares its weights.
+        self._heir: Slot | None = None
         self.load_error: str | None = None
         # As of its last load.
         self.known = entry.known
         self._loading: asyncio.Task[None] | None = None
         self._users: Counter[object] = Counter()
+        self.awaiting_load = 0
         self.idle_since = 0.0
         self._unused, self._takes_newcomers = asyncio.Event(), asyncio.Event()
         self._unused.set()
@@ -71,7 +83,23 @@ class Slot:
 
     @property
     def is_worth_trying(self) -> bool:
-        return self.can_serve or (self.lazy and not self.loaded)
+        return self.can_serve or self._hands_over or (self.lazy and not self.loaded)
+
+    @property
+    def takes_newcomers(self) -> bool:
+        """False while it makes way for another model, and new requests would have to wait."""
+        return self._takes_newcomers.is_set()
+
+    @property
+    def is_evictable(self) -> bool:
+        return self.lazy or self._retired
+
+    @property
+    def weights_must_stay(self) -> bool:
+        heir = self._heir
+        if heir is None:
+            return False
+        return (heir.loaded and not heir.is_evictable) or heir.weights_must_stay
 
     @property
     def expires_at(self) -> float | None:
@@ -91,14 +119,14 @@ class Slot:
     async def used(self, user: object, sequences: int = 0) -> AsyncIterator[Backend]:
         """It is ready, and stays loaded meanwhile."""
         # One who is in already would wait for itself.
-        while user not in self._users and not self._takes_newcomers.is_set():
-            await self._takes_newcomers.wait()
-        if self._retired and not (self.loaded or self._loading):
-            raise UnavailableError(f"the model {self.name!r} has just been replaced; ask again")
+        while user not in self._users and not self.takes_newcomers:
+            with self._counted_as_waiting():
+                await self._takes_newcomers.wait()
         self._count(user, 1, sequences)
         try:
-            if self.lazy and not self.loaded:
-                await self.load()
+            await self._load_on_demand()
+            if self._retired and not self.loaded:
+                raise ReplacedError(f"the model {self.name!r} has just been replaced; ask again")
             if self.status != "ready":
                 cause = self.problem or "it is still loading"
                 raise UnavailableError(f"the model {self.name!r} cannot serve: {cause}")
@@ -116,31 +144,88 @@ class Slot:
         with self._noting_failure():
             await on_a_daemon(self.backend.fetch)
 
-    async def load(self) -> None:
+    async def load(self, outgoing: Collection[Slot] = ()) -> None:
         """One attempt, however many callers wait. Afterwards see `loaded` and `load_error`."""
         if self._loading is None:
-            self.load_error, self._loading = None, asyncio.create_task(self._load())
+            self.load_error = None
+            self._loading = asyncio.create_task(self._load(outgoing))
         await asyncio.shield(self._loading)
+
+    async def files_changed(self) -> bool:
+        return self.loaded and await on_a_daemon(self.backend.files_changed)
+
+    async def adopt(self, predecessor: Slot) -> None:
+        """Become loaded with the predecessor's weights, if those are what this one would load."""
+        if not predecessor.loaded or predecessor.problem:
+            return
+        if predecessor.entry.backend_class is not self.entry.backend_class:
+            return
+        # As a user of it, so that it stays loaded meanwhile.
+        predecessor._count(self, 1, 0)
+        try:
+            with self._noting_failure():
+                if await on_a_daemon(partial(self.backend.adopt, predecessor.backend)):
+                    log.info("%s has new settings, and keeps its weights", self.name)
+                    predecessor._heir = self
+                    self._note_loaded(predecessor.plan)
+        finally:
+            predecessor._count(self, -1, 0)
 
     async def vacate(self) -> None:
         """Unload once those who use it are done. Others wait meanwhile, and then load it again."""
+        if self._users:
+            log.info("Unloading %s once it is idle, since another model needs the room", self.name)
         self._takes_newcomers.clear()
         try:
             await self._unload_when_unused()
         finally:
             self._takes_newcomers.set()
 
-    async def retire(self) -> None:
-        """Unload for good, once the requests that have found it are done."""
-        self._retired = True
-        if self._loading:
-            await asyncio.wait([self._loading])
+    async def hand_over(self) -> None:
+        """Unload for a successor that needs the room. Others wait for `retire` or `stay`."""
+        log.info("Requests for %s wait, since its successor does not fit beside it", self.name)
+        self._hands_over = True
+        self._takes_newcomers.clear()
         await self._unload_when_unused()
+
+    async def stay(self) -> None:
+        """Go on serving after a reload that has failed."""
+        if not self._hands_over:
+            return
+        if not (self.loaded or self.lazy):
+            await self.load()
+            if self.load_error:
+                log.error("Cannot load %s again: %s", self.name, self.load_error)
+        self._hands_over = False
+        self._takes_newcomers.set()
+
+    def retire(self) -> None:
+        """Unload as soon as the requests that have found it are done."""
+        self._retired = True
+        if self._hands_over:
+            self._takes_newcomers.set()
+        self._time_idleness()
 
     def close(self) -> None:
         if self._loading:
             self._loading.cancel()
         self._unload()
+
+    async def _load_on_demand(self) -> None:
+        # A loop, because a load may be given up just as this user comes.
+        while self.lazy and not (self.loaded or self._hands_over):
+            with self._counted_as_waiting():
+                await self.load()
+            if self.load_error:
+                return
+
+    @contextlib.contextmanager
+    def _counted_as_waiting(self) -> Iterator[None]:
+        self.awaiting_load += 1
+        try:
+            yield
+        finally:
+            self.awaiting_load -= 1
 
     def _new_backend(self) -> Backend:
         return self.entry.backend_class(self.entry.options)
@@ -158,18 +243,25 @@ class Slot:
         if self._expiry:
             self._expiry.cancel()
             self._expiry = None
-        if self.loaded and not self._users and math.isfinite(self._keep_seconds):
-            self._expiry = asyncio.get_running_loop().call_later(self._keep_seconds, self._unload)
+        seconds = 0 if self._retired else self._keep_seconds
+        if self.loaded and not self._users and math.isfinite(seconds):
+            self._expiry = asyncio.get_running_loop().call_later(seconds, self._unload)
 
-    async def _load(self) -> None:
+    async def _load(self, outgoing: Collection[Slot]) -> None:
+        abandoned = self._unused if self.lazy else asyncio.Event()
         with self._noting_failure():
-            await self._loader.load(self.name, self.backend)
-            self.known, self.loaded = self.backend.info(), True
+            plan = await self._loader.load(self.name, self.backend, abandoned, outgoing)
+            if plan is not None:
+                self._note_loaded(plan)
         if not self.loaded:
             self.backend = self._new_backend()
-        elif self.lazy and self.entry.is_local:
-            self._loader.guests.add(self)
         self._loading = None
+
+    def _note_loaded(self, plan: MemoryPlan) -> None:
+        self.known = self.backend.info()
+        self.plan = plan
+        self.loaded = True
+        self._loader.residents.add(self)
         self._time_idleness()
 
     async def _unload_when_unused(self) -> None:
@@ -183,7 +275,7 @@ class Slot:
         log.info("Unloading %s", self.name)
         if self.backend.stats():
             self._earlier = self.stats()
-        self._loader.guests.discard(self)
+        self._loader.residents.discard(self)
         self._loader.unload(self.backend)
         self.backend, self.loaded = self._new_backend(), False
         self.keep_for(self.entry.serving.keep_seconds)

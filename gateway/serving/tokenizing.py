@@ -12,6 +12,7 @@ from backends.contract.backend import Backend, PromptTemplate
 from backends.contract.request import Chat
 from gateway.serving.call import Call
 from gateway.serving.service import Service
+from gateway.serving.slot import Slot
 
 T = TypeVar("T")
 
@@ -24,7 +25,11 @@ async def on_a_thread(service: Service, call: Call, work: Callable[[], T]) -> T:
 async def find_template(
     service: Service, model: str | None
 ) -> tuple[Backend, PromptTemplate] | None:
-    for slot in service.catalog.models[service.catalog.resolve(model)]:
+    return await service.catalog.with_slots(model, _first_template)
+
+
+async def _first_template(slots: list[Slot]) -> tuple[Backend, PromptTemplate] | None:
+    for slot in slots:
         async with slot.used(object()) as backend:
             if template := backend.template():
                 return backend, template

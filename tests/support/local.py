@@ -9,13 +9,13 @@ from backends.contract.errors import RequestError
 from backends.contract.output import join_deltas
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
-from backends.local.model import LocalModel
+from backends.local.model import load_model
 from backends.runtime.options import LocalOptions
 
 
 def load(model, kind="auto", **options):
     options.setdefault("skip_tokenizer_init", True)
-    return contextlib.closing(LocalModel(LocalOptions(str(model), **options), kind))
+    return contextlib.closing(load_model(LocalOptions(str(model), **options), kind))
 
 
 def run(model, *requests):

@@ -185,18 +185,23 @@ def scripted_server(folder, smol, names=TEMPLATES, settings="", flags=(), launch
 
 
 def _serve():
-    from backends.local import model
+    from backends.local import opened
     from gateway.cli.main import main
 
-    load_runner = model.load_runner
+    choose_placement = opened.choose_placement
     script = Script(os.environ["SCRIPT_FOLDER"])
 
-    def load_scripted(source, *arguments):
-        loaded = load_runner(source, *arguments)
-        runner = ScriptedRunner(loaded.runner, source.tokenizer, script)
-        return dataclasses.replace(loaded, runner=runner)
+    def place_scripted(source, *arguments):
+        placement = choose_placement(source, *arguments)
 
-    model.load_runner = load_scripted
+        def load():
+            loaded = placement.load()
+            runner = ScriptedRunner(loaded.runner, source.tokenizer, script)
+            return dataclasses.replace(loaded, runner=runner)
+
+        return dataclasses.replace(placement, load=load)
+
+    opened.choose_placement = place_scripted
     main()
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -100,6 +101,13 @@ class Server:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    def reload(self):
+        """Send SIGHUP, wait for the outcome, and return what is logged."""
+        start = len(self.log)
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "eloaded" in self.log[start:], 200)
+        return self.log[start:]
 
     def asking(self, model, key=None):
         """The same server, with requests going to this model, and with this key."""

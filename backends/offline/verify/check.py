@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from backends.local.model import LocalModel
+from backends.local.model import LocalModel, load_model
 from backends.offline.batch import run_batch
 from backends.offline.verify.baseline import Baseline, Outcome
 from backends.runtime.options import LocalOptions
@@ -79,7 +79,7 @@ def check(baseline: Baseline, overrides: Mapping[str, Any], seed: int = 0) -> It
             "skip_tokenizer_init": True,
         }
         with closing(
-            LocalModel(LocalOptions(**{**baseline.options, **overrides, **settings}))
+            load_model(LocalOptions(**{**baseline.options, **overrides, **settings}))
         ) as model:
             yield _replay(model, baseline, trial, rng)
 

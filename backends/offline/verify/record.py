@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from backends.contract.errors import StartupError
-from backends.local.model import LocalModel
+from backends.local.model import LocalModel, load_model
 from backends.offline.batch import run_batch
 from backends.offline.verify.baseline import Baseline, Outcome, Sample
 from backends.runtime.options import LocalOptions
@@ -34,7 +34,7 @@ def record(
     options: Mapping[str, Any], texts: list[str], count: int, max_length: int, seed: int
 ) -> Baseline:
     alone = LocalOptions(**{**options, "enable_prefix_caching": False, "max_num_seqs": 1})
-    with closing(LocalModel(alone)) as model:
+    with closing(load_model(alone)) as model:
         room = min(max_length, model.loaded.sizes.context_length - NEW_TOKENS)
         samples = list(_draw(model, texts, count, room, random.Random(seed)))
         outcomes = [

@@ -25,12 +25,14 @@ if TYPE_CHECKING:
 
     from backends.vision.video import Clip
 
+_TOWER = "model.visual."
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 # The processor's own limit is 16 M pixels, and the tower's attention is quadratic in them.
 _MOST_PIXELS = {"low": 512 * 512, "auto": 1024 * 1024}
 
 
 class Qwen3Vl:
+    weight_prefixes = (_TOWER,)
     slot_pattern = r"<\|image_pad\|>|<\|vision_start\|><\|video_pad\|><\|vision_end\|>"
 
     def __init__(self, source: ModelSource, checkpoint: Checkpoint) -> None:
@@ -54,7 +56,7 @@ class Qwen3Vl:
         with no_init_weights():
             self.tower: Any = AutoModel.from_config(vision)
         self.tower.set_attn_implementation("sdpa")
-        load_weights(self.tower, checkpoint, "model.visual.")
+        load_weights(self.tower, checkpoint, _TOWER)
 
     def image(self, image: Image, detail: str) -> Visual:
         least, most = (self._processor.size[key] for key in ("shortest_edge", "longest_edge"))

@@ -21,10 +21,13 @@ if TYPE_CHECKING:
 
     from backends.vision.video import Clip
 
+_ENCODER = "model.vision_model."
+_CONNECTOR = "model.connector."
 _EDGE = "<fake_token_around_image>"
 
 
 class SmolVlm:
+    weight_prefixes = (_ENCODER, _CONNECTOR)
     slot_pattern = "<image>"
 
     def __init__(self, source: ModelSource, checkpoint: Checkpoint) -> None:
@@ -38,8 +41,8 @@ class SmolVlm:
             self._encoder = modeling.Idefics3VisionTransformer(vision)
             self._connector = modeling.Idefics3Connector(config)
         self._encoder.set_attn_implementation("sdpa")
-        load_weights(self._encoder, checkpoint, "model.vision_model.")
-        load_weights(self._connector, checkpoint, "model.connector.")
+        load_weights(self._encoder, checkpoint, _ENCODER)
+        load_weights(self._connector, checkpoint, _CONNECTOR)
         self.tower: torch.nn.Module = self._encoder
 
     def image(self, image: Image, detail: str) -> Visual:

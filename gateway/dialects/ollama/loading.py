@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
 
 from backends.contract.durations import parse_keep_alive
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from gateway.dialects.reply import Reply
+from gateway.serving.call import Call
 from gateway.serving.service import Service
+from gateway.serving.slot import Slot
 
 
 def seconds_of(keep_alive: float | str | None) -> float | None:
@@ -37,14 +40,20 @@ async def kept_alive(
             deltas = await stack.enter_async_context(generation)
         else:
             stack.enter_context(call.admitted())
-            for slot in slots if seconds != 0 else ():
-                async with slot.used(call):
-                    pass
+            if seconds != 0:
+                await service.catalog.with_slots(call.model, partial(_load, call))
             deltas = _only(Delta(finish_reason="unload" if seconds == 0 and unloadable else "load"))
-        for slot in unloadable:
-            if slot.loaded and seconds is not None:
+        # A reload may have replaced the slots meanwhile.
+        for slot in service.catalog.models.get(call.model, ()):
+            if slot.lazy and slot.loaded and seconds is not None:
                 slot.keep_for(seconds)
         yield deltas
+
+
+async def _load(call: Call, slots: list[Slot]) -> None:
+    for slot in slots:
+        async with slot.used(call):
+            pass
 
 
 async def _only(delta: Delta) -> AsyncGenerator[Delta]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from functools import partial
 from typing import NoReturn
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from backends.contract.backend import BackendInfo
+from backends.contract.backend import BackendInfo, PromptTemplate
 from backends.contract.errors import RequestError
 from backends.contract.version import VERSION
 from gateway.dialects.ollama.letter_case import GoBody
@@ -93,6 +94,14 @@ async def running(request: Request) -> Response:
     return JsonResponse({"models": models})
 
 
+async def _look_at(
+    call: Call, slots: list[Slot]
+) -> tuple[Slot, BackendInfo, PromptTemplate | None]:
+    slot = next((each for each in slots if each.can_serve), slots[0])
+    async with slot.used(call) as backend:
+        return slot, backend.info(), backend.template()
+
+
 async def show(request: Request) -> Response:
     """What a model is and can do. A lazy one is loaded for this."""
     service, call = Service.of(request), Call.of(request.scope)
@@ -101,10 +110,7 @@ async def show(request: Request) -> Response:
         call.model = service.catalog.resolve(
             agreed(model=body.model or None, name=body.name or None)
         )
-        slots = service.catalog.models[call.model]
-        slot = next((each for each in slots if each.can_serve), slots[0])
-        async with slot.used(call) as backend:
-            info, template = backend.info(), backend.template()
+        slot, info, template = await service.catalog.with_slots(call.model, partial(_look_at, call))
     source = template.describe()["chat_template"] if template else None
     family = info.details.get("architecture", slot.kind)
     sizes = {

@@ -35,13 +35,13 @@ def backend_of():
 
 
 def before_reading_weights(monkeypatch, change):
-    load_runner = local_model.load_runner
+    load_core = local_model.ModelCore
 
     def load_later(*arguments):
         change()
-        return load_runner(*arguments)
+        return load_core(*arguments)
 
-    monkeypatch.setattr(local_model, "load_runner", load_later)
+    monkeypatch.setattr(local_model, "ModelCore", load_later)
 
 
 @pytest.mark.parametrize("change", ["weights", "temperature"])

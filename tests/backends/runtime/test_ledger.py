@@ -1,8 +1,9 @@
 import pytest
 
 from backends.contract.errors import StartupError
+from backends.contract.memory import MemoryPlan, ModelPart
 from backends.runtime import ledger
-from backends.runtime.ledger import LEDGER, Ledger, displacing
+from backends.runtime.ledger import LEDGER, Ledger
 from tests.support.local import load
 
 GIB = 1 << 30
@@ -23,6 +24,8 @@ def test_only_as_many_make_way_as_it_takes_and_none_in_vain(weights, staying):
     account.limit = 9
     for guest in guests:
         account.book(guest, 2, lambda: 0)
-    with displacing(lambda: bool(guests) and not account.release(guests.pop())):
-        account.free_for(weights, 1)
+    cache = ModelPart("KV cache", 1, account, can_shrink=True)
+    plan = MemoryPlan((ModelPart("weights", weights, account), cache))
+    while guests and plan.shortages():
+        account.release(guests.pop())
     assert len(guests) == staying

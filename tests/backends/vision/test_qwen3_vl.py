@@ -252,7 +252,7 @@ def test_truncation_counts_media_and_leaves_old_ones_unread(model):
 
 
 def test_a_missing_extra_names_the_command(folder):
-    hidden = mock.patch("backends.vision.model.find_spec", return_value=None)
+    hidden = mock.patch("backends.vision.loading.find_spec", return_value=None)
     with hidden, pytest.raises(StartupError, match=r'pip install "\.\[vision\]"'):
         load(folder, skip_tokenizer_init=False)
 

@@ -1,6 +1,6 @@
 """SmolVLM's prompts and tiles against transformers' processor."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from backends.chat.parts import attachment_of
 from backends.models.source import open_folder
 from backends.vision.encoder import normalised
 from backends.vision.limits import MediaLimits
+from backends.vision.loading import load_tower
 from backends.vision.model import Vision
 from backends.weights.hub import locate
 from tests.support.pictures import SMOL_VLM, disc, image_part
@@ -22,9 +23,18 @@ def source():
     return open_folder(locate(SMOL_VLM), trust_remote_code=False, with_tokenizer=True)
 
 
+@contextmanager
+def seeing(source, threads):
+    with (
+        closing(load_tower(source, threads, MediaLimits().cache_bytes)) as tower,
+        closing(Vision(tower, MediaLimits(), None)) as vision,
+    ):
+        yield vision
+
+
 @pytest.fixture(scope="module")
 def vision(source):
-    with closing(Vision(source, MediaLimits(), None, 2)) as opened:
+    with seeing(source, threads=2) as opened:
         yield opened
 
 
@@ -75,7 +85,8 @@ def test_slivers_keep_their_colour(vision, size, detail):
 def test_features_depend_on_no_neighbour_or_thread_count(source, vision):
     red, blue = (read(vision, disc(colour), "low").tiles[0] for colour in ("red", "blue"))
     run, threads = [source.config.image_token_id] * 64, torch.get_num_threads()
-    alone = Vision(source, MediaLimits(), None, 1).encode(run, [red], b"", lambda: None)
+    with seeing(source, threads=1) as single:
+        alone = single.encode(run, [red], b"", lambda: None)
     together = vision.encode([*run, 5, *run], [blue, red], b"", lambda: None)
     assert np.array_equal(alone.features[0].values, together.features[1].values)
     assert torch.get_num_threads() == threads

@@ -21,10 +21,7 @@ def reloading(tmp_path_factory):
     def reload(text):
         """Returns what is logged."""
         path.write_text(text)
-        start = len(server.log)
-        server.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: "eloaded" in server.log[start:])
-        return server.log[start:]
+        return server.reload()
 
     with Server("--config", path, "--open-metrics", env=install_parrot(folder)) as server:
         yield server, reload

@@ -1,5 +1,6 @@
 """Lazy models, which share memory by turns."""
 
+import contextlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +23,7 @@ skip_tokenizer_init = true
 kv_cache_memory = "32MiB"
 """
 ASKED = {"prompt": random_ids(20), "max_tokens": 4, "logprobs": 1}
+ENDLESS = {"prompt": [5], "max_tokens": 4000, "n": 16, "stream": True, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +77,7 @@ def test_an_idle_model_gives_its_memory_back(crowded):
 
 
 def test_a_model_in_use_stays(crowded):
-    endless = {"prompt": [5], "max_tokens": 4000, "n": 16, "stream": True, "ignore_eos": True}
-    with crowded.asking("brief").open_socket(TEXT, **endless):
+    with crowded.asking("brief").open_socket(TEXT, **ENDLESS):
         wait_until(lambda: loaded(crowded) == {"brief"})
         refusal = crowded.asking("ebb").refusal(TEXT, 503, **ASKED)
         assert "needs the memory of brief" in refusal["message"]
@@ -89,3 +90,61 @@ def test_a_missing_path_is_reported_at_the_start_and_tried_again(crowded):
     assert "does not exist" in crowded.asking("late").refusal(TEXT, 503, **ASKED)["message"]
     shutil.copytree(crowded.folder / "model", crowded.folder / "late")
     assert crowded.asking("late").complete(**ASKED) == crowded.asking("ebb").complete(**ASKED)
+
+
+@pytest.fixture(scope="module")
+def patient(crowded):
+    """As `crowded`, but a load waits long for its room. `rewrite` changes each model's table."""
+    config = crowded.folder / "patient.toml"
+
+    def rewrite(more="", names=NAMES):
+        tables = (TABLE.format(path=crowded.folder / "model", name=n, keep="1h") for n in names)
+        config.write_text("".join(table + more for table in tables))
+
+    rewrite()
+    with Server("--config", config, "--memory-limit", "120MiB") as running:
+        running.rewrite = rewrite
+        yield running
+
+
+@contextlib.contextmanager
+def contention(server, pool):
+    """While "ebb" is busy, a load of "flood" waits for it, and so a new request to "ebb" waits."""
+    with server.asking("ebb").open_socket(TEXT, **ENDLESS):
+        wait_until(lambda: server.metric("vllm:num_requests_running", model_name="ebb"))
+        start = len(server.log)
+        with server.asking("flood").open_socket(TEXT, **ASKED) as for_flood:
+            wait_until(lambda: "Unloading ebb once it is idle" in server.log[start:])
+            for_ebb = pool.submit(server.asking("ebb").complete, **ASKED)
+            wait_until(lambda: server.metric("tidemill_requests_awaiting_load") == 2)
+            yield for_flood, for_ebb
+
+
+def test_a_load_that_no_one_waits_for_holds_up_no_one(patient):
+    expected = patient.asking("ebb").complete(**ASKED)
+    with ThreadPoolExecutor(1) as pool, contention(patient, pool) as (for_flood, for_ebb):
+        for_flood.close()
+        assert for_ebb.result(60) == expected
+        assert loaded(patient) == {"ebb"}
+        assert patient.metric("vllm:num_requests_running", model_name="ebb") > 0
+    assert patient.asking("flood").complete(**ASKED) == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"more": "max_tokens_cap = 4000\n"}, {"more": "max_num_seqs = 64\n"}, {"names": ["neap"]}],
+    ids=["settings", "engine", "removed"],
+)
+def test_requests_that_wait_for_a_load_outlast_a_reload(patient, change):
+    patient.rewrite()
+    patient.reload()
+    expected = patient.asking("ebb").complete(**ASKED)
+    with ThreadPoolExecutor(2) as pool:
+        with contention(patient, pool) as (_, for_ebb):
+            for_flood = pool.submit(patient.asking("flood").complete, **ASKED)
+            wait_until(lambda: patient.metric("tidemill_requests_awaiting_load") == 3)
+            patient.rewrite(**change)
+            assert "Reloaded" in patient.reload()
+        assert [for_ebb.result(), for_flood.result()] == [expected, expected]
+    if "names" in change:
+        wait_until(lambda: patient.metric("tidemill_model_memory_bytes") == 0)

@@ -1,0 +1,55 @@
+"""What a model needs of memory, as known before any of it is loaded."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Protocol
+
+GPU_MEMORY = "GPU memory"
+
+
+class Memory(Protocol):
+    """Main memory, or a GPU's."""
+
+    @property
+    def name(self) -> str: ...
+
+    def free(self) -> int: ...
+
+    def capacity(self) -> int:
+        """The bytes that would be free if no model were loaded."""
+
+
+@dataclass(frozen=True)
+class ModelPart:
+    name: str
+    size: int
+    memory: Memory
+    # A KV cache makes do with less, at the cost of context length.
+    can_shrink: bool = False
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    parts: tuple[ModelPart, ...] = ()
+
+    @property
+    def memories(self) -> set[str]:
+        return {part.memory.name for part in self.parts}
+
+    def shortages(self) -> set[str]:
+        """Name the memories in which other models should make way.
+
+        There are none if the model would not fit even then. It may block."""
+        parts_in: defaultdict[Memory, list[ModelPart]] = defaultdict(list)
+        for part in self.parts:
+            parts_in[part.memory].append(part)
+        short = set()
+        for memory, parts in parts_in.items():
+            least = sum(part.size for part in parts if not part.can_shrink)
+            if least >= memory.capacity():
+                return set()
+            if sum(part.size for part in parts) > memory.free():
+                short.add(memory.name)
+        return short

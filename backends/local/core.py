@@ -1,0 +1,126 @@
+"""The part of a loaded model that takes memory: its weights, its caches and its engine thread."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from backends.contract.errors import StartupError
+from backends.contract.identity import WEIGHTS
+from backends.local.disk_cache import DiskCache
+from backends.local.drafting import ModelDrafter
+from backends.local.opened import OpenedModel
+from backends.runtime.ledger import LEDGER
+from backends.runtime.loaded import LoadedRunner
+from backends.runtime.machine import return_free_memory
+from backends.runtime.options import LocalOptions
+from backends.runtime.stamps import FileStamps
+from scheduler.policy import Scheduler
+from scheduler.speculation import PromptLookup, Speculation
+from scheduler.thread import EngineThread
+
+if TYPE_CHECKING:
+    from backends.vision.tower import Tower
+
+log = logging.getLogger("tidemill.model")
+
+_STOP_SECONDS = 3.0
+# About where a step stops being bound by memory. A draft model's tokens are not free either.
+_CHEAP_ROWS, _CHEAP_ROWS_WITH_MODEL = 12, 5
+
+# A setting needs a core of its own unless it is listed here, so a new one cannot be dropped.
+_OF_REQUESTS = {
+    *("sampling", "system_prompt", "max_tokens_cap", "clamp_max_tokens"),
+    *("chat_template", "default_chat_template_kwargs"),
+    *("truncation", "truncation_reserve", "truncation_margin"),
+    *("grammar_bytes", "grammar_seconds", "watchdog_seconds"),
+    *("allowed_local_media_path", "media"),
+}
+# These count by the files that they lead to.
+_NAMING_FILES = {"model", "revision", "base_model", "download"}
+
+
+class ModelCore:
+    """Models that differ only in how they treat requests share one. It ends with the last."""
+
+    def __init__(self, opened: OpenedModel, after_step: Callable[[], None]) -> None:
+        self._options = options = opened.options
+        self._stamps = opened.stamps
+        self._holders = 1
+        self._lock = threading.Lock()
+        opened.require_room()
+        if opened.files.adapter:
+            log.info("Merging the adapter %s into %s", opened.files.adapter, opened.files.weights)
+        log.info("Reading the weights, and compiling any kernels that are not cached")
+        with ExitStack() as resources:
+            resources.callback(return_free_memory)
+            # The KV cache takes its size from what the other parts leave.
+            self.tower = _load_tower(opened, resources) if opened.vision_parts else None
+            draft_bytes = sum(part.size for part in opened.draft_parts if not part.can_shrink)
+            with LEDGER.reserving(draft_bytes):
+                self.loaded = loaded = opened.placement.load()
+            resources.callback(loaded.runner.close)
+            self.weights_digest = opened.digest.result()
+            speculation = _speculation(opened, loaded, resources)
+            self.scheduler = Scheduler(loaded.sizes.scheduler, speculation, loaded.runner.release)
+            self.engine = EngineThread(self.scheduler, loaded.runner, after_step)
+            resources.callback(self.engine.stop)
+            self.disk: DiskCache | None = None
+            if options.kv_cache_dir:
+                parts = {WEIGHTS: self.weights_digest}
+                self.disk = DiskCache(options, loaded, parts, self.scheduler, self.engine)
+                resources.callback(self.disk.close)
+            self._resources = resources.pop_all()
+
+    def suits(self, options: LocalOptions, stamps: FileStamps) -> bool:
+        """Whether these settings and files would load to the same core."""
+        names = {each.name for each in fields(options)} - _OF_REQUESTS - _NAMING_FILES
+        if any(getattr(options, name) != getattr(self._options, name) for name in names):
+            return False
+        if self.tower and options.media.cache_bytes != self._options.media.cache_bytes:
+            return False
+        return stamps.has_weights_of(self._stamps)
+
+    def hold(self) -> None:
+        with self._lock:
+            self._holders += 1
+
+    def close(self) -> None:
+        """Its maker and each caller of `hold` call this once."""
+        with self._lock:
+            self._holders -= 1
+            if self._holders:
+                return
+        # The memory of a step that hangs cannot be freed under it.
+        if self.engine.stop(_STOP_SECONDS):
+            self.tower = None
+            self._resources.close()
+
+
+def _load_tower(opened: OpenedModel, resources: ExitStack) -> Tower:
+    from backends.vision.loading import load_tower
+
+    tower = load_tower(opened.source, opened.threads, opened.options.media.cache_bytes)
+    resources.callback(tower.close)
+    LEDGER.book(tower, sum(part.size for part in opened.vision_parts), tower.unused_cache_bytes)
+    resources.callback(LEDGER.release, tower)
+    return tower
+
+
+def _speculation(
+    opened: OpenedModel, loaded: LoadedRunner, resources: ExitStack
+) -> Speculation | None:
+    may_speculate = opened.options.speculation and loaded.exact and not opened.source.retrieval
+    if opened.draft and not may_speculate:
+        raise StartupError("a draft model needs speculation, and a model that our own decoder runs")
+    if not may_speculate:
+        return None
+    if not opened.draft:
+        return Speculation(PromptLookup(), _CHEAP_ROWS)
+    drafter = ModelDrafter(opened.draft, loaded, opened.options)
+    resources.callback(drafter.close)
+    return Speculation(drafter, _CHEAP_ROWS_WITH_MODEL)

@@ -1,0 +1,65 @@
+"""All parts of a model are planned before any loads, and all count against the limit."""
+
+from contextlib import closing
+
+import pytest
+
+from backends.contract.errors import StartupError
+from backends.local.opened import OpenedModel
+from backends.runtime.ledger import LEDGER
+from backends.runtime.options import LocalOptions
+from backends.vision.limits import MediaLimits
+from tests.support.local import load
+from tests.support.qwen_vl import write_qwen_vl
+
+MIB = 1 << 20
+SEEING = {"skip_tokenizer_init": False, "media": MediaLimits(cache_bytes=8 * MIB)}
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory, smol_tokenizer):
+    folder = tmp_path_factory.mktemp("seeing")
+    write_qwen_vl(folder, smol_tokenizer)
+    return folder
+
+
+@pytest.fixture
+def allow(monkeypatch):
+    """Sets the limit to so many bytes beyond what other tests' models hold."""
+    return lambda size: monkeypatch.setattr(LEDGER, "limit", LEDGER.booked + size)
+
+
+def plan_of(model, **options):
+    with closing(OpenedModel(LocalOptions(str(model), **options), "auto")) as opened:
+        return {part.name: part.size for part in opened.plan.parts}
+
+
+def test_the_vision_tower_is_planned_and_booked_at_its_real_size(seeing):
+    before = LEDGER.booked
+    plan = plan_of(seeing, kv_cache_memory="16MiB", **SEEING)
+    assert LEDGER.booked == before
+    with load(seeing, kv_cache_memory="16MiB", **SEEING) as model:
+        tower = model.builder.vision._encoder.tower
+        assert plan["vision tower"] == sum(each.nbytes for each in tower.state_dict().values())
+        assert LEDGER.booked - before == pytest.approx(sum(plan.values()), abs=32 << 10)
+    assert LEDGER.booked == before
+
+
+def test_a_model_whose_tower_does_not_fit_is_refused(seeing, allow):
+    allow(12 * MIB)
+    with pytest.raises(StartupError, match=r"does not fit: .* for its vision tower"):
+        load(seeing, **SEEING)
+
+
+def test_the_cache_takes_only_what_the_tower_leaves(seeing, allow):
+    allow(18 * MIB)
+    with load(seeing, **SEEING) as model:
+        assert model.info.context_length < 4096
+        assert LEDGER.booked <= LEDGER.limit
+
+
+def test_the_cache_leaves_room_for_a_draft_model(tiny, allow):
+    weights = plan_of(tiny, skip_tokenizer_init=True)["weights"]
+    allow(3 * weights)
+    with load(tiny, draft_model=str(tiny)):
+        assert LEDGER.booked <= LEDGER.limit
