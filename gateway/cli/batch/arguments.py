@@ -12,6 +12,9 @@ from backends.runtime.options import LocalOptions
 from gateway.cli.flags import given, with_setting_flags
 from gateway.config.loading import load_config
 
+# 1 says that the job could not run, and 2 that its command line is wrong.
+_SOME_ROWS_FAILED = 3
+
 
 @with_setting_flags(LocalOptions)
 def run_batch(
@@ -24,11 +27,19 @@ def run_batch(
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="What the rows call the model; may repeat.")
     ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Ask again for the output's rows with errors.")
+    ] = False,
     **flags: Any,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     from gateway.cli.batch.job import run_job
 
     settings = given(model=model, config=config, served_model_name=served_model_name, **flags)
-    tally = run_job(load_config(settings, os.environ), input_file, output_file)
+    tally = run_job(
+        load_config(settings, os.environ), input_file, output_file, retries=retry_failed
+    )
     typer.echo(f"{output_file} has {tally.rows} rows, {tally.errors} of them errors", err=True)
+    if tally.errors:
+        typer.echo("Correct those rows if need be, and run again with --retry-failed.", err=True)
+        raise typer.Exit(_SOME_ROWS_FAILED)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,13 @@ from tqdm import tqdm
 
 from backends.contract.errors import StartupError
 from backends.runtime.options import LocalOptions
+from gateway.cli.batch.makers import Makers
 from gateway.cli.batch.output import Output, Tally, failure_of, opened_output, result_of
 from gateway.cli.batch.rows import Row, lines_of, read_rows
 from gateway.config.schema import Config, ServerOptions
 from gateway.server.gateway import Gateway
+
+log = logging.getLogger("tidemill.batch")
 
 _URLS = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses"),
@@ -32,7 +37,7 @@ _HELD_BYTES = 128 << 20
 _RETRY_SECONDS = 0.1
 
 
-def run_job(config: Config, source: Path, target: Path) -> Tally:
+def run_job(config: Config, source: Path, target: Path, *, retries: bool = False) -> Tally:
     if config.store_state is not None:
         raise StartupError("no model: name one, or give --config")
     quiet = ServerOptions(enable_log_requests=False, memory_limit=config.server.memory_limit)
@@ -41,14 +46,17 @@ def run_job(config: Config, source: Path, target: Path) -> Tally:
     if target.exists() and target.samefile(source):
         raise StartupError("the output must be another file than the input")
     job = " ".join(str(each.serving.model or each.names[0]) for each in config.backends)
-    with (
-        opened_output(target) as output,
-        closing(read_rows(source, job, _URLS, config.limits)) as rows,
-    ):
-        output.catch_up(rows)
+    all_rows = partial(read_rows, source, job, _URLS, config.limits)
+    with opened_output(target) as output, closing(all_rows()) as rows, closing(all_rows()) as again:
+        output.catch_up(rows, retries=retries)
+        failed = output.failed_among(again) if retries and output.tally.errors else None
+        has_work = failed or output.tally.rows < total
+        if has_work and output.unattributed_rows:
+            message = "%d replies in %s do not say what made them; make sure it was this model"
+            log.warning(message, output.unattributed_rows, target)
         try:
-            if output.tally.rows < total:
-                asyncio.run(_run(config, rows, output, total))
+            if has_work or output.makers:
+                asyncio.run(_run(config, failed, rows, output, total))
         except KeyboardInterrupt:
             done = f"{output.tally.rows} of {total} rows"
             print(f"Stopped after {done}. The same command goes on from there.", file=sys.stderr)
@@ -56,29 +64,44 @@ def run_job(config: Config, source: Path, target: Path) -> Tally:
         return output.tally
 
 
-async def _run(config: Config, rows: Iterator[Row], output: Output, total: int) -> None:
+async def _run(
+    config: Config, failed: Iterator[Row] | None, rows: Iterator[Row], output: Output, total: int
+) -> None:
+    """Answers the `failed` rows again, and then the `rows` that have no reply yet."""
     local = [each.options for each in config.backends if each.is_local] or [LocalOptions("")]
     at_once = min(min(each.max_waiting, 2 * each.max_num_seqs) for each in local)
+    done = output.tally.rows - (output.tally.errors if failed else 0)
     gateway = Gateway(config)
     try:
         await gateway.load()
+        makers = Makers(gateway.service.catalog, output.makers)
+        await makers.check_earlier()
         transport = httpx.ASGITransport(gateway.app)
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
-            with tqdm(total=total, initial=output.tally.rows, unit="row") as bar:
-                await _Job(client, at_once, bar.update).run(rows, output)
+            with tqdm(total=total, initial=done, unit="row") as bar:
+                job = _Job(client, makers, at_once, bar.update)
+                if failed:
+                    with output.replacing_failures() as replace_next:
+                        await job.run(failed, replace_next)
+                await job.run(rows, output.write)
     finally:
         await gateway.close()
 
 
 class _Job:
     def __init__(
-        self, client: httpx.AsyncClient, at_once: int, on_answer: Callable[[], object]
+        self,
+        client: httpx.AsyncClient,
+        makers: Makers,
+        at_once: int,
+        on_answer: Callable[[], object],
     ) -> None:
-        self._client, self._at_once, self._on_answer = client, at_once, on_answer
+        self._client, self._makers = client, makers
+        self._at_once, self._on_answer = at_once, on_answer
         self._places = asyncio.Semaphore(at_once)
         self._asking = self._held_bytes = 0
 
-    async def run(self, rows: Iterator[Row], output: Output) -> None:
+    async def run(self, rows: Iterator[Row], write: Callable[[dict[str, Any]], None]) -> None:
         unwritten: deque[asyncio.Task[tuple[dict[str, Any], int]]] = deque()
         try:
             while True:
@@ -88,7 +111,7 @@ class _Job:
                 if not unwritten:
                     return
                 result, size = await unwritten[0]
-                output.write(result)
+                write(result)
                 unwritten.popleft()
                 self._held_bytes -= size
         finally:
@@ -115,7 +138,9 @@ class _Job:
         self._held_bytes += len(reply.content)
         self._on_answer()
         ignored = reply.headers.get("x-tidemill-ignored")
-        return result_of(row, reply.status_code, body, ignored), len(row.body) + len(reply.content)
+        maker = self._makers.of_reply(reply.headers.get("x-tidemill-backend"))
+        result = result_of(row, reply.status_code, body, ignored, maker)
+        return result, len(row.body) + len(reply.content)
 
     async def _ask(self, row: Row) -> httpx.Response:
         self._asking += 1

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import orjson
 
 from backends.contract.errors import StartupError
+from gateway.cli.batch.makers import Maker
 from gateway.cli.batch.rows import ID_PREFIX, Row
 
+# Rows of version 1 have no key `tidemill`, and so do not say what made them.
+VERSION = 2
 _ROW_START = b'{"id":"' + ID_PREFIX.encode()
 
 
@@ -23,7 +29,9 @@ class Tally:
     errors: int = 0
 
 
-def result_of(row: Row, status: int, body: Any, ignored: str | None) -> dict[str, Any]:
+def result_of(
+    row: Row, status: int, body: Any, ignored: str | None, maker: Maker | None
+) -> dict[str, Any]:
     response = {"status_code": status, "request_id": row.id, "body": body}
     if status != 200:
         error = body["error"]
@@ -31,7 +39,10 @@ def result_of(row: Row, status: int, body: Any, ignored: str | None) -> dict[str
     # They would make each run's file differ.
     body.pop("timings", None)
     response |= {"ignored": ignored} if ignored else {}
-    return {"id": row.id, "custom_id": row.custom_id, "response": response, "error": None}
+    result = {"id": row.id, "custom_id": row.custom_id, "response": response, "error": None}
+    if maker:
+        result["tidemill"] = {"version": VERSION, **asdict(maker)}
+    return result
 
 
 def failure_of(row: Row, message: str, code: str, response: Any = None) -> dict[str, Any]:
@@ -39,12 +50,27 @@ def failure_of(row: Row, message: str, code: str, response: Any = None) -> dict[
     return {"id": row.id, "custom_id": row.custom_id, "response": response, "error": error}
 
 
-class Output:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file, self.tally = path, file, Tally()
+def _has_failed(result: dict[str, Any]) -> bool:
+    return result.get("error") is not None
 
-    def catch_up(self, rows: Iterator[Row]) -> None:
-        """Takes from `rows` those that an earlier run has answered."""
+
+def _parse(line: bytes) -> dict[str, Any]:
+    return dict(orjson.loads(line.decode("utf-8-sig")))
+
+
+class Output:
+    def __init__(self, path: Path, opened: ExitStack) -> None:
+        self._path, self._opened = path, opened
+        self._file = self._open(path, "ab")
+        self.tally = Tally()
+        # What made the replies of earlier runs.
+        self.makers: set[Maker] = set()
+        self.unattributed_rows = 0
+
+    def catch_up(self, rows: Iterator[Row], *, retries: bool = False) -> None:
+        """Takes from `rows` those that an earlier run has answered.
+
+        With `retries`, a row that failed may have been corrected in the input since."""
         if not self._path.is_file():
             return
         with self._path.open("rb") as earlier:
@@ -53,37 +79,102 @@ class Output:
                     # The run was killed while it wrote this.
                     self._file.truncate(earlier.tell() - len(line))
                 elif line.strip():
-                    self._count(self._checked(line, next(rows, None)))
+                    self._take_earlier(line, next(rows, None), retries=retries)
 
     def write(self, result: dict[str, Any]) -> None:
         self._file.write(orjson.dumps(result) + b"\n")
         self._file.flush()
         self._count(result)
 
+    def failed_among(self, rows: Iterator[Row]) -> Iterator[Row]:
+        with self._path.open("rb") as earlier:
+            lines = (line for line in earlier if line.strip())
+            for line, row in zip(lines, rows, strict=False):
+                if _has_failed(_parse(line)):
+                    yield row
+
+    @contextmanager
+    def replacing_failures(self) -> Iterator[Callable[[dict[str, Any]], None]]:
+        """Gives a function that puts a result in the place of the next failed row.
+
+        It writes a copy, so that a crash loses none of the earlier replies."""
+        path = self._path.resolve()
+        draft_path = path.with_name(f".{path.name}.part")
+        draft = self._open(draft_path, "wb")
+        shutil.copymode(path, draft_path)
+        earlier = self._opened.enter_context(path.open("rb"))
+
+        def replace_next(result: dict[str, Any]) -> None:
+            for line in earlier:
+                if line.strip() and _has_failed(_parse(line)):
+                    break
+                draft.write(line)
+            draft.write(orjson.dumps(result) + b"\n")
+            if not _has_failed(result):
+                self.tally.errors -= 1
+
+        def commit() -> None:
+            shutil.copyfileobj(earlier, draft)
+            draft.flush()
+            os.fsync(draft.fileno())
+            draft_path.replace(path)
+            self._file = draft
+
+        try:
+            yield replace_next
+            commit()
+        except (StartupError, asyncio.CancelledError):
+            # The job has stopped between two rows, so what it has done is sound.
+            commit()
+            raise
+        finally:
+            draft_path.unlink(missing_ok=True)
+
+    def _open(self, path: Path, mode: Literal["ab", "wb"]) -> BinaryIO:
+        file = self._opened.enter_context(path.open(mode))
+        if path.is_file():
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return file
+
     def _count(self, result: dict[str, Any]) -> None:
         self.tally.rows += 1
-        self.tally.errors += result.get("error") is not None
+        self.tally.errors += _has_failed(result)
 
-    def _checked(self, line: bytes, row: Row | None) -> dict[str, Any]:
+    def _take_earlier(self, line: bytes, row: Row | None, *, retries: bool) -> None:
+        place = f"row {self.tally.rows + 1} of {self._path}"
         try:
-            result: dict[str, Any] = orjson.loads(line.decode("utf-8-sig"))
-            if row and result["id"] == row.id:
-                return result
+            result = _parse(line)
+            may_differ = retries and _has_failed(result) and line.startswith(_ROW_START)
+            belongs = row is not None and (result["id"] == row.id or may_differ)
+            maker = _maker_of(result, place)
         except (ValueError, LookupError, TypeError):
-            pass
-        raise StartupError(
-            f"row {self.tally.rows + 1} of {self._path} is not this model's reply to that row of "
-            "the input; delete the file, or name another"
-        )
+            belongs = False
+        if not belongs:
+            raise StartupError(
+                f"{place} is not this model's reply to that row of the input; "
+                "delete the file, or name another"
+            )
+        self._count(result)
+        if maker:
+            self.makers.add(maker)
+        elif not _has_failed(result):
+            self.unattributed_rows += 1
+
+
+def _maker_of(result: dict[str, Any], place: str) -> Maker | None:
+    if "tidemill" not in result:
+        return None
+    fields = dict(result["tidemill"])
+    if (version := fields.pop("version")) != VERSION:
+        raise StartupError(f"{place} has version {version}; this release reads up to {VERSION}")
+    return Maker(**fields)
 
 
 @contextmanager
 def opened_output(path: Path) -> Iterator[Output]:
     try:
-        with path.open("ab") as file:
-            if path.is_file():
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield Output(path, file)
+        with ExitStack() as opened:
+            yield Output(path, opened)
     except BlockingIOError as error:
         raise StartupError(f"another job is writing {path}") from error
     except OSError as error:

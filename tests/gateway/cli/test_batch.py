@@ -1,15 +1,20 @@
 import json
 import random
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from backends.contract.errors import StartupError
-from gateway.cli.batch.output import failure_of, opened_output
+from gateway.cli.batch.job import run_job
+from gateway.cli.batch.output import failure_of, opened_output, result_of
 from gateway.cli.batch.rows import read_rows
+from gateway.config.loading import load_config
 from gateway.config.schema import Limits
 from tests.support.server import CHAT, TEXT, TIDEMILL, run_tidemill, wait_until
+from tests.support.variants import tune
 
 
 def row(number, **changes):
@@ -59,12 +64,98 @@ def test_good_rows_get_the_servers_replies_and_bad_ones_error_rows(
     (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
     done = run_tidemill("run-batch", "-m", tiny_chat, "-i", source, "-o", tmp_path / "out.jsonl")
     assert "has 4 rows, 2 of them errors" in done.stderr
+    assert done.returncode == 3
     good, broken, refused, text = replies(tmp_path / "out.jsonl")
     served = tiny_server("plain").post(CHAT, **json.loads(lines[0])["body"])
     assert good["response"]["body"]["choices"] == served["choices"]
     assert (broken["custom_id"], broken["response"], broken["error"]["line"]) == (None, None, 2)
     assert (refused["custom_id"], refused["response"]["status_code"]) == ("row-1", 400)
     assert text["response"]["body"]["object"] == "text_completion"
+
+
+def write_rows(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return path
+
+
+def run(model, source, target, *, retries=False, **settings):
+    """In this process, which saves the seconds of a start."""
+    settings = {"model": str(model), "kv_cache_memory": "32MiB", "max_model_len": 500} | settings
+    return run_job(load_config(settings, {}), source, target, retries=retries)
+
+
+def keep_rows(path, count):
+    kept = b"".join(path.read_bytes().splitlines(keepends=True)[:count])
+    path.write_bytes(kept)
+    return kept
+
+
+def test_a_job_does_not_go_on_with_another_model_of_the_same_name(tiny_chat, tmp_path):
+    model = shutil.copytree(tiny_chat, tmp_path / "model")
+    source = write_rows(tmp_path / "in.jsonl", map(row, range(3)))
+    run(model, source, target := tmp_path / "out.jsonl")
+    whole = replies(target)
+    keep_rows(target, 1)
+    assert run(model, source, target, max_num_seqs=2).rows == 3
+    assert replies(target) == whole
+    with pytest.raises(StartupError, match="a context length of 500"):
+        run(model, source, target, max_model_len=400)
+    kept = keep_rows(target, 1)
+    tune(model)
+    with pytest.raises(StartupError, match="other weights"):
+        run(model, source, target)
+    assert target.read_bytes() == kept
+
+
+def test_failed_rows_are_retried_in_their_places(tiny_chat, tmp_path):
+    bad = row(1, body={"messages": []})
+    source = write_rows(tmp_path / "in.jsonl", [row(0), bad, row(2), "{oops"])
+    target = tmp_path / "out.jsonl"
+    assert run(tiny_chat, source, target).errors == 2
+    target.chmod(0o600)
+    before = target.read_bytes().splitlines()
+    write_rows(source, [row(0), row(1), row(2), "{oops", row(4)])
+    with pytest.raises(StartupError, match="row 2 of"):
+        run(tiny_chat, source, target)
+    tally = run(tiny_chat, source, target, retries=True)
+    assert (tally.rows, tally.errors) == (5, 1)
+    after = target.read_bytes().splitlines()
+    assert (after[0], after[2]) == (before[0], before[2])
+    run(tiny_chat, source, fresh := tmp_path / "fresh.jsonl")
+    assert replies(target) == replies(fresh)
+    assert (target.stat().st_mode & 0o777, list(tmp_path.glob(".*.part"))) == (0o600, [])
+
+
+@pytest.mark.parametrize(("fault", "errors"), [(StartupError, 1), (OSError, 2)])
+def test_a_retry_that_breaks_off_loses_no_row(tmp_path, fault, errors):
+    rows, path = rows_of(tmp_path, f"{row(0)}\n{row(1)}".encode()), tmp_path / "out.jsonl"
+
+    def retry_one():
+        with opened_output(path) as output:
+            for each in rows:
+                output.write(failure_of(each, "none", "none"))
+            with output.replacing_failures() as replace_next:
+                replace_next(result_of(rows[0], 200, {}, None, None))
+                raise fault("stopped")
+
+    with pytest.raises(StartupError):
+        retry_one()
+    with opened_output(path) as output:
+        output.catch_up(iter(rows))
+    assert (output.tally.rows, output.tally.errors) == (2, errors)
+
+
+def test_a_job_goes_on_from_an_output_of_version_1(tiny_chat, tmp_path, monkeypatch, caplog):
+    """Release 0.1.0 wrote the file, for a model in the folder `model`."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").symlink_to(tiny_chat)
+    source = write_rows(tmp_path / "in.jsonl", [row(0), "{oops", row(2)])
+    earlier = (Path(__file__).parent / "batch_output_1.jsonl").read_bytes()
+    (target := tmp_path / "out.jsonl").write_bytes(earlier)
+    tally = run("model", source, target)
+    assert (tally.rows, tally.errors) == (3, 1)
+    assert target.read_bytes().startswith(earlier)
+    assert "do not say what made them" in caplog.text
 
 
 @pytest.mark.parametrize(
