@@ -59,18 +59,19 @@ class WeightLoader:
         memory = self._arena.zeros(len(stack) * panels * panel_bytes)
         targets = memory.reshape(len(stack), panels, -1, layout.span_bytes * width)
         for tensor, target in zip(stack, targets, strict=True):
-            self._fill(target, tensor.read(), layout)
+            self._fill(target, tensor, layout)
         smallest = SMALLEST if layout.rounds_floats else 0
         offset = None if bias is None else self.vector(bias, smallest=smallest)
         return PackedMatrix(
             layout, address(memory), outputs, inputs, panels, panel_bytes, blocks, offset
         )
 
-    def _fill(self, panels: Bytes, rows: Bytes, layout: WeightFormat) -> None:
+    def _fill(self, panels: Bytes, tensor: StoredTensor, layout: WeightFormat) -> None:
         width, step = self._isa.panel_width, max(1, _BYTES_AT_ONCE // panels[0].nbytes)
+        read_rows = tensor.row_reader()
 
         def fill(first: int) -> None:
-            source = rows[first * width : (first + step) * width]
+            source = read_rows(slice(first * width, (first + step) * width))
             repack(source, layout, self._isa, panels[first : first + step])
 
         list(self._pool.map(fill, range(0, len(panels), step)))

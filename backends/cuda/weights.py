@@ -52,9 +52,10 @@ class WeightLoader:
         size, dtype = (layout.row_words(width), torch.int32) if layout else (width, self._dtype)
         values, row = torch.zeros(height * size, dtype=dtype, device=self._device), 0
         for tensor in (part.stack[expert] for expert in range(experts) for part in parts):
-            whole, at_once = tensor.read(), max(1, _VALUES_AT_ONCE // width)
-            for start in range(0, len(whole), at_once):
-                chunk = np.require(whole[start : start + at_once], requirements=["C", "W"])
+            read_rows, at_once = tensor.row_reader(), max(1, _VALUES_AT_ONCE // width)
+            for start in range(0, tensor.shape[0], at_once):
+                chunk = read_rows(slice(start, start + at_once))
+                chunk = np.require(chunk, requirements=["C", "W"])
                 rows = torch.from_numpy(chunk).to(self._device)
                 if layout:
                     repack(rows, tensor.format, values, height, row)

@@ -17,6 +17,7 @@ from backends.weights.gguf.checkpoint import GgufCheckpoint
 from backends.weights.gguf.keys import Keys, TensorNames
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
+from backends.weights.open_files import OpenFiles
 
 # A file names one EOS token, though many chat models have several. llama.cpp stops at these too.
 _END_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
@@ -43,8 +44,10 @@ _SAMPLING = {
 }
 
 
-def open_gguf(path: Path, *, with_tokenizer: bool, task: str = "auto") -> ModelSource:
-    file = read_gguf(path)
+def open_gguf(
+    path: Path, *, with_tokenizer: bool, task: str = "auto", opened: OpenFiles | None = None
+) -> ModelSource:
+    file = read_gguf(path, opened)
     config, layout = gguf_config(keys := Keys(file))
     # Without the metadata, whose vocabulary would stay in memory for as long as this does.
     tensors = GgufFile(file.path, {}, file.tensors)

@@ -20,6 +20,7 @@ from backends.text.tokenizer import Tokenizer
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import is_fp8
 from backends.weights.lora import AdaptedCheckpoint, Adapter
+from backends.weights.open_files import OpenFiles
 from backends.weights.quantising import Quantiser
 from backends.weights.safetensors import open_safetensors
 
@@ -106,6 +107,7 @@ def open_folder(
     with_tokenizer: bool,
     task: str = "auto",
     adapter: Adapter | None = None,
+    opened: OpenFiles | None = None,
 ) -> ModelSource:
     from transformers import AutoConfig
 
@@ -122,8 +124,11 @@ def open_folder(
         """Training may have changed the tokens, the template and the defaults."""
         return adapter.folder if adapter and (adapter.folder / name).exists() else folder
 
+    files = opened or OpenFiles()
+
     def weights() -> Checkpoint:
-        stored = open_safetensors(folder, quantization_settings(config).get("weight_block_size"))
+        fp8_block = quantization_settings(config).get("weight_block_size")
+        stored = open_safetensors(folder, files, fp8_block)
         return AdaptedCheckpoint(stored, adapter) if adapter else stored
 
     words = having("tokenizer_config.json")

@@ -38,12 +38,15 @@ def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
 
         if options.quantization:
             raise StartupError("quantization is for safetensors; a GGUF file is served as it is")
-        return open_gguf(files.weights, with_tokenizer=with_tokenizer, task=task)
+        return open_gguf(
+            files.weights, with_tokenizer=with_tokenizer, task=task, opened=files.opened
+        )
     source = open_folder(
         files.weights,
         trust_remote_code=options.trust_remote_code,
         with_tokenizer=with_tokenizer,
         task=task,
-        adapter=Adapter(files.adapter) if files.adapter else None,
+        adapter=Adapter(files.adapter, files.opened) if files.adapter else None,
+        opened=files.opened,
     )
     return replace(source, quantization=options.quantization)

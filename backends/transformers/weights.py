@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from transformers.quantizers import AutoHfQuantizer
 from backends.contract.errors import StartupError, one_line
 from backends.models.source import ModelSource, quantization_settings
 from backends.weights.checkpoint import Checkpoint
+from backends.weights.digest import weight_files
 from backends.weights.fp8 import SCALE_ENDINGS, is_fp8
 from backends.weights.lora import Adapter, plain_name
 from backends.weights.safetensors import WITHOUT_EFFECT
@@ -39,9 +41,17 @@ def load_weights(source: ModelSource, kind: Any, dtype: torch.dtype, trusts_code
         model, report = build(kind.from_pretrained, None, config=config, state_dict=tensors, **how)
     elif settings and not build(AutoHfQuantizer.supports_quant_method, settings):
         raise StartupError(f"the quantisation {settings['quant_method']!r} is not supported")
+    elif pickles := _pickles(source.path):
+        tensors = {}
+        for path in pickles:
+            tensors |= build(torch.load, path, map_location="cpu", weights_only=True)
+        config = source.config
+        config = config if isinstance(config, kind.config_class) else config.get_text_config()
+        model, report = build(kind.from_pretrained, None, config=config, state_dict=tensors, **how)
     else:
-        load = AutoModelForCausalLM.from_pretrained
-        model, report = build(load, source.path, trust_remote_code=trusts_code, **how)
+        # Mapped weights would follow their file when it is overwritten, or end in SIGBUS.
+        how |= {"trust_remote_code": trusts_code, "disable_mmap": True}
+        model, report = build(AutoModelForCausalLM.from_pretrained, source.path, **how)
     # With peft installed, transformers itself applies an adapter that lies beside the weights.
     if source.adapter and not (is_fp8(settings) or getattr(model, "peft_config", None)):
         if settings:
@@ -55,6 +65,11 @@ def load_weights(source: ModelSource, kind: Any, dtype: torch.dtype, trusts_code
         if name.rpartition(".")[0] in running and not name.endswith(WITHOUT_EFFECT):
             raise StartupError(f"the weights have the tensor {name}, which transformers ignores")
     return model
+
+
+def _pickles(folder: Path) -> list[Path]:
+    """Returns weights in torch's own format, which transformers would always map."""
+    return [path for path in weight_files(folder) if path.match("pytorch_model*.bin")]
 
 
 def _merge(model: Any, adapter: Adapter) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from backends.contract.errors import StartupError
 from backends.text.files import read_json
 from backends.weights.checkpoint import Checkpoint
+from backends.weights.open_files import OpenFiles
 from backends.weights.safetensors import tensors_in
 from backends.weights.tensors import FLOAT_FORMATS, Bytes, StoredTensor, decode
 
@@ -99,11 +100,11 @@ def _exact_factors(
 class Adapter:
     """Tensors go by their `plain_name`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, opened: OpenFiles) -> None:
         self.folder, self._settings = folder, read_settings(folder)
         self._whole: dict[str, StoredTensor] = {}
         factors = defaultdict[str, dict[str, StoredTensor]](dict)
-        for name, tensor in tensors_in(folder / WEIGHTS).items():
+        for name, tensor in tensors_in(opened.at(folder / WEIGHTS)).items():
             if tensor.format not in FLOAT_FORMATS:
                 raise StartupError(f"the adapter's {name} is stored as {tensor.format}")
             if match := _FACTOR.fullmatch(name):

@@ -6,18 +6,17 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import SCALE_ENDINGS, dequantised
-from backends.weights.tensors import FP8_FORMATS, StoredTensor, mapped_rows
+from backends.weights.open_files import OpenFile, OpenFiles
+from backends.weights.tensors import FP8_FORMATS, FileRows, StoredTensor
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+_LONGEST_HEADER = 100_000_000
 # Tables that follow from the config, and scales for activations and keys, which we keep wider.
 WITHOUT_EFFECT = (
     *("inv_freq", "cos_cached", "sin_cached"),
@@ -58,28 +57,51 @@ def _module(name: str) -> str:
     return layer[0] if layer else name.rpartition(".")[0]
 
 
-def open_safetensors(folder: Path, fp8_block: Sequence[int] | None = None) -> Checkpoint:
+def open_safetensors(
+    folder: Path, opened: OpenFiles, fp8_block: Sequence[int] | None = None
+) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
     for path in shards(folder):
-        tensors |= tensors_in(path)
+        tensors |= tensors_in(opened.at(path))
     return SafetensorsCheckpoint(tensors, fp8_block)
 
 
-def tensors_in(path: Path) -> dict[str, StoredTensor]:
+def tensors_in(file: OpenFile) -> dict[str, StoredTensor]:
+    """Reads the header itself, since the library would map the file, and open it anew."""
     try:
-        # The library checks the header, but would need torch to give the bytes of a bfloat16.
-        with safe_open(path, "numpy") as shard, path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            names, first = shard.keys(), file.tell()
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+        length = int.from_bytes(file.read(0, min(8, file.size)).tobytes(), "little")
+        first = 8 + length
+        if first > file.size or length > _LONGEST_HEADER:
+            raise ValueError("it is truncated, or no safetensors file")
+        header = dict(json.loads(file.read(8, length).tobytes()))
+        header.pop("__metadata__", None)
+        _check_layout(header, file.size - first)
+        return {name: _tensor(file, first, header[name]) for name in sorted(header)}
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise StartupError(f"cannot read {file.path}: {one_line(error)[:200]}") from error
 
-    def tensor(entry: dict[str, Any]) -> StoredTensor:
-        (start, end), shape = entry["data_offsets"], tuple(entry["shape"])
-        read = partial(mapped_rows, path, first + start, end - start, shape)
-        return StoredTensor(entry["dtype"], shape, read)
 
-    return {name: tensor(header[name]) for name in names}
+def _check_layout(header: Mapping[str, Any], size: int) -> None:
+    """The tensors must fill the rest of the file, one after another."""
+    filled = 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        start, end = entry["data_offsets"]
+        if not all(type(each) is int and each >= 0 for each in (start, end, *entry["shape"])):
+            raise ValueError(f"the shape or the place of {name} is not valid")
+        # A type's name has its width, as in BF16 and F8_E4M3. BOOL takes a byte.
+        width = re.search(r"\d+", entry["dtype"])
+        bits = int(width[0]) if width else 8
+        if start != filled or 8 * (end - start) != bits * math.prod(entry["shape"]):
+            raise ValueError(f"the place of {name} does not fit its shape or its neighbours")
+        filled = end
+    if filled != size:
+        raise ValueError(f"it has {size} bytes of tensors, and its header describes {filled}")
+
+
+def _tensor(file: OpenFile, first: int, entry: Mapping[str, Any]) -> StoredTensor:
+    start, end = entry["data_offsets"]
+    shape = tuple(entry["shape"])
+    return StoredTensor(entry["dtype"], shape, FileRows.of(file, first + start, end - start, shape))
 
 
 def shards(folder: Path) -> list[Path]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from backends.weights.open_files import OpenFile
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -36,6 +37,43 @@ KERNEL_FORMATS = {
 FLOAT_FORMATS = ("F32", "F16", "BF16")
 FP8_FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _VALUES_AT_ONCE = 1 << 21
+_BYTES_AT_ONCE = 1 << 19
+
+
+@dataclass(frozen=True)
+class FileRows:
+    """Where a tensor's rows lie in a file. Calling it reads them."""
+
+    file: OpenFile
+    offset: int
+    count: int
+    row_bytes: int
+    # The bytes of each row that are wanted, if not all.
+    kept: range | None = None
+
+    @staticmethod
+    def of(file: OpenFile, offset: int, size: int, shape: tuple[int, ...]) -> FileRows:
+        count = math.prod(shape[:-1])
+        return FileRows(file, offset, count, size // count if count else 0)
+
+    def __call__(self) -> Bytes:
+        if self.kept is None:
+            values = self.file.read(self.offset, self.count * self.row_bytes)
+            return values.reshape(self.count, self.row_bytes)
+        result = np.empty((self.count, len(self.kept)), np.uint8)
+        whole, step = replace(self, kept=None), max(1, _BYTES_AT_ONCE // self.row_bytes)
+        for start in range(0, self.count, step):
+            rows = slice(start, start + step)
+            result[rows] = whole.part(rows)()[:, self.kept.start : self.kept.stop]
+        return result
+
+    def narrowed(self, chosen: slice) -> FileRows:
+        return replace(self, kept=(self.kept or range(self.row_bytes))[chosen])
+
+    def part(self, chosen: slice) -> FileRows:
+        """The slice must have no step."""
+        rows = range(self.count)[chosen]
+        return replace(self, offset=self.offset + rows.start * self.row_bytes, count=len(rows))
 
 
 @dataclass(frozen=True)
@@ -50,6 +88,12 @@ class StoredTensor:
         values, size = KERNEL_FORMATS[self.format]
         return math.prod(self.shape) // values * size
 
+    def row_reader(self) -> Callable[[slice], Bytes]:
+        """Returns a function that gives runs of rows. A file's tensor is never held whole."""
+        if isinstance(rows := self.read, FileRows):
+            return lambda chosen: rows.part(chosen)()
+        return rows().__getitem__
+
     def floats(self) -> NDArray[np.float32]:
         return decode(self.read(), self.format).reshape(self.shape)
 
@@ -58,13 +102,15 @@ class StoredTensor:
         if len(self.shape) == 1:
             return from_floats(self.floats()[chosen])
         count = len(range(self.shape[0])[chosen] if isinstance(chosen, slice) else chosen)
-        return StoredTensor(self.format, (count, self.shape[1]), lambda: self.read()[chosen])
+        return StoredTensor(self.format, (count, self.shape[1]), self._reading(chosen))
 
     def columns(self, chosen: range) -> StoredTensor:
         """They must be whole blocks."""
         values, size = KERNEL_FORMATS[self.format]
         part = slice(chosen.start // values * size, chosen.stop // values * size)
         shape = self.shape[0], len(chosen)
+        if isinstance(self.read, FileRows):
+            return StoredTensor(self.format, shape, self.read.narrowed(part))
         return StoredTensor(self.format, shape, lambda: self.read()[:, part].copy())
 
     def transposed(self) -> StoredTensor:
@@ -80,25 +126,25 @@ class StoredTensor:
         """One of a stack."""
         count = math.prod(self.shape[1:-1])
         part = slice(index * count, (index + 1) * count)
-        return StoredTensor(self.format, self.shape[1:], lambda: self.read()[part])
+        return StoredTensor(self.format, self.shape[1:], self._reading(part))
+
+    def _reading(self, chosen: slice | NDArray[np.intp]) -> Callable[[], Bytes]:
+        if isinstance(self.read, FileRows) and isinstance(chosen, slice) and chosen.step is None:
+            return self.read.part(chosen)
+        return lambda: self.read()[chosen]
 
     def convert(self, target: str) -> StoredTensor:
         def read() -> Bytes:
-            rows, step = self.read(), max(1, _VALUES_AT_ONCE // self.shape[-1])
-            converted = np.empty((len(rows), result.nbytes // len(rows)), np.uint8)
-            for start in range(0, len(rows), step):
-                values = decode(rows[start : start + step], self.format)
+            read_rows, count = self.row_reader(), math.prod(self.shape[:-1])
+            step = max(1, _VALUES_AT_ONCE // self.shape[-1])
+            converted = np.empty((count, result.nbytes // count), np.uint8)
+            for start in range(0, count, step):
+                values = decode(read_rows(slice(start, start + step)), self.format)
                 converted[start : start + step] = encode(values, target)
             return converted
 
         result = StoredTensor(target, self.shape, read)
         return result
-
-
-def mapped_rows(path: Path, offset: int, size: int, shape: tuple[int, ...]) -> Bytes:
-    """A map of its own, so that the file's pages are let go together with the array."""
-    rows = math.prod(shape[:-1])
-    return np.asarray(np.memmap(path, np.uint8, "r", offset, (rows, size // rows)))
 
 
 def from_floats(values: NDArray[np.float32]) -> StoredTensor:

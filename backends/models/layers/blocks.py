@@ -30,6 +30,7 @@ _BODIES = (
     "language_model",
     "",
 )
+_ROWS_AT_ONCE = 256
 _HEADS = ("lm_head", "language_model.lm_head")
 
 
@@ -108,7 +109,12 @@ class Ends:
         """Fine-tuning often unties a head and leaves the config alone."""
         head = self._weights.tensor(f"{name}.weight", *self._shape)
         table = self.body.tensor("embed_tokens.weight", *self._shape)
-        return head.format == table.format and all(map(np.array_equal, head.read(), table.read()))
+        if head.format != table.format:
+            return False
+        of_head, of_table = head.row_reader(), table.row_reader()
+        starts = range(0, head.shape[0], _ROWS_AT_ONCE)
+        parts = (slice(start, start + _ROWS_AT_ONCE) for start in starts)
+        return all(np.array_equal(of_head(part), of_table(part)) for part in parts)
 
 
 def language_model(config: Any, weights: Weights, blocks: Iterable[Layer]) -> Decoder:

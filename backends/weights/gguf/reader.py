@@ -12,23 +12,21 @@ import gguf
 import numpy as np
 
 from backends.contract.errors import StartupError, one_line
-from backends.weights.tensors import Bytes, mapped_rows
+from backends.weights.open_files import OpenFile, OpenFiles
+from backends.weights.tensors import FileRows
 
 T = TypeVar("T")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_FIRST_READ_BYTES = 1 << 20
 _ARRAY, _STRING = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING
 
 
 @dataclass(frozen=True)
 class TensorEntry:
-    path: Path
     format: str
     shape: tuple[int, ...]
-    offset: int
     nbytes: int
-
-    def read(self) -> Bytes:
-        return mapped_rows(self.path, self.offset, self.nbytes, self.shape)
+    read: FileRows
 
 
 @dataclass(frozen=True)
@@ -51,21 +49,41 @@ class GgufFile:
 
 class _Reader(gguf.GGUFReader):  # type: ignore[misc]
     """Checks every length against the file, and reads arrays in one go: the base class makes
-    several numpy objects for each token, which takes seconds and hundreds of megabytes."""
+    several numpy objects for each token, which takes seconds and hundreds of megabytes.
 
-    def __init__(self, path: Path) -> None:
+    It never touches the base class's map of the file, but reads the header from `file`."""
+
+    def __init__(self, file: OpenFile) -> None:
         self.arrays: dict[int, list[Any]] = {}
-        super().__init__(path)
+        self._file, self._header = file, b""
+        self._is_past_header = False
+        super().__init__(file.path)
 
     def _require(self, end: int) -> None:
-        if end > len(self.data):
+        if end > self._file.size:
             raise ValueError(
-                f"it is truncated: it has {len(self.data)} bytes and refers to byte {end}"
+                f"it is truncated: it has {self._file.size} bytes and refers to byte {end}"
             )
 
+    def _bytes(self, start: int, end: int) -> bytes:
+        if end > (held := len(self._header)):
+            self._require(end)
+            wanted = min(max(end, 2 * held, _FIRST_READ_BYTES), self._file.size)
+            self._header += self._file.read(held, wanted - held).tobytes()
+        return self._header[start:end]
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        self._require(int(offset) + np.dtype(dtype).itemsize * int(count))
-        return super()._get(offset, dtype, count, override_order)
+        kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+        end = int(offset) + kind.itemsize * int(count)
+        if not self._is_past_header:
+            return np.frombuffer(self._bytes(int(offset), end), kind)
+        # The base class keeps each tensor's values, of which only the shape matters here.
+        self._require(end)
+        return np.broadcast_to(np.zeros(1, kind), int(count))
+
+    def _build_tensors(self, start_offs: int, fields: Any) -> None:
+        self._is_past_header = True
+        super()._build_tensors(start_offs, fields)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if self.byte_order != "I":
@@ -76,12 +94,11 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
         end = orig_offs + 12
         if kind == _STRING:
             self._require(end + 8 * count)
-            memory, values = memoryview(self.data), []
+            values = []
             for _ in range(count):
                 start = end + 8
-                end = start + int.from_bytes(memory[end:start], "little")
-                self._require(end)
-                values.append(str(memory[start:end], "utf-8", "replace"))
+                end = start + int.from_bytes(self._bytes(end, start), "little")
+                values.append(self._bytes(start, end).decode(errors="replace"))
         else:
             numbers = self._get(end, self.gguf_scalar_to_np[kind], count)
             values, end = numbers.tolist(), end + numbers.nbytes
@@ -104,9 +121,9 @@ def parts_of(path: Path) -> list[Path]:
     return [path.with_name(_PART.sub(name, path.name)) for name in names] or [path]
 
 
-def read_gguf(path: Path) -> GgufFile:
-    paths = parts_of(path)
-    parts = [_read_part(each) for each in paths]
+def read_gguf(path: Path, opened: OpenFiles | None = None) -> GgufFile:
+    paths, opened = parts_of(path), opened or OpenFiles()
+    parts = [_read_part(opened.at(each)) for each in paths]
     tensors = {name: entry for part in parts for name, entry in part.tensors.items()}
     whole = GgufFile(paths[0], parts[0].metadata, tensors)
     if (count := whole.optional("split.count", int) or 1) != len(parts):
@@ -114,20 +131,18 @@ def read_gguf(path: Path) -> GgufFile:
     return whole
 
 
-def _read_part(path: Path) -> GgufFile:
+def _entry(file: OpenFile, tensor: Any) -> TensorEntry:
+    shape = tuple(reversed(tensor.shape.tolist()))
+    rows = FileRows.of(file, tensor.data_offset, tensor.n_bytes, shape)
+    return TensorEntry(tensor.tensor_type.name, shape, tensor.n_bytes, rows)
+
+
+def _read_part(file: OpenFile) -> GgufFile:
+    path = file.path
     try:
         with np.errstate(all="raise"):
-            reader = _Reader(path)
-        tensors = {
-            each.name: TensorEntry(
-                path,
-                each.tensor_type.name,
-                tuple(reversed(each.shape.tolist())),
-                each.data_offset,
-                each.n_bytes,
-            )
-            for each in reader.tensors
-        }
+            reader = _Reader(file)
+        tensors = {each.name: _entry(file, each) for each in reader.tensors}
         return GgufFile(path, reader.metadata(), tensors)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error

@@ -3,14 +3,23 @@
 import asyncio
 import os
 import shutil
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from backends.contract.errors import StartupError
 from backends.local import model as local_model
 from backends.local.backend import LocalBackend
+from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
-from tests.support.local import load
+from tests.support.gguf_files import write_gguf
+from tests.support.local import all_logprobs, load
+from tests.support.marks import slow
+from tests.support.models import random_ids, write_random_model
 from tests.support.variants import FILE_CHANGES, tune
 
 
@@ -49,6 +58,71 @@ def test_a_file_that_changes_during_a_load_fails_it(folder, monkeypatch, change)
     before_reading_weights(monkeypatch, lambda: FILE_CHANGES[change](folder))
     with pytest.raises(StartupError, match="changed while the model was loading"):
         load(folder)
+
+
+def write_model(folder, form):
+    """Returns the model's path, and that of its weights."""
+    reference = write_random_model(folder, "llama")
+    if form == "gguf":
+        write_gguf(folder / "model.gguf", reference)
+        return folder / "model.gguf", folder / "model.gguf"
+    return folder, folder / "model.safetensors"
+
+
+@pytest.mark.parametrize("form", ["safetensors", *slow("gguf")])
+def test_a_file_that_is_cut_short_while_it_is_read_fails_only_that_load(tmp_path, form):
+    """In a child, since a mapped file would end the process with SIGBUS."""
+    model, weights = write_model(tmp_path, form)
+    script = f"""
+import os
+from backends.cpu import weights
+from tests.support.local import load
+
+def repack(*arguments, real=weights.repack):
+    os.truncate({str(weights)!r}, 0)
+    real(*arguments)
+
+weights.repack = repack
+load({str(model)!r})
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "changed while the model was loading" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf"])
+def test_weights_that_are_read_later_are_the_old_ones_or_none(tmp_path, form):
+    """A CPU that takes over from a GPU reads them long after the load."""
+    model, weights = write_model(tmp_path, form)
+    options = LocalOptions(str(model), skip_tokenizer_init=True)
+
+    def open_tensor():
+        return open_source(options).open_weights().get("model.embed_tokens.weight")
+
+    tensor, whole = open_tensor(), weights.read_bytes()
+    before = tensor.floats()
+    weights.unlink()
+    weights.write_bytes(whole[:-64] + bytes(64))
+    np.testing.assert_array_equal(tensor.floats(), before)
+    tensor = open_tensor()
+    weights.write_bytes(whole)
+    with pytest.raises(StartupError, match="changed"):
+        tensor.floats()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_model_on_transformers_does_not_follow_its_file(tmp_path, name):
+    write_random_model(tmp_path, "olmo2", pad_token_id=None)
+    ids = random_ids(9)
+    with load(tmp_path) as model:
+        expected = all_logprobs(model, ids)
+    if name.endswith(".bin"):
+        torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / name)
+        (tmp_path / "model.safetensors").unlink()
+    with load(tmp_path) as model:
+        with (tmp_path / name).open("r+b") as file:
+            file.write(bytes((tmp_path / name).stat().st_size))
+        np.testing.assert_array_equal(all_logprobs(model, ids), expected)
 
 
 def test_new_weights_are_noticed_even_with_the_old_size_and_date(folder, backend_of):

@@ -13,6 +13,7 @@ from backends.contract.errors import StartupError
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
 from backends.weights.digest import WeightsDigest
+from backends.weights.open_files import OpenFiles
 from tests.support.families import FAMILIES
 from tests.support.local import all_logprobs, load, run
 from tests.support.marks import sweep
@@ -113,7 +114,7 @@ def test_a_base_that_has_moved_is_named(trained, tmp_path):
 def test_each_adapter_has_its_own_digest(trained, tmp_path):
     base, adapter = trained
     adapters = (None, adapter, changed(adapter, tmp_path, lora_alpha=17))
-    assert len({WeightsDigest(base, each, 1).result() for each in adapters}) == 3
+    assert len({WeightsDigest(base, each, OpenFiles(), 1).result() for each in adapters}) == 3
 
 
 @pytest.mark.parametrize(
