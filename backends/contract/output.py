@@ -76,9 +76,11 @@ class Delta:
     usage: Usage | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
-    # These two come with the first delta only.
+    # These three come with the first delta only.
     context: ContextReport | None = None
     prompt_ids: Sequence[int] = ()
+    # Of what the prompt's images and videos have become, if it has any.
+    media_digest: str | None = None
     # Little-endian float32 values, for a request with `pooling`.
     vector: bytes = b""
 
@@ -110,5 +112,6 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         tool_calls=list(calls.values()),
         context=deltas[0].context,
         prompt_ids=deltas[0].prompt_ids,
+        media_digest=deltas[0].media_digest,
         vector=last.vector,
     )

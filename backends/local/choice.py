@@ -144,6 +144,7 @@ class Choice:
             delta.prompt, self._prompt_info = self._prompt_info, None
         if self._is_first:
             delta.context, delta.prompt_ids = self._prompt.context, self._prompt.ids
+            delta.media_digest = self._prompt.media.digest if self._prompt.media else None
             self._is_first = False
         delta.usage = usage = delta.usage or self._usage()
         usage.cached_tokens, usage.queue_seconds = self._cached, self._queue_seconds

@@ -125,6 +125,7 @@ def _delta(choice: Any, chunk: Json) -> Delta:
         reasoning=field(change, "reasoning", str) or field(change, "reasoning_content", str),
         tool_calls=[_call(call) for call in field(change, "tool_calls", list)],
         prompt_ids=_ids(chunk, "prompt_token_ids") or _ids(choice, "prompt_token_ids") or (),
+        media_digest=field(chunk, "media_digest", str) or None,
     )
 
 

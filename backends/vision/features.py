@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -29,3 +30,7 @@ class Media:
     angles: NDArray[np.float32] | None = None
     # Added to the rotary position of each token after the prompt.
     position_offset: int = 0
+
+    @property
+    def digest(self) -> str:
+        return sha256(b"".join(each.digest for each in self.features)).hexdigest()

@@ -66,8 +66,6 @@ class Endpoint:
     operation: Operation
     # From the call, the operation's body and the limits.
     reply: Callable[[Call, Any, Limits], Reply]
-    # Whether a session id makes its stream outlive the connection.
-    resumable: bool = False
     can_stream: bool = True
     # The API's own names for the fields that a backend refuses or reports.
     field_names: Mapping[str, str] = field(default_factory=dict)
@@ -95,6 +93,8 @@ class Dialect:
     credential: Credential
     errors: ErrorShape
     framing: Framing
+    # From an error and its event's number, where a stream's errors have a shape of their own.
+    stream_error: Callable[[RequestError, int], Any] | None = None
 
     def error_response(
         self, error: RequestError, headers: Mapping[str, str] | None = None
@@ -110,8 +110,10 @@ class Dialect:
             response.headers["connection"] = "close"
         return response
 
-    def error_event(self, error: RequestError) -> bytes:
+    def error_event(self, error: RequestError, number: int = 0) -> bytes:
         """The status line has long gone out when a stream fails, so the error becomes an event."""
+        if self.stream_error:
+            return self.framing.event(self.stream_error(error, number))
         return self.framing.event(self.errors.render(error))
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import abc
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from gateway.serving.call import Call
 from gateway.serving.service import Service
+from gateway.serving.transcript import Transcript
 
 Json: TypeAlias = dict[str, Any]
 
@@ -27,6 +28,8 @@ class Reply(abc.ABC):
     id_prefix = "reply-"
     # Whether its stream keeps the deltas that it has sent.
     keeps_deltas = False
+    # The keys in its events whose values differ from run to run, such as timings.
+    varying_keys: ClassVar[Collection[str]] = ()
 
     def __init__(
         self,
@@ -42,9 +45,11 @@ class Reply(abc.ABC):
         self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
         # Whether all events so far have been sent, so that a `ping_event` may come next.
         self.awaits_delta = False
+        # If its stream is resumable, one for each request.
+        self.transcripts: Sequence[Transcript] | None = None
 
     def generation(self, service: Service) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
-        return service.generate(self.call, self.model, self.requests)
+        return service.generate(self.call, self.model, self.requests, self.transcripts)
 
     @abc.abstractmethod
     def whole(self, choices: list[Delta]) -> Any:
@@ -85,4 +90,12 @@ class Reply(abc.ABC):
 
     def repeats(self, stored: Any, event: Any) -> bool:
         """Whether an event that was made again after a restart says what the stored one said."""
-        return bool(stored == event)
+        return bool(_without(self.varying_keys, stored) == _without(self.varying_keys, event))
+
+
+def _without(keys: Collection[str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without(keys, each) for key, each in value.items() if key not in keys}
+    if isinstance(value, list):
+        return [_without(keys, each) for each in value]
+    return value

@@ -72,7 +72,8 @@ class JsonLines:
         return orjson.loads(event)
 
     def with_id(self, event: bytes, event_id: str) -> bytes:
-        return self.event(self.payload(event) | {"id": event_id})
+        # Without parsing, which would round a large integer in a call's arguments.
+        return event.removesuffix(b"}\n") + b',"id":' + orjson.dumps(event_id) + b"}\n"
 
 
 async def send_events(

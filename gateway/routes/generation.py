@@ -26,7 +26,7 @@ from gateway.streams.resuming import RESUMING_PARAMETERS, session_id_of, start_o
 
 
 def route_of(dialect: Dialect, endpoint: Endpoint) -> DescribedRoute:
-    resuming = ("X-Session-Id", *RESUMING_PARAMETERS) if endpoint.resumable else ()
+    resuming = ("X-Session-Id", *RESUMING_PARAMETERS) if endpoint.can_stream else ()
     operation = replace(
         endpoint.operation,
         media_types=(JSON, dialect.framing.media_type) if endpoint.can_stream else (JSON,),
@@ -43,7 +43,7 @@ async def _generate(dialect: Dialect, endpoint: Endpoint, request: Request) -> R
     if "session_id" not in document and "x-session-id" not in request.headers:
         service.refuse_if_full(call, document.get("model"))
     reply = await endpoint.read(document, call, service)
-    session_id = session_id_of(request, reply.session_id) if endpoint.resumable else None
+    session_id = session_id_of(request, reply.session_id) if endpoint.can_stream else None
     if session_id and reply.streams:
         return await start_or_resume(request, session_id, document, reply)
     call.handles = reply.id, session_id

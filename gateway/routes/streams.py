@@ -39,7 +39,8 @@ async def cancel(request: Request) -> Response:
         if stream.call:
             calls.add(stream.call)
         else:
-            registry.finish(stream, Dialects.of(request).at(stream.origin.route), error)
+            dialect = Dialects.of(request).at(stream.origin.route)
+            registry.finish(stream, dialect, dialect.error_event(error, len(stream.events)))
     for call in calls:
         call.interrupt(error)
     return JsonResponse({"id": given, "cancelled": bool(calls or unfinished)})
@@ -48,7 +49,7 @@ async def cancel(request: Request) -> Response:
 _REPLAY = Operation(
     "Generation",
     "The events that were missed, then the live ones.",
-    ("text/event-stream",),
+    ("text/event-stream", "application/x-ndjson"),
     parameters=RESUMING_PARAMETERS,
 )
 _CANCEL = Operation("Generation", "`cancelled` is false if it had ended.")

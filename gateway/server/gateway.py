@@ -28,6 +28,7 @@ class Gateway:
         self._streams = streams = StreamRegistry(config.server, shared=len(config.keys) > 1)
         self.service = service = Service(config)
         move_responses(streams, service.responses)
+        service.responses.on_delete = streams.erase_reply
         service.metrics.registry.register(StreamMetrics(streams))
         self.dialects = Dialects(served_dialects())
         self.app = create_app(service, streams, recogniser, self.dialects)

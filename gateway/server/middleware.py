@@ -102,7 +102,7 @@ def _headers(call: Call) -> list[tuple[bytes, bytes]]:
     named = {
         b"x-request-id": call.request_id,
         b"x-tidemill-backend": call.backend_name,
-        b"x-tidemill-identity": call.backend.info().identity if call.backend else None,
+        b"x-tidemill-identity": call.backend.info().exact_identity if call.backend else None,
         b"x-tidemill-ignored": call.ignored.header(),
     }
     return [(name, value.encode()) for name, value in named.items() if value]

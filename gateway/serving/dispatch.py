@@ -5,11 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import secrets
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import replace
 
 from backends.contract.errors import RequestError, UnavailableError
 from backends.contract.output import Delta
@@ -19,8 +17,8 @@ from gateway.serving.call import Call
 from gateway.serving.engagement import Engagement
 from gateway.serving.measuring import Meter
 from gateway.serving.metrics import Metrics, labels_of
-from gateway.serving.progress import Progress
 from gateway.serving.slot import Slot
+from gateway.serving.transcript import CannotContinueError, Resolution, Transcript
 
 log = logging.getLogger("tidemill.request")
 
@@ -30,17 +28,20 @@ _PATIENCE_SECONDS, _RETRY_SECONDS = 10.0, 0.25
 
 @contextlib.asynccontextmanager
 async def dispatch(
-    call: Call, slots: list[Slot], request: GenerationRequest, metrics: Metrics, *, in_turn: bool
+    call: Call,
+    slots: list[Slot],
+    request: GenerationRequest,
+    metrics: Metrics,
+    transcript: Transcript | None = None,
 ) -> AsyncIterator[AsyncIterator[Delta]]:
-    """With `in_turn`, choices' deltas alternate strictly, so that timing cannot reorder them."""
-    if request.fallback_seed is None:
-        request = replace(request, fallback_seed=secrets.randbits(62))
-    relay = _Relay(call, slots, request, metrics)
+    """With a `transcript`, the reply is kept in it, and goes on from whatever it holds. Choices'
+    deltas then alternate strictly, so that timing cannot reorder them."""
+    relay = _Relay(call, slots, request, metrics, transcript)
     await relay.start()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(relay.close)
         deltas = await stack.enter_async_context(contextlib.aclosing(relay.deltas()))
-        if in_turn:
+        if transcript:
             deltas = _in_turn(deltas, request.choices)
             stack.push_async_callback(deltas.aclose)
         yield await stack.enter_async_context(contextlib.aclosing(_measured(deltas, relay.meter)))
@@ -50,19 +51,29 @@ class _Relay:
     """Before the first delta any backend can step in; after it, one that gives the same bits."""
 
     def __init__(
-        self, call: Call, slots: list[Slot], request: GenerationRequest, metrics: Metrics
+        self,
+        call: Call,
+        slots: list[Slot],
+        request: GenerationRequest,
+        metrics: Metrics,
+        transcript: Transcript | None,
     ) -> None:
         self._call, self._slots, self._request, self._metrics = call, slots, request, metrics
+        self._transcript = transcript or Transcript(Resolution())
+        self._is_kept = transcript is not None
         self.meter = Meter(metrics, call, slots[0], request)
         # The backends that have broken off, with how many deltas the reply had by then.
         self._broke_at: dict[Slot, int] = {}
 
     async def start(self) -> None:
-        untried = deque(candidates(self._slots, self._request))
+        request = self._transcript.resolved(self._request)
+        if identity := self._transcript.resolution.identity:
+            return self._take_on(await self._find_maker(request, identity))
+        untried = deque(candidates(self._slots, request))
         while untried:
             slot = untried.popleft()
             try:
-                return self._take_on(await self._engage(slot, self._request))
+                return self._take_on(await self._engage(slot, request))
             except RequestError as error:
                 if not self._is_backends_fault(error):
                     raise
@@ -74,16 +85,16 @@ class _Relay:
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         may_move = len(self._slots) > 1 and self._present.identity and not self._request.pooling
-        progress = Progress(self._request) if may_move else None
+        is_noted = may_move or self._is_kept
         while True:
             try:
                 if (delta := await self._present.next_delta()) is None:
                     return
             except RequestError as error:
-                if not (progress and self._is_backends_fault(error) and await self._move(progress)):
+                if not (may_move and self._is_backends_fault(error) and await self._move()):
                     raise
                 continue
-            if progress is None or progress.is_new(delta):
+            if not is_noted or self._transcript.add(delta):
                 yield delta
             elif self._call.allowance:
                 self._call.allowance.free_scores(delta.scores)
@@ -104,19 +115,49 @@ class _Relay:
         self._present, slot = engagement, engagement.slot
         self._call.backend, self._call.backend_name = slot.backend, slot.label
         self.meter.follow(slot)
+        self._transcript.begin_run(engagement.identity)
 
-    async def _move(self, progress: Progress) -> bool:
-        lost = self._present
+    def _obstacle(self, engagement: Engagement) -> str | None:
+        """Says why this backend would not go on as the reply began, if so."""
+        identity, first = self._transcript.resolution.identity, engagement.first_delta
+        if engagement.identity != identity:
+            return f"it was made by {identity}"
+        if first and not self._transcript.has_same_media(first):
+            return "its images or videos are no longer the same"
+        return None
+
+    async def _find_maker(self, request: GenerationRequest, identity: str) -> Engagement:
+        """Finds a backend for a stored reply. One that is not loaded has yet to tell what it is."""
+        cause, outage = f"it was made by {identity}", None
+        for slot in self._slots:
+            if slot.loaded and slot.backend.info().exact_identity not in (None, identity):
+                continue
+            try:
+                engagement = await self._engage(slot, request)
+            except RequestError as error:
+                if error is self._call.interruption:
+                    raise
+                if self._is_backends_fault(error):
+                    outage = error
+                cause = str(error)
+                continue
+            if (obstacle := self._obstacle(engagement)) is None:
+                return engagement
+            cause = obstacle
+            await engagement.close()
+        raise outage or CannotContinueError(cause)
+
+    async def _move(self) -> bool:
+        lost, given = self._present, self._transcript.deltas
         await lost.close()
-        self._broke_at[lost.slot] = progress.deltas
+        self._broke_at[lost.slot] = given
         # A fault that comes of the request itself would come at the same place on each of them.
-        spent = [slot for slot, deltas in self._broke_at.items() if deltas == progress.deltas]
-        twin = await self._find_twin(lost, progress.remaining(), spent)
+        spent = [slot for slot, deltas in self._broke_at.items() if deltas == given]
+        twin = await self._find_twin(lost, self._transcript.resolved(self._request), spent)
         outcome = "continued" if twin else "lost"
         self._metrics.continuations.labels(*labels_of(lost.slot), outcome).inc()
         if twin:
             log.info("A reply moves from %s to %s", lost.slot.label, twin.slot.label)
-            progress.restart()
             self._take_on(twin)
         return twin is not None
 
@@ -135,8 +176,9 @@ class _Relay:
                         raise
                     spent += [] if self._is_backends_fault(error) else [slot]
                     continue
-                if twin.identity == lost.identity:
+                if self._obstacle(twin) is None:
                     return twin
+                spent.append(slot)
                 await twin.close()
             if time.monotonic() > deadline:
                 break

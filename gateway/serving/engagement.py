@@ -37,6 +37,11 @@ class Engagement:
                 raise
             self.identity, self._stack = self.slot.backend.info().exact_identity, stack.pop_all()
 
+    @property
+    def first_delta(self) -> Delta | None:
+        """Right after the start, if that has waited for it."""
+        return self._early[0] if self._early else None
+
     async def next_delta(self) -> Delta | None:
         if self._early:
             return self._early.pop()

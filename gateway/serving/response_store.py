@@ -28,6 +28,8 @@ class ResponseStore:
     def __init__(self, options: ServerOptions, *, is_shared: bool) -> None:
         """It `is_shared` if there are several keys."""
         self.is_shared = is_shared
+        # Called with the owner and the id of a response that a client deletes.
+        self.on_delete: Callable[[str, str], None] | None = None
         self._room = options.response_total_bytes
         self._thread = Lane(1)
         self._rows: ResponseRows | None = None
@@ -64,6 +66,8 @@ class ResponseStore:
 
     async def delete(self, call: Call, name: str) -> bool:
         """Tells whether there was such a response."""
+        if self.on_delete:
+            self.on_delete(call.owner, name)
         return bool(await self._ask(call, lambda rows: rows.delete(call.owner, name)))
 
     async def keep(self, call: Call, name: str, parent: str | None, turn: Turn) -> bool:

@@ -28,6 +28,7 @@ from gateway.serving.metrics import Metrics
 from gateway.serving.response_store import ResponseStore
 from gateway.serving.seals import Seal
 from gateway.serving.slot import Slot
+from gateway.serving.transcript import Transcript
 
 T = TypeVar("T")
 _LAST_WORDS_SECONDS = 2.0
@@ -117,11 +118,10 @@ class Service:
         call: Call,
         model: str | None,
         requests: Sequence[GenerationRequest],
-        *,
-        in_turn: bool = False,
+        transcripts: Sequence[Transcript] | None = None,
     ) -> AsyncIterator[AsyncIterator[Delta]]:
         """Admits all requests or none. Their deltas come one request after the other, with the
-        choices numbered through."""
+        choices numbered through. Each is kept in its own of any `transcripts`."""
         call.model = self.catalog.resolve(model, requests[0].task)
         origin: dict[str, Any] = {
             "tenant": call.tenant,
@@ -132,15 +132,16 @@ class Service:
             "note_ignored": call.ignored.note,
         }
         requests = [replace(request, **origin) for request in requests]
+        kept_in: Sequence[Transcript | None] = transcripts or [None] * len(requests)
         stack = contextlib.AsyncExitStack()
 
         async def dispatch_all(slots: list[Slot]) -> list[AsyncIterator[Delta]]:
             async with contextlib.AsyncExitStack() as attempt:
                 started = [
                     await attempt.enter_async_context(
-                        dispatch(call, slots, request, self.metrics, in_turn=in_turn)
+                        dispatch(call, slots, request, self.metrics, transcript)
                     )
-                    for request in requests
+                    for request, transcript in zip(requests, kept_in, strict=True)
                 ]
                 stack.push_async_exit(attempt.pop_all())
                 return started

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import anyio
 from starlette.requests import Request
 
-from backends.contract.errors import CancelledRequestError, OverloadedError, RequestError
+from backends.contract.errors import CancelledRequestError, OverloadedError
 from gateway.config.schema import ServerOptions
 from gateway.dialects.dialect import Dialect
 from gateway.streams.store import StreamStore
@@ -65,6 +65,14 @@ class StreamRegistry:
         self._watch_readers(stream)
         return stream.task if stream.call.interruption else None
 
+    def erase_reply(self, owner: str, reply_id: str) -> None:
+        """Forgets the stream of a reply that its client has deleted."""
+        stream = self._of_reply.get((owner, reply_id))
+        if stream and not stream.is_superseded:
+            self.supersede(stream)
+        if self.store:
+            self.store.scrub()
+
     def add(self, stream: Stream) -> None:
         self._hold(stream)
         if not self._make_room(stream.owner):
@@ -73,7 +81,7 @@ class StreamRegistry:
 
     async def save_origin(self, stream: Stream) -> None:
         if self.store and not stream.is_superseded:
-            self.store.begin(stream)
+            self.store.save_origin(stream)
             await asyncio.wrap_future(self.store.flush())
 
     def append(self, stream: Stream, event: bytes, tokens: Sequence[int] = ()) -> None:
@@ -82,10 +90,10 @@ class StreamRegistry:
         if not self._make_room(stream.owner):
             raise self._full()
 
-    def finish(self, stream: Stream, dialect: Dialect, error: RequestError | None = None) -> None:
-        if error:
+    def finish(self, stream: Stream, dialect: Dialect, error_event: bytes = b"") -> None:
+        if error_event:
             stream.has_failed = True
-            self._update(stream, dialect.error_event(error), finished=False)
+            self._update(stream, error_event, finished=False)
         self._update(stream, dialect.framing.end, finished=True)
 
     def _update(
@@ -108,7 +116,7 @@ class StreamRegistry:
 
     def rest(self, stream: Stream) -> None:
         """No generation feeds the stream: keep it for a while."""
-        stream.call = stream.task = None
+        stream.call = stream.task = stream.ping_event = None
         stream.wake_readers()
         if stream.is_superseded:
             self.remove(stream)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-import secrets
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from hashlib import sha256
@@ -15,16 +15,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from backends.contract.errors import NotFoundError, RequestError, UnavailableError
+from backends.contract.errors import NotFoundError, OverloadedError, RequestError, UnavailableError
 from gateway.dialects.dialect import Dialects
 from gateway.dialects.reply import Reply
 from gateway.http.framing import send_events
 from gateway.http.responses import WhileConnected
 from gateway.serving.call import Call
 from gateway.serving.service import Service
+from gateway.serving.transcript import Resolution
 from gateway.streams.producer import Producer
 from gateway.streams.registry import StreamRegistry
-from gateway.streams.stream import Origin, Stream
+from gateway.streams.stream import NotResumableError, Origin, Stream
 
 RESUMING_PARAMETERS = ("Last-Event-ID", "last_event_id")
 _PLAIN_ID = re.compile("[!-~]{1,128}")
@@ -91,7 +92,7 @@ async def start_or_resume(
     if newest and is_same_request and not newest.has_failed:
         return await resume(request, newest)
     stopping = registry.supersede(newest) if newest else None
-    origin = Origin(route, body, secrets.randbits(62), reply.id, reply.created)
+    origin = Origin(route, body, reply.id, reply.created, [Resolution() for _ in reply.requests])
     stream = Stream(reply.call.owner, name, origin)
     registry.add(stream)
     Producer(request, stream, reply, again=False).start(after=stopping)
@@ -104,26 +105,57 @@ async def resume(request: Request, stream: Stream) -> Response:
     first, framing = _first_wanted(request, stream.id), dialects.at(stream.origin.route).framing
     if stream.finished and first > len(stream.events):
         raise RequestError("Last-Event-ID is beyond the stream's end", param="last_event_id")
-    if not (stream.finished or stream.call or service.draining):
-        endpoint = dialects.endpoints[stream.origin.route]
-        call.body_bytes = len(stream.origin.body)
-        read = partial(orjson.loads, stream.origin.body)
-        document = await service.work(call, read)
-        reply = await endpoint.read(document, call, service)
-        # Meanwhile it may have expired, or another reader may have started it.
-        if registry.streams.get(stream.key) is not stream:
-            raise unknown_stream()
-        if not (stream.finished or stream.call):
-            Producer(request, stream, reply, again=True).start()
-    elif not (stream.finished or stream.call):
-        raise UnavailableError("the server is shutting down", code="shutting_down")
+    if not (stream.finished or stream.call):
+        if service.draining:
+            raise UnavailableError("the server is shutting down", code="shutting_down")
+        await _produce_again(request, stream)
+    wanted = first
+
+    async def events() -> AsyncGenerator[bytes]:
+        nonlocal wanted
+        async with aclosing(stream.follow(first, framing)) as following:
+            async for event in following:
+                yield event
+                wanted += 1
+
+    def ping_event() -> Any:
+        """It shows the reply as it stands, so it must not overtake an event."""
+        has_all = wanted == len(stream.events)
+        return stream.ping_event() if stream.ping_event and has_all else None
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         with registry.reading(stream):
             if stream.refusal and (refusal := await asyncio.shield(stream.refusal)):
                 raise refusal
             call.backend_name = stream.backend_name
-            async with aclosing(stream.follow(first, framing)) as events:
-                await send_events(send, framing, events, service.config.server.ping_seconds)
+            ping_seconds = service.config.server.ping_seconds
+            async with aclosing(events()) as sent:
+                await send_events(send, framing, sent, ping_seconds, ping_event)
 
     return WhileConnected(respond)
+
+
+async def _produce_again(request: Request, stream: Stream) -> None:
+    service, call = Service.of(request), Call.of(request.scope)
+    dialects, route = Dialects.of(request), stream.origin.route
+    call.body_bytes = len(stream.origin.body)
+    document = await service.work(call, partial(orjson.loads, stream.origin.body))
+    outcome: Reply | RequestError
+    try:
+        outcome = await dialects.endpoints[route].read(document, call, service)
+    except (UnavailableError, OverloadedError):
+        raise
+    except RequestError as error:
+        # Limits may be tighter now, or the response that it follows may have been deleted.
+        outcome = NotResumableError(str(error))
+    # Meanwhile it may have expired, or another reader may have started it.
+    if StreamRegistry.of(request).streams.get(stream.key) is not stream:
+        raise unknown_stream()
+    if stream.finished or stream.call:
+        return
+    if isinstance(outcome, Reply):
+        Producer(request, stream, outcome, again=True).start()
+    else:
+        dialect = dialects.at(route)
+        stream.refusal = None
+        stream.trailer = dialect.error_event(outcome, len(stream.events)) + dialect.framing.end

@@ -14,12 +14,15 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
+import orjson
+
 from backends.contract.errors import StartupError
+from gateway.serving.transcript import Resolution
 from gateway.streams.stream import Origin, Stream
 
 log = logging.getLogger("tidemill.streams")
 
-APPLICATION_ID, VERSION = 0x7469646D, 2
+APPLICATION_ID, VERSION = 0x7469646D, 3
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE streams (
@@ -34,15 +37,43 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = 1;
 COMMIT;
 """
-# Each event gets the JSON of its new tokens, as in `Stream.tokens`. Older events have none.
+# Each event gets the JSON of its new tokens, as in `Stream.tokens`.
 _TO_VERSION_2 = """
 BEGIN;
 ALTER TABLE events ADD COLUMN tokens TEXT;
 PRAGMA user_version = 2;
 COMMIT;
 """
+# A stream gets a `Resolution` for each request. The identity of older streams covered too little to
+# vouch for their tokens, so those are generated again, and checked against the events.
+_TO_VERSION_3 = """
+BEGIN;
+ALTER TABLE streams ADD COLUMN resolutions TEXT;
+UPDATE streams
+SET resolutions = json_array(json_object('seed', seed, 'prompt_ids', json(prompt_ids)));
+ALTER TABLE streams RENAME COLUMN fingerprint TO partial_identity;
+UPDATE streams SET seed = NULL, prompt_ids = NULL;
+UPDATE events SET tokens = NULL;
+PRAGMA user_version = 3;
+COMMIT;
+"""
+_ORIGIN = "route, body, reply_id, created, resolutions, partial_identity"
+_SAVE_ORIGIN = f"""
+INSERT INTO streams (owner, id, finished, updated_at, {_ORIGIN})
+VALUES (?, ?, FALSE, ?, ?, ?, ?, ?, ?, NULL)
+ON CONFLICT (owner, id) DO UPDATE SET resolutions = excluded.resolutions, partial_identity = NULL
+"""
+_PRAGMAS = ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON")
+_SCRUB: _Statement = "PRAGMA wal_checkpoint(TRUNCATE)", ()
 _BATCH_SECONDS = 0.05
 _Statement: TypeAlias = tuple[str, tuple[Any, ...]]
+
+
+def _origin(
+    route: str, body: bytes, reply_id: str, created: int, resolutions: str, identity: str | None
+) -> Origin:
+    settled = [Resolution(**each) for each in json.loads(resolutions)]
+    return Origin(route, body, reply_id, created, settled, identity)
 
 
 class StreamStore:
@@ -77,21 +108,22 @@ class StreamStore:
             self._database.executescript(_SCHEMA)
         if ask("PRAGMA application_id") != APPLICATION_ID:
             raise sqlite3.DatabaseError("it belongs to another program")
-        if ask("PRAGMA user_version") == 1:
-            self._database.executescript(_TO_VERSION_2)
+        for older, upgrade in ((1, _TO_VERSION_2), (2, _TO_VERSION_3)):
+            if ask("PRAGMA user_version") == older:
+                self._database.executescript(upgrade)
         if (version := ask("PRAGMA user_version")) != VERSION:
             raise sqlite3.DatabaseError(f"it has version {version}; this release reads {VERSION}")
-        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
+        for pragma in _PRAGMAS:
             self._database.execute(f"PRAGMA {pragma}")
 
     def load(self) -> list[Stream]:
         """Call before any write."""
         streams = {}
         try:
-            for row in self._database.execute("SELECT * FROM streams ORDER BY updated_at"):
+            query = f"SELECT owner, id, finished, updated_at, {_ORIGIN} FROM streams"
+            for row in self._database.execute(f"{query} ORDER BY updated_at"):
                 owner, name, finished, updated_at, *fields = row
-                origin = Origin(*fields)
-                origin.prompt_ids = json.loads(fields[-2])
+                origin = _origin(*fields)
                 streams[owner, name] = Stream(
                     owner, name, origin, finished=bool(finished), updated_at=updated_at
                 )
@@ -103,10 +135,11 @@ class StreamStore:
             raise StartupError(f"the session database {self._path} is damaged: {error}") from error
         return list(streams.values())
 
-    def begin(self, stream: Stream) -> None:
-        *fields, prompt_ids, identity = vars(stream.origin).values()
-        row = (*stream.key, False, stream.updated_at, *fields, json.dumps(prompt_ids), identity)
-        self._work.put((f"INSERT INTO streams VALUES ({', '.join('?' * len(row))})", row))
+    def save_origin(self, stream: Stream) -> None:
+        origin = stream.origin
+        resolutions = orjson.dumps(origin.resolutions).decode()
+        fields = origin.route, origin.body, origin.reply_id, origin.created, resolutions
+        self._work.put((_SAVE_ORIGIN, (*stream.key, stream.updated_at, *fields)))
 
     def flush(self) -> Future[None]:
         """The future is done once all before it is committed, or storing has failed."""
@@ -123,6 +156,10 @@ class StreamStore:
 
     def delete(self, stream: Stream) -> None:
         self._work.put(("DELETE FROM streams WHERE owner = ? AND id = ?", stream.key))
+
+    def scrub(self) -> None:
+        """Empties the write-ahead log, which still has the text of deleted streams."""
+        self._work.put(_SCRUB)
 
     def close(self) -> None:
         self._work.put(None)
@@ -148,7 +185,11 @@ class StreamStore:
         try:
             with self._database:
                 for statement in statements:
-                    self._database.execute(*statement)
+                    if statement is not _SCRUB:
+                        self._database.execute(*statement)
+            # No transaction may be open.
+            if _SCRUB in statements:
+                self._database.execute(*_SCRUB)
         except sqlite3.Error as error:
             self.failure = str(error)
             log.error("Streams are no longer stored in %s: %s", self._path, error)

@@ -5,11 +5,22 @@ from __future__ import annotations
 import asyncio
 import time
 from array import array
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+from backends.contract.errors import RequestError
 from gateway.http.framing import Framing
 from gateway.serving.call import Call
+from gateway.serving.transcript import Resolution
+
+
+class NotResumableError(RequestError):
+    status, kind = 500, "server_error"
+
+    def __init__(self, cause: str) -> None:
+        message = f"the stream was interrupted and cannot be continued: {cause}"
+        super().__init__(message, code="not_resumable")
 
 
 @dataclass
@@ -18,12 +29,12 @@ class Origin:
 
     route: str
     body: bytes
-    seed: int
     reply_id: str
     created: int
-    prompt_ids: list[int] | None = None
-    # None if the backend is not exact. Version 1 of the store has only the fingerprint.
-    identity: str | None = None
+    # One for each request that the body makes.
+    resolutions: list[Resolution]
+    # Before version 3 the store had only the fingerprint, and perhaps the weights' digest.
+    partial_identity: str | None = None
 
 
 @dataclass(eq=False)
@@ -32,7 +43,7 @@ class Stream:
     id: str
     origin: Origin
     events: list[bytes] = field(default_factory=list)
-    # The choice and the id of each token that the events have shown.
+    # The transcripts' tokens, each as three numbers: its request, its choice and its id.
     tokens: array[int] = field(default_factory=lambda: array("i"))
     finished: bool = False
     updated_at: float = field(default_factory=time.time)
@@ -42,6 +53,7 @@ class Stream:
     call: Call | None = None
     refusal: asyncio.Future[Exception | None] | None = None
     task: asyncio.Task[None] | None = None
+    ping_event: Callable[[], Any] | None = None
     backend_name: str | None = None
     readers: int = 0
     # Whether a reader has come since the generation started.
@@ -56,12 +68,6 @@ class Stream:
     @property
     def key(self) -> tuple[str, str]:
         return self.owner, self.id
-
-    def tokens_by_choice(self, choices: int) -> list[list[int]]:
-        found: list[list[int]] = [[] for _ in range(choices)]
-        for choice, token in zip(self.tokens[::2], self.tokens[1::2], strict=True):
-            found[choice].append(token)
-        return found
 
     def wake_readers(self) -> None:
         self._changed.set()

@@ -30,6 +30,8 @@ class _Handler(BaseHTTPRequestHandler):
                 except OSError:
                     return self.server.hung_up.set()
         elif action == "file":
+            if self.server.coming:
+                self.server.content = self.server.coming.pop(0)
             self._head(200, **{"content-length": len(self.server.content)})
             self.wfile.write(self.server.content)
         else:
@@ -51,6 +53,8 @@ def file_server(content, tls=None):
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.content, server.seen = content, []
+        # What the next requests for the file get, in turn.
+        server.coming = []
         server.closing, server.hung_up = threading.Event(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -32,7 +32,7 @@ async def greet(request):
 
 SAY = Operation(body=SayBody, example={"words": "low tide"}, summary="Say something.")
 DIALECT = Dialect(
-    [Endpoint("/toy/say", "say", SAY, SayReply, resumable=True)],
+    [Endpoint("/toy/say", "say", SAY, SayReply)],
     [DescribedRoute("/toy/greet/{name}", greet, Operation())],
     Credential("toyKey", "X-Toy-Key"),
     ErrorShape(lambda error: {"oops": str(error)}, "Oops", "A mishap.", {"type": "object"}),

@@ -21,6 +21,7 @@ _DELTAS = {
 
 class MessageReply(SegmentedReply):
     id_prefix = "msg_"
+    varying_keys = ("usage", "signature")
 
     def __init__(self, call: Call, body: MessagesBody, limits: Limits) -> None:
         request = body.to_request(limits, call.ignored.note, call.open_seal)

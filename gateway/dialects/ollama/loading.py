@@ -36,7 +36,7 @@ async def kept_alive(
         call.ignored.note("keep_alive")
     async with contextlib.AsyncExitStack() as stack:
         if reply.requests:
-            generation = service.generate(call, call.model, reply.requests)
+            generation = service.generate(call, call.model, reply.requests, reply.transcripts)
             deltas = await stack.enter_async_context(generation)
         else:
             stack.enter_context(call.admitted())

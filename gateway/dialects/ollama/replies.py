@@ -30,6 +30,8 @@ def nanoseconds(seconds: float) -> int:
 
 
 class LinesReply(Reply):
+    varying_keys = ("created_at", "total_duration", "prompt_eval_duration", "eval_duration")
+
     def __init__(self, call: Call, body: OllamaBody, limits: Limits) -> None:
         requests = body.to_requests(limits, call.ignored.note)
         super().__init__(call, requests, model=body.model, streams=body.stream)

@@ -40,8 +40,8 @@ _BEARER_TOKEN = Credential("apiKey", "Authorization", "Bearer", otherwise=_ANTHR
 
 DIALECT = Dialect(
     endpoints=[
-        Endpoint("/v1/chat/completions", "chat", _CHAT, ChatReply, resumable=True),
-        Endpoint("/v1/completions", "completions", _COMPLETIONS, CompletionReply, resumable=True),
+        Endpoint("/v1/chat/completions", "chat", _CHAT, ChatReply),
+        Endpoint("/v1/completions", "completions", _COMPLETIONS, CompletionReply),
         Endpoint("/v1/embeddings", "embeddings", _EMBEDDINGS, EmbeddingsReply, can_stream=False),
     ],
     routes=[

@@ -11,7 +11,7 @@ from gateway.config.schema import Limits
 from gateway.dialects.openai.generation import GenerationBody
 from gateway.dialects.reply import Json, Reply
 from gateway.serving.call import Call
-from gateway.serving.progress import generated_ids
+from gateway.serving.transcript import generated_ids
 
 
 class ChoicesReply(Reply):
@@ -48,7 +48,10 @@ class ChoicesReply(Reply):
 
     def prompt_token_ids(self, delta: Delta) -> Json:
         is_wanted = self.body.shows_token_ids and delta.prompt_ids
-        return {"prompt_token_ids": list(delta.prompt_ids)} if is_wanted else {}
+        fields: Json = {"prompt_token_ids": list(delta.prompt_ids)} if is_wanted else {}
+        if self.body.resume and delta.media_digest:
+            fields["media_digest"] = delta.media_digest
+        return fields
 
     def weight(self, delta: Delta, scores: int) -> int:
         return super().weight(delta, scores) + len(delta.prompt_ids) * self.body.shows_token_ids

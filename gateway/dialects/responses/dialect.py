@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from backends.contract.errors import RequestError
 from gateway.dialects.dialect import Endpoint
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
 from gateway.dialects.reply import Json, Reply
@@ -46,6 +47,12 @@ class RecallingEndpoint(Endpoint):
         return reply
 
 
+def _stream_error(error: RequestError, number: int) -> Json:
+    """For where no response is at hand to fail. OpenAI's clients raise on the key `error`."""
+    fields = {"code": error.code, "message": str(error), "param": error.param}
+    return {"type": "error", "sequence_number": number, **fields, **OPENAI.errors.render(error)}
+
+
 DIALECT = replace(
     OPENAI,
     endpoints=[
@@ -57,4 +64,5 @@ DIALECT = replace(
         DescribedRoute(_STORED, delete_response, Operation("Responses"), method="DELETE"),
     ],
     framing=NamedEvents(),
+    stream_error=_stream_error,
 )

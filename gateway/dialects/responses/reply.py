@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -39,6 +38,7 @@ _SENT_WHOLE = ("custom_tool_call", "tool_search_call")
 
 class ResponseReply(SegmentedReply):
     id_prefix = RESPONSE_PREFIX
+    varying_keys = ("usage", "completed_at", "store", "encrypted_content")
 
     def __init__(self, call: Call, body: ResponsesBody, limits: Limits) -> None:
         toolbox = body.toolbox(limits, call.ignored.note)
@@ -52,7 +52,8 @@ class ResponseReply(SegmentedReply):
         self._callees = toolbox.by_name
         self._fields = echoed_fields(body)
         self._completed_at: int | None = None
-        self._numbers, self._output = itertools.count(), list[Json]()
+        self._numbered = 0
+        self._output: list[Json] = []
         # Scored tokens that no event has shown yet, and those of the open message.
         self._unshown: list[TokenInfo] = []
         self._scores: list[Json] = []
@@ -69,6 +70,9 @@ class ResponseReply(SegmentedReply):
             if self._type(segment) in _SENT_WHOLE:
                 segment = replace(segment, pieces=[])
             response["output"] = [*self._output, self._item(segment, "in_progress")]
+        if self.transcripts is not None:
+            # It is no part of a resumable stream, and so repeats the number of the last event.
+            self._numbered -= 1
         return self._event("in_progress", response=response | {"status": "in_progress"})
 
     def events(self, delta: Delta) -> Iterator[Json]:
@@ -225,7 +229,9 @@ class ResponseReply(SegmentedReply):
         return self._event(f"{name}.{stage}", **self._place(segment), **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        number = self._numbered
+        self._numbered += 1
+        return {"type": f"response.{kind}", "sequence_number": number, **fields}
 
     def _usage(self) -> Json:
         totals = self.call.totals()

@@ -79,6 +79,7 @@ class _Choice:
 
 class GenerateReply(Reply):
     keeps_deltas = True
+    varying_keys = ("id", "cached_tokens")
 
     def __init__(self, call: Call, body: GenerateBody, limits: Limits) -> None:
         requests, self._as_list = body.to_requests(limits, call.ignored.note)

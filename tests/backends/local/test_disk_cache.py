@@ -7,13 +7,16 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from backends.contract.errors import StartupError
-from backends.contract.request import GenerationRequest
+from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sampling import SamplingParams
 from backends.offline.batch import run_batch
 from tests.support.families import FAMILIES
 from tests.support.local import load
 from tests.support.models import random_ids, write_random_model
+from tests.support.pictures import disc, image_part, user
+from tests.support.qwen_vl import write_qwen_vl
 from tests.support.server import TEXT, Server, wait_until
+from tests.support.variants import edit_json
 
 PROMPT = random_ids(400)
 
@@ -65,6 +68,32 @@ def test_nothing_crosses_to_other_weights_arithmetic_keys_or_salts(tmp_path):
         others.append(ask(model, options=options | {name: value}))
     others += [ask(model, options=options, **{name: "x"}) for name in ("owner", "cache_salt")]
     assert [cached for _, cached in others] == [0] * 6
+
+
+def test_an_image_is_computed_again_when_its_preprocessing_changes(smol_tokenizer, tmp_path):
+    write_qwen_vl(model := tmp_path / "model", smol_tokenizer)
+    chat = Chat([user(image_part(disc("red")), "tide mill " * 150)])
+    uncached = {"skip_tokenizer_init": False}
+    options = uncached | {"kv_cache_dir": str(tmp_path)}
+    before, _ = ask(model, chat, options=options)
+    again, cached = ask(model, chat, options=options)
+    assert (again, cached > 256) == (before, True)
+    edit_json(model / "preprocessor_config.json", image_mean=[0.1, 0.2, 0.3])
+    after, _ = ask(model, chat, options=options)
+    assert before != after == ask(model, chat, options=uncached)[0]
+
+
+def test_files_of_release_0_1_0_are_passed_over(tiny, tmp_path, monkeypatch):
+    """Weights that changed while they loaded may have left wrong ones under the old digest."""
+    options = {"kv_cache_dir": str(tmp_path)}
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "backends.local.disk_cache.kv_cache_identity",
+            lambda fingerprint, parts: f"{fingerprint} {parts['weights']}",
+        )
+        cold, _ = ask(tiny, options=options)
+    assert any((tmp_path / "tidemill-kv").iterdir())
+    assert ask(tiny, options=options) == (cold, 0)
 
 
 def test_what_cannot_use_the_folder_says_so(tiny, tmp_path):

@@ -49,6 +49,15 @@ def test_responses_repeat_in_progress_with_the_output_so_far(slow):
     assert shown >= {"", "ebb ", "ebb and "}
 
 
+def test_a_resumable_stream_has_the_same_pings_and_keeps_none(slow):
+    live = named_events(slow.send("/v1/responses", {"X-Session-Id": "s"}, input=WORDS, stream=True))
+    kept = named_events(slow.http.get("/v1/streams/s"))
+    assert [each["sequence_number"] for each in kept] == list(range(len(kept)))
+    pings = [each for each in live[2:] if each["type"] == "response.in_progress"]
+    assert any(each["response"]["output"] for each in pings)
+    assert live[:2] + [each for each in live[2:] if each not in pings] == kept
+
+
 def test_chat_sends_chunks_with_an_empty_delta(slow):
     chunks = slow.stream(CHAT, messages=ASK)
     assert [each["choices"][0]["delta"] for each in chunks[:2]] == [{}, {}]

@@ -11,7 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from backends.cpu.kernels.isa import supported_isas
 from tests.support.cable import Cable
+from tests.support.file_server import file_server
 from tests.support.marks import sweep
+from tests.support.pictures import disc, file_of, image_part, user
+from tests.support.qwen_vl import write_qwen_vl
 from tests.support.server import ASK, CHAT, STORY, TEXT, Server, sse_data, wait_until
 from tests.support.variants import FILE_CHANGES, SETTING_CHANGES, variant
 
@@ -155,6 +158,28 @@ def test_a_replica_that_differs_in_any_part_of_the_identity_is_no_twin(near_twin
     asked = len(cable.bodies)
     *chunks, last = front.asking(change).stream(CHAT, messages=ASK, max_tokens=20, ignore_eos=True)
     assert (len(chunks), "error" in last, len(cable.bodies) - asked) == (5, True, 1)
+
+
+@pytest.mark.slow
+def test_a_twin_goes_on_only_with_the_same_image(smol_tokenizer, tmp_path):
+    write_qwen_vl(tmp_path / "seer", smol_tokenizer)
+    table = LOCAL.format(tmp_path / "seer", "seer") + 'media.allowed_networks = ["127.0.0.1/32"]'
+    (tmp_path / "c.toml").write_text(table)
+    with (
+        file_server(file_of(disc("red"))) as site,
+        Server("--config", tmp_path / "c.toml") as back,
+        Cable(back.port) as cable,
+        router(tmp_path, [(name, "seer", "seer", cable.port) for name in "ab"]) as front,
+    ):
+        messages = [user(image_part(f"{site.url}/file"), "What is this?")]
+        body = {"messages": messages, "max_tokens": 12, "seed": 1, "stream": True}
+        whole = front.send(CHAT, **body).text
+        cable.cut_after(5)
+        assert steady(front.send(CHAT, **body).text) == steady(whole)
+        site.coming = [site.content, file_of(disc("blue"))]
+        cable.cut_after(5)
+        *chunks, last = sse_data(front.send(CHAT, **body).text)
+        assert (len(chunks), "error" in last, site.coming) == (5, True, [])
 
 
 def test_a_fault_that_comes_again_at_the_same_place_ends_the_reply(rig):

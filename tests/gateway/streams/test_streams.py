@@ -344,18 +344,15 @@ def test_a_version_1_store_opens_for_one_server_at_a_time(tmp_path):
     with pytest.raises(StartupError, match="in use by another server"):
         StreamStore(path)
     store.close()
-    assert (stream.id, stream.events, stream.origin.seed, stream.origin.prompt_ids) == (
-        "s",
-        [b"a"],
-        7,
-        [1, 2],
-    )
+    [resolution] = stream.origin.resolutions
+    assert (stream.id, stream.events) == ("s", [b"a"])
+    assert (resolution.seed, resolution.prompt_ids) == (7, [1, 2])
 
 
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        (VERSION_1 + "PRAGMA user_version = 3", "version 3"),
+        (VERSION_1 + "PRAGMA user_version = 4", "version 4"),
         ("CREATE TABLE t (a)", "another program"),
     ],
     ids=["newer", "foreign"],

@@ -1,0 +1,113 @@
+"""A resolved request and its tokens so far. A twin and a restarted server both go on from one."""
+
+from __future__ import annotations
+
+import secrets
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from backends.contract.errors import BadGatewayError
+from backends.contract.output import Delta
+from backends.contract.request import Chat, GenerationRequest
+
+
+class CannotContinueError(BadGatewayError):
+    """Going on would join the halves of two different replies."""
+
+
+def generated_ids(delta: Delta) -> list[int]:
+    """An upstream may give none, and gives none for an echo."""
+    return [token.id for token in delta.tokens if token.id >= 0]
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """What decides a reply besides the request's own fields. Its first run settles these."""
+
+    # For a request that has none.
+    seed: int = field(default_factory=lambda: secrets.randbits(62))
+    # Of the backend, and so of its weights, template and defaults. None unless that is exact.
+    identity: str | None = None
+    # A chat's, since a template may show the date.
+    prompt_ids: Sequence[int] | None = None
+    # A URL may give another image the next time.
+    media_digest: str | None = None
+
+
+class Transcript:
+    """Each run gives all deltas from a choice's first, and must agree with the runs before it."""
+
+    def __init__(
+        self,
+        resolution: Resolution,
+        on_tokens: Callable[[int, Sequence[int]], None] | None = None,
+    ) -> None:
+        """`on_tokens` is called with a choice and its tokens that no earlier run has given."""
+        self.resolution, self._on_tokens = resolution, on_tokens
+        self._tokens: defaultdict[int, array[int]] = defaultdict(partial(array, "i"))
+        self._is_chat = False
+        # By choice: the deltas that have been passed on, and what the present run has given.
+        self._passed_on: Counter[int] = Counter()
+        self._deltas_given: Counter[int] = Counter()
+        self._tokens_given: Counter[int] = Counter()
+
+    @property
+    def deltas(self) -> int:
+        return self._passed_on.total()
+
+    def restore(self, choice: int, token: int) -> None:
+        """Adds a token that was stored. Its delta has yet to be passed on."""
+        self._tokens[choice].append(token)
+
+    def resolved(self, request: GenerationRequest) -> GenerationRequest:
+        """Returns the request for the next run, with all that is settled."""
+        self._is_chat = isinstance(request.prompts[0], Chat)
+        if request.fallback_seed is None:
+            request = replace(request, fallback_seed=self.resolution.seed)
+        if not (self._tokens or self.resolution.prompt_ids):
+            return request
+        known = [self._tokens[choice].tolist() for choice in range(request.choices)]
+        # A router before this one may know more than has come again so far.
+        for choice, tokens in enumerate(request.known_tokens):
+            known[choice] = max(known[choice], list(tokens), key=len)
+        return request.resumed(self.resolution.prompt_ids, known)
+
+    def begin_run(self, identity: str | None) -> None:
+        if identity != self.resolution.identity:
+            self.resolution = replace(self.resolution, identity=identity)
+        self._deltas_given.clear()
+        self._tokens_given.clear()
+
+    def has_same_media(self, delta: Delta) -> bool:
+        """Only a choice's first delta tells."""
+        settled = self.resolution.media_digest
+        return not (settled and delta.prompt_ids) or delta.media_digest == settled
+
+    def add(self, delta: Delta) -> bool:
+        """Returns False for a delta that an earlier run has passed on."""
+        self._note_prompt(delta)
+        choice, ids = delta.index, generated_ids(delta)
+        start = self._tokens_given[choice]
+        self._tokens_given[choice] += len(ids)
+        self._deltas_given[choice] += 1
+        is_new = self._deltas_given[choice] > self._passed_on[choice]
+        known = self._tokens[choice][start : start + len(ids)].tolist()
+        fresh = ids[len(known) :]
+        if ids[: len(known)] != known or (fresh and not is_new):
+            raise CannotContinueError("the model now answers differently")
+        self._tokens[choice].extend(fresh)
+        if fresh and self._on_tokens:
+            self._on_tokens(choice, fresh)
+        self._passed_on[choice] += is_new
+        return is_new
+
+    def _note_prompt(self, delta: Delta) -> None:
+        if not self.has_same_media(delta):
+            raise CannotContinueError("its images or videos are no longer the same")
+        if self._is_chat and delta.prompt_ids and not self.resolution.prompt_ids:
+            self.resolution = replace(
+                self.resolution, prompt_ids=list(delta.prompt_ids), media_digest=delta.media_digest
+            )
