@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
-from backends.chat.patterns import GAP, LINE_BREAKS, escaped
+from backends.chat.patterns import LINE_BREAKS, escaped
 
 # Templates print a lone constant as Python does, whatever their notation.
 CONSTANTS = {
@@ -17,7 +17,7 @@ CONSTANTS = {
     "null": ("null", "None"),
 }
 # The keys that may stand without quotes, where a notation has such keys.
-BARE_KEY = r"[^\s:<}][^:\n]*"
+BARE_KEY = r'[^\s:<}"][^:\n]*'
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,10 @@ class Tags:
     `after_value`. A string stands bare, so only the tool's schema tells it from another value.
 
     Nothing is escaped, so a string may hold any of these tags. It ends only where the call goes on
-    from there: at its closing tag, if `before_key` or `close` comes next. Where the model left that
-    tag out, it ends at a key of this tool, or at a `close` after which the reply ends or another
-    call starts.
+    from there: at `after_value`, if `before_key` or `close` comes next. A model may slip, and leave
+    out the closing tag or a line break beside it. The string then ends only at a key of this tool,
+    or at a `close` after which the reply ends or another call starts. If a tool takes keys that
+    it does not name, no key can prove anything, and a closing tag counts in any layout.
     """
 
     before_key: str
@@ -111,8 +112,8 @@ class Tags:
         return self.after_value.startswith("\n")
 
     @property
-    def closing_tag_pattern(self) -> str:
-        return escaped(self.after_value.strip()) + GAP
+    def closing_tag(self) -> str:
+        return self.after_value.strip()
 
     @property
     def missing_tag(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from backends.chat.patterns import GAP, escaped
 from backends.chat.schemas import (
     ANY,
     CONTAINERS,
@@ -14,13 +15,25 @@ from backends.chat.schemas import (
     OF_SCALARS,
     RESTRICTING,
     STRING,
+    WITH_ONE,
     Kinds,
     Options,
     Schema,
+    item,
     kinds_of,
     member,
     names_of,
 )
+
+# The characters with which a value of each kind starts.
+_STARTS = {
+    "string": "\"'",
+    "object": "{",
+    "array": "[",
+    "integer": "-0123456789",
+    "boolean": "tfTF",
+    "null": "nN",
+}
 
 
 @dataclass(frozen=True)
@@ -30,11 +43,17 @@ class Parameter:
     kinds: Kinds = ANY
     # A text is a number, a boolean or null only if it fits one of these options.
     scalars: Sequence[Schema] = ({},)
-    # A text that opens like one of these is one. Any other is only if it turns out to be JSON.
-    opened_kinds: Kinds = frozenset()
+    # For an array or an object whose schema the grammar must enforce: the pattern of its start.
+    # A text that starts so is one. With a list of strings, `["a` does, and `[a-z]+` does not.
+    openings: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def free_containers(self) -> Kinds:
+        """A text is one of these if it turns out to be such JSON."""
+        return (self.kinds & CONTAINERS).difference(self.openings)
 
     @staticmethod
-    def of(options: Sequence[Schema]) -> Parameter:
+    def of(options: Sequence[Schema], root: Options) -> Parameter:
         kinds = frozenset[str]().union(*map(kinds_of, options))
         if not kinds:
             return Parameter()
@@ -43,20 +62,46 @@ class Parameter:
             for each in options
             if kinds_of(each) - STRING - CONTAINERS
         ]
-        free = (kinds_of(each) for each in options if not each.keys() & RESTRICTING)
-        free_kinds = frozenset[str]().union(*free)
-        opened_kinds = kinds & CONTAINERS
+        free_kinds = frozenset[str]().union(*map(kinds_of, filter(_is_free, options)))
+        enforced = kinds & CONTAINERS
         if "string" in free_kinds:
-            opened_kinds -= free_kinds
-        return Parameter(kinds, scalars, opened_kinds)
+            enforced -= free_kinds
+        openings = {}
+        if "object" in enforced:
+            openings["object"] = _opening("{", _STARTS["string"] + "}")
+        if "array" in enforced:
+            openings["array"] = _opening("[", _starts_of_items(options, root) + "]")
+        return Parameter(kinds, scalars, openings)
 
     def to_json(self) -> Any:
-        return [list(self.kinds), self.scalars, list(self.opened_kinds)]
+        return [list(self.kinds), self.scalars, self.openings]
 
     @staticmethod
     def from_json(value: Any) -> Parameter:
-        kinds, scalars, opened_kinds = value
-        return Parameter(frozenset(kinds), scalars, frozenset(opened_kinds))
+        kinds, scalars, openings = value
+        return Parameter(frozenset(kinds), scalars, openings)
+
+
+def _opening(bracket: str, next_characters: str) -> str:
+    return f"{escaped(bracket)}{GAP}[{escaped(next_characters)}]"
+
+
+def _is_free(option: Schema) -> bool:
+    """Whether an option restricts only the type."""
+    keywords = {
+        keyword
+        for keyword, value in option.items()
+        if keyword not in (*WITH_ONE, "properties") or value not in (True, {})
+    }
+    return not keywords & RESTRICTING
+
+
+def _starts_of_items(options: Sequence[Schema], root: Options) -> str:
+    """The characters with which the first item of these options' arrays may start."""
+    arrays = (each for each in options if "array" in kinds_of(each))
+    items = (each for array in arrays for each in root.of(item(array, 0)))
+    kinds = frozenset[str]().union(*map(kinds_of, items))
+    return "".join(starts for kind, starts in _STARTS.items() if kind in kinds)
 
 
 TEXT = Parameter(STRING, scalars=())
@@ -69,6 +114,8 @@ class Parameters:
 
     named: Mapping[str, Parameter] = field(default_factory=dict)
     others: Parameter = field(default_factory=Parameter)
+    # Whether the tool takes only the `named` ones.
+    are_all_named: bool = False
 
     def get(self, name: str) -> Parameter:
         return self.named.get(name, self.others)
@@ -80,7 +127,8 @@ class Parameters:
 
         def parameter(schemas: Iterable[Any]) -> Parameter:
             with contextlib.suppress(*MALFORMED):
-                return Parameter.of([option for each in schemas for option in options.of(each)])
+                own = [option for each in schemas for option in options.of(each)]
+                return Parameter.of(own, options)
             return Parameter()
 
         with contextlib.suppress(*MALFORMED):
@@ -92,13 +140,15 @@ class Parameters:
                 others += option.get("patternProperties", {}).values()
                 others.append(option.get("additionalProperties", True))
             parameters = {name: parameter(schemas) for name, schemas in named.items()}
-            return Parameters(parameters, parameter(others))
+            are_all_named = all(each is False for each in others)
+            return Parameters(parameters, parameter(others), are_all_named)
         return Parameters()
 
     def to_json(self) -> Any:
-        return [{name: each.to_json() for name, each in self.named.items()}, self.others.to_json()]
+        named = {name: each.to_json() for name, each in self.named.items()}
+        return [named, self.others.to_json(), self.are_all_named]
 
     @staticmethod
     def from_json(value: Any) -> Parameters:
         named = {name: Parameter.from_json(each) for name, each in value[0].items()}
-        return Parameters(named, Parameter.from_json(value[1]))
+        return Parameters(named, Parameter.from_json(value[1]), are_all_named=value[2])

@@ -113,7 +113,7 @@ class Reader:
         self._at = found.end()
         return found
 
-    def comes_next(self, pattern: regex.Pattern[str], wanted: Wanted) -> Reading[bool]:
+    def comes_next(self, pattern: regex.Pattern[str], wanted: Wanted = bool) -> Reading[bool]:
         """Consumes nothing. In a text that was cut, the start of a match counts too."""
         if found := (yield from self._look(pattern)):
             return wanted(found)

@@ -29,7 +29,7 @@ class TagPatterns(NamedTuple):
 
 
 @functools.lru_cache(256)
-def tag_patterns(form: ToolFormat, longest_key: int) -> TagPatterns:
+def tag_patterns(form: ToolFormat, longest_key: int, are_all_named: bool) -> TagPatterns:
     """`value_end` finds what `Tags` describes. Its group `key`, if any, must be one of the tool's.
     It may go on past the tag, to see what follows."""
     tags = form.arguments
@@ -39,9 +39,12 @@ def tag_patterns(form: ToolFormat, longest_key: int) -> TagPatterns:
     line_break = r"\n?" if tags.breaks_after_value else ""
     key = f"(?P<key>(?s:.{{0,{longest_key}}}?)){one_of(map(escaped, tags.key_ends))}"
     sequel = GAP + one_of([*map(escaped, form.after_a_call), r"\Z"])
-    closed = line_break + tags.closing_tag_pattern + one_of([before_key, close])
-    unclosed = escaped(tags.missing_tag) + one_of([before_key + key, close + sequel])
-    sources = GAP + one_of([before_key, close]), f"(?P<closed>{closed})|{unclosed}", close
+    any_layout = line_break + escaped(tags.closing_tag) + GAP
+    usual = escaped(tags.after_value) + GAP if are_all_named else any_layout
+    usual += one_of([before_key, close])
+    slip = one_of([any_layout, escaped(tags.missing_tag)])
+    slipped = slip + one_of([before_key + key, close + sequel])
+    sources = GAP + one_of([before_key, close]), f"(?P<usual>{usual})|{slipped}", close
     return TagPatterns(*map(regex.compile, sources))
 
 
@@ -54,7 +57,8 @@ class TagReader:
         self._tags = form.arguments
         self._parameters = parameters
         self._write = write
-        self._patterns = tag_patterns(form, max(map(len, parameters.named), default=0))
+        longest_key = max(map(len, parameters.named), default=0)
+        self._patterns = tag_patterns(form, longest_key, parameters.are_all_named)
 
     def read(self) -> Reading[bool]:
         """Tells whether it read the arguments to their end."""
@@ -71,7 +75,7 @@ class TagReader:
             if not (end := (yield from self._argument())):
                 return False
             has_more = end["next"] is not None
-            if not has_more and end["closed"]:
+            if not has_more and end["usual"]:
                 has_more = bool((yield from reader.take(self._tags.before_key)))
         self._write("}")
         return True
@@ -90,8 +94,7 @@ class TagReader:
             parameter = TEXT if key_end == tags.after_key_of_string else NO_TEXT
         else:
             parameter = self._parameters.get(name)
-        opened = _KIND_OF_OPENER.get((yield from self._reader.peek()))
-        if "string" in parameter.kinds and opened not in parameter.opened_kinds:
+        if (yield from self._is_text(parameter)):
             text = _BareText(parameter, self._write)
             end = yield from self._until_end(text.add)
             text.finish(is_whole=end is not None)
@@ -99,6 +102,14 @@ class TagReader:
         if not (yield from read_value(self._reader, tags.values, self._write)):
             return None
         return (yield from self._until_end(discard))
+
+    def _is_text(self, parameter: Parameter) -> Reading[bool]:
+        if "string" not in parameter.kinds:
+            return False
+        for opening in parameter.openings.values():
+            if (yield from self._reader.comes_next(regex.compile(opening))):
+                return False
+        return True
 
     def _until_end(self, write: Write) -> Reading[regex.Match[str] | None]:
         def is_end(found: regex.Match[str]) -> bool:
@@ -128,7 +139,7 @@ class _BareText:
         elif text:
             self._held.append(text)
             opened = _KIND_OF_OPENER.get(self._held[0][0])
-            if opened not in self._parameter.kinds and not WORD.fullmatch(text):
+            if opened not in self._parameter.free_containers and not WORD.fullmatch(text):
                 self._start_string()
 
     def finish(self, *, is_whole: bool) -> None:

@@ -81,7 +81,10 @@ class ToolFormat:
         if self.between is None:
             return ()
         # Where each call has its own marker, models may break the line before it.
-        joint = "\n" + self.between if self.between == self.marker else self.between
+        joint = self.between
+        if self.repeats_marker:
+            joint = joint.replace("\n" + self.marker, self.marker)
+            joint = joint.replace(self.marker, "\n" + self.marker)
         return (joint, "\n") if self.head_is_tag else (joint,)
 
     @property

@@ -157,9 +157,9 @@ class Replies:
 
     def admits_in_any_tokens(self, text):
         """Where text is forced, llguidance allows only its own choice of tokens."""
-        tokens, rest = self._model.vocabulary.tokens, (text + EOS).encode()
+        tokens, rest = self._model.vocabulary.tokens, text.encode()
         mask, self._sequences = self._first, self._sequences + 1
-        while rest != EOS.encode():
+        while rest:
             fitting = [each for each in _allowed(mask) if rest.startswith(tokens[each])]
             if not fitting:
                 return False

@@ -49,7 +49,7 @@ def raw_ending(form: ToolFormat) -> RawEnding | None:
     """None if the format escapes strings."""
     arguments = form.arguments
     if isinstance(arguments, Tags):
-        value_end = tag_patterns(form, len(FREE_INPUT)).value_end
+        value_end = tag_patterns(form, len(FREE_INPUT), are_all_named=True).value_end
         return RawEnding((arguments.after_value + arguments.close).encode(), value_end)
     if isinstance(arguments, Notation) and (quote := arguments.raw_quote):
         return RawEnding(quote.encode(), regex.compile(escaped(quote)))

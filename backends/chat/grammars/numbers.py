@@ -6,6 +6,7 @@ also admit some bounds that are exclusive. We leave only `multipleOf` to them.
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections import defaultdict
@@ -73,7 +74,7 @@ class _Range(NamedTuple):
         return _Range(raised(self.low), raised(self.high.negated()).negated())
 
 
-_MANTISSAS = _Range(_Bound(Decimal(1)), _Bound(Decimal(10), is_exclusive=True))
+_MANTISSAS = _Range(_Bound(Decimal("0.1")), _Bound(Decimal(1000), is_exclusive=True))
 
 
 def _exact(number: float) -> Decimal:
@@ -106,7 +107,7 @@ def terminals_for(option: Schema, kind: str) -> list[str]:
     """For an option without `multipleOf`. There are none if no number fits."""
     bounds = _Range.of(option)
     if bounds == _Range():
-        return [matching(INTEGER if kind == "integer" else NUMBER)]
+        return [matching(INTEGER + r"(?:[eE]\+?[0-9]{1,2})?" if kind == "integer" else NUMBER)]
     if kind == "integer":
         bounds = bounds.on_multiples(Decimal(1))
     positive = bounds.within(_Range(low=_Bound(Decimal(0))))
@@ -116,32 +117,31 @@ def terminals_for(option: Schema, kind: str) -> list[str]:
     for sign, sizes in (("", positive), ('"-" ', negative)):
         if sizes.is_empty:
             continue
-        if kind == "integer":
-            terminals.append(f"{sign}({_between(sizes)} & {matching(_WHOLE)})")
-        else:
-            terminals.append(sign + either([_between(sizes), *_with_exponents(sizes)]))
+        plain = _sizes(sizes, kind)
+        terminals.append(sign + either([plain, *_with_exponents(sizes, kind)]))
     return terminals
 
 
-def _with_exponents(sizes: _Range) -> list[str]:
-    """These sizes as a mantissa from 1 to under 10, and an exponent."""
-    first = sizes.low.value.adjusted() if sizes.low.value else -math.inf
-    last = sizes.high.value.adjusted() if sizes.high.value.is_finite() else math.inf
+def _sizes(sizes: _Range, kind: str) -> str:
+    # An integer gets no point: a model that meant 3.5 would be led on to 3.5e1.
+    return f"({_between(sizes)} & {matching(_WHOLE)})" if kind == "integer" else _between(sizes)
+
+
+@functools.lru_cache(1024)
+def _with_exponents(sizes: _Range, kind: str) -> list[str]:
+    """These sizes as one of the `_MANTISSAS` and an exponent."""
     exponents = defaultdict[_Range, list[str]](list)
-    for exponent in range(-_LARGEST_EXPONENT, _LARGEST_EXPONENT + 1):
-        if first < exponent < last and sizes.high.value:
-            mantissas = _MANTISSAS
-        elif exponent in (first, last):
-            scaled = _Range(sizes.low.scaled(-exponent), sizes.high.scaled(-exponent))
-            mantissas = scaled.within(_MANTISSAS)
-        else:
-            continue
-        sign = "-" if exponent < 0 else r"\+?"
-        exponents[mantissas].append(f"{sign}0?{abs(exponent)}")
+    for exponent in range(0 if kind == "integer" else -_LARGEST_EXPONENT, _LARGEST_EXPONENT + 1):
+        scaled = _Range(sizes.low.scaled(-exponent), sizes.high.scaled(-exponent))
+        mantissas = scaled.within(_MANTISSAS)
+        if kind == "integer":
+            mantissas = mantissas.on_multiples(Decimal(1))
+        if not mantissas.is_empty:
+            sign = "-" if exponent < 0 else r"\+?"
+            exponents[mantissas].append(f"{sign}0?{abs(exponent)}")
     return [
-        f"{_between(mantissas)} {matching('[eE]' + one_of(patterns))}"
+        f"{_sizes(mantissas, kind)} {matching('[eE]' + one_of(patterns))}"
         for mantissas, patterns in exponents.items()
-        if not mantissas.is_empty
     ]
 
 

@@ -22,6 +22,8 @@ from backends.chat.schemas import (
 
 # llguidance takes these in some company only.
 _TOUCHY = ("minProperties", "maxProperties", "multipleOf", "patternProperties")
+# The lexer keeps states for each length of a string, and 25,000 fill the process's memory.
+_LONGEST_COUNTED = 10_000
 # Giving these up breaks no promise: JSON Schema makes a format a remark.
 HARMLESS = frozenset({"format", "format's pattern"})
 
@@ -57,6 +59,10 @@ class Relaxer:
 
     def relax(self) -> None:
         """Give up what llguidance lacks, one keyword at a time."""
+        for part in parts_of(self.schema):
+            limit = part.get("maxLength")
+            if isinstance(limit, int | float) and limit > _LONGEST_COUNTED:
+                self._drop(part, "maxLength")
         steps = [self._drop_unknown, self._loosen_one_of]
         steps += [functools.partial(self._drop, keyword=each) for each in _TOUCHY]
         for step in steps:

@@ -89,7 +89,7 @@ class ReplyGrammar:
             name = function["name"]
             if name in holes:
                 self._arguments[name] = rule_with_hole(form, hole, holes[name])
-                self.tools[name] = Parameters({FREE_INPUT: TEXT})
+                self.tools[name] = Parameters({FREE_INPUT: TEXT}, are_all_named=True)
             else:
                 found = tool_rule(self._rules, function, form, problem, is_careful=is_careful)
                 self._arguments[name] = found.rule
@@ -171,8 +171,8 @@ class _Calls:
         self._more = ""
         if form.joints and is_parallel:
             # A model that could write some whitespace only before another call would make one up.
-            # So between tags there are line breaks only, and the reply may end after those.
-            gap = GAP if "," in form.joints[0] else LINE_BREAKS
+            # So it gets line breaks only, unless a comma follows or `Endings` lets it stop.
+            gap = GAP if form.repeats_marker or "," in form.joints[0] else LINE_BREAKS
             self._more = self._call(form.heads, layout_pattern(form.joints, gap=gap)) + "*"
         after = layout_pattern([form.after + "\n"], gap=LINE_BREAKS)
         self._after = rules.terminal(matching(after))

@@ -11,21 +11,9 @@ from llguidance import regex_to_lark
 
 from backends.chat.grammars.escapes import ALL_CHARACTERS, Quoting, ranges_of
 from backends.chat.grammars.lark import matching
+from backends.chat.grammars.string_formats import FORMATS
 from backends.chat.patterns import escaped, one_of
 from backends.chat.schemas import Schema, TangledSchemaError
-
-_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
-_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = f"([0-9]{{4}}-{_DAY}|{_LEAP_YEAR}-02-29)"
-_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?([Zz]|[+-]{_MINUTE})"
-# llguidance knows more, but only inside JSON, and its calendar has 29 February in every year.
-FORMATS = {
-    "date": f"^{_DATE}$",
-    "time": f"^{_TIME}$",
-    "date-time": f"^{_DATE}[Tt]{_TIME}$",
-    "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
-}
 
 _PIECE = regex.compile(
     r"""

@@ -1,4 +1,12 @@
-"""The grammar of arguments that each stand between tags. `Tags` says where a string ends."""
+"""The grammar of arguments that each stand between tags. `Tags` says where a string ends.
+
+A value and the tags after it are one lexeme, since only those tags show where it ends. In Qwen's
+format, for a tool with the keys `path` and `mode`:
+
+    a\\n</parameter>\\n<parameter=    The usual end. The grammar then demands a key of the tool.
+    a\\n<parameter=mode>              A slip. The key proves that the value has ended.
+    a\\n<parameter=x>                 A slip with no proof, so the value goes on.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +40,6 @@ from backends.chat.schemas import (
     names_of,
 )
 
-_OPENERS = {"object": "{", "array": "["}
 _SCALARS = {
     "null": [*map(literal, CONSTANTS["null"])],
     "boolean": [*map(literal, CONSTANTS["true"] + CONSTANTS["false"])],
@@ -52,10 +59,10 @@ class TagGrammar:
         self._parameters = parameters
         self._before_key = literal(tags.before_key)
         self._close = self._rules.terminal(matching(tags.close_pattern))
-        self._closing_tag = self._rules.terminal(matching(tags.closing_tag_pattern))
+        self._gap = self._rules.terminal(matching(GAP))
         # For what is barred. Counting the whitespace there would multiply the lexer's states.
-        self._any_closing_tag = f"{literal(tags.after_value.strip())} {SPACE}"
-        # What must follow a tag for it to end a string that has no closing tag.
+        self._any_closing_tag = f"{literal(tags.closing_tag)} {SPACE}"
+        # What must follow a tag for it to end a string after a slip.
         keys = [literal(name + end) for name in parameters.named for end in tags.key_ends]
         sequels = [f"{SPACE} {literal(each)}" for each in after_a_call]
         self._proofs = {self._before_key: keys, self._close: sequels}
@@ -63,11 +70,11 @@ class TagGrammar:
 
     def arguments(self, option: Schema) -> str | None:
         """The rule from a call's head to its close. None if no arguments fit."""
-        # Without a closing tag, the parser takes only a key that it knows for one.
+        # After a slip, the parser takes only a key that it knows for one.
         has_other_keys = "patternProperties" in option
         has_other_keys |= option.get("additionalProperties") is not False
-        is_closed = not has_other_keys and self._parameters.named.keys() >= {*names_of(option)}
-        members = self._values.members(option, partial(self._argument, is_closed=is_closed))
+        knows_keys = not has_other_keys and self._parameters.named.keys() >= {*names_of(option)}
+        members = self._values.members(option, partial(self._argument, knows_keys=knows_keys))
         if members is None:
             return None
         ways = []
@@ -77,7 +84,7 @@ class TagGrammar:
             ways.append(f"{self._rules.terminal(f'{matching(GAP)} {self._before_key}')} {rule}")
         return either(ways)
 
-    def _argument(self, key: Key, schema: Any, *, is_closed: bool) -> Member | None:
+    def _argument(self, key: Key, schema: Any, *, knows_keys: bool) -> Member | None:
         tags = self._tags
         if tags.after_key_of_string:
             parameters = [NO_TEXT, TEXT]
@@ -87,7 +94,7 @@ class TagGrammar:
             parameters = [self._parameters.get(key.name)]
         ways = []
         for key_end, parameter in zip(tags.key_ends, parameters, strict=True):
-            if value := self._value(schema, parameter, is_closed):
+            if value := self._value(schema, parameter, knows_keys):
                 opening = self._key(key, key_end)
                 with_separator = f"{opening} {value.with_separator}"
                 ways.append(Member(with_separator, f"{opening} {value.with_close}"))
@@ -106,7 +113,7 @@ class TagGrammar:
         line_break = r"/\n?/" if self._tags.breaks_before_value else ""
         return self._rules.terminal(f"{text} {literal(end)} {line_break}")
 
-    def _value(self, schema: Any, parameter: Parameter, is_closed: bool) -> Member | None:
+    def _value(self, schema: Any, parameter: Parameter, knows_keys: bool) -> Member | None:
         values = self._values
         options = values.options.of(schema)
         own_kinds = frozenset[str]().union(*map(kinds_of, options))
@@ -120,32 +127,33 @@ class TagGrammar:
             elif "string" in kinds and values.has_strings(option):
                 text = self._as_string(values.raw_text(option), parameter, own_kinds)
                 if option.keys() & {"maxLength", "pattern", "format"}:
-                    ways.append(self._text(self._without_tags(text), is_closed))
+                    ways.append(self._mendable_text(self._without_tags(text), knows_keys))
                 else:
                     ways.append(self._open_text(text))
             if fixed:
-                ways.append(self._ended(self._rules.terminal(either(fixed)), is_closed))
+                ways.append(self._ended(self._rules.terminal(either(fixed)), knows_keys))
             if "string" in parameter.kinds:
                 # The others are texts to the lexer, and the parser sees what they turn out to be.
-                kinds -= _OPENERS.keys() - parameter.opened_kinds
+                kinds -= parameter.free_containers
             for way in values.other_ways(option, kinds - STRING):
-                ending = self._ended('""', is_closed)
+                ending = self._ended('""', knows_keys)
                 ways.append(Member(f"{way} {ending.with_separator}", f"{way} {ending.with_close}"))
         return self._any_of(ways) if ways else None
 
     def _as_string(self, text: str, parameter: Parameter, own_kinds: Kinds) -> str:
         """Those of the texts that the parser takes for a string, or for a value that fits."""
-        barred = [starting_with(literal(_OPENERS[kind])) for kind in sorted(parameter.opened_kinds)]
+        barred = [starting_with(matching(each)) for each in parameter.openings.values()]
         for kind in sorted(parameter.kinds - own_kinds):
             barred += _SCALARS.get(kind, ())
         return without(text, barred)
 
-    def _ended(self, text: str, is_closed: bool) -> Member:
-        """A text that cannot hold a tag, and the tags after it."""
-        separators = [self._closed(text, self._before_key)]
-        if is_closed:
-            separators.append(self._unclosed(text, self._before_key))
-        closes = [self._closed(text, self._close), self._unclosed(text, self._close)]
+    def _ended(self, text: str, knows_keys: bool) -> Member:
+        """A text that cannot hold a tag, and the tags after it. Only if the parser `knows_keys`
+        that may come next can a slip stand before one."""
+        separators = [self._with_usual_end(text, self._before_key)]
+        if knows_keys:
+            separators.append(self._with_slip(text, self._before_key))
+        closes = [self._with_usual_end(text, self._close), self._with_slip(text, self._close)]
         return Member(either(separators), either(closes))
 
     def _without_tags(self, text: str) -> str:
@@ -153,22 +161,22 @@ class TagGrammar:
         ending = f"{before_tags} {either([self._before_key, self._close])}"
         return self._rules.terminal(without(text, [holding(ending)]))
 
-    def _text(self, text: str, is_closed: bool) -> Member:
+    def _mendable_text(self, text: str, knows_keys: bool) -> Member:
         """A text that could hold the start of the tags after it, so that no mask can stop them.
         Where the model ends a call too soon, or starts an argument too many, the right tag follows.
         """
-        ends = self._ended(text, is_closed)
-        ended_too_soon = f"{self._closed(text, self._close)} {self._before_key}"
-        one_too_many = f"{self._closed(text, self._before_key)} {self._close}"
+        ends = self._ended(text, knows_keys)
+        ended_too_soon = f"{self._with_usual_end(text, self._close)} {self._before_key}"
+        one_too_many = f"{self._with_usual_end(text, self._before_key)} {self._close}"
         return self._any_of([ends, Member(ended_too_soon, one_too_many)])
 
     def _open_text(self, start: str) -> Member:
         """A text that may go on after any tag which does not end it."""
         start = self._without_tags(start)
-        # After a missing tag, the lexer takes any key but the tool's own for more text.
-        ways = [self._text(start, is_closed=True)]
+        # After a slip, the lexer takes any key but the tool's own for more text.
+        ways = [self._mendable_text(start, knows_keys=True)]
         for tag in self._proofs:
-            first = self._unclosed(start, tag)
+            first = self._with_slip(start, tag)
             rest = self._rest_after(tag)
             ways.append(Member(f"{first} {rest.with_separator}", f"{first} {rest.with_close}"))
         return self._any_of(ways)
@@ -184,15 +192,28 @@ class TagGrammar:
             self._rules.define(names.with_close, rest.with_close)
         return self._longer_texts[tag]
 
-    def _closed(self, text: str, tag: str) -> str:
-        if self._tags.breaks_after_value:
-            # That line break is optional, and never part of the string.
-            text = either([rf'{text} "\n"', without(text, [ending_with(r'"\n"')])])
-        return self._rules.lazy_terminal(f"{text} {self._closing_tag} {tag}")
+    def _with_usual_end(self, text: str, tag: str) -> str:
+        if self._parameters.are_all_named:
+            closed = f"{text} {literal(self._tags.after_value)} {self._gap}"
+        else:
+            closed = self._closed_in_any_layout(text)
+        return self._rules.lazy_terminal(f"{closed} {tag}")
 
-    def _unclosed(self, text: str, tag: str) -> str:
-        text = without(text, [ending_with(self._any_closing_tag)])
-        return self._rules.lazy_terminal(f"{text} {literal(self._tags.missing_tag)} {tag}")
+    def _with_slip(self, text: str, tag: str) -> str:
+        """The closing tag is missing, or a line break beside it is."""
+        tags = self._tags
+        unclosed = without(text, [ending_with(self._any_closing_tag)])
+        ways = [f"{unclosed} {literal(tags.missing_tag)}"]
+        if self._parameters.are_all_named and tags.closing_tag != tags.after_value:
+            usual = ending_with(f"{literal(tags.after_value)} {SPACE}")
+            ways.append(without(self._closed_in_any_layout(text), [usual]))
+        return self._rules.lazy_terminal(f"{either(ways)} {tag}")
+
+    def _closed_in_any_layout(self, text: str) -> str:
+        if self._tags.breaks_after_value:
+            # That line break is never part of the string.
+            text = either([rf'{text} "\n"', without(text, [ending_with(r'"\n"')])])
+        return f"{text} {literal(self._tags.closing_tag)} {self._gap}"
 
     def _any_of(self, ways: list[Member]) -> Member:
         with_separator = self._rules.rule(either(each.with_separator for each in ways))

@@ -26,7 +26,8 @@ from backends.chat.grammars.lark import (
     without,
 )
 from backends.chat.grammars.members import Member, Members, in_any_order, in_order
-from backends.chat.grammars.strings import FORMATS, Strings
+from backends.chat.grammars.string_formats import FORMATS
+from backends.chat.grammars.strings import Strings
 from backends.chat.notation import BARE_KEY, CONSTANTS, JSON, Notation
 from backends.chat.patterns import GAP, escaped
 from backends.chat.schemas import (

@@ -75,7 +75,9 @@ class _Tokens:
 
 
 # Its usual fuel runs out at about 60 tools. This process has limits on time and memory anyway.
-_LIMITS = LLParserLimits(initial_lexer_fuel=20_000_000, verbose_errors=False)
+_LIMITS = LLParserLimits(
+    initial_lexer_fuel=50_000_000, step_lexer_fuel=50_000_000, verbose_errors=False
+)
 
 
 def _problem(grammar: str) -> str:

@@ -12,6 +12,7 @@ from backends.chat.notation import Tags
 from backends.chat.parser import ReplyParser
 from backends.contract.output import Delta
 from backends.contract.request import Chat, Constraint, Tools
+from tests.support.marks import slow
 from tests.support.templates import call, calls_in, closed, model_for, model_of, says, tool
 
 ASK = [says("user", "Go on.")]
@@ -201,12 +202,16 @@ def test_a_closing_tag_may_be_missing_or_tight(name, place, slip):
 def test_a_value_may_hold_the_formats_tags(name):
     offer = Offer(name)
     tags = offer.form.arguments
+    tight = tags.closing_tag
+    has_layout = tight != tags.after_value
     for inside in (
         tags.after_value,
         tags.after_value + "</function>\n",
         f"\n{tags.before_key}stranger{tags.after_key}",
         f"\n{tags.close}\n",
         offer.form.marker,
+        *([f'"{tight}{tags.before_key}stranger{tags.after_key}"'] if has_layout else []),
+        *([f'"{tight}{"".join(tags.close.split())}"'] if has_layout else []),
     ):
         arguments = {"body": f"<job>{inside}x{inside}</job>", "path": "a"}
         assert offer.outcome(offer.written(arguments)) == [("save", arguments)], inside
@@ -255,6 +260,89 @@ def test_text_after_a_call_ends_the_reply_and_is_not_bent_into_another_call(name
     assert not offer.replies.admits_in_any_tokens(first + stray + "he end")
     assert offer.outcome(first * 2) == [("save", arguments)] * 2
     assert not offer.replies.admits_in_any_tokens(first + offer.written({"body": "a"}))
+
+
+@pytest.mark.parametrize("name", [form.name for form in FORMATS if form.repeats_marker])
+@pytest.mark.parametrize("space", ["", " ", " \n", "\r\n", "\n\n\n"])
+def test_any_whitespace_may_stand_between_calls(name, space):
+    offer, arguments = Offer(name), {"body": "a", "path": "b"}
+    one = offer.written(arguments)
+    assert offer.outcome(one + space + one) == [("save", arguments)] * 2
+    assert offer.outcome(one + space) == [("save", arguments)]
+
+
+@pytest.mark.parametrize("name", ["llama3", *slow("hermes", "qwen-xml", "harmony")])
+def test_as_many_tools_as_the_limit_allows_can_be_called(name):
+    tools = [tool(f"mcp__server__tool_{number}", closed(q=TEXT)) for number in range(512)]
+    offer, called = Offer(name, *tools), "mcp__server__tool_300"
+    assert offer.outcome(offer.written({"q": "a"}, called)) == [(called, {"q": "a"})]
+
+
+@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize(
+    ("other", "texts", "value"),
+    [
+        ({"type": "array", "items": TEXT}, ["[a-z]+_id", "[0-9]", "[1]", "[[a]]"], ["a", "b"]),
+        (closed(a=WHOLE), ["{{name}} says hi", "{ a }"], {"a": 1}),
+        ({"type": "object", "additionalProperties": True}, ['{"a": 1} and so on'], {"b": [1]}),
+    ],
+)
+def test_a_text_may_start_with_a_bracket_where_it_could_be_a_container(name, other, texts, value):
+    offer = Offer(name, tool("save", closed(a={"anyOf": [TEXT, other]}), strict=True))
+    for each in [*texts, value]:
+        assert offer.outcome(offer.written({"a": each})) == [("save", {"a": each})]
+
+
+FORMATTED = {
+    "uri": (
+        ["https://x.de/a?b=1&c=%20#d", "mailto:a@b.c", "http://[::1]:80/", "file:///a/b", "a:"],
+        ["/a", "x.de", "https://x.de/a b", "https://x.de/%2", "http://[1]/"],
+    ),
+    "email": (["o'neil+a@x.de", "a.b@[10.0.0.1]"], ["a", "a..b@x.de", "a@-x.de", "a b@x.de"]),
+    "hostname": (["a-1.x.de"], ["a_b", "a-", "a" * 64]),
+    "ipv4": (["0.10.199.255"], ["1.2.3", "1.2.3.256", "01.2.3.4"]),
+    "ipv6": (
+        ["::", "::1", "1::", "1:2:3:4:5:6:7::", "1:2:3:4:5:6:7:8", "a::B:c", "::ffff:1.2.3.4"],
+        ["1", "1::2::3", "1:2:3:4:5:6:7", "1:2:3:4::5:6:7:8", "12345::"],
+    ),
+    "duration": (["P1Y2DT3M", "PT1.5S", "P2W"], ["P", "PT", "P1S", "P1D2Y"]),
+}
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize("kind", FORMATTED)
+def test_a_format_is_enforced_in_every_notation(name, kind):
+    offer = Offer(name, tool("save", closed(a=TEXT | {"format": kind}), strict=True))
+    good, wrong = FORMATTED[kind]
+    assert [each for each in good + wrong if offer.admits({"a": each})] == good
+
+
+def test_an_address_may_have_escapes():
+    assert answers(TEXT | {"format": "uri"}).admits_in_any_tokens(r'"https:\/\/x.de?a\u0026b"')
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "wrong"),
+    [
+        (WHOLE, ["1e6", "25E+2"], ["1.5", "1e-3"]),
+        (WHOLE | {"minimum": 5, "maximum": 30000}, ["3e4", "25e3", "1e1"], ["4e4", "1e0", "31e3"]),
+        ({"type": "number", "minimum": 0, "maximum": 1}, ["0.5e-3", "250e-3"], ["0.5e1", "25e-1"]),
+    ],
+)
+def test_an_exponent_need_not_be_in_scientific_form(schema, good, wrong):
+    assert [each for each in good + wrong if answers(schema).admits_in_any_tokens(each)] == good
+
+
+def test_a_length_too_great_to_count_is_reported():
+    offer = Offer("qwen-xml", tool("save", closed(a=TEXT | {"maxLength": 65536})))
+    assert offer.replies.relaxed == ["tools.save.maxLength"]
+
+
+def test_a_bare_key_takes_no_quotes():
+    offer = Offer("gemma4", tool("save", closed(a={"type": "object"})))
+    assert not offer.replies.admits_in_any_tokens(
+        offer.written({"a": {"n": 1}}).replace("n:", '"n":')
+    )
 
 
 def test_a_tools_name_may_start_with_any_of_its_characters():
