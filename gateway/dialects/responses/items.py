@@ -51,13 +51,14 @@ class RefusalPart(Part):
 
 
 class ImagePart(Part):
-    refused = {"file_id": ()}
-
     type: Literal["input_image"]
-    image_url: str
+    image_url: str | None = None
+    file_id: str | None = Field(None, description="An upload, which this server cannot read.")
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
     def plain(self) -> Json:
+        if self.image_url is None:
+            return file_part(self.file_id, None)
         return image_part(self.image_url, "high" if self.detail == "original" else self.detail)
 
 
@@ -73,7 +74,28 @@ class FilePart(Part):
         return file_part(self.filename or self.file_url, self.file_data)
 
 
-AnyPart = Annotated[TextPart | RefusalPart | ImagePart | FilePart, Field(discriminator="type")]
+class VideoPart(Part):
+    type: Literal["input_video"]
+    video_url: str = Field(description="The video's address, or a data URL.")
+
+    def plain(self) -> Json:
+        return {"type": "video_url", "video_url": {"url": self.video_url}}
+
+
+class AudioPart(Part):
+    """No model here hears. In a history, the model gets a note in its place."""
+
+    type: Literal["input_audio"]
+    input_audio: dict[str, Any] = Field({}, description="The sound's data and format.")
+
+    def plain(self) -> Json:
+        return {"type": self.type, "input_audio": self.input_audio}
+
+
+AnyPart = Annotated[
+    TextPart | RefusalPart | ImagePart | FilePart | VideoPart | AudioPart,
+    Field(discriminator="type"),
+]
 Content = str | list[AnyPart]
 
 
@@ -150,9 +172,17 @@ class SearchResultItem(Item):
 
 
 class HostedItem(WireModel):
-    """What OpenAI's own tools did, or its encrypted summary. It is left out, and reported."""
+    """What OpenAI's own tools did, or its encrypted summary. It is reported, and left out unless
+    it is a call that the client has answered."""
 
     type: str
+    call_id: Any = None
+    action: Any = Field(None, description="What a call asked for.")
+
+    def as_call(self) -> CallItem:
+        arguments = orjson.dumps(self.action if isinstance(self.action, dict) else {}).decode()
+        name = self.type.removesuffix("_call")
+        return CallItem(type="function_call", call_id=self.call_id, name=name, arguments=arguments)
 
     def ignored(self) -> Iterator[tuple[str, bool]]:
         yield self.type, True
@@ -186,9 +216,12 @@ InputItem = Annotated[
 def messages_of(items: Sequence[InputItem], open_seal: OpenSeal) -> list[Json]:
     """One turn of the model is several items here, and one message for a template."""
     messages: list[Json] = []
+    answered = {each.call_id for each in items if isinstance(each, ResultItem)}
     for item in items:
         if isinstance(item, HostedItem):
-            continue
+            if not (isinstance(item.call_id, str) and item.call_id in answered):
+                continue
+            item = item.as_call()
         if isinstance(item, ResultItem | SearchResultItem):
             parts = _parts(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": parts})

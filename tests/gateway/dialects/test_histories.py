@@ -130,6 +130,29 @@ def test_openais_hosted_items_are_reported(scripted):
     assert ignored(chained) == {"input.compaction", "input.web_search_call"}
 
 
+@pytest.mark.parametrize(
+    ("part", "kind"),
+    [
+        ({"type": "input_image", "file_id": "file-1"}, "file file-1"),
+        ({"type": "input_audio", "input_audio": {"data": "QUJD", "format": "wav"}}, "audio"),
+        ({"type": "input_video", "video_url": "data:video/mp4;base64,QUJD"}, "video"),
+    ],
+)
+def test_uploads_sound_and_video_become_notes_too(scripted, part, kind):
+    model = scripted("coder")
+    assert send(model, RESPONSES, from_tool(RESPONSES, part)).is_success
+    assert f"[Attached {kind} left out" in model.script.prompt
+    assert send(model, RESPONSES, [from_user(RESPONSES, part)]).status_code == 400
+
+
+def test_a_built_in_call_stays_with_the_clients_answer(scripted):
+    model = scripted("gemma4")
+    call = {"type": "local_shell_call", "call_id": "c1", "action": {"command": ["ebb"]}}
+    result = {"type": "function_call_output", "call_id": "c1", "output": "flood"}
+    assert send(model, RESPONSES, [*ASK, call, result]).is_success
+    assert all(each in model.script.prompt for each in ("local_shell", "ebb", "flood"))
+
+
 def test_anthropics_hosted_blocks_are_reported_and_its_summary_is_read(scripted):
     model = scripted("coder")
     hosted = [
