@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, Self
@@ -79,10 +79,12 @@ class Backend(abc.ABC):
         """Get any files that `load` will need. It runs on a thread when the config is read, so that
         no request starts a download, and a lazy backend's `StartupError` is known early."""
 
-    def plan(self) -> MemoryPlan:
+    def plan(self, predecessors: Collection[Self] = ()) -> MemoryPlan:
         """List what `load` will take of memory, so that other models can make way first.
 
-        It runs on a thread. Either `load` or `drop_plan` follows, unless it raises."""
+        `predecessors` are the loaded backends of this kind that a reload replaces, and may be
+        closed at any time. It runs on a thread. Either `load` or `drop_plan` follows,
+        unless it raises."""
         return MemoryPlan()
 
     def drop_plan(self) -> None:  # noqa: B027

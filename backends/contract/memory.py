@@ -28,6 +28,8 @@ class ModelPart:
     memory: Memory
     # A KV cache makes do with less, at the cost of context length.
     can_shrink: bool = False
+    # It is taken over from a predecessor, and needs no new room.
+    is_loaded: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,6 @@ class MemoryPlan:
             least = sum(part.size for part in parts if not part.can_shrink)
             if least >= memory.capacity():
                 return set()
-            if sum(part.size for part in parts) > memory.free():
+            if sum(part.size for part in parts if not part.is_loaded) > memory.free():
                 short.add(memory.name)
         return short

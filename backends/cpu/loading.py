@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from backends.contract.fingerprint import fingerprint_of
 from backends.contract.memory import ModelPart
 from backends.contract.settings import check_choice
 from backends.cpu.kernels.isa import Isa, lacks_fma, supported_isas
 from backends.cpu.kv_cache import cache_costs
+from backends.cpu.packed_weights import PackedWeights
 from backends.cpu.precision import choose_cache_bits, choose_precision
 from backends.cpu.runner import CpuRunner
 from backends.models.decoder import Decoder
@@ -32,11 +35,12 @@ def choose_isa(name: str | None) -> Isa:
 
 
 def plan_on_cpu(
-    decoder: Decoder, options: LocalOptions, *, pages_windows: bool = True
+    decoder: Decoder, options: LocalOptions, *, pages_windows: bool = True, is_kept: bool = False
 ) -> list[ModelPart]:
     weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
     options, costs = _fit_options(decoder, options, pages_windows=pages_windows)
-    return plan_parts(weight_bytes, options, decoder.context_length, costs, LEDGER)
+    weights, cache = plan_parts(weight_bytes, options, decoder.context_length, costs, LEDGER)
+    return [replace(weights, is_loaded=is_kept), cache]
 
 
 def _fit_options(
@@ -50,7 +54,12 @@ def _fit_options(
 
 
 def load_on_cpu(
-    decoder: Decoder, options: LocalOptions, group: Group = ALONE, *, pages_windows: bool = True
+    decoder: Decoder,
+    options: LocalOptions,
+    group: Group = ALONE,
+    *,
+    pages_windows: bool = True,
+    kept: PackedWeights | None = None,
 ) -> LoadedRunner:
     """The ranks of a group take equal shares of the memory and the threads."""
     tensors = decoder.tensors
@@ -59,6 +68,8 @@ def load_on_cpu(
     isa = choose_isa(options.instruction_set)
     precision = choose_precision(decoder, options, isa)
     available = LEDGER.free() // group.size
+    if kept:
+        available += weight_bytes
     require_memory(weight_bytes, available)
     spare = group.least(available - weight_bytes)
     sizes = choose_sizes(options, decoder.context_length, costs, spare)
@@ -71,8 +82,9 @@ def load_on_cpu(
         sizes=sizes,
         logits_chunk_size=options.logits_chunk_size,
         group=group,
+        kept=kept,
     )
-    LEDGER.book(runner, weight_bytes + costs.total(sizes.scheduler), runner.untouched_bytes)
+    LEDGER.book(runner, costs.total(sizes.scheduler), runner.untouched_bytes)
     formats = weight_formats(tensors)
     rounding = precision.name(decoder) + rope_form(decoder, sizes) + "-nofma" * lacks_fma()
     return LoadedRunner(

@@ -11,6 +11,7 @@ from backends.cpu.kernels.isa import Isa
 from backends.cpu.kv_cache import KvCache
 from backends.cpu.ops import handlers
 from backends.cpu.ops.recorder import Recorder
+from backends.cpu.packed_weights import PackedWeights
 from backends.cpu.pooling import PoolingHead
 from backends.cpu.precision import Precision
 from backends.cpu.program import Program
@@ -42,9 +43,16 @@ class CpuRunner:
         sizes: Sizes,
         logits_chunk_size: int,
         group: Group = ALONE,
+        kept: PackedWeights | None = None,
     ) -> None:
+        """`kept` are this decoder's weights at this `isa` and `precision`, held by the caller."""
+        matrices = decoder.matrices
+        packed = dict(zip(matrices, kept.matrices, strict=True)) if kept else {}
+        weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
         decoder, max_rows = fuse(decoder, group), sizes.scheduler.max_num_batched_tokens
-        self._arenas = weights, buffers, kv = Arena(), Arena(), Arena()
+        self._arenas = buffers, kv = Arena(), Arena()
+        # Beside kept matrices, only a few small vectors are loaded.
+        weights = buffers if kept else Arena()
         program = Program(buffers)
         self._batch = Batch(program, isa, max_rows, threads)
         with ThreadPoolExecutor(threads) as pool:
@@ -52,7 +60,7 @@ class CpuRunner:
             cache = KvCache(decoder, sizes.scheduler, precision.cache_bits, kv)
             self.regions = cache.regions
             recorder = Recorder(
-                decoder, program, isa, loader, self._batch, cache, sizes.context_length
+                decoder, program, isa, loader, self._batch, cache, sizes.context_length, packed
             )
             evaluation = Evaluation(decoder, handlers(recorder))
             self._head = (
@@ -67,6 +75,12 @@ class CpuRunner:
             self._reductions = reductions.Reductions(group, recorder.reductions)
         scratch_bytes = max(recorder.scratch_bytes, self._head.scratch_bytes)
         self._team = Team(program, isa, threads, scratch_bytes)
+        if kept:
+            kept.hold()
+        self.weights = kept or PackedWeights(
+            weights, [recorder.matrix(each) for each in matrices], weight_bytes
+        )
+        self._is_closed = False
 
     def execute(self, step: list[Slice]) -> list[list[Token]]:
         rows = self._batch.load(step)
@@ -81,7 +95,11 @@ class CpuRunner:
         return sum(untouched_bytes(region.memory) for region in self.regions.values())
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         LEDGER.release(self)
         self._team.close()
+        self.weights.close()
         for arena in self._arenas:
             arena.close()

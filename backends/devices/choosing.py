@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.contract.memory import ModelPart
@@ -18,6 +19,9 @@ from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import Sizes
+
+if TYPE_CHECKING:
+    from backends.cpu.packed_weights import PackedWeights
 
 log = logging.getLogger("tidemill.model")
 
@@ -33,14 +37,17 @@ class Placement:
     load: Callable[[], LoadedRunner]
 
 
-def choose_placement(source: ModelSource, options: LocalOptions, kind: str) -> Placement:
+def choose_placement(
+    source: ModelSource, options: LocalOptions, kind: str, kept: PackedWeights | None = None
+) -> Placement:
+    """`kept` are the model's weights, if a predecessor on the CPU has loaded them."""
     if source.retrieval:
         if kind == "transformers" or options.tensor_parallel_size > 1:
             raise StartupError("embedding and reranking run in one process, on our own kernels")
-        return _place_decoder(source, options, kind)
+        return _place_decoder(source, options, kind, kept)
     if kind != "transformers":
         try:
-            return _place_decoder(source, options, kind)
+            return _place_decoder(source, options, kind, kept)
         except UnsupportedModelError as error:
             if kind != "auto" or source.path.is_file():
                 raise
@@ -66,8 +73,10 @@ def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placem
     )
 
 
-def _place_decoder(source: ModelSource, options: LocalOptions, kind: str) -> Placement:
-    loader = _Loader(source.decoder, options)
+def _place_decoder(
+    source: ModelSource, options: LocalOptions, kind: str, kept: PackedWeights | None
+) -> Placement:
+    loader = _Loader(source.decoder, options, kept)
     device = options.device.lower()
     if device == "auto" and kind in ("cpu", "cuda"):
         device = kind
@@ -107,6 +116,7 @@ def _changed(options: LocalOptions, names: tuple[str, ...]) -> list[str]:
 class _Loader:
     decoder: Decoder
     options: LocalOptions
+    kept: PackedWeights | None
 
     def on_cpu(self, reason: str, *, say_why: bool = False) -> Placement:
         if say_why:
@@ -117,9 +127,10 @@ class _Loader:
             )
         if names := _changed(self.options, _FOR_A_GPU):
             raise StartupError(f"{names[0]} is for a GPU, and this model runs on the CPU: {reason}")
-        return Placement(
-            partial(self._plan, "cpu", self.options), partial(self._load_on_cpu, reason)
-        )
+        from backends.cpu.loading import plan_on_cpu
+
+        plan = partial(plan_on_cpu, self.decoder, self.options, is_kept=self.kept is not None)
+        return Placement(plan, partial(self._load_on_cpu, reason))
 
     def on_gpu(self) -> Placement:
         if not self.options.cpu_fallback and (names := _changed(self.options, _FOR_A_CPU)):
@@ -137,7 +148,7 @@ class _Loader:
         return Placement(plan, partial(self._load_fallback, cause))
 
     def _load_on_cpu(self, reason: str) -> LoadedRunner:
-        loaded = self._load("cpu", self.options)
+        loaded = self._load("cpu", self.options, self.kept)
         return replace(loaded, details={**loaded.details, "device_reason": reason})
 
     def _load_on_gpu(self) -> LoadedRunner:
@@ -187,7 +198,9 @@ class _Loader:
 
         return plan_on_cuda(self.decoder, options, open_gpu())
 
-    def _load(self, device: str, options: LocalOptions) -> LoadedRunner:
+    def _load(
+        self, device: str, options: LocalOptions, kept: PackedWeights | None = None
+    ) -> LoadedRunner:
         if options.tensor_parallel_size > 1:
             from backends.devices.rank_runner import load_on_ranks
 
@@ -195,7 +208,7 @@ class _Loader:
         if device == "cpu":
             from backends.cpu.loading import load_on_cpu
 
-            return load_on_cpu(self.decoder, options)
+            return load_on_cpu(self.decoder, options, kept=kept)
         from backends.cuda.gpu import open_gpu
         from backends.cuda.loading import load_on_cuda
 

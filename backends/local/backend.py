@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Self
@@ -66,8 +66,8 @@ class LocalBackend(Backend):
         if self.options.draft_model:
             find_files(drafters_options(self.options))
 
-    def plan(self) -> MemoryPlan:
-        return self._open().plan
+    def plan(self, predecessors: Collection[Self] = ()) -> MemoryPlan:
+        return self._open(predecessors).plan
 
     def drop_plan(self) -> None:
         if self._opened:
@@ -146,11 +146,12 @@ class LocalBackend(Backend):
         finally:
             self.model.engine.abort(sequences[: deltas.submitted])
 
-    def _open(self) -> OpenedModel:
+    def _open(self, predecessors: Collection[Self] = ()) -> OpenedModel:
         from backends.local.opened import OpenedModel
 
         if self._opened is None:
-            self._opened = OpenedModel(replace(self.options, download=False), self.kind)
+            cores = [each.model.core for each in predecessors]
+            self._opened = OpenedModel(replace(self.options, download=False), self.kind, cores)
         return self._opened
 
     def _serve(self, model: LocalModel) -> None:

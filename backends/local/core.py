@@ -13,7 +13,7 @@ from backends.contract.errors import StartupError
 from backends.contract.identity import WEIGHTS
 from backends.local.disk_cache import DiskCache
 from backends.local.drafting import ModelDrafter
-from backends.local.opened import OpenedModel
+from backends.local.opened import KeptWeights, OpenedModel
 from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
@@ -40,6 +40,13 @@ _OF_REQUESTS = {
     *("grammar_bytes", "grammar_seconds", "watchdog_seconds"),
     *("allowed_local_media_path", "media"),
 }
+# These need a new core, which can take over the weights of the old one.
+_OF_THE_ENGINE = {
+    *("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_waiting"),
+    *("kv_cache_memory", "kv_cache_dtype", "kv_cache_dir", "kv_cache_dir_size"),
+    *("enable_prefix_caching", "enable_chunked_prefill", "logits_chunk_size"),
+    *("speculation", "draft_model"),
+}
 # These count by the files that they lead to.
 _NAMING_FILES = {"model", "revision", "base_model", "download"}
 
@@ -53,9 +60,7 @@ class ModelCore:
         self._holders = 1
         self._lock = threading.Lock()
         opened.require_room()
-        if opened.files.adapter:
-            log.info("Merging the adapter %s into %s", opened.files.adapter, opened.files.weights)
-        log.info("Reading the weights, and compiling any kernels that are not cached")
+        _log_start(opened)
         with ExitStack() as resources:
             resources.callback(return_free_memory)
             # The KV cache takes its size from what the other parts leave.
@@ -64,7 +69,7 @@ class ModelCore:
             with LEDGER.reserving(draft_bytes):
                 self.loaded = loaded = opened.placement.load()
             resources.callback(loaded.runner.close)
-            self.weights_digest = opened.digest.result()
+            self.weights_digest = opened.weights_digest()
             speculation = _speculation(opened, loaded, resources)
             self.scheduler = Scheduler(loaded.sizes.scheduler, speculation, loaded.runner.release)
             self.engine = EngineThread(self.scheduler, loaded.runner, after_step)
@@ -78,12 +83,24 @@ class ModelCore:
 
     def suits(self, options: LocalOptions, stamps: FileStamps) -> bool:
         """Whether these settings and files would load to the same core."""
-        names = {each.name for each in fields(options)} - _OF_REQUESTS - _NAMING_FILES
-        if any(getattr(options, name) != getattr(self._options, name) for name in names):
+        if self._changed_settings(options):
             return False
         if self.tower and options.media.cache_bytes != self._options.media.cache_bytes:
             return False
         return stamps.has_weights_of(self._stamps)
+
+    def lend_weights(self, options: LocalOptions, stamps: FileStamps) -> KeptWeights | None:
+        """Hold the weights for a core with these settings and files, if it would load the same."""
+        if self._changed_settings(options) - _OF_THE_ENGINE:
+            return None
+        if not stamps.has_weights_of(self._stamps):
+            return None
+        from backends.cpu.runner import CpuRunner
+
+        runner = self.loaded.runner
+        if not (isinstance(runner, CpuRunner) and runner.weights.hold()):
+            return None
+        return KeptWeights(runner.weights, self.weights_digest)
 
     def hold(self) -> None:
         with self._lock:
@@ -99,6 +116,20 @@ class ModelCore:
         if self.engine.stop(_STOP_SECONDS):
             self.tower = None
             self._resources.close()
+
+    def _changed_settings(self, options: LocalOptions) -> set[str]:
+        """Name those that differ and concern a core."""
+        names = {each.name for each in fields(options)} - _OF_REQUESTS - _NAMING_FILES
+        return {name for name in names if getattr(options, name) != getattr(self._options, name)}
+
+
+def _log_start(opened: OpenedModel) -> None:
+    if opened.kept:
+        log.info("Starting a new engine on the weights that are loaded")
+        return
+    if opened.files.adapter:
+        log.info("Merging the adapter %s into %s", opened.files.adapter, opened.files.weights)
+    log.info("Reading the weights, and compiling any kernels that are not cached")
 
 
 def _load_tower(opened: OpenedModel, resources: ExitStack) -> Tower:

@@ -52,7 +52,7 @@ class LocalModel:
     def __init__(
         self, core: ModelCore, source: ModelSource, options: LocalOptions, stamps: FileStamps
     ) -> None:
-        self._core = core
+        self.core = core
         self.loaded = core.loaded
         self.engine = core.engine
         self.disk = core.disk
@@ -79,10 +79,10 @@ class LocalModel:
         """Make another model on the same core, or return None if it would need its own."""
         files = find_files(options)
         stamps = FileStamps(options, files)
-        if not self._core.suits(options, stamps):
+        if not self.core.suits(options, stamps):
             return None
         with ExitStack() as on_failure, stamps.explaining_failures():
-            model = LocalModel(self._core, open_source(options, files), options, stamps)
+            model = LocalModel(self.core, open_source(options, files), options, stamps)
             on_failure.callback(model.close)
             stamps.check()
             on_failure.pop_all()
@@ -115,7 +115,7 @@ class LocalModel:
         self, choices: int, tenant: str, preparing: Mapping[str, int] | None = None
     ) -> None:
         """Refuse before any work is spent on a request that the queue has no room for."""
-        if choices > (limit := self._core.scheduler.config.max_waiting):
+        if choices > (limit := self.core.scheduler.config.max_waiting):
             message = (
                 f"{choices} choices exceed the queue's limit of {limit} sequences (max_waiting)"
             )
@@ -131,7 +131,7 @@ class LocalModel:
         builder, self._builder = self._builder, None
         if builder is None:
             return
-        self._core.close()
+        self.core.close()
         builder.close()
         del builder
         return_free_memory()
@@ -142,7 +142,7 @@ class LocalModel:
         self.submit(self.builder.sequences(self.builder.warm_up_request(), events.put))
         while isinstance(event := events.get(), Delta):
             if event.finish_reason:
-                self._core.scheduler.stats = Stats()
+                self.core.scheduler.stats = Stats()
                 return
         raise StartupError(f"the model could not compute a token: {event}")
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol
 
 from backends.contract.errors import StartupError
 from backends.contract.memory import MemoryPlan, ModelPart
@@ -18,34 +20,60 @@ from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
 from backends.weights.digest import WeightsDigest
 
+if TYPE_CHECKING:
+    from backends.cpu.packed_weights import PackedWeights
+
+
+@dataclass(frozen=True)
+class KeptWeights:
+    """A predecessor's weights, held in memory for a model that would load the same ones."""
+
+    packed: PackedWeights
+    digest: str
+
+
+class Predecessor(Protocol):
+    def lend_weights(self, options: LocalOptions, stamps: FileStamps) -> KeptWeights | None: ...
+
 
 class OpenedModel:
     """It has loaded no weights. Close it once they are loaded, or will not be."""
 
-    def __init__(self, options: LocalOptions, kind: str) -> None:
+    def __init__(
+        self, options: LocalOptions, kind: str, predecessors: Sequence[Predecessor] = ()
+    ) -> None:
         self.options = options
         self.files = files = find_files(options)
         self.stamps = FileStamps(options, files)
         self.threads = options.threads or usable_cpus()
-        with ExitStack() as on_failure, self.stamps.explaining_failures():
-            # First, so that it has the cores that importing leaves idle.
-            self.digest = WeightsDigest(files.weights, files.adapter, files.opened, self.threads)
-            on_failure.callback(self.digest.close)
+        with ExitStack() as resources, self.stamps.explaining_failures():
+            offers = (each.lend_weights(options, self.stamps) for each in predecessors)
+            self.kept = kept = next(filter(None, offers), None)
+            self.weights_digest: Callable[[], str]
+            if kept:
+                resources.callback(kept.packed.close)
+                self.weights_digest = lambda: kept.digest
+            else:
+                # First, so that it has the cores that importing leaves idle.
+                digest = WeightsDigest(files.weights, files.adapter, files.opened, self.threads)
+                resources.callback(digest.close)
+                self.weights_digest = digest.result
             self.source = source = open_source(options, files)
             # Ranks and a later fallback must find the very files that were opened here.
             pinned = replace(options, **files.as_settings)
-            self.placement = choose_placement(source, pinned, kind)
+            self.placement = choose_placement(source, pinned, kind, kept.packed if kept else None)
             self.draft = open_draft(source, options) if options.draft_model else None
             self.vision_parts = self._plan_vision()
             self.draft_parts = plan_draft(self.draft, options) if self.draft else []
             self.plan = MemoryPlan((*self.placement.plan(), *self.vision_parts, *self.draft_parts))
-            on_failure.pop_all()
+            self._resources = resources.pop_all()
 
     def require_room(self) -> None:
         """Refuse a model of several parts before the first is read. A runner checks its own."""
         if not (self.vision_parts or self.draft_parts):
             return
-        parts = [part for part in self.plan.parts if part.memory is LEDGER and not part.can_shrink]
+        new = (part for part in self.plan.parts if part.memory is LEDGER and not part.is_loaded)
+        parts = [part for part in new if not part.can_shrink]
         free = LEDGER.free()
         if sum(part.size for part in parts) >= free:
             needs = ", ".join(f"{format_size(part.size)} for its {part.name}" for part in parts)
@@ -55,7 +83,7 @@ class OpenedModel:
             )
 
     def close(self) -> None:
-        self.digest.close()
+        self._resources.close()
 
     def _plan_vision(self) -> list[ModelPart]:
         if not (self.source.vision_encoder and self.source.tokenizer):

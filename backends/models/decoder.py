@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
+from backends.models.matrix import Matrix
 from backends.models.ops import Attention, Dispatch, Op, Select
 from backends.weights.tensors import StoredTensor
 
@@ -33,6 +34,12 @@ class Decoder:
     def tensors(self) -> list[StoredTensor]:
         """Each one once, even if several ops read it."""
         return list({id(tensor): tensor for op in self.ops for tensor in op.tensors}.values())
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        """Each one once, in an order that depends on the model alone."""
+        settings = (value for op in self.ops for value in vars(op).values())
+        return list(dict.fromkeys(value for value in settings if isinstance(value, Matrix)))
 
     def each(self, kind: type[AnyOp]) -> list[AnyOp]:
         return [op for op in self.ops if isinstance(op, kind)]

@@ -8,6 +8,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Protocol, TypeVar
 
 from backends.contract.backend import Backend
@@ -24,6 +25,9 @@ class Resident(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def backend(self) -> Backend: ...
 
     @property
     def plan(self) -> MemoryPlan: ...
@@ -68,7 +72,9 @@ class Loader:
             if abandoned.is_set():
                 return None
             log.info("Loading %s", name)
-            plan = await on_a_daemon(backend.plan)
+            loaded = (each.backend for each in outgoing if each in self.residents)
+            predecessors = [each for each in loaded if type(each) is type(backend)]
+            plan = await on_a_daemon(partial(backend.plan, predecessors))
             has_room = False
             try:
                 has_room = await self._make_room_unless(abandoned, plan, outgoing)

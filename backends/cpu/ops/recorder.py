@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class Recorder:
         batch: Batch,
         cache: KvCache,
         context_length: int,
+        packed: Mapping[Matrix, PackedMatrix],
     ) -> None:
         self.program, self.isa, self.weights = program, isa, weights
         self.batch, self.cache, self.context_length = batch, cache, context_length
@@ -55,7 +56,7 @@ class Recorder:
         self.reductions: list[Reduction] = []
         self.scratch_bytes = 0
         self._decoder = decoder
-        self._matrices: dict[Matrix, PackedMatrix] = {}
+        self._matrices = dict(packed)
         self._tables: dict[Rope | QueryGrowth, int] = {}
 
     def matrix(self, matrix: Matrix) -> PackedMatrix:

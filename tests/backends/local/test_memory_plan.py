@@ -2,14 +2,19 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from backends.contract.errors import StartupError
+from backends.local.model import load_opened
 from backends.local.opened import OpenedModel
 from backends.runtime.ledger import LEDGER
 from backends.runtime.options import LocalOptions
 from backends.vision.limits import MediaLimits
-from tests.support.local import load
+from tests.support.families import FAMILIES
+from tests.support.local import all_logprobs, load
+from tests.support.marks import sweep
+from tests.support.models import random_ids, write_random_model
 from tests.support.qwen_vl import write_qwen_vl
 
 MIB = 1 << 20
@@ -63,3 +68,19 @@ def test_the_cache_leaves_room_for_a_draft_model(tiny, allow):
     allow(3 * weights)
     with load(tiny, draft_model=str(tiny)):
         assert LEDGER.booked <= LEDGER.limit
+
+
+@pytest.mark.parametrize("family", sweep(FAMILIES, quick=["qwen3.5 moe"]))
+def test_kept_weights_outlast_their_model_and_give_the_same_bits(tmp_path, family):
+    model_type, settings = FAMILIES[family]
+    write_random_model(tmp_path, model_type, **settings)
+    ids, before = random_ids(40), LEDGER.booked
+    options = LocalOptions(str(tmp_path), skip_tokenizer_init=True, max_num_batched_tokens=16)
+    with load(tmp_path) as old:
+        expected = all_logprobs(old, ids)
+        opened = OpenedModel(options, "auto", [old.core])
+    assert opened.kept
+    with closing(load_opened(opened)) as new:
+        assert np.array_equal(all_logprobs(new, ids), expected)
+        assert new.weights_digest == old.weights_digest
+    assert LEDGER.booked == before

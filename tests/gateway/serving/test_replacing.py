@@ -104,13 +104,36 @@ def test_a_model_that_becomes_lazy_keeps_its_weights_until_it_expires(rig):
     wait_until(lambda: rig.server.metric("tidemill_model_memory_bytes") == 0)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_num_seqs": 4, "max_waiting": 9, "threads": 1, "logits_chunk_size": 2},
+        {"max_model_len": 1000, "max_num_batched_tokens": 16},
+        # Only once the old cache is gone is there room for this one.
+        {"kv_cache_memory": "90MiB"},
+    ],
+    ids=["queue", "context", "cache"],
+)
+def test_a_new_engine_takes_over_the_weights(rig, settings):
+    expected, _ = rig.ask()
+    logged = rig.reload(**settings)
+    assert "Reloaded" in logged
+    assert READING not in logged
+    assert rig.context == settings.get("max_model_len", CONTEXT)
+    # The old engine's going must leave the weights alone.
+    cache = rig.server.http.get("/v1/runtime").json()["backends"][0]
+    held = cache["weight_bytes"] + cache["kv_cache_bytes"]
+    wait_until(lambda: rig.server.metric("tidemill_model_memory_bytes") == held)
+    assert rig.ask()[0] == expected
+
+
 def test_a_successor_that_needs_the_room_takes_the_requests_that_waited(rig):
     server, (expected, _) = rig.server, rig.ask(temperature=0.1)
     start = len(server.log)
     with ThreadPoolExecutor(2) as pool:
         with server.open_socket(TEXT, **ENDLESS):
             wait_until(lambda: server.metric("vllm:num_requests_running"))
-            reload = pool.submit(rig.reload, max_num_seqs=4, **COLD)
+            reload = pool.submit(rig.reload, activation_bits=16, **COLD)
             wait_until(lambda: "Requests for m wait" in server.log[start:] or reload.done())
             reply = pool.submit(rig.ask)
             wait_until(lambda: server.metric("tidemill_requests_awaiting_load") == 1)
@@ -121,7 +144,8 @@ def test_a_successor_that_needs_the_room_takes_the_requests_that_waited(rig):
 
 def test_a_model_comes_back_if_its_successor_fails_after_the_hand_over(rig):
     before = rig.ask()
-    logged = rig.reload(kv_cache_dir=str(rig.config), **COLD)
+    logged = rig.reload(kv_cache_dir=str(rig.config), kv_cache_memory="90MiB", **COLD)
+    assert "Requests for m wait" in logged
     assert "cannot use" in logged
     assert "the old ones go on" in logged
     assert (rig.ask(), rig.context) == (before, CONTEXT)
