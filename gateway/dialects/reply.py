@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import time
 import uuid
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, TypeAlias
 
@@ -76,6 +76,10 @@ class Reply(abc.ABC):
     def failure_event(self, error: RequestError) -> Any:
         """None for the dialect's usual error."""
         return None
+
+    def refuses_in_stream(self, error: RequestError, headers: Mapping[str, str]) -> bool:
+        """Whether the client must get this refusal as a failed stream, and not as a status."""
+        return False
 
     async def conclude(self, service: Service) -> Json:
         """Called after the last delta, and before the client can know that it was the last.

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from gateway.dialects.dialect import Dialect, Endpoint
 from gateway.dialects.reply import Reply
@@ -23,6 +24,9 @@ from gateway.serving.call import Call
 from gateway.serving.reading import read_document
 from gateway.serving.service import Service
 from gateway.streams.resuming import RESUMING_PARAMETERS, session_id_of, start_or_resume
+
+# By default that is 45 s, which is under the minute that proxies wait for a reply's headers.
+_PINGS_HELD_BACK = 3
 
 
 def route_of(dialect: Dialect, endpoint: Endpoint) -> DescribedRoute:
@@ -44,20 +48,30 @@ async def _generate(dialect: Dialect, endpoint: Endpoint, request: Request) -> R
         service.refuse_if_full(call, document.get("model"))
     reply = await endpoint.read(document, call, service)
     session_id = session_id_of(request, reply.session_id) if endpoint.can_stream else None
+    ping_seconds = service.config.server.ping_seconds
+    if reply.streams and ping_seconds:
+        call.longest_silence = _PINGS_HELD_BACK * ping_seconds
     if session_id and reply.streams:
         return await start_or_resume(request, session_id, document, reply)
     call.handles = reply.id, session_id
 
-    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+    async def generate(scope: Scope, receive: Receive, send: Send) -> None:
         async with reply.generation(service) as deltas:
             if reply.streams:
                 async with aclosing(_framed(service, dialect, reply, deltas)) as events:
-                    ping_seconds = service.config.server.ping_seconds
                     ping = partial(_ping_event, reply)
                     return await send_events(send, dialect.framing, events, ping_seconds, ping)
             gathered = [delta async for delta in deltas]
         response = await whole_response(service, reply, gathered)
         await response(scope, receive, send)
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await generate(scope, receive, send)
+        except RequestError as error:
+            if not reply.refuses_in_stream(error, request.headers):
+                raise
+            await send_events(send, dialect.framing, _failure(dialect, reply, error), ping_seconds)
 
     return WhileConnected(respond)
 
@@ -76,9 +90,15 @@ async def _framed(
             async for event in events:
                 yield event
     except Exception as failure:
-        reply.awaits_delta = False
-        error = as_request_error(failure)
-        reply.call.failure = error.code or error.kind
-        own = reply.failure_event(error)
-        yield dialect.error_event(error) if own is None else dialect.framing.event(own)
+        async for event in _failure(dialect, reply, as_request_error(failure)):
+            yield event
+    else:
+        yield dialect.framing.end
+
+
+async def _failure(dialect: Dialect, reply: Reply, error: RequestError) -> AsyncGenerator[bytes]:
+    reply.awaits_delta = False
+    reply.call.failure = error.code or error.kind
+    own = reply.failure_event(error)
+    yield dialect.error_event(error) if own is None else dialect.framing.event(own)
     yield dialect.framing.end

@@ -38,6 +38,8 @@ class Call:
     body_bytes: int = 0
     # A guess at its prompts' tokens, for backends that do not say.
     estimated_tokens: int = 0
+    # How many seconds its stream may be held back, so that another backend can still step in.
+    longest_silence: float | None = None
     backend: Backend | None = None
     backend_name: str | None = None
     # The ids under which it can be cancelled.

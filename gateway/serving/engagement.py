@@ -22,12 +22,13 @@ class Engagement:
         self._call, self.slot = call, slot
         self._stack = contextlib.AsyncExitStack()
         self.deltas: AsyncIterator[Delta] | None = None
-        self._early: list[Delta] = []
+        # The wait for the first delta, if the start began it, until that delta is passed on.
+        self._first: asyncio.Future[Delta] | None = None
         # As of its first delta, when an upstream has just told it.
         self.identity: str | None = None
 
     async def start(self, request: GenerationRequest, meter: Meter, *, has_rivals: bool) -> None:
-        """It holds nothing if this fails."""
+        """If it `has_rivals`, it waits for the first delta too. It holds nothing if this fails."""
         async with contextlib.AsyncExitStack() as stack:
             try:
                 async with self._call.interruptible():
@@ -40,15 +41,14 @@ class Engagement:
     @property
     def first_delta(self) -> Delta | None:
         """Right after the start, if that has waited for it."""
-        return self._early[0] if self._early else None
+        return self._first.result() if self._first and self._first.done() else None
 
     async def next_delta(self) -> Delta | None:
-        if self._early:
-            return self._early.pop()
         assert self.deltas is not None
+        first, self._first = self._first, None
         try:
             async with self._call.interruptible():
-                delta = await anext(self.deltas, None)
+                delta = await (first or anext(self.deltas, None))
         except RequestError as error:
             self._note(error)
             raise
@@ -84,8 +84,8 @@ class Engagement:
             self._require_task(request)
             self.deltas = await stack.enter_async_context(backend.generate(request))
             meter.note_admission()
-            # Until the first delta nothing has been sent, so any other backend can step in.
-            self._early = [await anext(self.deltas)] if has_rivals else []
+            if has_rivals:
+                await self._wait_for_first(stack, self.deltas)
         except asyncio.CancelledError:
             # A backend that refuses or fails costs nothing, but one that is stopped has worked.
             meter.settle(self.deltas)
@@ -96,3 +96,18 @@ class Engagement:
             raise
         except Exception as failure:
             raise as_request_error(failure) from failure
+
+    async def _wait_for_first(
+        self, stack: contextlib.AsyncExitStack, deltas: AsyncIterator[Delta]
+    ) -> None:
+        """Until then nothing has been sent, so any other backend can step in."""
+        self._first = first = asyncio.ensure_future(anext(deltas))
+        stack.push_async_callback(_cancel, first)
+        await asyncio.wait([first], timeout=self._call.longest_silence)
+        if first.done():
+            first.result()
+
+
+async def _cancel(future: asyncio.Future[Delta]) -> None:
+    future.cancel()
+    await asyncio.gather(future, return_exceptions=True)

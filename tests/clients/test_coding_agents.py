@@ -245,6 +245,21 @@ def test_codex_waits_for_a_prompt_that_takes_longer_than_its_idle_timeout(served
     assert "At twenty past four." in turn.result()
 
 
+def test_codex_shortens_a_history_that_has_outgrown_the_context(served, tmp_path):
+    conversation = Conversation("Codex", served, tmp_path)
+    # Each digit is a token, which is four times what Codex expects.
+    (conversation.project / "tides.txt").write_text("7" * 30_000)
+    replies = {
+        "And low water": "About six hours later.",
+        "<tools>": conversation.reading("tides.txt"),
+    }
+    served.script.says("We read the tides.", when=replies)
+    unaware = "--config=model_context_window=1000000"
+    with pytest.raises(AssertionError, match="context window"):
+        conversation.say("When is high water?", unaware)
+    assert "About six hours later." in conversation.say("And low water?", unaware)
+
+
 def test_each_agent_takes_the_documented_context_length(served, tmp_path):
     served.script.says("Fine.")
     claude, codex, opencode, qwen, aider = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -97,6 +97,11 @@ class ResponseReply(SegmentedReply):
         code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
         failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self._event("failed", response=self.summary() | failure)
+
+    def refuses_in_stream(self, error: RequestError, headers: Mapping[str, str]) -> bool:
+        """Codex shortens its history only after a `response.failed`. It never reads a 400."""
+        is_codex = headers.get("originator", "").lower().startswith("codex")
+        return self.streams and is_codex and error.code == "context_length_exceeded"
 
     def say_not_stored(self) -> None:
         if self._fields["store"]:

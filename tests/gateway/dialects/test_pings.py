@@ -21,6 +21,16 @@ ping_seconds = 0.02
 kind = "parrot"
 model = "slow"
 pause = 0.3
+
+[[backends]]
+kind = "parrot"
+model = "pair"
+pause = 0.5
+
+[[backends]]
+kind = "parrot"
+model = "pair"
+pause = 0.5
 """
 
 
@@ -66,6 +76,11 @@ def test_chat_sends_chunks_with_an_empty_delta(slow):
     with slow.client.chat.completions.stream(model="slow", messages=ASK) as stream:
         message = stream.get_final_completion().choices[0].message
     assert (message.role, message.content) == ("assistant", SAID)
+
+
+def test_a_model_with_several_backends_pings_before_its_first_token(slow):
+    deltas = [each["choices"][0]["delta"] for each in slow.stream(CHAT, model="pair", messages=ASK)]
+    assert (deltas[0], "".join(each.get("content", "") for each in deltas)) == ({}, SAID)
 
 
 def test_completions_send_chunks_with_no_text(slow):

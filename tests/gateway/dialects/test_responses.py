@@ -179,6 +179,14 @@ def test_a_response_is_kept_until_it_is_deleted(server):
         assert raised.value.code == "previous_response_not_found"
 
 
+def test_only_codex_learns_of_an_overflow_from_a_failed_stream(server):
+    request = {"input": "7" * 20000, "stream": True}
+    assert server.refusal(PATH, **request)["code"] == "context_length_exceeded"
+    [event] = named_events(server.send(PATH, {"originator": "codex_cli_rs"}, **request))
+    assert event["type"] == "response.failed"
+    assert event["response"]["error"]["code"] == "context_length_exceeded"
+
+
 def test_logprobs_are_those_of_chat(server):
     [message] = both_ways(server, **STORY, top_logprobs=2)["output"]
     messages = [{"role": "system", "content": SYSTEM}, *ASK]
