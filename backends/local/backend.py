@@ -105,7 +105,7 @@ class LocalBackend(Backend):
                 tasks=(self.model.task,),
                 weights_digest=self.model.weights_digest,
                 default_sampling=self.model.default_sampling,
-                identity=identity_of(known.fingerprint or "", parts) if known.exact else None,
+                identity=identity_of(known.fingerprint or "", parts),
                 identity_parts=parts,
             )
             self._info = known, completed
