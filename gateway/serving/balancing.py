@@ -48,10 +48,11 @@ def candidates(slots: Sequence[Slot], request: GenerationRequest) -> list[Slot]:
     usable = [slot for slot in slots if slot.is_worth_trying and not slot.breaker.is_open]
     prefix, least = _prefix(request), min((slot.observed.running for slot in usable), default=0)
 
-    def rank(slot: Slot) -> tuple[int, bytes]:
+    def rank(slot: Slot) -> tuple[bool, int, bytes]:
         # Rendezvous hashing: when a backend leaves, only its own prefixes move.
         affinity = hashlib.sha256(slot.label.encode() + prefix).digest()
-        return max(slot.observed.running, least + AFFINITY_SLACK), affinity
+        load = max(slot.observed.running, least + AFFINITY_SLACK)
+        return not slot.takes_newcomers, load, affinity
 
     return sorted(usable, key=rank)
 

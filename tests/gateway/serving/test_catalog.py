@@ -1,7 +1,9 @@
 import pytest
 
 from backends.contract.errors import NotFoundError
+from backends.contract.request import GenerationRequest
 from gateway.config.loading import load_config
+from gateway.serving.balancing import candidates
 from gateway.serving.catalog import Catalog
 
 COMPOSED, DECOMPOSED = "mar\u00e9e", "mare\u0301e"
@@ -13,3 +15,10 @@ def test_a_name_is_found_however_its_accents_are_encoded(served):
     assert catalog.resolve(COMPOSED) == catalog.resolve(DECOMPOSED) == served
     with pytest.raises(NotFoundError, match="does not exist"):
         catalog.resolve("maree")
+
+
+@pytest.mark.parametrize("index", [0, 1])
+async def test_a_backend_that_hands_over_is_tried_last(index):
+    slots = Catalog(load_config({"model": "m", "lazy": True}, {}).backends * 2, 1).slots
+    await slots[index].hand_over()
+    assert candidates(slots, GenerationRequest(["a"])) == [slots[1 - index], slots[index]]
