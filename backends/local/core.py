@@ -34,18 +34,37 @@ _CHEAP_ROWS, _CHEAP_ROWS_WITH_MODEL = 12, 5
 
 # A setting needs a core of its own unless it is listed here, so a new one cannot be dropped.
 _OF_REQUESTS = {
-    *("sampling", "system_prompt", "max_tokens_cap", "clamp_max_tokens"),
-    *("chat_template", "default_chat_template_kwargs"),
-    *("truncation", "truncation_reserve", "truncation_margin"),
-    *("grammar_bytes", "grammar_seconds", "watchdog_seconds"),
-    *("allowed_local_media_path", "media"),
+    "sampling",
+    "system_prompt",
+    "max_tokens_cap",
+    "clamp_max_tokens",
+    "chat_template",
+    "default_chat_template_kwargs",
+    "truncation",
+    "truncation_reserve",
+    "truncation_margin",
+    "grammar_bytes",
+    "grammar_seconds",
+    "watchdog_seconds",
+    "allowed_local_media_path",
+    "media",
 }
 # These need a new core, which can take over the weights of the old one.
 _OF_THE_ENGINE = {
-    *("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_waiting"),
-    *("kv_cache_memory", "kv_cache_dtype", "kv_cache_dir", "kv_cache_dir_size"),
-    *("enable_prefix_caching", "enable_chunked_prefill", "logits_chunk_size"),
-    *("speculation", "draft_model"),
+    "threads",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "max_waiting",
+    "kv_cache_memory",
+    "kv_cache_dtype",
+    "kv_cache_dir",
+    "kv_cache_dir_size",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "logits_chunk_size",
+    "speculation",
+    "draft_model",
 }
 # These count by the files that they lead to.
 _NAMING_FILES = {"model", "revision", "base_model", "download"}
