@@ -246,18 +246,19 @@ def test_codex_waits_for_a_prompt_that_takes_longer_than_its_idle_timeout(served
 
 
 def test_codex_shortens_a_history_that_has_outgrown_the_context(served, tmp_path):
+    """Its request for a summary is the one that does not fit."""
     conversation = Conversation("Codex", served, tmp_path)
     # Each digit is a token, which is four times what Codex expects.
     (conversation.project / "tides.txt").write_text("7" * 30_000)
     replies = {
-        "And low water": "About six hours later.",
+        "We read the tides": "At twenty past four.",
+        "CONTEXT CHECKPOINT": "We read the tides.",
         "<tools>": conversation.reading("tides.txt"),
     }
-    served.script.says("We read the tides.", when=replies)
-    unaware = "--config=model_context_window=1000000"
-    with pytest.raises(AssertionError, match="context window"):
-        conversation.say("When is high water?", unaware)
-    assert "About six hours later." in conversation.say("And low water?", unaware)
+    served.script.says("Tides", when=replies)
+    log_start = len(served.log)
+    assert "At twenty past four." in conversation.say("When is high water?")
+    assert "context_length_exceeded" in served.log[log_start:]
 
 
 def test_each_agent_takes_the_documented_context_length(served, tmp_path):
