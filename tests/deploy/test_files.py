@@ -96,6 +96,8 @@ def test_a_unit_starts_the_server_and_lets_it_drain(path):
     unit = dict(re.findall(r"^(\w+)=(.*)", path.read_text(), re.MULTILINE))
     check_settings(shlex.split(unit["ExecStart"].replace("%i", "8001"))[2:], [])
     assert int(unit["TimeoutStopSec"]) > STOP_SECONDS
+    # A copy of the keys, such as a credential, would not change at a reload.
+    assert "--api-key-file /etc/tidemill/keys " in unit["ExecStart"]
 
 
 @pytest.mark.deploy
