@@ -158,4 +158,12 @@ def scripted(_scripted_server):
     """A server whose models have real templates, and say what `.script.says` tells them to.
     Call it with a name from `tests.support.scripted.TEMPLATES`."""
     _scripted_server.script.says("Fine.")
-    return _scripted_server.asking
+
+    def loaded(name):
+        """So that the prompt of its warm-up is not among a test's own."""
+        model = _scripted_server.asking(name)
+        model.post("/tokenize", prompt="a")
+        model.script.says("Fine.")
+        return model
+
+    return loaded

@@ -20,6 +20,7 @@ from backends.contract.sampling import SamplingParams
 from backends.cpu.loading import load_on_cpu
 from backends.cuda.gpu import open_gpu
 from backends.cuda.loading import load_on_cuda
+from backends.models.families import TYPICAL_MODEL_TYPE
 from backends.models.source import open_folder
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
@@ -53,7 +54,7 @@ def find_fault() -> str | None:
     )
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
-        config = AutoConfig.for_model("qwen3", **_SHAPE)
+        config = AutoConfig.for_model(TYPICAL_MODEL_TYPE, **_SHAPE)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         decoder = open_folder(Path(folder), trust_remote_code=False, with_tokenizer=False).decoder
         cpu = load_on_cpu(decoder, options)

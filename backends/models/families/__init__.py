@@ -31,6 +31,8 @@ MODEL_TYPES = (
     "smollm3",
     "xlm_roberta",
 )
+# A dense decoder with the usual parts, for a check of a device.
+TYPICAL_MODEL_TYPE = "qwen3"
 
 
 def _module(model_type: str) -> str:

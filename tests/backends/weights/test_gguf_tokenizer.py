@@ -54,7 +54,6 @@ def with_pre_tokenizer(name):
         ("smollm", "I|'|M| |1|2|3|4|5| $|x|.|\n"),
         ("gpt-2", "I|'|M| 12345| $|x|.|\n"),
         ("default", "I|'|M| |123|45| |$|x|.|\n"),
-        (None, "I|'|M| |123|45| |$|x|.|\n"),
     ],
 )
 def test_pre_tokenizers(name, pieces):

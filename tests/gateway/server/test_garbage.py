@@ -16,7 +16,8 @@ from tests.support.server import TEXT
 @pytest.mark.parametrize("backends", [1, 2])
 @pytest.mark.parametrize("refusal", [OverloadedError, UnavailableError, RequestError])
 async def test_a_refusal_leaves_no_cycle(tmp_path, monkeypatch, backends, refusal):
-    monkeypatch.syspath_prepend(install_parrot(tmp_path)["PYTHONPATH"])
+    install_parrot(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "c.toml").write_text('[[backends]]\nkind = "parrot"\nmodel = "polly"\n' * backends)
     gateway = Gateway(load_config({"config": str(tmp_path / "c.toml")}, {}))
     await gateway.service.catalog.load()
