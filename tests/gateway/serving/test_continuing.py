@@ -156,7 +156,8 @@ def test_a_replica_that_differs_in_any_part_of_the_identity_is_no_twin(near_twin
     front, cable = near_twins
     cable.cut_after(5)
     asked = len(cable.bodies)
-    *chunks, last = front.asking(change).stream(CHAT, messages=ASK, max_tokens=20, ignore_eos=True)
+    # With a seed, since a token that is half a character would give no chunk.
+    *chunks, last = front.asking(change).stream(CHAT, messages=ASK, max_tokens=20, seed=1)
     assert (len(chunks), "error" in last, len(cable.bodies) - asked) == (5, True, 1)
 
 
