@@ -57,5 +57,6 @@ def test_a_call_that_we_cut_off_can_come_back(scripted):
     [call] = cut["message"]["tool_calls"]
     assert cut["finish_reason"] == "length"
     result = {"role": "tool", "tool_call_id": call["id"], "content": "Cut off."}
+    script = scripted("coder").script
     choice_of(scripted, "coder", "Sorry.", tools=tools, messages=[*ASK, cut["message"], result])
-    assert "<parameter=body>\none two" in scripted("coder").script.prompt
+    assert "<parameter=body>\none two" in script.prompt
