@@ -1,1 +1,1 @@
-"""Conversations: templates, grammars, tool calls and reasoning."""
+"""Conversations: messages, chat templates, reply formats, grammars and parsing."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 import anyio
 
-from backends.chat.parts import media_parts
+from backends.chat.messages.parts import media_parts
 from backends.contract.backend import Backend, BackendInfo
 from backends.contract.errors import RequestError
 from backends.contract.identity import identity_of
@@ -28,7 +28,7 @@ from scheduler.sequence import Sequence
 from scheduler.stats import Stats
 
 if TYPE_CHECKING:
-    from backends.chat.template import ChatTemplate
+    from backends.chat.templates.template import ChatTemplate
     from backends.local.model import LocalModel
     from backends.local.opened import OpenedModel
 

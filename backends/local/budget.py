@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 
 from backends.chat.grammars.masks import Bits
-from backends.chat.parser import ReplyParser
+from backends.chat.parsing.parser import ReplyParser
 from backends.text.tokenizer import Tokenizer
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from backends.chat.parts import Attachment, attachment_of, media_parts
-from backends.chat.shape import ReplyShape
-from backends.chat.template import ChatTemplate
+from backends.chat.messages.parts import Attachment, attachment_of, media_parts
+from backends.chat.parsing.shape import ReplyShape
+from backends.chat.templates.template import ChatTemplate
 from backends.contract.checks import check_token_ids
 from backends.contract.errors import ContextLengthError, RequestError
 from backends.contract.output import ContextReport, PromptInfo, TokenInfo

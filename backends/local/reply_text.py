@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from backends.chat.parser import ReplyParser
+from backends.chat.parsing.parser import ReplyParser
 from backends.contract.output import Delta
 from backends.contract.sampling import SamplingParams
 from backends.local.prompts import EncodedPrompt

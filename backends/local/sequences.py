@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from backends.chat.attachment_notes import with_attachment_notes
 from backends.chat.grammars.compiler import GrammarCompiler
 from backends.chat.grammars.masks import Bits, Grammar, Mask
-from backends.chat.template import ChatTemplate
+from backends.chat.messages.attachment_notes import with_attachment_notes
+from backends.chat.templates.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
 from backends.contract.errors import ContextLengthError, RequestError, StartupError, WrongTaskError
 from backends.contract.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
@@ -261,7 +261,7 @@ class SequenceBuilder:
 
     def _thinking_budget(self, prompt: Prompt, encoded: EncodedPrompt) -> ThinkingBudget | None:
         tokens = prompt.thinking_budget if isinstance(prompt, Chat) else None
-        if tokens is None or not self.tokenizer or not (form := encoded.shape.thought_format):
+        if tokens is None or not self.tokenizer or not (form := encoded.shape.reasoning_format):
             return None
         return ThinkingBudget(tokens, form.close, self.tokenizer, self._vocabulary)
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from backends.chat.messages import check_messages
+from backends.chat.messages.normalising import check_messages
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError, StartupError, naming_prompt
 from backends.contract.output import Delta

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from backends.chat.template_file import read_template
+from backends.chat.templates.template_file import read_template
 from backends.contract.errors import StartupError
 from backends.models.generation_config import check_generation_config
 from backends.models.source import ModelSource, open_folder

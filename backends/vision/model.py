@@ -15,7 +15,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.chat.parts import Attachment, refusal
+from backends.chat.messages.parts import Attachment, refusal
 from backends.contract.errors import RequestError, UnavailableError
 from backends.vision.encoder import Tile, Visual
 from backends.vision.features import Features, Media

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from backends.chat.parts import media_parts
+from backends.chat.messages.parts import media_parts
 from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sampling import SamplingParams
 from gateway.dialects.reply import Json

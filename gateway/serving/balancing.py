@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from backends.chat.parts import KIND_OF_PART, source_of
+from backends.chat.messages.parts import KIND_OF_PART, source_of
 from backends.contract.request import Chat, GenerationRequest
 from gateway.serving.slot import Slot
 

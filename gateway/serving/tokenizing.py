@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import anyio
 
-from backends.chat.attachment_notes import with_attachment_notes
+from backends.chat.messages.attachment_notes import with_attachment_notes
 from backends.contract.backend import Backend, PromptTemplate
 from backends.contract.request import Chat
 from gateway.serving.call import Call

@@ -3,7 +3,7 @@
 import json
 import re
 
-from backends.chat.notation import BARE_KEY, Keywords, Tags
+from backends.chat.formats.notation import BARE_KEY, Keywords, Tags
 
 _PIECES = ["a", "Zz", "é", "ü", "🌊", " ", "\n", "\t", '"', "'", "\\", "/", "<", "&", "12", "{"]
 _PIECES += ["]", ",", ":", "true", "\x7f", "</parameter>", "\n</function>\n", "<parameter=zz>"]

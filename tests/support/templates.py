@@ -15,9 +15,9 @@ from transformers import PreTrainedTokenizerFast
 from backends.chat.grammars import worker
 from backends.chat.grammars.compiler import vocabulary_of
 from backends.chat.grammars.worker import Advance, Compile
-from backends.chat.parameters import Parameters
-from backends.chat.parser import ReplyParser
-from backends.chat.template import ChatTemplate
+from backends.chat.parsing.parameters import Parameters
+from backends.chat.parsing.parser import ReplyParser
+from backends.chat.templates.template import ChatTemplate
 from backends.contract.output import Delta, join_deltas
 from backends.text.tokenizer import Tokenizer
 from tests.support.shared import shared_data

@@ -9,10 +9,10 @@ from typing import Any
 
 from llguidance import gbnf_to_lark, regex_to_lark
 
+from backends.chat.formats.notation import JSON
 from backends.chat.grammars.lark import Rules, json_grammar
 from backends.chat.grammars.relaxing import Relaxer
 from backends.chat.grammars.values import ValueGrammar
-from backends.chat.notation import JSON
 from backends.chat.schemas import MALFORMED, Schema
 from backends.contract.errors import RequestError, one_line
 from backends.contract.request import Constraint

@@ -14,8 +14,8 @@ from typing import Any
 from backends.chat.grammars import worker
 from backends.chat.grammars.masks import Grammar
 from backends.chat.grammars.worker import Compile, Vocabulary
+from backends.chat.parsing.shape import ReplyShape
 from backends.chat.schemas import REMARKS, parts_of
-from backends.chat.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
 from backends.isolation.forker import Forker

@@ -15,10 +15,10 @@ from collections.abc import Callable
 
 from llguidance import LLMatcher
 
-from backends.chat.drafts import Draft
 from backends.chat.grammars.spellings import Spellings
-from backends.chat.parser import ReplyParser
-from backends.chat.shape import ReplyShape
+from backends.chat.parsing.parser import ReplyParser
+from backends.chat.parsing.shape import ReplyShape
+from backends.chat.parsing.tentative import TentativeToolCalls
 from backends.contract.output import Delta
 
 
@@ -33,7 +33,7 @@ class Endings:
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._new_matcher = new_matcher
         self._spellings = spellings
-        self._draft: Draft | None = None
+        self._draft: TentativeToolCalls | None = None
         # None once the draft has broken the grammar.
         self._matcher: LLMatcher | None = None
         self._checked_pieces = 0

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import regex
 
-from backends.chat.patterns import escaped, one_of
+from backends.chat.formats.patterns import escaped, one_of
 
 # Code points from a first to a last.
 Ranges: TypeAlias = Sequence[tuple[int, int]]

@@ -13,13 +13,13 @@ from typing import NamedTuple, TypeAlias
 import regex
 from llguidance import LLMatcher
 
+from backends.chat.formats.notation import Notation, Tags
+from backends.chat.formats.patterns import escaped
+from backends.chat.formats.tool_format import ToolFormat
 from backends.chat.grammars.escapes import USUALLY_ESCAPED, Ranges
 from backends.chat.grammars.lark import literal
 from backends.chat.grammars.spellings import InQuotes, Spellings, meanings_of
-from backends.chat.notation import Notation, Tags
-from backends.chat.patterns import escaped
-from backends.chat.tag_reader import tag_patterns
-from backends.chat.tool_format import ToolFormat
+from backends.chat.parsing.tag_reader import tag_patterns
 from backends.contract.errors import RequestError
 from backends.contract.request import FREE_INPUT
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.chat.grammars.worker import Advance, Compile
-from backends.chat.parameters import Parameters
+from backends.chat.parsing.parameters import Parameters
 from backends.contract.errors import RequestError
 from backends.isolation.forker import Child, ChildEndedError
 

@@ -13,8 +13,8 @@ from collections import defaultdict
 from decimal import Decimal
 from typing import NamedTuple
 
+from backends.chat.formats.patterns import one_of
 from backends.chat.grammars.lark import either, matching, without
-from backends.chat.patterns import one_of
 from backends.chat.schemas import Schema
 
 _WHOLE = "(?:0|[1-9][0-9]*)"

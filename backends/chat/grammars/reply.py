@@ -6,6 +6,9 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from backends.chat.formats.patterns import GAP, LINE_BREAKS, escaped, one_of
+from backends.chat.formats.reasoning_format import ReasoningFormat
+from backends.chat.formats.tool_format import ToolFormat, Trigger, layout_pattern
 from backends.chat.grammars.answers import schema_grammar, text_grammar
 from backends.chat.grammars.free_input import rule_with_hole
 from backends.chat.grammars.lark import (
@@ -20,11 +23,8 @@ from backends.chat.grammars.lark import (
     without,
 )
 from backends.chat.grammars.tools import tool_rule
-from backends.chat.parameters import TEXT, Parameters
-from backends.chat.patterns import GAP, LINE_BREAKS, escaped, one_of
-from backends.chat.shape import ReplyShape, Thinking
-from backends.chat.thought_format import ThoughtFormat
-from backends.chat.tool_format import ToolFormat, Trigger, layout_pattern
+from backends.chat.parsing.parameters import TEXT, Parameters
+from backends.chat.parsing.shape import ReasoningState, ReplyShape
 from backends.contract.request import FREE_INPUT, Constraint, Tools
 
 
@@ -104,21 +104,21 @@ class ReplyGrammar:
 
     def _thoughts(self) -> str:
         rules = self._rules
-        thought, thinking = self._shape.thought_format, self._shape.thinking
-        if not thought or thinking is Thinking.NEVER:
+        thought, thinking = self._shape.reasoning_format, self._shape.reasoning
+        if not thought or thinking is ReasoningState.NEVER:
             return ""
         whole = _thought(rules, thought, rf"/\n?/ {literal(thought.open)}")
         later = f"{whole}*" if thought.framing == "always" else ""
-        if thinking is Thinking.OPEN:
+        if thinking is ReasoningState.OPEN:
             return f"{_thought(rules, thought)} {later}"
         return later or f"{whole}?"
 
     def _endings(self) -> list[str]:
         """What may follow the thoughts, where the answer is not free."""
         shape, rules = self._shape, self._rules
-        thought, form = shape.thought_format, shape.tool_format
+        thought, form = shape.reasoning_format, shape.tool_format
         is_framed = thought is not None and thought.framing == "always"
-        gap = "" if shape.thinking is Thinking.NEVER or is_framed else matching(LINE_BREAKS)
+        gap = "" if shape.reasoning is ReasoningState.NEVER or is_framed else matching(LINE_BREAKS)
         ways = []
         if self._choice != "required":
             ways.append(f"{gap} {self._framed_answer()}")
@@ -138,7 +138,7 @@ class ReplyGrammar:
         return ways
 
     def _framed_answer(self) -> str:
-        thought = self._shape.thought_format
+        thought = self._shape.reasoning_format
         if not thought or thought.framing == "after_thought" or self._shape.answer_so_far:
             return "@answer"
         opening = either(map(literal, thought.answer_opens))
@@ -208,9 +208,9 @@ class _FreeReply:
         self._triggers = calls.triggers
 
     def write(self) -> str:
-        thought = self._shape.thought_format
+        thought = self._shape.reasoning_format
         start = ""
-        if thought and self._shape.thinking is Thinking.OPEN:
+        if thought and self._shape.reasoning is ReasoningState.OPEN:
             start = _thought(self._rules, thought)
         if thought and thought.framing == "always":
             return f"{start} {self._messages(thought)}"
@@ -244,7 +244,7 @@ class _FreeReply:
             ways.append(f"{self._rules.lazy_terminal(lead_in)} triggered{index}")
         return either(ways)
 
-    def _messages(self, thought: ThoughtFormat) -> str:
+    def _messages(self, thought: ReasoningFormat) -> str:
         """For a format in which each thought, answer and call is a message with tags of its own."""
         rules = self._rules
         opening = either(map(literal, thought.answer_opens))
@@ -261,7 +261,7 @@ class _FreeReply:
         return either([rules.terminal(unclosed), f"{rules.lazy_terminal(closed)} {messages}"])
 
 
-def _thought(rules: Rules, thought: ThoughtFormat, opening: str = "") -> str:
+def _thought(rules: Rules, thought: ReasoningFormat, opening: str = "") -> str:
     return rules.lazy_terminal(f"{opening} {ANYTHING} {literal(thought.close)}")
 
 

@@ -9,10 +9,10 @@ from typing import TypeAlias
 import regex
 from llguidance import regex_to_lark
 
+from backends.chat.formats.patterns import escaped, one_of
 from backends.chat.grammars.escapes import ALL_CHARACTERS, Quoting, ranges_of
 from backends.chat.grammars.lark import matching
 from backends.chat.grammars.string_formats import FORMATS
-from backends.chat.patterns import escaped, one_of
 from backends.chat.schemas import Schema, TangledSchemaError
 
 _PIECE = regex.compile(

@@ -14,6 +14,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from backends.chat.formats.notation import CONSTANTS, Tags
+from backends.chat.formats.patterns import GAP, escaped
 from backends.chat.grammars import numbers
 from backends.chat.grammars.lark import (
     ANYTHING,
@@ -28,9 +30,7 @@ from backends.chat.grammars.lark import (
 )
 from backends.chat.grammars.members import Member, in_any_order
 from backends.chat.grammars.values import RAW, Key, ValueGrammar
-from backends.chat.notation import CONSTANTS, Tags
-from backends.chat.parameters import NO_TEXT, TEXT, Parameter, Parameters
-from backends.chat.patterns import GAP, escaped
+from backends.chat.parsing.parameters import NO_TEXT, TEXT, Parameter, Parameters
 from backends.chat.schemas import (
     STRING,
     Kinds,

@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from backends.chat.formats.notation import Keywords, Tags
+from backends.chat.formats.patterns import GAP
+from backends.chat.formats.tool_format import ToolFormat
 from backends.chat.grammars.lark import Rules, either, matching
 from backends.chat.grammars.relaxing import HARMLESS, Relaxer, closed_parameters
 from backends.chat.grammars.tags import TagGrammar
 from backends.chat.grammars.values import RAW, Key, ValueGrammar
-from backends.chat.notation import Keywords, Tags
-from backends.chat.parameters import Parameters
-from backends.chat.patterns import GAP
+from backends.chat.parsing.parameters import Parameters
 from backends.chat.schemas import (
     MALFORMED,
     OTHERS_WAIT,
@@ -24,7 +25,6 @@ from backends.chat.schemas import (
     kinds_of,
     parts_of,
 )
-from backends.chat.tool_format import ToolFormat
 from backends.contract.errors import RequestError, one_line
 
 _KEYWORD = r"[^\s=)][^=\n]*"

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from backends.chat.formats.notation import BARE_KEY, CONSTANTS, JSON, Notation
+from backends.chat.formats.patterns import GAP, escaped
 from backends.chat.grammars import numbers
 from backends.chat.grammars.escapes import Quoting
 from backends.chat.grammars.lark import (
@@ -28,8 +30,6 @@ from backends.chat.grammars.lark import (
 from backends.chat.grammars.members import Member, Members, in_any_order, in_order
 from backends.chat.grammars.string_formats import FORMATS
 from backends.chat.grammars.strings import Strings
-from backends.chat.notation import BARE_KEY, CONSTANTS, JSON, Notation
-from backends.chat.patterns import GAP, escaped
 from backends.chat.schemas import (
     CONTAINERS,
     OTHERS_WAIT,

@@ -17,7 +17,7 @@ from backends.chat.grammars.endings import Endings
 from backends.chat.grammars.free_input import QuotedInput, RawInput, raw_ending
 from backends.chat.grammars.reply import ReplyGrammar
 from backends.chat.grammars.spellings import Spellings
-from backends.chat.shape import ReplyShape
+from backends.chat.parsing.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from backends.chat.parts import (
+from backends.chat.messages.parts import (
     KIND_OF_PART,
     KIND_OF_UNREADABLE_PART,
     PART_KEYS,

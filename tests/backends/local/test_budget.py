@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from backends.chat.parser import ReplyParser
+from backends.chat.parsing.parser import ReplyParser
 from backends.contract.output import Delta
 from backends.contract.request import Chat
 from backends.local.budget import ThinkingBudget
@@ -17,7 +17,7 @@ from tests.support.templates import model_of, says
 def test_a_closing_tag_of_several_tokens_is_forced_whole(before, wanted, thought):
     model = model_of("gpt-oss")
     tokenizer, shape = model.tokenizer, model.template.render(Chat([says("user", "a")])).shape
-    form, parser, delta = shape.thought_format, ReplyParser(shape), Delta()
+    form, parser, delta = shape.reasoning_format, ReplyParser(shape), Delta()
     start, rest = (
         tokenizer.encode(t, add_special_tokens=False) for t in (form.open + before, wanted)
     )

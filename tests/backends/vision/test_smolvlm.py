@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from backends.chat.parts import attachment_of
+from backends.chat.messages.parts import attachment_of
 from backends.models.source import open_folder
 from backends.vision.encoder import normalised
 from backends.vision.limits import MediaLimits

@@ -1,0 +1,17 @@
+"""Granite 3: a JSON list of calls after one marker, and tags around the answer to a thought."""
+
+from backends.chat.formats.reasoning_format import ReasoningFormat
+from backends.chat.formats.tool_format import ToolFormat
+
+FORMAT = ToolFormat(
+    "granite",
+    marker="<|tool_call|>",
+    before="[",
+    heads=('{"name": "$name", "arguments": ',),
+    tails=("}",),
+    between=", ",
+    after="]",
+)
+REASONING = ReasoningFormat(
+    "granite", "<think>", "</think>", answer_opens=("<response>",), answer_close="</response>"
+)

@@ -1,0 +1,1 @@
+"""The messages that clients send, and the parts inside them."""

@@ -1,0 +1,62 @@
+"""Puts a short note in the place of each attachment in a history that the model cannot read.
+
+An agent sends its whole history with each request, so refusing one picture that a tool returned
+would refuse every later turn too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from backends.chat.messages.parts import KIND_OF_PART, KIND_OF_UNREADABLE_PART
+from backends.contract.request import Chat
+
+_LONGEST_NAME = 100
+
+
+def with_attachment_notes(
+    chat: Chat, *, takes_images: bool, note_ignored: Callable[[str], object]
+) -> Chat:
+    """Replace unreadable attachments, except in the user's newest turn, which is to be refused."""
+    unreadable = dict(KIND_OF_UNREADABLE_PART)
+    if not takes_images:
+        unreadable |= KIND_OF_PART
+
+    def readable(part: Mapping[str, Any]) -> Mapping[str, Any]:
+        part_type = part.get("type")
+        if not isinstance(part_type, str) or part_type not in unreadable:
+            return part
+        note_ignored(f"messages.{unreadable[part_type]}")
+        return {"type": "text", "text": _note(unreadable[part_type], part)}
+
+    newest = _users_newest_turn(chat.messages)
+    messages = list(chat.messages)
+    for index, message in enumerate(messages):
+        content = message.get("content")
+        if index != newest and isinstance(content, list | tuple):
+            messages[index] = {**message, "content": [readable(part) for part in content]}
+    return replace(chat, messages=messages)
+
+
+def _users_newest_turn(messages: Sequence[Mapping[str, Any]]) -> int | None:
+    """Find the index of the last user message, unless it follows a tool's result.
+
+    OpenAI's tool messages hold only text, so agents send what a tool read in a user message next.
+    """
+    newest = None
+    follows_result = False
+    for index, message in enumerate(messages):
+        if message["role"] in ("assistant", "tool"):
+            follows_result = message["role"] == "tool"
+        elif message["role"] == "user":
+            newest = None if follows_result else index
+    return newest
+
+
+def _note(kind: str, part: Mapping[str, Any]) -> str:
+    holder = part.get("file")
+    name = (holder if isinstance(holder, Mapping) else part).get("filename")
+    what = f"{kind} {name[:_LONGEST_NAME]}" if isinstance(name, str) and name else kind
+    return f"[Attached {what} left out: this model cannot read it.]"

@@ -1,0 +1,1 @@
+"""Splits a streamed reply into reasoning, content and tool calls."""

@@ -1,0 +1,59 @@
+"""Checks one conversation for text that its template leaves out, whatever the probes found."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from backends.chat.messages.normalising import Message
+from backends.chat.messages.parts import refusal
+
+# Digits only, so that a template's filters leave it whole.
+_TAG = f"{secrets.randbits(64):020d}"
+_TAGGED = re.compile(rf"{_TAG}(\d{{8}})")
+
+
+class Tagged:
+    """A copy of the conversation in which each piece of text ends in a number of its own."""
+
+    def __init__(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> None:
+        self._places: list[str] = []
+        self.messages = [self._message(each, index) for index, each in enumerate(messages)]
+        self.tools = [
+            {**tool, "function": self._named(tool["function"], f"tools[{index}]")}
+            for index, tool in enumerate(tools)
+        ]
+
+    def check(self, rendered: str) -> None:
+        shown = set(map(int, _TAGGED.findall(rendered)))
+        if lost := [place for number, place in enumerate(self._places) if number not in shown]:
+            raise refusal(f"the model's chat template would leave out {lost[0]}")
+
+    def _tag(self, place: str) -> str:
+        self._places.append(place)
+        return f"{_TAG}{len(self._places) - 1:08d}"
+
+    def _message(self, message: Message, index: int) -> Message:
+        place = f"the text of messages[{index}], whose role is {message['role']}"
+        content = message["content"]
+        if not isinstance(content, str):
+            content = [
+                part | {"text": part["text"] + self._tag(place)} if part.get("text") else part
+                for part in content
+            ]
+        elif content.strip():
+            content += self._tag(place)
+        calls = [self._call(each) for each in message.get("tool_calls", ())]
+        return message | {"content": content} | ({"tool_calls": calls} if calls else {})
+
+    def _call(self, call: Message) -> Message:
+        place = f"a call of {call['function']['name']!r:.60}"
+        function = self._named(call["function"], place)
+        tag = self._tag(f"the arguments of {place}")
+        arguments = {**function["arguments"], tag: tag}
+        return call | {"function": function | {"arguments": arguments}}
+
+    def _named(self, function: Mapping[str, Any], place: str) -> dict[str, Any]:
+        return {**function, "name": function["name"] + self._tag(place)}
