@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import anyio
 
 from backends.contract.errors import OverloadedError
+from scheduler.shares import Shares
 
 T = TypeVar("T")
 
@@ -32,21 +33,21 @@ class Lane:
 
 
 class Places:
-    """No tenant holds more than is free, so there is always room for another one."""
+    """A number of places for requests, shared between tenants."""
 
     def __init__(self, count: int, what: str) -> None:
-        self._count, self._what = count, what
-        self._taken: Counter[str] = Counter()
+        self._shares = Shares(count)
+        self._limit = f"{count} {what}"
 
     @contextlib.contextmanager
     def taken(self, tenant: str) -> Iterator[None]:
-        limit, free = f"{self._count} {self._what}", self._count - self._taken.total()
-        if not free:
-            raise OverloadedError(f"the limit of {limit} has been reached", code="queue_full")
-        if tenant and self._taken[tenant] >= free:
-            raise OverloadedError(f"this key has its share of the {limit}", code="queue_full")
-        self._taken[tenant] += 1
+        """Hold one place, or raise `OverloadedError`."""
+        if not self._shares.free:
+            raise OverloadedError(f"the limit of {self._limit} has been reached", code="queue_full")
+        if not self._shares.allows(tenant, 1, is_shared=bool(tenant)):
+            raise OverloadedError(f"this key has its share of the {self._limit}", code="queue_full")
+        self._shares.add(tenant, 1)
         try:
             yield
         finally:
-            self._taken[tenant] -= 1
+            self._shares.add(tenant, -1)
