@@ -3,6 +3,7 @@
 import random
 import time
 
+from scheduler.cache.kinds import PAGED
 from scheduler.config import SchedulerConfig
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
@@ -21,7 +22,7 @@ class Silent:
 
 
 def microseconds_a_token(queued):
-    scheduler, seconds = Scheduler(SchedulerConfig(blocks=2048, max_num_seqs=RUNNING)), 0.0
+    scheduler, seconds = Scheduler(SchedulerConfig({PAGED: 2048}, max_num_seqs=RUNNING)), 0.0
     for _ in range(STEPS):
         while len(scheduler.waiting) < queued:
             scheduler.add(Sequence(random.choices(range(30000), k=128), 128, Silent()))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from scheduler.admission import Admission, Candidate
 from scheduler.ahead import RunAhead
-from scheduler.cache import Cache
+from scheduler.awaiting import Awaiting
+from scheduler.cache.coordinator import Cache
 from scheduler.config import SchedulerConfig
 from scheduler.running import RunningSet
 from scheduler.sequence import Finish, Sequence
-from scheduler.speculation import Speculation, count_accepted, learn
+from scheduler.speculation import Speculation, adapt_draft_length, count_accepted
 from scheduler.stats import Stats
 from scheduler.step import Slice, Token
 from scheduler.waiting import WaitingQueue
@@ -24,92 +24,104 @@ SMALLEST_PACED_CHUNK = 32
 
 
 class Scheduler:
-    """Every sequence's computed count catches up with its length, under one token budget.
+    """Lets every sequence's computed count catch up with its length, under one token budget.
 
-    A step has the decodes, then the prompts that are under way, then newcomers.
+    A step is `schedule`, then the runner's `execute`, then `commit`. If the runner raises,
+    `fail`, `retry_smaller` or `restart` takes the place of `commit`.
     """
 
     def __init__(
         self,
         config: SchedulerConfig,
         speculation: Speculation | None = None,
-        release: Callable[[Any], None] = lambda context: None,
+        release: Callable[[Any], None] | None = None,
     ) -> None:
         """`release` gets the context of each sequence that stops running."""
-        self.config, self._speculation, self._release = config, speculation, release
+        self.config = config
         self.cache = Cache(config)
         self.stats = Stats()
         self.waiting = WaitingQueue()
         self.running = RunningSet()
-        self._scheduled: dict[Sequence, int] = {}
-        self._ahead = RunAhead()
-        self._draft_errors: dict[Sequence, Exception] = {}
-        self._may_await: dict[Sequence, Callable[[], Future[Any] | None]] = {}
-        self._newly_awaited: list[Future[Any]] = []
-        self._running_before_step = 0
-        self._budget = config.max_num_batched_tokens
-        self._paced_chunk = 2 * SMALLEST_PACED_CHUNK
-        # Of the last step that had a prompt, or 0.
+        self.awaiting = Awaiting()
+        # The speed of the last step that had a prompt, or 0.
         self.seconds_per_token = 0.0
+        self._speculation = speculation
+        self._release = release
+        self._ahead = RunAhead()
+        self._token_budget = config.max_num_batched_tokens
+        # The most prompt tokens in a step for which a stream is waiting.
+        self._paced_chunk = 2 * SMALLEST_PACED_CHUNK
+
+        # The step under way: how many tokens each sequence has in it.
+        self._scheduled: dict[Sequence, int] = {}
+        self._draft_errors: dict[Sequence, Exception] = {}
+        self._running_before_step = 0
 
     def add(self, sequence: Sequence) -> None:
         if not (self.running or self.waiting):
-            self._budget = self.config.max_num_batched_tokens
+            # `retry_smaller` may have lowered it.
+            self._token_budget = self.config.max_num_batched_tokens
         self.waiting.add(sequence)
-        if sequence.awaits:
-            self._may_await[sequence] = sequence.awaits
-            self._newly_awaited += filter(None, [sequence.awaits()])
+        self.awaiting.add(sequence)
 
     def finish(self, sequence: Sequence, reason: Finish, error: Exception | None = None) -> None:
         if sequence.finished:
             return
         sequence.finished = True
         self.waiting.discard(sequence)
-        self._may_await.pop(sequence, None)
-        self._evict(sequence)
+        self.awaiting.discard(sequence)
+        self._stop_running(sequence)
         sequence.listener.on_finish(reason, error)
 
     def schedule(self) -> list[Slice]:
-        self._scheduled, self._draft_errors = {}, {}
-        self._end_failed_waits()
-        self.cache.hand_over()
-        for sequence in self._admission().in_the_way() if self.waiting else ():
-            self._preempt(sequence)
-        preemptions, self._running_before_step = self.stats.preemptions, len(self.running)
-        budget = self._continue_running()
-        if self.waiting and self.stats.preemptions == preemptions:
+        """Plan the next step: decodes, then prompts under way, then newcomers, then drafts."""
+        self._scheduled = {}
+        self._draft_errors = {}
+        for sequence, error in self.awaiting.failures().items():
+            self.finish(sequence, Finish.ERROR, error)
+        self.cache.announce_computed()
+        if self.waiting:
+            for victim in self._admission().victims():
+                self._preempt(victim)
+
+        self._running_before_step = len(self.running)
+        preemptions_before = self.stats.preemptions
+        self._schedule_decodes()
+        budget = self._schedule_prefills()
+        # Only now, when none of them can be preempted any more.
+        for sequence, count in self._scheduled.items():
+            self.cache.publish(sequence, sequence.computed + count)
+
+        cache_is_full = self.stats.preemptions > preemptions_before
+        if self.waiting and not cache_is_full:
             self._admit_waiting(budget)
         if self._speculation and not self.waiting:
             self._add_drafts(self._speculation)
-        promised, counts = self._ahead.promised, self._scheduled.items()
-        step = [promised.get(each) or self._slice(each, count) for each, count in counts]
-        if after := self.config.run_ahead_after:
-            self._ahead.promise(self._scheduled, step, self.cache, after)
-        return step
 
-    def awaited(self) -> list[Future[Any]]:
-        """What newcomers, and the sequences of the last step, have begun to wait for."""
-        futures, self._newly_awaited = self._newly_awaited, []
-        return futures
+        step = {sequence: self._slice(sequence) for sequence in self._scheduled}
+        if self.config.run_ahead_after:
+            self._ahead.promise(step, self.cache, self.config.run_ahead_after)
+        return list(step.values())
 
     def commit(self, results: list[list[Token]]) -> None:
+        """Take the runner's tokens for each slice of the step."""
         for (sequence, count), tokens in zip(self._scheduled.items(), results, strict=True):
             self.stats.computed_tokens += count
+            if sequence in self._draft_errors:
+                self.finish(sequence, Finish.ERROR, self._draft_errors[sequence])
+                continue
             try:
-                if sequence in self._draft_errors:
-                    raise self._draft_errors[sequence]
                 self._advance(sequence, count, tokens)
             except Exception as error:
                 self.finish(sequence, Finish.ERROR, error)
-        futures = (awaits() for each, awaits in self._may_await.items() if each in self._scheduled)
-        self._newly_awaited += filter(None, futures)
+        self.awaiting.note_advanced(self._scheduled)
         self._scheduled = {}
-        self.cache.settle(computed=True)
+        self.cache.end_step(succeeded=True)
         self.stats.steps += 1
 
     def fail(self, error: Exception) -> None:
-        """End the sequences of a step that did not complete, and trust none of its blocks."""
-        self._retract()
+        """End the sequences of a step that did not complete."""
+        self._undo_step()
         for sequence in self._scheduled:
             self.finish(sequence, Finish.ERROR, error)
 
@@ -117,123 +129,132 @@ class Scheduler:
         """Undo a step that did not fit in memory, and halve the steps until the engine idles."""
         rows = sum(self._scheduled.values())
         if rows == 1 or not self.config.enable_chunked_prefill:
-            return self.fail(error)
-        self._retract()
-        self._budget = rows // 2
+            self.fail(error)
+            return
+        self._undo_step()
+        self._token_budget = rows // 2
         # A newcomer may count on blocks that a neighbour should have filled in this step.
-        while len(self.running) > min(self._budget, self._running_before_step):
+        while len(self.running) > min(self._token_budget, self._running_before_step):
             self._preempt(self.running.newest)
         # A recurrent state is updated in place, so the step may have left it anywhere.
-        for sequence in reversed(list(self._scheduled)) if self.cache.states else ():
-            self._preempt(sequence)
+        if self.cache.recurrent:
+            for sequence in reversed(list(self._scheduled)):
+                self._preempt(sequence)
 
     def restart(self, config: SchedulerConfig) -> None:
         """Carry on with an empty cache. Every sequence keeps the tokens it has."""
-        self._retract()
+        self._undo_step()
         for sequence in reversed(list(self.running)):
             self._preempt(sequence)
-        self.config, self.cache = config, Cache(config)
-        self._budget = self.config.max_num_batched_tokens
-
-    def _retract(self) -> None:
-        self.cache.settle(computed=False)
-        self._ahead = RunAhead()
-        for sequence in self._scheduled:
-            sequence.take_draft()
-        self.stats.failed_steps += 1
+        self.config = config
+        self.cache = Cache(config)
+        self._token_budget = config.max_num_batched_tokens
 
     def pace(self, seconds: float) -> None:
-        """Learn from the last step how much prompt fits between two tokens of a stream."""
-        if max(self._scheduled.values()) >= SMALLEST_PACED_CHUNK and seconds > 0:
-            rate = sum(self._scheduled.values()) / seconds
-            self.seconds_per_token = 1 / rate
-            self._paced_chunk = max(SMALLEST_PACED_CHUNK, int(rate * self.config.max_pause_seconds))
+        """Learn from the step's duration how much prompt fits between two tokens of a stream."""
+        has_prompt = max(self._scheduled.values()) >= SMALLEST_PACED_CHUNK
+        if not has_prompt or seconds <= 0:
+            return
+        tokens_per_second = sum(self._scheduled.values()) / seconds
+        self.seconds_per_token = 1 / tokens_per_second
+        tokens_in_a_pause = int(tokens_per_second * self.config.max_pause_seconds)
+        self._paced_chunk = max(SMALLEST_PACED_CHUNK, tokens_in_a_pause)
 
     def _admission(self) -> Admission:
         # Every running sequence must be able to have a token in each step.
-        seats = min(self.config.max_num_seqs, self._budget)
-        return Admission(self.cache, self.running, self.waiting, seats)
+        batch_slots = min(self.config.max_num_seqs, self._token_budget)
+        return Admission(self.cache, self.running, self.waiting, batch_slots)
 
-    def _end_failed_waits(self) -> None:
-        for sequence, awaits in list(self._may_await.items()):
-            awaited = awaits()
-            if awaited and awaited.done() and isinstance(error := awaited.exception(), Exception):
-                self.finish(sequence, Finish.ERROR, error)
+    def _schedule_decodes(self) -> None:
+        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        for sequence in decoding:
+            if not sequence.is_blocked:
+                self._schedule_or_preempt(sequence, 1)
 
-    def _continue_running(self) -> int:
-        """Returns the tokens that are left for newcomers."""
-        for sequence in [each for each in self.running if each.uncomputed == 1]:
-            if not (sequence.awaits and sequence.is_held):
-                self._grow(sequence, 1)
-        budget = self._budget - len(self._scheduled)
-        streams_wait = any(sequence.generated for sequence in self._scheduled)
-        if streams_wait and self.config.enable_chunked_prefill:
+    def _schedule_prefills(self) -> int:
+        """Share the token budget among the prompts under way. Return what is left of it."""
+        budget = self._token_budget - len(self._scheduled)
+        has_streams = any(sequence.generated for sequence in self._scheduled)
+        if has_streams and self.config.enable_chunked_prefill:
             budget = min(budget, self._paced_chunk)
-        unscheduled = (each for each in self.running if each not in self._scheduled)
-        prompts = [each for each in unscheduled if each.uncomputed > 1]
+        prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
         prompts += self._admit_short_prompts(prompts, budget)
+        # The shortest go first, so that what they leave of their share goes to the longer ones.
         prompts.sort(key=lambda sequence: sequence.uncomputed)
         for index, sequence in enumerate(prompts):
-            if count := min(sequence.uncomputed, budget // (len(prompts) - index)):
-                budget -= self._grow(sequence, count)
-        # Only now, when none of them can be preempted any more.
-        for sequence, count in self._scheduled.items():
-            self.cache.offer(sequence, sequence.computed + count)
+            even_share = budget // (len(prompts) - index)
+            count = min(sequence.uncomputed, even_share)
+            if count and self._schedule_or_preempt(sequence, count):
+                budget -= count
         return budget
 
     def _admit_short_prompts(self, under_way: list[Sequence], budget: int) -> list[Sequence]:
-        """Much shorter prompts share the steps of a long one. Others wait for it: that is the
-        quicker order on average, and they may have its prefix."""
-        admitted: list[Sequence] = []
-        if not self.waiting or sum(each.uncomputed for each in under_way) < budget:
-            return admitted
-        most_tokens = min((each.uncomputed for each in under_way), default=0) // 2
-        room, admission = budget // 2, self._admission()
-        while room > 0 and (candidate := admission.next_to_start(most_tokens)):
+        """Let much shorter prompts share the steps of a long one.
+
+        Others wait for it: that is the quicker order on average, and they may have its prefix.
+        """
+        remaining = [sequence.uncomputed for sequence in under_way]
+        if not self.waiting or sum(remaining) < budget:
+            return []
+        most_tokens = min(remaining, default=0) // 2
+        room = budget // 2
+        admission = self._admission()
+        admitted = []
+        while room > 0:
+            candidate = admission.next_to_start(most_tokens)
+            if candidate is None:
+                break
             admitted.append(self._admit(candidate))
             room -= candidate.uncomputed
         return admitted
 
-    def _grow(self, sequence: Sequence, count: int) -> int:
-        """Schedule `count` tokens, unless the sequence itself must give way for the blocks."""
+    def _schedule_or_preempt(self, sequence: Sequence, count: int) -> bool:
+        """Schedule `count` tokens, preempting for the blocks. Return False if that hits itself."""
         while sequence in self.running:
-            if not (pages := self.cache.lacking(sequence, sequence.computed + count)):
+            full_group = self.cache.short_of_blocks(sequence, sequence.computed + count)
+            if full_group is None:
                 self._reserve(sequence, count)
-                return count
-            self._preempt(self.running.first_to_give_way(pages))
-        return 0
+                return True
+            self._preempt(self.running.victim_for_growth(full_group))
+        return False
 
     def _admit_waiting(self, budget: int) -> None:
         admission = self._admission()
-        while budget and (candidate := admission.next_to_start()):
+        while budget:
+            candidate = admission.next_to_start()
+            if candidate is None:
+                break
             if candidate.uncomputed > budget and not self.config.enable_chunked_prefill:
                 break
-            sequence, count = self._admit(candidate), min(candidate.uncomputed, budget)
+            sequence = self._admit(candidate)
+            count = min(candidate.uncomputed, budget)
             self._reserve(sequence, count)
-            self.cache.offer(sequence, sequence.computed + count)
+            self.cache.publish(sequence, sequence.computed + count)
             budget -= count
 
     def _add_drafts(self, speculation: Speculation) -> None:
-        counts = self._scheduled.values()
-        if not (allowance := speculation.allowance(counts)):
+        allowance = speculation.allowance(self._scheduled.values())
+        if not allowance:
             return
         for sequence, count in self._scheduled.items():
-            spare = min(self._budget - sum(counts), self.cache.room_for_drafts(sequence))
-            limit = min(speculation.limit(sequence), allowance, spare)
-            if count == sequence.uncomputed and limit > 0:
-                try:
-                    draft = speculation.drafter.propose(sequence, limit)
-                except Exception as error:
-                    # It ends after the step, in which a neighbour may count on its blocks.
-                    log.exception("Drafting failed; its sequence ends with an error")
-                    self._draft_errors[sequence] = error
-                    continue
-                if sequence in self._ahead.promised:
-                    self._ahead.with_drafts.update([sequence] if draft else [])
-                    continue
+            spare_rows = self._token_budget - sum(self._scheduled.values())
+            room = self.cache.room_for_drafts(sequence)
+            limit = min(speculation.limit(sequence), allowance, spare_rows, room)
+            if count != sequence.uncomputed or limit <= 0:
+                continue
+            try:
+                draft = speculation.drafter.propose(sequence, limit)
+            except Exception as error:
+                # It ends after the step, in which a neighbour may count on its blocks.
+                log.exception("Drafting failed; its sequence ends with an error")
+                self._draft_errors[sequence] = error
+                continue
+            if sequence not in self._ahead.promised:
                 sequence.tokens.extend(draft)
                 sequence.drafted = len(draft)
                 self._reserve(sequence, count + len(draft))
+            elif draft:
+                self._ahead.wanting_drafts.add(sequence)
 
     def _admit(self, candidate: Candidate) -> Sequence:
         sequence = candidate.sequence
@@ -251,65 +272,92 @@ class Scheduler:
         return sequence
 
     def _reserve(self, sequence: Sequence, count: int) -> None:
-        self.cache.reserve(sequence, sequence.computed + count)
+        end = sequence.computed + count
+        self.cache.reserve(sequence, end)
         self._scheduled[sequence] = count
-        sequence.reached = max(sequence.reached, sequence.computed + count)
+        sequence.reached = max(sequence.reached, end)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._scheduled.pop(sequence, None)
-        self._evict(sequence)
+        self._stop_running(sequence)
         self.waiting.add(sequence, first=True)
         self.stats.preemptions += 1
 
-    def _evict(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self._ahead.promised.pop(sequence, None)
+    def _stop_running(self, sequence: Sequence) -> None:
+        if sequence not in self.running:
+            return
+        self.running.remove(sequence)
+        self._ahead.promised.pop(sequence, None)
+        if self._release:
             self._release(sequence.context)
-            self.cache.evict(sequence)
+        self.cache.free(sequence)
 
-    def _slice(self, sequence: Sequence, count: int) -> Slice:
-        start, end = sequence.computed, sequence.computed + count
+    def _undo_step(self) -> None:
+        self.cache.end_step(succeeded=False)
+        self._ahead = RunAhead()
+        for sequence in self._scheduled:
+            sequence.take_draft()
+        self.stats.failed_steps += 1
+
+    def _slice(self, sequence: Sequence) -> Slice:
+        if sequence in self._ahead.promised:
+            return self._ahead.promised[sequence]
+        start = sequence.computed
+        end = start + self._scheduled[sequence]
         sample_from = len(sequence.tokens) - sequence.drafted - 1
+        # A sequence that generates nothing may still have its prompt scored.
         logits_end = end if sequence.max_tokens else min(end, sample_from)
-        logits_from = min(max(start, sequence.first_logits_position), logits_end)
+        logits_from = max(start, sequence.first_logits_position)
         return Slice(
-            sequence.tokens,
-            sequence.prompt_length,
-            start,
-            end,
-            logits_from,
-            logits_end,
-            sample_from,
-            sequence.block_table,
-            sequence.context,
-            sequence.window_table if self.cache.window else None,
-            self.cache.states.path(sequence, end) if self.cache.states else (),
+            tokens=sequence.tokens,
+            prompt_length=sequence.prompt_length,
+            start=start,
+            end=end,
+            logits_from=min(logits_from, logits_end),
+            logits_end=logits_end,
+            sample_from=sample_from,
+            block_tables=sequence.block_tables,
+            context=sequence.context,
+            states=self.cache.state_path(sequence, end),
         )
 
-    def _advance(self, sequence: Sequence, count: int, tokens: list[Token]) -> None:
+    def _advance(self, sequence: Sequence, count: int, results: list[Token]) -> None:
+        """Commit one sequence's part of a step, in which it had `count` tokens."""
         draft = sequence.take_draft()
-        if tokens and (unscored := sequence.given_length - sequence.next_to_score) > 0:
-            scores, tokens = tokens[:unscored], tokens[unscored:]
-            sequence.next_to_score += len(scores)
-            sequence.listener.on_prompt_scores(scores)
-        accepted, kept, stops = count_accepted(draft, tokens), 0, False
-        for token in tokens[: accepted + 1]:
-            sequence.tokens.append(token.id)
-            self.stats.generation_tokens += 1
-            if stops := sequence.listener.on_token(token):
-                break
-            kept += 1
-        self.cache.advance(sequence, count - len(draft), min(kept, accepted))
-        if stops:
-            return self.finish(sequence, Finish.STOP)
+        sampled = _deliver_prompt_scores(sequence, results)
+        accepted = count_accepted(draft, sampled)
+        # The token sampled after the last accepted one is right too.
+        stop_index = self._deliver_tokens(sequence, sampled[: accepted + 1])
+        if stop_index is not None:
+            self.cache.advance(sequence, count - len(draft), min(stop_index, accepted))
+            self.finish(sequence, Finish.STOP)
+            return
+        self.cache.advance(sequence, count - len(draft), accepted)
         if draft:
-            self._count_draft(sequence, len(draft), accepted)
-        if sequence.generated == sequence.max_tokens and (tokens or not sequence.uncomputed):
+            self.stats.drafts += 1
+            self.stats.draft_tokens += len(draft)
+            self.stats.accepted_tokens += accepted
+            adapt_draft_length(sequence, len(draft), accepted)
+        is_past_prompt = sampled or not sequence.uncomputed
+        if is_past_prompt and sequence.generated == sequence.max_tokens:
             self.finish(sequence, Finish.LENGTH)
 
-    def _count_draft(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        self.stats.drafts += 1
-        self.stats.draft_tokens += drafted
-        self.stats.accepted_tokens += accepted
-        learn(sequence, drafted, accepted)
+    def _deliver_tokens(self, sequence: Sequence, tokens: list[Token]) -> int | None:
+        """Append generated tokens. Return the index of the one that stops the sequence, if any."""
+        for index, token in enumerate(tokens):
+            sequence.tokens.append(token.id)
+            self.stats.generation_tokens += 1
+            if sequence.listener.on_token(token):
+                return index
+        return None
+
+
+def _deliver_prompt_scores(sequence: Sequence, results: list[Token]) -> list[Token]:
+    """Hand on the results that score given tokens. Return the others, which were sampled."""
+    unscored = sequence.given_length - sequence.next_to_score
+    if not results or unscored <= 0:
+        return results
+    scores = results[:unscored]
+    sequence.next_to_score += len(scores)
+    sequence.listener.on_prompt_scores(scores)
+    return results[unscored:]

@@ -1,22 +1,24 @@
-"""The running sequences, and whose turn it is to give way."""
+"""The running sequences, and which of them to preempt."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
-from scheduler.pages import Pages
+from scheduler.cache.paged import PagedManager
 from scheduler.sequence import Sequence
 
 
 class RunningSet:
-    """In order of admission. An owner's oldest sequence never gives way to a newcomer, so every
-    owner makes progress, and a busy cache does not turn into endless recomputing."""
+    """The running sequences, in order of admission.
+
+    A client's oldest sequence is never preempted for a newcomer. So every client makes progress,
+    and a busy cache does not turn into endless recomputing.
+    """
 
     def __init__(self) -> None:
         self._all: dict[Sequence, None] = {}
-        self._of_owner: dict[str, list[Sequence]] = {}
+        self._by_client: dict[str, list[Sequence]] = {}
 
     def __len__(self) -> int:
         return len(self._all)
@@ -32,59 +34,87 @@ class RunningSet:
         return next(reversed(self._all))
 
     @property
-    def has_extras(self) -> bool:
-        return len(self._all) > len(self._of_owner)
+    def has_preemptible(self) -> bool:
+        """Whether any client runs more than its oldest sequence."""
+        return len(self._all) > len(self._by_client)
 
-    def count_of(self, owner: str) -> int:
-        return len(self._of_owner.get(owner, ()))
+    def count_of(self, client_id: str) -> int:
+        return len(self._by_client.get(client_id, ()))
 
     def add(self, sequence: Sequence) -> None:
         self._all[sequence] = None
-        self._of_owner.setdefault(sequence.owner, []).append(sequence)
+        self._by_client.setdefault(sequence.client_id, []).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         del self._all[sequence]
-        self._of_owner[sequence.owner].remove(sequence)
-        if not self._of_owner[sequence.owner]:
-            del self._of_owner[sequence.owner]
+        of_client = self._by_client[sequence.client_id]
+        of_client.remove(sequence)
+        if not of_client:
+            del self._by_client[sequence.client_id]
 
-    def first_to_give_way(self, pages: Pages) -> Sequence:
-        """When the running sequences themselves have outgrown the cache."""
-        several = [line for line in self._of_owner.values() if len(line) > 1]
-        return max(several, key=partial(_blocks, pages))[-1] if several else self.newest
+    def victim_for_growth(self, group: PagedManager) -> Sequence:
+        """Choose a sequence to preempt, when the running ones have outgrown a cache group."""
+        with_several = [sequences for sequences in self._by_client.values() if len(sequences) > 1]
+        if not with_several:
+            return self.newest
+        largest = max(with_several, key=lambda sequences: _count_blocks(group, sequences))
+        return largest[-1]
 
-    def seat_for(self, owner: str) -> Sequence | None:
-        """The sequence whose seat should go to this owner, if that makes shares more even."""
-        longest = max(self._of_owner.values(), key=len)
-        return longest[-1] if len(longest) > self.count_of(owner) + 1 else None
+    def victim_for_batch_slot(self, client_id: str) -> Sequence | None:
+        """Choose a sequence whose batch slot goes to this client, if that evens out the shares."""
+        most = max(self._by_client.values(), key=len)
+        if len(most) > self.count_of(client_id) + 1:
+            return most[-1]
+        return None
 
-    def blocks_for(self, owner: str, needed: int, short: int, pages: Pages) -> list[Sequence]:
-        """Sequences that free `short` blocks, or none if that would leave their owners with less
-        than this one is to have. An owner's first sequence goes before all others' extras."""
-        own = self._of_owner.get(owner)
-        least_kept = _blocks(pages, own) + needed if own else 0
-        lines = [list(line) for name, line in self._of_owner.items() if name != owner]
-        held = [_blocks(pages, line) for line in lines]
-        chosen = []
-        while richer := [
-            index
-            for index, line in enumerate(lines)
-            if len(line) > 1 and held[index] - len(pages.held(line[-1])) >= least_kept
-        ]:
-            richest = max(richer, key=held.__getitem__)
-            chosen.append(sequence := lines[richest].pop())
-            held[richest] -= len(pages.held(sequence))
-        if _blocks(pages, chosen) < short:
+    def victims_for_blocks(
+        self, client_id: str, group: PagedManager, *, needed: int, missing: int
+    ) -> list[Sequence]:
+        """Choose sequences that free the `missing` ones of the blocks `needed` by a client.
+
+        Return none if that would leave their clients with fewer blocks than this one is to have.
+        """
+        own = self._by_client.get(client_id)
+        # A client's first sequence goes before all that others run beyond their first.
+        least_kept = _count_blocks(group, own) + needed if own else 0
+        victims = self._preemptible(client_id, group, least_kept)
+        if _count_blocks(group, victims) < missing:
             return []
         # A shared block comes free only with the last sequence that holds it.
-        dropped: Counter[int] = Counter()
-        for count, sequence in enumerate(chosen, 1):
-            dropped.update(table := pages.held(sequence))
-            short -= sum(dropped[block] == pages.pool.holders(block) for block in table)
-            if short <= 0:
-                return chosen[:count]
+        released: Counter[int] = Counter()
+        for count, victim in enumerate(victims, 1):
+            blocks = group.held(victim)
+            released.update(blocks)
+            missing -= sum(released[block] == group.pool.ref_count(block) for block in blocks)
+            if missing <= 0:
+                return victims[:count]
         return []
 
+    def _preemptible(self, client_id: str, group: PagedManager, least_kept: int) -> list[Sequence]:
+        """List other clients' sequences, each the newest of whoever then holds the most blocks.
 
-def _blocks(pages: Pages, sequences: list[Sequence]) -> int:
-    return sum(len(pages.held(sequence)) for sequence in sequences)
+        Every client keeps its oldest sequence, and at least `least_kept` blocks.
+        """
+        remaining = {
+            other: list(sequences)
+            for other, sequences in self._by_client.items()
+            if other != client_id
+        }
+        held = {other: _count_blocks(group, sequences) for other, sequences in remaining.items()}
+
+        def can_spare_one(other: str) -> bool:
+            sequences = remaining[other]
+            kept = held[other] - len(group.held(sequences[-1]))
+            return len(sequences) > 1 and kept >= least_kept
+
+        victims = []
+        while candidates := [other for other in remaining if can_spare_one(other)]:
+            largest = max(candidates, key=lambda other: held[other])
+            victim = remaining[largest].pop()
+            held[largest] -= len(group.held(victim))
+            victims.append(victim)
+        return victims
+
+
+def _count_blocks(group: PagedManager, sequences: list[Sequence]) -> int:
+    return sum(len(group.held(sequence)) for sequence in sequences)

@@ -19,19 +19,34 @@ class Finish(enum.StrEnum):
 
 
 class Listener(Protocol):
-    """Follows one sequence. Called on the engine thread, so it must not block."""
+    """Follows one sequence. It is called on the engine thread, so it must not block."""
 
     def on_admitted(self, cached_tokens: int) -> None: ...
 
     def on_prompt_scores(self, tokens: list[Token]) -> None: ...
 
     def on_token(self, token: Token) -> bool:
-        """Take a generated token; return True if the sequence stops with it."""
+        """Take a generated token. Return True if the sequence stops with it."""
 
     def on_finish(self, reason: Finish, error: Exception | None) -> None: ...
 
 
 class Sequence:
+    """A prompt and the tokens that have been generated after it.
+
+    Args:
+        context: What the runner needs, such as sampling settings. The scheduler does not read it.
+        client_id: Batch slots and blocks are shared evenly between clients.
+        request_id: Where there is no `client_id`, each request counts as a client.
+        awaits: Gives a future, such as for a grammar's next mask. The sequence sits out steps
+            until that is done, and fails if that fails.
+        salt: Only sequences with the same salt share cached blocks.
+        media_hashes: The first position and the hash of each image, whose token ids say nothing
+            about its content.
+        score_from: The index of the first given token whose logprob is wanted.
+        known: Tokens that an earlier run generated. They are computed like the prompt.
+    """
+
     def __init__(
         self,
         prompt: Iterable[int],
@@ -39,21 +54,15 @@ class Sequence:
         listener: Listener,
         *,
         context: Any = None,
-        tenant: str = "",
-        call: str = "",
+        client_id: str = "",
+        request_id: str = "",
         awaits: Callable[[], Future[Any] | None] | None = None,
         salt: bytes = b"",
-        marks: Iterable[tuple[int, bytes]] = (),
+        media_hashes: Iterable[tuple[int, bytes]] = (),
         score_from: int | None = None,
         may_speculate: bool = True,
         known: Iterable[int] = (),
     ) -> None:
-        """`context` is handed to the runner unread. Only sequences with one `salt` share
-        cached blocks. `marks` identify content that token ids do not, by its first position.
-        `known` tokens count as generated, and are computed like the prompt; all of these from
-        index `score_from` on are scored. Seats and blocks are shared evenly between tenants, or
-        between calls where there is no tenant. While `awaits` gives a future that is not done, the
-        sequence sits steps out; if that fails, so does the sequence."""
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.tokens.extend(known)
@@ -61,39 +70,50 @@ class Sequence:
         self.max_tokens = max_tokens
         self.listener = listener
         self.context = context
-        self.tenant, self.owner = tenant, tenant or call
+        self.client_id = client_id or request_id
+        self.is_anonymous = not client_id
         self.awaits = awaits
         self.salt = salt
-        self.marks = tuple(marks)
+        self.media_hashes = tuple(media_hashes)
         self.may_speculate = may_speculate
+        self.admitted = False
+        self.finished = False
+
         # Nothing predicts the first token, so it never has a score.
         self.next_to_score = self.given_length if score_from is None else max(score_from, 1)
+        # How many positions are in the cache. Preemption sets it back to 0.
         self.computed = 0
         # The most positions that it has had scheduled or cached, which preemption does not undo.
         self.reached = 0
-        self.block_table = array("i")
-        self.window_table = array("i")
+
+        self.block_tables: tuple[array[int], ...] = ()
+        self.block_hashes: list[bytes] = []
         # Positions at which later prompts are likely to part from this one.
         self.likely_branches: tuple[int, ...] = ()
-        self.block_hashes: list[bytes] = []
-        self.admitted = False
-        self.finished = False
+
+        # During a step, so many of the last `tokens` are a draft.
         self.drafted = 0
+        # The length of the next draft, the drafts in a row that failed, and the count of
+        # generated tokens before which there is no new draft.
         self.draft_limit = 0
         self.draft_misses = 0
         self.draft_after = 0
 
     def take_draft(self) -> array[int]:
-        """Remove the drafted tokens from the end of `tokens`."""
-        first, self.drafted = len(self.tokens) - self.drafted, 0
+        """Remove the drafted tokens from the end of `tokens`, and return them."""
+        first = len(self.tokens) - self.drafted
         draft = self.tokens[first:]
         del self.tokens[first:]
+        self.drafted = 0
         return draft
 
     @property
-    def is_held(self) -> bool:
+    def is_blocked(self) -> bool:
+        """Whether it awaits something that has not succeeded yet."""
         awaited = self.awaits() if self.awaits else None
-        return awaited is not None and not (awaited.done() and awaited.exception() is None)
+        if awaited is None:
+            return False
+        return not awaited.done() or awaited.exception() is not None
 
     @property
     def generated(self) -> int:
@@ -105,7 +125,7 @@ class Sequence:
 
     @property
     def first_logits_position(self) -> int:
-        """The first position whose logits are still needed; no cache hit may cover it."""
+        """The first position whose logits are still needed. No cache hit may cover it."""
         if self.next_to_score < self.given_length:
             return self.next_to_score - 1
         return len(self.tokens) - self.drafted - 1

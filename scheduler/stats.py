@@ -32,14 +32,15 @@ class Stats:
     disk_errors: int = 0
 
     def after(self, earlier: Self) -> Self:
-        """With the totals of an earlier engine added."""
-        names = [each.name for each in fields(self)]
+        """Return these counts with the totals of an earlier engine added."""
+        names = [field.name for field in fields(self)]
         totals = names[names.index("steps") :]
-        return replace(self, **{k: getattr(self, k) + getattr(earlier, k) for k in totals})
+        sums = {name: getattr(self, name) + getattr(earlier, name) for name in totals}
+        return replace(self, **sums)
 
     @property
     def cache_usage(self) -> float:
-        """Of the fullest of the cache's parts."""
+        """The fraction in use of the fullest cache group."""
         return max(
             self.blocks_in_use / max(self.blocks, 1),
             self.window_blocks_in_use / max(self.window_blocks, 1),

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from scheduler.config import SchedulerConfig
 
 # In place of a slot: the state before the first token.
 NO_STATE = -1
+
+# Pairs of a position and a slot. Recurrent layers read their state from the first pair's slot,
+# and leave their state as of each further position in that pair's slot.
+StatePath: TypeAlias = tuple[tuple[int, int], ...]
 
 
 @dataclass(slots=True)
@@ -23,31 +27,26 @@ class Token:
     probed: tuple[tuple[int, float], ...] = ()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Slice:
-    """One sequence's share of a step: compute positions `start` to `end`.
-
-    Positions from `logits_from` on yield one token each. Before `sample_from` that is the
-    known next token with its score; from there on it is sampled.
-
-    `states` has (position, slot) pairs from `start` to `end`. Recurrent layers read the first slot,
-    and leave their state as of each further position in that one's slot.
-
-    `ahead` will be this sequence's slice of the next step, unless it is released or this step
-    fails. Its one token is the one that this step samples. A runner may start on it at once.
-    """
+    """One sequence's part of a step: compute its positions from `start` to `end`."""
 
     tokens: array[int]
     prompt_length: int
     start: int
     end: int
+    # Each position from `logits_from` to `logits_end` yields one `Token`. Before `sample_from`
+    # that is the known next token with its score. From there on it is sampled.
     logits_from: int
     logits_end: int
     sample_from: int
-    block_table: array[int]
+    # One for each cache group that has blocks, in the order of `SchedulerConfig.cache_groups`.
+    block_tables: tuple[array[int], ...]
+    # The sequence's `context`, which only the runner reads.
     context: Any
-    window_table: array[int] | None = None
-    states: tuple[tuple[int, int], ...] = ()
+    states: StatePath = ()
+    # This sequence's slice of the next step, unless it is released or this step fails. Its one
+    # token is the one that this step samples. A runner may start on it at once.
     ahead: Slice | None = None
 
 
@@ -65,8 +64,11 @@ class CacheLostError(Exception):
 
 class Runner(Protocol):
     def execute(self, step: list[Slice]) -> list[list[Token]]:
-        """Run one step. In each layer, write all slices' KV before any slice attends:
-        a slice may read blocks that a neighbour fills in the same step."""
+        """Run one step, and return each slice's tokens.
+
+        In each layer, write all slices' keys and values before any slice attends: a slice may
+        read blocks that a neighbour fills in the same step.
+        """
 
     def release(self, context: Any) -> None:
-        """A sequence has ended or was preempted: drop whatever is kept for it. Must not fail."""
+        """Drop what is kept for a sequence that has ended or was preempted. Must not fail."""

@@ -9,9 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from typing import Any
 
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish, Sequence
+from scheduler.shares import share_of
 from scheduler.stats import Stats
 from scheduler.step import CacheLostError, Runner, StepTooLargeError
 
@@ -29,23 +31,30 @@ class EngineStoppedError(Exception):
     pass
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class EngineThread:
-    """Other threads only leave mail; the scheduler is touched by this thread alone."""
+    """Runs step after step. Other threads only leave it messages, and never touch the scheduler."""
 
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, after_step: Callable[[], None] = lambda: None
+        self, scheduler: Scheduler, runner: Runner, after_step: Callable[[], None] = _do_nothing
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._after_step = after_step
-        self._mail = threading.Condition(threading.Lock())
+
+        # This guards the messages from other threads, which follow.
+        self._inbox = threading.Condition(threading.Lock())
         self._arrivals: list[Sequence] = []
         self._aborts: list[Sequence] = []
-        self._errands: list[tuple[Callable[[], bool], Future[bool]]] = []
+        self._tasks: list[tuple[Callable[[], bool], Future[bool]]] = []
         self._stopping = False
-        # Set when the last step was empty, until something happens that could change that.
-        self._dozing = False
-        self._news = False
+        self._was_woken = False
+
+        # Whether the last step was empty, as when every sequence awaits something.
+        self._is_idle = False
         self._commit_seconds = 0.0
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="tidemill-engine", daemon=True)
@@ -57,72 +66,76 @@ class EngineThread:
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
-        config, cache = scheduler.config, scheduler.cache
-        return replace(
+        stats = replace(
             scheduler.stats,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._arrivals),
-            blocks=config.blocks,
-            blocks_in_use=cache.whole.pool.in_use,
-            window_blocks=config.window_blocks,
-            window_blocks_in_use=cache.window.pool.in_use if cache.window else 0,
-            states=config.states,
-            states_in_use=cache.states.pool.in_use if cache.states else 0,
-            snapshots=cache.states.pool.cached if cache.states else 0,
         )
+        for manager in scheduler.cache.managers:
+            manager.report(stats)
+        return stats
 
     def stalled_seconds(self) -> float:
-        """How long work has waited without a step finishing."""
+        """Return how long the step under way has taken so far."""
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def check_room(self, count: int, tenant: str, coming: Mapping[str, int] | None = None) -> None:
-        """Raise unless `count` more sequences fit, beside those `coming` from each tenant."""
+    def check_room(
+        self, count: int, client_id: str, coming: Mapping[str, int] | None = None
+    ) -> None:
+        """Raise unless the queue has room for `count` more sequences of this client.
+
+        `coming` counts, by client, the sequences that have passed this check and are not yet
+        submitted. Without a `client_id`, the queue is not shared between clients.
+        """
         if self._stopping:
             raise EngineStoppedError("the engine has stopped")
         limit = self._scheduler.config.max_waiting
-        waiting, unqueued = self._scheduler.waiting, Counter(coming)
-        unqueued.update(sequence.tenant for sequence in list(self._arrivals))
-        if count > (free := limit - len(waiting) - unqueued.total()):
+        waiting = self._scheduler.waiting
+        unqueued = Counter(coming)
+        unqueued.update(sequence.client_id for sequence in list(self._arrivals))
+        total = len(waiting) + unqueued.total()
+        if total + count > limit:
             raise QueueFullError(f"the queue is full: at most {limit} sequences may wait")
-        # No tenant holds more than is free, so there is always room for another one.
-        if tenant and waiting.count_of(tenant) + unqueued[tenant] >= free:
+        held = waiting.count_of(client_id) + unqueued[client_id]
+        if held >= share_of(limit, total - held, is_shared=bool(client_id)):
             raise QueueFullError(f"this key has its share of the queue of {limit} sequences")
 
     def submit(self, sequences: list[Sequence], *, has_place: bool = False) -> None:
-        """Queue all of the sequences or none. With `has_place`, they follow as many of their
-        request's that have ended, and a full queue does not refuse them."""
-        capacity = self._scheduler.config.blocks * self._scheduler.config.block_size
+        """Queue all of the sequences or none. With `has_place`, a full queue does not refuse."""
+        config = self._scheduler.config
         for sequence in sequences:
             length = sequence.prompt_length + sequence.max_tokens
-            if not sequence.prompt_length or length > capacity:
+            if not sequence.prompt_length or length > config.blocks * config.block_size:
                 raise ValueError("a sequence must have a prompt and fit the KV cache alone")
-        with self._mail:
+        with self._inbox:
             if self._stopping or not has_place:
-                self.check_room(len(sequences), sequences[0].tenant)
+                first = sequences[0]
+                self.check_room(len(sequences), "" if first.is_anonymous else first.client_id)
             self._arrivals += sequences
             self._wake()
 
     def abort(self, sequences: Iterable[Sequence]) -> None:
-        if unfinished := [sequence for sequence in sequences if not sequence.finished]:
-            with self._mail:
+        unfinished = [sequence for sequence in sequences if not sequence.finished]
+        if unfinished:
+            with self._inbox:
                 self._aborts += unfinished
                 self._wake()
 
-    def between_steps(self, errand: Callable[[], bool]) -> Future[bool]:
+    def between_steps(self, task: Callable[[], bool]) -> Future[bool]:
         """Have this thread do something short. If it stops first, the result is False."""
         result: Future[bool] = Future()
-        with self._mail:
+        with self._inbox:
             if self._stopping:
                 result.set_result(False)
             else:
-                self._errands.append((errand, result))
+                self._tasks.append((task, result))
                 self._wake()
         return result
 
     def stop(self, seconds: float | None = None) -> bool:
         """Fail whatever is still open. Return whether the thread ended in time."""
-        with self._mail:
+        with self._inbox:
             self._stopping = True
             self._wake()
         self._thread.join(seconds)
@@ -130,7 +143,10 @@ class EngineThread:
 
     def _run(self) -> None:
         try:
-            while self._collect_mail():
+            while True:
+                self._read_inbox()
+                if self._stopping:
+                    break
                 self._busy_since = time.monotonic()
                 self._step()
                 self._after_step()
@@ -138,38 +154,32 @@ class EngineThread:
                 self._busy_since = None
         except Exception:
             log.exception("The engine thread failed")
-        with self._mail:
-            self._stopping = True
-        scheduler = self._scheduler
-        for sequence in [*scheduler.running, *scheduler.waiting, *self._arrivals]:
-            scheduler.finish(sequence, Finish.ERROR, EngineStoppedError("the engine has stopped"))
-        self._arrivals.clear()
-        scheduler.cache.hand_over()
-        for _, result in self._errands:
-            result.set_result(False)
-        self._after_step()
+        self._fail_all()
 
-    def _collect_mail(self) -> bool:
+    def _read_inbox(self) -> None:
+        """Act on the messages from other threads. With nothing to compute, wait for one."""
         scheduler = self._scheduler
-        with self._mail:
-            if self._dozing or not (scheduler.running or scheduler.waiting):
-                self._mail.wait_for(lambda: self._news)
-            self._news = False
+        with self._inbox:
+            has_sequences = scheduler.running or scheduler.waiting
+            if self._is_idle or not has_sequences:
+                self._inbox.wait_for(lambda: self._was_woken)
+            self._was_woken = False
             for sequence in self._arrivals:
                 scheduler.add(sequence)
             self._arrivals.clear()
-            aborts, self._aborts = self._aborts, []
+            aborts = self._aborts
+            self._aborts = []
         for sequence in aborts:
             scheduler.finish(sequence, Finish.ABORT)
-        while self._errands:
-            errand, result = self._errands[0]
-            result.set_result(errand())
-            del self._errands[0]
-        return not self._stopping
+        while self._tasks:
+            task, result = self._tasks[0]
+            result.set_result(task())
+            # Only now, so that `_fail_all` answers a task that raised.
+            del self._tasks[0]
 
     def _step(self) -> None:
         step = self._scheduler.schedule()
-        self._dozing = not step
+        self._is_idle = not step
         if not step:
             return
         started = time.perf_counter()
@@ -190,14 +200,29 @@ class EngineThread:
             self._commit_seconds = time.perf_counter() - executed
 
     def _await_briefly(self) -> None:
-        if futures := self._scheduler.awaited():
-            for future in futures if self._dozing else wait(futures, _GRACE_SECONDS).not_done:
-                future.add_done_callback(self._on_awaited)
+        """Give what sequences newly await a moment to finish. The rest wakes this thread later."""
+        futures: Iterable[Future[Any]] = self._scheduler.awaiting.take_new_futures()
+        if futures and not self._is_idle:
+            futures = wait(futures, _GRACE_SECONDS).not_done
+        for future in futures:
+            future.add_done_callback(self._on_awaited)
+
+    def _fail_all(self) -> None:
+        with self._inbox:
+            self._stopping = True
+        scheduler = self._scheduler
+        for sequence in [*scheduler.running, *scheduler.waiting, *self._arrivals]:
+            scheduler.finish(sequence, Finish.ERROR, EngineStoppedError("the engine has stopped"))
+        self._arrivals.clear()
+        scheduler.cache.announce_computed()
+        for _, result in self._tasks:
+            result.set_result(False)
+        self._after_step()
 
     def _on_awaited(self, _: object) -> None:
-        with self._mail:
+        with self._inbox:
             self._wake()
 
     def _wake(self) -> None:
-        self._news = True
-        self._mail.notify()
+        self._was_woken = True
+        self._inbox.notify()

@@ -1,4 +1,4 @@
-"""The queue of waiting sequences, in which owners take turns."""
+"""The queue of waiting sequences, in which clients take turns."""
 
 from __future__ import annotations
 
@@ -9,39 +9,43 @@ from scheduler.sequence import Sequence
 
 
 class WaitingQueue:
+    """One queue for each client, in the order of the clients' turns."""
+
     def __init__(self) -> None:
-        self._lines: OrderedDict[str, OrderedDict[Sequence, None]] = OrderedDict()
+        self._queues: OrderedDict[str, OrderedDict[Sequence, None]] = OrderedDict()
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for line in self._lines.values() for sequence in line)
+        return (sequence for queue in self._queues.values() for sequence in queue)
 
     def heads(self) -> list[Sequence]:
-        """Each owner's next sequence."""
-        return [next(iter(line)) for line in self._lines.values()]
+        """Return each client's next sequence."""
+        return [next(iter(queue)) for queue in self._queues.values()]
 
-    def count_of(self, owner: str) -> int:
-        return len(self._lines.get(owner, ()))
+    def count_of(self, client_id: str) -> int:
+        return len(self._queues.get(client_id, ()))
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
-        line = self._lines.setdefault(sequence.owner, OrderedDict())
-        line[sequence] = None
+        queue = self._queues.setdefault(sequence.client_id, OrderedDict())
+        queue[sequence] = None
         self._count += 1
         if first:
-            line.move_to_end(sequence, last=False)
-            self._lines.move_to_end(sequence.owner, last=False)
+            queue.move_to_end(sequence, last=False)
+            self._queues.move_to_end(sequence.client_id, last=False)
 
     def discard(self, sequence: Sequence) -> None:
-        if sequence in (line := self._lines.get(sequence.owner, OrderedDict())):
-            del line[sequence]
-            self._count -= 1
-            if not line:
-                del self._lines[sequence.owner]
+        queue = self._queues.get(sequence.client_id)
+        if queue is None or sequence not in queue:
+            return
+        del queue[sequence]
+        self._count -= 1
+        if not queue:
+            del self._queues[sequence.client_id]
 
     def take(self, sequence: Sequence) -> None:
-        """Remove a sequence whose turn it was; its owner goes to the back."""
-        self._lines.move_to_end(sequence.owner)
+        """Remove a sequence whose turn it was. Its client goes to the back."""
+        self._queues.move_to_end(sequence.client_id)
         self.discard(sequence)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from array import array
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,12 +17,22 @@ from backends.cpu.program import ONE_TASK, Program
 from backends.cpu.rows import CountedRows
 from backends.cpu.runs import Runs
 from backends.runtime.sequence_context import SequenceContext
+from scheduler.arithmetic import ceil_div
 from scheduler.step import Slice
 
 
+def _address_of(values: array[int]) -> int:
+    return values.buffer_info()[0]
+
+
 class Batch(CountedRows):
-    def __init__(self, program: Program, isa: Isa, capacity: int, threads: int) -> None:
+    def __init__(
+        self, program: Program, isa: Isa, capacity: int, threads: int, table_count: int
+    ) -> None:
         super().__init__(program, capacity)
+        # The addresses of all slices' block tables.
+        self._tables = program.arena.zeros(capacity * table_count, np.int64)
+        self._tables_address = address(self._tables)
         self._slices = program.arena.zeros(capacity * len(kernels.SliceRecord._fields), np.int64)
         self._media: dict[SequenceContext, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
         self.runs = Runs(program.arena, capacity)
@@ -40,18 +52,26 @@ class Batch(CountedRows):
         )
 
     def load(self, step: list[Slice]) -> int:
-        """Returns the number of rows."""
+        """Fill the tables for a step, and return its number of rows."""
         fields: list[int] = []
-        rows = spans = 0
-        for piece in step:
-            tokens, table = piece.tokens.buffer_info()[0], piece.block_table.buffer_info()[0]
-            window = piece.window_table.buffer_info()[0] if piece.window_table else table
-            fields += (tokens, piece.start, piece.end, table, window, self._media_address(piece))
-            fields.append(piece.context.second_segment or piece.end)
-            rows += piece.end - piece.start
-            spans += -((piece.start - piece.end) // kernels.SPAN_TOKENS)
+        tables: list[int] = []
+        rows = 0
+        spans = 0
+        for slice_ in step:
+            fields += kernels.SliceRecord(
+                tokens=_address_of(slice_.tokens),
+                start=slice_.start,
+                end=slice_.end,
+                block_tables=self._tables_address + len(tables) * self._tables.itemsize,
+                media=self._media_address(slice_),
+                second_segment=slice_.context.second_segment or slice_.end,
+            )
+            tables += map(_address_of, slice_.block_tables)
+            rows += slice_.end - slice_.start
+            spans += ceil_div(slice_.end - slice_.start, kernels.SPAN_TOKENS)
         self.resize(rows)
         self._slices[: len(fields)] = fields
+        self._tables[: len(tables)] = tables
         self.divisions.load(step, spans)
         if step and step[0].states:
             self.runs.load(step)

@@ -2,45 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate
+from typing import NamedTuple
 
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.pages import pages_of
 from backends.cpu.weights import row_stride
 from backends.models.decoder import Decoder
-from backends.models.ops import Attention, Convolve, DeltaRule, Op, Recurrent
+from backends.models.ops.stateful import CacheSpec, KvSpec, Stateful, StateSpec
+from backends.runtime.cache_layout import CacheLayout
 from backends.runtime.sizing import CacheCosts
-from scheduler.cache import Part
+from scheduler.arithmetic import ceil_div
+from scheduler.cache.kinds import RECURRENT, CacheKind
+from scheduler.cache.offload import Region
 from scheduler.config import SchedulerConfig
-from scheduler.shelf import Region
 
-_PAGE = 4096
-
-
-def _layer_bytes(layer: Op, bits: int) -> int:
-    match layer:
-        case Attention():
-            return layer.kv_heads * pages_of(layer.head_dim, bits).page_bytes
-        case Convolve():
-            return max(1, len(layer.taps) - 1) * row_stride(layer.width)
-        case DeltaRule():
-            return row_stride(layer.key_dim * layer.width)
-    raise TypeError(f"{type(layer).__name__} has no state")
+_MEMORY_PAGE = 4096
 
 
-def _stride(layers: Sequence[Op], bits: int) -> int:
-    size = sum(_layer_bytes(layer, bits) for layer in layers)
+class LayerPlace(NamedTuple):
+    # The address of the layer's part of the first block or slot.
+    address: int
+    # The distance to the next block or slot.
+    stride: int
+
+
+def _layer_bytes(spec: CacheSpec, bits: int) -> int:
+    match spec:
+        case KvSpec():
+            return spec.kv_heads * pages_of(spec.head_dim, bits).page_bytes
+        case StateSpec():
+            return spec.rows * row_stride(spec.width)
+
+
+def _item_bytes(specs: list[CacheSpec], bits: int) -> int:
+    """Return the size of a block or a slot that holds these layers."""
+    if not specs:
+        return 0
+    pages = ceil_div(sum(_layer_bytes(spec, bits) for spec in specs), _MEMORY_PAGE)
     # An odd number of pages spreads one head's blocks over all sets of the processor's cache.
-    return (-(-size // _PAGE) | 1) * _PAGE if layers else 0
+    if pages % 2 == 0:
+        pages += 1
+    return pages * _MEMORY_PAGE
 
 
 def cache_costs(decoder: Decoder, longest_window: int, bits: int) -> CacheCosts:
-    """Layers whose window is longer keep their blocks for the whole context."""
-    whole, sliding = decoder.by_reach(longest_window)
-    window = max((layer.window or 0 for layer in sliding), default=0)
-    state = _stride(decoder.each(Recurrent), bits)
-    return CacheCosts(_stride(whole, bits), window, _stride(sliding, bits), state)
+    layout = CacheLayout(decoder.each(Stateful), longest_window)
+    return layout.costs(lambda specs: _item_bytes(specs, bits))
 
 
 class KvCache:
@@ -48,18 +55,20 @@ class KvCache:
 
     def __init__(self, decoder: Decoder, config: SchedulerConfig, bits: int, arena: Arena) -> None:
         self.bits = bits
-        # A layer's part of the first block or slot, and the distance to the next.
-        self.places: dict[Op, tuple[int, int]] = {}
-        whole, self.sliding = decoder.by_reach(config.window)
-        self.regions: dict[Part, Region] = {"blocks": self._reserve(arena, whole, config.blocks)}
-        self.regions["window"] = self._reserve(arena, self.sliding, config.window_blocks)
-        # Before the first slot lies the one that `NO_STATE` names, which stays zero.
-        self.regions["states"] = self._reserve(arena, decoder.each(Recurrent), config.states, 1)
+        self.layout = CacheLayout.for_config(decoder.each(Stateful), config)
+        self.places: dict[Stateful, LayerPlace] = {}
+        self.regions: dict[str, Region] = {}
+        for kind, count in config.cache_groups.items():
+            self.regions[kind.name] = self._allocate(arena, kind, count)
 
-    def _reserve(self, arena: Arena, layers: Sequence[Op], count: int, before: int = 0) -> Region:
-        stride = _stride(layers, self.bits)
-        memory = arena.zeros((before + count) * stride)[before * stride :]
-        sizes = (_layer_bytes(layer, self.bits) for layer in layers)
-        starts = accumulate(sizes, initial=address(memory))
-        self.places |= {layer: (at, stride) for layer, at in zip(layers, starts, strict=False)}
+    def _allocate(self, arena: Arena, kind: CacheKind, count: int) -> Region:
+        layers = self.layout.groups[kind]
+        stride = _item_bytes([layer.cache_spec for layer in layers], self.bits)
+        # Before the first slot lies the one that `NO_STATE` names, which stays zero.
+        leading_bytes = stride if kind == RECURRENT else 0
+        memory = arena.zeros(leading_bytes + count * stride)[leading_bytes:]
+        layer_address = address(memory)
+        for layer in layers:
+            self.places[layer] = LayerPlace(layer_address, stride)
+            layer_address += _layer_bytes(layer.cache_spec, self.bits)
         return Region(memory.data, stride)

@@ -25,7 +25,9 @@ from backends.runtime.sizing import (
     longest_paged_window,
     plan_parts,
     require_memory,
+    total_bytes,
 )
+from scheduler.cache.kinds import RECURRENT
 
 
 def choose_isa(name: str | None) -> Isa:
@@ -84,7 +86,7 @@ def load_on_cpu(
         group=group,
         kept=kept,
     )
-    LEDGER.book(runner, costs.total(sizes.scheduler), runner.untouched_bytes)
+    LEDGER.book(runner, total_bytes(costs, sizes.scheduler.cache_groups), runner.untouched_bytes)
     formats = weight_formats(tensors)
     rounding = precision.name(decoder) + rope_form(decoder, sizes) + "-nofma" * lacks_fma()
     return LoadedRunner(
@@ -102,8 +104,8 @@ def load_on_cpu(
             "dtype": formats,
             "activation_bits": precision.activation_bits(decoder),
             "kv_cache_dtype": "int8" if precision.cache_bits == 8 else "f16",
-            "kv_cache_bytes": costs.total(sizes.scheduler),
-            "state_bytes": costs.state,
+            "kv_cache_bytes": total_bytes(costs, sizes.scheduler.cache_groups),
+            "state_bytes": costs.get(RECURRENT, 0),
             "weight_bytes": weight_bytes,
             "graph_sizes": [],
             "tensor_parallel_size": group.size,

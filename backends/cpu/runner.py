@@ -54,11 +54,11 @@ class CpuRunner:
         # Beside kept matrices, only a few small vectors are loaded.
         weights = buffers if kept else Arena()
         program = Program(buffers)
-        self._batch = Batch(program, isa, max_rows, threads)
+        cache = KvCache(decoder, sizes.scheduler, precision.cache_bits, kv)
+        self.regions = cache.regions
+        self._batch = Batch(program, isa, max_rows, threads, cache.layout.table_count)
         with ThreadPoolExecutor(threads) as pool:
             loader = WeightLoader(isa, precision, weights, pool)
-            cache = KvCache(decoder, sizes.scheduler, precision.cache_bits, kv)
-            self.regions = cache.regions
             recorder = Recorder(
                 decoder, program, isa, loader, self._batch, cache, sizes.context_length, packed
             )

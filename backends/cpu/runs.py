@@ -12,7 +12,7 @@ from scheduler.step import Slice
 
 
 class Runs:
-    """See `kernels.recurrence` for the two tables."""
+    """The two tables that `kernels.recurrence` describes: a step's runs, and each slice's chain."""
 
     def __init__(self, arena: Arena, capacity: int) -> None:
         self._chains = arena.zeros(capacity + 2, np.int64)
@@ -20,10 +20,14 @@ class Runs:
         self.addresses = address(self._chains), address(self._runs)
 
     def load(self, step: list[Slice]) -> None:
-        chains, row = [len(step), 0], 0
+        chains = [len(step), 0]
         fields: list[int] = []
-        for piece in step:
-            for (start, source), (end, target) in pairwise(piece.states):
-                fields += Run(row, row := row + end - start, source, target)
+        first_row = 0
+        for slice_ in step:
+            for (start, source), (end, target) in pairwise(slice_.states):
+                end_row = first_row + end - start
+                fields += Run(first_row, end_row, source, target)
+                first_row = end_row
             chains.append(len(fields) // len(Run._fields))
-        self._chains[: len(chains)], self._runs[: len(fields)] = chains, fields
+        self._chains[: len(chains)] = chains
+        self._runs[: len(fields)] = fields

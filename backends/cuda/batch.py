@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -15,26 +16,45 @@ from backends.cuda.kernels.attention import SHARE_FIELDS
 from backends.cuda.media import MediaRows
 from backends.cuda.shares import SPARE_ENTRIES, Integers, Sharing, each_of
 from backends.models.rope import Rope
-from backends.runtime.sizing import BLOCK_SIZE
+from scheduler.arithmetic import ceil_div, round_up
+from scheduler.config import BLOCK_SIZE
 from scheduler.step import NO_STATE, Slice
 
-# Each has a value for each row, but `runs` has one for each slice. With its value for padding.
-_COLUMNS = {
-    **dict.fromkeys(("token", "position", "segment", "angle_row"), 0),
-    **dict.fromkeys(("table", "window_table", "run", "runs"), -1),
-}
+# Each column has a value for each row, but `runs` has one for each slice.
+# These are the values of the rows that only pad a captured graph.
+_PADDING = {"token": 0, "position": 0, "segment": 0, "angle_row": 0, "run": -1, "runs": -1}
+_NO_TABLE = -1
 _MOST_RUN_VALUES_FOR_A_ROW = 5
+
+Line = TypeVar("Line")
 
 
 @dataclass
 class Plan:
+    """The attention work of the layers with one `Sharing`."""
+
+    # The number of shares, and where they start in `Batch.tables`.
     head: torch.Tensor
     entry_ends: torch.Tensor
     share_count: int = 0
 
 
+class _Lines(Generic[Line]):
+    """Names the lines of equal length at the start of the upload, on the host or on the GPU."""
+
+    def __init__(self, lines: Iterable[Line], table_count: int, plan_count: int) -> None:
+        remaining = iter(lines)
+        self.columns = {name: next(remaining) for name in _PADDING}
+        self.table_columns = [next(remaining) for _ in range(table_count)]
+        self.plans = [(next(remaining), next(remaining)) for _ in range(plan_count)]
+
+
 class Batch:
-    """One upload fills it. Lists whose lengths vary follow each other in `tables`."""
+    """A step's description on the GPU. One upload fills it.
+
+    Lists whose lengths vary follow each other in `tables`. For each cache group with blocks,
+    `table_columns` tells where each row's block table starts there.
+    """
 
     def __init__(
         self,
@@ -45,86 +65,118 @@ class Batch:
         context_length: int,
         max_rows: int,
         max_slices: int,
+        table_count: int,
     ) -> None:
-        self._gpu, self.max_slices = gpu, max_slices
+        self._gpu = gpu
+        self.max_slices = max_slices
         self.media = MediaRows(gpu, ropes, context_length, max_rows)
-        self._slides = any(each.slides for each in sharings)
-        self._blank = np.zeros((len(_COLUMNS) + 2 * len(sharings), max_rows // 16 * 16 + 16), "i")
-        self._blank[: len(_COLUMNS)] = np.array([*_COLUMNS.values()])[:, None]
-        blocks = (1 + self._slides) * max_slices * -(-context_length // BLOCK_SIZE)
-        shares = len(sharings) * (max_rows + SPARE_ENTRIES) * SHARE_FIELDS.value
-        size = self._blank.size + blocks + shares + max_rows * _MOST_RUN_VALUES_FOR_A_ROW
+
+        line_count = len(_PADDING) + table_count + 2 * len(sharings)
+        # `entry_ends` has one value more than there are rows, and every line must be aligned.
+        self._blank = np.zeros((line_count, round_up(max_rows + 1, 16)), np.int32)
+        blank = _Lines(self._blank, table_count, len(sharings))
+        for name, column in blank.columns.items():
+            column[:] = _PADDING[name]
+        for column in blank.table_columns:
+            column[:] = _NO_TABLE
+
+        table_values = table_count * max_slices * ceil_div(context_length, BLOCK_SIZE)
+        share_values = len(sharings) * (max_rows + SPARE_ENTRIES) * SHARE_FIELDS.value
+        run_values = max_rows * _MOST_RUN_VALUES_FOR_A_ROW
+        size = self._blank.size + table_values + share_values + run_values
         self._memory = torch.zeros(size, dtype=torch.int32, device=gpu.device)
-        lines = iter(self._memory[: self._blank.size].view(self._blank.shape))
-        self.columns = {name: next(lines) for name in _COLUMNS}
-        self.plans = {each: Plan(next(lines), next(lines)) for each in sharings}
+
+        lines_on_gpu = self._memory[: self._blank.size].view(self._blank.shape)
+        on_gpu = _Lines(lines_on_gpu, table_count, len(sharings))
+        self.columns = on_gpu.columns
+        self.table_columns = on_gpu.table_columns
+        self.plans = {
+            sharing: Plan(*lines) for sharing, lines in zip(sharings, on_gpu.plans, strict=True)
+        }
         self.tables = self._memory[self._blank.size :]
-        self.rows = self.slices = 0
+        self.rows = 0
+        self.slices = 0
         # Grids may then depend on nothing but the number of rows.
         self.is_padded = False
 
     def load(self, step: list[Slice], padded: int = 0, tokens: Integers | None = None) -> None:
-        """`tokens` take the place of those that the slices do not have yet."""
-        host, lists = self._blank.copy(), _Lists()
-        columns, plans = dict(zip(_COLUMNS, host, strict=False)), iter(host[len(_COLUMNS) :])
-        starts = np.array([each.start for each in step], np.int64)
-        ends = np.array([each.end for each in step], np.int64)
-        piece, index = each_of(ends - starts)
-        rows, positions = len(piece), starts[piece] + index
-        self.rows, self.is_padded = padded or rows, bool(padded)
+        """Upload a step, padded to so many rows. `tokens` stand in for those not yet sampled."""
+        memory = self._blank.copy()
+        host = _Lines(memory, len(self.table_columns), len(self.plans))
+        columns = host.columns
+        lists = _Lists()
+
+        starts = np.array([slice_.start for slice_ in step], np.int64)
+        ends = np.array([slice_.end for slice_ in step], np.int64)
+        slice_of_row, offsets = each_of(ends - starts)
+        positions = starts[slice_of_row] + offsets
+        rows = len(positions)
+        self.rows = padded or rows
+        self.is_padded = bool(padded)
         self.slices = min(padded, self.max_slices) or len(step)
 
         if tokens is None:
-            known = b"".join([each.tokens[each.start : each.end] for each in step])
+            known = b"".join([slice_.tokens[slice_.start : slice_.end] for slice_ in step])
             columns["token"][:rows] = np.frombuffer(known, np.int32)
         else:
             columns["token"][:rows] = tokens
-        columns["position"][:rows] = columns["angle_row"][:rows] = positions
-        seconds = np.array([each.context.second_segment or each.end for each in step], np.int64)
-        columns["segment"][:rows] = positions >= seconds[piece]
+        columns["position"][:rows] = positions
+        columns["angle_row"][:rows] = positions
         self.media.load(step, columns["angle_row"])
+        second_segments = [slice_.context.second_segment or slice_.end for slice_ in step]
+        columns["segment"][:rows] = positions >= np.array(second_segments, np.int64)[slice_of_row]
 
-        whole = window = lists.add_each([each.block_table for each in step])
-        if self._slides:
-            window = lists.add_each([each.window_table for each in step])
-        columns["table"][:rows], columns["window_table"][:rows] = whole[piece], window[piece]
+        table_starts = []
+        for index, column in enumerate(host.table_columns):
+            table_starts.append(lists.add_each([slice_.block_tables[index] for slice_ in step]))
+            column[:rows] = table_starts[index][slice_of_row]
         if step and step[0].states:
-            runs = lists.add_runs(step)
-            columns["runs"][: len(step)], columns["run"][:rows] = runs, runs[piece]
-        for sharing, plan in self.plans.items():
-            tables, head, entry_ends = window if sharing.slides else whole, next(plans), next(plans)
+            run_starts = lists.add_runs(step)
+            columns["runs"][: len(step)] = run_starts
+            columns["run"][:rows] = run_starts[slice_of_row]
+
+        for (sharing, plan), (head, entry_ends) in zip(self.plans.items(), host.plans, strict=True):
+            tables = table_starts[sharing.table_index]
             shares, entries = sharing.plan(starts, ends, tables, self._gpu.programs)
-            head[:2] = plan.share_count, _ = len(shares), lists.add(shares)
+            plan.share_count = len(shares)
+            head[0] = len(shares)
+            head[1] = lists.add(shares)
             entry_ends[1 : rows + 1] = np.cumsum(entries)
             entry_ends[rows + 1 :] = entry_ends[rows]
-        values = np.concatenate([host, *lists.parts], None, dtype=np.int32)
+
+        values = np.concatenate([memory, *lists.parts], None, dtype=np.int32)
         self._memory[: len(values)] = self._gpu.upload(values)
 
 
 class _Lists:
-    """Each method returns where its values start."""
+    """Collects the content of `Batch.tables`. Each method returns where its values start."""
 
     def __init__(self) -> None:
         self.parts: list[NDArray[Any]] = []
         self._size = 0
 
     def add(self, values: NDArray[Any]) -> int:
+        start = self._size
         self.parts.append(values)
         self._size += values.size
-        return self._size - values.size
+        return start
 
-    def add_each(self, tables: list[Any]) -> Integers:
-        lengths = np.array([*map(len, tables)], np.int64)
-        return self.add(np.frombuffer(b"".join(tables), np.int32)) + np.cumsum(lengths) - lengths
+    def add_each(self, tables: list[array[int]]) -> Integers:
+        lengths = np.array([len(table) for table in tables], np.int64)
+        start = self.add(np.frombuffer(b"".join(tables), np.int32))
+        return start + np.cumsum(lengths) - lengths
 
     def add_runs(self, step: list[Slice]) -> Integers:
-        """As `kernels.recurrence` reads them. On the device, the first slot is `NO_STATE`."""
-        values, places, row = list[int](), [], 0
-        for piece in step:
-            (start, source), *stops = piece.states
-            places.append(len(values))
-            values += row, source - NO_STATE, len(stops)
+        """Add each slice's states as `kernels.recurrence` reads them."""
+        values: list[int] = []
+        offsets = []
+        first_row = 0
+        for slice_ in step:
+            (start, source), *stops = slice_.states
+            offsets.append(len(values))
+            # On the GPU, the first slot is `NO_STATE`.
+            values += first_row, source - NO_STATE, len(stops)
             for position, slot in stops:
-                values += row + position - start, slot - NO_STATE
-            row += piece.end - start
-        return np.array(places, np.int64) + self.add(np.array(values))
+                values += first_row + position - start, slot - NO_STATE
+            first_row += slice_.end - start
+        return np.array(offsets, np.int64) + self.add(np.array(values))

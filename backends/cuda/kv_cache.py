@@ -3,59 +3,63 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import torch
 
 from backends.models.decoder import Decoder
-from backends.models.ops import Attention, Convolve, DeltaRule, Op, Recurrent
-from backends.runtime.sizing import BLOCK_SIZE, CacheCosts
+from backends.models.ops.stateful import CacheSpec, KvSpec, Stateful, StateSpec
+from backends.runtime.cache_layout import CacheLayout
+from backends.runtime.sizing import CacheCosts
+from scheduler.cache.kinds import CacheKind
+from scheduler.config import BLOCK_SIZE, SchedulerConfig
 
 
-def _page(layer: Attention) -> tuple[int, ...]:
-    return layer.kv_heads, BLOCK_SIZE, layer.head_dim
+def _block_shape(spec: KvSpec) -> tuple[int, ...]:
+    return spec.kv_heads, BLOCK_SIZE, spec.head_dim
 
 
-def _state_values(layer: Op) -> int:
-    match layer:
-        case Convolve():
-            return max(1, len(layer.taps) - 1) * layer.width
-        case DeltaRule():
-            return layer.key_dim * layer.width
-    raise TypeError(f"{type(layer).__name__} has no state")
+def _layer_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
+    match spec:
+        case KvSpec():
+            return 2 * math.prod(_block_shape(spec)) * dtype.itemsize
+        case StateSpec():
+            return spec.rows * spec.width * torch.float32.itemsize
 
 
 def cache_costs(decoder: Decoder, longest_window: int, dtype: torch.dtype) -> CacheCosts:
-    whole, sliding = decoder.by_reach(longest_window)
-    block, window_block = (
-        sum(2 * math.prod(_page(layer)) * dtype.itemsize for layer in layers)
-        for layers in (whole, sliding)
-    )
-    window = max((layer.window or 0 for layer in sliding), default=0)
-    state = sum(4 * _state_values(layer) for layer in decoder.each(Recurrent))
-    return CacheCosts(block, window, window_block, state)
+    layout = CacheLayout(decoder.each(Stateful), longest_window)
+    return layout.costs(lambda specs: sum(_layer_bytes(spec, dtype) for spec in specs))
 
 
 class KvCache:
-    """It starts with one block and one slot, which is enough to rehearse a step."""
+    """It starts with one block or slot in each group, which is enough to rehearse a step."""
 
     def __init__(
-        self, decoder: Decoder, window: int, dtype: torch.dtype, device: torch.device
+        self, decoder: Decoder, config: SchedulerConfig, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._decoder, self._dtype, self._device = decoder, dtype, device
-        self.sliding = set(decoder.by_reach(window)[1])
-        self.allocate(1, 1, 1)
+        self._dtype = dtype
+        self._device = device
+        self.layout = CacheLayout.for_config(decoder.each(Stateful), config)
+        # An attention layer's keys, and its values.
+        self.pages: dict[Stateful, tuple[torch.Tensor, ...]] = {}
+        self.states: dict[Stateful, torch.Tensor] = {}
+        self.allocate(dict.fromkeys(config.cache_groups, 1))
 
-    def allocate(self, blocks: int, window_blocks: int, states: int) -> None:
-        self.pages = {
-            layer: torch.empty(
-                (2, window_blocks if layer in self.sliding else blocks, *_page(layer)),
-                dtype=self._dtype,
-                device=self._device,
-            ).unbind()
-            for layer in self._decoder.each(Attention)
-        }
-        # Before the first slot lies the one that `NO_STATE` names, which stays zero.
-        self.states = {
-            layer: torch.zeros(1 + states, _state_values(layer), device=self._device)
-            for layer in self._decoder.each(Recurrent)
-        }
+    def allocate(self, counts: Mapping[CacheKind, int]) -> None:
+        """Replace the memory with so many blocks or slots in each group."""
+        for kind, layers in self.layout.groups.items():
+            for layer in layers:
+                self._allocate_layer(layer, counts[kind])
+
+    def _allocate_layer(self, layer: Stateful, count: int) -> None:
+        spec = layer.cache_spec
+        match spec:
+            case KvSpec():
+                shape = (2, count, *_block_shape(spec))
+                keys_and_values = torch.empty(shape, dtype=self._dtype, device=self._device)
+                self.pages[layer] = keys_and_values.unbind()
+            case StateSpec():
+                # Before the first slot lies the one that `NO_STATE` names, which stays zero.
+                values = spec.rows * spec.width
+                self.states[layer] = torch.zeros(1 + count, values, device=self._device)

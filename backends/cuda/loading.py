@@ -25,7 +25,9 @@ from backends.runtime.sizing import (
     for_whole_prompts,
     longest_paged_window,
     require_memory,
+    total_bytes,
 )
+from scheduler.cache.kinds import RECURRENT
 
 STEP_TOKENS = 2048
 _PLENTY = 1 << 62
@@ -109,8 +111,8 @@ def load_on_cuda(
             "instruction_set": gpu.architecture,
             "dtype": types,
             "kv_cache_dtype": dtype_name,
-            "kv_cache_bytes": costs.total(sizes.scheduler),
-            "state_bytes": costs.state,
+            "kv_cache_bytes": total_bytes(costs, sizes.scheduler.cache_groups),
+            "state_bytes": costs.get(RECURRENT, 0),
             "weight_bytes": weight_bytes,
             "graph_sizes": graphs,
             "tensor_parallel_size": group.size,
@@ -156,7 +158,8 @@ def _load(
     results = 4 * decoder.selection.width * sum(graphs)
     graph_bytes = results + step_bytes * max(graphs, default=0) // rows
     spare = group.least(allowed - (free - gpu.memory()[0]) - step_bytes - graph_bytes)
-    if spare < costs.block + costs.window_block:
+    one_block = sum(size for kind, size in costs.items() if kind != RECURRENT)
+    if spare < one_block:
         raise StartupError(
             f"{format_size(allowed)} of GPU memory leaves no KV cache beside the weights "
             f"({format_size(weight_bytes)}) and a step of {rows} tokens ({format_size(step_bytes)})"
@@ -164,7 +167,9 @@ def _load(
         )
     if options.kv_cache_memory is None:
         # A small model could not use all the blocks that fit.
-        options = replace(options, kv_cache_memory=min(spare, costs.total(bounds.scheduler)))
+        options = replace(
+            options, kv_cache_memory=min(spare, total_bytes(costs, bounds.scheduler.cache_groups))
+        )
     sizes = choose_sizes(options, decoder.context_length, costs, spare)
     runner.allocate(sizes, graphs)
     return runner, sizes, graphs

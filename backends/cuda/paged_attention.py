@@ -27,7 +27,7 @@ def sharing_of(layer: Attention, cache: KvCache, context_length: int) -> Sharing
         kv_heads=layer.kv_heads,
         window=layer.window or context_length,
         causal=layer.causal,
-        slides=layer in cache.sliding,
+        table_index=cache.layout.table_index(layer),
     )
 
 
@@ -84,7 +84,7 @@ class PagedAttention:
             columns["angle_row"],
             self._growths[layer.growth] if layer.growth else None,
             columns["position"],
-            columns["window_table" if self._sharings[layer].slides else "table"],
+            self._batch.table_columns[self._sharings[layer].table_index],
             self._batch.tables,
             output,
             *pages,

@@ -25,7 +25,9 @@ from backends.runtime.evaluation import Evaluation
 from backends.runtime.fusion import fuse
 from backends.runtime.group import Group
 from backends.runtime.sequence_context import SequenceContext
-from backends.runtime.sizing import BLOCK_SIZE, Sizes
+from backends.runtime.sizing import Sizes
+from scheduler.arithmetic import ceil_div
+from scheduler.config import BLOCK_SIZE
 from scheduler.step import NO_STATE, Slice, StepTooLargeError, Token
 
 LARGEST_GRAPH = 512
@@ -75,9 +77,21 @@ class CudaRunner:
         lengths = [min(length, rows - first) for first in range(0, rows, length)]
         step = []
         for end in lengths[: self._launcher.batch.max_slices]:
-            table, first = array("i", [0]) * -(-end // BLOCK_SIZE), max(0, end - self._chunk_size)
-            tables = table, SequenceContext(params, 0, logprobs=1), table, ((0, NO_STATE), (end, 0))
-            step.append(Slice(array("i", [0]) * end, end, 0, end, first, end, first, *tables))
+            table = array("i", [0]) * ceil_div(end, BLOCK_SIZE)
+            first_logits = max(0, end - self._chunk_size)
+            prompt = Slice(
+                tokens=array("i", [0]) * end,
+                prompt_length=end,
+                start=0,
+                end=end,
+                logits_from=first_logits,
+                logits_end=end,
+                sample_from=first_logits,
+                block_tables=(table,) * self._launcher.cache.layout.table_count,
+                context=SequenceContext(params, 0, logprobs=1),
+                states=((0, NO_STATE), (end, 0)),
+            )
+            step.append(prompt)
         self._run(step)
         for piece in step:
             self.release(piece.context)
@@ -92,7 +106,7 @@ class CudaRunner:
     def allocate(self, sizes: Sizes, graphs: list[int]) -> None:
         """Make the cache, and capture a step for each number of rows in `graphs`."""
         config, batch = sizes.scheduler, self._launcher.batch
-        self._launcher.cache.allocate(config.blocks, config.window_blocks, config.states)
+        self._launcher.cache.allocate(config.cache_groups)
         batch.media.shorten(sizes.context_length)
         # The largest goes first, so that the others fit in its memory.
         for size in reversed(graphs):

@@ -39,7 +39,7 @@ class Sharing:
     kv_heads: int
     window: int
     causal: bool
-    slides: bool
+    table_index: int
 
     def plan(
         self, starts: Integers, ends: Integers, tables: Integers, programs: int

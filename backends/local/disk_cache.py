@@ -14,10 +14,10 @@ from backends.contract.sizes import parse_size
 from backends.runtime.cache_files import CacheFiles
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
-from scheduler.blocks import hash_full_blocks
+from scheduler.cache.hashing import reusable_hashes
+from scheduler.cache.offload import Offloader
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
-from scheduler.shelf import Shelf
 from scheduler.stats import Stats
 from scheduler.thread import EngineThread
 
@@ -43,26 +43,28 @@ class DiskCache:
             raise StartupError("kv_cache_dir needs prefix caching, which an encoder cannot have")
         sizes = {part: region.item_bytes for part, region in loaded.regions.items()}
         identity = kv_cache_identity(loaded.fingerprint, identity_parts)
-        scope = f"{identity} {scheduler.config.window} {sizes}"
+        scope = f"{identity} {list(scheduler.config.cache_groups)} {sizes}"
         self._files = CacheFiles(
             options.kv_cache_dir, parse_size(options.kv_cache_dir_size), scope, sizes
         )
         self._scheduler, self._block_size = scheduler, scheduler.config.block_size
-        self._shelf = Shelf(scheduler.cache, loaded.regions, self._files, engine.between_steps)
+        self._offloader = Offloader(
+            scheduler.cache, loaded.regions, self._files, engine.between_steps
+        )
         self._restored_tokens = 0
         self._chains: queue.Queue[list[bytes] | None] = queue.Queue(_MOST_CHAINS_WAITING)
         self._writer = threading.Thread(target=self._write, name="tidemill-disk", daemon=True)
         self._writer.start()
-        scheduler.cache.on_chain = self._keep_later
+        scheduler.cache.on_computed = self._keep_later
 
     def restore(self, sequences: Iterable[Sequence]) -> None:
         """Blocks. Call it before the sequences are submitted."""
         size, seen = self._block_size, set()
         for sequence in sequences:
-            hashes = hash_full_blocks(sequence, size)[: sequence.first_logits_position // size]
+            hashes = reusable_hashes(sequence, size)
             if hashes and hashes[-1] not in seen:
                 seen.add(hashes[-1])
-                spared = self._shelf.restore(hashes, size * self._scheduler.seconds_per_token)
+                spared = self._offloader.restore(hashes, size * self._scheduler.seconds_per_token)
                 self._restored_tokens += size * spared
 
     def added_to(self, stats: Stats) -> Stats:
@@ -80,7 +82,7 @@ class DiskCache:
         self._writer.join(_LAST_WRITES_SECONDS)
         # The memory is about to be given back, so nothing in it may pass for a block any more.
         for pool in self._scheduler.cache.pools.values():
-            pool.proofs.clear()
+            pool.computed.clear()
         with contextlib.suppress(queue.Full):
             self._chains.put(None, timeout=_LAST_WRITES_SECONDS)
 
@@ -91,4 +93,4 @@ class DiskCache:
 
     def _write(self) -> None:
         while (hashes := self._chains.get()) is not None:
-            self._shelf.keep(hashes)
+            self._offloader.offload(hashes)

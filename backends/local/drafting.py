@@ -14,7 +14,8 @@ from backends.runtime.loaded import LoadedRunner
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
-from scheduler.blocks import BlockPool
+from scheduler.cache.kinds import RECURRENT
+from scheduler.cache.pool import BlockPool
 from scheduler.sequence import Sequence
 from scheduler.step import NO_STATE, Slice
 
@@ -79,7 +80,7 @@ class ModelDrafter:
         self._sizes = self._loaded.sizes
         self._pool = BlockPool(self._sizes.scheduler.blocks)
         # Drafted tokens go to the first slot, so a follower's own never has to be rolled back.
-        self._free_states = list(range(1, self._sizes.scheduler.states))
+        self._free_states = list(range(1, self._sizes.scheduler.cache_groups.get(RECURRENT, 0)))
         self._most_followers = min(_SEQUENCES, len(self._free_states) or _SEQUENCES)
         self._followers: OrderedDict[weakref.ref[Sequence], _Follower] = OrderedDict()
 
@@ -112,15 +113,15 @@ class ModelDrafter:
     def _run(self, follower: _Follower, sequence: Sequence, start: int, *, samples: bool) -> int:
         end = len(follower.tokens)
         piece = Slice(
-            follower.tokens,
-            sequence.prompt_length,
-            start,
-            end,
-            end - samples,
-            end,
-            end - 1,
-            follower.block_table,
-            follower.context,
+            tokens=follower.tokens,
+            prompt_length=sequence.prompt_length,
+            start=start,
+            end=end,
+            logits_from=end - 1 if samples else end,
+            logits_end=end,
+            sample_from=end - 1,
+            block_tables=(follower.block_table,),
+            context=follower.context,
         )
         if follower.state != NO_STATE:
             source = 0 if start > follower.agreed else follower.state if start else NO_STATE

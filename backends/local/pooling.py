@@ -93,8 +93,8 @@ class PoolingBuilder:
                     listener,
                     context=context,
                     salt=salt,
-                    tenant=request.tenant,
-                    call=request.call,
+                    client_id=request.tenant,
+                    request_id=request.call,
                 )
             )
         return sequences

@@ -27,8 +27,8 @@ from backends.models.generation_config import suppressed_tokens
 from backends.models.source import ModelSource
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
-from backends.runtime.sizing import BLOCK_SIZE
-from scheduler.blocks import hash_full_blocks
+from scheduler.cache.hashing import hash_full_blocks
+from scheduler.config import BLOCK_SIZE
 from scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -221,11 +221,11 @@ class SequenceBuilder:
                 max_tokens,
                 listener,
                 context=context,
-                tenant=request.tenant,
-                call=request.call,
+                client_id=request.tenant,
+                request_id=request.call,
                 awaits=mask.awaited if mask else None,
                 salt=salt,
-                marks=[(each.positions[0], each.digest) for each in features],
+                media_hashes=[(each.positions[0], each.digest) for each in features],
                 score_from=score_from,
                 known=known,
                 may_speculate=context.allowed_tokens is None,

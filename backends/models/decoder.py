@@ -44,12 +44,6 @@ class Decoder:
     def each(self, kind: type[AnyOp]) -> list[AnyOp]:
         return [op for op in self.ops if isinstance(op, kind)]
 
-    def by_reach(self, window: int) -> tuple[list[Attention], list[Attention]]:
-        """The attention layers that see further than `window`, and the others."""
-        layers = self.each(Attention)
-        sliding = [layer for layer in layers if layer.window and layer.window <= window]
-        return [layer for layer in layers if layer not in sliding], sliding
-
     def may_overwrite(self, op: Op) -> bool:
         """Whether the op that reads this result is alone in needing its memory."""
         return self.uses[op] == 1 and not isinstance(op, Dispatch | Select)

@@ -19,7 +19,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from backends.contract.errors import StartupError
-from scheduler.cache import Item, Part
+from scheduler.cache.manager import CacheKey
 
 log = logging.getLogger("tidemill.model")
 
@@ -34,7 +34,7 @@ _SLACK = 1 / 16
 class CacheFiles:
     """Any thread may read, and one may write."""
 
-    def __init__(self, parent: str, limit: int, scope: str, sizes: Mapping[Part, int]) -> None:
+    def __init__(self, parent: str, limit: int, scope: str, sizes: Mapping[str, int]) -> None:
         """`scope` names the weights, the arithmetic and the layout."""
         # A folder of our own, so that trimming it can remove nothing else.
         self.folder = Path(parent).expanduser() / "tidemill-kv"
@@ -49,11 +49,11 @@ class CacheFiles:
         self.written_bytes = self.errors = 0
         self._is_failing = False
 
-    def has(self, item: Item) -> bool:
-        return os.path.exists(self._path(item))
+    def has(self, key: CacheKey) -> bool:
+        return os.path.exists(self._path(key))
 
-    def read(self, item: Item) -> memoryview | None:
-        path, size = self._path(item), _HEADER_BYTES + self._sizes[item[0]]
+    def read(self, key: CacheKey) -> memoryview | None:
+        path, size = self._path(key), _HEADER_BYTES + self._sizes[key.group]
         try:
             with open(path, "rb") as file:
                 stored = memoryview(file.read(size + _CHECK_BYTES + 1))
@@ -69,19 +69,19 @@ class CacheFiles:
         _remove(path)
         return None
 
-    def renew(self, item: Item, rank: float) -> bool:
+    def renew(self, key: CacheKey, rank: float) -> bool:
         try:
-            os.utime(self._path(item), (rank, rank))
+            os.utime(self._path(key), (rank, rank))
         except OSError:
             return False
         return True
 
-    def write(self, item: Item, content: bytes, rank: float) -> bool:
+    def write(self, key: CacheKey, content: bytes, rank: float) -> bool:
         size = _HEADER_BYTES + len(content) + _CHECK_BYTES
         try:
             if size > self._room and not self._trim(size, rank):
                 return False
-            self._write(self._path(item), content, rank)
+            self._write(self._path(key), content, rank)
         except OSError as error:
             self.errors += 1
             if not self._is_failing:
@@ -130,8 +130,8 @@ class CacheFiles:
         self._room = min(free, needed + slack)
         return free >= needed
 
-    def _path(self, item: Item) -> str:
-        name = sha256(b"\0".join([_MAGIC, self._scope, item[0].encode(), item[1]])).hexdigest()
+    def _path(self, key: CacheKey) -> str:
+        name = sha256(b"\0".join([_MAGIC, self._scope, key.group.encode(), key.digest])).hexdigest()
         return f"{self.folder}/{name}"
 
 

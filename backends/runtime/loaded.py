@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -13,8 +13,7 @@ from backends.models.decoder import Decoder
 from backends.models.ops import Attention
 from backends.runtime.sizing import Sizes
 from backends.weights.tensors import StoredTensor
-from scheduler.cache import Part
-from scheduler.shelf import Region
+from scheduler.cache.offload import Region
 from scheduler.step import Runner
 
 
@@ -38,11 +37,13 @@ class LoadedRunner:
     successor: Callable[[], LoadedRunner | None] = lambda: None
     problem: Callable[[], str | None] = lambda: None
     # The memory of the cache, where this process can read and write it.
-    regions: Mapping[Part, Region] = field(default_factory=dict)
+    regions: Mapping[str, Region] = field(default_factory=dict)
 
     @cached_property
     def info(self) -> BackendInfo:
         scheduler = self.sizes.scheduler
+        groups = {kind.name: count for kind, count in scheduler.cache_groups.items()}
+        limits = asdict(replace(scheduler, cache_groups={}))
         return BackendInfo(
             description=self.description,
             context_length=self.sizes.context_length,
@@ -53,7 +54,7 @@ class LoadedRunner:
                 **self.details,
                 "kv_blocks": scheduler.blocks,
                 "kv_tokens": scheduler.blocks * scheduler.block_size,
-                "scheduler": asdict(scheduler),
+                "scheduler": limits | {"blocks": scheduler.blocks, "cache_groups": groups},
             },
         )
 

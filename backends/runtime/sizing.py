@@ -1,44 +1,60 @@
-"""Decides the context length, the number of KV blocks and state slots, and the step budget."""
+"""Decides the context length, the size of each cache group, and the token budget of a step."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from backends.contract.errors import StartupError
 from backends.contract.memory import Memory, ModelPart
 from backends.contract.sizes import format_size
 from backends.runtime.options import LocalOptions
-from scheduler.config import SchedulerConfig, window_span
+from scheduler.arithmetic import ceil_div
+from scheduler.cache.kinds import PAGED, RECURRENT, CacheKind, Paged, Recurrent, Windowed
+from scheduler.config import BLOCK_SIZE, SchedulerConfig
 
 log = logging.getLogger("tidemill.model")
 
-BLOCK_SIZE = 16
 DEFAULT_STEP_TOKENS = 512
-_WHOLE_PROMPTS_STEP = 1024
+_WHOLE_PROMPTS_STEP_TOKENS = 1024
 # A sequence's own slot, and the snapshot that it resumes from.
 _LEAST_STATES = 2
 _USEFUL_STATES = 1024
+# By default the cache holds at most so many whole contexts, or one for each running sequence.
+_USEFUL_CONTEXTS = 16
 
-
-@dataclass(frozen=True)
-class CacheCosts:
-    """Bytes of a block, of a block for the layers with a `window`, and of a recurrent state."""
-
-    block: int
-    window: int = 0
-    window_block: int = 0
-    state: int = 0
-
-    def total(self, config: SchedulerConfig) -> int:
-        beside = config.window_blocks * self.window_block + config.states * self.state
-        return config.blocks * self.block + beside
+# The bytes of one block or slot in each cache group.
+CacheCosts: TypeAlias = Mapping[CacheKind, int]
 
 
 @dataclass(frozen=True)
 class Sizes:
     context_length: int
     scheduler: SchedulerConfig
+
+
+@dataclass(frozen=True)
+class _OneContext:
+    """What one sequence needs of the cache to reach the whole context length."""
+
+    items: dict[CacheKind, int]
+    # The paged group grows with the length. Windows and states do not.
+    paged_bytes: int
+    fixed_bytes: int
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of a cache that holds it, given that the fixed groups may get a quarter."""
+        if not self.fixed_bytes:
+            return self.paged_bytes
+        return self.paged_bytes + max(self.fixed_bytes, self.paged_bytes // 3)
+
+
+def total_bytes(costs: CacheCosts, items: Mapping[CacheKind, int]) -> int:
+    """Return the bytes of so many blocks or slots in each group."""
+    return sum(costs[kind] * count for kind, count in items.items())
 
 
 def require_memory(weight_bytes: int, available: int) -> None:
@@ -49,15 +65,10 @@ def require_memory(weight_bytes: int, available: int) -> None:
         )
 
 
-def default_kv_bytes(one_context: int, spare: int) -> int:
-    """A quarter of the spare memory, or up to three quarters if one context needs that."""
-    return max(spare // 4, min(one_context, spare * 3 // 4))
-
-
 def for_whole_prompts(
-    options: LocalOptions, model_context: int, step_tokens: int = _WHOLE_PROMPTS_STEP
+    options: LocalOptions, model_context: int, step_tokens: int = _WHOLE_PROMPTS_STEP_TOKENS
 ) -> LocalOptions:
-    """Such a model can neither go on with a prompt in a later step, nor reuse another's start."""
+    """Return the options for a model that must see each prompt in one step, such as an encoder."""
     context = options.max_model_len or model_context
     return replace(
         options,
@@ -68,118 +79,143 @@ def for_whole_prompts(
 
 
 def longest_paged_window(options: LocalOptions, model_context: int) -> int:
-    """Blocks of its own would save a longer window nothing."""
+    """Return the longest sliding window for which a cache group of its own saves memory."""
     context = options.max_model_len or model_context
     return context - _step_tokens(options, context) - 2 * BLOCK_SIZE
-
-
-def choose_sizes(
-    options: LocalOptions, model_context: int, costs: CacheCosts, spare_bytes: int
-) -> Sizes:
-    """`spare_bytes` is the memory left once the weights are loaded."""
-    context = options.max_model_len or model_context
-    if context > model_context:
-        raise StartupError(f"max_model_len {context} is beyond the model's {model_context} tokens")
-    length, (span, growing, fixed) = -(-context // BLOCK_SIZE), _needs(options, context, costs)
-    kv_bytes = _cache_bytes(options, _one_context(growing, fixed), spare_bytes)
-    window_blocks, states = _beside_blocks(options, costs, kv_bytes, growing, span)
-    left = kv_bytes - window_blocks * costs.window_block - states * costs.state
-    # If every layer slides, these blocks are only the prefix cache's record of what came before.
-    blocks = left // costs.block if costs.block else window_blocks + 8 * length
-    if left < growing:
-        shortage = (
-            f"a context of {context} tokens needs {format_size(growing + fixed)} of KV cache, "
-            f"and there is {format_size(kv_bytes)}"
-        )
-        if options.max_model_len or left < max(costs.block, 1):
-            raise StartupError(f"{shortage}; raise kv_cache_memory or lower max_model_len")
-        context = blocks * BLOCK_SIZE
-        log.warning("The context length is %d: %s", context, shortage)
-    config = SchedulerConfig(
-        blocks=blocks,
-        block_size=BLOCK_SIZE,
-        # A quarter of the slots is left to snapshots.
-        max_num_seqs=min(options.max_num_seqs, states - states // 4 or options.max_num_seqs),
-        max_num_batched_tokens=_checked_step_tokens(options, context),
-        max_waiting=options.max_waiting,
-        enable_prefix_caching=options.enable_prefix_caching,
-        enable_chunked_prefill=options.enable_chunked_prefill,
-        window=costs.window,
-        window_blocks=window_blocks,
-        states=states,
-    )
-    return Sizes(context, config)
 
 
 def plan_parts(
     weight_bytes: int, options: LocalOptions, model_context: int, costs: CacheCosts, memory: Memory
 ) -> list[ModelPart]:
     """List a decoder's weights, and the room with which its cache holds a whole context."""
-    cache_bytes = _wanted_spare(options, model_context, costs)
+    needs = _one_context(options, options.max_model_len or model_context, costs)
+    # A cache takes at most three quarters of the spare memory.
+    cache_bytes = options.kv_cache_bytes or ceil_div(needs.cache_bytes * 4, 3)
     return [
         ModelPart("weights", weight_bytes, memory),
         ModelPart("KV cache", cache_bytes, memory, can_shrink=options.kv_cache_memory is None),
     ]
 
 
-def _wanted_spare(options: LocalOptions, model_context: int, costs: CacheCosts) -> int:
-    """The least memory beside the weights with which `choose_sizes` gives the whole context."""
-    _, growing, fixed = _needs(options, options.max_model_len or model_context, costs)
-    return options.kv_cache_bytes or -(-_one_context(growing, fixed) * 4 // 3)
+def choose_sizes(
+    options: LocalOptions, model_context: int, costs: CacheCosts, spare_bytes: int
+) -> Sizes:
+    """Size the cache within `spare_bytes`, the memory that is left beside the weights."""
+    context = options.max_model_len or model_context
+    if context > model_context:
+        raise StartupError(f"max_model_len {context} is beyond the model's {model_context} tokens")
+    needs = _one_context(options, context, costs)
+    cache_bytes = _cache_bytes(options, needs, spare_bytes)
+
+    items = _size_fixed_groups(options, costs, needs, cache_bytes)
+    paged_bytes = cache_bytes - total_bytes(costs, items)
+    if costs[PAGED]:
+        items[PAGED] = paged_bytes // costs[PAGED]
+    else:
+        # Every layer slides, so these blocks are only the prefix cache's record of what came first.
+        window_blocks = sum(items[kind] for kind in _windowed(costs))
+        items[PAGED] = window_blocks + 8 * needs.items[PAGED]
+
+    if paged_bytes < needs.paged_bytes:
+        shortage = (
+            f"a context of {context} tokens needs "
+            f"{format_size(needs.paged_bytes + needs.fixed_bytes)} of KV cache, "
+            f"and there is {format_size(cache_bytes)}"
+        )
+        has_no_block = paged_bytes < max(costs[PAGED], 1)
+        if options.max_model_len or has_no_block:
+            raise StartupError(f"{shortage}; raise kv_cache_memory or lower max_model_len")
+        context = items[PAGED] * BLOCK_SIZE
+        log.warning("The context length is %d: %s", context, shortage)
+
+    max_num_seqs = options.max_num_seqs
+    if RECURRENT in items:
+        # A quarter of the slots is left to snapshots.
+        max_num_seqs = min(max_num_seqs, items[RECURRENT] - items[RECURRENT] // 4)
+    config = SchedulerConfig(
+        cache_groups={kind: items[kind] for kind in costs},
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=_checked_step_tokens(options, context),
+        max_waiting=options.max_waiting,
+        enable_prefix_caching=options.enable_prefix_caching,
+        enable_chunked_prefill=options.enable_chunked_prefill,
+    )
+    return Sizes(context, config)
 
 
-def _needs(options: LocalOptions, context: int, costs: CacheCosts) -> tuple[int, int, int]:
-    """One sequence's window blocks, the bytes that grow with its length, and the other bytes."""
-    span = window_span(costs.window, _step_tokens(options, context), BLOCK_SIZE)
-    growing = -(-context // BLOCK_SIZE) * costs.block
-    return span, growing, span * costs.window_block + _LEAST_STATES * costs.state
+def _one_context(options: LocalOptions, context: int, costs: CacheCosts) -> _OneContext:
+    items: dict[CacheKind, int] = {}
+    for kind in costs:
+        match kind:
+            case Paged():
+                items[kind] = ceil_div(context, BLOCK_SIZE)
+            case Windowed():
+                items[kind] = kind.most_blocks(_step_tokens(options, context), BLOCK_SIZE)
+            case Recurrent():
+                items[kind] = _LEAST_STATES
+    paged_bytes = items[PAGED] * costs[PAGED]
+    return _OneContext(items, paged_bytes, fixed_bytes=total_bytes(costs, items) - paged_bytes)
 
 
-def _one_context(growing: int, fixed: int) -> int:
-    return growing + max(fixed, growing // 3) if fixed else growing
-
-
-def _cache_bytes(options: LocalOptions, one_context: int, spare_bytes: int) -> int:
-    if (kv_bytes := options.kv_cache_bytes) is None:
-        useful = one_context * max(options.max_num_seqs, 16)
-        return min(useful, default_kv_bytes(one_context, spare_bytes))
-    if kv_bytes > spare_bytes:
+def _cache_bytes(options: LocalOptions, needs: _OneContext, spare_bytes: int) -> int:
+    """Return the size of the whole cache: the one that was asked for, or a default."""
+    asked = options.kv_cache_bytes
+    if asked is None:
+        # A quarter of the spare memory, or up to three quarters if one context needs that.
+        allowed = max(spare_bytes // 4, min(needs.cache_bytes, spare_bytes * 3 // 4))
+        useful = needs.cache_bytes * max(options.max_num_seqs, _USEFUL_CONTEXTS)
+        return min(allowed, useful)
+    if asked > spare_bytes:
         raise StartupError(
-            f"kv_cache_memory is {format_size(kv_bytes)}, but only "
+            f"kv_cache_memory is {format_size(asked)}, but only "
             f"{format_size(spare_bytes)} is available beside the weights"
         )
-    return kv_bytes
+    return asked
 
 
-def _beside_blocks(
-    options: LocalOptions, costs: CacheCosts, kv_bytes: int, growing: int, span: int
-) -> tuple[int, int]:
-    """Window blocks and states get up to half of the cache, or what a whole context leaves.
-    Unless that length was asked for, states get a quarter even at the cost of some of it."""
-    share = min(kv_bytes // 2, kv_bytes - growing) if costs.block else kv_bytes
-    if not options.max_model_len and costs.state:
-        share = max(share, kv_bytes // 4)
-    states = window_blocks = 0
-    if costs.state:
-        for_states = (share - span * costs.window_block) // (2 if costs.window else 1)
+def _size_fixed_groups(
+    options: LocalOptions, costs: CacheCosts, needs: _OneContext, cache_bytes: int
+) -> dict[CacheKind, int]:
+    """Size the windowed and recurrent groups. Each gets at least what one sequence needs."""
+    # Together they get half of the cache, or less if a whole context needs more than the rest.
+    budget = cache_bytes
+    if costs[PAGED]:
+        budget = min(cache_bytes // 2, cache_bytes - needs.paged_bytes)
+    # States are worth a quarter even at the cost of some context, unless its length was asked for.
+    if RECURRENT in costs and not options.max_model_len:
+        budget = max(budget, cache_bytes // 4)
+
+    windowed = _windowed(costs)
+    items: dict[CacheKind, int] = {}
+    if RECURRENT in costs:
+        least_window_bytes = sum(needs.items[kind] * costs[kind] for kind in windowed)
+        even_share = (budget - least_window_bytes) // (1 + len(windowed))
         useful = max(_USEFUL_STATES, 2 * options.max_num_seqs)
-        states = max(_LEAST_STATES, min(for_states // costs.state, useful))
-    if costs.window:
-        as_many = kv_bytes // (costs.block + costs.window_block)
-        fitting = (share - states * costs.state) // costs.window_block
-        window_blocks = max(span, min(fitting, as_many))
-    return window_blocks, states
+        items[RECURRENT] = max(_LEAST_STATES, min(even_share // costs[RECURRENT], useful))
+    for kind in windowed:
+        fitting = (budget - total_bytes(costs, items)) // costs[kind]
+        # A block of a window is of no use without the paged block of the same positions.
+        useful = cache_bytes // (costs[PAGED] + costs[kind])
+        items[kind] = max(needs.items[kind], min(fitting, useful))
+    return items
+
+
+def _windowed(costs: CacheCosts) -> list[Windowed]:
+    return [kind for kind in costs if isinstance(kind, Windowed)]
 
 
 def _step_tokens(options: LocalOptions, context: int) -> int:
+    if options.max_num_batched_tokens:
+        return options.max_num_batched_tokens
     default = DEFAULT_STEP_TOKENS if options.enable_chunked_prefill else context
-    return options.max_num_batched_tokens or max(default, options.max_num_seqs)
+    return max(default, options.max_num_seqs)
 
 
 def _checked_step_tokens(options: LocalOptions, context: int) -> int:
-    if (budget := _step_tokens(options, context)) < context and not options.enable_chunked_prefill:
+    step_tokens = _step_tokens(options, context)
+    if step_tokens < context and not options.enable_chunked_prefill:
         raise StartupError(
-            f"without chunked prefill, max_num_batched_tokens ({budget}) must cover "
+            f"without chunked prefill, max_num_batched_tokens ({step_tokens}) must cover "
             f"the context length ({context})"
         )
-    return budget
+    return step_tokens

@@ -17,14 +17,16 @@ from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import usable_cpus
 from backends.runtime.options import DTYPES, LocalOptions
 from backends.runtime.sizing import (
-    BLOCK_SIZE,
     CacheCosts,
     choose_sizes,
     plan_parts,
     require_memory,
+    total_bytes,
 )
 from backends.transformers.runner import Sampler, TransformersRunner
 from backends.transformers.weights import build, load_weights
+from scheduler.cache.kinds import PAGED
+from scheduler.config import BLOCK_SIZE
 
 # For recurrent models, which name no context length.
 _DEFAULT_CONTEXT = 4096
@@ -71,7 +73,7 @@ def _outline(source: ModelSource, options: LocalOptions, device: str) -> _Outlin
         dtype_name=dtype_name,
         weight_bytes=sum(weight.numel() for weight in empty.parameters()) * value_bytes,
         context=named or options.max_model_len or _DEFAULT_CONTEXT,
-        costs=CacheCosts(BLOCK_SIZE * _cached_values_per_token(text) * value_bytes),
+        costs={PAGED: BLOCK_SIZE * _cached_values_per_token(text) * value_bytes},
         memory=LEDGER if device == "cpu" else _GpuMemory(),
     )
 
@@ -100,7 +102,7 @@ def load_on_transformers(
     model = load_weights(source, outline.model_class, dtype, options.trust_remote_code).to(device)
     runner = TransformersRunner(model, text.vocab_size, make_sampler)
     if device == "cpu":
-        cache_bytes = outline.costs.total(sizes.scheduler)
+        cache_bytes = total_bytes(outline.costs, sizes.scheduler.cache_groups)
         LEDGER.book(runner, weight_bytes + cache_bytes, lambda: cache_bytes)
     return LoadedRunner(
         runner,

@@ -21,6 +21,7 @@ from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.transcripts import Transcript
 from benchmarks.gpu.shapes import FEW_LAYERS, TINY, decoder_of, random_model
+from scheduler.cache.kinds import RECURRENT
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish, Sequence
 
@@ -127,7 +128,9 @@ def floor_bytes(loaded, groups):
     """One read of the weights and the KV, and a read and a write of each recurrent state."""
     details, config = loaded.info.details, loaded.sizes.scheduler
     state = details["state_bytes"]
-    token = (details["kv_cache_bytes"] - config.states * state) / details["kv_tokens"]
+    token = (details["kv_cache_bytes"] - config.cache_groups.get(RECURRENT, 0) * state) / details[
+        "kv_tokens"
+    ]
     own = (each.count * ((each.cached + each.new) * token + 2 * state) for each in groups)
     return details["weight_bytes"] + sum(own)
 

@@ -16,7 +16,7 @@ from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.transcripts import Transcript
-from scheduler.blocks import hash_full_blocks
+from scheduler.cache.hashing import hash_full_blocks
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 

@@ -5,6 +5,7 @@ import zlib
 from array import array
 from dataclasses import replace
 
+from scheduler.cache.kinds import PAGED, RECURRENT, Windowed
 from scheduler.config import SchedulerConfig
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
@@ -56,9 +57,9 @@ class PagedRunner:
         assert len(written) == len(set(written))
         for piece in step:
             for position in range(piece.start, piece.end):
-                self.cells[self._cell(piece.block_table, position)] = piece.tokens[position]
+                self.cells[self._cell(piece.block_tables[0], position)] = piece.tokens[position]
                 if self.window:
-                    cell = self._cell(piece.window_table, position)
+                    cell = self._cell(piece.block_tables[1], position)
                     self.window_cells[cell] = piece.tokens[: position + 1]
         for piece in step:
             self._check_window(piece)
@@ -70,7 +71,9 @@ class PagedRunner:
 
     def _check_window(self, piece):
         for at in range(max(0, piece.start + 1 - self.window), piece.end if self.window else 0):
-            assert self.window_cells[self._cell(piece.window_table, at)] == piece.tokens[: at + 1]
+            assert (
+                self.window_cells[self._cell(piece.block_tables[1], at)] == piece.tokens[: at + 1]
+            )
 
     def _recur(self, piece, written):
         if not piece.states:
@@ -85,7 +88,7 @@ class PagedRunner:
             self.states[slot] = state = state + list(piece.tokens[len(state) : end])
 
     def _token(self, piece, position):
-        history = [self.cells[self._cell(piece.block_table, at)] for at in range(position + 1)]
+        history = [self.cells[self._cell(piece.block_tables[0], at)] for at in range(position + 1)]
         known = position < piece.sample_from
         token = piece.tokens[position + 1] if known else next_token(history)
         return Token(token, logprob=zlib.crc32(bytes(history)))
@@ -99,9 +102,14 @@ class Guesser:
         return array("i", [token + self.error for token in continuation(sequence.tokens, limit)])
 
 
-def make(speculation=None, **config):
-    config = SchedulerConfig(**{"blocks": 64, "block_size": 4} | config)
-    return Scheduler(config, speculation), PagedRunner(config.block_size, config.window)
+def make(speculation=None, *, blocks=64, window=0, window_blocks=0, states=0, **limits):
+    groups = {PAGED: blocks}
+    if window:
+        groups[Windowed(window)] = window_blocks
+    if states:
+        groups[RECURRENT] = states
+    config = SchedulerConfig(groups, **{"block_size": 4} | limits)
+    return Scheduler(config, speculation), PagedRunner(config.block_size, window)
 
 
 class Recorder:

@@ -6,7 +6,7 @@ from functools import partial
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler.config import window_span
+from scheduler.cache.kinds import PAGED, Windowed
 from scheduler.sequence import Finish
 from scheduler.speculation import PromptLookup, Speculation
 from tests.scheduler.fakes import continuation, drain, make, sequence, step
@@ -19,7 +19,7 @@ requests = st.fixed_dictionaries(
             st.lists(st.integers(0, 2), min_size=1, max_size=10),
         ),
         "max_tokens": st.integers(0, 16),
-        "tenant": st.sampled_from("abc"),
+        "client_id": st.sampled_from("abc"),
         "stop_at": st.none() | st.integers(1, 16),
         "score_from": st.none() | st.integers(0, 25),
     }
@@ -52,7 +52,7 @@ def test_any_schedule_gives_each_sequence_its_own_result(
         max_num_seqs=seats,
         enable_prefix_caching=caching,
         window=window,
-        window_blocks=min(window_span(window, budget, 4), 10) + blocks % 5,
+        window_blocks=min(Windowed(window).most_blocks(budget, 4), 10) + blocks % 5,
         states=states,
         snapshot_interval=12,
         run_ahead_after=ahead,
@@ -83,14 +83,14 @@ def test_any_schedule_gives_each_sequence_its_own_result(
         elif event == "lost":
             scheduler.schedule()
             runner.cells.clear()
-            scheduler.restart(replace(scheduler.config, blocks=10))
+            smaller = scheduler.config.cache_groups | {PAGED: 10}
+            scheduler.restart(replace(scheduler.config, cache_groups=smaller))
         elif added:
             scheduler.finish(added[len(added) // 2][1], Finish.ABORT)
     awaited.clear()
     drain(scheduler, runner)
 
-    cache = scheduler.cache
-    assert not any(part.pool.in_use for part in (*cache.pages, cache.states) if part)
+    assert not any(pool.in_use for pool in scheduler.cache.pools.values())
     assert all(sum(rows) <= budget and len(rows) <= seats and all(rows) for rows in runner.steps)
     for request, each in added:
         prompt, [reason] = request["prompt"], each.listener.finishes
@@ -122,19 +122,19 @@ def test_a_salt_keeps_prefixes_apart():
 
 def test_a_mark_keeps_equal_tokens_apart_from_its_block_on():
     scheduler, runner = make()
-    arrivals = [sequence([1] * 13, 1, marks=[(5, mark)]) for mark in (b"a", b"b", b"a")]
+    arrivals = [sequence([1] * 13, 1, media_hashes=[(5, mark)]) for mark in (b"a", b"b", b"a")]
     drain(scheduler, runner, *arrivals)
     assert [each.listener.cached for each in arrivals] == [0, 4, 12]
 
 
-def test_tenants_take_turns():
+def test_clients_take_turns():
     scheduler, runner = make(max_num_seqs=1)
-    arrivals = [sequence([0], 1, tenant=tenant) for tenant in "aaaabb"]
+    arrivals = [sequence([0], 1, client_id=client) for client in "aaaabb"]
     for each in arrivals:
         scheduler.add(each)
     order = ""
     while scheduler.waiting:
-        order += next(iter(scheduler.waiting)).tenant
+        order += next(iter(scheduler.waiting)).client_id
         step(scheduler, runner)
     assert order == "ababaa"
 

@@ -65,7 +65,7 @@ def test_a_long_prompt_does_not_flush_other_conversations(kind):
 def test_a_long_reply_keeps_one_snapshot_beside_the_intervals():
     scheduler, runner = make(**ROOMY, states=100)
     drain(scheduler, runner, sequence([1], 200))
-    assert scheduler.cache.states.pool.cached == 200 // 64 + 1
+    assert scheduler.cache.pools["states"].cached == 200 // 64 + 1
 
 
 def test_a_window_holds_few_blocks_however_long_the_sequence():
@@ -74,17 +74,17 @@ def test_a_window_holds_few_blocks_however_long_the_sequence():
     held = []
     while scheduler.waiting or scheduler.running:
         step(scheduler, runner)
-        held.append(scheduler.cache.window.pool.in_use)
+        held.append(scheduler.cache.pools["window"].in_use)
     assert max(held) == 3
 
 
 def test_window_blocks_are_shared_fairly():
     scheduler, runner = make(**ROOMY, window=12, window_blocks=16)
     for seed in range(4):
-        scheduler.add(sequence(text(14, seed), 400, tenant="many"))
+        scheduler.add(sequence(text(14, seed), 400, client_id="many"))
     for _ in range(3):
         step(scheduler, runner)
-    scheduler.add(late := sequence(text(20, 9), 1, tenant="one"))
+    scheduler.add(late := sequence(text(20, 9), 1, client_id="one"))
     for _ in range(3):
         step(scheduler, runner)
     assert late.finished

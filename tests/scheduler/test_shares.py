@@ -1,4 +1,4 @@
-"""No owner keeps another from its share of the seats, the blocks or a step's tokens."""
+"""No client keeps another from its share of the seats, the blocks or a step's tokens."""
 
 from collections import Counter
 from concurrent.futures import Future
@@ -10,8 +10,8 @@ from tests.scheduler.fakes import continuation, drain, sequence, step
 from tests.scheduler.test_policy import make
 
 
-def many(count, prompt, max_tokens, **owner):
-    return [sequence(prompt, max_tokens, **owner) for _ in range(count)]
+def many(count, prompt, max_tokens, **client):
+    return [sequence(prompt, max_tokens, **client) for _ in range(count)]
 
 
 def run(scheduler, runner, arrivals, steps):
@@ -19,7 +19,7 @@ def run(scheduler, runner, arrivals, steps):
         scheduler.add(each)
     for _ in range(steps):
         step(scheduler, runner)
-    return Counter(each.owner for each in scheduler.running)
+    return Counter(each.client_id for each in scheduler.running)
 
 
 def assert_all_finish_right(scheduler, runner, sequences):
@@ -29,8 +29,8 @@ def assert_all_finish_right(scheduler, runner, sequences):
         assert each.listener.tokens == continuation(prompt, each.max_tokens)
 
 
-@pytest.mark.parametrize("kind", ["tenant", "call"])
-def test_seats_are_shared_evenly(kind):
+@pytest.mark.parametrize("kind", ["client_id", "request_id"])
+def test_batch_slots_are_shared_evenly(kind):
     scheduler, runner = make(blocks=999, max_num_seqs=9)
     first, second, third = (many(9, [0], 40, **{kind: name}) for name in "abc")
     assert run(scheduler, runner, first, 2) == {"a": 9}
@@ -40,51 +40,61 @@ def test_seats_are_shared_evenly(kind):
     assert_all_finish_right(scheduler, runner, first + second + third)
 
 
-def test_a_tenants_calls_count_together():
+def test_a_clients_requests_count_together():
     scheduler, runner = make(blocks=999, max_num_seqs=4)
-    run(scheduler, runner, [sequence([0], 40, tenant="a", call=str(n)) for n in range(8)], 1)
-    assert run(scheduler, runner, many(4, [1], 40, tenant="b"), 5) == {"a": 2, "b": 2}
+    run(
+        scheduler,
+        runner,
+        [sequence([0], 40, client_id="a", request_id=str(n)) for n in range(8)],
+        1,
+    )
+    assert run(scheduler, runner, many(4, [1], 40, client_id="b"), 5) == {"a": 2, "b": 2}
 
 
-def test_owners_with_one_sequence_each_never_preempt_one_another():
+def test_clients_with_one_sequence_each_never_preempt_one_another():
     scheduler, runner = make(blocks=999, max_num_seqs=2)
-    drain(scheduler, runner, *(sequence([0], 9, call=str(number)) for number in range(6)))
+    drain(scheduler, runner, *(sequence([0], 9, request_id=str(number)) for number in range(6)))
     assert scheduler.stats.preemptions == 0
 
 
 @pytest.mark.parametrize("twins", [1, 2])
-def test_blocks_are_taken_from_the_owner_with_the_most(twins):
+def test_blocks_are_taken_from_the_client_with_the_most(twins):
     """With twins, a prompt's blocks come free only when both have given way."""
     scheduler, runner = make(blocks=20 + 4 * twins)
-    greedy = [each for n in range(4) for each in many(twins, [n] * 21, 3, tenant="a")]
+    greedy = [each for n in range(4) for each in many(twins, [n] * 21, 3, client_id="a")]
     assert run(scheduler, runner, greedy, 1) == {"a": 4 * twins}
-    late = many(1, [9] * 21, 3, tenant="b")
+    late = many(1, [9] * 21, 3, client_id="b")
     assert run(scheduler, runner, late, 1) == {"a": 3 * twins, "b": 1}
     assert_all_finish_right(scheduler, runner, greedy + late)
 
 
-def test_a_growing_cache_preempts_the_owner_with_the_most():
+def test_a_growing_cache_preempts_the_client_with_the_most():
     scheduler, runner = make(blocks=8)
-    arrivals = [*(sequence([n] * 8, 8, tenant="a") for n in range(3))]
+    arrivals = [*(sequence([n] * 8, 8, client_id="a") for n in range(3))]
     run(scheduler, runner, arrivals, 0)
-    assert run(scheduler, runner, many(1, [9] * 8, 8, tenant="b"), 2) == {"a": 1, "b": 1}
+    assert run(scheduler, runner, many(1, [9] * 8, 8, client_id="b"), 2) == {"a": 1, "b": 1}
 
 
-def test_a_prompt_that_does_not_fit_holds_up_others_only_if_its_owner_has_nothing_running():
+def test_a_prompt_that_does_not_fit_holds_up_others_only_if_its_client_has_nothing_running():
     scheduler, runner = make(blocks=12)
-    run(scheduler, runner, [sequence([0] * 17, 9, tenant="a"), sequence([2], 9, tenant="b")], 1)
-    large, small = sequence([1] * 40, 1, tenant="a"), sequence([3], 2, tenant="b")
+    run(
+        scheduler,
+        runner,
+        [sequence([0] * 17, 9, client_id="a"), sequence([2], 9, client_id="b")],
+        1,
+    )
+    large, small = sequence([1] * 40, 1, client_id="a"), sequence([3], 2, client_id="b")
     assert run(scheduler, runner, [large, small], 1) == {"a": 1, "b": 2}
-    starving = sequence([4] * 40, 1, tenant="c")
-    assert "d" not in run(scheduler, runner, [starving, sequence([5], 2, tenant="d")], 1)
+    starving = sequence([4] * 40, 1, client_id="c")
+    assert "d" not in run(scheduler, runner, [starving, sequence([5], 2, client_id="d")], 1)
     assert_all_finish_right(scheduler, runner, [large, small, starving])
 
 
 def test_a_short_prompt_shares_the_steps_of_a_long_one_and_its_twin_waits():
     scheduler, runner = make(blocks=999, max_num_batched_tokens=16)
-    long, twin = (sequence([0] * 400, 1, call=name) for name in "ab")
+    long, twin = (sequence([0] * 400, 1, request_id=name) for name in "ab")
     run(scheduler, runner, [long], 1)
-    run(scheduler, runner, [twin, short := sequence([1] * 20, 1, call="c")], 3)
+    run(scheduler, runner, [twin, short := sequence([1] * 20, 1, request_id="c")], 3)
     assert runner.steps[1:] == [[8, 8], [8, 8], [4, 12]]
     assert (short.finished, twin.admitted) == (True, False)
     assert_all_finish_right(scheduler, runner, [long, twin, short])
@@ -93,8 +103,13 @@ def test_a_short_prompt_shares_the_steps_of_a_long_one_and_its_twin_waits():
 
 def test_room_that_was_made_for_a_long_prompt_is_kept_for_it():
     scheduler, runner = make(blocks=999, max_num_seqs=4, max_num_batched_tokens=16)
-    run(scheduler, runner, [*many(3, [0], 99, call="a"), sequence([1] * 400, 1, call="b")], 2)
-    assert run(scheduler, runner, [sequence([2] * 400, 1, call="c")], 9) == {"a": 2, "b": 1}
+    run(
+        scheduler,
+        runner,
+        [*many(3, [0], 99, request_id="a"), sequence([1] * 400, 1, request_id="b")],
+        2,
+    )
+    assert run(scheduler, runner, [sequence([2] * 400, 1, request_id="c")], 9) == {"a": 2, "b": 1}
     assert scheduler.stats.preemptions == 1
 
 

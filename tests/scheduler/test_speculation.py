@@ -1,5 +1,6 @@
 import pytest
 
+from scheduler.cache.kinds import PAGED
 from scheduler.config import SchedulerConfig
 from scheduler.policy import Scheduler
 from scheduler.speculation import PromptLookup, Speculation
@@ -7,7 +8,7 @@ from tests.scheduler.fakes import Guesser, PagedRunner, continuation, drain, seq
 
 
 def run(drafter, count=1):
-    scheduler = Scheduler(SchedulerConfig(blocks=999, block_size=4), Speculation(drafter, 8))
+    scheduler = Scheduler(SchedulerConfig({PAGED: 999}, block_size=4), Speculation(drafter, 8))
     arrivals = [sequence([index], 200) for index in range(count)]
     drain(scheduler, PagedRunner(4), *arrivals)
     assert arrivals[0].listener.tokens == continuation([0], 200)
@@ -34,12 +35,12 @@ def test_a_drafter_that_raises_fails_its_own_sequence_alone():
             return super().propose(sequence, limit)
 
     released = []
-    config = SchedulerConfig(blocks=999, block_size=4)
+    config = SchedulerConfig({PAGED: 999}, block_size=4)
     scheduler = Scheduler(config, Speculation(Picky(0), 8), released.append)
     good, bad = (sequence([index], 50, context=index) for index in range(2))
     drain(scheduler, PagedRunner(4), good, bad)
     assert (good.listener.tokens, bad.listener.finishes) == (continuation([0], 50), ["error"])
-    assert (released, scheduler.cache.whole.pool.in_use) == ([1, 0], 0)
+    assert (released, scheduler.cache.pools["blocks"].in_use) == ([1, 0], 0)
 
 
 def test_a_compute_bound_batch_drafts_nothing():

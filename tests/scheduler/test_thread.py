@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from scheduler.cache.kinds import PAGED
 from scheduler.config import SchedulerConfig
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish
@@ -33,7 +34,7 @@ def runner():
 
 @pytest.fixture
 def engine(runner):
-    config = SchedulerConfig(blocks=64, block_size=4, max_num_seqs=1, max_waiting=2)
+    config = SchedulerConfig({PAGED: 64}, block_size=4, max_num_seqs=1, max_waiting=2)
     engine = EngineThread(Scheduler(config), runner)
     yield engine
     runner.permits.release(1000)
@@ -73,13 +74,13 @@ def test_a_full_queue_takes_all_of_a_request_or_none(engine, runner):
     assert engine.stats().waiting == 1
 
 
-def test_one_tenant_cannot_fill_the_queue(engine, runner):
+def test_one_client_cannot_fill_the_queue(engine, runner):
     engine.submit([sequence([1], 9)])
     assert runner.entered.acquire(timeout=30)
-    engine.submit([sequence([1], 9, tenant="a")])
+    engine.submit([sequence([1], 9, client_id="a")])
     with pytest.raises(QueueFullError, match="its share"):
-        engine.submit([sequence([1], 9, tenant="a")])
-    engine.submit([sequence([1], 9, tenant="b")])
+        engine.submit([sequence([1], 9, client_id="a")])
+    engine.submit([sequence([1], 9, client_id="b")])
 
 
 def test_a_sequence_that_could_never_fit_is_refused(engine):

@@ -23,9 +23,9 @@ from backends.cpu.kernels.pages import pages_of
 from backends.cpu.kernels.workspace import (
     BUNDLE_TILES,
     FACTORS_AT,
-    PAGE_TOKENS,
     SCORES_AT,
 )
+from scheduler.config import BLOCK_SIZE
 
 SCORE, WEIGH, MIX = 1, 2, 4
 # A multiple of the int8 cache's chunks, and well within the second-level cache.
@@ -54,7 +54,7 @@ class AttentionArguments(NamedTuple):
     window: int
     cache: int
     block_stride: int
-    slides: int
+    table_index: int
     score_stride: int
     sinks: int  # For each head, or 0.
     causal: int
@@ -81,7 +81,7 @@ def _seen_by(a: AttentionArguments, row: Row, query: int) -> tuple[int, int]:
 def _reach(a: AttentionArguments, row: Row, first: int, end: int) -> tuple[int, int, int]:
     """How many these queries are, and the first and the end page that they see."""
     oldest, newest = _seen_by(a, row, first)[0], _seen_by(a, row, end - 1)[1]
-    return end - first, oldest // PAGE_TOKENS, newest // PAGE_TOKENS + 1
+    return end - first, oldest // BLOCK_SIZE, newest // BLOCK_SIZE + 1
 
 
 def attention(variant: Variant) -> Kernel:
@@ -101,7 +101,7 @@ def attention(variant: Variant) -> Kernel:
             span = read(Span, a.spans + tile // parts % spans * SPAN_BYTES)
             row = read(Row, a.rows + span.first_row * ROW_BYTES)
             cache, queries = a.cache + head * page_bytes, span.rows * a.group
-            table = row.window_table if a.slides else row.block_table
+            table = int64s(row.block_tables)[a.table_index]
             spaces = a.workspaces + tile * a.workspace_bytes if a.workspaces else scratch
             for bundle in range(tile % parts * tile_rows, queries, BUNDLE_TILES * step):
                 tiles = min(BUNDLE_TILES, (queries - bundle + step - 1) // step)

@@ -20,7 +20,8 @@ from backends.cpu.kernels.vector import (
     Pointer,
     Variable,
 )
-from backends.cpu.kernels.workspace import PAGE_SCORE_BYTES, PAGE_TOKENS, Reach, Workspace
+from backends.cpu.kernels.workspace import PAGE_SCORE_BYTES, Reach, Workspace
+from scheduler.config import BLOCK_SIZE
 
 
 def mixed_at_once(variant: Variant) -> int:
@@ -76,9 +77,9 @@ def softmax_weights(
     sink: Float,
 ) -> Float:
     """Replace scores by unnormalised weights, and return the factor that normalises them."""
-    for start, stop in ((first_page, oldest / PAGE_TOKENS + 1), (newest / PAGE_TOKENS, end_page)):
+    for start, stop in ((first_page, oldest / BLOCK_SIZE + 1), (newest / BLOCK_SIZE, end_page)):
         with e.loop(start, stop) as page:
-            positions = e.lane_numbers() + (page * PAGE_TOKENS).convert("trunc", I32)
+            positions = e.lane_numbers() + (page * BLOCK_SIZE).convert("trunc", I32)
             after = positions.compare(">=", oldest.convert("trunc", I32))
             visible = after & positions.compare("<=", newest.convert("trunc", I32))
             at = scores + page * PAGE_SCORE_BYTES

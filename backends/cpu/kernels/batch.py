@@ -16,8 +16,7 @@ class SliceRecord(NamedTuple):
     tokens: int
     start: int
     end: int
-    block_table: int
-    window_table: int
+    block_tables: int  # The address of a list with the address of each block table.
     media: int  # The address of a MediaRecord, or 0.
     second_segment: int  # Its first position.
 
@@ -32,8 +31,7 @@ class MediaRecord(NamedTuple):
 class Row(NamedTuple):
     token: int
     position: int
-    block_table: int
-    window_table: int
+    block_tables: int
     rope_position: int
     angles: int  # A rope table to use in place of the model's, or 0.
     features: int
@@ -66,9 +64,14 @@ def _write_row(address: int, piece: SliceRecord, position: int) -> None:
         else:
             rope_position += media.position_offset
     fields = int64s(address)
-    fields[0], fields[1], fields[2] = int32s(piece.tokens)[position], position, piece.block_table
-    fields[3], fields[4], fields[5], fields[6] = piece.window_table, rope_position, angles, features
-    fields[7], fields[8] = position >= piece.second_segment, piece.end
+    fields[0] = int32s(piece.tokens)[position]
+    fields[1] = position
+    fields[2] = piece.block_tables
+    fields[3] = rope_position
+    fields[4] = angles
+    fields[5] = features
+    fields[6] = position >= piece.second_segment
+    fields[7] = piece.end
 
 
 def expand(variant: Variant) -> Kernel:

@@ -37,11 +37,11 @@ from backends.cpu.kernels.vector import (
 )
 from backends.cpu.kernels.workspace import (
     PAGE_SCORE_BYTES,
-    PAGE_TOKENS,
     PAGES_AHEAD,
     Reach,
     Workspace,
 )
+from scheduler.config import BLOCK_SIZE
 
 # 512 positions, whose largest products just fit 32 bits.
 _CHUNK_PAGES = 32
@@ -71,10 +71,10 @@ def _chunks(reach: Reach) -> Iterator[tuple[Int, Int]]:
 
 class BytePages:
     def __init__(self, head_dim: int) -> None:
-        self._size, self._values_at = head_dim, PAGE_TOKENS * head_dim
+        self._size, self._values_at = head_dim, BLOCK_SIZE * head_dim
         self._key_scales_at = 2 * self._values_at
-        self._value_scales_at = self._key_scales_at + 4 * PAGE_TOKENS
-        self.page_bytes = self._value_scales_at + 4 * PAGE_TOKENS
+        self._value_scales_at = self._key_scales_at + 4 * BLOCK_SIZE
+        self.page_bytes = self._value_scales_at + 4 * BLOCK_SIZE
         self._largest_query = min(LARGEST_SHORT, (2**31 - 1) // (LARGEST_BYTE * head_dim))
 
     def write_query(self, query: Value, target: Pointer) -> None:
@@ -87,7 +87,7 @@ class BytePages:
         integers, scale = to_integers(_rotated(key.saturated()), LARGEST_BYTE)
         quads = integers.convert("trunc", I8).view(vector(I32, self._size // 4))
         for quad in range(quads.lanes):
-            (page + slot * 4 + 4 * PAGE_TOKENS * quad).store(quads.lane(quad))
+            (page + slot * 4 + 4 * BLOCK_SIZE * quad).store(quads.lane(quad))
         (page + self._key_scales_at + slot * 4).store(scale)
         integers, scale = to_integers(value.saturated(), LARGEST_BYTE)
         # Byte by byte, because another thread may be writing the next position.
@@ -106,24 +106,24 @@ class BytePages:
     ) -> list[list[Value]]:
         e = pages[0].e
         lanes, zero = e.isa.lanes, e.constant(vector(I32, e.isa.lanes), 0)
-        columns = [page + 4 * at for page in pages for at in range(0, PAGE_TOKENS, lanes)]
+        columns = [page + 4 * at for page in pages for at in range(0, BLOCK_SIZE, lanes)]
         sums = [[Variable(zero) for _ in columns] for _ in queries]
         for page in following:
             e.prefetch(page + self._key_scales_at)
             e.prefetch(page + self._value_scales_at, near=False)
         with e.loop(0, self._size, 4) as first:
-            at = first * PAGE_TOKENS
+            at = first * BLOCK_SIZE
             for page in following:
                 e.prefetch(page + at)
                 e.prefetch(page + with_values * self._values_at + at, near=False)
             keys = [column + at for column in columns]
             _add_quads(keys, [query + first * 2 for query in queries], sums)
-        scales = [(page + self._key_scales_at).load(F32, PAGE_TOKENS) for page in pages]
+        scales = [(page + self._key_scales_at).load(F32, BLOCK_SIZE) for page in pages]
         scores = []
         for query, row in zip(queries, sums, strict=True):
             scaled = _floats(row) * Value.joined(scales) * (query + 2 * self._size).load(F32)
-            spans = range(0, scaled.lanes, PAGE_TOKENS)
-            scores.append([scaled.pick(range(at, at + PAGE_TOKENS)) for at in spans])
+            spans = range(0, scaled.lanes, BLOCK_SIZE)
+            scores.append([scaled.pick(range(at, at + BLOCK_SIZE)) for at in spans])
         return scores
 
     def prepare_weights(self, weights: Pointer, reach: Reach) -> None:
@@ -161,7 +161,7 @@ class BytePages:
             with e.loop(start, end) as page:
                 at = first * 4 + self._values_at
                 values, ahead = (reach.page(page + gap) + at for gap in (0, PAGES_AHEAD))
-                with e.loop(0, PAGE_TOKENS, 4) as slot:
+                with e.loop(0, BLOCK_SIZE, 4) as slot:
                     for line in range(0, size, CACHE_LINE):
                         e.prefetch(ahead + slot * self._size + line)
                     weights = [space.scores(query, page) + slot * 2 for query in range(rows)]

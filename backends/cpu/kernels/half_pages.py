@@ -10,12 +10,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from backends.cpu.kernels.vector import CACHE_LINE, F32, ROW_LANES, Int, Pointer, Value, Variable
-from backends.cpu.kernels.workspace import PAGE_TOKENS, PAGES_AHEAD, Reach, Workspace
+from backends.cpu.kernels.workspace import PAGES_AHEAD, Reach, Workspace
+from scheduler.config import BLOCK_SIZE
 
 
 class HalfPages:
     def __init__(self, head_dim: int) -> None:
-        self._size, self._values_at = head_dim, 2 * PAGE_TOKENS * head_dim
+        self._size, self._values_at = head_dim, 2 * BLOCK_SIZE * head_dim
         self.page_bytes = 2 * self._values_at
 
     def write_query(self, query: Value, target: Pointer) -> None:
@@ -24,7 +25,7 @@ class HalfPages:
     def write(self, key: Value, value: Value, page: Pointer, slot: Int) -> None:
         halves = key.to_half_bits()
         for dimension in range(self._size):
-            (page + slot * 2 + 2 * PAGE_TOKENS * dimension).store(halves.lane(dimension))
+            (page + slot * 2 + 2 * BLOCK_SIZE * dimension).store(halves.lane(dimension))
         (page + self._values_at + slot * (2 * self._size)).store(value.to_half_bits())
 
     def score(
@@ -37,7 +38,7 @@ class HalfPages:
         e = pages[0].e
         sums = [[Variable(e.floats(0.0)) for _ in pages] for _ in queries]
         with e.loop(0, self._size, 2) as pair:
-            at = pair * (2 * PAGE_TOKENS)
+            at = pair * (2 * BLOCK_SIZE)
             for page, next_page in zip(pages, following, strict=True):
                 e.prefetch(next_page + at)
                 e.prefetch(page + with_values * self._values_at + at, near=False)
@@ -64,7 +65,7 @@ class HalfPages:
         sums = [[Variable(start.pick(span)) for span in spans] for start in starts]
         with e.loop(reach.first, reach.end) as page:
             values, ahead = (reach.page(page + gap) + self._values_at for gap in (0, PAGES_AHEAD))
-            with e.loop(0, PAGE_TOKENS) as slot:
+            with e.loop(0, BLOCK_SIZE) as slot:
                 position = slot * (2 * self._size)
                 for line in range(0, 2 * dimensions, CACHE_LINE):
                     e.prefetch(ahead + position + first * 2 + line)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from backends.cpu.kernels.batch import ROW_BYTES, Row
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
-from backends.cpu.kernels.memory import float32s, int32s, read, share
+from backends.cpu.kernels.memory import float32s, int32s, int64s, read, share
 from backends.cpu.kernels.pages import pages_of
 from backends.cpu.kernels.rowset import row_count
 from backends.cpu.kernels.rowwise import normalise_head
 from backends.cpu.kernels.vector import F32, Emitter, Float, Int, Pointer
-from backends.cpu.kernels.workspace import PAGE_TOKENS
+from scheduler.config import BLOCK_SIZE
 
 
 @microkernel
@@ -58,7 +58,7 @@ class RopeArguments(NamedTuple):
     growth: int  # A further scale for each position, or 0.
     cache: int
     block_stride: int
-    slides: int
+    table_index: int
 
 
 def rope(variant: Variant) -> Kernel:
@@ -79,8 +79,8 @@ def rope(variant: Variant) -> Kernel:
                 if a.angles:
                     rotate_head(tag, query, angles, a.gap)
                 finish_query(tag, query, scale)
-            table = int32s(row.window_table if a.slides else row.block_table)
-            block = a.cache + table[row.position // PAGE_TOKENS] * a.block_stride
+            table = int32s(int64s(row.block_tables)[a.table_index])
+            block = a.cache + table[row.position // BLOCK_SIZE] * a.block_stride
             for head in range(a.kv_heads):
                 at = index * a.key_stride + head * head_bytes
                 if a.key_norm:
@@ -88,6 +88,6 @@ def rope(variant: Variant) -> Kernel:
                 if a.angles:
                     rotate_head(tag, a.keys + at, angles, a.gap)
                 page = block + head * page_size
-                write_page(tag, a.keys + at, a.values + at, page, row.position % PAGE_TOKENS)
+                write_page(tag, a.keys + at, a.values + at, page, row.position % BLOCK_SIZE)
 
     return kernel

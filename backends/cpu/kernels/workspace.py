@@ -10,17 +10,17 @@ from dataclasses import dataclass
 
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I32, I64, Int, Pointer, Value
+from scheduler.config import BLOCK_SIZE
 
-PAGE_TOKENS = 16
 BUNDLE_TILES = 4
 FACTORS_AT, SCORES_AT = 64, 128
-PAGE_SCORE_BYTES = 4 * PAGE_TOKENS
+PAGE_SCORE_BYTES = 4 * BLOCK_SIZE
 # Scoring starts the values on their way, but those of a long context leave the cache again.
 PAGES_AHEAD = 6
 
 
 def score_stride(isa: Isa, context_length: int) -> int:
-    pages = context_length // PAGE_TOKENS + 1 + isa.attention_vectors
+    pages = context_length // BLOCK_SIZE + 1 + isa.attention_vectors
     return (pages | 1) * PAGE_SCORE_BYTES  # Odd, so that rows fall in different cache sets.
 
 

@@ -64,7 +64,7 @@ def _rope_arguments(
         growth=r.table(op.growth),
         cache=cache,
         block_stride=block_stride,
-        slides=op in r.cache.sliding,
+        table_index=r.cache.layout.table_index(op),
     )
 
 
@@ -98,7 +98,7 @@ def _from_cache(r: Recorder, op: ops.Attention, queries: Rows) -> Rows:
         window=op.window or r.context_length,
         cache=cache,
         block_stride=block_stride,
-        slides=op in r.cache.sliding,
+        table_index=r.cache.layout.table_index(op),
         score_stride=workspace.score_stride(r.isa, r.context_length),
         sinks=r.weights.vector(op.sinks.scores) if op.sinks else 0,
         causal=op.causal,

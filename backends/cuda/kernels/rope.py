@@ -8,7 +8,9 @@ holds only finite numbers, so that a weight of zero on a position adds exactly n
 import triton
 import triton.language as tl
 
-PAGE = tl.constexpr(16)
+from scheduler.config import BLOCK_SIZE
+
+PAGE = tl.constexpr(BLOCK_SIZE)
 
 
 @triton.jit

@@ -44,10 +44,13 @@ class Launcher:
         limits = {"context_length": length, "max_rows": config.max_num_batched_tokens}
         seats = min(config.max_num_seqs, config.max_num_batched_tokens)
         self.weights = ResidentWeights(decoder, WeightLoader(gpu.device, dtype))
-        self.cache = KvCache(decoder, config.window, dtype, gpu.device)
+        self.cache = KvCache(decoder, config, dtype, gpu.device)
         sharings = {op: sharing_of(op, self.cache, length) for op in decoder.each(ops.Attention)}
         ropes = {layer.rope for layer in sharings if layer.rope}
-        self.batch = Batch(gpu, {*sharings.values()}, ropes, max_slices=seats, **limits)
+        table_count = self.cache.layout.table_count
+        self.batch = Batch(
+            gpu, {*sharings.values()}, ropes, max_slices=seats, table_count=table_count, **limits
+        )
         self.attention = PagedAttention(
             sharings, gpu, self.batch, self.cache, self.weights, **limits
         )

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from backends.models.matrix import Heads
 from backends.models.ops.base import Op, Shape
+from backends.models.ops.stateful import KvSpec, Stateful
 from backends.models.portable import log
 from backends.models.rope import Rope
 from backends.weights.tensors import StoredTensor
@@ -42,7 +43,7 @@ class Sinks:
 
 
 @dataclass(eq=False, repr=False)
-class Attention(Op):
+class Attention(Stateful):
     """Its state is the keys and values of each position, in the KV cache.
     Queries and keys are normed and then rotated, if it has `norms` and a `rope`."""
 
@@ -70,6 +71,10 @@ class Attention(Op):
         sinks = self.sinks.scores.shape if self.sinks else (self.heads,)
         self._require(sinks == (self.heads,), "a sink for each head")
         return self.queries.shape
+
+    @property
+    def cache_spec(self) -> KvSpec:
+        return KvSpec(self.kv_heads, self.head_dim, self.window)
 
     @property
     def heads(self) -> int:

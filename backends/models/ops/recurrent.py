@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from backends.models.ops.base import Op, Shape
+from backends.models.ops.stateful import Stateful, StateSpec
 from backends.weights.tensors import StoredTensor
 
 
 @dataclass(eq=False, repr=False)
-class Recurrent(Op):
+class Recurrent(Stateful):
     def _require_tokens(self) -> None:
         self._require(not any(each.rows for each in self.inputs.values()), "a row for each token")
 
@@ -28,6 +29,11 @@ class Convolve(Recurrent):
         fits = all(each.shape == (self.source.width,) for each in self.taps)
         self._require(self.taps and fits, "taps as wide as its input")
         return self.source.shape
+
+    @property
+    def cache_spec(self) -> StateSpec:
+        earlier_tokens = len(self.taps) - 1
+        return StateSpec(rows=max(1, earlier_tokens), width=self.width)
 
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
@@ -62,6 +68,10 @@ class DeltaRule(Recurrent):
         whole = not (self.keys.width % self.key_dim or self.values.width % self.heads)
         self._require(whole and self.heads % self.key_heads == 0, "whole heads for each key")
         return self.values.shape
+
+    @property
+    def cache_spec(self) -> StateSpec:
+        return StateSpec(rows=1, width=self.key_dim * self.width)
 
     @property
     def heads(self) -> int:

@@ -12,9 +12,10 @@ from backends.runtime.group import ALONE
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import Sizes
 from backends.weights.tensors import from_floats
+from scheduler.cache.kinds import PAGED
 from scheduler.config import SchedulerConfig
-from scheduler.step import Slice
 from tests.support.cuda import DTYPES, INTERPRETED
+from tests.support.slices import slice_of
 
 pytestmark = pytest.mark.gpu
 
@@ -40,9 +41,9 @@ def test_bits_are_the_same_for_any_chunk_and_any_shares(
     widths = heads * size, kv_heads * size, kv_heads * size
     parts = (ops.Embed(Matrix((from_floats(torch.zeros(1, each).numpy()),))) for each in widths)
     layer = ops.Attention(*parts, size, size**-0.5, None, window)
-    sizes = Sizes(LENGTH, SchedulerConfig(blocks))
+    sizes = Sizes(LENGTH, SchedulerConfig({PAGED: blocks}))
     launcher = Launcher(Decoder(ops.Select(layer), LENGTH), gpu, ALONE, dtype, sizes)
-    launcher.cache.allocate(blocks, 0, 0)
+    launcher.cache.allocate({PAGED: blocks})
     order = torch.randperm(blocks)
     qkv = torch.randn(LENGTH, heads + 2 * kv_heads, size).to(gpu.device, dtype).float()
     queries, keys, values = qkv.transpose(0, 1).split([heads, kv_heads, kv_heads])
@@ -56,7 +57,7 @@ def test_bits_are_the_same_for_any_chunk_and_any_shares(
         monkeypatch.setattr(gpu, "programs", programs)
         tokens, table = array("i", [0]) * LENGTH, array("i", order.tolist())
         context = SequenceContext(SamplingParams(), 0)
-        launcher.batch.load([Slice(tokens, LENGTH, start, *[end] * 4, table, context)], padded)
+        launcher.batch.load([slice_of(tokens, LENGTH, start, end, end, table, context)], padded)
         rows = qkv[start:end].flatten(1)
         rows = torch.nn.functional.pad(rows, (0, 0, 0, launcher.batch.rows - len(rows)), value=1e9)
         rotated = launcher.attention.rotate(layer, None, *rows.clone().split(widths, 1))

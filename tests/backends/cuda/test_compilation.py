@@ -122,7 +122,7 @@ def test_no_block_gets_a_sixteenth_of_a_long_sequence(span_tokens, kv_heads, oth
     from backends.cuda.shares import Sharing
 
     ends, programs = np.array([32000] + [others] * 63), 4 * MULTIPROCESSORS
-    sharing = Sharing(span_tokens, kv_heads, window=32768, causal=True, slides=False)
+    sharing = Sharing(span_tokens, kv_heads, window=32768, causal=True, table_index=0)
     shares, _ = sharing.plan(ends - 1, ends, np.arange(64), programs)
     *_, table, begin, end, _, _ = np.repeat(shares, kv_heads, 0).T
     of_each_block = np.bincount(np.arange(len(table)) % programs, (end - begin) * (table == 0))
@@ -134,7 +134,7 @@ def test_no_block_gets_a_sixteenth_of_a_long_sequence(span_tokens, kv_heads, oth
 def test_a_short_turn_reads_its_prefix_once():
     from backends.cuda.shares import Sharing
 
-    sharing, starts = Sharing(16, 8, window=32768, causal=True, slides=False), np.array([32000])
+    sharing, starts = Sharing(16, 8, window=32768, causal=True, table_index=0), np.array([32000])
     shares, _ = sharing.plan(starts, starts + 16, np.array([0]), 4 * MULTIPROCESSORS)
     *_, begin, end, _, _ = shares.T
     assert (end - begin).sum() == 32016

@@ -16,7 +16,7 @@ from backends.weights.checkpoint import Checkpoint
 from backends.weights.tensors import from_floats
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
-from scheduler.step import NO_STATE, Slice, StepTooLargeError
+from scheduler.step import NO_STATE, StepTooLargeError
 from tests.support.cuda import (
     INTERPRETED,
     distributions,
@@ -27,6 +27,7 @@ from tests.support.cuda import (
 )
 from tests.support.families import DELTA
 from tests.support.models import random_ids, write_random_model
+from tests.support.slices import slice_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
@@ -85,10 +86,10 @@ def test_drafted_rows_give_the_tokens_and_the_states_of_single_steps(tmp_path):
             array("i", [7]),
         )
         stops = (0, NO_STATE), (2, 1), (3, 2), (4, 3)
-        drafted = Slice(tokens, 2, 0, 4, 1, 4, 1, table, context, None, stops)
+        drafted = slice_of(tokens, 2, 0, 4, 1, table, context, stops)
         assert loaded.runner.execute([drafted]) == [stepwise.tokens]
         # As if the last drafted token had been rejected.
-        again = Slice(tokens, 2, 3, 4, 3, 4, 3, table, context, None, ((3, 2), (4, 2)))
+        again = slice_of(tokens, 2, 3, 4, 3, table, context, ((3, 2), (4, 2)))
         assert loaded.runner.execute([again]) == [stepwise.tokens[2:]]
 
 
@@ -99,7 +100,7 @@ def test_a_reply_that_ran_ahead_is_resumed_from_the_cache(tmp_path, family, sett
     write_random_model(tmp_path, family, **settings)
     with on_gpu(tmp_path, max_num_batched_tokens=64) as loaded:
         scheduler = Scheduler(loaded.sizes.scheduler, release=loaded.runner.release)
-        assert scheduler.config.states or scheduler.config.window
+        assert len(scheduler.config.cache_groups) == 2
 
         def run(prompt, count):
             _, context = request(prompt, context=SCORED)

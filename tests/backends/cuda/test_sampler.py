@@ -1,14 +1,15 @@
 """The sampling kernels against the rules, written out in NumPy."""
 
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from backends.contract.sampling import SamplingParams
 from backends.runtime.sequence_context import SequenceContext
-from scheduler.step import Slice
 from tests.support.penalties import penalised
+from tests.support.slices import slice_of
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +23,10 @@ def sample(gpu, contexts, logits=LOGITS, sampled=True):
     from backends.cuda.sampler import Sampler
 
     tokens, at = array("i", PROMPT + GENERATED), 4 if sampled else 0
-    step = [Slice(tokens, 2, at, at + 1, at, at + 1, 4, array("i"), each) for each in contexts]
+    step = [
+        replace(slice_of(tokens, 2, at, at + 1, at, array("i"), each), sample_from=4)
+        for each in contexts
+    ]
     with gpu.current():
         seats = gpu.upload(np.zeros(len(step), np.int32))
         sampler = Sampler(gpu, lambda rows: rows, VOCABULARY, seats, 7)
@@ -117,7 +121,7 @@ def test_the_window_moves_with_plain_drafted_and_early_steps(gpu, last_n):
         for at, drafted, is_early in steps:
             end = at + 1 + drafted
             tokens = array("i", history[: at if is_early else end])
-            piece = Slice(tokens, 4, at, end, at, end, at, array("i"), context)
+            piece = slice_of(tokens, 4, at, end, at, array("i"), context)
             [sampled] = sampler.launch([piece], gpu.upload(np.tile(LOGITS, (drafted + 1, 1))))()
             assert [token.id for token in sampled] == history[at + 1 : end + 1]
 

@@ -95,9 +95,10 @@ def test_preemption(loader, alone, caching):
     with loader() as model:
         details = model.info.details
     # A little more than the long request needs.
-    blocks = details["scheduler"]["window_blocks"] or details["kv_blocks"]
-    size = details["kv_cache_bytes"] // blocks * (58 if details["scheduler"]["window"] else 146)
-    steps = {"max_num_batched_tokens": 32} if details["scheduler"]["window"] else {}
+    window_blocks = details["scheduler"]["cache_groups"].get("window")
+    blocks = window_blocks or details["kv_blocks"]
+    size = details["kv_cache_bytes"] // blocks * (58 if window_blocks else 146)
+    steps = {"max_num_batched_tokens": 32} if window_blocks else {}
     with loader(kv_cache_memory=size, enable_prefix_caching=caching, **steps) as model:
         choices = run(model, *neighbours(8, longest=9), REQUEST)
         assert model.engine.stats().preemptions > 0

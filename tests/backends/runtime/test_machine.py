@@ -8,7 +8,8 @@ from backends.contract.errors import StartupError
 from backends.contract.sizes import parse_size
 from backends.runtime.machine import available_memory, usable_cpus
 from backends.runtime.options import LocalOptions
-from backends.runtime.sizing import CacheCosts, choose_sizes
+from backends.runtime.sizing import choose_sizes, total_bytes
+from scheduler.cache.kinds import PAGED, RECURRENT, Windowed
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/container",
@@ -43,9 +44,7 @@ def test_sizes(text, size):
 
 
 def sizes(**options):
-    return choose_sizes(
-        LocalOptions("m", **options), 1600, costs=CacheCosts(1000), spare_bytes=10**6
-    )
+    return choose_sizes(LocalOptions("m", **options), 1600, costs={PAGED: 1000}, spare_bytes=10**6)
 
 
 def test_a_small_cache_shortens_only_a_context_that_nobody_asked_for():
@@ -76,22 +75,27 @@ def test_impossible_sizes_are_named(options, cause):
 )
 def test_a_cache_of_any_make_fits_its_memory_and_one_context(block, window, state, memory):
     assume(block or window)
-    costs = CacheCosts(block, window, 3000 if window else 0, state)
+    costs = {PAGED: block}
+    if window:
+        costs[Windowed(window)] = 3000
+    if state:
+        costs[RECURRENT] = state
     with contextlib.suppress(StartupError):
         chosen = choose_sizes(LocalOptions("m", kv_cache_memory=memory), 16000, costs, 10**8)
         config = chosen.scheduler
-        assert costs.total(config) <= memory
+        assert total_bytes(costs, config.cache_groups) <= memory
         assert config.blocks * config.block_size >= chosen.context_length > 0
-        assert (bool(config.states), bool(config.window_blocks)) == (bool(state), bool(window))
+        assert all(config.cache_groups[kind] for kind in costs)
 
 
 def test_windows_take_no_memory_for_a_whole_context():
-    costs = CacheCosts(1000, 512, 5000)
+    costs = {PAGED: 1000, Windowed(512): 5000}
     options = LocalOptions("m", kv_cache_memory=8_600_000, max_model_len=128_000)
-    assert choose_sizes(options, 128_000, costs, 10**8).scheduler.window_blocks * 16 < 2000
+    groups = choose_sizes(options, 128_000, costs, 10**8).scheduler.cache_groups
+    assert groups[Windowed(512)] * 16 < 2000
 
 
 def test_snapshots_leave_half_of_the_cache_to_blocks():
-    costs, memory = CacheCosts(1000, state=200_000), 10**7
+    costs, memory = {PAGED: 1000, RECURRENT: 200_000}, 10**7
     config = choose_sizes(LocalOptions("m", kv_cache_memory=memory), 16000, costs, memory).scheduler
-    assert (config.states, config.blocks, config.max_num_seqs) == (25, 5000, 19)
+    assert (config.cache_groups[RECURRENT], config.blocks, config.max_num_seqs) == (25, 5000, 19)

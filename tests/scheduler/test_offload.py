@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler.blocks import hash_full_blocks
-from scheduler.shelf import Region, Shelf
+from scheduler.cache.hashing import hash_full_blocks
+from scheduler.cache.offload import Offloader, Region
 from scheduler.step import NO_STATE, Token
 from tests.scheduler.fakes import continuation, drain, make, next_token, sequence
 
@@ -24,15 +24,15 @@ def mark(tokens):
 class MemoryRunner:
     """Each cell holds a checksum of all tokens up to its own, and is checked when it is seen."""
 
-    def __init__(self, config):
-        counts = {"blocks": config.blocks, "window": config.window_blocks, "states": config.states}
-        size, self.window = SIZE * CELL, config.window
+    def __init__(self, config, window):
+        counts = {kind.name: count for kind, count in config.cache_groups.items()}
+        size, self.window = SIZE * CELL, window
         self.regions = {p: Region(memoryview(bytearray(n * size)), size) for p, n in counts.items()}
 
     def _cells(self, piece, start):
-        tables = {"blocks": (piece.block_table, 0)}
+        tables = {"blocks": (piece.block_tables[0], 0)}
         if self.window:
-            tables["window"] = piece.window_table, piece.start + 1 - self.window
+            tables["window"] = piece.block_tables[1], piece.start + 1 - self.window
         for part, (table, oldest) in tables.items():
             for at in range(max(start, oldest), piece.end):
                 cell = self.regions[part][table[at // SIZE]][at % SIZE * CELL :][:CELL]
@@ -77,15 +77,15 @@ def at_once(errand):
 class Rig:
     def __init__(self, store, **config):
         self.scheduler, _ = make(max_num_batched_tokens=9, **config)
-        self.runner, self.chains = MemoryRunner(self.scheduler.config), []
-        self.shelf = Shelf(self.scheduler.cache, self.runner.regions, store, at_once)
-        self.scheduler.cache.on_chain = self.chains.append
+        self.runner, self.chains = MemoryRunner(self.scheduler.config, config.get("window")), []
+        self.offloader = Offloader(self.scheduler.cache, self.runner.regions, store, at_once)
+        self.scheduler.cache.on_computed = self.chains.append
 
     def ask(self, prompt, seconds_per_block=0):
         """The tokens that came from the cache."""
         asked = sequence(prompt, 5)
         hashes = hash_full_blocks(asked, SIZE)[: asked.first_logits_position // SIZE]
-        self.shelf.restore(hashes, seconds_per_block)
+        self.offloader.restore(hashes, seconds_per_block)
         drain(self.scheduler, self.runner, asked)
         assert asked.listener.tokens == continuation(prompt, 5)
         assert not any(pool.in_use for pool in self.scheduler.cache.pools.values())
@@ -93,7 +93,7 @@ class Rig:
 
     def write(self):
         while self.chains:
-            self.shelf.keep(self.chains.pop(0))
+            self.offloader.offload(self.chains.pop(0))
 
 
 PROMPT = [n * n % 3 for n in range(41)]
@@ -135,7 +135,7 @@ def test_a_block_that_is_reused_while_it_is_copied_is_not_stored():
             return super().__getitem__(index)
 
     rig.runner.regions["blocks"] = Racing(*vars(rig.runner.regions["blocks"]).values())
-    rig.shelf.keep(rig.chains[0])
+    rig.offloader.offload(rig.chains[0])
     assert not store
 
 

@@ -1,0 +1,39 @@
+"""Ops that keep something between steps, and how they say what that is.
+
+A runner sizes and lays out its cache from these specs alone, without knowing the ops.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from backends.models.ops.base import Op
+
+
+@dataclass(frozen=True)
+class KvSpec:
+    """A key and a value for each position and KV head."""
+
+    kv_heads: int
+    head_dim: int
+    # If set, only so many of the last positions are ever read.
+    window: int | None
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A matrix of floats for each sequence, whatever its length."""
+
+    rows: int
+    width: int
+
+
+CacheSpec: TypeAlias = KvSpec | StateSpec
+
+
+@dataclass(eq=False, repr=False)
+class Stateful(Op):
+    @property
+    def cache_spec(self) -> CacheSpec:
+        raise NotImplementedError
