@@ -1,9 +1,9 @@
-"""Chooses what runs a model."""
+"""Chooses what runs a model: our CPU kernels, our CUDA kernels, or transformers."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tidemill.model")
 
-_FOR_A_GPU = ("gpu_memory_utilization",)
-_FOR_A_CPU = ("threads", "instruction_set", "activation_bits", "kv_cache_dtype")
+_GPU_SETTINGS = ("gpu_memory_utilization",)
+_CPU_SETTINGS = ("threads", "instruction_set", "activation_bits", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Placement:
 def choose_placement(
     source: ModelSource, options: LocalOptions, kind: str, kept: PackedWeights | None = None
 ) -> Placement:
-    """`kept` are the model's weights, if a predecessor on the CPU has loaded them."""
+    """Choose a runner for a backend of this `kind`: auto, cpu, cuda or transformers.
+
+    `kept` are the model's weights, if they are still loaded on the CPU from before a reload.
+    """
     if source.retrieval:
         if kind == "transformers" or options.tensor_parallel_size > 1:
             raise StartupError("embedding and reranking run in one process, on our own kernels")
@@ -60,13 +63,14 @@ def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placem
     from backends.cpu.logits_sampler import LogitsSampler
     from backends.transformers.loading import load_on_transformers, plan_on_transformers
 
-    wanted = options.device.lower()
-    reason = None if wanted == "cpu" else why_no_cuda()
-    if reason and wanted == "cuda":
-        raise StartupError(f"cannot use CUDA: {reason}")
+    device = options.device.lower()
+    if device != "cpu":
+        obstacle = why_no_cuda()
+        if obstacle and device == "cuda":
+            raise StartupError(f"cannot use CUDA: {obstacle}")
+        device = "cpu" if obstacle else "cuda"
     # Tokens are drawn by the same kernel as on our own CPU runner.
     sampler = partial(LogitsSampler, choose_isa(options.instruction_set), options.logits_chunk_size)
-    device = "cpu" if reason or wanted == "cpu" else "cuda"
     return Placement(
         plan=partial(plan_on_transformers, source, options, device),
         load=partial(load_on_transformers, source, options, device, sampler),
@@ -82,38 +86,43 @@ def _place_decoder(
         device = kind
     if device == "cpu":
         return loader.on_cpu("the CPU was asked for")
-    reason = why_no_cuda(options.tensor_parallel_size)
-    if not reason and device == "auto" and (names := _only_for_a_cpu(options)):
-        return loader.on_cpu(f"{names[0]} is for the CPU", say_why=True)
-    if not reason and device == "auto":
-        reason = why_not_trusted()
-    if not reason:
+
+    obstacle = why_no_cuda(options.tensor_parallel_size)
+    if device == "auto" and not obstacle:
+        cpu_setting = _setting_that_needs_the_cpu(options)
+        if cpu_setting:
+            return loader.on_cpu(f"{cpu_setting} is for the CPU", say_why=True)
+        obstacle = why_not_trusted()
+    if not obstacle:
         return loader.on_gpu()
     if options.cpu_fallback:
-        return loader.fall_back(f"CUDA is not available: {reason}")
+        return loader.fall_back(f"CUDA is not available: {obstacle}")
     if device == "cuda":
-        raise StartupError(f"CUDA is not available: {reason}. Use --device cpu or --cpu-fallback")
-    return loader.on_cpu(reason, say_why=True)
+        raise StartupError(f"CUDA is not available: {obstacle}. Use --device cpu or --cpu-fallback")
+    return loader.on_cpu(obstacle, say_why=True)
 
 
-def _only_for_a_cpu(options: LocalOptions) -> list[str]:
-    """With a fallback, the settings of a CPU's kernels are for that."""
-    return _changed(
-        options, ("kv_cache_dir", "draft_model", *(() if options.cpu_fallback else _FOR_A_CPU))
-    )
+def _setting_that_needs_the_cpu(options: LocalOptions) -> str | None:
+    names = ["kv_cache_dir", "draft_model"]
+    # With a fallback, the settings of the CPU's kernels may be meant for that.
+    if not options.cpu_fallback:
+        names += _CPU_SETTINGS
+    return _first_changed(options, names)
 
 
-def _changed(options: LocalOptions, names: tuple[str, ...]) -> list[str]:
+def _first_changed(options: LocalOptions, names: Iterable[str]) -> str | None:
+    """Return the first of these settings that differs from its default, letter case aside."""
     defaults = LocalOptions(options.model)
-    return [
-        name
-        for name in names
-        if str(getattr(options, name)).lower() != str(getattr(defaults, name)).lower()
-    ]
+    for name in names:
+        if str(getattr(options, name)).lower() != str(getattr(defaults, name)).lower():
+            return name
+    return None
 
 
 @dataclass(frozen=True)
 class _Loader:
+    """Makes the placements of a model that runs on our own kernels."""
+
     decoder: Decoder
     options: LocalOptions
     kept: PackedWeights | None
@@ -125,16 +134,17 @@ class _Loader:
             raise StartupError(
                 f"that dtype is for a GPU, unlike bfloat16, and the CPU is in use: {reason}"
             )
-        if names := _changed(self.options, _FOR_A_GPU):
-            raise StartupError(f"{names[0]} is for a GPU, and this model runs on the CPU: {reason}")
+        if setting := _first_changed(self.options, _GPU_SETTINGS):
+            raise StartupError(f"{setting} is for a GPU, and this model runs on the CPU: {reason}")
         from backends.cpu.loading import plan_on_cpu
 
         plan = partial(plan_on_cpu, self.decoder, self.options, is_kept=self.kept is not None)
         return Placement(plan, partial(self._load_on_cpu, reason))
 
     def on_gpu(self) -> Placement:
-        if not self.options.cpu_fallback and (names := _changed(self.options, _FOR_A_CPU)):
-            raise StartupError(f"{names[0]} is for the CPU; use --device cpu or --cpu-fallback")
+        setting = _first_changed(self.options, _CPU_SETTINGS)
+        if setting and not self.options.cpu_fallback:
+            raise StartupError(f"{setting} is for the CPU; use --device cpu or --cpu-fallback")
         try:
             parts = self._plan("cuda", self.options)
         except Exception as error:
@@ -144,8 +154,8 @@ class _Loader:
         return Placement(lambda: parts, self._load_on_gpu)
 
     def fall_back(self, cause: str) -> Placement:
-        plan = partial(self._plan, "cpu", self._stand_ins_options(None))
-        return Placement(plan, partial(self._load_fallback, cause))
+        plan = partial(self._plan, "cpu", self._fallback_options(None))
+        return Placement(plan, partial(self._start_on_fallback, cause))
 
     def _load_on_cpu(self, reason: str) -> LoadedRunner:
         loaded = self._load("cpu", self.options, self.kept)
@@ -160,22 +170,23 @@ class _Loader:
                 raise
             cause = describe(error)
         else:
-            return GpuFailover(loaded, self._stand_in if falls_back else None).loaded()
+            return GpuFailover(loaded, self._load_fallback if falls_back else None).loaded()
+        # Outside the handler, whose traceback holds on to what was loaded so far.
         return_free_memory()
-        return self._load_fallback(cause)
+        return self._start_on_fallback(cause)
 
-    def _load_fallback(self, cause: str) -> LoadedRunner:
+    def _start_on_fallback(self, cause: str) -> LoadedRunner:
         log.warning("Falling back to the CPU: %s", cause)
         try:
-            return replace(self._stand_in(None), fallback_reason=cause)
+            return replace(self._load_fallback(None), fallback_reason=cause)
         except Exception as error:
             raise StartupError(both_failed(cause, describe(error))) from error
 
-    def _stand_in(self, running: Sizes | None) -> LoadedRunner:
-        return self._load("cpu", self._stand_ins_options(running))
+    def _load_fallback(self, running: Sizes | None) -> LoadedRunner:
+        return self._load("cpu", self._fallback_options(running))
 
-    def _stand_ins_options(self, running: Sizes | None) -> LocalOptions:
-        """One CPU process. If a scheduler is already `running`, its limits must still hold."""
+    def _fallback_options(self, running: Sizes | None) -> LocalOptions:
+        """Return options for one CPU process, within the limits of a `running` scheduler."""
         options = replace(self.options, tensor_parallel_size=1, kv_cache_memory=None, dtype="auto")
         if running:
             rows = running.scheduler.max_num_batched_tokens

@@ -20,8 +20,9 @@ FAILURES_TO_GIVE_UP = 3
 
 
 def describe(error: Exception) -> str:
-    has_own_words = isinstance(error, StartupError | RequestError | StepTooLargeError)
-    return one_line(error) if has_own_words else f"{type(error).__name__}: {one_line(error)}"
+    """Put an error on one line, with its type unless the message is one of ours."""
+    is_ours = isinstance(error, StartupError | RequestError | StepTooLargeError)
+    return one_line(error) if is_ours else f"{type(error).__name__}: {one_line(error)}"
 
 
 def both_failed(gpu_cause: str, cpu_cause: str) -> str:
@@ -32,7 +33,8 @@ class GpuFailover:
     """A runner around the GPU's. It never goes back: only a restart clears a CUDA fault."""
 
     def __init__(self, gpu: LoadedRunner, load_cpu: Callable[[Sizes], LoadedRunner] | None) -> None:
-        self._gpu, self._load_cpu = gpu, load_cpu
+        self._gpu = gpu
+        self._load_cpu = load_cpu
         self._cpu: LoadedRunner | None = None
         self._gpu_closed = False
         self._failures = 0
@@ -42,8 +44,13 @@ class GpuFailover:
         return replace(self._gpu, runner=self, successor=lambda: self._cpu, problem=self.problem)
 
     def problem(self) -> str | None:
-        # With a fallback, a dead rank is no outage: the next step moves to the CPU.
-        return self._problem or (None if self._load_cpu else self._gpu.problem())
+        """Return why no step can run, if that is so."""
+        if self._problem:
+            return self._problem
+        if self._load_cpu:
+            # A dead rank is no outage then: the next step moves to the CPU.
+            return None
+        return self._gpu.problem()
 
     def execute(self, step: list[Slice]) -> list[list[Token]]:
         if self._problem:
@@ -63,6 +70,7 @@ class GpuFailover:
         else:
             self._failures = 0
             return tokens
+        # Outside the handler, whose traceback holds the failed step's memory.
         raise self._give_up_gpu(cause)
 
     def release(self, context: SequenceContext) -> None:
@@ -78,12 +86,13 @@ class GpuFailover:
 
     def _is_gpu_fault(self, error: Exception, step: list[Slice]) -> bool:
         if isinstance(error, StepTooLargeError):
-            rows = sum(piece.end - piece.start for piece in step)
+            rows = sum(slice_.end - slice_.start for slice_ in step)
             can_shrink = rows > 1 and self._gpu.sizes.scheduler.enable_chunked_prefill
             return not can_shrink
         return isinstance(error, UnavailableError) or not isinstance(error, RequestError)
 
     def _give_up_gpu(self, cause: str) -> Exception:
+        """Close the GPU, load any fallback, and return the error that tells the scheduler."""
         self._close_gpu()
         if self._load_cpu is None:
             self._problem = f"the GPU failed {self._failures} steps in a row: {cause}"

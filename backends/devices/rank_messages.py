@@ -13,6 +13,8 @@ from scheduler.step import Slice
 
 @dataclass(frozen=True)
 class Assignment:
+    """The first message to a rank: what it is to load."""
+
     rank: int
     device: str
     meeting_file: str
@@ -28,52 +30,60 @@ class Failure:
 
 @dataclass(frozen=True)
 class PackedStep:
-    """In place of its context, a slice holds that context's key."""
+    """A step in which each slice holds a key in the place of its context."""
 
     slices: list[Slice]
     new_contexts: dict[int, SequenceContext]
+    # The grammars' masks for this step.
     allowed_tokens: dict[int, Any]
 
 
 class StepPacker:
-    """Both ends keep the contexts of the last step, and no others."""
+    """Prepares steps for pickling. Both ends keep the contexts of the last step, and no others."""
 
     def __init__(self) -> None:
         self._sent: dict[int, SequenceContext] = {}
 
     def pack(self, step: list[Slice]) -> PackedStep:
-        contexts: dict[int, SequenceContext] = {id(piece.context): piece.context for piece in step}
-        allowed = {
-            id(piece.context): piece.context.allowed_tokens()
-            for piece in step
-            if piece.context.allowed_tokens and piece.logits_end > piece.sample_from
-        }
-        new = {
-            key: replace(context, allowed_tokens=None)
-            for key, context in contexts.items()
-            if key not in self._sent
-        }
+        packed = PackedStep(slices=[], new_contexts={}, allowed_tokens={})
+        contexts = {}
+        for slice_ in step:
+            context: SequenceContext = slice_.context
+            key = id(context)
+            contexts[key] = context
+            packed.slices.append(replace(slice_, context=key))
+            if key not in self._sent:
+                packed.new_contexts[key] = replace(context, allowed_tokens=None)
+            samples = slice_.logits_end > slice_.sample_from
+            if samples and context.allowed_tokens:
+                packed.allowed_tokens[key] = context.allowed_tokens()
         self._sent = contexts
-        return PackedStep([replace(each, context=id(each.context)) for each in step], new, allowed)
+        return packed
 
     def forget(self, context: SequenceContext) -> None:
         self._sent.pop(id(context), None)
 
 
 class StepUnpacker:
+    """Turns packed steps back into slices, in a rank's process."""
+
     def __init__(self, release: Callable[[SequenceContext], None], *, samples: bool) -> None:
-        self._release, self._samples = release, samples
+        """Only the rank that `samples` computes logits."""
+        self._release = release
+        self._samples = samples
         self._contexts: dict[int, SequenceContext] = {}
 
     def unpack(self, packed: PackedStep) -> list[Slice]:
         known = self._contexts | packed.new_contexts
-        current = {piece.context: known[piece.context] for piece in packed.slices}
-        for context in {*self._contexts.values()} - {*current.values()}:
+        current = {slice_.context: known[slice_.context] for slice_ in packed.slices}
+        for context in set(self._contexts.values()) - set(current.values()):
             self._release(context)
         self._contexts = current
-        for piece in packed.slices:
-            bits, piece.context = packed.allowed_tokens.get(piece.context), known[piece.context]
-            piece.context.allowed_tokens = lambda bits=bits: bits
+        for slice_ in packed.slices:
+            key = slice_.context
+            mask = packed.allowed_tokens.get(key)
+            slice_.context = current[key]
+            slice_.context.allowed_tokens = lambda mask=mask: mask
             if not self._samples:
-                piece.logits_from = piece.logits_end
+                slice_.logits_from = slice_.logits_end
         return packed.slices

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from backends.devices.rank_messages import Assignment
     from backends.runtime.loaded import LoadedRunner
 
-# The fields of a loaded runner that the server is told; the rest cannot leave this process.
+# These fields of a loaded runner cannot leave this process. The server is told the others.
 _UNSENT = ("runner", "successor", "problem", "regions")
 
 
@@ -35,21 +35,23 @@ def _load(assignment: Assignment) -> LoadedRunner:
     from backends.runtime.sharding import shard
     from backends.runtime.torch_group import join_group
 
-    rank, options, meeting = assignment.rank, assignment.options, assignment.meeting_file
+    rank = assignment.rank
+    options = assignment.options
     size = options.tensor_parallel_size
     torch.set_num_threads(1)
     LEDGER.limit = assignment.memory_limit
-    decoder = shard(open_source(replace(options, skip_tokenizer_init=True)).decoder, rank, size)
+    source = open_source(replace(options, skip_tokenizer_init=True))
+    decoder = shard(source.decoder, rank, size)
     if assignment.device == "cpu":
         from backends.cpu.loading import load_on_cpu
 
-        group = join_group(rank, size, meeting, torch.device("cpu"))
+        group = join_group(rank, size, assignment.meeting_file, torch.device("cpu"))
         return load_on_cpu(decoder, options, group)
     from backends.cuda.gpu import open_gpu
     from backends.cuda.loading import load_on_cuda
 
     gpu = open_gpu(rank)
-    group = join_group(rank, size, meeting, gpu.device)
+    group = join_group(rank, size, assignment.meeting_file, gpu.device)
     return load_on_cuda(decoder, options, gpu, group)
 
 
@@ -59,11 +61,12 @@ def _serve(server: Connection) -> None:
     try:
         assignment: Assignment = server.recv()
         loaded = _load(assignment)
-        names = (each.name for each in fields(loaded) if each.name not in _UNSENT)
+        names = [field.name for field in fields(loaded) if field.name not in _UNSENT]
         server.send({name: getattr(loaded, name) for name in names})
         unpacker = StepUnpacker(loaded.runner.release, samples=assignment.rank == 0)
         while True:
-            server.send(loaded.runner.execute(unpacker.unpack(server.recv())))
+            step = unpacker.unpack(server.recv())
+            server.send(loaded.runner.execute(step))
     except (EOFError, ConnectionError):
         return
     except StartupError as error:
@@ -77,8 +80,8 @@ def _serve(server: Connection) -> None:
 
 def main() -> None:
     # These reach the whole process group, and are for the server to act on.
-    for each in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(each, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_server, daemon=True).start()
     with contextlib.suppress(ConnectionError):
         _serve(Connection(int(sys.argv[1])))

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any
+from typing import Any, cast
 
 from backends.contract.errors import StartupError, UnavailableError
 from backends.contract.memory import GPU_MEMORY, ModelPart
@@ -32,6 +32,8 @@ class RankError(UnavailableError):
 
 
 class RankRunner:
+    """A runner that has every step computed by all tensor-parallel ranks."""
+
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
@@ -43,30 +45,30 @@ class RankRunner:
         return [process.pid for process in self._processes]
 
     def start(self, assignments: Sequence[Assignment]) -> list[Any]:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        """Start a process for each rank, and return their reports once all have loaded."""
         for _ in assignments:
-            ours, theirs = Pipe()
-            self._connections.append(ours)
-            with theirs:
-                command = [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "backends.devices.rank_process",
-                    str(theirs.fileno()),
-                ]
-                self._processes.append(
-                    subprocess.Popen(
-                        command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=environment
-                    )
-                )
-        return self._ask([pickle.dumps(each) for each in assignments])
+            self._start_process()
+        return self._ask([pickle.dumps(assignment) for assignment in assignments])
+
+    def _start_process(self) -> None:
+        ours, theirs = Pipe()
+        self._connections.append(ours)
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "backends.devices.rank_process", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        self._processes.append(process)
 
     def execute(self, step: list[Slice]) -> list[list[Token]]:
         if problem := self.problem():
             raise RankError(problem)
         message = pickle.dumps(self._packer.pack(step))
-        tokens: list[list[Token]] = self._ask([message] * len(self._connections))[0]
+        replies = self._ask([message] * len(self._connections))
+        # Only the first rank samples.
+        tokens: list[list[Token]] = replies[0]
         return tokens
 
     def release(self, context: SequenceContext) -> None:
@@ -74,7 +76,8 @@ class RankRunner:
 
     def problem(self) -> str | None:
         for rank, process in enumerate(self._processes):
-            if (status := process.poll()) is not None:
+            status = process.poll()
+            if status is not None:
                 how = f"by signal {-status}" if status < 0 else f"with status {status}"
                 return self._fail(f"tensor-parallel rank {rank} has ended {how}")
         return self._failure
@@ -86,7 +89,8 @@ class RankRunner:
             process.communicate()
         for connection in self._connections:
             connection.close()
-        self._processes, self._connections = [], []
+        self._processes = []
+        self._connections = []
 
     def _fail(self, cause: str) -> str:
         self._failure = self._failure or cause
@@ -95,21 +99,27 @@ class RankRunner:
         return self._failure
 
     def _ask(self, messages: list[bytes]) -> list[Any]:
+        """Send each rank its message, and return their replies."""
         replies: dict[Connection, Any] = {}
         try:
             for connection, message in zip(self._connections, messages, strict=True):
                 connection.send_bytes(message)
-            while waiting := [each for each in self._connections if each not in replies]:
-                connection = waiting[waiting.index(wait(waiting)[0])]  # type: ignore[arg-type]
-                reply = replies[connection] = connection.recv()
+            waiting = list(self._connections)
+            while waiting:
+                # Whichever is first: a rank that fails leaves the others stuck in a collective.
+                connection = cast(Connection, wait(waiting)[0])
+                waiting.remove(connection)
+                reply = connection.recv()
                 if isinstance(reply, Failure):
                     raise self._blame(connection, reply.cause)
+                replies[connection] = reply
         except (EOFError, OSError):
             raise self._blame(connection, "its connection closed") from None
         return [replies[connection] for connection in self._connections]
 
     def _blame(self, connection: Connection, cause: str) -> RankError:
-        """A rank that died is the cause of whatever its neighbours report."""
+        """End all ranks, and return the error that names the first cause."""
+        # A rank that died is the cause of whatever its neighbours report.
         for process in self._processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS)
@@ -118,7 +128,10 @@ class RankRunner:
 
 
 class _RanksGpus:
-    """Only the ranks open them, so this process takes them to be full: all that can make way do."""
+    """The memory of the ranks' GPUs, which this process cannot see.
+
+    It counts as full, so that every model that can be evicted from a GPU is.
+    """
 
     name = GPU_MEMORY
 
@@ -135,6 +148,7 @@ def plan_on_gpu_ranks(decoder: Decoder) -> list[ModelPart]:
 
 def load_on_ranks(decoder: Decoder, options: LocalOptions, device: str) -> LoadedRunner:
     size = options.tensor_parallel_size
+    # Refuses a model that cannot be split, before any process starts.
     shard(decoder, 0, size)
     weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
     memory = LEDGER.free()

@@ -22,7 +22,7 @@ _CUDA_SOURCE = Path(__file__).parents[1] / "cuda"
 
 
 def why_not_trusted() -> str | None:
-    """None if the GPU has passed, now or earlier with this card and these versions."""
+    """Return why the GPU is not to be used, or None if it has passed the self-test."""
     path = platformdirs.user_cache_path("tidemill") / "gpu-verdicts" / _digest_of_setup()
     try:
         fault = json.loads(path.read_text())
@@ -35,11 +35,14 @@ def why_not_trusted() -> str | None:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(fault))
-    return f"the GPU failed its self-test: {fault}. Delete {path} to test again" if fault else None
+    if fault:
+        return f"the GPU failed its self-test: {fault}. Delete {path} to test again"
+    return None
 
 
 def _run_self_test() -> str | None:
-    """In a process of its own, since a faulty kernel spoils a CUDA context for good."""
+    """Return what the self-test finds wrong, if anything."""
+    # In a process of its own, since a faulty kernel spoils a CUDA context for good.
     log.info("Testing the GPU, once for this card and these versions")
     try:
         ended = subprocess.run(
@@ -55,7 +58,7 @@ def _run_self_test() -> str | None:
 
 
 def _digest_of_setup() -> str:
-    """Covers the card, its driver, torch, Triton and our own CUDA code."""
+    """Hash the card, its driver, torch, Triton and our own CUDA code."""
     digest = hashlib.sha256(_card().encode())
     for package in ("torch", "triton"):
         digest.update(metadata.version(package).encode())

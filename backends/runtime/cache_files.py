@@ -17,6 +17,7 @@ import zlib
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from backends.contract.errors import StartupError
 from scheduler.cache.manager import CacheKey
@@ -26,19 +27,31 @@ log = logging.getLogger("tidemill.model")
 # Raise it when a file's form changes, or that of a block or a state in memory.
 VERSION = 1
 _MAGIC = b"tidemill-kv " + VERSION.to_bytes(4, "little")
-_HEADER_BYTES, _CHECK_BYTES = len(_MAGIC) + 32, 4
+_HEADER_BYTES = len(_MAGIC) + sha256().digest_size
+_CHECKSUM_BYTES = 4
 # The folder is measured again after writing this share of its limit, and trimmed by as much.
 _SLACK = 1 / 16
 
 
+class _File(NamedTuple):
+    rank: float
+    size: int
+    path: str
+
+
 class CacheFiles:
-    """Any thread may read, and one may write."""
+    """The store behind `kv_cache_dir`. Any thread may read, and one may write.
+
+    A file's rank is its time of modification.
+    """
 
     def __init__(self, parent: str, limit: int, scope: str, sizes: Mapping[str, int]) -> None:
-        """`scope` names the weights, the arithmetic and the layout."""
+        """`scope` names the weights, arithmetic and layout. `sizes` has each group's item size."""
         # A folder of our own, so that trimming it can remove nothing else.
         self.folder = Path(parent).expanduser() / "tidemill-kv"
-        self._limit, self._scope, self._sizes = limit, scope.encode(), sizes
+        self._limit = limit
+        self._scope = scope.encode()
+        self._sizes = sizes
         # What may be written before the folder is measured again.
         self._room = 0
         try:
@@ -46,19 +59,23 @@ class CacheFiles:
             self._trim(0)
         except OSError as error:
             raise StartupError(f"cannot use {parent} as kv_cache_dir: {error.strerror}") from error
-        self.written_bytes = self.errors = 0
+        self.written_bytes = 0
+        self.errors = 0
         self._is_failing = False
 
     def has(self, key: CacheKey) -> bool:
         return os.path.exists(self._path(key))
 
     def read(self, key: CacheKey) -> memoryview | None:
-        path, size = self._path(key), _HEADER_BYTES + self._sizes[key.group]
+        path = self._path(key)
+        content_end = _HEADER_BYTES + self._sizes[key.group]
         try:
             with open(path, "rb") as file:
-                stored = memoryview(file.read(size + _CHECK_BYTES + 1))
-            if stored[:_HEADER_BYTES] == _header(path) and stored[size:] == _check(stored[:size]):
-                return stored[_HEADER_BYTES:size]
+                # One byte more, so that a file which is too long fails the check.
+                stored = memoryview(file.read(content_end + _CHECKSUM_BYTES + 1))
+            has_header = stored[:_HEADER_BYTES] == _header(path)
+            if has_header and stored[content_end:] == _checksum(stored[:content_end]):
+                return stored[_HEADER_BYTES:content_end]
             cause = "it is damaged"
         except FileNotFoundError:
             return None
@@ -77,7 +94,7 @@ class CacheFiles:
         return True
 
     def write(self, key: CacheKey, content: bytes, rank: float) -> bool:
-        size = _HEADER_BYTES + len(content) + _CHECK_BYTES
+        size = _HEADER_BYTES + len(content) + _CHECKSUM_BYTES
         try:
             if size > self._room and not self._trim(size, rank):
                 return False
@@ -88,47 +105,59 @@ class CacheFiles:
                 log.warning("Cannot write to %s: %s", self.folder, error.strerror)
             self._is_failing = True
             return False
-        self._is_failing, self._room = False, self._room - size
+        self._is_failing = False
+        self._room -= size
         self.written_bytes += size
         return True
 
     def _make_folder(self) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        found = self.folder.lstat()
-        if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+        status = self.folder.lstat()
+        if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
             raise OSError(errno.EPERM, f"{self.folder} is not a folder of this user's")
-        if stat.S_IMODE(found.st_mode) != 0o700:
+        if stat.S_IMODE(status.st_mode) != 0o700:
             self.folder.chmod(0o700)
 
     def _write(self, path: str, content: bytes, rank: float) -> None:
         # Someone may have cleared the cache by removing the folder, or one above it.
         self._make_folder()
-        handle, draft = tempfile.mkstemp(".part", dir=self.folder)
+        header = _header(path)
+        handle, temporary = tempfile.mkstemp(".part", dir=self.folder)
         try:
             with open(handle, "wb") as file:
-                file.writelines((header := _header(path), content, _check(header, content)))
-            os.utime(draft, (rank, rank))
-            os.replace(draft, path)
+                file.writelines([header, content, _checksum(header, content)])
+            os.utime(temporary, (rank, rank))
+            os.replace(temporary, path)
         except OSError:
-            _remove(draft)
+            _remove(temporary)
             raise
 
     def _trim(self, needed: int, rank: float | None = None) -> bool:
-        """Make room by removing files of a lower rank. Other servers write too, so look again."""
+        """Remove files of a lower rank until `needed` bytes fit. Return whether they do."""
+        # Other servers write too, so the folder is measured anew.
+        files = self._list_files()
+        free = self._limit - sum(file.size for file in files)
+        wanted = needed + int(self._limit * _SLACK)
+        if free < needed <= self._limit:
+            now = time.time()
+            for file in sorted(files):
+                # A rank in the future comes from a wrong clock, and protects nothing.
+                outranks = (rank or now) <= file.rank <= now
+                if free >= wanted or outranks:
+                    break
+                _remove(file.path)
+                free += file.size
+        self._room = min(free, wanted)
+        return free >= needed
+
+    def _list_files(self) -> list[_File]:
         files = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as entries:
             for entry in entries:
                 with contextlib.suppress(FileNotFoundError):
-                    found = entry.stat()
-                    files.append((found.st_mtime, found.st_size, entry.path))
-        free, slack = self._limit - sum(size for _, size, _ in files), int(self._limit * _SLACK)
-        for its_rank, size, path in sorted(files) if free < needed <= self._limit else ():
-            if free >= needed + slack or (rank or time.time()) <= its_rank <= time.time():
-                break
-            _remove(path)
-            free += size
-        self._room = min(free, needed + slack)
-        return free >= needed
+                    status = entry.stat()
+                    files.append(_File(status.st_mtime, status.st_size, entry.path))
+        return files
 
     def _path(self, key: CacheKey) -> str:
         name = sha256(b"\0".join([_MAGIC, self._scope, key.group.encode(), key.digest])).hexdigest()
@@ -139,11 +168,11 @@ def _header(path: str) -> bytes:
     return _MAGIC + bytes.fromhex(os.path.basename(path))
 
 
-def _check(*pieces: bytes | memoryview) -> bytes:
-    total = 0
-    for piece in pieces:
-        total = zlib.crc32(piece, total)
-    return total.to_bytes(_CHECK_BYTES, "little")
+def _checksum(*parts: bytes | memoryview) -> bytes:
+    crc = 0
+    for part in parts:
+        crc = zlib.crc32(part, crc)
+    return crc.to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def _remove(path: str) -> None:

@@ -1,4 +1,4 @@
-"""From the `model` setting to files on this machine."""
+"""Finds the files that the `model` setting names, downloading them if need be."""
 
 from __future__ import annotations
 
@@ -26,42 +26,56 @@ class ModelFiles:
 
     @property
     def as_settings(self) -> dict[str, Any]:
-        """With these, another process finds the very same weights."""
+        """The settings with which another process finds the very same weights."""
         base = str(self.weights) if self.adapter else None
         return {"model": str(self.adapter or self.weights), "base_model": base, "revision": None}
 
 
 def find_files(options: LocalOptions) -> ModelFiles:
-    name, is_path = options.model, Path(options.model).expanduser().exists()
-    if not (is_path or options.revision or options.base_model) and (found := find_manifest(name)):
-        ollama = read_manifest(name, found)
-        return ModelFiles(ollama.weights, ollama=ollama)
+    name = options.model
+    is_path = Path(name).expanduser().exists()
+    if not (is_path or options.revision or options.base_model):
+        manifest = find_manifest(name)
+        if manifest:
+            ollama = read_manifest(name, manifest)
+            return ModelFiles(ollama.weights, ollama=ollama)
     path = _locate(name, options.revision, options)
     if not (path / lora.CONFIG).exists():
         if options.base_model:
             raise StartupError(f"base_model is for an adapter, and {name} has no {lora.CONFIG}")
         return ModelFiles(path)
-    return ModelFiles(_base_of(path, options), adapter=path)
+    return ModelFiles(_find_base(path, options), adapter=path)
 
 
-def _base_of(adapter: Path, options: LocalOptions) -> Path:
+def _find_base(adapter: Path, options: LocalOptions) -> Path:
+    """Return the folder of the model to which an adapter applies."""
     settings = lora.read_settings(adapter)
-    if not options.base_model and any(adapter.glob("model*.safetensors")):
+    if options.base_model:
+        name = options.base_model
+        revision = None
+    elif any(adapter.glob("model*.safetensors")):
         return adapter
-    name = options.base_model or str(settings.get("base_model_name_or_path"))
+    else:
+        name = str(settings.get("base_model_name_or_path"))
+        revision = settings.get("revision")
     try:
-        base = _locate(name, None if options.base_model else settings.get("revision"), options)
+        base = _locate(name, revision, options)
     except MissingModelError as error:
         raise StartupError(f"the adapter needs --base-model: {error}") from error
-    if base.is_file() or (base != adapter and (base / lora.CONFIG).exists()):
+    is_another_adapter = base != adapter and (base / lora.CONFIG).exists()
+    if base.is_file() or is_another_adapter:
         raise StartupError(f"an adapter's base must be plain safetensors, unlike {name}")
     return base
 
 
 def _locate(name: str, revision: str | None, options: LocalOptions) -> Path:
-    trusted, download = options.trust_remote_code, options.download
     try:
-        return locate(name, trust_remote_code=trusted, revision=revision, download=download)
+        return locate(
+            name,
+            trust_remote_code=options.trust_remote_code,
+            revision=revision,
+            download=options.download,
+        )
     except MissingModelError as error:
-        hint = suggestion(name, [each.name for each in stored_models()])
+        hint = suggestion(name, [model.name for model in stored_models()])
         raise MissingModelError(f"{str(error).rstrip('.')}{hint}") from error

@@ -1,4 +1,4 @@
-"""What one rank may ask of the others."""
+"""The collective operations of tensor-parallel ranks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Group:
-    """This base is the group of a process that works alone."""
+    """A process that works alone. `DistributedGroup` is the subclass for several."""
 
     rank: int = 0
     size: int = 1
@@ -21,6 +21,7 @@ class Group:
         return partial
 
     def least(self, value: int) -> int:
+        """Return the smallest of all ranks' values."""
         return value
 
 

@@ -18,10 +18,12 @@ class _Booking:
 
 
 class Ledger:
+    """Counts caches at their full size, which the system sees only as they fill."""
+
     name = "main memory"
 
     def __init__(self) -> None:
-        # For weights and caches together.
+        # The `memory_limit` setting, for weights and caches together.
         self.limit: int | None = None
         self._bookings: dict[object, _Booking] = {}
         self._lock = threading.Lock()
@@ -29,22 +31,23 @@ class Ledger:
     @property
     def booked(self) -> int:
         with self._lock:
-            return sum(each.size for each in self._bookings.values())
+            return sum(booking.size for booking in self._bookings.values())
 
-    def book(self, owner: object, size: int, untouched: Callable[[], int]) -> None:
+    def book(self, holder: object, size: int, untouched: Callable[[], int]) -> None:
         with self._lock:
-            self._bookings[id(owner)] = _Booking(size, untouched)
+            self._bookings[id(holder)] = _Booking(size, untouched)
 
-    def release(self, owner: object) -> None:
+    def release(self, holder: object) -> None:
         with self._lock:
-            self._bookings.pop(id(owner), None)
+            self._bookings.pop(id(holder), None)
 
     def free(self) -> int:
+        """Return the bytes that another model could take."""
         with self._lock:
             bookings = list(self._bookings.values())
-        free = available_memory() - sum(each.untouched() for each in bookings)
+        free = available_memory() - sum(booking.untouched() for booking in bookings)
         if self.limit is not None:
-            free = min(free, self.limit - sum(each.size for each in bookings))
+            free = min(free, self.limit - sum(booking.size for booking in bookings))
         return max(0, free)
 
     def capacity(self) -> int:

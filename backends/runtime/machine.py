@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import math
 import mmap
 import os
 from collections.abc import Iterator
@@ -13,50 +12,70 @@ from pathlib import Path
 
 import psutil
 
+from scheduler.arithmetic import ceil_div
+
 _ROOT = Path("/")
 _M_ARENA_MAX = -8
 
 
-def _words(path: Path) -> list[str]:
+def _read_words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:
         return []
 
 
-def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """Our cgroup's folder and its ancestors, in both versions; each may set a limit."""
-    for line in _words(root / "proc/self/cgroup"):
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """Yield our cgroup's folder and its ancestors, since each may set a limit."""
+    for line in _read_words(root / "proc/self/cgroup"):
         _, _, rest = line.partition(":")
         controllers, _, group = rest.partition(":")
-        if not controllers or controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            relative = Path(group.lstrip("/"))
-            yield from (mount / folder for folder in (relative, *relative.parents))
+        if not controllers:
+            # Version 2 has one tree for all controllers.
+            mount = root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            yield mount / folder
 
 
 def usable_cpus(root: Path = _ROOT) -> int:
-    """One for each physical core: a second thread on a core only competes for its vector units."""
-    if hasattr(os, "sched_getaffinity"):
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = {str(_words(root / topology.format(cpu)) or cpu) for cpu in os.sched_getaffinity(0)}
-        count = len(cores)
-    else:
-        count = psutil.cpu_count(logical=False) or 1
-    for folder in _cgroups("cpu", root):
-        old = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        match _words(folder / "cpu.max") or old:
+    """Count the threads that are worth running: the physical cores, within any CPU quota."""
+    count = _physical_cores(root)
+    for folder in _cgroup_folders("cpu", root):
+        version_2 = _read_words(folder / "cpu.max")
+        version_1 = _read_words(folder / "cpu.cfs_quota_us")
+        version_1 += _read_words(folder / "cpu.cfs_period_us")
+        match version_2 or version_1:
             case [quota, period] if quota.isdigit():
-                count = min(count, max(1, math.floor(int(quota) / int(period))))
+                count = min(count, max(1, int(quota) // int(period)))
     return count
 
 
+def _physical_cores(root: Path) -> int:
+    # A second thread on a core only competes for its vector units.
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        path = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        siblings = _read_words(path) or [str(cpu)]
+        cores.add(tuple(siblings))
+    return len(cores)
+
+
 def available_memory(root: Path = _ROOT) -> int:
+    """Return the bytes that this process could still allocate."""
     available = int(psutil.virtual_memory().available)
-    for folder in _cgroups("memory", root):
-        match _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes"):
+    for folder in _cgroup_folders("memory", root):
+        version_2 = _read_words(folder / "memory.max")
+        version_1 = _read_words(folder / "memory.limit_in_bytes")
+        match version_2 or version_1:
             case [limit] if limit.isdigit():
-                words = _words(folder / "memory.stat")
+                words = _read_words(folder / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=False))
                 # File pages are left out: the kernel drops them before it enforces the limit.
                 used = int(stat.get("anon") or stat.get("total_rss") or 0)
@@ -65,26 +84,29 @@ def available_memory(root: Path = _ROOT) -> int:
 
 
 def untouched_bytes(memory: memoryview) -> int:
-    """Those that take no room yet. All of them, if the system will not tell."""
+    """Count the bytes of a buffer that are not resident yet: all, if the system will not tell."""
     if not memory.nbytes:
         return 0
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    size = memory.nbytes + start % mmap.PAGESIZE
-    pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-    first = ctypes.c_void_p(start - start % mmap.PAGESIZE)
-    ctypes.CDLL(None).mincore(first, ctypes.c_size_t(size), pages)
-    return min(memory.nbytes, pages.raw.count(0) * mmap.PAGESIZE)
+    into_page = start % mmap.PAGESIZE
+    size = into_page + memory.nbytes
+    # `mincore` writes a byte for each page, which is 0 unless that is resident.
+    residency = ctypes.create_string_buffer(ceil_div(size, mmap.PAGESIZE))
+    ctypes.CDLL(None).mincore(ctypes.c_void_p(start - into_page), ctypes.c_size_t(size), residency)
+    return min(memory.nbytes, residency.raw.count(0) * mmap.PAGESIZE)
 
 
 def share_one_heap() -> None:
-    """Call before any thread starts. glibc gives each thread a heap of its own, and each would
-    keep the memory of the largest prompt that it has tokenized."""
+    """Make all threads allocate from one heap. Call this before any thread starts.
+
+    Otherwise each has its own in glibc, and keeps the memory of the largest prompt it tokenized.
+    """
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def return_free_memory() -> None:
-    """Hand the scraps of loading back to the system; glibc keeps them otherwise."""
+    """Give freed memory back to the system, as after a load. glibc keeps it otherwise."""
     gc.collect()
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

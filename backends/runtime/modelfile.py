@@ -27,36 +27,41 @@ _SAMPLING_DEFAULTS = {
 
 
 def with_modelfile(source: ModelSource, model: OllamaModel) -> ModelSource:
-    """Applies the Modelfile's PARAMETER and SYSTEM lines, over Ollama's defaults."""
-    given = dict(model.parameters)
-    sampling = {name: given.pop(name, usual) for name, usual in _SAMPLING_DEFAULTS.items()}
-    stops = given.pop("stop", None) or []
-    if given:
-        log.warning("Not using these parameters of Ollama's model: %s", ", ".join(given))
+    """Apply the Modelfile's PARAMETER and SYSTEM lines, over Ollama's defaults."""
+    parameters = dict(model.parameters)
+    sampling = {name: parameters.pop(name, default) for name, default in _SAMPLING_DEFAULTS.items()}
+    stops = parameters.pop("stop", None) or []
+    if parameters:
+        log.warning("Not using these parameters of Ollama's model: %s", ", ".join(parameters))
+    # A stop string that is one added token becomes an end token.
     added = source.tokenizer.added if source.tokenizer else {}
-    markers = {each.content: token for token, each in added.items()}
-    ends = {*source.eos_ids, *(markers[text] for text in stops if text in markers)}
+    added_ids = {token.content: token_id for token_id, token in added.items()}
+    end_ids = set(source.eos_ids)
+    end_ids.update(added_ids[text] for text in stops if text in added_ids)
     generation = {
         **source.generation_config,
         **sampling,
-        "eos_token_id": sorted(ends),
-        "stop_strings": [text for text in stops if text and text not in markers],
+        "eos_token_id": sorted(end_ids),
+        "stop_strings": [text for text in stops if text and text not in added_ids],
     }
     return replace(source, generation_config=generation, system_prompt=model.system_prompt)
 
 
 def check_template(name: str, model: OllamaModel) -> None:
-    """Refuses a model whose TEMPLATE does something that the GGUF file's template does not."""
+    """Refuse a model whose TEMPLATE does something that the GGUF file's template does not."""
     if model.template is None:
         return
     from backends.weights.gguf.reader import read_gguf
 
     file = read_gguf(model.weights)
-    own = file.optional("tokenizer.chat_template", str) or ""
+    gguf_template = file.optional("tokenizer.chat_template", str) or ""
     tokens = file.optional("tokenizer.ggml.tokens", list) or []
-    ends = [file.optional(f"tokenizer.ggml.{end}_token_id", int) for end in ("bos", "eos")]
-    spelled = [str(tokens[each]) for each in ends if each is not None and 0 <= each < len(tokens)]
-    loss = lost_from_template(model.template, own, " ".join(spelled))
+    bos_and_eos = []
+    for key in ("tokenizer.ggml.bos_token_id", "tokenizer.ggml.eos_token_id"):
+        token_id = file.optional(key, int)
+        if token_id is not None and 0 <= token_id < len(tokens):
+            bos_and_eos.append(str(tokens[token_id]))
+    loss = lost_from_template(model.template, gguf_template, " ".join(bos_and_eos))
     if loss:
         raise StartupError(
             f"Ollama's {name} has a TEMPLATE of its own, in Go, which we cannot run: {loss}. "

@@ -15,24 +15,27 @@ from backends.weights.lora import Adapter
 
 
 def open_source(options: LocalOptions, files: ModelFiles | None = None) -> ModelSource:
+    """Read a model's config, tokenizer and template. Its weights are read later."""
     template = read_template(options.chat_template) if options.chat_template else None
-    source = _open_files(options, files := files or find_files(options))
-    found = source.retrieval.task if source.retrieval else "generate"
-    if options.task.lower() not in ("auto", found):
-        raise StartupError(f"task is {options.task}, but this model can only {found}")
-    if found == "generate":
+    files = files or find_files(options)
+    source = _open_files(options, files)
+    task = source.retrieval.task if source.retrieval else "generate"
+    if options.task.lower() not in ("auto", task):
+        raise StartupError(f"task is {options.task}, but this model can only {task}")
+    if task == "generate":
         check_generation_config(source.generation_config)
     if template and source.tokenizer:
         source.tokenizer.pretrained.chat_template = template
     if files.ollama is None:
         return source
-    if found == "generate" and not template:
+    if task == "generate" and not template:
         check_template(options.model, files.ollama)
     return with_modelfile(source, files.ollama)
 
 
 def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
-    with_tokenizer, task = not options.skip_tokenizer_init, options.task.lower()
+    with_tokenizer = not options.skip_tokenizer_init
+    task = options.task.lower()
     if files.weights.is_file():
         from backends.models.gguf_source import open_gguf
 

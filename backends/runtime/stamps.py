@@ -15,13 +15,23 @@ from backends.weights.digest import weight_files
 from backends.weights.open_files import FileChangedError, OpenFiles
 
 # What a load may read in a model's folder, besides the weights. Logs and notes may lie there too.
-_DESCRIPTIONS = (
-    *("*config*.json", "*.index.json", "modules.json", "[0-9]*_*/config.json", "*.py"),
-    *("tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*tokens*.json"),
-    *("chat_template*", "additional_chat_templates/*"),
+_METADATA_FILES = (
+    "*config*.json",
+    "*.index.json",
+    "modules.json",
+    "[0-9]*_*/config.json",
+    "*.py",
+    "tokenizer*",
+    "vocab*",
+    "merges.txt",
+    "*.model",
+    "tekken.json",
+    "*tokens*.json",
+    "chat_template*",
+    "additional_chat_templates/*",
 )
 # Of those, the ones that decide only how a request is treated.
-_OF_REQUESTS = ("generation_config.json", "chat_template*", "additional_chat_templates/*")
+_REQUEST_FILES = ("generation_config.json", "chat_template*", "additional_chat_templates/*")
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class FileStamps:
         self._stamps = self._take()
 
     def check(self) -> None:
-        """Raises `StartupError` if a file has been written, replaced, added or removed since."""
+        """Raise `StartupError` if a file has been written, replaced, added or removed since."""
         now = self._take()
         for path in sorted(now.keys() | self._stamps.keys()):
             if now.get(path) != self._stamps.get(path):
@@ -51,7 +61,7 @@ class FileStamps:
 
     @contextmanager
     def explaining_failures(self) -> Iterator[None]:
-        """Names a change as the cause, since a half-written file can make a load fail anyhow."""
+        """Blame a failure on a changed file, if any: a half-written one can cause any error."""
         try:
             yield
         except Exception:
@@ -59,7 +69,7 @@ class FileStamps:
             raise
 
     def are_outdated(self) -> bool:
-        """Whether a load would now read anything else. A name may have come to mean other files."""
+        """Tell whether the files have changed, or the model's name now means other ones."""
         try:
             self.check()
             return find_files(self._options) != self._files
@@ -67,30 +77,34 @@ class FileStamps:
             return True
 
     def has_weights_of(self, other: FileStamps) -> bool:
-        """Whether the two differ at most in chat templates and generation configs."""
-        ours, theirs = self._files, other._files
-        if (ours.weights, ours.adapter) != (theirs.weights, theirs.adapter):
+        """Tell whether the two differ at most in chat templates and generation configs."""
+        if (
+            self._files.weights != other._files.weights
+            or self._files.adapter != other._files.adapter
+        ):
             return False
-        return self._of_weights() == other._of_weights()
+        return self._weight_stamps() == other._weight_stamps()
 
-    def _of_weights(self) -> dict[Path, _Stamp | None]:
+    def _weight_stamps(self) -> dict[Path, _Stamp | None]:
         template = self._options.chat_template
         own_template = Path(template).expanduser() if template else None
         return {
             path: stamp
             for path, stamp in self._stamps.items()
-            if path != own_template and not any(map(path.match, _OF_REQUESTS))
+            if path != own_template and not any(path.match(pattern) for pattern in _REQUEST_FILES)
         }
 
     def _take(self) -> dict[Path, _Stamp | None]:
         return {path: _stamp(path) for path in self._paths()}
 
     def _paths(self) -> list[Path]:
-        weights, adapter = self._files.weights, self._files.adapter
+        weights = self._files.weights
+        adapter = self._files.adapter
         paths = weight_files(weights)
         for folder in (weights, adapter):
             if folder and folder.is_dir():
-                paths += [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)]
+                for pattern in _METADATA_FILES:
+                    paths += folder.glob(pattern)
         if adapter:
             paths.append(adapter / lora.WEIGHTS)
         if self._options.chat_template:

@@ -34,9 +34,11 @@ class DistributedGroup(Group):
 
 
 def join_group(rank: int, size: int, meeting_file: str, device: torch.device) -> Group:
-    """Ranks meet through a file and talk over loopback, so no other host can reach them."""
+    """Wait for the other ranks, and return the group."""
+    # They meet through a file and talk over loopback, so no other host can reach them.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    os.environ["NCCL_SOCKET_IFNAME"] = loopback
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"

@@ -64,15 +64,15 @@ def _outline(source: ModelSource, options: LocalOptions, device: str) -> _Outlin
     text = source.config.get_text_config()
     dtype_name = _dtype_name(source.config, options, device)
     value_bytes = getattr(torch, dtype_name).itemsize
+    trusted = options.trust_remote_code
     with torch.device("meta"):
-        trusted = options.trust_remote_code
         empty = build(AutoModelForCausalLM.from_config, source.config, trust_remote_code=trusted)
-    named = getattr(text, "max_position_embeddings", None)
+    model_context = getattr(text, "max_position_embeddings", None)
     return _Outline(
         model_class=type(empty),
         dtype_name=dtype_name,
         weight_bytes=sum(weight.numel() for weight in empty.parameters()) * value_bytes,
-        context=named or options.max_model_len or _DEFAULT_CONTEXT,
+        context=model_context or options.max_model_len or _DEFAULT_CONTEXT,
         costs={PAGED: BLOCK_SIZE * _cached_values_per_token(text) * value_bytes},
         memory=LEDGER if device == "cpu" else _GpuMemory(),
     )
@@ -97,7 +97,8 @@ def load_on_transformers(
     # Caches are per sequence, so none is shared.
     unshared = replace(options, enable_prefix_caching=False)
     sizes = choose_sizes(unshared, outline.context, outline.costs, available - weight_bytes)
-    torch.set_num_threads(threads := options.threads or usable_cpus())
+    threads = options.threads or usable_cpus()
+    torch.set_num_threads(threads)
     dtype = getattr(torch, dtype_name)
     model = load_weights(source, outline.model_class, dtype, options.trust_remote_code).to(device)
     runner = TransformersRunner(model, text.vocab_size, make_sampler)
@@ -116,8 +117,9 @@ def load_on_transformers(
 
 
 def _dtype_name(config: Any, options: LocalOptions, device: str) -> str:
-    if (name := options.dtype.lower()) != "auto":
-        return name
+    asked = options.dtype.lower()
+    if asked != "auto":
+        return asked
     if device != "cpu":
         return "bfloat16"
     stored = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
@@ -125,7 +127,7 @@ def _dtype_name(config: Any, options: LocalOptions, device: str) -> str:
 
 
 def _cached_values_per_token(config: Any) -> int:
-    """An upper estimate, as if every layer attended to the whole context."""
+    """Estimate a token's cached values from above, as if no layer had a window."""
     heads = getattr(config, "num_attention_heads", None) or 1
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads

@@ -23,6 +23,7 @@ from backends.weights.tensors import FLOAT_FORMATS, FP8_FORMATS, from_floats
 
 
 def build(constructor: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    """Call into transformers, and turn whatever it raises into a `StartupError`."""
     try:
         return constructor(*arguments, **settings)
     except Exception as error:
@@ -30,45 +31,82 @@ def build(constructor: Callable[..., Any], *arguments: Any, **settings: Any) -> 
         raise StartupError(f"transformers cannot load it as a causal model: {cause}") from error
 
 
-def load_weights(source: ModelSource, kind: Any, dtype: torch.dtype, trusts_code: bool) -> Any:
-    settings = quantization_settings(source.config)
-    how = {"dtype": dtype, "output_loading_info": True}
-    if is_fp8(settings):
-        config = copy.deepcopy(source.config)
-        del config.quantization_config
-        config = config if isinstance(config, kind.config_class) else config.get_text_config()
-        tensors = _dequantised(source.open_weights(), dtype)
-        model, report = build(kind.from_pretrained, None, config=config, state_dict=tensors, **how)
-    elif settings and not build(AutoHfQuantizer.supports_quant_method, settings):
-        raise StartupError(f"the quantisation {settings['quant_method']!r} is not supported")
-    elif pickles := _pickles(source.path):
-        tensors = {}
-        for path in pickles:
-            tensors |= build(torch.load, path, map_location="cpu", weights_only=True)
-        config = source.config
-        config = config if isinstance(config, kind.config_class) else config.get_text_config()
-        model, report = build(kind.from_pretrained, None, config=config, state_dict=tensors, **how)
-    else:
-        # Mapped weights would follow their file when it is overwritten, or end in SIGBUS.
-        how |= {"trust_remote_code": trusts_code, "disable_mmap": True}
-        model, report = build(AutoModelForCausalLM.from_pretrained, source.path, **how)
-    # With peft installed, transformers itself applies an adapter that lies beside the weights.
-    if source.adapter and not (is_fp8(settings) or getattr(model, "peft_config", None)):
-        if settings:
+def load_weights(
+    source: ModelSource, model_class: Any, dtype: torch.dtype, trusts_code: bool
+) -> Any:
+    """Return the model with its weights, and with any adapter merged into them."""
+    quantization = quantization_settings(source.config)
+    model, report = _from_pretrained(source, model_class, dtype, trusts_code)
+    # The checkpoint applies an adapter to FP8 weights. With peft installed, transformers itself
+    # applies one that lies beside the weights.
+    has_adapter_applied = is_fp8(quantization) or getattr(model, "peft_config", None)
+    if source.adapter and not has_adapter_applied:
+        if quantization:
             raise StartupError("an adapter cannot be merged into a base that is quantised")
         _merge(model, source.adapter)
-    # transformers would fill them with random numbers.
-    if missing := report["missing_keys"]:
-        raise StartupError(f"the weights lack {len(missing)} tensors, such as {min(missing)}")
-    running = {name.rpartition(".")[0] for name, _ in model.named_parameters()}
-    for name in sorted(report["unexpected_keys"]):
-        if name.rpartition(".")[0] in running and not name.endswith(WITHOUT_EFFECT):
-            raise StartupError(f"the weights have the tensor {name}, which transformers ignores")
+    _check_report(model, report)
     return model
 
 
+def _from_pretrained(
+    source: ModelSource, model_class: Any, dtype: torch.dtype, trusts_code: bool
+) -> Any:
+    """Return the model, and transformers' report of missing and unexpected tensors."""
+    quantization = quantization_settings(source.config)
+    if is_fp8(quantization):
+        config = copy.deepcopy(source.config)
+        del config.quantization_config
+        tensors = _dequantised(source.open_weights(), dtype)
+        return _from_tensors(model_class, config, tensors, dtype)
+    if quantization and not build(AutoHfQuantizer.supports_quant_method, quantization):
+        raise StartupError(f"the quantisation {quantization['quant_method']!r} is not supported")
+    if pickles := _pickles(source.path):
+        tensors = {}
+        for path in pickles:
+            tensors |= build(torch.load, path, map_location="cpu", weights_only=True)
+        return _from_tensors(model_class, source.config, tensors, dtype)
+    return build(
+        AutoModelForCausalLM.from_pretrained,
+        source.path,
+        dtype=dtype,
+        output_loading_info=True,
+        trust_remote_code=trusts_code,
+        # Mapped weights would follow their file when it is overwritten, or end in SIGBUS.
+        disable_mmap=True,
+    )
+
+
+def _from_tensors(
+    model_class: Any, config: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype
+) -> Any:
+    if not isinstance(config, model_class.config_class):
+        config = config.get_text_config()
+    return build(
+        model_class.from_pretrained,
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype=dtype,
+        output_loading_info=True,
+    )
+
+
+def _check_report(model: Any, report: dict[str, Any]) -> None:
+    # transformers would fill them with random numbers.
+    if missing := report["missing_keys"]:
+        raise StartupError(f"the weights lack {len(missing)} tensors, such as {min(missing)}")
+    modules = {_module_name(name) for name, _ in model.named_parameters()}
+    for name in sorted(report["unexpected_keys"]):
+        if _module_name(name) in modules and not name.endswith(WITHOUT_EFFECT):
+            raise StartupError(f"the weights have the tensor {name}, which transformers ignores")
+
+
+def _module_name(parameter_name: str) -> str:
+    return parameter_name.rpartition(".")[0]
+
+
 def _pickles(folder: Path) -> list[Path]:
-    """Returns weights in torch's own format, which transformers would always map."""
+    """List the weight files in torch's own format, which transformers would always map."""
     return [path for path in weight_files(folder) if path.match("pytorch_model*.bin")]
 
 
@@ -76,11 +114,12 @@ def _merge(model: Any, adapter: Adapter) -> None:
     names = {plain_name(name): name for name, _ in model.named_parameters(remove_duplicate=False)}
     adapter.require(set(names))
     for plain in adapter.names:
-        base, (module, _, kind) = model.get_parameter(names[plain]), names[plain].rpartition(".")
+        base = model.get_parameter(names[plain])
+        module, _, attribute = names[plain].rpartition(".")
         merged = adapter.applied(plain, from_floats(base.detach().float().numpy())).floats()
         # A new parameter, since another may be tied to the old one.
         weight = torch.nn.Parameter(torch.from_numpy(merged).to(base.dtype), requires_grad=False)
-        setattr(model.get_submodule(module), kind, weight)
+        setattr(model.get_submodule(module), attribute, weight)
 
 
 def _dequantised(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -91,12 +130,16 @@ def _dequantised(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.
             raise StartupError(f"{name} is stored as {tensor.format}, which is not supported")
         return torch.from_numpy(np.array(tensor.floats())).to(dtype)
 
-    narrow = {name for name, each in checkpoint.tensors.items() if each.format in FP8_FORMATS}
-    scales = {name + ending for name in narrow for ending in SCALE_ENDINGS}
-    return {
-        name: torch.stack([values(name, index) for index in range(tensor.shape[0])])
-        if name in narrow and len(tensor.shape) > 2
-        else values(name)
-        for name, tensor in checkpoint.tensors.items()
-        if name not in scales and not name.endswith(WITHOUT_EFFECT)
-    }
+    stored = checkpoint.tensors
+    in_fp8 = {name for name, tensor in stored.items() if tensor.format in FP8_FORMATS}
+    scales = {name + ending for name in in_fp8 for ending in SCALE_ENDINGS}
+    tensors = {}
+    for name, tensor in stored.items():
+        if name in scales or name.endswith(WITHOUT_EFFECT):
+            continue
+        is_stack_of_experts = name in in_fp8 and len(tensor.shape) > 2
+        if is_stack_of_experts:
+            tensors[name] = torch.stack([values(name, index) for index in range(tensor.shape[0])])
+        else:
+            tensors[name] = values(name)
+    return tensors
