@@ -7,7 +7,7 @@ import functools
 import platform
 from importlib import metadata
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 @functools.cache

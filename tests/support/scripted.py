@@ -16,7 +16,7 @@ from pathlib import Path
 
 from scheduler.step import Token
 
-# A served name, and a part of the name of its shared template.
+# A served name, and a part of the name of its real template.
 TEMPLATES = {
     "coder": "Qwen3-Coder",
     "qwen3": "Qwen3-0.6B",
@@ -126,7 +126,7 @@ class ScriptedRunner:
 
 
 def write_model(folder, template, smol):
-    """Save a tiny model with a shared template, and SmolLM2's vocabulary plus its markers."""
+    """Save a tiny model with a real template, and SmolLM2's vocabulary plus its markers."""
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 

@@ -3,12 +3,9 @@
 import functools
 import json
 import re
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -20,7 +17,7 @@ from backends.chat.parsing.parser import ReplyParser
 from backends.chat.templates.template import ChatTemplate
 from backends.contract.output import Delta, join_deltas
 from backends.text.tokenizer import Tokenizer
-from tests.support.shared import shared_data
+from tests.support.third_party import third_party_file
 
 # Each with its formats for calls and for thoughts.
 TEMPLATES = {
@@ -44,17 +41,12 @@ TEMPLATES = {
     "openai-gpt-oss-120b": ("harmony", "harmony"),
     "unsloth-Apriel-1.5": ("apriel", "apriel"),
     "unsloth-mistral-Devstral-Small-2507": ("mistral-args", None),
-}
-
-# For the formats that the shared ones lack. `make test` fetches them.
-_FETCHED = {
     "ByteDance-Seed-OSS": ("seed", "seed"),
     "GLM-4.6": ("glm-4.5", "think"),
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("deepseek-v3", "think"),
     "deepseek-ai-DeepSeek-V3.2": ("deepseek-v3.2", "think"),
     "deepseek-ai-DeepSeek-V4": ("deepseek-v4", "think"),
 }
-TEMPLATES |= _FETCHED
 _MARKER = re.compile(
     r'<[|｜][\w▁"]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_calls?|arg_key|arg_value)>'
 )
@@ -77,11 +69,7 @@ _WORDS = (
 
 def source_of(name):
     [name] = [each for each in TEMPLATES if name in each]
-    if name not in _FETCHED:
-        return shared_data(f"chat-templates/{name}.jinja").read_text()
-    if not (path := Path(sys.prefix, "templates", f"{name}.jinja")).exists():
-        pytest.skip("`make .venv/templates` fetches this template")
-    return path.read_text()
+    return third_party_file(f"chat-templates/{name}.jinja").read_text()
 
 
 @functools.cache
@@ -208,7 +196,7 @@ def calls_in(message):
 
 @functools.cache
 def model_of(name):
-    """Any part of a shared template's name will do."""
+    """Any part of a real template's name will do."""
     markers = [token for word, tokens in _UNWRITTEN.items() if word in name for token in tokens]
     return Model(source_of(name), markers)
 

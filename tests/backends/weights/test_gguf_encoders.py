@@ -13,7 +13,7 @@ from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
 from tests.support.architectures import HEADS, MLP, WIDTH, File, llama_cpp, plain
 from tests.support.gguf_files import Type
-from tests.support.shared import shared_data
+from tests.support.third_party import third_party_file
 from tidemill import Engine, StartupError
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "▁the", "▁tide", "s", "▁turn", "ing", "▁.", "▁end"]
@@ -103,7 +103,7 @@ def test_a_score_is_llama_cpps(tmp_path):
 
 
 def test_llama_cpps_vectors_for_word_pieces():
-    path = shared_data("gguf-vocab/ggml-vocab-bert-bge.gguf")
+    path = third_party_file("gguf-vocab/ggml-vocab-bert-bge.gguf")
     tokenizer = gguf_tokenizer(read_gguf(path))
     *texts, _ = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()

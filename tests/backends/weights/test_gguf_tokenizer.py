@@ -15,14 +15,14 @@ from backends.text.detokenizer import Detokenizer
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
 from tests.support.architectures import llama_cpp, plain
-from tests.support.shared import shared_data
+from tests.support.third_party import third_party_file
 
 NORMAL, CONTROL, BYTE = (int(gguf.TokenType[name]) for name in ("NORMAL", "CONTROL", "BYTE"))
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
 def test_llama_cpps_tokenizer_vectors(name):
-    path = shared_data(f"gguf-vocab/ggml-vocab-{name}.gguf")
+    path = third_party_file(f"gguf-vocab/ggml-vocab-{name}.gguf")
     tokenizer = gguf_tokenizer(read_gguf(path))
     *texts, _ = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     for text, line in zip(

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.models import SMOL
 from tests.support.server import ASK, CHAT, TEXT
-from tests.support.shared import validate_openai
+from tests.support.third_party import validate_openai
 
 
 class Sluice(pydantic.BaseModel):

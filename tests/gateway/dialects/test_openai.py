@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.models import SMOL, random_ids
 from tests.support.server import ASK, CHAT, STORY, TEXT
-from tests.support.shared import validate_openai
+from tests.support.third_party import validate_openai
 
 
 def streamed_text(chunks):

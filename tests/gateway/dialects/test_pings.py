@@ -8,7 +8,7 @@ import pytest
 from tests.support.dialects import named_events
 from tests.support.plugin import install_parrot
 from tests.support.server import CHAT, TEXT, Server
-from tests.support.shared import validate_openai
+from tests.support.third_party import validate_openai
 
 WORDS = "ebb and flood"
 SAID = f"{WORDS} "

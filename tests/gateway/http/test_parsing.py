@@ -14,7 +14,7 @@ from gateway.dialects.openai.completions import CompletionBody
 from gateway.http import documents
 from gateway.http.documents import count_values, measure_text, parse_object
 from gateway.http.fields import UnknownFields, parse
-from tests.support.shared import shared_data
+from tests.support.third_party import third_party_file
 
 VALID = {
     ChatBody: {"messages": [{"role": "user", "content": "a"}]},
@@ -44,7 +44,7 @@ def test_any_json_is_a_request_or_a_named_refusal(kind, data):
     [(ChatBody, "CreateChatCompletionRequest"), (CompletionBody, "CreateCompletionRequest")],
 )
 def test_every_field_of_openai_is_honoured_refused_or_reported(kind, schema):
-    definitions = orjson.loads(shared_data("openai/schemas.json").read_bytes())["$defs"]
+    definitions = orjson.loads(third_party_file("openai/schemas.json").read_bytes())["$defs"]
 
     def names(node):
         node = definitions[node["$ref"].split("/")[-1]] if "$ref" in node else node
