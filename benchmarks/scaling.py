@@ -1,26 +1,16 @@
-"""How a model's steps scale with threads: python -m benchmarks.scaling predict|measure MODEL
-
-`measure` runs real threads, up to this machine's cores. `predict` needs only one core: it times
-each task that a larger team would get, and deals each stage's tasks out to that team. Memory is no
-limit there, so a real machine may stop sooner.
-"""
+"""Measures how a model's steps scale with threads: python -m benchmarks.scaling MODEL"""
 
 import argparse
 import contextlib
 import ctypes
-import heapq
 import time
 from array import array
-from collections import Counter
-from itertools import pairwise
 from unittest import mock
 
 import numpy as np
 
 from backends.contract.sampling import SamplingParams
-from backends.cpu import program, runner
-from backends.cpu.kernels.executor import task_count
-from backends.cpu.kernels.jit import compile_kernel
+from backends.cpu import runner
 from backends.cpu.kv_cache import KvCache
 from backends.cpu.loading import load_on_cpu
 from backends.runtime.machine import usable_cpus
@@ -29,50 +19,7 @@ from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice
 
-# Assumed: a few transfers of a cache line between cores.
-STAGE_SECONDS, CLAIM_SECONDS = 1e-6, 1e-7
 PROMPT_ROWS = 512
-KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
-kernel_names = {}
-
-
-def compile_and_name(build, variant):
-    compiled = compile_kernel(build, variant)
-    kernel_names[compiled.address] = build.__name__
-    return compiled
-
-
-class TimedTeam:
-    """Runs a team's tasks one by one, and keeps the seconds of each."""
-
-    def __init__(self, recorded, isa, threads, scratch_bytes):
-        self.instructions, self.threads = recorded.instructions, threads
-        self.scratch = recorded.arena.reserve(scratch_bytes)
-        empty = KERNEL(ctypes.cast(ctypes.CDLL(None).abs, ctypes.c_void_p).value)
-        self.overhead = min(self.timed(empty, 0, 0, 1) for _ in range(1000))
-
-    def clear(self):
-        self.seconds, self.names, self.stage_ends, self.inside = [], [], [], 0.0
-
-    def timed(self, kernel, arguments, task, tasks):
-        started = time.perf_counter()
-        kernel(arguments, task, tasks, self.scratch)
-        return time.perf_counter() - started
-
-    def run(self, start, stop):
-        started = time.perf_counter()
-        for each in self.instructions[start:stop]:
-            if each.starts_stage:
-                self.stage_ends.append(len(self.seconds))
-            kernel, tasks = KERNEL(each.kernel), task_count(each, self.threads)
-            for task in range(tasks):
-                self.seconds.append(self.timed(kernel, each.arguments, task, tasks) - self.overhead)
-                self.names.append(kernel_names[each.kernel])
-        self.stage_ends.append(len(self.seconds))
-        self.inside += time.perf_counter() - started
-
-    def close(self):
-        pass
 
 
 @contextlib.contextmanager
@@ -98,17 +45,14 @@ def loaded(arguments, threads):
         instruction_set=arguments.instruction_set,
         skip_tokenizer_init=True,
     )
-    with (
-        mock.patch.object(runner, "KvCache", WrittenCache),
-        mock.patch.object(program, "compile_kernel", compile_and_name),
-    ):
+    with mock.patch.object(runner, "KvCache", WrittenCache):
         model = load_on_cpu(open_source(options).decoder, options)
     with contextlib.closing(model.runner):
         yield model
 
 
 def steps(model, depth):
-    """Each has a name, its slices, and how often to repeat it."""
+    """Yield each step's name, its slices, and how often to repeat it."""
     config = model.sizes.scheduler
 
     def piece(start, end, number=0):
@@ -133,62 +77,19 @@ def seconds_of(model, step):
 
 
 def measure(arguments):
-    cores, first = usable_cpus(), {}
-    for threads in arguments.threads or sorted({min(2**power, cores) for power in range(10)}):
+    powers_of_two = sorted({min(2**power, usable_cpus()) for power in range(10)})
+    seconds_with_fewest = {}
+    for threads in arguments.threads or powers_of_two:
         with loaded(arguments, threads) as model:
             for name, step, repeats in steps(model, arguments.depth):
                 seconds = min(seconds_of(model, step) for _ in range(repeats))
-                rows, gain = (
-                    sum(each.end - each.start for each in step),
-                    first.setdefault(name, seconds) / seconds,
-                )
-                print(
-                    f"{threads:3} threads, {name}: {rows / seconds:.1f} tokens/s, {gain:.2f} times"
-                )
-
-
-def stage_seconds(tasks, threads):
-    free_at = [0.0] * threads
-    for seconds in tasks:
-        heapq.heapreplace(free_at, free_at[0] + CLAIM_SECONDS + seconds)
-    return max(free_at) + STAGE_SECONDS
-
-
-def profile(model, step, repeats):
-    """For each stage: the kernel of its longest task, its seconds of work, and the team's."""
-    team, runs = model.runner._team, []
-    for _ in range(repeats):
-        team.clear()
-        outside = seconds_of(model, step) - team.inside
-        runs.append([*team.seconds, outside])
-    # The least of each, because one interrupt would hold up a whole stage.
-    *seconds, outside = np.min(runs, axis=0)
-    yield "python", outside, outside
-    for start, end in pairwise([0, *team.stage_ends]):
-        if tasks := seconds[start:end]:
-            name = team.names[start + np.argmax(tasks)]
-            yield name, sum(tasks), stage_seconds(tasks, team.threads)
-
-
-def predict(arguments):
-    for threads in arguments.threads or (16, 64):
-        with mock.patch.object(runner, "Team", TimedTeam), loaded(arguments, threads) as model:
-            for name, step, repeats in steps(model, arguments.depth):
-                work, taken = Counter(), Counter()
-                for kernel, alone, together in profile(model, step, repeats):
-                    work[kernel] += alone
-                    taken[kernel] += together
-                rows, total = sum(each.end - each.start for each in step), taken.total()
-                busy = work.total() / threads / total
-                print(f"{threads:3} threads, {name}: {rows / total:.1f} tokens/s, {busy:.0%} busy")
-                for kernel, seconds in taken.most_common(5):
-                    busy = work[kernel] / threads / seconds
-                    print(f"{kernel:>24}: {seconds / total:4.0%} of the time, {busy:4.0%} busy")
+                rate = sum(part.end - part.start for part in step) / seconds
+                speedup = seconds_with_fewest.setdefault(name, seconds) / seconds
+                print(f"{threads:3} threads, {name}: {rate:.1f} tokens/s, {speedup:.2f} times")
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=["predict", "measure"])
     parser.add_argument("model")
     parser.add_argument("--threads", type=int, nargs="+")
     parser.add_argument("--depth", type=int, default=32_000)
@@ -196,8 +97,7 @@ def main(arguments=None):
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--instruction-set")
-    given = parser.parse_args(arguments)
-    {"predict": predict, "measure": measure}[given.mode](given)
+    measure(parser.parse_args(arguments))
 
 
 if __name__ == "__main__":

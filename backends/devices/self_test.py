@@ -9,6 +9,7 @@ import contextlib
 import json
 import random
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ from backends.models.source import open_folder
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
-from backends.runtime.transcripts import run_to_end
+from scheduler.policy import Scheduler
+from scheduler.sequence import Finish, Sequence
 from scheduler.step import Token
 
 _VOCABULARY = 64
@@ -43,6 +45,7 @@ _SHAPE = {
 }
 # Past attention's first split.
 _PROMPT_LENGTH = 270
+_REPLY_LENGTH = 4
 _STEP_TOKENS = 128
 # In transformers, bfloat16 makes this model's error 0.008, and attention off by a fifth 0.12.
 _LARGEST_MEAN_ERROR = 0.05
@@ -73,16 +76,41 @@ def find_fault() -> str | None:
     return None
 
 
+class _TokenList(list[Token]):
+    """A sequence's listener that keeps the scores of its prompt, and then its tokens."""
+
+    def on_admitted(self, cached_tokens: int) -> None:
+        pass
+
+    def on_prompt_scores(self, tokens: list[Token]) -> None:
+        self.extend(tokens)
+
+    def on_token(self, token: Token) -> bool:
+        self.append(token)
+        return token.id < 0
+
+    def on_finish(self, reason: Finish, error: Exception | None) -> None:
+        if error:
+            raise error
+
+
 def _scores(loaded: LoadedRunner, others: int, **scheduling: Any) -> list[Token]:
-    """The tokens of one prompt and its reply, computed beside some short requests."""
-    draw = random.Random(0)
-    prompt = draw.choices(range(_VOCABULARY), k=_PROMPT_LENGTH)
-    params = SamplingParams(max_tokens=4, top_p=0.9)
-    everything = tuple(range(_VOCABULARY))
-    own = SequenceContext(params, 0, logprobs=0, prompt_logprobs=0, probe_ids=everything)
-    requests = [([key] * key, SequenceContext(params, key)) for key in range(1, others + 1)]
-    *_, result = run_to_end(loaded, [*requests, (prompt, own)], **scheduling)
-    return result.prompt_scores + result.tokens
+    """Return the tokens of one prompt and its reply, computed beside some short requests."""
+    config = replace(loaded.sizes.scheduler, **scheduling)
+    scheduler = Scheduler(config, release=loaded.runner.release)
+    params = SamplingParams(max_tokens=_REPLY_LENGTH, top_p=0.9)
+    for key in range(1, others + 1):
+        context = SequenceContext(params, key)
+        scheduler.add(Sequence([key] * key, _REPLY_LENGTH, _TokenList(), context=context))
+
+    prompt = random.Random(0).choices(range(_VOCABULARY), k=_PROMPT_LENGTH)
+    all_ids = tuple(range(_VOCABULARY))
+    context = SequenceContext(params, 0, logprobs=0, prompt_logprobs=0, probe_ids=all_ids)
+    tokens = _TokenList()
+    scheduler.add(Sequence(prompt, _REPLY_LENGTH, tokens, context=context, score_from=0))
+    while step := scheduler.schedule():
+        scheduler.commit(loaded.runner.execute(step))
+    return tokens
 
 
 def _logprobs(tokens: list[Token]) -> np.typing.NDArray[np.float64]:

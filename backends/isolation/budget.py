@@ -1,4 +1,4 @@
-"""Bounds how much of something all threads have in use at once."""
+"""Bounds how much of a resource all threads together have in use."""
 
 from __future__ import annotations
 
@@ -8,14 +8,19 @@ from collections.abc import Iterator
 
 
 class Budget:
-    """Nobody takes more than `largest_share`, so small users pass beside a large one."""
+    """A semaphore for amounts, such as bytes.
+
+    No thread is charged more than `largest_share`, so small amounts pass beside a large one.
+    """
 
     def __init__(self, capacity: int, largest_share: int) -> None:
-        self._free, self._largest_share = capacity, largest_share
+        self._free = capacity
+        self._largest_share = largest_share
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def using(self, amount: int) -> Iterator[None]:
+        """Wait until `amount` is free, and hold it."""
         amount = min(amount, self._largest_share)
         with self._changed:
             self._changed.wait_for(lambda: amount <= self._free)

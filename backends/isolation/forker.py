@@ -1,7 +1,7 @@
 """Processes for native code that reads what a client sent, and may crash or never end.
 
-A small template process loads what the work needs, and forks a child for each piece of work. The
-server never forks: it has threads, and gigabytes of page tables.
+A small process, the zygote, loads what the work needs and forks a child for each job. The server
+never forks: it has threads, and gigabytes of page tables.
 """
 
 from __future__ import annotations
@@ -24,13 +24,15 @@ import psutil
 from backends.contract.errors import RequestError, UnavailableError
 from backends.isolation.watchdog import Watchdog, can_answer, kill
 
-ANSWER, REFUSAL = b"A", b"R"
+# The first byte of a child's reply.
+ANSWER = b"A"
+REFUSAL = b"R"
 _POLL_SECONDS = 0.05
 _BROKEN = (EOFError, OSError, psutil.Error)
 
 
 class ChildEndedError(RequestError):
-    """What the client sent has ended the child."""
+    """A client's input has crashed the child, or used up its processor time."""
 
     def __init__(self, status: int | None) -> None:
         super().__init__("it is too large or too deeply nested to be read")
@@ -38,69 +40,76 @@ class ChildEndedError(RequestError):
 
 
 class Forker:
-    """`module.prepare(setup())` runs once, in the template. It returns the function that answers a
-    child's questions with bytes. Each child may take `memory_bytes` more than it starts with."""
+    """Forks children that answer questions under limits on time and memory.
+
+    `module.prepare(setup())` runs once, in the zygote. It returns the function with which a child
+    answers a question with bytes. Each child may take `memory_bytes` more than it starts with.
+    """
 
     def __init__(self, module: str, setup: Callable[[], Any], memory_bytes: int) -> None:
-        self._module, self._setup, self._memory_bytes = module, setup, memory_bytes
+        self._module = module
+        self._setup = setup
+        self._memory_bytes = memory_bytes
         self._lock = threading.Lock()
-        self._template: _Template | None = None
+        self._zygote: _Zygote | None = None
         self._watchdog: Watchdog | None = None
         self._closed = False
 
     def fork(self) -> Child:
-        """The first call starts the template, which takes a moment."""
+        """Return a new child. The first one takes a moment, since the zygote must start."""
         try:
             try:
-                return self._working_template().fork()
+                return self._working_zygote().fork()
             except _BROKEN:
-                # The template may have been lost since it was checked.
-                return self._working_template().fork()
+                # The zygote may have been lost since it was checked.
+                return self._working_zygote().fork()
         except _BROKEN as error:
             raise UnavailableError(f"cannot start a process: {error!r}") from error
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._close_template()
+            self._close_zygote()
             if self._watchdog:
                 self._watchdog.close()
 
-    def _working_template(self) -> _Template:
+    def _working_zygote(self) -> _Zygote:
         with self._lock:
             if self._closed:
                 raise UnavailableError("the engine has stopped")
             if self._watchdog is None:
                 self._watchdog = Watchdog()
-            if self._template is None or not self._template.is_alive:
-                self._close_template()
-                job = (self._module, self._setup(), self._memory_bytes)
-                self._template = _Template(job, self._watchdog)
-            return self._template
+            if self._zygote is None or not self._zygote.is_alive:
+                self._close_zygote()
+                preparation = (self._module, self._setup(), self._memory_bytes)
+                self._zygote = _Zygote(preparation, self._watchdog)
+            return self._zygote
 
-    def _close_template(self) -> None:
-        if self._template:
-            self._template.close()
-            self._template = None
+    def _close_zygote(self) -> None:
+        if self._zygote:
+            self._zygote.close()
+            self._zygote = None
 
 
-class _Template:
-    def __init__(self, job: tuple[str, Any, int], watchdog: Watchdog) -> None:
+class _Zygote:
+    """The server's end of the connection to a zygote."""
+
+    def __init__(self, preparation: tuple[str, Any, int], watchdog: Watchdog) -> None:
         self._lock = threading.Lock()
         self._watchdog = watchdog
         self._connection, theirs = Pipe()
         self._is_broken = False
         # Threads do not survive a fork, so no library may start any.
-        single = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+        single_threaded = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
             self._process = psutil.Popen(
-                [sys.executable, "-P", "-m", "backends.isolation.template", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "backends.isolation.zygote", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | single | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | single_threaded | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         with self._talking():
-            self._connection.send(job)
+            self._connection.send(preparation)
 
     @property
     def is_alive(self) -> bool:
@@ -126,7 +135,7 @@ class _Template:
             self._process.wait()
 
     def _end(self, child: psutil.Process) -> int | None:
-        """End a child and return its exit status, which only a living template can tell."""
+        """End a child and return its exit status, which only a living zygote can tell."""
         if self.is_alive:
             with contextlib.suppress(EOFError, OSError), self._talking():
                 self._connection.send(child.pid)
@@ -137,6 +146,7 @@ class _Template:
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
+        """Hold the connection for one exchange, under the watchdog."""
         with self._lock, self._watchdog.watching(self._process):
             try:
                 yield
@@ -146,7 +156,7 @@ class _Template:
 
 
 class Child:
-    """For one thread at a time."""
+    """A forked process that answers questions. Only one thread may use it at a time."""
 
     def __init__(
         self,
@@ -168,8 +178,11 @@ class Child:
     def ask(
         self, question: Any, cpu_seconds: float, check_wanted: Callable[[], None] | None = None
     ) -> bytes:
-        """The limit is on processor time, so other clients' work cannot make it run out.
-        `check_wanted` raises to give up, which ends the child."""
+        """Send a question, and wait for the answer.
+
+        The limit is on processor time, so other clients' work cannot make it run out.
+        `check_wanted` raises to give up, which ends the child.
+        """
         try:
             with self._watchdog.watching(self._process):
                 self._connection.send_bytes(pickle.dumps((cpu_seconds, question)))

@@ -52,8 +52,11 @@ class _Wait:
 
 
 class Watchdog:
-    """A limit on processor time never ends a process that is stopped or deadlocked. This does,
-    which also ends any read or write that blocks on it."""
+    """Kills a watched process that uses no processor time for several seconds.
+
+    A limit on processor time never ends a process that is stopped or deadlocked. Killing it also
+    ends any read or write that blocks on it.
+    """
 
     def __init__(self) -> None:
         self._waits: set[_Wait] = set()

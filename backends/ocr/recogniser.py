@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
-import subprocess
-import sys
+import threading
 from collections import defaultdict
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any
 
 from backends.contract.errors import GenerationError, RequestError
+from backends.isolation.forker import Child, ChildEndedError, Forker
 from backends.isolation.shares import Places
+from backends.runtime.machine import usable_cpus
 from backends.vision.limits import MediaLimits
 from backends.vision.sources import Sources, check_size
 
-_LONGEST_ANSWER = 64 << 20
+# The child's limit is on address space, of which each thread reserves a stack and a heap.
+_BASE_BYTES = 6 << 30
+_BYTES_PER_THREAD = 512 << 20
+_BYTES_PER_PIXEL = 40
 
 
 class OcrMissingError(RequestError):
@@ -30,11 +34,16 @@ class OcrTimeoutError(RequestError):
 
 
 class Recogniser:
-    """The child starts with the first image, and reads one at a time."""
+    """Recognises one image at a time, in a child that starts with the first image."""
 
     def __init__(self, limits: MediaLimits, local_folder: str | None) -> None:
-        self._limits, self._sources = limits, Sources(limits, local_folder)
-        self._child: asyncio.subprocess.Process | None = None
+        self._limits = limits
+        self._sources = Sources(limits, local_folder)
+        memory = _BASE_BYTES + _BYTES_PER_THREAD * usable_cpus() + _BYTES_PER_PIXEL * limits.pixels
+        self._forker = Forker("backends.ocr.worker", lambda: limits.pixels, memory)
+        # Only this thread uses the child.
+        self._thread = ThreadPoolExecutor(1, "tidemill-ocr")
+        self._child: Child | None = None
         self._turn = asyncio.Lock()
         self._turn_of = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._places = Places(limits.requests, "waiting images (media.requests)")
@@ -44,7 +53,7 @@ class Recogniser:
             raise OcrMissingError('OCR needs RapidOCR: run pip install ".[ocr]" in a clone')
 
     async def recognise(self, image: bytes | str, tenant: str = "") -> dict[str, Any]:
-        """From a file's bytes, or from a URL."""
+        """Return the text and the lines of an image, given as a file or as a URL."""
         with self._places.taken(tenant):
             if isinstance(image, str):
                 image = await self._sources.read(image, self._limits.image_bytes)
@@ -52,50 +61,42 @@ class Recogniser:
             # Only one of a tenant's images is in the common line, so tenants take turns.
             async with self._turn_of[tenant], self._turn:
                 answer = await self._ask(image)
-        if "refusal" in answer:
-            raise RequestError(answer["refusal"])
         if "failure" in answer:
             raise GenerationError(f"text recognition failed: {answer['failure']}")
         return answer
 
     async def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            with contextlib.suppress(ProcessLookupError):
-                child.kill()
-            await child.communicate(b"")
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        await asyncio.to_thread(self._forker.close)
 
     async def _ask(self, image: bytes) -> dict[str, Any]:
-        if self._child is None or self._child.returncode is not None:
-            self._child = await _start_child()
-        child, seconds = self._child, self._limits.ocr_seconds
-        assert child.stdin
-        assert child.stdout
-        line = b""
+        seconds = self._limits.ocr_seconds
+        abandoned = threading.Event()
         try:
             async with asyncio.timeout(seconds):
-                child.stdin.write(b"%d %d\n%b" % (len(image), self._limits.pixels, image))
-                line = await child.stdout.readline()
+                work = self._thread.submit(self._ask_child, image, abandoned)
+                return dict(json.loads(await asyncio.wrap_future(work)))
         except TimeoutError:
-            message = f"text recognition took longer than the limit of {seconds:g} seconds"
-            message += " (media.ocr_seconds)"
+            message = (
+                f"text recognition took longer than the limit of {seconds:g} seconds "
+                "(media.ocr_seconds)"
+            )
             raise OcrTimeoutError(message, code="timeout") from None
+        except ChildEndedError:
+            return {"failure": "its process ended"}
         finally:
-            # Also when the client has left: a late answer would go to the next request.
-            if not line.endswith(b"\n"):
-                self._child = None
-                child.stdin.close()
-                with contextlib.suppress(ProcessLookupError):
-                    child.kill()
-        return json.loads(line) if self._child else {"failure": "its process ended"}
+            # This ends a child that is still at work, also when the client has left.
+            abandoned.set()
 
+    def _ask_child(self, image: bytes, abandoned: threading.Event) -> bytes:
+        def check_wanted() -> None:
+            if abandoned.is_set():
+                raise CancelledError
 
-async def _start_child() -> asyncio.subprocess.Process:
-    return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "backends.ocr.worker"),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        # Recognised text must never reach a log.
-        stderr=subprocess.DEVNULL,
-        limit=_LONGEST_ANSWER,
-    )
+        if self._child is None or not self._child.is_alive:
+            if self._child:
+                self._child.close()
+            self._child = self._forker.fork()
+        # The limit on the clock comes first, even if every core is busy until then.
+        cpu_seconds = 1 + self._limits.ocr_seconds * usable_cpus()
+        return self._child.ask(image, cpu_seconds, check_wanted)

@@ -1,14 +1,10 @@
-"""The process that recognises text. It ends when its input closes.
-
-A question is a line `SIZE MAX_PIXELS` and then an image file; an answer is a line of JSON.
-"""
+"""Recognises the text in an image with RapidOCR. This runs in a child of the `Forker`."""
 
 from __future__ import annotations
 
+import functools
 import json
-import os
-import signal
-import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -19,47 +15,53 @@ from backends.runtime.machine import usable_cpus
 from backends.vision.images import decode_image
 
 # RapidOCR enlarges the shorter side to hundreds of pixels, so a sliver would become gigabytes.
-_MOST_ELONGATED = 8
+_LARGEST_ASPECT_RATIO = 8
 _LONGEST_SIDE = 2000
 
 
-def _recognise(engine: Any, image: Image.Image) -> dict[str, Any]:
+def prepare(max_pixels: int) -> Callable[[bytes], bytes]:
+    """Return the function that answers an image file with JSON."""
+    return functools.partial(_answer, max_pixels=max_pixels)
+
+
+def _answer(file: bytes, max_pixels: int) -> bytes:
+    try:
+        result = _recognise(decode_image(file, max_pixels))
+    except RequestError:
+        raise
+    except Exception as error:
+        # Only its type: a message might quote recognised text.
+        result = {"failure": type(error).__name__}
+    return json.dumps(result).encode()
+
+
+@functools.cache
+def _engine() -> Any:
+    """Load RapidOCR. The zygote cannot, since ONNX Runtime's threads would not survive a fork."""
+    settings = {"EngineConfig.onnxruntime.intra_op_num_threads": usable_cpus()}
+    return import_module("rapidocr").RapidOCR(params=settings)
+
+
+def _recognise(image: Image.Image) -> dict[str, Any]:
     width, height = image.size
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    least = max(image.size) // _MOST_ELONGATED
-    page = Image.new("RGB", (max(image.width, least), max(image.height, least)), "white")
-    page.paste(image)
-    found = engine(page)
+    result = _engine()(_padded(image))
     lines = []
     # Without any text, the result is of another class.
-    if getattr(found, "txts", None):
-        corners = found.boxes.clip(0, image.size) * (width / image.width, height / image.height)
+    if getattr(result, "txts", None):
+        scale = (width / image.width, height / image.height)
+        corners = result.boxes.clip(0, image.size) * scale
         boxes = corners.round().astype(int).tolist()
-        for text, score, box in zip(found.txts, found.scores, boxes, strict=True):
+        for text, score, box in zip(result.txts, result.scores, boxes, strict=True):
             lines.append({"text": text, "confidence": round(float(score), 4), "box": box})
     text = "\n".join(line["text"] for line in lines)
     return {"text": text, "lines": lines, "width": width, "height": height}
 
 
-def main() -> None:
-    for each in (signal.SIGINT, signal.SIGHUP):  # The server decides when to stop.
-        signal.signal(each, signal.SIG_IGN)
-    # Whatever a library prints must not be taken for an answer.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    threads = {"EngineConfig.onnxruntime.intra_op_num_threads": usable_cpus()}
-    engine = import_module("rapidocr").RapidOCR(params=threads)
-    while header := sys.stdin.buffer.readline():
-        size, max_pixels = map(int, header.split())
-        try:
-            answer = _recognise(engine, decode_image(sys.stdin.buffer.read(size), max_pixels))
-        except RequestError as error:
-            answer = {"refusal": str(error)}
-        except Exception as error:
-            # Only its kind: a message might quote recognised text.
-            answer = {"failure": type(error).__name__}
-        answers.write(json.dumps(answer) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+def _padded(image: Image.Image) -> Image.Image:
+    """Return the image on a white page that is not too elongated."""
+    shortest_side = max(image.size) // _LARGEST_ASPECT_RATIO
+    size = (max(image.width, shortest_side), max(image.height, shortest_side))
+    page = Image.new("RGB", size, "white")
+    page.paste(image)
+    return page

@@ -1,4 +1,4 @@
-"""`benchmarks.scaling measure` on a few layers of Qwen3-4B's shape, with random weights."""
+"""Runs `benchmarks.scaling` on a few layers of Qwen3-4B's shape, with random weights."""
 
 import sys
 import tempfile
@@ -7,9 +7,13 @@ from benchmarks import scaling
 from benchmarks.gpu.shapes import FEW_LAYERS, TINY, random_model
 
 if __name__ == "__main__":
-    tiny = "--tiny" in sys.argv
-    # The head keeps about its share of the whole model's weights.
-    changes = TINY if tiny else FEW_LAYERS | {"vocab_size": 8192}
+    if "--tiny" in sys.argv:
+        changes = TINY
+        flags = ["--depth", "1000"]
+    else:
+        # The LM head keeps about its share of the whole model's weights.
+        changes = FEW_LAYERS | {"vocab_size": 8192}
+        flags = []
     with tempfile.TemporaryDirectory() as folder:
         random_model("qwen3-4b", "cpu", **changes).save_pretrained(folder)
-        scaling.main(["measure", folder, *["--depth", "1000"] * tiny])
+        scaling.main([folder, *flags])

@@ -19,11 +19,11 @@ from backends.cuda.gpu import open_gpu
 from backends.cuda.loading import load_on_cuda
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
-from backends.runtime.transcripts import Transcript
 from benchmarks.gpu.shapes import FEW_LAYERS, TINY, decoder_of, random_model
 from scheduler.cache.kinds import RECURRENT
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish, Sequence
+from tests.support.runs import Recorder
 
 
 class Group(NamedTuple):
@@ -76,7 +76,7 @@ def time_tidemill(loaded, groups, sampling, repeats):
 
     def add(prompt, max_tokens):
         context = SequenceContext(SamplingParams(**sampling), draw.getrandbits(63))
-        scheduler.add(Sequence(prompt, max_tokens, Transcript(), context=context))
+        scheduler.add(Sequence(prompt, max_tokens, Recorder(), context=context))
 
     def run():
         step, started = scheduler.schedule(), time.perf_counter()

@@ -1,53 +1,44 @@
-"""Lets a command line that was written for vLLM or llama-server work here."""
+"""Translates the flags of vLLM and llama-server that are more than another name for one of ours.
+
+Plain aliases are in `flags.py`, and the option parser takes those.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import typer
+from typer.core import TyperOption
 
 from backends.contract.errors import StartupError
 
-_SAME = {
-    theirs: ours
-    for ours, spellings in {
-        "--max-model-len": ("-c", "--ctx-size", "--context-length"),
-        "--tensor-parallel-size": ("-tp", "--tp", "--tp-size"),
-        "--max-num-seqs": ("-np", "--parallel"),
-        "--max-num-batched-tokens": ("-ub", "--ubatch-size"),
-        "--max-tokens-cap": ("-n", "--n-predict", "--predict"),
-        "--threads": ("-t",),
-        "--served-model-name": ("-a", "--alias"),
-        "--draft-model": ("-md", "--model-draft"),
-        "--quantization": ("-q",),
-        "--chat-template": ("--chat-template-file",),
-        "--default-chat-template-kwargs": ("--chat-template-kwargs",),
-        "--sampling": ("--override-generation-config",),
-        "--kv-cache-memory": ("--kv-cache-memory-bytes",),
-        "--system-prompt": ("--system",),
-    }.items()
-    for theirs in spellings
+_TASKS = {
+    "--embedding": "embed",
+    "--embeddings": "embed",
+    "--rerank": "rerank",
+    "--reranking": "rerank",
 }
-_SWITCHES = {
-    **dict.fromkeys(("--embedding", "--embeddings"), ("--task", "embed")),
-    **dict.fromkeys(("--rerank", "--reranking"), ("--task", "rerank")),
-    "--disable-log-requests": ("--no-enable-log-requests",),
-    "--offline": ("--no-download",),
+_MODEL_FLAGS = ("-m", "--model", "--model-path")
+_GGUF_FLAGS = ("-hf", "-hfr", "--hf-repo")
+_GPU_LAYER_FLAGS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
+# Each with the reason why it is not needed.
+_NEEDLESS_SWITCHES = {
+    "--enable-auto-tool-choice": "tools are always on",
+    "--jinja": "the model's chat template is always used",
+    "--metrics": "/metrics is always on",
+    **dict.fromkeys(("-cb", "--cont-batching"), "batching is always continuous"),
+    **dict.fromkeys(("-fa", "--flash-attn"), "there is one kind of attention"),
 }
-_NAMING_A_MODEL = ("-m", "--model", "--model-path")
-_NAMING_A_GGUF = ("-hf", "-hfr", "--hf-repo")
-_GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
-_FORMATS = "the format is found from the model's chat template"
-# Whether each takes a value, and why it is not needed.
-_NOT_NEEDED = {
-    "--enable-auto-tool-choice": (False, "tools are always on"),
-    "--tool-call-parser": (True, _FORMATS),
-    "--reasoning-parser": (True, _FORMATS),
-    "--jinja": (False, "the model's chat template is always used"),
-    "--metrics": (False, "/metrics is always on"),
-    **dict.fromkeys(("-cb", "--cont-batching"), (False, "batching is always continuous")),
-    **dict.fromkeys(("-fa", "--flash-attn"), (False, "there is one kind of attention")),
-    **dict.fromkeys(("-b", "--batch-size"), (True, "--max-num-batched-tokens sets a step's size")),
-    **dict.fromkeys(_GPU_LAYERS, (True, "a GPU takes the whole model, or none of it")),
+_NEEDLESS_OPTIONS = {
+    **dict.fromkeys(
+        ("--tool-call-parser", "--reasoning-parser"),
+        "the format is found from the model's chat template",
+    ),
+    **dict.fromkeys(("-b", "--batch-size"), "--max-num-batched-tokens sets a step's size"),
+    **dict.fromkeys(_GPU_LAYER_FLAGS, "a GPU takes the whole model, or none of it"),
 }
+# Each with what to do instead.
 _REFUSED = {
     **dict.fromkeys(("--lora", "--lora-modules", "--enable-lora"), "serve the adapter's folder"),
     **dict.fromkeys(("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"), "use --kv-cache-dtype"),
@@ -56,63 +47,67 @@ _REFUSED = {
         """use --sampling '{"temperature": 0.7, "top_k": 40}'""",
     ),
 }
-# None leaves the flag out.
-_VALUES: dict[str, dict[str, str | None]] = {
-    "--dtype": {"half": "float16", "float": "float32"},
-    "--max-model-len": dict.fromkeys(("0", "-1", "auto")),
-    "--max-num-seqs": {"-1": None},
-    "--max-tokens-cap": {"-1": None},
-    "--threads": {"-1": None},
+# For each setting, their values and ours. None stands for our default.
+_VALUES: dict[str | None, dict[str, str | None]] = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "max_model_len": {"0": None, "-1": None, "auto": None},
+    "max_num_seqs": {"-1": None},
+    "max_tokens_cap": {"-1": None},
+    "threads": {"-1": None},
 }
 
 
-def respelled(
-    words: Sequence[str], takes_value: Mapping[str, bool], say: Callable[[str], object]
-) -> list[str]:
-    """`takes_value` has the command's own flags, which keep their meaning."""
-    return list(_Respelling(words, takes_value, say))
+def respelled(words: Sequence[str], options: Mapping[str, TyperOption]) -> list[str]:
+    """Return a command line in our own terms. `options` has the command's options, by flag."""
+    remaining = deque(words)
+    result = []
+    while remaining and remaining[0] != "--":
+        result += _translate(remaining.popleft(), remaining, options)
+    return [*result, *remaining]
 
 
-class _Respelling:
-    def __init__(
-        self, words: Sequence[str], takes_value: Mapping[str, bool], say: Callable[[str], object]
-    ) -> None:
-        self._left, self._own, self._say = list(reversed(words)), takes_value, say
+def _translate(word: str, remaining: deque[str], options: Mapping[str, TyperOption]) -> list[str]:
+    """Return the words that stand for one word. A flag's value is taken from `remaining`."""
+    flag, equals, attached_value = word.partition("=")
+    flag = flag.replace("_", "-")
 
-    def __iter__(self) -> Iterator[str]:
-        while self._left and self._left[-1] != "--":
-            word = self._left.pop()
-            flag, joined, value = word.partition("=")
-            flag = flag.replace("_", "-")
-            meant = self._flag(flag, value if joined else None)
-            yield from [word] if meant is None else meant
-        yield from reversed(self._left)
+    def take_value() -> str:
+        if equals:
+            return attached_value
+        if not remaining:
+            raise StartupError(f"{flag} needs a value")
+        return remaining.popleft()
 
-    def _flag(self, flag: str, given: str | None) -> list[str] | None:
-        """None for any other word."""
-
-        def value() -> str:
-            if given is None and not self._left:
-                raise StartupError(f"{flag} needs a value")
-            return self._left.pop() if given is None else given
-
-        ours = flag if flag in self._own else _SAME.get(flag, "")
-        if self._own.get(ours):
-            meant = _VALUES.get(ours, {}).get(text := value(), text)
-            return [] if meant is None else [ours, meant]
-        if ours in self._own or flag in _SWITCHES:
-            return list(_SWITCHES.get(flag, [ours])) if given is None else None
-        if flag in _NAMING_A_MODEL + _NAMING_A_GGUF:
-            name = value()
-            return [f"{name}:Q4_K_M" if flag in _NAMING_A_GGUF and ":" not in name else name]
-        if flag in _REFUSED:
-            raise StartupError(f"there is no {flag}; {_REFUSED[flag]}")
-        if flag not in _NOT_NEEDED:
-            return None
-        has_value, reason = _NOT_NEEDED[flag]
-        # Newer releases of llama-server give -fa a value.
-        has_value |= self._left[-1:] in (["on"], ["off"], ["auto"])
-        if has_value and value() == "0" and flag in _GPU_LAYERS:
+    if flag in options:
+        option = options[flag]
+        if option.is_flag:
+            return [flag + equals + attached_value]
+        value = take_value()
+        our_value = _VALUES.get(option.name, {}).get(value, value)
+        return [] if our_value is None else [flag, our_value]
+    if flag in _TASKS and not equals:
+        return ["--task", _TASKS[flag]]
+    if flag in _MODEL_FLAGS:
+        return [take_value()]
+    if flag in _GGUF_FLAGS:
+        name = take_value()
+        return [name if ":" in name else f"{name}:Q4_K_M"]
+    if flag in _REFUSED:
+        raise StartupError(f"there is no {flag}; {_REFUSED[flag]}")
+    if flag in _NEEDLESS_OPTIONS:
+        value = take_value()
+        if flag in _GPU_LAYER_FLAGS and value == "0":
             return ["--device", "cpu"]
-        self._say(f"{flag} is not needed: {reason}")
+        _report_needless(flag, _NEEDLESS_OPTIONS[flag])
         return []
+    if flag in _NEEDLESS_SWITCHES:
+        # Newer releases of llama-server give -fa a value.
+        if remaining and remaining[0] in ("on", "off", "auto"):
+            take_value()
+        _report_needless(flag, _NEEDLESS_SWITCHES[flag])
+        return []
+    return [word]
+
+
+def _report_needless(flag: str, reason: str) -> None:
+    typer.echo(f"tidemill: {flag} is not needed: {reason}", err=True)

@@ -240,7 +240,7 @@ def test_soak(tiny_chat, tmp_path):
         gauges = "tidemill_kv_blocks_in_use", "tidemill_streams", "tidemill_stream_bytes"
         gauges += ("tidemill_request_memory_bytes",)
         wait_until(lambda: not any(map(server.metric, gauges)))
-        # What stays is the template of grammar processes, and those that are cached.
+        # What stays is the zygote of grammar processes, and those that are cached.
         wait_until(lambda: len(process.children(recursive=True)) <= 1 + CACHED_GRAMMARS)
         kept = len(process.children(recursive=True))
         wait_until(lambda: process.num_fds() <= descriptors + 2 + kept)

@@ -15,10 +15,10 @@ from backends.cpu.loading import choose_isa, load_on_cpu
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
-from backends.runtime.transcripts import Transcript
 from scheduler.cache.hashing import hash_full_blocks
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
+from tests.support.runs import Recorder
 
 SAMPLINGS = (
     SamplingParams(temperature=0),
@@ -40,7 +40,7 @@ def hashes_of(settings, instruction_set=None):
     for number, (prompt, params) in enumerate(zip(PROMPTS, SAMPLINGS, strict=True)):
         context = SequenceContext(params, key=number, logprobs=5, prompt_logprobs=5)
         count, score_from = (0, None) if source.retrieval else (12 + 6 * number, 1)
-        results.append((transcript := Transcript(), context))
+        results.append((transcript := Recorder(), context))
         scheduler.add(Sequence(prompt, count, transcript, context=context, score_from=score_from))
     with contextlib.closing(loaded.runner):
         while step := scheduler.schedule():

@@ -14,8 +14,8 @@ from backends.contract.sampling import SamplingParams
 from backends.models.matrix import Matrix
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
-from backends.runtime.transcripts import run_to_end
 from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
+from tests.support.runs import run_to_end
 
 ROOT = Path(__file__).parents[2]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

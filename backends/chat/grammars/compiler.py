@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import threading
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from cachetools import LRUCache
 
 from backends.chat.grammars import worker
 from backends.chat.grammars.masks import Grammar
@@ -79,7 +81,7 @@ class GrammarCompiler:
         self._has_eos, self._max_bytes, self._max_seconds = bool(eos_ids), max_bytes, max_seconds
         setup = partial(vocabulary_of, tokenizer, vocabulary, sorted(eos_ids), marker_ids)
         self._forker = Forker(worker.__name__, setup, _MEMORY_BYTES)
-        self._cached: OrderedDict[tuple[str, Compile], Grammar] = OrderedDict()
+        self._cached: LRUCache[tuple[str, Compile], Grammar] = LRUCache(CACHED_GRAMMARS)
         self._turns = defaultdict[str, threading.Semaphore](
             lambda: threading.Semaphore(_MASKS_AT_ONCE)
         )
@@ -103,9 +105,6 @@ class GrammarCompiler:
             grammar = Grammar(self._forker.fork(), question, self._max_seconds, turn, check_wanted)
         with self._lock:
             self._cached[key] = grammar
-            self._cached.move_to_end(key)
-            if len(self._cached) > CACHED_GRAMMARS:
-                self._cached.popitem(last=False)
         return grammar
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from backends.runtime.options import LocalOptions
-from gateway.cli.flags import given, with_setting_flags
+from gateway.cli.flags import flag_names, given, with_setting_flags
 from gateway.config.loading import load_config
 
 # 1 says that the job could not run, and 2 that its command line is wrong.
@@ -25,7 +25,10 @@ def run_batch(
     model: Annotated[str | None, typer.Argument(help="As for tidemill serve.")] = None,
     config: Annotated[str | None, typer.Option(help="A TOML file that lists backends.")] = None,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="What the rows call the model; may repeat.")
+        list[str] | None,
+        typer.Option(
+            *flag_names("served_model_name"), help="The rows' name for the model; may repeat."
+        ),
     ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Ask again for the output's rows with errors.")

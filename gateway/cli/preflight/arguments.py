@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from backends.runtime.options import LocalOptions
-from gateway.cli.flags import given, with_setting_flags
+from gateway.cli.flags import flag_names, given, with_setting_flags
 from gateway.cli.preflight.plan import SWEPT, Combination, parse_counts
 
 
@@ -16,10 +16,12 @@ from gateway.cli.preflight.plan import SWEPT, Combination, parse_counts
 def preflight(
     model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the report.")],
-    tensor_parallel_size: Annotated[str, typer.Option(help="Sizes to try, such as 1,2.")] = "1",
-    max_num_seqs: Annotated[str, typer.Option(help="Limits to try, such as 8,16.")] = str(
-        LocalOptions.max_num_seqs
-    ),
+    tensor_parallel_size: Annotated[
+        str, typer.Option(*flag_names("tensor_parallel_size"), help="Sizes to try, such as 1,2.")
+    ] = "1",
+    max_num_seqs: Annotated[
+        str, typer.Option(*flag_names("max_num_seqs"), help="Limits to try, such as 8,16.")
+    ] = str(LocalOptions.max_num_seqs),
     timeout: Annotated[float, typer.Option(help="Seconds for a server to start.", min=0)] = 900,
     **flags: Any,
 ) -> None:

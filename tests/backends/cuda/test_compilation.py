@@ -13,10 +13,10 @@ import pytest
 from backends.cuda import kernels
 from backends.cuda.layouts import LAYOUTS
 from backends.runtime.options import LocalOptions
-from backends.runtime.transcripts import run_to_end
 from tests.support.cuda import load_matrix, random_blocks, request
 from tests.support.families import FAMILIES
 from tests.support.marks import slow
+from tests.support.runs import run_to_end
 
 pytestmark = pytest.mark.triton
 
@@ -34,7 +34,7 @@ def architecture():
 @pytest.fixture
 def launches(architecture):
     """For each kernel's name, the binary and the number of blocks of each launch."""
-    from benchmarks.gpu.stand_in import launches_stubbed
+    from tests.support.stand_in_gpu import launches_stubbed
 
     found = defaultdict(list)
 
@@ -69,7 +69,7 @@ def tensor_core_instructions(binary):
 
 def load(decoder, architecture, **options):
     from backends.cuda.loading import load_on_cuda
-    from benchmarks.gpu.stand_in import StandInGpu
+    from tests.support.stand_in_gpu import StandInGpu
 
     gpu = StandInGpu(shared_bytes=SHARED_MEMORY[architecture])
     return load_on_cuda(decoder, LocalOptions("random", **options), gpu)
@@ -186,7 +186,7 @@ def test_quantised_weights_are_decoded_in_registers(launches, layout, tmp_path):
     import torch
 
     from backends.cuda.products import Multiplier
-    from benchmarks.gpu.stand_in import StandInGpu
+    from tests.support.stand_in_gpu import StandInGpu
 
     gpu = StandInGpu()
     matrix = load_matrix(gpu, torch.bfloat16, random_blocks(layout, 2560, 1024))

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from backends.models.families import MODEL_TYPES
-from backends.runtime.transcripts import run_to_end
 from tests.support.cuda import DTYPES, INTERPRETED, distributions, on_gpu, request, running
 from tests.support.encoders import describe, write_model
 from tests.support.families import FAMILIES, GEMMA4
 from tests.support.models import random_ids, write_random_model
+from tests.support.runs import run_to_end
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 

@@ -10,7 +10,6 @@ import pytest
 from backends.contract.errors import StartupError
 from backends.models.ops import Add, ApplyFeatures
 from backends.models.rope import read_rope
-from backends.runtime.transcripts import Transcript, run_to_end
 from backends.vision.features import Features, Media
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.tensors import from_floats
@@ -28,6 +27,7 @@ from tests.support.cuda import (
 from tests.support.families import DELTA
 from tests.support.models import random_ids, write_random_model
 from tests.support.slices import slice_of
+from tests.support.runs import Recorder, run_to_end
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
@@ -104,7 +104,7 @@ def test_a_reply_that_ran_ahead_is_resumed_from_the_cache(tmp_path, family, sett
 
         def run(prompt, count):
             _, context = request(prompt, context=SCORED)
-            scheduler.add(own := Sequence(prompt, count, Transcript(), context=context))
+            scheduler.add(own := Sequence(prompt, count, Recorder(), context=context))
             while step := scheduler.schedule():
                 scheduler.commit(loaded.runner.execute(step))
             return own

@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from backends.contract.errors import StartupError
-from backends.runtime.transcripts import run_to_end
 from tests.support.cuda import distributions, request
 from tests.support.families import FAMILIES
 from tests.support.local import load
 from tests.support.models import random_ids, reference_logprobs, write_random_model
+from tests.support.runs import run_to_end
 
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 12}
 DENSE = "llama", HEADS | {"attention_bias": True, "mlp_bias": True, "intermediate_size": 101}

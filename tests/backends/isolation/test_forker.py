@@ -59,7 +59,7 @@ def test_only_a_crash_is_blamed_on_the_question(forker):
         child.ask("pid", 5)
 
 
-def test_a_stopped_template_holds_up_neither_forking_nor_closing(forker):
+def test_a_stopped_zygote_holds_up_neither_forking_nor_closing(forker):
     first = process_of(forker.fork()).parent()
     first.suspend()
     second = process_of(forker.fork()).parent()

@@ -10,12 +10,12 @@ from backends.cpu.loading import load_on_cpu
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
-from backends.runtime.transcripts import Transcript
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 from scheduler.speculation import Speculation
 from tests.support.families import FAMILIES
 from tests.support.models import random_ids, write_random_model
+from tests.support.runs import Recorder
 
 PROMPT, REPLY = random_ids(130), 50
 CASES = {name: (*each, None) for name, each in FAMILIES.items()} | {
@@ -43,7 +43,7 @@ def scheduler_of(loaded, speculation=None, **changes):
 
 
 def replies(loaded, scheduler, *prompts):
-    transcripts = [Transcript() for _ in prompts]
+    transcripts = [Recorder() for _ in prompts]
     for prompt, transcript in zip(prompts, transcripts, strict=True):
         context = SequenceContext(SamplingParams(temperature=1), key=7, logprobs=20)
         scheduler.add(Sequence(prompt, REPLY, transcript, context=context))

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from backends.contract.errors import StartupError
-from backends.runtime.transcripts import run_to_end
 from tests.support.cuda import request
 from tests.support.local import all_logprobs, generate, load
 from tests.support.models import random_ids, write_random_model
 from tests.support.penalties import penalised, reference_logits
+from tests.support.runs import run_to_end
 
 FAMILIES = {
     "gemma2": {"head_dim": 12, "sliding_window": 8},

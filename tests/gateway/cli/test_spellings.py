@@ -31,6 +31,8 @@ def understood(line):
         ("-m m.gguf -c 4K -np 4 -t -1", "m.gguf --max-model-len 4096 --max-num-seqs 4"),
         ("-hf a/b -c 0 -ngl 0", "a/b:Q4_K_M --device cpu"),
         ("-hf a/b:Q8_0 --embedding -a e", "a/b:Q8_0 --task embed --served-model-name e"),
+        ("a/b --offline --disable-log-requests", "a/b --no-download --no-enable-log-requests"),
+        ("a/b --ctx_size=8 -n=5 -ub 32", "a/b -c 8 --max-tokens-cap 5 --max-num-batched-tokens 32"),
         ("a/b --dtype half --api-key -m", "a/b --dtype float16 --api-key=-m"),
     ],
 )
@@ -55,6 +57,6 @@ def test_the_help_has_every_flag_whole_and_in_a_group():
     shown = run_tidemill("serve", "-h", env={"COLUMNS": "80"}).stdout
     names = {each.name for _, each in flag_fields()}
     assert names == {name for group in GROUPS.values() for name in group}
-    assert {f"--{name.replace('_', '-')}" for name in names} <= set(shown.split())
+    assert {f"--{name.replace('_', '-')}" for name in names} <= set(re.split(r"[\s,]+", shown))
     assert all(f"\n{title}:\n" in shown for title in GROUPS)
     assert max(map(len, shown.splitlines())) <= 80

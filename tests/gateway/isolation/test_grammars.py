@@ -9,8 +9,8 @@ from tests.support.server import TEXT, wait_until
 
 
 def grammar_processes(server):
-    templates = psutil.Process(server.process.pid).children()
-    return {child for template in templates for child in template.children()}
+    zygotes = psutil.Process(server.process.pid).children()
+    return {child for zygote in zygotes for child in zygote.children()}
 
 
 def status_of(process):
@@ -82,14 +82,14 @@ def test_a_grammars_process_can_die_at_any_time(shared):
 
 
 @pytest.mark.parametrize("halt", ["kill", "suspend"])
-@pytest.mark.parametrize("with_template", [False, True])
-def test_an_idle_process_that_is_lost_is_replaced(shared, halt, with_template):
+@pytest.mark.parametrize("with_zygote", [False, True])
+def test_an_idle_process_that_is_lost_is_replaced(shared, halt, with_zygote):
     server = shared("a")
     before = grammar_processes(server)
-    body = constrained(regex=f"[a-f]{{4}}{halt}{with_template}")
+    body = constrained(regex=f"[a-f]{{4}}{halt}{with_zygote}")
     server.post(TEXT, **body)
     [process] = grammar_processes(server) - before
-    for each in [process.parent(), process] if with_template else [process]:
+    for each in [process.parent(), process] if with_zygote else [process]:
         getattr(each, halt)()
     wait_until(lambda: has_ended(process) or status_of(process) == psutil.STATUS_STOPPED)
     assert server.post(TEXT, **body)["choices"][0]["text"]

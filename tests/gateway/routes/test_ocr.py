@@ -30,8 +30,10 @@ def upload(server, data, **fields):
 
 
 def children(server):
-    found = psutil.Process(server.process.pid).children()
-    return [each for each in found if each.status() != psutil.STATUS_ZOMBIE]
+    """The processes that the server's zygote has forked."""
+    zygotes = psutil.Process(server.process.pid).children()
+    forked = [child for zygote in zygotes for child in zygote.children()]
+    return [child for child in forked if child.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_rendered_lines_are_read_and_never_logged(reader):
@@ -90,13 +92,20 @@ def test_bad_requests_name_their_cause(reader):
 def test_a_client_that_leaves_stops_the_work_and_its_answer_reaches_nobody(reader):
     upload(reader, PAGE)
     [child] = children(reader)
-    child.suspend()
-    written = psutil.Process(reader.process.pid).io_counters().write_chars
-    with reader.open_socket(OCR, image_url=data_url(PAGE)):
-        server = psutil.Process(reader.process.pid)
-        wait_until(lambda: server.io_counters().write_chars >= written + len(PAGE))
+    idle_seconds = child.cpu_times().user
+    full_page = file_of(lettering(*LINES * 12, size=(640, 2000)))
+    with reader.open_socket(OCR, image_url=data_url(full_page)):
+        wait_until(lambda: child.cpu_times().user > idle_seconds + 0.1)
     wait_until(lambda: not child.is_running())
     assert upload(reader, file_of(lettering("Low water"))).json()["text"] == "Low water"
+
+
+def test_a_child_that_is_lost_is_replaced(reader):
+    upload(reader, PAGE)
+    [child] = children(reader)
+    child.kill()
+    wait_until(lambda: not children(reader))
+    assert upload(reader, PAGE).json()["text"] == "\n".join(LINES)
 
 
 def test_the_time_limit_stops_the_work(tmp_path, tiny_chat):

@@ -13,7 +13,9 @@ from scheduler.sequence import Finish, Sequence
 from scheduler.step import Token
 
 
-class Transcript:
+class Recorder:
+    """A sequence's listener that keeps its tokens."""
+
     def __init__(self) -> None:
         self.prompt_scores: list[Token] = []
         self.tokens: list[Token] = []
@@ -35,19 +37,23 @@ class Transcript:
 
 def run_to_end(
     loaded: LoadedRunner, requests: Iterable[tuple[list[int], SequenceContext]], **scheduling: Any
-) -> list[Transcript]:
+) -> list[Recorder]:
     """Run prompts together, on an empty cache. `scheduling` tightens the scheduler's settings."""
-    config, transcripts = replace(loaded.sizes.scheduler, **scheduling), []
+    config = replace(loaded.sizes.scheduler, **scheduling)
     scheduler = Scheduler(config, release=loaded.runner.release)
+    recorders = []
     for prompt, context in requests:
-        transcripts.append(transcript := Transcript())
-        score_from = None if context.prompt_logprobs is None else 0
-        count = context.params.max_tokens or 1
-        options: dict[str, Any] = {
-            "score_from": score_from,
-            "may_speculate": context.allowed_tokens is None,
-        }
-        scheduler.add(Sequence(prompt, count, transcript, context=context, **options))
+        recorder = Recorder()
+        recorders.append(recorder)
+        sequence = Sequence(
+            prompt,
+            context.params.max_tokens or 1,
+            recorder,
+            context=context,
+            score_from=None if context.prompt_logprobs is None else 0,
+            may_speculate=context.allowed_tokens is None,
+        )
+        scheduler.add(sequence)
     while step := scheduler.schedule():
         scheduler.commit(loaded.runner.execute(step))
-    return transcripts
+    return recorders

@@ -21,19 +21,24 @@ import psutil
 from backends.contract.errors import RequestError
 from backends.isolation.forker import ANSWER, REFUSAL
 
+_STDOUT = 1
+_STDERR = 2
 _NICENESS = 5
 # A timer of zero is none.
 _SHORTEST_TIMER = 1e-6
 
 
 def _confine(memory_bytes: int) -> None:
+    """Lower this process's priority, limit its memory and silence it."""
     os.nice(_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # What a crash prints may quote the client's text.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    # What a library or a crash prints may quote the client's text.
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, _STDOUT)
+    os.dup2(null, _STDERR)
     with contextlib.suppress(ValueError, OSError):  # Linux alone has these two.
-        most = psutil.Process().memory_info().vms + memory_bytes
-        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        address_space = psutil.Process().memory_info().vms + memory_bytes
+        resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
@@ -52,7 +57,7 @@ def _answer_all(server: Connection, answer: Callable[[Any], bytes]) -> NoReturn:
 
 
 def _fork(server: Connection, answer: Callable[[Any], bytes], memory_bytes: int) -> int:
-    """The child's id, or 0 if there can be none."""
+    """Fork a child on the connection that the server sends. Return its id, or 0 on failure."""
     with socket.socket(fileno=os.dup(server.fileno())) as link:
         _, [descriptor], _, _ = socket.recv_fds(link, 1, 1)
     with Connection(descriptor) as own, contextlib.suppress(OSError):
@@ -68,23 +73,29 @@ def _fork(server: Connection, answer: Callable[[Any], bytes], memory_bytes: int)
 
 
 def _end(pid: int) -> int:
+    """Kill a child, and return its exit status."""
     os.kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    _, status = os.waitpid(pid, 0)
+    return os.waitstatus_to_exitcode(status)
 
 
 def main() -> None:
     # These reach the whole process group, and are for the server to act on.
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, signal.SIG_IGN)
-    server, children = Connection(int(sys.argv[1])), set()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    server = Connection(int(sys.argv[1]))
+    children = set()
     with contextlib.suppress(EOFError, ConnectionError):
         module, setup, memory_bytes = server.recv()
         answer = import_module(module).prepare(setup)
         del setup
         gc.freeze()  # A collection in a child would copy every page that it looks at.
         while True:
-            if (pid := server.recv()) is None:
-                children.add(pid := _fork(server, answer, memory_bytes))
+            # None asks for a new child, and an id for that child's end.
+            pid = server.recv()
+            if pid is None:
+                pid = _fork(server, answer, memory_bytes)
+                children.add(pid)
                 server.send(pid)
             else:
                 children.remove(pid)
