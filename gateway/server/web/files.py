@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import metadata
 from pathlib import Path, PurePath
 
 from starlette.responses import Response
@@ -30,10 +31,22 @@ _HEADERS = {
 }
 
 
-class PageFiles(StaticFiles):
-    def __init__(self) -> None:
-        super().__init__(directory=Path(__file__).with_name("static"))
+_SWAGGER_UI_FILES = ("swagger-ui-bundle.js", "swagger-ui.css")
 
+
+async def page_file(name: str, scope: Scope) -> Response:
+    """Serve one of the page's own files, or one of Swagger UI's."""
+    return await _Files(directory=_folder_of(name)).get_response(name, scope)
+
+
+def _folder_of(name: str) -> Path:
+    if name in _SWAGGER_UI_FILES:
+        package = metadata.distribution("flask-swagger-ui")
+        return Path(str(package.locate_file("flask_swagger_ui/dist")))
+    return Path(__file__).with_name("static")
+
+
+class _Files(StaticFiles):
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
         response.headers.update(_HEADERS)

@@ -13,21 +13,21 @@ from starlette.routing import Route
 
 from gateway.dialects.dialect import Dialects
 from gateway.server.openapi.document import describe
-from gateway.server.web.files import PageFiles
+from gateway.server.web.files import page_file
 from gateway.serving.call import Call
 from gateway.serving.service import Service
 
 
 async def chat_page(request: Request) -> Response:
-    return await PageFiles().get_response("index.html", request.scope)
+    return await page_file("index.html", request.scope)
 
 
 async def docs_page(request: Request) -> Response:
-    return await PageFiles().get_response("docs.html", request.scope)
+    return await page_file("docs.html", request.scope)
 
 
 async def static_file(request: Request) -> Response:
-    return await PageFiles().get_response(request.path_params["name"], request.scope)
+    return await page_file(request.path_params["name"], request.scope)
 
 
 async def openapi_json(request: Request) -> Response:

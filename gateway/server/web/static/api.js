@@ -29,26 +29,37 @@ export class Api {
     return this.hasKey ? "The server does not accept this API key." : "This server needs an API key.";
   }
 
-  /** Paths are relative, so that the page works under a proxy's prefix. */
-  async fetch(path, { headers = {}, ...options } = {}) {
+  /** Returns the headers that carry the API key, if one has been typed. */
+  keyHeaders() {
     const key = this.#keyField.value.trim();
     if (/[^ -~]/.test(key)) throw new ApiError("An API key holds only ASCII characters.", 401);
-    if (key) headers = { ...headers, Authorization: `Bearer ${key}` };
-    if (options.body) headers = { ...headers, "Content-Type": "application/json" };
+    return key ? { Authorization: `Bearer ${key}` } : {};
+  }
+
+  /** Paths are relative, so that the page works under a proxy's prefix. */
+  async fetch(path, options = {}) {
+    const headers = { ...options.headers, ...this.keyHeaders() };
+    if (options.body) headers["Content-Type"] = "application/json";
     return fetch(path, { cache: "no-store", ...options, headers });
   }
 
+  /** Fetches, and throws an ApiError unless the server answers with success. */
   async request(path, options) {
     const response = await this.fetch(path, options);
     if (response.ok) return response;
     const body = await response.json().catch(() => null);
-    throw new ApiError(body?.error?.message ?? `HTTP ${response.status}`, response.status, body?.error ?? {});
+    const error = body?.error ?? {};
+    throw new ApiError(error.message ?? `HTTP ${response.status}`, response.status, error);
   }
 }
 
-export async function* textOf(response) {
+async function* textOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let read = await reader.read(); !read.done; read = await reader.read()) yield read.value;
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    yield value;
+  }
 }
 
 /** Server-sent events as {id, data}. EventSource can neither post nor send a key. */
@@ -60,7 +71,8 @@ export async function* eventsOf(response) {
     for (const block of blocks) {
       const lines = block.split("\n");
       const field = (name) => lines.find((line) => line.startsWith(name))?.slice(name.length);
-      if (field("data: ")) yield { id: field("id: "), data: field("data: ") };
+      const data = field("data: ");
+      if (data) yield { id: field("id: "), data };
     }
   }
 }

@@ -29,7 +29,10 @@ export class Chart {
     const peak = Math.max(...this.#points.flatMap((point) => [point.value, point.second]));
     const x = (point) => (SECONDS + point.time - time).toFixed(2);
     const y = (level) => HEIGHT - 2 - ((HEIGHT - 6) * level) / Math.max(peak, this.#leastPeak);
-    const trace = (name) => `M${this.#points.map((p) => `${x(p)} ${y(p[name]).toFixed(2)}`).join("L")}`;
+    const trace = (series) => {
+      const corners = this.#points.map((point) => `${x(point)} ${y(point[series]).toFixed(2)}`);
+      return `M${corners.join("L")}`;
+    };
     const [area, dashed, line] = this.#paths;
     line.setAttribute("d", trace("value"));
     area.setAttribute("d", `${trace("value")}V${HEIGHT}H${x(this.#points[0])}Z`);

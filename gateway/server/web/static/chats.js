@@ -26,7 +26,8 @@ export class Chats {
     this.#handlers = handlers;
     addEventListener("storage", () => {
       const theirs = savedChat(this.#current.id).read(null);
-      if (theirs && content(theirs) !== this.#stored && !handlers.isBusy()) this.#open(theirs);
+      const wasChangedElsewhere = theirs && content(theirs) !== this.#stored;
+      if (wasChangedElsewhere && !handlers.isBusy()) this.#open(theirs);
       this.#draw();
     });
   }
@@ -40,17 +41,19 @@ export class Chats {
   }
 
   switchTo(chat) {
-    if (!this.#handlers.leave() && !confirm("The browser cannot store this chat. Leave it all the same?")) return;
-    this.#open(chat);
+    const isStored = this.#handlers.leave();
+    if (isStored || confirm("The browser cannot store this chat. Leave it all the same?")) this.#open(chat);
   }
 
-  /** False if the browser has no room for it. */
+  /** Stores the open chat. Returns false if the browser has no room for it. */
   save() {
     const chat = this.#current;
     if (content(chat) === this.#stored) return true;
-    const shelf = savedChat(chat.id);
+    const entry = savedChat(chat.id);
     chat.changed = Date.now();
-    if (!(titleOf(chat) ? shelf.write(chat) : shelf.remove())) return false;
+    const isEmpty = !titleOf(chat);
+    if (isEmpty) entry.remove();
+    else if (!entry.write(chat)) return false;
     this.#stored = content(chat);
     this.#draw();
     return true;
@@ -76,17 +79,23 @@ export class Chats {
 
   #draw() {
     const chats = savedChatIds().map((id) => savedChat(id).read(null)).filter(Boolean);
-    const items = chats.sort((a, b) => b.changed - a.changed).map((chat) => {
-      const [title, isOpen] = [titleOf(chat), chat.id === this.#current.id];
-      const click = () => isOpen || this.switchTo(savedChat(chat.id).read(chat));
-      return el(
-        "li",
-        { "data-id": chat.id },
-        el("button", { class: "quiet", "aria-current": isOpen, click }, el("span", { dir: "auto" }, title)),
-        el("button", { class: "quiet", "aria-label": `Delete ${title}`, click: () => this.#delete(chat) }, "×"),
-      );
-    });
-    patch(byId("chats"), items);
+    chats.sort((a, b) => b.changed - a.changed);
+    patch(byId("chats"), chats.map((chat) => this.#listItem(chat)));
+  }
+
+  #listItem(chat) {
+    const title = titleOf(chat);
+    const isOpen = chat.id === this.#current.id;
+    const open = () => {
+      if (!isOpen) this.switchTo(savedChat(chat.id).read(chat));
+    };
+    const remove = () => this.#delete(chat);
+    return el(
+      "li",
+      { "data-id": chat.id },
+      el("button", { class: "quiet", "aria-current": isOpen, click: open }, el("span", { dir: "auto" }, title)),
+      el("button", { class: "quiet", "aria-label": `Delete ${title}`, click: remove }, "×"),
+    );
   }
 }
 
@@ -94,5 +103,7 @@ const content = ({ turns, draft }) => JSON.stringify([turns, draft]);
 
 function titleOf({ turns, draft }) {
   const { text, images } = turns.length ? shownOf(turns[0]).message : draft;
-  return text.trim().slice(0, TITLE_LENGTH) || images[0]?.name || (turns.length ? "Untitled" : "");
+  const title = text.trim().slice(0, TITLE_LENGTH) || images[0]?.name;
+  if (title) return title;
+  return turns.length ? "Untitled" : "";
 }

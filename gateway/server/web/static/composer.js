@@ -13,20 +13,9 @@ export class Composer {
   /** `send` takes a message and whether it replaces the last, and returns whether it went. */
   constructor({ send, stop, changed }) {
     this.#changed = changed;
-    this.#form.addEventListener("submit", async (event) => {
+    this.#form.addEventListener("submit", (event) => {
       event.preventDefault();
-      await this.#reading;
-      const message = { text: this.#field.value.trim(), images: this.#images };
-      if (!message.text && !message.images.length) return;
-      this.warn("");
-      const typed = this.#field.value;
-      if (!(await send(message, this.draft.editing))) return;
-      // More may have been typed while it waited for the server.
-      const { text, images } = this.draft;
-      this.draft = {
-        text: text.startsWith(typed) ? text.slice(typed.length) : text,
-        images: images.filter((image) => !message.images.includes(image)),
-      };
+      this.#submit(send);
     });
     this.#field.addEventListener("input", () => {
       this.#fitHeight();
@@ -37,15 +26,22 @@ export class Composer {
       event.preventDefault();
       this.#form.requestSubmit();
     });
-    document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stop());
-    // It takes Send's place between the two clicks of a double click.
-    byId("stop").addEventListener("click", (event) => event.detail < 2 && stop());
-    byId("keep-last").addEventListener("click", () => (this.draft = { ...this.draft, editing: false }));
+    document.addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && !event.isComposing) stop();
+    });
+    byId("stop").addEventListener("click", (event) => {
+      // Stop takes Send's place between the two clicks of a double click.
+      if (event.detail < 2) stop();
+    });
+    byId("keep-last").addEventListener("click", () => {
+      this.draft = { ...this.draft, editing: false };
+    });
     this.#acceptFiles();
   }
 
   set busy(busy) {
-    const [shown, gone] = (busy ? ["stop", "send"] : ["send", "stop"]).map(byId);
+    const shown = byId(busy ? "stop" : "send");
+    const gone = byId(busy ? "send" : "stop");
     const hadFocus = document.activeElement === gone;
     shown.hidden = false;
     gone.hidden = true;
@@ -74,6 +70,22 @@ export class Composer {
   warn(text) {
     byId("notice").hidden = !text;
     setText(byId("notice"), text);
+  }
+
+  async #submit(send) {
+    await this.#reading;
+    const typed = this.#field.value;
+    const message = { text: typed.trim(), images: this.#images };
+    if (!message.text && !message.images.length) return;
+    this.warn("");
+    const wasSent = await send(message, this.draft.editing);
+    if (!wasSent) return;
+    // More may have been typed while it waited for the server.
+    const { text, images } = this.draft;
+    this.draft = {
+      text: text.startsWith(typed) ? text.slice(typed.length) : text,
+      images: images.filter((image) => !message.images.includes(image)),
+    };
   }
 
   #acceptFiles() {

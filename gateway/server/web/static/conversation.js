@@ -43,18 +43,23 @@ export class Conversation {
     addEventListener("pagehide", () => this.#save());
   }
 
-  /** False if the message cannot go yet. With `replaces` it is a new version of the last turn. */
+  /** Returns whether the message was sent. With `replaces` it is a new version of the last turn. */
   async send(message, replaces = false) {
     const chat = this.#chat;
-    if (this.#generation || !this.#settings.check() || !(await this.#isServerReady())) return false;
+    if (this.#generation || !this.#settings.check()) return false;
+    if (!(await this.#isServerReady())) return false;
+    // Either may have changed during that wait.
     if (this.#generation || chat !== this.#chat) return false;
+
     if (!(replaces && chat.turns.length)) chat.turns.push({ versions: [] });
     const turn = chat.turns.at(-1);
     const before = shownOf(turn);
-    const isWorthless = before?.message === message && !before.reply.text && !before.reply.reasoning;
-    if (isWorthless) turn.versions.splice(turn.shown, 1);
+    const retriesEmptyReply = before?.message === message && !before.reply.text && !before.reply.reasoning;
+    if (retriesEmptyReply) turn.versions.splice(turn.shown, 1);
+    // The earlier answer stays in view until the new one starts.
     turn.standIn = before?.reply.text ? turn.shown : undefined;
-    turn.shown = turn.versions.push({ message, reply: newReply() }) - 1;
+    turn.versions.push({ message, reply: newReply() });
+    turn.shown = turn.versions.length - 1;
     this.#ask(turn);
     return true;
   }
@@ -73,10 +78,15 @@ export class Conversation {
   }
 
   async #isServerReady() {
-    const error = await this.#monitor.listModels().then(() => null, (failure) => failure);
-    if (error?.status === 401) this.#settings.point("key");
-    if (error) this.#composer.warn(error.status === 401 ? this.#api.keyAdvice : "The server does not answer.");
-    return !error;
+    try {
+      await this.#monitor.listModels();
+      return true;
+    } catch (error) {
+      const needsKey = error.status === 401;
+      if (needsKey) this.#settings.point("key");
+      this.#composer.warn(needsKey ? this.#api.keyAdvice : "The server does not answer.");
+      return false;
+    }
   }
 
   #open(chat) {
@@ -84,9 +94,9 @@ export class Conversation {
     this.#composer.draft = chat.draft;
     this.#composer.warn("");
     this.#list.replaceChildren();
-    const view = chat.turns.map((turn) => this.#show(turn)).at(-1);
+    const views = chat.turns.map((turn) => this.#show(turn));
     const last = chat.turns.at(-1);
-    if (last && shownOf(last).reply.state === "streaming") this.#follow(last, view, null);
+    if (last && shownOf(last).reply.state === "streaming") this.#follow(last, views.at(-1), null);
     this.#changed();
     this.#scrollToEnd();
   }
@@ -124,6 +134,7 @@ export class Conversation {
     return view;
   }
 
+  /** Streams a reply into its view. Without a body, it resumes the turn's stream. */
   #follow(turn, view, body) {
     const { reply } = shownOf(turn);
     let frame = null;

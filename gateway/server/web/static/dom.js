@@ -9,6 +9,7 @@ function fill(node, attributes, children) {
   return node;
 }
 
+/** Makes an element. An attribute whose value is a function becomes a listener. */
 export function el(tag, attributes = {}, ...children) {
   return fill(document.createElement(tag), attributes, children);
 }
@@ -34,18 +35,19 @@ export function patch(parent, children) {
   for (const extra of old.slice(children.length)) extra.remove();
 }
 
+/** Returns an alert, with any buttons that remedy the problem. */
 export function problem(title, detail, buttons = []) {
-  const remedies = buttons.length && el("span", { class: "remedies" }, buttons);
+  const remedies = buttons.length ? el("span", { class: "remedies" }, buttons) : null;
   return el("p", { class: "problem", role: "alert" }, el("strong", {}, title), detail, remedies);
 }
 
-/** Null where the browser offers no clipboard, as on plain HTTP away from localhost. */
+/** Returns a button that copies a text, or null without a clipboard, as on plain HTTP. */
 export function copyButton(text) {
   if (!navigator.clipboard) return null;
   const click = async () => {
     const copied = navigator.clipboard.writeText(text);
     button.textContent = await copied.then(() => "Copied", () => "Not allowed");
-    setTimeout(() => (button.textContent = "Copy"), 1500);
+    setTimeout(() => setText(button, "Copy"), 1500);
   };
   const button = el("button", { type: "button", class: "quiet", click }, "Copy");
   return button;

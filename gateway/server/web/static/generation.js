@@ -3,7 +3,7 @@
 import { ApiError, eventsOf } from "./api.js";
 
 const RETRY_MS = 1000;
-const MOST_RETRIES = 60;
+const MAX_RETRIES = 60;
 const SERVER_RESTARTING = [502, 503, 504];
 
 export function randomId() {
@@ -38,9 +38,7 @@ export class Generation {
         this.#opening = this.#open(body);
         const response = await this.#opening;
         body = null;
-        const ignored = response.headers.get("X-Tidemill-Ignored")?.split(", ") ?? [];
-        const withoutPictures = reply.withoutPictures || ignored.includes("messages.image");
-        this.#update({ reconnecting: false, withoutPictures });
+        this.#noteConnected(response);
         for await (const event of eventsOf(response)) {
           this.#accept(event);
           retries = 0;
@@ -54,7 +52,7 @@ export class Generation {
         if (refused) cause = error.message;
       }
       if (reply.state !== "streaming") return;
-      if (retries >= MOST_RETRIES) return this.#fail("The reply broke off", cause);
+      if (retries >= MAX_RETRIES) return this.#fail("The reply broke off", cause);
       this.#update({ reconnecting: true });
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }
@@ -80,10 +78,18 @@ export class Generation {
       return this.#api.request("v1/chat/completions", { ...post, body: JSON.stringify(body) });
     }
     // The session header lets a proxy pick the replica that has the stream.
-    const headers = { "X-Session-Id": session, ...(lastEventId && { "Last-Event-ID": lastEventId }) };
+    const headers = { "X-Session-Id": session };
+    if (lastEventId) headers["Last-Event-ID"] = lastEventId;
     return this.#api.request(`v1/streams/${session}`, { headers, signal });
   }
 
+  #noteConnected(response) {
+    const ignored = response.headers.get("X-Tidemill-Ignored")?.split(", ") ?? [];
+    const withoutPictures = this.#reply.withoutPictures || ignored.includes("messages.image");
+    this.#update({ reconnecting: false, withoutPictures });
+  }
+
+  /** Adds one server-sent event to the reply. */
   #accept({ id, data }) {
     const reply = this.#reply;
     if (reply.state !== "streaming") return;
@@ -95,7 +101,7 @@ export class Generation {
     if (error) return this.#fail("The reply broke off", error.message);
     const { delta, logprobs, finish_reason } = choices[0] ?? {};
     for (const { token, logprob, bytes, top_logprobs } of logprobs?.content ?? []) {
-      const top = top_logprobs.map((each) => [each.token, each.logprob]);
+      const top = top_logprobs.map((alternative) => [alternative.token, alternative.logprob]);
       reply.tokens.push({ token, logprob, bytes, top });
     }
     this.#update({

@@ -1,14 +1,14 @@
 // A file as a data URL that is small enough to keep for a reload and to send with every turn.
 
 const SENT_AS_IS = ["image/png", "image/jpeg", "image/webp"];
-const MOST_BYTES = 400_000;
-const MOST_PIXELS_A_SIDE = 1536;
+const MAX_BYTES = 400_000;
+const LONGEST_SIDE = 1536;
 
 /** Rejects if the browser cannot decode the file. */
 export async function readImage(file) {
   const bitmap = await createImageBitmap(file);
-  const scale = Math.min(1, MOST_PIXELS_A_SIDE / Math.max(bitmap.width, bitmap.height));
-  const small = scale === 1 && file.size <= MOST_BYTES && SENT_AS_IS.includes(file.type);
+  const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
+  const small = scale === 1 && file.size <= MAX_BYTES && SENT_AS_IS.includes(file.type);
   const url = small ? await dataUrl(file) : asJpeg(bitmap, scale);
   bitmap.close();
   return { name: file.name, url };

@@ -16,10 +16,10 @@ const SPAN = new RegExp(
   ].map((pattern) => pattern.source).join("|"),
   "gs",
 );
-const MOST_DEPTH = 4;
+const MAX_DEPTH = 4;
 
 export function inline(text, depth = 0) {
-  if (depth > MOST_DEPTH) return [text];
+  if (depth > MAX_DEPTH) return [text];
   const nodes = [];
   let end = 0;
   for (const match of text.matchAll(SPAN)) {
@@ -29,18 +29,21 @@ export function inline(text, depth = 0) {
   return [...nodes, text.slice(end)];
 }
 
-function span(found, depth) {
-  if (found.escaped) return found.escaped;
-  if (found.code) return el("code", {}, found.code);
+/** Returns the node for one match of SPAN, or null if its text stays as it is. */
+function span(groups, depth) {
+  if (groups.escaped) return groups.escaped;
+  if (groups.code) return el("code", {}, groups.code);
   // An image becomes a link: loading it would tell its host what the model chose to put in the URL.
-  if (found.target) return link(found.target, inline(found.label || found.target, depth));
-  if (found.address) return link(found.address, found.address);
-  if (found.struck) return el("del", {}, inline(found.struck, depth));
-  if (found.bars?.length > 1 && /^\w+$/.test(found.barred)) return null;
-  const marks = (found.stars ?? found.bars).length;
-  const inner = inline(found.starred ?? found.barred, depth);
+  if (groups.target) return link(groups.target, inline(groups.label || groups.target, depth));
+  if (groups.address) return link(groups.address, groups.address);
+  if (groups.struck) return el("del", {}, inline(groups.struck, depth));
+  // A name such as __init__.
+  if (groups.bars?.length > 1 && /^\w+$/.test(groups.barred)) return null;
+  const marks = (groups.stars ?? groups.bars).length;
+  const inner = inline(groups.starred ?? groups.barred, depth);
   if (marks === 1) return el("em", {}, inner);
-  return el("strong", {}, marks === 2 ? inner : el("em", {}, inner));
+  if (marks === 2) return el("strong", {}, inner);
+  return el("strong", {}, el("em", {}, inner));
 }
 
 function link(href, children) {

@@ -56,13 +56,15 @@ export class Monitor {
   async #poll() {
     const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
     await this.listModels();
-    const { models } = await (await this.#api.fetch("health", options)).json();
+    const health = await this.#api.fetch("health", options);
+    const { models } = await health.json();
     const names = Object.keys(models ?? {});
     if (names.length !== this.#served.length || names.some((name) => !this.#served.includes(name))) {
       this.#listing = null;
     }
     const { status, error } = models?.[this.#settings.model] ?? {};
-    this.#draw(await (await this.#api.request("metrics", options)).text());
+    const metrics = await this.#api.request("metrics", options);
+    this.#draw(await metrics.text());
     showStatus(STATUS_TEXT[status] ?? "Unavailable", error);
   }
 
@@ -85,7 +87,8 @@ export class Monitor {
       this.#speed.add(time, speed.toFixed(0), speed);
     }
     this.#previous = { time, tokens };
-    const [running, waiting] = ["running", "waiting"].map((s) => total(`vllm:num_requests_${s}`));
+    const running = total("vllm:num_requests_running");
+    const waiting = total("vllm:num_requests_waiting");
     this.#queue.add(time, `${running} running, ${waiting} waiting`, running, waiting);
     const fullest = 100 * Math.max(0, ...samples(page, "vllm:kv_cache_usage_perc"));
     this.#kv.add(time, `${fullest.toFixed(1)}%`, fullest);

@@ -62,18 +62,23 @@ export class Settings {
     return invalid.reportValidity();
   }
 
+  /** Returns the body of a chat request. */
   request(messages) {
     const { system, logprobs, truncate } = this.#form.elements;
     const numbers = [...this.#form.querySelectorAll("[type=number]")].filter(({ value }) => value);
     const preamble = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-    return {
+    const body = {
       model: this.model || undefined,
       messages: [...preamble, ...messages],
       stream: true,
       stream_options: { include_usage: true },
-      ...Object.fromEntries(numbers.map((field) => [field.name, field.valueAsNumber])),
-      ...(logprobs.checked && { logprobs: true, top_logprobs: ALTERNATIVES }),
-      ...(truncate.checked && { truncation: "auto" }),
     };
+    for (const field of numbers) body[field.name] = field.valueAsNumber;
+    if (logprobs.checked) {
+      body.logprobs = true;
+      body.top_logprobs = ALTERNATIVES;
+    }
+    if (truncate.checked) body.truncation = "auto";
+    return body;
   }
 }

@@ -1,6 +1,7 @@
 // A browser may forbid storage or run out of it; the page works on without.
 
-function shelf(area, name) {
+/** One JSON value in localStorage or sessionStorage. */
+function storedValue(area, name) {
   const key = `tidemill.${name}`;
   return {
     read(fallback) {
@@ -23,24 +24,25 @@ function shelf(area, name) {
       try {
         window[area].removeItem(key);
       } catch {}
-      return true;
     },
   };
 }
 
-export const savedSettings = shelf("localStorage", "settings");
+export const savedSettings = storedValue("localStorage", "settings");
 // Apart, so that tabs do not overwrite each other's.
-export const savedChat = (id) => shelf("localStorage", `chat.${id}`);
+export const savedChat = (id) => storedValue("localStorage", `chat.${id}`);
 
 export function savedChatIds() {
   try {
-    return Object.keys(localStorage).flatMap((key) => key.match(/^tidemill\.chat\.(.+)/)?.[1] ?? []);
+    const prefix = "tidemill.chat.";
+    const keys = Object.keys(localStorage).filter((key) => key.startsWith(prefix));
+    return keys.map((key) => key.slice(prefix.length));
   } catch {
     return [];
   }
 }
 
 // These end with the tab.
-export const openChat = shelf("sessionStorage", "chat");
-export const savedTurns = shelf("sessionStorage", "turns");
-export const savedKey = shelf("sessionStorage", "key");
+export const openChat = storedValue("sessionStorage", "chat");
+export const savedTurns = storedValue("sessionStorage", "turns");
+export const savedKey = storedValue("sessionStorage", "key");

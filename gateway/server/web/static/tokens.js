@@ -23,7 +23,9 @@ export class TokenView {
       "aria-label": "Tokens; the arrow keys show each one's probability",
       "aria-describedby": "alternatives",
       pointerover: ({ target }) => this.#choose([...this.#text.children].indexOf(target)),
-      pointerleave: ({ pointerType }) => pointerType === "mouse" && this.#choose(-1),
+      pointerleave: ({ pointerType }) => {
+        if (pointerType === "mouse") this.#choose(-1);
+      },
       blur: () => this.#choose(-1),
       keydown: (event) => this.#step(event),
     });
@@ -49,6 +51,7 @@ export class TokenView {
     byId("announcer").textContent = this.#tip.innerText;
   }
 
+  /** Shows the alternatives of the token at an index. -1 hides them. */
   #choose(index) {
     const spans = this.#text.children;
     this.#text.querySelector(".chosen")?.classList.remove("chosen");
@@ -73,6 +76,7 @@ function row(name, logprob, chosen) {
 
 function place(tip, anchor) {
   const fitsBelow = anchor.bottom + tip.offsetHeight + 2 * MARGIN < innerHeight;
-  tip.style.top = `${fitsBelow ? anchor.bottom + MARGIN : anchor.top - tip.offsetHeight - MARGIN}px`;
+  const top = fitsBelow ? anchor.bottom + MARGIN : anchor.top - tip.offsetHeight - MARGIN;
+  tip.style.top = `${top}px`;
   tip.style.left = `${Math.min(anchor.left, innerWidth - tip.offsetWidth - MARGIN)}px`;
 }

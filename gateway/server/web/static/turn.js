@@ -12,8 +12,8 @@ export class TurnView {
   #tokens;
   #asTokens = true;
   #asRaw = false;
-  #thoughts = el("div", { class: "prose" });
-  #reasoning = el("details", { class: "reasoning" }, el("summary", {}, "Reasoning"), this.#thoughts);
+  #reasoningText = el("div", { class: "prose" });
+  #reasoning = el("details", { class: "reasoning" }, el("summary", {}, "Reasoning"), this.#reasoningText);
   #answer = el("div", { class: "prose answer" });
   #facts = el("span", { class: "facts" });
   #footer = el("footer", {}, this.#facts);
@@ -46,9 +46,10 @@ export class TurnView {
     this.#answer.hidden = this.#asTokens && reply.tokens.length > 0;
     this.#tokens.node.hidden = !this.#answer.hidden;
     if (this.#answer.hidden) this.#tokens.update();
-    else patch(this.#answer, this.#asRaw ? [el("pre", { class: "raw" }, text)] : markdown(text));
+    else if (this.#asRaw) patch(this.#answer, [el("pre", { class: "raw" }, text)]);
+    else patch(this.#answer, markdown(text));
     this.#reasoning.hidden = !reply.reasoning.trim();
-    patch(this.#thoughts, markdown(reply.reasoning));
+    patch(this.#reasoningText, markdown(reply.reasoning));
     setText(this.#facts, facts(reply).filter(Boolean).join(" · "));
     const changed = this.node.dataset.state !== reply.state;
     this.node.dataset.state = reply.state;
@@ -64,17 +65,20 @@ export class TurnView {
       this.update();
     };
     const toggleRaw = ({ target }) => {
-      target.setAttribute("aria-pressed", (this.#asRaw = !this.#asRaw));
+      this.#asRaw = !this.#asRaw;
+      target.setAttribute("aria-pressed", this.#asRaw);
       this.update();
     };
-    const buttons = [
-      this.#turn.versions.length > 1 && this.#versions(),
-      tokens.length && el("button", { class: "quiet", click: toggleTokens }, "Show text"),
-      text && !tokens.length && el("button", { class: "quiet", "aria-pressed": false, click: toggleRaw }, "Raw"),
-      text && copyButton(text),
-      el("button", { class: "quiet last-only", click: this.#actions.edit }, "Edit"),
-      el("button", { class: "quiet last-only", click: this.#actions.retry }, "Retry"),
-    ];
+    const buttons = [];
+    if (this.#turn.versions.length > 1) buttons.push(this.#versions());
+    if (tokens.length) {
+      buttons.push(el("button", { class: "quiet", click: toggleTokens }, "Show text"));
+    } else if (text) {
+      buttons.push(el("button", { class: "quiet", "aria-pressed": false, click: toggleRaw }, "Raw"));
+    }
+    if (text) buttons.push(copyButton(text));
+    buttons.push(el("button", { class: "quiet last-only", click: this.#actions.edit }, "Edit"));
+    buttons.push(el("button", { class: "quiet last-only", click: this.#actions.retry }, "Retry"));
     this.#footer.append(el("span", {}, buttons));
   }
 
@@ -82,29 +86,32 @@ export class TurnView {
     const { versions, shown } = this.#turn;
     const step = (label, sign, index) => {
       const click = () => this.#actions.choose(index);
-      return el("button", { class: "quiet", "aria-label": label, disabled: versions[index] ? null : "", click }, sign);
+      const disabled = versions[index] ? null : "";
+      return el("button", { class: "quiet", "aria-label": label, disabled, click }, sign);
     };
-    const [back, on] = [step("Earlier version", "‹", shown - 1), step("Later version", "›", shown + 1)];
-    return el("span", { class: "versions" }, back, `${shown + 1} of ${versions.length}`, on);
+    const earlier = step("Earlier version", "‹", shown - 1);
+    const later = step("Later version", "›", shown + 1);
+    return el("span", { class: "versions" }, earlier, `${shown + 1} of ${versions.length}`, later);
   }
 
   #remedies({ status, code, param }) {
     const { point, truncate } = this.#actions;
-    const isFull = code === "context_length_exceeded";
-    const remedies = [
-      status === 401 && ["Enter a key", () => point("key")],
-      param === "max_tokens" && ["Change max tokens", () => point("max_tokens")],
-      isFull && ["Drop old turns and retry", truncate],
-      ["text_only", "model_not_found"].includes(code) && ["Choose a model", () => point("model")],
-    ];
-    return remedies.filter(Boolean).map(([label, click]) => el("button", { class: "last-only", click }, label));
+    const buttons = [];
+    const offer = (label, click) => buttons.push(el("button", { class: "last-only", click }, label));
+    if (status === 401) offer("Enter a key", () => point("key"));
+    if (param === "max_tokens") offer("Change max tokens", () => point("max_tokens"));
+    if (code === "context_length_exceeded") offer("Drop old turns and retry", truncate);
+    if (code === "text_only" || code === "model_not_found") offer("Choose a model", () => point("model"));
+    return buttons;
   }
 }
 
+/** Returns the notes under a reply. Those that do not apply are falsy. */
 function facts({ state, model, reconnecting, text, reasoning, finish, usage, timings, dropped, withoutPictures }) {
   if (state === "streaming") {
     if (reconnecting) return ["Reconnecting"];
-    return [text ? "Writing" : reasoning ? "Reasoning" : "Reading"];
+    if (text) return ["Writing"];
+    return [reasoning ? "Reasoning" : "Reading"];
   }
   return [
     model,

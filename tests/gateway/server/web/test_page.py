@@ -124,9 +124,10 @@ def test_reasoning_is_folded_and_not_sent_back(parrot_page):
     assert say(parrot_page, "so").post_data_json["messages"][1]["content"] == "yes "
 
 
-def test_the_policy_forbids_markup_from_strings(browser, server):
+@pytest.mark.parametrize("path", ["/", "/docs"])
+def test_the_policy_forbids_markup_from_strings(browser, server, path):
     page = browser.new_page()
-    page.goto(server.url)
+    page.goto(server.url + path)
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>no</b>'")
     page.close()
@@ -240,15 +241,48 @@ def test_nothing_overflows_a_phone(parrot_page):
 
 
 def test_the_reference_lists_every_route_and_calls_one(browser, server):
-    with visit(browser, f"{server.url}/docs#chat") as page:
-        expect(page.locator("#chat dt", has_text="top_logprobs")).to_be_visible()
+    with visit(browser, f"{server.url}/docs") as page:
+        chat = operation(page, CHAT)
         paths = server.http.get("/openapi.json").json()["paths"]
-        assert set(page.locator(".method + b").all_text_contents()) == paths.keys()
-        click(page, "Send")
-        expect(page.locator("#chat .output")).to_contain_text('"object": "chat.completion"')
+        assert set(page.locator(".opblock-summary-path").all_text_contents()) == paths.keys()
+        expect(page.locator(".info code").first).to_have_text("X-Tidemill-Ignored")
+        chat.get_by_role("tab", name="Schema").first.click()
+        expect(chat.get_by_text("top_logprobs", exact=True)).to_be_visible()
+        expect(chat.get_by_text("x-refused-fields").first).to_be_visible()
+        click(page, "Execute")
+        expect(chat.locator(".live-responses-table")).to_contain_text('"chat.completion"')
 
 
-@pytest.mark.parametrize("name", ["absent.js", "%2e%2e", "..%2ffiles.py", "%00", "a" * 999])
+def operation(page, path):
+    """Unfold the first operation at a path in the reference."""
+    block = page.locator(".opblock", has=page.locator(f'[data-path="{path}"]')).first
+    block.locator(".opblock-summary-method").click()
+    return block
+
+
+def test_the_reference_asks_for_a_key_sends_it_and_never_shows_it(browser, parrots):
+    with visit(browser, f"{parrots.url}/docs") as page:
+        expect(page.get_by_role("alert")).to_contain_text("a valid API key is needed")
+        enter_key(page, KEY)
+        models = operation(page, "/v1/models")
+        click(page, "Execute")
+        expect(models.locator(".live-responses-table")).to_contain_text("<i>kea</i>")
+        expect(models.locator(".curl-command")).to_contain_text(f"{parrots.url}/v1/models")
+        expect(page.locator("main")).not_to_contain_text(KEY)
+
+
+def test_every_part_of_the_reference_unfolds_within_the_policy(browser, server):
+    with visit(browser, f"{server.url}/docs") as page:
+        operations = page.locator(".opblock-summary-control")
+        operations.first.wait_for()
+        operations.evaluate_all("all => all.forEach(button => button.click())")
+        expect(page.locator(".opblock .responses-wrapper")).to_have_count(operations.count())
+        expect(page.locator("#reference")).not_to_contain_text("Could not render")
+
+
+@pytest.mark.parametrize(
+    "name", ["absent.js", "oauth2-redirect.html", "%2e%2e", "..%2ffiles.py", "%00", "a" * 999]
+)
 def test_only_the_pages_own_files_are_served(server, name):
     assert server.status(f"/static/{name}") == 404
 
