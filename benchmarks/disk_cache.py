@@ -1,4 +1,4 @@
-"""What a cache on disk spares and costs: python -m benchmarks.disk_cache MODEL [FLAGS]"""
+"""Measures what a cache on disk spares and costs: python -m benchmarks.disk_cache MODEL [FLAGS]"""
 
 import statistics
 import sys
@@ -9,42 +9,49 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.models import random_ids
 from tests.support.server import Server
 
-PAIRS, CLIENTS = 7, 4
+PAIRS = 7
+CLIENTS = 4
 
 
-def timed(work, *arguments, **fields):
-    started = time.perf_counter()
-    return work(*arguments, **fields), time.perf_counter() - started
-
-
-def first_token(*arguments):
+def first_token(arguments):
+    """Start a server. Return its reply to a long prompt, and the seconds for that."""
+    prompt = random_ids(4000)
     with Server(*arguments) as server:
-        return timed(server.complete, random_ids(4000), max_tokens=1, logprobs=5)
+        started = time.perf_counter()
+        reply = server.complete(prompt, max_tokens=1, logprobs=5)
+        return reply, time.perf_counter() - started
 
 
-def generate(server, seed):
-    """Each client asks twice, so that the first reply is written while the second runs."""
-
+def seconds_to_generate(server, seed):
     def client(number):
+        # Twice, so that the first reply is written to disk while the second runs.
         for turn in range(2):
             prompt = random_ids(256, f"{seed}/{number}/{turn}")
             server.complete(prompt, max_tokens=64, ignore_eos=True)
 
+    started = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(client, range(CLIENTS)))
+    return time.perf_counter() - started
+
+
+def main(folder):
+    plain = [*sys.argv[1:], "--kv-cache-memory", "2GiB", "--no-speculation"]
+    with_disk = [*plain, "--kv-cache-dir", folder]
+
+    computed, cold = first_token(with_disk)
+    restored, warm = first_token(with_disk)
+    assert computed == restored, "the cache changed the reply"
+    print(f"first token: {cold:.2f} s cold, {warm:.2f} s after a restart: {cold / warm:.0f} times")
+
+    ratios = []
+    with Server(*plain) as without, Server(*with_disk) as writing:
+        for seed in range(PAIRS):
+            ratios.append(seconds_to_generate(writing, seed) / seconds_to_generate(without, seed))
+    median = statistics.median(ratios)
+    print(f"writing takes {median:.3f} times as long ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        plain = *sys.argv[1:], "--kv-cache-memory", "2GiB", "--no-speculation"
-        stored = *plain, "--kv-cache-dir", folder
-        (computed, cold), (read, warm) = first_token(*stored), first_token(*stored)
-        assert computed == read, "the cache changed the reply"
-        print(
-            f"first token: {cold:.2f} s cold, {warm:.2f} s after a restart: {cold / warm:.0f} times"
-        )
-        with Server(*plain) as without, Server(*stored) as writing:
-            times = [[timed(generate, s, n)[1] for s in (writing, without)] for n in range(PAIRS)]
-        ratios = sorted(slow / fast for slow, fast in times)
-        print(f"writing takes {statistics.median(ratios):.3f} times as long", end=" ")
-        print(f"({ratios[0]:.2f} to {ratios[-1]:.2f})")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)

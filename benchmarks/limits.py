@@ -45,7 +45,7 @@ def padded(data, size):
 
 def tools(count):
     functions = ({"name": f"t{n}", "parameters": {"properties": {}}} for n in range(count))
-    return [{"type": "function", "function": each} for each in functions]
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def scored(count):
@@ -63,7 +63,7 @@ def schema_of(size, run):
     return constrained(json={"properties": fields, "required": list(fields)})
 
 
-# From a size and the number of the run, which keeps caches out of it.
+# Each makes a request from a size and the number of the run, which keeps caches out of it.
 CASES = {
     "header_bytes": lambda size, _: (TEXT, ONE, "a" * (size - 200)),
     "body_bytes": lambda size, _: (TEXT, json.dumps(ONE).ljust(size)),
@@ -100,12 +100,13 @@ CASES = {
 
 
 def resident(process):
-    return sum(each.memory_info().rss for each in [process, *process.children(recursive=True)])
+    return sum(member.memory_info().rss for member in [process, *process.children(recursive=True)])
 
 
 def cost(server, path, body, note=""):
-    """Seconds, and the most MiB that the server and its processes grew by."""
-    process, done = psutil.Process(server.process.pid), threading.Event()
+    """Send a request. Return its seconds, and the most MiB that the server's processes grew by."""
+    process = psutil.Process(server.process.pid)
+    done = threading.Event()
     content = body if isinstance(body, str) else json.dumps(body)
     samples = [resident(process)]
 
@@ -114,7 +115,8 @@ def cost(server, path, body, note=""):
             with contextlib.suppress(psutil.Error):
                 samples.append(resident(process))
 
-    (watcher := threading.Thread(target=watch)).start()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     started = time.perf_counter()
     response = server.http.post(path, content=content, headers={"x-note": note})
     seconds = time.perf_counter() - started
@@ -122,6 +124,13 @@ def cost(server, path, body, note=""):
     watcher.join()
     assert response.is_success, response.text
     return seconds, (max(samples) - samples[0]) / 2**20
+
+
+def typical_cost(server, make, size):
+    """Return the median seconds and the largest MiB of several runs."""
+    runs = [cost(server, *make(size, run)) for run in range(RUNS)]
+    seconds, memory = zip(*runs, strict=True)
+    return statistics.median(seconds), max(memory)
 
 
 def main(folder, names):
@@ -138,16 +147,14 @@ def main(folder, names):
     print("| Limit | Seconds: a tenth | Whole | MiB: a tenth | Whole |\n|---|---|---|---|---|")
     with Server("--config", folder / "tidemill.toml", env=returning) as server:
         for name in names:
-            limit, make = LIMITS[name.partition(",")[0]], CASES[name]
-            cost(server, *make(max(1, limit // 10), RUNS))
-            tenth, whole = (
-                [cost(server, *make(size, run)) for run in range(RUNS)]
-                for size in (round(limit / 10), limit)
-            )
-            seconds = [statistics.median(each for each, _ in runs) for runs in (tenth, whole)]
-            memory = [max(each for _, each in runs) for runs in (tenth, whole)]
-            cells = [*(f"{each:.3f}" for each in seconds), *(f"{each:.0f}" for each in memory)]
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            limit = LIMITS[name.partition(",")[0]]
+            make = CASES[name]
+            warm_up = make(max(1, limit // 10), RUNS)
+            cost(server, *warm_up)
+            tenth_seconds, tenth_memory = typical_cost(server, make, round(limit / 10))
+            seconds, memory = typical_cost(server, make, limit)
+            cells = f"{tenth_seconds:.3f} | {seconds:.3f} | {tenth_memory:.0f} | {memory:.0f}"
+            print(f"| {name} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

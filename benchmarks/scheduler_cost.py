@@ -9,7 +9,8 @@ from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 from scheduler.step import Token
 
-RUNNING, STEPS = 16, 4000
+RUNNING = 16
+STEPS = 4000
 
 
 class Silent:
@@ -22,7 +23,8 @@ class Silent:
 
 
 def microseconds_a_token(queued):
-    scheduler, seconds = Scheduler(SchedulerConfig({PAGED: 2048}, max_num_seqs=RUNNING)), 0.0
+    scheduler = Scheduler(SchedulerConfig({PAGED: 2048}, max_num_seqs=RUNNING))
+    seconds = 0.0
     for _ in range(STEPS):
         while len(scheduler.waiting) < queued:
             scheduler.add(Sequence(random.choices(range(30000), k=128), 128, Silent()))

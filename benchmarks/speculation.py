@@ -18,7 +18,8 @@ REQUEST = "Fix the spelling mistakes in this passage, and reply with the whole p
 
 def edit(*arguments):
     with Server(*arguments) as server:
-        messages, started = [{"role": "user", "content": REQUEST + PASSAGE}], time.perf_counter()
+        messages = [{"role": "user", "content": REQUEST + PASSAGE}]
+        started = time.perf_counter()
         reply = server.post(CHAT, messages=messages, temperature=0, max_tokens=300, logprobs=True)
         return time.perf_counter() - started, reply
 

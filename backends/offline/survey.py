@@ -18,6 +18,8 @@ from backends.weights.digest import weight_files
 
 @dataclass(frozen=True)
 class Outlook:
+    """How a model would run."""
+
     # None if it cannot be served, and then `cause` says why.
     task: Task | None = None
     exact: bool = False
@@ -26,6 +28,7 @@ class Outlook:
 
 
 def outlook(options: LocalOptions) -> Outlook:
+    """Find out whether a model can be served, for which task, and whether exactly."""
     try:
         with _without_remarks():
             source = open_source(replace(options, download=False, skip_tokenizer_init=True))
@@ -54,10 +57,15 @@ def _outlook_of(source: ModelSource) -> Outlook:
 
 @contextlib.contextmanager
 def _without_remarks() -> Iterator[None]:
-    """They will be made if the model is loaded."""
-    log, own = logging.getLogger("tidemill.model"), threading.get_ident()
-    log.addFilter(of_others := lambda record: record.thread != own)
+    """Drop this thread's log lines about a model. They will be written if it is loaded."""
+    this_thread = threading.get_ident()
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != this_thread
+
+    log = logging.getLogger("tidemill.model")
+    log.addFilter(is_from_another_thread)
     try:
         yield
     finally:
-        log.removeFilter(of_others)
+        log.removeFilter(is_from_another_thread)

@@ -18,19 +18,27 @@ from backends.text.tokenizer import Tokenizer, encode_within_budget
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+    """Return a pattern for the longest of the texts that matches."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
+
+
+def _first_character_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"(?={_any_of(texts)})(.)", re.DOTALL)
 
 
 class ControlTokenGuard:
+    """Marks the control tokens in clients' text, and encodes those as characters."""
+
     def __init__(self, tokenizer: Tokenizer, markers: Collection[int] = ()) -> None:
         """`markers` are added tokens that give a prompt its structure, special or not."""
         self._tokenizer = tokenizer
         special = [tokenizer.added[token].content for token in tokenizer.special_ids]
-        self._ids = {tokenizer.added[t].content: t for t in (*tokenizer.special_ids, *markers)}
+        control_ids = (*tokenizer.special_ids, *markers)
+        self._ids = {tokenizer.added[token].content: token for token in control_ids}
         self._control = re.compile(_any_of(self._ids))
-        self._start_of_special, self._start_of_any = (
-            re.compile(f"(?={_any_of(texts)})(.)", re.DOTALL) for texts in (special, self._ids)
-        )
+        self._start_of_special = _first_character_of(special)
+        self._start_of_any = _first_character_of(self._ids)
         # Digits only, so that a template's filters (tojson, upper, trim) leave it whole.
         self._mark = f"{secrets.randbits(128):039d}"
 
@@ -43,22 +51,26 @@ class ControlTokenGuard:
                 return start.sub(lambda match: match[1] + self._mark, part)
             if isinstance(part, Mapping):
                 return {broken(key): broken(item) for key, item in part.items()}
-            return list(map(broken, part)) if isinstance(part, list | tuple) else part
+            if isinstance(part, list | tuple):
+                return [broken(item) for item in part]
+            return part
 
         return broken(value)
 
     def restore(self, text: str) -> str:
+        """Return a text without the marks that `protect` has put in."""
         return text.replace(self._mark, "")
 
     def encode(self, rendered: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Encode a prompt, in which only unmarked control tokens count as such."""
         if self._mark not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=add_special_tokens)
         literal, true_ids = self._literal_tokenizer
-        pieces = [
-            self._control.sub(lambda match: self._alias(self._ids[match[0]]), piece)
-            for piece in rendered.split(self._mark)
+        segments = [
+            self._control.sub(lambda match: self._alias(self._ids[match[0]]), segment)
+            for segment in rendered.split(self._mark)
         ]
-        ids, _ = encode_within_budget(literal, "".join(pieces), add_special_tokens)
+        ids, _ = encode_within_budget(literal, "".join(segments), add_special_tokens)
         return [true_ids.get(token, token) for token in ids]
 
     def _alias(self, token: int) -> str:
@@ -66,18 +78,21 @@ class ControlTokenGuard:
 
     @cached_property
     def _literal_tokenizer(self) -> tuple[Any, dict[int, int]]:
-        """A copy that spells control tokens out, and knows them under secret aliases instead.
-        One pass over the whole prompt keeps all other text's ids as transformers gives them."""
+        """A tokenizer that spells control tokens out, and the true id of each alias in it.
+
+        It knows the control tokens under secret aliases instead. One pass over the whole prompt
+        keeps all other text's ids as transformers gives them.
+        """
         literal = tokenizers.Tokenizer.from_str(self._tokenizer.fast.to_str())
         literal.encode_special_tokens = True
         originals = {token: self._tokenizer.added[token] for token in self._ids.values()}
         literal.add_special_tokens([old.content for old in originals.values() if not old.special])
-        literal.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._alias(token), lstrip=old.lstrip, rstrip=old.rstrip, normalized=False
-                )
-                for token, old in originals.items()
-            ]
-        )
-        return literal, {literal.token_to_id(self._alias(token)): token for token in originals}
+        aliases = [
+            tokenizers.AddedToken(
+                self._alias(token), lstrip=old.lstrip, rstrip=old.rstrip, normalized=False
+            )
+            for token, old in originals.items()
+        ]
+        literal.add_tokens(aliases)
+        true_ids = {literal.token_to_id(self._alias(token)): token for token in originals}
+        return literal, true_ids

@@ -9,26 +9,32 @@ from backends.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
+    """Decodes one sequence. The `hidden` tokens give no text."""
+
     def __init__(self, tokenizer: Tokenizer, *, hidden: Set[int], starts_text: bool) -> None:
-        self._tokenizer, self._hidden = tokenizer, hidden
+        self._tokenizer = tokenizer
+        self._hidden = hidden
         self._drops_space = starts_text and tokenizer.pads_first_word
-        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.length = 0
 
     @property
     def is_in_character(self) -> bool:
-        return bool(self._characters.getstate()[0])
+        """Whether the tokens so far end inside a UTF-8 character."""
+        return bool(self._utf8.getstate()[0])
 
     def push(self, token: int) -> str:
+        """Return the characters that a token completes."""
         if token in self._hidden:
             return ""
         spelling = self._tokenizer.token_bytes(token)
         if self._drops_space and token not in self._tokenizer.special_ids:
-            spelling, self._drops_space = spelling.removeprefix(b" "), False
-        text = self._characters.decode(spelling)
+            spelling = spelling.removeprefix(b" ")
+            self._drops_space = False
+        text = self._utf8.decode(spelling)
         self.length += len(text)
         return text
 
     def flush(self) -> str:
-        """U+FFFD if the tokens ended inside a character."""
-        return self._characters.decode(b"", final=True)
+        """Return U+FFFD if the tokens ended inside a character, and otherwise nothing."""
+        return self._utf8.decode(b"", final=True)

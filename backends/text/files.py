@@ -11,7 +11,7 @@ from backends.contract.errors import StartupError, one_line
 
 
 def read_text(path: Path | str) -> str:
-    """UTF-8 or, with a byte order mark, UTF-16; any kind of line end becomes a newline."""
+    """Read UTF-8 or, with a byte order mark, UTF-16. All line ends become newlines."""
     try:
         raw = Path(path).expanduser().read_bytes()
         text = raw.decode(_encoding(raw))
@@ -24,7 +24,7 @@ def read_text(path: Path | str) -> str:
 
 
 def read_json(path: Path, kind: type[Any] = dict) -> Any:
-    """An empty `kind` if there is no such file."""
+    """Read a JSON file as a `kind`, which is empty if there is no such file."""
     try:
         return kind(json.loads(path.read_bytes())) if path.exists() else kind()
     except OSError as error:
@@ -34,7 +34,7 @@ def read_json(path: Path, kind: type[Any] = dict) -> Any:
 
 
 def open_text(path: Path) -> TextIO:
-    """As `read_text`, for a file too large to hold. Bytes that are no text become surrogates."""
+    """Open a file that is too large for `read_text`. Invalid bytes become surrogates."""
     try:
         with path.open("rb") as file:
             return path.open(encoding=_encoding(file.read(2)), errors="surrogateescape")
@@ -42,5 +42,7 @@ def open_text(path: Path) -> TextIO:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _encoding(raw: bytes) -> str:
-    return "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig"

@@ -27,21 +27,26 @@ _ENDS = (
 
 
 class Infill:
+    """Encodes fill-in-the-middle prompts for one model."""
+
     def __init__(self, tokenizer: Tokenizer, tokens: tuple[str, str, str]) -> None:
-        self._tokens, spellings = tokens, {*_ENDS, *tokens}
+        self._tokens = tokens
         # A chat model's own end tokens may not include the one that ends a gap.
-        self.end_ids = {
-            each for each, added in tokenizer.added.items() if added.content in spellings
-        }
+        ends = {*_ENDS, *tokens}
+        self.end_ids = {token for token, added in tokenizer.added.items() if added.content in ends}
         self._guard = ControlTokenGuard(tokenizer, self.end_ids)
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> Infill | None:
-        known = {"", *(each.content for each in tokenizer.added.values())}
-        return next((Infill(tokenizer, each) for each in _TOKENS if known.issuperset(each)), None)
+        """Return the encoder for a vocabulary, or None if that has no tokens for infilling."""
+        known = {added.content for added in tokenizer.added.values()}
+        for tokens in _TOKENS:
+            if all(token in known for token in tokens if token):
+                return Infill(tokenizer, tokens)
+        return None
 
     def encode(self, prefix: str, suffix: str, *, add_special_tokens: bool) -> list[int]:
-        """Control tokens in either text stay text."""
+        """Return the prompt for the gap between two texts. Control tokens in them stay text."""
         before_prefix, before_suffix, before_gap = self._tokens
         start = before_prefix + self._guard.protect(prefix)
         end = before_suffix + self._guard.protect(suffix)

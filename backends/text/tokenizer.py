@@ -10,26 +10,28 @@ from backends.contract.errors import StartupError
 from backends.isolation.budget import Budget
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CHUNK_CHARACTERS = 1 << 18
 # Cutting a text changes only the few tokens around the cut.
-_PIECE, _TOKENS_OF_A_CUT = 1 << 18, 64
+_TOKENS_PER_CUT = 64
 # Encoding takes about 70 bytes of memory for each byte of text, and more for each token.
 _BYTES_BEING_ENCODED = Budget(5 << 20, largest_share=4 << 20)
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """GPT-2's stand-ins: printable bytes are themselves, the others follow from U+0100 on."""
+    """Return the byte that each character stands for in GPT-2's vocabularies."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    alphabet = {chr(byte): byte for byte in printable}
     others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {
-        chr(0x100 + index): byte for index, byte in enumerate(others)
-    }
+    for code, byte in enumerate(others, 0x100):
+        alphabet[chr(code)] = byte
+    return alphabet
 
 
 _BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 def encode_within_budget(fast: Any, text: str, add_special_tokens: bool) -> tuple[list[int], bool]:
-    """The ids, and whether the tokenizer added the first one."""
+    """Return a text's ids, and whether the tokenizer added the first one."""
     with _BYTES_BEING_ENCODED.using(len(text.encode(errors="replace"))):
         # The batch forms are the ones that release the GIL.
         [encoding] = fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -38,10 +40,12 @@ def encode_within_budget(fast: Any, text: str, add_special_tokens: bool) -> tupl
 
 
 class Tokenizer:
+    """Wraps a transformers tokenizer, and uses its fast form."""
+
     def __init__(self, pretrained: Any) -> None:
-        """`pretrained` is a transformers tokenizer."""
         self.pretrained = pretrained
-        if (fast := getattr(pretrained, "backend_tokenizer", None)) is None:
+        fast = getattr(pretrained, "backend_tokenizer", None)
+        if fast is None:
             raise StartupError(f"{type(pretrained).__name__} has no fast form (tokenizer.json)")
         self.fast = fast
         fast.no_truncation()
@@ -49,7 +53,7 @@ class Tokenizer:
         self.eos_id: int | None = pretrained.eos_token_id
         self._bos_id: int | None = pretrained.bos_token_id
         self.added: dict[int, Any] = fast.get_added_tokens_decoder()
-        self.special_ids = frozenset(token for token, each in self.added.items() if each.special)
+        self.special_ids = frozenset(token for token, added in self.added.items() if added.special)
         vocabulary = fast.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self.longest_token: int = max(len(text.encode()) for text in vocabulary)
@@ -61,15 +65,22 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         ids, starts_with_added = encode_within_budget(self.fast, text, add_special_tokens)
-        return ids[1:] if starts_with_added and ids[:2] == [self._bos_id] * 2 else ids
+        if starts_with_added and ids[:2] == [self._bos_id, self._bos_id]:
+            # The text has its own BOS.
+            return ids[1:]
+        return ids
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Finds out in little time and memory, where encoding megabytes would take much of both."""
+        """Tell whether a text has more than so many tokens, without encoding megabytes at once."""
         if len(text) > tokens * self.longest_token:
             return True
-        for start in range(0, len(text) if len(text) > _PIECE else 0, _PIECE):
-            piece = self.encode(text[start : start + _PIECE], add_special_tokens=False)
-            if (tokens := tokens - len(piece) + _TOKENS_OF_A_CUT) < 0:
+        if len(text) <= _CHUNK_CHARACTERS:
+            return False
+        at_least = 0
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            ids = self.encode(text[start : start + _CHUNK_CHARACTERS], add_special_tokens=False)
+            at_least += len(ids) - _TOKENS_PER_CUT
+            if at_least > tokens:
                 return True
         return False
 
@@ -77,30 +88,35 @@ class Tokenizer:
         return str(self.fast.decode_batch([list(ids)], skip_special_tokens=False)[0])
 
     def added_within(self, texts: Collection[str]) -> dict[int, str]:
-        """The added tokens that the texts contain, with their spellings."""
+        """Return the added tokens that the texts contain, with their spellings."""
         joined = "\0".join(texts)
-        added = self.added.items() if joined else ()
-        return {token: each.content for token, each in added if each.content in joined}
+        if not joined:
+            return {}
+        return {
+            token: added.content for token, added in self.added.items() if added.content in joined
+        }
 
     def spell(self, ids: Sequence[int]) -> bytes:
+        """Return the bytes that the tokens stand for."""
         return b"".join(map(self.token_bytes, ids))
 
     def token_bytes(self, token: int) -> bytes:
-        """May be part of a character. Empty for ids that only pad the model's vocabulary."""
-        if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._find_bytes(token)
-        return known
+        """Return a token's bytes, which may be part of a character. Padding ids have none."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
 
     def _find_bytes(self, token: int) -> bytes:
-        piece: str = self.fast.id_to_token(token) or ""
+        name: str = self.fast.id_to_token(token) or ""
         if token in self.special_ids:
-            return piece.encode()
+            return name.encode()
         if "ByteLevel" in self._decoder:
-            if token in self.added or not _BYTE_OF_CHARACTER.keys() >= set(piece):
-                return piece.encode()
-            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-        if "ByteFallback" in self._decoder and (match := _BYTE_TOKEN.fullmatch(piece)):
-            return bytes.fromhex(match[1])
+            if token in self.added or not _BYTE_OF_CHARACTER.keys() >= set(name):
+                return name.encode()
+            return bytes(_BYTE_OF_CHARACTER[character] for character in name)
+        byte_token = _BYTE_TOKEN.fullmatch(name)
+        if byte_token and "ByteFallback" in self._decoder:
+            return bytes.fromhex(byte_token[1])
         # Decoders treat a text's first token specially, so put another one in front.
         anchor = self.encode("a", add_special_tokens=False)
         return self.decode([*anchor, token]).removeprefix(self.decode(anchor)).encode()

@@ -6,35 +6,47 @@ from collections.abc import Mapping
 
 from backends.weights.tensors import StoredTensor
 
-_HALVES = ("gate_proj.weight", "up_proj.weight")
+_GATE = "gate_proj.weight"
+_UP = "up_proj.weight"
 
 
 class Checkpoint:
-    """Each file format translates the names, and notes which tensors have been asked for."""
+    """Gives tensors by name, and notes which have not been asked for.
+
+    Each file format has a subclass, which translates the names.
+    """
 
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self.tensors = tensors
         self.unused = dict.fromkeys(tensors)
 
     def get(self, name: str, index: int | None = None) -> StoredTensor | None:
-        """With `index`, that one of a stack."""
+        """Return a tensor or, with `index`, that one of a stack. None if there is no such."""
         self.unused.pop(name, None)
         tensor = self.tensors.get(name)
         if tensor is None or index is None:
             return tensor
-        return tensor[index] if len(tensor.shape) > 1 and index < tensor.shape[0] else None
+        if len(tensor.shape) < 2 or index >= tensor.shape[0]:
+            return None
+        return tensor[index]
 
     def expert(self, experts: str, index: int, name: str) -> StoredTensor | None:
-        """Stored alone, in a stack, or in a stack of gates above their up projections."""
-        found = self.get(f"{experts}.{index}.{name}")
-        found = found or self.get(f"{experts}.{name.removesuffix('.weight')}", index)
-        if found or name not in _HALVES or not (both := self.get(f"{experts}.gate_up_proj", index)):
-            return found
-        half, first = both.shape[0] // 2, _HALVES.index(name)
-        return both.rows(slice(first * half, None if first else half))
+        """Return one expert's tensor, which may be stored alone, in a stack, or fused."""
+        if alone := self.get(f"{experts}.{index}.{name}"):
+            return alone
+        if stacked := self.get(f"{experts}.{name.removesuffix('.weight')}", index):
+            return stacked
+        if name not in (_GATE, _UP):
+            return None
+        fused = self.get(f"{experts}.gate_up_proj", index)
+        if fused is None:
+            return None
+        half = fused.shape[0] // 2
+        return fused.rows(slice(0, half) if name == _GATE else slice(half, None))
 
     def rope_divisors(self) -> StoredTensor | None:
+        """Return the divisors of the inverse frequencies, which only GGUF files have."""
         return None
 
     def finish(self) -> None:
-        """Called once a family has asked for all that it needs."""
+        """Check the unused tensors, once a family has asked for all that it needs."""

@@ -13,38 +13,43 @@ from backends.weights import lora
 from backends.weights.open_files import OpenFile, OpenFiles
 from backends.weights.safetensors import shards
 
-# Pieces are hashed apart, so that threads can share one large file.
-_PIECE_BYTES, _READ_BYTES = 64 << 20, 1 << 20
+# Chunks are hashed apart, so that threads can share one large file.
+_CHUNK_BYTES = 64 << 20
+_READ_BYTES = 1 << 20
 
 
 class WeightsDigest:
-    """Computed beside the loading, on threads of its own. The files' names do not count."""
+    """Hashes a model's files on threads of its own, while it loads. Names do not count."""
 
     def __init__(self, model: Path, adapter: Path | None, opened: OpenFiles, threads: int) -> None:
-        self._configs, files = [model / "config.json"], weight_files(model)
+        self._configs = [model / "config.json"]
+        files = weight_files(model)
         if adapter:
             self._configs.append(adapter / lora.CONFIG)
             files.append(adapter / lora.WEIGHTS)
         # Loading names a file that is missing.
         present = [opened.at(path) for path in files if path.is_file()]
         self._pool = ThreadPoolExecutor(threads, "tidemill-digest")
-        self._pieces = [
-            self._pool.submit(_hash_piece, file, start)
+        self._chunk_hashes = [
+            self._pool.submit(_hash_chunk, file, start)
             for file in present
-            for start in range(0, file.size, _PIECE_BYTES)
+            for start in range(0, file.size, _CHUNK_BYTES)
         ]
 
     def result(self) -> str:
-        """It covers the config too, which says how the weights are used."""
-        config = "".join(json.dumps(read_json(each), sort_keys=True) for each in self._configs)
-        pieces = (piece.result() for piece in self._pieces)
-        return sha256(b"".join([sha256(config.encode()).digest(), *pieces])).hexdigest()
+        """Wait for the digest. It covers the config too, which says how the weights are used."""
+        config = "".join(json.dumps(read_json(path), sort_keys=True) for path in self._configs)
+        digest = sha256(sha256(config.encode()).digest())
+        for chunk_hash in self._chunk_hashes:
+            digest.update(chunk_hash.result())
+        return digest.hexdigest()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
 def weight_files(model: Path) -> list[Path]:
+    """Return the files that hold the weights of a folder or of a GGUF model."""
     if model.is_file():
         from backends.weights.gguf.reader import parts_of
 
@@ -55,9 +60,9 @@ def weight_files(model: Path) -> list[Path]:
         return sorted(model.glob("*.bin"))
 
 
-def _hash_piece(file: OpenFile, start: int) -> bytes:
+def _hash_chunk(file: OpenFile, start: int) -> bytes:
     digest = sha256()
-    end = min(start + _PIECE_BYTES, file.size)
+    end = min(start + _CHUNK_BYTES, file.size)
     for offset in range(start, end, _READ_BYTES):
         digest.update(file.read(offset, min(_READ_BYTES, end - offset)).data)
     return digest.digest()

@@ -10,6 +10,7 @@ import numpy as np
 
 from backends.contract.errors import StartupError
 from backends.weights.tensors import Bytes, StoredTensor, decode, encode
+from scheduler.arithmetic import ceil_div
 
 SCALE_ENDINGS = ("_scale_inv", "_scale")
 _USUAL_BLOCK = (128, 128)
@@ -17,7 +18,7 @@ _ROWS_AT_ONCE = 512
 
 
 def is_fp8(settings: Mapping[str, Any]) -> bool:
-    """Of a transformers `quantization_config`."""
+    """Tell whether a transformers `quantization_config` describes FP8 weights."""
     match settings.get("quant_method"):
         case "fp8" | "fbgemm_fp8":
             return True
@@ -31,25 +32,38 @@ def is_fp8(settings: Mapping[str, Any]) -> bool:
 def dequantised(
     name: str, matrix: StoredTensor, scale: StoredTensor | None, block: Sequence[int] | None
 ) -> StoredTensor:
-    """In bfloat16, which is what such weights were made from."""
-    rows, columns = math.prod(matrix.shape[:-1]), matrix.shape[-1]
-    grid = (*(scale.shape if scale else ()), 1, 1)[:2]
-    sizes = (rows, columns)
-    given = zip(sizes, grid, block or _USUAL_BLOCK, strict=False)
-    steps = [step if -(-size // step) == count else size / count for size, count, step in given]
-    if any(step % 1 for step in steps) or (scale and math.prod(scale.shape) != math.prod(grid)):
+    """Return a matrix times its scales, in bfloat16, which is what such weights were made from."""
+    rows = math.prod(matrix.shape[:-1])
+    columns = matrix.shape[-1]
+    scale_shape = scale.shape if scale else ()
+    # A scale for the tensor is a grid of 1 by 1, and one for each row has one column.
+    grid = (*scale_shape, 1, 1)[:2]
+    block_rows, block_columns = (block or _USUAL_BLOCK)[:2]
+    rows_per_scale = _values_per_scale(rows, grid[0], block_rows)
+    columns_per_scale = _values_per_scale(columns, grid[1], block_columns)
+    is_a_grid = math.prod(scale_shape) == math.prod(grid)
+    if rows_per_scale is None or columns_per_scale is None or not is_a_grid:
         raise StartupError(f"the scales of {name} do not fit its shape {matrix.shape}")
 
     def read() -> Bytes:
-        stored, result = matrix.read(), np.empty((rows, 2 * columns), np.uint8)
+        stored = matrix.read()
+        result = np.empty((rows, 2 * columns), np.uint8)
         factors = scale.floats().reshape(grid) if scale else np.ones(grid, np.float32)
-        row_of, column_of = (
-            np.arange(n) // int(step) for n, step in zip(sizes, steps, strict=True)
-        )
+        grid_rows = np.arange(rows) // rows_per_scale
+        grid_columns = np.arange(columns) // columns_per_scale
         for start in range(0, rows, _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
-            values = decode(stored[part], matrix.format) * factors[row_of[part]][:, column_of]
+            values = decode(stored[part], matrix.format) * factors[grid_rows[part]][:, grid_columns]
             result[part] = encode(values, "BF16")
         return result
 
     return StoredTensor("BF16", matrix.shape, read)
+
+
+def _values_per_scale(values: int, scales: int, block: int) -> int | None:
+    """Return how many values along one axis share a scale, or None if the counts do not fit."""
+    if ceil_div(values, block) == scales:
+        return block
+    if values % scales == 0:
+        return values // scales
+    return None

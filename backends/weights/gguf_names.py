@@ -33,8 +33,10 @@ class GgufModel:
 
 
 def gguf_models(paths: Iterable[str]) -> list[GgufModel]:
-    """Each is tagged with its type. Of several with one type, the shortest file name gets that,
-    and the others their whole name."""
+    """Return the models among a repository's files, each tagged with its type.
+
+    Of several with one type, the shortest file name gets that tag, and the others their whole name.
+    """
     parts: defaultdict[str, list[str]] = defaultdict(list)
     for path in sorted(paths):
         first = _PART.sub(r"-00001\1", path)
@@ -55,7 +57,10 @@ def model_named(tag: str, models: Iterable[GgufModel]) -> GgufModel | None:
 
 
 def model_ending_in(tag: str, models: Iterable[GgufModel]) -> GgufModel | None:
-    """Finds UD-Q4_K_XL by Q4_K_XL, as llama.cpp does. Never use it to choose what to delete."""
+    """Find a model by the end of its name, as llama.cpp finds UD-Q4_K_XL by Q4_K_XL.
+
+    Never use it to choose what to delete.
+    """
     ending = re.compile(rf"[-._]{re.escape(tag)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
     return next((model for model in models if ending.search(model.files[0])), None)
 

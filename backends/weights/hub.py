@@ -1,4 +1,4 @@
-"""From a model's name to files on disk."""
+"""Finds a model's files by its name, and downloads them from the hub if need be."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class MissingModelError(StartupError):
 
 
 def without_address(model: str) -> str:
+    """Return a model's name without a leading https://huggingface.co/."""
     return _HUB_ADDRESS.sub("", model)
 
 
@@ -43,7 +44,7 @@ def locate(
     revision: str | None = None,
     download: bool = True,
 ) -> Path:
-    """A folder in transformers' or PEFT's layout, or a GGUF file."""
+    """Return a model's folder, in transformers' or PEFT's layout, or its GGUF file."""
     path = Path(model).expanduser()
     if path.exists():
         if revision:
@@ -60,11 +61,12 @@ def locate(
     folder = fetch([*_DESCRIPTIONS, *code, "model*.safetensors", lora.WEIGHTS], _OTHER_FOLDERS)
     if not _is_described(folder):
         raise MissingModelError(f"{name} has no config.json; for GGUF, name a type: {name}:Q4_K_M")
-    if inner := [f"{each}/config.json" for each in module_folders(folder).values() if each]:
-        fetch(inner, [])
-    if not (any(folder.glob("model*.safetensors")) or (folder / lora.CONFIG).exists()):
-        return fetch(["pytorch_model*.bin"], ["*/*"])
-    return folder
+    modules = [module for module in module_folders(folder).values() if module]
+    if modules:
+        fetch([f"{module}/config.json" for module in modules], [])
+    if any(folder.glob("model*.safetensors")) or (folder / lora.CONFIG).exists():
+        return folder
+    return fetch(["pytorch_model*.bin"], ["*/*"])
 
 
 def _is_described(folder: Path) -> bool:
@@ -72,20 +74,21 @@ def _is_described(folder: Path) -> bool:
 
 
 def module_folders(folder: Path) -> dict[str, str]:
-    """Of a sentence-transformers model, by the modules' classes."""
+    """Return the folders of a sentence-transformers model's modules, by their class names."""
+    path = folder / "modules.json"
     try:
-        listed = read_json(path := folder / "modules.json", list)
-        return {each["type"].rpartition(".")[2]: str(each["path"]) for each in listed}
+        modules = read_json(path, list)
+        return {module["type"].rpartition(".")[2]: str(module["path"]) for module in modules}
     except (LookupError, TypeError, AttributeError) as error:
         raise StartupError(f"{path} must list modules, each with a type and a path") from error
 
 
 def _gguf_in(folder: Path) -> Path:
-    """The folder itself if it has none."""
+    """Return the one GGUF model in a folder, or the folder itself if it has none."""
     names = sorted(
-        each.name
-        for each in folder.iterdir()
-        if each.suffix.lower() == ".gguf" and not NO_MODEL.search(each.name)
+        path.name
+        for path in folder.iterdir()
+        if path.suffix.lower() == ".gguf" and not NO_MODEL.search(path.name)
     )
     if len(names) > 1:
         raise StartupError(f"{folder} has several GGUF models; name one of {', '.join(names)}")
@@ -107,7 +110,7 @@ def _locate_gguf(repository: str, revision: str | None, tag: str, *, download: b
             return _cached_gguf(repository, revision, tag)
         raise _not_supplied(repository, error) from error
     files = _choose_gguf(repository, tag, paths).files
-    return _download(repository, revision, [glob.escape(each) for each in files], []) / files[0]
+    return _download(repository, revision, [glob.escape(file) for file in files], []) / files[0]
 
 
 def _cached_gguf(repository: str, revision: str | None, tag: str) -> Path:
@@ -120,7 +123,7 @@ def _choose_gguf(repository: str, tag: str, paths: list[str]) -> GgufModel:
     models = gguf_models(paths)
     model = model_named(tag, models) or model_ending_in(tag, models)
     if model is None:
-        others = ", ".join(sorted(each.tag for each in models)) or "none"
+        others = ", ".join(sorted(other.tag for other in models)) or "none"
         raise MissingModelError(f"{repository} has no GGUF file of the type {tag}; it has {others}")
     return model
 
@@ -148,6 +151,7 @@ def _download(
 
 
 def _cached(repository: str, revision: str | None, *_: list[str]) -> Path:
+    """Return a repository's folder in the cache. It takes the arguments of `_download`."""
     from huggingface_hub import snapshot_download
 
     try:

@@ -32,44 +32,58 @@ def cache_folder() -> Path:
 
 
 def cached_models() -> Iterator[StoredModel]:
-    """Those of each repository's main branch. Each GGUF file, whole or split, is a model."""
+    """Yield the models on each repository's main branch. A GGUF file, whole or split, is one."""
     for repository in _repositories(_scan()):
-        if not (main := repository.refs.get("main")):
+        main = repository.refs.get("main")
+        if not main:
             continue
         name = repository.repo_id
         for model in gguf_models(_paths(main)):
             files = _files(repository, model.files)
-            modified = max(each.blob_last_modified for each in files)
+            modified = max(file.blob_last_modified for file in files)
             yield StoredModel(f"{name}:{model.tag}", STORE, _size(files), modified)
-        if any((main.snapshot_path / each).exists() for each in DESCRIBING_FILES):
+        if any((main.snapshot_path / file).exists() for file in DESCRIBING_FILES):
             models = gguf_models(_all_paths(repository))
             ggufs = _files(repository, [path for model in models for path in model.files])
-            yield StoredModel(
-                name, STORE, repository.size_on_disk - _size(ggufs), main.last_modified
-            )
+            size = repository.size_on_disk - _size(ggufs)
+            yield StoredModel(name, STORE, size, main.last_modified)
 
 
 def remove_cached(model: str) -> Removal | None:
-    """Deletes a repository or one GGUF model of it, in all revisions. None if there is no such."""
-    name, colon, tag = without_address(model).partition(":")
+    """Delete a repository or one GGUF model of it, in all revisions. None if there is no such."""
+    name, has_tag, tag = without_address(model).partition(":")
     cache = _scan()
-    found = [each for each in _repositories(cache) if each.repo_id.lower() == name.lower()]
-    # The cache has a folder for each spelling that was ever downloaded.
-    found = [each for each in found if each.repo_id == name] or found
-    paths = {each: _paths_tagged(each, tag) if colon else _all_paths(each) for each in found}
-    files = [file for each in found for file in _files(each, paths[each])]
-    if not (cache and (files if colon else found)):
+    repositories = _repositories_named(cache, name)
+    if cache is None or not repositories:
         return None
-    if colon:
+    paths: set[str] = set()
+    files = []
+    for repository in repositories:
+        own_paths = _paths_tagged(repository, tag) if has_tag else _all_paths(repository)
+        paths |= own_paths
+        files += _files(repository, own_paths)
+    if has_tag:
+        if not files:
+            return None
         deletion = cache.delete_files(*files)
     else:
+        revisions = [revision for repository in repositories for revision in repository.revisions]
         # A fork has the same commits, and must not be found by them.
-        commits = (one.commit_hash for each in found for one in each.revisions)
-        deletion = replace(cache, repos=frozenset(found)).delete_revisions(*commits)
+        narrowed = replace(cache, repos=frozenset(repositories))
+        deletion = narrowed.delete_revisions(*(revision.commit_hash for revision in revisions))
     deletion.execute()
-    if left := next(filter(Path.exists, (*deletion.repos, *deletion.blobs)), None):
-        raise StartupError(f"cannot delete {left}; is the cache read-only?")
-    return Removal(sorted(set().union(*paths.values())), deletion.expected_freed_size)
+    for path in (*deletion.repos, *deletion.blobs):
+        if path.exists():
+            raise StartupError(f"cannot delete {path}; is the cache read-only?")
+    return Removal(sorted(paths), deletion.expected_freed_size)
+
+
+def _repositories_named(cache: HFCacheInfo | None, name: str) -> list[CachedRepoInfo]:
+    """Return the repository that is spelled just so, or else all that differ only in case."""
+    # The cache has a folder for each spelling that was ever downloaded.
+    alike = [repo for repo in _repositories(cache) if repo.repo_id.lower() == name.lower()]
+    exact = [repo for repo in alike if repo.repo_id == name]
+    return exact or alike
 
 
 def _scan() -> HFCacheInfo | None:
@@ -79,11 +93,11 @@ def _scan() -> HFCacheInfo | None:
 
 
 def _repositories(cache: HFCacheInfo | None) -> list[CachedRepoInfo]:
-    return [each for each in cache.repos if each.repo_type == "model"] if cache else []
+    return [repo for repo in cache.repos if repo.repo_type == "model"] if cache else []
 
 
 def _paths_tagged(repository: CachedRepoInfo, tag: str) -> set[str]:
-    """The files that `list` shows under this tag, or else those that only other revisions have."""
+    """Return the files that `list` shows under a tag, or else those of other revisions."""
     main = repository.refs.get("main")
     listed = set(_paths(main) if main else ())
     for paths in (listed, _all_paths(repository) - listed):
@@ -103,7 +117,7 @@ def _all_paths(repository: CachedRepoInfo) -> set[str]:
 
 
 def _files(repository: CachedRepoInfo, paths: Collection[str]) -> list[CachedFileInfo]:
-    """The files at these paths, in all revisions."""
+    """Return the files at these paths, in all revisions."""
     return [
         file
         for revision in repository.revisions
@@ -113,4 +127,5 @@ def _files(repository: CachedRepoInfo, paths: Collection[str]) -> list[CachedFil
 
 
 def _size(files: list[CachedFileInfo]) -> int:
+    """Return the bytes of some files, counting a shared blob once."""
     return sum({file.blob_path: file.size_on_disk for file in files}.values())

@@ -33,17 +33,19 @@ class OllamaModel:
 
 
 def manifests() -> dict[str, Path]:
-    """By the names that `ollama list` shows."""
-    given, found = os.environ.get("OLLAMA_MODELS"), dict[str, Path]()
-    for folder in [given] if given else _FOLDERS:
+    """Return the path of each model's manifest, by the name that `ollama list` shows."""
+    given = os.environ.get("OLLAMA_MODELS")
+    folders = (given,) if given else _FOLDERS
+    by_name: dict[str, Path] = {}
+    for folder in folders:
         root = Path(folder).expanduser() / "manifests"
         with suppress(PermissionError):
             for path in sorted(filter(Path.is_file, root.glob("*/*/*/[!.]*"))):
                 name = f"{path.parent.relative_to(root)}:{path.name}"
                 for prefix in _DEFAULT_PREFIXES:
                     name = name.removeprefix(prefix)
-                found.setdefault(name, path)
-    return found
+                by_name.setdefault(name, path)
+    return by_name
 
 
 def ollama_models() -> Iterator[StoredModel]:
@@ -55,7 +57,7 @@ def ollama_models() -> Iterator[StoredModel]:
 
 
 def find_manifest(name: str) -> Path | None:
-    known = {each.lower(): path for each, path in manifests().items()}
+    known = {listed.lower(): path for listed, path in manifests().items()}
     return known.get(name.lower()) or known.get(f"{name.lower()}:latest")
 
 
@@ -65,8 +67,9 @@ def read_manifest(name: str, manifest: Path) -> OllamaModel:
         raise StartupError(f"Ollama's {name} has a layer that we cannot use: {others[0]}")
     if "model" not in blobs:
         raise StartupError(f"Ollama's {name} has no weights on this machine")
-    if lost := next((blob for blob in blobs.values() if not blob.is_file()), None):
-        raise StartupError(f"Ollama's {name} lacks its file {lost}")
+    for blob in blobs.values():
+        if not blob.is_file():
+            raise StartupError(f"Ollama's {name} lacks its file {blob}")
     uses_template = "template" in blobs and not _has_renderer(manifest)
     return OllamaModel(
         blobs["model"],
@@ -89,6 +92,7 @@ def _blob(manifest: Path, digest: str) -> Path:
 
 
 def _layers(manifest: Path) -> list[tuple[str, Path]]:
+    """Return the kind and the file of each layer in a manifest."""
     try:
         return [
             (layer["mediaType"].removeprefix(_LAYER), _blob(manifest, layer["digest"]))

@@ -33,12 +33,12 @@ def lost_from_template(go_template: str, jinja_template: str, end_tokens: str) -
 
 
 def _plain_text(go_template: str) -> str:
-    """The literal text outside the branches for tools, thinking and fill-in-the-middle."""
-    pieces = _ACTION.split(go_template)
-    kept = [pieces[0]]
+    """Return the literal text outside the branches for tools, reasoning and infilling."""
+    segments = _ACTION.split(go_template)
+    kept = [segments[0]]
     # For each open block, whether its present branch is for such a feature.
     is_optional: list[bool] = []
-    for action, text in zip(pieces[1::2], pieces[2::2], strict=True):
+    for action, text in zip(segments[1::2], segments[2::2], strict=True):
         is_else = re.match(r"else\b", action) is not None
         if is_optional and (is_else or action == "end"):
             is_optional.pop()

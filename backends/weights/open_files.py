@@ -35,7 +35,7 @@ class OpenFile:
         self.size = self._status.st_size
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
-        """Any thread may call it. The bytes must lie within `self.size`."""
+        """Return bytes, which must lie within `self.size`. Any thread may read."""
         result = np.empty(size, np.uint8)
         done = 0
         try:
@@ -50,7 +50,8 @@ class OpenFile:
         return result
 
     def _check_unchanged(self) -> None:
-        then, now = self._status, os.fstat(self._descriptor)
+        then = self._status
+        now = os.fstat(self._descriptor)
         was_written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
         # `cp -p` sets the time of modification back. Removing a file leaves its bytes alone.
         was_touched = now.st_ctime_ns != then.st_ctime_ns and now.st_nlink == then.st_nlink

@@ -11,7 +11,7 @@ log = logging.getLogger("tidemill.model")
 
 
 class Precision(enum.Enum):
-    """The least that a matrix must keep."""
+    """The least precision that a matrix must keep."""
 
     ANY = enum.auto()
     EIGHT_BITS = enum.auto()
@@ -19,6 +19,8 @@ class Precision(enum.Enum):
 
 
 class Quantiser:
+    """Converts matrices to the `target` format, or to none."""
+
     def __init__(self, target: str | None) -> None:
         self._target = target and target.upper()
         self._left_alone: list[str] = []
@@ -33,6 +35,8 @@ class Quantiser:
         return matrix.convert(target)
 
     def report(self) -> None:
-        if self._target and (names := self._left_alone):
+        """Warn of the matrices that could not be quantised."""
+        names = self._left_alone
+        if self._target and names:
             message = "%d matrices, such as %s, are not quantised: their width is no multiple of %d"
             log.warning(message, len(names), names[0], KERNEL_FORMATS[self._target][0])

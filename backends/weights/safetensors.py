@@ -15,17 +15,29 @@ from backends.weights.fp8 import SCALE_ENDINGS, dequantised
 from backends.weights.open_files import OpenFile, OpenFiles
 from backends.weights.tensors import FP8_FORMATS, FileRows, StoredTensor
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
 _LONGEST_HEADER = 100_000_000
 # Tables that follow from the config, and scales for activations and keys, which we keep wider.
 WITHOUT_EFFECT = (
-    *("inv_freq", "cos_cached", "sin_cached"),
-    *("input_scale", "input_scale_ub", "activation_scale", "output_scale"),
-    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
+    "inv_freq",
+    "cos_cached",
+    "sin_cached",
+    "input_scale",
+    "input_scale_ub",
+    "activation_scale",
+    "output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".prob_scale",
 )
 
 
 class SafetensorsCheckpoint(Checkpoint):
+    """The tensors of a folder. Those in FP8 are given with their scales applied."""
+
     def __init__(
         self, tensors: Mapping[str, StoredTensor], fp8_block: Sequence[int] | None
     ) -> None:
@@ -36,14 +48,25 @@ class SafetensorsCheckpoint(Checkpoint):
         tensor = super().get(name, index)
         if tensor is None or tensor.format not in FP8_FORMATS:
             return tensor
-        scale = next(filter(None, map(super().get, (name + end for end in SCALE_ENDINGS))), None)
-        if index is not None and scale and math.prod(scale.shape) > 1:
-            scale = scale[index] if len(scale.shape) > 1 else scale.rows(slice(index, index + 1))
-        return dequantised(name, tensor, scale, self._fp8_block)
+        return dequantised(name, tensor, self._fp8_scale(name, index), self._fp8_block)
+
+    def _fp8_scale(self, name: str, index: int | None) -> StoredTensor | None:
+        for ending in SCALE_ENDINGS:
+            scale = super().get(name + ending)
+            if scale is None:
+                continue
+            if index is None or math.prod(scale.shape) <= 1:
+                return scale
+            if len(scale.shape) == 1:
+                return scale.rows(slice(index, index + 1))
+            return scale[index]
+        return None
 
     def finish(self) -> None:
-        """Whole modules may be spare, such as a vision tower or layers that draft tokens. A spare
-        tensor within a layer that runs is a part of it that we lack."""
+        """Refuse an unused tensor within a layer that runs: it is a part of it that we lack.
+
+        Whole modules may be unused, such as a vision tower or layers that draft tokens.
+        """
         running = {_module(name) for name in self.tensors if name not in self.unused}
         for name in self.unused:
             if _module(name) in running and not name.endswith(WITHOUT_EFFECT):
@@ -67,26 +90,26 @@ def open_safetensors(
 
 
 def tensors_in(file: OpenFile) -> dict[str, StoredTensor]:
-    """Reads the header itself, since the library would map the file, and open it anew."""
+    """Return a file's tensors. The safetensors library would map it, and open it anew."""
     try:
         length = int.from_bytes(file.read(0, min(8, file.size)).tobytes(), "little")
-        first = 8 + length
-        if first > file.size or length > _LONGEST_HEADER:
+        data_start = 8 + length
+        if data_start > file.size or length > _LONGEST_HEADER:
             raise ValueError("it is truncated, or no safetensors file")
         header = dict(json.loads(file.read(8, length).tobytes()))
         header.pop("__metadata__", None)
-        _check_layout(header, file.size - first)
-        return {name: _tensor(file, first, header[name]) for name in sorted(header)}
+        _check_layout(header, file.size - data_start)
+        return {name: _tensor(file, data_start, header[name]) for name in sorted(header)}
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise StartupError(f"cannot read {file.path}: {one_line(error)[:200]}") from error
 
 
 def _check_layout(header: Mapping[str, Any], size: int) -> None:
-    """The tensors must fill the rest of the file, one after another."""
+    """Check that the tensors fill `size` bytes, one after another."""
     filled = 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         start, end = entry["data_offsets"]
-        if not all(type(each) is int and each >= 0 for each in (start, end, *entry["shape"])):
+        if not all(type(number) is int and number >= 0 for number in (start, end, *entry["shape"])):
             raise ValueError(f"the shape or the place of {name} is not valid")
         # A type's name has its width, as in BF16 and F8_E4M3. BOOL takes a byte.
         width = re.search(r"\d+", entry["dtype"])
@@ -98,13 +121,16 @@ def _check_layout(header: Mapping[str, Any], size: int) -> None:
         raise ValueError(f"it has {size} bytes of tensors, and its header describes {filled}")
 
 
-def _tensor(file: OpenFile, first: int, entry: Mapping[str, Any]) -> StoredTensor:
+def _tensor(file: OpenFile, data_start: int, entry: Mapping[str, Any]) -> StoredTensor:
     start, end = entry["data_offsets"]
     shape = tuple(entry["shape"])
-    return StoredTensor(entry["dtype"], shape, FileRows.of(file, first + start, end - start, shape))
+    return StoredTensor(
+        entry["dtype"], shape, FileRows.of(file, data_start + start, end - start, shape)
+    )
 
 
 def shards(folder: Path) -> list[Path]:
+    """Return the safetensors files of a folder."""
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
     if not (folder / INDEX).exists():

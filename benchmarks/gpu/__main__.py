@@ -21,26 +21,36 @@ from backends.runtime.machine import usable_cpus
 ROOT = Path(__file__).parents[2]
 MODELS = "qwen3-4b", "qwen3-4b-q4_k", "qwen3.5-4b"
 # The share of the time by which each must have ended. What one does not use is left to the next.
-TESTS_END, RATES_END = 0.5, (0.66, 0.75, 0.85)
+TESTS_END = 0.5
+RATES_END = (0.66, 0.75, 0.85)
 OFFLINE = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 class Parts:
+    """Runs the parts under one limit on time, and notes how each ended."""
+
     def __init__(self, folder, seconds):
-        self.folder, self._seconds, self._started = folder, seconds, time.monotonic()
+        self.folder = folder
+        self._seconds = seconds
+        self._started = time.monotonic()
         self.all_passed = True
         folder.mkdir(parents=True, exist_ok=True)
         self.note({"versions": versions(), "cores": usable_cpus()})
 
     def note(self, facts):
-        print(line := json.dumps(facts), flush=True)
+        line = json.dumps(facts)
+        print(line, flush=True)
         with (self.folder / "parts.jsonl").open("a") as file:
             print(line, file=file)
 
     @contextlib.contextmanager
     def running(self, name, arguments, output, until, **environment):
-        """Leaving waits for it. Its errors go to the file's log."""
-        path, started = self.folder / output, time.monotonic()
+        """Start a part, and on leaving wait for it until the share `until` of the time is over.
+
+        Its errors go to a log beside its `output`.
+        """
+        path = self.folder / output
+        started = time.monotonic()
         with path.open("a") as results, path.with_suffix(".log").open("a") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", *map(str, arguments)],
@@ -78,13 +88,15 @@ def main():
     given = parser.parse_args()
     # So that the running part is ended too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    parts, tiny = Parts(given.out.resolve(), given.seconds), ["--tiny"] * given.tiny
+    parts = Parts(given.out.resolve(), given.seconds)
+    tiny = ["--tiny"] if given.tiny else []
+    models_to_compile = () if given.tiny else MODELS
 
     tests = "pytest", "-m", "gpu", "-k", given.k, "-v", "--tb=short", "-p", "no:cacheprovider"
     workers = "-p", "xdist.plugin", "-n", min(usable_cpus(), 14), "--dist", "worksteal"
     with contextlib.ExitStack() as together:
         # Kernels compile one after another in a process, so these go on beside the tests.
-        for model in MODELS[: 0 if tiny else None]:
+        for model in models_to_compile:
             compiling = "benchmarks.gpu.rates", model, "--only-compile"
             together.enter_context(
                 parts.running(f"compiling {model}", compiling, "rates.log", TESTS_END)
@@ -93,7 +105,7 @@ def main():
     for model, until in zip(MODELS, RATES_END, strict=True):
         parts.run(f"rates of {model}", ("benchmarks.gpu.rates", model, *tiny), "rates.jsonl", until)
     parts.run("CPU scaling", ("benchmarks.gpu.cpu_scaling", *tiny), "scaling.txt", 1)
-    return not parts.all_passed
+    return 0 if parts.all_passed else 1
 
 
 if __name__ == "__main__":

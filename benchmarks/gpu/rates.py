@@ -58,7 +58,7 @@ MODELS = {
 
 
 def seconds_a_step(step, repeats):
-    """The first third warms up, and lets the scheduler start to run ahead."""
+    """Return a step's median time. A first third warms up, and lets the scheduler run ahead."""
     times = []
     for _ in range(repeats + (repeats + 1) // 2):
         started = time.perf_counter()
@@ -69,24 +69,26 @@ def seconds_a_step(step, repeats):
 
 def time_tidemill(loaded, groups, sampling, repeats):
     config = replace(loaded.sizes.scheduler, max_pause_seconds=1e3)
-    scheduler, draw = Scheduler(config, release=loaded.runner.release), random.Random(0)
+    scheduler = Scheduler(config, release=loaded.runner.release)
+    rng = random.Random(0)
 
     def words(count):
-        return draw.choices(range(loaded.vocabulary), k=count)
+        return rng.choices(range(loaded.vocabulary), k=count)
 
     def add(prompt, max_tokens):
-        context = SequenceContext(SamplingParams(**sampling), draw.getrandbits(63))
+        context = SequenceContext(SamplingParams(**sampling), rng.getrandbits(63))
         scheduler.add(Sequence(prompt, max_tokens, Recorder(), context=context))
 
     def run():
-        step, started = scheduler.schedule(), time.perf_counter()
+        step = scheduler.schedule()
+        started = time.perf_counter()
         results = loaded.runner.execute(step)
         scheduler.pace(time.perf_counter() - started)
         scheduler.commit(results)
 
     def catch_up():
         run()
-        while scheduler.waiting or any(each.uncomputed > 1 for each in scheduler.running):
+        while scheduler.waiting or any(sequence.uncomputed > 1 for sequence in scheduler.running):
             run()
 
     def one_step():
@@ -94,20 +96,22 @@ def time_tidemill(loaded, groups, sampling, repeats):
             add(prefix + words(new), 1)
         catch_up()
 
-    turns = [(words(each.cached), each.new) for each in groups if each.new > 1]
+    turns = [(words(group.cached), group.new) for group in groups if group.new > 1]
     try:
-        for each in groups:
-            for _ in range(each.count * (each.new == 1)):
-                add(words(each.cached), loaded.sizes.context_length - each.cached)
+        for group in groups:
+            if group.new > 1:
+                continue
+            for _ in range(group.count):
+                add(words(group.cached), loaded.sizes.context_length - group.cached)
         return seconds_a_step(one_step, repeats)
     finally:
-        for each in list(scheduler.running):
-            scheduler.finish(each, Finish.ABORT)
+        for sequence in list(scheduler.running):
+            scheduler.finish(sequence, Finish.ABORT)
 
 
 @torch.inference_mode()
 def time_transformers(model, group, sampling, repeats):
-    """It would pad all sequences to the longest, so each group has a step of its own."""
+    """Time one group. Each has a step of its own, or all would be padded to the longest."""
     shape = group.count, group.cached + group.new
     ids = torch.randint(model.config.vocab_size, shape, device=model.device)
     history, new = ids.split([group.cached, group.new], 1)
@@ -125,25 +129,34 @@ def time_transformers(model, group, sampling, repeats):
 
 
 def floor_bytes(loaded, groups):
-    """One read of the weights and the KV, and a read and a write of each recurrent state."""
-    details, config = loaded.info.details, loaded.sizes.scheduler
+    """Return a step's least traffic: weights and KV read, and each state read and written."""
+    details = loaded.info.details
+    config = loaded.sizes.scheduler
     state = details["state_bytes"]
-    token = (details["kv_cache_bytes"] - config.cache_groups.get(RECURRENT, 0) * state) / details[
-        "kv_tokens"
-    ]
-    own = (each.count * ((each.cached + each.new) * token + 2 * state) for each in groups)
+    all_states = config.cache_groups.get(RECURRENT, 0) * state
+    token = (details["kv_cache_bytes"] - all_states) / details["kv_tokens"]
+    own = (group.count * ((group.cached + group.new) * token + 2 * state) for group in groups)
     return details["weight_bytes"] + sum(own)
 
 
 def measure(name, *, tiny, only_compile):
-    gpu, (shape, quantised, case_count) = open_gpu(), MODELS[name]
-    changes = TINY if tiny else FEW_LAYERS if only_compile else {}
+    """Print each case's figures, and yield whether all of them could be measured."""
+    gpu = open_gpu()
+    shape, quantised, case_count = MODELS[name]
+    changes = {}
+    kv_cache_memory = "16GiB"
+    if tiny:
+        changes = TINY
+        kv_cache_memory = "4MiB"
+    elif only_compile:
+        changes = FEW_LAYERS
+        kv_cache_memory = "2GiB"
     model = random_model(shape, gpu.device, getattr(torch, gpu.dtypes[0]), **changes)
     options = LocalOptions(
         "random",
         max_model_len=64 if tiny else 32768,
         max_num_seqs=256,
-        kv_cache_memory="4MiB" if tiny else "2GiB" if only_compile else "16GiB",
+        kv_cache_memory=kv_cache_memory,
     )
     started = time.perf_counter()
     loaded = load_on_cuda(decoder_of(model, quantised=quantised), options, gpu)
@@ -155,16 +168,16 @@ def measure(name, *, tiny, only_compile):
     bandwidth = memory.nbytes / seconds_a_step(lambda: memory.sum().item(), 10)
     print(json.dumps(about | {"bytes_per_second": bandwidth}), flush=True)
     for case, (groups, sampling) in list(CASES.items())[:case_count]:
-        groups = [each.shrunk() for each in groups] if tiny else groups
+        groups = [group.shrunk() for group in groups] if tiny else groups
         seconds = {"floor": floor_bytes(loaded, groups) / bandwidth}
         try:
             seconds["tidemill"] = time_tidemill(loaded, groups, sampling, 1 if tiny else 32)
-            peer = (time_transformers(model, each, sampling, 1 if tiny else 6) for each in groups)
+            peer = (time_transformers(model, group, sampling, 1 if tiny else 6) for group in groups)
             seconds["transformers"] = sum(peer)
         except Exception:
             traceback.print_exc()
         figures = {key: round(1e3 * value, 3) for key, value in seconds.items()}
-        tokens = sum(each.count * each.new for each in groups)
+        tokens = sum(group.count * group.new for group in groups)
         print(json.dumps({"model": name, "case": case, "tokens": tokens} | figures), flush=True)
         yield "transformers" in seconds
 

@@ -14,15 +14,30 @@ from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
 
 _COMMON = {"hidden_size": 2560, "max_position_embeddings": 40960, "tie_word_embeddings": True}
 SHAPES = {
-    "qwen3-4b": _COMMON
-    | {"model_type": "qwen3", "vocab_size": 151936, "intermediate_size": 9728}
-    | {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
-    | {"head_dim": 128},
-    "qwen3.5-4b": _COMMON
-    | {"model_type": "qwen3_5_text", "vocab_size": 248320, "intermediate_size": 9216}
-    | {"num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4}
-    | {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
-    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "qwen3-4b": {
+        **_COMMON,
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+    "qwen3.5-4b": {
+        **_COMMON,
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
 }
 TINY = {
     "hidden_size": 256,
@@ -43,7 +58,7 @@ FEW_LAYERS = {"num_hidden_layers": 2, "full_attention_interval": 2}
 
 
 def random_model(shape, device, dtype=torch.bfloat16, **changes):
-    """On the device `meta` it takes no memory, and its weights read as zeros."""
+    """Build a transformers model. On the device `meta` it takes no memory, and reads as zeros."""
     torch.manual_seed(0)
     with torch.device(device):
         config = AutoConfig.for_model(**SHAPES[shape] | changes)
@@ -64,7 +79,7 @@ def _q4_k(outputs, width):
 
 
 def decoder_of(model, *, quantised=False):
-    """If `quantised`, other random weights in Q4_K take the place of its matrices."""
+    """Return a model's decoder. If `quantised`, its matrices are other random ones in Q4_K."""
     formats = {dtype: name for name, dtype in FLOAT_FORMATS.items()}
 
     def stored(weight):

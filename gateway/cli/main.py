@@ -45,8 +45,11 @@ def root(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """An OpenAI-compatible inference server: fast, exact, and strict about parameters."""
-    if version or not context.invoked_subcommand:
-        typer.echo(f"tidemill {VERSION}" if version else context.get_help())
+    if version:
+        typer.echo(f"tidemill {VERSION}")
+        raise typer.Exit
+    if not context.invoked_subcommand:
+        typer.echo(context.get_help())
         raise typer.Exit
 
 

@@ -23,10 +23,16 @@ if TYPE_CHECKING:
 _HELP = """Enter sends, and Alt+Enter adds a line. Ctrl-C stops a reply.
 /clear forgets the conversation. /bye or Ctrl-D leaves."""
 # A terminal would obey these, whoever has put them into the model's mouth.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FOR_MANY_CLIENTS = (
-    *("max_num_seqs", "max_waiting", "logits_chunk_size", "watchdog_seconds", "task"),
-    *("max_tokens_cap", "clamp_max_tokens", "allowed_local_media_path"),
+    "max_num_seqs",
+    "max_waiting",
+    "logits_chunk_size",
+    "watchdog_seconds",
+    "task",
+    "max_tokens_cap",
+    "clamp_max_tokens",
+    "allowed_local_media_path",
 )
 
 
@@ -48,7 +54,9 @@ def run(
 
     sampling = SamplingParams(temperature=temperature, seed=seed, max_tokens=max_tokens)
     settings = given(model=model, max_num_seqs=1, **flags)
-    environment = {k: v for k, v in os.environ.items() if k.upper() != "TIDEMILL_CONFIG"}
+    environment = {
+        name: value for name, value in os.environ.items() if name.upper() != "TIDEMILL_CONFIG"
+    }
     options = load_config(settings, environment).backends[0].options
     question = _question(prompt or [])
     if not sys.stderr.isatty():
@@ -62,7 +70,7 @@ def run(
 
 
 def _question(words: list[str]) -> str:
-    """Empty for a chat."""
+    """Return what is piped in and what the command line says. For a chat, nothing."""
     try:
         piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -81,53 +89,56 @@ def _chat(conversation: Conversation) -> None:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session = PromptSession[str](">>> ", key_bindings=keys, prompt_continuation="... ")
-    _remark(_HELP)
+    _note(_HELP)
     while True:
         try:
-            if (line := session.prompt()).strip() in ("/bye", "/exit"):
+            line = session.prompt()
+            if line.strip() in ("/bye", "/exit"):
                 return
-            _take(conversation, line)
+            _handle_line(conversation, line)
         except EOFError:
             return
         except KeyboardInterrupt:
             pass
         except ContextLengthError as error:
-            _remark(f"{error} Use /clear, or start with --truncation auto.")
+            _note(f"{error} Use /clear, or start with --truncation auto.")
         except RequestError as error:
-            _remark(f"Error: {error}")
+            _note(f"Error: {error}")
 
 
-def _take(conversation: Conversation, line: str) -> None:
+def _handle_line(conversation: Conversation, line: str) -> None:
     if line.strip() == "/clear":
         conversation.messages.clear()
-        _remark("The conversation is forgotten.")
+        _note("The conversation is forgotten.")
     elif re.fullmatch(r"/[a-z?]+", line.strip()):
-        _remark(_HELP)
+        _note(_HELP)
     elif line.strip():
         try:
             _answer(conversation, line)
         except KeyboardInterrupt:
-            _remark("\nStopped.")
+            _note("\nStopped.")
         typer.echo()
 
 
 def _answer(conversation: Conversation, question: str) -> None:
-    """Only the answer goes to standard output."""
-    is_thinking = is_cut = False
+    """Stream a reply. Only the answer goes to standard output."""
+    is_reasoning = False
+    finish_reason = None
     with closing(conversation.reply(question)) as deltas:
         for delta in deltas:
-            if delta.context and (dropped := delta.context.dropped_messages):
-                _remark(f"{dropped} old messages are left out.")
-            if delta.reasoning or (is_thinking and delta.text):
-                is_thinking = not delta.text
-                _remark(delta.reasoning, nl=not is_thinking)
-            text = _CONTROLS.sub("", delta.text) if sys.stdout.isatty() else delta.text
+            if delta.context and delta.context.dropped_messages:
+                _note(f"{delta.context.dropped_messages} old messages are left out.")
+            if delta.reasoning or (is_reasoning and delta.text):
+                # The answer's first text ends the line of reasoning.
+                is_reasoning = not delta.text
+                _note(delta.reasoning, nl=not is_reasoning)
+            text = _CONTROL_CHARACTERS.sub("", delta.text) if sys.stdout.isatty() else delta.text
             print(text, end="", flush=True)
-            is_cut = delta.finish_reason == "length"
+            finish_reason = delta.finish_reason
     print(flush=True)
-    if is_cut:
-        _remark("The reply has reached the limit of its length, or of the context.")
+    if finish_reason == "length":
+        _note("The reply has reached the limit of its length, or of the context.")
 
 
-def _remark(text: str, *, nl: bool = True) -> None:
-    typer.secho(_CONTROLS.sub("", text), err=True, nl=nl, dim=True)
+def _note(text: str, *, nl: bool = True) -> None:
+    typer.secho(_CONTROL_CHARACTERS.sub("", text), err=True, nl=nl, dim=True)

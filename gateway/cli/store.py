@@ -22,20 +22,27 @@ def pull(
     **flags: Any,
 ) -> None:
     """Download a model from Hugging Face, or bring it up to date."""
-    files = find_files(options := LocalOptions(model, **given(**flags)))
+    options = LocalOptions(model, **given(**flags))
+    files = find_files(options)
     typer.echo(f"{model} is in {files.adapter or files.weights}")
     typer.echo(f"It runs: {_verdict(options)}")
 
 
 def list_models() -> None:
     """Show the models in Hugging Face's cache and in Ollama's store."""
-    if not (models := stored_models()):
-        return typer.echo("There are no models yet. Get one with tidemill pull.")
-    row = f"{{:{max(len(each.name) for each in models)}}}  {{:>9}}  {{:12}}  {{}}"
-    typer.echo(row.format("NAME", "SIZE", "STORE", "RUNS"))
-    for each in models:
-        verdict = _verdict(LocalOptions(each.name))
-        typer.echo(row.format(each.name, format_size(each.size), each.store, verdict))
+    models = stored_models()
+    if not models:
+        typer.echo("There are no models yet. Get one with tidemill pull.")
+        return
+    width = max(len(model.name) for model in models)
+
+    def print_row(name: str, size: str, store: str, verdict: str) -> None:
+        typer.echo(f"{name:{width}}  {size:>9}  {store:12}  {verdict}")
+
+    print_row("NAME", "SIZE", "STORE", "RUNS")
+    for model in models:
+        verdict = _verdict(LocalOptions(model.name))
+        print_row(model.name, format_size(model.size), model.store, verdict)
 
 
 def rm(models: Annotated[list[str], typer.Argument(help="Names from tidemill list.")]) -> None:
@@ -48,14 +55,16 @@ def rm(models: Annotated[list[str], typer.Argument(help="Names from tidemill lis
         elif find_manifest(model):
             raise StartupError(f"{model} is Ollama's, whose store we only read; use ollama rm")
         else:
-            hint = suggestion(model, [each.name for each in stored_models()])
+            hint = suggestion(model, [stored.name for stored in stored_models()])
             raise StartupError(f"there is no model {model!r} on this machine{hint}")
 
 
 def _verdict(options: LocalOptions) -> str:
+    """Say in a few words how a model would run, or why it would not."""
     from backends.offline.survey import outlook
 
-    if (found := outlook(options)).task is None:
-        return f"no: {found.cause}"
-    speed = "fast, exact" if found.exact else "slower, not exact"
-    return speed if found.task == "generate" else f"{speed} ({found.task})"
+    survey = outlook(options)
+    if survey.task is None:
+        return f"no: {survey.cause}"
+    speed = "fast, exact" if survey.exact else "slower, not exact"
+    return speed if survey.task == "generate" else f"{speed} ({survey.task})"

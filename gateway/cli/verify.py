@@ -67,8 +67,9 @@ def check(
     """Replay a baseline under many loads and settings. Any difference fails."""
     from backends.offline.verify import check as checker
 
-    baseline, reports = Baseline.read(file), []
-    heads = (
+    baseline = Baseline.read(file)
+    reports = []
+    headings = (
         "concurrency",
         "logits chunk",
         "budget",
@@ -78,17 +79,26 @@ def check(
         "mean",
         "changed",
     )
-    typer.echo(_ROW.format(*heads, ""))
+    typer.echo(_ROW.format(*headings, ""))
     for report in checker.check(baseline, given(model=model, **flags)):
         reports.append(report)
-        *sizes, warm = report.trial
-        figures = len(report.differences), f"{report.largest:.3g}", f"{report.mean:.3g}"
-        verdict = "ok" if report.passed else "FAILED"
-        typer.echo(
-            _ROW.format(*sizes, "warm" if warm else "cold", *figures, report.changed, verdict)
+        row = _ROW.format(
+            report.trial.concurrency,
+            report.trial.logits_chunk,
+            report.trial.budget,
+            "warm" if report.trial.warm else "cold",
+            len(report.differences),
+            f"{report.largest:.3g}",
+            f"{report.mean:.3g}",
+            report.changed,
+            "ok" if report.passed else "FAILED",
         )
-    here, passed = reports[0].fingerprint, all(report.passed for report in reports)
-    if here != (in_present_form(baseline.fingerprint) if passed else baseline.fingerprint):
+        typer.echo(row)
+    here = reports[0].fingerprint
+    passed = all(report.passed for report in reports)
+    # After a failure, even an older form of the same fingerprint may be the cause.
+    expected = in_present_form(baseline.fingerprint) if passed else baseline.fingerprint
+    if here != expected:
         note = "Note" if passed else "Cause"
         typer.echo(f"{note}: the fingerprint was {baseline.fingerprint} and is now {here}.")
     if not any(report.differences for report in reports):

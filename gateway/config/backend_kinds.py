@@ -18,16 +18,18 @@ _BUILT_IN = {
 
 
 def backend_class(kind: str) -> type[Backend]:
+    """Return the class of a built-in kind, or of one that a plugin has registered."""
     known = {point.name.lower(): point for point in entry_points(group=GROUP)}
     known |= {name: EntryPoint(name, target, GROUP) for name, target in _BUILT_IN.items()}
-    if (point := known.get(kind.lower())) is None:
+    point = known.get(kind.lower())
+    if point is None:
         raise StartupError(f"unknown backend kind {kind!r}; choose from {', '.join(sorted(known))}")
     try:
-        found = point.load()
+        loaded = point.load()
     except Exception as error:
         raise StartupError(
             f"the backend kind {kind!r} failed to load: {one_line(error)}"
         ) from error
-    if not (isinstance(found, type) and issubclass(found, Backend)):
+    if not (isinstance(loaded, type) and issubclass(loaded, Backend)):
         raise StartupError(f"the backend kind {kind!r} is not a subclass of tidemill.Backend")
-    return found
+    return loaded

@@ -34,8 +34,11 @@ _OF_ONE_MODEL = ("model", "served_model_name")
 
 
 def flag_fields(*kinds: type[Any]) -> Iterator[tuple[type[Any], Field[Any]]]:
+    """Yield each setting that is also a flag, with its class. By default, those of `serve`."""
     for kind in kinds or (ServerOptions, ServingOptions, LocalOptions):
-        yield from ((kind, each) for each in fields(kind) if "help" in each.metadata)
+        for setting in fields(kind):
+            if "help" in setting.metadata:
+                yield kind, setting
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class ConfigSource:
 
 
 def load_config(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Config:
-    """`flags` holds the ones that were given, `model` and `config` among them."""
+    """Read the whole config. `flags` has those that were given, such as `model`."""
     overrides = _from_environment(environment) | dict(flags)
     path = overrides.pop("config", None)
     document = _read(path) if path else {}
@@ -69,6 +72,7 @@ def load_config(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Con
     limits = _section(document, "limits", Limits, {}, where)
     if not path and "model" not in overrides:
         state = store_state()
+        # Every stored model is served, with these settings.
         pattern = _backend({"model": "any", "lazy": True, "download": False}, overrides, "settings")
         return Config(server, limits, stored_backends(pattern), keys, state)
     tables = _backend_tables(document, overrides, where)
@@ -83,6 +87,7 @@ def _section(
     overrides: Mapping[str, Any],
     where: str,
 ) -> Any:
+    """Build the settings of one table. `where` starts each message."""
     label = f"{where}[{name}]" if name in document else "settings"
     table = normalise_keys(document.get(name, {}), label)
     return build(kind, table | _only(overrides, kind), label)
@@ -93,19 +98,21 @@ def _only(values: Mapping[str, Any], kind: type[Any]) -> dict[str, Any]:
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    known = {"model", "config", *(each.name for _, each in flag_fields())}
-    found = {}
+    known = {"model", "config"} | {setting.name for _, setting in flag_fields()}
+    settings = {}
     for variable, value in environment.items():
+        if not variable.upper().startswith(PREFIX):
+            continue
         name = variable[len(PREFIX) :].lower()
         # Empty means unset, except that a key which failed to expand must not open the server.
-        if not variable.upper().startswith(PREFIX) or not (value or name == "api_key"):
+        if not value and name != "api_key":
             continue
         # Kubernetes sets TIDEMILL_PORT=tcp://... for a Service named tidemill.
         if name in known and not value.startswith("tcp://"):
-            found[name] = value
+            settings[name] = value
         else:
             log.warning("Ignoring %s, which is not one of our settings", variable)
-    return found
+    return settings
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -119,33 +126,47 @@ def _read(path: str) -> dict[str, Any]:
 
 
 def _culprit(text: str, error: Exception) -> str:
-    """Names the character, which may be invisible. The whole line could show a key."""
-    if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
+    """Name the character at a TOML error, which may be invisible. Its line could show a key."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    if not place:
         return ""
-    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
-    return f", at a {name}" if rest and (name := unicodedata.name(rest[0], "").lower()) else ""
+    line = text.split("\n")[int(place[1]) - 1]
+    rest = line[int(place[2]) - 1 :]
+    name = unicodedata.name(rest[0], "") if rest else ""
+    return f", at a {name.lower()}" if name else ""
 
 
 def _tables(document: Mapping[str, Any], name: str, where: str) -> dict[str, dict[str, Any]]:
-    """An array of tables, each under a label for messages."""
-    if not isinstance(listed := document.get(name, []), list):
+    """Return an array of tables, each under a label for messages, such as "backend 2"."""
+    listed = document.get(name, [])
+    if not isinstance(listed, list):
         raise StartupError(f"{where}write each of the {name} as [[{name}]], with two brackets")
-    labelled = {f"{where}{name[:-1]} {number}": table for number, table in enumerate(listed, 1)}
-    return {label: normalise_keys(table, label) for label, table in labelled.items()}
+    tables = {}
+    for number, table in enumerate(listed, 1):
+        label = f"{where}{name.removesuffix('s')} {number}"
+        tables[label] = normalise_keys(table, label)
+    return tables
 
 
 def _keys(server: ServerOptions, tables: Mapping[str, dict[str, Any]]) -> tuple[KeyOptions, ...]:
+    """Return the API keys of [[keys]], and then those that have no limits."""
     plain = list(server.api_key)
-    if (path := server.api_key_file) is not None:
-        lines = map(str.strip, read_text(path).split("\n"))
-        if not (listed := [line for line in lines if line and not line.startswith("#")]):
-            raise StartupError(f"{path} has no keys")
-        plain += listed
+    if server.api_key_file is not None:
+        plain += _read_key_file(server.api_key_file)
     detailed = [build(KeyOptions, table, label) for label, table in tables.items()]
-    if len({each.key for each in detailed}) < len(detailed):
+    detailed_keys = {options.key for options in detailed}
+    if len(detailed_keys) < len(detailed):
         raise StartupError("two [[keys]] have the same key")
-    unlimited = dict.fromkeys(key for key in plain if key not in {each.key for each in detailed})
-    return (*detailed, *map(KeyOptions, unlimited))
+    unlimited = [KeyOptions(key) for key in dict.fromkeys(plain) if key not in detailed_keys]
+    return (*detailed, *unlimited)
+
+
+def _read_key_file(path: str) -> list[str]:
+    lines = [line.strip() for line in read_text(path).split("\n")]
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if not keys:
+        raise StartupError(f"{path} has no keys")
+    return keys
 
 
 def _backend_tables(
@@ -154,8 +175,9 @@ def _backend_tables(
     listed = _tables(document, "backends", where)
     if not listed and "model" not in overrides:
         raise StartupError("no model: name one, or give --config a file that has [[backends]]")
-    if len(listed) > 1 and (clash := [name for name in _OF_ONE_MODEL if name in overrides]):
-        raise StartupError(f"{where}there are {len(listed)} backends, so set {clash[0]} on each")
+    for name in _OF_ONE_MODEL:
+        if len(listed) > 1 and name in overrides:
+            raise StartupError(f"{where}there are {len(listed)} backends, so set {name} on each")
     return listed or {"settings": {}}
 
 
@@ -166,7 +188,8 @@ def _backend(table: dict[str, Any], overrides: Mapping[str, Any], where: str) ->
     if issubclass(kind.Options, LocalOptions):
         table |= _only(overrides, LocalOptions)
     refuse_unknown(table, field_names(ServingOptions) | field_names(kind.Options), where)
-    entry = BackendEntry(serving, kind, build(kind.Options, _only(table, kind.Options), where))
+    options = build(kind.Options, _only(table, kind.Options), where)
+    entry = BackendEntry(serving, kind, options)
     if not all(entry.names):
         raise StartupError(f"{where} needs a model or a served_model_name")
     return entry

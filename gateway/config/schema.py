@@ -19,6 +19,8 @@ _SHORTEST_SECRET = 32
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The table [server]."""
+
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(8000, "The port to listen on; 0 picks a free one.", at_least=0)
     enable_log_requests: bool = setting(True, "Log one line for each request.")
@@ -58,6 +60,8 @@ class ServerOptions:
 
 @dataclass(frozen=True)
 class KeyOptions:
+    """One of the tables [[keys]]: a client's API key and its limits."""
+
     key: str = field(repr=False)
     name: str | None = None
     max_concurrency: int | None = field(default=None, metadata={"at_least": 1})
@@ -71,6 +75,8 @@ class KeyOptions:
 
 @dataclass(frozen=True)
 class Limits:
+    """The table [limits], which docs/limits.md explains."""
+
     body_bytes: int = limit(32 * MIB)
     body_seconds: float = limit(60.0, 0.1)
     text_bytes: int = limit(4 * MIB)
@@ -100,7 +106,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class ServingOptions:
-    """The keys that a backend of any kind has."""
+    """The settings of a table [[backends]] that every kind of backend has."""
 
     kind: str = "auto"
     model: str | None = None
@@ -130,12 +136,16 @@ class ServingOptions:
 
     @property
     def keep_seconds(self) -> float:
-        usual = "5m" if self.lazy else -1
-        return parse_keep_alive(usual if self.keep_alive is None else self.keep_alive)
+        """How long the model stays loaded while it is idle."""
+        if self.keep_alive is not None:
+            return parse_keep_alive(self.keep_alive)
+        return parse_keep_alive("5m" if self.lazy else -1)
 
 
 @dataclass(frozen=True)
 class BackendEntry:
+    """One of the tables [[backends]]. `options` are those of its kind."""
+
     serving: ServingOptions
     backend_class: type[Backend]
     options: Any

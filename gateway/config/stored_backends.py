@@ -12,24 +12,26 @@ from gateway.config.schema import BackendEntry
 
 
 def stored_backends(pattern: BackendEntry) -> tuple[BackendEntry, ...]:
-    """With the settings of `pattern`. The newest comes first, and so is the default."""
+    """Return an entry like `pattern` for each model. The newest is first, and the default."""
     from backends.offline.survey import outlook
 
     if pattern.serving.served_model_name:
         raise StartupError("served_model_name needs a model")
     trusted = pattern.options.trust_remote_code
     entries: dict[str, BackendEntry] = {}
-    for model in sorted(stored_models(), key=lambda each: -each.modified):
-        if (found := outlook(LocalOptions(model.name, trust_remote_code=trusted))).task is None:
+    for model in sorted(stored_models(), key=lambda model: -model.modified):
+        survey = outlook(LocalOptions(model.name, trust_remote_code=trusted))
+        if survey.task is None:
             continue
         # One length is given for all, and is a ceiling.
         longest = pattern.options.max_model_len
-        longest = longest and min(longest, found.context_length or longest)
+        if longest and survey.context_length:
+            longest = min(longest, survey.context_length)
         entries[model.name] = replace(
             pattern,
             serving=replace(pattern.serving, model=model.name),
             options=replace(pattern.options, model=model.name, max_model_len=longest),
-            known=BackendInfo(tasks=(found.task,), details={"weight_bytes": model.size}),
+            known=BackendInfo(tasks=(survey.task,), details={"weight_bytes": model.size}),
         )
     if not entries:
         raise StartupError(

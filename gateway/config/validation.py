@@ -22,12 +22,13 @@ _SHORT_COUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([kmKM])", re.ASCII)
 
 
 def normalise_keys(table: object, where: str) -> dict[str, Any]:
-    """`Max-Model-Len` means `max_model_len`."""
+    """Return a table with keys such as `Max-Model-Len` spelled as `max_model_len`."""
     if not isinstance(table, Mapping):
         raise StartupError(f"{where} must be a table")
     normal: dict[str, Any] = {}
     for key, value in table.items():
-        if (name := key.strip().lower().replace("-", "_")) in normal:
+        name = key.strip().lower().replace("-", "_")
+        if name in normal:
             raise StartupError(f"{where} sets {name!r} twice")
         normal[name] = value
     return normal
@@ -42,34 +43,45 @@ def refuse_unknown(keys: Collection[str], known: Collection[str], where: str) ->
 
 
 def field_names(kind: type[Any]) -> set[str]:
-    return {each.name for each in fields(kind)}
+    return {setting.name for setting in fields(kind)}
 
 
 def build(kind: type[T], table: Mapping[str, Any], where: str) -> T:
+    """Build a settings dataclass from a table. `where` starts each message."""
     refuse_unknown(table, field_names(kind), where)
     hints = get_type_hints(kind)
     try:
         values = {key: _coerce(key, value, hints[key]) for key, value in table.items()}
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        name = f"{first['loc'][0]}: " if first["loc"] else ""
-        hidden = first["type"] == "missing" or not name or name.endswith("key: ")
-        got = "" if hidden else f", not {first['input']!r:.60}"
-        raise StartupError(f"{where}: {name}{first['msg']}{got}") from error
+        raise StartupError(f"{where}: {_first_problem(error)}") from error
     except StartupError as error:
         raise StartupError(f"{where}: {error}") from error
 
 
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    if not problem["loc"]:
+        return problem["msg"]
+    name = str(problem["loc"][0])
+    message = f"{name}: {problem['msg']}"
+    is_secret = name.endswith("key")
+    if is_secret or problem["type"] == "missing":
+        return message
+    return f"{message}, not {problem['input']!r:.60}"
+
+
 def _coerce(key: str, value: Any, hint: Any) -> Any:
-    """Flags and variables are text; pydantic turns that into numbers but not into collections."""
+    """Convert what pydantic would not: nested tables, counts such as 4k, and collections."""
     options = get_args(hint) or (hint,)
     if isinstance(value, bool) and bool not in options and Any not in options:
         raise StartupError(f"{key} cannot be true or false")
     if isinstance(hint, type) and is_dataclass(hint):
         return build(hint, normalise_keys(value, key), key)
-    if key in TOKEN_COUNTS and (short := _SHORT_COUNT.fullmatch(str(value).strip())):
-        return int(Decimal(short[1]) * _MULTIPLES[short[2]])
+    if key in TOKEN_COUNTS:
+        short = _SHORT_COUNT.fullmatch(str(value).strip())
+        if short:
+            return int(Decimal(short[1]) * _MULTIPLES[short[2]])
     if isinstance(value, str) and get_origin(hint) is tuple:
         return (value,)
     if isinstance(value, str) and get_origin(hint) is dict:

@@ -13,11 +13,14 @@ from backends.contract.request import MAX_TOP_LOGPROBS, GenerationRequest
 from backends.contract.sampling import SamplingParams
 from backends.text.files import read_text
 
-FORMAT, VERSION = "tidemill-verify", 1
+FORMAT = "tidemill-verify"
+VERSION = 1
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The tokens and logprobs that one sample gave."""
+
     tokens: list[int]
     # For each scored prompt token and then each generated one: itself, then its alternatives.
     ids: list[list[int]]
@@ -25,17 +28,20 @@ class Outcome:
 
     @staticmethod
     def of(choice: Delta) -> Outcome:
-        tokens = [*(choice.prompt.tokens if choice.prompt else ()), *choice.tokens]
+        prompt_tokens = choice.prompt.tokens if choice.prompt else ()
+        tokens = [*prompt_tokens, *choice.tokens]
         rows = [[token, *token.top] for token in tokens if token.logprob is not None]
         return Outcome(
             [token.id for token in choice.tokens],
-            [[each.id for each in row] for row in rows],
-            [[each.logprob or 0.0 for each in row] for row in rows],
+            [[token.id for token in row] for row in rows],
+            [[token.logprob or 0.0 for token in row] for row in rows],
         )
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One prompt of a baseline, and how its reply is drawn."""
+
     prompt: list[int]
     score_from: int
     seed: int
@@ -68,6 +74,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Baseline:
+    """Samples with their outcomes, and the options and fingerprint that gave those."""
+
     options: dict[str, Any]
     fingerprint: str
     samples: list[Sample]
@@ -75,10 +83,10 @@ class Baseline:
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": VERSION, **asdict(self)}
-        draft = path.with_name(path.name + ".part")
+        unfinished = path.with_name(path.name + ".part")
         try:
-            draft.write_text(json.dumps(document, allow_nan=False))
-            draft.replace(path)
+            unfinished.write_text(json.dumps(document, allow_nan=False))
+            unfinished.replace(path)
         except OSError as error:
             raise StartupError(f"cannot write {path}: {error.strerror}") from error
 
@@ -87,8 +95,8 @@ class Baseline:
         try:
             document = json.loads(read_text(path))
             if (document["format"], document["version"]) != (FORMAT, VERSION):
-                found = f"{document['format']} version {document['version']}"
-                raise StartupError(f"{path} is {found}; this release reads {FORMAT} {VERSION}")
+                actual = f"{document['format']} version {document['version']}"
+                raise StartupError(f"{path} is {actual}; this release reads {FORMAT} {VERSION}")
             pairs = list(zip(document["samples"], document["outcomes"], strict=True))
             return Baseline(
                 {"model": document["options"]["model"], **document["options"]},

@@ -16,6 +16,8 @@ from backends.runtime.options import LocalOptions
 
 
 class Trial(NamedTuple):
+    """The settings of one replay. With `warm`, the prefix cache already has the prompts."""
+
     concurrency: int
     logits_chunk: int
     budget: int
@@ -40,6 +42,8 @@ TRIALS = (
 
 @dataclass
 class Report:
+    """How one trial's results differ from the baseline."""
+
     trial: Trial
     fingerprint: str
     differences: list[float] = field(default_factory=list)
@@ -48,8 +52,9 @@ class Report:
 
     @property
     def largest(self) -> float:
-        broken = any(map(math.isnan, self.differences))
-        return math.nan if broken else max(self.differences, default=math.nan)
+        if not self.differences or any(map(math.isnan, self.differences)):
+            return math.nan
+        return max(self.differences)
 
     @property
     def mean(self) -> float:
@@ -60,14 +65,16 @@ class Report:
         return self.largest == 0 and not self.changed
 
     def compare(self, expected: Outcome, got: Outcome, *, scored: bool) -> None:
-        self.changed += got.tokens != expected.tokens or (scored and got.ids != expected.ids)
-        shapes = [[len(row) for row in each.logprobs] for each in (expected, got)]
-        self.changed += scored and shapes[0] != shapes[1]
-        for rows in zip(expected.logprobs, got.logprobs, strict=False):
-            self.differences += [abs(old - new) for old, new in zip(*rows, strict=False)]
+        if got.tokens != expected.tokens or (scored and got.ids != expected.ids):
+            self.changed += 1
+        if scored and list(map(len, got.logprobs)) != list(map(len, expected.logprobs)):
+            self.changed += 1
+        for old_row, new_row in zip(expected.logprobs, got.logprobs, strict=False):
+            self.differences += [abs(old - new) for old, new in zip(old_row, new_row, strict=False)]
 
 
 def check(baseline: Baseline, overrides: Mapping[str, Any], seed: int = 0) -> Iterator[Report]:
+    """Load the model for each trial, replay the baseline, and yield the report."""
     rng = random.Random(seed)
     if "model" in overrides:
         overrides = {"revision": None, **overrides}
@@ -78,14 +85,14 @@ def check(baseline: Baseline, overrides: Mapping[str, Any], seed: int = 0) -> It
             "max_num_batched_tokens": trial.budget,
             "skip_tokenizer_init": True,
         }
-        with closing(
-            load_model(LocalOptions(**{**baseline.options, **overrides, **settings}))
-        ) as model:
+        options = LocalOptions(**{**baseline.options, **overrides, **settings})
+        with closing(load_model(options)) as model:
             yield _replay(model, baseline, trial, rng)
 
 
 def _replay(model: LocalModel, baseline: Baseline, trial: Trial, rng: random.Random) -> Report:
-    report, samples = Report(trial, model.info.fingerprint or ""), baseline.samples
+    report = Report(trial, model.info.fingerprint or "")
+    samples = baseline.samples
     if not samples:
         return report
     if trial.warm:
@@ -93,10 +100,11 @@ def _replay(model: LocalModel, baseline: Baseline, trial: Trial, rng: random.Ran
     # Samples repeat if there are too few to fill the batch.
     order = [index % len(samples) for index in range(max(len(samples), trial.concurrency))]
     rng.shuffle(order)
-    requests = [
-        samples[index].request(scored=place % 2 == 0, salt="" if trial.warm else str(place))
-        for place, index in enumerate(order)
-    ]
+    requests = []
+    for place, index in enumerate(order):
+        # A salt of its own keeps a request from the prefix cache.
+        salt = "" if trial.warm else str(place)
+        requests.append(samples[index].request(scored=place % 2 == 0, salt=salt))
     for index, request, [choice] in zip(order, requests, run_batch(model, requests), strict=True):
         scored = request.logprobs is not None
         report.compare(baseline.outcomes[index], Outcome.of(choice), scored=scored)

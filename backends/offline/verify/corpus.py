@@ -38,10 +38,11 @@ last winter," he said, "and last winter was worse." They carried the sacks upsta
 
 
 def read_corpus(path: Path | None) -> list[str]:
-    """Plain text, JSON lines, or a JSON list such as ShareGPT's."""
+    """Return the texts of a file: plain text, JSON lines, or a JSON list such as ShareGPT's."""
     if path is None:
         return [BUILT_IN]
-    content, suffix = read_text(path), path.suffix.lower()
+    content = read_text(path)
+    suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
         lines = enumerate(content.split("\n"), 1)
         records = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
@@ -50,7 +51,8 @@ def read_corpus(path: Path | None) -> list[str]:
         records = parsed if isinstance(parsed, list) else [parsed]
     else:
         records = [content]
-    if not (texts := [text for text in map(_text_of, records) if text.strip()]):
+    texts = [text for text in map(_text_of, records) if text.strip()]
+    if not texts:
         raise StartupError(f"{path} has no text; records need one of: {', '.join(_TEXT_KEYS)}")
     return texts
 
@@ -67,5 +69,7 @@ def _text_of(record: Any) -> str:
         return "\n".join(map(_text_of, record))
     if isinstance(record, dict):
         lowered = {key.lower(): value for key, value in record.items()}
-        return _text_of(next((lowered[key] for key in _TEXT_KEYS if key in lowered), ""))
+        for key in _TEXT_KEYS:
+            if key in lowered:
+                return _text_of(lowered[key])
     return record if isinstance(record, str) else ""

@@ -33,17 +33,19 @@ _KEPT_OPTIONS = (
 def record(
     options: Mapping[str, Any], texts: list[str], count: int, max_length: int, seed: int
 ) -> Baseline:
+    """Draw `count` prompts from the texts, and record what the model makes of each."""
     alone = LocalOptions(**{**options, "enable_prefix_caching": False, "max_num_seqs": 1})
     with closing(load_model(alone)) as model:
         room = min(max_length, model.loaded.sizes.context_length - NEW_TOKENS)
         samples = list(_draw(model, texts, count, room, random.Random(seed)))
-        outcomes = [
-            Outcome.of(run_batch(model, [sample.request()])[0][0])
-            for sample in tqdm(samples, desc="Recording", disable=None)
-        ]
+        outcomes = []
+        for sample in tqdm(samples, desc="Recording", disable=None):
+            [[choice]] = run_batch(model, [sample.request()])
+            outcomes.append(Outcome.of(choice))
         fingerprint = model.info.fingerprint or ""
     kept = {name: options[name] for name in _KEPT_OPTIONS if name in options}
-    if (path := Path(kept["model"]).expanduser()).exists():
+    path = Path(kept["model"]).expanduser()
+    if path.exists():
         kept["model"] = str(path.absolute())
     return Baseline(kept, fingerprint, samples, outcomes)
 
@@ -54,11 +56,13 @@ def _draw(
     assert model.tokenizer is not None
     chosen = rng.sample(texts, min(len(texts), 4 * count))
     encoded = (model.tokenizer.encode(text, add_special_tokens=False) for text in chosen)
-    if max_length < 2 or not (documents := [ids for ids in encoded if len(ids) > 1]):
+    documents = [ids for ids in encoded if len(ids) > 1]
+    if max_length < 2 or not documents:
         raise StartupError("nothing to score: a sample needs at least two tokens")
     for index in range(count):
         ids = documents[index % len(documents)]
         length = rng.randint(2, min(max_length, len(ids)))
         first = rng.randint(0, len(ids) - length)
         prompt = ids[first : first + length]
-        yield Sample(prompt, rng.randrange(1, length), rng.getrandbits(32), NEW_TOKENS)
+        score_from = rng.randrange(1, length)
+        yield Sample(prompt, score_from, seed=rng.getrandbits(32), new_tokens=NEW_TOKENS)

@@ -22,7 +22,10 @@ _WIDENED = "F16"
 
 
 class GgufCheckpoint(Checkpoint):
-    """`restore` takes a tensor with its transformers name, and undoes what converting did to it."""
+    """The tensors of a GGUF file.
+
+    `restore` takes a tensor with its transformers name, and undoes what converting did to it.
+    """
 
     def __init__(
         self,
@@ -30,21 +33,25 @@ class GgufCheckpoint(Checkpoint):
         names: TensorNames,
         restore: Callable[[str, StoredTensor], StoredTensor],
     ) -> None:
-        super().__init__(
-            {
-                name: StoredTensor(each.format, each.shape, each.read)
-                for name, each in file.tensors.items()
-            }
-        )
-        self._file, self._names, self._restore = file, names, restore
+        tensors = {
+            name: StoredTensor(entry.format, entry.shape, entry.read)
+            for name, entry in file.tensors.items()
+        }
+        super().__init__(tensors)
+        self._file = file
+        self._names = names
+        self._restore = restore
         for name in filter(names.is_spare, file.tensors):
             del self.unused[name]
 
     def get(self, name: str, index: int | None = None) -> StoredTensor | None:
-        known = self._names.in_file(name) or ""
-        found = known if known in self.tensors else f"{known}.weight"
-        tensor = super().get(found, index)
-        return self._restore(name, _readable(found, tensor)) if tensor else None
+        gguf_name = self._names.in_file(name) or ""
+        if gguf_name not in self.tensors:
+            gguf_name += ".weight"
+        tensor = super().get(gguf_name, index)
+        if tensor is None:
+            return None
+        return self._restore(name, _readable(gguf_name, tensor))
 
     def rope_divisors(self) -> StoredTensor | None:
         return super().get(_ROPE_DIVISORS)
@@ -58,6 +65,7 @@ class GgufCheckpoint(Checkpoint):
 
 
 def _readable(name: str, tensor: StoredTensor) -> StoredTensor:
+    """Return a tensor in a format that kernels read, widened if need be."""
     if tensor.format in KERNEL_FORMATS:
         return tensor
     _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.format]]

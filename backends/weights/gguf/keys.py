@@ -18,7 +18,7 @@ from backends.weights.tensors import StoredTensor
 log = logging.getLogger("tidemill.model")
 
 _LARGEST_SIZE = 1 << 24
-_ARCHITECTURES = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+_ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 # Settings that change results, each with the value at which it does not.
 _NEUTRAL = {
     **dict.fromkeys(("attention.causal", "expert_weights_scale", "attention.output_scale"), 1),
@@ -51,7 +51,8 @@ class Keys:
     """Reads the keys under the architecture's name, and notes which have been read."""
 
     def __init__(self, file: GgufFile) -> None:
-        self.file, self.architecture = file, file.required("general.architecture", str)
+        self.file = file
+        self.architecture = file.required("general.architecture", str)
         prefix = f"{self.architecture}."
         self._unread = {
             key.removeprefix(prefix): value
@@ -60,17 +61,19 @@ class Keys:
         }
 
     def size(self, name: str, default: int | None = None, largest: int = _LARGEST_SIZE) -> int:
-        absent = f"{self.architecture}.{name}" not in self.file.metadata
-        value: int = default if default and absent else self.required(name, int)
+        """Return a positive integer. Without a default, the key is required."""
+        is_absent = f"{self.architecture}.{name}" not in self.file.metadata
+        value: int = default if default and is_absent else self.required(name, int)
         return self._checked(name, value, 1, largest)
 
     def sizes(self, name: str, default: int | None = None) -> list[int]:
-        """For each layer. A file has one value for all, or a list."""
-        if not isinstance(given := self.optional(name, object), list):
+        """Return a size for each layer. A file has one value for all, or a list."""
+        given = self.optional(name, object)
+        if not isinstance(given, list):
             return [self.size(name, default)] * self.layers
-        if len(given) < self.layers or not all(isinstance(each, int) for each in given):
+        if len(given) < self.layers or not all(isinstance(size, int) for size in given):
             raise StartupError(f"in {self.file.path}, {name} lacks a number for each layer")
-        return [self._checked(name, each, 0, _LARGEST_SIZE) for each in given[: self.layers]]
+        return [self._checked(name, size, 0, _LARGEST_SIZE) for size in given[: self.layers]]
 
     def required(self, name: str, kind: type[Any]) -> Any:
         self._unread.pop(name, None)
@@ -81,18 +84,19 @@ class Keys:
         return self.file.optional(f"{self.architecture}.{name}", kind)
 
     def values(self, tensor: str) -> NDArray[np.float32] | None:
+        """Return a tensor as floats, or None if the file lacks it."""
         entry = self.file.tensors.get(tensor)
         return StoredTensor(entry.format, entry.shape, entry.read).floats() if entry else None
 
     @property
     def layers(self) -> int:
-        """Without the layers at the end that only draft tokens."""
+        """The number of layers, without those at the end that only draft tokens."""
         count = self.size("block_count", largest=len(self.file.tensors))
         drafting = self.optional("nextn_predict_layers", int) or 0
         return count - self._checked("nextn_predict_layers", drafting, 0, count - 1)
 
     def finish(self) -> None:
-        """Called once the config has been read."""
+        """Refuse the unread keys that would change results, and warn of the others."""
         unknown = []
         for name, value in self._unread.items():
             if self._is_without_effect(name, value):
@@ -123,7 +127,10 @@ class Keys:
 
 
 class TensorNames:
-    """`renamed` has the names within a layer that the gguf package does not translate."""
+    """Translates transformers' tensor names into GGUF's.
+
+    `renamed` has the names within a layer that the gguf package does not translate.
+    """
 
     def __init__(self, keys: Keys, renamed: Mapping[str, str]) -> None:
         self._map = gguf.get_tensor_name_map(_ARCHITECTURES[keys.architecture], keys.layers)
@@ -138,8 +145,9 @@ class TensorNames:
         parts = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
         if parts and parts[2] in self._renamed:
             return f"blk.{parts[1]}.{self._renamed[parts[2]]}"
-        found: str | None = self._map.get_name(name, (".weight", ".bias"))
-        return found
+        gguf_name: str | None = self._map.get_name(name, (".weight", ".bias"))
+        return gguf_name
 
     def is_spare(self, in_file: str) -> bool:
+        """Tell whether a tensor of the file may stay unused."""
         return in_file.startswith(self._spare)

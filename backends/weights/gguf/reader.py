@@ -18,7 +18,8 @@ from backends.weights.tensors import FileRows
 T = TypeVar("T")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _FIRST_READ_BYTES = 1 << 20
-_ARRAY, _STRING = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING
+_ARRAY = gguf.GGUFValueType.ARRAY
+_STRING = gguf.GGUFValueType.STRING
 
 
 @dataclass(frozen=True)
@@ -42,20 +43,24 @@ class GgufFile:
         return value
 
     def required(self, key: str, kind: type[T]) -> T:
-        if (value := self.optional(key, kind)) is None:
+        value = self.optional(key, kind)
+        if value is None:
             raise StartupError(f"{self.path} lacks the key {key}")
         return value
 
 
 class _Reader(gguf.GGUFReader):  # type: ignore[misc]
-    """Checks every length against the file, and reads arrays in one go: the base class makes
-    several numpy objects for each token, which takes seconds and hundreds of megabytes.
+    """Reads a header from an `OpenFile`, and checks every length against the file's size.
 
-    It never touches the base class's map of the file, but reads the header from `file`."""
+    It reads arrays in one go: the base class makes several numpy objects for each token, which
+    takes seconds and hundreds of megabytes. It never touches the base class's map of the file.
+    """
 
     def __init__(self, file: OpenFile) -> None:
+        # The values of each array, by its offset in the file.
         self.arrays: dict[int, list[Any]] = {}
-        self._file, self._header = file, b""
+        self._file = file
+        self._header = b""
         self._is_past_header = False
         super().__init__(file.path)
 
@@ -66,7 +71,8 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
             )
 
     def _bytes(self, start: int, end: int) -> bytes:
-        if end > (held := len(self._header)):
+        held = len(self._header)
+        if end > held:
             self._require(end)
             wanted = min(max(end, 2 * held, _FIRST_READ_BYTES), self._file.size)
             self._header += self._file.read(held, wanted - held).tobytes()
@@ -101,32 +107,39 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
                 values.append(self._bytes(start, end).decode(errors="replace"))
         else:
             numbers = self._get(end, self.gguf_scalar_to_np[kind], count)
-            values, end = numbers.tolist(), end + numbers.nbytes
+            values = numbers.tolist()
+            end = end + numbers.nbytes
         self.arrays[orig_offs] = values
         return end - orig_offs, [np.array([orig_offs])], [0], [_ARRAY]
 
     def metadata(self) -> dict[str, Any]:
-        return {
-            name: self.arrays[int(field.parts[-1][0])]
-            if field.types == [_ARRAY]
-            else field.contents()
-            for name, field in self.fields.items()
-        }
+        values: dict[str, Any] = {}
+        for name, field in self.fields.items():
+            if field.types == [_ARRAY]:
+                offset = int(field.parts[-1][0])
+                values[name] = self.arrays[offset]
+            else:
+                values[name] = field.contents()
+        return values
 
 
 def parts_of(path: Path) -> list[Path]:
-    if not (match := _PART.search(path.name)):
+    """Return all parts of a split file, given any one of them, or else the file alone."""
+    match = _PART.search(path.name)
+    if not match:
         return [path]
-    names = (f"-{part:05}-of-{match[1]}" for part in range(1, int(match[1]) + 1))
-    return [path.with_name(_PART.sub(name, path.name)) for name in names] or [path]
+    endings = [f"-{part:05}-of-{match[1]}" for part in range(1, int(match[1]) + 1)]
+    return [path.with_name(_PART.sub(ending, path.name)) for ending in endings] or [path]
 
 
 def read_gguf(path: Path, opened: OpenFiles | None = None) -> GgufFile:
-    paths, opened = parts_of(path), opened or OpenFiles()
-    parts = [_read_part(opened.at(each)) for each in paths]
+    paths = parts_of(path)
+    opened = opened or OpenFiles()
+    parts = [_read_part(opened.at(part_path)) for part_path in paths]
     tensors = {name: entry for part in parts for name, entry in part.tensors.items()}
     whole = GgufFile(paths[0], parts[0].metadata, tensors)
-    if (count := whole.optional("split.count", int) or 1) != len(parts):
+    count = whole.optional("split.count", int) or 1
+    if count != len(parts):
         raise StartupError(f"{path} is one of {count} parts; keep their names (-00001-of-...)")
     return whole
 
@@ -142,7 +155,7 @@ def _read_part(file: OpenFile) -> GgufFile:
     try:
         with np.errstate(all="raise"):
             reader = _Reader(file)
-        tensors = {each.name: _entry(file, each) for each in reader.tensors}
+        tensors = {tensor.name: _entry(file, tensor) for tensor in reader.tensors}
         return GgufFile(path, reader.metadata(), tensors)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error

@@ -14,20 +14,23 @@ from backends.weights.gguf.encoder_tokenizer import unigrams, word_pieces
 from backends.weights.gguf.reader import GgufFile
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTIONS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+"
 _REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
-# Each pattern splits the pieces that the one before it left.
 _THREE_DIGITS = rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
 def _by_case(ending: str, digits: str) -> str:
+    """Return a pattern that also splits words where their case changes."""
     words = (rf"{_LEAD}{body}{ending}" for body in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*"))
     return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _BLANKS])
 
 
+# Each pattern splits the pieces that the one before it left.
 _SPLITS = {
     "llama-bpe": [_THREE_DIGITS],
     "smaug-bpe": [_THREE_DIGITS],
@@ -50,37 +53,35 @@ _ALIASES = {
 }
 # These take a whole word from the vocabulary before they try any merge, and start with BOS.
 _WHOLE_WORDS_FIRST = ("llama-bpe", "tekken")
+_ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\u2581"
 
 
 def gguf_tokenizer(file: GgufFile, *, strips_after_special: bool = False) -> Tokenizer:
+    """Build a file's tokenizer, with its special tokens and its chat templates."""
     from transformers import PreTrainedTokenizerFast
 
     kind = file.optional("tokenizer.ggml.model", str)
-    if not (tokens := file.optional("tokenizer.ggml.tokens", list)) or kind in (None, "none"):
+    tokens = file.optional("tokenizer.ggml.tokens", list)
+    if not tokens or kind in (None, "none"):
         raise StartupError(f"{file.path} has no vocabulary")
-    builders = {"gpt2": _byte_pairs, "bert": word_pieces, "t5": unigrams}
-    if kind not in ("llama", "gemma4", *builders):
+    # Each returns a tokenizer, and whether it adds BOS unless the file says otherwise.
+    builders = {
+        "gpt2": _byte_pairs,
+        "llama": _sentence_pieces,
+        "gemma4": _sentence_pieces,
+        "bert": word_pieces,
+        "t5": unigrams,
+    }
+    if kind not in builders:
         raise StartupError(f"{file.path} has the unsupported tokenizer model {kind!r}")
     types = file.optional("tokenizer.ggml.token_type", list) or [TokenType.NORMAL] * len(tokens)
     names = {name: _token(file, tokens, name) for name in ("bos", "eos")}
     try:
-        fast, adds_bos = builders.get(kind, _sentence_pieces)(file, tokens)
+        fast, adds_bos = builders[kind](file, tokens)
         strips = strips_after_special and kind == "llama"
-        special = (TokenType.CONTROL, TokenType.UNKNOWN)
-        fast.add_tokens(
-            [
-                AddedToken(
-                    text,
-                    special=token_type in special,
-                    normalized=False,
-                    rstrip=strips and text not in _NEVER_STRIP,
-                )
-                for text, token_type in zip(tokens, types, strict=True)
-                if token_type in (*special, TokenType.USER_DEFINED)
-            ]
-        )
+        fast.add_tokens(_added_tokens(tokens, types, strips=strips))
     except StartupError:
         raise
     except Exception as error:  # The tokenizers package raises plain Exception.
@@ -89,26 +90,40 @@ def gguf_tokenizer(file: GgufFile, *, strips_after_special: bool = False) -> Tok
         ) from error
     if fast.post_processor is None:
         _add_markers(fast, file, names, adds_bos)
-    return Tokenizer(
-        PreTrainedTokenizerFast(
-            tokenizer_object=fast,
-            bos_token=names["bos"],
-            eos_token=names["eos"],
-            chat_template=_templates(file),
-        )
+    pretrained = PreTrainedTokenizerFast(
+        tokenizer_object=fast,
+        bos_token=names["bos"],
+        eos_token=names["eos"],
+        chat_template=_templates(file),
     )
+    return Tokenizer(pretrained)
+
+
+def _added_tokens(tokens: list[str], types: list[int], *, strips: bool) -> list[Any]:
+    """Return the tokens that are never split. With `strips`, they take the space after them."""
+    added = []
+    for text, token_type in zip(tokens, types, strict=True):
+        if token_type in _ADDED_TYPES:
+            is_special = token_type != TokenType.USER_DEFINED
+            rstrip = strips and text not in _NEVER_STRIP
+            added.append(AddedToken(text, special=is_special, normalized=False, rstrip=rstrip))
+    return added
 
 
 def _templates(file: GgufFile) -> str | dict[str, str] | None:
-    """As transformers has them: one, or several by name."""
-    key = "tokenizer.chat_template"
+    """Return the chat templates as transformers has them: one, or several by name."""
+    prefix = "tokenizer.chat_template."
     named = {
-        each.removeprefix(f"{key}."): file.required(each, str)
-        for each in file.metadata
-        if each.startswith(f"{key}.")
+        key.removeprefix(prefix): file.required(key, str)
+        for key in file.metadata
+        if key.startswith(prefix)
     }
-    default = file.optional(key, str)
-    return (named | {"default": default} if default else named) if named else default
+    default = file.optional("tokenizer.chat_template", str)
+    if not named:
+        return default
+    if default:
+        named["default"] = default
+    return named
 
 
 def _token(file: GgufFile, tokens: list[str], name: str) -> str | None:
@@ -123,12 +138,14 @@ def _ids(tokens: list[str]) -> dict[str, int]:
 
 
 def _byte_pairs(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
-    if not (given := file.optional("tokenizer.ggml.pre", str)):
+    given = file.optional("tokenizer.ggml.pre", str)
+    if not given:
         raise StartupError(
             f"{file.path} names no pre-tokenizer (tokenizer.ggml.pre), so text would be split "
             "unlike in training; convert the model again"
         )
-    if (name := _ALIASES.get(given, given)) not in _SPLITS:
+    name = _ALIASES.get(given, given)
+    if name not in _SPLITS:
         known = ", ".join(_SPLITS)
         raise StartupError(f"{file.path} has the unknown pre-tokenizer {given!r}; known: {known}")
     fast = FastTokenizer(
@@ -142,12 +159,16 @@ def _byte_pairs(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
 
 
 def _merges(file: GgufFile) -> list[tuple[str, str]]:
-    merges = file.required("tokenizer.ggml.merges", list)
-    return [(each[: (cut := each.index(" ", 1))], each[cut + 1 :]) for each in merges]
+    pairs = []
+    for merge in file.required("tokenizer.ggml.merges", list):
+        # The first token may itself be a space.
+        cut = merge.index(" ", 1)
+        pairs.append((merge[:cut], merge[cut + 1 :]))
+    return pairs
 
 
 def _merges_by_score(file: GgufFile, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours whose union scores best, which is BPE in that order."""
+    """Return merges with which BPE acts as SentencePiece: the best-scoring union first."""
     scores = file.required("tokenizer.ggml.scores", list)
     return [
         (text[:cut], text[cut:])
@@ -158,7 +179,8 @@ def _merges_by_score(file: GgufFile, ids: dict[str, int]) -> list[tuple[str, str
 
 
 def _sentence_pieces(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
-    ids, has_merges = _ids(tokens), file.optional("tokenizer.ggml.model", str) == "gemma4"
+    ids = _ids(tokens)
+    has_merges = file.optional("tokenizer.ggml.model", str) == "gemma4"
     merges = _merges(file) if has_merges else _merges_by_score(file, ids)
     fast = FastTokenizer(models.BPE(ids, merges, byte_fallback=True))
     pads = not has_merges and file.optional("tokenizer.ggml.add_space_prefix", bool) is not False
@@ -170,11 +192,17 @@ def _sentence_pieces(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
 
 
 def _add_markers(fast: Any, file: GgufFile, names: dict[str, str | None], adds_bos: bool) -> None:
-    def marker(name: str, default: bool) -> list[str]:
-        wanted, text = file.optional(f"tokenizer.ggml.add_{name}_token", bool), names[name]
-        return [text] if text and (default if wanted is None else wanted) else []
+    """Make the tokenizer put BOS and EOS around a text, as far as the file asks for them."""
 
-    before, after = marker("bos", adds_bos), marker("eos", False)
+    def marker(name: str, default: bool) -> list[str]:
+        is_wanted = file.optional(f"tokenizer.ggml.add_{name}_token", bool)
+        if is_wanted is None:
+            is_wanted = default
+        text = names[name]
+        return [text] if text and is_wanted else []
+
+    before = marker("bos", adds_bos)
+    after = marker("eos", False)
     fast.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
         special_tokens=[(text, fast.token_to_id(text)) for text in {*before, *after}],

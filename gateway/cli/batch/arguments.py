@@ -39,9 +39,8 @@ def run_batch(
     from gateway.cli.batch.job import run_job
 
     settings = given(model=model, config=config, served_model_name=served_model_name, **flags)
-    tally = run_job(
-        load_config(settings, os.environ), input_file, output_file, retries=retry_failed
-    )
+    loaded_config = load_config(settings, os.environ)
+    tally = run_job(loaded_config, input_file, output_file, retries=retry_failed)
     typer.echo(f"{output_file} has {tally.rows} rows, {tally.errors} of them errors", err=True)
     if tally.errors:
         typer.echo("Correct those rows if need be, and run again with --retry-failed.", err=True)

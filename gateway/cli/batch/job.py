@@ -28,8 +28,11 @@ from gateway.server.gateway import Gateway
 log = logging.getLogger("tidemill.batch")
 
 _URLS = (
-    *("/v1/chat/completions", "/v1/completions", "/v1/responses"),
-    *("/v1/embeddings", "/v1/rerank"),
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/v1/rerank",
 )
 # Finished rows wait for an earlier one that is slow, up to so many times those that run.
 _LOOKAHEAD = 8
@@ -38,6 +41,7 @@ _RETRY_SECONDS = 0.1
 
 
 def run_job(config: Config, source: Path, target: Path, *, retries: bool = False) -> Tally:
+    """Answer the rows of `source` that `target` has no reply to. With `retries`, failed ones too."""
     if config.store_state is not None:
         raise StartupError("no model: name one, or give --config")
     quiet = ServerOptions(enable_log_requests=False, memory_limit=config.server.memory_limit)
@@ -45,7 +49,7 @@ def run_job(config: Config, source: Path, target: Path, *, retries: bool = False
     total = sum(1 for _ in lines_of(source, config.limits.body_bytes))
     if target.exists() and target.samefile(source):
         raise StartupError("the output must be another file than the input")
-    job = " ".join(str(each.serving.model or each.names[0]) for each in config.backends)
+    job = " ".join(str(entry.serving.model or entry.names[0]) for entry in config.backends)
     all_rows = partial(read_rows, source, job, _URLS, config.limits)
     with opened_output(target) as output, closing(all_rows()) as rows, closing(all_rows()) as again:
         output.catch_up(rows, retries=retries)
@@ -67,10 +71,10 @@ def run_job(config: Config, source: Path, target: Path, *, retries: bool = False
 async def _run(
     config: Config, failed: Iterator[Row] | None, rows: Iterator[Row], output: Output, total: int
 ) -> None:
-    """Answers the `failed` rows again, and then the `rows` that have no reply yet."""
-    local = [each.options for each in config.backends if each.is_local] or [LocalOptions("")]
-    at_once = min(min(each.max_waiting, 2 * each.max_num_seqs) for each in local)
-    done = output.tally.rows - (output.tally.errors if failed else 0)
+    """Answer the `failed` rows again, and then the `rows` that have no reply yet."""
+    done = output.tally.rows
+    if failed:
+        done -= output.tally.errors
     gateway = Gateway(config)
     try:
         await gateway.load()
@@ -79,7 +83,7 @@ async def _run(
         transport = httpx.ASGITransport(gateway.app)
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             with tqdm(total=total, initial=done, unit="row") as bar:
-                job = _Job(client, makers, at_once, bar.update)
+                job = _Job(client, makers, _rows_at_once(config), bar.update)
                 if failed:
                     with output.replacing_failures() as replace_next:
                         await job.run(failed, replace_next)
@@ -88,7 +92,15 @@ async def _run(
         await gateway.close()
 
 
+def _rows_at_once(config: Config) -> int:
+    """Return how many rows keep the smallest engine busy without filling its queue."""
+    engines = [entry.options for entry in config.backends if entry.is_local] or [LocalOptions("")]
+    return min(min(options.max_waiting, 2 * options.max_num_seqs) for options in engines)
+
+
 class _Job:
+    """Sends rows side by side, and writes their results in order."""
+
     def __init__(
         self,
         client: httpx.AsyncClient,
@@ -96,16 +108,22 @@ class _Job:
         at_once: int,
         on_answer: Callable[[], object],
     ) -> None:
-        self._client, self._makers = client, makers
-        self._at_once, self._on_answer = at_once, on_answer
-        self._places = asyncio.Semaphore(at_once)
-        self._asking = self._held_bytes = 0
+        self._client = client
+        self._makers = makers
+        self._at_once = at_once
+        self._on_answer = on_answer
+        self._turns = asyncio.Semaphore(at_once)
+        self._in_flight = 0
+        self._held_bytes = 0
 
     async def run(self, rows: Iterator[Row], write: Callable[[dict[str, Any]], None]) -> None:
         unwritten: deque[asyncio.Task[tuple[dict[str, Any], int]]] = deque()
         try:
             while True:
-                while self._has_room(len(unwritten)) and (row := next(rows, None)):
+                while self._has_room(len(unwritten)):
+                    row = next(rows, None)
+                    if row is None:
+                        break
                     self._held_bytes += len(row.body)
                     unwritten.append(asyncio.create_task(self._answer(row)))
                 if not unwritten:
@@ -123,14 +141,16 @@ class _Job:
         return unwritten < _LOOKAHEAD * self._at_once and self._held_bytes < _HELD_BYTES
 
     async def _answer(self, row: Row) -> tuple[dict[str, Any], int]:
-        """With the bytes that it holds."""
+        """Return a row's result, and the bytes that the two hold until it is written."""
         if row.fault:
             self._on_answer()
             return failure_of(row, row.fault, "invalid_row"), 0
-        async with self._places:
+        async with self._turns:
+            reply = await self._ask(row)
             # While others run, a full queue will have room again.
-            while (reply := await self._ask(row)).status_code == 429 and self._asking:  # noqa: ASYNC110
+            while reply.status_code == 429 and self._in_flight:
                 await asyncio.sleep(_RETRY_SECONDS)
+                reply = await self._ask(row)
         body = orjson.loads(reply.content)
         if reply.status_code in (429, 502, 503):
             # No fault of the row's, so a later run is to try it again.
@@ -143,8 +163,8 @@ class _Job:
         return result, len(row.body) + len(reply.content)
 
     async def _ask(self, row: Row) -> httpx.Response:
-        self._asking += 1
+        self._in_flight += 1
         try:
             return await self._client.post(row.url, content=row.body)
         finally:
-            self._asking -= 1
+            self._in_flight -= 1

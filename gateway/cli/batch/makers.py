@@ -30,7 +30,8 @@ class Makers:
     """Each one that has written a reply must still be among its model's backends."""
 
     def __init__(self, catalog: Catalog, earlier: Iterable[Maker]) -> None:
-        self._catalog, self._used = catalog, set(earlier)
+        self._catalog = catalog
+        self._used = set(earlier)
 
     async def check_earlier(self) -> None:
         """Loads any lazy model that an earlier run has used, since only that tells its identity."""

@@ -32,13 +32,15 @@ class Tally:
 def result_of(
     row: Row, status: int, body: Any, ignored: str | None, maker: Maker | None
 ) -> dict[str, Any]:
+    """Return the output row for a reply."""
     response = {"status_code": status, "request_id": row.id, "body": body}
     if status != 200:
         error = body["error"]
         return failure_of(row, error["message"], error.get("code") or error["type"], response)
     # They would make each run's file differ.
     body.pop("timings", None)
-    response |= {"ignored": ignored} if ignored else {}
+    if ignored:
+        response["ignored"] = ignored
     result = {"id": row.id, "custom_id": row.custom_id, "response": response, "error": None}
     if maker:
         result["tidemill"] = {"version": VERSION, **asdict(maker)}
@@ -46,6 +48,7 @@ def result_of(
 
 
 def failure_of(row: Row, message: str, code: str, response: Any = None) -> dict[str, Any]:
+    """Return the output row for an error."""
     error = {"code": code, "message": message, "line": row.line}
     return {"id": row.id, "custom_id": row.custom_id, "response": response, "error": error}
 
@@ -59,8 +62,11 @@ def _parse(line: bytes) -> dict[str, Any]:
 
 
 class Output:
+    """The open, locked file of replies."""
+
     def __init__(self, path: Path, opened: ExitStack) -> None:
-        self._path, self._opened = path, opened
+        self._path = path
+        self._opened = opened
         self._file = self._open(path, "ab")
         self.tally = Tally()
         # What made the replies of earlier runs.
@@ -68,9 +74,10 @@ class Output:
         self.unattributed_rows = 0
 
     def catch_up(self, rows: Iterator[Row], *, retries: bool = False) -> None:
-        """Takes from `rows` those that an earlier run has answered.
+        """Take from `rows` those that an earlier run has answered.
 
-        With `retries`, a row that failed may have been corrected in the input since."""
+        With `retries`, a row that failed may have been corrected in the input since.
+        """
         if not self._path.is_file():
             return
         with self._path.open("rb") as earlier:
@@ -87,6 +94,7 @@ class Output:
         self._count(result)
 
     def failed_among(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Yield the rows whose earlier reply is an error."""
         with self._path.open("rb") as earlier:
             lines = (line for line in earlier if line.strip())
             for line, row in zip(lines, rows, strict=False):
@@ -95,30 +103,31 @@ class Output:
 
     @contextmanager
     def replacing_failures(self) -> Iterator[Callable[[dict[str, Any]], None]]:
-        """Gives a function that puts a result in the place of the next failed row.
+        """Give a function that puts a result in the place of the next failed row.
 
-        It writes a copy, so that a crash loses none of the earlier replies."""
+        It writes a copy, so that a crash loses none of the earlier replies.
+        """
         path = self._path.resolve()
-        draft_path = path.with_name(f".{path.name}.part")
-        draft = self._open(draft_path, "wb")
-        shutil.copymode(path, draft_path)
+        copy_path = path.with_name(f".{path.name}.part")
+        copy = self._open(copy_path, "wb")
+        shutil.copymode(path, copy_path)
         earlier = self._opened.enter_context(path.open("rb"))
 
         def replace_next(result: dict[str, Any]) -> None:
             for line in earlier:
                 if line.strip() and _has_failed(_parse(line)):
                     break
-                draft.write(line)
-            draft.write(orjson.dumps(result) + b"\n")
+                copy.write(line)
+            copy.write(orjson.dumps(result) + b"\n")
             if not _has_failed(result):
                 self.tally.errors -= 1
 
         def commit() -> None:
-            shutil.copyfileobj(earlier, draft)
-            draft.flush()
-            os.fsync(draft.fileno())
-            draft_path.replace(path)
-            self._file = draft
+            shutil.copyfileobj(earlier, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
+            copy_path.replace(path)
+            self._file = copy
 
         try:
             yield replace_next
@@ -128,7 +137,7 @@ class Output:
             commit()
             raise
         finally:
-            draft_path.unlink(missing_ok=True)
+            copy_path.unlink(missing_ok=True)
 
     def _open(self, path: Path, mode: Literal["ab", "wb"]) -> BinaryIO:
         file = self._opened.enter_context(path.open(mode))
@@ -138,9 +147,11 @@ class Output:
 
     def _count(self, result: dict[str, Any]) -> None:
         self.tally.rows += 1
-        self.tally.errors += _has_failed(result)
+        if _has_failed(result):
+            self.tally.errors += 1
 
     def _take_earlier(self, line: bytes, row: Row | None, *, retries: bool) -> None:
+        """Count a line of an earlier run, which must be the reply to `row`."""
         place = f"row {self.tally.rows + 1} of {self._path}"
         try:
             result = _parse(line)
@@ -165,7 +176,8 @@ def _maker_of(result: dict[str, Any], place: str) -> Maker | None:
     if "tidemill" not in result:
         return None
     fields = dict(result["tidemill"])
-    if (version := fields.pop("version")) != VERSION:
+    version = fields.pop("version")
+    if version != VERSION:
         raise StartupError(f"{place} has version {version}; this release reads up to {VERSION}")
     return Maker(**fields)
 

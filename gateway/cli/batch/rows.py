@@ -24,8 +24,10 @@ _KEYS = {"custom_id", "method", "url", "body"}
 
 @dataclass(frozen=True)
 class Row:
+    """One request of a batch. If it is malformed, `fault` says how."""
+
     line: int
-    # Of its content, so that a job which goes on can tell whether it is the same job.
+    # A hash of its content, so that a job which goes on can tell whether it is the same job.
     id: str
     custom_id: str | None = None
     url: str = ""
@@ -34,16 +36,19 @@ class Row:
 
 
 def lines_of(path: Path, longest: int) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers. Of a longer one, only so much and one more."""
+    """Yield the lines that are not blank, with their numbers.
+
+    A line of over `longest` characters is cut one character after that.
+    """
     if path.exists() and not path.is_file():
         raise StartupError(f"{path} must be a plain file, since it is read more than once")
     try:
         with open_text(path) as file:
-            pieces = iter(partial(file.readline, longest + 1), "")
-            for number, line in enumerate(pieces, 1):
+            chunks = iter(partial(file.readline, longest + 1), "")
+            for number, line in enumerate(chunks, 1):
                 rest = line
                 while not rest.endswith("\n"):
-                    rest = next(pieces, "\n")
+                    rest = next(chunks, "\n")
                 # Files that were joined have a byte order mark each.
                 if line.strip("\ufeff \t\n"):
                     yield number, line.removeprefix("\ufeff").removesuffix("\n")
@@ -52,7 +57,7 @@ def lines_of(path: Path, longest: int) -> Iterator[tuple[int, str]]:
 
 
 def read_rows(path: Path, job: str, urls: Collection[str], limits: Limits) -> Generator[Row]:
-    """`job` names what else the replies depend on."""
+    """Yield a file's rows. `job` names what else the replies depend on."""
     # On disk, so that memory does not grow with the file.
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY)")
@@ -77,16 +82,18 @@ def _document(line: str, limits: Limits) -> dict[str, Any]:
         limit = f"{limits.body_bytes} bytes (limits.body_bytes)"
         raise RequestError(f"the row is longer than the limit of {limit}")
     try:
-        count_values(raw := line.encode(), limits)
+        raw = line.encode()
     except UnicodeEncodeError:
         raise RequestError("the row is not UTF-8 text") from None
+    count_values(raw, limits)
     return parse_object(raw, limits)
 
 
 def _custom_id(document: dict[str, Any]) -> str:
-    if not isinstance(given := document.get("custom_id"), str):
+    custom_id = document.get("custom_id")
+    if not isinstance(custom_id, str):
         raise RequestError("custom_id must be a string")
-    return given
+    return custom_id
 
 
 def _check(document: dict[str, Any], urls: Collection[str]) -> None:
@@ -96,7 +103,8 @@ def _check(document: dict[str, Any], urls: Collection[str]) -> None:
         raise RequestError("method must be POST")
     if str(document.get("url")) not in urls:
         raise RequestError(f"url must be one of {', '.join(urls)}")
-    if not isinstance(body := document.get("body"), dict):
+    body = document.get("body")
+    if not isinstance(body, dict):
         raise RequestError("body must be an object")
     if body.get("stream"):
         raise RequestError("a row cannot be streamed")

@@ -39,8 +39,10 @@ def run_bench(
     finally:
         # After Ctrl-C too: the loads that were finished are worth keeping.
         if results:
-            _publish(Report(str(target.url).rstrip("/"), started_at, workload, results), json, plot)
-    if failed := sum(result.failed for result in results):
+            report = Report(str(target.url).rstrip("/"), started_at, workload, results)
+            _publish(report, json, plot)
+    failed = sum(result.failed for result in results)
+    if failed:
         raise StartupError(f"{failed} of {sum(load.requests for load in loads)} requests failed")
 
 

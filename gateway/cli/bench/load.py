@@ -19,6 +19,8 @@ _ARRIVAL_SECONDS = 20
 
 @dataclass(frozen=True)
 class Load:
+    """So many `requests`, from `level` clients or at `level` arrivals a second."""
+
     kind: Literal["concurrency", "rate"]
     level: float
     requests: int
@@ -30,15 +32,19 @@ class Load:
 
     @staticmethod
     def at_rate(rate: float, requests: int | None) -> Load:
-        return Load("rate", rate, requests or max(_LEAST_REQUESTS, round(_ARRIVAL_SECONDS * rate)))
+        enough = max(_LEAST_REQUESTS, round(_ARRIVAL_SECONDS * rate))
+        return Load("rate", rate, requests or enough)
 
     def __str__(self) -> str:
         if self.kind == "rate":
             return f"{self.level:g} req/s"
-        return f"{self.level:g} client{'' if self.level == 1 else 's'}"
+        return "1 client" if self.level == 1 else f"{self.level:g} clients"
 
     async def apply(self, send: Send, seed: int) -> None:
-        await (self._arrivals(send, seed) if self.kind == "rate" else self._clients(send))
+        if self.kind == "rate":
+            await self._arrivals(send, seed)
+        else:
+            await self._clients(send)
 
     async def _clients(self, send: Send) -> None:
         remaining = iter(range(self.requests))
@@ -58,6 +64,11 @@ class Load:
 
 
 def arrival_times(rate: float, count: int, seed: int) -> list[float]:
-    """A Poisson process, given that its mean gap is 1 / rate: short runs offer the stated rate."""
-    draw, span = random.Random(seed), (count - 1) / rate
-    return sorted([0.0, span, *(draw.uniform(0, span) for _ in range(count - 2))])[:count]
+    """Return the times of a Poisson process, in seconds from the first.
+
+    The last time is fixed, so that even a short run offers the stated rate.
+    """
+    rng = random.Random(seed)
+    last = (count - 1) / rate
+    between = [rng.uniform(0, last) for _ in range(count - 2)]
+    return sorted([0.0, last, *between])[:count]

@@ -19,18 +19,20 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 def parse_loads(concurrency: str | None, rate: str | None, requests: int | None) -> list[Load]:
     if concurrency is None and rate is None:
         concurrency = _DEFAULT_CONCURRENCY
-    clients = [int(each) for each in _levels("--concurrency", concurrency, int, 1)]
+    clients = [int(level) for level in _levels("--concurrency", concurrency, int, 1)]
     if requests and requests < max(clients, default=0):
         raise StartupError(f"--requests {requests} cannot keep {max(clients)} clients busy")
-    loads = [Load.of_clients(each, requests) for each in clients]
-    return loads + [Load.at_rate(each, requests) for each in _levels("--rate", rate, float, 0.001)]
+    loads = [Load.of_clients(count, requests) for count in clients]
+    loads += [Load.at_rate(level, requests) for level in _levels("--rate", rate, float, 0.001)]
+    return loads
 
 
 def _levels(flag: str, text: str | None, kind: type[float], least: float) -> list[float]:
+    """Parse a flag's numbers, which commas separate."""
     if text is None:
         return []
     try:
-        levels = [kind(each) for each in text.split(",")]
+        levels = [kind(word) for word in text.split(",")]
     except ValueError:
         levels = []
     if not levels or not all(least <= level <= 10_000 for level in levels):

@@ -1,4 +1,4 @@
-"""Throughput against latency. Needs the `plot` extra."""
+"""Plots throughput against latency. Needs the `plot` extra."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ def save_plot(report: Report, path: Path) -> None:
     figure = Figure(figsize=(11, 4.6), dpi=130, layout="constrained")
     figure.suptitle(f"{report.workload.model} at {report.url}", parse_math=False)
     left, right = figure.subplots(1, 2)
-    _panel(left, "Time to first token (ms)", report.results, lambda each: each.first_token_ms)
-    _panel(right, "Inter-token time (ms)", report.results, lambda each: each.inter_token_ms)
+    _panel(left, "Time to first token (ms)", report.results, lambda result: result.first_token_ms)
+    _panel(right, "Inter-token time (ms)", report.results, lambda result: result.inter_token_ms)
     handles, labels = left.get_legend_handles_labels()
     if handles:
         figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
@@ -33,8 +33,11 @@ def _panel(
     axes: Axes, title: str, results: Sequence[Result], latency: Callable[[Result], Spread | None]
 ) -> None:
     for kind, name, colour, marker in _SWEEPS:
-        sweep = sorted((r for r in results if r.load.kind == kind), key=lambda r: r.load.level)
-        points = [(result, spread) for result in sweep if (spread := latency(result))]
+        points = []
+        for result in sorted(results, key=lambda result: result.load.level):
+            spread = latency(result)
+            if spread and result.load.kind == kind:
+                points.append((result, spread))
         if not points:
             continue
         speeds = [result.output_tokens_per_second for result, _ in points]
@@ -42,10 +45,15 @@ def _panel(
         tails = [max(spread.p99, _FLOOR_MS) for _, spread in points]
         axes.plot(speeds, medians, color=colour, marker=marker, label=f"{name}, median")
         axes.plot(speeds, tails, ":", color=colour, marker=marker, mfc="w", label=f"{name}, p99")
-        for (result, _), point in zip(points, zip(speeds, medians, strict=True), strict=True):
+        for (result, _), speed, median in zip(points, speeds, medians, strict=True):
             label = f"{result.load}, {result.failed} failed" if result.failed else str(result.load)
             axes.annotate(
-                label, point, (6, -9), textcoords="offset points", fontsize=8, color=colour
+                label,
+                (speed, median),
+                (6, -9),
+                textcoords="offset points",
+                fontsize=8,
+                color=colour,
             )
     # Latency spans orders of magnitude between an idle and a saturated server.
     axes.set(xlabel="Output tokens a second", ylabel=title, yscale="log")

@@ -54,7 +54,8 @@ class Report:
         return table
 
     def _notes(self) -> Iterator[str]:
-        if completed := sum(result.completed for result in self.results):
+        completed = sum(result.completed for result in self.results)
+        if completed:
             output = sum(result.output_tokens for result in self.results) / completed
             if any(result.tokens_are_estimated for result in self.results):
                 yield f"The server reports no usage: events count as tokens, {output:.0f} a reply."
@@ -74,4 +75,5 @@ def _percentiles(spread: Spread | None) -> str:
     if spread is None:
         return _row("-", "-", "-")
     values = (spread.p50, spread.p90, spread.p99)
-    return _row(*(f"{value:.{1 if value < 100 else 0}f}" for value in values))
+    cells = [f"{value:.1f}" if value < 100 else f"{value:.0f}" for value in values]
+    return _row(*cells)

@@ -42,7 +42,8 @@ def error_text(document: Any) -> str:
 
 
 async def read_stream(received: AsyncIterator[bytes], sample: Sample) -> None:
-    finished, pending = False, b""
+    finished = False
+    pending = b""
     async for piece in received:
         now = time.perf_counter()
         # Split as bytes: text splitting also breaks at U+2028, which JSON strings may hold.

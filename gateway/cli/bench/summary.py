@@ -1,4 +1,4 @@
-"""From the samples of one load to its figures."""
+"""Computes the figures of one load from its samples."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from gateway.cli.bench.stream import Sample
 
 @dataclass(frozen=True)
 class Spread:
+    """The distribution of a latency."""
+
     mean: float
     p50: float
     p90: float
@@ -27,11 +29,13 @@ class Spread:
             return None
         values = np.array(seconds) * 1000
         figures = (values.mean(), *np.percentile(values, [50, 90, 99, 100]))
-        return Spread(*(round(float(each), 3) for each in figures))
+        return Spread(*(round(float(figure), 3) for figure in figures))
 
 
 @dataclass(frozen=True)
 class Result:
+    """The figures of one load."""
+
     load: Load
     seconds: float
     completed: int
@@ -52,30 +56,34 @@ class Result:
 
 
 def summarise(load: Load, samples: Sequence[Sample]) -> Result:
-    """A failed request takes time, and adds nothing to throughput or to the percentiles."""
-    seconds = max(each.ended for each in samples) - min(each.started for each in samples)
-    good = [each for each in samples if each.error is None]
-    spoke = [each for each in good if each.arrivals]
-    estimated = any(each.reported_tokens is None for each in good)
-    output_tokens = sum(each.output_tokens for each in good)
-    gaps = [after - before for each in spoke for before, after in pairwise(each.arrivals)]
-    paces = [
-        (each.arrivals[-1] - each.arrivals[0]) / (each.output_tokens - 1)
-        for each in spoke
-        if each.output_tokens > 1
+    """Compute a load's figures. A failed request takes time, and adds nothing else to them."""
+    seconds = max(sample.ended for sample in samples) - min(sample.started for sample in samples)
+    completed = [sample for sample in samples if sample.error is None]
+    with_output = [sample for sample in completed if sample.arrivals]
+    estimated = any(sample.reported_tokens is None for sample in completed)
+    output_tokens = sum(sample.output_tokens for sample in completed)
+    gaps = [after - before for sample in with_output for before, after in pairwise(sample.arrivals)]
+    token_seconds = [
+        (sample.arrivals[-1] - sample.arrivals[0]) / (sample.output_tokens - 1)
+        for sample in with_output
+        if sample.output_tokens > 1
     ]
+    first_token_seconds = [sample.arrivals[0] - sample.started for sample in with_output]
+    total_seconds = [sample.ended - sample.started for sample in completed]
+    errors = Counter(sample.error for sample in samples if sample.error)
+    prompt_tokens = sum(sample.prompt_tokens or 0 for sample in completed)
     return Result(
         load=load,
         seconds=round(seconds, 6),
-        completed=len(good),
-        errors=dict(Counter(each.error for each in samples if each.error).most_common()),
-        prompt_tokens=None if estimated else sum(each.prompt_tokens or 0 for each in good),
+        completed=len(completed),
+        errors=dict(errors.most_common()),
+        prompt_tokens=None if estimated else prompt_tokens,
         output_tokens=output_tokens,
         tokens_are_estimated=estimated,
-        requests_per_second=round(len(good) / seconds, 4),
+        requests_per_second=round(len(completed) / seconds, 4),
         output_tokens_per_second=round(output_tokens / seconds, 4),
-        first_token_ms=Spread.in_milliseconds([each.arrivals[0] - each.started for each in spoke]),
+        first_token_ms=Spread.in_milliseconds(first_token_seconds),
         inter_token_ms=Spread.in_milliseconds(gaps),
-        per_output_token_ms=Spread.in_milliseconds(paces),
-        end_to_end_ms=Spread.in_milliseconds([each.ended - each.started for each in good]),
+        per_output_token_ms=Spread.in_milliseconds(token_seconds),
+        end_to_end_ms=Spread.in_milliseconds(total_seconds),
     )

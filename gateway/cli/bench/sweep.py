@@ -17,7 +17,8 @@ from gateway.cli.bench.workload import Workload
 
 class Sweep:
     def __init__(self, target: Target, workload: Workload) -> None:
-        self._target, self._workload = target, workload
+        self._target = target
+        self._workload = workload
         self._bodies = workload.bodies()
 
     async def run(self, loads: Sequence[Load], record: Callable[[Result], None]) -> None:
@@ -37,8 +38,9 @@ class Sweep:
     async def _warm_up(self, progress: Progress) -> None:
         """Loads a lazy model, caches the shared words, and finds a wrong option at once."""
         bar = progress.add_task("warm-up", total=1)
-        if error := (await self._send()).error:
-            raise StartupError(f"{self._target.url}{self._workload.path}: {error}")
+        sample = await self._send()
+        if sample.error:
+            raise StartupError(f"{self._target.url}{self._workload.path}: {sample.error}")
         progress.advance(bar)
 
     async def _measure(self, load: Load, progress: Progress) -> Result:

@@ -16,7 +16,7 @@ from gateway.cli.bench.stream import ReplyError, Sample, error_text, read_stream
 
 
 def base_url(text: str) -> httpx.URL:
-    """A bare address gets /v1; any other path is taken as the API's base."""
+    """Return the API's base. A bare address gets /v1, and any other path is kept."""
     try:
         url = httpx.URL(text)
     except httpx.InvalidURL:
@@ -33,7 +33,8 @@ class Target:
     def __init__(self, url: httpx.URL, api_key: str | None, seconds: float) -> None:
         if api_key and not all("!" <= character <= "~" for character in api_key):
             raise StartupError("--api-key must be printable ASCII without spaces")
-        self.url, self._seconds = url, seconds
+        self.url = url
+        self._seconds = seconds
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._tls = httpx.create_ssl_context()
         # One client for each connection: httpx's own pool scans all of them for every request,
@@ -45,9 +46,11 @@ class Target:
             await self._idle.pop().aclose()
 
     async def only_model(self) -> str:
+        """Return the name of the one model that the server lists."""
         try:
             async with self._request("GET", "models") as response:
-                names = [str(each["id"]) for each in orjson.loads(await response.aread())["data"]]
+                listing = orjson.loads(await response.aread())
+            names = [str(model["id"]) for model in listing["data"]]
         except ReplyError as error:
             raise StartupError(f"cannot list the models at {self.url}models: {error}") from None
         except (ValueError, TypeError, KeyError):
@@ -58,7 +61,10 @@ class Target:
         return names[0]
 
     async def measure(self, path: str, body: dict[str, Any], due: float | None = None) -> Sample:
-        """Counts from `due`, if given, so that a client that falls behind cannot hide a wait."""
+        """Send one request and time its reply.
+
+        The time counts from `due`, if given, so that a client that falls behind cannot hide a wait.
+        """
         sample = Sample(time.perf_counter() if due is None else due)
         try:
             async with self._request("POST", path, body) as response:

@@ -38,11 +38,13 @@ class Workload:
         return "chat/completions" if self.endpoint == "chat" else "completions"
 
     def bodies(self) -> Iterator[dict[str, Any]]:
-        """Fresh words each time, so that a prefix cache helps with the shared words alone."""
-        draw, words = random.Random(self.seed), _WORDS.split()
-        shared = draw.choices(words, k=self.shared_words)
+        """Yield request bodies. Each has fresh words, so only the shared words can be cached."""
+        rng = random.Random(self.seed)
+        words = _WORDS.split()
+        shared = rng.choices(words, k=self.shared_words)
         while True:
-            yield self._body(" ".join(shared + draw.choices(words, k=self.prompt_words)))
+            fresh = rng.choices(words, k=self.prompt_words)
+            yield self._body(" ".join(shared + fresh))
 
     def _body(self, text: str) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self.model, "max_tokens": self.max_tokens}

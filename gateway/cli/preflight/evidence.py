@@ -23,6 +23,7 @@ def model_hashes(model: Path) -> dict[str, str]:
 
 
 def write_checksums(folder: Path) -> None:
+    """List the hash of every file in a folder, as `sha256sum --check` reads them."""
     files = sorted(filter(Path.is_file, folder.rglob("*")))
     lines = [f"{_sha256(path)}  {path.relative_to(folder).as_posix()}\n" for path in files]
     (folder / "SHA256SUMS").write_text("".join(lines))

@@ -46,19 +46,27 @@ def _query(what: str) -> list[list[str]]:
 
 
 def visible_gpus() -> list[GpuState]:
+    """Return the GPUs that CUDA_VISIBLE_DEVICES chooses, in its order, or else all."""
+    gpus = _all_gpus()
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
+        return gpus
+    visible = []
+    for name in map(str.strip, chosen.split(",")):
+        if name:
+            visible += [gpu for gpu in gpus if name == gpu.index or gpu.uuid.startswith(name)]
+    return visible
+
+
+def _all_gpus() -> list[GpuState]:
     if not shutil.which("nvidia-smi"):
         return []
-    users, gpus = _query("compute-apps=gpu_uuid,pid"), []
-    for index, uuid, driver, used, *name in _query(
-        "gpu=index,uuid,driver_version,memory.used,name"
-    ):
-        pids = tuple(pid for owner, pid in users if owner == uuid)
+    processes = _query("compute-apps=gpu_uuid,pid")
+    rows = _query("gpu=index,uuid,driver_version,memory.used,name")
+    gpus = []
+    for index, uuid, driver, used, *name in rows:
+        pids = tuple(pid for gpu_uuid, pid in processes if gpu_uuid == uuid)
         # Devices that share the host's memory report none of their own.
         used_mib = int(used) if used.isdigit() else 0
         gpus.append(GpuState(index, uuid, ", ".join(name), driver, used_mib, pids))
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return gpus
-    wanted = filter(None, map(str.strip, chosen.split(",")))
-    return [
-        gpu for each in wanted for gpu in gpus if each == gpu.index or gpu.uuid.startswith(each)
-    ]
+    return gpus

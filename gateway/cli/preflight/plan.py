@@ -32,12 +32,12 @@ def parse_counts(flag: str, text: str) -> list[int]:
 
 
 def plan_waves(combinations: Sequence[Combination], gpus: Sequence[str]) -> list[list[Combination]]:
-    """No two runs of a wave share a GPU. Without GPUs, each run has the machine to itself."""
+    """Group runs into waves in which no two share a GPU. Without GPUs, a wave is one run."""
     waves: list[list[Combination]] = []
     for combination in combinations:
         size = combination.tensor_parallel_size
         for wave in waves:
-            taken = sum(each.tensor_parallel_size for each in wave)
+            taken = sum(planned.tensor_parallel_size for planned in wave)
             if taken + size <= len(gpus):
                 wave.append(replace(combination, gpus=tuple(gpus[taken : taken + size])))
                 break

@@ -23,7 +23,8 @@ from gateway.cli.preflight.plan import Combination
 
 _SERVE = [sys.executable, "-P", "-c", "from gateway.cli.main import main; main()", "serve"]
 _READY = re.compile(r"is ready at (http://127\.0\.0\.1:\d+)\s")
-_POLL_SECONDS, _STOP_SECONDS = 0.1, 15
+_POLL_SECONDS = 0.1
+_STOP_SECONDS = 15
 
 
 class _RunError(Exception):
@@ -31,7 +32,7 @@ class _RunError(Exception):
 
 
 @dataclass(frozen=True)
-class Launch:
+class RunSettings:
     """What all runs have in common."""
 
     model: str
@@ -54,17 +55,20 @@ class Outcome:
 
 
 class Run:
-    def __init__(self, launch: Launch, combination: Combination, stop: threading.Event) -> None:
-        self._launch, self._stop = launch, stop
-        self._folder = launch.out / "runs" / combination.name
+    def __init__(
+        self, settings: RunSettings, combination: Combination, stop: threading.Event
+    ) -> None:
+        self._settings = settings
+        self._stop = stop
+        self._folder = settings.out / "runs" / combination.name
         arguments = [
-            *launch.flags,
+            *settings.flags,
             f"--tensor-parallel-size={combination.tensor_parallel_size}",
             f"--max-num-seqs={combination.max_num_seqs}",
             "--host=127.0.0.1",
             "--port=0",
             "--",
-            launch.model,
+            settings.model,
         ]
         self.outcome = Outcome(combination.name, arguments, combination.gpus)
         self._process: subprocess.Popen[bytes] | None = None
@@ -72,23 +76,27 @@ class Run:
     def perform(self) -> None:
         self._folder.mkdir(parents=True)
         try:
-            self._check(self._start())
+            url = self._start()
+            self._check(url)
             self.outcome.status = "passed"
         except (_RunError, httpx.HTTPError, OSError) as error:
             if not self._stop.is_set():
-                self.outcome.status, self.outcome.error = "failed", one_line(error)
+                self.outcome.status = "failed"
+                self.outcome.error = one_line(error)
         finally:
             self._end()
             write_json(self._folder / "status.json", vars(self.outcome))
 
     def send_signal(self, number: int) -> None:
-        """To the server and its ranks, which have a process group of their own."""
+        """Signal the server and its ranks, which have a process group of their own."""
         if process := self._process:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
 
     def _start(self) -> str:
-        path, environment = self._folder / "server.log", dict(self._launch.environment)
+        """Start the server, and return its URL once it is ready."""
+        path = self._folder / "server.log"
+        environment = dict(self._settings.environment)
         if self.outcome.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.outcome.gpus)
         started = time.monotonic()
@@ -102,19 +110,20 @@ class Run:
                 start_new_session=True,
             )
         while not self._stop.wait(_POLL_SECONDS):
-            status, text = process.poll(), path.read_text(errors="replace")
+            status = process.poll()
+            text = path.read_text(errors="replace")
             if status is not None:
                 errors = re.findall(r"^tidemill: error: (.*)", text, re.MULTILINE)
                 raise _RunError(errors[-1] if errors else f"the server exited with status {status}")
             if ready := _READY.search(text):
                 self.outcome.ready_seconds = round(time.monotonic() - started, 1)
                 return ready[1]
-            if time.monotonic() - started > self._launch.timeout:
-                raise _RunError(f"the server was not ready within {self._launch.timeout:g} s")
+            if time.monotonic() - started > self._settings.timeout:
+                raise _RunError(f"the server was not ready within {self._settings.timeout:g} s")
         raise _RunError("interrupted")
 
     def _check(self, url: str) -> None:
-        with httpx.Client(base_url=url, timeout=self._launch.timeout, trust_env=False) as client:
+        with httpx.Client(base_url=url, timeout=self._settings.timeout, trust_env=False) as client:
             request = {"prompt": "Hello", "max_tokens": 1, "temperature": 0}
             reply = self._saved("completion.json", client.post("/v1/completions", json=request))
             [backend] = self._saved("runtime.json", client.get("/v1/runtime"))["backends"]
@@ -126,6 +135,7 @@ class Run:
             raise _RunError(f"the server fell back to the CPU: {reason}")
 
     def _saved(self, name: str, response: httpx.Response) -> Any:
+        """Save a reply in the run's folder, and return its JSON."""
         (self._folder / name).write_bytes(response.content)
         if response.is_error:
             raise _RunError(

@@ -26,7 +26,7 @@ from backends.runtime.options import LocalOptions
 from gateway.cli.preflight.evidence import model_hashes, write_checksums, write_json
 from gateway.cli.preflight.gpus import GpuState, visible_gpus
 from gateway.cli.preflight.plan import SWEPT, Combination, plan_waves
-from gateway.cli.preflight.run import Launch, Outcome, Run
+from gateway.cli.preflight.run import Outcome, Run, RunSettings
 from gateway.config.loading import PREFIX, flag_fields, load_config
 
 log = logging.getLogger("tidemill.preflight")
@@ -43,11 +43,12 @@ def sweep(
     out: Path,
     timeout: float,
 ) -> int:
-    """Returns the exit status."""
+    """Run every combination, write the report, and return the exit status."""
     environment = _environment()
     options = load_config({"model": model, **flags}, environment).backends[0].options
     before = [] if options.device.lower() == "cpu" else visible_gpus()
-    if busy := [str(gpu) for gpu in before if not gpu.idle]:
+    busy = [str(gpu) for gpu in before if not gpu.idle]
+    if busy:
         raise StartupError(f"not idle: {'; '.join(busy)}. Choose with CUDA_VISIBLE_DEVICES")
     files = find_files(options)
     path = files.adapter or files.weights
@@ -56,29 +57,37 @@ def sweep(
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "model": model,
         "model_sha256": model_hashes(path),
-        "settings": {k: v for k, v in asdict(options).items() if k not in SWEPT},
+        "settings": {name: value for name, value in asdict(options).items() if name not in SWEPT},
         "versions": versions() | {"platform": platform.platform()},
         "gpus_before": [asdict(gpu) for gpu in before],
     }
     # Each run gets the files that were found here.
     flags = {name: value for name, value in flags.items() if name != "revision"}
-    environment = {k: v for k, v in environment.items() if k.upper() != f"{PREFIX}REVISION"}
-    launch = Launch(str(path), tuple(_as_arguments(flags)), environment, timeout, out)
+    environment = {
+        name: value for name, value in environment.items() if name.upper() != f"{PREFIX}REVISION"
+    }
+    settings = RunSettings(str(path), tuple(_as_arguments(flags)), environment, timeout, out)
+    waves = plan_waves(combinations, [gpu.uuid for gpu in before])
     with _interruptions() as stop:
-        outcomes = _run_waves(launch, plan_waves(combinations, [gpu.uuid for gpu in before]), stop)
+        outcomes = _run_waves(settings, waves, stop)
         after, problems = _gpus_after() if before else ([], [])
-        passed = not (problems or stop.is_set()) and all(o.status == "passed" for o in outcomes)
-        report |= {"gpus_after": [asdict(gpu) for gpu in after], "problems": problems}
-        report |= {"runs": [vars(each) for each in outcomes], "passed": passed}
+        all_ran = all(outcome.status == "passed" for outcome in outcomes)
+        passed = all_ran and not problems and not stop.is_set()
+        report["gpus_after"] = [asdict(gpu) for gpu in after]
+        report["problems"] = problems
+        report["runs"] = [vars(outcome) for outcome in outcomes]
+        report["passed"] = passed
         write_json(out / "report.json", report)
         write_checksums(out)
     _print(outcomes, problems)
-    return INTERRUPTED if stop.is_set() else int(not passed)
+    if stop.is_set():
+        return INTERRUPTED
+    return 0 if passed else 1
 
 
 def _environment() -> dict[str, str]:
-    """The model's settings carry over; those of a deployment, such as its keys, do not."""
-    kept = {(PREFIX + each.name).upper() for _, each in flag_fields(LocalOptions)}
+    """Return the servers' variables: with the model's settings, and not a deployment's."""
+    kept = {(PREFIX + setting.name).upper() for _, setting in flag_fields(LocalOptions)}
     return {
         name: value
         for name, value in os.environ.items()
@@ -91,8 +100,10 @@ def _as_arguments(flags: Mapping[str, Any]) -> Iterator[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             yield f"--{flag}" if value else f"--no-{flag}"
+        elif isinstance(value, list):
+            yield from (f"--{flag}={item}" for item in value)
         else:
-            yield from (f"--{flag}={v}" for v in (value if isinstance(value, list) else [value]))
+            yield f"--{flag}={value}"
 
 
 def _make_empty(out: Path) -> None:
@@ -106,7 +117,9 @@ def _make_empty(out: Path) -> None:
 
 @contextlib.contextmanager
 def _interruptions() -> Iterator[threading.Event]:
-    stop, numbers = threading.Event(), (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    """Give an event that a signal to stop sets, in place of the signal's usual effect."""
+    stop = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     previous = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
     try:
         yield stop
@@ -116,11 +129,11 @@ def _interruptions() -> Iterator[threading.Event]:
 
 
 def _run_waves(
-    launch: Launch, waves: list[list[Combination]], stop: threading.Event
+    settings: RunSettings, waves: list[list[Combination]], stop: threading.Event
 ) -> list[Outcome]:
     outcomes: list[Outcome] = []
     for wave in waves:
-        runs = [Run(launch, combination, stop) for combination in wave]
+        runs = [Run(settings, combination, stop) for combination in wave]
         outcomes += [run.outcome for run in runs]
         if stop.is_set():
             continue
@@ -128,14 +141,16 @@ def _run_waves(
         with ThreadPoolExecutor(len(runs)) as pool:
             futures = [pool.submit(run.perform) for run in runs]
             while wait(futures, 0.1).not_done:
-                for run in runs if stop.is_set() else ():
-                    run.send_signal(signal.SIGKILL)
+                if stop.is_set():
+                    for run in runs:
+                        run.send_signal(signal.SIGKILL)
         for future in futures:
             future.result()
     return outcomes
 
 
 def _gpus_after() -> tuple[list[GpuState], list[str]]:
+    """Wait for the GPUs to become idle. Return their states, and any problems."""
     deadline = time.monotonic() + _SETTLE_SECONDS
     try:
         gpus = visible_gpus()
@@ -149,9 +164,18 @@ def _gpus_after() -> tuple[list[GpuState], list[str]]:
 
 def _print(outcomes: list[Outcome], problems: list[str]) -> None:
     table = Table("run", "status", "device", "KV tokens", "ready in (s)", box=None)
-    for each in outcomes:
-        cells = each.name, each.status, each.device, each.kv_tokens, each.ready_seconds
+    for outcome in outcomes:
+        cells = (
+            outcome.name,
+            outcome.status,
+            outcome.device,
+            outcome.kv_tokens,
+            outcome.ready_seconds,
+        )
         table.add_row(*("-" if cell is None else str(cell) for cell in cells))
     Console(markup=False).print(table)
-    for line in [*(f"{each.name}: {each.error}" for each in outcomes if each.error), *problems]:
-        print(line)
+    for outcome in outcomes:
+        if outcome.error:
+            print(f"{outcome.name}: {outcome.error}")
+    for problem in problems:
+        print(problem)
