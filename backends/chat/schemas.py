@@ -1,26 +1,29 @@
-"""Takes a JSON Schema apart. Combinations multiply, so `Options` runs in the grammar's process,
-under its limits."""
+"""Takes a JSON Schema apart.
+
+An *option* is one alternative of a schema, with no reference and no combination at its top level.
+Combinations multiply, so `Options` runs only in the grammar's process, under its limits.
+"""
 
 from __future__ import annotations
 
 import json
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 import regex
 
-Kinds: TypeAlias = frozenset[str]
+JsonTypes: TypeAlias = frozenset[str]
 Schema: TypeAlias = dict[str, Any]
 
-ANY: Kinds = frozenset({"string", "number", "integer", "boolean", "null", "object", "array"})
-STRING: Kinds = frozenset({"string"})
-CONTAINERS: Kinds = frozenset({"object", "array"})
+ANY: JsonTypes = frozenset({"string", "number", "integer", "boolean", "null", "object", "array"})
+STRING: JsonTypes = frozenset({"string"})
+CONTAINERS: JsonTypes = frozenset({"object", "array"})
 COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 # Keywords that restrict no value.
-REMARKS = ("title", "description", "default", "examples", "$comment")
+ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
 # Keywords whose value is a schema, a list of schemas, or a map of them.
 WITH_ONE = ("items", "additionalProperties")
 WITH_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
@@ -31,7 +34,7 @@ OTHERS_WAIT = "x-others-wait"
 # What a schema that is not one can raise here.
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, RecursionError, regex.error)
 
-_KINDS_OF_TYPE: dict[type, set[str]] = {
+_JSON_TYPES: dict[type, set[str]] = {
     str: {"string"},
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -57,13 +60,15 @@ RESTRICTING = frozenset(
 _OWN = RESTRICTING | {"type", OTHERS_WAIT}
 
 
-class TangledSchemaError(ValueError):
+class UnsupportedSchemaError(ValueError):
     """Names a keyword that our grammars cannot express, alone or with another."""
 
 
-def parts_of(schema: Any) -> Iterator[Schema]:
-    """The schema and all schemas inside it. The caller may change each part before its own parts
-    are visited."""
+def subschemas(schema: Any) -> Iterator[Schema]:
+    """Yield a schema and all schemas inside it.
+
+    The caller may change each one before those inside it are visited.
+    """
     waiting = [schema]
     while waiting:
         part = waiting.pop()
@@ -79,62 +84,84 @@ def parts_of(schema: Any) -> Iterator[Schema]:
                 waiting += part[key].values()
 
 
-def kinds_of_value(value: Any) -> Kinds:
+def types_of_value(value: Any) -> JsonTypes:
+    """Return the JSON types that a value has. 1.0 is an integer as well as a number."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return frozenset(_KINDS_OF_TYPE.get(type(value), {"null"}))
+    return frozenset(_JSON_TYPES.get(type(value), {"null"}))
 
 
-def kinds_of(option: Schema) -> Kinds:
-    """What an option's values may be. A number may be an integer."""
+def types_of(option: Schema) -> JsonTypes:
+    """Return the JSON types that an option's values may have. A number may be an integer."""
     given = option.get("type", [])
-    kinds = ANY.intersection([given] if isinstance(given, str) else given) or ANY
-    kinds |= {"integer"} if "number" in kinds else set()
+    if isinstance(given, str):
+        given = [given]
+    types = ANY.intersection(given) or ANY
+    if "number" in types:
+        types |= {"integer"}
     if "enum" in option:
-        return kinds & frozenset().union(*map(kinds_of_value, option["enum"]))
-    return kinds
+        types &= frozenset().union(*map(types_of_value, option["enum"]))
+    return types
+
+
+def types_of_any(options: Iterable[Schema]) -> JsonTypes:
+    """Return the JSON types that at least one of the options allows."""
+    return frozenset[str]().union(*map(types_of, options))
 
 
 def fits(option: Schema, value: Any) -> bool:
-    """Whether a value that is no array or object fits the option. `format` is not checked."""
-    kinds = kinds_of_value(value)
-    if not kinds & kinds_of({"type": option.get("type", [])}):
+    """Tell whether a value that is no array or object fits an option. `format` is not checked."""
+    types = types_of_value(value)
+    if not types & types_of({"type": option.get("type", [])}):
         return False
-    if "enum" in option and _spelled(value) not in map(_spelled, option["enum"]):
+    if "enum" in option and _canonical(value) not in map(_canonical, option["enum"]):
         return False
-    if "string" in kinds:
-        has_length = option.get("minLength", 0) <= len(value) <= option.get("maxLength", len(value))
-        return has_length and all(regex.search(each, value) for each in option.get("pattern", ()))
-    if "number" in kinds:
-        bounds = (holds(value, option[key]) for key, holds in _BOUNDS.items() if key in option)
-        rests = (Fraction(str(value)) % Fraction(str(by)) for by in option.get("multipleOf", ()))
-        return all(bounds) and not any(rests)
+    if "string" in types:
+        return _string_fits(option, value)
+    if "number" in types:
+        return _number_fits(option, value)
     return True
 
 
-def _spelled(value: Any) -> str:
-    """Equal values get equal texts: 1 and 1.0 do, and 1 and true do not."""
+def _string_fits(option: Schema, text: str) -> bool:
+    if not option.get("minLength", 0) <= len(text) <= option.get("maxLength", len(text)):
+        return False
+    return all(regex.search(pattern, text) for pattern in option.get("pattern", ()))
+
+
+def _number_fits(option: Schema, number: float) -> bool:
+    for keyword, holds in _BOUNDS.items():
+        if keyword in option and not holds(number, option[keyword]):
+            return False
+    steps = option.get("multipleOf", ())
+    return all(Fraction(str(number)) % Fraction(str(step)) == 0 for step in steps)
+
+
+def _canonical(value: Any) -> str:
+    """Return a text that only equal values share: 1 and 1.0 do, and 1 and true do not."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return json.dumps(value, sort_keys=True)
 
 
 def resolve(root: Any, reference: str) -> Any:
+    """Return the schema that a `$ref` names."""
     base, _, fragment = unquote(reference).partition("#")
     if base:
-        root = _part_with(root, "$id", base)
+        root = _subschema_with(root, "$id", base)
     if fragment and not fragment.startswith("/"):
-        return _part_with(root, "$anchor", fragment)
+        return _subschema_with(root, "$anchor", fragment)
     for step in fragment.split("/")[1:]:
-        root = root[int(step) if isinstance(root, list) else _unescaped(step)]
+        key = int(step) if isinstance(root, list) else _unescaped(step)
+        root = root[key]
     return root
 
 
-def _part_with(root: Any, keyword: str, name: str) -> Schema:
-    found = [part for part in parts_of(root) if part.get(keyword) == name]
-    if len(found) != 1:
-        raise TangledSchemaError("$ref")
-    return found[0]
+def _subschema_with(root: Any, keyword: str, name: str) -> Schema:
+    matches = [part for part in subschemas(root) if part.get(keyword) == name]
+    if len(matches) != 1:
+        raise UnsupportedSchemaError("$ref")
+    return matches[0]
 
 
 def _unescaped(step: str) -> str:
@@ -142,13 +169,14 @@ def _unescaped(step: str) -> str:
 
 
 class Options:
-    """Lists the alternatives of a schema's parts, each free of references and combinations."""
+    """Lists the options of a root schema, and of the schemas inside it."""
 
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._of_reference: dict[str, list[Schema]] = {}
 
     def of(self, schema: Any) -> list[Schema]:
+        """Return a schema's options. A value fits the schema if it fits any of them."""
         if isinstance(schema, bool):
             return [{}] if schema else []
         # As llguidance does, we order properties by where their keyword stands.
@@ -159,7 +187,7 @@ class Options:
             elif key == "allOf":
                 factors += map(self.of, value)
             elif key in ("anyOf", "oneOf"):
-                factors.append([option for each in value for option in self.of(each)])
+                factors.append([option for branch in value for option in self.of(branch)])
             elif key == "const":
                 factors.append([{"enum": [value]}])
             elif key == "properties":
@@ -185,15 +213,16 @@ def _own_keywords(schema: Schema) -> Schema:
 
 
 def _merge(one: Schema, other: Schema) -> Schema | None:
-    """The option whose values fit both, or None if there are plainly none."""
+    """Return the option whose values fit both, or None if there are plainly none."""
     merged = other | one
     for key in one.keys() & other.keys():
-        first, second = one[key], other[key]
+        first = one[key]
+        second = other[key]
         if key == "type":
-            merged[key] = sorted(kinds_of({key: first}) & kinds_of({key: second}))
+            merged[key] = sorted(types_of({key: first}) & types_of({key: second}))
         elif key == "enum":
-            spelled = set(map(_spelled, second))
-            merged[key] = [value for value in first if _spelled(value) in spelled]
+            allowed = set(map(_canonical, second))
+            merged[key] = [value for value in first if _canonical(value) in allowed]
         elif key == "required" or key in _LISTED:
             merged[key] = [*first, *second]
         elif key in _LOWER:
@@ -203,51 +232,56 @@ def _merge(one: Schema, other: Schema) -> Schema | None:
         elif key in WITH_ONE:
             merged[key] = _all_of(first, second)
         elif key in ("format", "patternProperties") and first != second:
-            raise TangledSchemaError(key)
+            raise UnsupportedSchemaError(key)
     if "prefixItems" in merged:
-        length = max(len(each.get("prefixItems", ())) for each in (one, other))
-        merged["prefixItems"] = [_all_of(item(one, at), item(other, at)) for at in range(length)]
+        length = max(len(option.get("prefixItems", ())) for option in (one, other))
+        merged["prefixItems"] = [
+            _all_of(item(one, index), item(other, index)) for index in range(length)
+        ]
     if one.keys() & _OF_MEMBERS and other.keys() & _OF_MEMBERS:
         merged |= _merged_members(one, other)
-    return None if [] in (merged.get("type"), merged.get("enum")) else merged
+    if merged.get("type") == [] or merged.get("enum") == []:
+        return None
+    return merged
 
 
 def _merged_members(one: Schema, other: Schema) -> Schema:
     names = [*one.get("properties", ()), *other.get("properties", ())]
     patterns = [*one.get("patternProperties", ()), *other.get("patternProperties", ())]
 
-    def patterned(option: Schema, pattern: str) -> Any:
+    def by_pattern(option: Schema, pattern: str) -> Any:
         rest = option.get("additionalProperties", True)
         return option.get("patternProperties", {}).get(pattern, rest)
 
     merged = {"properties": {key: _all_of(member(one, key), member(other, key)) for key in names}}
     if patterns:
         merged["patternProperties"] = {
-            each: _all_of(patterned(one, each), patterned(other, each)) for each in patterns
+            pattern: _all_of(by_pattern(one, pattern), by_pattern(other, pattern))
+            for pattern in patterns
         }
     return merged
 
 
 def _all_of(*schemas: Any) -> Any:
-    restricting = [each for each in schemas if each is not True]
+    restricting = [schema for schema in schemas if schema is not True]
     return restricting[0] if len(restricting) == 1 else {"allOf": restricting}
 
 
 def item(option: Schema, index: int) -> Any:
-    """The schema of an array's item."""
+    """Return the schema of an array's item."""
     leading = option.get("prefixItems", ())
     return leading[index] if index < len(leading) else option.get("items", True)
 
 
 def member(option: Schema, name: str) -> Any:
-    """The schema of an object's member."""
-    patterned = option.get("patternProperties", {})
-    schemas = [schema for pattern, schema in patterned.items() if regex.search(pattern, name)]
+    """Return the schema of an object's member."""
+    by_pattern = option.get("patternProperties", {})
+    schemas = [schema for pattern, schema in by_pattern.items() if regex.search(pattern, name)]
     if name in option.get("properties", ()):
         schemas.append(option["properties"][name])
     return _all_of(*schemas) if schemas else option.get("additionalProperties", True)
 
 
 def names_of(option: Schema) -> list[str]:
-    """The members that an object's option names."""
+    """Return the names of the members that an object's option mentions."""
     return list(dict.fromkeys([*option.get("properties", ()), *option.get("required", ())]))

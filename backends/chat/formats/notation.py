@@ -32,6 +32,7 @@ class Notation:
 
     @property
     def texts(self) -> list[str]:
+        """The fixed texts that it writes, besides punctuation."""
         return [self.raw_quote]
 
     @property
@@ -49,7 +50,10 @@ class Notation:
         if isinstance(value, str) and self.raw_quote:
             return self.raw_quote + value + self.raw_quote
         written = json.dumps(value, ensure_ascii=False)
-        return CONSTANTS[written][self.is_python] if written in CONSTANTS else written
+        if self.is_python and written in CONSTANTS:
+            _, in_python = CONSTANTS[written]
+            return in_python
+        return written
 
     def _key(self, key: str) -> str:
         return key if self.raw_quote and re.fullmatch(BARE_KEY, key) else self.write(key)
@@ -73,8 +77,10 @@ class Keywords:
 
 @dataclass(frozen=True)
 class Tags:
-    """`open`, the arguments, `close`. An argument is `before_key`, its key, `after_key`, its value,
-    `after_value`. A string stands bare, so only the tool's schema tells it from another value.
+    """Arguments that each stand between tags.
+
+    They are `open`, the arguments, `close`. An argument is `before_key`, its key, `after_key`, its
+    value, `after_value`. A string stands bare, so only the schema tells it from another value.
 
     Nothing is escaped, so a string may hold any of these tags. It ends only where the call goes on
     from there: at `after_value`, if `before_key` or `close` comes next. A model may slip, and leave
@@ -99,9 +105,9 @@ class Tags:
 
     @property
     def key_ends(self) -> tuple[str, ...]:
-        """Without any line break, which models may leave out."""
+        """The texts that may end a key, without the line break that models may leave out."""
         ends = (self.after_key, self.after_key_of_string)
-        return tuple(each.removesuffix("\n") for each in ends if each)
+        return tuple(end.removesuffix("\n") for end in ends if end)
 
     @property
     def breaks_before_value(self) -> bool:

@@ -10,7 +10,7 @@ LINE_BREAKS = r"\n{0,2}"
 
 
 def escaped(text: str) -> str:
-    """The pattern that matches only this text."""
+    """Return the pattern that matches only this text."""
     return "".join(map(_escaped_character, text))
 
 

@@ -1,4 +1,4 @@
-"""The description of how a model sets its thoughts apart from its answer."""
+"""The description of how a model sets its reasoning apart from its answer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """A reply is: `open`, a thought, `close`; one of `answer_opens`, the answer, `answer_close`."""
+    """The tags around a model's reasoning and its answer.
+
+    A reply is `open`, the reasoning, `close`; one of `answer_opens`, the answer, `answer_close`.
+    """
 
     name: str
     open: str
@@ -18,9 +21,9 @@ class ReasoningFormat:
     after: str = ""
     answer_opens: tuple[str, ...] = ()
     answer_close: str = ""
-    # When the answer has its tags. Those that are ordinary text count only after a thought.
-    framing: Literal["always", "optional", "after_thought"] = "after_thought"
-    # Whether a thought may start in the midst of an answer. Elsewhere its tag is text there.
+    # When the answer has its tags. Those that are ordinary text count only after reasoning.
+    framing: Literal["always", "optional", "after_reasoning"] = "after_reasoning"
+    # Whether reasoning may start in the midst of an answer. Elsewhere its tag is text there.
     interrupts: bool = False
 
     @property
@@ -28,7 +31,8 @@ class ReasoningFormat:
         return [self.open, self.close, *self.answer_opens, self.answer_close]
 
     def ending(self) -> str:
+        """Return the text with which we close the reasoning."""
         return self.padding + self.close + self.after
 
-    def write(self, thought: str) -> str:
-        return self.open + self.padding + thought + self.ending()
+    def write(self, reasoning: str) -> str:
+        return self.open + self.padding + reasoning + self.ending()

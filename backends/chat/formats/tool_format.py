@@ -10,32 +10,43 @@ from typing import Any
 from backends.chat.formats.notation import JSON, Arguments
 from backends.chat.formats.patterns import GAP, escaped, one_of
 
-NAME, ID = "$name", "$id"
+NAME = "$name"
+ID = "$id"
 _ID_PATTERN = r"[A-Za-z0-9_]{1,40}"
-_PIECE = re.compile(r"\$name|\$id|\s+|.")
+_LAYOUT_ITEM = re.compile(r"\$name|\$id|\s+|.")
 
 
 def layout_pattern(layouts: Sequence[str], name: str = "", gap: str | None = GAP) -> str:
-    """The pattern for any of these layouts, with the pattern `name` for `$name`. `gap` stands for
-    their whitespace, and around braces too. With None they must be written exactly."""
+    """Return the pattern for any of these layouts: fixed texts that may hold `$name` and `$id`.
+
+    `name` is the pattern for `$name`. `gap` stands for the layouts' whitespace, and around braces
+    too. With None, they must be written exactly.
+    """
     patterns = []
     for layout in layouts:
         if gap is not None:
             layout = layout.replace("{", " { ").replace("}", " }")
-        written = []
-        for piece in _PIECE.findall(layout):
-            if piece.isspace() and gap is not None:
-                written.append(gap)
-            else:
-                written.append({NAME: name, ID: _ID_PATTERN}.get(piece) or escaped(piece))
-        patterns.append("".join(written))
+        items = _LAYOUT_ITEM.findall(layout)
+        patterns.append("".join(_item_pattern(item, name, gap) for item in items))
     return one_of(patterns)
+
+
+def _item_pattern(item: str, name: str, gap: str | None) -> str:
+    if item.isspace() and gap is not None:
+        return gap
+    if item == NAME and name:
+        return name
+    if item == ID:
+        return _ID_PATTERN
+    return escaped(item)
 
 
 @dataclass(frozen=True)
 class Trigger:
-    """A text that may start calls in the midst of an answer. It does only if `opening` matches
-    what follows; otherwise the model merely spoke of it."""
+    """A text that may start tool calls in the midst of an answer.
+
+    It does only if `opening` matches what follows. Otherwise the model merely spoke of it.
+    """
 
     text: str
     opening: str
@@ -45,8 +56,11 @@ class Trigger:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A reply with calls is: text, `marker`, `before`, calls joined by `between`, `after`.
-    A call is one of `heads`, its arguments, and one of `tails`. We write the first of each."""
+    """The texts around a model's tool calls.
+
+    A reply with calls is: text, `marker`, `before`, calls joined by `between`, `after`.
+    A call is one of `heads`, its arguments, and one of `tails`. We write the first of each.
+    """
 
     name: str
     marker: str
@@ -66,7 +80,7 @@ class ToolFormat:
 
     @property
     def texts(self) -> list[str]:
-        """All that it writes besides names and values."""
+        """All the texts that it writes, besides names and values."""
         fixed = [self.marker, self.before, self.between or "", self.after, *self.heads, *self.tails]
         return [*fixed, *self.arguments.texts]
 
@@ -96,11 +110,11 @@ class ToolFormat:
     def after_a_call(self) -> list[str]:
         """The texts with which a reply may go on after a call, whitespace aside."""
         layouts = [joint + head for joint in self.joints for head in self.heads] + [self.after]
-        starts = (re.split(r"\$name|\s", each.strip())[0] for each in layouts)
+        starts = (re.split(r"\$name|\s", layout.strip())[0] for layout in layouts)
         return [start for start in starts if start]
 
     def triggers(self, name: str) -> list[Trigger]:
-        """`name` is the pattern for the name of a tool."""
+        """Return the texts that may start calls. `name` is the pattern for a tool's name."""
         triggers = []
         if self.marker:
             # Any word counts as a name, so that the grammar can lead a wrong one to a tool's.
@@ -113,7 +127,7 @@ class ToolFormat:
         return triggers
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """From OpenAI's call objects, with their arguments decoded."""
+        """Write calls as the model would, from OpenAI's objects with decoded arguments."""
         written = list(map(self._write_call, calls))
         runs = written if self.between is None else [self.between.join(written)]
         return "\n".join(self.marker + self.before + run + self.after for run in runs)
@@ -121,12 +135,12 @@ class ToolFormat:
     def _write_call(self, call: Mapping[str, Any]) -> str:
         function = call["function"]
         given = {NAME: function["name"], ID: call.get("id", "")}
-        head = _PIECE.sub(lambda piece: given.get(piece[0], piece[0]), self.heads[0])
+        head = _LAYOUT_ITEM.sub(lambda item: given.get(item[0], item[0]), self.heads[0])
         return head + self.arguments.write(function["arguments"]) + self.tails[0]
 
 
 def _opening(layout: str) -> str:
-    """A layout up to its second character that is no whitespace, or up to the name."""
-    found = re.match(r"\s*(\$name|\S\s*(\$name|\S))", layout)
-    assert found is not None
-    return found[0]
+    """Return a layout up to its second character that is no whitespace, or up to the name."""
+    match = re.match(r"\s*(\$name|\S\s*(\$name|\S))", layout)
+    assert match is not None
+    return match[0]

@@ -19,12 +19,12 @@ from backends.contract.request import Constraint
 
 
 def text_grammar(constraint: Constraint) -> dict[str, Any]:
-    """For any constraint but a schema."""
+    """Return the grammar for a regular expression, a list of choices, or GBNF or Lark."""
     if constraint.kind == "regex":
         lark = f"start: /{regex_to_lark(constraint.value, 'dw')}/"
     elif constraint.kind == "choice":
         # One lexeme: as rules, more than 2,000 choices would pass the parser's limit.
-        choices = (json.dumps(each, ensure_ascii=False) for each in constraint.value)
+        choices = (json.dumps(choice, ensure_ascii=False) for choice in constraint.value)
         lark = "start: CHOICE\nCHOICE: " + " | ".join(choices)
     else:
         try:
@@ -38,7 +38,10 @@ def text_grammar(constraint: Constraint) -> dict[str, Any]:
 def schema_grammar(
     schema: Schema, problem: Callable[[str], str]
 ) -> tuple[dict[str, Any], set[str]]:
-    """The grammar, and the keywords that it does not enforce."""
+    """Return the grammar for a JSON Schema, and the keywords that it does not enforce.
+
+    `problem` says why llguidance refuses a grammar, or nothing.
+    """
     relaxer = Relaxer(schema, problem)
     relaxer.restate()
     if not relaxer.problem():

@@ -17,7 +17,7 @@ from backends.chat.grammars import worker
 from backends.chat.grammars.masks import Grammar
 from backends.chat.grammars.worker import Compile, Vocabulary
 from backends.chat.parsing.shape import ReplyShape
-from backends.chat.schemas import REMARKS, parts_of
+from backends.chat.schemas import ANNOTATIONS, subschemas
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
 from backends.isolation.forker import Forker
@@ -32,6 +32,7 @@ _MASKS_AT_ONCE = 2
 def vocabulary_of(
     tokenizer: Tokenizer, size: int, eos_ids: list[int], marker_ids: frozenset[int]
 ) -> Vocabulary:
+    """Describe a tokenizer for the grammars' processes."""
     markers = frozenset(token for token in marker_ids if token < size and token not in eos_ids)
     special = tokenizer.special_ids - markers
     tokens = [tokenizer.token_bytes(token) for token in range(size)]
@@ -39,33 +40,37 @@ def vocabulary_of(
 
 
 def _source(constraint: Constraint | None, tools: Tools | None) -> str:
-    """What a grammar depends on, as JSON. Most of an agent's tools is descriptions."""
+    """Return all that a grammar depends on, as JSON. Descriptions, most of a tool, are left out."""
     if constraint and constraint.kind == "json":
-        constraint = replace(constraint, value=_without_remarks(constraint.value))
+        constraint = replace(constraint, value=_without_annotations(constraint.value))
     if tools:
         functions = [
             {
                 "name": function["name"],
                 "strict": function.get("strict"),
-                "parameters": _without_remarks(function.get("parameters")),
+                "parameters": _without_annotations(function.get("parameters")),
             }
             for function in tools.callable
         ]
-        definitions = [{"function": each} for each in functions]
+        definitions = [{"function": function} for function in functions]
         tools = replace(tools, definitions=definitions, deferred=())
-    return json.dumps([each and vars(each) for each in (constraint, tools)], separators=(",", ":"))
+    fields = [vars(part) if part else None for part in (constraint, tools)]
+    return json.dumps(fields, separators=(",", ":"))
 
 
-def _without_remarks(schema: Any) -> Any:
+def _without_annotations(schema: Any) -> Any:
     copy = json.loads(json.dumps(schema))
-    for part in parts_of(copy):
-        for keyword in REMARKS:
+    for part in subschemas(copy):
+        for keyword in ANNOTATIONS:
             part.pop(keyword, None)
     return copy
 
 
 class GrammarCompiler:
-    """Tenants share no process, so that one's grammar cannot take another's down."""
+    """Compiles each grammar in a process of its own.
+
+    Tenants share no process, so that one's grammar cannot take another's down.
+    """
 
     def __init__(
         self,
@@ -78,7 +83,9 @@ class GrammarCompiler:
         marker_ids: frozenset[int] = frozenset(),
     ) -> None:
         """`marker_ids` are the special tokens that the model's formats are written with."""
-        self._has_eos, self._max_bytes, self._max_seconds = bool(eos_ids), max_bytes, max_seconds
+        self._has_eos = bool(eos_ids)
+        self._max_bytes = max_bytes
+        self._max_seconds = max_seconds
         setup = partial(vocabulary_of, tokenizer, vocabulary, sorted(eos_ids), marker_ids)
         self._forker = Forker(worker.__name__, setup, _MEMORY_BYTES)
         self._cached: LRUCache[tuple[str, Compile], Grammar] = LRUCache(CACHED_GRAMMARS)
@@ -95,9 +102,12 @@ class GrammarCompiler:
         tenant: str = "",
         check_wanted: Callable[[], None] = lambda: None,
     ) -> Grammar:
-        # Without a constraint, all continued answers share one grammar.
-        shape = shape if constraint else replace(shape, answer_so_far=shape.answer_so_far[:1])
-        key = tenant, (question := self._question(constraint, tools, shape))
+        """Return a reply's grammar, from the cache if it is there."""
+        if not constraint:
+            # All continued answers then share one grammar.
+            shape = replace(shape, answer_so_far=shape.answer_so_far[:1])
+        question = self._question(constraint, tools, shape)
+        key = (tenant, question)
         with self._lock:
             grammar = self._cached.get(key)
             turn = self._turns[tenant] if tenant else contextlib.nullcontext()
@@ -116,7 +126,8 @@ class GrammarCompiler:
     ) -> Compile:
         param = constraint.param if constraint else "tools"
         source = _source(constraint, tools)
-        if (size := len(source) + len(shape.answer_so_far)) > self._max_bytes:
+        size = len(source) + len(shape.answer_so_far)
+        if size > self._max_bytes:
             message = (
                 f"{param} has {size} bytes without descriptions, "
                 f"over the limit of {self._max_bytes} (grammar_bytes)"

@@ -1,11 +1,11 @@
-"""Lets a reply with calls end in two ways that its grammar cannot describe.
+"""Lets a reply with tool calls end in two ways that its grammar cannot describe.
 
-A model may end with calls inside a thought that it never closed. A thought is free text, drafts of
+A model may end with calls inside reasoning that it never closed. Reasoning is free text, tentative
 calls included, and llguidance's lexer never goes back. So a second matcher checks those calls.
 
 A model may also want to go on with text after its calls. A mask that left it only the end token or
-another call would often get a call that it never meant. So it may write any token, and the reply
-ends at the first that leads to no call.
+another call would often get a call that it never meant. So it may stray: it may write any token,
+and the reply ends at the first that leads to no call.
 """
 
 from __future__ import annotations
@@ -28,15 +28,15 @@ class Endings:
     def __init__(
         self, shape: ReplyShape, new_matcher: Callable[[], LLMatcher], spellings: Spellings
     ) -> None:
-        """`new_matcher` gives one for a trigger and the calls after it."""
+        """`new_matcher` gives a matcher for a trigger and the calls after it."""
         self._parser = ReplyParser(shape)
-        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._new_matcher = new_matcher
         self._spellings = spellings
-        self._draft: TentativeToolCalls | None = None
-        # None once the draft has broken the grammar.
+        self._tentative_calls: TentativeToolCalls | None = None
+        # None once the tentative calls have broken the grammar.
         self._matcher: LLMatcher | None = None
-        self._checked_pieces = 0
+        self._checked_chunks = 0
         self.has_strayed = False
 
     @property
@@ -44,22 +44,24 @@ class Endings:
         return self._parser.is_between_calls
 
     @property
-    def may_end_in_thought(self) -> bool:
-        if self._parser.undecided or self._parser.draft is None or self._matcher is None:
+    def may_end_in_reasoning(self) -> bool:
+        if self._parser.undecided or self._parser.tentative_calls is None or self._matcher is None:
             return False
         return self._matcher.is_accepting()
 
     def consume(self, token: int) -> None:
-        self._parser.push(self._characters.decode(self._spellings.tokens[token]), Delta())
-        if (draft := self._parser.draft) is None:
+        text = self._utf8.decode(self._spellings.tokens[token])
+        self._parser.push(text, Delta())
+        tentative_calls = self._parser.tentative_calls
+        if tentative_calls is None:
             return
-        if draft is not self._draft:
-            self._draft = draft
+        if tentative_calls is not self._tentative_calls:
+            self._tentative_calls = tentative_calls
             self._matcher = self._new_matcher()
-            self._checked_pieces = 0
-            self._check(draft.trigger)
-        self._check("".join(draft.pieces[self._checked_pieces :]))
-        self._checked_pieces = len(draft.pieces)
+            self._checked_chunks = 0
+            self._check(tentative_calls.trigger)
+        self._check("".join(tentative_calls.chunks[self._checked_chunks :]))
+        self._checked_chunks = len(tentative_calls.chunks)
 
     def _check(self, text: str) -> None:
         tokens = self._spellings.one_for_each_byte(text.encode())

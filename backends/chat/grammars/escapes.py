@@ -43,10 +43,11 @@ class Quoting:
     every_escape: bool = False
 
     def of_text(self, text: str) -> str:
-        return "".join(_spellings(self, ((ord(each), ord(each)),)) for each in text)
+        """Return the pattern for this text, in any spelling."""
+        return "".join(self.of_ranges([(code, code)]) for code in map(ord, text))
 
     def of_ranges(self, ranges: Ranges) -> str:
-        """The pattern for one character of these."""
+        """Return the pattern for any one of these characters, in any spelling."""
         return _spellings(self, tuple(ranges))
 
 
@@ -57,9 +58,12 @@ def _spellings(quoting: Quoting, ranges: Ranges) -> str:
 
     plain = _plain_class(quoting, ranges)
     size = sum(last - first + 1 for first, last in ranges)
-    if not quoting.every_escape and size == sum(map(has, _NEVER_ESCAPED)):
+    never_escaped = [character for character in _NEVER_ESCAPED if has(character)]
+    if not quoting.every_escape and size == len(never_escaped):
         return plain
-    short = SHORT_ESCAPES | ({"'": "'"} if quoting.is_python else {})
+    short = dict(SHORT_ESCAPES)
+    if quoting.is_python:
+        short["'"] = "'"
     options = [plain] if plain else []
     options += [escaped("\\" + letter) for letter, meaning in short.items() if has(meaning)]
     options += [escape for first, last in ranges for escape in _unicode_escapes(first, last)]
@@ -67,13 +71,13 @@ def _spellings(quoting: Quoting, ranges: Ranges) -> str:
 
 
 def _plain_class(quoting: Quoting, ranges: Ranges) -> str:
-    """The class of those that need no escape, or nothing."""
+    """Return the class of those characters that need no escape, or nothing."""
     barred = {*range(0x20), ord(quoting.quote), ord("\\")}
     if quoting.is_python:
         barred -= {ord("\n"), ord("\t")}
     kept = []
     for first, last in ranges:
-        for gap in sorted(each for each in barred if first <= each <= last):
+        for gap in sorted(code for code in barred if first <= code <= last):
             kept.append((first, gap - 1))
             first = gap + 1
         kept.append((first, last))
@@ -82,6 +86,7 @@ def _plain_class(quoting: Quoting, ranges: Ranges) -> str:
 
 
 def _unicode_escapes(first: int, last: int) -> Iterator[str]:
+    """Yield the patterns of a range's escapes: single ones, and surrogate pairs."""
     if first < _FIRST_PAIR:
         yield _unicode_escape(first, min(last, _FIRST_PAIR - 1))
     if last >= _FIRST_PAIR:
@@ -96,6 +101,7 @@ def _unicode_escape(first: int, last: int) -> str:
 
 
 def _hexadecimal(first: int, last: int, digits: int) -> str:
+    """Return the pattern for the numbers of a range, with so many digits of either case."""
     if digits == 0:
         return ""
     options = []
@@ -107,7 +113,9 @@ def _hexadecimal(first: int, last: int, digits: int) -> str:
 
 def _split(first: int, last: int, unit: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
     """Cut a range into ranges of quotients by `unit`, each with its range of remainders.
-    With a unit of 10, 17 to 42 is 1 with 7 to 9, 2 to 3 with 0 to 9, and 4 with 0 to 2."""
+
+    With a unit of 10, 17 to 42 is 1 with 7 to 9, 2 to 3 with 0 to 9, and 4 with 0 to 2.
+    """
     low, low_rest = divmod(first, unit)
     high, high_rest = divmod(last, unit)
     if low == high:
@@ -125,16 +133,16 @@ def _split(first: int, last: int, unit: int) -> Iterator[tuple[tuple[int, int], 
 
 @functools.lru_cache(1024)
 def ranges_of(atom: str) -> Ranges:
-    """The characters that a class, an escape or a letter of a regular expression matches."""
+    """Return the characters that a class, an escape or a letter of a pattern matches."""
     runs = regex.compile(f"(?:{atom})+", regex.VERSION1)
-    found = [(run.start(), run.end() - 1) for run in runs.finditer(_characters(0, 0x7F))]
+    ranges = [(run.start(), run.end() - 1) for run in runs.finditer(_characters(0, 0x7F))]
     for first, last in ((0x80, 0xD7FF), ALL_CHARACTERS[1]):
         if _SEES_BEYOND_ASCII.search(atom):
             matches = runs.finditer(_characters(first, last))
-            found += [(first + run.start(), first + run.end() - 1) for run in matches]
+            ranges += [(first + run.start(), first + run.end() - 1) for run in matches]
         elif runs.match(chr(first)):
-            found.append((first, last))
-    return tuple(found)
+            ranges.append((first, last))
+    return tuple(ranges)
 
 
 @functools.cache

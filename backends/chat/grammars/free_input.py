@@ -31,27 +31,32 @@ _MARK = "0123456789"
 _TAIL_BYTES = 256
 
 
-def rule_with_hole(form: ToolFormat, hole: int, number: int) -> str:
-    """The `hole` is a token that no model has. It comes `number` times, to say whose it is."""
-    before, after = form.arguments.write({FREE_INPUT: _MARK}).split(_MARK)
-    return f"{literal(before)} {f'<[{hole}]> ' * number}{literal(after)}"
+def rule_with_hole(tool_format: ToolFormat, hole: int, number: int) -> str:
+    """Return the rule for a tool's arguments, with a hole in the place of its input.
+
+    `hole` is a token that no model has. It comes `number` times, to say which tool's it is.
+    """
+    before, after = tool_format.arguments.write({FREE_INPUT: _MARK}).split(_MARK)
+    holes = f"<[{hole}]> " * number
+    return f"{literal(before)} {holes}{literal(after)}"
 
 
 class RawEnding(NamedTuple):
-    """Of a string that is not escaped."""
+    """The text that ends a string which is not escaped."""
 
     text: bytes
     # All that would end it for the parser.
     any_spelling: regex.Pattern[str]
 
 
-def raw_ending(form: ToolFormat) -> RawEnding | None:
-    """None if the format escapes strings."""
-    arguments = form.arguments
+def raw_ending(tool_format: ToolFormat) -> RawEnding | None:
+    """Return what ends an input in a format, or None if the format escapes strings."""
+    arguments = tool_format.arguments
     if isinstance(arguments, Tags):
-        value_end = tag_patterns(form, len(FREE_INPUT), are_all_named=True).value_end
+        value_end = tag_patterns(tool_format, len(FREE_INPUT), are_all_named=True).value_end
         return RawEnding((arguments.after_value + arguments.close).encode(), value_end)
-    if isinstance(arguments, Notation) and (quote := arguments.raw_quote):
+    if isinstance(arguments, Notation) and arguments.raw_quote:
+        quote = arguments.raw_quote
         return RawEnding(quote.encode(), regex.compile(escaped(quote)))
     return None
 
@@ -61,14 +66,21 @@ def _takes(matcher: LLMatcher, tokens: Sequence[int]) -> bool:
 
 
 class RawInput:
-    """Until its ending is whole, a token may belong to the text as well as to the ending."""
+    """A sequence's state inside an input that is not escaped.
+
+    `inner` matches the input, and `outer` the reply. Until the ending is whole, a token may belong
+    to the text as well as to the ending, so both readings are followed.
+    """
 
     def __init__(
         self, outer: LLMatcher, inner: LLMatcher, ending: RawEnding, spellings: Spellings
     ) -> None:
-        self._outer, self._ending, self._spellings = outer, ending, spellings
+        self._outer = outer
+        self._ending = ending
+        self._spellings = spellings
         self._inner: LLMatcher | None = inner
         self._tail = b""
+        # A copy of `outer` for each place where the input may have ended, with the bytes since.
         self._closing: list[tuple[LLMatcher, bytes]] = []
         self._offer_ending()
 
@@ -79,7 +91,7 @@ class RawInput:
         return bits
 
     def consume(self, token: int) -> LLMatcher | None:
-        """Returns the reply's matcher once the input is over."""
+        """Take a token. Return the reply's matcher once the input is over."""
         text = self._spellings.tokens[token]
         self._closing = [
             (matcher, read + text)
@@ -99,9 +111,9 @@ class RawInput:
     def _refuse_other_endings(self) -> None:
         # The mark stands for more text, so that the tail's end is not taken for the reply's.
         tail = self._tail.decode(errors="replace") + _MARK
-        for found in self._ending.any_spelling.finditer(tail, overlapped=True):
-            if found.groupdict().get("key") in (None, FREE_INPUT):
-                message = f"a tool's input cannot hold {found[0]!r} in this model's format"
+        for match in self._ending.any_spelling.finditer(tail, overlapped=True):
+            if match.groupdict().get("key") in (None, FREE_INPUT):
+                message = f"a tool's input cannot hold {match[0]!r} in this model's format"
                 raise RequestError(message, param="tools")
 
     def _offer_ending(self) -> None:
@@ -111,6 +123,8 @@ class RawInput:
 
 @dataclass
 class QuotedInput:
+    """A sequence's state inside an input that stands in quotes, with JSON's escapes."""
+
     outer: LLMatcher
     inner: LLMatcher
     spellings: Spellings
@@ -120,15 +134,19 @@ class QuotedInput:
     def allowed(self, allowed_by: Allowed) -> int:
         spellings = self.spellings
         bits = 0 if self.unfinished else allowed_by(self.inner) & spellings.plain
-        # Where text is forced, llguidance offers one token, which may need an escape.
-        for token in spellings.touchy + ([] if bits else spellings.single_bytes):
-            if (reading := spellings.read(token, self.unfinished)) and self._fits(reading):
+        candidates = spellings.with_quote_or_backslash
+        if not bits:
+            # Where text is forced, llguidance offers one token, which may need an escape.
+            candidates = candidates + spellings.single_bytes
+        for token in candidates:
+            reading = spellings.read(token, self.unfinished)
+            if reading and self._fits(reading):
                 bits |= 1 << token
         return bits
 
     def consume(self, token: int) -> LLMatcher | None:
-        """Returns the reply's matcher once the input is over."""
-        if not self.unfinished and self.spellings.plain >> token & 1:
+        """Take a token. Return the reply's matcher once the input is over."""
+        if not self.unfinished and (self.spellings.plain >> token) & 1:
             self.inner.consume_token(token)
             return None
         reading = self.spellings.read(token, self.unfinished)
@@ -142,7 +160,8 @@ class QuotedInput:
         return None
 
     def _fits(self, reading: InQuotes) -> bool:
-        inner, text = self.inner, reading.unescaped
+        inner = self.inner
+        text = reading.unescaped
         if reading.rest:
             ends = _takes(inner, [*text, self.spellings.end]) if text else inner.is_accepting()
             return ends and _takes(self.outer, reading.rest)
@@ -158,7 +177,7 @@ class QuotedInput:
         return any(self._takes_one_of(text, first, last) for first, last in ranges)
 
     def _takes_one_of(self, text: list[int], first: int, last: int) -> bool:
-        """Whether some character from `first` to `last` may follow the text."""
+        """Tell whether some character from `first` to `last` may follow the text."""
         while first <= last:
             encoded = chr(first).encode()
             tokens = self.spellings.one_for_each_byte(encoded)

@@ -1,4 +1,4 @@
-"""Small pieces of llguidance's Lark syntax."""
+"""Helpers that write llguidance's Lark syntax."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 # Terminals that every grammar of `Rules` has. By name, llguidance compiles them only once.
-ANYTHING, NOTHING, SPACE, _ANY_BYTES = "ANYTHING", "NOTHING", "SPACE", "ANY_BYTES"
+ANYTHING = "ANYTHING"
+NOTHING = "NOTHING"
+SPACE = "SPACE"
+_ANY_BYTES = "ANY_BYTES"
 _COMMON = {
     ANYTHING: "/(?s:.*)/",
     NOTHING: r"/[^\s\S]/",
@@ -27,10 +30,12 @@ _JSON_OPTIONS = {
 
 
 def literal(text: str) -> str:
+    """Return the terminal for a fixed text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
 
 
 def matching(pattern: str) -> str:
+    """Return the terminal for a regular expression."""
     return f"/{pattern}/" if pattern else ""
 
 
@@ -38,8 +43,10 @@ def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(option.strip() or '""' for option in options) + ")"
 
 
+# The next three describe texts for `without` to bar.
+
+
 def starting_with(terminal: str) -> str:
-    """This and the next two are for what `without` bars."""
     return f"{terminal} {_ANY_BYTES}"
 
 
@@ -52,17 +59,18 @@ def holding(terminal: str) -> str:
 
 
 def without(terminal: str, barred: Iterable[str]) -> str:
-    """The texts that match `terminal` and none of the terminals in `barred`."""
+    """Return the terminal for the texts that match `terminal` and none of `barred`."""
     barred = list(barred)
     return f"(({terminal}) & ~{either(barred)})" if barred else terminal
 
 
 def json_grammar(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:
-    """llguidance's own grammar for a schema."""
+    """Return llguidance's own grammar for a schema."""
     return {"name": name, "json_schema": {**schema, "x-guidance": _JSON_OPTIONS}}
 
 
 def inline_json(schema: Mapping[str, Any]) -> str:
+    """Return a rule's body that leaves a schema to llguidance."""
     return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
 
 
@@ -86,13 +94,15 @@ class Rules:
         self._lines.append(f"{head}: " + "\n  | ".join(alternatives))
 
     def rule(self, body: str) -> str:
+        """Return the name of a rule with this body."""
         return self._shared("rule", "", body)
 
     def terminal(self, body: str) -> str:
+        """Return the name of a terminal with this body."""
         return self._shared("TERMINAL", "", body)
 
     def lazy_terminal(self, body: str) -> str:
-        """A terminal that ends at its first match."""
+        """Return the name of a terminal that ends at its first match."""
         return self._shared("until", "[lazy]", self.terminal(body))
 
     @contextlib.contextmanager

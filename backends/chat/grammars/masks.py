@@ -28,6 +28,8 @@ _Jobs: TypeAlias = "queue.SimpleQueue[tuple[int, int, Future[Bits]] | int | None
 
 @dataclass(frozen=True)
 class _Worker:
+    """The server's side of a grammar's process."""
+
     child: Child
     param: str
     seconds: float
@@ -36,15 +38,16 @@ class _Worker:
         try:
             return self.child.ask(question, self.seconds, wanted)
         except ChildEndedError as error:
-            verb = "compile" if isinstance(question, Compile) else "give the next tokens"
-            cause = f"cannot be enforced: {error}"
             if error.out_of_time:
-                cause = (
-                    f"did not {verb} within the limit of {self.seconds:g} seconds (grammar_seconds)"
-                )
+                verb = "compile" if isinstance(question, Compile) else "give the next tokens"
+                limit = f"{self.seconds:g} seconds (grammar_seconds)"
+                cause = f"did not {verb} within the limit of {limit}"
+            else:
+                cause = f"cannot be enforced: {error}"
             raise RequestError(f"{self.param} {cause}", param=self.param) from None
 
     def serve(self, jobs: _Jobs, turn: AbstractContextManager[Any]) -> None:
+        """Make the masks that `jobs` asks for, until the grammar is dropped."""
         ended: list[int] = []
         while (job := jobs.get()) is not None:
             if isinstance(job, int):
@@ -74,7 +77,8 @@ class Grammar:
         check_wanted: Callable[[], None],
     ) -> None:
         """Each mask is made while holding `turn`."""
-        self._worker = worker = _Worker(child, question.param, seconds)
+        worker = _Worker(child, question.param, seconds)
+        self._worker = worker
         try:
             findings, _, first = worker.ask(question, check_wanted).partition(b"\n")
         except RequestError:
@@ -84,9 +88,9 @@ class Grammar:
         relaxed, tools = json.loads(findings)
         # The keywords of schemas that it does not enforce.
         self.relaxed: list[str] = relaxed
-        self.tools = {name: Parameters.from_json(each) for name, each in tools.items()}
+        self.tools = {name: Parameters.from_json(parameters) for name, parameters in tools.items()}
         self.jobs: _Jobs = queue.SimpleQueue()
-        self._numbers = itertools.count()
+        self._sequence_ids = itertools.count()
         # A queue's `put` is safe even inside the garbage collector.
         weakref.finalize(self, self.jobs.put, None)
         threading.Thread(
@@ -98,31 +102,39 @@ class Grammar:
         return self._worker.child.is_alive
 
     def start(self) -> Mask:
-        return Mask(self, next(self._numbers), self._first)
+        """Return the mask of a new sequence, at the start of the grammar."""
+        return Mask(self, next(self._sequence_ids), self._first)
 
 
 class Mask:
     """One sequence's place in a grammar."""
 
-    def __init__(self, grammar: Grammar, number: int, first: Bits) -> None:
+    def __init__(self, grammar: Grammar, sequence_id: int, first: Bits) -> None:
         self._grammar: Grammar | None = grammar
-        self._number, self._first = number, first
+        self._sequence_id = sequence_id
+        self._first = first
         self._next: Future[Bits] | None = None
 
     def awaited(self) -> Future[Bits] | None:
+        """Return the future of the next mask, or None before the first token."""
         return self._next
 
     def allowed(self) -> Bits:
+        """Wait for the tokens that may come next, one bit for each."""
         return self._next.result() if self._next else self._first
 
     def advance(self, token: int) -> None:
+        """Take a token, and have the next mask made in the background."""
         assert self._grammar is not None
         self._next = Future()
-        self._grammar.jobs.put((self._number, token, self._next))
+        self._grammar.jobs.put((self._sequence_id, token, self._next))
 
     def close(self) -> None:
-        grammar, unwanted, self._grammar, self._next = self._grammar, self._next, None, None
+        grammar = self._grammar
+        unwanted = self._next
+        self._grammar = None
+        self._next = None
         if unwanted:
             unwanted.cancel()
         if grammar:
-            grammar.jobs.put(self._number)
+            grammar.jobs.put(self._sequence_id)

@@ -21,6 +21,7 @@ _WHOLE = "(?:0|[1-9][0-9]*)"
 _FRACTION = r"(?:\.[0-9]+)?"
 INTEGER = "-?" + _WHOLE
 NUMBER = INTEGER + _FRACTION + "(?:[eE][+-]?[0-9]+)?"
+_INTEGER_WITH_EXPONENT = INTEGER + r"(?:[eE]\+?[0-9]{1,2})?"
 _LARGEST_EXPONENT = 99
 
 
@@ -41,14 +42,18 @@ class _Range(NamedTuple):
 
     @staticmethod
     def of(option: Schema) -> _Range:
-        found = _Range()
+        bounds = _Range()
         for keyword, is_exclusive in (("minimum", False), ("exclusiveMinimum", True)):
             if keyword in option:
-                found = found.within(_Range(low=_Bound(_exact(option[keyword]), is_exclusive)))
+                bounds = bounds.intersection(
+                    _Range(low=_Bound(_exact(option[keyword]), is_exclusive))
+                )
         for keyword, is_exclusive in (("maximum", False), ("exclusiveMaximum", True)):
             if keyword in option:
-                found = found.within(_Range(high=_Bound(_exact(option[keyword]), is_exclusive)))
-        return found
+                bounds = bounds.intersection(
+                    _Range(high=_Bound(_exact(option[keyword]), is_exclusive))
+                )
+        return bounds
 
     @property
     def is_empty(self) -> bool:
@@ -56,20 +61,19 @@ class _Range(NamedTuple):
             return self.low.is_exclusive or self.high.is_exclusive
         return self.low.value > self.high.value
 
-    def within(self, other: _Range) -> _Range:
+    def intersection(self, other: _Range) -> _Range:
         high = max(self.high.negated(), other.high.negated()).negated()
         return _Range(max(self.low, other.low), high)
 
     def on_multiples(self, step: Decimal) -> _Range:
-        """With its bounds moved inwards to the nearest multiples that it holds."""
+        """Return the range with its bounds moved inwards to the nearest multiples."""
 
         def raised(bound: _Bound) -> _Bound:
             if bound.value.is_infinite():
                 return bound
             steps = bound.value / step
-            return _Bound(
-                step * (math.floor(steps) + 1 if bound.is_exclusive else math.ceil(steps))
-            )
+            whole_steps = math.floor(steps) + 1 if bound.is_exclusive else math.ceil(steps)
+            return _Bound(step * whole_steps)
 
         return _Range(raised(self.low), raised(self.high.negated()).negated())
 
@@ -82,7 +86,7 @@ def _exact(number: float) -> Decimal:
 
 
 def spellings_of(number: float) -> list[str]:
-    """The usual ways to write a value that a schema names, such as 1e-05, 1e-5 and 0.00001."""
+    """Return the usual ways to write a number, such as 1e-05, 1e-5 and 0.00001."""
     if isinstance(number, int):
         return [str(number)]
     exact = _exact(number)
@@ -92,10 +96,10 @@ def spellings_of(number: float) -> list[str]:
     return sorted(spellings)
 
 
-def multiples_schema(option: Schema, kind: str) -> Schema:
-    """For an option with `multipleOf`, as llguidance takes it. `kind` is "integer" or "number"."""
+def multiples_schema(option: Schema, json_type: str) -> Schema:
+    """Return an option with `multipleOf` as a schema that llguidance enforces."""
     steps = option["multipleOf"]
-    schema: Schema = {"type": kind, "allOf": [{"multipleOf": step} for step in steps]}
+    schema: Schema = {"type": json_type, "allOf": [{"multipleOf": step} for step in steps]}
     bounds = _Range.of(option).on_multiples(_exact(steps[0]))
     for keyword, bound in zip(("minimum", "maximum"), bounds, strict=True):
         if bound.value.is_finite():
@@ -103,51 +107,54 @@ def multiples_schema(option: Schema, kind: str) -> Schema:
     return schema
 
 
-def terminals_for(option: Schema, kind: str) -> list[str]:
-    """For an option without `multipleOf`. There are none if no number fits."""
+def terminals_for(option: Schema, json_type: str) -> list[str]:
+    """Return the terminals for an option without `multipleOf`; none if no number fits."""
     bounds = _Range.of(option)
     if bounds == _Range():
-        return [matching(INTEGER + r"(?:[eE]\+?[0-9]{1,2})?" if kind == "integer" else NUMBER)]
-    if kind == "integer":
+        return [matching(_INTEGER_WITH_EXPONENT if json_type == "integer" else NUMBER)]
+    if json_type == "integer":
         bounds = bounds.on_multiples(Decimal(1))
-    positive = bounds.within(_Range(low=_Bound(Decimal(0))))
+    positive = bounds.intersection(_Range(low=_Bound(Decimal(0))))
     negated = _Range(bounds.high.negated(), bounds.low.negated())
-    negative = negated.within(_Range(low=_Bound(Decimal(0), is_exclusive=True)))
+    negative = negated.intersection(_Range(low=_Bound(Decimal(0), is_exclusive=True)))
     terminals = []
-    for sign, sizes in (("", positive), ('"-" ', negative)):
-        if sizes.is_empty:
+    for sign, magnitudes in (("", positive), ('"-" ', negative)):
+        if magnitudes.is_empty:
             continue
-        plain = _sizes(sizes, kind)
-        terminals.append(sign + either([plain, *_with_exponents(sizes, kind)]))
+        plain = _without_exponent(magnitudes, json_type)
+        terminals.append(sign + either([plain, *_with_exponents(magnitudes, json_type)]))
     return terminals
 
 
-def _sizes(sizes: _Range, kind: str) -> str:
-    # An integer gets no point: a model that meant 3.5 would be led on to 3.5e1.
-    return f"({_between(sizes)} & {matching(_WHOLE)})" if kind == "integer" else _between(sizes)
+def _without_exponent(magnitudes: _Range, json_type: str) -> str:
+    if json_type == "integer":
+        # It gets no point: a model that meant 3.5 would be led on to 3.5e1.
+        return f"({_between(magnitudes)} & {matching(_WHOLE)})"
+    return _between(magnitudes)
 
 
 @functools.lru_cache(1024)
-def _with_exponents(sizes: _Range, kind: str) -> list[str]:
-    """These sizes as one of the `_MANTISSAS` and an exponent."""
+def _with_exponents(magnitudes: _Range, json_type: str) -> list[str]:
+    """Return the terminals that write a range as one of the `_MANTISSAS` and an exponent."""
     exponents = defaultdict[_Range, list[str]](list)
-    for exponent in range(0 if kind == "integer" else -_LARGEST_EXPONENT, _LARGEST_EXPONENT + 1):
-        scaled = _Range(sizes.low.scaled(-exponent), sizes.high.scaled(-exponent))
-        mantissas = scaled.within(_MANTISSAS)
-        if kind == "integer":
+    smallest_exponent = 0 if json_type == "integer" else -_LARGEST_EXPONENT
+    for exponent in range(smallest_exponent, _LARGEST_EXPONENT + 1):
+        scaled = _Range(magnitudes.low.scaled(-exponent), magnitudes.high.scaled(-exponent))
+        mantissas = scaled.intersection(_MANTISSAS)
+        if json_type == "integer":
             mantissas = mantissas.on_multiples(Decimal(1))
         if not mantissas.is_empty:
             sign = "-" if exponent < 0 else r"\+?"
             exponents[mantissas].append(f"{sign}0?{abs(exponent)}")
     return [
-        f"{_sizes(mantissas, kind)} {matching('[eE]' + one_of(patterns))}"
+        f"{_without_exponent(mantissas, json_type)} {matching('[eE]' + one_of(patterns))}"
         for mantissas, patterns in exponents.items()
     ]
 
 
-def _between(sizes: _Range) -> str:
-    """The numbers of a range that are written with no sign and no exponent."""
-    low, high = sizes
+def _between(magnitudes: _Range) -> str:
+    """Return the terminal for a range's numbers, written with no sign and no exponent."""
+    low, high = magnitudes
     at_least = _above(low.value, or_equal=not low.is_exclusive)
     if high.value.is_infinite():
         return at_least
@@ -155,6 +162,7 @@ def _between(sizes: _Range) -> str:
 
 
 def _above(bound: Decimal, *, or_equal: bool) -> str:
+    """Return the terminal for the decimal numbers that are greater than a bound."""
     whole, _, fraction = f"{abs(bound):f}".partition(".")
     fraction = fraction.rstrip("0")
     # A longer whole part, or a greater digit at some place.

@@ -33,45 +33,59 @@ class InQuotes(NamedTuple):
 
 
 class Spellings:
+    """Sorts a vocabulary's tokens by what they may do in a string."""
+
     def __init__(self, tokens: Sequence[bytes], special_ids: frozenset[int], end: int) -> None:
         self.tokens = tokens
         self.end = end
-        texts = {at: each for at, each in enumerate(tokens) if at not in special_ids and at != end}
+        no_text = special_ids | {end}
+        texts = {token: text for token, text in enumerate(tokens) if token not in no_text}
         self._of_byte = {text[0]: token for token, text in texts.items() if len(text) == 1}
-        self.text = _bits([at in texts for at in range(len(tokens))])
-        self.plain = self.text & _bits([bool(_PLAIN.fullmatch(each)) for each in tokens])
+        # Two masks: the tokens that are text, and those of them that need no escape.
+        self.text = _bits([token in texts for token in range(len(tokens))])
+        self.plain = self.text & _bits([bool(_PLAIN.fullmatch(text)) for text in tokens])
         self.single_bytes = list(self._of_byte.values())
-        self.touchy = [token for token, text in texts.items() if b'"' in text or b"\\" in text]
+        self.with_quote_or_backslash = [
+            token for token, text in texts.items() if b'"' in text or b"\\" in text
+        ]
         self.read = functools.lru_cache(1 << 16)(self._read)
 
     def one_for_each_byte(self, text: bytes) -> list[int] | None:
-        """None if the vocabulary lacks one of the bytes."""
+        """Return a token for each byte, or None if the vocabulary lacks one."""
         if not self._of_byte.keys() >= set(text):
             return None
         return [self._of_byte[byte] for byte in text]
 
     def _read(self, token: int, unfinished: bytes) -> InQuotes | None:
-        """None if the token cannot follow this start of an escape."""
-        if not (found := _IN_QUOTES.fullmatch(unfinished + self.tokens[token])):
+        """Read a token after the start of an escape. Return None if it cannot stand there."""
+        match = _IN_QUOTES.fullmatch(unfinished + self.tokens[token])
+        if not match:
             return None
-        unescaped = self.one_for_each_byte(re.sub(_ESCAPE, _unescaped, found[1]))
-        rest = self.one_for_each_byte(found[3] or b"")
+        inside, new_unfinished, after = match.groups(b"")
+        unescaped = self.one_for_each_byte(re.sub(_ESCAPE, _unescaped, inside))
+        rest = self.one_for_each_byte(after)
         if unescaped is None or rest is None:
             return None
-        return InQuotes(unescaped, found[2] or b"", rest)
+        return InQuotes(unescaped, new_unfinished, rest)
 
 
 def meanings_of(unfinished: bytes) -> Ranges:
-    """The characters that the start of an escape may turn out to name."""
+    """Return the characters that the start of an escape may turn out to name."""
     digits = unfinished.replace(b"\\", b"").replace(b"u", b"").decode()
-    first, last = (int(digits[:4].ljust(4, filler), 16) for filler in "0f")
-    ranges = [(max(first, low), min(last, high)) for low, high in ALL_CHARACTERS]
-    first_low, last_low = (int(digits[4:].ljust(4, filler), 16) for filler in "0f")
-    highs = max(first, 0xD800), min(last, 0xDBFF)
-    lows = max(first_low, 0xDC00), min(last_low, 0xDFFF)
-    if highs[0] <= highs[1] and lows[0] <= lows[1]:
-        ranges.append((_of_pair(highs[0], lows[0]), _of_pair(highs[1], lows[1])))
-    return [(low, high) for low, high in ranges if low <= high]
+    ranges = [_completions(digits[:4], low, high) for low, high in ALL_CHARACTERS]
+    # It may also be the start of a surrogate pair.
+    first_high, last_high = _completions(digits[:4], 0xD800, 0xDBFF)
+    first_low, last_low = _completions(digits[4:], 0xDC00, 0xDFFF)
+    if first_high <= last_high and first_low <= last_low:
+        ranges.append((_of_pair(first_high, first_low), _of_pair(last_high, last_low)))
+    return [(first, last) for first, last in ranges if first <= last]
+
+
+def _completions(digits: str, low: int, high: int) -> tuple[int, int]:
+    """Return the range of four-digit codes that start with `digits`, cut to `low` and `high`."""
+    first = int(digits.ljust(4, "0"), 16)
+    last = int(digits.ljust(4, "f"), 16)
+    return max(first, low), min(last, high)
 
 
 def _of_pair(high: int, low: int) -> int:
@@ -84,4 +98,6 @@ def _unescaped(escape: re.Match[bytes]) -> bytes:
 
 
 def _bits(flags: Sequence[bool]) -> int:
-    return int("".join("01"[each] for each in reversed(flags)), 2)
+    """Pack flags into an integer, with the first in its lowest bit."""
+    digits = ("1" if flag else "0" for flag in reversed(flags))
+    return int("".join(digits), 2)

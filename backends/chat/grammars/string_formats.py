@@ -24,20 +24,22 @@ _HOSTNAME = rf"{_LABEL}(\.{_LABEL})*"
 
 
 def _ipv6() -> str:
-    """Eight groups, of which `::` may stand for a run, and an IPv4 address for the last two."""
+    """Match eight groups. `::` may stand for a run, and an IPv4 address for the last two."""
     group = f"{_HEX}{{1,4}}"
     last_two = f"({group}:{group}|{_IPV4})"
-    ways = [f"({group}:){{6}}{last_two}"]
+    alternatives = [f"({group}:){{6}}{last_two}"]
     for after in range(8):
         most_before = 7 - after
         start = f"(({group}:){{0,{most_before - 1}}}{group})?" if most_before else ""
-        end = group * after if after < 2 else f"({group}:){{{after - 2}}}{last_two}"
-        ways.append(f"{start}::{end}")
-    return "(" + "|".join(ways) + ")"
+        end = group * after
+        if after >= 2:
+            end = f"({group}:){{{after - 2}}}{last_two}"
+        alternatives.append(f"{start}::{end}")
+    return "(" + "|".join(alternatives) + ")"
 
 
 def _uri() -> str:
-    """RFC 3986."""
+    """Match a URI of RFC 3986."""
 
     def character(others: str = "") -> str:
         return f"([a-zA-Z0-9._~!$&'()*+,;={others}-]|%{_HEX}{{2}})"
@@ -51,7 +53,7 @@ def _uri() -> str:
 
 
 def _email() -> str:
-    """RFC 5321, without quoted names."""
+    """Match an address of RFC 5321, without quoted names."""
     word = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
     return rf"{word}(\.{word})*@({_HOSTNAME}|\[({_IPV4}|IPv6:{_ipv6()})\])"
 
@@ -68,4 +70,4 @@ _WHOLE_VALUES = {
     "email": _email(),
     "uri": _uri(),
 }
-FORMATS = {name: f"^{pattern}$" for name, pattern in _WHOLE_VALUES.items()}
+STRING_FORMATS = {name: f"^{pattern}$" for name, pattern in _WHOLE_VALUES.items()}

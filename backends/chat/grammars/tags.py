@@ -33,11 +33,12 @@ from backends.chat.grammars.values import RAW, Key, ValueGrammar
 from backends.chat.parsing.parameters import NO_TEXT, TEXT, Parameter, Parameters
 from backends.chat.schemas import (
     STRING,
-    Kinds,
+    JsonTypes,
     Schema,
-    TangledSchemaError,
-    kinds_of,
+    UnsupportedSchemaError,
     names_of,
+    types_of,
+    types_of_any,
 )
 
 _SCALARS = {
@@ -49,6 +50,8 @@ _SCALARS = {
 
 
 class TagGrammar:
+    """Writes the rules for one tool's arguments."""
+
     def __init__(
         self, values: ValueGrammar, tags: Tags, parameters: Parameters, after_a_call: list[str]
     ) -> None:
@@ -64,12 +67,12 @@ class TagGrammar:
         self._any_closing_tag = f"{literal(tags.closing_tag)} {SPACE}"
         # What must follow a tag for it to end a string after a slip.
         keys = [literal(name + end) for name in parameters.named for end in tags.key_ends]
-        sequels = [f"{SPACE} {literal(each)}" for each in after_a_call]
+        sequels = [f"{SPACE} {literal(text)}" for text in after_a_call]
         self._proofs = {self._before_key: keys, self._close: sequels}
         self._longer_texts: dict[str, Member] = {}
 
     def arguments(self, option: Schema) -> str | None:
-        """The rule from a call's head to its close. None if no arguments fit."""
+        """Return the rule from a call's head to its close, or None if no arguments fit."""
         # After a slip, the parser takes only a key that it knows for one.
         has_other_keys = "patternProperties" in option
         has_other_keys |= option.get("additionalProperties") is not False
@@ -77,12 +80,14 @@ class TagGrammar:
         members = self._values.members(option, partial(self._argument, knows_keys=knows_keys))
         if members is None:
             return None
-        ways = []
+        alternatives = []
         if members.may_be_empty:
-            ways.append(self._rules.terminal(f"{matching(GAP)} {self._close}"))
-        if rule := in_any_order(self._rules, members):
-            ways.append(f"{self._rules.terminal(f'{matching(GAP)} {self._before_key}')} {rule}")
-        return either(ways)
+            alternatives.append(self._rules.terminal(f"{matching(GAP)} {self._close}"))
+        rule = in_any_order(self._rules, members)
+        if rule:
+            first_tag = self._rules.terminal(f"{matching(GAP)} {self._before_key}")
+            alternatives.append(f"{first_tag} {rule}")
+        return either(alternatives)
 
     def _argument(self, key: Key, schema: Any, *, knows_keys: bool) -> Member | None:
         tags = self._tags
@@ -92,13 +97,12 @@ class TagGrammar:
             parameters = [self._parameters.others]
         else:
             parameters = [self._parameters.get(key.name)]
-        ways = []
+        alternatives = []
         for key_end, parameter in zip(tags.key_ends, parameters, strict=True):
-            if value := self._value(schema, parameter, knows_keys):
-                opening = self._key(key, key_end)
-                with_separator = f"{opening} {value.with_separator}"
-                ways.append(Member(with_separator, f"{opening} {value.with_close}"))
-        return self._any_of(ways) if ways else None
+            value = self._value(schema, parameter, knows_keys)
+            if value:
+                alternatives.append(_prefixed(self._key(key, key_end), value))
+        return self._any_of(alternatives) if alternatives else None
 
     def _key(self, key: Key, end: str) -> str:
         ends = self._tags.key_ends
@@ -106,8 +110,8 @@ class TagGrammar:
             known = [*key.barred_names, *self._parameters.named]
             line = matching(rf"[^\s<{escaped(end[0])}][^\n{escaped(end[0])}]*")
             text = f"({replace(key, barred_names=known).terminal(RAW)} & {line})"
-        elif key.name.startswith("<") or any(each in key.name for each in ends):
-            raise TangledSchemaError("properties")
+        elif key.name.startswith("<") or any(key_end in key.name for key_end in ends):
+            raise UnsupportedSchemaError("properties")
         else:
             text = key.terminal(RAW)
         line_break = r"/\n?/" if self._tags.breaks_before_value else ""
@@ -116,40 +120,41 @@ class TagGrammar:
     def _value(self, schema: Any, parameter: Parameter, knows_keys: bool) -> Member | None:
         values = self._values
         options = values.options.of(schema)
-        own_kinds = frozenset[str]().union(*map(kinds_of, options))
-        ways = []
+        own_types = types_of_any(options)
+        alternatives = []
         for option in options:
-            kinds = kinds_of(option) & parameter.kinds
-            fixed = values.plain_scalars(option, kinds)
-            if "string" in kinds and "enum" in option:
+            types = types_of(option) & parameter.types
+            fixed = values.plain_scalars(option, types)
+            if "string" in types and "enum" in option:
                 texts = map(RAW.exactly, values.enum_values(option, STRING))
-                fixed += [self._as_string(each, parameter, own_kinds) for each in texts]
-            elif "string" in kinds and values.has_strings(option):
-                text = self._as_string(values.raw_text(option), parameter, own_kinds)
+                fixed += [self._as_string(text, parameter, own_types) for text in texts]
+            elif "string" in types and values.has_strings(option):
+                text = self._as_string(values.raw_text(option), parameter, own_types)
                 if option.keys() & {"maxLength", "pattern", "format"}:
-                    ways.append(self._mendable_text(self._without_tags(text), knows_keys))
+                    alternatives.append(self._mendable_text(self._without_tags(text), knows_keys))
                 else:
-                    ways.append(self._open_text(text))
+                    alternatives.append(self._open_text(text))
             if fixed:
-                ways.append(self._ended(self._rules.terminal(either(fixed)), knows_keys))
-            if "string" in parameter.kinds:
+                alternatives.append(self._ended(self._rules.terminal(either(fixed)), knows_keys))
+            if "string" in parameter.types:
                 # The others are texts to the lexer, and the parser sees what they turn out to be.
-                kinds -= parameter.free_containers
-            for way in values.other_ways(option, kinds - STRING):
-                ending = self._ended('""', knows_keys)
-                ways.append(Member(f"{way} {ending.with_separator}", f"{way} {ending.with_close}"))
-        return self._any_of(ways) if ways else None
+                types -= parameter.free_containers
+            for alternative in values.other_alternatives(option, types - STRING):
+                alternatives.append(_prefixed(alternative, self._ended('""', knows_keys)))
+        return self._any_of(alternatives) if alternatives else None
 
-    def _as_string(self, text: str, parameter: Parameter, own_kinds: Kinds) -> str:
-        """Those of the texts that the parser takes for a string, or for a value that fits."""
-        barred = [starting_with(matching(each)) for each in parameter.openings.values()]
-        for kind in sorted(parameter.kinds - own_kinds):
-            barred += _SCALARS.get(kind, ())
+    def _as_string(self, text: str, parameter: Parameter, own_types: JsonTypes) -> str:
+        """Narrow a terminal to what the parser takes for a string, or a value that fits."""
+        barred = [starting_with(matching(opening)) for opening in parameter.openings.values()]
+        for json_type in sorted(parameter.types - own_types):
+            barred += _SCALARS.get(json_type, ())
         return without(text, barred)
 
     def _ended(self, text: str, knows_keys: bool) -> Member:
-        """A text that cannot hold a tag, and the tags after it. Only if the parser `knows_keys`
-        that may come next can a slip stand before one."""
+        """Return the rules for a text that cannot hold a tag, with the tags after it.
+
+        A slip may stand before a key only if the parser knows all keys that may come next.
+        """
         separators = [self._with_usual_end(text, self._before_key)]
         if knows_keys:
             separators.append(self._with_slip(text, self._before_key))
@@ -162,8 +167,10 @@ class TagGrammar:
         return self._rules.terminal(without(text, [holding(ending)]))
 
     def _mendable_text(self, text: str, knows_keys: bool) -> Member:
-        """A text that could hold the start of the tags after it, so that no mask can stop them.
-        Where the model ends a call too soon, or starts an argument too many, the right tag follows.
+        """Return the rules for a text that could hold the start of the tags after it.
+
+        No mask can stop those tags. Where the model ends a call too soon, or starts an argument too
+        many, the right tag follows.
         """
         ends = self._ended(text, knows_keys)
         ended_too_soon = f"{self._with_usual_end(text, self._close)} {self._before_key}"
@@ -171,15 +178,14 @@ class TagGrammar:
         return self._any_of([ends, Member(ended_too_soon, one_too_many)])
 
     def _open_text(self, start: str) -> Member:
-        """A text that may go on after any tag which does not end it."""
+        """Return the rules for a text that may go on after any tag which does not end it."""
         start = self._without_tags(start)
         # After a slip, the lexer takes any key but the tool's own for more text.
-        ways = [self._mendable_text(start, knows_keys=True)]
+        alternatives = [self._mendable_text(start, knows_keys=True)]
         for tag in self._proofs:
             first = self._with_slip(start, tag)
-            rest = self._rest_after(tag)
-            ways.append(Member(f"{first} {rest.with_separator}", f"{first} {rest.with_close}"))
-        return self._any_of(ways)
+            alternatives.append(_prefixed(first, self._rest_after(tag)))
+        return self._any_of(alternatives)
 
     def _rest_after(self, tag: str) -> Member:
         if tag not in self._longer_texts:
@@ -200,14 +206,14 @@ class TagGrammar:
         return self._rules.lazy_terminal(f"{closed} {tag}")
 
     def _with_slip(self, text: str, tag: str) -> str:
-        """The closing tag is missing, or a line break beside it is."""
+        """Return the terminal for a text that lacks its closing tag, or a line break there."""
         tags = self._tags
         unclosed = without(text, [ending_with(self._any_closing_tag)])
-        ways = [f"{unclosed} {literal(tags.missing_tag)}"]
+        alternatives = [f"{unclosed} {literal(tags.missing_tag)}"]
         if self._parameters.are_all_named and tags.closing_tag != tags.after_value:
             usual = ending_with(f"{literal(tags.after_value)} {SPACE}")
-            ways.append(without(self._closed_in_any_layout(text), [usual]))
-        return self._rules.lazy_terminal(f"{either(ways)} {tag}")
+            alternatives.append(without(self._closed_in_any_layout(text), [usual]))
+        return self._rules.lazy_terminal(f"{either(alternatives)} {tag}")
 
     def _closed_in_any_layout(self, text: str) -> str:
         if self._tags.breaks_after_value:
@@ -215,6 +221,11 @@ class TagGrammar:
             text = either([rf'{text} "\n"', without(text, [ending_with(r'"\n"')])])
         return f"{text} {literal(self._tags.closing_tag)} {self._gap}"
 
-    def _any_of(self, ways: list[Member]) -> Member:
-        with_separator = self._rules.rule(either(each.with_separator for each in ways))
-        return Member(with_separator, self._rules.rule(either(each.with_close for each in ways)))
+    def _any_of(self, members: list[Member]) -> Member:
+        with_separator = self._rules.rule(either(member.with_separator for member in members))
+        with_close = self._rules.rule(either(member.with_close for member in members))
+        return Member(with_separator, with_close)
+
+
+def _prefixed(prefix: str, member: Member) -> Member:
+    return Member(f"{prefix} {member.with_separator}", f"{prefix} {member.with_close}")

@@ -1,5 +1,7 @@
-"""The grammar of one tool's arguments. A strict tool's schema is enforced or refused; of another's,
-all that can be."""
+"""The grammar of one tool's arguments.
+
+A strict tool's schema is enforced or refused. Of another's, as much is enforced as can be.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +23,9 @@ from backends.chat.schemas import (
     MALFORMED,
     OTHERS_WAIT,
     Schema,
-    TangledSchemaError,
-    kinds_of,
-    parts_of,
+    UnsupportedSchemaError,
+    subschemas,
+    types_of,
 )
 from backends.contract.errors import RequestError, one_line
 
@@ -44,41 +46,44 @@ class _UnenforceableError(Exception):
 def tool_rule(
     rules: Rules,
     function: Mapping[str, Any],
-    form: ToolFormat,
+    tool_format: ToolFormat,
     problem: Callable[[str], str],
     *,
     is_careful: bool,
 ) -> ToolRule:
-    """`problem` says why llguidance refuses a grammar, or nothing. With `is_careful`, it is also
-    asked about our own rules, which doubles the time."""
+    """Add the rules for a tool's arguments.
+
+    `problem` says why llguidance refuses a grammar, or nothing. With `is_careful`, it is also asked
+    about our own rules, which doubles the time.
+    """
     is_strict = function.get("strict")
     relaxer = Relaxer(closed_parameters(function.get("parameters")), problem)
     relaxer.restate()
-    writer = _Writer(rules, form, relaxer, problem if is_careful else None)
+    writer = _Writer(rules, tool_format, relaxer, problem if is_careful else None)
     try:
         return writer.strictly() if is_strict else writer.leniently()
     except _UnenforceableError as cause:
-        tool = f"{'strict ' if is_strict else ''}tool {function['name']}"
-        message = f"the parameters of the {tool} cannot be enforced: {cause}"
+        kind = "strict tool" if is_strict else "tool"
+        message = f"the parameters of the {kind} {function['name']} cannot be enforced: {cause}"
         raise RequestError(message, param="tools") from None
 
 
 @dataclass(frozen=True)
 class _Writer:
     rules: Rules
-    form: ToolFormat
+    tool_format: ToolFormat
     relaxer: Relaxer
     # If given, it is asked about the tool's rules alone before they join the others.
     problem: Callable[[str], str] | None
 
     def strictly(self) -> ToolRule:
-        for part in parts_of(self.relaxer.schema):
+        for part in subschemas(self.relaxer.schema):
             if "required" in part:
                 part[OTHERS_WAIT] = True
-        found = self._checked(self.relaxer.schema)
-        if lost := found.relaxed - HARMLESS:
+        written = self._checked(self.relaxer.schema)
+        if lost := written.relaxed - HARMLESS:
             raise _UnenforceableError(f"this model's format cannot express {min(lost)}")
-        return found
+        return written
 
     def leniently(self) -> ToolRule:
         self.relaxer.relax()
@@ -86,7 +91,8 @@ class _Writer:
         try:
             return self._checked(self.relaxer.schema)
         except _UnenforceableError:
-            return self._checked(_outline(self.relaxer.schema))._replace(relaxed={"parameters"})
+            outline = self._checked(_outline(self.relaxer.schema))
+            return outline._replace(relaxed={"parameters"})
 
     def _checked(self, schema: Schema) -> ToolRule:
         if cause := self.relaxer.problem(schema):
@@ -105,42 +111,46 @@ class _Writer:
 
     def _write(self, rules: Rules, schema: Schema) -> ToolRule:
         parameters = Parameters.of(schema)
-        arguments = self.form.arguments
+        arguments = self.tool_format.arguments
         values = ValueGrammar(rules, schema, arguments.values, self.relaxer.problem)
         if isinstance(arguments, Tags):
-            tagged = TagGrammar(values, arguments, parameters, self.form.after_a_call)
-            ways = list(map(tagged.arguments, _objects(values, schema)))
+            tagged = TagGrammar(values, arguments, parameters, self.tool_format.after_a_call)
+            alternatives = list(map(tagged.arguments, _objects(values, schema)))
         elif isinstance(arguments, Keywords):
-            ways = [values.object(each, "(", ")", _keyword) for each in _objects(values, schema)]
+            alternatives = [
+                values.object(option, "(", ")", _keyword) for option in _objects(values, schema)
+            ]
         else:
-            ways = [values.value(schema)]
-        if not any(ways):
-            raise TangledSchemaError("parameters")
-        rule = rules.rule(either(filter(None, ways)))
+            alternatives = [values.value(schema)]
+        if not any(alternatives):
+            raise UnsupportedSchemaError("parameters")
+        rule = rules.rule(either(filter(None, alternatives)))
         return ToolRule(rule, parameters, values.relaxed | self.relaxer.relaxed)
 
 
 def _objects(values: ValueGrammar, schema: Schema) -> list[Schema]:
-    options = [each for each in values.options.of(schema) if "object" in kinds_of(each)]
-    if any("enum" in each for each in options):
-        raise TangledSchemaError("enum")
+    """Return those options of a schema that may be objects."""
+    options = [option for option in values.options.of(schema) if "object" in types_of(option)]
+    if any("enum" in option for option in options):
+        raise UnsupportedSchemaError("enum")
     return options
 
 
 def _keyword(key: Key) -> str:
+    """Return the terminal for a keyword argument's name and its equals sign."""
     if key.name is not None and not re.fullmatch(_KEYWORD, key.name):
-        raise TangledSchemaError("properties")
+        raise UnsupportedSchemaError("properties")
     return f'({key.terminal(RAW)} & {matching(_KEYWORD)}) "=" {matching(GAP)}'
 
 
 def _outline(schema: Schema) -> Schema:
-    """The arguments' names and types, and which are required."""
+    """Return a schema with only the arguments' names and types, and which are required."""
     required = schema.get("required")
     parameters = Parameters.of(schema)
     named = parameters.named.items()
     return {
         "type": "object",
-        "properties": {name: {"type": sorted(each.kinds)} for name, each in named},
+        "properties": {name: {"type": sorted(parameter.types)} for name, parameter in named},
         "required": list(map(str, required)) if isinstance(required, list) else [],
-        "additionalProperties": {"type": sorted(parameters.others.kinds)},
+        "additionalProperties": {"type": sorted(parameters.others.types)},
     }

@@ -28,21 +28,21 @@ from backends.chat.grammars.lark import (
     without,
 )
 from backends.chat.grammars.members import Member, Members, in_any_order, in_order
-from backends.chat.grammars.string_formats import FORMATS
+from backends.chat.grammars.string_formats import STRING_FORMATS
 from backends.chat.grammars.strings import Strings
 from backends.chat.schemas import (
     CONTAINERS,
     OTHERS_WAIT,
     STRING,
-    Kinds,
+    JsonTypes,
     Options,
     Schema,
-    TangledSchemaError,
+    UnsupportedSchemaError,
     fits,
-    kinds_of,
-    kinds_of_value,
     member,
     names_of,
+    types_of,
+    types_of_value,
 )
 
 RAW = Strings(quoting=None)
@@ -51,7 +51,7 @@ _OF_STRINGS = ("minLength", "maxLength", "format")
 
 @dataclass(frozen=True)
 class Key:
-    """One key by its `name`, or else all that match any `pattern` and none of those barred."""
+    """Describes an object's keys: one by `name`, or all that match `pattern` and are not barred."""
 
     name: str | None = None
     pattern: str | None = None
@@ -66,7 +66,8 @@ class Key:
             strings = Strings(replace(strings.quoting, every_escape=True))
         barred = [*map(strings.exactly, self.barred_names)]
         barred += map(strings.containing, self.barred_patterns)
-        return without(strings.allowed_by({"pattern": filter(None, [self.pattern])}), barred)
+        patterns = [self.pattern] if self.pattern else []
+        return without(strings.allowed_by({"pattern": patterns}), barred)
 
 
 # Writes a member from its key and its schema. None if no value fits.
@@ -74,7 +75,11 @@ WriteMember: TypeAlias = Callable[[Key, Any], Member | None]
 
 
 class ValueGrammar:
-    """Adds rules to `rules`. A method that returns one gives None if no value fits."""
+    """Adds the rules for a schema's values to `rules`.
+
+    A method that returns a rule gives None if no value fits. `problem` says why llguidance refuses
+    a schema. With `is_fixed`, a value stands on one line, with properties in the schema's order.
+    """
 
     def __init__(
         self,
@@ -85,8 +90,6 @@ class ValueGrammar:
         *,
         is_fixed: bool = False,
     ) -> None:
-        """`problem` says why llguidance refuses a schema. With `is_fixed`, a value stands on one
-        line, with its properties in the schema's order."""
         self.rules = rules
         self.options = Options(root)
         # The keywords that the rules do not enforce.
@@ -100,95 +103,106 @@ class ValueGrammar:
             self._quotings.append(Quoting("'", is_python=True))
 
     def value(self, schema: Any) -> str | None:
+        """Return the name of the rule for a schema's values."""
         key = json.dumps(schema)
-        if key not in self._of_schema:
-            # Named first, since a schema may contain itself.
-            name = self._of_schema[key] = self.rules.new_name("value")
-            options = self.options.of(schema)
-            ways = [way for each in options for way in self.ways(each, kinds_of(each))]
-            self.rules.define(name, *ways or [NOTHING])
-            if not ways:
-                self._of_schema[key] = None
-        return self._of_schema[key]
+        if key in self._of_schema:
+            return self._of_schema[key]
+        # Named first, since a schema may contain itself.
+        name = self.rules.new_name("value")
+        self._of_schema[key] = name
+        alternatives = []
+        for option in self.options.of(schema):
+            alternatives += self.alternatives(option, types_of(option))
+        if not alternatives:
+            self.rules.define(name, NOTHING)
+            self._of_schema[key] = None
+            return None
+        self.rules.define(name, *alternatives)
+        return name
 
-    def ways(self, option: Schema, kinds: Kinds) -> list[str]:
-        """The alternatives for an option's values of these kinds."""
-        scalars = self.plain_scalars(option, kinds)
-        if "string" in kinds and "enum" in option:
+    def alternatives(self, option: Schema, types: JsonTypes) -> list[str]:
+        """Return the alternatives for an option's values of these types."""
+        scalars = self.plain_scalars(option, types)
+        if "string" in types and "enum" in option:
             scalars += map(self._fixed_string, self.enum_values(option, STRING))
-        ways = [self.rules.terminal(either(scalars))] if scalars else []
-        return ways + self.other_ways(option, kinds)
+        alternatives = [self.rules.terminal(either(scalars))] if scalars else []
+        return alternatives + self.other_alternatives(option, types)
 
-    def plain_scalars(self, option: Schema, kinds: Kinds) -> list[str]:
-        """Terminals for the constants, and for numbers without `multipleOf`."""
+    def plain_scalars(self, option: Schema, types: JsonTypes) -> list[str]:
+        """Return the terminals for constants, and for numbers without `multipleOf`."""
         terminals = []
         if "enum" in option:
-            values = self.enum_values(option, kinds - STRING - CONTAINERS)
+            values = self.enum_values(option, types - STRING - CONTAINERS)
         else:
-            values = [each for each in (None, True, False) if kinds_of_value(each) <= kinds]
-            if "integer" in kinds and "multipleOf" not in option:
-                bodies = numbers.terminals_for(option, _widest_number(kinds))
+            values = [value for value in (None, True, False) if types_of_value(value) <= types]
+            if "integer" in types and "multipleOf" not in option:
+                bodies = numbers.terminals_for(option, _widest_number(types))
                 terminals = list(map(self.rules.terminal, bodies))
         spellings = [spelling for value in values for spelling in self._spellings(value)]
         return [*map(literal, spellings), *terminals]
 
-    def other_ways(self, option: Schema, kinds: Kinds) -> list[str]:
-        """The alternatives for all values but plain scalars and the strings of an `enum`."""
-        ways: list[str | None] = []
+    def other_alternatives(self, option: Schema, types: JsonTypes) -> list[str]:
+        """Return the alternatives for all but plain scalars and an `enum`'s strings."""
+        alternatives: list[str | None] = []
         if "enum" in option:
             rest = {keyword: value for keyword, value in option.items() if keyword != "enum"}
             for value in option["enum"]:
-                if kinds_of_value(value) & kinds & CONTAINERS:
-                    ways.append(self.value({"allOf": [_schema_of(value), rest]}))
-            return [way for way in ways if way]
-        if "integer" in kinds and "multipleOf" in option:
-            multiples = numbers.multiples_schema(option, _widest_number(kinds))
+                if types_of_value(value) & types & CONTAINERS:
+                    alternatives.append(self.value({"allOf": [_schema_of(value), rest]}))
+            return [alternative for alternative in alternatives if alternative]
+        if "integer" in types and "multipleOf" in option:
+            multiples = numbers.multiples_schema(option, _widest_number(types))
             if not self._problem(multiples):
-                ways.append(self.rules.rule(inline_json(multiples)))
-        if "string" in kinds and self.has_strings(option):
-            ways.append(self._string(option))
-        if "array" in kinds:
-            ways.append(self._array(option))
-        if "object" in kinds:
-            ways.append(self.object(option, "{", "}", self._key))
-        return [way for way in ways if way]
+                alternatives.append(self.rules.rule(inline_json(multiples)))
+        if "string" in types and self.has_strings(option):
+            alternatives.append(self._string(option))
+        if "array" in types:
+            alternatives.append(self._array(option))
+        if "object" in types:
+            alternatives.append(self.object(option, "{", "}", self._key))
+        return [alternative for alternative in alternatives if alternative]
 
-    def enum_values(self, option: Schema, kinds: Kinds) -> list[Any]:
+    def enum_values(self, option: Schema, types: JsonTypes) -> list[Any]:
+        """Return the values of an `enum` that have these types and fit the other keywords."""
         rest = {keyword: value for keyword, value in option.items() if keyword != "enum"}
-        values = (each for each in option["enum"] if kinds_of_value(each) & kinds)
+        values = (value for value in option["enum"] if types_of_value(value) & types)
         return [value for value in values if fits(rest, value)]
 
     def has_strings(self, option: Schema) -> bool:
+        """Tell whether any string fits an option."""
         schema = _string_schema(option)
         return len(schema) == 1 or not self._problem(schema)
 
     def raw_text(self, option: Schema) -> str:
-        """The terminal for an option's strings, where they stand unescaped."""
-        if "format" in option and option["format"] not in FORMATS:
+        """Return the terminal for an option's strings, where they stand unescaped."""
+        if "format" in option and option["format"] not in STRING_FORMATS:
             self.relaxed.add("format")
         return self.rules.terminal(RAW.allowed_by(option))
 
     def object(
         self, option: Schema, opening: str, closing: str, write_key: Callable[[Key], str]
     ) -> str | None:
-        """`write_key` gives the terminal for a key and what joins it to its value."""
+        """Return the rule for an object. `write_key` gives the terminal before a value."""
         close = self._closing(closing)
 
         def write_member(key: Key, schema: Any) -> Member | None:
-            if (value := self.value(schema)) is None:
+            value = self.value(schema)
+            if value is None:
                 return None
             pair = f"{self.rules.terminal(write_key(key))} {value}"
             return Member(f"{pair} {self._comma}", f"{pair} {close}")
 
-        if (members := self.members(option, write_member)) is None:
+        members = self.members(option, write_member)
+        if members is None:
             return None
         order = in_order if self._is_fixed else in_any_order
-        ways = [close] if members.may_be_empty else []
+        alternatives = [close] if members.may_be_empty else []
         if rule := order(self.rules, members):
-            ways.append(rule)
-        return f"{self._opening(opening)} {either(ways)}"
+            alternatives.append(rule)
+        return f"{self._opening(opening)} {either(alternatives)}"
 
     def members(self, option: Schema, write: WriteMember) -> Members | None:
+        """Write each member that an object may have. Return None if no object fits."""
         required = set(option.get("required", ()))
         named = []
         for name in names_of(option):
@@ -196,21 +210,25 @@ class ValueGrammar:
                 named.append(replace(written, is_required=name in required))
             elif name in required:
                 return None
-        others = [each for key, schema in _other_keys(option) if (each := write(key, schema))]
-        least = max(0, int(option.get("minProperties", 0)) - len(required))
-        most = None
+        others = []
+        for key, schema in _other_keys(option):
+            if written := write(key, schema):
+                others.append(written)
+        min_count = max(0, int(option.get("minProperties", 0)) - len(required))
+        max_count = None
         if "maxProperties" in option:
-            most = int(option["maxProperties"]) - len(required)
-        has_too_few = not others and least > len(named) - len(required)
-        if has_too_few or (most is not None and most < least):
+            max_count = int(option["maxProperties"]) - len(required)
+        has_too_few = not others and min_count > len(named) - len(required)
+        if has_too_few or (max_count is not None and max_count < min_count):
             return None
         invites_others = option.keys() & {"additionalProperties", "patternProperties"}
         others_wait = OTHERS_WAIT in option and not invites_others
-        return Members(named, others, least, most, others_wait)
+        return Members(named, others, min_count, max_count, others_wait)
 
     def _key(self, key: Key) -> str:
         colon = self._separator(":")
-        if not (quote := self._notation.raw_quote):
+        quote = self._notation.raw_quote
+        if not quote:
             return f"{self._quoted(key.terminal)} {colon}"
         text = key.terminal(RAW)
         quoted = f"{self._raw_quoted(text, quote)} {colon}"
@@ -219,27 +237,28 @@ class ValueGrammar:
         return either([f'({text} & {matching(BARE_KEY)}) ":" {matching(GAP)}', quoted])
 
     def _array(self, option: Schema) -> str | None:
-        least = int(option.get("minItems", 0))
-        most = int(option["maxItems"]) if "maxItems" in option else None
+        min_count = int(option.get("minItems", 0))
+        max_count = int(option["maxItems"]) if "maxItems" in option else None
         rest = self.value(option.get("items", True))
         leading = list(map(self.value, option.get("prefixItems", ()))) or [rest]
         if None in leading:
+            # The array must end before the first item that no value fits.
             leading = leading[: leading.index(None)]
             rest = None
         if rest is None:
-            most = len(leading) if most is None else min(most, len(leading))
-        if most is not None and most < least:
+            max_count = len(leading) if max_count is None else min(max_count, len(leading))
+        if max_count is not None and max_count < min_count:
             return None
-        leading = leading[:most]
+        leading = leading[:max_count]
         body = ""
-        if most is None or most > len(leading):
-            fewest = max(0, least - len(leading))
-            body = (
-                f"({self._comma} {rest}){{{fewest},{'' if most is None else most - len(leading)}}}"
-            )
+        if max_count is None or max_count > len(leading):
+            min_rest = max(0, min_count - len(leading))
+            max_rest = "" if max_count is None else max_count - len(leading)
+            body = f"({self._comma} {rest}){{{min_rest},{max_rest}}}"
         for index in reversed(range(len(leading))):
-            items = f"{self._comma if index else ''} {leading[index]} {body}"
-            body = self.rules.rule(items if index < least else f"({items})?")
+            comma = self._comma if index else ""
+            items = f"{comma} {leading[index]} {body}"
+            body = self.rules.rule(items if index < min_count else f"({items})?")
         return f"{self._opening('[')} {body} {self._closing(']')}"
 
     def _string(self, option: Schema) -> str:
@@ -248,23 +267,24 @@ class ValueGrammar:
                 return self.rules.lazy_terminal(f"{literal(quote)} {ANYTHING} {literal(quote)}")
             return self.rules.terminal(self._raw_quoted(self.raw_text(option), quote))
         try:
-            if option.get("format", "date") not in FORMATS:
-                raise TangledSchemaError("format")
+            if "format" in option and option["format"] not in STRING_FORMATS:
+                raise UnsupportedSchemaError("format")
             return self.rules.terminal(self._quoted(lambda strings: strings.allowed_by(option)))
-        except TangledSchemaError:
+        except UnsupportedSchemaError:
             return self.rules.rule(inline_json(_string_schema(option)))
 
     def _fixed_string(self, text: str) -> str:
-        if not (quote := self._notation.raw_quote):
+        quote = self._notation.raw_quote
+        if not quote:
             return self._quoted(lambda strings: strings.exactly(text))
         if quote in text:
-            raise TangledSchemaError("enum")
+            raise UnsupportedSchemaError("enum")
         return literal(quote + text + quote)
 
     def _quoted(self, write_text: Callable[[Strings], str]) -> str:
         return either(
-            f"{literal(each.quote)} {write_text(Strings(each))} {literal(each.quote)}"
-            for each in self._quotings
+            f"{literal(quoting.quote)} {write_text(Strings(quoting))} {literal(quoting.quote)}"
+            for quoting in self._quotings
         )
 
     def _raw_quoted(self, text: str, quote: str) -> str:
@@ -272,7 +292,7 @@ class ValueGrammar:
         return f"{literal(quote)} {inside} {literal(quote)}"
 
     def _spellings(self, value: Any) -> list[str]:
-        if "number" in kinds_of_value(value):
+        if "number" in types_of_value(value):
             return numbers.spellings_of(value)
         constant = json.dumps(value)
         return [constant] if self._is_fixed else list(CONSTANTS[constant])
@@ -297,36 +317,36 @@ class ValueGrammar:
         return self.rules.terminal(matching(GAP + escaped(sign)))
 
 
-def _widest_number(kinds: Kinds) -> str:
-    return "number" if "number" in kinds else "integer"
+def _widest_number(types: JsonTypes) -> str:
+    return "number" if "number" in types else "integer"
 
 
 def _other_keys(option: Schema) -> Iterator[tuple[Key, Any]]:
-    """The keys that an option does not name, with their schemas."""
+    """Yield the keys that an option does not name, with their schemas."""
     names = names_of(option)
     patterned = option.get("patternProperties", {})
     for pattern, schema in patterned.items():
-        rivals = [each for each in patterned if each != pattern]
+        rivals = [other for other in patterned if other != pattern]
         yield Key(None, pattern, names, rivals), schema
     yield Key(None, None, names, list(patterned)), option.get("additionalProperties", True)
 
 
 def _string_schema(option: Schema) -> Schema:
-    """An option's keywords for strings, as llguidance takes them."""
+    """Return an option's keywords for strings, as llguidance takes them."""
     schema = {keyword: option[keyword] for keyword in _OF_STRINGS if keyword in option}
     if patterns := option.get("pattern"):
-        schema["allOf"] = [{"pattern": each} for each in patterns]
+        schema["allOf"] = [{"pattern": pattern} for pattern in patterns]
     return schema | {"type": "string"}
 
 
 def _schema_of(value: list[Any] | dict[str, Any]) -> Schema:
-    """The schema that only this value fits."""
+    """Return the schema that only this value fits."""
     if isinstance(value, list):
-        items = [{"const": each} for each in value]
+        items = [{"const": item} for item in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(value)}
     return {
         "type": "object",
-        "properties": {name: {"const": each} for name, each in value.items()},
+        "properties": {name: {"const": item} for name, item in value.items()},
         "required": list(value),
         "additionalProperties": False,
     }

@@ -1,5 +1,7 @@
-"""Compiles one grammar and makes its masks, in a process of its own: llguidance recurses over
-what a client wrote, and can overflow the stack or work for minutes."""
+"""Compiles one grammar and makes its masks, in a process of its own.
+
+llguidance recurses over what a client wrote, and can overflow the stack or work for minutes.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +22,13 @@ from backends.chat.grammars.spellings import Spellings
 from backends.chat.parsing.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
+from scheduler.arithmetic import ceil_div
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A model's tokens, in a form that can be sent to the zygote."""
+
     tokenizer_json: str
     tokens: list[bytes]
     # Markers are not among them: they count as text, so that all grammars are text.
@@ -34,6 +39,8 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Compile:
+    """The first question to a grammar's process."""
+
     # JSON of the fields of the constraint and of the tools.
     source: str
     shape: ReplyShape
@@ -42,6 +49,8 @@ class Compile:
 
 @dataclass(frozen=True)
 class Advance:
+    """The question for a sequence's next mask, after one more token."""
+
     sequence: int
     token: int
     # Sequences that have ended since the last question.
@@ -56,14 +65,18 @@ class _Tokens:
         # One more stands for the hole that a free input leaves in a grammar.
         self.tokens = [*vocabulary.tokens, b"<hole>"]
         self._special = vocabulary.special_ids | {len(vocabulary.tokens)}
-        self.eos_token_id, self.bos_token_id = vocabulary.eos_ids[0], None
-        self.special_token_ids = sorted(each for each in self._special if each < len(self.tokens))
+        self.eos_token_id = vocabulary.eos_ids[0]
+        self.bos_token_id = None
+        self.special_token_ids = sorted(
+            token for token in self._special if token < len(self.tokens)
+        )
         self._of_byte = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokenize forced text as the model would, with no space added and no control token."""
         for lead in ("", "\n"):
-            ids = self._encode(lead + text.decode())[len(self._encode(lead)) :]
+            lead_length = len(self._encode(lead))
+            ids = self._encode(lead + text.decode())[lead_length:]
             spelled = b"".join(self.tokens[token] for token in ids if token < len(self.tokens))
             if spelled == text and self._special.isdisjoint(ids):
                 return ids
@@ -85,6 +98,8 @@ def _problem(grammar: str) -> str:
 
 
 class _Grammar:
+    """Answers the questions about one grammar. Sets of tokens are integers, with a bit for each."""
+
     def __init__(self, tokenizer: LLTokenizer, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
@@ -94,13 +109,18 @@ class _Grammar:
         self._all_tokens = (1 << self._hole) - 1
         self._end_tokens = sum(1 << token for token in set(vocabulary.eos_ids))
         # Both are by sequence.
-        self._places: dict[int, LLMatcher | RawInput | QuotedInput] = {}
+        self._states: dict[int, LLMatcher | RawInput | QuotedInput] = {}
         self._endings: dict[int, Endings] = {}
 
     def answer(self, question: Compile | Advance) -> bytes:
-        """The mask of the tokens that may come next. Before the first one comes a line of JSON:
-        the keywords of schemas that are not enforced, and each tool's parameters."""
-        return self._compile(question) if isinstance(question, Compile) else self._advance(question)
+        """Return the mask of the tokens that may come next.
+
+        Before the first mask comes a line of JSON: the keywords of schemas that are not enforced,
+        and each tool's parameters.
+        """
+        if isinstance(question, Compile):
+            return self._compile(question)
+        return self._advance(question)
 
     def _compile(self, question: Compile) -> bytes:
         self._param = question.param
@@ -108,19 +128,22 @@ class _Grammar:
         if tools and self._start.is_error():
             # Find the tool that is to blame. If it is not strict, its outline may do.
             constraint, tools = self._start_reply(question, is_careful=True)
+        input_grammars = tools.input_grammars.values() if tools else ()
         self._inputs = [
             self._input_matcher(Constraint(kind, source, "tools"))
-            for kind, source in (tools.input_grammars.values() if tools else ())
+            for kind, source in input_grammars
         ]
-        form = question.shape.tool_format
-        self._may_call_again = bool(tools and tools.parallel and form and form.repeats_marker)
+        tool_format = question.shape.tool_format
+        self._may_call_again = bool(
+            tools and tools.parallel and tool_format and tool_format.repeats_marker
+        )
         is_forced_call = tools and tools.choice != "auto"
         if constraint and not is_forced_call:
             self._continue(question.shape.answer_so_far)
         mask = self._as_mask(self._allowed(self._start))
         if warnings := self._start.get_grammar_warnings():
             raise self._refusal("; ".join(warnings))
-        described = {name: each.to_json() for name, each in self._reply.tools.items()}
+        described = {name: parameters.to_json() for name, parameters in self._reply.tools.items()}
         return json.dumps([self._reply.relaxed, described]).encode() + b"\n" + mask
 
     def _start_reply(
@@ -141,6 +164,7 @@ class _Grammar:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
     def _continue(self, answer: str) -> None:
+        """Move the grammar's start past the part of the answer that the prompt has."""
         if answer and not self._start.is_error():
             tokens = self._tokenizer.tokenize_str(answer)
             if self._start.try_consume_tokens(tokens) < len(tokens):
@@ -151,12 +175,13 @@ class _Grammar:
 
     def _input_matcher(self, constraint: Constraint) -> LLMatcher:
         matcher = self._matcher(json.dumps({"grammars": [text_grammar(constraint)]}))
+        # This refuses a broken grammar now, and not in the middle of a reply.
         self._allowed(matcher)
         return matcher
 
     def _advance(self, question: Advance) -> bytes:
         for sequence in question.ended:
-            self._places.pop(sequence, None)
+            self._states.pop(sequence, None)
             self._endings.pop(sequence, None)
         if not self._shape.tool_format:
             return self._as_mask(self._step(question))
@@ -168,37 +193,41 @@ class _Grammar:
 
     def _step_with_calls(self, question: Advance, endings: Endings) -> int:
         if self._may_call_again and endings.may_stray and not endings.has_strayed:
-            place = self._places[question.sequence]
-            assert isinstance(place, LLMatcher)
-            endings.has_strayed = not place.validate_tokens([question.token])
+            state = self._states[question.sequence]
+            assert isinstance(state, LLMatcher)
+            endings.has_strayed = not state.validate_tokens([question.token])
         if endings.has_strayed:
             return self._end_tokens
         bits = self._step(question)
         endings.consume(question.token)
         if self._may_call_again and endings.may_stray:
             return self._all_tokens
-        return bits | self._end_tokens if endings.may_end_in_thought else bits
+        if endings.may_end_in_reasoning:
+            bits |= self._end_tokens
+        return bits
 
     def _step(self, question: Advance) -> int:
         """Consume the token, and give those that the grammar allows next."""
-        place = self._places.get(question.sequence) or self._start.deep_copy()
-        if isinstance(place, LLMatcher):
-            place.consume_token(question.token)
+        state = self._states.get(question.sequence) or self._start.deep_copy()
+        if isinstance(state, LLMatcher):
+            state.consume_token(question.token)
         else:
-            place = place.consume(question.token) or place
-        if isinstance(place, LLMatcher) and self._inputs:
-            place = self._into_hole(place)
-        self._places[question.sequence] = place
-        if isinstance(place, LLMatcher):
-            return self._allowed(place)
-        return place.allowed(self._allowed)
+            state = state.consume(question.token) or state
+        if isinstance(state, LLMatcher) and self._inputs:
+            state = self._into_hole(state)
+        self._states[question.sequence] = state
+        if isinstance(state, LLMatcher):
+            return self._allowed(state)
+        return state.allowed(self._allowed)
 
     @cached_property
     def _calls_alone(self) -> LLMatcher:
         return self._matcher(self._reply.calls_alone())
 
     def _into_hole(self, outer: LLMatcher) -> LLMatcher | RawInput | QuotedInput:
-        if not (number := outer.try_consume_tokens([self._hole] * len(self._inputs))):
+        """Return the state for a tool's input if one starts here, and otherwise `outer`."""
+        number = outer.try_consume_tokens([self._hole] * len(self._inputs))
+        if not number:
             return outer
         inner = self._inputs[number - 1].deep_copy()
         assert self._shape.tool_format is not None
@@ -211,12 +240,17 @@ class _Grammar:
         if matcher.is_error():
             raise self._refusal(matcher.get_error())
         # Where two markers start alike, llguidance forces that start, spelled in ordinary tokens.
-        for token in self._vocabulary.marker_ids if bits.bit_count() == 1 else ():
-            bits |= matcher.validate_tokens([token]) << token
+        if bits.bit_count() == 1:
+            for token in self._vocabulary.marker_ids:
+                if matcher.validate_tokens([token]):
+                    bits |= 1 << token
         return bits
 
     def _as_mask(self, bits: int) -> bytes:
-        return (bits & ~(1 << self._hole)).to_bytes(4 * -(-self._hole // 32), "little")
+        """Pack the model's own tokens into words of 32 bits."""
+        without_hole = bits & ~(1 << self._hole)
+        words = ceil_div(len(self._vocabulary.tokens), 32)
+        return without_hole.to_bytes(4 * words, "little")
 
     def _refusal(self, cause: str) -> RequestError:
         message = f"{self._param} cannot be enforced: {_brief(cause)}"
@@ -228,5 +262,6 @@ def _brief(error: str) -> str:
 
 
 def prepare(vocabulary: Vocabulary) -> Callable[[Any], bytes]:
+    """Build llguidance's tokenizer in the zygote, and return the function that answers."""
     wrapper = TokenizerWrapper(_Tokens(vocabulary))
     return _Grammar(LLTokenizer(wrapper, eos_token=vocabulary.eos_ids), vocabulary).answer

@@ -1,4 +1,4 @@
-"""What the parser must know of a tool's schema, where a format writes strings without quotes."""
+"""What the parser must know of a tool's schema, where strings stand without quotes."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from backends.chat.schemas import (
     RESTRICTING,
     STRING,
     WITH_ONE,
-    Kinds,
+    JsonTypes,
     Options,
     Schema,
     item,
-    kinds_of,
     member,
     names_of,
+    types_of,
+    types_of_any,
 )
 
-# The characters with which a value of each kind starts.
+# The characters with which a value of each type starts.
 _STARTS = {
     "string": "\"'",
     "object": "{",
@@ -40,7 +41,7 @@ _STARTS = {
 class Parameter:
     """What one argument may be. By default, anything."""
 
-    kinds: Kinds = ANY
+    types: JsonTypes = ANY
     # A text is a number, a boolean or null only if it fits one of these options.
     scalars: Sequence[Schema] = ({},)
     # For an array or an object whose schema the grammar must enforce: the pattern of its start.
@@ -48,38 +49,38 @@ class Parameter:
     openings: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def free_containers(self) -> Kinds:
-        """A text is one of these if it turns out to be such JSON."""
-        return (self.kinds & CONTAINERS).difference(self.openings)
+    def free_containers(self) -> JsonTypes:
+        """The types of container that a text has if it turns out to be such JSON."""
+        return (self.types & CONTAINERS).difference(self.openings)
 
     @staticmethod
     def of(options: Sequence[Schema], root: Options) -> Parameter:
-        kinds = frozenset[str]().union(*map(kinds_of, options))
-        if not kinds:
+        """Describe an argument that may fit any of these options."""
+        types = types_of_any(options)
+        if not types:
             return Parameter()
-        scalars = [
-            {keyword: each[keyword] for keyword in OF_SCALARS if keyword in each}
-            for each in options
-            if kinds_of(each) - STRING - CONTAINERS
-        ]
-        free_kinds = frozenset[str]().union(*map(kinds_of, filter(_is_free, options)))
-        enforced = kinds & CONTAINERS
-        if "string" in free_kinds:
-            enforced -= free_kinds
+        scalars = []
+        for option in options:
+            if types_of(option) - STRING - CONTAINERS:
+                scalars.append({key: option[key] for key in OF_SCALARS if key in option})
+        free_types = types_of_any(filter(_is_free, options))
+        enforced = types & CONTAINERS
+        if "string" in free_types:
+            enforced -= free_types
         openings = {}
         if "object" in enforced:
             openings["object"] = _opening("{", _STARTS["string"] + "}")
         if "array" in enforced:
             openings["array"] = _opening("[", _starts_of_items(options, root) + "]")
-        return Parameter(kinds, scalars, openings)
+        return Parameter(types, scalars, openings)
 
     def to_json(self) -> Any:
-        return [list(self.kinds), self.scalars, self.openings]
+        return [list(self.types), self.scalars, self.openings]
 
     @staticmethod
     def from_json(value: Any) -> Parameter:
-        kinds, scalars, openings = value
-        return Parameter(frozenset(kinds), scalars, openings)
+        types, scalars, openings = value
+        return Parameter(frozenset(types), scalars, openings)
 
 
 def _opening(bracket: str, next_characters: str) -> str:
@@ -87,21 +88,22 @@ def _opening(bracket: str, next_characters: str) -> str:
 
 
 def _is_free(option: Schema) -> bool:
-    """Whether an option restricts only the type."""
-    keywords = {
-        keyword
-        for keyword, value in option.items()
-        if keyword not in (*WITH_ONE, "properties") or value not in (True, {})
-    }
-    return not keywords & RESTRICTING
+    """Tell whether an option restricts only the type."""
+    for keyword in option.keys() & RESTRICTING:
+        allows_anything = keyword in (*WITH_ONE, "properties") and option[keyword] in (True, {})
+        if not allows_anything:
+            return False
+    return True
 
 
 def _starts_of_items(options: Sequence[Schema], root: Options) -> str:
-    """The characters with which the first item of these options' arrays may start."""
-    arrays = (each for each in options if "array" in kinds_of(each))
-    items = (each for array in arrays for each in root.of(item(array, 0)))
-    kinds = frozenset[str]().union(*map(kinds_of, items))
-    return "".join(starts for kind, starts in _STARTS.items() if kind in kinds)
+    """Return the characters with which the first item of these options' arrays may start."""
+    first_items = []
+    for option in options:
+        if "array" in types_of(option):
+            first_items += root.of(item(option, 0))
+    types = types_of_any(first_items)
+    return "".join(starts for json_type, starts in _STARTS.items() if json_type in types)
 
 
 TEXT = Parameter(STRING, scalars=())
@@ -122,12 +124,12 @@ class Parameters:
 
     @staticmethod
     def of(schema: Schema) -> Parameters:
-        """Where the schema cannot be understood, an argument may be anything."""
+        """Describe a tool's arguments. Where its schema is malformed, they may be anything."""
         options = Options(schema)
 
         def parameter(schemas: Iterable[Any]) -> Parameter:
             with contextlib.suppress(*MALFORMED):
-                own = [option for each in schemas for option in options.of(each)]
+                own = [option for part in schemas for option in options.of(part)]
                 return Parameter.of(own, options)
             return Parameter()
 
@@ -140,15 +142,16 @@ class Parameters:
                 others += option.get("patternProperties", {}).values()
                 others.append(option.get("additionalProperties", True))
             parameters = {name: parameter(schemas) for name, schemas in named.items()}
-            are_all_named = all(each is False for each in others)
+            are_all_named = all(other is False for other in others)
             return Parameters(parameters, parameter(others), are_all_named)
         return Parameters()
 
     def to_json(self) -> Any:
-        named = {name: each.to_json() for name, each in self.named.items()}
+        named = {name: parameter.to_json() for name, parameter in self.named.items()}
         return [named, self.others.to_json(), self.are_all_named]
 
     @staticmethod
     def from_json(value: Any) -> Parameters:
-        named = {name: Parameter.from_json(each) for name, each in value[0].items()}
-        return Parameters(named, Parameter.from_json(value[1]), are_all_named=value[2])
+        named, others, are_all_named = value
+        parameters = {name: Parameter.from_json(entry) for name, entry in named.items()}
+        return Parameters(parameters, Parameter.from_json(others), are_all_named)

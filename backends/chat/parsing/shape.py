@@ -12,6 +12,8 @@ from backends.chat.parsing.parameters import Parameters
 
 
 class ReasoningState(enum.Enum):
+    """Whether a reply can start with reasoning, after its prompt."""
+
     NEVER = enum.auto()
     MAY_OPEN = enum.auto()
     # The prompt has opened the block.
@@ -20,6 +22,8 @@ class ReasoningState(enum.Enum):
 
 @dataclass(frozen=True)
 class ReplyShape:
+    """What both the grammar and the parser must know of a reply before it starts."""
+
     reasoning: ReasoningState = ReasoningState.NEVER
     reasoning_format: ReasoningFormat | None = None
     tool_format: ToolFormat | None = None
@@ -32,6 +36,10 @@ class ReplyShape:
 
     @property
     def texts(self) -> list[str]:
-        """What the parser must see, even where the tokenizer has special tokens for it."""
-        formats = (self.reasoning_format, self.tool_format)
-        return [text for each in formats if each for text in each.texts]
+        """The texts that the parser must see, even where they are special tokens."""
+        texts = []
+        if self.reasoning_format:
+            texts += self.reasoning_format.texts
+        if self.tool_format:
+            texts += self.tool_format.texts
+        return texts

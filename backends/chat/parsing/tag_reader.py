@@ -17,11 +17,14 @@ from backends.chat.parsing.value_reader import JSON_OF_WORD, WORD, in_quotes, re
 from backends.chat.schemas import CONTAINERS, STRING, fits
 from backends.contract.json_text import parse_json_text
 
-_KIND_OF_OPENER = {"{": "object", "[": "array"}
+_TYPE_OF_OPENER = {"{": "object", "[": "array"}
 
 
 class TagPatterns(NamedTuple):
-    """In the first two, the group `next` or `close` is the tag that the call goes on with."""
+    """The patterns that find a format's tags.
+
+    In the first two, the group `next` or `close` is the tag that the call goes on with.
+    """
 
     first_tag: regex.Pattern[str]
     value_end: regex.Pattern[str]
@@ -29,41 +32,50 @@ class TagPatterns(NamedTuple):
 
 
 @functools.lru_cache(256)
-def tag_patterns(form: ToolFormat, longest_key: int, are_all_named: bool) -> TagPatterns:
-    """`value_end` finds what `Tags` describes. Its group `key`, if any, must be one of the tool's.
-    It may go on past the tag, to see what follows."""
-    tags = form.arguments
+def tag_patterns(tool_format: ToolFormat, longest_key: int, are_all_named: bool) -> TagPatterns:
+    """Compile the patterns for a format and a tool.
+
+    `value_end` finds the end that `Tags` describes. Its group `key`, if any, must be one of the
+    tool's. It may go on past the tag, to see what follows.
+    """
+    tags = tool_format.arguments
     assert isinstance(tags, Tags)
     before_key = f"(?P<next>{escaped(tags.before_key)})"
     close = f"(?P<close>{tags.close_pattern})"
     line_break = r"\n?" if tags.breaks_after_value else ""
     key = f"(?P<key>(?s:.{{0,{longest_key}}}?)){one_of(map(escaped, tags.key_ends))}"
-    sequel = GAP + one_of([*map(escaped, form.after_a_call), r"\Z"])
+    sequel = GAP + one_of([*map(escaped, tool_format.after_a_call), r"\Z"])
     any_layout = line_break + escaped(tags.closing_tag) + GAP
     usual = escaped(tags.after_value) + GAP if are_all_named else any_layout
     usual += one_of([before_key, close])
     slip = one_of([any_layout, escaped(tags.missing_tag)])
     slipped = slip + one_of([before_key + key, close + sequel])
-    sources = GAP + one_of([before_key, close]), f"(?P<usual>{usual})|{slipped}", close
-    return TagPatterns(*map(regex.compile, sources))
+    return TagPatterns(
+        first_tag=regex.compile(GAP + one_of([before_key, close])),
+        value_end=regex.compile(f"(?P<usual>{usual})|{slipped}"),
+        close=regex.compile(close),
+    )
 
 
 class TagReader:
+    """Reads the arguments of one tool call."""
+
     def __init__(
-        self, reader: Reader, form: ToolFormat, parameters: Parameters, write: Write
+        self, reader: Reader, tool_format: ToolFormat, parameters: Parameters, write: Write
     ) -> None:
-        assert isinstance(form.arguments, Tags)
+        assert isinstance(tool_format.arguments, Tags)
         self._reader = reader
-        self._tags = form.arguments
+        self._tags = tool_format.arguments
         self._parameters = parameters
         self._write = write
         longest_key = max(map(len, parameters.named), default=0)
-        self._patterns = tag_patterns(form, longest_key, parameters.are_all_named)
+        self._patterns = tag_patterns(tool_format, longest_key, parameters.are_all_named)
 
     def read(self) -> Reading[bool]:
-        """Tells whether it read the arguments to their end."""
+        """Write the arguments as an object, and return whether they came to their end."""
         reader = self._reader
-        if not (tag := (yield from reader.match(self._patterns.first_tag))):
+        tag = yield from reader.match(self._patterns.first_tag)
+        if not tag:
             return False
         self._write("{")
         separator = ""
@@ -72,7 +84,8 @@ class TagReader:
         while has_more and not (yield from reader.match(self._patterns.close)):
             self._write(separator)
             separator = ", "
-            if not (end := (yield from self._argument())):
+            end = yield from self._argument()
+            if not end:
                 return False
             has_more = end["next"] is not None
             if not has_more and end["usual"]:
@@ -81,14 +94,15 @@ class TagReader:
         return True
 
     def _argument(self) -> Reading[regex.Match[str] | None]:
-        """Returns the tags after it."""
+        """Read a key and its value, and return the match of the tags after them."""
         tags = self._tags
-        pieces: list[str] = []
-        if not (key_end := (yield from self._reader.until(tags.key_ends, pieces.append))):
+        chunks: list[str] = []
+        key_end = yield from self._reader.until(tags.key_ends, chunks.append)
+        if not key_end:
             return None
         if tags.breaks_before_value:
             yield from self._reader.take("\n")
-        name = "".join(pieces)
+        name = "".join(chunks)
         self._write(f'"{in_quotes(name)}": ')
         if tags.after_key_of_string:
             parameter = TEXT if key_end == tags.after_key_of_string else NO_TEXT
@@ -104,7 +118,8 @@ class TagReader:
         return (yield from self._until_end(discard))
 
     def _is_text(self, parameter: Parameter) -> Reading[bool]:
-        if "string" not in parameter.kinds:
+        """Tell whether the next value stands bare, rather than in the format's notation."""
+        if "string" not in parameter.types:
             return False
         for opening in parameter.openings.values():
             if (yield from self._reader.comes_next(regex.compile(opening))):
@@ -112,25 +127,29 @@ class TagReader:
         return True
 
     def _until_end(self, write: Write) -> Reading[regex.Match[str] | None]:
-        def is_end(found: regex.Match[str]) -> bool:
-            return found["key"] is None or found["key"] in self._parameters.named
+        def is_end(match: regex.Match[str]) -> bool:
+            return match["key"] is None or match["key"] in self._parameters.named
 
         end = yield from self._reader.search(self._patterns.value_end, write, is_end)
         if end:
-            self._reader.skip(end.end("next" if end["next"] else "close") - end.start())
+            # The match may have looked past the tag.
+            tag = "next" if end["next"] else "close"
+            self._reader.skip(end.end(tag) - end.start())
         return end
 
 
 class _BareText:
-    """Writes a text as a string, unless it spells another value that its parameter allows. It is
-    held back only for as long as it may."""
+    """Writes a text as a string, unless it spells another value that its parameter allows.
+
+    The text is held back only for as long as it may turn out to be such a value.
+    """
 
     def __init__(self, parameter: Parameter, write: Write) -> None:
         self._parameter = parameter
         self._write = write
         self._held: list[str] = []
         self._is_string = False
-        if parameter.kinds == STRING:
+        if parameter.types == STRING:
             self._start_string()
 
     def add(self, text: str) -> None:
@@ -138,7 +157,7 @@ class _BareText:
             self._write(in_quotes(text))
         elif text:
             self._held.append(text)
-            opened = _KIND_OF_OPENER.get(self._held[0][0])
+            opened = _TYPE_OF_OPENER.get(self._held[0][0])
             if opened not in self._parameter.free_containers and not WORD.fullmatch(text):
                 self._start_string()
 
@@ -163,6 +182,6 @@ class _BareText:
             json.dumps(value, allow_nan=False)
         except ValueError:
             return False
-        if _KIND_OF_OPENER.get(text[0]) in CONTAINERS:
+        if _TYPE_OF_OPENER.get(text[0]) in CONTAINERS:
             return text == text.rstrip()
         return any(fits(option, value) for option in self._parameter.scalars)

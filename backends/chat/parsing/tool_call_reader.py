@@ -1,4 +1,4 @@
-"""Reads the calls of a reply, from the first one's head to what closes the last."""
+"""Reads the tool calls of a reply, from the first one's head to what closes the last."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ class _Trigger(NamedTuple):
 
 
 class _Patterns(NamedTuple):
+    """A format's layouts, compiled."""
+
     # By their texts.
     triggers: dict[str, _Trigger]
     first: regex.Pattern[str]
@@ -33,38 +35,40 @@ class _Patterns(NamedTuple):
 
 
 @functools.cache
-def _patterns(form: ToolFormat) -> _Patterns:
+def _patterns(tool_format: ToolFormat) -> _Patterns:
     triggers = {}
-    for each in form.triggers(_NAME):
-        head = regex.compile(layout_pattern(each.heads, _NAME))
-        triggers[each.text] = _Trigger(regex.compile(each.opening), head)
-    tail = layout_pattern(form.tails)
-    joint = layout_pattern(form.joints) if form.joints else "(?!)"
+    for trigger in tool_format.triggers(_NAME):
+        head = regex.compile(layout_pattern(trigger.heads, _NAME))
+        triggers[trigger.text] = _Trigger(regex.compile(trigger.opening), head)
+    tail = layout_pattern(tool_format.tails)
+    joint = layout_pattern(tool_format.joints) if tool_format.joints else "(?!)"
     return _Patterns(
         triggers,
-        first=regex.compile(layout_pattern(form.first_heads, _NAME)),
-        next=regex.compile(tail + joint + layout_pattern(form.heads, _NAME)),
-        end=regex.compile(tail + layout_pattern([form.after])),
+        first=regex.compile(layout_pattern(tool_format.first_heads, _NAME)),
+        next=regex.compile(tail + joint + layout_pattern(tool_format.heads, _NAME)),
+        end=regex.compile(tail + layout_pattern([tool_format.after])),
     )
 
 
 class ToolCallReader:
+    """Passes each call's name to `start_call`, and then its arguments as JSON to `write`."""
+
     def __init__(
         self,
         reader: Reader,
-        form: ToolFormat,
+        tool_format: ToolFormat,
         tools: Mapping[str, Parameters],
         start_call: Callable[[str], None],
         write: Write,
     ) -> None:
-        """`start_call` gets each call's name, and `write` then gets its arguments as JSON."""
         self._reader = reader
-        self._form = form
+        self._tool_format = tool_format
         self._tools = tools
         self._start_call = start_call
         self._write = write
-        self._patterns = _patterns(form)
+        self._patterns = _patterns(tool_format)
         self.triggers = tuple(self._patterns.triggers)
+        # Whether there are calls, and the last one's arguments have ended.
         self.are_whole = False
         # Whether the format's closing text followed the last call.
         self.are_closed = False
@@ -72,28 +76,32 @@ class ToolCallReader:
     @property
     def is_between_calls(self) -> bool:
         """Whether the calls so far are closed, and no whole trigger has followed them yet."""
+        if not self.are_whole:
+            return False
         unread = self._reader.unread
-        if not self.are_whole or not (end := self._patterns.end.match(unread)):
+        end = self._patterns.end.match(unread)
+        if not end:
             return False
         rest = unread[end.end() :].lstrip()
-        return any(each.startswith(rest) and each != rest for each in self.triggers)
+        return any(trigger.startswith(rest) and trigger != rest for trigger in self.triggers)
 
     def read_after(self, trigger: str) -> Reading[bool]:
-        """Reads nothing, and returns False, if the model merely spoke of the trigger."""
+        """Read the calls after a trigger. Return False if the model merely spoke of it."""
         opening, head = self._patterns.triggers[trigger]
         if not (yield from self._reader.comes_next(opening, self._names_a_tool)):
             return False
-        yield from self._read((yield from self._reader.match(head, self._names_a_tool)))
+        first_head = yield from self._reader.match(head, self._names_a_tool)
+        yield from self._read(first_head)
         return True
 
     def read_bare(self) -> Reading[bool]:
-        """Reads nothing, and returns False, unless a call's head comes next."""
+        """Read calls that have no trigger. Return False unless a call's head comes next."""
         head = yield from self._reader.match(self._patterns.first, self._names_a_tool)
         yield from self._read(head)
         return head is not None
 
-    def _names_a_tool(self, found: regex.Match[str]) -> bool:
-        name = found.groupdict().get("name")
+    def _names_a_tool(self, match: regex.Match[str]) -> bool:
+        name = match.groupdict().get("name")
         return name is None or name in self._tools
 
     def _read(self, head: regex.Match[str] | None) -> Reading[None]:
@@ -105,12 +113,13 @@ class ToolCallReader:
             self.are_whole = True
             head = yield from self._reader.match(self._patterns.next, self._names_a_tool)
         if self.are_whole:
-            self.are_closed = bool((yield from self._reader.match(self._patterns.end)))
+            end = yield from self._reader.match(self._patterns.end)
+            self.are_closed = end is not None
 
     def _arguments(self, parameters: Parameters) -> Reading[bool]:
-        arguments = self._form.arguments
+        arguments = self._tool_format.arguments
         if isinstance(arguments, Tags):
-            return TagReader(self._reader, self._form, parameters, self._write).read()
+            return TagReader(self._reader, self._tool_format, parameters, self._write).read()
         if isinstance(arguments, Keywords):
             return read_keywords(self._reader, self._write)
         return read_object(self._reader, arguments, self._write)

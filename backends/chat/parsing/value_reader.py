@@ -1,5 +1,7 @@
-"""Turns values, in any notation, into JSON as they arrive. Each function tells whether it read its
-part to the end."""
+"""Turns values, in any notation, into JSON as they arrive.
+
+Each reading function returns whether it has read its part to the end.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,7 @@ _CLOSERS = {"{": "}", "[": "]"}
 
 
 def in_quotes(text: str) -> str:
-    """The text as it stands inside a JSON string."""
+    """Return a text as it stands inside a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
@@ -27,13 +29,14 @@ def read_object(reader: Reader, notation: Notation, write: Write) -> Reading[boo
 
 
 def read_keywords(reader: Reader, write: Write) -> Reading[bool]:
+    """Read arguments such as `(a=1, b="c")`, and write them as an object."""
     if not (yield from reader.take("(")):
         return False
     write("{")
     yield from reader.span()
-    step = yield from reader.take(")")
-    while step != ")":
-        if step == ",":
+    punctuation = yield from reader.take(")")
+    while punctuation != ")":
+        if punctuation == ",":
             write(", ")
         yield from reader.span()
         if not (yield from _raw_string(reader, "=", write)):
@@ -42,21 +45,24 @@ def read_keywords(reader: Reader, write: Write) -> Reading[bool]:
         if not (yield from read_value(reader, PYTHON, write)):
             return False
         yield from reader.span()
-        step = yield from reader.take(",", ")")
-        if not step:
+        punctuation = yield from reader.take(",", ")")
+        if not punctuation:
             return False
     write("}")
     return True
 
 
 def read_value(reader: Reader, notation: Notation, write: Write) -> Reading[bool]:
-    # A loop, because each piece of text would pass through every level of a recursion.
+    """Read one value of any depth."""
+    # A loop, because each chunk of text would pass through every level of a recursion.
     closers: list[str] = []
     while True:
-        if closers[-1:] == ["}"] and not (yield from _key(reader, notation, write)):
+        is_in_object = closers[-1:] == ["}"]
+        if is_in_object and not (yield from _key(reader, notation, write)):
             return False
         yield from reader.span()
-        if opener := (yield from reader.take(*_CLOSERS)):
+        opener = yield from reader.take(*_CLOSERS)
+        if opener:
             write(opener)
             closers.append(_CLOSERS[opener])
             yield from reader.span()
@@ -64,11 +70,13 @@ def read_value(reader: Reader, notation: Notation, write: Write) -> Reading[bool
                 continue
         elif not (yield from _scalar(reader, notation, write)):
             return False
+        # A value has ended. Close containers until a comma announces the next value.
         while closers:
             yield from reader.span()
-            if not (step := (yield from reader.take(",", closers[-1]))):
+            punctuation = yield from reader.take(",", closers[-1])
+            if not punctuation:
                 return False
-            if step == ",":
+            if punctuation == ",":
                 write(", ")
                 break
             write(closers.pop())
@@ -92,7 +100,9 @@ def _key(reader: Reader, notation: Notation, write: Write) -> Reading[bool]:
 def _scalar(reader: Reader, notation: Notation, write: Write) -> Reading[bool]:
     if notation.raw_quote and (yield from reader.take(notation.raw_quote)):
         return (yield from _raw_string(reader, notation.raw_quote, write))
-    if quote := (yield from reader.take('"', "'" if notation.is_python else '"')):
+    quotes = ('"', "'") if notation.is_python else ('"',)
+    quote = yield from reader.take(*quotes)
+    if quote:
         return (yield from _quoted_string(reader, quote, write))
     word = yield from reader.span(WORD)
     write(JSON_OF_WORD.get(word, word))
@@ -109,10 +119,13 @@ def _raw_string(reader: Reader, end: str, write: Write) -> Reading[bool]:
 
 def _quoted_string(reader: Reader, quote: str, write: Write) -> Reading[bool]:
     write('"')
-    while stop := (yield from reader.until((quote, "\\"), lambda text: write(in_quotes(text)))):
+    while True:
+        stop = yield from reader.until((quote, "\\"), lambda text: write(in_quotes(text)))
+        if stop is None:
+            return False
         if stop == quote:
             write('"')
             return True
+        # JSON has Python's escapes, except for that of a single quote.
         letter = yield from reader.character()
         write(letter if letter == "'" else "\\" + letter)
-    return False

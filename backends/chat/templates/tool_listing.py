@@ -13,7 +13,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from backends.chat.schemas import MALFORMED, WITH_LIST, WITH_MAP, Schema, parts_of, resolve
+from backends.chat.schemas import MALFORMED, WITH_LIST, WITH_MAP, Schema, resolve, subschemas
 
 # Renders a prompt with one tool, or gives nothing if the template fails.
 RenderTool: TypeAlias = Callable[[Mapping[str, Any]], str]
@@ -64,7 +64,7 @@ class _Restater:
     def whole(self) -> Schema:
         rest = {key: value for key, value in self._root.items() if key not in _DEFINITIONS}
         schema: Schema = self._restated(rest, references=())
-        if any("$ref" in part for part in parts_of(schema)):
+        if any("$ref" in part for part in subschemas(schema)):
             schema |= {key: self._root[key] for key in _DEFINITIONS if key in self._root}
         return schema
 

@@ -41,7 +41,7 @@ _RETRY_SECONDS = 0.1
 
 
 def run_job(config: Config, source: Path, target: Path, *, retries: bool = False) -> Tally:
-    """Answer the rows of `source` that `target` has no reply to. With `retries`, failed ones too."""
+    """Answer the rows of `source` that `target` lacks. With `retries`, those that failed too."""
     if config.store_state is not None:
         raise StartupError("no model: name one, or give --config")
     quiet = ServerOptions(enable_log_requests=False, memory_limit=config.server.memory_limit)

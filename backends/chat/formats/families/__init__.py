@@ -1,5 +1,7 @@
-"""One module for each way of writing replies. It has a `FORMAT` for calls, and may have a
-`REASONING`, and `VARIANTS` of either."""
+"""One module for each way of writing replies.
+
+Each has a `FORMAT` for tool calls, and may have a `REASONING` format, and `VARIANTS` of either.
+"""
 
 from importlib import import_module
 
@@ -22,15 +24,18 @@ NAMES = (
     "lfm2",
     "llama3",
 )
-_MODULES = [import_module(f"{__name__}.{name}") for name in NAMES]
-_ALL = [
-    each
-    for module in _MODULES
-    for each in (
-        module.FORMAT,
-        getattr(module, "REASONING", None),
-        *getattr(module, "VARIANTS", ()),
-    )
-]
-TOOL_FORMATS = [each for each in _ALL if isinstance(each, ToolFormat)]
-REASONING_FORMATS = [each for each in _ALL if isinstance(each, ReasoningFormat)]
+
+
+def _all_formats() -> list[object]:
+    formats = []
+    for name in NAMES:
+        module = import_module(f"{__name__}.{name}")
+        formats.append(module.FORMAT)
+        if hasattr(module, "REASONING"):
+            formats.append(module.REASONING)
+        formats += getattr(module, "VARIANTS", ())
+    return formats
+
+
+TOOL_FORMATS = [entry for entry in _all_formats() if isinstance(entry, ToolFormat)]
+REASONING_FORMATS = [entry for entry in _all_formats() if isinstance(entry, ReasoningFormat)]

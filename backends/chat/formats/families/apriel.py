@@ -1,4 +1,4 @@
-"""Apriel: a JSON list of calls between tags, and thoughts that a sentence opens."""
+"""Apriel: a JSON list of calls between tags, and reasoning that a sentence opens."""
 
 from backends.chat.formats.reasoning_format import ReasoningFormat
 from backends.chat.formats.tool_format import ToolFormat

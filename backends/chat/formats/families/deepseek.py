@@ -6,10 +6,11 @@ from backends.chat.formats.notation import Tags
 from backends.chat.formats.tool_format import ToolFormat
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
-_BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL = (
-    f"<{_BAR}tool▁{words}{_BAR}>"
-    for words in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
-)
+_BEGIN_ALL = f"<{_BAR}tool▁calls▁begin{_BAR}>"
+_BEGIN = f"<{_BAR}tool▁call▁begin{_BAR}>"
+_SEPARATOR = f"<{_BAR}tool▁sep{_BAR}>"
+_END = f"<{_BAR}tool▁call▁end{_BAR}>"
+_END_ALL = f"<{_BAR}tool▁calls▁end{_BAR}>"
 FORMAT = ToolFormat(
     "deepseek",
     marker=_BEGIN_ALL,
@@ -27,6 +28,19 @@ _PARAMETERS = Tags(
     after_value=f"</{_XML}parameter>\n",
     close=f"</{_XML}invoke>",
 )
+
+
+def _xml_format(name: str, tag: str) -> ToolFormat:
+    return ToolFormat(
+        name,
+        marker=f"<{_XML}{tag}>",
+        heads=(f'\n<{_XML}invoke name="$name">',),
+        arguments=_PARAMETERS,
+        between="",
+        after=f"\n</{_XML}{tag}>",
+    )
+
+
 VARIANTS = (
     replace(
         FORMAT,
@@ -35,15 +49,6 @@ VARIANTS = (
         tails=(f"\n```{_END}",),
         between="\n",
     ),
-    *(
-        ToolFormat(
-            name,
-            marker=f"<{_XML}{tag}>",
-            heads=(f'\n<{_XML}invoke name="$name">',),
-            arguments=_PARAMETERS,
-            between="",
-            after=f"\n</{_XML}{tag}>",
-        )
-        for name, tag in (("deepseek-v3.2", "function_calls"), ("deepseek-v4", "tool_calls"))
-    ),
+    _xml_format("deepseek-v3.2", "function_calls"),
+    _xml_format("deepseek-v4", "tool_calls"),
 )

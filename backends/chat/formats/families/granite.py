@@ -1,4 +1,4 @@
-"""Granite 3: a JSON list of calls after one marker, and tags around the answer to a thought."""
+"""Granite 3: a JSON list of calls after one marker, and tags around an answer after reasoning."""
 
 from backends.chat.formats.reasoning_format import ReasoningFormat
 from backends.chat.formats.tool_format import ToolFormat

@@ -8,11 +8,11 @@ FORMAT = ToolFormat(
     bare=True,
     heads=(
         '{"name": "$name", "parameters": ',
-        *(
-            f' {{ {kind}"name" : "$name" , "{key}" : '
-            for kind in ("", '"type" : "function" , ')
-            for key in ("parameters", "arguments")
-        ),
+        # A space in a layout admits any whitespace, or none.
+        ' { "name" : "$name" , "parameters" : ',
+        ' { "name" : "$name" , "arguments" : ',
+        ' { "type" : "function" , "name" : "$name" , "parameters" : ',
+        ' { "type" : "function" , "name" : "$name" , "arguments" : ',
     ),
     tails=("}", " }"),
 )

@@ -8,7 +8,7 @@ from backends.chat.formats.tool_format import ToolFormat
 
 
 def _call_id(given: str) -> str:
-    """Mistral's templates insist on nine letters or digits."""
+    """Return an id of nine letters or digits, on which Mistral's templates insist."""
     if re.fullmatch(r"[A-Za-z0-9]{9}", given):
         return given
     return hashlib.sha256(given.encode()).hexdigest()[:9]
