@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import ctypes
 import time
 from array import array
 from unittest import mock
@@ -17,6 +16,8 @@ from backends.runtime.machine import usable_cpus
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
+from scheduler.cache.kinds import RECURRENT
+from scheduler.config import BLOCK_SIZE
 from scheduler.step import Slice
 
 PROMPT_ROWS = 512
@@ -27,11 +28,12 @@ def loaded(arguments, threads):
     class WrittenCache(KvCache):
         """Memory that was never written is one shared page, which would flatter attention."""
 
-        def _reserve(self, arena, layers, count, before=0):
-            region = super()._reserve(arena, layers, count, before)
-            if layers and not before:
-                start, stride = self.places[layers[0]]
-                ctypes.memset(start, 0, stride * min(count, arguments.depth // 16 + 1))
+        def _allocate(self, arena, kind, count):
+            region = super()._allocate(arena, kind, count)
+            if kind != RECURRENT:
+                memory, stride = region
+                blocks = arguments.depth // BLOCK_SIZE + 1
+                np.frombuffer(memory, np.uint8)[: blocks * stride] = 0
             return region
 
     options = LocalOptions(
@@ -51,23 +53,35 @@ def loaded(arguments, threads):
         yield model
 
 
+def slice_of(model, start, end, number=0):
+    """Return a slice of random tokens for the sequence with this number."""
+    groups = model.sizes.scheduler.cache_groups
+    blocks = [number * 8 + block for block in range(end // BLOCK_SIZE + 1)]
+    block_tables = tuple(
+        array("i", [block % count for block in blocks])
+        for kind, count in groups.items()
+        if kind != RECURRENT
+    )
+    return Slice(
+        tokens=array("i", np.random.default_rng(number).integers(0, model.vocabulary, end)),
+        prompt_length=end,
+        start=start,
+        end=end,
+        logits_from=end - 1,
+        logits_end=end,
+        sample_from=end - 1,
+        block_tables=block_tables,
+        context=SequenceContext(SamplingParams(temperature=0.8, top_k=40), key=number),
+        states=((start, number), (end, number)) if RECURRENT in groups else (),
+    )
+
+
 def steps(model, depth):
     """Yield each step's name, its slices, and how often to repeat it."""
-    config = model.sizes.scheduler
-
-    def piece(start, end, number=0):
-        tokens = array("i", np.random.default_rng(number).integers(0, model.vocabulary, end))
-        blocks = [number * 8 + block for block in range(end // config.block_size + 1)]
-        context = SequenceContext(SamplingParams(temperature=0.8, top_k=40), key=number)
-        windows = [block % config.window_blocks for block in blocks] if config.window else []
-        states = ((start, number), (end, number)) if config.states else ()
-        tables = array("i", blocks), context, array("i", windows)
-        return Slice(tokens, end, start, end, end - 1, end, end - 1, *tables, states)
-
-    yield "prompt", [piece(0, PROMPT_ROWS)], 2
-    yield "one stream", [piece(100, 101)], 9
-    yield "eight streams", [piece(100, 101, number) for number in range(8)], 5
-    yield f"one stream at {depth:,}", [piece(depth - 1, depth)], 5
+    yield "prompt", [slice_of(model, 0, PROMPT_ROWS)], 2
+    yield "one stream", [slice_of(model, 100, 101)], 9
+    yield "eight streams", [slice_of(model, 100, 101, number) for number in range(8)], 5
+    yield f"one stream at {depth:,}", [slice_of(model, depth - 1, depth)], 5
 
 
 def seconds_of(model, step):
@@ -83,7 +97,7 @@ def measure(arguments):
         with loaded(arguments, threads) as model:
             for name, step, repeats in steps(model, arguments.depth):
                 seconds = min(seconds_of(model, step) for _ in range(repeats))
-                rate = sum(part.end - part.start for part in step) / seconds
+                rate = sum(slice_.end - slice_.start for slice_ in step) / seconds
                 speedup = seconds_with_fewest.setdefault(name, seconds) / seconds
                 print(f"{threads:3} threads, {name}: {rate:.1f} tokens/s, {speedup:.2f} times")
 

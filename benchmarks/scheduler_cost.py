@@ -1,4 +1,4 @@
-"""Scheduler time for each generated token, as the queue grows. No model runs."""
+"""Measures the scheduler's time for each generated token, as the queue grows. No model runs."""
 
 import random
 import time
@@ -14,6 +14,8 @@ STEPS = 4000
 
 
 class Silent:
+    """A sequence's listener that does nothing."""
+
     def on_admitted(self, cached_tokens): ...
 
     def on_token(self, token):
@@ -30,7 +32,7 @@ def microseconds_a_token(queued):
             scheduler.add(Sequence(random.choices(range(30000), k=128), 128, Silent()))
         started = time.perf_counter()
         step = scheduler.schedule()
-        scheduler.commit([[Token(1)] * (piece.logits_end - piece.logits_from) for piece in step])
+        scheduler.commit([[Token(1)] * (slice_.logits_end - slice_.logits_from) for slice_ in step])
         seconds += time.perf_counter() - started
     return 1e6 * seconds / scheduler.stats.generation_tokens
 

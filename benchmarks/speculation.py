@@ -17,6 +17,7 @@ REQUEST = "Fix the spelling mistakes in this passage, and reply with the whole p
 
 
 def edit(*arguments):
+    """Start a server. Return the seconds that it takes to edit the passage, and its reply."""
     with Server(*arguments) as server:
         messages = [{"role": "user", "content": REQUEST + PASSAGE}]
         started = time.perf_counter()

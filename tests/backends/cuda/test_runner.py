@@ -26,8 +26,8 @@ from tests.support.cuda import (
 )
 from tests.support.families import DELTA
 from tests.support.models import random_ids, write_random_model
-from tests.support.slices import slice_of
 from tests.support.runs import Recorder, run_to_end
+from tests.support.slices import slice_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
