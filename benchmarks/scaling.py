@@ -31,9 +31,8 @@ def loaded(arguments, threads):
         def _allocate(self, arena, kind, count):
             region = super()._allocate(arena, kind, count)
             if kind != RECURRENT:
-                memory, stride = region
                 blocks = arguments.depth // BLOCK_SIZE + 1
-                np.frombuffer(memory, np.uint8)[: blocks * stride] = 0
+                np.frombuffer(region.memory, np.uint8)[: blocks * region.item_bytes] = 0
             return region
 
     options = LocalOptions(
