@@ -90,7 +90,7 @@ _FLAG_COLUMN = 36
 
 class SettingsCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = {}
+        options: dict[str, TyperOption] = {}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, TyperOption):
                 options |= dict.fromkeys([*parameter.opts, *parameter.secondary_opts], parameter)

@@ -94,7 +94,8 @@ async def _run(
 
 def _rows_at_once(config: Config) -> int:
     """Return how many rows keep the smallest engine busy without filling its queue."""
-    engines = [entry.options for entry in config.backends if entry.is_local] or [LocalOptions("")]
+    local: list[LocalOptions] = [entry.options for entry in config.backends if entry.is_local]
+    engines = local or [LocalOptions("")]
     return min(min(options.max_waiting, 2 * options.max_num_seqs) for options in engines)
 
 
