@@ -6,7 +6,7 @@ import abc
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
@@ -20,24 +20,34 @@ class PromptTemplate(Protocol):
     def encode(
         self, prompt: str | Chat, most_tokens: int, *, add_special_tokens: bool
     ) -> list[int] | None:
-        """None if it plainly has more than `most_tokens`."""
+        """Return the prompt's token ids, or None if it plainly has more than `most_tokens`."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Raises `RequestError` for an id outside the vocabulary."""
+        """Return the text of token ids. One outside the vocabulary raises `RequestError`."""
 
     def token_names(self, ids: Sequence[int]) -> list[str]: ...
 
     def describe(self) -> dict[str, Any]:
-        """The tokenizer's class, its special tokens and the template's text."""
+        """Return the tokenizer's class, its special tokens and the template's text."""
+
+
+@runtime_checkable
+class ReportsWork(Protocol):
+    """An iterator of deltas that knows the work done so far. For others, it is estimated."""
+
+    def tokens_worked(self) -> int:
+        """Return the prompt and generated tokens so far, read or not. Must not block."""
 
 
 @dataclass(frozen=True)
 class NoOptions:
-    pass
+    """The options of a backend that has none."""
 
 
 @dataclass(frozen=True)
 class BackendInfo:
+    """What a loaded backend says about itself."""
+
     description: str = ""
     context_length: int | None = None
     # Names the arithmetic: the device, and the formats of weights, activations and cache.
@@ -61,23 +71,32 @@ class BackendInfo:
         """The identity, if another backend that has it could go on with this one's replies."""
         if not (self.exact and self.fingerprint):
             return None
+        if self.identity:
+            return self.identity
         # A kind from another package may name only its arithmetic and its weights.
-        return self.identity or "@".join(filter(None, (self.fingerprint, self.weights_digest)))
+        if self.weights_digest:
+            return f"{self.fingerprint}@{self.weights_digest}"
+        return self.fingerprint
 
 
 class Backend(abc.ABC):
-    """Packages add a kind by naming a subclass in the `tidemill.backends` entry point group."""
+    """Serves requests for one model.
+
+    Packages add a kind by naming a subclass in the `tidemill.backends` entry point group.
+    """
 
     # A dataclass of the kind's config keys. If it has a field `model`, that is filled in too.
     Options: ClassVar[type[Any]] = NoOptions
 
     def __init__(self, options: Any) -> None:
-        """Must be quick: slow work belongs in `load`."""
+        """Keep the options. Slow work belongs in `load`."""
         self.options = options
 
     def fetch(self) -> None:  # noqa: B027
-        """Get any files that `load` will need. It runs on a thread when the config is read, so that
-        no request starts a download, and a lazy backend's `StartupError` is known early."""
+        """Download any files that `load` will need.
+
+        It runs on a thread when the config is read, so that no request starts a download, and a
+        lazy backend's `StartupError` is known early."""
 
     def plan(self, predecessors: Collection[Self] = ()) -> MemoryPlan:
         """List what `load` will take of memory, so that other models can make way first.
@@ -107,27 +126,29 @@ class Backend(abc.ABC):
     def generate(
         self, request: GenerationRequest
     ) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
-        """Entering validates and admits the request, or raises `RequestError`. The deltas end
+        """Return a context manager that gives the request's deltas.
+
+        Entering validates and admits the request, or raises `RequestError`. The deltas end
         when every choice has finished. Leaving aborts whatever still runs."""
 
     def info(self) -> BackendInfo:
         return BackendInfo()
 
     def problem(self) -> str | None:
-        """Why a loaded backend cannot serve now, if so. Must not block."""
+        """Return why a loaded backend cannot serve now, if so. Must not block."""
         return None
 
     def files_changed(self) -> bool:
-        """Whether `load` would now read other files than it did. It runs on a thread."""
+        """Return whether `load` would now read other files than it did. It runs on a thread."""
         return False
 
     def check_room(self) -> None:  # noqa: B027
         """Raise `OverloadedError` if `generate` would now refuse any request. Must not block."""
 
     def stats(self) -> Stats | None:
-        """Scheduler counts, if the backend has them. Must not block."""
+        """Return the scheduler's counts, if the backend has them. Must not block."""
         return None
 
     def template(self) -> PromptTemplate | None:
-        """The chat template with its tokenizer, if the backend has them in this process."""
+        """Return the chat template with its tokenizer, if the backend has them in this process."""
         return None

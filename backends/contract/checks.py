@@ -8,11 +8,14 @@ from backends.contract.errors import RequestError
 
 
 def check_number(name: str, value: object, low: float, high: float, *, whole: bool = False) -> None:
-    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high):  # type: ignore[operator]
-        kind = "an integer" if whole else "a number"
-        message = f"{name} must be {kind} from {low} to {high}, not {value!r:.40}"
-        raise RequestError(message, param=name)
+    """Refuse a value that is not a number from `low` to `high`. A bool is no number."""
+    is_integer = isinstance(value, int) and not isinstance(value, bool)
+    is_allowed_float = isinstance(value, float) and not whole
+    if (is_integer or is_allowed_float) and low <= value <= high:  # type: ignore[operator]
+        return
+    kind = "an integer" if whole else "a number"
+    message = f"{name} must be {kind} from {low} to {high}, not {value!r:.40}"
+    raise RequestError(message, param=name)
 
 
 def check_token_ids(ids: Iterable[object], vocabulary: int, param: str) -> None:

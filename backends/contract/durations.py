@@ -11,11 +11,17 @@ _A_YEAR = 365 * 24 * 3600
 
 
 def parse_keep_alive(given: float | str) -> float:
-    """Seconds, of a number or of a duration as Go writes them. A negative one is for ever."""
-    if isinstance(given, str):
-        parts = _PART.findall(size := given.removeprefix("-")[:100])
-        if not parts or "".join(map("".join, parts)) != size:
-            raise ValueError('give seconds, or a duration such as "5m" or "1h30m"')
-        seconds = sum(float(number) * _SECONDS.get(unit, 1) for number, unit in parts)
-        given = -seconds if given.startswith("-") else seconds
-    return given if 0 <= given < _A_YEAR else math.inf
+    """Return the seconds of a number or a duration. A negative one is for ever."""
+    seconds = _parse_duration(given) if isinstance(given, str) else given
+    return seconds if 0 <= seconds < _A_YEAR else math.inf
+
+
+def _parse_duration(text: str) -> float:
+    """Return the seconds of a duration as Go writes them."""
+    unsigned = text.removeprefix("-")[:100]
+    parts = _PART.findall(unsigned)
+    matched = "".join(number + unit for number, unit in parts)
+    if not parts or matched != unsigned:
+        raise ValueError('give seconds, or a duration such as "5m" or "1h30m"')
+    seconds = sum(float(number) * _SECONDS.get(unit, 1) for number, unit in parts)
+    return -seconds if text.startswith("-") else seconds

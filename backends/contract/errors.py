@@ -26,21 +26,30 @@ class RequestError(Exception):
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.code = param, code
+        self.param = param
+        self.code = code
 
 
 class ContextLengthError(RequestError):
-    """`tokens` is what was asked for, where that is known and the prompt alone is too long."""
+    """A request does not fit the model's context.
+
+    `tokens` is what was asked for, where that is known and the prompt alone is too long.
+    """
 
     def __init__(self, limit: int, detail: str, param: str, tokens: int | None = None) -> None:
         message = f"This model's maximum context length is {limit} tokens. However, {detail}."
         super().__init__(message, param=param, code=CONTEXT_LENGTH_EXCEEDED)
-        self.limit, self.tokens = limit, tokens
+        self.limit = limit
+        self.tokens = tokens
 
 
 class WrongTaskError(RequestError):
+    """The model is made for another task, such as embedding in place of generating."""
+
     def __init__(self, task: str, advice: str = "") -> None:
-        message = f"this model cannot {_DOING[task]}{advice and '; '}{advice}"
+        message = f"this model cannot {_DOING[task]}"
+        if advice:
+            message += f"; {advice}"
         super().__init__(message, param="model", code="model_not_supported")
         self.task = task
 
@@ -76,7 +85,7 @@ class UnavailableError(RequestError):
 
 @contextmanager
 def naming_prompt(index: int, count: int) -> Iterator[None]:
-    """Makes a refusal say which prompt of a batch is at fault."""
+    """Make a refusal say which prompt of a batch is at fault."""
     try:
         yield
     except RequestError as error:
@@ -86,4 +95,5 @@ def naming_prompt(index: int, count: int) -> Iterator[None]:
 
 
 def one_line(error: BaseException) -> str:
+    """Return an error's message on one line, or its class's name if it has none."""
     return " ".join(str(error).split()) or type(error).__name__

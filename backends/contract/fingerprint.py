@@ -18,5 +18,5 @@ def fingerprint_of(device: str, forms: str) -> str:
 
 
 def in_present_form(fingerprint: str) -> str:
-    """Of one that an earlier release has stored."""
+    """Convert a fingerprint that an earlier release has stored."""
     return _EARLIER.sub(r"tidemill-\1\2-v1-", fingerprint)

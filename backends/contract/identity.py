@@ -12,18 +12,18 @@ WEIGHTS = "weights"
 
 
 def digest_of(value: Any) -> str:
-    """Hashes a JSON value, whatever the order of its keys."""
+    """Hash a JSON value, whatever the order of its keys."""
     # TOML has dates, which JSON lacks.
     return sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def identity_of(fingerprint: str, parts: Mapping[str, str]) -> str:
-    """Joins the name of the arithmetic and the digests of a model's parts."""
+    """Join the name of the arithmetic and the digests of a model's parts."""
     return f"{fingerprint}@{digest_of(dict(parts))}"
 
 
 def kv_cache_identity(fingerprint: str, parts: Mapping[str, str]) -> str:
-    """Narrows an identity to what decides the keys and values of given inputs.
+    """Narrow an identity to what decides the keys and values of given inputs.
 
     All other parts act through those inputs, which the hashes of a cache's blocks cover: token
     ids, and the features that an image has become."""

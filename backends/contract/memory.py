@@ -18,11 +18,13 @@ class Memory(Protocol):
     def free(self) -> int: ...
 
     def capacity(self) -> int:
-        """The bytes that would be free if no model were loaded."""
+        """Return the bytes that would be free if no model were loaded."""
 
 
 @dataclass(frozen=True)
 class ModelPart:
+    """One thing that a model keeps in memory, such as its weights or its KV cache."""
+
     name: str
     size: int
     memory: Memory
@@ -34,6 +36,8 @@ class ModelPart:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """All parts of a model."""
+
     parts: tuple[ModelPart, ...] = ()
 
     @property
@@ -52,6 +56,7 @@ class MemoryPlan:
             least = sum(part.size for part in parts if not part.can_shrink)
             if least >= memory.capacity():
                 return set()
-            if sum(part.size for part in parts if not part.is_loaded) > memory.free():
+            needed = sum(part.size for part in parts if not part.is_loaded)
+            if needed > memory.free():
                 short.add(memory.name)
         return short

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 
@@ -25,6 +25,8 @@ class TokenInfo:
 
 @dataclass(slots=True)
 class PromptInfo:
+    """A prompt's text and tokens, for an echo or for its logprobs."""
+
     text: str
     tokens: list[TokenInfo]
 
@@ -42,7 +44,7 @@ class Usage:
 
 @dataclass(slots=True)
 class ToolCall:
-    """A call's first piece has its `id` and `name`; later ones only add to its `arguments`."""
+    """A fragment of a tool call. The first has `id` and `name`; later ones add to `arguments`."""
 
     index: int
     id: str | None = None
@@ -64,7 +66,7 @@ class ContextReport:
 
 @dataclass(slots=True)
 class Delta:
-    """The next piece of one choice. Its last delta has a `finish_reason` and the final `usage`."""
+    """New output of one choice. Its last delta has a `finish_reason` and the final `usage`."""
 
     index: int = 0
     text: str = ""
@@ -86,32 +88,44 @@ class Delta:
 
     @property
     def scores(self) -> int:
-        """How many objects for logprobs and an echo it has."""
-        prompt = self.prompt.tokens if self.prompt else []
-        scored = [token for token in self.tokens if token.logprob is not None]
-        return sum(1 + len(token.top) + len(token.probed) for token in prompt + scored)
+        """The number of `TokenInfo` objects that it has for logprobs and an echo."""
+        count = 0
+        if self.prompt:
+            count += sum(1 + len(token.top) + len(token.probed) for token in self.prompt.tokens)
+        for token in self.tokens:
+            if token.logprob is not None:
+                count += 1 + len(token.top) + len(token.probed)
+        return count
+
+
+def join_tool_calls(fragments: Iterable[ToolCall]) -> list[ToolCall]:
+    """Join fragments into whole tool calls."""
+    by_index: dict[int, list[ToolCall]] = {}
+    for fragment in fragments:
+        by_index.setdefault(fragment.index, []).append(fragment)
+    tool_calls = []
+    for index, parts in by_index.items():
+        arguments = "".join(part.arguments for part in parts)
+        tool_calls.append(ToolCall(index, parts[0].id, parts[0].name, arguments))
+    return tool_calls
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
-    """All deltas of one choice as a single one."""
-    last, calls, arguments = deltas[-1], dict[int, ToolCall](), dict[int, list[str]]()
-    for piece in (piece for delta in deltas for piece in delta.tool_calls):
-        calls.setdefault(piece.index, ToolCall(piece.index, piece.id, piece.name))
-        arguments.setdefault(piece.index, []).append(piece.arguments)
-    for index, pieces in arguments.items():
-        calls[index].arguments = "".join(pieces)
+    """Join the deltas of one choice into a single one."""
+    first = deltas[0]
+    last = deltas[-1]
     return Delta(
         index=last.index,
         text="".join(delta.text for delta in deltas),
         tokens=[token for delta in deltas for token in delta.tokens],
-        prompt=deltas[0].prompt,
+        prompt=first.prompt,
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
         usage=last.usage,
         reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=list(calls.values()),
-        context=deltas[0].context,
-        prompt_ids=deltas[0].prompt_ids,
-        media_digest=deltas[0].media_digest,
+        tool_calls=join_tool_calls(fragment for delta in deltas for fragment in delta.tool_calls),
+        context=first.context,
+        prompt_ids=first.prompt_ids,
+        media_digest=first.media_digest,
         vector=last.vector,
     )

@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any, Literal, TypeAlias
 
-from backends.contract.allowance import UNLIMITED, Allowance
 from backends.contract.errors import RequestError
 from backends.contract.json_text import parse_json_text
+from backends.contract.messages import Message
 from backends.contract.sampling import SamplingParams
+from backends.contract.sender import Sender
 
 MAX_TOP_LOGPROBS = 20
 TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
 # The one argument of a tool that takes free text.
 FREE_INPUT = "input"
-ROLES = ("system", "developer", "user", "assistant", "tool")
+_TYPE_OF_CONSTRAINT = {"json": dict, "regex": str, "choice": list, "grammar": str}
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,23 @@ class Constraint:
 
     @staticmethod
     def all_in(given: Mapping[str, Any], param: str) -> list[Constraint]:
-        """From values by their kind; a schema may be JSON text."""
-        found: list[Constraint] = []
+        """Return a constraint for each kind that has a value. A schema may be JSON text."""
+        constraints: list[Constraint] = []
         for kind in ("json", "regex", "choice", "grammar"):
-            if (value := given.get(kind)) is None:
+            value = given.get(kind)
+            if value is None:
                 continue
             if kind == "json" and isinstance(value, str):
                 with contextlib.suppress(ValueError):
                     value = parse_json_text(value)
-            if not isinstance(value, {"json": dict, "choice": list}.get(kind, str)):
+            if not isinstance(value, _TYPE_OF_CONSTRAINT[kind]):
                 raise RequestError(f"{param} has no valid {kind}", param=param)
-            found.append(Constraint(kind, value, param))
-        return found
+            constraints.append(Constraint(kind, value, param))
+        return constraints
 
     @staticmethod
     def only(constraints: Sequence[Constraint]) -> Constraint | None:
+        """Return the one constraint, if there is any. Several are refused."""
         if len(constraints) > 1:
             raise RequestError("a reply can follow only one constraint", param=constraints[1].param)
         return constraints[0] if constraints else None
@@ -55,7 +58,7 @@ class Constraint:
 
 @dataclass(frozen=True)
 class Tools:
-    """OpenAI's tool objects. With `only`, that is the one function that may be called."""
+    """The tools that a model may call, as OpenAI's objects. `only` allows just that one."""
 
     definitions: Sequence[Mapping[str, Any]]
     choice: Literal["auto", "required"] = "auto"
@@ -70,26 +73,31 @@ class Tools:
 
     @staticmethod
     def chosen(definitions: Any, choice: Any = "auto", parallel: bool = True) -> Tools | None:
-        """From OpenAI's `tools` and `tool_choice`."""
-        names = [_function_name(each, "tools") for each in definitions]
+        """Read OpenAI's `tools` and `tool_choice`. Return None if no tool may be called."""
+        names = [_function_name(tool, "tools") for tool in definitions]
         if len(set(names)) < len(names):
             raise RequestError("two tools have the same name", param="tools")
         if choice not in ("auto", "none", "required"):
-            if (only := _function_name(choice, "tool_choice")) not in names:
+            only = _function_name(choice, "tool_choice")
+            if only not in names:
                 message = "tool_choice names a function that tools lacks"
                 raise RequestError(message, param="tool_choice")
             return Tools(definitions, "required", parallel=False, only=only)
         if choice == "required" and not names:
             raise RequestError('tool_choice "required" needs tools', param="tool_choice")
-        return Tools(definitions, choice, parallel) if names and choice != "none" else None
+        if choice == "none" or not names:
+            return None
+        return Tools(definitions, choice, parallel)
 
     @property
     def callable(self) -> list[Mapping[str, Any]]:
+        """The functions that the model may call, listed or deferred."""
         functions = (tool["function"] for tool in (*self.definitions, *self.deferred))
         return [function for function in functions if self.only in (None, function["name"])]
 
 
 def _function_name(tool: Any, param: str) -> str:
+    """Return the name in a tool object, after checking the object's shape."""
     function = tool.get("function") if isinstance(tool, Mapping) else None
     if isinstance(function, Mapping) and isinstance(function.get("parameters") or {}, dict):
         name = function.get("name")
@@ -101,9 +109,9 @@ def _function_name(tool: Any, param: str) -> str:
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation, as OpenAI's message objects."""
+    """A conversation, with all else that decides its prompt."""
 
-    messages: Sequence[Mapping[str, Any]]
+    messages: Sequence[Message]
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -124,8 +132,10 @@ Task: TypeAlias = Literal["generate", "embed", "rerank"]
 
 @dataclass(frozen=True)
 class Pooling:
-    """Asks for one delta with a `vector` for each prompt: its embedding or, with a `query`, its
-    score as a document. The delta of a prompt that was cut finishes with "length"."""
+    """The settings of a request for embeddings or, with a `query`, for the scores of documents.
+
+    Each prompt gets one delta with a `vector`. That of a prompt that was cut ends with "length".
+    """
 
     query: str | None = None
     # What a reranker that takes instructions is to look for.
@@ -144,7 +154,10 @@ class Pooling:
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """Choice `c` of prompt `p` has the index `p * n + c`."""
+    """What is asked of a backend. Who asks is in `sender`.
+
+    Choice `c` of prompt `p` has the index `p * n + c`.
+    """
 
     prompts: Sequence[Prompt]
     sampling: SamplingParams = field(default_factory=SamplingParams)
@@ -162,21 +175,14 @@ class GenerationRequest:
     return_prompt: bool = False
     constraint: Constraint | None = None
     cache_salt: str = ""
-    # Who is asking. Tenants take turns in the queue, and share no cached prefixes.
+    # A copy of `sender.tenant` for plugins, which `sent_by` makes.
     tenant: str = ""
     # Stands in for fresh randomness where `sampling.seed` is absent, so that a run can be repeated.
     fallback_seed: int | None = None
     # Whether the reply shows token ids, which a remote server does not give.
     needs_token_ids: bool = False
-    # Names the HTTP request. Without tenants, running slots are shared evenly between calls.
-    call: str = ""
-    # Whether the body was large, so that preparing it should not hold up small ones.
-    is_large: bool = False
-    allowance: Allowance = UNLIMITED
     # The text after the gap that the model is to fill; each prompt is the text before it.
     suffix: str = ""
-    # Call it, before entering ends, with the name of each hint that is not acted on.
-    note_ignored: Callable[[str], object] = field(default=len, compare=False)
     # Whether a `max_tokens` that does not fit is lowered even with `clamp_max_tokens` off.
     clamps_max_tokens: bool = False
     # Only a backend whose `tasks` say so gets such a request.
@@ -184,8 +190,7 @@ class GenerationRequest:
     # For each choice, its first tokens in an earlier run. A backend may take them as given, and
     # still gives their deltas.
     known_tokens: Sequence[Sequence[int]] = ()
-    # The id of the caller's key, even where it is the only one: a cache on disk outlives the keys.
-    owner: str = ""
+    sender: Sender = field(default_factory=Sender, compare=False, kw_only=True)
 
     @property
     def task(self) -> Task:
@@ -193,29 +198,31 @@ class GenerationRequest:
             return "generate"
         return "embed" if self.pooling.query is None else "rerank"
 
-    def seed_of(self, prompt_index: int) -> int:
-        if self.sampling.seed is not None:
-            return self.sampling.seed
-        return (
-            secrets.randbits(64)
-            if self.fallback_seed is None
-            else self.fallback_seed + prompt_index
-        )
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
 
     @property
     def cache_scope(self) -> bytes:
-        """Only requests with the same one share cached prefixes."""
-        return sha256(repr((self.owner or self.tenant, self.cache_salt)).encode()).digest()
+        """A digest of the client and the salt. Only requests with the same one share prefixes."""
+        return sha256(repr((self.sender.client_id, self.cache_salt)).encode()).digest()
+
+    def seed_of(self, prompt_index: int) -> int:
+        """Return the seed for one of the prompts: the request's own, the fallback, or a new one."""
+        if self.sampling.seed is not None:
+            return self.sampling.seed
+        if self.fallback_seed is not None:
+            return self.fallback_seed + prompt_index
+        return secrets.randbits(64)
+
+    def sent_by(self, sender: Sender) -> GenerationRequest:
+        return replace(self, sender=sender, tenant=sender.tenant)
 
     def resumed(
         self, prompt_ids: Sequence[int] | None, known_tokens: Sequence[Sequence[int]]
     ) -> GenerationRequest:
-        """With what an earlier run of it has shown."""
-        prompts = self.prompts
-        if prompt_ids and isinstance(chat := prompts[0], Chat):
-            prompts = [replace(chat, pinned_ids=prompt_ids), *prompts[1:]]
-        return replace(self, prompts=prompts, known_tokens=known_tokens)
-
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * self.n
+        """Return the request with the prompt's ids and the tokens of an earlier run."""
+        first, *others = self.prompts
+        if prompt_ids and isinstance(first, Chat):
+            first = replace(first, pinned_ids=prompt_ids)
+        return replace(self, prompts=[first, *others], known_tokens=known_tokens)

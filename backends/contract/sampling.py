@@ -25,7 +25,8 @@ _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
 }
-# As `max_tokens`, and as a `seed` it asks for a random one.
+_ALL_RANGES = _RANGES | _INTEGER_RANGES
+# The value of `max_tokens` that asks for the rest of the context, and of `seed` for a random one.
 NO_LIMIT = -1
 # What a model's generation config or the operator may give a default for.
 TUNING_FIELDS = (*_RANGES, "top_k", "repeat_last_n")
@@ -36,7 +37,7 @@ _WHOLE_CONTEXT = 2**31 - 1
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """None leaves a value to the model's defaults."""
+    """How tokens are chosen, and when a reply ends. None leaves a value to the model."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -59,10 +60,10 @@ class SamplingParams:
     repeat_last_n: int | None = None
 
     def __post_init__(self) -> None:
-        for ranges in (_RANGES, _INTEGER_RANGES):
-            for name, (low, high) in ranges.items():
-                if (value := getattr(self, name)) is not None:
-                    check_number(name, value, low, high, whole=ranges is _INTEGER_RANGES)
+        for name, (low, high) in _ALL_RANGES.items():
+            value = getattr(self, name)
+            if value is not None:
+                check_number(name, value, low, high, whole=name in _INTEGER_RANGES)
         for bias in self.logit_bias.values():
             check_number("logit_bias", bias, -100, 100)
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
@@ -90,6 +91,7 @@ class SamplingParams:
 
     @property
     def penalises(self) -> bool:
+        """Whether any penalty has an effect."""
         has_penalty = self.repetition != 1 or bool(self.frequency_penalty or self.presence_penalty)
         return has_penalty and self.penalty_window != 0
 
@@ -97,12 +99,13 @@ class SamplingParams:
     def parse(
         *, stop: Any = (), stop_token_ids: Any = (), logit_bias: Any = None, **plain: Any
     ) -> SamplingParams:
-        """From JSON values: one stop string or a list, and token ids as the keys of an object."""
+        """Read JSON values: one stop string or a list, and token ids as the keys of an object."""
         for name in ("seed", "max_tokens"):
             if plain.get(name) == NO_LIMIT:
                 del plain[name]
-        stops = ([stop] if stop else []) if isinstance(stop, str) else stop
-        for name, value in (("stop", stops), ("stop_token_ids", stop_token_ids)):
+        if isinstance(stop, str):
+            stop = [stop] if stop else []
+        for name, value in (("stop", stop), ("stop_token_ids", stop_token_ids)):
             if not isinstance(value, list | tuple):
                 raise RequestError(f"{name} must be a list", param=name)
         try:
@@ -111,11 +114,13 @@ class SamplingParams:
             message = "logit_bias must map token ids to numbers"
             raise RequestError(message, param="logit_bias") from None
         return SamplingParams(
-            stop=tuple(stops), stop_token_ids=tuple(stop_token_ids), logit_bias=bias, **plain
+            stop=tuple(stop), stop_token_ids=tuple(stop_token_ids), logit_bias=bias, **plain
         )
 
     def with_defaults(self, defaults: SamplingParams) -> SamplingParams:
-        unset = {each.name for each in fields(self) if getattr(self, each.name) is None}
+        """Return the parameters with each missing value taken from `defaults`."""
+        names = (parameter.name for parameter in fields(self))
+        unset = {name for name in names if getattr(self, name) is None}
         # Each name of the repetition penalty keeps its meaning, whichever the defaults use.
         if self.repetition_penalty is not None:
             unset -= {"repeat_penalty", "repeat_last_n"}

@@ -11,24 +11,30 @@ from backends.contract.errors import StartupError
 
 
 def limit(default: float, at_least: float = 1) -> Any:
-    """A number that only the config file sets."""
+    """Declare a number that only the config file sets."""
     return field(default=default, metadata={"at_least": at_least})
 
 
 def setting(default: Any, explanation: str, *, at_least: float | None = None) -> Any:
-    """A config key that is also a flag and a TIDEMILL_* variable."""
+    """Declare a config key that is also a flag and a TIDEMILL_* variable."""
     return field(default=default, metadata={"help": explanation, "at_least": at_least})
 
 
 def check_minimums(options: Any) -> None:
-    for each in fields(options):
-        value, minimum = getattr(options, each.name), each.metadata.get("at_least")
-        if minimum is not None and value is not None and not value >= minimum:
-            raise StartupError(f"{each.name} must be at least {minimum}, not {value}")
+    """Raise `StartupError` for a setting that is below its `at_least`."""
+    for option in fields(options):
+        value = getattr(options, option.name)
+        minimum = option.metadata.get("at_least")
+        if minimum is None or value is None:
+            continue
+        # Written so that NaN fails too.
+        if not value >= minimum:
+            raise StartupError(f"{option.name} must be at least {minimum}, not {value}")
 
 
 @contextmanager
 def naming_setting(name: str) -> Iterator[None]:
+    """Turn a `ValueError` into a `StartupError` that names the setting."""
     try:
         yield
     except ValueError as error:

@@ -8,12 +8,14 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes from a number, or from text such as 512MiB or 4G."""
-    if not (match := _SIZE.fullmatch(str(size).strip())):
+    """Return the bytes of a number, or of text such as 512MiB or 4G."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
         raise ValueError(f"{size!r} is not a size such as 512MiB or 4GB")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    base = 1024 if binary else 1000
+    return int(float(number) * base**power)
 
 
 def format_size(size: float) -> str:

@@ -16,17 +16,20 @@ FLOATS = np.dtype("<f4")
 
 
 def length_of(values: NDArray[Any]) -> float:
-    """The same on every processor: the squares and their sum are exact."""
+    """Return a vector's length. The sum is exact, and so the same on every processor."""
     return math.sqrt(math.fsum(np.square(values, dtype=np.float64).tolist()))
 
 
 def packed(values: NDArray[Any], *, normalise: bool) -> bytes:
-    divisor = (length_of(values) or 1) if normalise else 1
+    """Return a vector as little-endian float32 values."""
+    divisor = 1.0
+    if normalise:
+        divisor = length_of(values) or 1.0
     return (values.astype(np.float64) / divisor).astype(FLOATS).tobytes()
 
 
 def ranking(choices: Sequence[Delta], top_n: int | None) -> list[dict[str, Any]]:
-    """The best documents first, and equal ones in their order."""
-    scores = {each.index: struct.unpack("<f", each.vector)[0] for each in choices}
+    """Return the documents' scores: the best first, and equal ones in their order."""
+    scores = {choice.index: struct.unpack("<f", choice.vector)[0] for choice in choices}
     best = sorted(scores, key=lambda index: -scores[index])[:top_n]
     return [{"index": index, "relevance_score": scores[index]} for index in best]

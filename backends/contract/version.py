@@ -12,8 +12,8 @@ VERSION = "0.2.0"
 
 @functools.cache
 def versions() -> dict[str, str]:
-    found = {"tidemill": VERSION, "python": platform.python_version()}
+    installed = {"tidemill": VERSION, "python": platform.python_version()}
     for name in ("torch", "transformers", "tokenizers", "numba", "llvmlite", "triton"):
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+            installed[name] = metadata.version(name)
+    return installed

@@ -131,13 +131,15 @@ class LocalBackend(Backend):
         self._relay.loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
         places = min(request.choices, self._places) if request.pooling else request.choices
-        self.model.check_room(places, request.tenant, self._preparing)
-        coming = Counter({request.tenant: places})
+        self.model.check_room(places, request.sender.tenant, self._preparing)
+        coming = Counter({request.sender.tenant: places})
         self._preparing += coming
         try:
             sequences = await self._prepare(request, inbox)
             if disk := self.model.disk:
-                await self._lanes["disk"].run(request.tenant, partial(disk.restore, sequences))
+                await self._lanes["disk"].run(
+                    request.sender.tenant, partial(disk.restore, sequences)
+                )
         finally:
             self._preparing -= coming
         deltas = _Deltas(self.model, inbox, sequences, request.n, places)
@@ -173,9 +175,9 @@ class LocalBackend(Backend):
         prepare = partial(builder.sequences, request, sink, check_wanted)
         try:
             if kind != "media":
-                return await self._lanes[kind].run(request.tenant, prepare)
-            with self._media_places.taken(request.tenant):
-                return await self._lanes[kind].run(request.tenant, prepare, abandon=True)
+                return await self._lanes[kind].run(request.sender.tenant, prepare)
+            with self._media_places.taken(request.sender.tenant):
+                return await self._lanes[kind].run(request.sender.tenant, prepare, abandon=True)
         finally:
             left.set()
 
@@ -199,7 +201,7 @@ def _kind_of_work(request: GenerationRequest, *, sees: bool) -> str:
     if request.constraint or any(chat.tools for chat in chats):
         return "grammar"
     describes_prompt = request.return_prompt or request.prompt_logprobs is not None
-    is_large = request.is_large or any(request.known_tokens)
+    is_large = request.sender.has_large_body or any(request.known_tokens)
     return "large" if is_large or (describes_prompt and request.n > 1) else "small"
 
 

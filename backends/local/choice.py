@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from backends.contract.allowance import Allowance
 from backends.contract.errors import GenerationError, RequestError, UnavailableError
 from backends.contract.output import Delta, TokenInfo, Usage
+from backends.contract.sender import Allowance
 from backends.local.prompts import EncodedPrompt
 from backends.local.reply_text import ReplyText
 from backends.runtime.sequence_context import SequenceContext

@@ -20,6 +20,7 @@ from backends.contract.errors import (
 from backends.contract.output import Delta, Usage
 from backends.contract.request import Chat, GenerationRequest, Pooling, Prompt
 from backends.contract.sampling import SamplingParams
+from backends.contract.sender import IgnoredFields
 from backends.contract.vectors import packed
 from backends.local.choice import Sink, as_request_error
 from backends.local.passages import Passage, PlainPassages, PromptedPairs
@@ -71,8 +72,10 @@ class PoolingBuilder:
         pooling, sequences = request.pooling, []
         if pooling.dimensions is not None:
             check_number("dimensions", pooling.dimensions, 1, self._width, whole=True)
-        request.allowance.hold_values(len(request.prompts) * (pooling.dimensions or self._width))
-        passage_of = self._reader(pooling, request.note_ignored)
+        request.sender.allowance.hold_values(
+            len(request.prompts) * (pooling.dimensions or self._width)
+        )
+        passage_of = self._reader(pooling, request.sender.ignored)
         salt = request.cache_scope
         normalise = pooling.normalise or self._retrieval.normalises
         for index, prompt in enumerate(request.prompts):
@@ -81,7 +84,7 @@ class PoolingBuilder:
                 passage = passage_of(prompt) if isinstance(prompt, str) else self._given(prompt)
                 kept = self._kept(passage, pooling)
             ids = [*passage.before, *passage.text[:kept], *passage.after]
-            request.allowance.hold_input_tokens(len(ids))
+            request.sender.allowance.hold_input_tokens(len(ids))
             context = SequenceContext(_NO_SAMPLING, 0, second_segment=passage.second_segment)
             reason = "length" if kept < len(passage.text) else "stop"
             delta = Delta(index, finish_reason=reason, usage=Usage(len(ids)))
@@ -93,22 +96,20 @@ class PoolingBuilder:
                     listener,
                     context=context,
                     salt=salt,
-                    client_id=request.tenant,
-                    request_id=request.call,
+                    client_id=request.sender.tenant,
+                    request_id=request.sender.request_id,
                 )
             )
         return sequences
 
-    def _reader(
-        self, pooling: Pooling, note_ignored: Callable[[str], object]
-    ) -> Callable[[str], Passage]:
+    def _reader(self, pooling: Pooling, ignored: IgnoredFields) -> Callable[[str], Passage]:
         retrieval, plain = self._retrieval, self._plain
         if pooling.input_type and pooling.input_type not in retrieval.prompts:
             if pooling.needs_prompt:
                 known = ", ".join(retrieval.prompts) or "none"
                 message = f"this model has no prompt {pooling.input_type!r:.60}; it has {known}"
                 raise RequestError(message, param="prompt_name")
-            note_ignored("input_type")
+            ignored.add("input_type")
         lead = retrieval.prompts.get(pooling.input_type or "", retrieval.default_prompt)
         cased = str.lower if retrieval.lowercases else str
         if plain is None:

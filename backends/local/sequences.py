@@ -149,7 +149,7 @@ class SequenceBuilder:
         params, prompt = request.sampling, request.prompts[index]
         if isinstance(prompt, Chat):
             prompt = with_attachment_notes(
-                prompt, takes_images=self.vision is not None, note_ignored=request.note_ignored
+                prompt, takes_images=self.vision is not None, ignored=request.sender.ignored
             )
         encoded = self.encoder.encode(
             prompt,
@@ -163,10 +163,12 @@ class SequenceBuilder:
         if scores_prompt and request.score_from > len(encoded.ids) + 1:
             message = f"logprob_start_len is beyond the prompt's {len(encoded.ids)} tokens"
             raise RequestError(message, param="logprob_start_len")
-        request.allowance.hold_tokens(len(encoded.ids))
+        request.sender.allowance.hold_tokens(len(encoded.ids))
         returns_prompt = request.return_prompt or scores_prompt
         if returns_prompt:
-            request.allowance.hold_scores(request.n * _prompt_scores(request, len(encoded.ids)))
+            request.sender.allowance.hold_scores(
+                request.n * _prompt_scores(request, len(encoded.ids))
+            )
         grammar = self._grammar(request, prompt, encoded, check_wanted)
         if grammar:
             is_constrained = request.constraint is not None
@@ -174,7 +176,7 @@ class SequenceBuilder:
             encoded = replace(encoded, shape=shape)
         hints = self.template.ignored(prompt) if self.template and isinstance(prompt, Chat) else ()
         for name in (*hints, *(grammar.relaxed if grammar else ())):
-            request.note_ignored(name)
+            request.sender.ignored.add(name)
         ends = {*self._eos_ids, *(each for each in encoded.end_ids if each < self._vocabulary)}
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else ends)}
         text_of = self._text_maker(encoded, params, is_masked=grammar is not None)
@@ -210,7 +212,7 @@ class SequenceBuilder:
                 sink,
                 return_prompt=returns_prompt,
                 score_from=score_from or 0,
-                allowance=request.allowance,
+                allowance=request.sender.allowance,
                 text=text_of(key),
                 mask=mask,
                 budget=budget,
@@ -221,8 +223,8 @@ class SequenceBuilder:
                 max_tokens,
                 listener,
                 context=context,
-                client_id=request.tenant,
-                request_id=request.call,
+                client_id=request.sender.tenant,
+                request_id=request.sender.request_id,
                 awaits=mask.awaited if mask else None,
                 salt=salt,
                 media_hashes=[(each.positions[0], each.digest) for each in features],
@@ -241,7 +243,7 @@ class SequenceBuilder:
         if len(known) > max_tokens:
             raise RequestError("resume has more tokens than the reply may have", param="resume")
         check_token_ids(known, self._vocabulary, "resume")
-        request.allowance.hold_tokens(len(known))
+        request.sender.allowance.hold_tokens(len(known))
         return known[:-1]
 
     def _text_maker(
@@ -300,7 +302,7 @@ class SequenceBuilder:
                 message = f"{name} cannot be honoured with tools or structured output"
                 raise RequestError(message, param=name)
         return self._grammars.compile(
-            request.constraint, tools, encoded.shape, request.tenant, check_wanted
+            request.constraint, tools, encoded.shape, request.sender.tenant, check_wanted
         )
 
     def _check(self, request: GenerationRequest) -> None:

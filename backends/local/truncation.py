@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
+from backends.contract.messages import Message
+
+Messages: TypeAlias = Sequence[Message]
 
 STRATEGY = "drop_oldest_turns"
 _ALWAYS_KEPT = ("system", "developer")

@@ -6,6 +6,7 @@ import queue
 from collections.abc import Generator
 
 from backends.contract.errors import RequestError, WrongTaskError
+from backends.contract.messages import Message
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sampling import SamplingParams
@@ -17,11 +18,12 @@ class Conversation:
         if model.task != "generate":
             raise WrongTaskError("generate")
         self._model, self._sampling, self._thinking = model, sampling, thinking
-        self.messages: list[dict[str, str]] = []
+        self.messages: list[Message] = []
 
     def reply(self, text: str) -> Generator[Delta]:
         """Closing it stops the model. The turn is kept if the reply has any text by then."""
-        asked, pieces = {"role": "user", "content": text}, []
+        asked: Message = {"role": "user", "content": text}
+        pieces = []
         chat = Chat([*self.messages, asked], thinking=self._thinking)
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
         request = GenerationRequest([chat], self._sampling, clamps_max_tokens=True)

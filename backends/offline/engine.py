@@ -20,6 +20,7 @@ from backends.contract.checks import check_number
 from backends.contract.errors import RequestError, StartupError, naming_prompt
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest, Pooling, Tools
+from backends.contract.sender import IgnoredFields, Sender
 from backends.contract.sglang import (
     DEFAULT_MAX_NEW_TOKENS,
     SglangArguments,
@@ -31,6 +32,13 @@ from backends.runtime.options import LocalOptions
 
 OnResult: TypeAlias = Callable[[int, dict[str, Any]], object]
 _PROGRESS_AFTER_SECONDS = 2
+
+
+class _NoIgnoring(IgnoredFields):
+    """Refuses what a server would report in a header."""
+
+    def add(self, name: str) -> None:
+        raise RequestError(f"this model has no prompt for that {name}", param=name)
 
 
 class Engine:
@@ -171,14 +179,11 @@ class Engine:
         return results if batched or total > 1 else results[0]
 
     def _pool(self, inputs: Sequence[Any], pooling: Pooling, progress: bool) -> list[Delta]:
-        def refuse(name: str) -> None:
-            raise RequestError(f"this model has no prompt for that {name}", param=name)
-
         if not (prompts := list(inputs)) or not all(
             isinstance(x, str | list | tuple) for x in prompts
         ):
             raise RequestError("give at least one text, or list of token ids", param="input")
-        request = GenerationRequest(prompts, pooling=pooling, note_ignored=refuse)
+        request = GenerationRequest(prompts, pooling=pooling, sender=Sender(ignored=_NoIgnoring()))
         return self._finish([request], progress)[0]
 
     def _finish(

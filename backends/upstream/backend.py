@@ -247,15 +247,15 @@ class UpstreamBackend(Backend):
         for first, batch in batches(request):
             async with self._exchange(batch) as chunks:
                 read = partial(read_vectors, await whole_body(chunks), batch, pooling, first)
-            for delta in await self._large_requests.run(request.tenant, read):
+            for delta in await self._large_requests.run(request.sender.tenant, read):
                 yield delta
 
     @contextlib.asynccontextmanager
     async def _exchange(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[bytes]]:
         """Sends the request, and gives the body of a reply that is no error."""
-        if request.is_large:
+        if request.sender.has_large_body:
             outgoing = await self._large_requests.run(
-                request.tenant, lambda: self._outgoing(request)
+                request.sender.tenant, lambda: self._outgoing(request)
             )
         else:
             outgoing = self._outgoing(request)
@@ -267,7 +267,7 @@ class UpstreamBackend(Backend):
                 if response.status_code != 200:
                     raise upstream_error(response.status_code, await whole_body(chunks))
                 for name in response.headers.get_list("x-tidemill-ignored", split_commas=True):
-                    request.note_ignored(unquote(name))
+                    request.sender.ignored.add(unquote(name))
                 if self._listed.may_be_exact:
                     # It may have been started with other weights since the last probe.
                     told = _identity(response.headers.get("x-tidemill-identity"))

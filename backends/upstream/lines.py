@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from backends.contract.errors import BadGatewayError
 
+DONE = b"[DONE]"
 LONGEST_LINE = 16 << 20
 _TOO_LONG = f"the upstream server sent a line or a body of more than {LONGEST_LINE} bytes"
 
@@ -24,13 +25,14 @@ async def whole_body(chunks: AsyncIterator[bytes]) -> bytes:
 
 
 async def event_data(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-    """Split as bytes: text splitting would also break lines at characters inside JSON strings."""
+    """Yield the data of each server-sent event, `DONE` among them."""
+    # Split as bytes: text splitting would also break lines at characters inside JSON strings.
     line = bytearray()
     async for chunk in chunks:
         *endings, rest = chunk.split(b"\n")
         for ending in endings:
             extend(line, ending)
-            if line.startswith(b"data:") and (data := bytes(line[5:].strip())) != b"[DONE]":
-                yield data
+            if line.startswith(b"data:"):
+                yield bytes(line.removeprefix(b"data:").strip())
             line.clear()
         extend(line, rest)

@@ -62,7 +62,7 @@ def read_vectors(
         raise BadGatewayError(
             f"the upstream server answered {len(vectors)} of {request.choices} inputs"
         )
-    request.allowance.hold_values(sum(map(len, vectors.values())) // FLOATS.itemsize)
+    request.sender.allowance.hold_values(sum(map(len, vectors.values())) // FLOATS.itemsize)
     return [
         Delta(
             first + index,

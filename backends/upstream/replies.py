@@ -13,6 +13,7 @@ from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta, TokenInfo, ToolCall, Usage
 from backends.contract.request import GenerationRequest
 from backends.upstream.fields import checked, field, optional
+from backends.upstream.lines import DONE
 
 Json = dict[str, Any]
 _READ_ON_THE_LOOP_BELOW = 16 << 10
@@ -54,6 +55,8 @@ async def read_deltas(
     usage: Usage | None = None
     choices, has_text, has_scores = request.choices, False, False
     async for data in events:
+        if data == DONE:
+            continue
         if len(data) < _READ_ON_THE_LOOP_BELOW:
             deltas, told = _read_event(data, request)
         else:
@@ -95,7 +98,7 @@ def _read_event(data: bytes, request: GenerationRequest) -> tuple[list[Delta], U
     for delta in deltas:
         for token in delta.tokens:
             token.top = token.top[: request.logprobs]
-        request.allowance.hold_scores(delta.scores)
+        request.sender.allowance.hold_scores(delta.scores)
     return deltas, usage
 
 

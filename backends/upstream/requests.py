@@ -37,8 +37,8 @@ def upstream_request(
     unlimited = None if isinstance(first, Chat) else NO_LIMIT
     body.setdefault("max_tokens", request.default_max_tokens or unlimited)
     body |= _chat(first, request) if isinstance(first, Chat) else _completion(request)
-    if request.tenant and (extensions is None or "cache_salt" in extensions):
-        body["cache_salt"] = f"{request.tenant}/{request.cache_salt}"
+    if request.sender.tenant and (extensions is None or "cache_salt" in extensions):
+        body["cache_salt"] = f"{request.sender.tenant}/{request.cache_salt}"
     body = {name: value for name, value in body.items() if value is not None}
     if extensions is not None and (unknown := body.keys() - _OPENAI_FIELDS - set(extensions)):
         message = f"the upstream server is not known to honour {min(unknown)}"

@@ -76,7 +76,7 @@ class Endpoint:
         return self.operation.body
 
     async def read(self, document: dict[str, Any], call: Call, service: Service) -> Reply:
-        call.ignored.spellings = self.field_names
+        call.field_names = self.field_names
 
         def work() -> Reply:
             body = service.parse(self.body, document, call)

@@ -94,8 +94,19 @@ class CallMiddleware:
 def _failed(call: Call, dialect: Dialect, error: RequestError) -> Response:
     """Apart, because a frame that keeps the error it caught ties the request into a cycle."""
     call.failure = error.code or error.kind
-    error.param = call.ignored.spellings.get(error.param or "", error.param)
+    error.param = call.field_names.get(error.param or "", error.param)
     return dialect.error_response(error)
+
+
+def _ignored_header(call: Call) -> str:
+    """List the ignored fields under their API's names. Proxies refuse headers of over 4 KiB."""
+    names = []
+    for name in call.ignored.names:
+        quoted = quote(call.field_names.get(name, name), safe=":$", errors="replace")
+        names.append(quoted[: call.ignored.LONGEST_NAME] or '""')
+    if call.ignored.is_truncated:
+        names.append("...")
+    return ", ".join(dict.fromkeys(names))
 
 
 def _headers(call: Call) -> list[tuple[bytes, bytes]]:
@@ -103,6 +114,6 @@ def _headers(call: Call) -> list[tuple[bytes, bytes]]:
         b"x-request-id": call.request_id,
         b"x-tidemill-backend": call.backend_name,
         b"x-tidemill-identity": call.backend.info().exact_identity if call.backend else None,
-        b"x-tidemill-ignored": call.ignored.header(),
+        b"x-tidemill-ignored": _ignored_header(call),
     }
     return [(name, value.encode()) for name, value in named.items() if value]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from starlette.types import Scope
 from backends.contract.backend import Backend
 from backends.contract.errors import RequestError
 from backends.contract.output import Usage
-from gateway.serving.ignored import IgnoredFields
+from backends.contract.sender import IgnoredFields
 from gateway.serving.keys import Account
 from gateway.serving.memory import CallAllowance
 from gateway.serving.seals import Seal
@@ -51,6 +51,7 @@ class Call:
     first_token_at: float | None = None
     last_token_at: float | None = None
     ignored: IgnoredFields = field(default_factory=IgnoredFields)
+    field_names: Mapping[str, str] = field(default_factory=dict)
     interruption: RequestError | None = None
     _waiting: asyncio.Timeout | None = None
 
@@ -71,7 +72,7 @@ class Call:
         """A thought that another server sealed is left out, and reported."""
         thought = self.seal.open(sealed) if sealed else ""
         if thought is None:
-            self.ignored.note("sealed_thought")
+            self.ignored.add("sealed_thought")
         return thought or ""
 
     def admitted(self) -> AbstractContextManager[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from backends.contract.allowance import ReportsWork
+from backends.contract.backend import ReportsWork
 from backends.contract.output import Delta, Usage
 from backends.contract.request import GenerationRequest
 from gateway.serving.call import Call

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from collections import Counter
 
-from backends.contract.allowance import Allowance
 from backends.contract.errors import OverloadedError, RequestError
+from backends.contract.sender import Allowance
 from gateway.config.schema import Limits
 
 # About the most that each takes, with the copies that are made on its way.

@@ -16,6 +16,7 @@ from starlette.requests import Request
 from backends.contract.errors import UnavailableError, WrongTaskError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
+from backends.contract.sender import Sender
 from backends.isolation.shares import Lane
 from gateway.config.schema import BackendEntry, Config, KeyOptions
 from gateway.http.fields import M, UnknownFields, parse
@@ -83,7 +84,7 @@ class Service:
         return await self._heavy_replies.run(call.tenant, work) if is_heavy else work()
 
     def parse(self, kind: type[M], document: dict[str, Any], call: Call) -> M:
-        return parse(kind, document, self.limits, self._unknown_fields, call.ignored.note)
+        return parse(kind, document, self.limits, self._unknown_fields, call.ignored.add)
 
     def allowance_of(self, call: Call) -> CallAllowance:
         if call.allowance is None:
@@ -123,15 +124,15 @@ class Service:
         """Admits all requests or none. Their deltas come one request after the other, with the
         choices numbered through. Each is kept in its own of any `transcripts`."""
         call.model = self.catalog.resolve(model, requests[0].task)
-        origin: dict[str, Any] = {
-            "tenant": call.tenant,
-            "owner": call.owner,
-            "call": f"call {next(self._call_numbers)}",
-            "is_large": call.is_large,
-            "allowance": self.allowance_of(call),
-            "note_ignored": call.ignored.note,
-        }
-        requests = [replace(request, **origin) for request in requests]
+        sender = Sender(
+            call.owner,
+            call.tenant,
+            f"request {next(self._call_numbers)}",
+            call.is_large,
+            self.allowance_of(call),
+            call.ignored,
+        )
+        requests = [request.sent_by(sender) for request in requests]
         kept_in: Sequence[Transcript | None] = transcripts or [None] * len(requests)
         stack = contextlib.AsyncExitStack()
 

@@ -39,7 +39,7 @@ async def _first_template(slots: list[Slot]) -> tuple[Backend, PromptTemplate] |
 def as_read_by(backend: Backend, chat: Chat, call: Call) -> Chat:
     """The chat with the notes that this backend would put in the place of attachments."""
     takes_images = bool(backend.info().details.get("takes_images"))
-    return with_attachment_notes(chat, takes_images=takes_images, note_ignored=call.ignored.note)
+    return with_attachment_notes(chat, takes_images=takes_images, ignored=call.ignored)
 
 
 async def encode_prompt(

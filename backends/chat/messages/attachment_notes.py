@@ -6,41 +6,40 @@ would refuse every later turn too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from backends.chat.messages.parts import KIND_OF_PART, KIND_OF_UNREADABLE_PART
+from backends.contract.messages import ContentPart, Message, parts_of
 from backends.contract.request import Chat
+from backends.contract.sender import IgnoredFields
 
 _LONGEST_NAME = 100
 
 
-def with_attachment_notes(
-    chat: Chat, *, takes_images: bool, note_ignored: Callable[[str], object]
-) -> Chat:
+def with_attachment_notes(chat: Chat, *, takes_images: bool, ignored: IgnoredFields) -> Chat:
     """Replace unreadable attachments, except in the user's newest turn, which is to be refused."""
     unreadable = dict(KIND_OF_UNREADABLE_PART)
     if not takes_images:
         unreadable |= KIND_OF_PART
 
-    def readable(part: Mapping[str, Any]) -> Mapping[str, Any]:
+    def readable(part: ContentPart) -> ContentPart:
         part_type = part.get("type")
         if not isinstance(part_type, str) or part_type not in unreadable:
             return part
-        note_ignored(f"messages.{unreadable[part_type]}")
+        ignored.add(f"messages.{unreadable[part_type]}")
         return {"type": "text", "text": _note(unreadable[part_type], part)}
 
     newest = _users_newest_turn(chat.messages)
     messages = list(chat.messages)
     for index, message in enumerate(messages):
-        content = message.get("content")
-        if index != newest and isinstance(content, list | tuple):
-            messages[index] = {**message, "content": [readable(part) for part in content]}
+        parts = parts_of(message)
+        if parts and index != newest:
+            messages[index] = {**message, "content": [readable(part) for part in parts]}
     return replace(chat, messages=messages)
 
 
-def _users_newest_turn(messages: Sequence[Mapping[str, Any]]) -> int | None:
+def _users_newest_turn(messages: Sequence[Message]) -> int | None:
     """Find the index of the last user message, unless it follows a tool's result.
 
     OpenAI's tool messages hold only text, so agents send what a tool read in a user message next.
@@ -55,7 +54,7 @@ def _users_newest_turn(messages: Sequence[Mapping[str, Any]]) -> int | None:
     return newest
 
 
-def _note(kind: str, part: Mapping[str, Any]) -> str:
+def _note(kind: str, part: ContentPart) -> str:
     holder = part.get("file")
     name = (holder if isinstance(holder, Mapping) else part).get("filename")
     what = f"{kind} {name[:_LONGEST_NAME]}" if isinstance(name, str) and name else kind

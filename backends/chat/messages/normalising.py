@@ -5,23 +5,46 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any, Final, Literal, NotRequired, Required, TypedDict, cast
 
 import jiter
 
 from backends.chat.messages.parts import refusal
 from backends.contract.json_text import parse_json_text
-from backends.contract.request import ROLES
+from backends.contract.messages import ROLES, Content, ContentPart, FunctionCall, Message, Role
 
-Message: TypeAlias = dict[str, Any]
-Content: TypeAlias = str | list[Any]
-
-REASONING_KEY = "reasoning_content"
+REASONING_KEY: Final = "reasoning_content"
 # Templates and clients differ in which of these they use.
-REASONING_KEYS = (REASONING_KEY, "reasoning", "thinking")
+REASONING_KEYS: Final = (REASONING_KEY, "reasoning", "thinking")
 KNOWN_KEYS = {"role", "content", "name", "refusal", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+
+
+class TemplateFunctionCall(TypedDict):
+    name: str
+    # An object, except for the few templates that need JSON text.
+    arguments: Any
+
+
+class TemplateToolCall(TypedDict):
+    id: str
+    type: NotRequired[Literal["function"]]
+    function: TemplateFunctionCall
+
+
+class TemplateMessage(TypedDict, total=False):
+    """A `Message` as templates read it: it has content, and no key whose value is None."""
+
+    role: Required[Role]
+    content: Required[Content]
+    name: str
+    tool_calls: list[TemplateToolCall]
+    tool_call_id: str
+    reasoning_content: str
+    # Copies of `reasoning_content`, made just before a template reads the message.
+    reasoning: str
+    thinking: str
 
 
 def check_messages(messages: Any) -> None:
@@ -44,29 +67,39 @@ def join_content(*pieces: Content, gap: str = "\n") -> Content:
     texts = [piece for piece in pieces if isinstance(piece, str)]
     if len(texts) == len(pieces):
         return gap.join(filter(None, texts))
-    lists = ([{"type": "text", "text": p}] if isinstance(p, str) else p for p in pieces if p)
-    return [part for parts in lists for part in parts]
+    parts: list[ContentPart] = []
+    for piece in filter(None, pieces):
+        parts += [{"type": "text", "text": piece}] if isinstance(piece, str) else piece
+    return parts
+
+
+def with_reasoning(message: TemplateMessage, text: str) -> TemplateMessage:
+    """Return the message with this reasoning, under each key that a template may read."""
+    return message | {"reasoning_content": text, "reasoning": text, "thinking": text}
 
 
 def plain_message(
-    given: Mapping[str, Any], part_type: Callable[[Any], str], call_id: Callable[[str], str]
-) -> Message:
+    given: Message, part_type: Callable[[Any], str], call_id: Callable[[str], str]
+) -> TemplateMessage:
     """`part_type` gives the template's word for a part that is no text, or refuses it."""
-    message = {key: value for key, value in given.items() if value is not None}
-    thoughts = [message.pop(key, "") for key in REASONING_KEYS]
-    content = message.get("content", "")
+    thoughts = [given.get(key) for key in REASONING_KEYS]
+    content = given.get("content") or ""
     if not isinstance(content, str):
-        if message["role"] == "assistant":
+        if given["role"] == "assistant":
             parts = [part for part in content if part.get("type") in _THOUGHT_PARTS]
             thoughts.append("\n".join(filter(None, map(_thought, parts))))
             content = [part for part in content if part.get("type") not in _THOUGHT_PARTS]
         content = _content(content, part_type)
-    message["content"] = join_content(content, message.pop("refusal", ""))
+    # Unknown keys stay, since the template may read them.
+    dropped = (*REASONING_KEYS, "refusal", "tool_calls")
+    kept = {key: value for key, value in given.items() if value is not None and key not in dropped}
+    message = cast(TemplateMessage, kept)
+    message["content"] = join_content(content, given.get("refusal") or "")
     if thought := "\n".join(dict.fromkeys(filter(None, thoughts))):
         message[REASONING_KEY] = thought
     if "tool_call_id" in message:
         message["tool_call_id"] = call_id(message["tool_call_id"])
-    if calls := message.pop("tool_calls", None):
+    if calls := given.get("tool_calls"):
         if message["role"] != "assistant":
             raise refusal(f"a {message['role']} message cannot have tool_calls")
         message["tool_calls"] = [
@@ -76,8 +109,8 @@ def plain_message(
     return message
 
 
-def _content(given: Sequence[Mapping[str, Any]], part_type: Callable[[Any], str]) -> Content:
-    parts = []
+def _content(given: Sequence[ContentPart], part_type: Callable[[Any], str]) -> Content:
+    parts: list[ContentPart] = []
     for is_text, run in groupby(given, lambda part: part.get("type") in _TEXT_PARTS):
         if is_text:
             # Side by side, two texts could spell a control token between them.
@@ -87,20 +120,20 @@ def _content(given: Sequence[Mapping[str, Any]], part_type: Callable[[Any], str]
     return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts or ""
 
 
-def _text(part: Mapping[str, Any]) -> str:
+def _text(part: ContentPart) -> str:
     key = "refusal" if part.get("type") == "refusal" else "text"
     if not isinstance(text := part.get(key), str):
         raise refusal(f"a {key} part needs {key}")
     return text
 
 
-def _thought(part: Mapping[str, Any]) -> str:
+def _thought(part: ContentPart) -> str:
     """Mistral's clients nest text parts in it. A redacted one has nothing to read."""
     text = part.get("thinking") or part.get("reasoning") or part.get("text") or ""
     return text if isinstance(text, str) else "".join(map(_text, text))
 
 
-def _decoded(function: Mapping[str, Any]) -> dict[str, Any]:
+def _decoded(function: FunctionCall) -> TemplateFunctionCall:
     """Templates take arguments as an object; the API carries them as JSON text."""
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from backends.contract.errors import RequestError
+from backends.contract.messages import ContentPart, Message, parts_of
 
 KIND_OF_PART = {
     name: kind for kind in ("image", "video") for name in (kind, f"{kind}_url", f"input_{kind}")
@@ -37,10 +38,9 @@ def refusal(message: str) -> RequestError:
     return RequestError(message, param="messages")
 
 
-def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+def media_parts(messages: Sequence[Message]) -> Iterator[ContentPart]:
     for message in messages:
-        if isinstance(content := message.get("content"), list | tuple):
-            yield from (part for part in content if part.get("type") in KIND_OF_PART)
+        yield from (part for part in parts_of(message) if part.get("type") in KIND_OF_PART)
 
 
 def _holder(part: Mapping[str, Any]) -> Any:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from itertools import groupby, takewhile
 
-from backends.chat.messages.normalising import Content, Message, join_content
+from backends.chat.messages.normalising import TemplateMessage, join_content
 from backends.chat.templates.traits import Traits
+from backends.contract.messages import Content
 
 ROLES = ("system", "developer")
 _GAP = "\n\n"
 
 
-def place_instructions(given: list[Message], traits: Traits) -> list[Message]:
+def place_instructions(given: list[TemplateMessage], traits: Traits) -> list[TemplateMessage]:
     messages = [
         each | {"role": "system"} if each["role"] == "developer" and not traits.developer else each
         for each in given
@@ -34,11 +35,11 @@ def place_instructions(given: list[Message], traits: Traits) -> list[Message]:
     return rest
 
 
-def _place_later(messages: list[Message], *, is_shown: bool) -> list[Message]:
+def _place_later(messages: list[TemplateMessage], *, is_shown: bool) -> list[TemplateMessage]:
     """They join the user's next message or, amid tool calls, the latest one."""
     runs = [list(run) for _, run in groupby(messages, lambda each: each["role"] in ROLES)]
-    placed: list[Message] = []
-    additions, latest_user = defaultdict[int, list[Message]](list), None
+    placed: list[TemplateMessage] = []
+    additions, latest_user = defaultdict[int, list[TemplateMessage]](list), None
     for run, following in zip(runs, [*runs[1:], []], strict=False):
         next_role = following[0]["role"] if following else None
         if run[0]["role"] not in ROLES or (is_shown and next_role != "tool"):
@@ -57,9 +58,9 @@ def _place_later(messages: list[Message], *, is_shown: bool) -> list[Message]:
     return placed
 
 
-def _is_answer(message: Message) -> bool:
+def _is_answer(message: TemplateMessage) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
-def _joined(messages: list[Message]) -> Content:
+def _joined(messages: list[TemplateMessage]) -> Content:
     return join_content(*(each["content"] for each in messages), gap=_GAP)

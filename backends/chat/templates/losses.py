@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from backends.chat.messages.normalising import Message
+from backends.chat.messages.normalising import TemplateMessage, TemplateToolCall
 from backends.chat.messages.parts import refusal
 
 # Digits only, so that a template's filters leave it whole.
@@ -18,7 +18,9 @@ _TAGGED = re.compile(rf"{_TAG}(\d{{8}})")
 class Tagged:
     """A copy of the conversation in which each piece of text ends in a number of its own."""
 
-    def __init__(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(
+        self, messages: Sequence[TemplateMessage], tools: Sequence[Mapping[str, Any]]
+    ) -> None:
         self._places: list[str] = []
         self.messages = [self._message(each, index) for index, each in enumerate(messages)]
         self.tools = [
@@ -35,7 +37,7 @@ class Tagged:
         self._places.append(place)
         return f"{_TAG}{len(self._places) - 1:08d}"
 
-    def _message(self, message: Message, index: int) -> Message:
+    def _message(self, message: TemplateMessage, index: int) -> TemplateMessage:
         place = f"the text of messages[{index}], whose role is {message['role']}"
         content = message["content"]
         if not isinstance(content, str):
@@ -45,15 +47,18 @@ class Tagged:
             ]
         elif content.strip():
             content += self._tag(place)
-        calls = [self._call(each) for each in message.get("tool_calls", ())]
-        return message | {"content": content} | ({"tool_calls": calls} if calls else {})
+        tagged = message | {"content": content}
+        if "tool_calls" in message:
+            tagged["tool_calls"] = [self._call(each) for each in message["tool_calls"]]
+        return tagged
 
-    def _call(self, call: Message) -> Message:
+    def _call(self, call: TemplateToolCall) -> TemplateToolCall:
         place = f"a call of {call['function']['name']!r:.60}"
-        function = self._named(call["function"], place)
+        function = call["function"]
+        name = function["name"] + self._tag(place)
         tag = self._tag(f"the arguments of {place}")
         arguments = {**function["arguments"], tag: tag}
-        return call | {"function": function | {"arguments": arguments}}
+        return call | {"function": function | {"name": name, "arguments": arguments}}
 
     def _named(self, function: Mapping[str, Any], place: str) -> dict[str, Any]:
         return {**function, "name": function["name"] + self._tag(place)}

@@ -11,11 +11,17 @@ from typing import Any, TypeAlias
 from backends.chat.formats.families import REASONING_FORMATS, TOOL_FORMATS
 from backends.chat.formats.reasoning_format import ReasoningFormat
 from backends.chat.formats.tool_format import ToolFormat
-from backends.chat.messages.normalising import REASONING_KEYS, Message
+from backends.chat.messages.normalising import (
+    TemplateFunctionCall,
+    TemplateMessage,
+    TemplateToolCall,
+    with_reasoning,
+)
 from backends.chat.parsing.parameters import TEXT, Parameters
 from backends.chat.parsing.parser import ReplyParser
 from backends.chat.parsing.shape import ReasoningState, ReplyShape
 from backends.chat.schemas import MALFORMED
+from backends.contract.messages import Role
 from backends.contract.output import Delta
 
 # From messages and the template's variables to a prompt; to nothing if the template refuses.
@@ -39,18 +45,21 @@ TOOLS = [
 ]
 
 
-def says(role: str, text: str) -> Message:
+def says(role: Role, text: str) -> TemplateMessage:
     return {"role": role, "content": text}
 
 
 QUESTION, ANSWER = says("user", "When is high tide?"), says("assistant", "At four.")
 RESULT = says("tool", "16:20") | {"tool_call_id": "probe0001"}
-THINKS = dict.fromkeys(REASONING_KEYS, "A probing thought.")
+PROBING_THOUGHT = "A probing thought."
 
 
-def calling(count: int = 1, *, as_text: bool = False) -> Message:
-    function = {"name": TOOL_NAME, "arguments": json.dumps(_ARGUMENTS) if as_text else _ARGUMENTS}
-    calls = [
+def calling(count: int = 1, *, as_text: bool = False) -> TemplateMessage:
+    function: TemplateFunctionCall = {
+        "name": TOOL_NAME,
+        "arguments": json.dumps(_ARGUMENTS) if as_text else _ARGUMENTS,
+    }
+    calls: list[TemplateToolCall] = [
         {"id": f"probe000{number}", "type": "function", "function": function}
         for number in range(1, count + 1)
     ]
@@ -91,8 +100,14 @@ def find_thought_format(render: Render, switches: Collection[str]) -> ReasoningF
         [
             render([QUESTION], **on),
             render([QUESTION], **off),
-            render([QUESTION, ANSWER | THINKS], add_generation_prompt=False, **on),
-            render([QUESTION, calling() | THINKS, RESULT], tools=TOOLS, **on),
+            render(
+                [QUESTION, with_reasoning(ANSWER, PROBING_THOUGHT)],
+                add_generation_prompt=False,
+                **on,
+            ),
+            render(
+                [QUESTION, with_reasoning(calling(), PROBING_THOUGHT), RESULT], tools=TOOLS, **on
+            ),
         ]
     )
     for form in REASONING_FORMATS:

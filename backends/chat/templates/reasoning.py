@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from backends.chat.formats.reasoning_format import ReasoningFormat
-from backends.chat.messages.normalising import REASONING_KEY, Message
+from backends.chat.messages.normalising import REASONING_KEY, TemplateMessage
 from backends.chat.parsing.shape import ReasoningState
 from backends.chat.templates.traits import SWITCHES, Traits
 from backends.contract.request import Chat
@@ -60,7 +60,7 @@ class Begun:
     answer: str
 
     @staticmethod
-    def of(message: Message, form: ReasoningFormat | None) -> Begun:
+    def of(message: TemplateMessage, form: ReasoningFormat | None) -> Begun:
         text, thought = message["content"], message.get(REASONING_KEY)
         if not isinstance(text, str):
             return Begun(thought, text[-1].get("text", ""))

@@ -13,7 +13,13 @@ from typing import Any
 
 from backends.chat.formats.families.hermes import FORMAT as GENERIC
 from backends.chat.formats.reasoning_format import ReasoningFormat
-from backends.chat.messages.normalising import REASONING_KEY, REASONING_KEYS, Message, join_content
+from backends.chat.messages.normalising import (
+    REASONING_KEY,
+    TemplateMessage,
+    TemplateToolCall,
+    join_content,
+    with_reasoning,
+)
 from backends.chat.templates.instructions import ROLES, place_instructions
 from backends.chat.templates.traits import Traits, in_parts
 
@@ -30,7 +36,7 @@ class Rewritten:
 
     def __init__(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[TemplateMessage],
         tools: Sequence[Mapping[str, Any]],
         traits: Traits,
         default_system: Callable[[], str],
@@ -52,7 +58,7 @@ class Rewritten:
         if self._writes_results:
             turns = _merged(turns, {"tool"}, _as_user_turn)
         if traits.needs_alternation:
-            turns = _merged(turns, {"user", "assistant"}, dict)
+            turns = _merged(turns, {"user", "assistant"}, lambda message: message)
         turns = [_with_all_thought_keys(each) for each in turns]
         self.messages = in_parts(turns) if traits.needs_parts else turns
 
@@ -75,7 +81,7 @@ class Rewritten:
         empty = rf"{re.escape(form.open)}\s*{re.escape(form.close)}\s*\Z"
         return text[:-64] + re.sub(empty, "", text[-64:])
 
-    def _named(self, message: Message) -> Message:
+    def _named(self, message: TemplateMessage) -> TemplateMessage:
         if message["role"] != "user" or self._traits.names or not message.get("name"):
             return message
         return message | {
@@ -84,10 +90,10 @@ class Rewritten:
 
     def _with_tools_listed(
         self,
-        turns: list[Message],
+        turns: list[TemplateMessage],
         tools: Sequence[Mapping[str, Any]],
         default_system: Callable[[], str],
-    ) -> list[Message]:
+    ) -> list[TemplateMessage]:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         text = _INSTRUCTIONS.format(tools=listed, call=self._form.write([_SAMPLE]))
         text += _ABOUT_RESULTS * self._writes_results
@@ -95,17 +101,17 @@ class Rewritten:
             turns = [{"role": "system", "content": default_system()}, *turns]
         return [turns[0] | {"content": join_content(turns[0]["content"], text)}, *turns[1:]]
 
-    def _with_calls_shown(self, turns: list[Message]) -> Iterator[Message]:
+    def _with_calls_shown(self, turns: list[TemplateMessage]) -> Iterator[TemplateMessage]:
         in_this_turn = sum(1 for _ in takewhile(_is_part_of_a_turn, reversed(turns)))
         for index, message in enumerate(turns):
             if "tool_calls" in message:
                 yield from self._calling(
-                    dict(message), is_current=index >= len(turns) - in_this_turn
+                    message.copy(), is_current=index >= len(turns) - in_this_turn
                 )
             else:
                 yield message
 
-    def _calling(self, message: Message, *, is_current: bool) -> Iterator[Message]:
+    def _calling(self, message: TemplateMessage, *, is_current: bool) -> Iterator[TemplateMessage]:
         traits, form = self._traits, self._traits.reasoning_format
         shows_thought = traits.thought_beside_calls and not self._writes_calls
         if not shows_thought and (thought := message.pop(REASONING_KEY, "")) and is_current:
@@ -121,7 +127,7 @@ class Rewritten:
             message["content"] = ""
             is_one_turn = traits.needs_alternation or traits.misplaces_text
             if is_current and shows_thought and isinstance(text, str) and not traits.misplaces_text:
-                message[REASONING_KEY] = join_content(message.get(REASONING_KEY, ""), text)
+                message[REASONING_KEY] = "\n".join(filter(None, [message.get(REASONING_KEY), text]))
             elif is_one_turn and not self._form.bare and isinstance(text, str):
                 # No turn can come between, so the text goes straight into the prompt.
                 function = calls_given[0]["function"]
@@ -132,7 +138,7 @@ class Rewritten:
                 yield {"role": "assistant", "content": text}
         yield message | {"tool_calls": calls_given}
 
-    def _with_arguments(self, call: Message) -> Message:
+    def _with_arguments(self, call: TemplateToolCall) -> TemplateToolCall:
         arguments = call["function"]["arguments"]
         if not self._traits.needs_arguments_as_text:
             return call
@@ -154,28 +160,28 @@ def _detailed(function: Mapping[str, Any]) -> dict[str, Any]:
     return detailed
 
 
-def _is_part_of_a_turn(message: Message) -> bool:
+def _is_part_of_a_turn(message: TemplateMessage) -> bool:
     return "tool_calls" in message or message["role"] not in ("user", "assistant")
 
 
-def _with_all_thought_keys(message: Message) -> Message:
-    return (
-        message | dict.fromkeys(REASONING_KEYS, message[REASONING_KEY])
-        if REASONING_KEY in message
-        else message
-    )
+def _with_all_thought_keys(message: TemplateMessage) -> TemplateMessage:
+    if REASONING_KEY not in message:
+        return message
+    return with_reasoning(message, message[REASONING_KEY])
 
 
-def _as_user_turn(result: Message) -> Message:
+def _as_user_turn(result: TemplateMessage) -> TemplateMessage:
     content = join_content(_BEFORE_RESULT, result["content"], _AFTER_RESULT)
     return {"role": "user", "content": content}
 
 
 def _merged(
-    turns: list[Message], roles: set[str], convert: Callable[[Message], Message]
-) -> list[Message]:
+    turns: list[TemplateMessage],
+    roles: set[str],
+    convert: Callable[[TemplateMessage], TemplateMessage],
+) -> list[TemplateMessage]:
     """Each run of messages of one of these roles becomes one message."""
-    merged: list[Message] = []
+    merged: list[TemplateMessage] = []
     for (role, has_calls), run in groupby(turns, lambda each: (each["role"], "tool_calls" in each)):
         if role not in roles or has_calls:
             merged += run
@@ -187,14 +193,14 @@ def _merged(
     return merged
 
 
-def _one_call_each(turns: list[Message]) -> Iterator[Message]:
+def _one_call_each(turns: list[TemplateMessage]) -> Iterator[TemplateMessage]:
     """Each call becomes a message, which its own result follows."""
     waiting = deque(turns)
     while waiting:
-        if len(calls := (message := waiting.popleft()).get("tool_calls", ())) < 2:
+        if len(calls := (message := waiting.popleft()).get("tool_calls", [])) < 2:
             yield message
             continue
-        results = defaultdict[str, deque[Message]](deque)
+        results = defaultdict[str, deque[TemplateMessage]](deque)
         while waiting and waiting[0]["role"] == "tool":
             results[waiting[0].get("tool_call_id", "")].append(waiting.popleft())
         for call in calls:

@@ -7,13 +7,13 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from backends.chat.formats.families.hermes import FORMAT as GENERIC
 from backends.chat.messages.normalising import (
     KNOWN_KEYS,
     REASONING_KEY,
-    Message,
+    TemplateMessage,
     join_content,
     plain_message,
 )
@@ -138,13 +138,13 @@ class ChatTemplate:
         tokens = {*self.tokenizer.added_within([*samples, *RESULT_TAGS]), *self.marker_ids}
         return [each for each in tokens if self.tokenizer.added[each].content[0] in "<["]
 
-    def _protected(self, message: Message) -> Message:
+    def _protected(self, message: TemplateMessage) -> TemplateMessage:
         """A system prompt may teach the model its tags, and the model's own text may have them."""
         if message["role"] in ("user", "tool"):
-            return dict(self.guard.protect(message))
-        own = {key: message[key] for key in ("content", REASONING_KEY) if key in message}
-        rest = self.guard.protect({key: message[key] for key in message if key not in own})
-        return {**rest, **self.guard.protect(own, only_special=True)}
+            return cast(TemplateMessage, self.guard.protect(message))
+        own = {key: value for key, value in message.items() if key in ("content", REASONING_KEY)}
+        rest = self.guard.protect({key: value for key, value in message.items() if key not in own})
+        return cast(TemplateMessage, rest | self.guard.protect(own, only_special=True))
 
     def _probe(self, source: str | None) -> Traits | None:
         if not source:
@@ -154,7 +154,7 @@ class ChatTemplate:
         declared = declared_thought_format(getattr(self._pretrained, "response_template", None))
         return replace(traits, reasoning_format=traits.reasoning_format or declared)
 
-    def _apply(self, source: str, messages: Sequence[Message], **variables: Any) -> str:
+    def _apply(self, source: str, messages: Sequence[TemplateMessage], **variables: Any) -> str:
         settings = {**self._defaults, **variables, "chat_template": source, "tokenize": False}
         return str(self._pretrained.apply_chat_template(list(messages), **settings))
 
@@ -208,9 +208,13 @@ class ChatTemplate:
         return [fully_shown(tool, render) for tool in tools]
 
     def _checked(
-        self, messages: list[Message], tools: list[Any], traits: Traits, variables: dict[str, Any]
+        self,
+        messages: list[TemplateMessage],
+        tools: list[Any],
+        traits: Traits,
+        variables: dict[str, Any],
     ) -> str:
-        def prompt(messages: list[Message], tools: list[Any]) -> str:
+        def prompt(messages: list[TemplateMessage], tools: list[Any]) -> str:
             default_system = partial(self._default_system, traits, variables)
             turns = Rewritten(messages, tools, traits, default_system)
             tools_shown = turns.tools or None
@@ -260,7 +264,7 @@ class ChatTemplate:
         raise RequestError(f"{takes}, not {given!r:.40}", param="messages", code=code)
 
 
-def _begun(chat: Chat, message: Message, traits: Traits) -> Begun:
+def _begun(chat: Chat, message: TemplateMessage, traits: Traits) -> Begun:
     """For a model without thoughts, the message's own becomes part of its text."""
     if chat.add_generation_prompt:
         raise RequestError(

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from backends.chat.formats.reasoning_format import ReasoningFormat
 from backends.chat.formats.tool_format import ToolFormat
-from backends.chat.messages.normalising import REASONING_KEY, Message
+from backends.chat.messages.normalising import TemplateMessage, with_reasoning
 from backends.chat.templates.probe import (
     ANSWER,
     HARBOUR,
+    PROBING_THOUGHT,
     QUESTION,
     RESULT,
-    THINKS,
     TOOL_NAME,
     TOOLS,
     Render,
@@ -24,6 +24,7 @@ from backends.chat.templates.probe import (
     find_tool_format,
     says,
 )
+from backends.contract.messages import Role
 
 SWITCHES = ("enable_thinking", "thinking", "think", "enable_reasoning")
 _USUAL_EFFORTS = ("low", "medium", "high")
@@ -75,7 +76,7 @@ class Traits:
     results: bool
 
 
-def in_parts(messages: Sequence[Message]) -> list[Message]:
+def in_parts(messages: Sequence[TemplateMessage]) -> list[TemplateMessage]:
     return [
         message | {"content": [{"type": "text", "text": message["content"]}]}
         if isinstance(message["content"], str)
@@ -88,7 +89,7 @@ def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]
     """`apply` renders messages with this template. `tokens` were added to the vocabulary."""
     needs_parts = False
 
-    def render(messages: Sequence[Message], **variables: Any) -> str:
+    def render(messages: Sequence[TemplateMessage], **variables: Any) -> str:
         # A template may refuse with any exception.
         with contextlib.suppress(Exception):
             variables.setdefault("add_generation_prompt", True)
@@ -98,31 +99,32 @@ def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]
     # A template for tools alone cannot do without them.
     usual: dict[str, Any] = {}
 
-    def shows(*messages: Message, **variables: Any) -> bool:
+    def shows(*messages: TemplateMessage, **variables: Any) -> bool:
         prompt = render(messages, **usual | variables)
-        return all(message["content"] in prompt for message in messages)
+        return all(str(message["content"]) in prompt for message in messages)
 
     # Some vision templates loop over parts, and so would lose a plain string.
     needs_parts = not (shows(QUESTION) or shows(QUESTION, tools=TOOLS))
     if not (chats := shows(QUESTION)):
         usual["tools"] = TOOLS
 
-    def asked(*messages: Message, **variables: Any) -> str:
+    def asked(*messages: TemplateMessage, **variables: Any) -> str:
         return render([*messages, QUESTION], **usual | variables)
 
-    def used(*messages: Message) -> str:
+    def used(*messages: TemplateMessage) -> str:
         return render([QUESTION, *messages], tools=TOOLS)
 
     as_text = HARBOUR not in used(calling(), RESULT) and HARBOUR in used(
         calling(as_text=True), RESULT
     )
     call, two_calls = calling(as_text=as_text), calling(2, as_text=as_text)
-    says_and_calls = call | THINKS | {"content": "Let me look."}
+    says_and_calls = with_reasoning(call, PROBING_THOUGHT) | {"content": "Let me look."}
     switches = tuple(each for each in SWITCHES if asked(**{each: True}) != asked(**{each: False}))
     # Some templates print any role's name, which the model has never seen.
-    developer, stranger = (asked(_RULE | {"role": role}) for role in ("developer", "stranger"))
+    developer = asked(_RULE | {"role": "developer"})
+    stranger = asked(_RULE | {"role": cast(Role, "stranger")})
     before_result, _, after_result = used(says_and_calls, RESULT, ANSWER, _FOLLOW_UP).partition(
-        RESULT["content"]
+        str(RESULT["content"])
     )
     return Traits(
         source,
@@ -141,7 +143,7 @@ def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]
         system_before_results=shows(_RULE, QUESTION, ANSWER),
         later_system=shows(_RULE, _OTHER_RULE, QUESTION, ANSWER, _RULE, _FOLLOW_UP)
         and shows(QUESTION, ANSWER, _RULE, _FOLLOW_UP, _OTHER_RULE),
-        developer=_RULE["content"] in developer
+        developer=str(_RULE["content"]) in developer
         and developer != stranger.replace("stranger", "developer"),
         names="Probeson" in render([QUESTION | {"name": "Probeson"}], **usual),
         tools=TOOL_NAME in used(),
@@ -150,8 +152,8 @@ def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]
         several_calls=used(two_calls, RESULT, RESULT | {"tool_call_id": "probe0002"}).count(HARBOUR)
         > 1,
         text_beside_calls="Let me look." in before_result,
-        thought_beside_calls=THINKS[REASONING_KEY] in used(call | THINKS, RESULT),
-        results=RESULT["content"] in used(call, RESULT),
+        thought_beside_calls=PROBING_THOUGHT in used(with_reasoning(call, PROBING_THOUGHT), RESULT),
+        results=str(RESULT["content"]) in used(call, RESULT),
     )
 
 

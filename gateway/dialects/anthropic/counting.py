@@ -19,5 +19,5 @@ async def count_tokens(request: Request) -> Response:
     service, call = Service.of(request), Call.of(request.scope)
     with call.admitted():
         body = await read_fields(request, CountBody)
-    make_chat = partial(body.chat, service.limits, call.ignored.note, call.open_seal)
+    make_chat = partial(body.chat, service.limits, call.ignored.add, call.open_seal)
     return count_response(service, call, body.model, make_chat, {})

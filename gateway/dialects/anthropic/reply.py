@@ -24,7 +24,7 @@ class MessageReply(SegmentedReply):
     varying_keys = ("usage", "signature")
 
     def __init__(self, call: Call, body: MessagesBody, limits: Limits) -> None:
-        request = body.to_request(limits, call.ignored.note, call.open_seal)
+        request = body.to_request(limits, call.ignored.add, call.open_seal)
         super().__init__(call, request, model=body.model, streams=body.stream)
         self._hides_thoughts, self._has_started = body.thinking.display == "omitted", False
 

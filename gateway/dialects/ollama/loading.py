@@ -33,7 +33,7 @@ async def kept_alive(
     slots = service.catalog.models[call.model]
     unloadable = [] if seconds is None else [slot for slot in slots if slot.lazy]
     if seconds not in (None, math.inf) and len(unloadable) < len(slots):
-        call.ignored.note("keep_alive")
+        call.ignored.add("keep_alive")
     async with contextlib.AsyncExitStack() as stack:
         if reply.requests:
             generation = service.generate(call, call.model, reply.requests, reply.transcripts)

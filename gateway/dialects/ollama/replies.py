@@ -33,7 +33,7 @@ class LinesReply(Reply):
     varying_keys = ("created_at", "total_duration", "prompt_eval_duration", "eval_duration")
 
     def __init__(self, call: Call, body: OllamaBody, limits: Limits) -> None:
-        requests = body.to_requests(limits, call.ignored.note)
+        requests = body.to_requests(limits, call.ignored.add)
         super().__init__(call, requests, model=body.model, streams=body.stream)
         self._keep_seconds = seconds_of(body.keep_alive)
         # A call is sent whole, so its pieces wait here.

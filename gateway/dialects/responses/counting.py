@@ -18,14 +18,14 @@ async def count_input_tokens(request: Request) -> Response:
     """The tokens of a response's prompt."""
     service = Service.of(request)
     call = Call.of(request.scope)
-    call.ignored.spellings = FIELD_NAMES
+    call.field_names = FIELD_NAMES
     with call.admitted():
         sent = await read_document(request, ResponsesBody)
         document = (await recall(sent, call, service)).document
         body = await service.work(call, lambda: service.parse(ResponsesBody, document, call))
 
     def make_chat() -> Chat:
-        return body.chat(body.toolbox(service.limits, call.ignored.note), call.open_seal)
+        return body.chat(body.toolbox(service.limits, call.ignored.add), call.open_seal)
 
     fields = {"object": "response.input_tokens"}
     return count_response(service, call, body.model, make_chat, fields)

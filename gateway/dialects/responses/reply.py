@@ -41,11 +41,11 @@ class ResponseReply(SegmentedReply):
     varying_keys = ("usage", "completed_at", "store", "encrypted_content")
 
     def __init__(self, call: Call, body: ResponsesBody, limits: Limits) -> None:
-        toolbox = body.toolbox(limits, call.ignored.note)
+        toolbox = body.toolbox(limits, call.ignored.add)
         request = body.to_request(toolbox, limits, call.open_seal)
         super().__init__(call, request, model=body.model, streams=body.stream)
         for name in sorted(set(body.include) - {SEALED_THOUGHTS, LOGPROBS}):
-            call.ignored.note(f"include.{name}")
+            call.ignored.add(f"include.{name}")
         self._body = body
         # How many of the input items are stored with the previous response.
         self.inherited = 0
@@ -106,7 +106,7 @@ class ResponseReply(SegmentedReply):
     def say_not_stored(self) -> None:
         if self._fields["store"]:
             self._fields["store"] = False
-            self.call.ignored.note("store")
+            self.call.ignored.add("store")
 
     async def conclude(self, service: Service) -> Json:
         if not self._fields["store"]:

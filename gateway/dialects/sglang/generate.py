@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from backends.contract.output import Delta, join_deltas
 from backends.contract.request import GenerationRequest
+from backends.contract.sender import IgnoredFields
 from backends.contract.sglang import (
     DEFAULT_MAX_NEW_TOKENS,
     SglangArguments,
@@ -50,7 +51,7 @@ class GenerateBody(WireModel):
     stream: bool = False
 
     def to_requests(
-        self, limits: Limits, note_ignored: Callable[[str], object] = len
+        self, limits: Limits, ignored: IgnoredFields
     ) -> tuple[list[GenerationRequest], bool]:
         """The requests, and whether the reply is a list."""
         prompts, batched = sglang_prompts(self.text, self.input_ids)
@@ -62,7 +63,7 @@ class GenerateBody(WireModel):
             self.logprob_start_len,
             self.top_logprobs_num,
             self.token_ids_logprob,
-        ).requests(DEFAULT_MAX_NEW_TOKENS, note_ignored)
+        ).requests(DEFAULT_MAX_NEW_TOKENS, ignored)
         for request in requests:
             top = request.logprobs or 0
             check_top_logprobs("top_logprobs_num", top, limits)
@@ -82,7 +83,7 @@ class GenerateReply(Reply):
     varying_keys = ("id", "cached_tokens")
 
     def __init__(self, call: Call, body: GenerateBody, limits: Limits) -> None:
-        requests, self._as_list = body.to_requests(limits, call.ignored.note)
+        requests, self._as_list = body.to_requests(limits, call.ignored)
         super().__init__(call, requests, model=body.model, streams=body.stream)
         self._so_far = defaultdict[int, _Choice](_Choice)
         self._with_text = body.return_text_in_logprobs

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from backends.contract.errors import StartupError
 from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sampling import SamplingParams
+from backends.contract.sender import Sender
 from backends.offline.batch import run_batch
 from tests.support.families import FAMILIES
 from tests.support.local import load
@@ -66,7 +67,8 @@ def test_nothing_crosses_to_other_weights_arithmetic_keys_or_salts(tmp_path):
     others = [ask(each, options=options) for each in (tuned, stretched.parent)]
     for name, value in (("kv_cache_dtype", "int8"), ("dtype", "bfloat16")):
         others.append(ask(model, options=options | {name: value}))
-    others += [ask(model, options=options, **{name: "x"}) for name in ("owner", "cache_salt")]
+    others += [ask(model, options=options, sender=Sender("x"))]
+    others += [ask(model, options=options, cache_salt="x")]
     assert [cached for _, cached in others] == [0] * 6
 
 

@@ -166,7 +166,7 @@ async def test_events_do_not_depend_on_the_chunks(cuts):
         for start, end in itertools.pairwise(edges):
             yield text[start:end]
 
-    assert [data async for data in event_data(chunks())] == [b"one", b"two"]
+    assert [data async for data in event_data(chunks())] == [b"one", b"two", b"[DONE]"]
 
 
 @pytest.mark.parametrize(
