@@ -23,6 +23,9 @@ class Allowance:
     def hold_scores(self, count: int) -> None:
         """Count the `TokenInfo` objects for logprobs or an echo, before they are made."""
 
+    def free_scores(self, count: int) -> None:
+        """Give back `TokenInfo` objects that have been sent or dropped."""
+
 
 class IgnoredFields:
     """The hints and unknown fields of one request that have had no effect."""

@@ -155,7 +155,7 @@ def _as_batch(name: str, given: Any, prompt_types: tuple[type, ...]) -> tuple[li
 
 def _with_our_names(sampling_params: Any) -> dict[str, Any]:
     """Return the sampling parameters that have a value, under the names of `SamplingParams`."""
-    given = sampling_params or {}
+    given: Mapping[str, Any] = sampling_params or {}
     if not isinstance(given, Mapping):
         raise RequestError("sampling_params must be an object", param="sampling_params")
     return {_RENAMED.get(name, name): value for name, value in given.items() if value is not None}

@@ -1,65 +1,89 @@
-"""What the APIs that came after chat completions share on their way to a `Chat`."""
+"""Builds messages, tools and requests, for the APIs that have shapes of their own for them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from typing import Any
 
-from backends.contract.request import GenerationRequest, Prompt
+from backends.contract.messages import (
+    Content,
+    ContentPart,
+    FileContent,
+    MediaUrl,
+    MessageToolCall,
+)
+from backends.contract.request import Constraint, GenerationRequest, Prompt
 from backends.contract.sampling import SamplingParams
 from gateway.config.schema import Limits
 from gateway.dialects.limits import check_limits
-from gateway.dialects.reply import Json
+from gateway.http.documents import Json
 
 # A model that cannot think has no use for this variable, and reports it instead of refusing.
 THINK_IF_ABLE = {"enable_thinking": True}
 THINKING_SWITCH = "chat_template_kwargs.enable_thinking"
-# From a sealed thought to its text, or to nothing.
-OpenSeal = Callable[[str], str]
 
 
 def one_choice(
-    prompt: Prompt, sampling: SamplingParams, limits: Limits, **more: Any
+    prompt: Prompt,
+    sampling: SamplingParams,
+    limits: Limits,
+    *,
+    constraint: Constraint | None = None,
+    logprobs: int | None = None,
+    cache_salt: str = "",
+    suffix: str = "",
 ) -> GenerationRequest:
-    """Agents ask for as many tokens with any prompt, so the number is only a ceiling."""
-    request = GenerationRequest([prompt], sampling, clamps_max_tokens=True, **more)
+    """Return the request for one reply to one prompt, after checking the limits."""
+    request = GenerationRequest(
+        [prompt],
+        sampling,
+        constraint=constraint,
+        logprobs=logprobs,
+        cache_salt=cache_salt,
+        suffix=suffix,
+        # Agents ask for as many tokens with any prompt, so the number is only a ceiling.
+        clamps_max_tokens=True,
+    )
     check_limits([request], limits)
     return request
 
 
 def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> Json:
+    """Return a tool's definition in OpenAI's shape."""
     given = {"name": name, "description": description, "parameters": parameters, "strict": strict}
-    return {"type": "function", "function": {k: v for k, v in given.items() if v is not None}}
+    function = {key: value for key, value in given.items() if value is not None}
+    return {"type": "function", "function": function}
 
 
-def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def image_part(source: str, detail: str | None = None) -> Json:
+def past_tool_call(tool_call_id: str, name: str, arguments: str) -> MessageToolCall:
     return {
-        "type": "image_url",
-        "image_url": {"url": source} | ({"detail": detail} if detail else {}),
+        "id": tool_call_id,
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
     }
 
 
-def file_part(filename: str | None, data: str | None) -> Json:
-    given = {"filename": filename, "file_data": data}
-    return {"type": "file", "file": {key: value for key, value in given.items() if value}}
+def text_part(text: str) -> ContentPart:
+    return {"type": "text", "text": text}
 
 
-def content_of(parts: list[Json]) -> str | list[Json]:
-    """Some upstream servers take only a string."""
-    is_text = all(part["type"] == "text" for part in parts)
-    return "\n".join(part["text"] for part in parts) if is_text else parts
+def image_part(source: str, detail: str | None = None) -> ContentPart:
+    image_url: MediaUrl = {"url": source}
+    if detail:
+        image_url["detail"] = detail
+    return {"type": "image_url", "image_url": image_url}
 
 
-def objects_under(node: Any, *keys: str) -> Iterator[Json]:
-    """Of a body that is not yet validated: the objects in the list under any of these keys."""
-    for key in keys if isinstance(node, dict) else ():
-        if isinstance(listed := node.get(key), list):
-            yield from (each for each in listed if isinstance(each, dict))
+def file_part(filename: str | None, data: str | None) -> ContentPart:
+    file: FileContent = {}
+    if filename:
+        file["filename"] = filename
+    if data:
+        file["file_data"] = data
+    return {"type": "file", "file": file}
+
+
+def content_of(parts: list[ContentPart]) -> Content:
+    """Return the parts as one string if all are text, since some upstreams take nothing else."""
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts

@@ -11,13 +11,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from backends.contract.errors import RequestError
-from gateway.config.schema import Limits
-from gateway.dialects.reply import Reply
+from gateway.dialects.parsing import History, ParseContext, ParsedRequest
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.fields import WireModel
 from gateway.http.framing import Framing
 from gateway.http.responses import JsonResponse
-from gateway.serving.call import Call
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 
 _RETRY_SOON = (429, 503)
@@ -37,10 +36,14 @@ class Credential:
     otherwise: Credential | None = None
 
     def keys_in(self, headers: Headers) -> Iterator[str]:
-        if (value := headers.get(self.header)) is not None:
-            scheme, _, key = value.partition(" ")
-            if self.scheme is None or scheme.lower() == self.scheme.lower():
-                yield key.strip() if self.scheme else value
+        """Yield the API keys that the headers offer."""
+        value = headers.get(self.header)
+        if value is not None and self.scheme is None:
+            yield value
+        elif value is not None and self.scheme is not None:
+            scheme, _, api_key = value.partition(" ")
+            if scheme.lower() == self.scheme.lower():
+                yield api_key.strip()
         if self.otherwise:
             yield from self.otherwise.keys_in(headers)
 
@@ -50,6 +53,8 @@ class Credential:
 
 @dataclass(frozen=True)
 class ErrorShape:
+    """How an API writes an error."""
+
     render: Callable[[RequestError], Any]
     # For the OpenAPI document.
     name: str
@@ -64,29 +69,32 @@ class Endpoint:
     path: str
     name: str
     operation: Operation
-    # From the call, the operation's body and the limits.
-    reply: Callable[[Call, Any, Limits], Reply]
+    # It gets a validated instance of the operation's body.
+    parse: Callable[[Any, ParseContext], ParsedRequest]
     can_stream: bool = True
+    # Whether an event may repeat the request or earlier output, as a final snapshot does.
+    repeats_output: bool = False
     # The API's own names for the fields that a backend refuses or reports.
     field_names: Mapping[str, str] = field(default_factory=dict)
+    # For an API that keeps conversations on the server.
+    history: Callable[[Service, RequestState], History] | None = None
 
     @property
     def body(self) -> type[WireModel]:
         assert self.operation.body is not None
         return self.operation.body
 
-    async def read(self, document: dict[str, Any], call: Call, service: Service) -> Reply:
-        call.field_names = self.field_names
 
-        def work() -> Reply:
-            body = service.parse(self.body, document, call)
-            return self.reply(call, body, service.limits)
-
-        return await service.work(call, work)
+def parse_context(service: Service, state: RequestState) -> ParseContext:
+    return ParseContext(
+        service.limits, state.ignored, state.progress, service.seal, service.responses.is_on
+    )
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """One API."""
+
     endpoints: Sequence[Endpoint]
     # Its other routes, such as a list of models.
     routes: Sequence[DescribedRoute]
@@ -111,20 +119,24 @@ class Dialect:
         return response
 
     def error_event(self, error: RequestError, number: int = 0) -> bytes:
-        """The status line has long gone out when a stream fails, so the error becomes an event."""
+        """Return an error as an event, for a stream whose status line has gone out."""
         if self.stream_error:
             return self.framing.event(self.stream_error(error, number))
         return self.framing.event(self.errors.render(error))
 
 
 class Dialects:
-    """The first one also speaks for the routes that belong to none."""
+    """All served APIs. The first one also speaks for the routes that belong to none."""
 
     def __init__(self, dialects: Sequence[Dialect]) -> None:
-        self.all, self.default = dialects, dialects[0]
-        self.endpoints = {each.path: each for dialect in dialects for each in dialect.endpoints}
-        self._of_endpoint = {each.path: one for one in dialects for each in one.endpoints}
-        self._of_route = [(each.path_regex, one) for one in dialects for each in one.routes]
+        self.all = dialects
+        self.default = dialects[0]
+        self.endpoints: dict[str, Endpoint] = {}
+        self._by_endpoint: dict[str, Dialect] = {}
+        for dialect in dialects:
+            for endpoint in dialect.endpoints:
+                self.endpoints[endpoint.path] = endpoint
+                self._by_endpoint[endpoint.path] = dialect
 
     @staticmethod
     def of(request: Request) -> Dialects:
@@ -132,5 +144,10 @@ class Dialects:
         return dialects
 
     def at(self, path: str) -> Dialect:
-        matching = (dialect for pattern, dialect in self._of_route if pattern.match(path))
-        return self._of_endpoint.get(path) or next(matching, self.default)
+        """Return the dialect that a path belongs to."""
+        if path in self._by_endpoint:
+            return self._by_endpoint[path]
+        for dialect in self.all:
+            if any(route.path_regex.match(path) for route in dialect.routes):
+                return dialect
+        return self.default

@@ -11,24 +11,17 @@ from gateway.http.fields import check_at_most
 
 
 def check_top_logprobs(name: str, count: int, limits: Limits) -> None:
-    """`name` is the API's field for how many alternatives to list."""
+    """Check how many alternatives are asked for, in the API's field `name`."""
     check_at_most(count, limits.top_logprobs, f"alternatives in {name}", name, "top_logprobs")
     check_number(name, count, 0, limits.top_logprobs, whole=True)
 
 
 def check_limits(requests: Sequence[GenerationRequest], limits: Limits) -> None:
+    """Check the limits that only whole requests can show."""
     choices = sum(request.choices for request in requests)
     check_at_most(choices, limits.choices, "choices (n times prompts)", "n", "choices")
     for request in requests:
-        params = request.sampling
         check_number("n", request.n, 1, limits.choices, whole=True)
-        check_at_most(len(params.stop), limits.stop_strings, "stop strings", "stop", "stop_strings")
-        longest = max(map(len, params.stop), default=0)
+        longest = max(map(len, request.sampling.stop), default=0)
         what = "characters in a stop string"
         check_at_most(longest, limits.stop_string_length, what, "stop", "stop_string_length")
-        for name, ids in (
-            ("logit_bias", params.logit_bias),
-            ("stop_token_ids", params.stop_token_ids),
-            ("token_ids_logprob", request.probe_ids),
-        ):
-            check_at_most(len(ids), limits.bias_entries, f"entries in {name}", name, "bias_entries")

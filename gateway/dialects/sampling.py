@@ -65,7 +65,7 @@ class SamplingFields(WireModel):
     def sampling(self, max_tokens: int | None) -> SamplingParams:
         given = {name: getattr(self, name) for name in _PASSED_ON}
         for name, alias in _ALIASES.items():
-            given[name] = agreed(**{each: getattr(self, each) for each in (name, alias)})
+            given[name] = agreed(**{name: getattr(self, name), alias: getattr(self, alias)})
         return SamplingParams.parse(
             max_tokens=max_tokens,
             stop=self.stop,

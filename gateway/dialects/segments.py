@@ -1,112 +1,91 @@
-"""A reply as a series of thoughts, texts and calls, for APIs that open and close each in turn."""
+"""A reply as a series of segments, for APIs that open and close each part of it in turn."""
 
 from __future__ import annotations
 
 import abc
-import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-import orjson
-import pydantic_core
+from typing import Literal, TypeAlias
 
 from backends.contract.errors import BadGatewayError
 from backends.contract.output import Delta, ToolCall
-from backends.contract.request import GenerationRequest
-from gateway.dialects.reply import Json, Reply
-from gateway.serving.call import Call
+from gateway.dialects.encoder import Encoder
+from gateway.http.documents import Json
+from gateway.serving.progress import Progress
+
+SegmentKind: TypeAlias = Literal["reasoning", "text", "tool_call"]
+_NO_TOOL_CALL = ToolCall(-1)
 
 
 @dataclass
 class Segment:
-    kind: Literal["thought", "text", "call"]
+    """A run of reasoning, a run of text, or one tool call."""
+
+    kind: SegmentKind
     index: int
-    # A call's first piece.
-    call: ToolCall = field(default_factory=lambda: ToolCall(-1))
-    pieces: list[str] = field(default_factory=list)
+    # A tool call's first fragment, which has its id and name.
+    tool_call: ToolCall
+    fragments: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        """The text so far, or a tool call's arguments."""
+        return "".join(self.fragments)
 
 
-class SegmentedReply(Reply):
-    """For one choice."""
+class SegmentEncoder(Encoder):
+    """Cuts the deltas of a single choice into segments. A subclass gives the events for each."""
 
-    keeps_deltas = True
-
-    def __init__(
-        self, call: Call, request: GenerationRequest, *, model: str | None, streams: bool
-    ) -> None:
-        super().__init__(call, [request], model=model, streams=streams)
+    def __init__(self, progress: Progress) -> None:
+        super().__init__(progress)
         self.segments: list[Segment] = []
-        # The last delta, once it has come.
-        self.ending: Delta | None = None
+        self.last_delta: Delta | None = None
 
     @abc.abstractmethod
-    def opened(self, segment: Segment) -> Iterator[Json]: ...
+    def start_events(self, segment: Segment) -> Iterator[Json]: ...
 
     @abc.abstractmethod
-    def grown(self, segment: Segment, text: str) -> Iterator[Json]: ...
+    def text_events(self, segment: Segment, text: str) -> Iterator[Json]: ...
 
     @abc.abstractmethod
-    def closed(self, segment: Segment) -> Iterator[Json]: ...
+    def end_events(self, segment: Segment) -> Iterator[Json]: ...
 
     @abc.abstractmethod
-    def summary(self) -> Json:
-        """The whole body, from the segments."""
+    def snapshot(self) -> Json:
+        """Return the whole reply as it stands."""
 
     def whole(self, choices: list[Delta]) -> Json:
+        # Making the events is what builds the segments.
         for _ in self.events(choices[0]):
             pass
-        return self.summary()
+        return self.snapshot()
 
     def events(self, delta: Delta) -> Iterator[Json]:
         if delta.reasoning:
-            yield from self._add(Segment("thought", len(self.segments)), delta.reasoning)
+            yield from self._add("reasoning", delta.reasoning)
         if delta.text:
-            yield from self._add(Segment("text", len(self.segments)), delta.text)
-        for piece in delta.tool_calls:
-            yield from self._add(Segment("call", len(self.segments), piece), piece.arguments)
+            yield from self._add("text", delta.text)
+        for tool_call in delta.tool_calls:
+            yield from self._add("tool_call", tool_call.arguments, tool_call)
         if delta.finish_reason:
-            self.ending = delta
+            self.last_delta = delta
             if not self.segments:
-                yield from self._add(Segment("text", 0), "")
-            yield from self.closed(self.segments[-1])
+                yield from self._add("text", "")
+            yield from self.end_events(self.segments[-1])
 
-    def _add(self, new: Segment, text: str) -> Iterator[Json]:
-        last = self.segments[-1] if self.segments else None
-        if last is None or (last.kind, last.call.index) != (new.kind, new.call.index):
-            if new.kind == "call" and not new.call.name:
+    def _add(
+        self, kind: SegmentKind, text: str, tool_call: ToolCall = _NO_TOOL_CALL
+    ) -> Iterator[Json]:
+        """Add text to the open segment if it belongs there, and else to a new one."""
+        segment = self.segments[-1] if self.segments else None
+        if segment is None or segment.kind != kind or segment.tool_call.index != tool_call.index:
+            if kind == "tool_call" and not tool_call.name:
                 raise BadGatewayError("the backend sent pieces of several calls in turn")
-            yield from self.closed(last) if last else ()
-            self.segments.append(last := new)
-            yield from self.opened(new)
+            if segment:
+                yield from self.end_events(segment)
+            segment = Segment(kind, len(self.segments), tool_call)
+            self.segments.append(segment)
+            yield from self.start_events(segment)
         if text:
-            last.pieces.append(text)
-            yield from self.grown(last, text)
-
-
-def arguments_so_far(text: str) -> Json:
-    """Of a call that may have been cut off."""
-    with contextlib.suppress(ValueError):
-        if isinstance(
-            found := pydantic_core.from_json(text, allow_partial="trailing-strings"), dict
-        ):
-            return found
-    return {}
-
-
-def is_whole_object(text: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return isinstance(orjson.loads(text), dict)
-    return False
-
-
-def arguments_object(text: str) -> Any:
-    """For a reply of one line. As the model wrote them, since orjson cannot write every integer."""
-    if is_whole_object(text):
-        return orjson.Fragment(re.sub(r"[\r\n]", " ", text))
-    return orjson.Fragment(pydantic_core.to_json(arguments_so_far(text), inf_nan_mode="null"))
+            segment.fragments.append(text)
+            yield from self.text_events(segment, text)

@@ -13,7 +13,7 @@ import orjson
 
 from backends.contract.errors import RequestError
 from backends.contract.request import Tools
-from gateway.dialects.reply import Json
+from gateway.http.documents import Json
 
 
 def with_deferred(tools: Tools | None, names: Collection[str]) -> Tools | None:
@@ -35,14 +35,17 @@ def with_deferred(tools: Tools | None, names: Collection[str]) -> Tools | None:
 def describe_found(definitions: Iterable[Json]) -> str:
     """Write what the model reads as the result of a search."""
     lines = [
-        f"You can now call this function: {orjson.dumps(each['function']).decode()}"
-        for each in definitions
+        f"You can now call this function: {orjson.dumps(tool['function']).decode()}"
+        for tool in definitions
     ]
     return "\n".join(lines) or "No functions were found."
 
 
 def only_hosted_tools(kind: str) -> RequestError:
-    """A client would take the model's own words for the results of its web search."""
+    """Return the refusal of a request whose tools are all hosted ones.
+
+    Its client would take the model's own words for the results of a web search.
+    """
     message = (
         f"this server does not run hosted tools such as {kind!r:.60}, and tools has no others; "
         "offer a function that the client runs"

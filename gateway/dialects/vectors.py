@@ -13,14 +13,15 @@ from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest, Pooling, Prompt
 from backends.contract.vectors import FLOATS
 from gateway.config.schema import Limits
-from gateway.dialects.reply import Json, Reply
-from gateway.http.documents import byte_length
+from gateway.dialects.encoder import Encoder
+from gateway.http.documents import Json, byte_length
 from gateway.http.fields import check_at_most
 
 
 def pooling_request(
     inputs: Sequence[Prompt], pooling: Pooling, limits: Limits, param: str
 ) -> GenerationRequest:
+    """Return the request to embed or score these inputs, after checking the limits."""
     if not inputs:
         raise RequestError(f"{param} must not be empty", param=param)
     check_at_most(len(inputs), limits.inputs, "inputs", param, "inputs")
@@ -34,20 +35,25 @@ def pooling_request(
 
 
 def as_numbers(vector: bytes) -> Any:
-    """Each with the fewest digits that give the same float32 back."""
+    """Return a vector as JSON numbers, each with the fewest digits that give its float32 back."""
     values = np.frombuffer(vector, FLOATS)
     return orjson.Fragment(orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
-class VectorsReply(Reply):
+class VectorsEncoder(Encoder):
+    """The base for replies with embeddings or scores, which are never streamed."""
+
     def events(self, delta: Delta) -> tuple[()]:
-        """It is never streamed."""
         return ()
 
-    def remarks(self, choices: list[Delta]) -> Json:
-        """Which inputs were cut, and what the bits depend on."""
-        cut = [each.index for each in choices if each.finish_reason == "length"]
-        return ({"truncated": cut} if cut else {}) | self.call.provenance()
+    def extra_fields(self, choices: list[Delta]) -> Json:
+        """Return our own fields: which inputs were cut, and what the bits depend on."""
+        fields: Json = {}
+        truncated = [choice.index for choice in choices if choice.finish_reason == "length"]
+        if truncated:
+            fields["truncated"] = truncated
+        return fields | self.progress.provenance()
 
     def usage(self) -> Json:
-        return dict.fromkeys(("prompt_tokens", "total_tokens"), self.call.totals().prompt_tokens)
+        tokens = self.progress.totals().prompt_tokens
+        return {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -24,15 +24,16 @@ class EncodedBodyError(RequestError):
 
 
 async def read_body(request: Request, limits: Limits, hold: Callable[[int], None]) -> bytes:
-    """`hold` gets the size of each piece as it arrives, and may raise."""
+    """Read the whole body. `hold` gets the size of each chunk as it arrives, and may raise."""
     coding = ",".join(request.headers.getlist("content-encoding"))
-    if {each.strip() for each in coding.lower().split(",")} - {"", "identity"}:
+    codings = {name.strip() for name in coding.lower().split(",")}
+    if codings - {"", "identity"}:
         message = f"the Content-Encoding {coding!r:.40} is not supported; send the body as it is"
         raise EncodedBodyError(message)
     too_large = f"the body exceeds the limit of {limits.body_bytes} bytes (limits.body_bytes)"
     if int(request.headers.get("content-length", 0)) > limits.body_bytes:
         raise BodyTooLargeError(too_large)
-    # One buffer: a list of tiny pieces would take many times their size.
+    # One buffer: a list of tiny chunks would take many times their size.
     body = bytearray()
     try:
         async with asyncio.timeout(limits.body_seconds):

@@ -17,6 +17,8 @@ JSON = "application/json"
 
 @dataclass(frozen=True)
 class Operation:
+    """What the OpenAPI document says about one route."""
+
     tag: str = "Server"
     returns: str = "Success."
     media_types: tuple[str, ...] = (JSON,)
@@ -33,6 +35,8 @@ class Operation:
 
 
 class DescribedRoute(Route):
+    """A route with its `Operation`. Without one, the OpenAPI document leaves the route out."""
+
     def __init__(
         self,
         path: str,
@@ -42,10 +46,9 @@ class DescribedRoute(Route):
         method: str | None = None,
         name: str | None = None,
     ) -> None:
-        """The method is POST if the operation has a body, unless it is given. Without an
-        operation, the document leaves the route out."""
         self.operation = operation or Operation()
-        method = method or ("POST" if self.operation.body else "GET")
+        if method is None:
+            method = "POST" if self.operation.body else "GET"
         super().__init__(
             path, handler, methods=[method], name=name, include_in_schema=bool(operation)
         )

@@ -4,34 +4,47 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import orjson
 
 from backends.contract.errors import RequestError
+from backends.contract.json_text import children_of
 from gateway.config.schema import Limits
 
-# Counting holds the GIL, so it goes piece by piece.
-_PIECE_BYTES = 256 << 10
+Json: TypeAlias = dict[str, Any]
+
+# Counting holds the GIL, so it goes chunk by chunk.
+_CHUNK_BYTES = 256 << 10
 
 
 def count_values(body: bytes, limits: Limits) -> int:
-    """Before any of them is built. An empty list or object counts twice."""
-    count, in_string, escaped = 1, False, False
-    for start in range(0, len(body), _PIECE_BYTES):
-        piece = body[start + escaped : start + _PIECE_BYTES].replace(b"\\\\", b"")
-        escaped = piece.endswith(b"\\")
-        parts = piece.replace(b'\\"', b"").split(b'"')
-        structure = b"".join(parts[in_string::2])
-        in_string ^= len(parts) % 2 == 0
-        count += sum(map(structure.count, (b",", b"[", b"{")))
+    """Count a body's JSON values before any is built. An empty list or object counts twice."""
+    count = 1
+    in_string = False
+    is_escaped = False
+    for start in range(0, len(body), _CHUNK_BYTES):
+        chunk = body[start : start + _CHUNK_BYTES]
+        if is_escaped:
+            chunk = chunk[1:]
+        chunk = chunk.replace(b"\\\\", b"")
+        is_escaped = chunk.endswith(b"\\")
+        # The parts between quotes lie by turns inside and outside of strings.
+        parts = chunk.replace(b'\\"', b"").split(b'"')
+        outside = parts[1::2] if in_string else parts[::2]
+        quotes = len(parts) - 1
+        if quotes % 2:
+            in_string = not in_string
+        structure = b"".join(outside)
+        count += structure.count(b",") + structure.count(b"[") + structure.count(b"{")
         if count > limits.json_values:
             limit = f"{limits.json_values} values (limits.json_values)"
             raise RequestError(f"the JSON has more than the limit of {limit}")
     return count
 
 
-def parse_object(body: bytes, limits: Limits) -> dict[str, Any]:
+def parse_object(body: bytes, limits: Limits) -> Json:
+    """Parse a body that must be a JSON object."""
     try:
         document = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
@@ -44,21 +57,23 @@ def parse_object(body: bytes, limits: Limits) -> dict[str, Any]:
 
 
 def measure_text(
-    document: dict[str, Any], media: Iterable[str], limits: Limits, key: str = "text_bytes"
+    document: Json, attachments: Iterable[str], limits: Limits, key: str = "text_bytes"
 ) -> int:
-    """The bytes of all strings and keys, short of the `media` among them, which have limits of
-    their own. Also checks the depth."""
+    """Return the bytes of all strings and keys, short of the `attachments` among them.
+
+    It refuses more than the limit that `key` names, and a document that is nested too deeply.
+    """
     most = getattr(limits, key)
+    size = -sum(map(byte_length, attachments))
     level: list[Any] = [document]
-    size = -sum(map(byte_length, media))
     for _ in range(limits.json_depth):
-        values = [each for node in level for each in node]
-        values += [each for node in level if isinstance(node, dict) for each in node.values()]
+        values = children_of(level)
         size += sum(byte_length(value) for value in values if isinstance(value, str))
         if size > most:
             message = f"the request's text exceeds the limit of {most} bytes (limits.{key})"
             raise RequestError(message)
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
+        level = [value for value in values if isinstance(value, dict | list)]
+        if not level:
             return size
     raise _too_deep(limits)
 

@@ -1,10 +1,9 @@
-"""The rules that all request bodies follow: null is absent, and a field is honoured, refused
-or reported."""
+"""Rules for all bodies: null is absent, and a field is honoured, refused or reported."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -17,14 +16,17 @@ from pydantic import (
 )
 
 from backends.contract.errors import RequestError
+from backends.contract.sender import IgnoredFields
 from gateway.config.schema import Limits
+from gateway.http.attachments import AttachmentField
+from gateway.http.documents import Json
 from gateway.http.nearest import NEAREST
 
 log = logging.getLogger("tidemill.request")
 
 
 def _whole(value: Any) -> Any:
-    """JSON does not tell 16.0 from 16."""
+    """Turn a whole float into an integer, since JSON does not tell 16.0 from 16."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -32,15 +34,20 @@ Integer = Annotated[int, BeforeValidator(_whole)]
 
 
 def _stop_at_first_error(schema: Any) -> None:
-    """pydantic would otherwise describe every wrong item, at a kilobyte each."""
-    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
-        schema["fail_fast"] = True
-    if isinstance(schema, dict | list):
-        for part in schema.values() if isinstance(schema, dict) else schema:
+    """Change a core schema so that pydantic describes one wrong item, not all at 1 KiB each."""
+    if isinstance(schema, list):
+        for part in schema:
+            _stop_at_first_error(part)
+    elif isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        for part in schema.values():
             _stop_at_first_error(part)
 
 
 class WireModel(BaseModel):
+    """A request's body, or an object inside one."""
+
     model_config = ConfigDict(strict=True, extra="allow", protected_namespaces=())
     # Fields that others define and we cannot honour, each with the values that ask for nothing.
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
@@ -50,16 +57,13 @@ class WireModel(BaseModel):
     counted: ClassVar[Mapping[str, tuple[str, str]]] = {}
     # The limit on all the text of a whole body.
     text_limit: ClassVar[str] = "text_bytes"
+    # Where a whole body has images, videos and files, which are no text.
+    attachments: ClassVar[Sequence[AttachmentField]] = ()
 
     @classmethod
-    def respelled(cls, document: dict[str, Any]) -> dict[str, Any]:
-        """Returns a whole body with its fields' names as we spell them, before any is looked up."""
+    def respelled(cls, document: Json) -> Json:
+        """Return a whole body with its fields' names as we spell them, before any is looked up."""
         return document
-
-    @classmethod
-    def media_in(cls, document: dict[str, Any]) -> Iterable[str]:
-        """The strings of a body, not yet validated, that will be read as images or video."""
-        return ()
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
@@ -75,24 +79,34 @@ class WireModel(BaseModel):
         present = {name: value for name, value in data.items() if value is not None}
         for name in cls.refused.keys() & present.keys():
             if present.pop(name) not in cls.refused[name]:
-                raise unsupported(name, f"; use {NEAREST[name]}" if name in NEAREST else "")
+                advice = f"; use {NEAREST[name]}" if name in NEAREST else ""
+                raise unsupported(name, advice)
         return present
 
-    def strangers(self) -> Iterable[str]:
-        """Its fields that nobody has defined."""
+    def unknown_fields(self) -> Iterable[str]:
+        """Return the names of its fields that nobody has defined."""
         return (name for name in self.model_extra or () if name not in self.hints)
 
-    def ignored(self) -> Iterator[tuple[str, bool]]:
-        """The paths of all fields that will have no effect, and whether each is a hint."""
-        yield from ((name, False) for name in self.strangers())
-        for name, idle in self.hints.items():
-            if name in self.model_fields_set and getattr(self, name) not in idle:
+    def ignored_fields(self) -> Iterator[tuple[str, bool]]:
+        """Yield the path of each field that will have no effect, and whether it is a hint."""
+        for name in self.unknown_fields():
+            yield name, False
+        for name, idle_values in self.hints.items():
+            if name in self.model_fields_set and getattr(self, name) not in idle_values:
                 yield name, True
         for name in sorted(self.model_fields_set.difference(self.model_extra or ())):
-            value = getattr(self, name)
-            parts = value if isinstance(value, list) else [value]
-            for part in parts if parts and isinstance(parts[0], WireModel) else ():
-                yield from ((f"{name}.{path}", is_hint) for path, is_hint in part.ignored())
+            for model in _models_in(getattr(self, name)):
+                for path, is_hint in model.ignored_fields():
+                    yield f"{name}.{path}", is_hint
+
+
+def _models_in(value: Any) -> list[WireModel]:
+    if isinstance(value, WireModel):
+        return [value]
+    # A long list of token ids is not looked through.
+    if isinstance(value, list) and value and isinstance(value[0], WireModel):
+        return value
+    return []
 
 
 M = TypeVar("M", bound=WireModel)
@@ -100,79 +114,95 @@ T = TypeVar("T")
 
 
 def unsupported(name: str, detail: str = "") -> RequestError:
+    """Return the refusal of a field that we cannot honour."""
     message = f"{name} is not supported by this server{detail}"
     return RequestError(message, param=name, code="unsupported_parameter")
 
 
 def agreed(**given: T | None) -> T | None:
-    """The value of a field that has several names."""
+    """Return the value of a field that has several names, or refuse if they disagree."""
     named = [(name, value) for name, value in given.items() if value is not None]
+    if not named:
+        return None
+    first_name, first_value = named[0]
     for name, value in named[1:]:
-        if value != named[0][1]:
-            raise RequestError(f"{named[0][0]} and {name} disagree", param=named[0][0])
-    return named[0][1] if named else None
+        if value != first_value:
+            raise RequestError(f"{first_name} and {name} disagree", param=first_name)
+    return first_value
 
 
-class UnknownFields:
-    """Logs each name once, and stops before clients could fill the log or the memory."""
+class UnknownFieldLog:
+    """Logs each unknown field once, and stops before clients could fill the log or the memory."""
 
     _MOST = 256
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
 
-    def note(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name[:64] not in self._seen and len(self._seen) < self._MOST:
-                self._seen.add(name[:64])
-                log.warning("Ignoring the unknown request field %r", name[:64])
+    def add(self, name: str) -> None:
+        name = name[:64]
+        if name not in self._seen and len(self._seen) < self._MOST:
+            self._seen.add(name)
+            log.warning("Ignoring the unknown request field %r", name)
 
 
 def check_at_most(count: int, limit: int, what: str, param: str, key: str | None = None) -> None:
-    """Refuses a count past a limit. `key` is the limit's name, if that is not the field's."""
+    """Refuse a count past a limit. `key` is the limit's name, if that is not the field's."""
     if count > limit:
         message = f"{count} {what} exceed the limit of {limit} (limits.{key or param})"
         raise RequestError(message, param=param)
 
 
-def parse(
-    kind: type[M],
-    document: dict[str, Any],
-    limits: Limits,
-    unknown: UnknownFields,
-    note_ignored: Callable[[str], object] = len,
-) -> M:
-    for name, (limit, what) in kind.counted.items():
-        if isinstance(given := document.get(name), list | dict):
+def check_counts(model_type: type[WireModel], fields: Json, limits: Limits) -> None:
+    """Refuse a field that has more items than the limit that the model's `counted` names."""
+    for name, (limit, what) in model_type.counted.items():
+        given = fields.get(name)
+        if isinstance(given, list | dict):
             check_at_most(len(given), getattr(limits, limit), what, name, limit)
+
+
+def validate(
+    body_type: type[M],
+    document: Json,
+    limits: Limits,
+    unknown_fields: UnknownFieldLog,
+    ignored: IgnoredFields,
+) -> M:
+    """Return the body model of a document, and record the fields that will have no effect."""
+    # Before pydantic looks at each of their items.
+    check_counts(body_type, document, limits)
     try:
-        body = kind.model_validate(document)
+        body = body_type.model_validate(document)
     except ValidationError as error:
         raise _explain(error, document) from None
-    for path, is_hint in dict.fromkeys(body.ignored()):
-        note_ignored(path)
-        unknown.note(() if is_hint else [path])
+    for path, is_hint in dict.fromkeys(body.ignored_fields()):
+        ignored.add(path)
+        if not is_hint:
+            unknown_fields.add(path)
     return body
 
 
-def _explain(error: ValidationError, document: dict[str, Any]) -> RequestError:
-    """A union fails once for each alternative; the one that got furthest says the most."""
-    errors = error.errors(include_url=False, include_context=False, include_input=False)
-    found = [(_path(each["loc"], each["type"], document), each["msg"]) for each in errors[:32]]
-    path, reason = max(found, key=lambda each: len(each[0]))
+def _explain(error: ValidationError, document: Json) -> RequestError:
+    """Turn pydantic's errors into one refusal that names the field."""
+    errors = error.errors(include_url=False, include_context=False, include_input=False)[:32]
+    paths = [_path(details["loc"], details["type"], document) for details in errors]
+    # A union fails once for each alternative; the one that got furthest says the most.
+    path = max(paths, key=len)
+    reason = errors[paths.index(path)]["msg"]
     where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
-    return RequestError(
-        f"{where[:200]}: {reason[:300]}", param=str(path[0])[:200] if path else None
-    )
+    param = str(path[0])[:200] if path else None
+    return RequestError(f"{where[:200]}: {reason[:300]}", param=param)
 
 
-def _path(location: tuple[int | str, ...], kind: str, node: Any) -> list[int | str]:
-    """pydantic's location without the names of union members."""
+def _path(location: tuple[int | str, ...], error_type: str, node: Any) -> list[int | str]:
+    """Return pydantic's location of an error, without the names of union members."""
     path: list[int | str] = []
     for key in location:
-        if (isinstance(node, dict) and key in node) or (
-            isinstance(node, list) and type(key) is int
-        ):
+        is_key = isinstance(node, dict) and key in node
+        is_index = isinstance(node, list) and type(key) is int
+        if is_key or is_index:
             path.append(key)
-            node = node[key]  # type: ignore[index]
-    return [*path, location[-1]] if kind == "missing" and path[-1:] != [location[-1]] else path
+            node = node[key]
+    if error_type == "missing" and path[-1:] != [location[-1]]:
+        path.append(location[-1])
+    return path

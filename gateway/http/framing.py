@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,24 +16,27 @@ _TURN_SECONDS = 0.005
 
 
 class Framing(Protocol):
+    """How an API writes the events of a stream."""
+
     @property
     def media_type(self) -> str: ...
 
     @property
     def end(self) -> bytes:
-        """Follows the last event. May be empty."""
+        """The bytes after the last event, if any."""
 
     @property
     def ping(self) -> bytes:
-        """Keeps an idle connection open, and means nothing. Empty if there is no such thing."""
+        """Bytes that keep an idle connection open and mean nothing, if there are any."""
 
-    def event(self, payload: Any) -> bytes: ...
+    def event(self, payload: Any) -> bytes:
+        """Return the bytes of an event that carries this JSON value."""
 
     def payload(self, event: bytes) -> Any:
-        """The inverse of `event`."""
+        """Return the JSON value that an event carries."""
 
     def with_id(self, event: bytes, event_id: str) -> bytes:
-        """With the id that a client resumes after."""
+        """Return the event with the id that a client resumes after."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class ServerSentEvents:
 
 @dataclass(frozen=True)
 class NamedEvents(ServerSentEvents):
-    """Each event is named by its payload's `type`."""
+    """Server-sent events that are named by their payload's `type`."""
 
     def event(self, payload: Any) -> bytes:
         return f"event: {payload['type']}\n".encode() + super().event(payload)
@@ -63,7 +67,9 @@ class NamedEvents(ServerSentEvents):
 
 
 class JsonLines:
-    media_type, end, ping = "application/x-ndjson", b"", b""
+    media_type = "application/x-ndjson"
+    end = b""
+    ping = b""
 
     def event(self, payload: Any) -> bytes:
         return orjson.dumps(payload) + b"\n"
@@ -72,47 +78,51 @@ class JsonLines:
         return orjson.loads(event)
 
     def with_id(self, event: bytes, event_id: str) -> bytes:
-        # Without parsing, which would round a large integer in a call's arguments.
+        # Without parsing, which would round a large integer in a tool call's arguments.
         return event.removesuffix(b"}\n") + b',"id":' + orjson.dumps(event_id) + b"}\n"
 
 
-async def send_events(
+@asynccontextmanager
+async def event_stream(
     send: Send,
     framing: Framing,
-    events: AsyncIterator[bytes],
     ping_seconds: float,
     ping_event: Callable[[], Any] = lambda: None,
-) -> None:
-    """Send the events, and ping between them with `ping_event` or else the framing's own ping."""
-    last_sent = time.monotonic()
+) -> AsyncIterator[Callable[[bytes], Awaitable[None]]]:
+    """Start a streamed response, and give the function that sends an event.
 
-    async def write(body: bytes) -> None:
-        nonlocal last_sent
-        last_sent = time.monotonic()
-        await send({"type": "http.response.body", "body": body, "more_body": True})
-
-    async def ping_when_idle() -> None:
-        while ping_seconds:
-            if (wait := last_sent + ping_seconds - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            else:
-                event = ping_event()
-                await write(framing.ping if event is None else framing.event(event))
-
+    An idle stream gets the payload of `ping_event` or, if that is None, the framing's own ping.
+    """
     headers = [
         (b"content-type", f"{framing.media_type}; charset=utf-8".encode()),
         (b"cache-control", b"no-cache"),
         (b"x-accel-buffering", b"no"),
     ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    pinger, turn_ends = asyncio.create_task(ping_when_idle()), 0.0
+    last_sent_at = time.monotonic()
+    turn_ends_at = 0.0
+
+    async def send_event(event: bytes) -> None:
+        nonlocal last_sent_at, turn_ends_at
+        last_sent_at = time.monotonic()
+        await send({"type": "http.response.body", "body": event, "more_body": True})
+        # Neither a backlog of events nor writing them ever waits, so others would get no turn.
+        if time.monotonic() > turn_ends_at:
+            await asyncio.sleep(0)
+            turn_ends_at = time.monotonic() + _TURN_SECONDS
+
+    async def ping_when_idle() -> None:
+        while ping_seconds:
+            seconds_to_ping = last_sent_at + ping_seconds - time.monotonic()
+            if seconds_to_ping > 0:
+                await asyncio.sleep(seconds_to_ping)
+                continue
+            payload = ping_event()
+            await send_event(framing.ping if payload is None else framing.event(payload))
+
+    pinger = asyncio.create_task(ping_when_idle())
     try:
-        async for body in events:
-            await write(body)
-            # Neither a backlog of events nor writing them ever waits, so others get no turn.
-            if time.monotonic() > turn_ends:
-                await asyncio.sleep(0)
-                turn_ends = time.monotonic() + _TURN_SECONDS
+        yield send_event
     finally:
         pinger.cancel()
     await send({"type": "http.response.body", "body": b""})

@@ -1,46 +1,78 @@
 """For each refused field, the nearest thing that works."""
 
-_INSTEAD_OF = {
-    "top_p, top_k or min_p": (
-        *("typical_p", "tfs_z", "top_a", "top_n_sigma", "xtc_probability"),
-        *("mirostat", "mirostat_mode"),
-    ),
-    "temperature": ("dynatemp_range",),
-    "repetition_penalty, which counts the whole context": (
-        "dry_multiplier",
-        "no_repeat_ngram_size",
-    ),
-    "repeat_last_n": ("repetition_penalty_range",),
-    "n, and choose among the replies": ("use_beam_search", "length_penalty", "best_of"),
-    "logit_bias or a constraint": (
-        *("bad_words", "allowed_token_ids", "logits_processors", "custom_logit_processor"),
-    ),
-    "logprobs": ("n_probs", "return_hidden_states"),
-    "logprobs, which are the model's raw ones": ("logprobs_mode",),
-    "token_ids_logprob in /generate": ("logprob_token_ids",),
-    "the values as the model's own files define them": ("normalize", "use_activation"),
-    "normalize": ("embd_normalize",),
-    "stop": ("stop_regex",),
-    "model, with the adapter merged in": ("lora", "lora_path", "lora_request"),
-    "truncation on a chat": ("truncate_prompt_tokens",),
-    "token ids": ("prompt_embeds", "input_embeds"),
-    "a grammar": ("structural_tag", "whitespace_pattern", "guided_whitespace_pattern"),
-    "additionalProperties in the schema": ("disable_additional_properties",),
-    "tools": ("functions", "web_search_options", "mcp_servers"),
-    "tool_choice and tool_calls": ("function_call",),
-    "text": ("audio", "modalities"),
-    "session_id for a stream that can be read again": ("store",),
-    "the server's --chat-template": ("chat_template", "template"),
-    "the text of a message": ("documents",),
-    "/v1/completions": ("echo", "add_special_tokens"),
-    "/v1/chat/completions": (
-        *("tools", "chat_template_kwargs", "truncation", "image_data", "video_data"),
-    ),
-    "previous_response_id": ("conversation",),
-    "instructions": ("prompt",),
-    "stream": ("background",),
-    "a URL or base64 data": ("file_id",),
-    "/api/chat": ("context",),
-    "the whole prompt, whose prefix is cached": ("session_params",),
+_TRUNCATION_SAMPLERS = "top_p, top_k or min_p"
+_WHOLE_CONTEXT_PENALTY = "repetition_penalty, which counts the whole context"
+_SEVERAL_CHOICES = "n, and choose among the replies"
+_BIAS = "logit_bias or a constraint"
+_MODELS_OWN = "the values as the model's own files define them"
+_MERGED_ADAPTER = "model, with the adapter merged in"
+_CHAT = "/v1/chat/completions"
+
+NEAREST = {
+    # Sampling
+    "typical_p": _TRUNCATION_SAMPLERS,
+    "tfs_z": _TRUNCATION_SAMPLERS,
+    "top_a": _TRUNCATION_SAMPLERS,
+    "top_n_sigma": _TRUNCATION_SAMPLERS,
+    "xtc_probability": _TRUNCATION_SAMPLERS,
+    "mirostat": _TRUNCATION_SAMPLERS,
+    "mirostat_mode": _TRUNCATION_SAMPLERS,
+    "dynatemp_range": "temperature",
+    "dry_multiplier": _WHOLE_CONTEXT_PENALTY,
+    "no_repeat_ngram_size": _WHOLE_CONTEXT_PENALTY,
+    "repetition_penalty_range": "repeat_last_n",
+    "use_beam_search": _SEVERAL_CHOICES,
+    "length_penalty": _SEVERAL_CHOICES,
+    "best_of": _SEVERAL_CHOICES,
+    "bad_words": _BIAS,
+    "allowed_token_ids": _BIAS,
+    "logits_processors": _BIAS,
+    "custom_logit_processor": _BIAS,
+    "stop_regex": "stop",
+    # Logprobs and vectors
+    "n_probs": "logprobs",
+    "return_hidden_states": "logprobs",
+    "logprobs_mode": "logprobs, which are the model's raw ones",
+    "logprob_token_ids": "token_ids_logprob in /generate",
+    "normalize": _MODELS_OWN,
+    "use_activation": _MODELS_OWN,
+    "embd_normalize": "normalize",
+    # Adapters
+    "lora": _MERGED_ADAPTER,
+    "lora_path": _MERGED_ADAPTER,
+    "lora_request": _MERGED_ADAPTER,
+    # Tools and constraints
+    "structural_tag": "a grammar",
+    "whitespace_pattern": "a grammar",
+    "guided_whitespace_pattern": "a grammar",
+    "disable_additional_properties": "additionalProperties in the schema",
+    "functions": "tools",
+    "web_search_options": "tools",
+    "mcp_servers": "tools",
+    "function_call": "tool_choice and tool_calls",
+    # Prompts
+    "truncate_prompt_tokens": "truncation on a chat",
+    "prompt_embeds": "token ids",
+    "input_embeds": "token ids",
+    "audio": "text",
+    "modalities": "text",
+    "chat_template": "the server's --chat-template",
+    "template": "the server's --chat-template",
+    "documents": "the text of a message",
+    "file_id": "a URL or base64 data",
+    "prompt": "instructions",
+    # Other routes
+    "echo": "/v1/completions",
+    "add_special_tokens": "/v1/completions",
+    "tools": _CHAT,
+    "chat_template_kwargs": _CHAT,
+    "truncation": _CHAT,
+    "image_data": _CHAT,
+    "video_data": _CHAT,
+    # State on the server
+    "store": "session_id for a stream that can be read again",
+    "conversation": "previous_response_id",
+    "background": "stream",
+    "context": "/api/chat",
+    "session_params": "the whole prompt, whose prefix is cached",
 }
-NEAREST = {name: instead for instead, names in _INSTEAD_OF.items() for name in names}

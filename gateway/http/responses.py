@@ -23,8 +23,16 @@ class JsonResponse(Response):
     def render(self, content: Any) -> bytes:
         return orjson.dumps(content)
 
+    async def send_to(self, send: Send) -> None:
+        """Send the response from inside `WhileConnected`."""
+        await send(
+            {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+        )
+        await send({"type": "http.response.body", "body": self.body})
+
 
 def as_request_error(error: Exception) -> RequestError:
+    """Return the error to tell the client. An unexpected one is logged, and becomes a 500."""
     if isinstance(error, RequestError):
         return error
     log.error("A request failed unexpectedly", exc_info=error)
@@ -32,21 +40,21 @@ def as_request_error(error: Exception) -> RequestError:
 
 
 class WhileConnected(Response):
-    """Runs `respond`, and cancels it as soon as the client disconnects."""
+    """A response that `respond` sends, and that is cancelled as soon as the client disconnects."""
 
-    def __init__(self, respond: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+    def __init__(self, respond: Callable[[Send], Awaitable[None]]) -> None:
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with anyio.CancelScope() as work:
+        with anyio.CancelScope() as responding:
 
-            async def watch() -> None:
+            async def cancel_on_disconnect() -> None:
                 while (await receive())["type"] != "http.disconnect":
                     pass
-                work.cancel()
+                responding.cancel()
 
-            watcher = asyncio.create_task(watch())
+            watcher = asyncio.create_task(cancel_on_disconnect())
             try:
-                await self._respond(scope, receive, send)
+                await self._respond(send)
             finally:
                 watcher.cancel()

@@ -14,7 +14,7 @@ from gateway.ray_serve.options import RayOptions, deployment_options
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
-    """Ray Serve's application builder. The file is read here, so other nodes need no copy."""
+    """Build the Ray Serve application. The config is read here, so other nodes need no copy."""
     if not find_spec("ray"):
         raise StartupError('Ray is not installed: run pip install ".[ray]" in a clone')
     where = "the application's args"

@@ -20,6 +20,8 @@ _SESSION_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashR
 
 @dataclass(frozen=True)
 class RayOptions:
+    """The arguments of the Ray Serve application."""
+
     config: str
     min_replicas: int = limit(1, 0)
     max_replicas: int = limit(8)
@@ -36,6 +38,7 @@ class RayOptions:
 
 
 def deployment_options(config: Config, options: RayOptions) -> dict[str, Any]:
+    """Return the arguments for `serve.deployment`."""
     if config.server.session_db:
         raise StartupError("session_db cannot be used on Ray, where no replica owns a file")
     running = sum(_scheduling(entry).max_num_seqs for entry in config.backends)
@@ -49,7 +52,7 @@ def deployment_options(config: Config, options: RayOptions) -> dict[str, Any]:
         "max_queued_requests": waiting,
         "graceful_shutdown_timeout_s": config.server.drain_seconds + _CLOSING_SECONDS,
         "ray_actor_options": {
-            "num_cpus": sum(n or 1 for n in threads) or 1,
+            "num_cpus": sum(count or 1 for count in threads) or 1,
             "num_gpus": gpus,
             # An actor has threads before our code runs, which is too late for `share_one_heap`.
             "runtime_env": {"env_vars": {"MALLOC_ARENA_MAX": "1"}},
@@ -71,7 +74,7 @@ def deployment_options(config: Config, options: RayOptions) -> dict[str, Any]:
 
 
 def _scheduling(entry: BackendEntry) -> LocalOptions:
-    """A backend with no scheduler of ours counts as one with the defaults."""
+    """Return a backend's scheduler settings, or the defaults if it has no scheduler of ours."""
     return entry.options if isinstance(entry.options, LocalOptions) else LocalOptions("")
 
 

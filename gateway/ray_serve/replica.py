@@ -13,7 +13,7 @@ from gateway.server.logs import configure_logging
 
 
 class Replica:
-    """Ray awaits the constructor and the destructor, on the loop that serves requests."""
+    """The Ray actor. Ray awaits its constructor and destructor on the loop that serves."""
 
     _gateway: Gateway | None = None
 
@@ -27,15 +27,19 @@ class Replica:
         return self._gateway.app
 
     async def check_health(self) -> None:
-        """Raising makes Ray replace the replica, which cures only what runs inside it."""
-        for slot in self._gateway.service.catalog.slots if self._gateway else ():
-            if isinstance(slot.backend, LocalBackend) and slot.loaded and slot.problem:
-                raise RuntimeError(f"{slot.name} cannot serve: {slot.problem}")
+        """Raise if a local model has failed, so that Ray replaces the replica."""
+        if self._gateway is None:
+            return
+        for entry in self._gateway.service.catalog.entries:
+            if isinstance(entry.backend, LocalBackend) and entry.loaded and entry.problem:
+                raise RuntimeError(f"{entry.name} cannot serve: {entry.problem}")
 
     async def __del__(self) -> None:
-        gateway, self._gateway = self._gateway, None
+        gateway = self._gateway
+        self._gateway = None
         if gateway:
             # Ray has waited for open requests; what is left has no reader, and can get none.
-            (at_once := asyncio.Event()).set()
+            at_once = asyncio.Event()
+            at_once.set()
             await gateway.drain(at_once)
             await gateway.close()

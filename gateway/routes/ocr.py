@@ -9,38 +9,41 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from backends.contract.errors import RequestError
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse, WhileConnected
 from gateway.routes.ocr_body import OcrBody
-from gateway.serving.call import Call
 from gateway.serving.reading import read_bytes, read_fields
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 
 # What an image counts against a key's tokens_per_minute.
 TOKENS_PER_IMAGE = 1000
-_MOST_FIELDS, _PARSED_AT_ONCE = 16, 8 << 10
+_MOST_FIELDS = 16
+_PARSED_AT_ONCE = 8 << 10
 
 
 async def ocr(request: Request) -> Response:
     """The lines of text in an image, each with its box and confidence."""
-    call, recogniser = Call.of(request.scope), request.app.state.recogniser
+    state = RequestState.of(request.scope)
+    recogniser = request.app.state.recogniser
     recogniser.require_installed()
-    with call.admitted():
+    with state.within_client_limits():
         image = await _image(request)
 
-    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        with call.admitted():
-            call.charge(TOKENS_PER_IMAGE)
-            answer = await recogniser.recognise(image, call.tenant)
-        await JsonResponse(answer)(scope, receive, send)
+    async def respond(send: Send) -> None:
+        with state.within_client_limits():
+            state.charge(TOKENS_PER_IMAGE)
+            answer = await recogniser.recognise(image, state.tenant)
+        await JsonResponse(answer).send_to(send)
 
     return WhileConnected(respond)
 
 
 async def _image(request: Request) -> bytes | str:
+    """Return the image's bytes or its URL, from a form, a raw body or JSON."""
     media_type = request.headers.get("content-type", "").lower()
     if media_type.startswith("multipart/form-data"):
         return await _from_form(request, Service.of(request))
@@ -66,10 +69,13 @@ async def _from_form(request: Request, service: Service) -> bytes | str:
         raise RequestError(f"the form is malformed: {error!s:.200}") from None
     try:
         upload = form.get("file")
-        if isinstance(upload, UploadFile) == ("image_url" in form):
+        has_upload = isinstance(upload, UploadFile)
+        has_url = "image_url" in form
+        if has_upload == has_url:
             raise RequestError("the form needs either an upload named file or an image_url")
         fields = {name: value for name, value in form.items() if name != "file"}
-        url = service.parse(OcrBody, {"image_url": ""} | fields, Call.of(request.scope)).url
+        state = RequestState.of(request.scope)
+        url = service.validate(state, OcrBody, {"image_url": ""} | fields).url
         return await upload.read() if isinstance(upload, UploadFile) else url
     finally:
         await form.close()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
-
+from gateway.http.attachments import AttachmentField
 from gateway.http.fields import WireModel
 
 
@@ -16,14 +14,9 @@ class ImageUrl(WireModel):
 
 class OcrBody(WireModel):
     refused = {"stream": (False,), "language": ()}
+    attachments = (AttachmentField("image_url"), AttachmentField("image_url.url"))
 
     image_url: str | ImageUrl
-
-    @classmethod
-    def media_in(cls, document: dict[str, Any]) -> Iterable[str]:
-        given = document.get("image_url")
-        source = given.get("url") if isinstance(given, dict) else given
-        return [source] if isinstance(source, str) else []
 
     @property
     def url(self) -> str:

@@ -12,23 +12,38 @@ from starlette.responses import Response
 from backends.contract.version import versions
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse
-from gateway.serving.call import Call
+from gateway.serving.catalog import Catalog
+from gateway.serving.model_entry import ModelEntry
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
-from gateway.serving.slot import Slot
 from gateway.streams.registry import StreamRegistry
 
 _BEST_FIRST = ("ready", "idle", "loading", "failed")
 
 
-def _model_health(slots: list[Slot]) -> dict[str, Any]:
-    best = min(slots, key=lambda slot: _BEST_FIRST.index(slot.status))
+def _healthiest(entries: list[ModelEntry]) -> ModelEntry:
+    return min(entries, key=lambda entry: _BEST_FIRST.index(entry.status))
+
+
+def _is_healthy(catalog: Catalog) -> bool:
+    """Return whether every model that is not lazy can serve, and at least one has not failed."""
+    for entries in catalog.models.values():
+        # A lazy model that cannot load is reported, but does not take the others out of service.
+        is_lazy = all(entry.lazy for entry in entries)
+        if not is_lazy and _healthiest(entries).status not in ("ready", "idle"):
+            return False
+    return any(entry.status != "failed" for entry in catalog.entries)
+
+
+def _model_health(entries: list[ModelEntry]) -> dict[str, Any]:
+    best = _healthiest(entries)
     report: dict[str, Any] = {"status": best.status}
     if best.loaded:
         info = best.backend.info()
         report["context_length"] = info.context_length
         if info.fallback_reason:
             report |= {"compute_mode": "cpu-fallback", "fallback_reason": info.fallback_reason}
-    if problems := [slot.problem for slot in slots if slot.problem]:
+    if problems := [entry.problem for entry in entries if entry.problem]:
         report["error"] = "; ".join(problems)
     return report
 
@@ -37,17 +52,16 @@ async def health(request: Request) -> Response:
     """200 when the models can serve, else 503."""
     service = Service.of(request)
     catalog = service.catalog
-    models = {name: _model_health(slots) for name, slots in catalog.models.items()}
-    # A lazy model that cannot load is reported, but does not take the others out of service.
-    eager = [name for name, slots in catalog.models.items() if not all(s.lazy for s in slots)]
-    healthy = all(models[name]["status"] in ("ready", "idle") for name in eager) and any(
-        report["status"] != "failed" for report in models.values()
-    )
-    status = "draining" if service.draining else "ok" if healthy else "unavailable"
+    if service.draining:
+        status = "draining"
+    elif _is_healthy(catalog):
+        status = "ok"
+    else:
+        status = "unavailable"
     body: dict[str, Any] = {"status": status}
     # Errors and the names of models may hold local paths.
-    if Call.of(request.scope).has_access:
-        body["models"] = models
+    if RequestState.of(request.scope).has_access:
+        body["models"] = {name: _model_health(entries) for name, entries in catalog.models.items()}
         if store := StreamRegistry.of(request).store:
             body["persistence"] = f"off: {store.failure}" if store.failure else "on"
     return JsonResponse(body, 200 if status == "ok" else 503)
@@ -64,17 +78,17 @@ async def metrics(request: Request) -> Response:
     return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _resolved(slot: Slot) -> dict[str, Any]:
-    state = {"models": slot.names, "backend": slot.kind, "status": slot.status}
-    if not slot.loaded:
-        return state
-    info = asdict(slot.backend.info())
-    return state | dict(info.pop("details")) | info
+def _resolved_settings(entry: ModelEntry) -> dict[str, Any]:
+    summary = {"models": entry.names, "backend": entry.kind, "status": entry.status}
+    if not entry.loaded:
+        return summary
+    info = asdict(entry.backend.info())
+    return summary | dict(info.pop("details")) | info
 
 
 async def runtime(request: Request) -> Response:
     """Each backend's resolved settings, and library versions."""
-    backends = [_resolved(slot) for slot in Service.of(request).catalog.slots]
+    backends = [_resolved_settings(entry) for entry in Service.of(request).catalog.entries]
     return JsonResponse({"backends": backends, "versions": versions()})
 
 

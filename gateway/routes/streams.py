@@ -9,7 +9,7 @@ from backends.contract.errors import CancelledRequestError
 from gateway.dialects.dialect import Dialects
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse
-from gateway.serving.call import Call
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 from gateway.streams.registry import StreamRegistry
 from gateway.streams.resuming import RESUMING_PARAMETERS, resume, stream_name, unknown_stream
@@ -17,33 +17,39 @@ from gateway.streams.resuming import RESUMING_PARAMETERS, resume, stream_name, u
 
 async def get_stream(request: Request) -> Response:
     """Replay a resumable stream after Last-Event-ID, and follow it live."""
-    key = Call.of(request.scope).owner, stream_name(request.path_params["session_id"])
-    if (stream := StreamRegistry.of(request).streams.get(key)) is None:
+    client_id = RequestState.of(request.scope).client_id
+    name = stream_name(request.path_params["session_id"])
+    stream = StreamRegistry.of(request).streams.get((client_id, name))
+    if stream is None:
         raise unknown_stream()
     return await resume(request, stream)
 
 
 async def cancel(request: Request) -> Response:
     """Stop a request by its session id or completion id."""
-    service, registry = Service.of(request), StreamRegistry.of(request)
-    owner = Call.of(request.scope).owner
-    given = request.path_params["id"]
-    name = stream_name(given)
-    streams = registry.named(owner, name)
-    calls = {call for call in service.calls if call.owner == owner and name in call.handles}
-    if not (streams or calls):
+    registry = StreamRegistry.of(request)
+    client_id = RequestState.of(request.scope).client_id
+    given_id = request.path_params["id"]
+    name = stream_name(given_id)
+    streams = registry.named(client_id, name)
+    running = {
+        state
+        for state in Service.of(request).open_requests
+        if state.client_id == client_id and name in state.cancel_ids
+    }
+    if not (streams or running):
         raise unknown_stream()
     error = CancelledRequestError("the request was cancelled", code="cancelled")
     unfinished = [stream for stream in streams if not stream.finished]
     for stream in unfinished:
-        if stream.call:
-            calls.add(stream.call)
+        if stream.producing:
+            running.add(stream.producing)
         else:
             dialect = Dialects.of(request).at(stream.origin.route)
             registry.finish(stream, dialect, dialect.error_event(error, len(stream.events)))
-    for call in calls:
-        call.interrupt(error)
-    return JsonResponse({"id": given, "cancelled": bool(calls or unfinished)})
+    for state in running:
+        state.interrupt(error)
+    return JsonResponse({"id": given_id, "cancelled": bool(running or unfinished)})
 
 
 _REPLAY = Operation(

@@ -11,32 +11,34 @@ from backends.contract.request import Chat
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.responses import JsonResponse
 from gateway.routes.tokenizer_bodies import DetokenizeBody, TokenizeBody
-from gateway.serving.call import Call
 from gateway.serving.reading import read_fields
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 from gateway.serving.tokenizing import as_read_by, encode_prompt, find_template, on_a_thread
 
 
-async def _find(service: Service, model: str | None) -> tuple[Backend, PromptTemplate]:
-    if (found := await find_template(service, model)) is None:
+async def _require_template(service: Service, model: str | None) -> tuple[Backend, PromptTemplate]:
+    tokenizing = await find_template(service, model)
+    if tokenizing is None:
         raise RequestError("this model's backend has no tokenizer", param="model")
-    return found
+    return tokenizing
 
 
 async def tokenize(request: Request) -> Response:
     """Token ids of a text or a conversation."""
-    service, call = Service.of(request), Call.of(request.scope)
-    with call.admitted():
+    service = Service.of(request)
+    state = RequestState.of(request.scope)
+    with state.within_client_limits():
         body = await read_fields(request, TokenizeBody)
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages", param="prompt")
         if body.tools and body.messages is None:
             raise RequestError("tools need messages, not a prompt", param="tools")
-        backend, template = await _find(service, body.model)
+        backend, template = await _require_template(service, body.model)
 
         def prompt() -> str | Chat:
             if body.messages:
-                return as_read_by(backend, body.chat(body.messages), call)
+                return as_read_by(backend, body.chat(body.messages), state)
             return body.prompt or ""
 
         def reply() -> Response:
@@ -45,26 +47,29 @@ async def tokenize(request: Request) -> Response:
             return JsonResponse(sizes | {"tokens": ids, "token_strs": names})
 
         ids = await encode_prompt(
-            service, call, template, prompt, add_special_tokens=body.add_special_tokens
+            service, state, template, prompt, add_special_tokens=body.add_special_tokens
         )
-        return await on_a_thread(service, call, reply)
+        return await on_a_thread(service, state, reply)
 
 
 async def detokenize(request: Request) -> Response:
     """The text of token ids."""
-    service, call = Service.of(request), Call.of(request.scope)
-    with call.admitted():
+    service = Service.of(request)
+    state = RequestState.of(request.scope)
+    with state.within_client_limits():
         body = await read_fields(request, DetokenizeBody)
-        _, template = await _find(service, body.model)
-        call.charge(len(body.tokens))
+        _, template = await _require_template(service, body.model)
+        state.charge(len(body.tokens))
         return await on_a_thread(
-            service, call, lambda: JsonResponse({"prompt": template.decode(body.tokens)})
+            service, state, lambda: JsonResponse({"prompt": template.decode(body.tokens)})
         )
 
 
 async def tokenizer_info(request: Request) -> Response:
     """The tokenizer's special tokens and chat template."""
-    backend, template = await _find(Service.of(request), request.query_params.get("model"))
+    backend, template = await _require_template(
+        Service.of(request), request.query_params.get("model")
+    )
     return JsonResponse({**template.describe(), "model_max_length": backend.info().context_length})
 
 

@@ -1,1 +1,1 @@
-"""The application, its sockets, and the owner of every resource."""
+"""The application, its sockets, and the holder of every resource."""

@@ -12,7 +12,8 @@ from backends.contract.errors import RequestError, UnavailableError
 from gateway.dialects.dialect import Dialects
 from gateway.server.middleware import route_path
 from gateway.server.origins import host_of, is_local_host, is_local_origin, is_loopback
-from gateway.serving.call import Call
+from gateway.serving.keys import Client
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 
 _HEALTH = ("/health", "/health/live")
@@ -29,16 +30,20 @@ class ForbiddenError(RequestError):
 
 
 def binds_loopback(host: str) -> bool:
+    """Return whether all addresses of a host are loopback addresses."""
     try:
-        return all(is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
+        addresses = [address for *_, address in socket.getaddrinfo(host, None)]
     except (OSError, UnicodeError):
         return False
+    return all(is_loopback(str(address[0])) for address in addresses)
 
 
 class AccessMiddleware:
     def __init__(self, app: ASGIApp, service: Service, dialects: Dialects) -> None:
         self._dialects = dialects
-        self._app, self._service, self._options = app, service, service.config.server
+        self._app = app
+        self._service = service
+        self._options = service.config.server
         self._is_on_loopback = binds_loopback(self._options.host)
         self._hosts = {host.lower() for host in self._options.allowed_hosts}
 
@@ -47,7 +52,7 @@ class AccessMiddleware:
             if scope["type"] == "http":
                 self._check(scope, route_path(scope))
         except RequestError as error:
-            Call.of(scope).failure = error.code
+            RequestState.of(scope).failure = error.code
             dialect = self._dialects.at(route_path(scope))
             await dialect.error_response(error, {"connection": "close"})(scope, receive, send)
         else:
@@ -64,23 +69,33 @@ class AccessMiddleware:
 
     def _check_access(self, scope: Scope, path: str) -> None:
         headers = Headers(scope=scope)
-        if self._is_on_loopback and not self._service.keyring.accounts:
+        state = RequestState.of(scope)
+        clients = self._service.keyring.clients
+        if not clients and self._is_on_loopback:
             self._check_site(headers)
-        is_open = path in _PAGES or path.startswith("/static/")
-        is_open |= path == "/metrics" and self._options.open_metrics
-        if self._service.keyring.accounts and not is_open:
-            credential = self._dialects.at(path).credential
-            found = map(self._service.keyring.find, credential.keys_in(headers))
-            if (account := next(filter(None, found), None)) is None:
-                message = f"a valid API key is needed, as the header {credential}"
-                raise UnauthorizedError(message, code="invalid_api_key")
-            call, has_rivals = Call.of(scope), len(self._service.keyring.accounts) > 1
-            call.account, call.tenant = account, account.id if has_rivals else ""
-        Call.of(scope).has_access = True
+        if clients and not self._is_open(path):
+            state.client = self._find_client(headers, path)
+            state.tenant = state.client.id if len(clients) > 1 else ""
+        state.has_access = True
+
+    def _is_open(self, path: str) -> bool:
+        """Return whether a path needs no API key."""
+        if path == "/metrics":
+            return self._options.open_metrics
+        return path in _PAGES or path.startswith("/static/")
+
+    def _find_client(self, headers: Headers, path: str) -> Client:
+        credential = self._dialects.at(path).credential
+        for api_key in credential.keys_in(headers):
+            if client := self._service.keyring.find(api_key):
+                return client
+        message = f"a valid API key is needed, as the header {credential}"
+        raise UnauthorizedError(message, code="invalid_api_key")
 
     def _check_site(self, headers: Headers) -> None:
-        """Without a key, this is all that keeps a web page from using a server on loopback."""
-        authority, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        """Refuse foreign web pages. Without keys, nothing else keeps them from loopback."""
+        authority = headers.get("host", "localhost").lower()
+        origin = headers.get("origin")
         host = host_of(authority)
         if not (is_local_host(host) or self._hosts & {host, "*"}):
             message = "the Host header is not loopback; set an API key or --allowed-hosts"

@@ -16,7 +16,7 @@ from gateway.routes import ocr, status, tokenizer
 from gateway.routes import streams as stream_routes
 from gateway.routes.generation import route_of
 from gateway.server.access import AccessMiddleware, binds_loopback
-from gateway.server.middleware import CallMiddleware, route_path
+from gateway.server.middleware import RequestMiddleware, route_path
 from gateway.server.origins import CorsMiddleware
 from gateway.server.web import routes as web
 from gateway.serving.service import Service
@@ -31,23 +31,26 @@ def create_app(
 
     def trusts_local() -> bool:
         # A reload can add the first key.
-        return is_on_loopback and not service.keyring.accounts
+        return is_on_loopback and not service.keyring.clients
 
     middleware = [
         Middleware(CorsMiddleware, options.allowed_origins, trusts_local),
-        Middleware(CallMiddleware, service, dialects),
+        Middleware(RequestMiddleware, service, dialects),
         Middleware(AccessMiddleware, service, dialects),
     ]
     routes: list[Route] = []
     for dialect in dialects.all:
-        routes += [*(route_of(dialect, each) for each in dialect.endpoints), *dialect.routes]
+        routes += [route_of(dialect, endpoint) for endpoint in dialect.endpoints]
+        routes += dialect.routes
     for module in (stream_routes, tokenizer, ocr, status, web):
         routes += module.ROUTES
     app = Starlette(
         routes=routes, middleware=middleware, exception_handlers={HTTPException: _routing_error}
     )
-    app.state.service, app.state.streams = service, streams
-    app.state.recogniser, app.state.dialects = recogniser, dialects
+    app.state.service = service
+    app.state.streams = streams
+    app.state.recogniser = recogniser
+    app.state.dialects = dialects
     return app
 
 

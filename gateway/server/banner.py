@@ -6,8 +6,8 @@ import json
 import shlex
 
 from backends.contract.version import VERSION
+from gateway.serving.model_entry import ModelEntry
 from gateway.serving.service import Service
-from gateway.serving.slot import Slot
 
 _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
@@ -17,22 +17,26 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 
 
 def banner(service: Service, url: str) -> str:
-    slots = service.catalog.slots
+    entries = service.catalog.entries
     first = service.catalog.models[service.catalog.resolve(None)][0]
-    path, fields = _FIRST_REQUESTS[(first.tasks or ("generate",))[0]]
+    task = first.tasks[0] if first.tasks else "generate"
+    path, fields = _FIRST_REQUESTS[task]
     body = {"model": first.name, **fields}
     lines = [f"tidemill {VERSION} is ready at {url}"]
-    lines += [f"  {slot.name}: {_describe(slot)}" for slot in slots]
+    lines += [f"  {entry.name}: {_describe(entry)}" for entry in entries]
     key = ' -H "Authorization: Bearer $KEY"' if service.config.keys else ""
     lines += [f"  curl {url}{path}{key} --json {shlex.quote(json.dumps(body))}"]
     return "\n".join(lines)
 
 
-def _describe(slot: Slot) -> str:
-    if not slot.loaded:
-        return f"cannot load: {slot.load_error}" if slot.load_error else "loads at first use"
-    info = slot.backend.info()
-    parts = [info.description or slot.kind]
-    parts += [f"context {info.context_length}"] if info.context_length else []
-    parts += [f"{form} tool calls"] if (form := info.details.get("tool_format")) else []
-    return ", ".join([*parts, "exact" if info.exact else "not exact"])
+def _describe(entry: ModelEntry) -> str:
+    if not entry.loaded:
+        return f"cannot load: {entry.load_error}" if entry.load_error else "loads at first use"
+    info = entry.backend.info()
+    parts = [info.description or entry.kind]
+    if info.context_length:
+        parts.append(f"context {info.context_length}")
+    if tool_format := info.details.get("tool_format"):
+        parts.append(f"{tool_format} tool calls")
+    parts.append("exact" if info.exact else "not exact")
+    return ", ".join(parts)

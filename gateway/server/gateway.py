@@ -1,4 +1,4 @@
-"""The one owner of a server's resources, on a socket of our own and on Ray alike."""
+"""The one holder of a server's resources, on a socket of our own and on Ray alike."""
 
 from __future__ import annotations
 
@@ -20,13 +20,18 @@ from gateway.streams.registry import StreamRegistry
 
 
 class Gateway:
-    """Make it on the loop that serves `app`. Its life is `load`, `drain`, then `close`."""
+    """A whole server but for its socket.
+
+    Make it on the loop that serves `app`. Its life is `load`, `drain`, then `close`.
+    """
 
     def __init__(self, config: Config) -> None:
         recogniser = _recogniser(config)
         LEDGER.limit = config.server.memory_limit_bytes
-        self._streams = streams = StreamRegistry(config.server, shared=len(config.keys) > 1)
-        self.service = service = Service(config)
+        streams = StreamRegistry(config.server, is_shared=len(config.keys) > 1)
+        service = Service(config)
+        self._streams = streams
+        self.service = service
         move_responses(streams, service.responses)
         service.responses.on_delete = streams.erase_reply
         service.metrics.registry.register(StreamMetrics(streams))
@@ -49,8 +54,7 @@ class Gateway:
 
     def replace_keys(self, keys: tuple[KeyOptions, ...]) -> None:
         self.service.replace_keys(keys)
-        self.service.responses.is_shared = len(keys) > 1
-        self._streams.shared = len(keys) > 1
+        self._streams.is_shared = len(keys) > 1
 
     async def drain(self, hurry: asyncio.Event) -> None:
         await self.service.drain(hurry)
@@ -61,7 +65,8 @@ class Gateway:
 
 
 def _recogniser(config: Config) -> Recogniser:
-    """With the media settings of the first local backend, if there is one."""
-    given = (entry.options for entry in config.backends)
-    options = next((each for each in given if isinstance(each, LocalOptions)), LocalOptions(""))
+    """Make the OCR process, with the media settings of the first local backend, if there is one."""
+    given = (backend.options for backend in config.backends)
+    local = [options for options in given if isinstance(options, LocalOptions)]
+    options = local[0] if local else LocalOptions("")
     return Recogniser(options.media, options.allowed_local_media_path)

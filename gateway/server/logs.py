@@ -13,7 +13,8 @@ class TextFormatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         fields = getattr(record, "fields", {})
-        return " ".join([super().formatMessage(record), *(f"{k}={v}" for k, v in fields.items())])
+        pairs = [f"{name}={value}" for name, value in fields.items()]
+        return " ".join([super().formatMessage(record), *pairs])
 
 
 class JsonFormatter(logging.Formatter):
@@ -34,5 +35,6 @@ def configure_logging(style: str = "text") -> None:
     handler.setFormatter(JsonFormatter() if style.lower() == "json" else TextFormatter())
     for name, level in (("tidemill", logging.INFO), ("uvicorn", logging.WARNING)):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False
         logger.setLevel(level)

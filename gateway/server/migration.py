@@ -11,11 +11,11 @@ from gateway.streams.registry import StreamRegistry
 
 
 def move_responses(streams: StreamRegistry, responses: ResponseStore) -> None:
-    """Each is a finished stream of one event, with a slash before its id and all its input."""
+    """Move each response, which is a stream of one event with a slash before its id."""
     for stream in list(streams.streams.values()):
         if stream.id.startswith("/") and stream.events:
             items = orjson.loads(stream.origin.body)["input"]
             response = NamedEvents().payload(stream.events[0])["response"]
             turn = Turn(orjson.dumps(items), orjson.dumps(response))
-            if responses.add(stream.owner, stream.id.removeprefix("/"), None, turn):
+            if responses.add(stream.client_id, stream.id.removeprefix("/"), None, turn):
                 streams.remove(stream)

@@ -19,7 +19,7 @@ _EXPOSED = ("x-request-id", "x-tidemill-backend", "x-tidemill-ignored", "retry-a
 
 
 def host_of(authority: str) -> str:
-    """Returns the host without its port, or "" if there is none."""
+    """Return the host without its port, or "" if there is none."""
     try:
         return urlsplit(f"//{authority}").hostname or ""
     except ValueError:
@@ -34,12 +34,12 @@ def is_loopback(host: str) -> bool:
 
 
 def is_local_host(host: str) -> bool:
-    """Whether this is a name that no foreign site can point at this machine."""
+    """Return whether this is a name that no foreign site can point at this machine."""
     return is_loopback(host) or host in _CONTAINER_HOSTS
 
 
 def is_local_origin(origin: str) -> bool:
-    """Whether this is an origin that no foreign web page can have."""
+    """Return whether this is an origin that no foreign web page can have."""
     scheme, separator, authority = origin.lower().partition("://")
     if scheme in ("http", "https"):
         return is_loopback(host_of(authority))

@@ -1,5 +1,7 @@
 """Drops connections that stall or send endless headers, and declines offers of other protocols.
-An ASGI application can do neither."""
+
+An ASGI application can do neither.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +22,7 @@ CATCH_UP_SECONDS = 2.0
 
 
 def drop_stalled_readers(listener: socket.socket, limits: Limits) -> None:
-    """Only the kernel knows whether what we wrote is being read. Connections inherit this."""
+    """Have the kernel drop the listener's connections whose data is not being read."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         milliseconds = int(limits.stall_seconds * 1e3)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
@@ -31,8 +33,11 @@ class HeadersTooLargeError(RequestError):
 
 
 class _DecliningParser:
-    """httptools takes all that follows an offer to upgrade, such as Java's of h2c, for the new
-    protocol. So we parse such a request again without the offer, and then it has its body."""
+    """An HTTP parser that ignores offers to upgrade, such as Java's of h2c.
+
+    httptools takes all that follows an offer for the new protocol. So we parse such a request
+    again without the offer, and then it has its body.
+    """
 
     def __init__(self, protocol: HttpToolsProtocol) -> None:
         self._protocol = protocol
@@ -56,18 +61,25 @@ class _DecliningParser:
             except httptools.HttpParserUpgrade as upgrade:
                 if not self.has_offer:
                     raise
-                data, head = memoryview(data)[upgrade.args[0] :], self._head()
+                data = memoryview(data)[upgrade.args[0] :]
+                head = self._head()
             self._start()
             self._parser.feed_data(head)
 
     def _head(self) -> bytes:
-        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        method = self._parser.get_method()
+        version = self._parser.get_http_version().encode()
         lines = [b"%b %b HTTP/%b" % (method, self._protocol.url, version)]
-        lines += [b"%b: %b" % each for each in self._protocol.headers if each[0] != b"upgrade"]
+        lines += [
+            b"%b: %b" % (name, value)
+            for name, value in self._protocol.headers
+            if name != b"upgrade"
+        ]
         return b"\r\n".join([*lines, b"", b""])
 
 
 def guarded_protocol(limits: Limits, dialect: Dialect) -> type[HttpToolsProtocol]:
+    """Return uvicorn's HTTP protocol, with our limits on headers and on stalled readers."""
     limit = f"{limits.header_bytes} bytes (limits.header_bytes)"
     error = HeadersTooLargeError(f"the headers exceed the limit of {limit}")
     body = orjson.dumps(dialect.errors.render(error))
@@ -79,7 +91,7 @@ def guarded_protocol(limits: Limits, dialect: Dialect) -> type[HttpToolsProtocol
     class GuardedProtocol(HttpToolsProtocol):
         _header_timer: asyncio.TimerHandle | None = None
         _backlog_timer: asyncio.TimerHandle | None = None
-        # Received since the parser last had a head or a piece of body for us. It buffers them all.
+        # Received since the parser last had a head or a chunk of body for us. It buffers them all.
         _unparsed_bytes = 0
         _refused = False
 

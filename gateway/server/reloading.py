@@ -16,12 +16,12 @@ from backends.weights.store import store_state
 from gateway.config.loading import ConfigSource
 from gateway.config.schema import Config
 from gateway.server.gateway import Gateway
-from gateway.serving.loader import on_a_daemon
+from gateway.serving.loader import run_on_daemon_thread
 
 log = logging.getLogger("tidemill.config")
 
 _STORE_SECONDS = 2.0
-_OF_KEYS = ("api_key", "api_key_file")
+_KEY_SETTINGS = ("api_key", "api_key_file")
 
 
 async def reload_keys_when(
@@ -32,7 +32,7 @@ async def reload_keys_when(
         await asked.wait()
         asked.clear()
         try:
-            keys = await on_a_daemon(source.read_keys)
+            keys = await run_on_daemon_thread(source.read_keys)
             if gateway.service.config.keys and not keys:
                 raise StartupError("it has no keys, and only a restart may open the server to all")
         except Exception as error:
@@ -46,11 +46,12 @@ async def reload_keys_when(
 async def reload_backends_when(
     asked: asyncio.Event, gateway: Gateway, source: ConfigSource
 ) -> NoReturn:
+    """Take over the backends whenever `asked` is set."""
     while True:
         await asked.wait()
         asked.clear()
         try:
-            config = await on_a_daemon(source.read)
+            config = await run_on_daemon_thread(source.read)
             await gateway.service.replace_backends(config.backends)
         except Exception as error:
             _log_failure("The backends are not reloaded, and the old ones go on", error)
@@ -62,8 +63,10 @@ async def reload_backends_when(
 
 
 async def watch_store(changed: asyncio.Event, since: object) -> NoReturn:
+    """Set `changed` whenever the store of models changes."""
     while True:
-        if (state := await on_a_daemon(store_state)) != since:
+        state = await run_on_daemon_thread(store_state)
+        if state != since:
             since = state
             changed.set()
         await asyncio.sleep(_STORE_SECONDS)
@@ -75,9 +78,11 @@ def _log_failure(outcome: str, error: Exception) -> None:
 
 
 def _needing_restart(running: Config, wanted: Config) -> list[str]:
-    return [
-        each.name
-        for old, new in ((running.server, wanted.server), (running.limits, wanted.limits))
-        for each in fields(old)
-        if getattr(old, each.name) != getattr(new, each.name) and each.name not in _OF_KEYS
-    ]
+    """Name the changed settings that a reload does not take over."""
+    names = []
+    for old, new in ((running.server, wanted.server), (running.limits, wanted.limits)):
+        for setting in fields(old):
+            is_changed = getattr(old, setting.name) != getattr(new, setting.name)
+            if is_changed and setting.name not in _KEY_SETTINGS:
+                names.append(setting.name)
+    return names

@@ -37,7 +37,7 @@ _MOST_FILES_ON_MACOS = 10240
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
-        """uvicorn's own handlers end by raising the signal again, which is no clean exit."""
+        """Install no handlers: uvicorn's raise the signal again, which is no clean exit."""
         yield
 
     async def on_tick(self, counter: int) -> bool:
@@ -49,6 +49,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(source: ConfigSource) -> None:
+    """Run the server until a signal stops it."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     config = source.read()
     configure_logging(config.server.log_format)
@@ -60,7 +61,7 @@ def serve(source: ConfigSource) -> None:
 
 
 def _allow_many_connections() -> None:
-    """The usual 1,024 open files are too few to refuse a flood politely."""
+    """Raise the limit on open files. The usual 1,024 are too few to refuse a flood politely."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS reports no limit, and refuses to be taken at its word.
     wanted = _MOST_FILES_ON_MACOS if most == resource.RLIM_INFINITY else most
@@ -83,7 +84,8 @@ def _url(listener: socket.socket) -> str:
 
 
 async def _run(config: Config, listener: socket.socket, source: ConfigSource) -> None:
-    gateway, turnstile = Gateway(config), Turnstile()
+    gateway = Gateway(config)
+    turnstile = Turnstile()
     server = _Server(
         uvicorn.Config(
             gateway.app,
@@ -98,15 +100,10 @@ async def _run(config: Config, listener: socket.socket, source: ConfigSource) ->
             timeout_graceful_shutdown=1,
         )
     )
-    stop, hurry, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
-    # A second Ctrl-C cuts the draining short.
-    loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
-    reload, had_terminal = asyncio.Event(), os.isatty(2)
-    # The same signal tells that a terminal has closed.
-    loop.add_signal_handler(
-        signal.SIGHUP, lambda: (stop if had_terminal and not os.isatty(2) else reload).set()
-    )
+    stop = asyncio.Event()
+    hurry = asyncio.Event()
+    reload = asyncio.Event()
+    _handle_signals(stop, hurry, reload)
     drop_stalled_readers(listener, config.limits)
     listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
     serving = asyncio.create_task(server.serve(listeners))
@@ -123,9 +120,32 @@ async def _run(config: Config, listener: socket.socket, source: ConfigSource) ->
         await loading
 
 
+def _handle_signals(stop: asyncio.Event, hurry: asyncio.Event, reload: asyncio.Event) -> None:
+    had_terminal = os.isatty(2)
+
+    def on_interrupt() -> None:
+        # A second Ctrl-C cuts the draining short.
+        if stop.is_set():
+            hurry.set()
+        stop.set()
+
+    def on_hangup() -> None:
+        # The signal that asks for a reload also tells that a terminal has closed.
+        if had_terminal and not os.isatty(2):
+            stop.set()
+        else:
+            reload.set()
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, on_interrupt)
+    loop.add_signal_handler(signal.SIGHUP, on_hangup)
+
+
 async def _keep_loaded(
     gateway: Gateway, url: str, reload: asyncio.Event, source: ConfigSource
 ) -> None:
+    """Load the models, and then take over each change of the config."""
     reload_backends = asyncio.Event()
     # Keys can change while the first models still load.
     keys = asyncio.create_task(reload_keys_when(reload, gateway, source, done=reload_backends))
@@ -134,7 +154,8 @@ async def _keep_loaded(
         print(banner(gateway.service, url), flush=True)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(reload_backends_when(reload_backends, gateway, source))
-            if (state := gateway.service.config.store_state) is not None:
+            state = gateway.service.config.store_state
+            if state is not None:
                 tasks.create_task(watch_store(reload_backends, state))
     finally:
         keys.cancel()

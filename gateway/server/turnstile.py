@@ -19,6 +19,8 @@ _MOST_HELD_BYTES = 64 << 10
 
 
 class Turnstile:
+    """A line of connections, of which a few proceed in each turn of the event loop."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._line: deque[Callable[[], None]] = deque()
@@ -26,7 +28,7 @@ class Turnstile:
         self._turn_ends: asyncio.Handle | None = None
 
     def before(self, protocol: type[asyncio.Protocol]) -> type[asyncio.Protocol]:
-        """A stand-in for the protocol class, whose connections come through here."""
+        """Return a stand-in for the protocol class, whose connections come through here."""
 
         def connection(**arguments: Any) -> _Connection:
             self._accepts += 1
@@ -36,12 +38,15 @@ class Turnstile:
 
     def enter(self, proceed: Callable[[], None], *, first: bool = False) -> None:
         """Call `proceed` now if this turn of the loop has room, else in a later one, in order."""
-        self._turn_ends = self._turn_ends or self._loop.call_soon(self._next_turn)
-        if self._line or self._passes >= PASSES_PER_TURN:
-            (self._line.appendleft if first else self._line.append)(proceed)
-        else:
+        if self._turn_ends is None:
+            self._turn_ends = self._loop.call_soon(self._next_turn)
+        if not self._line and self._passes < PASSES_PER_TURN:
             self._passes += 1
             proceed()
+        elif first:
+            self._line.appendleft(proceed)
+        else:
+            self._line.append(proceed)
 
     async def emptied(self) -> None:
         """Wait for those who are in line now."""
@@ -52,19 +57,21 @@ class Turnstile:
     def _next_turn(self) -> None:
         # A probe cannot be told from the rest until it is accepted, so a backlog goes first.
         room = 1 if self._accepts >= ACCEPTS_PER_TURN else PASSES_PER_TURN
-        self._passes, self._accepts = min(room, len(self._line)), 0
+        self._passes = min(room, len(self._line))
+        self._accepts = 0
         self._turn_ends = self._loop.call_soon(self._next_turn) if self._line else None
         for _ in range(self._passes):
             self._line.popleft()()
 
 
 class _Connection(asyncio.Protocol):
-    """Does as little as it can until its turn: even the HTTP protocol is made only then."""
+    """A connection that only buffers until its turn. Even its HTTP protocol is made only then."""
 
     __slots__ = ("_held", "_http", "_in_line", "_make_http", "_transport", "_turnstile")
 
     def __init__(self, turnstile: Turnstile, make_http: Callable[[], asyncio.Protocol]) -> None:
-        self._turnstile, self._make_http = turnstile, make_http
+        self._turnstile = turnstile
+        self._make_http = make_http
         self._http: asyncio.Protocol | None = None
         self._held = b""
         self._in_line = False
@@ -96,7 +103,8 @@ class _Connection(asyncio.Protocol):
         self._proceed()
 
     def _proceed(self) -> None:
-        data, self._held = self._held, b""
+        data = self._held
+        self._held = b""
         if self._transport.is_closing():
             return
         if len(data) > _MOST_HELD_BYTES:

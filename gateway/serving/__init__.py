@@ -1,1 +1,1 @@
-"""Keys, the served models, the choice of a backend, and metrics."""
+"""Clients, the served models, admission, the choice of a backend, and metrics."""

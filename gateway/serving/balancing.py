@@ -4,61 +4,70 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 from backends.chat.messages.parts import KIND_OF_PART, source_of
-from backends.contract.request import Chat, GenerationRequest
-from gateway.serving.slot import Slot
+from backends.contract.messages import Message, parts_of
+from backends.contract.request import Chat, GenerationRequest, Prompt
+from gateway.serving.model_entry import ModelEntry
 
 # A backend that probably holds the prefix is preferred until it has this many more sequences.
 AFFINITY_SLACK = 3
-_PREFIX_CHARACTERS, _PREFIX_MESSAGES = 512, 8
+# No more of a prompt is looked at, since this runs on the event loop.
+_MOST_CHARACTERS = 512
+_MOST_ITEMS = 8
 
 
-def _opening(content: Any) -> str:
-    """Without looking at more of it than that: this runs on the event loop."""
-    parts = content[:_PREFIX_MESSAGES] if isinstance(content, list) else [{"text": content}]
-    pieces = (
-        source_of(each) if each.get("type") in KIND_OF_PART else each.get("text") for each in parts
-    )
-    return "".join((piece or "")[:_PREFIX_CHARACTERS] for piece in pieces)
+def candidates(entries: Sequence[ModelEntry], request: GenerationRequest) -> list[ModelEntry]:
+    """Return the backends to try, in order."""
+    if len(entries) == 1:
+        return list(entries)
+    usable = [entry for entry in entries if entry.is_worth_trying and not entry.breaker.is_open]
+    key = _affinity_key(request)
+    least_running = min((entry.observed.running for entry in usable), default=0)
 
-
-def _prefix(request: GenerationRequest) -> bytes:
-    """What stays the same from one turn of a conversation to the next."""
-    prompt = request.prompts[0]
-    if isinstance(prompt, Chat):
-        text = ""
-        for message in prompt.messages[:_PREFIX_MESSAGES]:
-            text += _opening(message.get("content"))
-            if message["role"] == "user":
-                break
-    else:
-        opening = prompt[:_PREFIX_CHARACTERS]
-        text = opening if isinstance(opening, str) else str([x for x in opening if type(x) is int])
-    return repr(
-        (request.tenant, request.cache_salt[:_PREFIX_CHARACTERS], text[:_PREFIX_CHARACTERS])
-    ).encode()
-
-
-def candidates(slots: Sequence[Slot], request: GenerationRequest) -> list[Slot]:
-    """The backends to try, in order."""
-    if len(slots) == 1:
-        return list(slots)
-    usable = [slot for slot in slots if slot.is_worth_trying and not slot.breaker.is_open]
-    prefix, least = _prefix(request), min((slot.observed.running for slot in usable), default=0)
-
-    def rank(slot: Slot) -> tuple[bool, int, bytes]:
+    def rank(entry: ModelEntry) -> tuple[bool, int, bytes]:
         # Rendezvous hashing: when a backend leaves, only its own prefixes move.
-        affinity = hashlib.sha256(slot.label.encode() + prefix).digest()
-        load = max(slot.observed.running, least + AFFINITY_SLACK)
-        return not slot.takes_newcomers, load, affinity
+        affinity = hashlib.sha256(entry.label.encode() + key).digest()
+        load = max(entry.observed.running, least_running + AFFINITY_SLACK)
+        return not entry.takes_newcomers, load, affinity
 
     return sorted(usable, key=rank)
 
 
-def twins(slots: Sequence[Slot], kind: str, identity: str | None) -> list[Slot]:
-    """Those that would give the same deltas, as far as is known; the most promising first."""
-    alike = (slot for slot in slots if slot.loaded and slot.kind == kind)
-    same = (slot for slot in alike if slot.backend.info().exact_identity == identity)
-    return sorted(same, key=lambda slot: (slot.breaker.is_open, slot.observed.running))
+def twins(entries: Sequence[ModelEntry], kind: str, identity: str | None) -> list[ModelEntry]:
+    """Return the loaded backends of this kind and identity, the most promising first."""
+    loaded = (entry for entry in entries if entry.loaded and entry.kind == kind)
+    same = (entry for entry in loaded if entry.info.exact_identity == identity)
+    return sorted(same, key=lambda entry: (entry.breaker.is_open, entry.observed.running))
+
+
+def _affinity_key(request: GenerationRequest) -> bytes:
+    """Return a key that stays the same from one turn of a conversation to the next."""
+    salt = request.cache_salt[:_MOST_CHARACTERS]
+    opening = _opening_of_prompt(request.prompts[0])[:_MOST_CHARACTERS]
+    return repr((request.sender.tenant, salt, opening)).encode()
+
+
+def _opening_of_prompt(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    if not isinstance(prompt, Chat):
+        # The ids have not been checked yet.
+        return str([token for token in prompt[:_MOST_CHARACTERS] if type(token) is int])
+    opening = ""
+    for message in prompt.messages[:_MOST_ITEMS]:
+        opening += _opening_of_message(message)
+        if message["role"] == "user":
+            break
+    return opening
+
+
+def _opening_of_message(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, str):
+        return content[:_MOST_CHARACTERS]
+    opening = ""
+    for part in parts_of(message)[:_MOST_ITEMS]:
+        text = source_of(part) if part["type"] in KIND_OF_PART else part.get("text")
+        opening += (text or "")[:_MOST_CHARACTERS]
+    return opening

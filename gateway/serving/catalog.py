@@ -11,7 +11,7 @@ from backends.contract.errors import NotFoundError, StartupError
 from backends.weights.store import suggestion
 from gateway.config.schema import BackendEntry
 from gateway.serving.loader import Loader
-from gateway.serving.slot import ReplacedError, Slot
+from gateway.serving.model_entry import ModelEntry, ReplacedError
 
 T = TypeVar("T")
 _EXAMPLES = {
@@ -22,14 +22,24 @@ _EXAMPLES = {
 
 
 class Catalog:
-    def __init__(self, entries: Sequence[BackendEntry], patience_seconds: float) -> None:
-        self._loader = Loader(patience_seconds)
-        self._offer([Slot(index, entry, self._loader) for index, entry in enumerate(entries)])
+    """A model entry for each configured backend. Several may serve one name."""
+
+    def __init__(self, configs: Sequence[BackendEntry], unload_seconds: float) -> None:
+        self.entries: list[ModelEntry] = []
+        self.models: dict[str, list[ModelEntry]] = {}
+        self._loader = Loader(unload_seconds)
+        self._serve(
+            [ModelEntry(index, config, self._loader) for index, config in enumerate(configs)]
+        )
 
     def resolve(self, name: str | None, task: str = "generate") -> str:
-        """Without a name, the first model that is not known to be unfit for the task."""
+        """Return the served name that a request means, or raise `NotFoundError`.
+
+        Without a name, that is the first model that is not known to be unfit for the task.
+        """
         if name is None:
-            return next((each for each in self.slots if each.may_do(task)), self.slots[0]).name
+            able = [entry for entry in self.entries if entry.may_do(task)]
+            return (able or self.entries)[0].name
         # Ollama's clients add this tag, and leave it out.
         for spelling in (name, name.removesuffix(":latest"), f"{name}:latest"):
             if spelling in self.models:
@@ -42,101 +52,117 @@ class Catalog:
         message = f"The model {name!r:.200} does not exist{hint} Served: {', '.join(self.models)}"
         raise NotFoundError(message, param="model", code="model_not_found")
 
-    async def with_slots(self, name: str | None, use: Callable[[list[Slot]], Awaitable[T]]) -> T:
-        """Call `use` with the model's slots, and again if a reload replaces them while it waits."""
+    async def with_entries(
+        self, name: str | None, use: Callable[[list[ModelEntry]], Awaitable[T]]
+    ) -> T:
+        """Run `use` on the model's entries, and again if a reload replaces them while it waits."""
         while True:
             try:
                 return await use(self.models[self.resolve(name)])
             except ReplacedError:
                 continue
 
+    def keep_loaded(self, name: str, seconds: float) -> None:
+        """Set how long a lazy model stays loaded once it is idle."""
+        # A reload may have removed the name.
+        for entry in self.models.get(name, ()):
+            if entry.lazy and entry.loaded:
+                entry.keep_for(seconds)
+
     def advice(self, task: str) -> str:
-        """Which models to ask instead."""
-        able = [slot for slot in self.slots if slot.may_do(task)]
-        if known := dict.fromkeys(slot.name for slot in able if slot.tasks):
-            return f"use {' or '.join(known)}"
+        """Return a phrase that names the models to ask for a task."""
+        able = [entry for entry in self.entries if entry.may_do(task)]
+        surely_able = dict.fromkeys(entry.name for entry in able if entry.tasks)
+        if surely_able:
+            return f"use {' or '.join(surely_able)}"
         if able:
-            return f"try one that is not loaded yet: {', '.join(slot.name for slot in able)}"
+            return f"try one that is not loaded yet: {', '.join(entry.name for entry in able)}"
         return f"nor can any other here. Serve one such as {_EXAMPLES[task]}"
 
     async def load(self) -> None:
-        await _prepare(self.slots)
+        await _prepare(self.entries)
 
-    async def replace(self, entries: Sequence[BackendEntry]) -> None:
-        """Keep the backends that are unchanged. If a new one cannot start, the old ones go on."""
-        kept = await self._unchanged(entries)
-        outgoing = [each for each in self.slots if each not in kept.values()]
+    async def replace(self, configs: Sequence[BackendEntry]) -> None:
+        """Serve these backends, keeping the unchanged. If a new one fails, the old ones go on."""
+        kept = await self._unchanged(configs)
+        outgoing = [entry for entry in self.entries if entry not in kept.values()]
         # Metrics carry a backend's index, so it keeps that wherever it moves in the file.
-        indices = (each for each in count() if each not in {s.index for s in kept.values()})
-        slots = [
-            kept.get(place) or Slot(next(indices), entry, self._loader)
-            for place, entry in enumerate(entries)
+        taken_indices = {entry.index for entry in kept.values()}
+        free_indices = (index for index in count() if index not in taken_indices)
+        entries = [
+            kept.get(position) or ModelEntry(next(free_indices), config, self._loader)
+            for position, config in enumerate(configs)
         ]
-        new = [each for each in slots if each not in self.slots]
-        failed = [each for each in kept.values() if each.load_error]
+        new = [entry for entry in entries if entry not in self.entries]
+        failed = [entry for entry in kept.values() if entry.load_error]
         try:
             await _prepare([*new, *failed], outgoing)
         except BaseException as error:
-            for slot in new:
-                slot.close()
+            for entry in new:
+                entry.close()
             # Otherwise the server is shutting down.
             if isinstance(error, Exception):
-                for slot in outgoing:
-                    await slot.stay()
+                for entry in outgoing:
+                    await entry.stay()
             raise
-        self._offer(slots)
-        for slot in outgoing:
-            slot.retire()
+        self._serve(entries)
+        for entry in outgoing:
+            entry.retire()
 
     async def close(self) -> None:
-        for slot in (*self.slots, *self._loader.residents):
-            slot.close()
+        for entry in (*self.entries, *self._loader.residents):
+            entry.close()
         await self._loader.settled()
 
-    async def _unchanged(self, entries: Sequence[BackendEntry]) -> dict[int, Slot]:
-        """Find the slots whose settings and files are as before, by their places in `entries`."""
-        unmatched = [each for each in self.slots if not await each.files_changed()]
+    async def _unchanged(self, configs: Sequence[BackendEntry]) -> dict[int, ModelEntry]:
+        """Find the entries whose settings and files are as before, by position in `configs`."""
+        unmatched = [entry for entry in self.entries if not await entry.files_changed()]
         kept = {}
-        for place, entry in enumerate(entries):
-            if same := next((each for each in unmatched if each.entry == entry), None):
-                unmatched.remove(same)
-                kept[place] = same
+        for position, config in enumerate(configs):
+            matches = [entry for entry in unmatched if entry.config == config]
+            if matches:
+                kept[position] = matches[0]
+                unmatched.remove(matches[0])
         return kept
 
-    def _offer(self, slots: list[Slot]) -> None:
-        self.slots, self.models = slots, dict[str, list[Slot]]()
-        for slot in slots:
-            for name in slot.names:
-                self.models.setdefault(name, []).append(slot)
+    def _serve(self, entries: list[ModelEntry]) -> None:
+        self.entries = entries
+        self.models = {}
+        for entry in entries:
+            for name in entry.names:
+                self.models.setdefault(name, []).append(entry)
 
 
-async def _prepare(slots: Sequence[Slot], outgoing: Sequence[Slot] = ()) -> None:
-    """A lazy one that fails is reported, and tried again when it is asked for."""
-    for slot in slots:
-        await slot.fetch()
-        _require(slot)
+async def _prepare(entries: Sequence[ModelEntry], outgoing: Sequence[ModelEntry] = ()) -> None:
+    """Fetch the entries' files, and load those that are not lazy."""
+    for entry in entries:
+        await entry.fetch()
+        _raise_if_failed(entry)
     # Before any load, which may have the outgoing ones make way.
-    await _pass_weights_on(outgoing, slots)
-    for slot in slots:
-        if not (slot.lazy or slot.loaded):
-            await slot.load(outgoing)
-            _require(slot)
+    await _pass_weights_on(outgoing, entries)
+    for entry in entries:
+        if not (entry.lazy or entry.loaded):
+            await entry.load(outgoing)
+            _raise_if_failed(entry)
 
 
-async def _pass_weights_on(outgoing: Sequence[Slot], successors: Sequence[Slot]) -> None:
-    """Give each outgoing slot at most one heir, preferably one with its name."""
+async def _pass_weights_on(
+    outgoing: Sequence[ModelEntry], successors: Sequence[ModelEntry]
+) -> None:
+    """Let at most one successor adopt each outgoing entry, preferably one with its name."""
     pairs = [(old, new) for old in outgoing for new in successors]
     pairs.sort(key=lambda pair: pair[0].name != pair[1].name)
-    adopted: set[Slot] = set()
+    adopted: set[ModelEntry] = set()
     for old, new in pairs:
         if old in adopted or new.loaded or new.load_error:
             continue
         await new.adopt(old)
-        _require(new)
+        _raise_if_failed(new)
         if new.loaded:
             adopted.add(old)
 
 
-def _require(slot: Slot) -> None:
-    if slot.load_error and not slot.lazy:
-        raise StartupError(f"cannot serve {slot.name}: {slot.load_error}")
+def _raise_if_failed(entry: ModelEntry) -> None:
+    # A lazy one that fails is reported, and tried again when it is asked for.
+    if entry.load_error and not entry.lazy:
+        raise StartupError(f"cannot serve {entry.name}: {entry.load_error}")

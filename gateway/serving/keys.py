@@ -1,4 +1,4 @@
-"""API keys and their limits."""
+"""API keys, and the limits of the clients that they name."""
 
 from __future__ import annotations
 
@@ -13,66 +13,86 @@ from backends.contract.errors import OverloadedError
 from gateway.config.schema import KeyOptions
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()
+def _digest(api_key: str) -> bytes:
+    return hashlib.sha256(api_key.encode()).digest()
 
 
-class Account:
-    """What one key is using. Tokens refill evenly, and a running request may overdraw them."""
+class Client:
+    """The holder of one API key, and what they are using.
+
+    Tokens are charged as a debt that is repaid evenly, so a running request may overdraw them.
+    """
 
     def __init__(self, options: KeyOptions, number: int) -> None:
-        self.digest = _digest(options.key)
+        self.key_digest = _digest(options.key)
         # Stays the same across restarts and replicas, and does not reveal the key.
-        self.id = hashlib.sha256(b"account" + self.digest).hexdigest()[:24]
-        self._requests = 0
-        self._debt, self._debt_at = 0.0, time.monotonic()
+        self.id = hashlib.sha256(b"account" + self.key_digest).hexdigest()[:24]
+        self._running_requests = 0
+        self._debt = 0.0
+        self._debt_updated_at = time.monotonic()
         self.configure(options, number)
 
     def configure(self, options: KeyOptions, number: int) -> None:
         self.name = options.name or f"key-{number}"
-        self._max_concurrency, self._per_minute = options.max_concurrency, options.tokens_per_minute
+        self._max_concurrency = options.max_concurrency
+        self._tokens_per_minute = options.tokens_per_minute
 
     def charge(self, tokens: int) -> None:
-        if self._per_minute:
-            now = time.monotonic()
-            repaid = (now - self._debt_at) * self._per_minute / 60
-            self._debt, self._debt_at = max(0.0, self._debt - repaid) + tokens, now
+        if not self._tokens_per_minute:
+            return
+        now = time.monotonic()
+        repaid = (now - self._debt_updated_at) * self._tokens_per_minute / 60
+        self._debt = max(0.0, self._debt - repaid) + tokens
+        self._debt_updated_at = now
 
     @contextmanager
     def admit(self) -> Iterator[None]:
-        self._check_limits()
-        self._requests += 1
+        """Count one running request, or raise `OverloadedError`."""
+        self._check_concurrency()
+        self._check_tokens()
+        self._running_requests += 1
         try:
             yield
         finally:
-            self._requests -= 1
+            self._running_requests -= 1
 
-    def _check_limits(self) -> None:
-        if self._max_concurrency and self._requests >= self._max_concurrency:
+    def _check_concurrency(self) -> None:
+        if self._max_concurrency and self._running_requests >= self._max_concurrency:
             message = f"this key is at its limit of {self._max_concurrency} concurrent requests"
             raise OverloadedError(f"{message} (max_concurrency)", code="rate_limit_exceeded")
+
+    def _check_tokens(self) -> None:
+        limit = self._tokens_per_minute
+        # This repays what is due.
         self.charge(0)
-        if self._per_minute and self._debt >= self._per_minute:
-            message = f"this key has used its limit of {self._per_minute} tokens a minute"
+        if limit and self._debt >= limit:
+            message = f"this key has used its limit of {limit} tokens a minute"
             error = OverloadedError(f"{message} (tokens_per_minute)", code="rate_limit_exceeded")
-            error.retry_after = math.floor((self._debt / self._per_minute - 1) * 60) + 1
+            minutes_overdrawn = self._debt / limit - 1
+            error.retry_after = math.floor(minutes_overdrawn * 60) + 1
             raise error
 
 
 class Keyring:
+    """All clients."""
+
     def __init__(self, keys: Sequence[KeyOptions]) -> None:
-        self.accounts: list[Account] = []
+        self.clients: list[Client] = []
         self.replace(keys)
 
     def replace(self, keys: Sequence[KeyOptions]) -> None:
-        """A key that stays keeps what it has used."""
-        known, self.accounts = {each.digest: each for each in self.accounts}, []
+        """Take over new keys. A client whose key stays keeps what it has used."""
+        known = {client.key_digest: client for client in self.clients}
+        self.clients = []
         for number, options in enumerate(keys, 1):
-            self.accounts.append(known.get(_digest(options.key)) or Account(options, number))
-            self.accounts[-1].configure(options, number)
+            client = known.get(_digest(options.key)) or Client(options, number)
+            client.configure(options, number)
+            self.clients.append(client)
 
-    def find(self, key: str) -> Account | None:
-        """Takes the same time whichever key matches, and however nearly."""
-        digest = _digest(key)
-        matches = [each for each in self.accounts if hmac.compare_digest(each.digest, digest)]
+    def find(self, api_key: str) -> Client | None:
+        """Return the key's client, in the same time whichever key matches, and however nearly."""
+        digest = _digest(api_key)
+        matches = [
+            client for client in self.clients if hmac.compare_digest(client.key_digest, digest)
+        ]
         return matches[0] if matches else None

@@ -34,14 +34,14 @@ class Resident(Protocol):
 
     @property
     def idle_since(self) -> float:
-        """Infinite while it is in use."""
+        """The time at which its last user left, or infinity while it has one."""
 
     @property
     def is_evictable(self) -> bool: ...
 
     @property
     def weights_must_stay(self) -> bool:
-        """Whether it shares them with a model that cannot be evicted."""
+        """Whether it shares its weights with a model that cannot be evicted."""
 
     async def vacate(self) -> None: ...
 
@@ -51,10 +51,15 @@ class Resident(Protocol):
 
 
 class Loader:
-    def __init__(self, patience_seconds: float) -> None:
+    """Knows which models are loaded, and evicts some for another.
+
+    `unload_seconds` is how long it waits for a busy one.
+    """
+
+    def __init__(self, unload_seconds: float) -> None:
         self.residents: set[Resident] = set()
-        self._patience_seconds = patience_seconds
-        self._turn = asyncio.Lock()
+        self._unload_seconds = unload_seconds
+        self._one_load = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
 
     async def load(
@@ -68,27 +73,31 @@ class Loader:
 
         Returns None if `abandoned` is set before the weights are read. `outgoing` are the models
         that a reload replaces, which make way even if they are not evictable."""
-        async with self._turn:
+        async with self._one_load:
             if abandoned.is_set():
                 return None
             log.info("Loading %s", name)
-            loaded = (each.backend for each in outgoing if each in self.residents)
-            predecessors = [each for each in loaded if type(each) is type(backend)]
-            plan = await on_a_daemon(partial(backend.plan, predecessors))
+            predecessors = [
+                resident.backend
+                for resident in outgoing
+                if resident in self.residents and type(resident.backend) is type(backend)
+            ]
+            plan = await run_on_daemon_thread(partial(backend.plan, predecessors))
             has_room = False
             try:
                 has_room = await self._make_room_unless(abandoned, plan, outgoing)
             finally:
                 if not has_room:
-                    await on_a_daemon(backend.drop_plan)
+                    await run_on_daemon_thread(backend.drop_plan)
             if not has_room:
                 log.info("Not loading %s: no request waits for it any more", name)
                 return None
-            await on_a_daemon(backend.load)
+            await run_on_daemon_thread(backend.load)
             return plan
 
     def unload(self, backend: Backend) -> None:
-        self._closing.add(task := asyncio.create_task(_close(backend)))
+        task = asyncio.create_task(_close(backend))
+        self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
     async def settled(self) -> None:
@@ -99,6 +108,7 @@ class Loader:
     async def _make_room_unless(
         self, abandoned: asyncio.Event, plan: MemoryPlan, outgoing: Collection[Resident]
     ) -> bool:
+        """Make room for the plan, and return True, unless `abandoned` is set first."""
         making_room = asyncio.create_task(self._make_room(plan, outgoing))
         leaving = asyncio.create_task(abandoned.wait())
         try:
@@ -115,34 +125,38 @@ class Loader:
     async def _make_room(self, plan: MemoryPlan, outgoing: Collection[Resident]) -> None:
         while True:
             await self.settled()
-            shortages = await on_a_daemon(plan.shortages)
+            shortages = await run_on_daemon_thread(plan.shortages)
             if shortages and self._closing:
                 continue
-            resident = self._first_to_go(shortages, outgoing)
+            resident = self._next_to_evict(shortages, outgoing)
             if resident is None:
                 return
             await self._evict(resident, is_outgoing=resident in outgoing)
 
-    def _first_to_go(self, shortages: set[str], outgoing: Collection[Resident]) -> Resident | None:
+    def _next_to_evict(
+        self, shortages: set[str], outgoing: Collection[Resident]
+    ) -> Resident | None:
+        """Choose an idle model if there is one, else an outgoing one, else a busy one."""
+
+        def would_help(resident: Resident) -> bool:
+            may_go = resident.is_evictable or resident in outgoing
+            frees_memory = bool(resident.plan.memories & shortages)
+            return may_go and frees_memory and not resident.weights_must_stay
+
         def rank(resident: Resident) -> tuple[int, float]:
             if resident in outgoing:
                 return 1, resident.idle_since
-            # No client waits because of an idle model's going.
             is_idle = math.isfinite(resident.idle_since)
             return 0 if is_idle else 2, resident.idle_since
 
-        able = (each for each in self.residents if each.is_evictable or each in outgoing)
-        useful = (
-            each for each in able if each.plan.memories & shortages and not each.weights_must_stay
-        )
-        return min(useful, key=rank, default=None)
+        return min(filter(would_help, self.residents), key=rank, default=None)
 
     async def _evict(self, resident: Resident, *, is_outgoing: bool) -> None:
         try:
-            async with asyncio.timeout(self._patience_seconds):
+            async with asyncio.timeout(self._unload_seconds):
                 await (resident.hand_over() if is_outgoing else resident.vacate())
         except TimeoutError:
-            busy = f"{resident.name}, which has been busy for {self._patience_seconds:g} s"
+            busy = f"{resident.name}, which has been busy for {self._unload_seconds:g} s"
             raise StartupError(f"it needs the memory of {busy} (limits.unload_seconds)") from None
 
 
@@ -153,8 +167,8 @@ async def _close(backend: Backend) -> None:
         log.exception("A backend failed to close")
 
 
-async def on_a_daemon(work: Callable[[], T]) -> T:
-    """Unlike a pool's thread, it does not keep Ctrl-C waiting for a download."""
+async def run_on_daemon_thread(work: Callable[[], T]) -> T:
+    """Do work on a thread that, unlike a pool's, does not keep Ctrl-C waiting for a download."""
     result = concurrent.futures.Future[T]()
     result.set_running_or_notify_cancel()
 

@@ -11,30 +11,12 @@ from prometheus_client.registry import Collector
 
 from backends.runtime.ledger import LEDGER
 from gateway.serving.memory import RequestMemory
-from gateway.serving.slot import Slot
+from gateway.serving.model_entry import ModelEntry
 from scheduler.stats import Stats
 
 LABELS = ("model_name", "engine")
-_SECONDS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    20,
-    40,
-    80,
-    160,
-    640,
-)
+_SHORT_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
+_SECONDS = (*_SHORT_SECONDS, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 50000, 200000)
 
 _GAUGES = {
@@ -61,32 +43,35 @@ _COUNTERS = {
     "tidemill_disk_written_bytes": ("disk_written_bytes", "Bytes written to kv_cache_dir."),
     "tidemill_disk_errors": ("disk_errors", "Its files that were damaged or could not be written."),
 }
-_STATES: dict[str, tuple[Callable[[Slot, Stats], float], str]] = {
+_STATES: dict[str, tuple[Callable[[ModelEntry, Stats], float], str]] = {
     "vllm:kv_cache_usage_perc": (
         lambda _, counts: counts.cache_usage,
         "The share of the cache in use, from 0 to 1.",
     ),
-    "tidemill_backend_ready": (lambda slot, _: slot.can_serve, "1 if the backend can serve."),
-    "tidemill_backend_loaded": (lambda slot, _: slot.loaded, "1 while its model is loaded."),
+    "tidemill_backend_ready": (lambda entry, _: entry.can_serve, "1 if the backend can serve."),
+    "tidemill_backend_loaded": (lambda entry, _: entry.loaded, "1 while its model is loaded."),
     "tidemill_requests_awaiting_load": (
-        lambda slot, _: slot.awaiting_load,
+        lambda entry, _: entry.awaiting_load,
         "Requests that wait for its model to load, or to make way for another.",
     ),
-    "tidemill_breaker_open": (lambda slot, _: slot.breaker.is_open, "1 after repeated failures."),
+    "tidemill_breaker_open": (lambda entry, _: entry.breaker.is_open, "1 after repeated failures."),
     "tidemill_cpu_fallback": (
-        lambda slot, _: slot.loaded and bool(slot.backend.info().fallback_reason),
+        lambda entry, _: entry.loaded and bool(entry.backend.info().fallback_reason),
         "1 while the CPU stands in for a GPU.",
     ),
 }
 
 
-def labels_of(slot: Slot) -> tuple[str, str]:
-    return slot.name, str(slot.index)
+def labels_of(entry: ModelEntry) -> tuple[str, str]:
+    return entry.name, str(entry.index)
 
 
 class Metrics(Collector):
-    def __init__(self, slots: list[Slot], memory: RequestMemory) -> None:
-        self._memory, self._histograms = memory, list[Histogram]()
+    """Has the histograms and counters of requests, and collects the backends' own counts."""
+
+    def __init__(self, entries: list[ModelEntry], memory: RequestMemory) -> None:
+        self._memory = memory
+        self._histograms = list[Histogram]()
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -125,28 +110,28 @@ class Metrics(Collector):
         self.responses = Counter(
             "tidemill_http_responses", "HTTP responses.", ("route", "status"), registry=registry
         )
-        self.follow(slots)
+        self.follow(entries)
 
-    def follow(self, slots: list[Slot]) -> None:
-        """Their series begin at zero, so that the first request shows as an increase."""
-        self._slots = slots
-        for slot, histogram in product(slots, self._histograms):
-            histogram.labels(*labels_of(slot))
-        for slot, outcome in product(slots, ("continued", "lost")):
-            self.continuations.labels(*labels_of(slot), outcome)
+    def follow(self, entries: list[ModelEntry]) -> None:
+        """Report on these entries. Their series begin at 0, so a first request shows as a rise."""
+        self._entries = entries
+        for entry, histogram in product(entries, self._histograms):
+            histogram.labels(*labels_of(entry))
+        for entry, outcome in product(entries, ("continued", "lost")):
+            self.continuations.labels(*labels_of(entry), outcome)
 
     def collect(self) -> Iterator[Metric]:
-        stats = {slot: slot.stats() for slot in self._slots}
+        stats = {entry: entry.stats() for entry in self._entries}
         for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (attribute, meaning) in table.items():
                 family = family_type(name, meaning, labels=LABELS)
-                for slot, counts in stats.items():
-                    family.add_metric(labels_of(slot), getattr(counts, attribute))
+                for entry, counts in stats.items():
+                    family.add_metric(labels_of(entry), getattr(counts, attribute))
                 yield family
         for name, (measure, meaning) in _STATES.items():
             gauge = GaugeMetricFamily(name, meaning, labels=LABELS)
-            for slot, counts in stats.items():
-                gauge.add_metric(labels_of(slot), measure(slot, counts))
+            for entry, counts in stats.items():
+                gauge.add_metric(labels_of(entry), measure(entry, counts))
             yield gauge
         yield self._cache_config()
         meaning = "What requests hold, as counted against request_memory."
@@ -157,8 +142,9 @@ class Metrics(Collector):
     def _cache_config(self) -> Metric:
         names = (*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching")
         family = GaugeMetricFamily("vllm:cache_config_info", "The KV cache.", labels=names)
-        for slot in self._slots:
-            if slot.loaded and (config := slot.backend.info().details.get("scheduler")):
+        for entry in self._entries:
+            config = entry.info.details.get("scheduler")
+            if entry.loaded and config:
                 values = (config[key] for key in ("block_size", "blocks", "enable_prefix_caching"))
-                family.add_metric((*labels_of(slot), *map(str, values)), 1)
+                family.add_metric((*labels_of(entry), *map(str, values)), 1)
         return family

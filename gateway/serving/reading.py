@@ -1,51 +1,64 @@
-"""From a request to its body, with its memory accounted for and its parsing off the event loop."""
+"""Reads a request's body, with its memory counted and its parsing off the event loop."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from starlette.requests import Request
 
+from gateway.http.attachments import find_attachments
 from gateway.http.body import read_body
-from gateway.http.documents import count_values, measure_text, parse_object
+from gateway.http.documents import Json, count_values, measure_text, parse_object
 from gateway.http.fields import M, WireModel
-from gateway.serving.call import Call
-from gateway.serving.memory import BODY_BYTE, JSON_VALUE
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 
 _BYTES_PER_TOKEN = 4
 
 
 async def read_bytes(request: Request) -> bytes:
-    service, call = Service.of(request), Call.of(request.scope)
-    hold = service.allowance_of(call).hold
-    body = await read_body(request, service.limits, lambda size: hold(size * BODY_BYTE))
-    call.body_bytes = len(body)
+    """Read the body as it is."""
+    service = Service.of(request)
+    state = RequestState.of(request.scope)
+    body = await read_body(request, service.limits, service.allowance_of(state).hold_body)
+    state.body_bytes = len(body)
     return body
 
 
-async def read_document(request: Request, kind: type[WireModel]) -> dict[str, Any]:
+async def read_document(request: Request, body_type: type[WireModel]) -> Json:
+    """Read the body as a JSON object within the limits. Its fields are not validated yet."""
     body = await read_bytes(request)
-    return await parse_document(Service.of(request), Call.of(request.scope), body, kind)
+    return await load_document(Service.of(request), RequestState.of(request.scope), body, body_type)
 
 
-async def parse_document(
-    service: Service, call: Call, body: bytes, kind: type[WireModel]
-) -> dict[str, Any]:
-    allowance, limits, call.body_bytes = service.allowance_of(call), service.limits, len(body)
+async def read_fields(request: Request, body_type: type[M]) -> M:
+    """Read and validate the body."""
+    service = Service.of(request)
+    state = RequestState.of(request.scope)
+    document = await read_document(request, body_type)
+    return await service.work(state, lambda: service.validate(state, body_type, document))
 
-    def work() -> dict[str, Any]:
-        allowance.hold((values := count_values(body, limits)) * JSON_VALUE)
-        document = kind.respelled(parse_object(body, limits))
-        text_bytes = measure_text(document, kind.media_in(document), limits, kind.text_limit)
+
+def count_as_body(service: Service, state: RequestState, size: int) -> None:
+    """Count bytes that a request has brought in from a store as if it had sent them."""
+    state.body_bytes += size
+    service.allowance_of(state).hold_body(size)
+
+
+async def load_document(
+    service: Service, state: RequestState, body: bytes, body_type: type[WireModel]
+) -> Json:
+    """Parse the bytes of a body, and check the limits on its values and its text."""
+    state.body_bytes = len(body)
+    allowance = service.allowance_of(state)
+    limits = service.limits
+
+    def load() -> Json:
+        values = count_values(body, limits)
+        allowance.hold_json_values(values)
+        document = body_type.respelled(parse_object(body, limits))
+        attachments = find_attachments(document, body_type.attachments)
+        text_bytes = measure_text(document, attachments, limits, body_type.text_limit)
         # A prompt of token ids has a value for each.
-        call.estimated_tokens = max(text_bytes // _BYTES_PER_TOKEN, values)
+        state.estimated_tokens = max(text_bytes // _BYTES_PER_TOKEN, values)
         return document
 
-    return await service.work(call, work)
-
-
-async def read_fields(request: Request, kind: type[M]) -> M:
-    service, call = Service.of(request), Call.of(request.scope)
-    document = await read_document(request, kind)
-    return await service.work(call, lambda: service.parse(kind, document, call))
+    return await service.work(state, load)

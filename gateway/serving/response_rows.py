@@ -2,6 +2,7 @@
 
 A row has only its own turn's input, and names the response that it continues. A response that is
 deleted or has expired is hidden at once, and its row goes when no other row continues it.
+The column `owner` holds a client's id.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from scheduler.shares import share_of
 
 APPLICATION_ID = 0x74696472
 VERSION = 1
@@ -47,6 +50,8 @@ _BUSY_SECONDS = 10
 
 @dataclass(frozen=True)
 class Turn:
+    """One stored response with its own input."""
+
     # A JSON list of the input items that this turn added.
     input: bytes
     # The response object, as JSON.
@@ -58,15 +63,15 @@ class Turn:
 
 
 class NoRoomError(Exception):
-    pass
+    """A response does not fit its client's share."""
 
 
 class ParentGoneError(Exception):
-    pass
+    """The response that a new one continues has been deleted meanwhile."""
 
 
 class ResponseRows:
-    """For one thread at a time. Any method may raise `sqlite3.Error`."""
+    """The stored responses, for one thread at a time. Any method may raise `sqlite3.Error`."""
 
     def __init__(self, path: Path, keep_seconds: float) -> None:
         self._keep_seconds = keep_seconds
@@ -86,58 +91,65 @@ class ResponseRows:
     def close(self) -> None:
         self._database.close()
 
-    def find(self, owner: str, name: str) -> Turn | None:
+    def find(self, client_id: str, response_id: str) -> Turn | None:
         row = self._database.execute(
             "SELECT input, response FROM responses "
             "WHERE owner = ? AND id = ? AND NOT is_hidden AND stored_at > ?",
-            (owner, name, time.time() - self._keep_seconds),
+            (client_id, response_id, time.time() - self._keep_seconds),
         ).fetchone()
         return Turn(*row) if row else None
 
-    def conversation(self, owner: str, name: str) -> list[Turn]:
-        """The turns up to this response, oldest first. Empty if there is no such response."""
+    def conversation(self, client_id: str, response_id: str) -> list[Turn]:
+        """Return the turns up to this response, oldest first, or none if it is unknown."""
         turns = []
         with self._transaction("DEFERRED"):
-            parent = name if self.find(owner, name) else None
+            parent = response_id if self.find(client_id, response_id) else None
             while parent is not None:
                 query = "SELECT parent, input, response FROM responses WHERE owner = ? AND id = ?"
-                parent, *texts = self._database.execute(query, (owner, parent)).fetchone()
+                parent, *texts = self._database.execute(query, (client_id, parent)).fetchone()
                 turns.append(Turn(*texts))
         return turns[::-1]
 
     def add(
-        self, owner: str, name: str, parent: str | None, turn: Turn, *, room: int, is_shared: bool
+        self,
+        client_id: str,
+        response_id: str,
+        parent: str | None,
+        turn: Turn,
+        *,
+        room: int,
+        is_shared: bool,
     ) -> None:
-        """The owner's oldest responses make way, but only if that makes enough room. If the `room`
-        `is_shared`, an owner may use at most half of what the others leave."""
+        """Store a turn within the client's share of `room`, or raise `NoRoomError`.
+
+        The client's oldest responses make way, but only if that makes enough room.
+        """
         size = turn.size + _OVERHEAD_BYTES
         with self._transaction("IMMEDIATE"):
-            if parent is not None and not self._has_row(owner, parent):
+            if parent is not None and not self._has_row(client_id, parent):
                 raise ParentGoneError
             self._database.execute(
                 "INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?, FALSE, ?, ?, ?)",
-                (owner, name, parent, time.time(), size, turn.input, turn.response),
+                (client_id, response_id, parent, time.time(), size, turn.input, turn.response),
             )
             query = "SELECT total(size) FROM usage WHERE owner != ?"
-            allowed = room - self._value(query, owner)
-            if is_shared:
-                allowed //= 2
-            while self._value("SELECT size FROM usage WHERE owner = ?", owner) > allowed:
+            allowed = share_of(room, self._value(query, client_id), is_shared=is_shared)
+            while self._value("SELECT size FROM usage WHERE owner = ?", client_id) > allowed:
                 oldest = self._database.execute(
                     "SELECT id FROM responses WHERE owner = ? AND NOT is_hidden AND id != ? "
                     "ORDER BY stored_at LIMIT 1",
-                    (owner, name),
+                    (client_id, response_id),
                 ).fetchone()
                 if oldest is None:
                     raise NoRoomError
-                self._hide(owner, oldest[0])
+                self._hide(client_id, oldest[0])
 
-    def delete(self, owner: str, name: str) -> bool:
-        """Tells whether there was such a response."""
+    def delete(self, client_id: str, response_id: str) -> bool:
+        """Delete a response, and return whether there was one."""
         with self._transaction("IMMEDIATE"):
-            if self.find(owner, name) is None:
+            if self.find(client_id, response_id) is None:
                 return False
-            self._hide(owner, name)
+            self._hide(client_id, response_id)
         self._empty_log()
         return True
 
@@ -145,8 +157,8 @@ class ResponseRows:
         query = "SELECT owner, id FROM responses WHERE NOT is_hidden AND stored_at <= ?"
         with self._transaction("IMMEDIATE"):
             expired = self._database.execute(query, (time.time() - self._keep_seconds,)).fetchall()
-            for owner, name in expired:
-                self._hide(owner, name)
+            for client_id, response_id in expired:
+                self._hide(client_id, response_id)
         self._empty_log()
 
     def _prepare(self) -> None:
@@ -154,33 +166,34 @@ class ResponseRows:
             self._database.executescript(_SCHEMA)
         if self._value("PRAGMA application_id") != APPLICATION_ID:
             raise sqlite3.DatabaseError("it belongs to another program")
-        if (version := self._value("PRAGMA user_version")) != VERSION:
+        version = self._value("PRAGMA user_version")
+        if version != VERSION:
             raise sqlite3.DatabaseError(f"it has version {version}; this release reads {VERSION}")
         for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "secure_delete = ON"):
             self._database.execute(f"PRAGMA {pragma}")
 
-    def _hide(self, owner: str, name: str) -> None:
-        """Also deletes the rows that nothing continues any more."""
+    def _hide(self, client_id: str, response_id: str) -> None:
+        """Hide a response, and delete the rows that nothing continues any more."""
         query = "UPDATE responses SET is_hidden = TRUE WHERE owner = ? AND id = ?"
-        self._database.execute(query, (owner, name))
-        while found := self._database.execute(
+        self._database.execute(query, (client_id, response_id))
+        while row := self._database.execute(
             "SELECT parent FROM responses WHERE owner = :owner AND id = :id AND is_hidden "
             "AND NOT EXISTS (SELECT 1 FROM responses WHERE owner = :owner AND parent = :id)",
-            {"owner": owner, "id": name},
+            {"owner": client_id, "id": response_id},
         ).fetchone():
             self._database.execute(
-                "DELETE FROM responses WHERE owner = ? AND id = ?", (owner, name)
+                "DELETE FROM responses WHERE owner = ? AND id = ?", (client_id, response_id)
             )
-            name = found[0]
+            response_id = row[0]
 
     def _empty_log(self) -> None:
-        """The write-ahead log still has the text of deleted rows."""
+        """Empty the write-ahead log, which still has the text of deleted rows."""
         if self._value("PRAGMA wal_checkpoint(TRUNCATE)"):
             raise sqlite3.OperationalError("another program keeps its log from being emptied")
 
-    def _has_row(self, owner: str, name: str) -> bool:
+    def _has_row(self, client_id: str, response_id: str) -> bool:
         query = "SELECT count(*) FROM responses WHERE owner = ? AND id = ?"
-        return self._value(query, owner, name) > 0
+        return self._value(query, client_id, response_id) > 0
 
     def _value(self, query: str, *parameters: str) -> int:
         return int(self._database.execute(query, parameters).fetchone()[0])
@@ -194,7 +207,7 @@ class ResponseRows:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """SQLite does not wait for others when it makes a file's tables or turns its log on."""
+    """Lock out other servers. SQLite does not while it makes tables or turns its log on."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""Keeps finished responses, for later requests to refer to. Only its owner finds a response."""
+"""Keeps finished responses, for later requests to refer to. A client finds only its own."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import TypeVar
 from backends.contract.errors import UnavailableError
 from backends.isolation.shares import Lane
 from gateway.config.schema import ServerOptions
-from gateway.serving.call import Call
+from gateway.serving.request_state import RequestState
 from gateway.serving.response_rows import NoRoomError, ResponseRows, Turn
-from gateway.serving.state import state_folder
+from gateway.serving.state_folder import state_folder
 
 log = logging.getLogger("tidemill.responses")
 
@@ -25,10 +25,12 @@ _EXPIRY_SECONDS = 600
 
 
 class ResponseStore:
+    """Uses the file of stored responses on a thread of its own."""
+
     def __init__(self, options: ServerOptions, *, is_shared: bool) -> None:
-        """It `is_shared` if there are several keys."""
+        # Whether there are several clients.
         self.is_shared = is_shared
-        # Called with the owner and the id of a response that a client deletes.
+        # Called with the ids of a client and of a response that it deletes.
         self.on_delete: Callable[[str, str], None] | None = None
         self._room = options.response_total_bytes
         self._thread = Lane(1)
@@ -57,29 +59,40 @@ class ResponseStore:
         if self._rows:
             await self._thread.run("", self._rows.close)
 
-    async def find(self, call: Call, name: str) -> Turn | None:
-        return await self._ask(call, lambda rows: rows.find(call.owner, name))
+    async def find(self, state: RequestState, response_id: str) -> Turn | None:
+        return await self._query(state, lambda rows: rows.find(state.client_id, response_id))
 
-    async def conversation(self, call: Call, name: str) -> list[Turn]:
-        """The turns up to this response, oldest first. Empty if there is no such response."""
-        return await self._ask(call, lambda rows: rows.conversation(call.owner, name)) or []
+    async def conversation(self, state: RequestState, response_id: str) -> list[Turn]:
+        """Return the turns up to this response, oldest first, or none if it is unknown."""
+        return (
+            await self._query(state, lambda rows: rows.conversation(state.client_id, response_id))
+            or []
+        )
 
-    async def delete(self, call: Call, name: str) -> bool:
-        """Tells whether there was such a response."""
+    async def delete(self, state: RequestState, response_id: str) -> bool:
+        """Delete a response, and return whether there was one."""
         if self.on_delete:
-            self.on_delete(call.owner, name)
-        return bool(await self._ask(call, lambda rows: rows.delete(call.owner, name)))
+            self.on_delete(state.client_id, response_id)
+        return bool(
+            await self._query(state, lambda rows: rows.delete(state.client_id, response_id))
+        )
 
-    async def keep(self, call: Call, name: str, parent: str | None, turn: Turn) -> bool:
-        """Tells whether it is stored. Raises `ParentGoneError` if the parent no longer is."""
-        return await self._thread.run(call.tenant, lambda: self.add(call.owner, name, parent, turn))
+    async def keep(
+        self, state: RequestState, response_id: str, parent: str | None, turn: Turn
+    ) -> bool:
+        """Store a turn, and return whether that worked. It may raise `ParentGoneError`."""
+        return await self._thread.run(
+            state.tenant, lambda: self.add(state.client_id, response_id, parent, turn)
+        )
 
-    def add(self, owner: str, name: str, parent: str | None, turn: Turn) -> bool:
-        """As `keep`, on the calling thread."""
+    def add(self, client_id: str, response_id: str, parent: str | None, turn: Turn) -> bool:
+        """Do what `keep` does, on the calling thread."""
         if self._rows is None:
             return False
         try:
-            self._rows.add(owner, name, parent, turn, room=self._room, is_shared=self.is_shared)
+            self._rows.add(
+                client_id, response_id, parent, turn, room=self._room, is_shared=self.is_shared
+            )
         except NoRoomError:
             log.warning("A response does not fit response_total_bytes, and is not stored")
         except sqlite3.Error as error:
@@ -88,11 +101,12 @@ class ResponseStore:
             return True
         return False
 
-    async def _ask(self, call: Call, work: Callable[[ResponseRows], T]) -> T | None:
-        if (rows := self._rows) is None:
+    async def _query(self, state: RequestState, work: Callable[[ResponseRows], T]) -> T | None:
+        rows = self._rows
+        if rows is None:
             return None
         try:
-            return await self._thread.run(call.tenant, lambda: work(rows))
+            return await self._thread.run(state.tenant, lambda: work(rows))
         except sqlite3.Error as error:
             log.error("The store of responses failed: %s", error)
             raise UnavailableError(f"the store of responses failed: {error}") from error

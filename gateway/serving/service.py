@@ -7,38 +7,39 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from starlette.requests import Request
 
-from backends.contract.errors import UnavailableError, WrongTaskError
-from backends.contract.output import Delta
-from backends.contract.request import GenerationRequest
+from backends.contract.errors import UnavailableError
 from backends.contract.sender import Sender
 from backends.isolation.shares import Lane
 from gateway.config.schema import BackendEntry, Config, KeyOptions
-from gateway.http.fields import M, UnknownFields, parse
-from gateway.serving.call import Call
+from gateway.http.documents import Json
+from gateway.http.fields import M, UnknownFieldLog, validate
 from gateway.serving.catalog import Catalog
-from gateway.serving.dispatch import dispatch
 from gateway.serving.keys import Keyring
-from gateway.serving.memory import CallAllowance, RequestMemory
+from gateway.serving.memory import RequestAllowance, RequestMemory
 from gateway.serving.metrics import Metrics
+from gateway.serving.request_state import RequestState
 from gateway.serving.response_store import ResponseStore
-from gateway.serving.seals import Seal
-from gateway.serving.slot import Slot
-from gateway.serving.transcript import Transcript
+from gateway.serving.seal import Seal
 
 T = TypeVar("T")
-_LAST_WORDS_SECONDS = 2.0
+# Writing so many tokens or logprobs takes about a millisecond, which the event loop can afford.
+LIGHT_WEIGHT = 1000
 # They share the GIL with the event loop, so more would only slow it.
 _THREADS = 2
 _HUGE_BODY_BYTES = 512 << 10
+# The time that interrupted requests get to send their error.
+_ERROR_SECONDS = 2.0
 
 
 class Service:
+    """The models, clients, stores and threads of one server."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.limits = config.limits
@@ -47,14 +48,16 @@ class Service:
         self.catalog = Catalog(config.backends, config.limits.unload_seconds)
         self.keyring = Keyring(config.keys)
         self.memory = RequestMemory(config.limits.request_memory)
-        self.metrics = Metrics(self.catalog.slots, self.memory)
-        self._unknown_fields = UnknownFields()
+        self.metrics = Metrics(self.catalog.entries, self.memory)
         self.started_at = int(time.time())
         self.draining = False
-        self.calls: Counter[Call] = Counter()
-        self._call_numbers = itertools.count()
-        # Apart, so that seconds of one kind do not hold up milliseconds of another.
-        self._large_bodies, self._huge_bodies = Lane(_THREADS), Lane(_THREADS)
+        # Each with the number of `tracking` blocks that it is in.
+        self.open_requests: Counter[RequestState] = Counter()
+        self._request_numbers = itertools.count()
+        self._unknown_fields = UnknownFieldLog()
+        # Apart, so that seconds of one kind of work do not hold up milliseconds of another.
+        self._large_bodies = Lane(_THREADS)
+        self._huge_bodies = Lane(_THREADS)
         self._heavy_replies = Lane(_THREADS)
 
     @staticmethod
@@ -64,122 +67,78 @@ class Service:
 
     def replace_keys(self, keys: tuple[KeyOptions, ...]) -> None:
         self.keyring.replace(keys)
+        self.responses.is_shared = len(keys) > 1
         self.config = replace(self.config, keys=keys)
 
-    async def replace_backends(self, entries: tuple[BackendEntry, ...]) -> None:
+    async def replace_backends(self, backends: tuple[BackendEntry, ...]) -> None:
         """Take over these backends, or raise `StartupError` and keep the old ones."""
-        await self.catalog.replace(entries)
-        self.metrics.follow(self.catalog.slots)
-        self.config = replace(self.config, backends=entries)
+        await self.catalog.replace(backends)
+        self.metrics.follow(self.catalog.entries)
+        self.config = replace(self.config, backends=backends)
 
-    async def work(self, call: Call, work: Callable[[], T]) -> T:
-        """Work that grows with a request's body. Only a small one's is done on the event loop."""
-        if not call.is_large:
-            return work()
-        lane = self._huge_bodies if call.body_bytes >= _HUGE_BODY_BYTES else self._large_bodies
-        return await lane.run(call.tenant, work)
+    async def work(self, state: RequestState, work: Callable[[], T]) -> T:
+        """Do work that grows with all that a request holds: its body and its logprobs.
 
-    async def write(self, call: Call, work: Callable[[], T], *, is_heavy: bool) -> T:
-        """Work that grows with a reply."""
-        return await self._heavy_replies.run(call.tenant, work) if is_heavy else work()
+        Only a small request's is done on the event loop.
+        """
+        if state.body_bytes >= _HUGE_BODY_BYTES:
+            return await self._huge_bodies.run(state.tenant, work)
+        if state.has_large_body:
+            return await self._large_bodies.run(state.tenant, work)
+        scores = state.allowance.scores if state.allowance else 0
+        return await self.write(state, work, is_heavy=scores > LIGHT_WEIGHT)
 
-    def parse(self, kind: type[M], document: dict[str, Any], call: Call) -> M:
-        return parse(kind, document, self.limits, self._unknown_fields, call.ignored.add)
+    async def write(self, state: RequestState, work: Callable[[], T], *, is_heavy: bool) -> T:
+        """Do work that grows with a reply: on a thread if it `is_heavy`."""
+        if is_heavy:
+            return await self._heavy_replies.run(state.tenant, work)
+        return work()
 
-    def allowance_of(self, call: Call) -> CallAllowance:
-        if call.allowance is None:
-            call.allowance = CallAllowance(self.memory, self.limits, call.tenant)
-        return call.allowance
+    def validate(self, state: RequestState, body_type: type[M], document: Json) -> M:
+        """Validate a request's body, and record the fields that will have no effect."""
+        return validate(body_type, document, self.limits, self._unknown_fields, state.ignored)
 
-    def refuse_if_full(self, call: Call, model: object) -> None:
-        """A refusal costs far less before the body is validated, which tells in a flood."""
-        if not isinstance(model, str | None) or (model is None and len(self.catalog.models) > 1):
-            return
-        call.model = self.catalog.resolve(model)
-        only, *others = self.catalog.models[call.model]
-        if not others and only.status == "ready":
-            only.backend.check_room()
+    def allowance_of(self, state: RequestState) -> RequestAllowance:
+        if state.allowance is None:
+            state.allowance = RequestAllowance(self.memory, self.limits, state.tenant)
+        return state.allowance
+
+    def sender_of(self, state: RequestState) -> Sender:
+        """Return what a backend gets to know about a request's origin."""
+        return Sender(
+            client_id=state.client_id,
+            tenant=state.tenant,
+            # Not the header's id, which clients choose.
+            request_id=f"request {next(self._request_numbers)}",
+            has_large_body=state.has_large_body,
+            allowance=self.allowance_of(state),
+            ignored=state.ignored,
+        )
 
     @contextlib.contextmanager
-    def tracking(self, call: Call) -> Iterator[None]:
-        """A call lasts as long as its HTTP request or its generation, whichever is longer."""
-        self.calls[call] += 1
+    def tracking(self, state: RequestState) -> Iterator[None]:
+        """Keep a request open. It is so until both its connection and its generation have ended."""
+        self.open_requests[state] += 1
         try:
             yield
         finally:
-            self.calls[call] -= 1
-            if not self.calls[call]:
-                del self.calls[call]
-                if call.allowance:
-                    call.allowance.close()
-
-    @contextlib.asynccontextmanager
-    async def generate(
-        self,
-        call: Call,
-        model: str | None,
-        requests: Sequence[GenerationRequest],
-        transcripts: Sequence[Transcript] | None = None,
-    ) -> AsyncIterator[AsyncIterator[Delta]]:
-        """Admits all requests or none. Their deltas come one request after the other, with the
-        choices numbered through. Each is kept in its own of any `transcripts`."""
-        call.model = self.catalog.resolve(model, requests[0].task)
-        sender = Sender(
-            call.owner,
-            call.tenant,
-            f"request {next(self._call_numbers)}",
-            call.is_large,
-            self.allowance_of(call),
-            call.ignored,
-        )
-        requests = [request.sent_by(sender) for request in requests]
-        kept_in: Sequence[Transcript | None] = transcripts or [None] * len(requests)
-        stack = contextlib.AsyncExitStack()
-
-        async def dispatch_all(slots: list[Slot]) -> list[AsyncIterator[Delta]]:
-            async with contextlib.AsyncExitStack() as attempt:
-                started = [
-                    await attempt.enter_async_context(
-                        dispatch(call, slots, request, self.metrics, transcript)
-                    )
-                    for request, transcript in zip(requests, kept_in, strict=True)
-                ]
-                stack.push_async_exit(attempt.pop_all())
-                return started
-
-        async with stack:
-            stack.enter_context(self.tracking(call))
-            stack.enter_context(call.admitted())
-            try:
-                started = await self.catalog.with_slots(call.model, dispatch_all)
-            except WrongTaskError as error:
-                raise WrongTaskError(error.task, self.catalog.advice(error.task)) from None
-            if len(started) == 1:
-                yield started[0]
-            else:
-                yield await stack.enter_async_context(
-                    contextlib.aclosing(_chained(requests, started))
-                )
+            self.open_requests[state] -= 1
+            if not self.open_requests[state]:
+                del self.open_requests[state]
+                if state.allowance:
+                    state.allowance.close()
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuse new work, let running work finish for a while, then end it with an error."""
         self.draining = True
-        await self._wait_for_calls(self.config.server.drain_seconds, hurry)
-        for call in self.calls:
-            call.interrupt(UnavailableError("the server is shutting down", code="shutting_down"))
-        await self._wait_for_calls(_LAST_WORDS_SECONDS, asyncio.Event())
+        await self._wait_for_requests(self.config.server.drain_seconds, hurry)
+        for state in self.open_requests:
+            state.interrupt(UnavailableError("the server is shutting down", code="shutting_down"))
+        await self._wait_for_requests(_ERROR_SECONDS, asyncio.Event())
 
-    async def _wait_for_calls(self, seconds: float, hurry: asyncio.Event) -> None:
+    async def _wait_for_requests(self, seconds: float, hurry: asyncio.Event) -> None:
         deadline = time.monotonic() + seconds
-        while self.calls and time.monotonic() < deadline and not hurry.is_set():  # noqa: ASYNC110
+        while self.open_requests:
+            if hurry.is_set() or time.monotonic() >= deadline:
+                return
             await asyncio.sleep(0.02)
-
-
-async def _chained(
-    requests: Sequence[GenerationRequest], started: Sequence[AsyncIterator[Delta]]
-) -> AsyncGenerator[Delta]:
-    first = 0
-    for request, deltas in zip(requests, started, strict=True):
-        async for delta in deltas:
-            yield replace(delta, index=first + delta.index)
-        first += request.choices

@@ -19,7 +19,7 @@ class CannotContinueError(BadGatewayError):
 
 
 def generated_ids(delta: Delta) -> list[int]:
-    """An upstream may give none, and gives none for an echo."""
+    """Return the ids of a delta's tokens, as far as its backend has told them."""
     return [token.id for token in delta.tokens if token.id >= 0]
 
 
@@ -38,7 +38,10 @@ class Resolution:
 
 
 class Transcript:
-    """Each run gives all deltas from a choice's first, and must agree with the runs before it."""
+    """The tokens of one reply, across all backends' runs of it.
+
+    Each run gives all deltas from a choice's first, and must agree with the runs before it.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,8 @@ class Transcript:
         on_tokens: Callable[[int, Sequence[int]], None] | None = None,
     ) -> None:
         """`on_tokens` is called with a choice and its tokens that no earlier run has given."""
-        self.resolution, self._on_tokens = resolution, on_tokens
+        self.resolution = resolution
+        self._on_tokens = on_tokens
         self._tokens: defaultdict[int, array[int]] = defaultdict(partial(array, "i"))
         self._is_chat = False
         # By choice: the deltas that have been passed on, and what the present run has given.
@@ -56,14 +60,15 @@ class Transcript:
 
     @property
     def deltas(self) -> int:
+        """The number of deltas that have been passed on."""
         return self._passed_on.total()
 
     def restore(self, choice: int, token: int) -> None:
-        """Adds a token that was stored. Its delta has yet to be passed on."""
+        """Add a token that was stored. Its delta has yet to be passed on."""
         self._tokens[choice].append(token)
 
     def resolved(self, request: GenerationRequest) -> GenerationRequest:
-        """Returns the request for the next run, with all that is settled."""
+        """Return the request for the next run, with all that is settled."""
         self._is_chat = isinstance(request.prompts[0], Chat)
         if request.fallback_seed is None:
             request = replace(request, fallback_seed=self.resolution.seed)
@@ -82,14 +87,18 @@ class Transcript:
         self._tokens_given.clear()
 
     def has_same_media(self, delta: Delta) -> bool:
-        """Only a choice's first delta tells."""
+        """Return whether a delta comes of the same images and videos as the first run."""
         settled = self.resolution.media_digest
-        return not (settled and delta.prompt_ids) or delta.media_digest == settled
+        # Only a choice's first delta, which has the prompt's ids, tells.
+        if not settled or not delta.prompt_ids:
+            return True
+        return delta.media_digest == settled
 
     def add(self, delta: Delta) -> bool:
-        """Returns False for a delta that an earlier run has passed on."""
+        """Check and record a delta. Return whether it is new, and so is to be passed on."""
         self._note_prompt(delta)
-        choice, ids = delta.index, generated_ids(delta)
+        choice = delta.index
+        ids = generated_ids(delta)
         start = self._tokens_given[choice]
         self._tokens_given[choice] += len(ids)
         self._deltas_given[choice] += 1
@@ -101,7 +110,8 @@ class Transcript:
         self._tokens[choice].extend(fresh)
         if fresh and self._on_tokens:
             self._on_tokens(choice, fresh)
-        self._passed_on[choice] += is_new
+        if is_new:
+            self._passed_on[choice] += 1
         return is_new
 
     def _note_prompt(self, delta: Delta) -> None:

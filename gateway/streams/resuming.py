@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from hashlib import sha256
@@ -13,14 +12,16 @@ from typing import Any
 import orjson
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from backends.contract.errors import NotFoundError, OverloadedError, RequestError, UnavailableError
 from gateway.dialects.dialect import Dialects
-from gateway.dialects.reply import Reply
-from gateway.http.framing import send_events
+from gateway.dialects.parsing import ParsedRequest
+from gateway.http.documents import Json
+from gateway.http.framing import event_stream
 from gateway.http.responses import WhileConnected
-from gateway.serving.call import Call
+from gateway.pipeline.parsing import parse_request
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 from gateway.serving.transcript import Resolution
 from gateway.streams.producer import Producer
@@ -40,14 +41,15 @@ def unknown_stream() -> NotFoundError:
 
 
 def stream_name(session_id: str, encoding: str = "utf-8") -> str:
-    """Returns the id itself, or its hash if it cannot stand in a path and in every event."""
+    """Return the id itself, or its hash if it cannot stand in a path and in every event."""
     if _PLAIN_ID.fullmatch(session_id) and "/" not in session_id:
         return session_id
     return sha256(session_id.encode(encoding, "replace")).hexdigest()
 
 
 def session_id_of(request: Request, field: str | None) -> str | None:
-    """The body's field comes first: agents and proxies set the header for ends of their own."""
+    """Return the name of the request's stream, from its `session_id` field or its header."""
+    # The field comes first: agents and proxies set the header for ends of their own.
     if field:
         return stream_name(field)
     header = request.headers.get("x-session-id")
@@ -60,6 +62,7 @@ def _last_event_id(request: Request) -> str | None:
 
 
 def _first_wanted(request: Request, name: str) -> int:
+    """Return the index of the first event that the client has not seen."""
     last = _last_event_id(request)
     if not last:
         return 0
@@ -73,13 +76,16 @@ def _first_wanted(request: Request, name: str) -> int:
 
 
 async def start_or_resume(
-    request: Request, name: str, document: dict[str, Any], reply: Reply
+    request: Request, name: str, document: Json, parsed: ParsedRequest
 ) -> Response:
-    registry, route = StreamRegistry.of(request), request.scope["route"].path
+    """Answer from the session's stream if it has this body, and else start a new one."""
+    registry = StreamRegistry.of(request)
+    state = RequestState.of(request.scope)
+    route = request.scope["route"].path
     fields = {key: value for key, value in document.items() if key != "session_id"}
-    write = partial(orjson.dumps, fields, option=orjson.OPT_SORT_KEYS)
-    body = await Service.of(request).work(reply.call, write)
-    newest = registry.streams.get((reply.call.owner, name))
+    serialise = partial(orjson.dumps, fields, option=orjson.OPT_SORT_KEYS)
+    body = await Service.of(request).work(state, serialise)
+    newest = registry.streams.get((state.client_id, name))
     is_same_request = newest and (newest.origin.route, newest.origin.body) == (route, body)
     if _first_wanted(request, name):
         if newest is None:
@@ -91,58 +97,64 @@ async def start_or_resume(
     # A client that repeats a failed request wants another attempt, not the error again.
     if newest and is_same_request and not newest.has_failed:
         return await resume(request, newest)
+
     stopping = registry.supersede(newest) if newest else None
-    origin = Origin(route, body, reply.id, reply.created, [Resolution() for _ in reply.requests])
-    stream = Stream(reply.call.owner, name, origin)
+    resolutions = [Resolution() for _ in parsed.job.requests]
+    origin = Origin(route, body, parsed.encoder.id, parsed.encoder.created, resolutions)
+    stream = Stream(state.client_id, name, origin)
     registry.add(stream)
-    Producer(request, stream, reply, again=False).start(after=stopping)
+    Producer(request, stream, parsed, is_restart=False).start(after=stopping)
     return await resume(request, stream)
 
 
 async def resume(request: Request, stream: Stream) -> Response:
-    service, call = Service.of(request), Call.of(request.scope)
-    registry, dialects = StreamRegistry.of(request), Dialects.of(request)
-    first, framing = _first_wanted(request, stream.id), dialects.at(stream.origin.route).framing
-    if stream.finished and first > len(stream.events):
+    """Send the events that the client has missed, and then the live ones."""
+    service = Service.of(request)
+    framing = Dialects.of(request).at(stream.origin.route).framing
+    next_index = _first_wanted(request, stream.id)
+    if stream.finished and next_index > len(stream.events):
         raise RequestError("Last-Event-ID is beyond the stream's end", param="last_event_id")
-    if not (stream.finished or stream.call):
+    if not (stream.finished or stream.producing):
         if service.draining:
             raise UnavailableError("the server is shutting down", code="shutting_down")
         await _produce_again(request, stream)
-    wanted = first
-
-    async def events() -> AsyncGenerator[bytes]:
-        nonlocal wanted
-        async with aclosing(stream.follow(first, framing)) as following:
-            async for event in following:
-                yield event
-                wanted += 1
 
     def ping_event() -> Any:
-        """It shows the reply as it stands, so it must not overtake an event."""
-        has_all = wanted == len(stream.events)
-        return stream.ping_event() if stream.ping_event and has_all else None
+        # It shows the reply as it stands, so it must not overtake an event.
+        if stream.ping_event and next_index == len(stream.events):
+            return stream.ping_event()
+        return None
 
-    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        with registry.reading(stream):
-            if stream.refusal and (refusal := await asyncio.shield(stream.refusal)):
+    async def respond(send: Send) -> None:
+        nonlocal next_index
+        with StreamRegistry.of(request).reading(stream):
+            refusal = await asyncio.shield(stream.refusal) if stream.refusal else None
+            if refusal:
                 raise refusal
-            call.backend_name = stream.backend_name
+            RequestState.of(request.scope).backend_name = stream.backend_name
             ping_seconds = service.config.server.ping_seconds
-            async with aclosing(events()) as sent:
-                await send_events(send, framing, sent, ping_seconds, ping_event)
+            async with (
+                event_stream(send, framing, ping_seconds, ping_event) as send_event,
+                aclosing(stream.follow(next_index, framing)) as events,
+            ):
+                async for event in events:
+                    await send_event(event)
+                    next_index += 1
 
     return WhileConnected(respond)
 
 
 async def _produce_again(request: Request, stream: Stream) -> None:
-    service, call = Service.of(request), Call.of(request.scope)
-    dialects, route = Dialects.of(request), stream.origin.route
-    call.body_bytes = len(stream.origin.body)
-    document = await service.work(call, partial(orjson.loads, stream.origin.body))
-    outcome: Reply | RequestError
+    """Parse the stored body of an unfinished stream, and start a producer for it."""
+    service = Service.of(request)
+    state = RequestState.of(request.scope)
+    dialects = Dialects.of(request)
+    route = stream.origin.route
+    state.body_bytes = len(stream.origin.body)
+    document = await service.work(state, partial(orjson.loads, stream.origin.body))
+    outcome: ParsedRequest | RequestError
     try:
-        outcome = await dialects.endpoints[route].read(document, call, service)
+        outcome = await parse_request(service, state, dialects.endpoints[route], document)
     except (UnavailableError, OverloadedError):
         raise
     except RequestError as error:
@@ -151,10 +163,10 @@ async def _produce_again(request: Request, stream: Stream) -> None:
     # Meanwhile it may have expired, or another reader may have started it.
     if StreamRegistry.of(request).streams.get(stream.key) is not stream:
         raise unknown_stream()
-    if stream.finished or stream.call:
+    if stream.finished or stream.producing:
         return
-    if isinstance(outcome, Reply):
-        Producer(request, stream, outcome, again=True).start()
+    if isinstance(outcome, ParsedRequest):
+        Producer(request, stream, outcome, is_restart=True).start()
     else:
         dialect = dialects.at(route)
         stream.refusal = None

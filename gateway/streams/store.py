@@ -22,7 +22,8 @@ from gateway.streams.stream import Origin, Stream
 
 log = logging.getLogger("tidemill.streams")
 
-APPLICATION_ID, VERSION = 0x7469646D, 3
+APPLICATION_ID = 0x7469646D
+VERSION = 3
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE streams (
@@ -72,11 +73,13 @@ _Statement: TypeAlias = tuple[str, tuple[Any, ...]]
 def _origin(
     route: str, body: bytes, reply_id: str, created: int, resolutions: str, identity: str | None
 ) -> Origin:
-    settled = [Resolution(**each) for each in json.loads(resolutions)]
+    settled = [Resolution(**fields) for fields in json.loads(resolutions)]
     return Origin(route, body, reply_id, created, settled, identity)
 
 
 class StreamStore:
+    """The file of one server's streams. Its column `owner` holds a client's id."""
+
     def __init__(self, path: str) -> None:
         self._path = os.path.expanduser(path)
         # Why nothing is being stored any more, if so.
@@ -111,26 +114,27 @@ class StreamStore:
         for older, upgrade in ((1, _TO_VERSION_2), (2, _TO_VERSION_3)):
             if ask("PRAGMA user_version") == older:
                 self._database.executescript(upgrade)
-        if (version := ask("PRAGMA user_version")) != VERSION:
+        version = ask("PRAGMA user_version")
+        if version != VERSION:
             raise sqlite3.DatabaseError(f"it has version {version}; this release reads {VERSION}")
         for pragma in _PRAGMAS:
             self._database.execute(f"PRAGMA {pragma}")
 
     def load(self) -> list[Stream]:
-        """Call before any write."""
+        """Read all streams. This must come before any write."""
         streams = {}
         try:
             query = f"SELECT owner, id, finished, updated_at, {_ORIGIN} FROM streams"
             for row in self._database.execute(f"{query} ORDER BY updated_at"):
-                owner, name, finished, updated_at, *fields = row
+                client_id, name, finished, updated_at, *fields = row
                 origin = _origin(*fields)
-                streams[owner, name] = Stream(
-                    owner, name, origin, finished=bool(finished), updated_at=updated_at
+                streams[client_id, name] = Stream(
+                    client_id, name, origin, finished=bool(finished), updated_at=updated_at
                 )
             query = "SELECT owner, id, data, tokens FROM events ORDER BY owner, id, number"
-            for owner, name, data, tokens in self._database.execute(query):
-                streams[owner, name].events.append(data)
-                streams[owner, name].tokens.extend(json.loads(tokens or "[]"))
+            for client_id, name, data, tokens in self._database.execute(query):
+                streams[client_id, name].events.append(data)
+                streams[client_id, name].tokens.extend(json.loads(tokens or "[]"))
         except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
             raise StartupError(f"the session database {self._path} is damaged: {error}") from error
         return list(streams.values())
@@ -142,8 +146,9 @@ class StreamStore:
         self._work.put((_SAVE_ORIGIN, (*stream.key, stream.updated_at, *fields)))
 
     def flush(self) -> Future[None]:
-        """The future is done once all before it is committed, or storing has failed."""
-        self._work.put(committed := Future[None]())
+        """Return a future that is done once all so far is committed, or storing has failed."""
+        committed = Future[None]()
+        self._work.put(committed)
         self._urgent.set()
         return committed
 
@@ -158,7 +163,7 @@ class StreamStore:
         self._work.put(("DELETE FROM streams WHERE owner = ? AND id = ?", stream.key))
 
     def scrub(self) -> None:
-        """Empties the write-ahead log, which still has the text of deleted streams."""
+        """Empty the write-ahead log, which still has the text of deleted streams."""
         self._work.put(_SCRUB)
 
     def close(self) -> None:
@@ -174,10 +179,10 @@ class StreamStore:
             self._urgent.clear()
             batch += [self._work.get() for _ in range(self._work.qsize())]
             if not self.failure:
-                self._commit([each for each in batch if isinstance(each, tuple)])
-            for each in batch:
-                if isinstance(each, Future) and each.set_running_or_notify_cancel():
-                    each.set_result(None)
+                self._commit([item for item in batch if isinstance(item, tuple)])
+            for item in batch:
+                if isinstance(item, Future) and item.set_running_or_notify_cancel():
+                    item.set_result(None)
             if None in batch:
                 return
 

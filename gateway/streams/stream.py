@@ -11,12 +11,15 @@ from typing import Any
 
 from backends.contract.errors import RequestError
 from gateway.http.framing import Framing
-from gateway.serving.call import Call
+from gateway.serving.request_state import RequestState
 from gateway.serving.transcript import Resolution
 
 
 class NotResumableError(RequestError):
-    status, kind = 500, "server_error"
+    """A stream that a restart has cut short cannot go on."""
+
+    status = 500
+    kind = "server_error"
 
     def __init__(self, cause: str) -> None:
         message = f"the stream was interrupted and cannot be continued: {cause}"
@@ -39,7 +42,9 @@ class Origin:
 
 @dataclass(eq=False)
 class Stream:
-    owner: str
+    """The events of one reply, kept so that a client can read them again."""
+
+    client_id: str
     id: str
     origin: Origin
     events: list[bytes] = field(default_factory=list)
@@ -49,8 +54,9 @@ class Stream:
     updated_at: float = field(default_factory=time.time)
     # Ends the stream for today's readers without becoming part of it.
     trailer: bytes | None = None
-    # Set while a generation feeds the stream.
-    call: Call | None = None
+    # These are set while a producer feeds the stream. The first is its request.
+    producing: RequestState | None = None
+    # Done once the request is admitted (None) or refused.
     refusal: asyncio.Future[Exception | None] | None = None
     task: asyncio.Task[None] | None = None
     ping_event: Callable[[], Any] | None = None
@@ -67,14 +73,14 @@ class Stream:
 
     @property
     def key(self) -> tuple[str, str]:
-        return self.owner, self.id
+        return self.client_id, self.id
 
     def wake_readers(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def follow(self, index: int, framing: Framing) -> AsyncGenerator[bytes]:
-        """Events from `index` on, as they come."""
+        """Yield the events from `index` on, as they come."""
         while True:
             if index < len(self.events):
                 yield framing.with_id(self.events[index], f"{self.id}:{index}")

@@ -2,11 +2,13 @@
 
 from backends.contract.request import GenerationRequest
 from gateway.dialects.dialect import Credential, Dialect, Endpoint, ErrorShape
-from gateway.dialects.reply import Reply
+from gateway.dialects.encoder import Encoder
+from gateway.dialects.parsing import ParsedRequest
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.fields import WireModel
 from gateway.http.framing import JsonLines
 from gateway.http.responses import JsonResponse
+from gateway.serving.job import Job
 
 
 class SayBody(WireModel):
@@ -14,10 +16,12 @@ class SayBody(WireModel):
     flowing: bool = False
 
 
-class SayReply(Reply):
-    def __init__(self, call, body, limits):
-        super().__init__(call, [GenerationRequest([body.words])], model=None, streams=body.flowing)
+def parse_say(body, context):
+    job = Job(None, [GenerationRequest([body.words])])
+    return ParsedRequest(job, SayEncoder(context.progress), streams=body.flowing)
 
+
+class SayEncoder(Encoder):
     def whole(self, choices):
         return {"said": choices[0].text}
 
@@ -32,7 +36,7 @@ async def greet(request):
 
 SAY = Operation(body=SayBody, example={"words": "low tide"}, summary="Say something.")
 DIALECT = Dialect(
-    [Endpoint("/toy/say", "say", SAY, SayReply)],
+    [Endpoint("/toy/say", "say", SAY, parse_say)],
     [DescribedRoute("/toy/greet/{name}", greet, Operation())],
     Credential("toyKey", "X-Toy-Key"),
     ErrorShape(lambda error: {"oops": str(error)}, "Oops", "A mishap.", {"type": "object"}),

@@ -82,7 +82,7 @@ def plain_message(
     given: Message, part_type: Callable[[Any], str], call_id: Callable[[str], str]
 ) -> TemplateMessage:
     """`part_type` gives the template's word for a part that is no text, or refuses it."""
-    thoughts = [given.get(key) for key in REASONING_KEYS]
+    thoughts = [given.get(REASONING_KEY), given.get("reasoning"), given.get("thinking")]
     content = given.get("content") or ""
     if not isinstance(content, str):
         if given["role"] == "assistant":

@@ -47,7 +47,7 @@ class Tagged:
             ]
         elif content.strip():
             content += self._tag(place)
-        tagged = message | {"content": content}
+        tagged: TemplateMessage = {**message, "content": content}
         if "tool_calls" in message:
             tagged["tool_calls"] = [self._call(each) for each in message["tool_calls"]]
         return tagged
@@ -58,7 +58,7 @@ class Tagged:
         name = function["name"] + self._tag(place)
         tag = self._tag(f"the arguments of {place}")
         arguments = {**function["arguments"], tag: tag}
-        return call | {"function": function | {"name": name, "arguments": arguments}}
+        return {**call, "function": {**function, "name": name, "arguments": arguments}}
 
     def _named(self, function: Mapping[str, Any], place: str) -> dict[str, Any]:
         return {**function, "name": function["name"] + self._tag(place)}

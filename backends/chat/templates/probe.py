@@ -12,6 +12,7 @@ from backends.chat.formats.families import REASONING_FORMATS, TOOL_FORMATS
 from backends.chat.formats.reasoning_format import ReasoningFormat
 from backends.chat.formats.tool_format import ToolFormat
 from backends.chat.messages.normalising import (
+    REASONING_KEYS,
     TemplateFunctionCall,
     TemplateMessage,
     TemplateToolCall,
@@ -63,7 +64,7 @@ def calling(count: int = 1, *, as_text: bool = False) -> TemplateMessage:
         {"id": f"probe000{number}", "type": "function", "function": function}
         for number in range(1, count + 1)
     ]
-    return says("assistant", "") | {"tool_calls": calls}
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def find_tool_format(
@@ -79,7 +80,7 @@ def find_tool_format(
         found = (each for seen in (prompt, tokens) for each in marked if each.marker in seen)
         return next(found, None)
     shared = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071 - no paths
-    replies = whole.rpartition(QUESTION["content"])[2], whole[shared:]
+    replies = whole.rpartition(str(QUESTION["content"]))[2], whole[shared:]
     return next((each for each in TOOL_FORMATS if _parses_back(each, replies[each.bare])), None)
 
 

@@ -84,9 +84,8 @@ class Rewritten:
     def _named(self, message: TemplateMessage) -> TemplateMessage:
         if message["role"] != "user" or self._traits.names or not message.get("name"):
             return message
-        return message | {
-            "content": join_content(message["name"] + ":", message["content"], gap=" ")
-        }
+        content = join_content(message["name"] + ":", message["content"], gap=" ")
+        return {**message, "content": content}
 
     def _with_tools_listed(
         self,
@@ -143,7 +142,7 @@ class Rewritten:
         if not self._traits.needs_arguments_as_text:
             return call
         text = json.dumps(arguments, ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": text}}
+        return {**call, "function": {**call["function"], "arguments": text}}
 
 
 def _written_thought(thought: str, form: ReasoningFormat) -> str:

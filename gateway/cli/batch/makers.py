@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from backends.contract.errors import StartupError, UnavailableError
 from gateway.serving.catalog import Catalog
-from gateway.serving.slot import Slot
+from gateway.serving.model_entry import ModelEntry
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Maker:
     context_length: int | None
 
 
-def _maker_in(slot: Slot) -> Maker:
-    info = slot.backend.info() if slot.loaded else slot.known
-    return Maker(slot.name, info.identity or info.exact_identity, info.context_length)
+def _maker_in(entry: ModelEntry) -> Maker:
+    info = entry.info
+    return Maker(entry.name, info.identity or info.exact_identity, info.context_length)
 
 
 class Makers:
@@ -36,9 +36,9 @@ class Makers:
     async def check_earlier(self) -> None:
         """Loads any lazy model that an earlier run has used, since only that tells its identity."""
         for model in sorted({each.model for each in self._used}):
-            for slot in self._slots_of(model):
+            for entry in self._entries_of(model):
                 try:
-                    async with slot.used(self):
+                    async with entry.used(self):
                         pass
                 except UnavailableError as error:
                     raise StartupError(str(error)) from error
@@ -46,22 +46,22 @@ class Makers:
 
     def of_reply(self, backend_name: str | None) -> Maker | None:
         """A model may change within a run too: by loading again, or behind an upstream."""
-        slot = next((each for each in self._catalog.slots if each.label == backend_name), None)
-        if slot is None:
+        entry = next((each for each in self._catalog.entries if each.label == backend_name), None)
+        if entry is None:
             return None
-        maker = _maker_in(slot)
+        maker = _maker_in(entry)
         if maker not in self._used:
             self._check(maker.model)
             self._used.add(maker)
         return maker
 
-    def _slots_of(self, model: str) -> list[Slot]:
+    def _entries_of(self, model: str) -> list[ModelEntry]:
         """If no backend has that name any more, any of them may be the same model."""
-        slots = list(self._catalog.slots)
-        return [slot for slot in slots if model in slot.names] or slots
+        entries = list(self._catalog.entries)
+        return [entry for entry in entries if model in entry.names] or entries
 
     def _check(self, model: str) -> None:
-        present = [_maker_in(slot) for slot in self._slots_of(model)]
+        present = [_maker_in(entry) for entry in self._entries_of(model)]
         identities = {each.identity for each in present}
         for maker in self._used:
             if maker.model == model and maker.identity not in identities:

@@ -9,15 +9,16 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Discriminator, Field, Tag
 
+from backends.contract.messages import ContentPart, Message, MessageToolCall
+from backends.contract.sender import IgnoredFields
 from gateway.dialects.conversation import (
-    OpenSeal,
     content_of,
     file_part,
     image_part,
-    past_call,
+    past_tool_call,
     text_part,
 )
-from gateway.dialects.reply import Json
+from gateway.dialects.parsing import ParseContext
 from gateway.http.fields import WireModel
 
 # One coding agent opens with this, and it differs in each conversation.
@@ -33,7 +34,7 @@ class TextBlock(Block):
     type: Literal["text"]
     text: str
 
-    def parts(self) -> list[Json]:
+    def parts(self) -> list[ContentPart]:
         return [text_part(self.text)]
 
 
@@ -63,7 +64,7 @@ class ImageBlock(Block):
     type: Literal["image"]
     source: InlineSource | UrlSource | UploadSource = Field(discriminator="type")
 
-    def parts(self) -> list[Json]:
+    def parts(self) -> list[ContentPart]:
         if isinstance(self.source, UploadSource):
             return [file_part(self.source.file_id, None)]
         return [image_part(self.source.url)]
@@ -89,11 +90,11 @@ class DocumentBlock(Block):
     title: str = ""
     context: str = ""
 
-    def parts(self) -> list[Json]:
-        about = [text_part(each) for each in (self.title, self.context) if each]
+    def parts(self) -> list[ContentPart]:
+        about = [text_part(text) for text in (self.title, self.context) if text]
         return about + self._contents()
 
-    def _contents(self) -> list[Json]:
+    def _contents(self) -> list[ContentPart]:
         source = self.source
         if isinstance(source, TextSource):
             return [text_part(source.data)] if source.data else []
@@ -110,7 +111,7 @@ class SearchResultBlock(Block):
     title: str
     content: list[TextBlock]
 
-    def parts(self) -> list[Json]:
+    def parts(self) -> list[ContentPart]:
         return [text_part(self.title), text_part(self.source), *_parts(self.content)]
 
 
@@ -127,20 +128,20 @@ class CompactionBlock(Block):
     type: Literal["compaction"]
     content: str = ""
 
-    def parts(self) -> list[Json]:
+    def parts(self) -> list[ContentPart]:
         return [text_part(self.content)] if self.content else []
 
 
 class HostedBlock(WireModel):
-    """A call or a result of a tool that Anthropic ran. It is left out, and reported."""
+    """A tool call or a result of a tool that Anthropic ran. It is left out, and reported."""
 
     type: str
 
-    def ignored(self) -> Iterator[tuple[str, bool]]:
+    def ignored_fields(self) -> Iterator[tuple[str, bool]]:
         yield self.type, True
 
 
-Shown = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | CompactionBlock
+ReadableBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | CompactionBlock
 # From a tool's name to what the model reads where a search has found that tool.
 DescribeTool = Callable[[str], str]
 
@@ -153,14 +154,19 @@ class ToolUseBlock(Block):
     name: str
     input: dict[str, Any] = {}
 
+    def tool_call(self) -> MessageToolCall:
+        return past_tool_call(self.id, self.name, orjson.dumps(self.input).decode())
+
 
 class ToolResultBlock(Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Shown | ToolReferenceBlock, Field(discriminator="type")]] = ""
+    content: (
+        str | list[Annotated[ReadableBlock | ToolReferenceBlock, Field(discriminator="type")]]
+    ) = ""
     is_error: bool = False
 
-    def message(self, describe_tool: DescribeTool) -> Json:
+    def message(self, describe_tool: DescribeTool) -> Message:
         # No template has a place of its own for the flag.
         parts = [text_part("Error:")] if self.is_error else []
         parts += _parts(self.content, describe_tool)
@@ -180,7 +186,7 @@ def _kind_of_block(block: Any) -> str:
 
 
 ClientBlock = Annotated[
-    Shown | ToolReferenceBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock,
+    ReadableBlock | ToolReferenceBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock,
     Field(discriminator="type"),
 ]
 AnyBlock = Annotated[
@@ -189,14 +195,17 @@ AnyBlock = Annotated[
 ]
 
 
-def _parts(content: str | Sequence[WireModel], describe_tool: DescribeTool = str) -> list[Json]:
+def _parts(
+    content: str | Sequence[WireModel], describe_tool: DescribeTool = str
+) -> list[ContentPart]:
+    """Return the content parts of the blocks that a model reads as a message's text."""
     if isinstance(content, str):
         return [text_part(content)]
-    parts = []
+    parts: list[ContentPart] = []
     for block in content:
         if isinstance(block, ToolReferenceBlock):
             parts.append(text_part(describe_tool(block.tool_name)))
-        elif isinstance(block, Shown):
+        elif isinstance(block, ReadableBlock):
             parts += block.parts()
     return parts
 
@@ -207,34 +216,35 @@ class Turn(WireModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[AnyBlock]
 
-    def messages(self, describe_tool: DescribeTool, open_seal: OpenSeal) -> Iterator[Json]:
+    def messages(self, describe_tool: DescribeTool, context: ParseContext) -> list[Message]:
+        """Return a message for each tool result in the turn, and one for all else in it."""
         blocks = [] if isinstance(self.content, str) else self.content
-        results = [
-            each.message(describe_tool) for each in blocks if isinstance(each, ToolResultBlock)
-        ]
-        calls = [
-            past_call(each.id, each.name, orjson.dumps(each.input).decode())
-            for each in blocks
-            if isinstance(each, ToolUseBlock)
-        ]
-        thoughts = (
-            each.thinking or open_seal(each.signature)
-            for each in blocks
-            if isinstance(each, ThinkingBlock)
-        )
-        beside = {"tool_calls": calls, "reasoning_content": "\n".join(filter(None, thoughts))}
-        yield from results
-        if (parts := _parts(self.content, describe_tool)) or any(beside.values()) or not results:
-            message = {"role": self.role, "content": content_of(parts)}
-            yield message | {key: value for key, value in beside.items() if value}
+        results = []
+        tool_calls = []
+        reasoning = []
+        for block in blocks:
+            if isinstance(block, ToolResultBlock):
+                results.append(block.message(describe_tool))
+            elif isinstance(block, ToolUseBlock):
+                tool_calls.append(block.tool_call())
+            elif isinstance(block, ThinkingBlock):
+                reasoning.append(block.thinking or context.unseal(block.signature))
+        parts = _parts(self.content, describe_tool)
+        if results and not (parts or tool_calls or any(reasoning)):
+            return results
+        message: Message = {"role": self.role, "content": content_of(parts)}
+        if tool_calls:
+            message["tool_calls"] = tool_calls
+        if any(reasoning):
+            message["reasoning_content"] = "\n".join(filter(None, reasoning))
+        return [*results, message]
 
 
-def system_message(
-    system: str | Sequence[TextBlock], note_ignored: Callable[[str], object]
-) -> list[Json]:
+def system_messages(system: str | Sequence[TextBlock], ignored: IgnoredFields) -> list[Message]:
+    """Return the system prompt as a list of one message, or of none if it is empty."""
     texts = [part["text"] for part in _parts(system)]
     if texts and texts[0].startswith(f"{_BILLING}:"):
-        note_ignored(f"system.{_BILLING}")
+        ignored.add(f"system.{_BILLING}")
         texts[0] = texts[0].partition("\n")[2]
     text = "\n".join(filter(None, texts))
     return [{"role": "system", "content": text}] if text else []

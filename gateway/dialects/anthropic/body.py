@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 import orjson
 from pydantic import Discriminator, Field, Tag
 
 from backends.contract.errors import RequestError
+from backends.contract.messages import Message
 from backends.contract.request import TOOL_NAME, Chat, Constraint, GenerationRequest, Tools
-from gateway.config.schema import Limits
-from gateway.dialects.anthropic.blocks import TextBlock, Turn, system_message
+from backends.contract.sender import IgnoredFields
+from gateway.dialects.anthropic.blocks import TextBlock, Turn, system_messages
+from gateway.dialects.anthropic.encoder import MessageEncoder
 from gateway.dialects.conversation import (
     THINK_IF_ABLE,
-    OpenSeal,
     function_tool,
-    objects_under,
     one_choice,
 )
-from gateway.dialects.reply import Json
+from gateway.dialects.parsing import ParseContext, ParsedRequest
 from gateway.dialects.sampling import SamplingFields
 from gateway.dialects.tool_search import describe_found, only_hosted_tools, with_deferred
+from gateway.http.attachments import AttachmentField
+from gateway.http.documents import Json
 from gateway.http.fields import Integer, WireModel, agreed, check_at_most, unsupported
+from gateway.serving.job import Job
 
-_ATTACHMENTS = ("image", "document")
+_INLINE_DATA = {"base64": ["data"]}
 
 
 class ClientTool(WireModel):
@@ -43,18 +45,18 @@ class ClientTool(WireModel):
     defer_loading: bool = Field(False, description="Show it only once a tool search finds it.")
 
     def definition(self) -> Json:
-        examples = (f"Example: {orjson.dumps(each).decode()}" for each in self.input_examples)
+        examples = (f"Example: {orjson.dumps(example).decode()}" for example in self.input_examples)
         description = "\n".join(filter(None, [self.description, *examples])) or None
         return function_tool(self.name, description, self.input_schema, self.strict)
 
 
 class BuiltInTool(WireModel):
-    """Anthropic runs it, or has trained its models on its schema."""
+    """A tool that Anthropic runs, or whose schema its models were trained on."""
 
     type: str
     name: str = ""
 
-    def strangers(self) -> tuple[()]:
+    def unknown_fields(self) -> tuple[()]:
         return ()
 
 
@@ -101,6 +103,11 @@ class CountBody(WireModel):
         "inference_geo": (),
     }
     counted = {"messages": ("messages", "messages"), "tools": ("tools", "tools")}
+    attachments = (
+        AttachmentField("messages.content.source", _INLINE_DATA),
+        # Those in tool results.
+        AttachmentField("messages.content.content.source", _INLINE_DATA),
+    )
 
     model: str | None = None
     system: str | list[TextBlock] = ""
@@ -113,20 +120,27 @@ class CountBody(WireModel):
     output_format: OutputFormat | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    @classmethod
-    def media_in(cls, document: dict[str, Any]) -> Iterator[str]:
-        for turn in objects_under(document, "messages"):
-            for block in objects_under(turn, "content"):
-                for each in (block, *objects_under(block, "content")):
-                    source = each.get("source") if each.get("type") in _ATTACHMENTS else None
-                    is_inline = isinstance(source, dict) and source.get("type") == "base64"
-                    if source and is_inline and isinstance(data := source.get("data"), str):
-                        yield data
+    def chat(self, context: ParseContext) -> Chat:
+        deferred = self._deferred_tools(context.ignored)
+        messages = self._messages(deferred, context)
+        continues = messages[-1]["role"] == "assistant"
+        template_kwargs = dict(self.chat_template_kwargs)
+        if self.thinking.type == "enabled":
+            template_kwargs |= THINK_IF_ABLE
+        elif self.thinking.type == "between_tools":
+            context.ignored.add("thinking.type")
+        return Chat(
+            messages,
+            template_kwargs,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            tools=with_deferred(self._tools(context.ignored), deferred),
+            thinking=False if self._disables_thinking() else None,
+            reasoning_effort=self.output_config.effort,
+            thinking_budget=self.thinking.budget_tokens,
+        )
 
-    def chat(
-        self, limits: Limits, note_ignored: Callable[[str], object], open_seal: OpenSeal
-    ) -> Chat:
-        deferred = self._deferred_tools(note_ignored)
+    def _messages(self, deferred: dict[str, ClientTool], context: ParseContext) -> list[Message]:
         undescribed = dict(deferred)
 
         def describe_tool(name: str) -> str:
@@ -134,48 +148,42 @@ class CountBody(WireModel):
             tool = undescribed.pop(name, None)
             return describe_found([tool.definition()]) if tool else name
 
-        messages = system_message(self.system, note_ignored)
+        messages = system_messages(self.system, context.ignored)
         for turn in self.messages:
-            messages += turn.messages(describe_tool, open_seal)
-        check_at_most(len(messages), limits.messages, "messages and tool results", "messages")
-        if messages[1:] and messages[-1] == {"role": "assistant", "content": ""}:
+            messages += turn.messages(describe_tool, context)
+        limit = context.limits.messages
+        check_at_most(len(messages), limit, "messages and tool results", "messages")
+        # An empty last turn of the assistant asks for nothing to be continued.
+        if len(messages) > 1 and messages[-1] == {"role": "assistant", "content": ""}:
             del messages[-1]
-        continues, kind = messages[-1]["role"] == "assistant", self.thinking.type
-        if kind == "between_tools":
-            note_ignored("thinking.type")
-        is_off = kind == "disabled" and (
-            "thinking" in self.model_fields_set or not self.chat_template_kwargs
-        )
-        return Chat(
-            messages,
-            self.chat_template_kwargs | (THINK_IF_ABLE if kind == "enabled" else {}),
-            add_generation_prompt=not continues,
-            continue_final_message=continues,
-            tools=with_deferred(self._tools(note_ignored), deferred),
-            thinking=False if is_off else None,
-            reasoning_effort=self.output_config.effort,
-            thinking_budget=self.thinking.budget_tokens,
-        )
+        return messages
 
-    def _deferred_tools(self, note_ignored: Callable[[str], object]) -> dict[str, ClientTool]:
-        """The tools to leave off the list, unless the model has no search that could find them."""
+    def _disables_thinking(self) -> bool:
+        if "thinking" in self.model_fields_set:
+            return self.thinking.type == "disabled"
+        # The default gives way to template variables, which may switch it on.
+        return not self.chat_template_kwargs
+
+    def _deferred_tools(self, ignored: IgnoredFields) -> dict[str, ClientTool]:
+        """Return the tools to leave off the list, if the model has a search for them."""
         own = [tool for tool in self.tools if isinstance(tool, ClientTool)]
         deferred = {tool.name: tool for tool in own if tool.defer_loading}
         search_is_hosted = any(tool.type.startswith("tool_search") for tool in self.tools)
         if deferred and (search_is_hosted or len(deferred) == len(own)):
-            note_ignored("tools.defer_loading")
+            ignored.add("tools.defer_loading")
             return {}
         return deferred
 
-    def _tools(self, note_ignored: Callable[[str], object]) -> Tools | None:
-        rule, definitions = self.tool_choice, []
+    def _tools(self, ignored: IgnoredFields) -> Tools | None:
+        rule = self.tool_choice
+        definitions = []
         for tool in self.tools:
             if isinstance(tool, ClientTool):
                 definitions.append(tool.definition())
             elif rule.type == "tool" and rule.name == tool.name:
                 raise unsupported("tool_choice", f" for the built-in tool {tool.type!r:.60}")
             else:
-                note_ignored(f"tools.{tool.type}")
+                ignored.add(f"tools.{tool.type}")
         if self.tools and not definitions and rule.type != "none":
             raise only_hosted_tools(self.tools[0].type)
         if rule.type == "tool" and not rule.name:
@@ -198,14 +206,17 @@ class MessagesBody(SamplingFields, CountBody):
     stream: bool = False
     metadata: dict[str, Any] | None = None
 
-    def to_request(
-        self, limits: Limits, note_ignored: Callable[[str], object], open_seal: OpenSeal
-    ) -> GenerationRequest:
+    def to_request(self, context: ParseContext) -> GenerationRequest:
         self.stop = agreed(stop_sequences=self.stop_sequences or None, stop=self.stop or None) or []
-        form = agreed(output_config=self.output_config.format, output_format=self.output_format)
+        output = agreed(output_config=self.output_config.format, output_format=self.output_format)
+        constraint = Constraint("json", output.schema_, "output_config") if output else None
+        chat = self.chat(context)
         return one_choice(
-            self.chat(limits, note_ignored, open_seal),
-            self.sampling(self.max_tokens),
-            limits,
-            constraint=Constraint("json", form.schema_, "output_config") if form else None,
+            chat, self.sampling(self.max_tokens), context.limits, constraint=constraint
         )
+
+
+def parse_messages(body: MessagesBody, context: ParseContext) -> ParsedRequest:
+    request = body.to_request(context)
+    encoder = MessageEncoder(context, hides_reasoning=body.thinking.display == "omitted")
+    return ParsedRequest(Job(body.model, [request]), encoder, body.stream)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from backends.contract.errors import ContextLengthError, RequestError
-from gateway.dialects.anthropic.body import CountBody, MessagesBody
-from gateway.dialects.anthropic.counting import count_tokens
-from gateway.dialects.anthropic.reply import MessageReply
+from gateway.dialects.anthropic.body import CountBody, MessagesBody, parse_messages
+from gateway.dialects.anthropic.routes import count_tokens
 from gateway.dialects.conversation import THINKING_SWITCH
 from gateway.dialects.dialect import Credential, Dialect, Endpoint, ErrorShape
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
-from gateway.dialects.reply import Json
 from gateway.http.described import DescribedRoute, Operation
+from gateway.http.documents import Json
 from gateway.http.framing import NamedEvents
 
 _ERROR_TYPES = {
@@ -57,9 +56,11 @@ _COUNT = Operation("Anthropic", "`input_tokens`.", body=CountBody, example=_QUES
 _FIELD_NAMES = {THINKING_SWITCH: "thinking", "reasoning_effort": "output_config.effort"}
 
 DIALECT = Dialect(
-    [Endpoint("/v1/messages", "messages", _MESSAGES, MessageReply, field_names=_FIELD_NAMES)],
-    [DescribedRoute("/v1/messages/count_tokens", count_tokens, _COUNT)],
-    Credential("anthropicKey", "x-api-key", otherwise=OPENAI.credential),
-    ErrorShape(_render, "AnthropicError", "An error, in Anthropic's shape.", _ERROR_SCHEMA),
-    NamedEvents(ping=b'event: ping\ndata: {"type": "ping"}\n\n'),
+    endpoints=[
+        Endpoint("/v1/messages", "messages", _MESSAGES, parse_messages, field_names=_FIELD_NAMES)
+    ],
+    routes=[DescribedRoute("/v1/messages/count_tokens", count_tokens, _COUNT)],
+    credential=Credential("anthropicKey", "x-api-key", otherwise=OPENAI.credential),
+    errors=ErrorShape(_render, "AnthropicError", "An error, in Anthropic's shape.", _ERROR_SCHEMA),
+    framing=NamedEvents(ping=b'event: ping\ndata: {"type": "ping"}\n\n'),
 )

@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-import abc
-from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, GenerationRequest, Prompt, Tools
 from gateway.config.schema import Limits
-from gateway.dialects.conversation import THINK_IF_ABLE, objects_under, one_choice
+from gateway.dialects.conversation import THINK_IF_ABLE, one_choice
 from gateway.dialects.limits import check_top_logprobs
+from gateway.dialects.ollama.encoders import OllamaChatEncoder, OllamaGenerateEncoder
+from gateway.dialects.ollama.keep_alive import keep_seconds
 from gateway.dialects.ollama.letter_case import GoBody
 from gateway.dialects.ollama.messages import OllamaMessage, messages_of
 from gateway.dialects.openai.tools import Function
+from gateway.dialects.parsing import ParseContext, ParsedRequest
 from gateway.dialects.sampling import SamplingFields
-from gateway.http.fields import Integer, WireModel
+from gateway.http.attachments import AttachmentField
+from gateway.http.fields import Integer, WireModel, check_counts
+from gateway.serving.job import Job
 
-_OF_THE_RUNNER = (
-    *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"),
-    *("use_mlock", "numa", "low_vram", "f16_kv", "draft_num_predict"),
+_RUNNER_OPTIONS = (
+    "num_ctx",
+    "num_keep",
+    "num_batch",
+    "num_gpu",
+    "main_gpu",
+    "num_thread",
+    "use_mmap",
+    "use_mlock",
+    "numa",
+    "low_vram",
+    "f16_kv",
+    "draft_num_predict",
 )
 
 
 class RunnerOptions(WireModel):
-    hints = dict.fromkeys(_OF_THE_RUNNER, ())
+    hints = dict.fromkeys(_RUNNER_OPTIONS, ())
 
 
 class OllamaOptions(SamplingFields):
@@ -53,14 +66,8 @@ class OllamaBody(GoBody):
     logprobs: bool = False
     top_logprobs: Integer = 0
 
-    @abc.abstractmethod
-    def to_requests(
-        self, limits: Limits, note_ignored: Callable[[str], object]
-    ) -> list[GenerationRequest]:
-        """None, if the model is only to be loaded."""
-
-    def _chat(self, given: list[OllamaMessage], tools: Tools | None = None) -> Chat:
-        messages, effort = messages_of(given), self.think if isinstance(self.think, str) else None
+    def chat(self, given: list[OllamaMessage], tools: Tools | None = None) -> Chat:
+        messages = messages_of(given)
         continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return Chat(
             messages,
@@ -69,51 +76,43 @@ class OllamaBody(GoBody):
             continue_final_message=continues,
             tools=tools,
             thinking=False if self.think is False else None,
-            reasoning_effort=effort,
+            reasoning_effort=self.think if isinstance(self.think, str) else None,
             truncate=self.truncate,
         )
 
-    def _request(self, prompt: Prompt, limits: Limits, suffix: str = "") -> GenerationRequest:
+    def job(self, prompt: Prompt | None, limits: Limits, suffix: str = "") -> Job:
+        """Return the job for a prompt. Without one, it only loads or unloads the model."""
+        requests = [] if prompt is None else [self._request(prompt, limits, suffix)]
+        return Job(self.model, requests, keep_seconds(self.keep_alive))
+
+    def _request(self, prompt: Prompt, limits: Limits, suffix: str) -> GenerationRequest:
         check_top_logprobs("top_logprobs", self.top_logprobs, limits)
+        # The body's own `counted` does not reach into `options`.
+        check_counts(OllamaOptions, dict(self.options), limits)
         schema = {"type": "object"} if self.format == "json" else self.format
-        most = self.options.num_predict
+        max_tokens = self.options.num_predict if self.options.num_predict > 0 else None
+        wants_logprobs = self.logprobs or self.top_logprobs > 0
         return one_choice(
             prompt,
-            self.options.sampling(most if most > 0 else None),
+            self.options.sampling(max_tokens),
             limits,
             constraint=Constraint("json", schema, "format") if schema else None,
-            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            logprobs=self.top_logprobs if wants_logprobs else None,
             suffix=suffix,
         )
 
 
-def _images_in(node: dict[str, Any]) -> Iterator[str]:
-    images = node.get("images")
-    return (each for each in (images if isinstance(images, list) else ()) if isinstance(each, str))
-
-
 class OllamaChatBody(OllamaBody):
     counted = {"messages": ("messages", "messages"), "tools": ("tools", "tools")}
+    attachments = (AttachmentField("messages.images"),)
 
     messages: list[OllamaMessage] = []
     tools: list[OllamaTool] = []
 
-    @classmethod
-    def media_in(cls, document: dict[str, Any]) -> Iterator[str]:
-        for message in objects_under(document, "messages"):
-            yield from _images_in(message)
-
-    def to_requests(
-        self, limits: Limits, note_ignored: Callable[[str], object]
-    ) -> list[GenerationRequest]:
-        if not self.messages:
-            return []
-        tools = [{"type": each.type, "function": each.function.plain()} for each in self.tools]
-        return [self._request(self._chat(self.messages, Tools.chosen(tools)), limits)]
-
 
 class OllamaGenerateBody(OllamaBody):
     refused = {**OllamaBody.refused, "context": ([],)}
+    attachments = (AttachmentField("images"),)
 
     prompt: str = ""
     system: str = ""
@@ -121,22 +120,32 @@ class OllamaGenerateBody(OllamaBody):
     images: list[str] = []
     raw: bool = False
 
-    @classmethod
-    def media_in(cls, document: dict[str, Any]) -> Iterator[str]:
-        return _images_in(document)
 
-    def to_requests(
-        self, limits: Limits, note_ignored: Callable[[str], object]
-    ) -> list[GenerationRequest]:
-        if not (self.prompt or self.suffix or self.images):
-            return []
-        if not (self.raw or self.suffix):
-            turns = [OllamaMessage(role="system", content=self.system)] if self.system else []
-            turns += [OllamaMessage(role="user", content=self.prompt, images=self.images)]
-            return [self._request(self._chat(turns), limits)]
-        for name in ("system", "images", "truncate"):
-            if getattr(self, name):
-                raise RequestError(f"{name} cannot be combined with raw or suffix", param=name)
-        if self.think:
-            note_ignored("think")
-        return [self._request(self.prompt, limits, self.suffix)]
+def parse_chat(body: OllamaChatBody, context: ParseContext) -> ParsedRequest:
+    chat = None
+    if body.messages:
+        tools = Tools.chosen([tool.function.definition() for tool in body.tools])
+        chat = body.chat(body.messages, tools)
+    job = body.job(chat, context.limits)
+    return ParsedRequest(job, OllamaChatEncoder(context.progress), body.stream)
+
+
+def parse_generate(body: OllamaGenerateBody, context: ParseContext) -> ParsedRequest:
+    job = body.job(_prompt_of(body, context), context.limits, body.suffix)
+    return ParsedRequest(job, OllamaGenerateEncoder(context.progress), body.stream)
+
+
+def _prompt_of(body: OllamaGenerateBody, context: ParseContext) -> Prompt | None:
+    """Return a chat of one turn, or raw text, or None if there is nothing to answer."""
+    if not (body.prompt or body.suffix or body.images):
+        return None
+    if not (body.raw or body.suffix):
+        turns = [OllamaMessage(role="system", content=body.system)] if body.system else []
+        turns.append(OllamaMessage(role="user", content=body.prompt, images=body.images))
+        return body.chat(turns)
+    for name in ("system", "images", "truncate"):
+        if getattr(body, name):
+            raise RequestError(f"{name} cannot be combined with raw or suffix", param=name)
+    if body.think:
+        context.ignored.add("think")
+    return body.prompt

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from gateway.dialects.conversation import THINKING_SWITCH
 from gateway.dialects.dialect import Dialect, Endpoint, ErrorShape
-from gateway.dialects.ollama import embedding, models
-from gateway.dialects.ollama.bodies import OllamaChatBody, OllamaGenerateBody
-from gateway.dialects.ollama.replies import OllamaChatReply, OllamaGenerateReply
+from gateway.dialects.ollama import embedding, routes
+from gateway.dialects.ollama.bodies import (
+    OllamaChatBody,
+    OllamaGenerateBody,
+    parse_chat,
+    parse_generate,
+)
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.framing import JsonLines
@@ -41,10 +45,15 @@ _EMBED_ONE = Operation(
     example={"prompt": "A tide mill"},
     summary="Embed one text, as Ollama once did.",
 )
-_LISTING, _SHOW = Operation("Ollama"), Operation("Ollama", body=models.ShowBody)
-_NAMES = {THINKING_SWITCH: "think", "reasoning_effort": "think"}
-_OF_THE_STORE = {
-    **dict.fromkeys(("pull", "push", "create", "copy", "blobs/{digest}"), "POST"),
+_LISTING = Operation("Ollama")
+_SHOW = Operation("Ollama", body=routes.ShowBody)
+_FIELD_NAMES = {THINKING_SWITCH: "think", "reasoning_effort": "think"}
+_STORE_ROUTES = {
+    "pull": "POST",
+    "push": "POST",
+    "create": "POST",
+    "copy": "POST",
+    "blobs/{digest}": "POST",
     "delete": "DELETE",
 }
 _ERROR_SCHEMA = {
@@ -55,27 +64,27 @@ _ERROR_SCHEMA = {
 
 DIALECT = Dialect(
     endpoints=[
-        Endpoint("/api/chat", "ollama_chat", _CHAT, OllamaChatReply, field_names=_NAMES),
+        Endpoint("/api/chat", "ollama_chat", _CHAT, parse_chat, field_names=_FIELD_NAMES),
         Endpoint(
-            "/api/generate", "ollama_generate", _GENERATE, OllamaGenerateReply, field_names=_NAMES
+            "/api/generate", "ollama_generate", _GENERATE, parse_generate, field_names=_FIELD_NAMES
         ),
-        Endpoint("/api/embed", "embed", _EMBED, embedding.OllamaEmbedReply, can_stream=False),
+        Endpoint("/api/embed", "embed", _EMBED, embedding.parse_embed, can_stream=False),
         Endpoint(
             "/api/embeddings",
             "embed_one",
             _EMBED_ONE,
-            embedding.OllamaEmbeddingReply,
+            embedding.parse_embeddings,
             can_stream=False,
         ),
     ],
     routes=[
-        DescribedRoute("/api/tags", models.tags, _LISTING),
-        DescribedRoute("/api/ps", models.running, _LISTING),
-        DescribedRoute("/api/version", models.version, _LISTING),
-        DescribedRoute("/api/show", models.show, _SHOW),
+        DescribedRoute("/api/tags", routes.tags, _LISTING),
+        DescribedRoute("/api/ps", routes.running, _LISTING),
+        DescribedRoute("/api/version", routes.version, _LISTING),
+        DescribedRoute("/api/show", routes.show, _SHOW),
         *(
-            DescribedRoute(f"/api/{path}", models.change_store, None, method=method)
-            for path, method in _OF_THE_STORE.items()
+            DescribedRoute(f"/api/{path}", routes.change_store, None, method=method)
+            for path, method in _STORE_ROUTES.items()
         ),
     ],
     credential=OPENAI.credential,

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
 
 from pydantic import Field
 
@@ -12,20 +10,25 @@ from backends.contract.output import Delta
 from backends.contract.request import Pooling
 from gateway.config.schema import Limits
 from gateway.dialects.ollama.bodies import RunnerOptions
+from gateway.dialects.ollama.encoders import nanoseconds
+from gateway.dialects.ollama.keep_alive import keep_seconds
 from gateway.dialects.ollama.letter_case import GoBody
-from gateway.dialects.ollama.loading import kept_alive, seconds_of
-from gateway.dialects.ollama.replies import nanoseconds
-from gateway.dialects.reply import Json
-from gateway.dialects.vectors import VectorsReply, as_numbers, pooling_request
+from gateway.dialects.parsing import ParseContext, ParsedRequest
+from gateway.dialects.vectors import VectorsEncoder, as_numbers, pooling_request
+from gateway.http.documents import Json
 from gateway.http.fields import Integer
-from gateway.serving.call import Call
-from gateway.serving.service import Service
+from gateway.serving.job import Job
 
 
 class EmbeddingFields(GoBody):
     model: str | None = None
     keep_alive: float | str | None = None
     options: RunnerOptions = RunnerOptions()
+
+    def job(self, texts: list[str], pooling: Pooling, limits: Limits) -> Job:
+        """Return the job for these texts. Without any, it only loads or unloads the model."""
+        requests = [pooling_request(texts, pooling, limits, "input")] if texts else []
+        return Job(self.model, requests, keep_seconds(self.keep_alive))
 
 
 class OllamaEmbedBody(EmbeddingFields):
@@ -36,41 +39,39 @@ class OllamaEmbedBody(EmbeddingFields):
     truncate: bool = True
     dimensions: Integer = Field(0, ge=0)
 
-    def wanted(self) -> tuple[list[str], Pooling]:
-        texts = [self.input] * bool(self.input) if isinstance(self.input, str) else self.input
-        size = self.dimensions or None
-        return texts, Pooling(dimensions=size, normalise=True, truncate=self.truncate)
+    def texts(self) -> list[str]:
+        if isinstance(self.input, list):
+            return self.input
+        return [self.input] if self.input else []
 
 
 class OllamaEmbeddingBody(EmbeddingFields):
     prompt: str = ""
 
-    def wanted(self) -> tuple[list[str], Pooling]:
-        return [self.prompt] * bool(self.prompt), Pooling()
+
+def parse_embed(body: OllamaEmbedBody, context: ParseContext) -> ParsedRequest:
+    pooling = Pooling(dimensions=body.dimensions or None, normalise=True, truncate=body.truncate)
+    job = body.job(body.texts(), pooling, context.limits)
+    return ParsedRequest(job, EmbedEncoder(context.progress))
 
 
-class OllamaEmbedReply(VectorsReply):
-    def __init__(
-        self, call: Call, body: OllamaEmbedBody | OllamaEmbeddingBody, limits: Limits
-    ) -> None:
-        texts, pooling = body.wanted()
-        requests = [pooling_request(texts, pooling, limits, "input")] if texts else []
-        super().__init__(call, requests, model=body.model, streams=False)
-        self._keep_seconds = seconds_of(body.keep_alive)
+def parse_embeddings(body: OllamaEmbeddingBody, context: ParseContext) -> ParsedRequest:
+    texts = [body.prompt] if body.prompt else []
+    job = body.job(texts, Pooling(), context.limits)
+    return ParsedRequest(job, OneEmbeddingEncoder(context.progress))
 
-    def generation(self, service: Service) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
-        return kept_alive(self, service, self._keep_seconds)
 
+class EmbedEncoder(VectorsEncoder):
     def whole(self, choices: list[Delta]) -> Json:
         return {
-            "model": self.call.model,
-            "embeddings": [as_numbers(each.vector) for each in choices if each.vector],
-            "total_duration": nanoseconds(time.perf_counter() - self.call.started),
-            "prompt_eval_count": self.call.totals().prompt_tokens,
-            **self.remarks(choices),
+            "model": self.progress.model,
+            "embeddings": [as_numbers(choice.vector) for choice in choices if choice.vector],
+            "total_duration": nanoseconds(time.perf_counter() - self.progress.started),
+            "prompt_eval_count": self.progress.totals().prompt_tokens,
+            **self.extra_fields(choices),
         }
 
 
-class OllamaEmbeddingReply(OllamaEmbedReply):
+class OneEmbeddingEncoder(VectorsEncoder):
     def whole(self, choices: list[Delta]) -> Json:
-        return {"embedding": as_numbers(choices[0].vector), **self.remarks(choices)}
+        return {"embedding": as_numbers(choices[0].vector), **self.extra_fields(choices)}

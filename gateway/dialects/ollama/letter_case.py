@@ -13,6 +13,8 @@ _STRUCTS: _Structs = {"messages": {"tool_calls": {"function": {}}}, "tools": {"f
 
 
 class GoBody(WireModel):
+    """A body whose field names may have any case."""
+
     @classmethod
     def respelled(cls, document: dict[str, Any]) -> dict[str, Any]:
         return _in_lower_case(document, _STRUCTS)
@@ -26,7 +28,7 @@ def _in_lower_case(struct: dict[str, Any], inner: _Structs) -> dict[str, Any]:
             fields[name] = _in_lower_case(value, inner[name])
         elif isinstance(value, list):
             fields[name] = [
-                _in_lower_case(each, inner[name]) if isinstance(each, dict) else each
-                for each in value
+                _in_lower_case(item, inner[name]) if isinstance(item, dict) else item
+                for item in value
             ]
     return fields

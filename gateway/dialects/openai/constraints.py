@@ -40,18 +40,25 @@ class ResponseFormat(WireModel):
     schema_: dict[str, Any] | None = Field(None, alias="schema")
 
     def constraints(self) -> list[Constraint]:
-        schemas = [self.json_schema.schema_] if self.json_schema else []
-        schemas += [] if self.schema_ is None or self.schema_ in schemas else [self.schema_]
         if self.type == "text":
             return []
-        if self.type == "json_schema" and not schemas:
+        schemas = [self.json_schema.schema_] if self.json_schema else []
+        if self.schema_ is not None and self.schema_ not in schemas:
+            schemas.append(self.schema_)
+        if schemas:
+            return [Constraint("json", schema, "response_format") for schema in schemas]
+        if self.type == "json_schema":
             raise RequestError("response_format lacks its json_schema", param="response_format")
-        return [Constraint("json", each, "response_format") for each in schemas] or [_ANY_OBJECT]
+        return [_ANY_OBJECT]
 
-    def strangers(self) -> list[str]:
-        unused = {"json_schema": self.json_schema, "schema": self.schema_}
-        is_text = self.type == "text"
-        return [*super().strangers(), *(name for name in unused if is_text and unused[name])]
+    def unknown_fields(self) -> list[str]:
+        names = list(super().unknown_fields())
+        # Beside the type "text", a schema has no effect.
+        if self.type == "text" and self.json_schema:
+            names.append("json_schema")
+        if self.type == "text" and self.schema_:
+            names.append("schema")
+        return names
 
 
 class StructuredOutputs(WireModel):
@@ -76,10 +83,11 @@ class StructuredOutputs(WireModel):
             "choice": self.choice,
             "grammar": self.grammar,
         }
-        if not (found := Constraint.all_in(given, "structured_outputs")):
+        constraints = Constraint.all_in(given, "structured_outputs")
+        if not constraints:
             message = "structured_outputs needs one of json, json_object, regex, choice and grammar"
             raise RequestError(message, param="structured_outputs")
-        return found
+        return constraints
 
 
 class ConstraintFields(WireModel):
@@ -95,11 +103,21 @@ class ConstraintFields(WireModel):
     ebnf: str | None = None
 
     def constraint(self) -> Constraint | None:
-        shapes = (self.response_format, self.structured_outputs)
-        found = [each for shape in shapes if shape for each in shape.constraints()]
+        """Return the one constraint that these fields ask for, if any."""
+        constraints = []
+        if self.response_format:
+            constraints += self.response_format.constraints()
+        if self.structured_outputs:
+            constraints += self.structured_outputs.constraints()
         for name, kind in _KIND_OF_FIELD.items():
-            if (value := getattr(self, name)) != "":
-                found += Constraint.all_in({kind: value}, name)
+            value = getattr(self, name)
+            if value != "":
+                constraints += Constraint.all_in({kind: value}, name)
         # Asking for an object adds nothing to a schema that comes beside it.
-        is_implied = len(found) == 2 and found[0] == _ANY_OBJECT and found[1].kind == "json"
-        return Constraint.only(found[is_implied:])
+        if (
+            len(constraints) == 2
+            and constraints[0] == _ANY_OBJECT
+            and constraints[1].kind == "json"
+        ):
+            return constraints[1]
+        return Constraint.only(constraints)

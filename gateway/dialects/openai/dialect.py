@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gateway.dialects.dialect import Credential, Dialect, Endpoint
-from gateway.dialects.openai.chat import ChatBody, ChatReply
-from gateway.dialects.openai.completions import CompletionBody, CompletionReply
-from gateway.dialects.openai.embeddings import EmbeddingsBody, EmbeddingsReply
+from gateway.dialects.openai.chat import ChatBody, parse_chat
+from gateway.dialects.openai.completions import CompletionBody, parse_completion
+from gateway.dialects.openai.embeddings import EmbeddingsBody, parse_embeddings
 from gateway.dialects.openai.errors import ERRORS
-from gateway.dialects.openai.models import get_model, list_models
+from gateway.dialects.openai.routes import get_model, list_models
 from gateway.http.described import DescribedRoute, Operation
 from gateway.http.framing import ServerSentEvents
 
@@ -40,9 +40,9 @@ _BEARER_TOKEN = Credential("apiKey", "Authorization", "Bearer", otherwise=_ANTHR
 
 DIALECT = Dialect(
     endpoints=[
-        Endpoint("/v1/chat/completions", "chat", _CHAT, ChatReply),
-        Endpoint("/v1/completions", "completions", _COMPLETIONS, CompletionReply),
-        Endpoint("/v1/embeddings", "embeddings", _EMBEDDINGS, EmbeddingsReply, can_stream=False),
+        Endpoint("/v1/chat/completions", "chat", _CHAT, parse_chat),
+        Endpoint("/v1/completions", "completions", _COMPLETIONS, parse_completion),
+        Endpoint("/v1/embeddings", "embeddings", _EMBEDDINGS, parse_embeddings, can_stream=False),
     ],
     routes=[
         DescribedRoute("/v1/models", list_models, _MODELS),

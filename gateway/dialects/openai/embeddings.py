@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
 from typing import Literal
 
 from pydantic import Field
 
-from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.request import Pooling, Prompt
 from backends.contract.sampling import NO_LIMIT
-from gateway.config.schema import Limits
-from gateway.dialects.reply import Json
-from gateway.dialects.vectors import VectorsReply, as_numbers, pooling_request
+from gateway.dialects.parsing import ParseContext, ParsedRequest
+from gateway.dialects.vectors import VectorsEncoder, as_numbers, pooling_request
+from gateway.http.documents import Json
 from gateway.http.fields import Integer, WireModel, agreed, unsupported
 from gateway.http.nearest import NEAREST
-from gateway.serving.call import Call
-from gateway.serving.service import Service
-
-_NO_TOKEN_IDS = (
-    "input must be text: another tokenizer's ids would give meaningless vectors. LangChain's "
-    "OpenAIEmbeddings sends tiktoken's, unless it has check_embedding_ctx_length=False. "
-    "For the model's own ids, serve it with --embed-token-ids"
-)
+from gateway.serving.job import Job
+from gateway.serving.progress import Progress
 
 
 class EmbeddingsBody(WireModel):
@@ -50,10 +41,13 @@ class EmbeddingsBody(WireModel):
     user: str | None = None
 
     def prompts(self) -> list[Prompt]:
-        if isinstance(given := self.input, str):
+        given = self.input
+        if isinstance(given, str):
             return [given]
-        ids = [each for each in given if isinstance(each, int)]
-        return [ids] if ids else [each for each in given if not isinstance(each, int)]
+        ids = [token for token in given if isinstance(token, int)]
+        if ids:
+            return [ids]
+        return [prompt for prompt in given if not isinstance(prompt, int)]
 
     def pooling(self) -> Pooling:
         if self.normalize is False:
@@ -69,27 +63,27 @@ class EmbeddingsBody(WireModel):
         )
 
 
-class EmbeddingsReply(VectorsReply):
-    def __init__(self, call: Call, body: EmbeddingsBody, limits: Limits) -> None:
-        request = pooling_request(body.prompts(), body.pooling(), limits, "input")
-        super().__init__(call, [request], model=body.model, streams=False)
-        self._write = _as_base64 if body.encoding_format == "base64" else as_numbers
+def parse_embeddings(body: EmbeddingsBody, context: ParseContext) -> ParsedRequest:
+    request = pooling_request(body.prompts(), body.pooling(), context.limits, "input")
+    encoder = EmbeddingsEncoder(context.progress, as_base64=body.encoding_format == "base64")
+    return ParsedRequest(Job(body.model, [request]), encoder)
 
-    def generation(self, service: Service) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
-        if not isinstance(self.requests[0].prompts[0], str):
-            slots = service.catalog.models[service.catalog.resolve(self.model, "embed")]
-            if not all(slot.entry.serving.embed_token_ids for slot in slots):
-                raise RequestError(_NO_TOKEN_IDS, param="input", code="unsupported_parameter")
-        return super().generation(service)
+
+class EmbeddingsEncoder(VectorsEncoder):
+    def __init__(self, progress: Progress, *, as_base64: bool) -> None:
+        super().__init__(progress)
+        self._as_base64 = as_base64
 
     def whole(self, choices: list[Delta]) -> Json:
-        data = [
-            {"object": "embedding", "index": each.index, "embedding": self._write(each.vector)}
-            for each in choices
-        ]
-        reply = {"object": "list", "data": data, "model": self.call.model, "usage": self.usage()}
-        return reply | self.remarks(choices)
+        return {
+            "object": "list",
+            "data": [self._embedding(choice) for choice in choices],
+            "model": self.progress.model,
+            "usage": self.usage(),
+            **self.extra_fields(choices),
+        }
 
-
-def _as_base64(vector: bytes) -> str:
-    return base64.b64encode(vector).decode()
+    def _embedding(self, choice: Delta) -> Json:
+        vector = choice.vector
+        embedding = base64.b64encode(vector).decode() if self._as_base64 else as_numbers(vector)
+        return {"object": "embedding", "index": choice.index, "embedding": embedding}

@@ -79,25 +79,28 @@ class GenerationBody(SamplingFields, ConstraintFields):
     @abc.abstractmethod
     def to_request(self, limits: Limits) -> GenerationRequest: ...
 
-    def _request(self, prompts: Sequence[Prompt], limits: Limits, **more: Any) -> GenerationRequest:
+    def _base_request(self, prompts: Sequence[Prompt], limits: Limits) -> GenerationRequest:
+        """Return the request as far as the shared fields decide it, after checking the limits."""
         if self.prompt_logprobs is not None:
             check_top_logprobs("prompt_logprobs", self.prompt_logprobs, limits)
-        more.setdefault("prompt_logprobs", self.prompt_logprobs)
         shows_ids = self.return_tokens_as_token_ids or self.return_token_ids
-        more["needs_token_ids"] = shows_ids or self.prompt_logprobs is not None
-        more["constraint"] = self.constraint()
-        if (max_tokens := self._max_tokens()) == NO_LIMIT:
-            more["default_max_tokens"] = None
+        constraint = self.constraint()
         request = GenerationRequest(
-            prompts, self.sampling(max_tokens), self.n, cache_salt=self.cache_salt, **more
+            prompts,
+            self.sampling(self._max_tokens()),
+            self.n,
+            prompt_logprobs=self.prompt_logprobs,
+            constraint=constraint,
+            cache_salt=self.cache_salt,
+            needs_token_ids=shows_ids or self.prompt_logprobs is not None,
         )
         check_limits([request], limits)
-        if (resume := self.resume) is None:
+        if self.resume is None:
             return request
-        if len(resume.token_ids) > request.choices:
+        if len(self.resume.token_ids) > request.choices:
             raise RequestError("resume has tokens for more choices than there are", param="resume")
-        seeded = replace(request, fallback_seed=resume.seed)
-        return seeded.resumed(resume.prompt_token_ids, resume.token_ids)
+        seeded = replace(request, fallback_seed=self.resume.seed)
+        return seeded.resumed(self.resume.prompt_token_ids, self.resume.token_ids)
 
     @property
     def shows_token_ids(self) -> bool:

@@ -9,7 +9,7 @@ from backends.contract.output import PromptInfo, TokenInfo
 
 
 def token_name(token: TokenInfo, as_id: bool) -> str:
-    """Distinct for distinct bytes, because legacy completions use it as a key."""
+    """Return a token's text. It differs for different bytes, since completions use it as a key."""
     if as_id:
         return f"token_id:{token.id}"
     try:
@@ -19,6 +19,8 @@ def token_name(token: TokenInfo, as_id: bool) -> str:
 
 
 def chat_logprobs(tokens: Sequence[TokenInfo], as_ids: bool) -> dict[str, Any]:
+    """Return a chat choice's `logprobs`."""
+
     def entry(token: TokenInfo) -> dict[str, Any]:
         name = token_name(token, as_ids)
         return {"token": name, "logprob": token.logprob, "bytes": list(token.bytes)}
@@ -28,34 +30,39 @@ def chat_logprobs(tokens: Sequence[TokenInfo], as_ids: bool) -> dict[str, Any]:
 
 
 def completion_logprobs(
-    echoed: Sequence[TokenInfo], generated: Sequence[TokenInfo], shift: int, as_ids: bool
+    echoed: Sequence[TokenInfo], generated: Sequence[TokenInfo], echo_length: int, as_ids: bool
 ) -> dict[str, Any]:
-    """`shift` is the length of the echoed text, which generated tokens' offsets come after."""
+    """Return a completion's `logprobs`. Generated tokens' offsets come after the echo."""
 
     def alternatives(token: TokenInfo) -> dict[str, float | None] | None:
         if token.logprob is None:
             return None
         best_first: dict[str, float | None] = {}
-        for each in (*token.top, token):
-            best_first.setdefault(token_name(each, as_ids), each.logprob)
+        for candidate in (*token.top, token):
+            best_first.setdefault(token_name(candidate, as_ids), candidate.logprob)
         return best_first
 
     tokens = [*echoed, *generated]
+    offsets = [token.offset for token in echoed]
+    offsets += [echo_length + token.offset for token in generated]
     return {
         "tokens": [token_name(token, as_ids) for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],
         "top_logprobs": [alternatives(token) for token in tokens],
-        "text_offset": [t.offset for t in echoed] + [shift + t.offset for t in generated],
+        "text_offset": offsets,
     }
 
 
-def prompt_logprobs(prompt: PromptInfo, count: int) -> list[dict[str, Any] | None]:
+def prompt_logprobs(prompt: PromptInfo, alternatives: int) -> list[dict[str, Any] | None]:
+    """Return vLLM's `prompt_logprobs`: for each token, itself and its alternatives by id."""
+
     def entry(token: TokenInfo) -> dict[str, Any]:
         return {"logprob": token.logprob, "rank": token.rank, "decoded_token": token.text}
 
-    return [
-        None
-        if token.logprob is None
-        else {str(each.id): entry(each) for each in (token, *token.top[:count])}
-        for token in prompt.tokens
-    ]
+    def position(token: TokenInfo) -> dict[str, Any] | None:
+        if token.logprob is None:
+            return None
+        candidates = (token, *token.top[:alternatives])
+        return {str(candidate.id): entry(candidate) for candidate in candidates}
+
+    return [position(token) for token in prompt.tokens]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import model_validator
 
@@ -11,13 +11,29 @@ from backends.chat.messages.parts import (
     KIND_OF_PART,
     KIND_OF_UNREADABLE_PART,
     PART_KEYS,
-    source_of,
-    unreadable_data_of,
 )
+from backends.contract import messages as contract
 from backends.contract.request import Chat
 from gateway.dialects.openai.reasoning import ThinkingFields
 from gateway.dialects.openai.tools import ToolFields
+from gateway.http.attachments import AttachmentField
 from gateway.http.fields import WireModel
+
+
+def _data_paths(part_type: str) -> list[str]:
+    """Return the paths at which a part of this type may have its URL or its data."""
+    if part_type in KIND_OF_UNREADABLE_PART:
+        keys = ["file_data", "data", "url"]
+        return [f"{part_type}.{key}" for key in keys] + keys
+    kind = KIND_OF_PART[part_type]
+    paths = []
+    for holder in (part_type, f"{kind}_url", kind, "url", "data"):
+        paths += [holder, f"{holder}.url", f"{holder}.data"]
+    return paths
+
+
+_DATA_BY_TYPE = {name: _data_paths(name) for name in (*KIND_OF_PART, *KIND_OF_UNREADABLE_PART)}
+ATTACHMENTS = (AttachmentField("messages.content", _DATA_BY_TYPE),)
 
 
 class ContentPart(WireModel):
@@ -34,16 +50,16 @@ class ContentPart(WireModel):
             raise ValueError("a text part needs text")
         return self
 
-    def strangers(self) -> Iterator[str]:
+    def unknown_fields(self) -> Iterator[str]:
         if self.type in KIND_OF_UNREADABLE_PART:
             # The backend refuses or reports the whole part.
             return
         known = PART_KEYS if self.type in KIND_OF_PART else ("reasoning",)
-        for name in super().strangers():
+        for name in super().unknown_fields():
             if name not in known:
                 yield name
-            elif isinstance(inner := getattr(self, name), dict):
-                yield from (f"{name}.{key}" for key in inner if key not in known)
+            elif isinstance(getattr(self, name), dict):
+                yield from (f"{name}.{key}" for key in getattr(self, name) if key not in known)
 
 
 class CalledFunction(WireModel):
@@ -63,7 +79,7 @@ class Message(WireModel):
     refused = {"audio": (), "function_call": ()}
     hints = {"cache_control": (), "annotations": ([],)}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: contract.Role
     content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[PastCall] | None = None
@@ -81,12 +97,13 @@ class Message(WireModel):
             raise ValueError(f"a {self.role} message needs content")
         return self
 
-    def strangers(self) -> tuple[()]:
-        """The backend reports those that its template does not read."""
+    def unknown_fields(self) -> tuple[()]:
+        # The backend reports those that its template does not read.
         return ()
 
-    def plain(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, exclude={*self.hints, "prefix"})
+    def to_message(self) -> contract.Message:
+        fields = self.model_dump(exclude_none=True, exclude={*self.hints, "prefix"})
+        return cast(contract.Message, fields)
 
 
 class ConversationFields(ToolFields, ThinkingFields):
@@ -100,24 +117,12 @@ class ConversationFields(ToolFields, ThinkingFields):
     def chat(self, messages: list[Message]) -> Chat:
         continues = self.continue_final_message or bool(messages and messages[-1].prefix)
         opens_turn = self.add_generation_prompt
+        if opens_turn is None:
+            opens_turn = not continues
         chat = Chat(
-            [message.plain() for message in messages],
-            add_generation_prompt=not continues if opens_turn is None else opens_turn,
+            [message.to_message() for message in messages],
+            add_generation_prompt=opens_turn,
             continue_final_message=continues,
             tools=self.chosen_tools(),
         )
         return self.with_thinking(chat)
-
-
-def media_in(messages: Any) -> Iterator[str]:
-    """The sources of the attachments in messages that may have any shape."""
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
-        for part in content if isinstance(content, list) else ():
-            kind = part.get("type") if isinstance(part, dict) else None
-            if not isinstance(kind, str):
-                continue
-            if kind in KIND_OF_PART:
-                yield source_of(part) or ""
-            elif kind in KIND_OF_UNREADABLE_PART:
-                yield unreadable_data_of(part) or ""

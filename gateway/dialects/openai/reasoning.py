@@ -43,29 +43,38 @@ class ThinkingFields(WireModel):
         return self.include_reasoning and not self.reasoning.exclude
 
     def with_thinking(self, chat: Chat) -> Chat:
+        """Return the chat with the switch, the effort and the budget that these fields give."""
         effort = agreed(
             reasoning_effort=self.reasoning_effort,
             reasoning=self.reasoning.effort,
             think=self.think if isinstance(self.think, str) else None,
         )
-        kind = self.thinking.type if self.thinking else ""
-        firm = {
-            False if effort == "none" else None,
-            self.reasoning.enabled,
-            {"enabled": True, "disabled": False}.get(kind),
-        } - {None}
+        demands = self._demands(effort)
         # Clients send these to any model, so they are template variables, which one may lack.
-        soft = {self.enable_thinking, self.think if isinstance(self.think, bool) else None} - {None}
-        if len(firm | soft) > 1:
+        wishes = {value for value in (self.enable_thinking, self.think) if isinstance(value, bool)}
+        if len(demands | wishes) > 1:
             raise RequestError("thinking is switched both on and off", param="reasoning")
+        template_kwargs = dict(self.chat_template_kwargs)
+        if wishes:
+            template_kwargs["enable_thinking"] = wishes.pop()
         return replace(
             chat,
-            template_kwargs=self.chat_template_kwargs
-            | ({"enable_thinking": all(soft)} if soft else {}),
-            thinking=next(iter(firm), None),
+            template_kwargs=template_kwargs,
+            thinking=demands.pop() if demands else None,
             reasoning_effort=None if effort == "none" else effort,
             thinking_budget=self._budget(),
         )
+
+    def _demands(self, effort: str | None) -> set[bool]:
+        """Return the settings of the switches that a model must honour or refuse."""
+        demands = set()
+        if effort == "none":
+            demands.add(False)
+        if self.reasoning.enabled is not None:
+            demands.add(self.reasoning.enabled)
+        if self.thinking and self.thinking.type != "adaptive":
+            demands.add(self.thinking.type == "enabled")
+        return demands
 
     def _budget(self) -> int | None:
         given = {
@@ -77,4 +86,5 @@ class ThinkingFields(WireModel):
         }
         for name, tokens in given.items():
             check_number(name, tokens or 0, NO_LIMIT, 2**31 - 1, whole=True)
-        return None if (budget := agreed(**given)) == NO_LIMIT else budget
+        budget = agreed(**given)
+        return None if budget == NO_LIMIT else budget

@@ -18,12 +18,14 @@ class Function(WireModel):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def strangers(self) -> tuple[()]:
-        """Templates print a function whole."""
+    def unknown_fields(self) -> tuple[()]:
+        # Templates print a function whole.
         return ()
 
-    def plain(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, exclude=set(self.hints))
+    def definition(self) -> dict[str, Any]:
+        """Return the tool object that has this function."""
+        function = self.model_dump(exclude_none=True, exclude=set(self.hints))
+        return {"type": "function", "function": function}
 
 
 class Tool(WireModel):
@@ -51,9 +53,7 @@ class ToolFields(WireModel):
     parallel_tool_calls: bool = True
 
     def chosen_tools(self) -> Tools | None:
-        definitions = [
-            {"type": tool.type, "function": tool.function.plain()} for tool in self.tools
-        ]
+        definitions = [tool.function.definition() for tool in self.tools]
         choice = self.tool_choice
         named = choice if isinstance(choice, str) else choice.model_dump()
         return Tools.chosen(definitions, named, self.parallel_tool_calls)

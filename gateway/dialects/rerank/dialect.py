@@ -7,9 +7,9 @@ from dataclasses import replace
 from backends.contract.errors import RequestError
 from gateway.dialects.dialect import Endpoint
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
-from gateway.dialects.reply import Json
-from gateway.dialects.rerank.rerank import RerankBody, RerankReply
+from gateway.dialects.rerank.rerank import RerankBody, parse_rerank
 from gateway.http.described import Operation
+from gateway.http.documents import Json
 
 _RERANK = Operation(
     "Retrieval",
@@ -27,7 +27,7 @@ def _render(error: RequestError) -> Json:
 DIALECT = replace(
     OPENAI,
     endpoints=[
-        Endpoint(f"/{version}/rerank", f"rerank_{version}", _RERANK, RerankReply, can_stream=False)
+        Endpoint(f"/{version}/rerank", f"rerank_{version}", _RERANK, parse_rerank, can_stream=False)
         for version in ("v1", "v2")
     ],
     routes=[],

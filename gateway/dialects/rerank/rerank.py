@@ -10,11 +10,12 @@ from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.request import Pooling
 from backends.contract.vectors import ranking
-from gateway.config.schema import Limits
-from gateway.dialects.reply import Json
-from gateway.dialects.vectors import VectorsReply, pooling_request
+from gateway.dialects.parsing import ParseContext, ParsedRequest
+from gateway.dialects.vectors import VectorsEncoder, pooling_request
+from gateway.http.documents import Json
 from gateway.http.fields import Integer, WireModel, agreed
-from gateway.serving.call import Call
+from gateway.serving.job import Job
+from gateway.serving.progress import Progress
 
 
 class RerankBody(WireModel):
@@ -36,16 +37,18 @@ class RerankBody(WireModel):
     truncation: bool | None = None
 
     def texts(self) -> list[str]:
-        return [each if isinstance(each, str) else self._text(each) for each in self.documents]
+        return [self._text(document) for document in self.documents]
 
-    def _text(self, document: Json) -> str:
+    def _text(self, document: str | Json) -> str:
+        if isinstance(document, str):
+            return document
         texts = {name: document.get(name) for name in self.rank_fields}
         if lacking := [name for name, text in texts.items() if not isinstance(text, str)]:
             raise RequestError(f"a document has no text in {lacking[0]!r:.60}", param="documents")
         return "\n".join(map(str, texts.values()))
 
     def pooling(self) -> Pooling:
-        """Both APIs cut long documents unless told otherwise."""
+        # Both APIs cut long documents unless told otherwise.
         cuts = agreed(truncate=self.truncate, truncation=self.truncation) is not False
         if self.max_tokens_per_doc and not cuts:
             raise RequestError("max_tokens_per_doc needs truncate", param="max_tokens_per_doc")
@@ -54,22 +57,30 @@ class RerankBody(WireModel):
         )
 
 
-class RerankReply(VectorsReply):
+def parse_rerank(body: RerankBody, context: ParseContext) -> ParsedRequest:
+    request = pooling_request(body.texts(), body.pooling(), context.limits, "documents")
+    return ParsedRequest(Job(body.model, [request]), RerankEncoder(body, context.progress))
+
+
+class RerankEncoder(VectorsEncoder):
     id_prefix = "rerank-"
 
-    def __init__(self, call: Call, body: RerankBody, limits: Limits) -> None:
-        request = pooling_request(body.texts(), body.pooling(), limits, "documents")
-        super().__init__(call, [request], model=body.model, streams=False)
+    def __init__(self, body: RerankBody, progress: Progress) -> None:
+        super().__init__(progress)
         self._body = body
 
-    def weight(self, delta: Delta, scores: int) -> int:
-        return self.call.body_bytes // 1000 * self._body.return_documents
-
     def whole(self, choices: list[Delta]) -> Json:
-        results, usage = ranking(choices, self._body.top_n), self.usage()
-        for result in results if self._body.return_documents else ():
-            document = self._body.documents[result["index"]]
-            result["document"] = {"text": document} if isinstance(document, str) else document
-        meta = {"tokens": {"input_tokens": usage["prompt_tokens"], "output_tokens": 0}}
-        reply = {"id": self.id, "model": self.call.model, "results": results, "usage": usage}
-        return reply | {"meta": meta} | self.remarks(choices)
+        results = ranking(choices, self._body.top_n)
+        if self._body.return_documents:
+            for result in results:
+                document = self._body.documents[result["index"]]
+                result["document"] = {"text": document} if isinstance(document, str) else document
+        usage = self.usage()
+        return {
+            "id": self.id,
+            "model": self.progress.model,
+            "results": results,
+            "usage": usage,
+            "meta": {"tokens": {"input_tokens": usage["prompt_tokens"], "output_tokens": 0}},
+            **self.extra_fields(choices),
+        }

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from pydantic import Field
 
 from backends.contract.errors import RequestError
+from backends.contract.messages import Message
 from backends.contract.request import Chat, Constraint, GenerationRequest
-from gateway.config.schema import Limits
-from gateway.dialects.conversation import OpenSeal, objects_under, one_choice
+from gateway.dialects.conversation import one_choice
 from gateway.dialects.limits import check_top_logprobs
 from gateway.dialects.openai.reasoning import ThinkingFields
+from gateway.dialects.parsing import ParseContext
 from gateway.dialects.responses.items import InputItem, MessageItem, SearchResultItem, messages_of
 from gateway.dialects.responses.tools import ChosenTools, OfferedTool, Toolbox
 from gateway.dialects.sampling import SamplingFields
+from gateway.http.attachments import AttachmentField
 from gateway.http.fields import Integer, WireModel
 
-SEALED_THOUGHTS, LOGPROBS = "reasoning.encrypted_content", "message.output_text.logprobs"
+# The values of `include` that we honour.
+SEALED_REASONING = "reasoning.encrypted_content"
+LOGPROBS = "message.output_text.logprobs"
 # This API's names for the fields that a backend refuses or reports.
 FIELD_NAMES = {
     "messages": "input",
@@ -28,10 +31,10 @@ FIELD_NAMES = {
     "reasoning_effort": "reasoning.effort",
 }
 # Where a part or an item of each type has its picture or its file.
-_ATTACHMENT_KEYS = {
-    "input_image": "image_url",
-    "input_file": "file_data",
-    "image_generation_call": "result",
+_DATA_BY_TYPE = {
+    "input_image": ["image_url"],
+    "input_file": ["file_data"],
+    "image_generation_call": ["result"],
 }
 
 
@@ -79,6 +82,11 @@ class ResponsesBody(SamplingFields, ThinkingFields):
         "input": ("messages", "input items"),
         "tools": ("tools", "tools"),
     }
+    attachments = (
+        AttachmentField("input", _DATA_BY_TYPE),
+        AttachmentField("input.content", _DATA_BY_TYPE),
+        AttachmentField("input.output", _DATA_BY_TYPE),
+    )
 
     model: str | None = None
     instructions: str | None = None
@@ -95,33 +103,28 @@ class ResponsesBody(SamplingFields, ThinkingFields):
     top_logprobs: Integer = 0
     truncation: Literal["auto", "disabled"] | None = None
     cache_salt: str = ""
-    # Labels for the caller's own records, which ask nothing of the reply.
+    # Labels for the client's own records, which ask nothing of the reply.
     metadata: dict[str, Any] = {}
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
-
-    @classmethod
-    def media_in(cls, document: dict[str, Any]) -> Iterator[str]:
-        for item in objects_under(document, "input"):
-            for part in (item, *objects_under(item, "content", "output")):
-                key = _ATTACHMENT_KEYS.get(str(part.get("type")))
-                if key and isinstance(part.get(key), str):
-                    yield part[key]
 
     @property
     def items(self) -> list[InputItem]:
         given = self.input
         return [MessageItem(role="user", content=given)] if isinstance(given, str) else given
 
-    def toolbox(self, limits: Limits, note_ignored: Callable[[str], object]) -> Toolbox:
+    def toolbox(self, context: ParseContext) -> Toolbox:
         searches = (item for item in self.items if isinstance(item, SearchResultItem))
-        found = [tool for search in searches for tool in search.tools]
-        return Toolbox(self.tools, found, limits.tools, note_ignored)
+        searched_tools = [tool for search in searches for tool in search.tools]
+        return Toolbox(self.tools, searched_tools, context)
 
-    def chat(self, toolbox: Toolbox, open_seal: OpenSeal) -> Chat:
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if not (messages := messages + messages_of(self.items, open_seal)):
+    def chat(self, toolbox: Toolbox, context: ParseContext) -> Chat:
+        messages: list[Message] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        messages += messages_of(self.items, context)
+        if not messages:
             raise RequestError("input must have at least one item", param="input")
         chat = Chat(
             messages,
@@ -130,15 +133,16 @@ class ResponsesBody(SamplingFields, ThinkingFields):
         )
         return self.with_thinking(chat)
 
-    def to_request(
-        self, toolbox: Toolbox, limits: Limits, open_seal: OpenSeal
-    ) -> GenerationRequest:
-        check_top_logprobs("top_logprobs", self.top_logprobs, limits)
+    def to_request(self, toolbox: Toolbox, context: ParseContext) -> GenerationRequest:
+        check_top_logprobs("top_logprobs", self.top_logprobs, context.limits)
+        wants_logprobs = self.top_logprobs > 0 or LOGPROBS in self.include
+        for name in sorted(set(self.include) - {SEALED_REASONING, LOGPROBS}):
+            context.ignored.add(f"include.{name}")
         return one_choice(
-            self.chat(toolbox, open_seal),
+            self.chat(toolbox, context),
             self.sampling(self.max_output_tokens),
-            limits,
+            context.limits,
             constraint=self.text.format.constraint(),
-            logprobs=self.top_logprobs if self.top_logprobs or LOGPROBS in self.include else None,
+            logprobs=self.top_logprobs if wants_logprobs else None,
             cache_salt=self.cache_salt,
         )

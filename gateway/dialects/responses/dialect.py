@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from backends.contract.errors import RequestError
 from gateway.dialects.dialect import Endpoint
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
-from gateway.dialects.reply import Json, Reply
+from gateway.dialects.parsing import ParseContext, ParsedRequest
 from gateway.dialects.responses.body import FIELD_NAMES, ResponsesBody
-from gateway.dialects.responses.counting import count_input_tokens
-from gateway.dialects.responses.history import (
-    delete_response,
-    get_response,
-    recall,
-)
-from gateway.dialects.responses.reply import ResponseReply
+from gateway.dialects.responses.encoder import ResponseEncoder
+from gateway.dialects.responses.history import ResponseHistory
+from gateway.dialects.responses.routes import count_input_tokens, delete_response, get_response
 from gateway.http.described import DescribedRoute, Operation
+from gateway.http.documents import Json
 from gateway.http.framing import NamedEvents
-from gateway.serving.call import Call
-from gateway.serving.service import Service
+from gateway.serving.job import Job
 
 PATH = "/v1/responses"
 _CREATE = Operation(
@@ -35,28 +31,32 @@ _COUNT = Operation(
 _STORED = f"{PATH}/{{response_id}}"
 
 
-@dataclass(frozen=True)
-class RecallingEndpoint(Endpoint):
-    async def read(self, document: Json, call: Call, service: Service) -> Reply:
-        recalled = await recall(document, call, service)
-        reply = await super().read(recalled.document, call, service)
-        assert isinstance(reply, ResponseReply)
-        reply.inherited = recalled.inherited
-        if not service.responses.is_on:
-            reply.say_not_stored()
-        return reply
+def parse_response(body: ResponsesBody, context: ParseContext) -> ParsedRequest:
+    toolbox = body.toolbox(context)
+    request = body.to_request(toolbox, context)
+    encoder = ResponseEncoder(body, request.sampling, toolbox, context)
+    return ParsedRequest(Job(body.model, [request]), encoder, body.stream)
 
 
 def _stream_error(error: RequestError, number: int) -> Json:
-    """For where no response is at hand to fail. OpenAI's clients raise on the key `error`."""
+    """Return the event for an error where no response is at hand to fail."""
     fields = {"code": error.code, "message": str(error), "param": error.param}
+    # OpenAI's clients raise on the key `error`.
     return {"type": "error", "sequence_number": number, **fields, **OPENAI.errors.render(error)}
 
 
 DIALECT = replace(
     OPENAI,
     endpoints=[
-        RecallingEndpoint(PATH, "responses", _CREATE, ResponseReply, field_names=FIELD_NAMES)
+        Endpoint(
+            PATH,
+            "responses",
+            _CREATE,
+            parse_response,
+            repeats_output=True,
+            field_names=FIELD_NAMES,
+            history=ResponseHistory,
+        )
     ],
     routes=[
         DescribedRoute(f"{PATH}/input_tokens", count_input_tokens, _COUNT),

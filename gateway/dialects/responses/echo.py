@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import orjson
 
-from backends.contract.backend import Backend
+from backends.contract.backend import BackendInfo
 from backends.contract.sampling import SamplingParams
-from gateway.dialects.reply import Json
 from gateway.dialects.responses.body import ResponsesBody, TextFormat
 from gateway.dialects.responses.tools import ChosenTools, FunctionTool, OfferedTool
+from gateway.http.documents import Json
 
 _AS_GIVEN = (
     "instructions",
@@ -27,7 +27,7 @@ _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 def echoed_fields(body: ResponsesBody) -> Json:
     as_given = {name: getattr(body, name) for name in _AS_GIVEN}
-    tools = [_tool(each) for each in body.tools]
+    tools = [_tool(tool) for tool in body.tools]
     return as_given | {
         # Written once, since each ping repeats them.
         "tools": orjson.Fragment(orjson.dumps(tools)),
@@ -41,13 +41,12 @@ def echoed_fields(body: ResponsesBody) -> Json:
     }
 
 
-def applied_sampling(asked: SamplingParams, backend: Backend | None) -> Json:
-    """The request's values, or else the model's. Null where a remote server does not tell."""
-    defaults = backend.info().default_sampling if backend else {}
+def applied_sampling(asked: SamplingParams, info: BackendInfo) -> Json:
+    """Return the request's values, or else the model's. Null where an upstream does not tell."""
     applied = {}
     for name in _SAMPLING:
         value = getattr(asked, name)
-        applied[name] = defaults.get(name) if value is None else value
+        applied[name] = info.default_sampling.get(name) if value is None else value
     return applied
 
 
@@ -67,8 +66,8 @@ def _tool_choice(choice: str | ChosenTools) -> str | Json:
     return given
 
 
-def _text_format(form: TextFormat) -> Json:
-    given = form.model_dump(by_alias=True, exclude_none=True)
-    if form.type == "json_schema":
+def _text_format(text_format: TextFormat) -> Json:
+    given = text_format.model_dump(by_alias=True, exclude_none=True)
+    if text_format.type == "json_schema":
         return {"name": "", "description": None, "strict": False} | given
     return given

@@ -1,122 +1,157 @@
-"""Stored responses, and requests that refer to them."""
+"""Recalls the stored responses that a request refers to, and stores the new one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import orjson
-from starlette.requests import Request
-from starlette.responses import Response
 
 from backends.contract.errors import NotFoundError, RequestError
-from gateway.dialects.conversation import objects_under
-from gateway.dialects.reply import Json
+from gateway.dialects.encoder import Encoder
 from gateway.dialects.responses.body import ResponsesBody
+from gateway.dialects.responses.encoder import ResponseEncoder
+from gateway.dialects.responses.ids import response_id_of
 from gateway.http.body import BodyTooLargeError
-from gateway.http.fields import unsupported
-from gateway.http.responses import JsonResponse
-from gateway.serving.call import Call
-from gateway.serving.memory import BODY_BYTE
-from gateway.serving.reading import parse_document
-from gateway.serving.response_rows import Turn
+from gateway.http.documents import Json
+from gateway.serving.reading import count_as_body, load_document
+from gateway.serving.request_state import RequestState
+from gateway.serving.response_rows import ParentGoneError, Turn
 from gateway.serving.service import Service
 
-RESPONSE_PREFIX = "resp_"
 
-
-def item_id(kind: str, response_id: str, index: int) -> str:
-    """It names its response, so that a reference to it needs no index of items."""
-    return f"{kind}_{response_id.removeprefix(RESPONSE_PREFIX)}_{index}"
-
-
-def _response_of_item(item: str) -> str:
-    return RESPONSE_PREFIX + item.partition("_")[2].rpartition("_")[0]
-
-
-def _not_found(name: str, param: str | None = None) -> NotFoundError:
-    """Always 404, on which a proxy asks the next replica."""
-    message = f"no stored response has the id {name!r:.80}; it may have expired"
+def not_found(response_id: str, param: str | None = None) -> NotFoundError:
+    """Return the error for an unknown id. It is always 404, on which a proxy asks elsewhere."""
+    message = f"no stored response has the id {response_id!r:.80}; it may have expired"
     code = "previous_response_not_found" if param else "response_not_found"
     return NotFoundError(message, param=param, code=code)
 
 
+class ResponseHistory:
+    """The stored responses, as one request reads and extends them."""
+
+    def __init__(self, service: Service, state: RequestState) -> None:
+        self._service = service
+        self._state = state
+        # How many input items come from `previous_response_id`, and so are stored already.
+        self._inherited = 0
+
+    async def recall(self, document: Json) -> Json:
+        """Return the body with the earlier turns and the items that it refers to in its `input`."""
+        service = self._service
+        earlier = await self._earlier_turns(document)
+        referenced = await self._referenced_turns(document)
+        if not earlier and not referenced:
+            return document
+
+        def write_out() -> bytes:
+            inherited = [item for turn in earlier for item in _input_and_output(turn)]
+            self._inherited = len(inherited)
+            items = chain(inherited, _own_items(document, referenced))
+            return _with_input(document, items, service.limits.body_bytes)
+
+        # It is loaded again, so that all limits hold as if it had been sent whole.
+        body = await service.work(self._state, write_out)
+        return await load_document(service, self._state, body, ResponsesBody)
+
+    async def save(self, encoder: Encoder) -> Json:
+        assert isinstance(encoder, ResponseEncoder)
+        if not encoder.is_stored:
+            return {}
+        try:
+            is_stored = await self._store(encoder, encoder.body.previous_response_id)
+        except ParentGoneError:
+            is_stored = await self._store(encoder, parent=None)
+        if not is_stored:
+            encoder.mark_not_stored()
+        return {"store": is_stored}
+
+    async def _earlier_turns(self, document: Json) -> list[Turn]:
+        previous_id = document.get("previous_response_id")
+        if not isinstance(previous_id, str):
+            return []
+        turns = await self._service.responses.conversation(self._state, previous_id)
+        if not turns:
+            raise not_found(previous_id, "previous_response_id")
+        count_as_body(self._service, self._state, sum(turn.size for turn in turns))
+        return turns
+
+    async def _referenced_turns(self, document: Json) -> list[Turn]:
+        turns = []
+        for response_id in await self._service.work(self._state, lambda: _referenced_ids(document)):
+            turn = await self._service.responses.find(self._state, response_id)
+            if turn is None:
+                raise not_found(response_id, "input")
+            count_as_body(self._service, self._state, turn.size)
+            turns.append(turn)
+        return turns
+
+    async def _store(self, encoder: ResponseEncoder, parent: str | None) -> bool:
+        """Store the response with the input that its parent does not have."""
+
+        def make_turn() -> Turn:
+            own_items = encoder.body.items[self._inherited :] if parent else encoder.body.items
+            dumped = [item.model_dump(exclude_none=True) for item in own_items]
+            return Turn(orjson.dumps(dumped), orjson.dumps(encoder.snapshot()))
+
+        turn = await self._service.work(self._state, make_turn)
+        return await self._service.responses.keep(self._state, encoder.id, parent, turn)
+
+
 def _reference(item: Any) -> str | None:
-    if not isinstance(item, dict) or not isinstance(name := item.get("id"), str):
+    """Return the id that an input item refers to, if it is only a reference."""
+    if not isinstance(item, dict) or not isinstance(item.get("id"), str):
         return None
-    is_bare = item.get("type") is None and "role" not in item
-    return name if is_bare or item.get("type") == "item_reference" else None
+    is_bare_id = item.get("type") is None and "role" not in item
+    if is_bare_id or item.get("type") == "item_reference":
+        return str(item["id"])
+    return None
 
 
-@dataclass(frozen=True)
-class Recalled:
-    # The request, with the stored items that it refers to written out.
-    document: Json
-    # How many of its items come from `previous_response_id`.
-    inherited: int = 0
-
-
-async def recall(document: Json, call: Call, service: Service) -> Recalled:
-    earlier: list[Turn] = []
-    if isinstance(previous := document.get("previous_response_id"), str):
-        earlier = await service.responses.conversation(call, previous)
-        if not earlier:
-            raise _not_found(previous, "previous_response_id")
-        _hold(sum(turn.size for turn in earlier), call, service)
-    referred = []
-    for name in await service.work(call, lambda: _responses_referred_to(document)):
-        if (turn := await service.responses.find(call, name)) is None:
-            raise _not_found(name, "input")
-        _hold(turn.size, call, service)
-        referred.append(turn)
-    if not earlier and not referred:
-        return Recalled(document)
-
-    def written_out() -> tuple[bytes, int]:
-        inherited = [item for turn in earlier for item in _input_and_output(turn)]
-        items = chain(inherited, _own_items(document, referred))
-        return _body(document, items, service.limits.body_bytes), len(inherited)
-
-    body, inherited = await service.work(call, written_out)
-    return Recalled(await parse_document(service, call, body, ResponsesBody), inherited)
-
-
-def _hold(size: int, call: Call, service: Service) -> None:
-    """From here on the request counts as one that was sent whole."""
-    call.body_bytes += size
-    service.allowance_of(call).hold(size * BODY_BYTE)
-
-
-def _responses_referred_to(document: Json) -> set[str]:
-    references = filter(None, map(_reference, objects_under(document, "input")))
-    return set(map(_response_of_item, references))
+def _referenced_ids(document: Json) -> set[str]:
+    """Return the ids of the responses whose items the body's `input` refers to."""
+    items = document.get("input")
+    if not isinstance(items, list):
+        return set()
+    references = filter(None, map(_reference, items))
+    return set(map(response_id_of, references))
 
 
 def _output(turn: Turn) -> list[Json]:
-    return list(map(_without_scores, orjson.loads(turn.response)["output"]))
+    """Return a stored response's output items, without their logprobs."""
+    items: list[Json] = orjson.loads(turn.response)["output"]
+    for item in items:
+        for part in item.get("content") or ():
+            part.pop("logprobs", None)
+    return items
 
 
 def _input_and_output(turn: Turn) -> list[Json]:
     return [*orjson.loads(turn.input), *_output(turn)]
 
 
-def _own_items(document: Json, referred: list[Turn]) -> Iterator[Any]:
+def _own_items(document: Json, referenced: list[Turn]) -> Iterator[Any]:
+    """Yield the body's input items, with each reference replaced by its item."""
     given = document.get("input")
     if isinstance(given, str):
         yield {"role": "user", "content": given}
         return
     if not isinstance(given, list | None):
         raise RequestError("input must be text or a list of items", param="input")
-    known = {item["id"]: item for turn in referred for item in _output(turn)}
+    stored = {item["id"]: item for turn in referenced for item in _output(turn)}
     for item in given or ():
-        if (name := _reference(item)) and name not in known:
-            raise RequestError(f"no stored item has the id {name!r:.80}", param="input")
-        yield known[name] if name else item
+        reference = _reference(item)
+        if not reference:
+            yield item
+        elif reference in stored:
+            yield stored[reference]
+        else:
+            raise RequestError(f"no stored item has the id {reference!r:.80}", param="input")
 
 
-def _body(document: Json, items: Iterable[Any], limit: int) -> bytes:
+def _with_input(document: Json, items: Iterable[Any], limit: int) -> bytes:
+    """Serialise the body with these input items, stopping once they pass `limit` bytes."""
     written = []
     size = 0
     for item in items:
@@ -127,29 +162,3 @@ def _body(document: Json, items: Iterable[Any], limit: int) -> bytes:
             raise BodyTooLargeError(message)
         written.append(orjson.Fragment(text))
     return orjson.dumps(document | {"input": written})
-
-
-def _without_scores(item: Json) -> Json:
-    for part in objects_under(item, "content"):
-        part.pop("logprobs", None)
-    return item
-
-
-async def get_response(request: Request) -> Response:
-    """A stored response."""
-    service, call = Service.of(request), Call.of(request.scope)
-    if request.query_params.get("stream", "false").lower() != "false":
-        raise unsupported("stream", " for a stored response")
-    name = request.path_params["response_id"]
-    if (turn := await service.responses.find(call, name)) is None:
-        raise _not_found(name)
-    return Response(turn.response, media_type="application/json")
-
-
-async def delete_response(request: Request) -> Response:
-    """Forget a stored response."""
-    service, call = Service.of(request), Call.of(request.scope)
-    name = request.path_params["response_id"]
-    if not await service.responses.delete(call, name):
-        raise _not_found(name)
-    return JsonResponse({"id": name, "object": "response", "deleted": True})

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import orjson
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
+from backends.contract.messages import ContentPart, Message, MessageToolCall, Role
 from backends.contract.request import FREE_INPUT
 from gateway.dialects.conversation import (
-    OpenSeal,
     content_of,
     file_part,
     image_part,
-    past_call,
+    past_tool_call,
     text_part,
 )
-from gateway.dialects.reply import Json
-from gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool, callees_of, full_name
+from gateway.dialects.parsing import ParseContext
+from gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool, full_name, functions_of
 from gateway.dialects.tool_search import describe_found
 from gateway.http.fields import WireModel
 
@@ -38,7 +39,7 @@ class TextPart(Part):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
     text: str
 
-    def plain(self) -> Json:
+    def content_part(self) -> ContentPart:
         return text_part(self.text)
 
 
@@ -46,7 +47,7 @@ class RefusalPart(Part):
     type: Literal["refusal"]
     refusal: str
 
-    def plain(self) -> Json:
+    def content_part(self) -> ContentPart:
         return text_part(self.refusal)
 
 
@@ -56,21 +57,21 @@ class ImagePart(Part):
     file_id: str | None = Field(None, description="An upload, which this server cannot read.")
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
-    def plain(self) -> Json:
+    def content_part(self) -> ContentPart:
         if self.image_url is None:
             return file_part(self.file_id, None)
         return image_part(self.image_url, "high" if self.detail == "original" else self.detail)
 
 
 class FilePart(Part):
-    """No model here reads files. In a history, the model gets a note in its place."""
+    """A file, which no model here reads. In a history, the model gets a note in its place."""
 
     type: Literal["input_file"]
     filename: str | None = Field(None, description="The file's name.")
     file_data: str | None = Field(None, description="The file, as a data URL.")
     file_url: str | None = Field(None, description="The file's address, which is not fetched.")
 
-    def plain(self) -> Json:
+    def content_part(self) -> ContentPart:
         return file_part(self.filename or self.file_url, self.file_data)
 
 
@@ -78,17 +79,17 @@ class VideoPart(Part):
     type: Literal["input_video"]
     video_url: str = Field(description="The video's address, or a data URL.")
 
-    def plain(self) -> Json:
+    def content_part(self) -> ContentPart:
         return {"type": "video_url", "video_url": {"url": self.video_url}}
 
 
 class AudioPart(Part):
-    """No model here hears. In a history, the model gets a note in its place."""
+    """Audio, which no model here hears. In a history, the model gets a note in its place."""
 
     type: Literal["input_audio"]
     input_audio: dict[str, Any] = Field({}, description="The sound's data and format.")
 
-    def plain(self) -> Json:
+    def content_part(self) -> ContentPart:
         return {"type": self.type, "input_audio": self.input_audio}
 
 
@@ -99,8 +100,10 @@ AnyPart = Annotated[
 Content = str | list[AnyPart]
 
 
-def _parts(content: Content) -> list[Json]:
-    return [text_part(content)] if isinstance(content, str) else [each.plain() for each in content]
+def _parts(content: Content) -> list[ContentPart]:
+    if isinstance(content, str):
+        return [text_part(content)]
+    return [part.content_part() for part in content]
 
 
 class Item(WireModel):
@@ -123,9 +126,11 @@ class ReasoningItem(Item):
     summary: list[TextPart] = []
     encrypted_content: str = ""
 
-    def text(self, open_seal: OpenSeal) -> str:
-        whole, summary = ("\n".join(p.text for p in each) for each in (self.content, self.summary))
-        return whole or open_seal(self.encrypted_content) or summary
+    def text(self, context: ParseContext) -> str:
+        """Return the fullest form of the reasoning that the item has."""
+        whole = "\n".join(part.text for part in self.content)
+        summary = "\n".join(part.text for part in self.summary)
+        return whole or context.unseal(self.encrypted_content) or summary
 
 
 class CallItem(Item):
@@ -136,10 +141,11 @@ class CallItem(Item):
     arguments: str = ""
     input: str = ""
 
-    def plain(self) -> Json:
-        is_custom = self.type == "custom_tool_call"
-        arguments = orjson.dumps({FREE_INPUT: self.input}).decode() if is_custom else self.arguments
-        return past_call(self.call_id, full_name(self.namespace, self.name), arguments)
+    def tool_call(self) -> MessageToolCall:
+        arguments = self.arguments
+        if self.type == "custom_tool_call":
+            arguments = orjson.dumps({FREE_INPUT: self.input}).decode()
+        return past_tool_call(self.call_id, full_name(self.namespace, self.name), arguments)
 
 
 class ResultItem(Item):
@@ -156,8 +162,8 @@ class SearchCallItem(Item):
     call_id: str
     arguments: dict[str, Any] = {}
 
-    def plain(self) -> Json:
-        return past_call(self.call_id, TOOL_SEARCH, orjson.dumps(self.arguments).decode())
+    def tool_call(self) -> MessageToolCall:
+        return past_tool_call(self.call_id, TOOL_SEARCH, orjson.dumps(self.arguments).decode())
 
 
 class SearchResultItem(Item):
@@ -168,23 +174,25 @@ class SearchResultItem(Item):
 
     @property
     def output(self) -> str:
-        return describe_found(each.definition() for each in callees_of(self.tools))
+        return describe_found(function.definition() for function in functions_of(self.tools))
 
 
 class HostedItem(WireModel):
-    """What OpenAI's own tools did, or its encrypted summary. It is reported, and left out unless
-    it is a call that the client has answered."""
+    """What OpenAI's own tools did, or its encrypted summary.
+
+    It is reported, and left out unless it is a tool call that the client has answered.
+    """
 
     type: str
     call_id: Any = None
     action: Any = Field(None, description="What a call asked for.")
 
-    def as_call(self) -> CallItem:
+    def as_call_item(self) -> CallItem:
         arguments = orjson.dumps(self.action if isinstance(self.action, dict) else {}).decode()
         name = self.type.removesuffix("_call")
         return CallItem(type="function_call", call_id=self.call_id, name=name, arguments=arguments)
 
-    def ignored(self) -> Iterator[tuple[str, bool]]:
+    def ignored_fields(self) -> Iterator[tuple[str, bool]]:
         yield self.type, True
 
 
@@ -201,9 +209,9 @@ def _with_type(item: Any) -> Any:
     return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
 
 
-AnyCall = CallItem | SearchCallItem
+AnyCallItem = CallItem | SearchCallItem
 ClientItem = Annotated[
-    MessageItem | ReasoningItem | AnyCall | ResultItem | SearchResultItem,
+    MessageItem | ReasoningItem | AnyCallItem | ResultItem | SearchResultItem,
     Field(discriminator="type"),
 ]
 InputItem = Annotated[
@@ -213,41 +221,57 @@ InputItem = Annotated[
 ]
 
 
-def messages_of(items: Sequence[InputItem], open_seal: OpenSeal) -> list[Json]:
-    """One turn of the model is several items here, and one message for a template."""
-    messages: list[Json] = []
-    answered = {each.call_id for each in items if isinstance(each, ResultItem)}
+@dataclass
+class _Turn:
+    """A message that is being put together from items."""
+
+    role: Role
+    parts: list[ContentPart] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    tool_calls: list[MessageToolCall] = field(default_factory=list)
+    tool_call_id: str | None = None
+
+    def takes(self, item: MessageItem | ReasoningItem | AnyCallItem) -> bool:
+        """Return whether the model's next item belongs to this turn."""
+        if self.role != "assistant":
+            return False
+        # Nothing may come between tool calls and their results.
+        return isinstance(item, AnyCallItem) or bool(self.tool_calls) or not self.parts
+
+    def add(self, item: MessageItem | ReasoningItem | AnyCallItem, context: ParseContext) -> None:
+        if isinstance(item, MessageItem):
+            self.parts += _parts(item.content)
+        elif isinstance(item, AnyCallItem):
+            self.tool_calls.append(item.tool_call())
+        elif text := item.text(context):
+            self.reasoning.append(text)
+
+    def message(self) -> Message:
+        message: Message = {"role": self.role, "content": content_of(self.parts)}
+        if self.tool_call_id is not None:
+            message["tool_call_id"] = self.tool_call_id
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        if self.reasoning:
+            message["reasoning_content"] = "\n".join(self.reasoning)
+        return message
+
+
+def messages_of(items: Sequence[InputItem], context: ParseContext) -> list[Message]:
+    """Convert items. One turn of the model is several items here, and becomes one message."""
+    turns: list[_Turn] = []
+    answered = {item.call_id for item in items if isinstance(item, ResultItem)}
     for item in items:
         if isinstance(item, HostedItem):
             if not (isinstance(item.call_id, str) and item.call_id in answered):
                 continue
-            item = item.as_call()
+            item = item.as_call_item()
         if isinstance(item, ResultItem | SearchResultItem):
-            parts = _parts(item.output)
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": parts})
+            turns.append(_Turn("tool", _parts(item.output), tool_call_id=item.call_id))
         elif isinstance(item, MessageItem) and item.role != "assistant":
-            messages.append({"role": item.role, "content": _parts(item.content)})
+            turns.append(_Turn(item.role, _parts(item.content)))
         else:
-            if not (messages and _goes_on(messages[-1], item)):
-                messages.append({"role": "assistant", "content": []})
-            _add(messages[-1], item, open_seal)
-    for message in messages:
-        message["content"] = content_of(message["content"])
-        if thoughts := message.pop("thoughts", None):
-            message["reasoning_content"] = "\n".join(thoughts)
-    return messages
-
-
-def _goes_on(message: Json, item: InputItem) -> bool:
-    """Nothing may come between calls and their results."""
-    is_open = isinstance(item, AnyCall) or "tool_calls" in message or not message["content"]
-    return message["role"] == "assistant" and is_open
-
-
-def _add(message: Json, item: MessageItem | ReasoningItem | AnyCall, open_seal: OpenSeal) -> None:
-    if isinstance(item, MessageItem):
-        message["content"] += _parts(item.content)
-    elif isinstance(item, AnyCall):
-        message.setdefault("tool_calls", []).append(item.plain())
-    elif thought := item.text(open_seal):
-        message.setdefault("thoughts", []).append(thought)
+            if not (turns and turns[-1].takes(item)):
+                turns.append(_Turn("assistant"))
+            turns[-1].add(item, context)
+    return [turn.message() for turn in turns]

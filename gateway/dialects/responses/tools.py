@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,8 +11,9 @@ from pydantic import Discriminator, Field, Tag
 from backends.contract.errors import RequestError
 from backends.contract.request import FREE_INPUT, TOOL_NAME, Tools
 from gateway.dialects.conversation import function_tool
-from gateway.dialects.reply import Json
+from gateway.dialects.parsing import ParseContext
 from gateway.dialects.tool_search import only_hosted_tools, with_deferred
+from gateway.http.documents import Json
 from gateway.http.fields import WireModel, check_at_most, unsupported
 
 TOOL_SEARCH = "tool_search"
@@ -74,11 +75,11 @@ class SearchTool(WireModel):
 
 
 class HostedTool(WireModel):
-    """OpenAI runs it, or has trained its models on its schema."""
+    """A tool that OpenAI runs, or whose schema its models were trained on."""
 
     type: str
 
-    def strangers(self) -> tuple[()]:
+    def unknown_fields(self) -> tuple[()]:
         return ()
 
 
@@ -114,7 +115,9 @@ class ChosenTools(ToolName):
 
 
 @dataclass(frozen=True)
-class Callee:
+class ModelFunction:
+    """A tool that the client runs, as the function that the model sees."""
+
     tool: FunctionTool | CustomTool | SearchTool
     namespace: Namespace | None = None
 
@@ -130,84 +133,107 @@ class Callee:
 
     @property
     def grammar(self) -> InputGrammar | None:
-        form = self.tool.format if isinstance(self.tool, CustomTool) else None
-        return form if isinstance(form, InputGrammar) else None
+        if isinstance(self.tool, CustomTool) and isinstance(self.tool.format, InputGrammar):
+            return self.tool.format
+        return None
 
     def definition(self) -> Json:
-        tool, is_first = self.tool, self.namespace and self.tool is self.namespace.tools[0]
-        about = [
-            self.namespace.description if self.namespace and is_first else "",
-            tool.description,
-        ]
-        if grammar := self.grammar:
-            about += [
-                f"The {FREE_INPUT} follows this {grammar.syntax} grammar:",
-                grammar.definition,
-            ]
-        description = "\n".join(filter(None, about)) or None
+        tool = self.tool
         if isinstance(tool, CustomTool):
-            return function_tool(self.name, description, _ONE_STRING, None)
+            return function_tool(self.name, self._description(), _ONE_STRING, None)
         strict = tool.strict if isinstance(tool, FunctionTool) else None
-        return function_tool(self.name, description, tool.parameters, strict)
+        return function_tool(self.name, self._description(), tool.parameters, strict)
+
+    def _description(self) -> str | None:
+        lines = []
+        # A namespace is described once, with its first tool.
+        if self.namespace and self.tool is self.namespace.tools[0]:
+            lines.append(self.namespace.description)
+        lines.append(self.tool.description)
+        if grammar := self.grammar:
+            lines.append(f"The {FREE_INPUT} follows this {grammar.syntax} grammar:")
+            lines.append(grammar.definition)
+        return "\n".join(filter(None, lines)) or None
 
 
 class Toolbox:
+    """All functions of one request: those it offers, and those that its searches have returned."""
+
     def __init__(
         self,
         offered: Sequence[OfferedTool],
-        found: Sequence[OfferedTool],
-        most: int,
-        note_ignored: Callable[[str], object],
+        searched: Sequence[OfferedTool],
+        context: ParseContext,
     ) -> None:
-        """`found` are the tools that searches in the history have returned."""
-        self._hosted = [tool.type for tool in offered if isinstance(tool, HostedTool)]
-        for kind in self._hosted:
-            note_ignored(f"tools.{kind}")
-        self._all = list(callees_of(offered))
-        self._deferred = {each.name for each in self._all if each.is_deferred}
+        self._hosted_types = [tool.type for tool in offered if isinstance(tool, HostedTool)]
+        for hosted_type in self._hosted_types:
+            context.ignored.add(f"tools.{hosted_type}")
+
+        self._functions = list(functions_of(offered))
+        self._deferred = {function.name for function in self._functions if function.is_deferred}
         if self._deferred and not any(isinstance(tool, SearchTool) for tool in offered):
             # The model could never find them.
-            note_ignored("tools.defer_loading")
+            context.ignored.add("tools.defer_loading")
             self._deferred.clear()
-        names = {each.name for each in self._all}
-        further = {each.name: each for each in callees_of(found) if each.name not in names}
-        self._all += further.values()
-        self._deferred.update(further)
-        check_at_most(len(self._all), most, "tools", "tools")
-        self.by_name = {each.name: each for each in self._all}
+
+        offered_names = {function.name for function in self._functions}
+        only_searched = {
+            function.name: function
+            for function in functions_of(searched)
+            if function.name not in offered_names
+        }
+        self._functions += only_searched.values()
+        self._deferred.update(only_searched)
+        check_at_most(len(self._functions), context.limits.tools, "tools", "tools")
+        self.by_name = {function.name: function for function in self._functions}
 
     def chosen(self, choice: str | ChosenTools, *, parallel: bool) -> Tools | None:
-        callees, rule = self._all, choice
-        if isinstance(choice, ChosenTools) and choice.type == "allowed_tools":
-            names = {self._find(each).name for each in choice.tools if each.type in _CALLABLE}
-            callees, rule = [each for each in callees if each.name in names], choice.mode
-        named = (
-            {"function": {"name": self._find(rule).name}} if isinstance(rule, ToolName) else rule
-        )
-        if self._hosted and not callees and rule != "none":
-            raise only_hosted_tools(self._hosted[0])
-        tools = Tools.chosen([each.definition() for each in callees], named, parallel)
-        grammars: dict[str, tuple[Literal["grammar", "regex"], str]] = {
-            each.name: ("grammar" if grammar.syntax == "lark" else "regex", grammar.definition)
-            for each in callees
-            if (grammar := each.grammar)
-        }
-        return with_deferred(tools and replace(tools, input_grammars=grammars), self._deferred)
+        """Return the tools that the request's `tool_choice` lets the model use."""
+        functions = self._functions
+        rule: str | Json
+        if isinstance(choice, str):
+            rule = choice
+        elif choice.type == "allowed_tools":
+            allowed = {self._find(tool).name for tool in choice.tools if tool.type in _CALLABLE}
+            functions = [function for function in functions if function.name in allowed]
+            rule = choice.mode
+        else:
+            rule = {"function": {"name": self._find(choice).name}}
+        if self._hosted_types and not functions and rule != "none":
+            raise only_hosted_tools(self._hosted_types[0])
+        tools = Tools.chosen([function.definition() for function in functions], rule, parallel)
+        if tools is None:
+            return None
+        tools = replace(tools, input_grammars=_input_grammars(functions))
+        return with_deferred(tools, self._deferred)
 
-    def _find(self, wanted: ToolName) -> Callee:
+    def _find(self, wanted: ToolName) -> ModelFunction:
+        """Return the function that `tool_choice` names. Its namespace may be left out."""
         if wanted.type not in _CALLABLE:
             raise unsupported("tool_choice", f" for the hosted tool {wanted.type!r:.60}")
-        if found := self.by_name.get(full_name(wanted.namespace, wanted.name)):
-            return found
-        nested = [each for each in self._all if each.tool.name == wanted.name]
+        if function := self.by_name.get(full_name(wanted.namespace, wanted.name)):
+            return function
+        nested = [function for function in self._functions if function.tool.name == wanted.name]
         if wanted.namespace or len(nested) != 1:
             raise RequestError("tool_choice must name exactly one of tools", param="tool_choice")
         return nested[0]
 
 
-def callees_of(offered: Sequence[OfferedTool]) -> Iterator[Callee]:
+def functions_of(offered: Sequence[OfferedTool]) -> Iterator[ModelFunction]:
+    """Yield the function of each tool that the client runs, in namespaces too."""
     for tool in offered:
         if isinstance(tool, Namespace):
-            yield from (Callee(each, tool) for each in tool.tools)
+            yield from (ModelFunction(member, tool) for member in tool.tools)
         elif not isinstance(tool, HostedTool):
-            yield Callee(tool)
+            yield ModelFunction(tool)
+
+
+def _input_grammars(
+    functions: list[ModelFunction],
+) -> dict[str, tuple[Literal["grammar", "regex"], str]]:
+    grammars: dict[str, tuple[Literal["grammar", "regex"], str]] = {}
+    for function in functions:
+        if grammar := function.grammar:
+            is_lark = grammar.syntax == "lark"
+            grammars[function.name] = ("grammar" if is_lark else "regex", grammar.definition)
+    return grammars

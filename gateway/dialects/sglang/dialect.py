@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gateway.dialects.dialect import Endpoint
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
-from gateway.dialects.sglang.generate import GenerateBody, GenerateReply
+from gateway.dialects.sglang.generate import GenerateBody, parse_generate
 from gateway.http.described import Operation
 
 _GENERATE = Operation(
@@ -17,6 +17,6 @@ _GENERATE = Operation(
     summary="Generate and score, with SGLang's arguments and results.",
 )
 
-DIALECT = replace(
-    OPENAI, endpoints=[Endpoint("/generate", "generate", _GENERATE, GenerateReply)], routes=[]
-)
+_ENDPOINT = Endpoint("/generate", "generate", _GENERATE, parse_generate, repeats_output=True)
+
+DIALECT = replace(OPENAI, endpoints=[_ENDPOINT], routes=[])

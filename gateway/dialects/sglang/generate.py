@@ -9,7 +9,6 @@ from typing import Any
 
 from backends.contract.output import Delta, join_deltas
 from backends.contract.request import GenerationRequest
-from backends.contract.sender import IgnoredFields
 from backends.contract.sglang import (
     DEFAULT_MAX_NEW_TOKENS,
     SglangArguments,
@@ -17,12 +16,17 @@ from backends.contract.sglang import (
     sglang_result,
 )
 from gateway.config.schema import Limits
+from gateway.dialects.encoder import Encoder
 from gateway.dialects.limits import check_limits, check_top_logprobs
-from gateway.dialects.reply import Reply
+from gateway.dialects.parsing import ParseContext, ParsedRequest
 from gateway.http.fields import Integer, WireModel, check_at_most
-from gateway.serving.call import Call
+from gateway.serving.job import Job
+from gateway.serving.progress import Progress
 
-_EVERY_TOKEN_UP_TO, _GROWTH = 2048, 1 + 1 / 16
+# Each event repeats all that came before. So that a stream's size stays in proportion to its
+# result, a choice with more tokens and logprobs than this has an event only when it has grown.
+_EVERY_TOKEN_UP_TO = 2048
+_GROWTH = 1 + 1 / 16
 
 
 class GenerateBody(WireModel):
@@ -50,72 +54,88 @@ class GenerateBody(WireModel):
     return_text_in_logprobs: bool = True
     stream: bool = False
 
-    def to_requests(
-        self, limits: Limits, ignored: IgnoredFields
-    ) -> tuple[list[GenerationRequest], bool]:
-        """The requests, and whether the reply is a list."""
-        prompts, batched = sglang_prompts(self.text, self.input_ids)
-        check_at_most(len(prompts), limits.choices, "prompts", "text", "choices")
-        requests = SglangArguments(
-            prompts,
-            self.sampling_params,
-            self.return_logprob,
-            self.logprob_start_len,
-            self.top_logprobs_num,
-            self.token_ids_logprob,
-        ).requests(DEFAULT_MAX_NEW_TOKENS, ignored)
-        for request in requests:
-            top = request.logprobs or 0
-            check_top_logprobs("top_logprobs_num", top, limits)
-        check_limits(requests, limits)
-        return requests, batched or requests[0].n > 1
+
+def parse_generate(body: GenerateBody, context: ParseContext) -> ParsedRequest:
+    limits = context.limits
+    prompts, is_batch = sglang_prompts(body.text, body.input_ids)
+    check_at_most(len(prompts), limits.choices, "prompts", "text", "choices")
+    arguments = SglangArguments(
+        prompts,
+        body.sampling_params,
+        body.return_logprob,
+        body.logprob_start_len,
+        body.top_logprobs_num,
+        body.token_ids_logprob,
+    )
+    requests = arguments.requests(DEFAULT_MAX_NEW_TOKENS, context.ignored)
+    for request in requests:
+        _check_lists(request, limits)
+    check_limits(requests, limits)
+    encoder = GenerateEncoder(
+        requests,
+        context.progress,
+        as_list=is_batch or requests[0].n > 1,
+        with_text=body.return_text_in_logprobs,
+    )
+    return ParsedRequest(Job(body.model, requests), encoder, body.stream)
+
+
+def _check_lists(request: GenerationRequest, limits: Limits) -> None:
+    """Check the lengths that other APIs' bodies list as `counted`. Here each prompt has its own."""
+    check_top_logprobs("top_logprobs_num", request.logprobs or 0, limits)
+    sampling = request.sampling
+    check_at_most(len(sampling.stop), limits.stop_strings, "stop strings", "stop", "stop_strings")
+    for name, ids in (
+        ("logit_bias", sampling.logit_bias),
+        ("stop_token_ids", sampling.stop_token_ids),
+        ("token_ids_logprob", request.probe_ids),
+    ):
+        check_at_most(len(ids), limits.bias_entries, f"entries in {name}", name, "bias_entries")
 
 
 @dataclass
-class _Choice:
+class _StreamedChoice:
     deltas: list[Delta] = field(default_factory=list)
-    weight: int = 0
-    weight_sent: int = 0
+    # In tokens and logprobs: all so far, and those of its last event.
+    length: int = 0
+    length_sent: int = 0
 
 
-class GenerateReply(Reply):
-    keeps_deltas = True
+class GenerateEncoder(Encoder):
     varying_keys = ("id", "cached_tokens")
 
-    def __init__(self, call: Call, body: GenerateBody, limits: Limits) -> None:
-        requests, self._as_list = body.to_requests(limits, call.ignored)
-        super().__init__(call, requests, model=body.model, streams=body.stream)
-        self._so_far = defaultdict[int, _Choice](_Choice)
-        self._with_text = body.return_text_in_logprobs
-        self._request_of = [each for each in requests for _ in range(each.choices)]
+    def __init__(
+        self,
+        requests: list[GenerationRequest],
+        progress: Progress,
+        *,
+        as_list: bool,
+        with_text: bool,
+    ) -> None:
+        super().__init__(progress)
+        self._request_of_choice = [request for request in requests for _ in range(request.choices)]
+        self._as_list = as_list
+        self._with_text = with_text
+        self._choices: defaultdict[int, _StreamedChoice] = defaultdict(_StreamedChoice)
 
     def whole(self, choices: list[Delta]) -> Any:
         results = [self._result(choice) for choice in choices]
         return results if self._as_list else results[0]
 
     def events(self, delta: Delta) -> Iterator[dict[str, Any]]:
-        choice = self._so_far[delta.index]
-        own = super().weight(delta, delta.scores)
-        is_due = self._is_due(delta, own)
+        choice = self._choices[delta.index]
         choice.deltas.append(delta)
-        choice.weight += own
-        if is_due:
-            choice.deltas, choice.weight_sent = [join_deltas(choice.deltas)], choice.weight
-            yield self._result(choice.deltas[0]) | {"index": delta.index}
-
-    def weight(self, delta: Delta, scores: int) -> int:
-        own = super().weight(delta, scores)
-        return own + self._so_far[delta.index].weight * self._is_due(delta, own)
-
-    def _is_due(self, delta: Delta, own_weight: int) -> bool:
-        """SGLang's events each repeat all that came before. So that a stream's cost stays in
-        proportion to its result, a long one has an event only when it has grown by a share."""
-        choice = self._so_far[delta.index]
-        weight = choice.weight + own_weight
-        has_grown = weight >= choice.weight_sent * _GROWTH
-        return weight <= _EVERY_TOKEN_UP_TO or has_grown or bool(delta.finish_reason)
+        choice.length += len(delta.tokens) + delta.scores
+        is_short = choice.length <= _EVERY_TOKEN_UP_TO
+        has_grown = choice.length >= choice.length_sent * _GROWTH
+        if is_short or has_grown or delta.finish_reason:
+            so_far = join_deltas(choice.deltas)
+            choice.deltas = [so_far]
+            choice.length_sent = choice.length
+            yield self._result(so_far) | {"index": delta.index}
 
     def _result(self, choice: Delta) -> dict[str, Any]:
-        result = sglang_result(self._request_of[choice.index], choice, with_text=self._with_text)
-        result["meta_info"] |= self.call.provenance()
+        request = self._request_of_choice[choice.index]
+        result = sglang_result(request, choice, with_text=self._with_text)
+        result["meta_info"] |= self.progress.provenance()
         return result

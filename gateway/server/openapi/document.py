@@ -23,28 +23,30 @@ _ABOUT = (
 
 
 def describe(routes: Iterable[BaseRoute], dialects: Dialects) -> dict[str, Any]:
+    """Return the OpenAPI document of these routes."""
     listed = [
         (route, route.operation if isinstance(route, DescribedRoute) else Operation())
         for route in routes
         if isinstance(route, Route) and route.include_in_schema
     ]
     paths: dict[str, Any] = {}
-    for route, known in listed:
+    for route, operation in listed:
         for method in sorted((route.methods or set()) - {"HEAD"}):
-            described = _operation(route, known, dialects)
+            described = _operation(route, operation, dialects)
             paths.setdefault(route.path_format, {})[method.lower()] = described
-    bodies = component_schemas(known.body for _, known in listed if known.body)
+    bodies = component_schemas(operation.body for _, operation in listed if operation.body)
     document = {
         "openapi": "3.1.0",
         "info": {"title": "tidemill", "version": VERSION, "description": _ABOUT},
-        "tags": [{"name": tag} for tag in dict.fromkeys(known.tag for _, known in listed)],
+        "tags": [{"name": tag} for tag in dict.fromkeys(operation.tag for _, operation in listed)],
         "security": _security(dialects.default.credential),
         "paths": paths,
         "components": {
             "securitySchemes": {
-                each.credential.name: _scheme(each.credential) for each in dialects.all
+                dialect.credential.name: _scheme(dialect.credential) for dialect in dialects.all
             },
-            "schemas": bodies | {each.errors.name: each.errors.schema for each in dialects.all},
+            "schemas": bodies
+            | {dialect.errors.name: dialect.errors.schema for dialect in dialects.all},
         },
     }
     # A copy with no shared parts, which YAML would write as aliases.
@@ -53,7 +55,7 @@ def describe(routes: Iterable[BaseRoute], dialects: Dialects) -> dict[str, Any]:
 
 
 def _security(credential: Credential) -> list[dict[str, list[str]]]:
-    """Either: whether a key is needed depends on how the server was started."""
+    """Allow a key or none: whether one is needed depends on how the server was started."""
     return [{}, {credential.name: []}]
 
 
@@ -63,24 +65,25 @@ def _scheme(credential: Credential) -> dict[str, str]:
     return {"type": "apiKey", "in": "header", "name": credential.header}
 
 
-def _operation(route: Route, known: Operation, dialects: Dialects) -> dict[str, Any]:
-    summary, _, details = (known.summary or inspect.getdoc(route.endpoint) or "").partition("\n\n")
+def _operation(route: Route, operation: Operation, dialects: Dialects) -> dict[str, Any]:
+    text = operation.summary or inspect.getdoc(route.endpoint) or ""
+    summary, _, details = text.partition("\n\n")
     dialect = dialects.at(route.path_format)
     has_own_key = dialect.credential != dialects.default.credential
-    operation = {
+    fields = {
         "operationId": route.name,
-        "tags": [known.tag],
+        "tags": [operation.tag],
         "summary": " ".join(summary.split()),
         "description": details,
         "parameters": [
             *(_parameter(name, in_path=True) for name in route.param_convertors),
-            *(_parameter(name, in_path=False) for name in known.parameters),
+            *(_parameter(name, in_path=False) for name in operation.parameters),
         ],
-        "requestBody": _request_body(known),
-        "responses": _responses(known, dialect.errors),
+        "requestBody": _request_body(operation),
+        "responses": _responses(operation, dialect.errors),
         "security": _security(dialect.credential) if has_own_key else None,
     }
-    return {name: value for name, value in operation.items() if value}
+    return {name: value for name, value in fields.items() if value}
 
 
 def _parameter(name: str, *, in_path: bool) -> dict[str, Any]:
@@ -94,22 +97,22 @@ def _parameter(name: str, *, in_path: bool) -> dict[str, Any]:
     }
 
 
-def _request_body(known: Operation) -> dict[str, Any] | None:
-    if known.body is None:
+def _request_body(operation: Operation) -> dict[str, Any] | None:
+    if operation.body is None:
         return None
-    schema = {"$ref": reference(known.body.__name__)}
-    content: dict[str, Any] = {JSON: {"schema": schema, "example": known.example}}
-    if known.upload:
-        fields = {known.upload: {"type": "string", "format": "binary"}}
-        form = {"type": "object", "properties": fields, "required": [known.upload]}
+    schema = {"$ref": reference(operation.body.__name__)}
+    content: dict[str, Any] = {JSON: {"schema": schema, "example": operation.example}}
+    if operation.upload:
+        fields = {operation.upload: {"type": "string", "format": "binary"}}
+        form = {"type": "object", "properties": fields, "required": [operation.upload]}
         content["multipart/form-data"] = {"schema": form}
     return {"required": True, "content": content}
 
 
-def _responses(known: Operation, errors: ErrorShape) -> dict[str, Any]:
+def _responses(operation: Operation, errors: ErrorShape) -> dict[str, Any]:
     error = {JSON: {"schema": {"$ref": reference(errors.name)}}}
-    replies = {"200": known.returns, **known.other_replies}
-    content: dict[str, Any] = {kind: {} for kind in known.media_types}
+    replies = {"200": operation.returns, **operation.other_replies}
+    content: dict[str, Any] = {kind: {} for kind in operation.media_types}
     return {
         **{status: {"description": text, "content": content} for status, text in replies.items()},
         "default": {"description": errors.description, "content": error},

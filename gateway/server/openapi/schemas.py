@@ -18,11 +18,14 @@ def reference(name: str) -> str:
 
 
 class _WireSchema(GenerateJsonSchema):
+    """Adds the meanings of fields, and lists the refused and ignored ones."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        described, model = super().model_schema(schema), schema["cls"]
+        described = super().model_schema(schema)
+        model = schema["cls"]
         if model.__name__ in UNDECLARED:
             described["properties"] |= UNDECLARED[model.__name__]
         meanings = MEANINGS | OF_PARTS.get(model.__name__, {})
@@ -30,16 +33,18 @@ class _WireSchema(GenerateJsonSchema):
             if name in meanings:
                 field.setdefault("description", meanings[name])
         if issubclass(model, WireModel) and model.refused:
-            described["x-refused-fields"] = {k: list(v) for k, v in model.refused.items()}
+            described["x-refused-fields"] = {
+                name: list(idle) for name, idle in model.refused.items()
+            }
         if issubclass(model, WireModel) and model.hints:
-            described["x-ignored-fields"] = {k: list(v) for k, v in model.hints.items()}
+            described["x-ignored-fields"] = {name: list(idle) for name, idle in model.hints.items()}
         return described
 
 
 def component_schemas(models: Iterable[type[WireModel]]) -> dict[str, Any]:
-    _, found = models_json_schema(
+    _, document = models_json_schema(
         [(model, "validation") for model in models],
         ref_template=reference("{model}"),
         schema_generator=_WireSchema,
     )
-    return dict(found.get("$defs", {}))
+    return dict(document.get("$defs", {}))

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from gateway.dialects.dialect import Dialects
 from gateway.server.openapi.document import describe
 from gateway.server.web.files import page_file
-from gateway.serving.call import Call
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 
 
@@ -41,9 +41,9 @@ async def openapi_yaml(request: Request) -> Response:
 
 async def _document(request: Request, write: Callable[[Any], str | bytes]) -> str | bytes:
     routes, dialects = request.app.routes, Dialects.of(request)
-    call = Call.of(request.scope)
+    state = RequestState.of(request.scope)
     return await Service.of(request).write(
-        call, lambda: write(describe(routes, dialects)), is_heavy=True
+        state, lambda: write(describe(routes, dialects)), is_heavy=True
     )
 
 

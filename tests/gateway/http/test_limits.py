@@ -4,7 +4,7 @@ import pytest
 
 from backends.contract.errors import RequestError
 from gateway.config.schema import Limits
-from gateway.serving.memory import CallAllowance, RequestMemory
+from gateway.serving.memory import RequestAllowance, RequestMemory
 from tests.support.server import ASK, CHAT, TEXT, Server
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -68,7 +68,7 @@ def test_1000_documents_of_5_kib_to_rerank(retriever):
 
 def test_such_lists_fit_uncut():
     """Code and numbers can take a token for every two bytes."""
-    allowance = CallAllowance(RequestMemory(Limits().request_memory), Limits(), "key")
+    allowance = RequestAllowance(RequestMemory(Limits().request_memory), Limits(), "key")
     for _ in range(1000):
         allowance.hold_input_tokens(5120 // 2)
     with pytest.raises(RequestError, match=r"limits\.input_tokens"):

@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from backends.contract.errors import RequestError
+from backends.contract.sender import IgnoredFields
 from gateway.config.schema import Limits
 from gateway.dialects.openai.chat import ChatBody
 from gateway.dialects.openai.completions import CompletionBody
 from gateway.http import documents
+from gateway.http.attachments import find_attachments
 from gateway.http.documents import count_values, measure_text, parse_object
-from gateway.http.fields import UnknownFields, parse
+from gateway.http.fields import UnknownFieldLog, validate
 from tests.support.third_party import third_party_file
 
 VALID = {
@@ -28,6 +30,10 @@ json_values = st.recursive(
 )
 
 
+def parse(kind, document):
+    return validate(kind, document, Limits(), UnknownFieldLog(), IgnoredFields())
+
+
 @settings(max_examples=600)
 @pytest.mark.parametrize("kind", VALID)
 @given(data=st.data())
@@ -35,7 +41,7 @@ def test_any_json_is_a_request_or_a_named_refusal(kind, data):
     name = data.draw(st.sampled_from([*kind.model_fields, *kind.refused, *kind.hints]))
     document, outcome = VALID[kind] | {name: data.draw(json_values)}, None
     with contextlib.suppress(RequestError):
-        outcome = parse(kind, document, Limits(), UnknownFields()).to_request(Limits())
+        outcome = parse(kind, document).to_request(Limits())
     assert outcome is None or outcome.choices >= 1
 
 
@@ -56,7 +62,7 @@ def test_every_field_of_openai_is_honoured_refused_or_reported(kind, schema):
 def test_an_error_points_into_the_message():
     messages = [{"role": "user", "content": [{"type": "text", "text": 5}]}]
     with pytest.raises(RequestError, match=r"^messages\[0\]\.content\[0\]\.text: .* valid string"):
-        parse(ChatBody, {"messages": messages}, Limits(), UnknownFields())
+        parse(ChatBody, {"messages": messages})
 
 
 @pytest.mark.parametrize(("depth", "accepted"), [(63, True), (64, False), (5000, False)])
@@ -83,7 +89,7 @@ def test_values_are_counted_wherever_the_pieces_are_cut(value, piece_bytes):
         inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
         return 1 + sum(map(count, inner))
 
-    with mock.patch.object(documents, "_PIECE_BYTES", piece_bytes):
+    with mock.patch.object(documents, "_CHUNK_BYTES", piece_bytes):
         assert count_values(orjson.dumps(value), Limits()) == count(value)
 
 
@@ -121,11 +127,16 @@ PICTURE = {"type": "image_url", "image_url": {"url": LONG}}
 )
 def test_only_the_source_of_a_media_part_is_no_text(fields, fits):
     with contextlib.nullcontext() if fits else pytest.raises(RequestError, match="150 bytes"):
-        assert measure_text(fields, ChatBody.media_in(fields), Limits(text_bytes=150)) < 100
+        assert (
+            measure_text(
+                fields, find_attachments(fields, ChatBody.attachments), Limits(text_bytes=150)
+            )
+            < 100
+        )
 
 
 @pytest.mark.parametrize("kind", [ChatBody, CompletionBody])
 @pytest.mark.parametrize("name", ["stop", "stop_token_ids"])
 def test_a_long_list_is_refused_before_its_items_are_read(kind, name):
     with pytest.raises(RequestError, match="exceed the limit"):
-        parse(kind, VALID[kind] | {name: [None] * 2000}, Limits(), UnknownFields())
+        parse(kind, VALID[kind] | {name: [None] * 2000})

@@ -25,8 +25,8 @@ async def test_a_refusal_leaves_no_cycle(tmp_path, monkeypatch, backends, refusa
     def refuse(request):
         raise refusal("a marked refusal")
 
-    for slot in gateway.service.catalog.slots:
-        monkeypatch.setattr(slot.backend, "generate", refuse)
+    for entry in gateway.service.catalog.entries:
+        monkeypatch.setattr(entry.backend, "generate", refuse)
     transport = httpx.ASGITransport(gateway.app)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(gateway.close)

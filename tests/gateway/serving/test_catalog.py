@@ -19,6 +19,6 @@ def test_a_name_is_found_however_its_accents_are_encoded(served):
 
 @pytest.mark.parametrize("index", [0, 1])
 async def test_a_backend_that_hands_over_is_tried_last(index):
-    slots = Catalog(load_config({"model": "m", "lazy": True}, {}).backends * 2, 1).slots
-    await slots[index].hand_over()
-    assert candidates(slots, GenerationRequest(["a"])) == [slots[1 - index], slots[index]]
+    entries = Catalog(load_config({"model": "m", "lazy": True}, {}).backends * 2, 1).entries
+    await entries[index].hand_over()
+    assert candidates(entries, GenerationRequest(["a"])) == [entries[1 - index], entries[index]]

@@ -2,13 +2,13 @@ import pytest
 
 from backends.contract.errors import OverloadedError
 from gateway.config.schema import Limits
-from gateway.serving.memory import CallAllowance, RequestMemory
+from gateway.serving.memory import RequestAllowance, RequestMemory
 
 MIB = 1 << 20
 
 
 def holding(memory, tenant, size):
-    (allowance := CallAllowance(memory, Limits(), tenant)).hold(size)
+    (allowance := RequestAllowance(memory, Limits(), tenant)).hold(size)
     return allowance
 
 

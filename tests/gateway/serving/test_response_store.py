@@ -9,7 +9,7 @@ import pytest
 
 from gateway.config.schema import ServerOptions
 from gateway.serving.response_rows import NoRoomError, ParentGoneError, ResponseRows, Turn
-from gateway.serving.seals import Seal
+from gateway.serving.seal import Seal
 from tests.support.dialects import ignored, named_events
 from tests.support.plugin import install_parrot
 from tests.support.server import Server

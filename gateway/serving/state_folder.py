@@ -10,7 +10,7 @@ from gateway.config.schema import ServerOptions
 
 
 def state_folder(options: ServerOptions) -> Path:
-    """Makes it if need be, for its owner alone."""
+    """Return the folder. If it is missing, it is made so that only this user can read it."""
     folder = Path(options.state_dir or platformdirs.user_state_dir("tidemill")).expanduser()
     folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder

@@ -11,52 +11,68 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
 from functools import partial
 
-from backends.contract.backend import Backend
+from backends.contract.backend import Backend, BackendInfo
 from backends.contract.errors import StartupError, UnavailableError, one_line
 from backends.contract.memory import MemoryPlan
 from gateway.config.schema import BackendEntry
 from gateway.serving.breaker import Breaker
-from gateway.serving.loader import Loader, on_a_daemon
+from gateway.serving.loader import Loader, run_on_daemon_thread
 from scheduler.stats import Stats
 
 log = logging.getLogger("tidemill.model")
 
 
 class ReplacedError(UnavailableError):
-    """A reload has replaced the slot, and its successor is the one to ask."""
+    """A reload has replaced the entry, and its successor is the one to ask."""
 
 
-class Slot:
-    """One configured backend."""
+class ModelEntry:
+    """Holds one configured backend: loads it, counts its users, and unloads it.
 
-    def __init__(self, index: int, entry: BackendEntry, loader: Loader) -> None:
-        self.index, self.entry, self._loader = index, entry, loader
-        self.names, self.lazy = entry.names, entry.serving.is_lazy
-        self.kind = entry.serving.kind.lower()
-        self.backend = self._new_backend()
-        self.label = entry.serving.name or f"{self.kind}-{index}"
+    A user is any object that stands for someone who needs the model, mostly a `RequestState`.
+    """
+
+    def __init__(self, index: int, config: BackendEntry, loader: Loader) -> None:
+        self.index = index
+        self.config = config
+        self.names = config.names
+        self.lazy = config.serving.is_lazy
+        self.kind = config.serving.kind.lower()
+        self.label = config.serving.name or f"{self.kind}-{index}"
+        self.breaker = Breaker(config.serving.breaker_failures, config.serving.breaker_seconds)
         # Counted by the gateway; stands in for the scheduler's counts where a backend has none.
         self.observed = Stats()
-        self._earlier: Stats | None = None
-        self.breaker = Breaker(entry.serving.breaker_failures, entry.serving.breaker_seconds)
+        self._stats_of_earlier_loads: Stats | None = None
+
+        self.backend = self._new_backend()
         self.loaded = False
-        self.plan = MemoryPlan()
-        self._retired = False
-        self._hands_over = False
-        # The successor that shares its weights.
-        self._heir: Slot | None = None
         self.load_error: str | None = None
-        # As of its last load.
-        self.known = entry.known
+        self.plan = MemoryPlan()
+        self._last_info = config.known
+        self._loader = loader
         self._loading: asyncio.Task[None] | None = None
-        self._users: Counter[object] = Counter()
+
         self.awaiting_load = 0
         self.idle_since = 0.0
-        self._unused, self._takes_newcomers = asyncio.Event(), asyncio.Event()
+        self._users: Counter[object] = Counter()
+        self._unused = asyncio.Event()
         self._unused.set()
+        self._takes_newcomers = asyncio.Event()
         self._takes_newcomers.set()
-        self._keep_seconds = entry.serving.keep_seconds
+        self._keep_seconds = config.serving.keep_seconds
         self._expiry: asyncio.TimerHandle | None = None
+
+        # A reload has replaced it.
+        self._retired = False
+        # It is unloading so that its successor fits.
+        self._hands_over = False
+        # The successor that shares its weights.
+        self._successor: ModelEntry | None = None
+
+    @property
+    def info(self) -> BackendInfo:
+        """What the backend says now, or else said when it was last loaded."""
+        return self.backend.info() if self.loaded else self._last_info
 
     @property
     def name(self) -> str:
@@ -64,8 +80,8 @@ class Slot:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """Empty if they are not known yet."""
-        return self.known.tasks
+        """What the model can do, or nothing if that is not known yet."""
+        return self._last_info.tasks
 
     @property
     def problem(self) -> str | None:
@@ -75,7 +91,11 @@ class Slot:
     def status(self) -> str:
         if self.problem:
             return "failed"
-        return "ready" if self.loaded else "loading" if self._loading or not self.lazy else "idle"
+        if self.loaded:
+            return "ready"
+        if self.lazy and not self._loading:
+            return "idle"
+        return "loading"
 
     @property
     def can_serve(self) -> bool:
@@ -87,7 +107,7 @@ class Slot:
 
     @property
     def takes_newcomers(self) -> bool:
-        """False while it makes way for another model, and new requests would have to wait."""
+        """Whether new requests start at once. They wait while it makes way for another model."""
         return self._takes_newcomers.is_set()
 
     @property
@@ -96,10 +116,11 @@ class Slot:
 
     @property
     def weights_must_stay(self) -> bool:
-        heir = self._heir
-        if heir is None:
+        """Whether it shares its weights with a successor that cannot be evicted."""
+        successor = self._successor
+        if successor is None:
             return False
-        return (heir.loaded and not heir.is_evictable) or heir.weights_must_stay
+        return (successor.loaded and not successor.is_evictable) or successor.weights_must_stay
 
     @property
     def expires_at(self) -> float | None:
@@ -111,18 +132,20 @@ class Slot:
         return not self.tasks or task in self.tasks
 
     def stats(self) -> Stats:
-        """Its totals go on from one load to the next."""
+        """Return the backend's counts. Its totals go on from one load to the next."""
         own = self.backend.stats() if self.loaded else None
-        return (own or Stats()).after(self._earlier) if self._earlier else own or self.observed
+        if self._stats_of_earlier_loads:
+            return (own or Stats()).after(self._stats_of_earlier_loads)
+        return own or self.observed
 
     @contextlib.asynccontextmanager
     async def used(self, user: object, sequences: int = 0) -> AsyncIterator[Backend]:
-        """It is ready, and stays loaded meanwhile."""
-        # One who is in already would wait for itself.
+        """Give the backend, loading it if it is lazy, and keep it loaded meanwhile."""
+        # A user that holds it already would wait for itself.
         while user not in self._users and not self.takes_newcomers:
             with self._counted_as_waiting():
                 await self._takes_newcomers.wait()
-        self._count(user, 1, sequences)
+        self._count_user(user, 1, sequences)
         try:
             await self._load_on_demand()
             if self._retired and not self.loaded:
@@ -132,44 +155,49 @@ class Slot:
                 raise UnavailableError(f"the model {self.name!r} cannot serve: {cause}")
             yield self.backend
         finally:
-            self._count(user, -1, -sequences)
+            self._count_user(user, -1, -sequences)
+
+    async def ensure_loaded(self, user: object) -> None:
+        """Load the model if it is lazy, or raise `UnavailableError`."""
+        async with self.used(user):
+            pass
 
     def keep_for(self, seconds: float) -> None:
-        """For a lazy backend, until it is unloaded."""
+        """Set how long a lazy model stays loaded when idle. This holds until it is unloaded."""
         self._keep_seconds = seconds
-        self._time_idleness()
+        self._restart_expiry()
 
     async def fetch(self) -> None:
         self.load_error = None
         with self._noting_failure():
-            await on_a_daemon(self.backend.fetch)
+            await run_on_daemon_thread(self.backend.fetch)
 
-    async def load(self, outgoing: Collection[Slot] = ()) -> None:
-        """One attempt, however many callers wait. Afterwards see `loaded` and `load_error`."""
+    async def load(self, outgoing: Collection[ModelEntry] = ()) -> None:
+        """Try once to load, however many wait. The outcome is in `loaded` and `load_error`."""
         if self._loading is None:
             self.load_error = None
             self._loading = asyncio.create_task(self._load(outgoing))
         await asyncio.shield(self._loading)
 
     async def files_changed(self) -> bool:
-        return self.loaded and await on_a_daemon(self.backend.files_changed)
+        return self.loaded and await run_on_daemon_thread(self.backend.files_changed)
 
-    async def adopt(self, predecessor: Slot) -> None:
+    async def adopt(self, predecessor: ModelEntry) -> None:
         """Become loaded with the predecessor's weights, if those are what this one would load."""
         if not predecessor.loaded or predecessor.problem:
             return
-        if predecessor.entry.backend_class is not self.entry.backend_class:
+        if predecessor.config.backend_class is not self.config.backend_class:
             return
-        # As a user of it, so that it stays loaded meanwhile.
-        predecessor._count(self, 1, 0)
+        # Count as a user of it, so that it stays loaded meanwhile.
+        predecessor._count_user(self, 1, 0)
         try:
             with self._noting_failure():
-                if await on_a_daemon(partial(self.backend.adopt, predecessor.backend)):
+                if await run_on_daemon_thread(partial(self.backend.adopt, predecessor.backend)):
                     log.info("%s has new settings, and keeps its weights", self.name)
-                    predecessor._heir = self
+                    predecessor._successor = self
                     self._note_loaded(predecessor.plan)
         finally:
-            predecessor._count(self, -1, 0)
+            predecessor._count_user(self, -1, 0)
 
     async def vacate(self) -> None:
         """Unload once those who use it are done. Others wait meanwhile, and then load it again."""
@@ -204,7 +232,7 @@ class Slot:
         self._retired = True
         if self._hands_over:
             self._takes_newcomers.set()
-        self._time_idleness()
+        self._restart_expiry()
 
     def close(self) -> None:
         if self._loading:
@@ -228,18 +256,22 @@ class Slot:
             self.awaiting_load -= 1
 
     def _new_backend(self) -> Backend:
-        return self.entry.backend_class(self.entry.options)
+        return self.config.backend_class(self.config.options)
 
-    def _count(self, user: object, change: int, sequences: int) -> None:
+    def _count_user(self, user: object, change: int, sequences: int) -> None:
         self.observed.running += sequences
         self._users[user] += change
         if not self._users[user]:
             del self._users[user]
-        self.idle_since = math.inf if self._users else time.monotonic()
-        (self._unused.clear if self._users else self._unused.set)()
-        self._time_idleness()
+        if self._users:
+            self.idle_since = math.inf
+            self._unused.clear()
+        else:
+            self.idle_since = time.monotonic()
+            self._unused.set()
+        self._restart_expiry()
 
-    def _time_idleness(self) -> None:
+    def _restart_expiry(self) -> None:
         if self._expiry:
             self._expiry.cancel()
             self._expiry = None
@@ -247,7 +279,7 @@ class Slot:
         if self.loaded and not self._users and math.isfinite(seconds):
             self._expiry = asyncio.get_running_loop().call_later(seconds, self._unload)
 
-    async def _load(self, outgoing: Collection[Slot]) -> None:
+    async def _load(self, outgoing: Collection[ModelEntry]) -> None:
         abandoned = self._unused if self.lazy else asyncio.Event()
         with self._noting_failure():
             plan = await self._loader.load(self.name, self.backend, abandoned, outgoing)
@@ -258,11 +290,11 @@ class Slot:
         self._loading = None
 
     def _note_loaded(self, plan: MemoryPlan) -> None:
-        self.known = self.backend.info()
+        self._last_info = self.backend.info()
         self.plan = plan
         self.loaded = True
         self._loader.residents.add(self)
-        self._time_idleness()
+        self._restart_expiry()
 
     async def _unload_when_unused(self) -> None:
         while self._users:
@@ -274,11 +306,12 @@ class Slot:
             return
         log.info("Unloading %s", self.name)
         if self.backend.stats():
-            self._earlier = self.stats()
+            self._stats_of_earlier_loads = self.stats()
         self._loader.residents.discard(self)
         self._loader.unload(self.backend)
-        self.backend, self.loaded = self._new_backend(), False
-        self.keep_for(self.entry.serving.keep_seconds)
+        self.backend = self._new_backend()
+        self.loaded = False
+        self.keep_for(self.config.serving.keep_seconds)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

@@ -12,15 +12,15 @@ from starlette.responses import Response
 from backends.contract.backend import BackendInfo, PromptTemplate
 from backends.contract.errors import RequestError
 from backends.contract.version import VERSION
+from gateway.dialects.ollama.encoders import timestamp
 from gateway.dialects.ollama.letter_case import GoBody
-from gateway.dialects.ollama.replies import timestamp
-from gateway.dialects.reply import Json
+from gateway.http.documents import Json
 from gateway.http.fields import agreed
 from gateway.http.responses import JsonResponse
-from gateway.serving.call import Call
+from gateway.serving.model_entry import ModelEntry
 from gateway.serving.reading import read_fields
+from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
-from gateway.serving.slot import Slot
 
 # The release of Ollama whose API this is. Clients turn features on by it.
 _API_VERSION = "0.24.0"
@@ -34,17 +34,14 @@ class ShowBody(GoBody):
     name: str | None = None
 
 
-def _info(slot: Slot) -> BackendInfo:
-    return slot.backend.info() if slot.loaded else slot.known
-
-
 def _details(info: BackendInfo) -> Json:
-    family, formats = (str(info.details.get(key, "")) for key in ("architecture", "dtype"))
+    family = str(info.details.get("architecture", ""))
+    formats = str(info.details.get("dtype", ""))
     return {
         "parent_model": "",
         "format": "",
         "family": family,
-        "families": [family] * bool(family),
+        "families": [family] if family else [],
         "parameter_size": "",
         "quantization_level": formats.upper(),
     }
@@ -62,8 +59,8 @@ def _capabilities(info: BackendInfo) -> list[str]:
     return [name for name, has_it in able.items() if has_it]
 
 
-def _listed(name: str, slot: Slot) -> Json:
-    info = _info(slot)
+def _listed(name: str, entry: ModelEntry) -> Json:
+    info = entry.info
     return {
         "name": name,
         "model": name,
@@ -78,52 +75,60 @@ async def tags(request: Request) -> Response:
     """The served models."""
     service = Service.of(request)
     since = {"modified_at": timestamp(service.started_at)}
-    models = [_listed(name, slots[0]) | since for name, slots in service.catalog.models.items()]
+    models = [_listed(name, entries[0]) | since for name, entries in service.catalog.models.items()]
     return JsonResponse({"models": models})
 
 
 async def running(request: Request) -> Response:
     """The models that are loaded."""
     models = []
-    for name, slots in Service.of(request).catalog.models.items():
-        if slot := next((each for each in slots if each.loaded), None):
-            listed, info = _listed(name, slot), _info(slot)
-            listed["size_vram"] = listed["size"] * (info.details.get("device") == "cuda")
-            listed["expires_at"] = timestamp(slot.expires_at or _NEVER)
-            models.append(listed | {"context_length": info.context_length})
+    for name, entries in Service.of(request).catalog.models.items():
+        loaded = [entry for entry in entries if entry.loaded]
+        if not loaded:
+            continue
+        entry = loaded[0]
+        model = _listed(name, entry)
+        is_on_gpu = entry.info.details.get("device") == "cuda"
+        model["size_vram"] = model["size"] if is_on_gpu else 0
+        model["expires_at"] = timestamp(entry.expires_at or _NEVER)
+        model["context_length"] = entry.info.context_length
+        models.append(model)
     return JsonResponse({"models": models})
 
 
-async def _look_at(
-    call: Call, slots: list[Slot]
-) -> tuple[Slot, BackendInfo, PromptTemplate | None]:
-    slot = next((each for each in slots if each.can_serve), slots[0])
-    async with slot.used(call) as backend:
-        return slot, backend.info(), backend.template()
+async def _inspect(
+    state: RequestState, entries: list[ModelEntry]
+) -> tuple[ModelEntry, BackendInfo, PromptTemplate | None]:
+    """Return one of a model's entries with what its backend tells, loading it if need be."""
+    entry = next((entry for entry in entries if entry.can_serve), entries[0])
+    async with entry.used(state) as backend:
+        return entry, backend.info(), backend.template()
 
 
 async def show(request: Request) -> Response:
     """What a model is and can do. A lazy one is loaded for this."""
-    service, call = Service.of(request), Call.of(request.scope)
-    with call.admitted():
+    service = Service.of(request)
+    state = RequestState.of(request.scope)
+    with state.within_client_limits():
         body = await read_fields(request, ShowBody)
-        call.model = service.catalog.resolve(
-            agreed(model=body.model or None, name=body.name or None)
-        )
-        slot, info, template = await service.catalog.with_slots(call.model, partial(_look_at, call))
+        name = service.catalog.resolve(agreed(model=body.model or None, name=body.name or None))
+        state.progress.model = name
+        entry, info, template = await service.catalog.with_entries(name, partial(_inspect, state))
     source = template.describe()["chat_template"] if template else None
-    family = info.details.get("architecture", slot.kind)
-    sizes = {
-        "context_length": info.context_length,
-        "embedding_length": info.details.get("dimensions"),
-    }
+    if isinstance(source, dict):
+        source = source.get("default")
+    family = info.details.get("architecture", entry.kind)
+    model_info = {"general.architecture": family, "general.basename": name}
+    if info.context_length:
+        model_info[f"{family}.context_length"] = info.context_length
+    if dimensions := info.details.get("dimensions"):
+        model_info[f"{family}.embedding_length"] = dimensions
     return JsonResponse(
         {
             "modified_at": timestamp(service.started_at),
-            "template": (source.get("default") if isinstance(source, dict) else source) or "",
+            "template": source or "",
             "details": _details(info),
-            "model_info": {"general.architecture": family, "general.basename": call.model}
-            | {f"{family}.{key}": size for key, size in sizes.items() if size},
+            "model_info": model_info,
             "capabilities": _capabilities(info),
         }
     )

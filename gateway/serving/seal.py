@@ -1,4 +1,4 @@
-"""Encrypts the thoughts that clients hand back unread."""
+"""Encrypts the reasoning that clients hand back unread."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from gateway.config.schema import ServerOptions
-from gateway.serving.state import state_folder
+from gateway.serving.state_folder import state_folder
 
 log = logging.getLogger("tidemill.responses")
 
@@ -25,16 +25,19 @@ _VERSION = b"1"
 
 
 class Seal:
+    """Encrypts and authenticates text under the server's `thought_secret`."""
+
     def __init__(self, options: ServerOptions) -> None:
-        secret = options.thought_secret or _users_secret(options)
+        secret = options.thought_secret or _stored_secret(options)
         # SIV needs no nonce, so a reply that is generated again has the same bytes.
         self._cipher = AESSIV(hashlib.sha512(secret.encode()).digest())
 
-    def close(self, thought: str) -> str:
-        return base64.b64encode(self._cipher.encrypt(_VERSION + thought.encode(), None)).decode()
+    def seal(self, text: str) -> str:
+        encrypted = self._cipher.encrypt(_VERSION + text.encode(), None)
+        return base64.b64encode(encrypted).decode()
 
-    def open(self, sealed: str) -> str | None:
-        """None if it was changed, or not sealed under this secret."""
+    def unseal(self, sealed: str) -> str | None:
+        """Return the text, or None if it was changed or sealed under another secret."""
         try:
             opened = self._cipher.decrypt(base64.b64decode(sealed), None)
         except (ValueError, InvalidTag):
@@ -42,8 +45,8 @@ class Seal:
         return opened.removeprefix(_VERSION).decode()
 
 
-def _users_secret(options: ServerOptions) -> str:
-    """One for all servers that share the state folder."""
+def _stored_secret(options: ServerOptions) -> str:
+    """Return the secret of all servers that share the state folder, making it if need be."""
     fresh = secrets.token_hex(32)
     try:
         return _read_or_write(state_folder(options) / _FILE_NAME, fresh)
@@ -61,6 +64,7 @@ def _read_or_write(path: Path, fresh: str) -> str:
             os.fsync(draft.fileno())
             with contextlib.suppress(FileExistsError):
                 os.link(draft.name, path)
-    if not (secret := path.read_text().strip()):
+    secret = path.read_text().strip()
+    if not secret:
         raise ValueError(f"{path} is empty")
     return secret

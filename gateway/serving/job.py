@@ -1,0 +1,22 @@
+"""What one HTTP request asks of a model, in terms of no API."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from backends.contract.request import GenerationRequest, Task
+
+
+@dataclass(frozen=True)
+class Job:
+    # As the client named it, if at all.
+    model: str | None
+    # Mostly one. Choices are numbered through all. With none, the model is loaded or unloaded.
+    requests: Sequence[GenerationRequest]
+    # How long a lazy model stays loaded afterwards, if not as configured.
+    keep_seconds: float | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.requests[0].task if self.requests else "generate"
