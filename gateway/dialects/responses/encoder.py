@@ -218,14 +218,14 @@ class ResponseEncoder(SegmentEncoder):
         self._message_logprobs += logprobs
         return logprobs
 
-    def _item_event(self, name: str, segment: Segment, **fields: Any) -> Json:
+    def _item_event(self, name: str, segment: Segment, /, **fields: Any) -> Json:
         """Return an event about the text or the arguments of an item."""
         position = {"item_id": self._item_id(segment), "output_index": segment.index}
         if segment.kind != "tool_call":
             position["content_index"] = 0
         return self._event(name, **position, **fields)
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         number = self._next_sequence_number
         self._next_sequence_number += 1
         return {"type": f"response.{name}", "sequence_number": number, **fields}
