@@ -12,8 +12,7 @@ from backends.runtime.ledger import LEDGER
 class PackedWeights:
     """Its maker, and each caller of `hold` that succeeds, closes it once. The last frees it."""
 
-    def __init__(self, arena: Arena, matrices: list[PackedMatrix], size: int) -> None:
-        # In the order of `Decoder.matrices`.
+    def __init__(self, arena: Arena, matrices: dict[str, PackedMatrix], size: int) -> None:
         self.matrices = matrices
         self._arena = arena
         self._holders = 1

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-
 import numpy as np
 
 from backends.cpu.arena import address
@@ -13,7 +11,7 @@ from backends.cpu.ops.recorder import Recorder
 from backends.cpu.rows import CountedRows, Rows
 from backends.cpu.team import Team
 from backends.models.decoder import Decoder
-from backends.runtime.evaluation import Evaluation
+from backends.runtime.evaluation import DecoderEvaluation
 from backends.runtime.pooling import pooled_rows
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
@@ -25,7 +23,11 @@ class PoolingHead(CountedRows):
     scratch_bytes = 0
 
     def __init__(
-        self, decoder: Decoder, recorder: Recorder, evaluation: Evaluation[Rows], prompts: int
+        self,
+        decoder: Decoder,
+        recorder: Recorder,
+        evaluation: DecoderEvaluation[Rows],
+        prompts: int,
     ) -> None:
         super().__init__(program := recorder.program, prompts)
         self._pooling, self._ranges = (
@@ -43,9 +45,7 @@ class PoolingHead(CountedRows):
             pooled.stride,
         )
         recorder.row_by_row(pooling.average, Variant(recorder.isa), arguments, [hidden], pooled)
-        result = evaluation.logits(pooled)
-        memory = (ctypes.c_float * (prompts * result.stride // 4)).from_address(result.address)
-        self._results = np.asarray(memory).reshape(prompts, -1)[:, : result.width]
+        self._results = evaluation.head(pooled).as_array()
         self._end = len(program.instructions)
 
     def run(self, team: Team, step: list[Slice], start: int) -> list[list[Token]]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from backends.cpu.arena import address
 from backends.cpu.kernels import batch
@@ -54,6 +56,14 @@ class CountedRows:
         self._table[0] = count
 
 
+def fixed_rowset(program: Program, isa: Isa, count: int) -> RowSet:
+    """Return a row set that has `count` rows in every run of the program."""
+    rows = CountedRows(program, count)
+    rows.resize(count)
+    rows.record_grouping(program, isa)
+    return rows.rowset
+
+
 @dataclass(eq=False)
 class Rows:
     """float32 rows. With `source_rows`, they are those rows of the buffer, not yet copied."""
@@ -72,6 +82,12 @@ class Rows:
     @property
     def stride(self) -> int:
         return row_stride(self.width)
+
+    def as_array(self) -> NDArray[np.float32]:
+        """Return a view of the buffer as [capacity, width], valid while its arena is open."""
+        capacity = self.rowset.capacity
+        memory = (ctypes.c_float * (capacity * self.stride // 4)).from_address(self.address)
+        return np.asarray(memory).reshape(capacity, -1)[:, : self.width]
 
     @property
     def order(self) -> int:

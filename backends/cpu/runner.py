@@ -9,8 +9,8 @@ from backends.cpu.arena import Arena
 from backends.cpu.batch import Batch
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kv_cache import KvCache
-from backends.cpu.ops import handlers
-from backends.cpu.ops.recorder import Recorder
+from backends.cpu.ops import decoder_handlers
+from backends.cpu.ops.recorder import DecoderRecorder
 from backends.cpu.packed_weights import PackedWeights
 from backends.cpu.pooling import PoolingHead
 from backends.cpu.precision import Precision
@@ -19,7 +19,7 @@ from backends.cpu.sampling_head import SamplingHead
 from backends.cpu.team import Team
 from backends.cpu.weights import WeightLoader
 from backends.models.decoder import Decoder
-from backends.runtime.evaluation import Evaluation
+from backends.runtime.evaluation import DecoderEvaluation
 from backends.runtime.fusion import fuse
 from backends.runtime.group import ALONE, Group
 from backends.runtime.ledger import LEDGER
@@ -46,8 +46,7 @@ class CpuRunner:
         kept: PackedWeights | None = None,
     ) -> None:
         """`kept` are this decoder's weights at this `isa` and `precision`, held by the caller."""
-        matrices = decoder.matrices
-        packed = dict(zip(matrices, kept.matrices, strict=True)) if kept else {}
+        packed = kept.matrices if kept else {}
         weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
         decoder, max_rows = fuse(decoder, group), sizes.scheduler.max_num_batched_tokens
         self._arenas = buffers, kv = Arena(), Arena()
@@ -58,11 +57,11 @@ class CpuRunner:
         self.regions = cache.regions
         self._batch = Batch(program, isa, max_rows, threads, cache.layout.table_count)
         with ThreadPoolExecutor(threads) as pool:
-            loader = WeightLoader(isa, precision, weights, pool)
-            recorder = Recorder(
-                decoder, program, isa, loader, self._batch, cache, sizes.context_length, packed
+            loader = WeightLoader(isa, precision, weights, pool, packed)
+            recorder = DecoderRecorder(
+                decoder, program, isa, loader, self._batch, cache, sizes.context_length
             )
-            evaluation = Evaluation(decoder, handlers(recorder))
+            evaluation = DecoderEvaluation(decoder, decoder_handlers(recorder))
             self._head = (
                 PoolingHead(decoder, recorder, evaluation, sizes.scheduler.max_num_seqs)
                 if decoder.selection.pooling
@@ -77,9 +76,7 @@ class CpuRunner:
         self._team = Team(program, isa, threads, scratch_bytes)
         if kept:
             kept.hold()
-        self.weights = kept or PackedWeights(
-            weights, [recorder.matrix(each) for each in matrices], weight_bytes
-        )
+        self.weights = kept or PackedWeights(weights, loader.matrices, weight_bytes)
         self._is_closed = False
 
     def execute(self, step: list[Slice]) -> list[list[Token]]:

@@ -7,7 +7,7 @@ from backends.cpu.rows import Rows
 from backends.cpu.sampler import Sampler
 from backends.cpu.team import Team
 from backends.models.decoder import Decoder
-from backends.runtime.evaluation import Evaluation
+from backends.runtime.evaluation import DecoderEvaluation
 from backends.runtime.jobs import by_slice, jobs_of
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
@@ -15,15 +15,15 @@ from scheduler.step import Slice, Token
 
 class SamplingHead:
     def __init__(
-        self, decoder: Decoder, recorder: Recorder, evaluation: Evaluation[Rows], rows: int
+        self, decoder: Decoder, recorder: Recorder, evaluation: DecoderEvaluation[Rows], rows: int
     ) -> None:
         self._sampler = Sampler(recorder.program, recorder.isa, rows, decoder.vocabulary)
         self.scratch_bytes = self._sampler.scratch_bytes
         # Held to the end, so that the head, which may run again, reuses none of its memory.
         hidden = evaluation.hidden_states()
         self._head_start = len(recorder.program.instructions)
-        logits = evaluation.logits(self._sampler.record_selection(hidden))
-        self._sampler.record_sampling(recorder.writable(decoder.logits, logits))
+        logits = evaluation.head(self._sampler.record_selection(hidden))
+        self._sampler.record_sampling(recorder.writable(decoder.result, logits))
         self._end = len(recorder.program.instructions)
 
     def run(self, team: Team, step: list[Slice], start: int) -> list[list[Token]]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.formats import BLOCK, WeightFormat
@@ -14,14 +15,16 @@ from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.pairs import SMALLEST
 from backends.cpu.precision import Precision
 from backends.cpu.repack import repack
+from backends.models.matrix import Matrix
 from backends.weights.tensors import Bytes, StoredTensor
+from scheduler.arithmetic import ceil_div
 
 _BYTES_AT_ONCE = 1 << 19
 
 
 def row_stride(width: int) -> int:
-    """Bytes of a float32 row. Rows are padded with zeros to whole blocks, and so whole panels."""
-    return 4 * -(-width // BLOCK) * BLOCK
+    """Return the bytes of a float32 row, which zeros pad to whole blocks and so whole panels."""
+    return 4 * ceil_div(width, BLOCK) * BLOCK
 
 
 @dataclass(frozen=True)
@@ -37,41 +40,76 @@ class PackedMatrix:
 
 
 class WeightLoader:
-    def __init__(self, isa: Isa, precision: Precision, arena: Arena, pool: Executor) -> None:
-        self._isa, self._arena, self._pool = isa, arena, pool
+    """Loads each weight at its first use, which lays them out in the order of a step."""
+
+    def __init__(
+        self,
+        isa: Isa,
+        precision: Precision,
+        arena: Arena,
+        pool: Executor,
+        loaded: Mapping[str, PackedMatrix] | None = None,
+    ) -> None:
+        self._isa = isa
         self._precision = precision
+        self._arena = arena
+        self._pool = pool
+        self.matrices = dict(loaded or {})
+        self._vectors: dict[tuple[StoredTensor, ...], int] = {}
 
-    def vector(self, *tensors: StoredTensor, smallest: float = 0) -> int:
-        """Their rows, one after another."""
-        size = row_stride(width := tensors[0].shape[-1])
-        rows = (row for tensor in tensors for row in tensor.floats().reshape(-1, width))
-        kept = (np.where(np.abs(row) < smallest, np.float32(0), row) for row in rows)
-        return self._arena.keep(b"".join(row.tobytes().ljust(size, b"\0") for row in kept))
+    def vector(self, *tensors: StoredTensor) -> int:
+        """Return the address of the tensors' rows, one after another, in float32."""
+        if tensors not in self._vectors:
+            self._vectors[tensors] = self._keep_rows([tensor.floats() for tensor in tensors])
+        return self._vectors[tensors]
 
-    def matrix(
-        self, stack: Sequence[StoredTensor], bias: StoredTensor | None = None
-    ) -> PackedMatrix:
-        layout = self._precision.layout(stack[0].format)
-        outputs, inputs = stack[0].shape
-        width, blocks = self._isa.panel_width, -(-inputs // BLOCK)
-        panels = row_stride(outputs) // 4 // width
+    def matrix(self, matrix: Matrix) -> PackedMatrix:
+        if matrix.name not in self.matrices:
+            self.matrices[matrix.name] = self._pack(matrix)
+        return self.matrices[matrix.name]
+
+    def _pack(self, matrix: Matrix) -> PackedMatrix:
+        layout = self._precision.layout(matrix.format)
+        width = self._isa.panel_width
+        blocks = ceil_div(matrix.inputs, BLOCK)
+        panels = row_stride(matrix.outputs) // 4 // width
         panel_bytes = layout.column_bytes(blocks) * width
-        memory = self._arena.zeros(len(stack) * panels * panel_bytes)
-        targets = memory.reshape(len(stack), panels, -1, layout.span_bytes * width)
-        for tensor, target in zip(stack, targets, strict=True):
+        experts = len(matrix.stack)
+        memory = self._arena.zeros(experts * panels * panel_bytes)
+        targets = memory.reshape(experts, panels, -1, layout.span_bytes * width)
+        for tensor, target in zip(matrix.stack, targets, strict=True):
             self._fill(target, tensor, layout)
-        smallest = SMALLEST if layout.rounds_floats else 0
-        offset = None if bias is None else self.vector(bias, smallest=smallest)
         return PackedMatrix(
-            layout, address(memory), outputs, inputs, panels, panel_bytes, blocks, offset
+            layout=layout,
+            address=address(memory),
+            outputs=matrix.outputs,
+            inputs=matrix.inputs,
+            panels=panels,
+            panel_bytes=panel_bytes,
+            blocks=blocks,
+            bias=self._keep_bias(matrix.bias, layout) if matrix.bias else None,
         )
 
     def _fill(self, panels: Bytes, tensor: StoredTensor, layout: WeightFormat) -> None:
-        width, step = self._isa.panel_width, max(1, _BYTES_AT_ONCE // panels[0].nbytes)
+        width = self._isa.panel_width
+        panels_at_once = max(1, _BYTES_AT_ONCE // panels[0].nbytes)
         read_rows = tensor.row_reader()
 
         def fill(first: int) -> None:
-            source = read_rows(slice(first * width, (first + step) * width))
-            repack(source, layout, self._isa, panels[first : first + step])
+            end = first + panels_at_once
+            rows = read_rows(slice(first * width, end * width))
+            repack(rows, layout, self._isa, panels[first:end])
 
-        list(self._pool.map(fill, range(0, len(panels), step)))
+        list(self._pool.map(fill, range(0, len(panels), panels_at_once)))
+
+    def _keep_bias(self, bias: StoredTensor, layout: WeightFormat) -> int:
+        values = bias.floats()
+        if layout.rounds_floats:
+            values = np.where(np.abs(values) < SMALLEST, np.float32(0), values)
+        return self._keep_rows([values])
+
+    def _keep_rows(self, arrays: list[NDArray[np.float32]]) -> int:
+        width = arrays[0].shape[-1]
+        rows = np.concatenate([array.reshape(-1, width) for array in arrays])
+        padding = row_stride(width) // 4 - width
+        return self._arena.keep(np.pad(rows, ((0, 0), (0, padding))).tobytes())

@@ -44,7 +44,7 @@ def choose_dtype(gpu: Gpu, asked: str, formats: str) -> str:
 
 
 @dataclass(frozen=True)
-class _GpuShare:
+class GpuShare:
     gpu: Gpu
     size: int
     name = GPU_MEMORY
@@ -67,7 +67,7 @@ def plan_on_cuda(decoder: Decoder, options: LocalOptions, gpu: Gpu) -> list[Mode
     dtype = getattr(torch, choose_dtype(gpu, options.dtype.lower(), weight_formats(tensors)))
     weight_bytes = sum(device_bytes(tensor, dtype) for tensor in tensors)
     with gpu.current():
-        share = _GpuShare(gpu, _share_of(gpu, options))
+        share = GpuShare(gpu, _share_of(gpu, options))
     rest = max(0, share.size - weight_bytes)
     return [
         ModelPart("weights", weight_bytes, share),

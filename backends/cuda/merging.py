@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from backends.cuda.layouts import LAYOUTS
-from backends.models.decoder import Decoder
+from backends.models.graph import AnyGraph
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Op, Shape
 
@@ -16,10 +16,14 @@ class Products(Op):
     """Several products of the same rows, side by side."""
 
     source: Op
-    matrices: tuple[Matrix, ...]
+    parts: tuple[Matrix, ...]
 
     def _shape(self) -> Shape:
-        return sum(matrix.outputs for matrix in self.matrices), self.source.rows
+        return sum(matrix.outputs for matrix in self.parts), self.source.rows
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.parts
 
 
 @dataclass(eq=False, repr=False)
@@ -37,20 +41,29 @@ class Part(Op):
         return sum(matrix.outputs for matrix in self.source.matrices[: self.index])
 
 
-def merge_products(decoder: Decoder) -> Decoder:
-    groups: dict[object, list[Linear]] = defaultdict(list)
-    for op in decoder.each(Linear):
-        if not op.addend:
-            name = op.matrix.format
-            groups[op.source, len(op.matrix.stack), name in LAYOUTS and name].append(op)
-    group_of = {op: group for group in groups.values() if len(group) > 1 for op in group}
+def merge_products(graph: AnyGraph) -> AnyGraph:
+    """Replace the `Linear` ops that read the same rows by one `Products`, and a `Part` for each."""
+    group_of = {op: group for group in _mergeable_groups(graph.each(Linear)) for op in group}
     merged: dict[Op, Products] = {}
 
-    def change(op: Op, inputs: dict[str, Op]) -> Op:
-        if not (isinstance(op, Linear) and (group := group_of.get(op))):
+    def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
+        if not isinstance(op, Linear) or op not in group_of:
             return op.on(inputs)
-        if op is group[0]:
-            merged[op] = Products(inputs["source"], tuple(each.matrix for each in group))
-        return Part(merged[group[0]], group.index(op))
+        group = group_of[op]
+        first = group[0]
+        if op is first:
+            merged[first] = Products(inputs["source"], tuple(linear.matrix for linear in group))
+        return Part(merged[first], group.index(op))
 
-    return decoder.rewritten(change)
+    return graph.rewritten(rewrite)
+
+
+def _mergeable_groups(linears: list[Linear]) -> list[list[Linear]]:
+    groups: dict[object, list[Linear]] = defaultdict(list)
+    for op in linears:
+        if op.addend:
+            continue
+        # All float formats become the compute type, so they merge with each other.
+        stored_as = op.matrix.format if op.matrix.format in LAYOUTS else "floats"
+        groups[op.source, len(op.matrix.stack), stored_as].append(op)
+    return [group for group in groups.values() if len(group) > 1]

@@ -6,34 +6,35 @@ import functools
 
 import torch
 
-from backends.cuda.merging import Products
 from backends.cuda.weights import Matrix, WeightLoader
-from backends.models.decoder import Decoder
-from backends.models.ops import Convolve, Embed, Linear, Op
+from backends.models.graph import Graph
+from backends.models.ops import Convolve, Op
 from backends.weights.tensors import StoredTensor
 
 
 class ResidentWeights:
-    def __init__(self, decoder: Decoder, loader: WeightLoader) -> None:
-        matrix, self._loader = functools.cache(loader.matrix), loader
+    """Loads all of a graph's weights at once: nothing may be loaded while a step is captured."""
+
+    def __init__(self, graph: Graph, loader: WeightLoader) -> None:
+        self._loader = loader
         self.matrices: dict[Op, Matrix] = {}
         self._vectors: dict[tuple[int, ...], torch.Tensor] = {}
-        for op in decoder.ops:
-            if isinstance(op, Products):
-                self.matrices[op] = matrix(op.matrices)
-            elif isinstance(op, Embed | Linear):
-                self.matrices[op] = matrix((op.table if isinstance(op, Embed) else op.matrix,))
+        # An embedding and a tied LM head share one matrix.
+        load_matrix = functools.cache(loader.matrix)
+        for op in graph.ops:
+            if op.matrices:
+                self.matrices[op] = load_matrix(op.matrices)
             elif isinstance(op, Convolve):
-                self._load(*op.taps)
-                self._load(op.bias)
+                self._load_vector(*op.taps)
+                if op.bias:
+                    self._load_vector(op.bias)
             else:
                 for tensor in op.tensors:
-                    self._load(tensor)
+                    self._load_vector(tensor)
 
     def vector(self, *parts: StoredTensor | None) -> torch.Tensor | None:
-        """None for a weight that an op does not have."""
+        """Return the parts as one float32 vector, or None for a weight that an op lacks."""
         return self._vectors[tuple(map(id, parts))] if parts[0] else None
 
-    def _load(self, *parts: StoredTensor | None) -> None:
-        if given := [each for each in parts if each]:
-            self._vectors[tuple(map(id, given))] = self._loader.vector(*given)
+    def _load_vector(self, *parts: StoredTensor) -> None:
+        self._vectors[tuple(map(id, parts))] = self._loader.vector(*parts)

@@ -14,14 +14,14 @@ from backends.contract.sampling import SamplingParams
 from backends.cuda.gpu import Gpu
 from backends.cuda.media import may_have_features
 from backends.cuda.merging import merge_products
-from backends.cuda.ops import handlers
-from backends.cuda.ops.launcher import Launcher, Rows
+from backends.cuda.ops import decoder_handlers
+from backends.cuda.ops.launcher import DecoderLauncher, Rows
 from backends.cuda.pooling import launch_pooling
 from backends.cuda.products import counts_with_new_kernels
 from backends.cuda.sampler import Pending, Sampler
 from backends.cuda.shares import Integers
 from backends.models.decoder import Decoder
-from backends.runtime.evaluation import Evaluation
+from backends.runtime.evaluation import DecoderEvaluation
 from backends.runtime.fusion import fuse
 from backends.runtime.group import Group
 from backends.runtime.sequence_context import SequenceContext
@@ -59,8 +59,8 @@ class CudaRunner:
     ) -> None:
         self._gpu, self._bounds, self._chunk_size = gpu, bounds, logits_chunk_size
         self._decoder = decoder = merge_products(fuse(decoder, group))
-        self._launcher = launcher = Launcher(decoder, gpu, group, dtype, bounds)
-        self._evaluation = Evaluation(decoder, handlers(launcher))
+        self._launcher = launcher = DecoderLauncher(decoder, gpu, group, dtype, bounds)
+        self._evaluation = DecoderEvaluation(decoder, decoder_handlers(launcher))
         self._sampler = Sampler(
             gpu, self._head, decoder.vocabulary, launcher.last_tokens, logits_chunk_size
         )
@@ -168,4 +168,4 @@ class CudaRunner:
         return self._evaluation.hidden_states().values
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._evaluation.logits(Rows(hidden)).values
+        return self._evaluation.head(Rows(hidden)).values

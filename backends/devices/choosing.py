@@ -35,6 +35,8 @@ class Placement:
 
     plan: Callable[[], list[ModelPart]]
     load: Callable[[], LoadedRunner]
+    # Where a vision tower runs beside it, or None if it takes no features of pictures.
+    encoder_device: str | None = "cpu"
 
 
 def choose_placement(
@@ -74,6 +76,7 @@ def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placem
     return Placement(
         plan=partial(plan_on_transformers, source, options, device),
         load=partial(load_on_transformers, source, options, device, sampler),
+        encoder_device=None,
     )
 
 
@@ -151,7 +154,9 @@ class _Loader:
             if not self.options.cpu_fallback:
                 raise
             return self.fall_back(describe(error))
-        return Placement(lambda: parts, self._load_on_gpu)
+        # On the CPU, a tower outlasts a failure of the GPU, and needs no rank's process.
+        is_alone = self.options.tensor_parallel_size == 1 and not self.options.cpu_fallback
+        return Placement(lambda: parts, self._load_on_gpu, "cuda" if is_alone else "cpu")
 
     def fall_back(self, cause: str) -> Placement:
         plan = partial(self._plan, "cpu", self._fallback_options(None))

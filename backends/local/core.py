@@ -152,11 +152,16 @@ def _log_start(opened: OpenedModel) -> None:
 
 
 def _load_tower(opened: OpenedModel, resources: ExitStack) -> Tower:
-    from backends.vision.loading import load_tower
+    from backends.vision.loading import check_servable, open_processor
+    from backends.vision.tower import Tower
 
-    tower = load_tower(opened.source, opened.threads, opened.options.media.cache_bytes)
+    assert opened.tower is not None
+    processor = open_processor(opened.source)
+    check_servable(opened.source, processor)
+    tower = Tower(processor, opened.tower.load(), opened.options.media.cache_bytes)
     resources.callback(tower.close)
-    LEDGER.book(tower, sum(part.size for part in opened.vision_parts), tower.unused_cache_bytes)
+    size = sum(part.size for part in opened.vision_parts if part.memory is LEDGER)
+    LEDGER.book(tower, size, tower.unused_cache_bytes)
     resources.callback(LEDGER.release, tower)
     return tower
 

@@ -8,6 +8,7 @@ from typing import Any
 from backends.contract.identity import WEIGHTS, digest_of
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.local.sequences import sampling_defaults
+from backends.models.retrieval import Retrieval
 from backends.models.source import ModelSource
 from backends.runtime.options import LocalOptions
 from backends.text.files import read_json
@@ -36,7 +37,11 @@ _PROVENANCE = ("transformers_version", "_from_model_config", "_commit_hash")
 
 
 def identity_parts(
-    source: ModelSource, options: LocalOptions, context_length: int, weights_digest: str
+    source: ModelSource,
+    options: LocalOptions,
+    context_length: int,
+    weights_digest: str,
+    tower_fingerprint: str | None = None,
 ) -> dict[str, str]:
     """Returns a digest for each part, so that an operator can see where two models differ."""
     parts: dict[str, Any] = {
@@ -48,13 +53,13 @@ def identity_parts(
         parts["tokenizer"] = _tokenizer(source.tokenizer)
         parts["template"] = _template(source.tokenizer, options)
     if source.retrieval:
-        parts["retrieval"] = asdict(source.retrieval)
+        parts["retrieval"] = _retrieval(source.retrieval)
     else:
         parts["generation"] = _generation(source, options)
         own_prompt = options.system_prompt
         parts["system_prompt"] = source.system_prompt if own_prompt is None else own_prompt
-    if source.vision_encoder and source.tokenizer:
-        parts["images"] = _images(source, options)
+    if tower_fingerprint:
+        parts["images"] = _images(source, options, tower_fingerprint)
     return {WEIGHTS: weights_digest} | {name: digest_of(part) for name, part in parts.items()}
 
 
@@ -92,10 +97,18 @@ def _generation(source: ModelSource, options: LocalOptions) -> dict[str, Any]:
     }
 
 
-def _images(source: ModelSource, options: LocalOptions) -> dict[str, Any]:
+def _retrieval(retrieval: Retrieval) -> dict[str, Any]:
+    described = asdict(retrieval)
+    # Stored identities hash the field under this name.
+    described["squashes"] = described.pop("applies_sigmoid")
+    return described
+
+
+def _images(source: ModelSource, options: LocalOptions, tower_fingerprint: str) -> dict[str, Any]:
     files = source.path.glob("*processor_config.json")
     media = options.media
     return {
+        "tower": tower_fingerprint,
         "processors": {path.name: read_json(path) for path in files},
         # They decide which frames are seen, and which turns a truncated chat keeps.
         "limits": [media.video_frames, media.images, media.videos],

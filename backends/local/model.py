@@ -66,7 +66,13 @@ class LocalModel:
             "architecture": source.config.model_type,
             "takes_images": core.tower is not None,
         } | ({"dimensions": vocabulary} if self.task == "embed" else {})
-        self.identity_parts = identity_parts(source, options, context_length, core.weights_digest)
+        self.identity_parts = identity_parts(
+            source,
+            options,
+            context_length,
+            core.weights_digest,
+            core.tower.fingerprint if core.tower else None,
+        )
         self.default_sampling = {} if source.retrieval else _default_sampling(source, options)
         self._builder: SequenceBuilder | PoolingBuilder | None = (
             PoolingBuilder(source, vocabulary, context_length)

@@ -11,6 +11,7 @@ from backends.contract.errors import StartupError
 from backends.contract.memory import MemoryPlan, ModelPart
 from backends.contract.sizes import format_size
 from backends.devices.choosing import choose_placement
+from backends.devices.encoders import EncoderPlacement, place_encoder
 from backends.local.drafting import open_draft, plan_draft
 from backends.runtime.files import find_files
 from backends.runtime.ledger import LEDGER
@@ -63,6 +64,7 @@ class OpenedModel:
             pinned = replace(options, **files.as_settings)
             self.placement = choose_placement(source, pinned, kind, kept.packed if kept else None)
             self.draft = open_draft(source, options) if options.draft_model else None
+            self.tower = self._place_tower()
             self.vision_parts = self._plan_vision()
             self.draft_parts = plan_draft(self.draft, options) if self.draft else []
             self.plan = MemoryPlan((*self.placement.plan(), *self.vision_parts, *self.draft_parts))
@@ -85,12 +87,14 @@ class OpenedModel:
     def close(self) -> None:
         self._resources.close()
 
-    def _plan_vision(self) -> list[ModelPart]:
-        if not (self.source.vision_encoder and self.source.tokenizer):
-            return []
-        from backends.vision.loading import tower_bytes
+    def _place_tower(self) -> EncoderPlacement | None:
+        device = self.placement.encoder_device
+        if not (device and self.source.vision and self.source.tokenizer):
+            return None
+        return place_encoder("vision tower", self.source.vision_tower, self.options, device)
 
-        return [
-            ModelPart("vision tower", tower_bytes(self.source), LEDGER),
-            ModelPart("image cache (media.cache_bytes)", self.options.media.cache_bytes, LEDGER),
-        ]
+    def _plan_vision(self) -> list[ModelPart]:
+        if self.tower is None:
+            return []
+        cache = ModelPart("image cache (media.cache_bytes)", self.options.media.cache_bytes, LEDGER)
+        return [self.tower.weights, cache]

@@ -20,8 +20,8 @@ from backends.text.tokenizer import Tokenizer
 from backends.vision.features import Media
 
 if TYPE_CHECKING:
-    from backends.vision.encoder import Tile, Visual
     from backends.vision.model import Vision
+    from backends.vision.tiles import Tile, Visual
 
 
 @dataclass(frozen=True)

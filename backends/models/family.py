@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from backends.models.decoder import Decoder
+from backends.models.encoder import Encoder
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor, from_floats
 
@@ -38,14 +39,23 @@ class RerankPrompt:
 
 
 @dataclass(frozen=True)
+class VisionSupport:
+    """How a family takes pictures."""
+
+    # From the whole model's config. Its outputs are the levels of features, in order.
+    build_tower: Callable[[Any, Weights], Encoder]
+    # What prepares the tower's inputs, as `module:Class` within `vision/processors`.
+    processor: str
+    # Whether the model is served for text alone where its tower cannot be loaded.
+    is_optional: bool = False
+
+
+@dataclass(frozen=True)
 class Family:
     # From a transformers config. It raises `UnsupportedModelError` for settings that it lacks.
     build: Callable[[Any, Weights], Decoder]
     gguf: GgufLayout | None = None
-    # For a vision model, its encoder as `module:Class` within `vision/encoders`.
-    encoder: str | None = None
-    # Whether it is served for text alone where its encoder cannot be loaded.
-    encoder_is_optional: bool = False
+    vision: VisionSupport | None = None
     # Such a family pools and cannot generate. It has none of the decoders' settings but the sizes.
     is_bidirectional: bool = False
     # For its rerankers whose files have no template that writes one.

@@ -31,6 +31,9 @@ class Matrix:
     """[outputs, inputs], or a stack of those with one for each expert. Without an axis, every
     rank has all of it. With `inputs_by`, a rank's product is one part of a sum."""
 
+    # Unique in its graph: the module's name in transformers, such as `model.layers.0.mlp.up_proj`.
+    # A part of a stored matrix adds its own name, as in `...self_attn.qkv_proj[q_proj]`.
+    name: str
     stack: tuple[StoredTensor, ...]
     # [outputs], or [expert, outputs].
     bias: StoredTensor | None = None

@@ -27,7 +27,7 @@ class Retrieval:
     pooling: PoolingMode
     normalises: bool = False
     # Whether a score goes through a sigmoid.
-    squashes: bool = True
+    applies_sigmoid: bool = True
     # A language model that reranks scores the first of these tokens against the second, if any.
     answers: tuple[int, ...] = ()
     longest: int | None = None
@@ -75,7 +75,7 @@ def read_retrieval(
         task="rerank",
         pooling="first" if is_encoder else "last",
         normalises=False,
-        squashes=_squashes(config, settings),
+        applies_sigmoid=_applies_sigmoid(config, settings),
         answers=() if classifies or is_encoder else _answers(scoring, tokenizer),
     )
 
@@ -91,7 +91,7 @@ def _mode(pooling: Mapping[str, Any], found: Retrieval) -> PoolingMode:
     return _MODES[first]
 
 
-def _squashes(config: Any, settings: Mapping[str, Any]) -> bool:
+def _applies_sigmoid(config: Any, settings: Mapping[str, Any]) -> bool:
     names = (
         settings.get("activation_fn"),
         (getattr(config, "sentence_transformers", None) or {}).get("activation_fn"),

@@ -84,6 +84,16 @@ def read_rope(
     return Rope(frequencies[:turning], amplitude, len(frequencies) - turning, short, short_length)
 
 
+def axial_rope(vision_config: Any, head_dim: int) -> Rope:
+    """Return a vision tower's rope, with the same frequencies for rows and then for columns."""
+    settings = vision_config.rope_parameters
+    if settings["rope_type"] != "axial" or head_dim % 4:
+        raise UnsupportedModelError(f"the vision tower's rope {settings} is not supported")
+    one_axis = RopeSettings(settings, head_dim // 2, model_context=0)
+    frequencies, _ = ROPE_TYPES["default"](one_axis)
+    return Rope(2 * tuple(frequencies.tolist()))
+
+
 def _frequencies(settings: RopeSettings) -> tuple[tuple[float, ...], float]:
     frequencies, amplitude = ROPE_TYPES[settings.given["rope_type"]](settings)
     return tuple(frequencies.tolist()), amplitude

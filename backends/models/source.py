@@ -12,7 +12,9 @@ from typing import Any
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.models.decoder import Decoder
+from backends.models.encoder import Encoder
 from backends.models.families import family_of, is_bidirectional, is_known
+from backends.models.family import VisionSupport
 from backends.models.retrieval import Retrieval, read_retrieval
 from backends.models.weights import Weights
 from backends.text.files import read_json
@@ -33,6 +35,8 @@ def quantization_settings(config: Any) -> Mapping[str, Any]:
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's settings and its graphs: the `decoder`, and any `vision_tower`."""
+
     path: Path
     config: Any
     generation_config: Mapping[str, Any]
@@ -62,22 +66,27 @@ class ModelSource:
         quantiser.report()
         return decoder
 
-    @property
-    def has_vision_tower(self) -> bool:
-        return getattr(self.config, "vision_config", None) is not None
+    @cached_property
+    def vision_tower(self) -> Encoder:
+        """The graph of a model that has `vision`. Its weights are never quantised on load."""
+        assert self.vision is not None
+        return self.vision.build_tower(self.config, Weights(self.open_weights(), Quantiser(None)))
 
     @cached_property
-    def vision_encoder(self) -> str | None:
-        """None if images are not served."""
-        if self.retrieval or not (self.has_vision_tower and is_known(self.config.model_type)):
+    def vision(self) -> VisionSupport | None:
+        """How the model takes pictures, or None if it is served for text alone."""
+        has_tower = getattr(self.config, "vision_config", None) is not None
+        if self.retrieval or not has_tower or not is_known(self.config.model_type):
             return None
-        family = family_of(self.config.model_type)
-        if not family.encoder:
+        support = family_of(self.config.model_type).vision
+        if support is None:
             log.warning("Serving text only: this family's vision tower is not supported")
-        elif family.encoder_is_optional and (reason := self._why_no_images()):
+            return None
+        reason = self._why_no_images() if support.is_optional else None
+        if reason:
             log.warning("Serving text only: %s", reason)
             return None
-        return family.encoder
+        return support
 
     def _why_no_images(self) -> str | None:
         if not (find_spec("PIL") and find_spec("av")):
@@ -144,7 +153,7 @@ def open_folder(
     source = ModelSource(
         folder, config, generation, tokenizer, weights, retrieval=retrieval, adapter=adapter
     )
-    if tokenizer and source.vision_encoder:
+    if tokenizer and source.vision:
         # The processor's template is the one that knows images.
         template = read_json(words / "chat_template.json").get("chat_template")
         tokenizer.pretrained.chat_template = template or tokenizer.pretrained.chat_template

@@ -55,6 +55,11 @@ class Weights:
         name = self._names.get(scope, scope)
         return replace(self, prefix=f"{self.prefix}{name}.") if name else self
 
+    @property
+    def name(self) -> str:
+        """The name of the module whose tensors these are."""
+        return self.prefix.removesuffix(".")
+
     def renamed(self, **names: str) -> Weights:
         """For a family whose names are not those that the shared layers ask for."""
         return replace(self, _names={**self._names, **names})
@@ -93,7 +98,8 @@ class Weights:
 
         offset = find("bias") if bias else None
         tensor = self.quantiser.convert(f"{scope.prefix}weight", find("weight", inputs), least)
-        return Matrix((tensor,), offset, outputs_by, inputs_by)
+        full_name = f"{scope.name}[{name}]" if part else scope.name
+        return Matrix(full_name, (tensor,), offset, outputs_by, inputs_by)
 
     def experts(
         self,
@@ -121,7 +127,11 @@ class Weights:
             raise StartupError(f"the experts of one layer mix the formats {sorted(formats)}")
         biases = [one.floats() for one in each("bias", outputs)] if bias else None
         return Matrix(
-            stack, from_floats(np.stack(biases)) if biases else None, outputs_by, inputs_by
+            self.prefix + name,
+            stack,
+            from_floats(np.stack(biases)) if biases else None,
+            outputs_by,
+            inputs_by,
         )
 
 

@@ -1,47 +1,76 @@
-"""Walks a decoder's ops for a runner, and lets each result go after its last use."""
+"""Walks a graph's ops for a runner, and lets each result go after its last use."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
 
 from backends.models.decoder import Decoder
-from backends.models.ops import Op
+from backends.models.encoder import Encoder
+from backends.models.graph import Graph
+from backends.models.ops import Input, Op
 
+# However a runner holds the result of an op.
 Rows = TypeVar("Rows")
+# `handlers[type(op)](op, **inputs)` gives the op's rows.
+Handlers: TypeAlias = Mapping[type[Op], Callable[..., Rows]]
 
 
-class Evaluation(Generic[Rows]):
-    """`handlers[kind](op, **inputs)` gives an op's rows. The walk stops at the decoder's
-    `Select`, which is the runner's own job."""
+@dataclass(frozen=True)
+class _Visit(Generic[Rows]):
+    op: Op
+    handler: Callable[..., Rows]
+    # The results that nothing reads after this op.
+    finished: list[Op]
 
-    def __init__(self, decoder: Decoder, handlers: Mapping[type[Op], Callable[..., Rows]]) -> None:
-        self._selection, self._logits = decoder.selection, decoder.logits
-        last_reader = {each: op for op in decoder.ops for each in op.inputs.values()}
-        steps = [
-            (
-                op,
-                handlers[type(op)],
-                {each for each in op.inputs.values() if last_reader[each] is op},
-            )
-            for op in decoder.ops
-            if op is not self._selection
-        ]
-        split = decoder.ops.index(self._selection)
-        self._body, self._head = steps[:split], steps[split:]
+
+class DecoderEvaluation(Generic[Rows]):
+    """Evaluates a decoder in two parts. The `Select` between them is the runner's own job."""
+
+    def __init__(self, decoder: Decoder, handlers: Handlers[Rows]) -> None:
+        self._decoder = decoder
+        split = decoder.ops.index(decoder.selection)
+        self._body = _plan(decoder, decoder.ops[:split], handlers)
+        self._head = _plan(decoder, decoder.ops[split + 1 :], handlers)
 
     def hidden_states(self) -> Rows:
-        return _walk(self._body, {})[self._selection.source]
+        """Evaluate the layers, for every token of the step."""
+        return _walk(self._body, {})[self._decoder.selection.source]
 
-    def logits(self, selected: Rows) -> Rows:
-        return _walk(self._head, {self._selection: selected})[self._logits]
+    def head(self, selected: Rows) -> Rows:
+        """Evaluate what follows the `Select`, and return the logits or the pooled vectors."""
+        return _walk(self._head, {self._decoder.selection: selected})[self._decoder.result]
 
 
-def _walk(
-    steps: list[tuple[Op, Callable[..., Rows], set[Op]]], results: dict[Op, Rows]
-) -> dict[Op, Rows]:
-    for op, handler, finished in steps:
-        results[op] = handler(op, **{name: results[each] for name, each in op.inputs.items()})
-        for each in finished:
-            del results[each]
+def evaluate_encoder(
+    encoder: Encoder, handlers: Handlers[Rows], inputs: Mapping[str, Rows]
+) -> dict[str, Rows]:
+    """Evaluate an encoder, and return its outputs by name."""
+    given: dict[Op, Rows] = {op: inputs[op.name] for op in encoder.each(Input)}
+    computed = [op for op in encoder.ops if op not in given]
+    results = _walk(_plan(encoder, computed, handlers), given)
+    return {name: results[op] for name, op in encoder.outputs.items()}
+
+
+def _plan(graph: Graph, ops: list[Op], handlers: Handlers[Rows]) -> list[_Visit[Rows]]:
+    last_reader = {source: op for op in graph.ops for source in op.inputs.values()}
+    outputs = set(graph.outputs.values())
+    visits = []
+    for op in ops:
+        sources = set(op.inputs.values()) - outputs
+        finished = [source for source in sources if last_reader[source] is op]
+        visits.append(_Visit(op, handlers[type(op)], finished))
+    return visits
+
+
+def _walk(visits: list[_Visit[Rows]], results: dict[Op, Rows]) -> dict[Op, Rows]:
+    for visit in visits:
+        op = visit.op
+        # The inputs stay unnamed: a CPU reuses a result's memory once nothing refers to it.
+        results[op] = visit.handler(
+            op, **{name: results[source] for name, source in op.inputs.items()}
+        )
+        for source in visit.finished:
+            del results[source]
     return results

@@ -2,43 +2,54 @@
 
 from __future__ import annotations
 
-from backends.models.decoder import Decoder, ancestry
+from backends.models.graph import AnyGraph, ancestry
 from backends.models.ops import Add, Combine, Linear, Op, SumOverRanks
 from backends.runtime.group import Group
 
 
-def fuse(decoder: Decoder, group: Group) -> Decoder:
-    alone = group.size == 1
-    return _fold_additions(_drop_sums(decoder) if alone else _add_before_sums(decoder, group.rank))
+def fuse(graph: AnyGraph, group: Group) -> AnyGraph:
+    """Return the graph that one rank of `group` runs."""
+    if group.size == 1:
+        return _fold_additions(_drop_sums(graph))
+    return _fold_additions(_add_before_sums(graph, group.rank))
 
 
-def _drop_sums(decoder: Decoder) -> Decoder:
-    return decoder.rewritten(
-        lambda op, inputs: inputs["source"] if isinstance(op, SumOverRanks) else op.on(inputs)
-    )
+def _drop_sums(graph: AnyGraph) -> AnyGraph:
+    def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
+        return inputs["source"] if isinstance(op, SumOverRanks) else op.on(inputs)
+
+    return graph.rewritten(rewrite)
 
 
-def _add_before_sums(decoder: Decoder, rank: int) -> Decoder:
-    """In `rows + sum(parts)`, the first rank adds the rows to its part."""
+def _add_before_sums(graph: AnyGraph, rank: int) -> AnyGraph:
+    """Turn `residual + sum(parts)` into a sum in which the first rank's part has the residual."""
 
-    def change(op: Op, inputs: dict[str, Op]) -> Op:
-        if not (isinstance(op, Add) and decoder.uses[op.right] == 1):
+    def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
+        if not isinstance(op, Add) or graph.uses[op.right] > 1:
             return op.on(inputs)
-        rows, total = inputs["left"], inputs["right"]
-        # The other ranks must still compute the rows, or they would miss the sums behind them.
-        if isinstance(total, SumOverRanks) and op.left in ancestry(op.right, op.left.serial):
-            return SumOverRanks(total.source if rank else rows + total.source)
+        residual = inputs["left"]
+        total = inputs["right"]
+        if not isinstance(total, SumOverRanks):
+            return op.on(inputs)
+        # The other ranks must still compute the residual, or they would miss the sums behind it.
+        if op.left not in ancestry(op.right, since=op.left.serial):
+            return op.on(inputs)
+        return SumOverRanks(residual + total.source if rank == 0 else total.source)
+
+    return graph.rewritten(rewrite)
+
+
+def _fold_additions(graph: AnyGraph) -> AnyGraph:
+    """Turn `product + rows` into a product with an addend, where nothing else reads the product."""
+
+    def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
+        if not isinstance(op, Add):
+            return op.on(inputs)
+        for side, other_side in (("right", "left"), ("left", "right")):
+            product = inputs[side]
+            takes_addend = isinstance(product, Linear | Combine) and product.addend is None
+            if takes_addend and graph.uses[op.inputs[side]] == 1:
+                return product.on({"addend": inputs[other_side]})
         return op.on(inputs)
 
-    return decoder.rewritten(change)
-
-
-def _fold_additions(decoder: Decoder) -> Decoder:
-    def change(op: Op, inputs: dict[str, Op]) -> Op:
-        for side, other in (("right", "left"), ("left", "right")) if isinstance(op, Add) else ():
-            product, used_once = inputs[side], decoder.uses[op.inputs[side]] == 1
-            if isinstance(product, Linear | Combine) and product.addend is None and used_once:
-                return product.on({"addend": inputs[other]})
-        return op.on(inputs)
-
-    return decoder.rewritten(change)
+    return graph.rewritten(rewrite)

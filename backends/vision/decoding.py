@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import threading
 from collections.abc import Callable
 from functools import partial
 
-from PIL import Image
+import numpy as np
 
 from backends.contract.errors import RequestError
 from backends.isolation.forker import ChildEndedError, Forker
 from backends.vision.images import decode_image
 from backends.vision.limits import MediaLimits
-from backends.vision.video import Clip, sample_video
+from backends.vision.tiles import Clip
+from backends.vision.video import sample_video
 
 # Of each kind. A decoded image can take hundreds of megabytes until it is scaled down.
 _AT_ONCE = 2
-_BASE_BYTES, _BYTES_PER_PIXEL = 2 << 30, 40
+# A child's limit on memory.
+_BASE_BYTES = 2 << 30
+_BYTES_PER_PIXEL = 40
 
 
 class MediaDecoder:
@@ -30,7 +34,7 @@ class MediaDecoder:
         self.turns = {kind: threading.Semaphore(_AT_ONCE) for kind in ("image", "video")}
 
     def decode(self, kind: str, data: bytes, check_wanted: Callable[[], None]) -> Clip:
-        """An image is a clip of one frame."""
+        """Decode a file of the kind "image" or "video" in a new child process."""
         child = self._forker.fork()
         try:
             reply = child.ask((kind, data), self._cpu_seconds, check_wanted)
@@ -39,26 +43,38 @@ class MediaDecoder:
             raise RequestError(f"decoding the file {cause}") from None
         finally:
             child.close()
-        start, frames = reply.index(b"\n") + 1, []
-        sizes, times = json.loads(reply[:start])
-        for width, height in sizes:
-            pixels = memoryview(reply)[start : (start := start + 3 * width * height)]
-            frames.append(Image.frombytes("RGB", (width, height), pixels))
-        return Clip(frames, times)
+        return _unpack(reply)
 
     def close(self) -> None:
         self._forker.close()
 
 
+def prepare(limits: MediaLimits) -> Callable[[tuple[str, bytes]], bytes]:
+    """Return the function that a `Forker`'s child answers with."""
+    return partial(_answer, limits)
+
+
 def _answer(limits: MediaLimits, question: tuple[str, bytes]) -> bytes:
     kind, data = question
-    if kind == "image":
-        clip = Clip([decode_image(data, limits.pixels)], [0])
-    else:
-        clip = sample_video(data, limits)
-    header = json.dumps([[frame.size for frame in clip.frames], clip.times]) + "\n"
-    return b"".join([header.encode(), *(frame.tobytes() for frame in clip.frames)])
+    if kind == "video":
+        return _pack(sample_video(data, limits))
+    image = decode_image(data, limits.pixels)
+    return _pack(Clip([np.asarray(image)], [0]))
 
 
-def prepare(limits: MediaLimits) -> Callable[[tuple[str, bytes]], bytes]:
-    return partial(_answer, limits)
+def _pack(clip: Clip) -> bytes:
+    """Write a line of JSON with the frames' shapes and times, and then their pixels."""
+    shapes = [frame.shape for frame in clip.frames]
+    header = json.dumps([shapes, clip.times]) + "\n"
+    return b"".join([header.encode(), *(frame.data for frame in clip.frames)])
+
+
+def _unpack(packed: bytes) -> Clip:
+    offset = packed.index(b"\n") + 1
+    shapes, times = json.loads(packed[:offset])
+    frames = []
+    for shape in shapes:
+        frame = np.frombuffer(packed, np.uint8, math.prod(shape), offset).reshape(shape)
+        frames.append(frame)
+        offset += frame.nbytes
+    return Clip(frames, times)

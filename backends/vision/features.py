@@ -14,8 +14,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Features:
-    """Stands in for the tokens at `positions`. `values` is contiguous [token, level, width]:
-    level 0 replaces the embedding, and level k is added after decoder layer k - 1."""
+    """The vision tower's results for one tile, which stand in for the tokens at `positions`.
+
+    `values` is contiguous [token, level, width]. Level 0 replaces the embedding, and level k is
+    added after decoder layer k - 1.
+    """
 
     positions: Sequence[int]
     values: NDArray[np.float32]
@@ -25,6 +28,8 @@ class Features:
 
 @dataclass(frozen=True)
 class Media:
+    """The features of all of a prompt's tiles, and what they do to its rotary positions."""
+
     features: Sequence[Features]
     # The prompt's own rows of the rope table, where its positions have several axes.
     angles: NDArray[np.float32] | None = None
@@ -33,4 +38,4 @@ class Media:
 
     @property
     def digest(self) -> str:
-        return sha256(b"".join(each.digest for each in self.features)).hexdigest()
+        return sha256(b"".join(tile.digest for tile in self.features)).hexdigest()

@@ -22,6 +22,7 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 
 
 def is_global(address: IPv4Address | IPv6Address) -> bool:
+    """Return whether an address lies on the public internet."""
     if isinstance(address, IPv6Address):
         if address.ipv4_mapped or address in _NAT64:
             return is_global(IPv4Address(address.packed[-4:]))
@@ -32,11 +33,13 @@ def is_global(address: IPv4Address | IPv6Address) -> bool:
 
 
 async def look_up(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    records = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(socket_address[0]) for *_, socket_address in records))
 
 
 class Fetcher:
+    """Downloads over HTTP, and checks the address of every connection and redirect."""
+
     def __init__(
         self,
         limits: MediaLimits,
@@ -44,12 +47,15 @@ class Fetcher:
         # A bare transport takes no proxy from the environment, keeps no cookies and logs no URL.
         transport: Callable[[], httpx.AsyncBaseTransport] = httpx.AsyncHTTPTransport,
     ) -> None:
-        self._limits, self._resolve, self._transport = limits, resolve, transport
+        self._limits = limits
+        self._resolve = resolve
+        self._transport = transport
         self._allowed = [ip_network(network) for network in limits.allowed_networks]
 
     async def get(self, url: str, max_bytes: int) -> bytes:
+        seconds = self._limits.fetch_seconds
         try:
-            async with asyncio.timeout(seconds := self._limits.fetch_seconds):
+            async with asyncio.timeout(seconds):
                 return await self._follow(httpx.URL(url), max_bytes)
         except TimeoutError:
             limit = f"{seconds:g} seconds (media.fetch_seconds)"
@@ -72,7 +78,8 @@ class Fetcher:
 
     @contextlib.asynccontextmanager
     async def _open(self, url: httpx.URL) -> AsyncIterator[httpx.Response]:
-        if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
+        has_valid_port = url.port is None or 0 <= url.port < 65536
+        if url.scheme not in ("http", "https") or not url.host or not has_valid_port:
             raise _failed("it does not lead to an http or https address")
         if url.userinfo:
             raise _failed("it holds a user name or password")
@@ -89,16 +96,18 @@ class Fetcher:
                 yield response
 
     async def _checked_addresses(self, host: str) -> Sequence[str]:
-        if not (addresses := await self._resolve(host)):
+        addresses = await self._resolve(host)
+        if not addresses:
             raise _failed("its host is unknown")
         for address in map(ip_address, addresses):
-            if not is_global(address) and not any(address in each for each in self._allowed):
+            is_allowed = any(address in network for network in self._allowed)
+            if not is_global(address) and not is_allowed:
                 raise _failed("its address is not global, nor in media.allowed_networks")
         return addresses
 
 
 def _request(url: httpx.URL, address: str) -> httpx.Request:
-    """Aimed at the address that was checked: a second look-up might give another."""
+    """Return a request to the address that was checked: a second look-up might give another."""
     headers = {
         "host": url.netloc.decode(),
         "accept": "*/*",

@@ -31,7 +31,7 @@ def check_pixels(width: int, height: int, max_pixels: int) -> None:
 
 
 def decode_image(data: bytes, max_pixels: int) -> Image.Image:
-    """Upright RGB, on white where it was transparent. Of an animation, the first frame."""
+    """Return an image, or an animation's first frame, as upright RGB on a white background."""
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             check_pixels(image.width, image.height, max_pixels)
@@ -46,7 +46,7 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also writes the EXIF block again, and fails on any damaged tag."""
+    """Apply the EXIF orientation. Pillow's `exif_transpose` would fail on any damaged tag."""
     image.load()
     turn = None
     with contextlib.suppress(Exception):

@@ -1,103 +1,92 @@
-"""Runs a vision tower beside the decoder, with the same bits whatever else is running."""
+"""Encodes tiles beside the decoder, and remembers their features."""
 
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
 import numpy as np
-import torch
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from backends.vision.encoder import Encoder, Tile
+from backends.contract.errors import UnavailableError
+from backends.models.encoder import EncoderRunner
+from backends.vision.processor import Processor
+from backends.vision.tiles import Tile
 
-Values: TypeAlias = NDArray[np.float32]
+# [token, level, width]
+FeatureValues: TypeAlias = NDArray[np.float32]
 
 
 class Tower:
-    """Each tile is encoded alone and on one thread, because the order of torch's sums depends
-    on both the batch and the thread count. Several tiles run side by side instead."""
+    """Encodes one tile at a time, on all of its runner's threads. Requests take turns by tiles."""
 
-    def __init__(self, encoder: Encoder, threads: int, cache_bytes: int) -> None:
-        self.encoder, self._threads = encoder, threads
-        self._pool = _single_threaded_workers(threads)
-        self._cache = _Cache(cache_bytes)
-        self._job = job = threading.local()
-        for module in encoder.tower.modules():
-            if isinstance(module, torch.nn.Linear):
-                module.register_forward_pre_hook(lambda *_: job.check_wanted())
+    def __init__(self, processor: Processor, runner: EncoderRunner, cache_bytes: int) -> None:
+        self.processor = processor
+        self.fingerprint = runner.fingerprint
+        self._runner = runner
+        self._queue = ThreadPoolExecutor(1, "tidemill-vision")
+        self._is_closing = False
+        # By salt and digest. A chat sends its images again with every turn.
+        self._cache: LRUCache[tuple[bytes, bytes], FeatureValues] = LRUCache(
+            cache_bytes, getsizeof=lambda values: values.nbytes
+        )
+        self._cache_lock = threading.Lock()
 
     def encode(
         self, tiles: Sequence[Tile], salt: bytes, check_wanted: Callable[[], None]
-    ) -> list[Values]:
-        """`check_wanted` raises to stop the work. Only callers with one `salt` share results."""
+    ) -> list[FeatureValues]:
+        """Return each tile's features. Only requests with one `salt` share them.
+
+        `check_wanted` raises to stop the work.
+        """
         distinct = {tile.digest: tile for tile in tiles}
-        found = {digest: self._cache.get((salt, digest)) for digest in distinct}
-        results = {digest: values for digest, values in found.items() if values is not None}
-        missing = deque(tile for digest, tile in distinct.items() if digest not in results)
-        running: deque[tuple[bytes, Future[Values]]] = deque()
-        while missing or running:
-            # A few at a time, so that a large image takes turns with other requests.
-            while missing and len(running) < self._threads:
-                tile = missing.popleft()
-                future = self._pool.submit(self._encode, tile, salt, check_wanted)
-                running.append((tile.digest, future))
-            digest, future = running.popleft()
-            results[digest] = future.result()
-        return [results[tile.digest] for tile in tiles]
+        # All are looked up first, since encoding one tile may evict another.
+        cached = {digest: self._look_up(tile, salt) for digest, tile in distinct.items()}
+        features = {digest: values for digest, values in cached.items() if values is not None}
+        for digest, tile in distinct.items():
+            if digest not in features:
+                turn = self._queue.submit(self._take_turn, tile, salt, check_wanted)
+                features[digest] = turn.result()
+        return [features[tile.digest] for tile in tiles]
 
     def unused_cache_bytes(self) -> int:
-        return max(0, self._cache.room)
+        return int(self._cache.maxsize - self._cache.currsize)
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._is_closing = True
+        # The weights cannot be freed under a run, which stops at its next check.
+        self._queue.shutdown()
+        self._runner.close()
 
-    def _encode(self, tile: Tile, salt: bytes, check_wanted: Callable[[], None]) -> Values:
-        check_wanted()
-        if (values := self._cache.get((salt, tile.digest))) is None:
-            self._job.check_wanted = check_wanted
-            with torch.inference_mode():
-                values = np.ascontiguousarray(self.encoder.encode(tile).numpy())
-            self._cache.put((salt, tile.digest), values)
+    def _take_turn(
+        self, tile: Tile, salt: bytes, check_wanted: Callable[[], None]
+    ) -> FeatureValues:
+        def check() -> None:
+            if self._is_closing:
+                raise UnavailableError("the model is being unloaded")
+            check_wanted()
+
+        check()
+        # Another request may have encoded the tile while this one waited.
+        values = self._look_up(tile, salt)
+        if values is None:
+            values = self._run(tile, check)
+            self._remember(tile, salt, values)
         return values
 
+    def _run(self, tile: Tile, check_wanted: Callable[[], None]) -> FeatureValues:
+        """A tower's outputs are its levels of features, in order."""
+        outputs = self._runner.run(self.processor.tower_inputs(tile), check_wanted)
+        return np.stack(list(outputs.values()), axis=1)
 
-def _single_threaded_workers(count: int) -> ThreadPoolExecutor:
-    pool, everyone = ThreadPoolExecutor(count, "tidemill-vision"), threading.Barrier(count)
+    def _look_up(self, tile: Tile, salt: bytes) -> FeatureValues | None:
+        with self._cache_lock:
+            return self._cache.get((salt, tile.digest))
 
-    def settle(_: int) -> None:
-        torch.get_num_threads()  # A thread's first call adopts the process's setting.
-        torch.set_num_threads(1)
-        everyone.wait()
-
-    # The setting is each thread's own, but the latest one is also the default of new threads.
-    default = torch.get_num_threads()
-    list(pool.map(settle, range(count)))
-    torch.set_num_threads(default)
-    return pool
-
-
-class _Cache:
-    """A chat sends its images again with every turn."""
-
-    def __init__(self, capacity: int) -> None:
-        self.room = capacity
-        self._entries: OrderedDict[tuple[bytes, bytes], Values] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: tuple[bytes, bytes]) -> Values | None:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            return self._entries.get(key)
-
-    def put(self, key: tuple[bytes, bytes], values: Values) -> None:
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = values
-                self.room -= values.nbytes
-            while self.room < 0:
-                self.room += self._entries.popitem(last=False)[1].nbytes
+    def _remember(self, tile: Tile, salt: bytes, values: FeatureValues) -> None:
+        if values.nbytes <= self._cache.maxsize:
+            with self._cache_lock:
+                self._cache[salt, tile.digest] = values

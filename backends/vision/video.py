@@ -6,7 +6,6 @@ import io
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import av
@@ -16,20 +15,16 @@ from PIL import Image
 from backends.contract.errors import RequestError
 from backends.vision.images import check_pixels
 from backends.vision.limits import MediaLimits
+from backends.vision.tiles import Clip, Pixels
 
 # FFmpeg also knows playlists, which would have it open files and URLs of the client's choice.
 _CONTAINERS = {"format_whitelist": "mov,matroska", "protocol_whitelist": "none"}
-_LONGEST_KEPT = 2048
-
-
-@dataclass(frozen=True)
-class Clip:
-    frames: list[Image.Image]
-    # In seconds from the first frame.
-    times: list[float]
+# Larger frames are scaled down as they are decoded, to bound a clip's memory.
+_LONGEST_EDGE = 2048
 
 
 def sample_video(data: bytes, limits: MediaLimits) -> Clip:
+    """Decode up to `limits.video_frames` frames, evenly spaced from the first to the last."""
     deadline = time.monotonic() + limits.video_seconds
 
     def check() -> None:
@@ -64,11 +59,14 @@ def sample_video(data: bytes, limits: MediaLimits) -> Clip:
 
 def _sample(container: Any, stream: Any, limits: MediaLimits, check: Callable[[], None]) -> Clip:
     stamps, keyframes = _index(container, stream, check)
-    picks = np.linspace(0, len(stamps) - 1, min(limits.video_frames, len(stamps))).round()
-    frames, times = [], []
+    count = min(limits.video_frames, len(stamps))
+    picks = np.linspace(0, len(stamps) - 1, count).round()
+    clip = Clip(frames=[], times=[])
     decoded: Iterator[Any] = iter(())
+    # The time stamp of the frame that was decoded last.
     position = None
-    for wanted in (stamps[int(pick)] for pick in picks):
+    for pick in picks:
+        wanted = stamps[int(pick)]
         if position is not None and position >= wanted:
             continue
         keyframe = keyframes[max(0, bisect_right(keyframes, wanted) - 1)]
@@ -78,19 +76,23 @@ def _sample(container: Any, stream: Any, limits: MediaLimits, check: Callable[[]
         for frame in decoded:
             check()
             check_pixels(frame.width, frame.height, limits.pixels)
-            if (position := frame.pts) >= wanted:
-                frames.append(_upright(frame))
-                times.append(float((position - stamps[0]) * stream.time_base))
+            position = frame.pts
+            if position >= wanted:
+                clip.frames.append(_upright(frame))
+                clip.times.append(float((position - stamps[0]) * stream.time_base))
                 break
-    if not frames:
+    if not clip.frames:
         raise RequestError("the video has no frame that can be decoded")
-    return Clip(frames, times)
+    return clip
 
 
 def _index(container: Any, stream: Any, check: Callable[[], None]) -> tuple[list[int], list[int]]:
-    """The time stamps of all frames and of the keyframes. Headers often lack or misstate the
-    count of frames; reading the packets is cheap."""
-    stamps, keyframes = set(), []
+    """Return the time stamps of all frames, and those of the keyframes.
+
+    Headers often lack or misstate the count of frames, and reading the packets is cheap.
+    """
+    stamps = set()
+    keyframes = []
     for packet in container.demux(stream):
         check()
         if packet.pts is None:
@@ -102,7 +104,9 @@ def _index(container: Any, stream: Any, check: Callable[[], None]) -> tuple[list
     return sorted(stamps), sorted(keyframes)
 
 
-def _upright(frame: Any) -> Image.Image:
+def _upright(frame: Any) -> Pixels:
     image: Image.Image = frame.to_image()
-    image.thumbnail((_LONGEST_KEPT, _LONGEST_KEPT))
-    return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+    image.thumbnail((_LONGEST_EDGE, _LONGEST_EDGE))
+    if frame.rotation:
+        image = image.rotate(frame.rotation, expand=True)
+    return np.asarray(image)

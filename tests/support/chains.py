@@ -1,11 +1,13 @@
 """Random graphs of ops. Needs no more than the GPU tests do."""
 
+import itertools
 import random
 
 import numpy as np
 
 from backends.models import ops
 from backends.models.decoder import Decoder
+from backends.models.encoder import Encoder
 from backends.models.matrix import Channels, Matrix
 from backends.models.rope import Rope
 from backends.weights.tensors import from_floats
@@ -16,16 +18,22 @@ KINDS = ("features", "norm", "linear", "add", "gate", "attention", "experts", "s
 OTHER_KINDS = (
     *("head_norm", "other_gate", "weigh", "scale", "cap", "layer_norm", "gelu"),
     *("other_experts", "other_attention", "shared_attention", "convolve", "delta_rule"),
+    "sigmoid",
 )
 ALL_KINDS = KINDS + OTHER_KINDS
+ENCODER_KINDS = (
+    *("norm", "linear", "add", "gate", "experts", "sum", "sigmoid", "full_attention"),
+    *OTHER_KINDS[:8],
+)
 
 
 class Chain:
     """Each method puts one kind of op on `rows`, and keeps the width."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, first=None):
         self.draw, self._numbers = random.Random(seed), np.random.default_rng(seed)
-        self.made = [ops.Embed(Matrix((self._tensor(VOCABULARY, WIDTH),)))]
+        self._serials = itertools.count()
+        self.made = [first or ops.Embed(Matrix("embedding", (self._tensor(VOCABULARY, WIDTH),)))]
 
     def extend(self, rows, kinds):
         for kind in kinds:
@@ -39,13 +47,16 @@ class Chain:
         logits = ops.Linear(self.extend(selected, head), self._matrix(VOCABULARY))
         return Decoder(logits, 64)
 
+    def _name(self):
+        return f"matrix {next(self._serials)}"
+
     def _tensor(self, *shape, mean=0.0, spread=1.0):
         return from_floats(self._numbers.normal(mean, spread, shape))
 
     def _matrix(self, outputs=WIDTH, inputs=WIDTH, count=1, **axes):
         stack = tuple(self._tensor(outputs, inputs, spread=inputs**-0.5) for _ in range(count))
         biased = count == 1 and self.draw.random() < 0.5
-        return Matrix(stack, self._tensor(outputs) if biased else None, **axes)
+        return Matrix(self._name(), stack, self._tensor(outputs) if biased else None, **axes)
 
     def _operand(self, rows):
         """These rows again, an earlier result, or a product that a runner may merge or fuse."""
@@ -83,6 +94,11 @@ class Chain:
         rope = choice([None, Rope(frequencies, 1.1)])
         return ops.Attention(*qkv, HEAD_DIM, choice([0.1, 0.3]), rope, choice([None, 3]), norms)
 
+    def full_attention(self, rows):
+        qkv = self.draw.sample([rows, self._operand(rows), self._operand(rows)], 3)
+        angles = self.draw.choice([None, ops.Linear(rows, self._matrix(HEAD_DIM))])
+        return ops.FullAttention(*qkv, HEAD_DIM, 0.1, angles)
+
     def experts(self, rows, kinds=None):
         scores = ops.Linear(rows, self._matrix(EXPERTS))
         copies = ops.Dispatch(rows, scores, self.draw.randint(1, 2), self.draw.random() < 0.5)
@@ -107,6 +123,9 @@ class Chain:
     def weigh(self, rows):
         return ops.Weigh(rows, ops.Linear(rows, self._matrix(1)))
 
+    def sigmoid(self, rows):
+        return ops.Sigmoid(rows)
+
     def scale(self, rows):
         return ops.Scale(rows, -0.7)
 
@@ -124,7 +143,9 @@ class Chain:
     def other_experts(self, rows):
         scores, scales = ops.Linear(rows, self._matrix(EXPERTS)), self._tensor(EXPERTS)
         copies = ops.Dispatch(rows, scores, 2, True, scales)
-        matrix = Matrix(self._matrix(count=EXPERTS).stack, self._tensor(EXPERTS, WIDTH))
+        matrix = Matrix(
+            self._name(), self._matrix(count=EXPERTS).stack, self._tensor(EXPERTS, WIDTH)
+        )
         return ops.Combine(ops.Linear(copies, matrix), copies)
 
     def other_attention(self, rows):
@@ -180,6 +201,24 @@ def inside_experts(seed, more=()):
         kinds.insert(chain.draw.randrange(len(kinds)), kind)
     rows = chain.experts(chain.extend(chain.made[0], ["attention"]), kinds)
     return Decoder(ops.Linear(ops.Select(rows), chain._matrix(VOCABULARY)), 64)
+
+
+def encoder_after_each_kind(first):
+    """As `after_each_kind`, with further outputs whose rows are merged once and twice."""
+    chain = Chain(ENCODER_KINDS.index(first), ops.Input("rows", WIDTH))
+    [rows] = chain.made
+    total = ops.FullAttention(rows, rows, rows, HEAD_DIM, 0.3, ops.Input("angles", HEAD_DIM))
+    for second in ENCODER_KINDS:
+        total = total + chain.extend(rows, [first, second])
+    merged = ops.MergeRows(chain.extend(rows, [first]), 2)
+    projected = ops.Linear(merged, chain._matrix(inputs=merged.width))
+    return Encoder({"total": total, "merged": merged, "twice": ops.MergeRows(projected, 3)})
+
+
+def random_inputs(encoder, rows):
+    numbers = np.random.default_rng(0)
+    shapes = {name: (rows, kind.width) for name, kind in encoder.inputs.items()}
+    return {name: numbers.uniform(-1, 1, shape).astype("f") for name, shape in shapes.items()}
 
 
 def features_for(places):

@@ -134,7 +134,7 @@ def random_blocks(layout, outputs, width, name=""):
 def load_matrix(gpu, dtype, tensor):
     from backends.cuda.weights import WeightLoader
 
-    return WeightLoader(gpu.device, dtype).matrix([Matrix((tensor,))])
+    return WeightLoader(gpu.device, dtype).matrix([Matrix("weights", (tensor,))])
 
 
 def run_interpreted(folder, module, *arguments, hidden=SERVER_PACKAGES):

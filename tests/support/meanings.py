@@ -4,6 +4,16 @@ from backends.models import ops
 
 
 def reference_logprobs(decoder, ids, media, cache_type):
+    results = _evaluate(decoder, cache_type, ids=ids, media=media)
+    return results[decoder.result].log_softmax(-1).numpy()
+
+
+def reference_outputs(encoder, inputs, key_type):
+    results = _evaluate(encoder, key_type, inputs=inputs)
+    return {name: results[op].numpy() for name, op in encoder.outputs.items()}
+
+
+def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
     """In float64, but for the cache. Dispatched rows are [token, choice, ..., width]."""
     import torch
     from torch.nn import functional
@@ -49,6 +59,15 @@ def reference_logprobs(decoder, ids, media, cache_type):
         sinks = values(op.sinks.scores) if op.sinks else torch.full([len(q)], -torch.inf)
         shares = torch.cat([scores, sinks[:, None, None].expand(-1, len(ids), 1)], -1).softmax(-1)
         return (shares[..., :-1] @ v).transpose(0, 1).flatten(1)
+
+    def full_attention(op, q, k, v, angles=None):
+        q, k, v = (each.unflatten(1, (-1, op.head_dim)).transpose(0, 1) for each in (q, k, v))
+        if angles is not None:
+            turn = torch.complex(*angles.chunk(2, -1))
+            q, k = (torch.complex(*each.chunk(2, -1)) * turn for each in (q, k))
+            q, k = (torch.cat([each.real, each.imag], -1) for each in (q, k))
+        k, v = (each.to(cache_type).double() for each in (k, v))
+        return ((q @ k.mT * op.scale).softmax(-1) @ v).transpose(0, 1).flatten(1)
 
     def shared_attention(op, queries, _):
         keys, kept = results[op.earlier.keys], results[op.earlier.values]
@@ -101,6 +120,9 @@ def reference_logprobs(decoder, ids, media, cache_type):
 
     meanings = {
         ops.Embed: lambda op: values(op.table.stack[0])[ids],
+        ops.Input: lambda op: torch.tensor(inputs[op.name]).double(),
+        ops.FullAttention: full_attention,
+        ops.MergeRows: lambda op, rows: rows.reshape(-1, op.width),
         ops.ApplyFeatures: features,
         ops.Norm: lambda op, rows: normed(rows, op.weight, op.epsilon),
         ops.Linear: linear,
@@ -114,6 +136,7 @@ def reference_logprobs(decoder, ids, media, cache_type):
             rows, approximate="tanh" if op.approximate else "none"
         ),
         ops.Weigh: lambda op, rows, weight: rows * weight.sigmoid(),
+        ops.Sigmoid: lambda op, rows: rows.sigmoid(),
         ops.Scale: lambda op, rows: rows * op.factor,
         ops.SoftCap: lambda op, rows: op.cap * (rows / op.cap).tanh(),
         ops.SharedAttention: shared_attention,
@@ -126,6 +149,6 @@ def reference_logprobs(decoder, ids, media, cache_type):
         ops.Select: lambda op, rows: rows,
     }
     routes, results = {}, {}
-    for op in decoder.ops:
+    for op in graph.ops:
         results[op] = meanings[type(op)](op, *(results[each] for each in op.inputs.values()))
-    return results[decoder.logits].log_softmax(-1).numpy()
+    return results

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
-from backends.cpu.kernels.memory import read, share
+from backends.cpu.kernels.memory import float32s, read, share
 from backends.cpu.kernels.rowset import row_count
 from backends.cpu.kernels.vector import F32, ROW_LANES, Emitter, Float, Int, Pointer, Value
 
@@ -123,5 +123,34 @@ def weigh(variant: Variant) -> Kernel:
         for row in range(start, stop):
             at = row * a.stride
             weigh_row(tag, a.source + at, a.gates + row * a.gate_stride, a.output + at, a.stride)
+
+    return kernel
+
+
+@microkernel
+def sigmoid_of(e: Emitter, variant: Variant, value: Float) -> Float:
+    return value.sigmoid()
+
+
+class SigmoidArguments(NamedTuple):
+    rowset: int
+    source: int
+    output: int
+    stride: int
+    width: int
+
+
+def sigmoid(variant: Variant) -> Kernel:
+    """Build a kernel that stops at a row's width, since it would turn the padding into 0.5."""
+    tag = str(variant)
+
+    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
+        a = read(SigmoidArguments, arguments)
+        start, stop = share(row_count(a.rowset), task, tasks)
+        for row in range(start, stop):
+            source = float32s(a.source + row * a.stride)
+            output = float32s(a.output + row * a.stride)
+            for column in range(a.width):
+                output[column] = sigmoid_of(tag, source[column])
 
     return kernel

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
-from backends.cpu.ops import attention, elementwise, experts, linear, recurrent, rowwise
-from backends.cpu.ops.recorder import Recorder
+from backends.cpu.ops import attention, elementwise, encoding, experts, linear, recurrent, rowwise
+from backends.cpu.ops.recorder import DecoderRecorder, Recorder
 from backends.cpu.rows import Rows
 from backends.models import ops
+from backends.runtime.evaluation import Handlers
 
-_HANDLERS: dict[type[ops.Op], Callable[..., Rows]] = {
+_IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Add: elementwise.add,
-    ops.ApplyFeatures: rowwise.apply_features,
-    ops.Attention: attention.attend,
     ops.Combine: experts.combine,
-    ops.Convolve: recurrent.convolve,
-    ops.DeltaRule: recurrent.delta_rule,
     ops.Dispatch: experts.dispatch,
-    ops.Embed: rowwise.embed,
     ops.Gate: elementwise.gate,
     ops.Gelu: elementwise.gelu,
     ops.HeadNorm: rowwise.norm_heads,
@@ -26,12 +21,30 @@ _HANDLERS: dict[type[ops.Op], Callable[..., Rows]] = {
     ops.Linear: linear.linear,
     ops.Norm: rowwise.norm,
     ops.Scale: elementwise.scale,
-    ops.SharedAttention: attention.attend_again,
+    ops.Sigmoid: elementwise.sigmoid,
     ops.SoftCap: elementwise.cap,
-    ops.SumOverRanks: rowwise.sum_over_ranks,
     ops.Weigh: elementwise.weigh,
+}
+_IN_A_DECODER: Handlers[Rows] = {
+    **_IN_ANY_GRAPH,
+    ops.ApplyFeatures: rowwise.apply_features,
+    ops.Attention: attention.attend,
+    ops.Convolve: recurrent.convolve,
+    ops.DeltaRule: recurrent.delta_rule,
+    ops.Embed: rowwise.embed,
+    ops.SharedAttention: attention.attend_again,
+    ops.SumOverRanks: rowwise.sum_over_ranks,
+}
+_IN_AN_ENCODER: Handlers[Rows] = {
+    **_IN_ANY_GRAPH,
+    ops.FullAttention: encoding.attend,
+    ops.MergeRows: encoding.merge_rows,
 }
 
 
-def handlers(recorder: Recorder) -> dict[type[ops.Op], Callable[..., Rows]]:
-    return {kind: partial(handler, recorder) for kind, handler in _HANDLERS.items()}
+def decoder_handlers(recorder: DecoderRecorder) -> Handlers[Rows]:
+    return {kind: partial(handler, recorder) for kind, handler in _IN_A_DECODER.items()}
+
+
+def encoder_handlers(recorder: Recorder) -> Handlers[Rows]:
+    return {kind: partial(handler, recorder) for kind, handler in _IN_AN_ENCODER.items()}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from backends.cpu.kernels import attention, rope, workspace
 from backends.cpu.kernels.attention_stages import mixed_at_once
 from backends.cpu.kernels.jit import Variant
-from backends.cpu.ops.recorder import VALUES_PER_NS, Recorder
+from backends.cpu.ops.recorder import VALUES_PER_NS, DecoderRecorder
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
@@ -18,7 +18,7 @@ from backends.weights.tensors import StoredTensor
 _DIMENSIONS_IN_A_LINE = 32
 
 
-def attend(r: Recorder, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
+def attend(r: DecoderRecorder, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
     queries, keys = r.writable(op.queries, queries), r.writable(op.keys, keys)
     arguments = _rope_arguments(r, op, queries, op.norms.query if op.norms else None)._replace(
         keys=keys.address,
@@ -31,7 +31,7 @@ def attend(r: Recorder, op: ops.Attention, queries: Rows, keys: Rows, values: Ro
     return _from_cache(r, op, queries)
 
 
-def attend_again(r: Recorder, op: ops.SharedAttention, queries: Rows, earlier: Rows) -> Rows:
+def attend_again(r: DecoderRecorder, op: ops.SharedAttention, queries: Rows, earlier: Rows) -> Rows:
     queries = r.writable(op.queries, queries)
     # Reading the earlier result puts this after the writes to the cache.
     _rotate(
@@ -41,7 +41,7 @@ def attend_again(r: Recorder, op: ops.SharedAttention, queries: Rows, earlier: R
 
 
 def _rope_arguments(
-    r: Recorder, op: ops.Attention, queries: Rows, norm: StoredTensor | None
+    r: DecoderRecorder, op: ops.Attention, queries: Rows, norm: StoredTensor | None
 ) -> rope.RopeArguments:
     """For the queries alone."""
     cache, block_stride = r.cache.places[op]
@@ -69,7 +69,11 @@ def _rope_arguments(
 
 
 def _rotate(
-    r: Recorder, op: ops.Attention, arguments: rope.RopeArguments, read: Rows, written: list[Rows]
+    r: DecoderRecorder,
+    op: ops.Attention,
+    arguments: rope.RopeArguments,
+    read: Rows,
+    written: list[Rows],
 ) -> None:
     pairs = (op.rope.width if op.rope else op.head_dim) // 2
     r.program.call(
@@ -83,7 +87,7 @@ def _rotate(
     )
 
 
-def _from_cache(r: Recorder, op: ops.Attention, queries: Rows) -> Rows:
+def _from_cache(r: DecoderRecorder, op: ops.Attention, queries: Rows) -> Rows:
     batch, (cache, block_stride) = r.batch, r.cache.places[op]
     output = r.new(op.width, queries.rowset, fills_padding=False)
     arguments = attention.AttentionArguments(
@@ -121,7 +125,7 @@ def _from_cache(r: Recorder, op: ops.Attention, queries: Rows) -> Rows:
 
 
 def _in_stages(
-    r: Recorder,
+    r: DecoderRecorder,
     op: ops.Attention,
     variant: Variant,
     arguments: attention.AttentionArguments,

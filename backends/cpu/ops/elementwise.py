@@ -21,6 +21,15 @@ def gelu(r: Recorder, op: ops.Gelu, source: Rows) -> Rows:
     return _pairwise(r, "lone_gelu" if op.approximate else "exact_gelu", [source])
 
 
+def sigmoid(r: Recorder, op: ops.Sigmoid, source: Rows) -> Rows:
+    source = r.in_order(source)
+    output = r.new(op.width, source.rowset, fills_padding=False)
+    arguments = kernels.SigmoidArguments(
+        source.rowset.address, source.address, output.address, output.stride, op.width
+    )
+    return r.row_by_row(kernels.sigmoid, Variant(r.isa), arguments, [source], output)
+
+
 def scale(r: Recorder, op: ops.Scale, source: Rows) -> Rows:
     return _pairwise(r, "scale", [source], factor=op.factor)
 

@@ -15,7 +15,7 @@ _PRODUCTS_PER_NS = 100
 
 
 def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None) -> Rows:
-    matrix, copies = r.matrix(op.matrix), source.rowset.copies
+    matrix, copies = r.weights.matrix(op.matrix), source.rowset.copies
     addend = addend and r.in_order(addend)
     packed = _packed(r, source, matrix.layout, matrix.blocks)
     output = r.new(op.width, source.rowset)

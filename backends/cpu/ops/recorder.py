@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ from backends.cpu.kernels.jit import Kernel, Variant
 from backends.cpu.kv_cache import KvCache
 from backends.cpu.program import Cost, Program
 from backends.cpu.rows import Rows, RowSet
-from backends.cpu.weights import PackedMatrix, WeightLoader, row_stride
+from backends.cpu.weights import WeightLoader, row_stride
 from backends.models.decoder import Decoder
-from backends.models.matrix import Matrix
+from backends.models.graph import Graph
 from backends.models.ops import Op, QueryGrowth
 from backends.models.rope import Rope
 
@@ -39,37 +39,16 @@ class Reduction:
 
 
 class Recorder:
-    def __init__(
-        self,
-        decoder: Decoder,
-        program: Program,
-        isa: Isa,
-        weights: WeightLoader,
-        batch: Batch,
-        cache: KvCache,
-        context_length: int,
-        packed: Mapping[Matrix, PackedMatrix],
-    ) -> None:
-        self.program, self.isa, self.weights = program, isa, weights
-        self.batch, self.cache, self.context_length = batch, cache, context_length
-        self.zeros = program.arena.reserve(row_stride(max(op.width for op in decoder.ops)))
-        self.reductions: list[Reduction] = []
+    """Records the kernel calls of any graph."""
+
+    def __init__(self, graph: Graph, program: Program, isa: Isa, weights: WeightLoader) -> None:
+        self.program = program
+        self.isa = isa
+        self.weights = weights
+        # A row that stands in for a missing bias or residual.
+        self.zeros = program.arena.reserve(row_stride(max(op.width for op in graph.ops)))
         self.scratch_bytes = 0
-        self._decoder = decoder
-        self._matrices = dict(packed)
-        self._tables: dict[Rope | QueryGrowth, int] = {}
-
-    def matrix(self, matrix: Matrix) -> PackedMatrix:
-        """Loaded at first use, which lays the weights out in the order of a step."""
-        if matrix not in self._matrices:
-            self._matrices[matrix] = self.weights.matrix(matrix.stack, matrix.bias)
-        return self._matrices[matrix]
-
-    def table(self, of: Rope | QueryGrowth | None) -> int:
-        """Its values for each position of the context, or 0."""
-        if of and of not in self._tables:
-            self._tables[of] = self.program.arena.keep(of.table(self.context_length).tobytes())
-        return self._tables[of] if of else 0
+        self._graph = graph
 
     def need_scratch(self, size: int) -> None:
         self.scratch_bytes = max(self.scratch_bytes, size)
@@ -100,7 +79,7 @@ class Recorder:
 
     def writable(self, op: Op, rows: Rows) -> Rows:
         """The `rows` of `op`, for a kernel that works in place."""
-        return rows if self._decoder.may_overwrite(op) else self._copy(rows)
+        return rows if self._graph.may_overwrite(op) else self._copy(rows)
 
     def _copy(self, rows: Rows) -> Rows:
         output = self.new(rows.width, rows.rowset)
@@ -108,3 +87,33 @@ class Recorder:
             rows.rowset.address, rows.address, rows.order, output.address, rows.stride
         )
         return self.row_by_row(rowwise.copy, Variant(self.isa), arguments, [rows], output)
+
+
+class DecoderRecorder(Recorder):
+    """Also has what a decoder's ops read: the step's batch and the cache."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        program: Program,
+        isa: Isa,
+        weights: WeightLoader,
+        batch: Batch,
+        cache: KvCache,
+        context_length: int,
+    ) -> None:
+        super().__init__(decoder, program, isa, weights)
+        self.batch = batch
+        self.cache = cache
+        self.context_length = context_length
+        self.reductions: list[Reduction] = []
+        self._tables: dict[Rope | QueryGrowth, int] = {}
+
+    def table(self, source: Rope | QueryGrowth | None) -> int:
+        """Return the address of its values for each position of the context, or 0 for None."""
+        if source is None:
+            return 0
+        if source not in self._tables:
+            values = source.table(self.context_length)
+            self._tables[source] = self.program.arena.keep(values.tobytes())
+        return self._tables[source]

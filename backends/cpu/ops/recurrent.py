@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from backends.cpu.kernels import recurrence as kernels
 from backends.cpu.kernels.jit import Variant
-from backends.cpu.ops.recorder import BYTES_PER_NS, VALUES_PER_NS, Recorder
+from backends.cpu.ops.recorder import BYTES_PER_NS, VALUES_PER_NS, DecoderRecorder
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
 
 
-def convolve(r: Recorder, op: ops.Convolve, source: Rows) -> Rows:
+def convolve(r: DecoderRecorder, op: ops.Convolve, source: Rows) -> Rows:
     output = r.new(op.width, source.rowset)
     arguments = kernels.ConvolveArguments(
         *r.batch.runs.addresses,
@@ -40,7 +40,7 @@ def convolve(r: Recorder, op: ops.Convolve, source: Rows) -> Rows:
 
 
 def delta_rule(
-    r: Recorder,
+    r: DecoderRecorder,
     op: ops.DeltaRule,
     queries: Rows,
     keys: Rows,

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from backends.cpu.kernels import rowwise as kernels
 from backends.cpu.kernels.batch import Row
 from backends.cpu.kernels.jit import Kernel, Variant
-from backends.cpu.ops.recorder import BYTES_PER_NS, Recorder, Reduction
+from backends.cpu.ops.recorder import BYTES_PER_NS, DecoderRecorder, Recorder, Reduction
 from backends.cpu.program import ONE_TASK, Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
 
 
-def embed(r: Recorder, op: ops.Embed) -> Rows:
-    table, rowset = r.matrix(op.table), r.batch.rowset
+def embed(r: DecoderRecorder, op: ops.Embed) -> Rows:
+    table, rowset = r.weights.matrix(op.table), r.batch.rowset
     output = r.new(op.width, rowset)
     arguments = kernels.EmbedArguments(
         rowset=rowset.address,
@@ -37,7 +37,7 @@ def embed(r: Recorder, op: ops.Embed) -> Rows:
     return output
 
 
-def apply_features(r: Recorder, op: ops.ApplyFeatures, source: Rows) -> Rows:
+def apply_features(r: DecoderRecorder, op: ops.ApplyFeatures, source: Rows) -> Rows:
     rows = r.writable(op.source, source)
     arguments = kernels.FeatureArguments(
         rows.rowset.address, r.batch.rows.address, op.level, rows.address, rows.stride, rows.width
@@ -89,7 +89,7 @@ def _normed(
     return r.row_by_row(kernel, variant, arguments, [source], output)
 
 
-def sum_over_ranks(r: Recorder, op: ops.SumOverRanks, source: Rows) -> Rows:
+def sum_over_ranks(r: DecoderRecorder, op: ops.SumOverRanks, source: Rows) -> Rows:
     rows = r.writable(op.source, source)
     after = len(r.program.instructions)
     r.reductions.append(Reduction(after, rows.address, rows.stride, rows.rowset))

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from functools import partial
 
 from backends.cuda.merging import Part, Products
-from backends.cuda.ops import products, rowwise, stateful
-from backends.cuda.ops.launcher import Launcher, Rows
+from backends.cuda.ops import encoding, products, rowwise, stateful
+from backends.cuda.ops.launcher import DecoderLauncher, Launcher, Rows
 from backends.models import ops
+from backends.runtime.evaluation import Handlers
 
-_HANDLERS: Mapping[type[ops.Op], Callable[..., Rows]] = {
+_IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Add: rowwise.add,
-    ops.ApplyFeatures: rowwise.apply_features,
-    ops.Attention: stateful.attend,
     ops.Combine: products.combine,
-    ops.Convolve: stateful.convolve,
-    ops.DeltaRule: stateful.delta_rule,
     ops.Dispatch: products.dispatch,
-    ops.Embed: rowwise.embed,
     ops.Gate: rowwise.gate,
     ops.Gelu: rowwise.gelu,
     ops.HeadNorm: rowwise.norm,
@@ -26,14 +21,32 @@ _HANDLERS: Mapping[type[ops.Op], Callable[..., Rows]] = {
     ops.Linear: products.linear,
     ops.Norm: rowwise.norm,
     ops.Scale: rowwise.scale,
-    ops.SharedAttention: stateful.attend_again,
+    ops.Sigmoid: rowwise.sigmoid,
     ops.SoftCap: rowwise.soft_cap,
-    ops.SumOverRanks: rowwise.sum_over_ranks,
     ops.Weigh: rowwise.weigh,
     Part: products.part,
     Products: products.linear,
 }
+_IN_A_DECODER: Handlers[Rows] = {
+    **_IN_ANY_GRAPH,
+    ops.ApplyFeatures: rowwise.apply_features,
+    ops.Attention: stateful.attend,
+    ops.Convolve: stateful.convolve,
+    ops.DeltaRule: stateful.delta_rule,
+    ops.Embed: rowwise.embed,
+    ops.SharedAttention: stateful.attend_again,
+    ops.SumOverRanks: rowwise.sum_over_ranks,
+}
+_IN_AN_ENCODER: Handlers[Rows] = {
+    **_IN_ANY_GRAPH,
+    ops.FullAttention: encoding.attend,
+    ops.MergeRows: encoding.merge_rows,
+}
 
 
-def handlers(launcher: Launcher) -> Mapping[type[ops.Op], Callable[..., Rows]]:
-    return {kind: partial(handler, launcher) for kind, handler in _HANDLERS.items()}
+def decoder_handlers(launcher: DecoderLauncher) -> Handlers[Rows]:
+    return {kind: partial(handler, launcher) for kind, handler in _IN_A_DECODER.items()}
+
+
+def encoder_handlers(launcher: Launcher) -> Handlers[Rows]:
+    return {kind: partial(handler, launcher) for kind, handler in _IN_AN_ENCODER.items()}

@@ -16,6 +16,7 @@ from backends.cuda.resident import ResidentWeights
 from backends.cuda.weights import WeightLoader
 from backends.models import ops
 from backends.models.decoder import Decoder
+from backends.models.graph import Graph
 from backends.runtime.group import Group
 from backends.runtime.sizing import Sizes
 
@@ -36,14 +37,42 @@ class Rows:
 
 
 class Launcher:
+    """Launches the kernels of any graph, whose weights it loads onto the GPU."""
+
+    def __init__(self, graph: Graph, gpu: Gpu, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.weights = ResidentWeights(graph, WeightLoader(gpu.device, dtype))
+        self.multiply = Multiplier(gpu.device)
+        self._graph = graph
+        self._read_as_floats = _read_as_floats(graph)
+
+    def type_of(self, op: ops.Op) -> torch.dtype:
+        """Return the type of an op's result: float32, unless only matrix products read it."""
+        return torch.float32 if op in self._read_as_floats else self.dtype
+
+    def new(self, op: ops.Op, like: torch.Tensor) -> torch.Tensor:
+        """Allocate an op's result, with as many rows as `like`."""
+        return like.new_empty((len(like), op.width), dtype=self.type_of(op))
+
+    def writable(self, op: ops.Op, rows: Rows) -> torch.Tensor:
+        """Return an op's rows for a kernel that works in place, copied if others need them."""
+        values = rows.spread()
+        if self._graph.may_overwrite(op) and values.is_contiguous():
+            return values
+        return values.clone(memory_format=torch.contiguous_format)
+
+
+class DecoderLauncher(Launcher):
+    """Also has what a decoder's ops read: the step's batch, the cache and the other ranks."""
+
     def __init__(
         self, decoder: Decoder, gpu: Gpu, group: Group, dtype: torch.dtype, sizes: Sizes
     ) -> None:
-        self.decoder, self.group, self.dtype = decoder, group, dtype
+        super().__init__(decoder, gpu, dtype)
+        self.group = group
         config, length = sizes.scheduler, sizes.context_length
         limits = {"context_length": length, "max_rows": config.max_num_batched_tokens}
         seats = min(config.max_num_seqs, config.max_num_batched_tokens)
-        self.weights = ResidentWeights(decoder, WeightLoader(gpu.device, dtype))
         self.cache = KvCache(decoder, config, dtype, gpu.device)
         sharings = {op: sharing_of(op, self.cache, length) for op in decoder.each(ops.Attention)}
         ropes = {layer.rope for layer in sharings if layer.rope}
@@ -54,29 +83,17 @@ class Launcher:
         self.attention = PagedAttention(
             sharings, gpu, self.batch, self.cache, self.weights, **limits
         )
-        self.multiply = Multiplier(gpu.device)
         self.last_tokens = torch.zeros(seats, dtype=torch.int32, device=gpu.device)
-        self._read_as_floats = _read_as_floats(decoder)
-
-    def type_of(self, op: ops.Op) -> torch.dtype:
-        """Results are float32, but need not be where only products read them."""
-        return torch.float32 if op in self._read_as_floats else self.dtype
-
-    def new(self, op: ops.Op, like: torch.Tensor) -> torch.Tensor:
-        return like.new_empty((len(like), op.width), dtype=self.type_of(op))
-
-    def writable(self, op: ops.Op, rows: Rows) -> torch.Tensor:
-        values = rows.spread()
-        is_own = self.decoder.may_overwrite(op) and values.is_contiguous()
-        return values if is_own else values.clone(memory_format=torch.contiguous_format)
 
 
-def _read_as_floats(decoder: Decoder) -> set[ops.Op]:
-    found = {decoder.logits}
-    for op in reversed(decoder.ops):
-        passes_to_products = isinstance(op, ops.Dispatch) and op not in found
-        is_product = isinstance(op, ops.Linear | Products) or passes_to_products
+def _read_as_floats(graph: Graph) -> set[ops.Op]:
+    """Return the ops whose results are read by anything but a matrix product."""
+    as_floats = set(graph.outputs.values())
+    for op in reversed(graph.ops):
         # These inputs only put one op after another.
-        others = ("earlier", "dispatch", "source" if is_product else "")
-        found |= {each for name, each in op.inputs.items() if name not in others}
-    return found
+        exempt = {"earlier", "dispatch"}
+        passes_to_products = isinstance(op, ops.Dispatch) and op not in as_floats
+        if isinstance(op, ops.Linear | Products) or passes_to_products:
+            exempt.add("source")
+        as_floats.update(source for name, source in op.inputs.items() if name not in exempt)
+    return as_floats

@@ -11,13 +11,13 @@ from backends.cuda.kernels import rowwise
 from backends.cuda.kernels.elementwise import elementwise
 from backends.cuda.kernels.launch import launch
 from backends.cuda.layouts import STEP
-from backends.cuda.ops.launcher import TILE, Launcher, Rows
+from backends.cuda.ops.launcher import TILE, DecoderLauncher, Launcher, Rows
 from backends.models import ops
 
 _EMBEDDED_ROWS = 16
 
 
-def embed(r: Launcher, op: ops.Embed) -> Rows:
+def embed(r: DecoderLauncher, op: ops.Embed) -> Rows:
     table, count = r.weights.matrices[op], r.batch.rows
     output = table.values.new_empty((count, op.width), dtype=torch.float32)
     launch(rowwise.embed, cdiv(count, _EMBEDDED_ROWS), cdiv(op.width, STEP))(
@@ -34,7 +34,7 @@ def embed(r: Launcher, op: ops.Embed) -> Rows:
     return Rows(output)
 
 
-def apply_features(r: Launcher, op: ops.ApplyFeatures, source: Rows) -> Rows:
+def apply_features(r: DecoderLauncher, op: ops.ApplyFeatures, source: Rows) -> Rows:
     rows = r.writable(op.source, source)
     for places, values in r.batch.media.features:
         base = rows.index_select(0, places) if op.level else 0
@@ -42,7 +42,7 @@ def apply_features(r: Launcher, op: ops.ApplyFeatures, source: Rows) -> Rows:
     return Rows(rows)
 
 
-def sum_over_ranks(r: Launcher, op: ops.SumOverRanks, source: Rows) -> Rows:
+def sum_over_ranks(r: DecoderLauncher, op: ops.SumOverRanks, source: Rows) -> Rows:
     return replace(source, values=r.group.sum(r.writable(op.source, source)))
 
 
@@ -108,6 +108,10 @@ def gelu(r: Launcher, op: ops.Gelu, source: Rows) -> Rows:
 
 def weigh(r: Launcher, op: ops.Weigh, source: Rows, gate: Rows) -> Rows:
     return _each_value(r, op, "weigh", source, gate)
+
+
+def sigmoid(r: Launcher, op: ops.Sigmoid, source: Rows) -> Rows:
+    return _each_value(r, op, "sigmoid", source)
 
 
 def scale(r: Launcher, op: ops.Scale, source: Rows) -> Rows:

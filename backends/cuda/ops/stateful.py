@@ -6,25 +6,25 @@ from triton import cdiv, next_power_of_2
 
 from backends.cuda.kernels import recurrence
 from backends.cuda.kernels.launch import launch
-from backends.cuda.ops.launcher import TILE, Launcher, Rows
+from backends.cuda.ops.launcher import TILE, DecoderLauncher, Rows
 from backends.models import ops
 
 # Narrow, so that one sequence's heads fill a GPU.
 _STRIP = 16
 
 
-def attend(r: Launcher, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
+def attend(r: DecoderLauncher, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
     norm = op.norms.query if op.norms else None
     rotated = r.attention.rotate(op, norm, queries.values, keys.values, values.values)
     return Rows(r.attention.attend(op, rotated, r.type_of(op)))
 
 
-def attend_again(r: Launcher, op: ops.SharedAttention, queries: Rows, earlier: Rows) -> Rows:
+def attend_again(r: DecoderLauncher, op: ops.SharedAttention, queries: Rows, earlier: Rows) -> Rows:
     rotated = r.attention.rotate(op.earlier, op.query_norm, queries.values)
     return Rows(r.attention.attend(op.earlier, rotated, r.type_of(op)))
 
 
-def convolve(r: Launcher, op: ops.Convolve, source: Rows) -> Rows:
+def convolve(r: DecoderLauncher, op: ops.Convolve, source: Rows) -> Rows:
     rows = source.values
     output = r.new(op, rows)
     launch(recurrence.convolve, len(rows), cdiv(op.width, TILE))(
@@ -44,7 +44,7 @@ def convolve(r: Launcher, op: ops.Convolve, source: Rows) -> Rows:
     return Rows(output)
 
 
-def delta_rule(r: Launcher, op: ops.DeltaRule, **inputs: Rows) -> Rows:
+def delta_rule(r: DecoderLauncher, op: ops.DeltaRule, **inputs: Rows) -> Rows:
     rows = [each.values for each in inputs.values()]
     output = r.new(op, rows[0])
     launch(recurrence.delta_rule, r.batch.slices, op.heads, cdiv(op.value_dim, _STRIP))(

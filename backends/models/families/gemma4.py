@@ -107,13 +107,19 @@ class _Block:
         columns = body.quantiser.convert(
             "embed_tokens_per_layer", table.columns(own), Precision.EIGHT_BITS
         )
+        layer = f"layer_{index}"
         part = Part("per_layer_model_projection", whole, slice(own.start, own.stop))
-        projected = Linear(self._embedded, body.split(own=part).matrix("own", size, width))
+        projected = Linear(self._embedded, body.split(**{layer: part}).matrix(layer, size, width))
         normed = self._norm(
             ops.Scale(projected, inverse_root(width)), body, "per_layer_projection_norm"
         )
         return ops.Scale(
-            normed + ops.Scale(ops.Embed(Matrix((columns,))), math.sqrt(size)), math.sqrt(0.5)
+            normed
+            + ops.Scale(
+                ops.Embed(Matrix(f"{body.prefix}embed_tokens_per_layer[{layer}]", (columns,))),
+                math.sqrt(size),
+            ),
+            math.sqrt(0.5),
         )
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from backends.contract.errors import UnsupportedModelError
 from backends.models import ops, portable
 from backends.models.decoder import Decoder
+from backends.models.families import qwen3_vl
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, GgufLayout, less_one, text_config
+from backends.models.family import Family, GgufLayout, VisionSupport, less_one, text_config
 from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
     GatedDeltaNet,
@@ -96,4 +97,5 @@ def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
 GGUF = GgufLayout(
     "qwen35", gguf_settings, _restore, {"linear_attn.dt_bias": "ssm_dt.bias"}, "_text"
 )
-FAMILY = Family(build, GGUF, encoder="qwen3_vl:Qwen3Vl", encoder_is_optional=True)
+VISION = VisionSupport(qwen3_vl.build_tower, qwen3_vl.PROCESSOR, is_optional=True)
+FAMILY = Family(build, GGUF, VISION)

@@ -5,8 +5,10 @@ A layer is its settings. Called with rows and its own weights, it returns its op
 
 from backends.models.layers.attention import SLIDING, SelfAttention, layer_windows
 from backends.models.layers.blocks import Ends, Layer, PreNormBlock, language_model
+from backends.models.layers.dense import dense, is_approximate_gelu, layer_norm
 from backends.models.layers.mlp import GatedMlp, MixtureOfExperts, activation_of
 from backends.models.layers.recurrent import GatedDeltaNet, taps_of
+from backends.models.layers.vision import VisionBlock, embed_patches, embed_positions
 
 __all__ = [
     "SLIDING",
@@ -17,8 +19,14 @@ __all__ = [
     "MixtureOfExperts",
     "PreNormBlock",
     "SelfAttention",
+    "VisionBlock",
     "activation_of",
+    "dense",
+    "embed_patches",
+    "embed_positions",
+    "is_approximate_gelu",
     "language_model",
+    "layer_norm",
     "layer_windows",
     "taps_of",
 ]

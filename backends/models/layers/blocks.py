@@ -103,7 +103,7 @@ class Ends:
         if not self._config.tie_word_embeddings or (stored and not self._is_a_copy(stored)):
             return weights.matrix(name, *self._shape, bias=biased, least=Precision.EIGHT_BITS)
         bias = weights.tensor(f"{name}.bias", self._shape[0]) if biased else None
-        return replace(self._table, bias=bias) if bias else self._table
+        return replace(self._table, name=name, bias=bias) if bias else self._table
 
     def _is_a_copy(self, name: str) -> bool:
         """Fine-tuning often unties a head and leaves the config alone."""

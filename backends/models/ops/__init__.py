@@ -7,6 +7,7 @@ has no meaning, such as a sum of two widths, raises `ValueError` where it is wri
 
 from backends.models.ops.attention import Attention, HeadNorms, QueryGrowth, SharedAttention, Sinks
 from backends.models.ops.base import Add, Op, Select, Shape, SumOverRanks
+from backends.models.ops.encoding import FullAttention, Input, MergeRows
 from backends.models.ops.products import Combine, Dispatch, Linear
 from backends.models.ops.recurrent import Convolve, DeltaRule, Recurrent
 from backends.models.ops.rowwise import (
@@ -20,6 +21,7 @@ from backends.models.ops.rowwise import (
     LayerNorm,
     Norm,
     Scale,
+    Sigmoid,
     SoftCap,
     Weigh,
     scaled,
@@ -36,12 +38,15 @@ __all__ = [
     "DeltaRule",
     "Dispatch",
     "Embed",
+    "FullAttention",
     "Gate",
     "Gelu",
     "HeadNorm",
     "HeadNorms",
+    "Input",
     "LayerNorm",
     "Linear",
+    "MergeRows",
     "Norm",
     "Op",
     "QueryGrowth",
@@ -50,6 +55,7 @@ __all__ = [
     "Select",
     "Shape",
     "SharedAttention",
+    "Sigmoid",
     "Sinks",
     "SoftCap",
     "SumOverRanks",

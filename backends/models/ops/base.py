@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+from backends.models.matrix import Matrix
 from backends.weights.tensors import StoredTensor
 
 _serials = itertools.count()
@@ -37,9 +38,13 @@ class Op:
         return self.width, self.rows
 
     @property
-    def tensors(self) -> tuple[StoredTensor, ...]:
-        """Its weights, short of biases."""
+    def matrices(self) -> tuple[Matrix, ...]:
         return ()
+
+    @property
+    def tensors(self) -> tuple[StoredTensor, ...]:
+        """All of its weights, except the biases of its matrices."""
+        return tuple(tensor for matrix in self.matrices for tensor in matrix.stack)
 
     def on(self, inputs: Mapping[str, Any], **settings: Any) -> Self:
         """The same operation on other inputs."""

@@ -27,8 +27,8 @@ class Linear(Op):
         return self.matrix.outputs, rows
 
     @property
-    def tensors(self) -> tuple[StoredTensor, ...]:
-        return self.matrix.stack
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.matrix,)
 
 
 @dataclass(eq=False, repr=False)

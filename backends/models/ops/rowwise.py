@@ -22,8 +22,8 @@ class Embed(Op):
         return self.table.inputs, ()
 
     @property
-    def tensors(self) -> tuple[StoredTensor, ...]:
-        return self.table.stack
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.table,)
 
 
 @dataclass(eq=False, repr=False)
@@ -115,6 +115,11 @@ class Gelu(Op):
 
     source: Op
     approximate: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Sigmoid(Op):
+    source: Op
 
 
 @dataclass(eq=False, repr=False)

@@ -19,6 +19,7 @@ from backends.cpu.kernels.matmul import MatmulArguments, matmul
 from backends.cpu.kernels.vector import I8, I32, vector
 from backends.cpu.precision import Precision
 from backends.cpu.weights import WeightLoader
+from backends.models.matrix import Matrix
 from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
 from tests.support.gguf_files import Type, stored_rows
 
@@ -60,7 +61,9 @@ def multiply(name, bits, rows, isa=None, compiler=compile_kernel):
     isa, arena = isa or supported_isas()[0], Arena()
     tensor = StoredTensor(name, (OUTPUTS, INPUTS), lambda: stored(name))
     with ThreadPoolExecutor(1) as pool:
-        matrix = WeightLoader(isa, Precision(bits), arena, pool).matrix([tensor])
+        matrix = WeightLoader(isa, Precision(bits), arena, pool).matrix(
+            Matrix("weights", (tensor,))
+        )
     table = np.array([len(rows), 1, 0, 0, len(rows)], np.int64)
     packed = arena.reserve(len(rows) * matrix.blocks * activation_bytes(matrix.layout))
     output, zeros = np.empty((len(rows), OUTPUTS), np.float32), arena.reserve(4 * OUTPUTS)

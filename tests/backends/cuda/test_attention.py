@@ -35,14 +35,17 @@ HISTORY = LENGTH - 64
 def test_bits_are_the_same_for_any_chunk_and_any_shares(
     torch, gpu, dtype, window, shape, monkeypatch
 ):
-    from backends.cuda.ops.launcher import Launcher
+    from backends.cuda.ops.launcher import DecoderLauncher
 
     (heads, kv_heads, size), dtype, blocks = shape, getattr(torch, dtype), LENGTH // 16
     widths = heads * size, kv_heads * size, kv_heads * size
-    parts = (ops.Embed(Matrix((from_floats(torch.zeros(1, each).numpy()),))) for each in widths)
+    parts = (
+        ops.Embed(Matrix(name, (from_floats(torch.zeros(1, width).numpy()),)))
+        for name, width in zip("qkv", widths, strict=True)
+    )
     layer = ops.Attention(*parts, size, size**-0.5, None, window)
     sizes = Sizes(LENGTH, SchedulerConfig({PAGED: blocks}))
-    launcher = Launcher(Decoder(ops.Select(layer), LENGTH), gpu, ALONE, dtype, sizes)
+    launcher = DecoderLauncher(Decoder(ops.Select(layer), LENGTH), gpu, ALONE, dtype, sizes)
     launcher.cache.allocate({PAGED: blocks})
     order = torch.randperm(blocks)
     qkv = torch.randn(LENGTH, heads + 2 * kv_heads, size).to(gpu.device, dtype).float()

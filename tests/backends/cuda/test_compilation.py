@@ -17,6 +17,7 @@ from tests.support.cuda import load_matrix, random_blocks, request
 from tests.support.families import FAMILIES
 from tests.support.marks import slow
 from tests.support.runs import run_to_end
+from tests.support.towers import SMALL_TOWERS, random_tower
 
 pytestmark = pytest.mark.triton
 
@@ -75,6 +76,15 @@ def load(decoder, architecture, **options):
     return load_on_cuda(decoder, LocalOptions("random", **options), gpu)
 
 
+def encode(encoder, rows, architecture, dtype):
+    from backends.cuda.encoder import CudaEncoder
+    from benchmarks.gpu.stand_in import StandInGpu
+    from tests.support.chains import random_inputs
+
+    gpu = StandInGpu(shared_bytes=SHARED_MEMORY[architecture])
+    CudaEncoder(encoder, gpu, dtype).run(random_inputs(encoder, rows), lambda: None)
+
+
 def load_shape(shape, architecture, *, quantised=False, **options):
     from benchmarks.gpu.shapes import FEW_LAYERS, decoder_of, random_model
 
@@ -114,6 +124,27 @@ def test_real_shapes_fill_the_gpu_without_spills(launches, shape, options, archi
     assert instructions
     for name in ("matmul", "attend", "delta_rule"):
         assert all(blocks >= MULTIPROCESSORS for _, blocks in launches[name]), name
+
+
+@pytest.mark.parametrize(
+    ("family", "vision", "architecture"),
+    [
+        ("qwen3_vl", {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}, 90),
+        *slow(("qwen3_vl", {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}, 80)),
+        *slow(("idefics3", {"hidden_size": 768, "num_attention_heads": 12}, 90)),
+    ],
+    ids=str,
+)
+def test_a_real_vision_tower_fills_the_gpu_without_spills(
+    launches, family, vision, architecture, tmp_path
+):
+    settings = SMALL_TOWERS[family]
+    sizes = settings["vision_config"] | vision | {"patch_size": 16, "num_hidden_layers": 1}
+    encode(random_tower(family, settings | {"vision_config": sizes}), 1024, architecture, "auto")
+    [attention] = variants(launches, "attend_to_all")
+    assert tensor_core_instructions(attention)
+    assert all(blocks >= MULTIPROCESSORS for _, blocks in launches["attend_to_all"])
+    assert_no_spills(variants(launches, "attend_to_all", "matmul"), tmp_path)
 
 
 @pytest.mark.parametrize("others", [100, 32000])
@@ -170,6 +201,7 @@ def test_every_kernel_compiles(launches, dtype, architecture, tmp_path):
         source = open_folder(folder, trust_remote_code=False, with_tokenizer=False)
         load(source.decoder, architecture, dtype=dtype)
     load(chains.after_each_kind("norm", chains.ALL_KINDS), architecture, dtype=dtype)
+    encode(chains.encoder_after_each_kind("norm"), 6, architecture, dtype)
     assert set(launches) == launchable_kernels()
     assert_no_spills(variants(launches, *HEAVY) if dtype == "bfloat16" else (), tmp_path)
 

@@ -12,7 +12,7 @@ from tests.support.cuda import DECODED_DIGESTS, random_blocks, run_interpreted
 
 pytestmark = pytest.mark.triton
 
-QUICK = "decode_as_gguf or each_format or test_sampler or inside_experts or drafted"
+QUICK = "decode_as_gguf or each_format or test_sampler or inside_experts or drafted or vision_tower"
 PYTEST = "pytest", "-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"
 
 

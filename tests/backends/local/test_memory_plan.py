@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from backends.contract.errors import StartupError
 from backends.local.model import load_opened
@@ -44,8 +45,11 @@ def test_the_vision_tower_is_planned_and_booked_at_its_real_size(seeing):
     plan = plan_of(seeing, kv_cache_memory="16MiB", **SEEING)
     assert LEDGER.booked == before
     with load(seeing, kv_cache_memory="16MiB", **SEEING) as model:
-        tower = model.builder.vision._encoder.tower
-        assert plan["vision tower"] == sum(each.nbytes for each in tower.state_dict().values())
+        assert model.core.tower is not None
+        stored = load_file(seeing / "model.safetensors")
+        size = sum(tensor.nbytes for name, tensor in stored.items() if ".visual." in name)
+        # As for a decoder, the plan leaves out the biases of matrices.
+        assert plan["vision tower"] == pytest.approx(size, rel=0.01)
         assert LEDGER.booked - before == pytest.approx(sum(plan.values()), abs=32 << 10)
     assert LEDGER.booked == before
 

@@ -136,7 +136,7 @@ def test_a_phone_s_rotation_is_applied():
         output.mux(stream.encode(av.VideoFrame.from_image(sideways)))
         output.mux(stream.encode())
     [frame] = sample(buffer.getvalue()).frames
-    assert (frame.size, number_in(frame)) == ((64, 32), 1)
+    assert (frame.shape, number_in(frame)) == ((32, 64, 3), 1)
 
 
 def test_video_limits():
@@ -185,7 +185,10 @@ def test_a_codec_that_crashes_fails_its_own_file_alone():
     with contextlib.closing(MediaDecoder(MediaLimits())) as decoder:
         with pytest.raises(RequestError, match="decoding the file failed"):
             decoder.decode("image", slow, crash)
-        assert decoder.decode("image", file_of(picture), lambda: None).frames == [picture]
+        decoded = decoder.decode("image", file_of(picture), lambda: None)
+        np.testing.assert_array_equal(decoded.frames, [np.asarray(picture)])
         video = video_of(counting(20))
-        assert decoder.decode("video", video, lambda: None) == sample(video)
+        np.testing.assert_equal(
+            vars(decoder.decode("video", video, lambda: None)), vars(sample(video))
+        )
     assert psutil.Process().children() == others

@@ -3,6 +3,7 @@
 import socket
 import ssl
 import subprocess
+import threading
 from ipaddress import ip_address
 from urllib.parse import quote
 
@@ -190,3 +191,23 @@ async def test_inline_data():
     ]:
         with pytest.raises(RequestError, match=cause):
             await sources.read(text, 2)
+
+
+def test_a_blocking_download_shares_one_loop_with_the_others(site):
+    sources = Sources(MediaLimits(allowed_networks=("127.0.0.1/32",)), None)
+    for _ in range(3):
+        assert sources.read_blocking(f"{site.url}/file", 7, lambda: None) == b"content"
+    assert [thread.name for thread in threading.enumerate()].count("tidemill-downloads") == 1
+    with pytest.raises(RequestError, match="limit of 6 bytes"):
+        sources.read_blocking(f"{site.url}/file", 6, lambda: None)
+
+
+def test_a_blocking_download_hangs_up_when_its_client_leaves(site):
+    def check_wanted():
+        if site.seen:
+            raise InterruptedError
+
+    sources = Sources(MediaLimits(allowed_networks=("127.0.0.1/32",), fetch_seconds=100), None)
+    with pytest.raises(InterruptedError):
+        sources.read_blocking(f"{site.url}/drip", 100, check_wanted)
+    assert site.hung_up.wait(30)

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import io
+import json
+import shutil
 import threading
 from unittest import mock
 
@@ -19,8 +21,8 @@ from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sampling import SamplingParams
 from backends.local.backend import LocalBackend
 from backends.runtime.options import LocalOptions
-from backends.vision.encoders.qwen3_vl import Qwen3Vl
 from backends.vision.limits import MediaLimits
+from backends.vision.tower import Tower
 from tests.support.local import load, run
 from tests.support.pictures import data_url, file_of, image_part, user, video_of, video_part
 from tests.support.qwen_vl import write_qwen_vl
@@ -65,7 +67,7 @@ def model(folder):
 @pytest.fixture
 def passes():
     """Counts the tiles that a tower encodes."""
-    with mock.patch.object(Qwen3Vl, "encode", autospec=True, side_effect=Qwen3Vl.encode) as spy:
+    with mock.patch.object(Tower, "_run", autospec=True, side_effect=Tower._run) as spy:
         yield spy
 
 
@@ -101,6 +103,23 @@ def test_images_as_transformers(folder, model):
     pixels = Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
     wide, tall, speck = (span("image", grid.prod() // 4) for grid in pixels["image_grid_thw"])
     assert_as_transformers(folder, choice, f"Compare{wide}with{tall}{speck}", **pixels)
+
+
+@pytest.mark.parametrize("size", [(200, 130), (3, 1), (40, 900), (1000, 700)])
+def test_patches_and_features_as_transformers(folder, model, size):
+    image = noise(1, *size)
+    given = Qwen2VLImageProcessorPil.from_pretrained(folder)(image, return_tensors="pt")
+    tower = model.core.tower
+    [tile] = tower.processor.image(np.asarray(image), "high").tiles
+    patches = tower.processor.tower_inputs(tile)["patches"]
+    np.testing.assert_array_equal(patches, given["pixel_values"])
+
+    reference = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        output = reference.model.visual(given["pixel_values"], given["image_grid_thw"])
+    expected = torch.stack([output.pooler_output, *output.deepstack_features], dim=1)
+    [features] = tower.encode([tile], b"", lambda: None)
+    np.testing.assert_allclose(features, expected, atol=2e-3)
 
 
 def test_qwen3_5_sees_through_the_same_tower(tmp_path, smol_tokenizer):
@@ -251,6 +270,20 @@ def test_truncation_counts_media_and_leaves_old_ones_unread(model):
     assert len(encoder.encode(many, add_special_tokens=False, budget=3500).tiles) == 16
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"resample": 0}, "resample is 0"), ({"size": 5}, "image processor"), (None, "has no prepro")],
+)
+def test_a_bad_processor_config_is_refused(folder, tmp_path, settings, cause):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "preprocessor_config.json"
+    path.unlink()
+    if settings:
+        path.write_text(json.dumps(settings))
+    with pytest.raises(StartupError, match=cause):
+        load(tmp_path, skip_tokenizer_init=False)
+
+
 def test_a_missing_extra_names_the_command(folder):
     hidden = mock.patch("backends.vision.loading.find_spec", return_value=None)
     with hidden, pytest.raises(StartupError, match=r'pip install "\.\[vision\]"'):
@@ -277,17 +310,17 @@ async def test_requests_being_prepared_count_against_the_queue(folder):
 async def test_a_busy_tower_holds_up_no_text_and_stops_when_its_client_leaves(folder):
     backend = LocalBackend(LocalOptions(str(folder), threads=1, media=MediaLimits(requests=6)))
     backend.load()
-    entered, release, finished, encode = threading.Event(), threading.Event(), [], Qwen3Vl.encode
+    entered, release, finished, encode = threading.Event(), threading.Event(), [], Tower._run
 
-    def held(family, tile):
+    def held(tower, tile, check_wanted):
         entered.set()
         assert release.wait(60)
-        values = encode(family, tile)
+        values = encode(tower, tile, check_wanted)
         finished.append(tile)
         return values
 
     two = [image_part(noise(11)), image_part(noise(12))]
-    with mock.patch.object(Qwen3Vl, "encode", held):
+    with mock.patch.object(Tower, "_run", held):
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(backend.close)
             stack.callback(release.set)

@@ -66,6 +66,34 @@ def cached(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def test_logprobs_about_a_picture_are_those_of_transformers(seer):
+    image = lettering("LOW TIDE", "AT NOON")
+    body = {"top_logprobs": 20, "return_tokens_as_token_ids": True}
+    reply = ask(seer, image_part(image, detail="low"), "Describe the picture.", **body)
+    entries = reply["choices"][0]["logprobs"]["content"]
+
+    def id_of(entry):
+        return int(entry["token"].removeprefix("token_id:"))
+
+    processor = AutoProcessor.from_pretrained(SMOL_VLM)
+    message = user({"type": "image"}, "Describe the picture.")
+    text = processor.apply_chat_template([message], add_generation_prompt=True)
+    inputs = processor(text=text, images=[image], return_tensors="pt", do_image_splitting=False)
+    written = torch.tensor([[id_of(entry) for entry in entries[:-1]]])
+    ids = torch.cat([inputs["input_ids"], written], dim=1)
+    model = AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype=torch.float32)
+    with torch.inference_mode():
+        logits = model(input_ids=ids, pixel_values=inputs["pixel_values"]).logits
+    expected = logits[0, -len(entries) :].log_softmax(-1)
+    errors = [
+        abs(alternative["logprob"] - row[id_of(alternative)].item())
+        for entry, row in zip(entries, expected, strict=True)
+        for alternative in entry["top_logprobs"]
+    ]
+    assert len(errors) >= 100
+    assert max(errors) < 0.05
+
+
 @pytest.mark.slow
 def test_answers_as_transformers_alone_and_among_text(seer, reference):
     cases = [(disc("red"), COLOUR, "red"), (lettering("LOW TIDE"), "What is written?", "low tide")]

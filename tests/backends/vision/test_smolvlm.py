@@ -6,14 +6,19 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoProcessor
+from transformers import AutoProcessor, Idefics3VisionConfig
+from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionEmbeddings
 
 from backends.chat.messages.parts import attachment_of
+from backends.cpu.encoder import CpuEncoder
+from backends.cpu.loading import choose_isa
 from backends.models.source import open_folder
-from backends.vision.encoder import normalised
 from backends.vision.limits import MediaLimits
-from backends.vision.loading import load_tower
+from backends.vision.loading import open_processor
 from backends.vision.model import Vision
+from backends.vision.processor import cut_patches
+from backends.vision.processors.smolvlm import _learned_places
+from backends.vision.tower import Tower
 from backends.weights.hub import locate
 from tests.support.pictures import SMOL_VLM, disc, image_part
 
@@ -25,8 +30,9 @@ def source():
 
 @contextmanager
 def seeing(source, threads):
+    runner = CpuEncoder(source.vision_tower, choose_isa(None), threads)
     with (
-        closing(load_tower(source, threads, MediaLimits().cache_bytes)) as tower,
+        closing(Tower(open_processor(source), runner, MediaLimits().cache_bytes)) as tower,
         closing(Vision(tower, MediaLimits(), None)) as vision,
     ):
         yield vision
@@ -69,24 +75,36 @@ def test_tiles_as_transformers(source, vision, processor, size, detail, tiles, s
     assert len(visual.tiles) == tiles
     ids = source.tokenizer.encode(visual.text, add_special_tokens=False)
     assert ids == expected["input_ids"][0].tolist()
-    pixels = torch.cat([normalised(tile, processor.image_processor) for tile in visual.tiles])
-    assert torch.equal(pixels, expected["pixel_values"][0])
+    ours = open_processor(source)
+    for tile, values in zip(visual.tiles, expected["pixel_values"][0], strict=True):
+        patches = cut_patches(values.permute(1, 2, 0)[None].numpy(), (8, 8), 4, 16)
+        np.testing.assert_array_equal(ours.tower_inputs(tile)["patches"], patches)
+
+
+@pytest.mark.parametrize(("patches", "side"), [(32, 32), (26, 26), (27, 27), (26, 70), (32, 14)])
+def test_learned_positions_as_transformers(patches, side):
+    config = Idefics3VisionConfig(hidden_size=1, image_size=side, patch_size=1)
+    embeddings = Idefics3VisionEmbeddings(config).requires_grad_(False)
+    embeddings.patch_embedding.bias.zero_()
+    embeddings.position_embedding.weight[:, 0] = torch.arange(side * side)
+    blank = torch.zeros(1, 3, patches, patches)
+    expected = embeddings(blank, torch.ones(1, patches, patches, dtype=torch.bool))
+    assert _learned_places(patches, side).tolist() == expected[0, :patches, 0].tolist()
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (3, 1), (1, 3), (5000, 1), (3, 5000)])
 @pytest.mark.parametrize("detail", ["low", "auto"])
 def test_slivers_keep_their_colour(vision, size, detail):
     for tile in read(vision, Image.new("RGB", size, (10, 20, 30)), detail).tiles:
-        assert tile.pixels.shape == (1, 3, 512, 512)
-        assert (tile.pixels[0].T == (10, 20, 30)).all()
+        assert tile.pixels.shape == (1, 512, 512, 3)
+        assert (tile.pixels == (10, 20, 30)).all()
 
 
 @pytest.mark.slow
 def test_features_depend_on_no_neighbour_or_thread_count(source, vision):
     red, blue = (read(vision, disc(colour), "low").tiles[0] for colour in ("red", "blue"))
-    run, threads = [source.config.image_token_id] * 64, torch.get_num_threads()
+    run = [source.config.image_token_id] * 64
     with seeing(source, threads=1) as single:
         alone = single.encode(run, [red], b"", lambda: None)
     together = vision.encode([*run, 5, *run], [blue, red], b"", lambda: None)
     assert np.array_equal(alone.features[0].values, together.features[1].values)
-    assert torch.get_num_threads() == threads

@@ -1,0 +1,88 @@
+"""The ops of an encoder. Its program is recorded for one run, so a row set is always full."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from backends.cpu.kernels import encoding as kernels
+from backends.cpu.kernels import workspace
+from backends.cpu.kernels.jit import Variant
+from backends.cpu.kernels.pages import pages_of
+from backends.cpu.ops.recorder import Recorder
+from backends.cpu.program import Cost
+from backends.cpu.rows import Rows, fixed_rowset
+from backends.models import ops
+from scheduler.arithmetic import ceil_div
+
+_PRODUCTS_PER_NS = 50
+
+
+def attend(
+    r: Recorder,
+    op: ops.FullAttention,
+    queries: Rows,
+    keys: Rows,
+    values: Rows,
+    angles: Rows | None = None,
+) -> Rows:
+    queries = r.writable(op.queries, queries)
+    keys = r.writable(op.keys, keys)
+    rowset = queries.rowset
+    variant = Variant(r.isa, head_dim=op.head_dim, form=str(op.head_dim // 2))
+    page_count = ceil_div(rowset.capacity, workspace.PAGE_TOKENS)
+    page_bytes = pages_of(op.head_dim, variant.cache_bits).page_bytes
+    pages = r.program.buffer(op.heads * page_count * page_bytes)
+    output = r.new(op.width, rowset, fills_padding=False)
+    arguments = kernels.FullAttentionArguments(
+        rowset=rowset.address,
+        queries=queries.address,
+        keys=keys.address,
+        values=values.address,
+        output=output.address,
+        stride=output.stride,
+        angles=angles.address if angles else 0,
+        angle_stride=angles.stride if angles else 0,
+        heads=op.heads,
+        scale=op.scale,
+        pages=pages.address,
+        page_count=page_count,
+        page_table=r.program.arena.keep(np.arange(page_count, dtype=np.int32).tobytes()),
+        zeros=r.zeros,
+        score_stride=workspace.score_stride(r.isa, rowset.capacity),
+    )
+    r.program.call(
+        kernels.fill_pages,
+        variant,
+        arguments,
+        rowset.units,
+        Cost(unit_ns=op.width),
+        reads=[values.buffer, angles.buffer] if angles else [values.buffer],
+        writes=[queries.buffer, keys.buffer, pages],
+    )
+    r.need_scratch(workspace.workspace_bytes(r.isa, rowset.capacity))
+    products_per_row = 2 * rowset.capacity * op.width
+    r.program.call(
+        kernels.attend_to_all,
+        variant,
+        arguments,
+        rowset.units,
+        Cost(unit_ns=products_per_row / _PRODUCTS_PER_NS, tasks_per_unit=op.heads),
+        reads=[queries.buffer, pages],
+        writes=[output.buffer],
+    )
+    return output
+
+
+def merge_rows(r: Recorder, op: ops.MergeRows, source: Rows) -> Rows:
+    rowset = fixed_rowset(r.program, r.isa, source.rowset.capacity // op.count)
+    output = r.new(op.width, rowset, fills_padding=False)
+    arguments = kernels.MergeArguments(
+        rowset=rowset.address,
+        source=source.address,
+        source_stride=source.stride,
+        source_width=source.width,
+        merged=op.count,
+        output=output.address,
+        stride=output.stride,
+    )
+    return r.row_by_row(kernels.merge_rows, Variant(r.isa), arguments, [source], output)

@@ -1,0 +1,67 @@
+"""The ops of an encoder."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from backends.cuda.kernels import encoding as kernels
+from backends.cuda.kernels.launch import launch
+from backends.cuda.ops.launcher import Launcher, Rows
+from backends.models import ops
+
+_QUERIES_IN_A_TILE = 64
+_KEYS_IN_A_TILE = 32
+# Tensor cores take no narrower operand.
+_NARROWEST_TILE = 16
+
+
+def attend(
+    r: Launcher,
+    op: ops.FullAttention,
+    queries: Rows,
+    keys: Rows,
+    values: Rows,
+    angles: Rows | None = None,
+) -> Rows:
+    count = len(queries.values)
+    output = r.new(op, queries.values)
+    launch(kernels.attend_to_all, cdiv(count, _QUERIES_IN_A_TILE), op.heads)(
+        _prepare_heads(r, op, queries, angles),
+        _prepare_heads(r, op, keys, angles),
+        _prepare_heads(r, op, values, None),
+        output,
+        count,
+        op.scale * math.log2(math.e),
+        heads=op.heads,
+        head_dim=op.head_dim,
+        tile=max(_NARROWEST_TILE, next_power_of_2(op.head_dim)),
+        tile_q=_QUERIES_IN_A_TILE,
+        tile_kv=_KEYS_IN_A_TILE,
+        num_stages=1 if r.dtype == torch.float32 else 3,
+    )
+    return Rows(output)
+
+
+def _prepare_heads(
+    r: Launcher, op: ops.FullAttention, rows: Rows, angles: Rows | None
+) -> torch.Tensor:
+    output = rows.values.new_empty(rows.values.shape, dtype=r.dtype)
+    launch(kernels.prepare_heads, len(output))(
+        rows.values,
+        angles.values.contiguous() if angles else None,
+        output,
+        largest=torch.finfo(r.dtype).max,
+        stride=rows.values.stride(0),
+        heads=op.heads,
+        head_dim=op.head_dim,
+        head_tile=next_power_of_2(op.heads),
+        tile=next_power_of_2(op.head_dim),
+    )
+    return output
+
+
+def merge_rows(r: Launcher, op: ops.MergeRows, source: Rows) -> Rows:
+    return Rows(source.values.reshape(-1, op.width))

@@ -1,0 +1,1 @@
+"""One module for each way of preparing pictures for a vision tower."""
