@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from scheduler.admission import Admission, Candidate
@@ -15,7 +15,7 @@ from scheduler.running import RunningSet
 from scheduler.sequence import Finish, Sequence
 from scheduler.speculation import Speculation, adapt_draft_length, count_accepted
 from scheduler.stats import Stats
-from scheduler.step import Slice, Token
+from scheduler.step import Pooled, Slice, SliceResult, Token
 from scheduler.waiting import WaitingQueue
 
 log = logging.getLogger("tidemill.engine")
@@ -103,15 +103,19 @@ class Scheduler:
             self._ahead.promise(step, self.cache, self.config.run_ahead_after)
         return list(step.values())
 
-    def commit(self, results: list[list[Token]]) -> None:
-        """Take the runner's tokens for each slice of the step."""
-        for (sequence, count), tokens in zip(self._scheduled.items(), results, strict=True):
+    def commit(self, results: Iterable[SliceResult]) -> None:
+        """Take the runner's result for each slice of the step."""
+        for (sequence, count), result in zip(self._scheduled.items(), results, strict=True):
             self.stats.computed_tokens += count
             if sequence in self._draft_errors:
                 self.finish(sequence, Finish.ERROR, self._draft_errors[sequence])
                 continue
             try:
-                self._advance(sequence, count, tokens)
+                if isinstance(result, Pooled):
+                    sequence.listener.on_pooled(result)
+                    self._advance(sequence, count, [])
+                else:
+                    self._advance(sequence, count, result)
             except Exception as error:
                 self.finish(sequence, Finish.ERROR, error)
         self.awaiting.note_advanced(self._scheduled)

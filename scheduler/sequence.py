@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from scheduler.step import Token
+from scheduler.step import Pooled, Token
 
 
 class Finish(enum.StrEnum):
@@ -24,6 +24,8 @@ class Listener(Protocol):
     def on_admitted(self, cached_tokens: int) -> None: ...
 
     def on_prompt_scores(self, tokens: list[Token]) -> None: ...
+
+    def on_pooled(self, pooled: Pooled) -> None: ...
 
     def on_token(self, token: Token) -> bool:
         """Take a generated token. Return True if the sequence stops with it."""

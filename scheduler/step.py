@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -25,6 +26,17 @@ class Token:
     rank: int | None = None
     top: tuple[tuple[int, float], ...] = ()
     probed: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(slots=True)
+class Pooled:
+    """The vector of a prompt that is embedded or reranked. The scheduler passes it on unread."""
+
+    values: Any
+
+
+# What a step yields for one slice. Only the last slice of a prompt can yield its vector.
+SliceResult: TypeAlias = list[Token] | Pooled
 
 
 @dataclass(slots=True, kw_only=True)
@@ -63,8 +75,8 @@ class CacheLostError(Exception):
 
 
 class Runner(Protocol):
-    def execute(self, step: list[Slice]) -> list[list[Token]]:
-        """Run one step, and return each slice's tokens.
+    def execute(self, step: list[Slice]) -> Sequence[SliceResult]:
+        """Run one step, and return each slice's tokens or vector.
 
         In each layer, write all slices' keys and values before any slice attends: a slice may
         read blocks that a neighbour fills in the same step.

@@ -1,4 +1,4 @@
-"""Runs a model that gives one vector for each prompt."""
+"""The end of a model that gives one vector for each prompt."""
 
 from __future__ import annotations
 
@@ -10,52 +10,51 @@ from backends.cpu.kernels.jit import Variant
 from backends.cpu.ops.recorder import Recorder
 from backends.cpu.rows import CountedRows, Rows
 from backends.cpu.team import Team
-from backends.models.decoder import Decoder
+from backends.models.ops import PoolingMode
 from backends.runtime.evaluation import DecoderEvaluation
-from backends.runtime.pooling import pooled_rows
+from backends.runtime.pooling import pooled_results, pooled_rows
 from backends.runtime.sequence_context import SequenceContext
-from scheduler.step import Slice, Token
+from scheduler.step import Slice, SliceResult
 
 
-class PoolingHead(CountedRows):
-    """A prompt's result goes into its context, in the step that has its last token."""
+class PoolingHead:
+    """Records a decoder that pools, and runs it. A prompt's last step yields its vector."""
 
     scratch_bytes = 0
 
     def __init__(
         self,
-        decoder: Decoder,
+        mode: PoolingMode,
         recorder: Recorder,
         evaluation: DecoderEvaluation[Rows],
-        prompts: int,
+        max_prompts: int,
     ) -> None:
-        super().__init__(program := recorder.program, prompts)
-        self._pooling, self._ranges = (
-            decoder.selection.pooling,
-            program.arena.zeros(2 * prompts, np.int64),
-        )
+        program = recorder.program
+        self._mode = mode
+        self._prompts = CountedRows(program, max_prompts)
+        self._ranges = program.arena.zeros(2 * max_prompts, np.int64)
+
         hidden = evaluation.hidden_states()
-        self.record_grouping(program, recorder.isa)
-        pooled = recorder.new(hidden.width, self.rowset)
+        self._prompts.record_grouping(program, recorder.isa)
+        pooled = recorder.new(hidden.width, self._prompts.rowset)
         arguments = pooling.AverageArguments(
-            self.rowset.address,
-            address(self._ranges),
-            hidden.address,
-            pooled.address,
-            pooled.stride,
+            rowset=pooled.rowset.address,
+            ranges=address(self._ranges),
+            source=hidden.address,
+            output=pooled.address,
+            stride=pooled.stride,
         )
         recorder.row_by_row(pooling.average, Variant(recorder.isa), arguments, [hidden], pooled)
-        self._results = evaluation.head(pooled).as_array()
+        self._vectors = evaluation.head(pooled).as_array()
         self._end = len(program.instructions)
 
-    def run(self, team: Team, step: list[Slice], start: int) -> list[list[Token]]:
-        finished = pooled_rows(step, self._pooling or "")
-        self._ranges[: 2 * len(finished)] = [row for _, rows in finished for row in rows]
-        self.resize(len(finished))
+    def run(self, team: Team, step: list[Slice], start: int) -> list[SliceResult]:
+        """Run the program from instruction `start` to its end."""
+        ranges = pooled_rows(step, self._mode)
+        self._ranges[: 2 * len(ranges)] = np.ravel(ranges)
+        self._prompts.resize(len(ranges))
         team.run(start, self._end)
-        for (context, _), result in zip(finished, self._results, strict=False):
-            context.pooled = result.copy()
-        return [[] for _ in step]
+        return pooled_results(step, self._vectors)
 
     def release(self, context: SequenceContext) -> None:
-        """It keeps nothing for a sequence."""
+        """Do nothing: it keeps nothing for a sequence."""

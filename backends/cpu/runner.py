@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,7 @@ from backends.runtime.ledger import LEDGER
 from backends.runtime.machine import untouched_bytes
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import Sizes
-from scheduler.step import Slice, Token
+from scheduler.step import Slice, SliceResult
 
 if TYPE_CHECKING:
     from backends.cpu.reductions import Reductions
@@ -63,7 +64,9 @@ class CpuRunner:
             )
             evaluation = DecoderEvaluation(decoder, decoder_handlers(recorder))
             self._head = (
-                PoolingHead(decoder, recorder, evaluation, sizes.scheduler.max_num_seqs)
+                PoolingHead(
+                    decoder.selection.pooling, recorder, evaluation, sizes.scheduler.max_num_seqs
+                )
                 if decoder.selection.pooling
                 else SamplingHead(decoder, recorder, evaluation, min(logits_chunk_size, max_rows))
             )
@@ -79,7 +82,7 @@ class CpuRunner:
         self.weights = kept or PackedWeights(weights, loader.matrices, weight_bytes)
         self._is_closed = False
 
-    def execute(self, step: list[Slice]) -> list[list[Token]]:
+    def execute(self, step: list[Slice]) -> Sequence[SliceResult]:
         rows = self._batch.load(step)
         start = self._reductions.run(self._team, rows) if self._reductions else 0
         return self._head.run(self._team, step, start)

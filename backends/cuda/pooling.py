@@ -10,27 +10,24 @@ from backends.cuda.gpu import Gpu
 from backends.cuda.kernels import rowwise
 from backends.cuda.kernels.launch import launch
 from backends.cuda.sampler import Head, Pending
-from backends.runtime.pooling import pooled_rows
-from scheduler.step import Slice, Token
+from backends.models.ops import PoolingMode
+from backends.runtime.pooling import pooled_results, pooled_rows
+from scheduler.step import Slice
 
 _TILE = 32
 
 
 def launch_pooling(
-    gpu: Gpu, head: Head, pooling: str, step: list[Slice], hidden: torch.Tensor
+    gpu: Gpu, head: Head, mode: PoolingMode, step: list[Slice], hidden: torch.Tensor
 ) -> Pending:
-    finished, width = pooled_rows(step, pooling), hidden.shape[1]
-    pooled = hidden.new_empty(len(finished), width)
-    if finished:
-        ranges = gpu.upload(np.array([rows for _, rows in finished], np.int32))
-        launch(rowwise.average, len(finished), cdiv(width, _TILE))(
-            hidden, ranges, pooled, hidden.stride(0), width, _TILE
+    """Launch the pooling and the head for the prompts that end in this step."""
+    ranges = pooled_rows(step, mode)
+    width = hidden.shape[1]
+    pooled = hidden.new_empty(len(ranges), width)
+    if ranges:
+        launch(rowwise.average, len(ranges), cdiv(width, _TILE))(
+            hidden, gpu.upload(np.array(ranges, np.int32)), pooled, hidden.stride(0), width, _TILE
         )
-    downloaded = gpu.download(head(pooled) if finished else pooled)
-
-    def wait() -> list[list[Token]]:
-        for (context, _), result in zip(finished, downloaded(), strict=True):
-            context.pooled = result.copy()
-        return [[] for _ in step]
-
-    return wait
+        pooled = head(pooled)
+    downloaded = gpu.download(pooled)
+    return lambda: pooled_results(step, downloaded())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import Sizes
 from scheduler.arithmetic import ceil_div
 from scheduler.config import BLOCK_SIZE
-from scheduler.step import NO_STATE, Slice, StepTooLargeError, Token
+from scheduler.step import NO_STATE, Slice, SliceResult, StepTooLargeError
 
 LARGEST_GRAPH = 512
 
@@ -114,7 +114,7 @@ class CudaRunner:
             self._graphs[size] = self._gpu.capture(self._forward)
         self._graph_sizes = graphs
 
-    def execute(self, step: list[Slice]) -> list[list[Token]]:
+    def execute(self, step: list[Slice]) -> Sequence[SliceResult]:
         with self._gpu.current():
             try:
                 return self._run(step)
@@ -134,7 +134,7 @@ class CudaRunner:
         del self._ahead, self._evaluation, self._launcher, self._sampler
         self._gpu.release()
 
-    def _run(self, step: list[Slice]) -> list[list[Token]]:
+    def _run(self, step: list[Slice]) -> Sequence[SliceResult]:
         """The GPU works on the slices `ahead` while this step's tokens are handed on."""
         early, self._ahead = self._ahead, None
         launched = {*map(id, early.step)} if early else set()

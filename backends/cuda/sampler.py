@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -14,10 +14,10 @@ from backends.cuda.kernels import jobs as fields
 from backends.cuda.kernels import penalties, ranking, sampling
 from backends.cuda.kernels.launch import launch
 from backends.cuda.seats import Seats
-from scheduler.step import Slice, Token
+from scheduler.step import Slice, SliceResult
 
 # Waits for a step that has been launched, and gives each slice's tokens.
-Pending: TypeAlias = Callable[[], list[list[Token]]]
+Pending: TypeAlias = Callable[[], Sequence[SliceResult]]
 # From rows of hidden states to the decoder's result.
 Head: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 

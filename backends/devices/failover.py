@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from backends.contract.errors import RequestError, StartupError, UnavailableError, one_line
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.sequence_context import SequenceContext
 from backends.runtime.sizing import Sizes
-from scheduler.step import CacheLostError, Slice, StepTooLargeError, Token
+from scheduler.step import CacheLostError, Slice, SliceResult, StepTooLargeError
 
 log = logging.getLogger("tidemill.model")
 
@@ -52,7 +52,7 @@ class GpuFailover:
             return None
         return self._gpu.problem()
 
-    def execute(self, step: list[Slice]) -> list[list[Token]]:
+    def execute(self, step: list[Slice]) -> Sequence[SliceResult]:
         if self._problem:
             raise UnavailableError(self._problem)
         if self._cpu:
@@ -106,7 +106,7 @@ class GpuFailover:
             return UnavailableError(self._problem)
         return CacheLostError(self._cpu.sizes.scheduler)
 
-    def _execute_on_cpu(self, cpu: LoadedRunner, step: list[Slice]) -> list[list[Token]]:
+    def _execute_on_cpu(self, cpu: LoadedRunner, step: list[Slice]) -> Sequence[SliceResult]:
         try:
             return cpu.runner.execute(step)
         except (RequestError, StepTooLargeError):

@@ -15,7 +15,7 @@ from backends.local.reply_text import ReplyText
 from backends.runtime.sequence_context import SequenceContext
 from backends.text.tokenizer import Tokenizer
 from scheduler.sequence import Finish
-from scheduler.step import Token
+from scheduler.step import Pooled, Token
 from scheduler.thread import EngineStoppedError
 
 if TYPE_CHECKING:
@@ -78,6 +78,9 @@ class Choice:
                 delta.tokens = [self._describe(token, delta.tokens[0].offset)]
                 self._emit(delta)
         self._next_to_score += len(tokens)
+
+    def on_pooled(self, pooled: Pooled) -> None:
+        """Do nothing: a model that generates pools nothing."""
 
     def on_token(self, token: Token) -> bool:
         self._require_valid(token)

@@ -127,6 +127,7 @@ class ModelDrafter:
             source = 0 if start > follower.agreed else follower.state if start else NO_STATE
             piece.states = (start, source), (end, 0 if end > follower.agreed else follower.state)
         [tokens] = self._loaded.runner.execute([piece])
+        assert isinstance(tokens, list)
         return tokens[0].id if samples else -1
 
     def _follow(self, sequence: Sequence, length: int) -> _Follower:

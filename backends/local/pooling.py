@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from backends.contract.checks import check_number, check_token_ids
 from backends.contract.errors import (
@@ -29,7 +30,7 @@ from backends.models.families import family_of
 from backends.models.source import ModelSource
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.sequence import Finish, Sequence
-from scheduler.step import Token
+from scheduler.step import Pooled, Token
 
 _NO_SAMPLING = SamplingParams()
 _OTHER_IDS = (
@@ -88,7 +89,7 @@ class PoolingBuilder:
             context = SequenceContext(_NO_SAMPLING, 0, second_segment=passage.second_segment)
             reason = "length" if kept < len(passage.text) else "stop"
             delta = Delta(index, finish_reason=reason, usage=Usage(len(ids)))
-            listener = _Result(delta, context, sink, pooling.dimensions, normalise)
+            listener = _Result(delta, sink, pooling.dimensions, normalise)
             sequences.append(
                 Sequence(
                     ids,
@@ -160,11 +161,11 @@ class _Result:
     """Follows one prompt on the engine thread."""
 
     delta: Delta
-    context: SequenceContext
     sink: Sink
     dimensions: int | None
     normalise: bool
     created: float = field(default_factory=time.perf_counter)
+    values: NDArray[np.float32] | None = None
 
     def on_admitted(self, cached_tokens: int) -> None:
         usage = self.delta.usage
@@ -174,11 +175,14 @@ class _Result:
     def on_prompt_scores(self, tokens: list[Token]) -> None:
         """None are asked for."""
 
+    def on_pooled(self, pooled: Pooled) -> None:
+        self.values = pooled.values
+
     def on_token(self, token: Token) -> bool:
         return True
 
     def on_finish(self, reason: Finish, error: Exception | None) -> None:
-        values, self.context.pooled = self.context.pooled, None
+        values, self.values = self.values, None
         if error is not None:
             self.sink(as_request_error(error))
         elif values is not None and not np.isfinite(values).all():

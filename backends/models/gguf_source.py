@@ -11,7 +11,8 @@ from gguf import PoolingType, TokenType
 from backends.contract.errors import StartupError
 from backends.models.families import is_bidirectional
 from backends.models.gguf_config import gguf_config
-from backends.models.retrieval import PoolingMode, Retrieval
+from backends.models.ops import PoolingMode
+from backends.models.retrieval import Retrieval
 from backends.models.source import ModelSource
 from backends.weights.gguf.checkpoint import GgufCheckpoint
 from backends.weights.gguf.keys import Keys, TensorNames

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from backends.contract.errors import StartupError
+from backends.models.ops import PoolingMode
 from backends.text.files import read_json
 from backends.weights.hub import module_folders
-
-PoolingMode = Literal["first", "last", "mean"]
 
 _MODES: dict[str, PoolingMode] = {
     **dict.fromkeys(("cls", "cls_token"), "first"),

@@ -32,8 +32,6 @@ class SequenceContext:
     media: Media | None = None
     # Where the second text of a pair starts, for a model that tells the two apart.
     second_segment: int | None = None
-    # The runner of a model that pools leaves its result here.
-    pooled: NDArray[np.float32] | None = None
     # Tokens that the model's files say it must never write.
     suppressed_ids: Collection[int] = ()
 

@@ -8,11 +8,12 @@ import gguf
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.families import DELTA, FAMILIES
 from tests.support.gguf_files import FACTORS, Type, finish
 from tests.support.models import AWKWARD_SIZES
+from tests.support.towers import SMALL_TOWERS, config_of
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -34,6 +35,15 @@ FOLDERS = {name: (*each, {}) for name, each in FAMILIES.items()} | {
     "bfloat16 activations": ("llama", WIDE, {"dtype": "bfloat16"}),
     "int8 cache": ("llama", WIDE, {"kv_cache_dtype": "int8"}),
 }
+# Each has its family and its image processor's config. Both scale the picture up and down.
+SEEING_FOLDERS = {
+    "idefics3 picture": (
+        "idefics3",
+        {"size": {"longest_edge": 44}, "max_image_size": {"longest_edge": 24}},
+    ),
+    "qwen3_vl picture": ("qwen3_vl", {"size": {"shortest_edge": 64, "longest_edge": 4000}}),
+}
+SMALL_PICTURE = {"size": [37, 83], "detail": "high", "before": [5, 6], "after": [7, 8, 9]}
 # Where the simple types have their float16 factors, as in `FACTORS`.
 _SIMPLE = {kind: {0: 1} for kind in (Type.Q8_0, Type.Q5_0, Type.Q4_0)}
 _SIMPLE |= {Type.Q4_1: {0: 1, 2: -7.5}, Type.Q5_1: {0: 1, 2: -15.5}, Type.MXFP4: {}}
@@ -61,7 +71,17 @@ def random_floats(name, shape):
 def write_folder(folder, family, settings, options):
     config = AutoConfig.for_model(family, **json.loads(json.dumps(AWKWARD_SIZES | settings)))
     kind = AutoModel if "task" in options else AutoModelForCausalLM
-    kind.from_config(config).save_pretrained(folder)
+    write_weights(folder, kind.from_config(config))
+
+
+def write_seeing_folder(folder, family, processor):
+    model = AutoModelForImageTextToText.from_config(config_of(family, SMALL_TOWERS[family]))
+    write_weights(folder, model)
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def write_weights(folder, model):
+    model.save_pretrained(folder)
     shapes = {name: each.shape for name, each in load_file(folder / "model.safetensors").items()}
     tensors = {name: torch.from_numpy(random_floats(name, shapes[name])) for name in shapes}
     save_file(
@@ -112,6 +132,9 @@ def write_models(root, tensor_types):
     for name, (family, settings, options) in FOLDERS.items():
         write_folder(root / name, family, settings, options)
         cases[name] = {"model": str(root / name), **options}
+    for name, (family, processor) in SEEING_FOLDERS.items():
+        write_seeing_folder(root / name, family, processor)
+        cases[name] = {"model": str(root / name), "picture": SMALL_PICTURE}
     for name in tensor_types:
         write_file(path := root / f"{name}.gguf", Type[name])
         cases[name] = {"model": str(path)}

@@ -18,7 +18,11 @@ from backends.runtime.sequence_context import SequenceContext
 from scheduler.cache.hashing import hash_full_blocks
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
-from tests.support.runs import Recorder
+from tests.support.runs import Recorder, run_to_end
+from scheduler.cache.hashing import hash_full_blocks
+from scheduler.policy import Scheduler
+from scheduler.sequence import Sequence
+from tests.golden.pictures import prompt_about
 
 SAMPLINGS = (
     SamplingParams(temperature=0),
@@ -29,11 +33,44 @@ SAMPLINGS = (
 PROMPTS = [[3 + (n * n * 31 + n * length) % 330 for n in range(length)] for length in (75, 20, 3)]
 
 
-def hashes_of(settings, instruction_set=None):
-    """Of the results, and of the blocks and states that a cache on disk would hold."""
-    options = LocalOptions(
+def options_of(settings, instruction_set):
+    return LocalOptions(
         **settings, skip_tokenizer_init=True, instruction_set=instruction_set, threads=1
     )
+
+
+def digest_of(value):
+    return sha256(json.dumps(value, allow_nan=False).encode()).hexdigest()[:16]
+
+
+def hashes_of(case, instruction_set=None):
+    settings = dict(case)
+    if "picture" in settings:
+        picture = settings.pop("picture")
+        return picture_hashes(options_of(settings, instruction_set), picture)
+    return text_hashes(options_of(settings, instruction_set))
+
+
+def picture_hashes(options, picture):
+    """Of a greedy reply's tokens and logprobs, and of the tower's features."""
+    source = open_source(options)
+    prompt, media = prompt_about(source, options, **picture)
+    loaded = load_on_cpu(source.decoder, options)
+    context = SequenceContext(
+        SamplingParams(temperature=0, max_tokens=8), 0, logprobs=5, media=media
+    )
+    with contextlib.closing(loaded.runner):
+        [reply] = run_to_end(loaded, [(prompt, context)])
+    assert all(token.id >= 0 for token in reply.tokens), "the logits are not finite"
+    features = b"".join(tile.values.tobytes() for tile in media.features)
+    return {
+        "results": digest_of([astuple(token) for token in reply.tokens]),
+        "features": sha256(features).hexdigest()[:16],
+    }
+
+
+def text_hashes(options):
+    """Of the results, and of the blocks and states that a cache on disk would hold."""
     source = open_source(options)
     loaded = load_on_cpu(source.decoder, options)
     scheduler, results = Scheduler(loaded.sizes.scheduler, release=loaded.runner.release), []
@@ -53,10 +90,10 @@ def hashes_of(settings, instruction_set=None):
         parts = pools if loaded.sizes.scheduler.enable_prefix_caching else {}
         cached = [digest + bytes(loaded.regions[each][pools[each].find(digest)]) for each in parts]
     tokens = [astuple(token) for each, _ in results for token in each.prompt_scores + each.tokens]
-    vectors = [context.pooled.tolist() for _, context in results if source.retrieval]
+    vectors = [each.pooled.tolist() for each, _ in results if source.retrieval]
     assert all(token[0] >= 0 for token in tokens), "the logits are not finite"
     return {
-        "results": sha256(json.dumps([tokens, vectors], allow_nan=False).encode()).hexdigest()[:16],
+        "results": digest_of([tokens, vectors]),
         "cache": sha256(b"".join(cached)).hexdigest()[:16],
     }
 

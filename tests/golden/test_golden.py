@@ -12,21 +12,27 @@ from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from backends.contract.fingerprint import ARITHMETIC_VERSIONS
 from backends.cpu.kernels.isa import ISAS, lacks_fma, supported_isas
 from backends.models.families import MODEL_TYPES
 from backends.runtime import cache_files
 from backends.weights.tensors import KERNEL_FORMATS
-from tests.golden.models import FOLDERS, write_models
+from tests.golden.models import FOLDERS, SEEING_FOLDERS, write_models
 from tests.golden.replay import hashes_of
+from tests.support.pictures import SMOL_VLM, SMOL_VLM_COMMIT
 
 ROOT = Path(__file__).parents[2]
 GOLDEN = json.loads((ROOT / "tests/golden/hashes.json").read_text())
-# A line is added for each new version. New cases are left out of the lines that came before them.
-SEALS = {(1, 1): (40, "39315d39062da44a")}
+# The hash of the first so many cases. A new version gets a line, and new cases a further seal.
+SEALS = {(1, 1): {40: "39315d39062da44a", 43: "?"}}
+REAL = "SmolVLM-256M-Instruct"
+RANDOM = {name: hashes for name, hashes in GOLDEN.items() if name != REAL}
+# Between them, these reach floats, both kinds of integer products, a recurrence and a tower.
+FEW = ("Q4_K", "Q8_0", "qwen3.5 moe", "qwen3_vl picture")
 # These only wrap or rename another family's language model.
-ALIASES = {"gemma4_unified", "idefics3", "mistral3", "qwen3_vl", "roberta"}
+ALIASES = {"gemma4_unified", "mistral3", "roberta"}
 
 pytestmark = pytest.mark.skipif(lacks_fma(), reason="this processor has an arithmetic of its own")
 
@@ -37,30 +43,62 @@ def folder(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="module")
+def real_case():
+    """The real model is asked what colour the circle is."""
+    path = snapshot_download(
+        SMOL_VLM, revision=SMOL_VLM_COMMIT, allow_patterns=["*.json", "model.safetensors"]
+    )
+    prompt = {"before": BEFORE, "after": AFTER}
+    picture = {"size": [240, 320], "detail": "low", **prompt}
+    return {"model": path, "max_model_len": 256, "picture": picture}
+
+
+def require(name):
+    if ISAS[name] not in supported_isas():
+        pytest.skip(f"this processor lacks {name}")
+
+
 def test_the_hashes_cannot_change_unless_a_version_does():
-    count, seal = SEALS[ARITHMETIC_VERSIONS["cpu"], cache_files.VERSION]
-    assert sha256(json.dumps([*GOLDEN.items()][:count]).encode()).hexdigest()[:16] == seal
+    seals = SEALS[ARITHMETIC_VERSIONS["cpu"], cache_files.VERSION]
+    assert len(GOLDEN) in seals
+    for count, seal in seals.items():
+        assert sha256(json.dumps([*GOLDEN.items()][:count]).encode()).hexdigest()[:16] == seal
 
 
 def test_every_family_and_tensor_type_has_a_hash():
-    families = {each.removesuffix("_text").replace("-", "_") for each, *_ in FOLDERS.values()}
+    cases = [*FOLDERS.values(), *SEEING_FOLDERS.values()]
+    families = {family.removesuffix("_text").replace("-", "_") for family, *_ in cases}
     assert families == set(MODEL_TYPES) - ALIASES
-    assert GOLDEN.keys() == {*FOLDERS, *KERNEL_FORMATS}
+    assert GOLDEN.keys() == {*FOLDERS, *SEEING_FOLDERS, *KERNEL_FORMATS, REAL}
     assert len({each["results"] for each in GOLDEN.values()}) >= len(GOLDEN) - 2
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(n, marks=() if n == supported_isas()[0].name else pytest.mark.slow)
-        for n in ISAS
-    ],
-)
+BEST = supported_isas()[0].name
+SLOW_BUT_THE_BEST = [
+    pytest.param(name, marks=() if name == BEST else pytest.mark.slow) for name in ISAS
+]
+
+
+@pytest.mark.parametrize("name", SLOW_BUT_THE_BEST)
 def test_an_instruction_set_gives_the_golden_bits(folder, name):
-    if ISAS[name] not in supported_isas():
-        pytest.skip(f"this processor lacks {name}")
+    require(name)
     cases = json.loads((folder / "cases.json").read_text())
-    assert {case: hashes_of(settings, name) for case, settings in cases.items()} == GOLDEN
+    assert {case: hashes_of(settings, name) for case, settings in cases.items()} == RANDOM
+
+
+@pytest.mark.parametrize("name", [name for name in ISAS if name != BEST])
+def test_every_instruction_set_gives_the_golden_bits_of_a_few(folder, name):
+    require(name)
+    cases = json.loads((folder / "cases.json").read_text())
+    for case in FEW:
+        assert hashes_of(cases[case], name) == GOLDEN[case], case
+
+
+@pytest.mark.parametrize("name", SLOW_BUT_THE_BEST)
+def test_a_real_model_gives_the_golden_bits_about_a_picture(real_case, name):
+    require(name)
+    assert hashes_of(real_case, name) == GOLDEN[REAL]
 
 
 @pytest.mark.arm
@@ -69,7 +107,15 @@ def test_an_instruction_set_gives_the_golden_bits(folder, name):
     ("processor", "features", "name"),
     [("neoverse-n1", "+neon,+dotprod", "neon-dotprod"), ("cortex-a72", "+neon", "portable")],
 )
-def test_arm_gives_the_golden_bits(folder, processor, features, name):
+@pytest.mark.parametrize("weights", ["random", "real"])
+def test_arm_gives_the_golden_bits(request, tmp_path, weights, processor, features, name):
+    if weights == "random":
+        cases = request.getfixturevalue("folder") / "cases.json"
+        expected = RANDOM
+    else:
+        cases = tmp_path / "cases.json"
+        cases.write_text(json.dumps({REAL: request.getfixturevalue("real_case")}))
+        expected = {REAL: GOLDEN[REAL]}
     arm = ROOT / ".venv/arm"
     environment = {
         "PATH": os.environ["PATH"],
@@ -81,7 +127,7 @@ def test_arm_gives_the_golden_bits(folder, processor, features, name):
         "OPENBLAS_NUM_THREADS": "1",
     }
     python = ["qemu-aarch64", "-cpu", processor, "-L", arm / "root", arm / "root/usr/bin/python3"]
-    command = [*python, "-m", "tests.golden.replay", folder / "cases.json"]
+    command = [*python, "-m", "tests.golden.replay", cases]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=5400)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {"instruction_set": name, "hashes": GOLDEN}
+    assert json.loads(done.stdout) == {"instruction_set": name, "hashes": expected}

@@ -7,6 +7,7 @@ import av
 from PIL import Image, ImageDraw, ImageFont
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOL_VLM_COMMIT = "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 
 
 def disc(colour, size=(320, 240)):

@@ -10,7 +10,7 @@ from backends.runtime.loaded import LoadedRunner
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish, Sequence
-from scheduler.step import Token
+from scheduler.step import Pooled, Token
 
 
 class Recorder:
@@ -19,12 +19,16 @@ class Recorder:
     def __init__(self) -> None:
         self.prompt_scores: list[Token] = []
         self.tokens: list[Token] = []
+        self.pooled: Any = None
 
     def on_admitted(self, cached_tokens: int) -> None:
         pass
 
     def on_prompt_scores(self, tokens: list[Token]) -> None:
         self.prompt_scores += tokens
+
+    def on_pooled(self, pooled: Pooled) -> None:
+        self.pooled = pooled.values
 
     def on_token(self, token: Token) -> bool:
         self.tokens.append(token)

@@ -15,7 +15,8 @@ from backends.cpu.kernels.memory import float32s, int64s, read, share
 from backends.cpu.kernels.pages import pages_of
 from backends.cpu.kernels.rope import finish_query, rotate_head, write_page
 from backends.cpu.kernels.rowset import row_count
-from backends.cpu.kernels.workspace import FACTORS_AT, PAGE_TOKENS, SCORES_AT
+from backends.cpu.kernels.workspace import FACTORS_AT, SCORES_AT
+from scheduler.config import BLOCK_SIZE
 
 
 class FullAttentionArguments(NamedTuple):
@@ -46,8 +47,8 @@ def fill_pages(variant: Variant) -> Kernel:
         a = read(FullAttentionArguments, arguments)
         rows = row_count(a.rowset)
         start, stop = share(a.page_count, task, tasks)
-        for row in range(start * PAGE_TOKENS, stop * PAGE_TOKENS):
-            page_number, position = divmod(row, PAGE_TOKENS)
+        for row in range(start * BLOCK_SIZE, stop * BLOCK_SIZE):
+            page_number, position = divmod(row, BLOCK_SIZE)
             for head in range(a.heads):
                 page = a.pages + (head * a.page_count + page_number) * page_bytes
                 if row >= rows:

@@ -13,6 +13,7 @@ from backends.cpu.program import Cost
 from backends.cpu.rows import Rows, fixed_rowset
 from backends.models import ops
 from scheduler.arithmetic import ceil_div
+from scheduler.config import BLOCK_SIZE
 
 _PRODUCTS_PER_NS = 50
 
@@ -29,7 +30,7 @@ def attend(
     keys = r.writable(op.keys, keys)
     rowset = queries.rowset
     variant = Variant(r.isa, head_dim=op.head_dim, form=str(op.head_dim // 2))
-    page_count = ceil_div(rowset.capacity, workspace.PAGE_TOKENS)
+    page_count = ceil_div(rowset.capacity, BLOCK_SIZE)
     page_bytes = pages_of(op.head_dim, variant.cache_bits).page_bytes
     pages = r.program.buffer(op.heads * page_count * page_bytes)
     output = r.new(op.width, rowset, fills_padding=False)

@@ -6,7 +6,7 @@ has no meaning, such as a sum of two widths, raises `ValueError` where it is wri
 """
 
 from backends.models.ops.attention import Attention, HeadNorms, QueryGrowth, SharedAttention, Sinks
-from backends.models.ops.base import Add, Op, Select, Shape, SumOverRanks
+from backends.models.ops.base import Add, Op, PoolingMode, Select, Shape, SumOverRanks
 from backends.models.ops.encoding import FullAttention, Input, MergeRows
 from backends.models.ops.products import Combine, Dispatch, Linear
 from backends.models.ops.recurrent import Convolve, DeltaRule, Recurrent
@@ -49,6 +49,7 @@ __all__ = [
     "MergeRows",
     "Norm",
     "Op",
+    "PoolingMode",
     "QueryGrowth",
     "Recurrent",
     "Scale",

@@ -10,6 +10,8 @@ from typing import Any, Literal, Self
 from backends.models.matrix import Matrix
 from backends.weights.tensors import StoredTensor
 
+PoolingMode = Literal["first", "last", "mean"]
+
 _serials = itertools.count()
 
 
@@ -82,7 +84,7 @@ class Select(Op):
 
     source: Op
     # If set, each prompt gives one row instead, and the decoder's result is no logits.
-    pooling: Literal["first", "last", "mean"] | None = None
+    pooling: PoolingMode | None = None
 
     def _shape(self) -> Shape:
         self._require(not self.source.rows, "one row for each token")

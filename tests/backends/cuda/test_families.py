@@ -110,8 +110,7 @@ if not INTERPRETED:
 
 def pooled(loaded, prompts, **context):
     requests = [request(ids, context=context) for ids in prompts]
-    run_to_end(loaded, requests)
-    return np.array([context.pooled for _, context in requests])
+    return np.array([result.pooled for result in run_to_end(loaded, requests)])
 
 
 @pytest.mark.parametrize("family", ENCODERS)
