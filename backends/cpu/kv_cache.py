@@ -46,7 +46,7 @@ def _item_bytes(specs: list[CacheSpec], bits: int) -> int:
 
 
 def cache_costs(decoder: Decoder, longest_window: int, bits: int) -> CacheCosts:
-    layout = CacheLayout(decoder.each(Stateful), longest_window)
+    layout = CacheLayout(decoder.ops_of_type(Stateful), longest_window)
     return layout.costs(lambda specs: _item_bytes(specs, bits))
 
 
@@ -55,7 +55,7 @@ class KvCache:
 
     def __init__(self, decoder: Decoder, config: SchedulerConfig, bits: int, arena: Arena) -> None:
         self.bits = bits
-        self.layout = CacheLayout.for_config(decoder.each(Stateful), config)
+        self.layout = CacheLayout.for_config(decoder.ops_of_type(Stateful), config)
         self.places: dict[Stateful, LayerPlace] = {}
         self.regions: dict[str, Region] = {}
         for kind, count in config.cache_groups.items():

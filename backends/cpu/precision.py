@@ -59,7 +59,7 @@ def choose_precision(decoder: Decoder, options: LocalOptions, isa: Isa) -> Preci
             + ", ".join(sorted(formats))
         )
     cache_bits = choose_cache_bits(options)
-    for layer in decoder.each(Attention):
+    for layer in decoder.ops_of_type(Attention):
         if cache_bits == 8 and layer.head_dim % ROW_LANES:
             raise StartupError(
                 f"kv_cache_dtype int8 needs heads whose size is a multiple of {ROW_LANES}, "

@@ -28,7 +28,7 @@ def _layer_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
 
 
 def cache_costs(decoder: Decoder, longest_window: int, dtype: torch.dtype) -> CacheCosts:
-    layout = CacheLayout(decoder.each(Stateful), longest_window)
+    layout = CacheLayout(decoder.ops_of_type(Stateful), longest_window)
     return layout.costs(lambda specs: sum(_layer_bytes(spec, dtype) for spec in specs))
 
 
@@ -40,7 +40,7 @@ class KvCache:
     ) -> None:
         self._dtype = dtype
         self._device = device
-        self.layout = CacheLayout.for_config(decoder.each(Stateful), config)
+        self.layout = CacheLayout.for_config(decoder.ops_of_type(Stateful), config)
         # An attention layer's keys, and its values.
         self.pages: dict[Stateful, tuple[torch.Tensor, ...]] = {}
         self.states: dict[Stateful, torch.Tensor] = {}

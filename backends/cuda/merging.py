@@ -19,7 +19,7 @@ class Products(Op):
     parts: tuple[Matrix, ...]
 
     def _shape(self) -> Shape:
-        return sum(matrix.outputs for matrix in self.parts), self.source.rows
+        return sum(matrix.outputs for matrix in self.parts), self.source.row_origin
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -34,7 +34,7 @@ class Part(Op):
     index: int
 
     def _shape(self) -> Shape:
-        return self.source.matrices[self.index].outputs, self.source.rows
+        return self.source.matrices[self.index].outputs, self.source.row_origin
 
     @property
     def start(self) -> int:
@@ -43,12 +43,12 @@ class Part(Op):
 
 def merge_products(graph: AnyGraph) -> AnyGraph:
     """Replace the `Linear` ops that read the same rows by one `Products`, and a `Part` for each."""
-    group_of = {op: group for group in _mergeable_groups(graph.each(Linear)) for op in group}
+    group_of = {op: group for group in _mergeable_groups(graph.ops_of_type(Linear)) for op in group}
     merged: dict[Op, Products] = {}
 
     def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
         if not isinstance(op, Linear) or op not in group_of:
-            return op.on(inputs)
+            return op.with_inputs(inputs)
         group = group_of[op]
         first = group[0]
         if op is first:

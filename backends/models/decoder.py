@@ -10,16 +10,16 @@ from backends.models.ops import Attention, FullAttention, MergeRows, Op, Select
 
 
 class Decoder(Graph):
-    """It runs in the scheduler's steps, on the tokens of many sequences at once.
+    """A graph that runs in the scheduler's steps, on the tokens of many sequences at once.
 
     Its output `hidden` has a row for each token. The other output has a row for each row that its
     `Select` picks, and is `logits`, or `pooled` for a model that embeds or reranks.
     """
 
     def __init__(self, result: Op, context_length: int) -> None:
-        if len(result.rows) != 1 or not isinstance(result.rows[0], Select):
+        if len(result.row_origin) != 1 or not isinstance(result.row_origin[0], Select):
             raise ValueError("a decoder's result has one row for each row of a Select")
-        self.selection = result.rows[0]
+        self.selection = result.row_origin[0]
         self.result = result
         self.context_length = context_length
         self._result_name = "pooled" if self.selection.pooling else "logits"
@@ -32,11 +32,13 @@ class Decoder(Graph):
 
     @property
     def vocabulary(self) -> int:
+        """The width of the result: of the logits, or of a pooled vector."""
         return self.result.width
 
     @property
     def needs_whole_prompts(self) -> bool:
-        sees_ahead = not all(op.causal for op in self.each(Attention))
+        """Whether a prompt must be computed in one step."""
+        sees_ahead = not all(op.causal for op in self.ops_of_type(Attention))
         return sees_ahead or self.selection.pooling in ("first", "mean")
 
     def _with_outputs(self, outputs: Mapping[str, Op]) -> Self:

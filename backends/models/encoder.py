@@ -17,7 +17,7 @@ NamedRows: TypeAlias = Mapping[str, NDArray[np.float32]]
 
 
 class Encoder(Graph):
-    """It sees all of an item's rows in one run, and keeps nothing between runs."""
+    """A graph that sees all of an item's rows in one run, and keeps nothing between runs."""
 
     def __init__(self, outputs: Mapping[str, Op]) -> None:
         super().__init__(outputs)
@@ -27,25 +27,25 @@ class Encoder(Graph):
             if isinstance(op, Stateful | ApplyFeatures | Select):
                 raise ValueError(f"{type(op).__name__} needs the sequences of a decoder")
         for output in outputs.values():
-            if not all(isinstance(op, MergeRows) for op in output.rows):
+            if not all(isinstance(op, MergeRows) for op in output.row_origin):
                 raise ValueError("an encoder's outputs cannot be dispatched rows")
 
     @property
     def least_rows(self) -> int:
         """The fewest rows that a run can have. Every run has a multiple of them."""
-        merged = [op.input_rows_per_row for op in self.each(MergeRows)]
+        merged = [op.input_rows_per_row for op in self.ops_of_type(MergeRows)]
         return math.lcm(*merged)
 
     def blank_inputs(self) -> NamedRows:
         """Return the smallest inputs that the graph takes, filled with zeros."""
         rows = self.least_rows
-        return {op.name: np.zeros((rows, op.width), np.float32) for op in self.each(Input)}
+        return {op.name: np.zeros((rows, op.width), np.float32) for op in self.ops_of_type(Input)}
 
     def count_rows(self, inputs: NamedRows) -> int:
         """Return the number of rows in a run's inputs, or raise if they do not fit the graph."""
         count = len(next(iter(inputs.values())))
         given = {name: rows.shape for name, rows in inputs.items()}
-        expected = {op.name: (count, op.width) for op in self.each(Input)}
+        expected = {op.name: (count, op.width) for op in self.ops_of_type(Input)}
         if given != expected:
             raise ValueError(f"the encoder takes {expected}, not {given}")
         if not count or count % self.least_rows:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class GgufLayout:
+    """How a family's GGUF files differ from its transformers checkpoints."""
+
     architecture: str
     # Settings of the transformers config, beyond those that every architecture has.
     settings: Callable[[Keys], dict[str, Any]] = lambda keys: {}
@@ -33,6 +35,8 @@ class GgufLayout:
 
 @dataclass(frozen=True)
 class RerankPrompt:
+    """The prompt that a language model was trained to rerank with."""
+
     # With the fields instruction, query and document.
     text: str
     default_instruction: str
@@ -42,7 +46,7 @@ class RerankPrompt:
 class VisionSupport:
     """How a family takes pictures."""
 
-    # From the whole model's config. Its outputs are the levels of features, in order.
+    # Takes the whole model's config. The tower's outputs are the levels of features, in order.
     build_tower: Callable[[Any, Weights], Encoder]
     # What prepares the tower's inputs, as `module:Class` within `vision/processors`.
     processor: str
@@ -52,27 +56,28 @@ class VisionSupport:
 
 @dataclass(frozen=True)
 class Family:
-    # From a transformers config. It raises `UnsupportedModelError` for settings that it lacks.
+    """All that tidemill knows about one `model_type`."""
+
+    # Builds the decoder from a transformers config, or raises `UnsupportedModelError`.
     build: Callable[[Any, Weights], Decoder]
     gguf: GgufLayout | None = None
     vision: VisionSupport | None = None
     # Such a family pools and cannot generate. It has none of the decoders' settings but the sizes.
     is_bidirectional: bool = False
-    # For its rerankers whose files have no template that writes one.
+    # For its rerankers whose files have no chat template that writes a prompt.
     rerank_prompt: RerankPrompt | None = None
 
 
 def text_config(config: Any) -> Any:
-    """The config of the language model, which a vision model wraps."""
+    """Return the config of the language model, which a vision model's config wraps."""
     if getattr(config, "text_config", None) is None:
         return config
     text = copy.copy(config.text_config)
-    text.tie_word_embeddings = config.tie_word_embeddings or getattr(
-        text, "tie_word_embeddings", False
-    )
+    is_tied_inside = getattr(text, "tie_word_embeddings", False)
+    text.tie_word_embeddings = config.tie_word_embeddings or is_tied_inside
     return text
 
 
 def less_one(tensor: StoredTensor) -> StoredTensor:
-    """Where transformers adds one to a norm's weight, a GGUF file has it added already."""
+    """Take back the one that a GGUF file has added to a norm's weight."""
     return from_floats(tensor.floats() - 1)

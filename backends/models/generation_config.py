@@ -41,28 +41,33 @@ _NEUTRAL: dict[str, Any] = {
 
 
 def check_generation_config(config: Mapping[str, Any]) -> None:
+    """Refuse a config that asks for anything that changes answers and that we lack."""
     for key, neutral in _NEUTRAL.items():
         if config.get(key) not in (None, neutral):
             raise _unsupported(key, config[key])
     limit = config.get("max_new_tokens")
     if limit is not None and not (isinstance(limit, int) and limit > 0):
         raise _unsupported("max_new_tokens", limit)
-    suppressed_tokens(config)
+    suppressed_tokens(config)  # Raises if they are malformed.
 
 
 def suppressed_tokens(config: Mapping[str, Any]) -> frozenset[int]:
-    """The tokens that the model must never write."""
+    """Return the tokens that the model must never write."""
     tokens = config.get("suppress_tokens") or []
     if not _are_ids(tokens):
         raise _unsupported("suppress_tokens", tokens)
     words = config.get("bad_words_ids") or []
-    if not isinstance(words, list) or not all(_are_ids(each) and len(each) == 1 for each in words):
+    if not isinstance(words, list) or not all(map(_is_one_token, words)):
         raise _unsupported("bad_words_ids", words)
     return frozenset([*tokens, *(token for [token] in words)])
 
 
+def _is_one_token(word: Any) -> bool:
+    return _are_ids(word) and len(word) == 1
+
+
 def _are_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(each, int) for each in value)
+    return isinstance(value, list) and all(isinstance(token, int) for token in value)
 
 
 def _unsupported(key: str, value: Any) -> StartupError:

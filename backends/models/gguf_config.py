@@ -12,12 +12,14 @@ from backends.weights.gguf.keys import Keys
 
 
 def gguf_config(keys: Keys) -> tuple[Any, GgufLayout]:
+    """Return a file's config, and the layout of its family."""
     from transformers import AutoConfig
 
-    path, (model_type, layout) = keys.file.path, _family(keys)
-    settings = size_settings(keys) | (
-        {} if is_bidirectional(model_type) else decoder_settings(keys)
-    )
+    path = keys.file.path
+    model_type, layout = _family(keys)
+    settings = size_settings(keys)
+    if not is_bidirectional(model_type):
+        settings |= decoder_settings(keys)
     settings |= layout.settings(keys)
     if "num_experts" not in settings and keys.optional("expert_count", int):
         raise StartupError(f"{path} is a {keys.architecture} with experts, which is not supported")
@@ -29,8 +31,11 @@ def gguf_config(keys: Keys) -> tuple[Any, GgufLayout]:
 
 
 def _family(keys: Keys) -> tuple[str, GgufLayout]:
-    layouts = ((name, family_of(name).gguf) for name in MODEL_TYPES)
-    known = {layout.architecture: (name, layout) for name, layout in layouts if layout}
+    known = {}
+    for model_type in MODEL_TYPES:
+        layout = family_of(model_type).gguf
+        if layout:
+            known[layout.architecture] = (model_type, layout)
     if keys.architecture not in known:
         raise StartupError(
             f"{keys.file.path} has the architecture {keys.architecture!r}; "

@@ -18,27 +18,34 @@ _YARN = {
 
 
 def size_settings(keys: Keys) -> dict[str, Any]:
+    """Return the sizes that every architecture has."""
     file = keys.file
-    if (embedding := file.tensors.get("token_embd.weight")) is None:
+    embedding = file.tensors.get("token_embd.weight")
+    if embedding is None:
         raise StartupError(f"{file.path} has no weights: it lacks token_embd.weight")
-    width, heads = keys.size("embedding_length"), max(1, *keys.sizes("attention.head_count"))
+    width = keys.size("embedding_length")
+    heads = _head_count(keys)
     has_mlp = keys.optional("feed_forward_length", object) or not keys.optional("expert_count", int)
+    tokens = file.optional("tokenizer.ggml.tokens", list)
+    labels = keys.optional("classifier.output_labels", list)
     return {
-        "vocab_size": len(file.optional("tokenizer.ggml.tokens", list) or ()) or embedding.shape[0],
+        "vocab_size": len(tokens) if tokens else embedding.shape[0],
         "max_position_embeddings": keys.size("context_length"),
         "num_hidden_layers": keys.layers,
         "hidden_size": width,
         "intermediate_size": keys.sizes("feed_forward_length")[0] if has_mlp else width,
         "num_attention_heads": heads,
-        "num_labels": len(keys.optional("classifier.output_labels", list) or [""]),
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        "num_labels": len(labels) if labels else 1,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
     }
 
 
 def decoder_settings(keys: Keys) -> dict[str, Any]:
-    heads = max(1, *keys.sizes("attention.head_count"))
+    """Return the settings that every causal architecture has."""
     return window_settings(keys) | {
-        "num_key_value_heads": max(keys.sizes("attention.head_count_kv", heads)),
+        "num_key_value_heads": max(keys.sizes("attention.head_count_kv", _head_count(keys))),
         "head_dim": head_dim(keys),
         "rms_norm_eps": keys.required("attention.layer_norm_rms_epsilon", float),
         "rope_parameters": rope_settings(keys),
@@ -47,49 +54,72 @@ def decoder_settings(keys: Keys) -> dict[str, Any]:
     }
 
 
+def _head_count(keys: Keys) -> int:
+    """Return the most heads of any layer. A recurrent layer has none."""
+    return max(1, *keys.sizes("attention.head_count"))
+
+
 def head_dim(keys: Keys) -> int:
-    even_share = keys.size("embedding_length") // max(1, *keys.sizes("attention.head_count"))
-    return keys.size("attention.key_length", even_share, largest=4096)
+    default = keys.size("embedding_length") // _head_count(keys)
+    return keys.size("attention.key_length", default, largest=4096)
 
 
 def rope_settings(keys: Keys) -> dict[str, Any]:
+    """Return a config's `rope_parameters`."""
     rope = {"rope_type": "default", "rope_theta": keys.optional("rope.freq_base", float) or 1e4}
     whole = head_dim(keys)
-    turned = keys.size("rope.dimension_count", whole, largest=whole)
+    rotary_dim = keys.size("rope.dimension_count", whole, largest=whole)
     # A little over, since transformers rounds the product down.
-    rope["partial_rotary_factor"] = min(1.0, (turned + 0.01) / whole)
+    rope["partial_rotary_factor"] = min(1.0, (rotary_dim + 0.01) / whole)
     kind = keys.optional("rope.scaling.type", str) or "linear"
-    factor = keys.optional("rope.scaling.factor", float) or keys.optional(
-        "rope.scale_linear", float
-    )
+    factor = keys.optional("rope.scaling.factor", float)
+    if not factor:
+        factor = keys.optional("rope.scale_linear", float)
     if kind == "none" or not factor:
         return rope
     if kind == "yarn":
-        rope["original_max_position_embeddings"] = original_length(keys)
-        given = {ours: keys.optional(f"rope.scaling.{key}", float) for key, ours in _YARN.items()}
-        rope |= {name: value for name, value in given.items() if value}
-        rope |= {"mscale": 1.0} if given["mscale_all_dim"] else {}
+        rope |= _yarn_settings(keys)
     return rope | {"rope_type": kind, "factor": factor}
 
 
+def _yarn_settings(keys: Keys) -> dict[str, Any]:
+    settings: dict[str, Any] = {"original_max_position_embeddings": original_length(keys)}
+    for key, name in _YARN.items():
+        value = keys.optional(f"rope.scaling.{key}", float)
+        if value:
+            settings[name] = value
+    if "mscale_all_dim" in settings:
+        settings["mscale"] = 1.0
+    return settings
+
+
 def original_length(keys: Keys) -> int:
+    """Return the context length that the model had before its rope was scaled."""
     return keys.size("rope.scaling.original_context_length", keys.size("context_length"))
 
 
 def window_settings(keys: Keys, period: int = 0) -> dict[str, Any]:
-    """Unless the file says which layers slide, the last of each `period` sees everything."""
-    window = keys.optional("attention.sliding_window", int)
-    name = "attention.sliding_window_pattern"
-    if isinstance(pattern := keys.optional(name, object), list):
-        sliding = keys.sizes(name)
+    """Return which layers have a sliding window, and its size.
+
+    Unless the file says otherwise, the last layer of each `period` sees everything.
+    """
+    has_window = keys.optional("attention.sliding_window", int)
+    pattern_key = "attention.sliding_window_pattern"
+    pattern = keys.optional(pattern_key, object)
+    if isinstance(pattern, list):
+        slides = [bool(flag) for flag in keys.sizes(pattern_key)]
     else:
-        period = keys.size(name) if pattern else period
-        sliding = [not period or (index + 1) % period for index in range(keys.layers)]
-    kinds = ["sliding_attention" if window and each else "full_attention" for each in sliding]
-    if not window:
+        if pattern:
+            period = keys.size(pattern_key)
+        slides = [period == 0 or (index + 1) % period != 0 for index in range(keys.layers)]
+    if not has_window:
+        kinds = ["full_attention"] * len(slides)
         return {"layer_types": kinds, "sliding_window": None} if period else {}
-    size = keys.size("attention.sliding_window")
-    return {"layer_types": kinds, "sliding_window": size, "use_sliding_window": True}
+    return {
+        "layer_types": ["sliding_attention" if flag else "full_attention" for flag in slides],
+        "sliding_window": keys.size("attention.sliding_window"),
+        "use_sliding_window": True,
+    }
 
 
 def expert_settings(keys: Keys) -> dict[str, Any]:
@@ -101,6 +131,8 @@ def expert_settings(keys: Keys) -> dict[str, Any]:
 
 
 def bias_settings(keys: Keys) -> dict[str, Any]:
+    """Return which layers have biases. Only the tensors tell."""
+
     def has(ending: str) -> bool:
         return any(name.endswith(ending) for name in keys.file.tensors)
 

@@ -24,8 +24,15 @@ from backends.weights.open_files import OpenFiles
 _END_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
 # These end a turn in some models, and are plain text or a mere separator in others.
 _MAY_END_A_TURN = (
-    *("<|end|>", "<|return|>", "<|call|>", "</s>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
-    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "</s>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
 )
 _POOLINGS: dict[int, PoolingMode] = {
     PoolingType.MEAN: "mean",
@@ -48,31 +55,28 @@ _SAMPLING = {
 def open_gguf(
     path: Path, *, with_tokenizer: bool, task: str = "auto", opened: OpenFiles | None = None
 ) -> ModelSource:
+    """Read a file's metadata, and none of its weights."""
     file = read_gguf(path, opened)
-    config, layout = gguf_config(keys := Keys(file))
+    keys = Keys(file)
+    config, layout = gguf_config(keys)
+    generation_config = _generation_config(file)
+    tokenizer = None
+    if with_tokenizer:
+        tokenizer = gguf_tokenizer(file, strips_after_special=layout.strips_after_special)
     # Without the metadata, whose vocabulary would stay in memory for as long as this does.
     tensors = GgufFile(file.path, {}, file.tensors)
+    names = TensorNames(keys, layout.renamed)
+    open_weights = partial(GgufCheckpoint, tensors, names, partial(layout.restore, config))
+    retrieval = None
+    if task != "generate":
+        retrieval = _retrieval(keys, task, is_bidirectional(config.model_type))
     return ModelSource(
-        path,
-        config,
-        _generation_config(file),
-        gguf_tokenizer(file, strips_after_special=layout.strips_after_special)
-        if with_tokenizer
-        else None,
-        partial(
-            GgufCheckpoint,
-            tensors,
-            TensorNames(keys, layout.renamed),
-            partial(layout.restore, config),
-        ),
-        retrieval=None
-        if task == "generate"
-        else _retrieval(keys, task, is_bidirectional(config.model_type)),
+        path, config, generation_config, tokenizer, open_weights, retrieval=retrieval
     )
 
 
 def _retrieval(keys: Keys, task: str, is_encoder: bool) -> Retrieval | None:
-    """No key says whether to normalise; llama.cpp and Ollama always do."""
+    """Return how the file's model embeds or reranks, or None if it generates."""
     kind = keys.optional("pooling_type", int) or PoolingType.NONE
     if "cls.output.weight" in keys.file.tensors:
         return Retrieval("rerank", "first" if is_encoder else "last")
@@ -80,34 +84,36 @@ def _retrieval(keys: Keys, task: str, is_encoder: bool) -> Retrieval | None:
         raise StartupError(f"{keys.file.path} cannot rerank: it lacks the tensor cls.output.weight")
     if kind not in (PoolingType.NONE, *_POOLINGS):
         raise StartupError(f"{keys.file.path} has the unknown pooling_type {kind}")
-    if not (kind or is_encoder or task == "embed"):
+    if kind == PoolingType.NONE and not is_encoder and task != "embed":
         return None
     usual: PoolingMode = "mean" if is_encoder else "last"
+    # No key says whether to normalise; llama.cpp and Ollama always do.
     return Retrieval("embed", _POOLINGS.get(kind, usual), normalises=True)
 
 
 def _end_tokens(file: GgufFile) -> list[int]:
-    named = (
+    """Return the tokens that end a reply: those that keys name, and those known by their text."""
+    named = [
         file.optional(f"tokenizer.ggml.{name}_token_id", int) for name in ("eos", "eot", "eom")
-    )
-    tokens = file.optional("tokenizer.ggml.tokens", list) or []
+    ]
+    ends = [token for token in named if token is not None]
+    texts = file.optional("tokenizer.ggml.tokens", list) or []
     types = dict(enumerate(file.optional("tokenizer.ggml.token_type", list) or ()))
     template = file.optional("tokenizer.chat_template", str) or ""
     # gpt-oss ends each message of a turn with <|end|>, and the turn itself with <|return|>.
-    separator = "<|end|>" if "<|return|>" in tokens else None
-
-    def ends_a_turn(token: int, text: str) -> bool:
-        is_marker = types.get(token) == TokenType.CONTROL or text in template
-        return text in _END_OF_TURN or (text != separator and is_marker)
-
-    known = (*_END_OF_TURN, *_MAY_END_A_TURN)
-    found = (at for at, text in enumerate(tokens) if text in known and ends_a_turn(at, text))
-    return [token for token in (*named, *found) if token is not None]
+    separator = "<|end|>" if "<|return|>" in texts else None
+    for token, text in enumerate(texts):
+        if text in _END_OF_TURN:
+            ends.append(token)
+        elif text in _MAY_END_A_TURN and text != separator:
+            is_marker = types.get(token) == TokenType.CONTROL or text in template
+            if is_marker:
+                ends.append(token)
+    return ends
 
 
 def _generation_config(file: GgufFile) -> dict[str, Any]:
-    given = {ours: file.metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
-    given["suppress_tokens"] = file.optional("tokenizer.ggml.suppress_tokens", list)
-    return {"eos_token_id": _end_tokens(file)} | {
-        key: value for key, value in given.items() if value is not None
-    }
+    config = {name: file.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    config["suppress_tokens"] = file.optional("tokenizer.ggml.suppress_tokens", list)
+    config["eos_token_id"] = _end_tokens(file)
+    return {name: value for name, value in config.items() if value is not None}

@@ -48,7 +48,7 @@ class Graph:
         by_identity = {id(tensor): tensor for op in self.ops for tensor in op.tensors}
         return list(by_identity.values())
 
-    def each(self, kind: type[AnyOp]) -> list[AnyOp]:
+    def ops_of_type(self, kind: type[AnyOp]) -> list[AnyOp]:
         """Return the ops of one type, in order."""
         return [op for op in self.ops if isinstance(op, kind)]
 

@@ -1,4 +1,4 @@
-"""A weight matrix, and how it is shared out among tensor-parallel ranks."""
+"""A weight matrix, and the axes along which tensor-parallel ranks split it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from backends.weights.tensors import StoredTensor
 
 @dataclass(frozen=True)
 class Heads:
-    """Each rank takes as many KV heads, together with their query heads."""
+    """An axis of attention heads. Each rank takes as many KV heads, with their query heads."""
 
     heads: int
     kv_heads: int
@@ -17,7 +17,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class Channels:
-    """Ranks take shares as even as the weights' blocks allow. Equal values are cut alike."""
+    """An axis that ranks split as evenly as the weights' blocks allow. Equal axes split alike."""
 
     name: str
     width: int
@@ -28,8 +28,10 @@ Axis = Heads | Channels
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """[outputs, inputs], or a stack of those with one for each expert. Without an axis, every
-    rank has all of it. With `inputs_by`, a rank's product is one part of a sum."""
+    """Weights of [outputs, inputs], or a stack of those with one for each expert.
+
+    Without an axis, every rank has all of it. With `inputs_by`, a rank's product is a partial sum.
+    """
 
     # Unique in its graph: the module's name in transformers, such as `model.layers.0.mlp.up_proj`.
     # A part of a stored matrix adds its own name, as in `...self_attn.qkv_proj[q_proj]`.

@@ -1,5 +1,8 @@
-"""Functions that give the same bits on every machine, which those of the C library, NumPy and
-torch do not. They rest on decimal arithmetic, or on operations that IEEE 754 fixes."""
+"""Functions that give the same bits on every machine.
+
+Those of the C library, NumPy and torch do not. These rest on decimal arithmetic, or on operations
+that IEEE 754 fixes.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,9 @@ _QUARTER_TURN = tuple(
     map(float.fromhex, ("0x1.921fb5p0", "0x1.110b46p-26", "0x1.1a62633145c07p-54"))
 )
 _SERIES_TERMS = 9
+# In each quadrant.
+_COS_SIGNS = np.array([1, -1, -1, 1])
+_SIN_SIGNS = np.array([1, 1, -1, -1])
 
 
 def log(value: float) -> float:
@@ -35,25 +41,32 @@ def inverse_root(value: float) -> float:
     return 1 / math.sqrt(value)
 
 
-def each(function: Callable[[float], float], values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """For short vectors."""
+def elementwise(
+    function: Callable[[float], float], values: NDArray[np.float32]
+) -> NDArray[np.float32]:
+    """Apply one of this module's functions to each value. It is too slow for long vectors."""
     return np.array(list(map(function, values.tolist())), np.float32)
 
 
 def cos_and_sin(angles: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Of angles below 2**27."""
-    quarters, rest = np.rint(angles * (2 / math.pi)), angles
+    """Return the cosines and the sines of angles below 2**27."""
+    quarter_turns = np.rint(angles * (2 / math.pi))
+    rest = angles
     for part in _QUARTER_TURN:
-        rest = rest - quarters * part
+        rest = rest - quarter_turns * part
     square = rest * rest
-    cos, sin = _series(square, 0), _series(square, 1) * rest
-    turns = quarters.astype(np.int64)
-    is_odd = turns & 1 == 1
-    cos, sin = np.where(is_odd, sin, cos), np.where(is_odd, cos, sin)
-    return cos * (1 - (turns + 1 & 2)), sin * (1 - (turns & 2))
+    cos_of_rest = _series(square, 0)
+    sin_of_rest = _series(square, 1) * rest
+
+    quadrant = quarter_turns.astype(np.int64) % 4
+    is_odd = quadrant % 2 == 1
+    cos = np.where(is_odd, sin_of_rest, cos_of_rest)
+    sin = np.where(is_odd, cos_of_rest, sin_of_rest)
+    return cos * _COS_SIGNS[quadrant], sin * _SIN_SIGNS[quadrant]
 
 
 def _series(square: NDArray[np.float64], first_power: int) -> NDArray[np.float64]:
+    """Sum Taylor's series of the cosine (first power 0), or of the sine over its angle (1)."""
     total = np.zeros_like(square)
     for term in reversed(range(_SERIES_TERMS)):
         total *= square

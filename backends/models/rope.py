@@ -1,4 +1,4 @@
-"""Rotary positions: their frequencies, read from a config, and their table of angles."""
+"""Rotary positions: their inverse frequencies, read from a config, and their angles."""
 
 from __future__ import annotations
 
@@ -20,25 +20,29 @@ _STILL = 1e-20
 
 @dataclass(frozen=True)
 class Rope:
+    """Turns dimension i of a head with dimension i + pairs + gap, by an angle for each position."""
+
     # The angle that each pair of dimensions turns by for one position.
-    frequencies: tuple[float, ...]
+    inverse_frequencies: tuple[float, ...]
     amplitude: float = 1.0
     # Dimensions that do not turn, between the first ones of the pairs and the second ones.
     gap: int = 0
-    # LongRoPE has other frequencies for a context of at most `short_length`.
+    # LongRoPE has other inverse frequencies for a context of at most `short_length`.
     short: tuple[float, ...] = ()
     short_length: int = 0
 
     @property
     def width(self) -> int:
-        return 2 * len(self.frequencies)
+        """The number of dimensions that turn."""
+        return 2 * len(self.inverse_frequencies)
 
     @property
     def reach(self) -> int:
+        """The least size of a head."""
         return self.width + self.gap
 
     def table(self, length: int) -> NDArray[np.float32]:
-        """[position, cosines then sines]."""
+        """Return [position, cosines then sines] for a context of this length."""
         if length <= self.short_length:
             return Rope(self.short, self.amplitude).table(length)
         table = np.empty((length, self.width), np.float32)
@@ -48,10 +52,10 @@ class Rope:
         return table
 
     def rows(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Each row has one position, or one for each frequency."""
-        frequencies = np.array(self.frequencies, np.float32)
+        """Return cosines then sines for rows that have one position, or one for each pair."""
+        inverse_frequencies = np.array(self.inverse_frequencies, np.float32)
         # The product is rounded to float32, as it was when the model was trained.
-        angles = (positions.astype(np.float32) * frequencies).astype(np.float64)
+        angles = (positions.astype(np.float32) * inverse_frequencies).astype(np.float64)
         return np.ascontiguousarray(np.hstack(cos_and_sin(angles)) * self.amplitude, np.float32)
 
 
@@ -63,25 +67,37 @@ def read_rope(
     layer_type: str | None = None,
     may_be_partial: bool = False,
 ) -> Rope:
-    """A GGUF file may store `divisors` of the frequencies in place of the settings behind them."""
-    settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    kind, share = settings["rope_type"], settings.get("partial_rotary_factor", 1)
-    if kind not in ROPE_TYPES or not (share == 1 or may_be_partial or kind == "proportional"):
-        raise UnsupportedModelError(f"the rope settings {settings} are not supported")
-    short_length = settings["original_max_position_embeddings"] if kind == "longrope" else 0
-    rope = RopeSettings(settings, head_dim, config.max_position_embeddings)
-    frequencies, amplitude = _frequencies(rope)
-    short = _frequencies(replace(rope, is_short=True))[0] if short_length else ()
+    """Return a config's rope. A GGUF file may store its scaling as `divisors`, one for each pair."""
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = parameters["rope_type"]
+    is_partial = parameters.get("partial_rotary_factor", 1) != 1
+    if kind not in ROPE_TYPES or (is_partial and not may_be_partial and kind != "proportional"):
+        raise UnsupportedModelError(f"the rope settings {parameters} are not supported")
+    settings = RopeSettings(parameters, head_dim, config.max_position_embeddings)
+    inverse_frequencies, amplitude = ROPE_TYPES[kind](settings)
     if divisors is not None:
-        if divisors.shape != (expected := (len(frequencies),)):
+        expected = inverse_frequencies.shape
+        if divisors.shape != expected:
             raise StartupError(f"the rope divisors have the shape {divisors.shape}, not {expected}")
-        frequencies = tuple((np.array(frequencies) / divisors.floats()).tolist())
+        inverse_frequencies = inverse_frequencies.astype(np.float64) / divisors.floats()
     # A GGUF file may have a further factor.
     amplitude *= getattr(config, "rope_amplitude", 1.0)
-    turning = len(frequencies)
-    while amplitude == 1 and not short and turning > 1 and frequencies[turning - 1] < _STILL:
+    rope = Rope(tuple(inverse_frequencies.tolist()), amplitude)
+
+    short_length = parameters["original_max_position_embeddings"] if kind == "longrope" else 0
+    if short_length:
+        short, _ = ROPE_TYPES[kind](replace(settings, is_short=True))
+        return replace(rope, short=tuple(short.tolist()), short_length=short_length)
+    return _without_still_pairs(rope) if amplitude == 1 else rope
+
+
+def _without_still_pairs(rope: Rope) -> Rope:
+    """Turn the last pairs into a gap, if they never move."""
+    pairs = len(rope.inverse_frequencies)
+    turning = pairs
+    while turning > 1 and rope.inverse_frequencies[turning - 1] < _STILL:
         turning -= 1
-    return Rope(frequencies[:turning], amplitude, len(frequencies) - turning, short, short_length)
+    return Rope(rope.inverse_frequencies[:turning], gap=pairs - turning)
 
 
 def axial_rope(vision_config: Any, head_dim: int) -> Rope:
@@ -90,17 +106,14 @@ def axial_rope(vision_config: Any, head_dim: int) -> Rope:
     if settings["rope_type"] != "axial" or head_dim % 4:
         raise UnsupportedModelError(f"the vision tower's rope {settings} is not supported")
     one_axis = RopeSettings(settings, head_dim // 2, model_context=0)
-    frequencies, _ = ROPE_TYPES["default"](one_axis)
-    return Rope(2 * tuple(frequencies.tolist()))
-
-
-def _frequencies(settings: RopeSettings) -> tuple[tuple[float, ...], float]:
-    frequencies, amplitude = ROPE_TYPES[settings.given["rope_type"]](settings)
-    return tuple(frequencies.tolist()), amplitude
+    inverse_frequencies, _ = ROPE_TYPES["default"](one_axis)
+    return Rope(2 * tuple(inverse_frequencies.tolist()))
 
 
 def context_length(config: Any) -> int:
-    rope, length = config.rope_parameters, int(config.max_position_embeddings)
+    """Return the longest context that a config allows."""
+    rope = config.rope_parameters
+    length = int(config.max_position_embeddings)
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         # Model cards advise adding YaRN for long contexts, and leave the other setting alone.
         return max(length, int(rope["original_max_position_embeddings"] * rope["factor"]))

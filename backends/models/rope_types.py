@@ -1,5 +1,7 @@
-"""The frequencies and the amplitude of each type of rope. Every step is rounded to float32, as it
-was when the model was trained."""
+"""The inverse frequencies and the amplitude of each type of rope.
+
+Every step is rounded to float32, as it was when the model was trained.
+"""
 
 from __future__ import annotations
 
@@ -14,88 +16,113 @@ from numpy.typing import NDArray
 
 from backends.models import portable
 
-Floats: TypeAlias = NDArray[np.float32]
+Floats: TypeAlias = NDArray[np.floating]
 
 
 @dataclass(frozen=True)
 class RopeSettings:
-    given: Mapping[str, Any]
+    # A config's `rope_parameters`.
+    parameters: Mapping[str, Any]
     head_dim: int
     model_context: int
+    # Whether LongRoPE's factors for a short context are wanted.
     is_short: bool = False
 
     @property
-    def width(self) -> int:
-        return int(self.head_dim * self.given.get("partial_rotary_factor", 1))
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.parameters.get("partial_rotary_factor", 1))
 
     @property
     def trained_context(self) -> int:
-        return int(self.given["original_max_position_embeddings"])
+        return int(self.parameters["original_max_position_embeddings"])
 
     @property
-    def stretch(self) -> float:
-        return float(self.given.get("factor") or self.model_context / self.trained_context)
+    def factor(self) -> float:
+        """How many times longer the context is than the one that the model was trained on."""
+        return float(self.parameters.get("factor") or self.model_context / self.trained_context)
 
-    def slowness(self, width: int) -> Floats:
-        """The positions in which each pair of dimensions turns by one radian."""
-        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-        base = float(np.float32(self.given["rope_theta"]))
-        return portable.each(partial(portable.power, base), exponents)
+    def theta_powers(self, dim: int) -> Floats:
+        """Return theta ** (2 i / dim) for each pair i: one over its plain inverse frequency."""
+        exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
+        theta = float(np.float32(self.parameters["rope_theta"]))
+        return portable.elementwise(partial(portable.power, theta), exponents)
 
-
-def _default(s: RopeSettings) -> tuple[Floats, float]:
-    return np.reciprocal(s.slowness(s.width)), 1.0
-
-
-def _linear(s: RopeSettings) -> tuple[Floats, float]:
-    return _default(s)[0] / s.stretch, 1.0
+    def plain_inverse_frequencies(self) -> Floats:
+        return np.reciprocal(self.theta_powers(self.rotary_dim))
 
 
-def _proportional(s: RopeSettings) -> tuple[Floats, float]:
-    frequencies = 1 / s.slowness(s.head_dim)
-    frequencies[s.width // 2 :] = 0
-    return frequencies / s.given.get("factor", 1), 1.0
+def _default(rope: RopeSettings) -> tuple[Floats, float]:
+    return rope.plain_inverse_frequencies(), 1.0
 
 
-def _llama3(s: RopeSettings) -> tuple[Floats, float]:
-    """Fast pairs stay, slow ones are stretched, and those between are blended."""
-    plain, slow, fast = _default(s)[0], s.given["low_freq_factor"], s.given["high_freq_factor"]
+def _linear(rope: RopeSettings) -> tuple[Floats, float]:
+    return rope.plain_inverse_frequencies() / rope.factor, 1.0
+
+
+def _proportional(rope: RopeSettings) -> tuple[Floats, float]:
+    inverse_frequencies = 1 / rope.theta_powers(rope.head_dim)
+    inverse_frequencies[rope.rotary_dim // 2 :] = 0
+    return inverse_frequencies / rope.parameters.get("factor", 1), 1.0
+
+
+def _llama3(rope: RopeSettings) -> tuple[Floats, float]:
+    """Keep the fast pairs, slow the slow ones by the factor, and blend those between."""
+    plain = rope.plain_inverse_frequencies()
+    low = rope.parameters["low_freq_factor"]
+    high = rope.parameters["high_freq_factor"]
     # torch divides a number by a tensor in this way.
-    turns = 1 / (1 / plain * (2 * math.pi)) * s.trained_context
-    kept = np.clip((turns - slow) / (fast - slow), 0, 1) if fast > slow else turns >= fast
-    return np.asarray((1 - kept) * plain / s.stretch + kept * plain, np.float32), 1.0
+    wavelengths = 1 / plain * (2 * math.pi)
+    turns = 1 / wavelengths * rope.trained_context
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= high
+    return np.asarray((1 - kept) * plain / rope.factor + kept * plain, np.float32), 1.0
 
 
-def _yarn(s: RopeSettings) -> tuple[Floats, float]:
+def _yarn(rope: RopeSettings) -> tuple[Floats, float]:
+    parameters = rope.parameters
+
     def pair_that_makes(turns: float) -> float:
-        slowness = s.trained_context / (turns * 2 * math.pi)
-        return s.width * portable.log(slowness) / (2 * portable.log(s.given["rope_theta"]))
+        """Return the pair that turns so often over the trained context."""
+        theta_power = rope.trained_context / (turns * 2 * math.pi)
+        log_theta = portable.log(parameters["rope_theta"])
+        return rope.rotary_dim * portable.log(theta_power) / (2 * log_theta)
 
-    first = pair_that_makes(s.given.get("beta_fast") or 32)
-    last = pair_that_makes(s.given.get("beta_slow") or 1)
-    if s.given.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, s.width - 1)
-    pairs, slowness = np.arange(s.width // 2, dtype=np.float32), s.slowness(s.width)
+    first = pair_that_makes(parameters.get("beta_fast") or 32)
+    last = pair_that_makes(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, rope.rotary_dim - 1)
+    pairs = np.arange(rope.rotary_dim // 2, dtype=np.float32)
     kept = 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
-    return 1 / (s.stretch * slowness) * (1 - kept) + 1 / slowness * kept, _yarn_amplitude(s)
+    powers = rope.theta_powers(rope.rotary_dim)
+    interpolated = 1 / (rope.factor * powers)
+    extrapolated = 1 / powers
+    return interpolated * (1 - kept) + extrapolated * kept, _yarn_amplitude(rope)
 
 
-def _yarn_amplitude(s: RopeSettings) -> float:
-    def grown(rate: float) -> float:
-        return 0.1 * rate * portable.log(max(s.stretch, 1)) + 1
+def _yarn_amplitude(rope: RopeSettings) -> float:
+    def mscale(rate: float) -> float:
+        return 0.1 * rate * portable.log(max(rope.factor, 1)) + 1
 
-    if (amplitude := s.given.get("attention_factor")) is not None:
+    amplitude = rope.parameters.get("attention_factor")
+    if amplitude is not None:
         return float(amplitude)
-    above, below = s.given.get("mscale"), s.given.get("mscale_all_dim")
-    return grown(above) / grown(below) if above and below else grown(1)
+    numerator = rope.parameters.get("mscale")
+    denominator = rope.parameters.get("mscale_all_dim")
+    if numerator and denominator:
+        return mscale(numerator) / mscale(denominator)
+    return mscale(1)
 
 
-def _longrope(s: RopeSettings) -> tuple[Floats, float]:
-    factors = np.array(s.given["short_factor" if s.is_short else "long_factor"], np.float32)
-    if (amplitude := s.given.get("attention_factor")) is None:
-        amplitude = math.sqrt(1 + portable.log(max(s.stretch, 1)) / portable.log(s.trained_context))
-    return 1 / (factors * s.slowness(s.width)), float(amplitude)
+def _longrope(rope: RopeSettings) -> tuple[Floats, float]:
+    key = "short_factor" if rope.is_short else "long_factor"
+    factors = np.array(rope.parameters[key], np.float32)
+    amplitude = rope.parameters.get("attention_factor")
+    if amplitude is None:
+        growth = portable.log(max(rope.factor, 1)) / portable.log(rope.trained_context)
+        amplitude = math.sqrt(1 + growth)
+    return 1 / (factors * rope.theta_powers(rope.rotary_dim)), float(amplitude)
 
 
 ROPE_TYPES: dict[str, Callable[[RopeSettings], tuple[Floats, float]]] = {

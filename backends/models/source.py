@@ -52,13 +52,17 @@ class ModelSource:
 
     @cached_property
     def decoder(self) -> Decoder:
-        """Checks the weights against the config, and reads none of them. Raises
-        `UnsupportedModelError` if our own runners cannot run the model."""
+        """The decoder's graph. Building it checks the weights' shapes, and reads none of them.
+
+        It raises `UnsupportedModelError` if our own runners cannot run the model.
+        """
         family = family_of(self.config.model_type)
         settings = quantization_settings(self.config)
-        if settings and not (is_fp8(settings) or settings.get("quant_method") == "mxfp4"):
+        is_mxfp4 = settings.get("quant_method") == "mxfp4"
+        if settings and not is_fp8(settings) and not is_mxfp4:
             raise UnsupportedModelError("the checkpoint is quantised in a transformers format")
-        checkpoint, quantiser = self.open_weights(), Quantiser(self.quantization)
+        checkpoint = self.open_weights()
+        quantiser = Quantiser(self.quantization)
         decoder = family.build(self.config, Weights(checkpoint, quantiser, self.retrieval))
         if self.retrieval and self.retrieval.longest:
             decoder.context_length = min(decoder.context_length, self.retrieval.longest)
@@ -98,15 +102,19 @@ class ModelSource:
 
     @property
     def eos_ids(self) -> frozenset[int]:
-        found: set[int] = set()
+        """The tokens that any of the model's files name as the end of a reply."""
+        tokens: set[int] = set()
         for ids in (
             self.generation_config.get("eos_token_id"),
             getattr(self.config, "eos_token_id", None),
             getattr(self.config.get_text_config(), "eos_token_id", None),
             self.tokenizer.eos_id if self.tokenizer else None,
         ):
-            found.update([ids] if isinstance(ids, int) else ids or ())
-        return frozenset(found)
+            if isinstance(ids, int):
+                tokens.add(ids)
+            elif ids:
+                tokens.update(ids)
+        return frozenset(tokens)
 
 
 def open_folder(
@@ -118,6 +126,7 @@ def open_folder(
     adapter: Adapter | None = None,
     opened: OpenFiles | None = None,
 ) -> ModelSource:
+    """Open a transformers checkpoint. An adapter's own files come before its base's."""
     from transformers import AutoConfig
 
     if not (folder / "config.json").is_file():
@@ -129,33 +138,35 @@ def open_folder(
     if adapter:
         adapter.adjust(config)
 
-    def having(name: str) -> Path:
-        """Training may have changed the tokens, the template and the defaults."""
-        return adapter.folder if adapter and (adapter.folder / name).exists() else folder
+    def folder_with(name: str) -> Path:
+        # Training may have changed the tokens, the chat template and the defaults.
+        if adapter and (adapter.folder / name).exists():
+            return adapter.folder
+        return folder
 
     files = opened or OpenFiles()
 
-    def weights() -> Checkpoint:
+    def open_weights() -> Checkpoint:
         fp8_block = quantization_settings(config).get("weight_block_size")
         stored = open_safetensors(folder, files, fp8_block)
         return AdaptedCheckpoint(stored, adapter) if adapter else stored
 
-    words = having("tokenizer_config.json")
-    tokenizer = _tokenizer(words, config, trust_remote_code) if with_tokenizer else None
-    generation = read_json(having("generation_config.json") / "generation_config.json")
+    tokenizer_folder = folder_with("tokenizer_config.json")
+    tokenizer = _tokenizer(tokenizer_folder, config, trust_remote_code) if with_tokenizer else None
+    generation = read_json(folder_with("generation_config.json") / "generation_config.json")
     retrieval = read_retrieval(
         folder,
         config,
-        tokenizer and tokenizer.pretrained,
+        tokenizer.pretrained if tokenizer else None,
         task,
         is_bidirectional=is_bidirectional(config.model_type),
     )
     source = ModelSource(
-        folder, config, generation, tokenizer, weights, retrieval=retrieval, adapter=adapter
+        folder, config, generation, tokenizer, open_weights, retrieval=retrieval, adapter=adapter
     )
     if tokenizer and source.vision:
         # The processor's template is the one that knows images.
-        template = read_json(words / "chat_template.json").get("chat_template")
+        template = read_json(tokenizer_folder / "chat_template.json").get("chat_template")
         tokenizer.pretrained.chat_template = template or tokenizer.pretrained.chat_template
     return source
 

@@ -21,7 +21,7 @@ ExpertFinder = Callable[[Checkpoint, str, int, str], StoredTensor | None]
 
 @dataclass(frozen=True)
 class Part:
-    """Some outputs of the stored matrix `whole`, which has `outputs` in all."""
+    """Some rows of the stored matrix `whole`, which has `outputs` rows in all."""
 
     whole: str
     outputs: int
@@ -29,20 +29,26 @@ class Part:
 
 
 def parts_of(whole: str, **widths: int) -> dict[str, Part]:
-    """For matrices that are stored one above the other."""
-    parts, start = {}, 0
+    """Name the parts of a matrix that holds several, one above the other."""
+    outputs = sum(widths.values())
+    parts = {}
+    start = 0
     for name, width in widths.items():
-        parts[name] = Part(whole, sum(widths.values()), slice(start, start := start + width))
+        parts[name] = Part(whole, outputs, slice(start, start + width))
+        start += width
     return parts
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Reads no matrix. `weights / "mlp"` is the tensors whose names go on with `mlp.`."""
+    """A scope of a checkpoint's tensors. It reads no matrix.
+
+    `weights / "mlp"` is the scope of the tensors whose names go on with `mlp.`.
+    """
 
     checkpoint: Checkpoint
     quantiser: Quantiser
-    # What the model is to give in the place of logits.
+    # How the model embeds or reranks, or None if it generates.
     retrieval: Retrieval | None = None
     prefix: str = ""
     # Some families store a norm's weight less one.
@@ -61,20 +67,22 @@ class Weights:
         return self.prefix.removesuffix(".")
 
     def renamed(self, **names: str) -> Weights:
-        """For a family whose names are not those that the shared layers ask for."""
+        """Return a scope in which the names that shared layers ask for stand for a family's own."""
         return replace(self, _names={**self._names, **names})
 
     def split(self, **parts: Part) -> Weights:
+        """Return a scope in which these names stand for parts of stored matrices."""
         return replace(self, _parts={**self._parts, **parts})
 
     def has(self, name: str) -> bool:
-        """Asking counts as using it."""
+        """Return whether a tensor exists. Asking marks it as used."""
         return self.checkpoint.get(self.prefix + name) is not None
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         return _checked(self.prefix + name, self.checkpoint.get(self.prefix + name), shape)
 
     def norm(self, name: str, size: int) -> StoredTensor:
+        """Return a norm's weight, as it multiplies the rows."""
         stored = (self / name).tensor("weight", size)
         return from_floats(stored.floats() + self.norm_offset) if self.norm_offset else stored
 
@@ -89,6 +97,7 @@ class Weights:
         inputs_by: Axis | None = None,
         least: Precision = Precision.ANY,
     ) -> Matrix:
+        """Return a linear layer's weights, quantised as far as was asked and `least` allows."""
         part = self._parts.get(name)
         scope = self / (part.whole if part else name)
 
@@ -96,10 +105,10 @@ class Weights:
             stored = scope.tensor(kind, part.outputs if part else outputs, *shape)
             return stored.rows(part.rows) if part else stored
 
-        offset = find("bias") if bias else None
+        stored_bias = find("bias") if bias else None
         tensor = self.quantiser.convert(f"{scope.prefix}weight", find("weight", inputs), least)
         full_name = f"{scope.name}[{name}]" if part else scope.name
-        return Matrix(full_name, (tensor,), offset, outputs_by, inputs_by)
+        return Matrix(full_name, (tensor,), stored_bias, outputs_by, inputs_by)
 
     def experts(
         self,
@@ -112,38 +121,41 @@ class Weights:
         outputs_by: Axis | None = None,
         inputs_by: Axis | None = None,
     ) -> Matrix:
-        def each(kind: str, *shape: int) -> list[StoredTensor]:
-            experts, ending = self.prefix.rstrip("."), f"{name}.{kind}"
-            found = (self.find_expert(self.checkpoint, experts, at, ending) for at in range(count))
-            return [
-                _checked(f"{experts}.{at}.{ending}", one, shape) for at, one in enumerate(found)
-            ]
+        """Return one projection of all experts of this scope, as a stack."""
 
+        def find_all(kind: str, *shape: int) -> list[StoredTensor]:
+            ending = f"{name}.{kind}"
+            tensors = []
+            for expert in range(count):
+                tensor = self.find_expert(self.checkpoint, self.name, expert, ending)
+                tensors.append(_checked(f"{self.name}.{expert}.{ending}", tensor, shape))
+            return tensors
+
+        full_name = self.prefix + name
         stack = tuple(
-            self.quantiser.convert(self.prefix + name, stored, Precision.ANY)
-            for stored in each("weight", outputs, inputs)
+            self.quantiser.convert(full_name, stored, Precision.ANY)
+            for stored in find_all("weight", outputs, inputs)
         )
-        if len(formats := {tensor.format for tensor in stack}) > 1:
+        formats = {tensor.format for tensor in stack}
+        if len(formats) > 1:
             raise StartupError(f"the experts of one layer mix the formats {sorted(formats)}")
-        biases = [one.floats() for one in each("bias", outputs)] if bias else None
-        return Matrix(
-            self.prefix + name,
-            stack,
-            from_floats(np.stack(biases)) if biases else None,
-            outputs_by,
-            inputs_by,
-        )
+        biases = None
+        if bias:
+            biases = from_floats(np.stack([row.floats() for row in find_all("bias", outputs)]))
+        return Matrix(full_name, stack, biases, outputs_by, inputs_by)
 
 
 def _checked(name: str, tensor: StoredTensor | None, shape: tuple[int, ...]) -> StoredTensor:
-    """Formats disagree about axes of length one, so those do not count."""
+    """Return the tensor in this shape, or refuse the model."""
     if tensor is None:
         raise StartupError(f"the weights lack the tensor {name}")
-    cores = [
-        [size for size in each[:-1] if size != 1] + [*each[-1:]] for each in (tensor.shape, shape)
-    ]
-    if cores[0] != cores[1]:
+    if _squeezed(tensor.shape) != _squeezed(shape):
         raise StartupError(f"{name} has the shape {tensor.shape}, but the config says {shape}")
     if tensor.format not in KERNEL_FORMATS:
         raise StartupError(f"{name} is stored as {tensor.format}, which is not supported")
     return tensor if tensor.shape == shape else replace(tensor, shape=shape)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Drop axes of length one, but for the last: file formats disagree about them."""
+    return [size for size in shape[:-1] if size != 1] + list(shape[-1:])

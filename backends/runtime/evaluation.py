@@ -47,7 +47,7 @@ def evaluate_encoder(
     encoder: Encoder, handlers: Handlers[Rows], inputs: Mapping[str, Rows]
 ) -> dict[str, Rows]:
     """Evaluate an encoder, and return its outputs by name."""
-    given: dict[Op, Rows] = {op: inputs[op.name] for op in encoder.each(Input)}
+    given: dict[Op, Rows] = {op: inputs[op.name] for op in encoder.ops_of_type(Input)}
     computed = [op for op in encoder.ops if op not in given]
     results = _walk(_plan(encoder, computed, handlers), given)
     return {name: results[op] for name, op in encoder.outputs.items()}

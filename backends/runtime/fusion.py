@@ -16,7 +16,7 @@ def fuse(graph: AnyGraph, group: Group) -> AnyGraph:
 
 def _drop_sums(graph: AnyGraph) -> AnyGraph:
     def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
-        return inputs["source"] if isinstance(op, SumOverRanks) else op.on(inputs)
+        return inputs["source"] if isinstance(op, SumOverRanks) else op.with_inputs(inputs)
 
     return graph.rewritten(rewrite)
 
@@ -26,14 +26,14 @@ def _add_before_sums(graph: AnyGraph, rank: int) -> AnyGraph:
 
     def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
         if not isinstance(op, Add) or graph.uses[op.right] > 1:
-            return op.on(inputs)
+            return op.with_inputs(inputs)
         residual = inputs["left"]
         total = inputs["right"]
         if not isinstance(total, SumOverRanks):
-            return op.on(inputs)
+            return op.with_inputs(inputs)
         # The other ranks must still compute the residual, or they would miss the sums behind it.
         if op.left not in ancestry(op.right, since=op.left.serial):
-            return op.on(inputs)
+            return op.with_inputs(inputs)
         return SumOverRanks(residual + total.source if rank == 0 else total.source)
 
     return graph.rewritten(rewrite)
@@ -44,12 +44,12 @@ def _fold_additions(graph: AnyGraph) -> AnyGraph:
 
     def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
         if not isinstance(op, Add):
-            return op.on(inputs)
+            return op.with_inputs(inputs)
         for side, other_side in (("right", "left"), ("left", "right")):
             product = inputs[side]
             takes_addend = isinstance(product, Linear | Combine) and product.addend is None
             if takes_addend and graph.uses[op.inputs[side]] == 1:
-                return product.on({"addend": inputs[other_side]})
-        return op.on(inputs)
+                return product.with_inputs({"addend": inputs[other_side]})
+        return op.with_inputs(inputs)
 
     return graph.rewritten(rewrite)

@@ -70,5 +70,5 @@ def weight_formats(tensors: Iterable[StoredTensor]) -> str:
 
 def rope_form(decoder: Decoder, sizes: Sizes) -> str:
     """For the fingerprint, since a short context gives LongRoPE other frequencies."""
-    ropes = (op.rope for op in decoder.each(Attention) if op.rope)
+    ropes = (op.rope for op in decoder.ops_of_type(Attention) if op.rope)
     return "-shortrope" if any(sizes.context_length <= each.short_length for each in ropes) else ""

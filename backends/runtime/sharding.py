@@ -17,7 +17,7 @@ def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
     """Reads no weights. Raises `StartupError` if the model cannot be cut `size` ways."""
     # For each axis, the values that the formats of its matrices keep together.
     blocks: defaultdict[Axis | None, int] = defaultdict(lambda: 1)
-    for matrix in (op.matrix for op in decoder.each(Linear)):
+    for matrix in (op.matrix for op in decoder.ops_of_type(Linear)):
         block, _ = KERNEL_FORMATS[matrix.format]
         blocks[matrix.inputs_by] = math.lcm(blocks[matrix.inputs_by], block)
 
@@ -36,8 +36,14 @@ def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
     def change(op: Op, inputs: dict[str, Op]) -> Op:
         if isinstance(op, Attention) and op.sinks and op.sinks.axis:
             heads = share(op.sinks.axis, op.heads, 1)
-            return op.on(inputs, sinks=Sinks(op.sinks.scores.rows(slice(heads.start, heads.stop))))
-        return op.on(inputs, matrix=cut(op.matrix)) if isinstance(op, Linear) else op.on(inputs)
+            return op.with_inputs(
+                inputs, sinks=Sinks(op.sinks.scores.rows(slice(heads.start, heads.stop)))
+            )
+        return (
+            op.with_inputs(inputs, matrix=cut(op.matrix))
+            if isinstance(op, Linear)
+            else op.with_inputs(inputs)
+        )
 
     own = decoder.rewritten(change)
     # Only the first rank samples, so the others end where the head would begin.

@@ -49,7 +49,10 @@ def real_case():
     path = snapshot_download(
         SMOL_VLM, revision=SMOL_VLM_COMMIT, allow_patterns=["*.json", "model.safetensors"]
     )
-    prompt = {"before": BEFORE, "after": AFTER}
+    prompt = {
+        "before": [1, 11126, 42, 49189, 49152],
+        "after": [49189, 1780, 7302, 314, 260, 7842, 47, 49279, 198, 9519, 9531, 42],
+    }
     picture = {"size": [240, 320], "detail": "low", **prompt}
     return {"model": path, "max_model_len": 256, "picture": picture}
 

@@ -68,10 +68,10 @@ class Chain:
 
     def norm(self, rows):
         weight = self._tensor(WIDTH, mean=1, spread=0.2)
-        return ops.Norm(rows, weight, self.draw.choice([1e-6, 0.3]))
+        return ops.RmsNorm(rows, weight, self.draw.choice([1e-6, 0.3]))
 
     def linear(self, rows):
-        dispatched = rows.rows and isinstance(rows.rows[-1], ops.Dispatch)
+        dispatched = rows.row_origin and isinstance(rows.row_origin[-1], ops.Dispatch)
         count = self.draw.choice([1, EXPERTS]) if dispatched else 1
         return ops.Linear(rows, self._matrix(count=count))
 
@@ -121,7 +121,7 @@ class Chain:
         return ops.Gate(*self.draw.sample([rows, self._operand(rows)], 2), activation)
 
     def weigh(self, rows):
-        return ops.Weigh(rows, ops.Linear(rows, self._matrix(1)))
+        return ops.RowGate(rows, ops.Linear(rows, self._matrix(1)))
 
     def sigmoid(self, rows):
         return ops.Sigmoid(rows)
@@ -150,7 +150,7 @@ class Chain:
 
     def other_attention(self, rows):
         plain = self.attention(rows)
-        return plain.on(
+        return plain.with_inputs(
             {},
             rope=Rope((0.9, 0.2), gap=self.draw.choice([0, 4])),
             sinks=ops.Sinks(self._tensor(plain.heads)),

@@ -28,14 +28,14 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
 
     def linear(op, rows):
         stack = torch.stack([values(each) for each in op.matrix.stack])
-        matrices = stack[routes[op.rows[-1]][1]] if len(stack) > 1 else stack[0]
+        matrices = stack[routes[op.row_origin[-1]][1]] if len(stack) > 1 else stack[0]
         bias = values(op.matrix.bias) if op.matrix.bias else 0
-        bias = bias[routes[op.rows[-1]][1]] if op.matrix.bias and len(stack) > 1 else bias
+        bias = bias[routes[op.row_origin[-1]][1]] if op.matrix.bias and len(stack) > 1 else bias
         return (matrices @ rows[..., None])[..., 0] + bias
 
     def rotated(rope, heads):
-        angles = at[:, None] * torch.tensor(rope.frequencies).double()
-        first = torch.arange(len(rope.frequencies))
+        angles = at[:, None] * torch.tensor(rope.inverse_frequencies).double()
+        first = torch.arange(len(rope.inverse_frequencies))
         second, heads = first + len(first) + rope.gap, heads.clone()
         turned = torch.complex(heads[..., first], heads[..., second])
         turned *= torch.polar(torch.full_like(angles, rope.amplitude), angles)
@@ -124,7 +124,7 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         ops.FullAttention: full_attention,
         ops.MergeRows: lambda op, rows: rows.reshape(-1, op.width),
         ops.ApplyFeatures: features,
-        ops.Norm: lambda op, rows: normed(rows, op.weight, op.epsilon),
+        ops.RmsNorm: lambda op, rows: normed(rows, op.weight, op.epsilon),
         ops.Linear: linear,
         ops.Add: lambda op, left, right: left + right,
         ops.Gate: gate,
@@ -135,7 +135,7 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         ops.Gelu: lambda op, rows: functional.gelu(
             rows, approximate="tanh" if op.approximate else "none"
         ),
-        ops.Weigh: lambda op, rows, weight: rows * weight.sigmoid(),
+        ops.RowGate: lambda op, rows, weight: rows * weight.sigmoid(),
         ops.Sigmoid: lambda op, rows: rows.sigmoid(),
         ops.Scale: lambda op, rows: rows * op.factor,
         ops.SoftCap: lambda op, rows: op.cap * (rows / op.cap).tanh(),

@@ -19,11 +19,11 @@ _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.HeadNorm: rowwise.norm_heads,
     ops.LayerNorm: rowwise.layer_norm,
     ops.Linear: linear.linear,
-    ops.Norm: rowwise.norm,
+    ops.RmsNorm: rowwise.norm,
     ops.Scale: elementwise.scale,
     ops.Sigmoid: elementwise.sigmoid,
     ops.SoftCap: elementwise.cap,
-    ops.Weigh: elementwise.weigh,
+    ops.RowGate: elementwise.weigh,
 }
 _IN_A_DECODER: Handlers[Rows] = {
     **_IN_ANY_GRAPH,

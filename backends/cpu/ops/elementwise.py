@@ -38,7 +38,7 @@ def cap(r: Recorder, op: ops.SoftCap, source: Rows) -> Rows:
     return _pairwise(r, "cap", [source], limit=op.cap)
 
 
-def weigh(r: Recorder, op: ops.Weigh, source: Rows, gate: Rows) -> Rows:
+def weigh(r: Recorder, op: ops.RowGate, source: Rows, gate: Rows) -> Rows:
     source, gate = r.in_order(source), r.in_order(gate)
     output = r.new(op.width, source.rowset)
     arguments = kernels.WeighArguments(

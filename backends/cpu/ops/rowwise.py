@@ -53,7 +53,7 @@ def apply_features(r: DecoderRecorder, op: ops.ApplyFeatures, source: Rows) -> R
     return rows
 
 
-def norm(r: Recorder, op: ops.Norm, source: Rows) -> Rows:
+def norm(r: Recorder, op: ops.RmsNorm, source: Rows) -> Rows:
     return _normed(r, op, kernels.norm, Variant(r.isa), source, r.new(op.width, source.rowset))
 
 
@@ -70,7 +70,7 @@ def norm_heads(r: Recorder, op: ops.HeadNorm, source: Rows) -> Rows:
 
 def _normed(
     r: Recorder,
-    op: ops.Norm | ops.LayerNorm | ops.HeadNorm,
+    op: ops.RmsNorm | ops.LayerNorm | ops.HeadNorm,
     kernel: Callable[[Variant], Kernel],
     variant: Variant,
     source: Rows,

@@ -19,11 +19,11 @@ _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.HeadNorm: rowwise.norm,
     ops.LayerNorm: rowwise.norm,
     ops.Linear: products.linear,
-    ops.Norm: rowwise.norm,
+    ops.RmsNorm: rowwise.norm,
     ops.Scale: rowwise.scale,
     ops.Sigmoid: rowwise.sigmoid,
     ops.SoftCap: rowwise.soft_cap,
-    ops.Weigh: rowwise.weigh,
+    ops.RowGate: rowwise.weigh,
     Part: products.part,
     Products: products.linear,
 }

@@ -74,7 +74,9 @@ class DecoderLauncher(Launcher):
         limits = {"context_length": length, "max_rows": config.max_num_batched_tokens}
         seats = min(config.max_num_seqs, config.max_num_batched_tokens)
         self.cache = KvCache(decoder, config, dtype, gpu.device)
-        sharings = {op: sharing_of(op, self.cache, length) for op in decoder.each(ops.Attention)}
+        sharings = {
+            op: sharing_of(op, self.cache, length) for op in decoder.ops_of_type(ops.Attention)
+        }
         ropes = {layer.rope for layer in sharings if layer.rope}
         table_count = self.cache.layout.table_count
         self.batch = Batch(

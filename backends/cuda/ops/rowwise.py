@@ -46,7 +46,7 @@ def sum_over_ranks(r: DecoderLauncher, op: ops.SumOverRanks, source: Rows) -> Ro
     return replace(source, values=r.group.sum(r.writable(op.source, source)))
 
 
-def norm(r: Launcher, op: ops.Norm | ops.HeadNorm | ops.LayerNorm, source: Rows) -> Rows:
+def norm(r: Launcher, op: ops.RmsNorm | ops.HeadNorm | ops.LayerNorm, source: Rows) -> Rows:
     rows, [size] = source.spread(), op.weight.shape
     heads, tile, output = op.width // size, next_power_of_2(size), r.new(op, rows)
     head_tile = min(next_power_of_2(heads), cdiv(TILE, tile))
@@ -106,7 +106,7 @@ def gelu(r: Launcher, op: ops.Gelu, source: Rows) -> Rows:
     return _each_value(r, op, "gelu" if op.approximate else "exact gelu", source)
 
 
-def weigh(r: Launcher, op: ops.Weigh, source: Rows, gate: Rows) -> Rows:
+def weigh(r: Launcher, op: ops.RowGate, source: Rows, gate: Rows) -> Rows:
     return _each_value(r, op, "weigh", source, gate)
 
 

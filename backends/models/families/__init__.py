@@ -36,7 +36,7 @@ TYPICAL_MODEL_TYPE = "qwen3"
 
 
 def _module(model_type: str) -> str:
-    """A vision model's language model has the same family, also when it is stored alone."""
+    """Return a family's module. A vision model shares it with its language model."""
     return model_type.removesuffix("_text").replace("-", "_")
 
 

@@ -11,8 +11,10 @@ from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
+from backends.models.layers import dense, is_approximate_gelu, layer_norm
 from backends.models.layers.scoring import score
-from backends.models.ops import Linear, Op
+from backends.models.matrix import Matrix
+from backends.models.ops import Op
 from backends.models.portable import inverse_root
 from backends.models.weights import Weights
 from backends.weights.quantising import Precision
@@ -20,76 +22,81 @@ from backends.weights.quantising import Precision
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
-_IS_APPROXIMATE = {"gelu": False, "gelu_new": True, "gelu_pytorch_tanh": True}
-
 
 def build(config: Any, weights: Weights, first_position: int = 0) -> Decoder:
     if config.is_decoder:
         raise UnsupportedModelError("BERT as a decoder is not supported")
-    if (retrieval := weights.retrieval) is None:
+    retrieval = weights.retrieval
+    if retrieval is None:
         raise StartupError("an encoder can only embed or rerank")
     positions = getattr(config, "position_embedding_type", "absolute")
-    if config.hidden_act not in _IS_APPROXIMATE or positions != "absolute":
-        raise UnsupportedModelError(
-            f"{config.hidden_act} with {positions} positions is not supported"
-        )
+    if positions != "absolute":
+        raise UnsupportedModelError(f"BERT with {positions} positions is not supported")
     if config.hidden_size % config.num_attention_heads:
         raise StartupError("the attention heads do not add up to the model's width")
-    scopes = (weights / name for name in ("bert", "roberta"))
-    body = next((each for each in scopes if each.has("embeddings.word_embeddings.weight")), weights)
-    rows = _embedded(config, body / "embeddings", first_position)
+
+    body = _find_body(weights)
+    rows = _embed(config, body / "embeddings", first_position)
     for index in range(config.num_hidden_layers):
         rows = _block(config, rows, body / f"encoder.layer.{index}")
-    result: Op = ops.Select(rows, retrieval.pooling)
-    if retrieval.task == "rerank":
-        has_pooler = not weights.has("classifier.out_proj.weight")
-        dense = body / "pooler" if has_pooler else weights / "classifier"
-        hidden = ops.SoftCap(_dense(result, dense, "dense", rows.width), 1.0)
-        name = "classifier" if has_pooler else "classifier.out_proj"
-        result = score(hidden, weights.matrix(name, 1, rows.width, bias=True), (0,), retrieval)
-    return Decoder(result, config.max_position_embeddings - first_position)
+    pooled = ops.Select(rows, retrieval.pooling)
+    length = config.max_position_embeddings - first_position
+    if retrieval.task == "embed":
+        return Decoder(pooled, length)
+
+    # RoBERTa's classifier has two layers of its own. BERT's has one, after the pooler.
+    if weights.has("classifier.out_proj.weight"):
+        first_layer = weights / "classifier"
+        last_name = "classifier.out_proj"
+    else:
+        first_layer = body / "pooler"
+        last_name = "classifier"
+    # With a cap of 1, this is tanh.
+    hidden = ops.SoftCap(dense(pooled, first_layer, "dense", rows.width), 1.0)
+    head = weights.matrix(last_name, 1, rows.width, bias=True)
+    return Decoder(score(hidden, head, (0,), retrieval), length)
 
 
-def _embedded(config: Any, weights: Weights, first_position: int) -> Op:
-    words, segments, positions = (
-        weights.matrix(f"{name}_embeddings", count, config.hidden_size, least=least)
-        for name, count, least in (
-            ("word", config.vocab_size, Precision.EIGHT_BITS),
-            ("token_type", config.type_vocab_size, Precision.AS_STORED),
-            ("position", config.max_position_embeddings, Precision.AS_STORED),
-        )
-    )
+def _find_body(weights: Weights) -> Weights:
+    for name in ("bert", "roberta"):
+        if (weights / name).has("embeddings.word_embeddings.weight"):
+            return weights / name
+    return weights
+
+
+def _embed(config: Any, weights: Weights, first_position: int) -> Op:
+    def table(name: str, count: int, least: Precision = Precision.AS_STORED) -> Matrix:
+        return weights.matrix(f"{name}_embeddings", count, config.hidden_size, least=least)
+
+    words = table("word", config.vocab_size, Precision.EIGHT_BITS)
+    segments = table("token_type", config.type_vocab_size)
+    positions = table("position", config.max_position_embeddings)
     # With only one kind of segment, both texts of a pair are of that kind.
     kinds = np.array([0, min(1, config.type_vocab_size - 1)])
     segments = replace(segments, stack=(segments.stack[0].rows(kinds),))
     positions = replace(positions, stack=(positions.stack[0].rows(slice(first_position, None)),))
     rows = ops.Embed(words) + ops.Embed(segments, "segment") + ops.Embed(positions, "position")
-    return _normed(config, rows, weights)
+    return layer_norm(rows, weights / "LayerNorm", config.layer_norm_eps)
 
 
 def _block(config: Any, rows: Op, weights: Weights) -> Op:
-    width, size = rows.width, rows.width // config.num_attention_heads
-    queries, keys, values = (
-        _dense(rows, weights / "attention.self", name, width) for name in ("query", "key", "value")
-    )
-    seen = ops.Attention(queries, keys, values, size, inverse_root(size), None, causal=False)
-    output = weights / "attention.output"
-    rows = _normed(config, rows + _dense(seen, output, "dense", width), output)
-    wide = _dense(rows, weights, "intermediate.dense", config.intermediate_size)
-    active, output = ops.Gelu(wide, _IS_APPROXIMATE[config.hidden_act]), weights / "output"
-    return _normed(config, rows + _dense(active, output, "dense", width), output)
+    head_dim = rows.width // config.num_attention_heads
+    attention = weights / "attention.self"
+    queries = dense(rows, attention, "query", rows.width)
+    keys = dense(rows, attention, "key", rows.width)
+    values = dense(rows, attention, "value", rows.width)
+    scale = inverse_root(head_dim)
+    attended = ops.Attention(queries, keys, values, head_dim, scale, rope=None, causal=False)
+    rows = _add_and_norm(config, rows, attended, weights / "attention.output")
+
+    wide = dense(rows, weights, "intermediate.dense", config.intermediate_size)
+    activated = ops.Gelu(wide, is_approximate_gelu(config.hidden_act))
+    return _add_and_norm(config, rows, activated, weights / "output")
 
 
-def _dense(rows: Op, weights: Weights, name: str, outputs: int) -> Op:
-    return Linear(rows, weights.matrix(name, outputs, rows.width, bias=True))
-
-
-def _normed(config: Any, rows: Op, weights: Weights) -> Op:
-    norm = weights / "LayerNorm"
-    # The oldest checkpoints have TensorFlow's names.
-    names = ("gamma", "beta") if norm.has("gamma") else ("weight", "bias")
-    weight, bias = (norm.tensor(name, rows.width) for name in names)
-    return ops.LayerNorm(rows, weight, bias, config.layer_norm_eps)
+def _add_and_norm(config: Any, residual: Op, rows: Op, weights: Weights) -> Op:
+    total = residual + dense(rows, weights, "dense", residual.width)
+    return layer_norm(total, weights / "LayerNorm", config.layer_norm_eps)
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:

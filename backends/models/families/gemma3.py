@@ -13,8 +13,8 @@ from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, less_one, text_config
 from backends.models.gguf_settings import head_dim, rope_settings, window_settings
-from backends.models.layers import SLIDING, Ends, GatedMlp, layer_windows
-from backends.models.ops import Norm, Op
+from backends.models.layers import SLIDING, DecoderBuilder, GatedMlp, layer_windows
+from backends.models.ops import Op, RmsNorm
 from backends.models.portable import inverse_root
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor
@@ -23,22 +23,27 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 
+ATTENTION_NORMS = ("input_layernorm", "post_attention_layernorm")
+MLP_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm")
+# llama.cpp knows the 27B model, which scales its scores in another way, by its depth.
+_LAYERS_OF_27B = 62
+
+
 def between_norms(
     layer: Callable[[Op], Op], rows: Op, weights: Weights, epsilon: float, names: tuple[str, str]
 ) -> Op:
+    """Return norm(layer(norm(rows))), with the weights of these two names."""
     before, after = (weights.norm(name, rows.width) for name in names)
-    return Norm(layer(Norm(rows, before, epsilon)), after, epsilon)
-
-
-ATTENTION_NORMS = "input_layernorm", "post_attention_layernorm"
-MLP_NORMS = "pre_feedforward_layernorm", "post_feedforward_layernorm"
+    return RmsNorm(layer(RmsNorm(rows, before, epsilon)), after, epsilon)
 
 
 def build(config: Any, weights: Weights) -> Decoder:
-    text, weights = text_config(config), replace(weights, norm_offset=1)
+    text = text_config(config)
+    weights = replace(weights, norm_offset=1)
     if text.use_bidirectional_attention or text.attn_logit_softcapping:
         raise UnsupportedModelError("attention that is capped or bidirectional is not supported")
-    epsilon, scale = text.rms_norm_eps, inverse_root(text.query_pre_attn_scalar)
+    epsilon = text.rms_norm_eps
+    scale = inverse_root(text.query_pre_attn_scalar)
     mlp = GatedMlp(text.intermediate_size, text.hidden_activation)
 
     def block(kind: str, window: int | None, rows: Op, weights: Weights) -> Op:
@@ -48,25 +53,27 @@ def build(config: Any, weights: Weights) -> Decoder:
         transform = partial(mlp, weights=weights / "mlp")
         return rows + between_norms(transform, rows, weights, epsilon, MLP_NORMS)
 
-    ends, layers = Ends(text, weights), zip(text.layer_types, layer_windows(text), strict=True)
-    rows = ends.through(
-        ends.embed(math.sqrt(text.hidden_size)), (partial(block, *each) for each in layers)
-    )
-    return ends.decoder(rows, epsilon, cap=text.final_logit_softcapping)
+    layers = zip(text.layer_types, layer_windows(text), strict=True)
+    blocks = [partial(block, kind, window) for kind, window in layers]
+    builder = DecoderBuilder(text, weights)
+    rows = builder.apply_blocks(builder.embed(math.sqrt(text.hidden_size)), blocks)
+    return builder.finish(rows, epsilon, cap=text.final_logit_softcapping)
 
 
 def gemma_settings(keys: Keys) -> dict[str, Any]:
-    near = {"rope_type": "default", "rope_theta": keys.optional("rope.freq_base_swa", float) or 1e4}
+    """Return the settings that Gemma 3 and Gemma 4 state alike in GGUF."""
+    sliding_theta = keys.optional("rope.freq_base_swa", float) or 1e4
+    sliding_rope = {"rope_type": "default", "rope_theta": sliding_theta}
     return window_settings(keys, period=6) | {
-        "rope_parameters": {SLIDING: near, "full_attention": rope_settings(keys)},
+        "rope_parameters": {SLIDING: sliding_rope, "full_attention": rope_settings(keys)},
         "final_logit_softcapping": keys.optional("final_logit_softcapping", float),
     }
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    # No key gives the scale. llama.cpp knows the 27B model, which has another, by its depth.
-    even_share = keys.size("embedding_length") // keys.size("attention.head_count")
-    scalar = even_share if keys.layers == 62 else head_dim(keys)
+    # No key gives the scale of the scores.
+    width_per_head = keys.size("embedding_length") // keys.size("attention.head_count")
+    scalar = width_per_head if keys.layers == _LAYERS_OF_27B else head_dim(keys)
     return gemma_settings(keys) | {"query_pre_attn_scalar": scalar}
 
 

@@ -28,20 +28,26 @@ if TYPE_CHECKING:
 def _find_expert(
     checkpoint: Checkpoint, experts: str, index: int, name: str
 ) -> StoredTensor | None:
-    """In safetensors, gates alternate with their up projections, and floats are transposed."""
+    """Find an expert's tensor. In safetensors, a gate's rows alternate with its up projection's."""
     projection, kind = name.split(".")
-    stored = f"{experts}.{'down_proj' if projection == 'down_proj' else 'gate_up_proj'}"
-    if not (bias := checkpoint.get(f"{stored}_bias", index)):
+    stored_name = f"{experts}.down_proj" if projection == "down_proj" else f"{experts}.gate_up_proj"
+    bias = checkpoint.get(f"{stored_name}_bias", index)
+    if bias is None:
+        # A GGUF file has the usual layout.
         return checkpoint.expert(experts, index, name)
-    if kind == "bias":
-        found: StoredTensor | None = bias
-    elif blocks := checkpoint.get(f"{stored}_blocks", index):
-        found = from_mxfp4(blocks, checkpoint.get(f"{stored}_scales", index))
-    else:
-        found = (floats := checkpoint.get(stored, index)) and floats.transposed()
-    if not found or projection == "down_proj":
-        return found
-    return found.rows(slice(projection == "up_proj", None, 2))
+    tensor = bias if kind == "bias" else _expert_weight(checkpoint, stored_name, index)
+    if tensor is None or projection == "down_proj":
+        return tensor
+    first_row = 0 if projection == "gate_proj" else 1
+    return tensor.rows(slice(first_row, None, 2))
+
+
+def _expert_weight(checkpoint: Checkpoint, name: str, index: int) -> StoredTensor | None:
+    blocks = checkpoint.get(f"{name}_blocks", index)
+    if blocks:
+        return from_mxfp4(blocks, checkpoint.get(f"{name}_scales", index))
+    floats = checkpoint.get(name, index)
+    return floats.transposed() if floats else None
 
 
 def build(config: Any, weights: Weights) -> Decoder:
@@ -50,21 +56,28 @@ def build(config: Any, weights: Weights) -> Decoder:
     activation = ops.Activation(
         "clamped", getattr(config, "swiglu_alpha", 1.702), config.swiglu_limit
     )
-    sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
-    experts = MixtureOfExperts(*sizes, activation, renormalise=True, bias=True)
+    experts = MixtureOfExperts(
+        count=config.num_local_experts,
+        per_token=config.num_experts_per_tok,
+        width=config.intermediate_size,
+        activation=activation,
+        renormalise=True,
+        bias=True,
+    )
     blocks = (
         PreNormBlock(replace(attention, window=window), experts, config.rms_norm_eps)
         for window in layer_windows(config)
     )
-    return language_model(
-        config, replace(weights.renamed(gate="router"), find_expert=_find_expert), blocks
-    )
+    weights = replace(weights.renamed(gate="router"), find_expert=_find_expert)
+    return language_model(config, weights, blocks)
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    settings, rope = window_settings(keys, period=2) | expert_settings(keys), rope_settings(keys)
-    # No key says so, but the model was trained without rounding the ends of YaRN's ramp.
-    rope |= {"truncate": False} if rope["rope_type"] == "yarn" else {}
+    settings = window_settings(keys, period=2) | expert_settings(keys)
+    rope = rope_settings(keys)
+    if rope["rope_type"] == "yarn":
+        # No key says so, but the model was trained without rounding the ends of YaRN's ramp.
+        rope["truncate"] = False
     return settings | {
         "intermediate_size": settings["moe_intermediate_size"],
         "rope_parameters": rope,

@@ -10,7 +10,13 @@ from backends.models.decoder import Decoder
 from backends.models.families.llama import unpermute
 from backends.models.family import Family, GgufLayout
 from backends.models.gguf_settings import bias_settings, head_dim
-from backends.models.layers import Ends, GatedMlp, PreNormBlock, SelfAttention, layer_windows
+from backends.models.layers import (
+    DecoderBuilder,
+    GatedMlp,
+    PreNormBlock,
+    SelfAttention,
+    layer_windows,
+)
 from backends.models.portable import inverse_root
 from backends.models.weights import Weights
 
@@ -19,7 +25,9 @@ if TYPE_CHECKING:
 
 
 def build(config: Any, weights: Weights) -> Decoder:
-    bias, scale, epsilon = config.attention_bias, config.attention_multiplier, config.rms_norm_eps
+    bias = config.attention_bias
+    scale = config.attention_multiplier
+    epsilon = config.rms_norm_eps
     attention = SelfAttention.of(config, weights, qkv_bias=bias, output_bias=bias, scale=scale)
     mlp = GatedMlp(config.intermediate_size, config.hidden_act, config.mlp_bias)
     blocks = (
@@ -31,18 +39,18 @@ def build(config: Any, weights: Weights) -> Decoder:
         )
         for window in layer_windows(config)
     )
-    ends = Ends(config, weights)
-    rows = ends.through(ends.embed(config.embedding_multiplier), blocks)
-    return ends.decoder(rows, epsilon, scale=1 / config.logits_scaling)
+    builder = DecoderBuilder(config, weights)
+    rows = builder.apply_blocks(builder.embed(config.embedding_multiplier), blocks)
+    return builder.finish(rows, epsilon, scale=1 / config.logits_scaling)
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
     # For this architecture, llama.cpp takes the key to say whether there is a rope at all.
     if keys.optional("rope.scaling.finetuned", bool) is False:
         raise StartupError(f"{keys.file.path} is a Granite without a rope, which is not supported")
+    scale = keys.optional("attention.scale", float) or inverse_root(head_dim(keys))
     return bias_settings(keys) | {
-        "attention_multiplier": keys.optional("attention.scale", float)
-        or inverse_root(head_dim(keys)),
+        "attention_multiplier": scale,
         "embedding_multiplier": keys.optional("embedding_scale", float) or 1.0,
         "residual_multiplier": keys.optional("residual_scale", float) or 1.0,
         "logits_scaling": keys.optional("logit_scale", float) or 1.0,

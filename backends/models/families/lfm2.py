@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
-from backends.models.layers import Ends, GatedMlp, PreNormBlock, SelfAttention, taps_of
+from backends.models.layers import DecoderBuilder, GatedMlp, PreNormBlock, SelfAttention, taps_of
 from backends.models.ops import Linear, Op
 from backends.models.weights import Weights, parts_of
+from scheduler.arithmetic import round_up
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
@@ -32,33 +33,38 @@ _PRODUCT = ops.Activation("identity")
 
 
 def _convolution(config: Any, rows: Op, weights: Weights) -> Op:
-    width, biased = rows.width, config.conv_bias
+    width = rows.width
+    has_bias = config.conv_bias
     parts = parts_of("in_proj", before=width, after=width, signal=width)
     before, after, signal = (
-        Linear(rows, weights.split(**parts).matrix(name, width, width, bias=biased))
+        Linear(rows, weights.split(**parts).matrix(name, width, width, bias=has_bias))
         for name in parts
     )
     taps = taps_of(weights.tensor("conv.weight", width, config.conv_L_cache))
-    bias = weights.tensor("conv.bias", width) if biased else None
-    mixed = ops.Gate(after, ops.Convolve(ops.Gate(before, signal, _PRODUCT), taps, bias), _PRODUCT)
-    return Linear(mixed, weights.matrix("out_proj", width, width, bias=biased))
+    bias = weights.tensor("conv.bias", width) if has_bias else None
+    convolved = ops.Convolve(ops.Gate(before, signal, _PRODUCT), taps, bias)
+    mixed = ops.Gate(after, convolved, _PRODUCT)
+    return Linear(mixed, weights.matrix("out_proj", width, width, bias=has_bias))
 
 
 def _mlp_width(config: Any) -> int:
     if not config.block_auto_adjust_ff_dim:
         return int(config.intermediate_size)
-    width, unit = int(2 * config.intermediate_size / 3), int(config.block_multiple_of)
+    width = int(2 * config.intermediate_size / 3)
     factor = config.block_ffn_dim_multiplier
-    return width if factor is None else -(-int(factor * width) // unit) * unit
+    if factor is None:
+        return width
+    return round_up(int(factor * width), int(config.block_multiple_of))
 
 
 def build(config: Any, weights: Weights) -> Decoder:
-    epsilon, mlp = config.norm_eps, GatedMlp(_mlp_width(config), "silu")
+    epsilon = config.norm_eps
+    mlp = GatedMlp(_mlp_width(config), "silu")
     attending = PreNormBlock(SelfAttention.of(config, weights, norm_epsilon=epsilon), mlp, epsilon)
     convolving = PreNormBlock(partial(_convolution, config), mlp, epsilon, "conv")
     blocks = (convolving if kind == "conv" else attending for kind in config.layer_types)
-    ends = Ends(config, weights.renamed(**_NAMES))
-    return ends.decoder(ends.through(ends.embed(), blocks), epsilon)
+    builder = DecoderBuilder(config, weights.renamed(**_NAMES))
+    return builder.finish(builder.apply_blocks(builder.embed(), blocks), epsilon)
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:

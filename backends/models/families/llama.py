@@ -33,8 +33,11 @@ def build(config: Any, weights: Weights) -> Decoder:
 
 
 def unpermute(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
-    """The file has the two dimensions that rotate together side by side; we keep them half a
-    head apart. A tensor of a wrong shape is left for the check of shapes to name."""
+    """Undo llama.cpp's order of the rows of queries and keys.
+
+    A GGUF file has the two dimensions that rotate together side by side, and we keep them half a
+    head apart. A tensor of a wrong shape is left for the check of shapes to name.
+    """
     rotated = name.split(".")[-2] in ("q_proj", "k_proj")
     if not rotated or len(tensor.shape) > 2 or tensor.shape[0] % config.head_dim:
         return tensor

@@ -25,7 +25,8 @@ def build(config: Any, weights: Weights) -> Decoder:
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
     rope = rope_settings(keys)
-    if rate := keys.optional("attention.temperature_scale", float):
+    rate = keys.optional("attention.temperature_scale", float)
+    if rate:
         rope |= {
             "llama_4_scaling_beta": rate,
             "original_max_position_embeddings": original_length(keys),

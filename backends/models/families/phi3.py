@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 def build(config: Any, weights: Weights) -> Decoder:
     attention = SelfAttention.of(config, weights, partial_rope=True, window=config.sliding_window)
-    queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+    query_width = attention.heads * attention.head_dim
+    kv_width = attention.kv_heads * attention.head_dim
     width = config.intermediate_size
     weights = weights.split(
-        **parts_of("qkv_proj", q_proj=queries, k_proj=keys, v_proj=keys),
+        **parts_of("qkv_proj", q_proj=query_width, k_proj=kv_width, v_proj=kv_width),
         **parts_of("gate_up_proj", gate_proj=width, up_proj=width),
     )
     block = PreNormBlock(attention, GatedMlp(width, config.hidden_act), config.rms_norm_eps)
@@ -27,13 +28,16 @@ def build(config: Any, weights: Weights) -> Decoder:
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    rope, original = rope_settings(keys), original_length(keys)
-    factors = {size: keys.values(f"rope_factors_{size}.weight") for size in ("long", "short")}
-    if given := {
-        f"{size}_factor": each.tolist() for size, each in factors.items() if each is not None
-    }:
+    rope = rope_settings(keys)
+    original = original_length(keys)
+    factors = {}
+    for length in ("long", "short"):
+        values = keys.values(f"rope_factors_{length}.weight")
+        if values is not None:
+            factors[f"{length}_factor"] = values.tolist()
+    if factors:
         # The amplitude has a key of its own.
-        rope |= given | {"rope_type": "longrope", "attention_factor": 1.0}
+        rope |= factors | {"rope_type": "longrope", "attention_factor": 1.0}
         rope["factor"] = keys.size("context_length") / original
     return {"rope_parameters": rope, "original_max_position_embeddings": original}
 

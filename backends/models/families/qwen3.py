@@ -19,7 +19,9 @@ from backends.models.weights import Weights
 
 
 def normed_attention(config: Any, weights: Weights, **settings: Any) -> SelfAttention:
-    bias, epsilon = config.attention_bias, config.rms_norm_eps
+    """Return attention whose queries and keys are normed, as later families have it too."""
+    bias = config.attention_bias
+    epsilon = config.rms_norm_eps
     return SelfAttention.of(
         config, weights, qkv_bias=bias, output_bias=bias, norm_epsilon=epsilon, **settings
     )

@@ -33,16 +33,19 @@ if TYPE_CHECKING:
 
 
 def _gated(attention: SelfAttention, rows: Op, weights: Weights) -> Op:
-    """The stored projection has each head's query, and then its gate."""
-    both = np.arange(2 * attention.heads * attention.head_dim).reshape(attention.heads, 2, -1)
-    queries, gates = (Part("q_proj", both.size, both[:, half].ravel()) for half in range(2))
+    """Attend, with a sigmoid gate on the result. `q_proj` has each head's query, then its gate."""
+    outputs = 2 * attention.heads * attention.head_dim
+    stored_rows = np.arange(outputs).reshape(attention.heads, 2, attention.head_dim)
+    queries = Part("q_proj", outputs, stored_rows[:, 0].ravel())
+    gates = Part("q_proj", outputs, stored_rows[:, 1].ravel())
     weights = weights.split(q_proj=queries, gates=gates)
     gate = attention.project(rows, weights, "gates", attention.heads)
-    gated = ops.Gate(gate, attention.seen(rows, weights), ops.Activation("sigmoid"))
+    gated = ops.Gate(gate, attention.attend_to_rows(rows, weights), ops.Activation("sigmoid"))
     return attention.output(gated, rows.width, weights)
 
 
 def hybrid(config: Any, weights: Weights, mlp: Layer) -> Decoder:
+    """Return the decoder with this MLP, which is dense or a mixture of experts."""
     if activation_of(config.hidden_act) != ops.SILU:
         raise UnsupportedModelError(
             f"the convolution's activation {config.hidden_act!r} is not SiLU"
@@ -70,13 +73,14 @@ def build(config: Any, weights: Weights) -> Decoder:
 
 
 def gguf_settings(keys: Keys) -> dict[str, Any]:
-    heads, period = keys.size("ssm.time_step_rank"), keys.size("full_attention_interval", 4)
+    heads = keys.size("ssm.time_step_rank")
+    period = keys.size("full_attention_interval", 4)
     if keys.optional("attention.recurrent_layers", list):
         recurrent = keys.sizes("attention.recurrent_layers")
     else:
-        recurrent = [(index + 1) % period for index in range(keys.layers)]
+        recurrent = [(index + 1) % period != 0 for index in range(keys.layers)]
     return bias_settings(keys) | {
-        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+        "layer_types": ["linear_attention" if flag else "full_attention" for flag in recurrent],
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
         "linear_key_head_dim": keys.size("ssm.state_size"),
         "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
@@ -89,7 +93,7 @@ def gguf_settings(keys: Keys) -> dict[str, Any]:
 
 def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     if name.endswith("A_log"):
-        return from_floats(portable.each(portable.log, abs(tensor.floats())))
+        return from_floats(portable.elementwise(portable.log, abs(tensor.floats())))
     is_offset = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
     return less_one(tensor) if is_offset else tensor
 

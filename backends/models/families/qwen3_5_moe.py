@@ -27,13 +27,14 @@ def build(config: Any, weights: Weights) -> Decoder:
         text.num_experts_per_tok,
         text.moe_intermediate_size,
         text.hidden_act,
-        True,
+        renormalise=True,
     )
 
     def mlp(rows: Op, weights: Weights) -> Op:
         gate = weights.matrix("shared_expert_gate", 1, rows.width, least=Precision.AS_STORED)
-        share = Linear(rows, gate)
-        return ops.Weigh(shared(rows, weights / "shared_expert"), share) + routed(rows, weights)
+        gate_logit = Linear(rows, gate)
+        gated = ops.RowGate(shared(rows, weights / "shared_expert"), gate_logit)
+        return gated + routed(rows, weights)
 
     return qwen3_5.hybrid(text, weights, mlp)
 

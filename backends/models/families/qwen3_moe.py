@@ -28,8 +28,8 @@ def build(config: Any, weights: Weights) -> Decoder:
     )
 
     def block(index: int) -> Layer:
-        skipped = (index + 1) % config.decoder_sparse_step
-        is_dense = skipped or index in (config.mlp_only_layers or ())
+        is_between_sparse = (index + 1) % config.decoder_sparse_step != 0
+        is_dense = is_between_sparse or index in (config.mlp_only_layers or ())
         return PreNormBlock(attention, dense if is_dense else sparse, config.rms_norm_eps)
 
     return language_model(config, weights, map(block, range(config.num_hidden_layers)))

@@ -33,7 +33,7 @@ def build(config: Any, weights: Weights) -> Decoder:
         rope = attention.rope if config.no_rope_layers[index] else None
         return PreNormBlock(replace(attention, rope=rope, window=window), mlp, config.rms_norm_eps)
 
-    blocks = (block(*each) for each in enumerate(layer_windows(config)))
+    blocks = (block(index, window) for index, window in enumerate(layer_windows(config)))
     return language_model(config, weights, blocks)
 
 

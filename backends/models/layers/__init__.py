@@ -4,7 +4,7 @@ A layer is its settings. Called with rows and its own weights, it returns its op
 """
 
 from backends.models.layers.attention import SLIDING, SelfAttention, layer_windows
-from backends.models.layers.blocks import Ends, Layer, PreNormBlock, language_model
+from backends.models.layers.blocks import DecoderBuilder, Layer, PreNormBlock, language_model
 from backends.models.layers.dense import dense, is_approximate_gelu, layer_norm
 from backends.models.layers.mlp import GatedMlp, MixtureOfExperts, activation_of
 from backends.models.layers.recurrent import GatedDeltaNet, taps_of
@@ -12,7 +12,7 @@ from backends.models.layers.vision import VisionBlock, embed_patches, embed_posi
 
 __all__ = [
     "SLIDING",
-    "Ends",
+    "DecoderBuilder",
     "GatedDeltaNet",
     "GatedMlp",
     "Layer",

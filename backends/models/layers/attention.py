@@ -18,6 +18,8 @@ SLIDING = "sliding_attention"
 
 @dataclass(frozen=True)
 class SelfAttention:
+    """Causal attention with its projections, grouped KV heads and any rope, norms or sinks."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -40,7 +42,7 @@ class SelfAttention:
         partial_rope: bool = False,
         **settings: Any,
     ) -> SelfAttention:
-        """With `layer_type`, the config has a rope for each type of layer."""
+        """Read the sizes and the rope from a config, which may have a rope for each `layer_type`."""
         heads = config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         kv_heads = config.num_key_value_heads or heads
@@ -54,33 +56,46 @@ class SelfAttention:
         return SelfAttention(heads, kv_heads, head_dim, rope, **settings)
 
     def __call__(self, rows: Op, weights: Weights) -> Op:
-        return self.output(self.seen(rows, weights), rows.width, weights)
+        return self.output(self.attend_to_rows(rows, weights), rows.width, weights)
 
-    def seen(self, rows: Op, weights: Weights) -> Op:
+    def attend_to_rows(self, rows: Op, weights: Weights) -> Op:
+        """Return the heads' results, before the output projection."""
         queries = self.project(rows, weights, "q_proj", self.heads)
-        keys, values = (self.project(rows, weights, name) for name in ("k_proj", "v_proj"))
+        keys = self.project(rows, weights, "k_proj")
+        values = self.project(rows, weights, "v_proj")
         return self.attend(queries, keys, values, weights)
 
     def project(self, rows: Op, weights: Weights, name: str, heads: int | None = None) -> Op:
-        shape = (heads or self.kv_heads) * self.head_dim, rows.width
-        return Linear(rows, weights.matrix(name, *shape, bias=self.qkv_bias, outputs_by=self._axis))
+        """Return a projection to so many heads, by default the KV heads."""
+        width = (heads or self.kv_heads) * self.head_dim
+        matrix = weights.matrix(name, width, rows.width, bias=self.qkv_bias, outputs_by=self._axis)
+        return Linear(rows, matrix)
 
     def attend(self, queries: Op, keys: Op, values: Op, weights: Weights) -> ops.Attention:
-        size, norms = self.head_dim, None
+        norms = None
         if self.norm_epsilon is not None:
-            query, key = weights.norm("q_norm", size), weights.norm("k_norm", size)
-            norms = ops.HeadNorms(query, key, self.norm_epsilon)
+            query_norm = weights.norm("q_norm", self.head_dim)
+            key_norm = weights.norm("k_norm", self.head_dim)
+            norms = ops.HeadNorms(query_norm, key_norm, self.norm_epsilon)
         sinks = ops.Sinks(weights.tensor("sinks", self.heads), self._axis) if self.sinks else None
-        scale = inverse_root(size) if self.scale is None else self.scale
         return ops.Attention(
-            queries, keys, values, size, scale, self.rope, self.window, norms, sinks, self.growth
+            queries,
+            keys,
+            values,
+            head_dim=self.head_dim,
+            scale=inverse_root(self.head_dim) if self.scale is None else self.scale,
+            rope=self.rope,
+            window=self.window,
+            norms=norms,
+            sinks=sinks,
+            growth=self.growth,
         )
 
-    def output(self, seen: Op, width: int, weights: Weights) -> Op:
+    def output(self, attended: Op, width: int, weights: Weights) -> Op:
         matrix = weights.matrix(
-            "o_proj", width, seen.width, bias=self.output_bias, inputs_by=self._axis
+            "o_proj", width, attended.width, bias=self.output_bias, inputs_by=self._axis
         )
-        return SumOverRanks(Linear(seen, matrix))
+        return SumOverRanks(Linear(attended, matrix))
 
     @property
     def _axis(self) -> Heads:
@@ -88,7 +103,8 @@ class SelfAttention:
 
 
 def layer_windows(config: Any, window: int | None = None) -> list[int | None]:
-    """`window` is that of all layers, where the config does not list their types."""
-    if not (kinds := getattr(config, "layer_types", None)):
+    """Return each layer's sliding window. Without `layer_types`, all have `window`."""
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
         return [window] * int(config.num_hidden_layers)
     return [config.sliding_window if kind == SLIDING else None for kind in kinds]

@@ -13,7 +13,7 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.layers.scoring import score
 from backends.models.matrix import Matrix
-from backends.models.ops import Linear, Norm, Op
+from backends.models.ops import Linear, Op, RmsNorm
 from backends.models.retrieval import Retrieval
 from backends.models.rope import context_length
 from backends.models.weights import Weights
@@ -30,8 +30,8 @@ _BODIES = (
     "language_model",
     "",
 )
+_LM_HEADS = ("lm_head", "language_model.lm_head")
 _ROWS_AT_ONCE = 256
-_HEADS = ("lm_head", "language_model.lm_head")
 
 
 @dataclass(frozen=True)
@@ -45,79 +45,103 @@ class PreNormBlock:
     residual_scale: float = 1.0
 
     def __call__(self, rows: Op, weights: Weights) -> Op:
-        for layer, name, norm in (
-            (self.mixer, self.mixer_name, "input_layernorm"),
-            (self.mlp, "mlp", "post_attention_layernorm"),
-        ):
-            normed = Norm(rows, weights.norm(norm, rows.width), self.epsilon)
-            rows = rows + ops.scaled(layer(normed, weights / name), self.residual_scale)
-        return rows
+        rows = self._add(self.mixer, self.mixer_name, "input_layernorm", rows, weights)
+        return self._add(self.mlp, "mlp", "post_attention_layernorm", rows, weights)
+
+    def _add(self, layer: Layer, name: str, norm_name: str, rows: Op, weights: Weights) -> Op:
+        normed = RmsNorm(rows, weights.norm(norm_name, rows.width), self.epsilon)
+        return rows + ops.scaled(layer(normed, weights / name), self.residual_scale)
 
 
-class Ends:
-    """What comes before the blocks, and what comes after them."""
+class DecoderBuilder:
+    """Builds what surrounds a decoder's blocks: the embedding, the final norm and the LM head."""
 
     def __init__(self, config: Any, weights: Weights) -> None:
-        self._config, self._weights = config, weights
-        found = (name for name in _BODIES if (weights / name).has("embed_tokens.weight"))
-        self.body = weights / next(found, _BODIES[0])
-        self._shape = config.vocab_size, config.hidden_size
+        self._config = config
+        self._weights = weights
+        # The scope of the embedding, the layers and the final norm.
+        self.body = _find_body(weights)
+        self._vocabulary_shape = (config.vocab_size, config.hidden_size)
         # The vocabulary's matrices lose the most from four bits.
-        self._table = self.body.matrix("embed_tokens", *self._shape, least=Precision.EIGHT_BITS)
+        self._embedding = self.body.matrix(
+            "embed_tokens", *self._vocabulary_shape, least=Precision.EIGHT_BITS
+        )
 
     def embed(self, scale: float = 1.0) -> Op:
-        return ops.ApplyFeatures(ops.scaled(ops.Embed(self._table), scale), 0)
+        """Return each token's embedding, or the media features that stand in for it."""
+        return ops.ApplyFeatures(ops.scaled(ops.Embed(self._embedding), scale), 0)
 
-    def through(self, rows: Op, blocks: Iterable[Layer]) -> Op:
+    def apply_blocks(self, rows: Op, blocks: Iterable[Layer]) -> Op:
         for index, block in enumerate(blocks):
             rows = block(rows, self.body / f"layers.{index}")
         return rows
 
-    def decoder(
+    def finish(
         self, rows: Op, epsilon: float, *, scale: float = 1.0, cap: float | None = None
     ) -> Decoder:
-        weight = self.body.norm("norm", rows.width)
-        if retrieval := self._weights.retrieval:
-            if retrieval.answers and (cap or scale != 1):
-                raise StartupError("a model with scaled or capped logits cannot rerank")
-            pooled = ops.Select(Norm(rows, weight, epsilon), retrieval.pooling)
-            result = pooled if retrieval.task == "embed" else self._score(pooled, retrieval)
-            return Decoder(result, context_length(self._config))
-        normed = Norm(ops.Select(rows), weight, epsilon)
-        logits = ops.scaled(Linear(normed, self._head()), scale)
-        return Decoder(ops.SoftCap(logits, cap) if cap else logits, context_length(self._config))
+        """Add the final norm, and the LM head or the pooling. `scale` and `cap` are for logits."""
+        norm_weight = self.body.norm("norm", rows.width)
+        length = context_length(self._config)
+        retrieval = self._weights.retrieval
+        if retrieval is None:
+            normed = RmsNorm(ops.Select(rows), norm_weight, epsilon)
+            logits = ops.scaled(Linear(normed, self._lm_head()), scale)
+            return Decoder(ops.SoftCap(logits, cap) if cap else logits, length)
+        if retrieval.answers and (cap or scale != 1):
+            raise StartupError("a model with scaled or capped logits cannot rerank")
+        pooled = ops.Select(RmsNorm(rows, norm_weight, epsilon), retrieval.pooling)
+        if retrieval.task == "embed":
+            return Decoder(pooled, length)
+        return Decoder(self._score(pooled, retrieval), length)
 
     def _score(self, pooled: Op, retrieval: Retrieval) -> Op:
         if retrieval.answers:
-            return score(pooled, self._head(), retrieval.answers, retrieval)
-        # A GGUF file has the rows of "yes" and "no".
+            return score(pooled, self._lm_head(), retrieval.answers, retrieval)
+        # A classifier has one row. A GGUF file has two, those of "yes" and "no".
         labels = self._config.num_labels
         head = self._weights.matrix("score", labels, pooled.width, least=Precision.AS_STORED)
         return score(pooled, head, (0, 1)[:labels], retrieval)
 
-    def _head(self) -> Matrix:
+    def _lm_head(self) -> Matrix:
         weights = self._weights
-        stored = next((name for name in _HEADS if weights.has(f"{name}.weight")), None)
-        name = stored or _HEADS[0]
-        biased = weights.has(f"{name}.bias")
-        if not self._config.tie_word_embeddings or (stored and not self._is_a_copy(stored)):
-            return weights.matrix(name, *self._shape, bias=biased, least=Precision.EIGHT_BITS)
-        bias = weights.tensor(f"{name}.bias", self._shape[0]) if biased else None
-        return replace(self._table, name=name, bias=bias) if bias else self._table
+        stored_name = next((name for name in _LM_HEADS if weights.has(f"{name}.weight")), None)
+        name = stored_name or _LM_HEADS[0]
+        has_bias = weights.has(f"{name}.bias")
+        is_tied = self._config.tie_word_embeddings
+        # Fine-tuning often unties a head and leaves the config alone.
+        if is_tied and stored_name:
+            is_tied = self._equals_embedding(stored_name)
+        if not is_tied:
+            shape = self._vocabulary_shape
+            return weights.matrix(name, *shape, bias=has_bias, least=Precision.EIGHT_BITS)
+        if not has_bias:
+            return self._embedding
+        bias = weights.tensor(f"{name}.bias", self._config.vocab_size)
+        return replace(self._embedding, name=name, bias=bias)
 
-    def _is_a_copy(self, name: str) -> bool:
-        """Fine-tuning often unties a head and leaves the config alone."""
-        head = self._weights.tensor(f"{name}.weight", *self._shape)
-        table = self.body.tensor("embed_tokens.weight", *self._shape)
-        if head.format != table.format:
+    def _equals_embedding(self, name: str) -> bool:
+        head = self._weights.tensor(f"{name}.weight", *self._vocabulary_shape)
+        embedding = self.body.tensor("embed_tokens.weight", *self._vocabulary_shape)
+        if head.format != embedding.format:
             return False
-        of_head, of_table = head.row_reader(), table.row_reader()
-        starts = range(0, head.shape[0], _ROWS_AT_ONCE)
-        parts = (slice(start, start + _ROWS_AT_ONCE) for start in starts)
-        return all(np.array_equal(of_head(part), of_table(part)) for part in parts)
+        read_head = head.row_reader()
+        read_embedding = embedding.row_reader()
+        for start in range(0, head.shape[0], _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            if not np.array_equal(read_head(rows), read_embedding(rows)):
+                return False
+        return True
+
+
+def _find_body(weights: Weights) -> Weights:
+    for name in _BODIES:
+        if (weights / name).has("embed_tokens.weight"):
+            return weights / name
+    return weights / _BODIES[0]
 
 
 def language_model(config: Any, weights: Weights, blocks: Iterable[Layer]) -> Decoder:
-    """The embedding, the blocks in order, a norm and the head."""
-    ends = Ends(config, weights)
-    return ends.decoder(ends.through(ends.embed(), blocks), config.rms_norm_eps)
+    """Return the usual decoder: the embedding, the blocks in order, a norm and the LM head."""
+    builder = DecoderBuilder(config, weights)
+    rows = builder.apply_blocks(builder.embed(), blocks)
+    return builder.finish(rows, config.rms_norm_eps)

@@ -1,4 +1,4 @@
-"""The end of a model that reranks."""
+"""The head of a model that reranks."""
 
 from __future__ import annotations
 

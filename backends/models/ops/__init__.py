@@ -1,8 +1,8 @@
-"""The operations that models are written in. Making one computes nothing: a model is a graph of
-them, which each runner carries out in its own way.
+"""The operations that models are written in.
 
-An op stands for its result, which is float rows of one width. Any op takes any op's result. What
-has no meaning, such as a sum of two widths, raises `ValueError` where it is written.
+Making an op computes nothing: a model is a graph of ops, which each runner carries out in its own
+way. An op stands for its result, which is float rows of one width. Any op takes any op's result.
+What has no meaning, such as a sum of two widths, raises `ValueError` where it is written.
 """
 
 from backends.models.ops.attention import Attention, HeadNorms, QueryGrowth, SharedAttention, Sinks
@@ -19,11 +19,11 @@ from backends.models.ops.rowwise import (
     Gelu,
     HeadNorm,
     LayerNorm,
-    Norm,
+    RmsNorm,
+    RowGate,
     Scale,
     Sigmoid,
     SoftCap,
-    Weigh,
     scaled,
 )
 
@@ -47,11 +47,12 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MergeRows",
-    "Norm",
     "Op",
     "PoolingMode",
     "QueryGrowth",
     "Recurrent",
+    "RmsNorm",
+    "RowGate",
     "Scale",
     "Select",
     "Shape",
@@ -60,6 +61,5 @@ __all__ = [
     "Sinks",
     "SoftCap",
     "SumOverRanks",
-    "Weigh",
     "scaled",
 ]

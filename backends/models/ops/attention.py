@@ -17,6 +17,8 @@ from backends.weights.tensors import StoredTensor
 
 @dataclass(frozen=True)
 class HeadNorms:
+    """The RMS norms of each head's query and key."""
+
     query: StoredTensor
     key: StoredTensor
     epsilon: float
@@ -24,12 +26,13 @@ class HeadNorms:
 
 @dataclass(frozen=True)
 class QueryGrowth:
-    """Queries grow by the logarithm of the whole periods before them."""
+    """Scales a query by 1 + rate * log(1 + position // period), as Llama 4 does."""
 
     rate: float
     period: int
 
     def table(self, length: int) -> NDArray[np.float32]:
+        """Return the factor for each position of a context."""
         factors = [1 + self.rate * log(1 + count) for count in range(length // self.period + 1)]
         return np.array(factors, np.float32)[np.arange(length) // self.period]
 
@@ -44,8 +47,10 @@ class Sinks:
 
 @dataclass(eq=False, repr=False)
 class Attention(Stateful):
-    """Its state is the keys and values of each position, in the KV cache.
-    Queries and keys are normed and then rotated, if it has `norms` and a `rope`."""
+    """Attention whose keys and values are kept in the KV cache.
+
+    Queries and keys are normed and then rotated, if it has `norms` and a `rope`.
+    """
 
     queries: Op
     keys: Op
@@ -63,13 +68,13 @@ class Attention(Stateful):
 
     def _shape(self) -> Shape:
         self._require(self.causal or not self.window, "no window, unless it is causal")
-        self._require(not any(each.rows for each in self.inputs.values()), "a row for each token")
+        self._require_input_rows()
         self._require(self.keys.width == self.values.width, "keys and values of one width")
-        whole = not (self.keys.width % self.head_dim or self.queries.width % self.keys.width)
-        self._require(whole, "whole heads, and as many queries for each key")
+        self._require(self.keys.width % self.head_dim == 0, "whole heads")
+        self._require(self.queries.width % self.keys.width == 0, "as many queries for each key")
         self._require(not self.rope or self.rope.reach <= self.head_dim, "a rope within a head")
-        sinks = self.sinks.scores.shape if self.sinks else (self.heads,)
-        self._require(sinks == (self.heads,), "a sink for each head")
+        if self.sinks:
+            self._require(self.sinks.scores.shape == (self.heads,), "a sink for each head")
         return self.queries.shape
 
     @property

@@ -1,4 +1,4 @@
-"""What every op is, and the ops that shape a graph rather than a layer."""
+"""The base class of ops, and the ops that shape a graph rather than a layer."""
 
 from __future__ import annotations
 
@@ -17,27 +17,31 @@ _serials = itertools.count()
 
 @dataclass(eq=False, repr=False)
 class Op:
-    """Its inputs are those of its fields that are ops."""
+    """One operation, which also stands for its result. Its inputs are its fields that are ops."""
 
     def __post_init__(self) -> None:
-        self.inputs = {name: each for name, each in vars(self).items() if isinstance(each, Op)}
+        self.inputs = {name: value for name, value in vars(self).items() if isinstance(value, Op)}
         # Ops run in the order in which they were made.
         self.serial = next(_serials)
-        self.width, self.rows = self._shape()
+        self.width, self.row_origin = self._shape()
 
     def _shape(self) -> Shape:
-        """Check the inputs. By default they all have one shape, and so has the result."""
+        """Check the inputs, and return the result's shape. By default all shapes are equal."""
         first, *others = self.inputs.values()
-        self._require(all(each.shape == first.shape for each in others), "inputs of one shape")
+        self._require(all(other.shape == first.shape for other in others), "inputs of one shape")
         return first.shape
 
     def _require(self, holds: object, what: str) -> None:
         if not holds:
             raise ValueError(f"{type(self).__name__} needs {what}")
 
+    def _require_input_rows(self) -> None:
+        has_other_rows = any(source.row_origin for source in self.inputs.values())
+        self._require(not has_other_rows, "a row for each token")
+
     @property
     def shape(self) -> Shape:
-        return self.width, self.rows
+        return self.width, self.row_origin
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -45,18 +49,19 @@ class Op:
 
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
-        """All of its weights, except the biases of its matrices."""
+        """The op's weights, except the biases of its matrices."""
         return tuple(tensor for matrix in self.matrices for tensor in matrix.stack)
 
-    def on(self, inputs: Mapping[str, Any], **settings: Any) -> Self:
-        """The same operation on other inputs."""
+    def with_inputs(self, inputs: Mapping[str, Any], **settings: Any) -> Self:
+        """Return the same operation on other inputs, or with other settings."""
         return replace(self, **inputs, **settings)
 
     def __add__(self, other: Op) -> Op:
         return Add(self, other)
 
 
-# A width, and the `Select` and `Dispatch` ops that made these rows out of the step's tokens.
+# A width and a row origin: the `Select`, `Dispatch` and `MergeRows` ops that made these rows out of
+# the graph's input rows. Two results with one origin have the same rows in the same order.
 Shape = tuple[int, tuple[Op, ...]]
 
 
@@ -68,24 +73,24 @@ class Add(Op):
 
 @dataclass(eq=False, repr=False)
 class SumOverRanks(Op):
-    """Adds up the parts that tensor-parallel ranks hold. A lone process holds the whole."""
+    """Adds up the parts that tensor-parallel ranks hold: an all-reduce."""
 
     source: Op
 
     def _shape(self) -> Shape:
-        selected = any(isinstance(each, Select) for each in self.source.rows)
+        selected = any(isinstance(op, Select) for op in self.source.row_origin)
         self._require(not selected, "rows that every rank has, and only the first one selects")
         return self.source.shape
 
 
 @dataclass(eq=False, repr=False)
 class Select(Op):
-    """The rows whose logits are wanted. What follows may run several times in a step."""
+    """Picks the rows whose logits are wanted. The ops after it may run several times a step."""
 
     source: Op
-    # If set, each prompt gives one row instead, and the decoder's result is no logits.
+    # If set, each prompt gives one row instead, and the decoder's result is a pooled vector.
     pooling: PoolingMode | None = None
 
     def _shape(self) -> Shape:
-        self._require(not self.source.rows, "one row for each token")
+        self._require_input_rows()
         return self.source.width, (self,)

@@ -32,7 +32,7 @@ class FullAttention(Op):
     angles: Op | None = None
 
     def _shape(self) -> Shape:
-        self._require(not any(source.rows for source in self.inputs.values()), "the input rows")
+        self._require_input_rows()
         widths = {self.queries.width, self.keys.width, self.values.width}
         self._require(len(widths) == 1, "queries, keys and values of one width")
         self._require(self.queries.width % self.head_dim == 0, "whole heads")
@@ -54,11 +54,11 @@ class MergeRows(Op):
     count: int
 
     def _shape(self) -> Shape:
-        is_in_order = all(isinstance(op, MergeRows) for op in self.source.rows)
+        is_in_order = all(isinstance(op, MergeRows) for op in self.source.row_origin)
         self._require(is_in_order, "rows that are neither selected nor dispatched")
-        return self.count * self.source.width, (*self.source.rows, self)
+        return self.count * self.source.width, (*self.source.row_origin, self)
 
     @property
     def input_rows_per_row(self) -> int:
         """How many of the graph's input rows one merged row stands for."""
-        return math.prod(op.count for op in self.rows if isinstance(op, MergeRows))
+        return math.prod(op.count for op in self.row_origin if isinstance(op, MergeRows))

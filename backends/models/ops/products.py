@@ -1,4 +1,4 @@
-"""Matrix products, and the way of rows to their experts and back."""
+"""Matrix products, and the routing of rows to their experts and back."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from backends.weights.tensors import StoredTensor
 
 @dataclass(eq=False, repr=False)
 class Linear(Op):
-    """With a stack of matrices, each dispatched row takes its own expert's."""
+    """Multiplies rows by a matrix. With a stack, each dispatched row takes its own expert's."""
 
     source: Op
     matrix: Matrix
@@ -19,12 +19,14 @@ class Linear(Op):
     addend: Op | None = None
 
     def _shape(self) -> Shape:
-        rows, count = self.source.rows, len(self.matrix.stack)
         self._require(self.matrix.inputs == self.source.width, "a matrix as wide as its input")
-        if count > 1:
-            fits = rows and isinstance(rows[-1], Dispatch) and rows[-1].scores.width == count
-            self._require(fits, f"rows that are dispatched among its {count} experts")
-        return self.matrix.outputs, rows
+        origin = self.source.row_origin
+        experts = len(self.matrix.stack)
+        if experts > 1:
+            last = origin[-1] if origin else None
+            is_routed = isinstance(last, Dispatch) and last.scores.width == experts
+            self._require(is_routed, f"rows that are dispatched among its {experts} experts")
+        return self.matrix.outputs, origin
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -33,20 +35,20 @@ class Linear(Op):
 
 @dataclass(eq=False, repr=False)
 class Dispatch(Op):
-    """A copy of each row for each of the `per_row` experts that score best."""
+    """Copies each row for each of the `per_row` experts that score best."""
 
     source: Op
     scores: Op
     per_row: int
     # Whether the softmax of the scores is taken over the chosen experts alone.
     renormalise: bool
-    # A factor on each expert's share.
+    # A factor on each expert's routing weight.
     scales: StoredTensor | None = None
 
     def _shape(self) -> Shape:
-        self._require(self.scores.rows == self.source.rows, "scores for each row")
+        self._require(self.scores.row_origin == self.source.row_origin, "scores for each row")
         self._require(0 < self.per_row <= self.scores.width, "enough experts to choose from")
-        return self.source.width, (*self.source.rows, self)
+        return self.source.width, (*self.source.row_origin, self)
 
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
@@ -63,5 +65,7 @@ class Combine(Op):
     addend: Op | None = None
 
     def _shape(self) -> Shape:
-        self._require(self.source.rows == self.dispatch.rows, "the rows of its dispatch")
-        return self.source.width, self.source.rows[:-1]
+        self._require(
+            self.source.row_origin == self.dispatch.row_origin, "the rows of its dispatch"
+        )
+        return self.source.width, self.source.row_origin[:-1]

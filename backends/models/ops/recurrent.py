@@ -11,13 +11,12 @@ from backends.weights.tensors import StoredTensor
 
 @dataclass(eq=False, repr=False)
 class Recurrent(Stateful):
-    def _require_tokens(self) -> None:
-        self._require(not any(each.rows for each in self.inputs.values()), "a row for each token")
+    """An op whose state has a slot for each sequence."""
 
 
 @dataclass(eq=False, repr=False)
 class Convolve(Recurrent):
-    """Each channel's weighted sum over the last few tokens. The last tap is the token's own."""
+    """A causal convolution of each channel over tokens. The last tap is the token's own."""
 
     source: Op
     taps: tuple[StoredTensor, ...]
@@ -25,8 +24,8 @@ class Convolve(Recurrent):
     then_silu: bool = False
 
     def _shape(self) -> Shape:
-        self._require_tokens()
-        fits = all(each.shape == (self.source.width,) for each in self.taps)
+        self._require_input_rows()
+        fits = all(tap.shape == (self.source.width,) for tap in self.taps)
         self._require(self.taps and fits, "taps as wide as its input")
         return self.source.shape
 
@@ -61,12 +60,13 @@ class DeltaRule(Recurrent):
     tiled: bool = False
 
     def _shape(self) -> Shape:
-        self._require_tokens()
+        self._require_input_rows()
         self._require(self.queries.width == self.keys.width, "queries and keys of one width")
-        each_head = {self.rates.shape, self.biases.shape, (self.strengths.width,)}
-        self._require(each_head == {(self.heads,)}, "a rate, a bias and a strength for each head")
-        whole = not (self.keys.width % self.key_dim or self.values.width % self.heads)
-        self._require(whole and self.heads % self.key_heads == 0, "whole heads for each key")
+        head_shapes = {self.rates.shape, self.biases.shape, (self.strengths.width,)}
+        self._require(head_shapes == {(self.heads,)}, "a rate, a bias and a strength for each head")
+        self._require(self.keys.width % self.key_dim == 0, "whole key heads")
+        self._require(self.values.width % self.heads == 0, "whole value heads")
+        self._require(self.heads % self.key_heads == 0, "as many value heads for each key head")
         return self.values.shape
 
     @property

@@ -13,7 +13,7 @@ from backends.weights.tensors import StoredTensor
 
 @dataclass(eq=False, repr=False)
 class Embed(Op):
-    """One row for each token of the step. Its segment is 1 in the second text of a pair."""
+    """Looks up a row of `table` for each token. A segment is 1 in the second text of a pair."""
 
     table: Matrix
     by: Literal["token", "position", "segment"] = "token"
@@ -28,19 +28,19 @@ class Embed(Op):
 
 @dataclass(eq=False, repr=False)
 class ApplyFeatures(Op):
-    """Where a token has media features, level 0 replaces its row and other levels add to it."""
+    """Puts media features into the rows that have any: level 0 replaces, and other levels add."""
 
     source: Op
     level: int
 
     def _shape(self) -> Shape:
-        self._require(not self.source.rows, "one row for each token")
+        self._require_input_rows()
         return self.source.shape
 
 
 @dataclass(eq=False, repr=False)
-class Norm(Op):
-    """RMS norm."""
+class RmsNorm(Op):
+    """Divides each row by its root mean square, and multiplies it by the weight."""
 
     source: Op
     weight: StoredTensor
@@ -57,6 +57,8 @@ class Norm(Op):
 
 @dataclass(eq=False, repr=False)
 class LayerNorm(Op):
+    """Gives each row a mean of 0 and a variance of 1, then applies the weight and the bias."""
+
     source: Op
     weight: StoredTensor
     bias: StoredTensor
@@ -74,7 +76,7 @@ class LayerNorm(Op):
 
 @dataclass(eq=False, repr=False)
 class HeadNorm(Op):
-    """RMS norm of each run of values that is as long as the weight."""
+    """The RMS norm of each head of a row. A head is as wide as the weight."""
 
     source: Op
     weight: StoredTensor
@@ -91,8 +93,11 @@ class HeadNorm(Op):
 
 @dataclass(frozen=True)
 class Activation:
-    """`clamped` is gpt-oss's: g * sigmoid(slope * g) * (up + 1), with g at most `limit` and `up`
-    within it. The others are f(gate) * up, and `gelu` is the form with tanh."""
+    """How a `Gate` combines its two inputs: as f(gate) * up, where `gelu` is the form with tanh.
+
+    `clamped` is gpt-oss's g * sigmoid(slope * g) * (up + 1), where g is the gate cut off at `limit`,
+    and `up` is cut off at `limit` both ways.
+    """
 
     name: Literal["silu", "gelu", "sigmoid", "identity", "clamped"]
     slope: float = 1.0
@@ -104,6 +109,8 @@ SILU = Activation("silu")
 
 @dataclass(eq=False, repr=False)
 class Gate(Op):
+    """A gated linear unit: the activation of `gate`, times `up`."""
+
     gate: Op
     up: Op
     activation: Activation = SILU
@@ -111,7 +118,7 @@ class Gate(Op):
 
 @dataclass(eq=False, repr=False)
 class Gelu(Op):
-    """With the error function, unless it is `approximate`."""
+    """The GELU, with the error function, or with tanh if it is `approximate`."""
 
     source: Op
     approximate: bool = False
@@ -123,14 +130,14 @@ class Sigmoid(Op):
 
 
 @dataclass(eq=False, repr=False)
-class Weigh(Op):
-    """Each row times the sigmoid of its one value in `gate`."""
+class RowGate(Op):
+    """Multiplies each row by the sigmoid of its one value in `gate`."""
 
     source: Op
     gate: Op
 
     def _shape(self) -> Shape:
-        self._require(self.gate.shape == (1, self.source.rows), "one value for each row")
+        self._require(self.gate.shape == (1, self.source.row_origin), "one value for each row")
         return self.source.shape
 
 
@@ -141,12 +148,13 @@ class Scale(Op):
 
 
 def scaled(rows: Op, factor: float) -> Op:
+    """Return the rows times a factor, with no op for a factor of 1."""
     return rows if factor == 1 else Scale(rows, factor)
 
 
 @dataclass(eq=False, repr=False)
 class SoftCap(Op):
-    """cap * tanh(source / cap)"""
+    """Bounds each value smoothly, as cap * tanh(value / cap)."""
 
     source: Op
     cap: float

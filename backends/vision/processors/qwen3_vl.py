@@ -61,10 +61,10 @@ class Qwen3VlProcessor:
         # The tower has learned a square of positions with this side.
         self._learned_side = math.isqrt(vision.num_position_embeddings)
         self._tower_rope = axial_rope(vision, vision.hidden_size // vision.num_heads)
-        decoder_rope = source.decoder.each(Attention)[0].rope
+        decoder_rope = source.decoder.ops_of_type(Attention)[0].rope
         assert decoder_rope is not None
         self._decoder_rope = decoder_rope
-        self._decoder_axes = _decoder_axes(source, len(decoder_rope.frequencies))
+        self._decoder_axes = _decoder_axes(source, len(decoder_rope.inverse_frequencies))
 
     def image(self, pixels: Pixels, detail: str) -> Visual:
         least, most = self._image_pixels
@@ -98,7 +98,7 @@ class Qwen3VlProcessor:
         by_column = _interpolation(tile.grid[1] * self._merge, self._learned_side)[columns]
         positions = by_row[:, :, None] * by_column[:, None, :]
         # The row turns the first half of a head's pairs, and the column the second half.
-        pairs_per_axis = len(self._tower_rope.frequencies) // 2
+        pairs_per_axis = len(self._tower_rope.inverse_frequencies) // 2
         places = np.repeat(np.stack([rows, columns], axis=1), pairs_per_axis, axis=1)
         return {
             "patches": cut_patches(frames, tile.grid, self._merge, self._patch_size),
@@ -155,7 +155,7 @@ def _interpolation(patches: int, learned_side: int) -> NDArray[np.float32]:
 
 def _decoder_axes(source: ModelSource, pairs: int) -> NDArray[np.intp]:
     """Return whether time (0), row (1) or column (2) turns each pair of a decoder's head."""
-    is_hybrid = bool(source.decoder.each(DeltaRule))
+    is_hybrid = bool(source.decoder.ops_of_type(DeltaRule))
     usual = (11, 11, 10) if is_hybrid else (24, 20, 20)
     sections = source.config.text_config.rope_parameters.get("mrope_section", usual)
     axes = np.zeros(pairs, np.intp)

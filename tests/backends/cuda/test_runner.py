@@ -126,10 +126,12 @@ def test_media_features_and_angles_replace_the_tokens_own(tmp_path):
     context = {"logprobs": 0, "media": media}
 
     def with_second_level(source):
-        after_first_layer = source.decoder.each(Add)[1]
+        after_first_layer = source.decoder.ops_of_type(Add)[1]
         return source.decoder.rewritten(
             lambda op, inputs: (
-                ApplyFeatures(op.on(inputs), 1) if op is after_first_layer else op.on(inputs)
+                ApplyFeatures(op.with_inputs(inputs), 1)
+                if op is after_first_layer
+                else op.with_inputs(inputs)
             )
         )
 

@@ -51,9 +51,9 @@ def test_ops_without_a_meaning_are_refused():
 )
 def test_a_residual_costs_no_op_of_its_own(tiny, group, addends, sums):
     decoder = fuse(open_folder(tiny, trust_remote_code=False, with_tokenizer=False).decoder, group)
-    assert not decoder.each(ops.Add)
-    assert sum(op.addend is not None for op in decoder.each(ops.Linear)) == addends
-    assert len(decoder.each(ops.SumOverRanks)) == sums
+    assert not decoder.ops_of_type(ops.Add)
+    assert sum(op.addend is not None for op in decoder.ops_of_type(ops.Linear)) == addends
+    assert len(decoder.ops_of_type(ops.SumOverRanks)) == sums
 
 
 def test_a_decoder_names_its_inputs_outputs_and_matrices(tiny):

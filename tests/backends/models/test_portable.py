@@ -53,7 +53,7 @@ def test_frequencies_are_those_of_transformers(settings, theta):
         ROPE_INIT_FUNCTIONS[settings["rope_type"]],
     )
     frequencies, amplitude = compute(config, seq_len=10_000)
-    ours = torch.tensor(rope.frequencies + (0,) * rope.gap)
+    ours = torch.tensor(rope.inverse_frequencies + (0,) * rope.gap)
     # torch's powers may miss by the last bit.
     torch.testing.assert_close(ours, frequencies, rtol=3e-7, atol=0)
     assert rope.amplitude == pytest.approx(amplitude, rel=1e-15)

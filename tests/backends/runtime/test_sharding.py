@@ -20,9 +20,9 @@ def test_quantised_shares_are_whole_blocks_and_rejoin(tmp_path):
     write_random_model(tmp_path, "llama", **sizes)
     whole = opened(tmp_path, quantization="q4_0")
     shares = [shard(whole, rank, 2) for rank in range(2)]
-    assert [own.each(Gate)[0].width for own in shares] == [64, 96]
+    assert [own.ops_of_type(Gate)[0].width for own in shares] == [64, 96]
     # The second rank has no head.
-    products = list(zip(*(each.each(Linear) for each in (whole, *shares)), strict=False))
+    products = list(zip(*(each.ops_of_type(Linear) for each in (whole, *shares)), strict=False))
     assert len(products) == 2 * 7
     for op, *parts in products:
         values = [part.matrix.stack[0].floats() for part in parts]
