@@ -28,7 +28,7 @@ from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish, Sequence
-from scheduler.step import Token
+from scheduler.step import Pooled, Token
 
 _VOCABULARY = 64
 # Wide enough that products are cut into segments.
@@ -84,6 +84,9 @@ class _TokenList(list[Token]):
 
     def on_prompt_scores(self, tokens: list[Token]) -> None:
         self.extend(tokens)
+
+    def on_pooled(self, pooled: Pooled) -> None:
+        """Do nothing: the test's model generates."""
 
     def on_token(self, token: Token) -> bool:
         self.append(token)

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.models.graph import FloatRows, Graph
-from backends.models.ops import ApplyFeatures, Input, MergeRows, Op, Select, Stateful
+from backends.models.ops import ApplyFeatures, Input, MergeRows, Op, Select
+from backends.models.ops.stateful import Stateful
 
 # float32 arrays of [row, width], by the names of a graph's inputs or outputs.
 NamedRows: TypeAlias = Mapping[str, NDArray[np.float32]]

@@ -67,7 +67,7 @@ def read_rope(
     layer_type: str | None = None,
     may_be_partial: bool = False,
 ) -> Rope:
-    """Return a config's rope. A GGUF file may store its scaling as `divisors`, one for each pair."""
+    """Return a config's rope. A GGUF file may store its scaling as a divisor for each pair."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters["rope_type"]
     is_partial = parameters.get("partial_rotary_factor", 1) != 1

@@ -24,8 +24,6 @@ _FRACTION_BITS = 22
 _ONE = 1 << _FRACTION_BITS
 # Bounds the memory of the filter weights, however long and thin a picture is.
 _OUTPUTS_AT_ONCE = 256
-# Pillow shrinks the height first where it is over this many times the width.
-_TALL = 100
 # Taylor's series of sin(x) / x in the square of x, highest power first.
 _SINE_SERIES = tuple((-1) ** term / math.factorial(2 * term + 1) for term in reversed(range(12)))
 
@@ -45,7 +43,8 @@ _SUPPORT = {Filter.LANCZOS: 3, Filter.BILINEAR: 1, Filter.BICUBIC: 2}
 def resize(pixels: Pixels, height: int, width: int, kind: Filter) -> Pixels:
     """Return the picture at another size. Each axis is filtered in turn and rounded to bytes."""
     old_height, old_width, _ = pixels.shape
-    if old_height > _TALL * old_width and height < old_height:
+    # The order shows in the rounding. Pillow starts with the height if that shrinks much more.
+    if old_height - height > max(0, 2 * (old_width - width)):
         pixels = _resize_axis(pixels, 0, height, kind)
     pixels = _resize_axis(pixels, 1, width, kind)
     return _resize_axis(pixels, 0, height, kind)

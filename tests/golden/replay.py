@@ -18,11 +18,8 @@ from backends.runtime.sequence_context import SequenceContext
 from scheduler.cache.hashing import hash_full_blocks
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
-from tests.support.runs import Recorder, run_to_end
-from scheduler.cache.hashing import hash_full_blocks
-from scheduler.policy import Scheduler
-from scheduler.sequence import Sequence
 from tests.golden.pictures import prompt_about
+from tests.support.runs import Recorder, run_to_end
 
 SAMPLINGS = (
     SamplingParams(temperature=0),

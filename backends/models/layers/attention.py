@@ -42,7 +42,7 @@ class SelfAttention:
         partial_rope: bool = False,
         **settings: Any,
     ) -> SelfAttention:
-        """Read the sizes and the rope from a config, which may have a rope for each `layer_type`."""
+        """Read the sizes and the rope from a config, which may have one for each `layer_type`."""
         heads = config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         kv_heads = config.num_key_value_heads or heads

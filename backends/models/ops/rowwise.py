@@ -93,10 +93,10 @@ class HeadNorm(Op):
 
 @dataclass(frozen=True)
 class Activation:
-    """How a `Gate` combines its two inputs: as f(gate) * up, where `gelu` is the form with tanh.
+    """How a `Gate` combines its inputs: as f(gate) * up, where `gelu` is the form with tanh.
 
-    `clamped` is gpt-oss's g * sigmoid(slope * g) * (up + 1), where g is the gate cut off at `limit`,
-    and `up` is cut off at `limit` both ways.
+    `clamped` is gpt-oss's g * sigmoid(slope * g) * (up + 1). There g is the gate cut off at
+    `limit`, and `up` is cut off at `limit` both ways.
     """
 
     name: Literal["silu", "gelu", "sigmoid", "identity", "clamped"]

@@ -77,8 +77,9 @@ def load(decoder, architecture, **options):
 
 
 def encode(encoder, rows, architecture, dtype):
-    from backends.cuda.encoder import CudaEncoder
     from benchmarks.gpu.stand_in import StandInGpu
+
+    from backends.cuda.encoder import CudaEncoder
     from tests.support.chains import random_inputs
 
     gpu = StandInGpu(shared_bytes=SHARED_MEMORY[architecture])
