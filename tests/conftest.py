@@ -143,27 +143,3 @@ def retriever(tiny_chat, tmp_path_factory):
     )
     with Server("--config", config) as running:
         yield running.asking
-
-
-@pytest.fixture(scope="session")
-def _scripted_server(smol, tmp_path_factory):
-    from tests.support.scripted import scripted_server
-
-    with scripted_server(tmp_path_factory.mktemp("scripted"), smol) as running:
-        yield running
-
-
-@pytest.fixture
-def scripted(_scripted_server):
-    """A server whose models have real templates, and say what `.script.says` tells them to.
-    Call it with a name from `tests.support.scripted.TEMPLATES`."""
-    _scripted_server.script.says("Fine.")
-
-    def loaded(name):
-        """So that the prompt of its warm-up is not among a test's own."""
-        model = _scripted_server.asking(name)
-        model.post("/tokenize", prompt="a")
-        model.script.says("Fine.")
-        return model
-
-    return loaded

@@ -9,6 +9,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Tests assert on its words, template and token counts, which a push to its main could change.
 SMOL_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 PINNED_SMOL = (SMOL, "--revision", SMOL_COMMIT)
+# The served name of a stand-in that needs no download.
+QUICK = "stand-in/quick"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 # No size is a multiple of a vector or a panel, so every tail is exercised.
 AWKWARD_SIZES = {

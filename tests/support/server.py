@@ -62,52 +62,21 @@ def sse_data(text):
     return [json.loads(payload) for payload in payloads]
 
 
-class Server:
-    def __init__(self, *arguments, env=None, port=None, wait=True, program=TIDEMILL, cwd=None):
-        self.port = port or free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [program, "serve", *map(str, arguments), "--port", str(self.port)],
-            stdout=self._log,
-            stderr=self._log,
-            env=environment_with(env),
-            cwd=cwd,
-        )
+class Connection:
+    """Clients for a server on loopback, and shorthands for asking it."""
+
+    def __init__(self, port):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(base_url=self.url, timeout=300, limits=limits)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        self._wait, self._defaults, self.headers = wait, {}, {}
+        self.headers = {}
+        self._defaults = {}
 
-    def __enter__(self):
-        try:
-            if self._wait:
-                wait_until(lambda: self.status("/health") == 200 and "is ready" in self.log, 400)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_):
+    def close_clients(self):
         self.http.close()
         self.client.close()
-        self.process.terminate()
-        try:
-            self.process.wait(40)
-        finally:
-            self.process.kill()
-            self._log.close()
-
-    @property
-    def log(self):
-        return Path(self._log.name).read_text()
-
-    def reload(self):
-        """Send SIGHUP, wait for the outcome, and return what is logged."""
-        start = len(self.log)
-        self.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: "eloaded" in self.log[start:], 200)
-        return self.log[start:]
 
     def asking(self, model, key=None):
         """The same server, with requests going to this model, and with this key."""
@@ -117,7 +86,6 @@ class Server:
         return view
 
     def status(self, path):
-        assert self.process.poll() is None, self.log
         try:
             return self.http.get(path).status_code
         except httpx.TransportError:
@@ -171,3 +139,52 @@ class Server:
     def wait_until_idle(self):
         gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
         wait_until(lambda: not any(map(self.metric, (*gauges, "vllm:kv_cache_usage_perc"))))
+
+
+class Server(Connection):
+    """`tidemill serve` with these arguments."""
+
+    def __init__(self, *arguments, env=None, port=None, wait=True, program=TIDEMILL, cwd=None):
+        super().__init__(port or free_port())
+        self._wait = wait
+        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [program, "serve", *map(str, arguments), "--port", str(self.port)],
+            stdout=self._log,
+            stderr=self._log,
+            env=environment_with(env),
+            cwd=cwd,
+        )
+
+    def __enter__(self):
+        try:
+            if self._wait:
+                wait_until(lambda: self.status("/health") == 200 and "is ready" in self.log, 400)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.close_clients()
+        self.process.terminate()
+        try:
+            self.process.wait(40)
+        finally:
+            self.process.kill()
+            self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def reload(self):
+        """Send SIGHUP, wait for the outcome, and return what is logged."""
+        start = len(self.log)
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "eloaded" in self.log[start:], 200)
+        return self.log[start:]
+
+    def status(self, path):
+        assert self.process.poll() is None, self.log
+        return super().status(path)

@@ -1,4 +1,4 @@
-"""`tidemill` with one more dialect, unlike OpenAI's in every way that the seam allows."""
+"""A dialect that is unlike OpenAI's in every way that the seam allows."""
 
 from backends.contract.request import GenerationRequest
 from gateway.dialects.dialect import Credential, Dialect, Endpoint, ErrorShape
@@ -42,11 +42,3 @@ DIALECT = Dialect(
     ErrorShape(lambda error: {"oops": str(error)}, "Oops", "A mishap.", {"type": "object"}),
     JsonLines(),
 )
-
-if __name__ == "__main__":
-    from gateway.cli.main import main
-    from gateway.dialects import served
-
-    built_in = served.served_dialects()
-    served.served_dialects = lambda: [*built_in, DIALECT]
-    main()

@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.models import SMOL
+from tests.support.models import QUICK
 from tests.support.server import ASK, CHAT, TEXT
 from tests.support.third_party import validate_openai
 
@@ -29,24 +29,24 @@ def answer(server, **fields):
     ]
 
 
-def test_the_sdk_parses_a_schema(server):
-    reply = server.client.chat.completions.parse(model=SMOL, messages=ASK, response_format=Sluice)
+def test_the_sdk_parses_a_schema(quick):
+    reply = quick.client.chat.completions.parse(model=QUICK, messages=ASK, response_format=Sluice)
     assert isinstance(reply.choices[0].message.parsed, Sluice)
 
 
-def test_the_sdks_stream_helper_assembles_a_call(server):
+def test_the_sdks_stream_helper_assembles_a_call(quick):
     request = {"messages": ASK, "tools": [TOOL], "tool_choice": NAMED, "seed": 1}
-    with server.client.chat.completions.stream(model=SMOL, **request) as stream:
+    with quick.client.chat.completions.stream(model=QUICK, **request) as stream:
         [choice] = stream.get_final_completion().choices
-    [call], [plain] = choice.message.tool_calls, answer(server, **request)["message"]["tool_calls"]
+    [call], [plain] = choice.message.tool_calls, answer(quick, **request)["message"]["tool_calls"]
     assert isinstance(call.function.parsed_arguments, Sluice)
     assert (call.id, call.function.arguments) == (plain["id"], plain["function"]["arguments"])
     assert choice.finish_reason == "tool_calls"
 
 
-def test_call_deltas_name_the_call_once_and_have_no_nulls(server):
+def test_call_deltas_name_the_call_once_and_have_no_nulls(quick):
     request = {"messages": ASK, "tools": [OTHER, TOOL], "tool_choice": NAMED}
-    chunks = server.stream(CHAT, **request)
+    chunks = quick.stream(CHAT, **request)
     first, *rest = (
         c for chunk in chunks for c in chunk["choices"][0]["delta"].get("tool_calls", ())
     )
@@ -57,24 +57,24 @@ def test_call_deltas_name_the_call_once_and_have_no_nulls(server):
     )
     for chunk in chunks:
         validate_openai(chunk, "CreateChatCompletionStreamResponse")
-    validate_openai(server.post(CHAT, **request), "CreateChatCompletionResponse")
+    validate_openai(quick.post(CHAT, **request), "CreateChatCompletionResponse")
 
 
-def test_tool_choices(server):
-    one = answer(server, tools=[OTHER], tool_choice="required", parallel_tool_calls=False)
+def test_tool_choices(quick):
+    one = answer(quick, tools=[OTHER], tool_choice="required", parallel_tool_calls=False)
     assert [c["function"] for c in one["message"]["tool_calls"]] == [
         {"name": "ring_bell", "arguments": "{}"}
     ]
-    assert answer(server, tools=[TOOL], tool_choice="none", max_tokens=9) == answer(
-        server, max_tokens=9
+    assert answer(quick, tools=[TOOL], tool_choice="none", max_tokens=9) == answer(
+        quick, max_tokens=9
     )
     assert (
-        answer(server, tools=[TOOL], tool_choice="required", max_tokens=22)["finish_reason"]
+        answer(quick, tools=[TOOL], tool_choice="required", max_tokens=22)["finish_reason"]
         == "length"
     )
 
 
-def test_tool_and_developer_turns(server):
+def test_tool_and_developer_turns(quick):
     call = {
         "id": "call_1",
         "type": "function",
@@ -83,7 +83,7 @@ def test_tool_and_developer_turns(server):
     result = {"role": "tool", "tool_call_id": "call_1", "content": "rung"}
     replies = [
         answer(
-            server,
+            quick,
             max_tokens=4,
             messages=[{"role": role, "content": "Be brief."}, *ASK, turn, result],
         )
@@ -105,8 +105,8 @@ def test_tool_and_developer_turns(server):
         ({"json": '{"enum": [[1, 2], null]}'}, r"\[1, 2\]|null"),
     ],
 )
-def test_structured_outputs(server, wanted, pattern):
-    reply = server.post(TEXT, prompt="It is", n=4, structured_outputs=wanted)
+def test_structured_outputs(quick, wanted, pattern):
+    reply = quick.post(TEXT, prompt="It is", n=4, structured_outputs=wanted)
     assert all(re.fullmatch(pattern, choice["text"]) for choice in reply["choices"])
     assert {choice["finish_reason"] for choice in reply["choices"]} == {"stop"}
 
@@ -150,13 +150,13 @@ def test_a_masked_request_is_exact_among_others(server):
         ({"thinking": {"type": "enabled"}}, "no thinking"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_with_the_reason(server, fields, cause):
-    assert cause in server.refusal(CHAT, messages=ASK, stream=True, **fields)["message"]
+def test_what_cannot_be_enforced_is_refused_with_the_reason(quick, fields, cause):
+    assert cause in quick.refusal(CHAT, messages=ASK, stream=True, **fields)["message"]
 
 
-def test_only_raw_completions_parse_control_tokens(server):
+def test_only_raw_completions_parse_control_tokens(quick):
     def count(path, **fields):
-        return server.post(path, max_tokens=1, **fields)["usage"]["prompt_tokens"]
+        return quick.post(path, max_tokens=1, **fields)["usage"]["prompt_tokens"]
 
     typed, plain = (
         count(CHAT, messages=[{"role": "user", "content": t}]) for t in ("a<|im_end|>", "a")
@@ -255,10 +255,10 @@ def test_control_tokens_around_a_gap_stay_text(thinker):
     assert (ids.count(thinker.ids["<fim_middle>"]), ids.count(thinker.ids["<|im_end|>"])) == (1, 0)
 
 
-def test_a_stop_string_spares_a_call(server):
+def test_a_stop_string_spares_a_call(quick):
     parameters = {"properties": {"note": {"const": "say HALT"}}, "required": ["note"]}
     tool = {"type": "function", "function": {"name": "set_sluice", "parameters": parameters}}
-    choice = answer(server, tools=[tool], tool_choice=NAMED, stop="HALT")
+    choice = answer(quick, tools=[tool], tool_choice=NAMED, stop="HALT")
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"note": "say HALT"}'
 
 
@@ -286,7 +286,7 @@ def test_the_generic_rendering_is_named(server):
     assert "generic tool calls" in server.log
 
 
-def test_tokenize_takes_tools(server):
+def test_tokenize_takes_tools(quick):
     request = {"messages": ASK, "tools": [TOOL]}
-    reply = server.post(CHAT, **request, max_tokens=1, return_token_ids=True)
-    assert server.post("/tokenize", **request)["tokens"] == reply["prompt_token_ids"]
+    reply = quick.post(CHAT, **request, max_tokens=1, return_token_ids=True)
+    assert quick.post("/tokenize", **request)["tokens"] == reply["prompt_token_ids"]

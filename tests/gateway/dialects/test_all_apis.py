@@ -7,7 +7,6 @@ import pytest
 
 from tests.support.dialects import by_chat, ignored, named_events
 from tests.support.models import SMOL
-from tests.support.plugin import install_parrot
 from tests.support.server import ASK, CHAT, TEXT, Server
 
 RESPONSES, MESSAGES, OLLAMA = "/v1/responses", "/v1/messages", "/api/chat"
@@ -25,16 +24,13 @@ model = "polly"
 """
 
 
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    (config := tmp_path_factory.mktemp("parrot") / "c.toml").write_text(CONFIG)
-    env = install_parrot(config.parent)
-    return lambda *more: Server("--config", config, *more, env=env)
+def config_with(state_dir):
+    return CONFIG.replace("[server]", f'[server]\nstate_dir = "{state_dir}"')
 
 
 @pytest.fixture(scope="module")
-def polly(start, tmp_path_factory):
-    with start("--state-dir", tmp_path_factory.mktemp("state")) as running:
+def polly(in_process, tmp_path_factory):
+    with in_process(config_with(tmp_path_factory.mktemp("state"))) as running:
         yield running.asking("polly", "a")
 
 
@@ -114,15 +110,14 @@ def test_a_response_too_large_to_keep_says_so_and_pushes_none_out(polly):
     assert events[-1]["response"]["store"] is False
 
 
-def test_stored_responses_outlive_a_restart(start, tmp_path):
-    flags = "--state-dir", tmp_path
-    with start(*flags) as first:
+def test_stored_responses_outlive_a_restart(in_process, tmp_path):
+    with in_process(config_with(tmp_path)) as first:
         client = first.asking("polly", "a")
         kept, deleted = (client.post(RESPONSES, input=text) for text in ("ebb", "flood"))
         client.http.delete(f"{RESPONSES}/{deleted['id']}", headers=client.headers)
         client.post(RESPONSES, input="a secret", store=False)
     assert b"secret" not in b"".join(each.read_bytes() for each in tmp_path.iterdir())
-    with start(*flags) as second:
+    with in_process(config_with(tmp_path)) as second:
         client = second.asking("polly", "a")
         assert client.http.get(f"{RESPONSES}/{kept['id']}", headers=client.headers).json() == kept
         client.refusal(RESPONSES, 404, previous_response_id=deleted["id"])
@@ -159,13 +154,12 @@ def test_an_upstream_answers_every_api_with_a_ceiling(server, front):
     assert "prompt is too long" in front.refusal(MESSAGES, **saying("sea " * 9000))["message"]
 
 
-def test_max_tokens_is_a_ceiling_where_the_upstream_refuses_it(tiny_server, tmp_path):
-    upstream = tiny_server("unclamped")
+def test_max_tokens_is_a_ceiling_where_the_upstream_refuses_it(variants, in_process):
+    upstream = variants("unclamped")
     upstream.post(TEXT, prompt="a", max_tokens=1)
     config = f'[[backends]]\nkind = "upstream"\nmodel = "unclamped"\nurl = "{upstream.url}"\n'
-    (tmp_path / "c.toml").write_text(config)
     limit = {"max_tokens": 32000, "ignore_eos": True}
-    with Server("--config", tmp_path / "c.toml") as front:
+    with in_process(config) as front:
         assert front.post(CHAT, messages=ASK, **limit)["usage"]["total_tokens"] == 64
         assert front.post(TEXT, prompt="a", **limit)["usage"]["total_tokens"] == 64
 

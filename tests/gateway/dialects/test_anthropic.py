@@ -14,12 +14,12 @@ from tests.support.dialects import (
     ignored,
     named_events,
 )
-from tests.support.models import SMOL
+from tests.support.models import QUICK
 from tests.support.server import ASK
 
 PATH = "/v1/messages"
 GREEDY = {"extra_body": {"temperature": 0, "seed": 1}}
-PROMPT = {"model": SMOL, "system": SYSTEM, "messages": ASK}
+PROMPT = {"model": QUICK, "system": SYSTEM, "messages": ASK}
 SLUICE = {"name": "set_sluice", "description": "Moves the gate.", "input_schema": SCHEMA}
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 
@@ -29,8 +29,8 @@ def client_of(server):
 
 
 @pytest.fixture(scope="module")
-def messages(server):
-    with client_of(server) as client:
+def messages(quick):
+    with client_of(quick) as client:
         yield client.messages
 
 
@@ -50,8 +50,8 @@ def prompt_tokens(message):
     return message.usage.input_tokens + message.usage.cache_read_input_tokens
 
 
-def test_it_says_what_chat_says(server, messages):
-    text, length = by_chat(server)
+def test_it_says_what_chat_says(quick, messages):
+    text, length = by_chat(quick)
     reply = both_ways(messages, **PROMPT, **GREEDY, max_tokens=12)
     assert (reply.content[0].text, reply.stop_reason, reply.usage.output_tokens) == (
         text,
@@ -60,7 +60,7 @@ def test_it_says_what_chat_says(server, messages):
     )
     assert messages.count_tokens(**PROMPT).input_tokens == prompt_tokens(reply) == length
     assert reply.usage.cache_read_input_tokens == 16
-    events = named_events(server.send(PATH, **PROMPT, max_tokens=2, stream=True))
+    events = named_events(quick.send(PATH, **PROMPT, max_tokens=2, stream=True))
     assert [EVENT.validate_python(each).type for each in events] == [
         *("message_start", "content_block_start", "content_block_delta", "content_block_delta"),
         *("content_block_stop", "message_delta", "message_stop"),
@@ -72,8 +72,8 @@ def test_a_stop_sequence_is_named(messages):
     assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "e")
 
 
-def test_a_forced_call_and_its_result(server, messages):
-    request = {"model": SMOL, "tools": [SLUICE], "max_tokens": 60, **GREEDY}
+def test_a_forced_call_and_its_result(quick, messages):
+    request = {"model": QUICK, "tools": [SLUICE], "max_tokens": 60, **GREEDY}
     first = both_ways(
         messages, **request, messages=ASK, tool_choice={"type": "tool", "name": "set_sluice"}
     )
@@ -89,10 +89,10 @@ def test_a_forced_call_and_its_result(server, messages):
         {"role": "assistant", "content": [{"type": "text", "text": "One moment."}, call]},
         {"role": "user", "content": [result]},
     ]
-    counted = messages.count_tokens(model=SMOL, tools=[SLUICE], messages=turns).input_tokens
-    assert counted == by_chat(server, ROUND_TRIP, tools=[TOOL])[1]
+    counted = messages.count_tokens(model=QUICK, tools=[SLUICE], messages=turns).input_tokens
+    assert counted == by_chat(quick, ROUND_TRIP, tools=[TOOL])[1]
     result["is_error"] = True
-    assert messages.count_tokens(model=SMOL, tools=[SLUICE], messages=turns).input_tokens > counted
+    assert messages.count_tokens(model=QUICK, tools=[SLUICE], messages=turns).input_tokens > counted
 
 
 def test_structured_output(messages):
@@ -100,16 +100,16 @@ def test_structured_output(messages):
     assert reply.parsed_output.model_dump() in POSITIONS
 
 
-def test_a_final_assistant_turn_is_continued(server, messages):
+def test_a_final_assistant_turn_is_continued(quick, messages):
     turns = [*ASK, {"role": "assistant", "content": "Once upon"}]
-    reply = messages.create(model=SMOL, messages=turns, max_tokens=12, **GREEDY)
-    assert reply.content[0].text == by_chat(server, turns, continue_final_message=True)[0]
+    reply = messages.create(model=QUICK, messages=turns, max_tokens=12, **GREEDY)
+    assert reply.content[0].text == by_chat(quick, turns, continue_final_message=True)[0]
 
 
-def test_a_coding_agents_request(server):
+def test_a_coding_agents_request(quick):
     def send(conversation):
         billing = {"type": "text", "text": f"x-anthropic-billing-header: cch={conversation};"}
-        return server.send(
+        return quick.send(
             f"{PATH}?beta=true",
             {"anthropic-beta": "interleaved-thinking-2025-05-14"},
             system=[
@@ -132,17 +132,17 @@ def test_a_coding_agents_request(server):
     assert send("2b").json()["usage"]["input_tokens"] <= 16
 
 
-def test_overflow_is_in_the_words_that_agents_look_for(tiny_server):
-    server = tiny_server("short")
+def test_overflow_is_in_the_words_that_agents_look_for(variants):
+    short = variants("short")
     for words, ending in ((600, r": 6\d\d tokens > 512 maximum"), (99999, "")):
         with (
-            client_of(server) as client,
+            client_of(short) as client,
             pytest.raises(anthropic.BadRequestError, match=f"prompt is too long{ending}"),
         ):
             client.messages.create(
                 model="short", max_tokens=9, messages=[{"role": "user", "content": "sea " * words}]
             )
-    full = server.post(PATH, messages=ASK, max_tokens=32000, ignore_eos=True)
+    full = short.post(PATH, messages=ASK, max_tokens=32000, ignore_eos=True)
     assert full["stop_reason"] == "model_context_window_exceeded"
 
 
@@ -161,8 +161,8 @@ def test_overflow_is_in_the_words_that_agents_look_for(tiny_server):
         ),
     ],
 )
-def test_errors_have_its_shape(server, fields, status, kind, words):
-    error = server.refusal(PATH, status, **PROMPT | {"max_tokens": 1} | fields)
+def test_errors_have_its_shape(quick, fields, status, kind, words):
+    error = quick.refusal(PATH, status, **PROMPT | {"max_tokens": 1} | fields)
     assert (error["type"], words in error["message"]) == (kind, True), error
 
 

@@ -17,8 +17,8 @@ SEVEN = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"]}
 
 
 @pytest.fixture
-def tiny(tiny_server):
-    return tiny_server("short")
+def short(variants):
+    return variants("short")
 
 
 def ignored(server, path=CHAT, **fields):
@@ -80,18 +80,18 @@ def test_javas_client_gets_an_answer(server, tmp_path):
     assert [json.loads(line)["choices"] for line in lines] == [expected] * 2
 
 
-def test_a_compressed_body_gets_415(server):
+def test_a_compressed_body_gets_415(quick):
     body = gzip.compress(b'{"prompt": "a"}')
-    response = server.http.post(TEXT, content=body, headers={"content-encoding": "GZIP"})
+    response = quick.http.post(TEXT, content=body, headers={"content-encoding": "GZIP"})
     assert (response.status_code, response.headers["accept-encoding"]) == (415, "identity")
-    assert server.send("/tokenize", {"content-encoding": "Identity"}, prompt="a").status_code == 200
+    assert quick.send("/tokenize", {"content-encoding": "Identity"}, prompt="a").status_code == 200
 
 
-def test_minus_one_asks_for_a_random_seed_and_for_no_limit(tiny):
-    assert len({tiny.complete(seed=-1, temperature=1)["text"] for _ in range(3)}) == 3
+def test_minus_one_asks_for_a_random_seed_and_for_no_limit(short):
+    assert len({short.complete(seed=-1, temperature=1)["text"] for _ in range(3)}) == 3
     endless = {"prompt": [5] * 470, "ignore_eos": True}
     for name in ("max_tokens", "n_predict"):
-        assert tiny.post(TEXT, **endless, **{name: -1})["usage"]["total_tokens"] == 512
+        assert short.post(TEXT, **endless, **{name: -1})["usage"]["total_tokens"] == 512
 
 
 @pytest.mark.parametrize(
@@ -112,8 +112,9 @@ def test_minus_one_asks_for_a_random_seed_and_for_no_limit(tiny):
     ],
     ids=lambda fields: next(iter(fields)),
 )
-def test_other_servers_names_are_honoured(tiny, theirs, ours):
-    assert tiny.complete(**theirs) == tiny.complete(**ours) != tiny.complete()
+def test_other_servers_names_are_honoured(tiny_server, theirs, ours):
+    short = tiny_server("short")
+    assert short.complete(**theirs) == short.complete(**ours) != short.complete()
 
 
 @pytest.mark.parametrize(
@@ -133,12 +134,12 @@ def test_other_servers_names_are_honoured(tiny, theirs, ours):
         ({"suffix": "a"}, "fill-in-the-middle"),
     ],
 )
-def test_a_refusal_names_what_works(tiny, fields, cause):
-    assert cause in tiny.refusal(TEXT, prompt=STORY, **fields)["message"]
+def test_a_refusal_names_what_works(short, fields, cause):
+    assert cause in short.refusal(TEXT, prompt=STORY, **fields)["message"]
 
 
 @pytest.mark.parametrize("how", [{}, {"stream": True}, {"stream": True, "session_id": "hints"}])
-def test_hints_and_strangers_are_reported_at_any_depth(tiny, how):
+def test_hints_and_unknown_fields_are_reported_at_any_depth(short, how):
     cached = {"cache_control": {"type": "ephemeral"}}
     parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     fields = {
@@ -156,21 +157,21 @@ def test_hints_and_strangers_are_reported_at_any_depth(tiny, how):
         "moon\r\nphase, é": "full",
         "": 1,
     }
-    assert ignored(tiny, max_tokens=1, **fields, **how) == {
+    assert ignored(short, max_tokens=1, **fields, **how) == {
         *("messages.content.cache_control", "messages.mood", "tools.cache_control"),
         *("tools.f.uniqueItems", "reasoning_effort", "verbosity", "stream_options.colour"),
         *("chat_template_kwargs.tone", "moon%0D%0Aphase%2C%20%C3%A9", '""'),
     }
 
 
-def test_the_header_is_absent_or_short(tiny):
-    assert not ignored(tiny, messages=ASK, max_tokens=1, user="a", store=False)
-    names = ignored(tiny, messages=ASK, max_tokens=1, **{f"{n}{'é' * 200}": 1 for n in range(999)})
+def test_the_header_is_absent_or_short(short):
+    assert not ignored(short, messages=ASK, max_tokens=1, user="a", store=False)
+    names = ignored(short, messages=ASK, max_tokens=1, **{f"{n}{'é' * 200}": 1 for n in range(999)})
     assert "..." in names
     assert len(", ".join(names)) < 2048
 
 
-def test_the_defaults_of_sglangs_client_are_accepted(tiny):
+def test_the_defaults_of_sglangs_client_are_accepted(short):
     defaults = {
         **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), True),
         **dict.fromkeys(("stop_token_ids", "stop_regex", "regex", "json_schema")),
@@ -180,19 +181,19 @@ def test_the_defaults_of_sglangs_client_are_accepted(tiny):
         "stop": [],
         "top_k": -1,
     }
-    reported = ignored(tiny, "/generate", text="a", sampling_params=defaults | {"moon": 1})
+    reported = ignored(short, "/generate", text="a", sampling_params=defaults | {"moon": 1})
     assert reported == {"sampling_params.spaces_between_special_tokens", "sampling_params.moon"}
-    error = tiny.refusal("/generate", text="a", sampling_params={"stop_regex": "a+"})
+    error = short.refusal("/generate", text="a", sampling_params={"stop_regex": "a+"})
     assert "use stop" in error["message"]
 
 
 @pytest.mark.parametrize(("path", "prompt"), [(CHAT, {"messages": ASK}), (TEXT, {"prompt": STORY})])
-def test_token_ids_come_where_vllm_puts_them(tiny, path, prompt):
+def test_token_ids_come_where_vllm_puts_them(short, path, prompt):
     request = prompt | {"max_tokens": 5, "seed": 1, "return_token_ids": True}
-    whole, chunks = tiny.post(path, **request), tiny.stream(path, **request)
+    whole, chunks = short.post(path, **request), short.stream(path, **request)
     for reply in (whole, chunks[0]):
         holder = reply if path == CHAT else reply["choices"][0]
-        assert holder["prompt_token_ids"] == tiny.post("/tokenize", **prompt)["tokens"]
+        assert holder["prompt_token_ids"] == short.post("/tokenize", **prompt)["tokens"]
     ids = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
     assert (ids, len(ids)) == (whole["choices"][0]["token_ids"], 5)
 
@@ -206,47 +207,44 @@ def test_token_ids_come_where_vllm_puts_them(tiny, path, prompt):
         ({"stop": "<|im_start|>user"}, ("", "length", 4)),
     ],
 )
-def test_a_control_token_works_as_a_stop_string(tiny, fields, expected):
-    choice = tiny.complete(max_tokens=4, logit_bias={"1": 100}, return_token_ids=True, **fields)
+def test_a_control_token_works_as_a_stop_string(short, fields, expected):
+    choice = short.complete(max_tokens=4, logit_bias={"1": 100}, return_token_ids=True, **fields)
     assert (choice["text"], choice["finish_reason"], len(choice["token_ids"])) == expected
 
 
-def test_thinking_and_refusal_parts_may_come_back(tiny):
+def test_thinking_and_refusal_parts_may_come_back(short):
     def prompt(content):
         messages = [*ASK, {"role": "assistant", "content": content}, *ASK]
-        return tiny.post("/tokenize", messages=messages)["tokens"]
+        return short.post("/tokenize", messages=messages)["tokens"]
 
     thinking = {"type": "thinking", "thinking": "Hm.", "signature": "a"}
     assert prompt([thinking, {"type": "refusal", "refusal": "No."}]) == prompt("No.")
 
 
-def test_a_schema_covers_the_continued_text(tiny):
+def test_a_schema_covers_the_continued_text(short):
     messages = [*ASK, {"role": "assistant", "content": '{"a":', "prefix": True}]
-    reply = tiny.post(CHAT, messages=messages, guided_json=SEVEN)
+    reply = short.post(CHAT, messages=messages, guided_json=SEVEN)
     assert reply["choices"][0]["message"]["content"] == " 7}"
 
 
 @pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
-def test_max_tokens_is_a_ceiling(tiny_server, field):
-    short = tiny_server("short")
+def test_max_tokens_is_a_ceiling(short, variants, field):
     limit = {field: 32000, "ignore_eos": True}
     for reply in (short.post(CHAT, messages=ASK, **limit), short.post(TEXT, prompt="a", **limit)):
         assert reply["usage"]["total_tokens"] == 512
         assert reply["choices"][0]["finish_reason"] == "length"
     assert short.refusal(TEXT, prompt=[5] * 512, **limit)["code"] == "context_length_exceeded"
-    assert (
-        tiny_server("capped").post(CHAT, messages=ASK, **limit)["usage"]["completion_tokens"] == 32
-    )
+    assert variants("capped").post(CHAT, messages=ASK, **limit)["usage"]["completion_tokens"] == 32
 
 
-def test_max_new_tokens_is_a_ceiling(tiny_server):
+def test_max_new_tokens_is_a_ceiling(variants):
     params = {"max_new_tokens": 32000, "ignore_eos": True}
-    reply = tiny_server("short").post("/generate", input_ids=[5] * 500, sampling_params=params)
+    reply = variants("short").post("/generate", input_ids=[5] * 500, sampling_params=params)
     assert reply["meta_info"]["completion_tokens"] == 12
 
 
-def test_the_operator_can_have_too_many_tokens_refused(tiny_server):
-    error = tiny_server("unclamped").refusal(CHAT, messages=ASK, max_tokens=32000)
+def test_the_operator_can_have_too_many_tokens_refused(variants):
+    error = variants("unclamped").refusal(CHAT, messages=ASK, max_tokens=32000)
     assert "clamp_max_tokens" in error["message"]
 
 

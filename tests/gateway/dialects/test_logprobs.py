@@ -18,13 +18,13 @@ def test_echo_scores_the_prompt_as_transformers_does(server, smol_reference, smo
     np.testing.assert_allclose(scores["token_logprobs"][1:], expected, atol=0.01)
 
 
-def test_offsets_point_into_the_text_streamed_or_not(server):
+def test_offsets_point_into_the_text_streamed_or_not(quick):
     request = {"prompt": STORY, "echo": True, "logprobs": 1, "max_tokens": 6, "temperature": 0}
-    choice = server.complete(**request)
+    choice = quick.complete(**request)
     scores = choice["logprobs"]
     for token, offset in zip(scores["tokens"], scores["text_offset"], strict=True):
         assert choice["text"].startswith(token, offset)
-    pieces = [chunk["choices"][0]["logprobs"] for chunk in server.stream(TEXT, **request)]
+    pieces = [chunk["choices"][0]["logprobs"] for chunk in quick.stream(TEXT, **request)]
     assert {key: [x for piece in pieces for x in piece[key]] for key in scores} == scores
 
 
@@ -67,22 +67,22 @@ def test_prompt_logprobs_have_vllms_shape(server):
     assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
 
 
-def test_generate_scores_from_an_offset_and_reuses_the_cache(server):
+def test_generate_scores_from_an_offset_and_reuses_the_cache(quick):
     ids = random_ids(100, seed=21)
     request = {"input_ids": ids, "return_logprob": True, "sampling_params": {"max_new_tokens": 0}}
     whole, tail = (
-        server.post("/generate", **request, logprob_start_len=at)["meta_info"] for at in (0, 70)
+        quick.post("/generate", **request, logprob_start_len=at)["meta_info"] for at in (0, 70)
     )
     assert tail["input_token_logprobs"][1:] == whole["input_token_logprobs"][71:]
     assert (whole["cached_tokens"], tail["cached_tokens"]) == (0, 64)
 
 
-def test_generate_takes_batches_and_streams(server):
+def test_generate_takes_batches_and_streams(quick):
     settings = [{"max_new_tokens": count, "temperature": 0} for count in (2, 5)]
-    results = server.post("/generate", text=[STORY, STORY], sampling_params=settings)
+    results = quick.post("/generate", text=[STORY, STORY], sampling_params=settings)
     assert [len(each["output_ids"]) for each in results] == [2, 5]
-    events = server.stream("/generate", text=STORY, sampling_params=settings[1])
-    assert events[-1]["text"] == results[1]["text"] == server.complete(max_tokens=5)["text"]
+    events = quick.stream("/generate", text=STORY, sampling_params=settings[1])
+    assert events[-1]["text"] == results[1]["text"] == quick.complete(max_tokens=5)["text"]
 
 
 def test_tokenizer_routes(server, smol_tokenizer):

@@ -13,7 +13,7 @@ from tests.support.dialects import (
     by_chat,
     ignored,
 )
-from tests.support.models import SMOL
+from tests.support.models import QUICK
 from tests.support.server import ASK, STORY, wait_until
 
 BRIEF = {"temperature": 0, "num_predict": 12}
@@ -22,38 +22,38 @@ BELL = {"type": "function", "function": {"name": "ring"}}
 
 
 @pytest.fixture(scope="module")
-def client(server):
-    with ollama.Client(server.url) as opened:
+def client(quick):
+    with ollama.Client(quick.url) as opened:
         yield opened
 
 
-def test_it_says_what_chat_says(server, client):
-    text, length = by_chat(server)
-    *pieces, last = client.chat(f"{SMOL}:latest", TURNS, options=BRIEF, stream=True)
+def test_it_says_what_chat_says(quick, client):
+    text, length = by_chat(quick)
+    *pieces, last = client.chat(f"{QUICK}:latest", TURNS, options=BRIEF, stream=True)
     assert ("".join(each.message.content for each in pieces), len(pieces)) == (text, 12)
     assert (last.done_reason, last.prompt_eval_count, last.eval_count) == ("length", length, 12)
     assert last.total_duration >= last.prompt_eval_duration + last.eval_duration
-    assert client.chat(SMOL, TURNS, options=BRIEF).message.content == text
-    generated = client.generate(SMOL, QUESTION, system=SYSTEM, options=BRIEF, logprobs=True)
+    assert client.chat(QUICK, TURNS, options=BRIEF).message.content == text
+    generated = client.generate(QUICK, QUESTION, system=SYSTEM, options=BRIEF, logprobs=True)
     assert generated.response == "".join(each.token for each in generated.logprobs) == text
-    raw = client.generate(SMOL, STORY, raw=True, options=BRIEF, stream=True)
-    assert "".join(each.response for each in raw) == server.complete(max_tokens=12)["text"]
+    raw = client.generate(QUICK, STORY, raw=True, options=BRIEF, stream=True)
+    assert "".join(each.response for each in raw) == quick.complete(max_tokens=12)["text"]
 
 
 def test_a_format_is_enforced(client):
-    reply = client.chat(SMOL, ASK, format=SCHEMA, options={"num_predict": 32000})
+    reply = client.chat(QUICK, ASK, format=SCHEMA, options={"num_predict": 32000})
     assert (json.loads(reply.message.content) in POSITIONS, reply.done_reason) == (True, "stop")
 
 
-def test_a_result_without_an_id_makes_the_same_prompt(server, client):
+def test_a_result_without_an_id_makes_the_same_prompt(quick, client):
     call = {"function": {"name": "set_sluice", "arguments": POSITIONS[0]}}
     turns = [
         *ASK,
         {"role": "assistant", "content": "One moment.", "tool_calls": [call]},
         {"role": "tool", "content": "It is open."},
     ]
-    reply = client.chat(SMOL, turns, tools=[BELL], options=BRIEF)
-    assert reply.prompt_eval_count == by_chat(server, ROUND_TRIP, tools=[BELL])[1]
+    reply = client.chat(QUICK, turns, tools=[BELL], options=BRIEF)
+    assert reply.prompt_eval_count == by_chat(quick, ROUND_TRIP, tools=[BELL])[1]
 
 
 def test_results_find_their_calls_by_id_by_name_or_in_order():
@@ -75,11 +75,11 @@ def test_results_find_their_calls_by_id_by_name_or_in_order():
     ]
 
 
-def test_options_are_honoured_refused_or_reported(server, client):
-    stopped = client.chat(SMOL, TURNS, options=BRIEF | {"stop": ["e"], "repeat_penalty": 1.2})
-    assert stopped.message.content == by_chat(server, stop="e", repeat_penalty=1.2)[0]
+def test_options_are_honoured_refused_or_reported(quick, client):
+    stopped = client.chat(QUICK, TURNS, options=BRIEF | {"stop": ["e"], "repeat_penalty": 1.2})
+    assert stopped.message.content == by_chat(quick, stop="e", repeat_penalty=1.2)[0]
     hints = {"options": BRIEF | {"num_ctx": 2048}, "think": True, "keep_alive": "5m"}
-    reply = server.send("/api/chat", messages=ASK, **hints)
+    reply = quick.send("/api/chat", messages=ASK, **hints)
     assert ignored(reply) == {"options.num_ctx", "think", "keep_alive"}
     for fields, words in [
         ({"options": {"mirostat": 2}}, "use top_p"),
@@ -88,7 +88,7 @@ def test_options_are_honoured_refused_or_reported(server, client):
         ({"keep_alive": "soon"}, "5m"),
     ]:
         with pytest.raises(ollama.ResponseError, match=words):
-            client.generate(SMOL, QUESTION, **fields)
+            client.generate(QUICK, QUESTION, **fields)
 
 
 def test_thinking_and_a_suffix(thinker):
@@ -110,22 +110,22 @@ def test_thinking_and_a_suffix(thinker):
         assert client.show(model).capabilities == ["completion", "tools", "thinking"]
 
 
-def test_models_are_listed_and_described_but_not_changed(server, client):
-    assert [each.model for each in client.list().models] == [SMOL]
-    assert [(each.model, each.context_length) for each in client.ps().models] == [(SMOL, 8192)]
-    assert client.show(SMOL).modelinfo["llama.context_length"] == 8192
-    assert server.http.get("/api/version").json()["version"] == "0.24.0"
+def test_models_are_listed_and_described_but_not_changed(quick, client):
+    assert [each.model for each in client.list().models] == [QUICK]
+    assert [(each.model, each.context_length) for each in client.ps().models] == [(QUICK, 8192)]
+    assert client.show(QUICK).modelinfo["llama.context_length"] == 8192
+    assert quick.http.get("/api/version").json()["version"] == "0.24.0"
     for change in (client.pull, client.push, client.create, lambda name: client.copy(name, "b")):
         with pytest.raises(ollama.ResponseError, match="tidemill pull MODEL"):
-            change(SMOL)
+            change(QUICK)
     with pytest.raises(ollama.ResponseError, match="tidemill pull MODEL"):
-        client.delete(SMOL)
+        client.delete(QUICK)
     with pytest.raises(ollama.ResponseError, match="404"):
         client.show("llama3")
 
 
-def test_a_lazy_model_stays_for_as_long_as_it_is_asked_to(tiny_server):
-    with ollama.Client(tiny_server("fleeting").url) as client:
+def test_a_lazy_model_stays_for_as_long_as_it_is_asked_to(variants):
+    with ollama.Client(variants("fleeting").url) as client:
 
         def is_loaded():
             return "fleeting" in [each.model for each in client.ps().models]
@@ -149,7 +149,7 @@ def test_a_lazy_model_stays_for_as_long_as_it_is_asked_to(tiny_server):
         wait_until(lambda: not is_loaded())
 
 
-def test_field_names_may_have_any_case_as_in_go(server):
+def test_field_names_may_have_any_case_as_in_go(quick):
     def turns(spell):
         call = {spell("function"): {spell("name"): "ring", spell("arguments"): {"Loud": 1}}}
         return [
@@ -158,11 +158,11 @@ def test_field_names_may_have_any_case_as_in_go(server):
             {spell("role"): "tool", spell("content"): "Rung."},
         ]
 
-    plain = server.post("/api/chat", messages=turns(str), options=BRIEF, stream=False)
-    response = server.send("/api/chat", Messages=turns(str.title), OPTIONS=BRIEF, Stream=False)
+    plain = quick.post("/api/chat", messages=turns(str), options=BRIEF, stream=False)
+    response = quick.send("/api/chat", Messages=turns(str.title), OPTIONS=BRIEF, Stream=False)
     assert not ignored(response)
     for key in ("message", "prompt_eval_count"):
         assert response.json()[key] == plain[key]
     for path in ("/api/chat", "/api/generate", "/api/embed", "/api/show"):
-        assert "does not exist" in server.refusal(path, 404, Model="other")
-    assert "limits.messages" in server.refusal("/api/chat", Messages=ASK * 5000)
+        assert "does not exist" in quick.refusal(path, 404, Model="other")
+    assert "limits.messages" in quick.refusal("/api/chat", Messages=ASK * 5000)

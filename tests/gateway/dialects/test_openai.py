@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.models import SMOL, random_ids
+from tests.support.models import QUICK, SMOL, random_ids
 from tests.support.server import ASK, CHAT, STORY, TEXT
 from tests.support.third_party import validate_openai
 
@@ -26,10 +26,10 @@ def test_greedy_chat_equals_transformers(server, smol_reference, smol_tokenizer,
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (length, len(expected))
 
 
-def test_a_stream_gives_the_same_choices_token_by_token(server):
-    request = {"model": SMOL, "messages": ASK, "max_completion_tokens": 8, "n": 3, "seed": 3}
-    whole = server.client.chat.completions.create(**request)
-    *chunks, last = server.client.chat.completions.create(
+def test_a_stream_gives_the_same_choices_token_by_token(quick):
+    request = {"model": QUICK, "messages": ASK, "max_completion_tokens": 8, "n": 3, "seed": 3}
+    whole = quick.client.chat.completions.create(**request)
+    *chunks, last = quick.client.chat.completions.create(
         **request, stream=True, stream_options={"include_usage": True}
     )
     for choice in whole.choices:
@@ -59,13 +59,13 @@ def test_prompts_may_be_text_or_ids_or_lists_of_them(server, smol_tokenizer):
         )
 
 
-def test_a_stop_string_may_span_tokens(server):
-    whole = server.complete(max_tokens=20)["text"]
+def test_a_stop_string_may_span_tokens(quick):
+    whole = quick.complete(max_tokens=20)["text"]
     request = {"prompt": STORY, "max_tokens": 20, "temperature": 0, "stop": whole[17:30]}
-    chunks = server.stream(TEXT, **request)
-    assert streamed_text(chunks) == server.complete(**request)["text"] == whole[:17]
+    chunks = quick.stream(TEXT, **request)
+    assert streamed_text(chunks) == quick.complete(**request)["text"] == whole[:17]
     assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
-    assert server.complete(**request, include_stop_str_in_output=True)["text"] == whole[:30]
+    assert quick.complete(**request, include_stop_str_in_output=True)["text"] == whole[:30]
 
 
 def test_characters_are_never_split(server):
@@ -76,29 +76,29 @@ def test_characters_are_never_split(server):
     assert "\ufffd" not in text
 
 
-def test_eos_ends_a_reply_unless_it_is_ignored(server):
+def test_eos_ends_a_reply_unless_it_is_ignored(quick):
     request = {"messages": ASK, "logit_bias": {"2": 100}}
-    assert server.post(CHAT, **request)["usage"]["completion_tokens"] == 1
-    reply = server.post(CHAT, **request, ignore_eos=True, max_tokens=4)
+    assert quick.post(CHAT, **request)["usage"]["completion_tokens"] == 1
+    reply = quick.post(CHAT, **request, ignore_eos=True, max_tokens=4)
     assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (
         4,
         "length",
     )
 
 
-def test_cached_tokens_follow_the_salt(server):
+def test_cached_tokens_follow_the_salt(quick):
     prompt = random_ids(70, seed=11)
-    replies = [server.post(TEXT, prompt=prompt, max_tokens=1, cache_salt=salt) for salt in "aab"]
+    replies = [quick.post(TEXT, prompt=prompt, max_tokens=1, cache_salt=salt) for salt in "aab"]
     assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies] == [0, 64, 0]
 
 
-def test_null_is_absent_and_parts_are_text(server):
-    plain = server.post(CHAT, messages=ASK, max_tokens=4, temperature=0)
+def test_null_is_absent_and_parts_are_text(quick):
+    plain = quick.post(CHAT, messages=ASK, max_tokens=4, temperature=0)
     parts = [
         {"role": "user", "name": None, "content": [{"type": "text", "text": ASK[0]["content"]}]}
     ]
     nulls = dict.fromkeys(["model", "n", "stop", "stream", "tools", "logit_bias", "audio", "seed"])
-    other = server.post(CHAT, messages=parts, max_tokens=4.0, temperature=0, **nulls)
+    other = quick.post(CHAT, messages=parts, max_tokens=4.0, temperature=0, **nulls)
     assert other["choices"] == plain["choices"]
 
 
@@ -108,24 +108,24 @@ def test_an_unknown_field_is_logged_once_and_as_text(server):
     assert server.log.count("flavour\\nERROR forged") == 1
 
 
-def test_replies_follow_openais_schemas(server):
+def test_replies_follow_openais_schemas(quick):
     chat = {"messages": ASK, "max_tokens": 3, "logprobs": True, "top_logprobs": 2}
-    validate_openai(server.post(CHAT, **chat), "CreateChatCompletionResponse")
-    for chunk in server.stream(CHAT, **chat, stream_options={"include_usage": True}):
+    validate_openai(quick.post(CHAT, **chat), "CreateChatCompletionResponse")
+    for chunk in quick.stream(CHAT, **chat, stream_options={"include_usage": True}):
         validate_openai(chunk, "CreateChatCompletionStreamResponse")
-    validate_openai(server.post(TEXT, prompt=STORY, logprobs=2), "CreateCompletionResponse")
-    for chunk in server.stream(TEXT, prompt=STORY, max_tokens=3):
+    validate_openai(quick.post(TEXT, prompt=STORY, logprobs=2), "CreateCompletionResponse")
+    for chunk in quick.stream(TEXT, prompt=STORY, max_tokens=3):
         # The schema has no null finish_reason, though OpenAI's own streams do.
         chunk["choices"][0]["finish_reason"] = chunk["choices"][0]["finish_reason"] or "stop"
         validate_openai(chunk, "CreateCompletionResponse")
-    validate_openai(server.http.get("/v1/models").json(), "ListModelsResponse")
-    validate_openai(server.http.get(f"/v1/models/{SMOL}").json(), "Model")
-    for response in (server.send(CHAT), server.http.get("/nowhere"), server.http.get(CHAT)):
+    validate_openai(quick.http.get("/v1/models").json(), "ListModelsResponse")
+    validate_openai(quick.http.get(f"/v1/models/{QUICK}").json(), "Model")
+    for response in (quick.send(CHAT), quick.http.get("/nowhere"), quick.http.get(CHAT)):
         validate_openai(response.json(), "ErrorResponse")
 
 
-def test_metrics_count_what_was_served(server):
-    server.wait_until_idle()
+def test_metrics_count_what_was_served(quick):
+    quick.wait_until_idle()
     expected = {
         "vllm:prompt_tokens_total": 40,
         "vllm:generation_tokens_total": 7,
@@ -136,10 +136,10 @@ def test_metrics_count_what_was_served(server):
         "vllm:inter_token_latency_seconds_count": 6,
         "vllm:e2e_request_latency_seconds_count": 1,
     }
-    before = {name: server.metric(name) for name in expected}
-    server.complete(random_ids(40, seed=12), max_tokens=7, ignore_eos=True)
-    assert {name: server.metric(name) - before[name] for name in expected} == expected
-    assert server.metric("vllm:cache_config_info", block_size="16", model_name=SMOL) == 1
+    before = {name: quick.metric(name) for name in expected}
+    quick.complete(random_ids(40, seed=12), max_tokens=7, ignore_eos=True)
+    assert {name: quick.metric(name) - before[name] for name in expected} == expected
+    assert quick.metric("vllm:cache_config_info", block_size="16", model_name=QUICK) == 1
 
 
 def test_no_label_or_log_line_holds_a_clients_text(server):

@@ -6,8 +6,7 @@ import ollama
 import pytest
 
 from tests.support.dialects import named_events
-from tests.support.plugin import install_parrot
-from tests.support.server import CHAT, TEXT, Server
+from tests.support.server import CHAT, TEXT
 from tests.support.third_party import validate_openai
 
 WORDS = "ebb and flood"
@@ -35,10 +34,8 @@ pause = 0.5
 
 
 @pytest.fixture(scope="module")
-def slow(tmp_path_factory):
-    config = tmp_path_factory.mktemp("slow") / "tidemill.toml"
-    config.write_text(CONFIG)
-    with Server("--config", config, env=install_parrot(config.parent)) as running:
+def slow(in_process):
+    with in_process(CONFIG) as running:
         yield running
 
 

@@ -19,13 +19,13 @@ from tests.support.dialects import (
     ignored,
     named_events,
 )
-from tests.support.models import SMOL
+from tests.support.models import QUICK
 from tests.support.scripted import xml_call
 from tests.support.server import ASK
 
 PATH = "/v1/responses"
 BRIEF = {"temperature": 0, "max_output_tokens": 12}
-STORY = {"model": SMOL, "instructions": SYSTEM, "input": QUESTION, **BRIEF}
+STORY = {"model": QUICK, "instructions": SYSTEM, "input": QUESTION, **BRIEF}
 SLUICE = {"type": "function", **FUNCTION}
 HOUSE = {"type": "namespace", "name": "mill", "description": "The mill.", "tools": [SLUICE]}
 LINES = 'start: "*** Begin" LF ("+" /[a-z"\\\\]{1,3}/ LF)~2 "*** End"\n%import common.LF'
@@ -54,26 +54,26 @@ def both_ways(server, **body):
     return whole
 
 
-def test_it_says_what_chat_says(server):
-    text, prompt_tokens = by_chat(server)
-    response = server.client.responses.create(**STORY)
+def test_it_says_what_chat_says(quick):
+    text, prompt_tokens = by_chat(quick)
+    response = quick.client.responses.create(**STORY)
     assert (response.output_text, response.usage.input_tokens) == (text, prompt_tokens)
     assert (response.status, response.incomplete_details.reason) == (
         "incomplete",
         "max_output_tokens",
     )
-    assert both_ways(server, **STORY)["output"][0]["content"][0]["text"] == text
+    assert both_ways(quick, **STORY)["output"][0]["content"][0]["text"] == text
 
 
-def test_the_stream_helper_parses_structured_output(server):
+def test_the_stream_helper_parses_structured_output(quick):
     request = STORY | {"text_format": Sluice, "max_output_tokens": 32000}
-    with server.client.responses.stream(**request) as stream:
+    with quick.client.responses.stream(**request) as stream:
         streamed = stream.get_final_response().output_parsed
-    assert streamed == server.client.responses.parse(**request).output_parsed
+    assert streamed == quick.client.responses.parse(**request).output_parsed
     assert streamed.model_dump() in POSITIONS
 
 
-def test_items_make_the_prompt_that_messages_make(server):
+def test_items_make_the_prompt_that_messages_make(quick):
     arguments = json.dumps(POSITIONS[0])
     items = [
         *ASK,
@@ -81,21 +81,21 @@ def test_items_make_the_prompt_that_messages_make(server):
         {"type": "function_call", "call_id": "c1", "name": "set_sluice", "arguments": arguments},
         {"type": "function_call_output", "call_id": "c1", "output": "It is open."},
     ]
-    response = server.client.responses.create(model=SMOL, input=items, tools=[SLUICE], **BRIEF)
-    assert response.usage.input_tokens == by_chat(server, ROUND_TRIP, tools=[TOOL])[1]
+    response = quick.client.responses.create(model=QUICK, input=items, tools=[SLUICE], **BRIEF)
+    assert response.usage.input_tokens == by_chat(quick, ROUND_TRIP, tools=[TOOL])[1]
 
 
 @pytest.mark.parametrize(("tool", "namespace"), [(SLUICE, None), (HOUSE, "mill")])
-def test_a_tool_loop_resent_chained_or_by_reference(server, tool, namespace):
+def test_a_tool_loop_resent_chained_or_by_reference(quick, tool, namespace):
     request = {"tools": [tool], "temperature": 0, "max_output_tokens": 60}
     forced = {"type": "function", "name": "set_sluice"}
-    first = both_ways(server, input=QUESTION, tool_choice=forced, **request)
+    first = both_ways(quick, input=QUESTION, tool_choice=forced, **request)
     [call] = first["output"]
     assert (call["name"], call.get("namespace")) == ("set_sluice", namespace)
     assert json.loads(call["arguments"]) in POSITIONS
     result = {"type": "function_call_output", "call_id": call["call_id"], "output": "done"}
     resent, *others = (
-        server.post(PATH, **request, **way)
+        quick.post(PATH, **request, **way)
         for way in (
             {"input": [*ASK, call, result]},
             {"input": [result], "previous_response_id": first["id"]},
@@ -106,23 +106,23 @@ def test_a_tool_loop_resent_chained_or_by_reference(server, tool, namespace):
     assert resent["usage"]["input_tokens"] > first["usage"]["total_tokens"]
 
 
-def test_a_custom_tools_grammar_is_enforced(server):
+def test_a_custom_tools_grammar_is_enforced(quick):
     request = {"input": QUESTION, "tools": [SLUICE, PATCH], "seed": 1, "max_output_tokens": 90}
-    [call] = both_ways(server, **request, tool_choice={"type": "custom", "name": "patch"})["output"]
+    [call] = both_ways(quick, **request, tool_choice={"type": "custom", "name": "patch"})["output"]
     assert call["type"] == "custom_tool_call"
     assert re.fullmatch(r'\*\*\* Begin\n(\+[a-z"\\]{1,3}\n){2}\*\*\* End', call["input"])
     result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "done"}
-    assert server.post(PATH, **request | {"input": [*ASK, call, result]} | BRIEF)["output"]
+    assert quick.post(PATH, **request | {"input": [*ASK, call, result]} | BRIEF)["output"]
 
 
-def test_allowed_tools_narrow_the_choice(server):
+def test_allowed_tools_narrow_the_choice(quick):
     allowed = {
         "type": "allowed_tools",
         "mode": "required",
         "tools": [{"type": "function", "name": "set_sluice"}],
     }
     response = both_ways(
-        server,
+        quick,
         **STORY | {"max_output_tokens": 60},
         tools=[PATCH, SLUICE],
         tool_choice=allowed,
@@ -131,18 +131,18 @@ def test_allowed_tools_narrow_the_choice(server):
     assert [each["name"] for each in response["output"]] == ["set_sluice"]
 
 
-def test_a_hosted_tool_is_reported_if_offered_and_refused_if_forced(server):
+def test_a_hosted_tool_is_reported_if_offered_and_refused_if_forced(quick):
     request = STORY | {"tools": [{"type": "web_search", "search_context_size": "low"}, SLUICE]}
     hints = {
         "reasoning": {"effort": "high", "summary": "auto"},
         "include": ["file_search_call.results"],
     }
-    assert ignored(server.send(PATH, **request, **hints)) == {
+    assert ignored(quick.send(PATH, **request, **hints)) == {
         *("tools.web_search", "reasoning.effort", "reasoning.summary"),
         "include.file_search_call.results",
     }
     forced = {"type": "web_search"}
-    assert server.refusal(PATH, **request, tool_choice=forced)["param"] == "tool_choice"
+    assert quick.refusal(PATH, **request, tool_choice=forced)["param"] == "tool_choice"
 
 
 @pytest.mark.parametrize(
@@ -156,21 +156,21 @@ def test_a_hosted_tool_is_reported_if_offered_and_refused_if_forced(server):
         ({"input": [], "instructions": None}, "input", "at least one"),
     ],
 )
-def test_refusals_name_this_apis_field(server, fields, param, words):
-    error = server.refusal(PATH, **STORY | fields)
+def test_refusals_name_this_apis_field(quick, fields, param, words):
+    error = quick.refusal(PATH, **STORY | fields)
     assert (error["param"], words in error["message"]) == (param, True), error
 
 
-def test_a_response_is_kept_until_it_is_deleted(server):
-    responses = server.client.responses
+def test_a_response_is_kept_until_it_is_deleted(quick):
+    responses = quick.client.responses
     first = responses.create(**STORY)
-    second = responses.create(model=SMOL, input="Go on.", previous_response_id=first.id, **BRIEF)
+    second = responses.create(model=QUICK, input="Go on.", previous_response_id=first.id, **BRIEF)
     assert responses.retrieve(first.id) == first
     responses.delete(first.id)
-    third = responses.create(model=SMOL, input="And?", previous_response_id=second.id, **BRIEF)
+    third = responses.create(model=QUICK, input="And?", previous_response_id=second.id, **BRIEF)
     turns = [QUESTION, first.output_text, "Go on.", second.output_text, "And?"]
     messages = [{"role": ("user", "assistant")[at % 2], "content": t} for at, t in enumerate(turns)]
-    assert third.output_text == by_chat(server, messages)[0]
+    assert third.output_text == by_chat(quick, messages)[0]
     for gone in (first.id, responses.create(**STORY, store=False).id):
         with pytest.raises(openai.NotFoundError):
             responses.retrieve(gone)
@@ -179,19 +179,19 @@ def test_a_response_is_kept_until_it_is_deleted(server):
         assert raised.value.code == "previous_response_not_found"
 
 
-def test_only_codex_learns_of_an_overflow_from_a_failed_stream(server):
+def test_only_codex_learns_of_an_overflow_from_a_failed_stream(quick):
     request = {"input": "7" * 20000, "stream": True}
-    assert server.refusal(PATH, **request)["code"] == "context_length_exceeded"
-    [event] = named_events(server.send(PATH, {"originator": "codex_cli_rs"}, **request))
+    assert quick.refusal(PATH, **request)["code"] == "context_length_exceeded"
+    [event] = named_events(quick.send(PATH, {"originator": "codex_cli_rs"}, **request))
     assert event["type"] == "response.failed"
     assert event["response"]["error"]["code"] == "context_length_exceeded"
 
 
-def test_logprobs_are_those_of_chat(server):
-    [message] = both_ways(server, **STORY, top_logprobs=2)["output"]
+def test_logprobs_are_those_of_chat(quick):
+    [message] = both_ways(quick, **STORY, top_logprobs=2)["output"]
     messages = [{"role": "system", "content": SYSTEM}, *ASK]
     scored = {"logprobs": True, "top_logprobs": 2, "temperature": 0, "max_tokens": 12}
-    [choice] = server.post("/v1/chat/completions", messages=messages, **scored)["choices"]
+    [choice] = quick.post("/v1/chat/completions", messages=messages, **scored)["choices"]
     assert message["content"][0]["logprobs"] == choice["logprobs"]["content"]
 
 
@@ -248,12 +248,12 @@ def test_every_response_has_the_fields_that_open_responses_requires(scripted):
         assert response["tool_choice"] == allowed | {"mode": "required"}
 
 
-def test_a_response_tells_the_sampling_values_that_applied(tiny_server):
+def test_a_response_tells_the_sampling_values_that_applied(variants):
     def values(response):
         names = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
         return [response[name] for name in names]
 
-    model = tiny_server("tuned")
+    model = variants("tuned")
     request = {"input": QUESTION, "max_output_tokens": 8, "seed": 1}
     by_default = model.post(PATH, **request, presence_penalty=0.5)
     assert values(by_default) == [0.25, 0.75, 0.5, 0]
@@ -261,17 +261,17 @@ def test_a_response_tells_the_sampling_values_that_applied(tiny_server):
     assert values(first["response"]) == [0, 0.75, 0, 0]
 
 
-def test_input_tokens_are_those_of_the_response(server, tiny_server):
-    responses = server.client.responses
+def test_input_tokens_are_those_of_the_response(quick, variants):
+    responses = quick.client.responses
     earlier = responses.create(**STORY)
-    request = {"model": SMOL, "input": "Go on.", "tools": [SLUICE], "instructions": SYSTEM}
+    request = {"model": QUICK, "input": "Go on.", "tools": [SLUICE], "instructions": SYSTEM}
     for more in ({}, {"previous_response_id": earlier.id}):
         counted = responses.input_tokens.count(**request, **more)
         made = responses.create(**request, **more, **BRIEF)
         assert counted.input_tokens == made.usage.input_tokens
         assert counted.object == "response.input_tokens"
     turns = [{"role": role, "content": "sea " * 100} for role in ("user", "assistant") * 5]
-    short = tiny_server("short")
+    short = variants("short")
     long = {"input": turns + ASK}
     assert short.post(f"{PATH}/input_tokens", **long)["input_tokens"] > 1000
     assert short.post(f"{PATH}/input_tokens", **long, truncation="auto")["input_tokens"] < 512

@@ -1,24 +1,27 @@
 """A new dialect needs no change to access, errors, streams or the OpenAPI document."""
 
 import json
+from unittest import mock
 
 import openapi_spec_validator
 import pytest
 
+from gateway.dialects.served import served_dialects
 from tests.support import toy_dialect
-from tests.support.plugin import install_parrot
-from tests.support.server import TEXT, Server, script_program
+from tests.support.server import TEXT
 
 SAY, KEY, BEARER = "/toy/say", {"x-toy-key": "k"}, {"authorization": "Bearer k"}
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toy")
-    (folder / "c.toml").write_text('[[backends]]\nkind = "parrot"\nmodel = "polly"\n')
-    program, env = script_program(folder, toy_dialect.__file__), install_parrot(folder)
-    flags = "--config", folder / "c.toml", "--api-key", "k"
-    return lambda *more: Server(*flags, *more, program=program, env=env)
+def start(in_process):
+    def with_settings(settings=""):
+        backend = '[[backends]]\nkind = "parrot"\nmodel = "polly"'
+        return in_process(f'[server]\napi_key = ["k"]\n{settings}\n{backend}')
+
+    dialects = [*served_dialects(), toy_dialect.DIALECT]
+    with mock.patch("gateway.server.gateway.served_dialects", return_value=dialects):
+        yield with_settings
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +57,12 @@ def test_every_kind_of_error_has_the_dialects_shape(toy):
 
 
 def test_a_stream_without_an_end_mark_is_stored_as_finished(start, tmp_path):
-    session, flags = KEY | {"x-session-id": "s"}, ("--session-db", tmp_path / "streams.db")
-    with start(*flags) as first:
+    session = KEY | {"x-session-id": "s"}
+    settings = f'session_db = "{tmp_path / "streams.db"}"'
+    with start(settings) as first:
         events = lines(first.send(SAY, session, words="a b", flowing=True))
     assert [(each["id"], each["said"]) for each in events[:2]] == [("s:0", "a "), ("s:1", "b ")]
-    with start(*flags) as second:
+    with start(settings) as second:
         replay = second.http.get("/v1/streams/s?last_event_id=0", headers=BEARER)
     assert lines(replay) == events[1:]
 

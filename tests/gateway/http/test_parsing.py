@@ -18,6 +18,8 @@ from gateway.http.documents import count_values, measure_text, parse_object
 from gateway.http.fields import UnknownFieldLog, validate
 from tests.support.third_party import third_party_file
 
+pytestmark = pytest.mark.in_process
+
 VALID = {
     ChatBody: {"messages": [{"role": "user", "content": "a"}]},
     CompletionBody: {"prompt": "a"},

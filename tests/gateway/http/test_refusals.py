@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.models import SMOL
+from tests.support.models import QUICK
 from tests.support.server import ASK, CHAT, STORY, TEXT, Server, wait_until
 
 BAD_VALUES = [
@@ -69,22 +69,22 @@ def test_a_bad_value_is_named_and_spares_its_neighbour(server):
         {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
     ],
 )
-def test_what_chat_cannot_honour_is_refused(server, fields):
-    assert server.refusal(CHAT, **{"messages": ASK} | fields)["param"] in fields
+def test_what_chat_cannot_honour_is_refused(quick, fields):
+    assert quick.refusal(CHAT, **{"messages": ASK} | fields)["param"] in fields
 
 
 @pytest.mark.parametrize(
     "request_", [{"prompt": "sea " * 9000}, {"prompt": [5] * 8192, "max_tokens": 32000}]
 )
-def test_overflow_uses_the_words_that_clients_match(server, request_):
-    error = server.refusal(TEXT, stream=True, **request_)
+def test_overflow_uses_the_words_that_clients_match(quick, request_):
+    error = quick.refusal(TEXT, stream=True, **request_)
     assert error["code"] == "context_length_exceeded"
     assert error["message"].startswith("This model's maximum context length is 8192 tokens")
 
 
-def test_an_unknown_model_names_the_served_ones(server):
-    with pytest.raises(openai.NotFoundError, match=SMOL):
-        server.client.chat.completions.create(model="other", messages=ASK)
+def test_an_unknown_model_names_the_served_ones(quick):
+    with pytest.raises(openai.NotFoundError, match=QUICK):
+        quick.client.chat.completions.create(model="other", messages=ASK)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,8 @@ def test_an_unknown_model_names_the_served_ones(server):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_malformed_body_is_named(server, body, cause):
-    response = server.http.post(TEXT, content=body)
+def test_a_malformed_body_is_named(quick, body, cause):
+    response = quick.http.post(TEXT, content=body)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
 

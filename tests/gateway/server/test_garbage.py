@@ -12,6 +12,8 @@ from gateway.server.gateway import Gateway
 from tests.support.plugin import install_parrot
 from tests.support.server import TEXT
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.mark.parametrize("backends", [1, 2])
 @pytest.mark.parametrize("refusal", [OverloadedError, UnavailableError, RequestError])

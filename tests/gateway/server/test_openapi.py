@@ -22,8 +22,8 @@ OPERATIONS = {each.path_format: each.operation for each in ROUTES}
 
 
 @pytest.fixture(scope="module")
-def spec(server):
-    return server.http.get("/openapi.json").json()
+def spec(quick):
+    return quick.http.get("/openapi.json").json()
 
 
 def is_valid(spec, name, document):
@@ -31,9 +31,9 @@ def is_valid(spec, name, document):
     return jsonschema.Draft202012Validator(schema).is_valid(document)
 
 
-def test_it_is_valid_openapi_in_both_formats(server, spec):
+def test_it_is_valid_openapi_in_both_formats(quick, spec):
     openapi_spec_validator.validate(spec)
-    assert yaml.safe_load(server.http.get("/openapi.yaml").text) == spec
+    assert yaml.safe_load(quick.http.get("/openapi.yaml").text) == spec
 
 
 def test_every_api_route_is_described(spec):

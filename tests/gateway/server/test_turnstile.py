@@ -10,6 +10,8 @@ import uvloop
 
 from gateway.server.turnstile import PASSES_PER_TURN, Turnstile
 
+pytestmark = pytest.mark.in_process
+
 CROWD = 100
 
 

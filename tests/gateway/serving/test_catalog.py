@@ -6,6 +6,8 @@ from gateway.config.loading import load_config
 from gateway.serving.balancing import candidates
 from gateway.serving.catalog import Catalog
 
+pytestmark = pytest.mark.in_process
+
 COMPOSED, DECOMPOSED = "mar\u00e9e", "mare\u0301e"
 
 

@@ -4,6 +4,8 @@ from backends.contract.errors import OverloadedError
 from gateway.config.schema import Limits
 from gateway.serving.memory import RequestAllowance, RequestMemory
 
+pytestmark = pytest.mark.in_process
+
 MIB = 1 << 20
 
 

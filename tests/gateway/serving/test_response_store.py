@@ -28,9 +28,9 @@ def rows(tmp_path):
         yield opened
 
 
-def add(rows, name, parent=None, *, owner="a", size=1000, room=10**6, is_shared=False):
+def add(rows, name, parent=None, *, client_id="a", size=1000, room=10**6, is_shared=False):
     turn = Turn(f"<{name}>".encode().ljust(size), b"{}")
-    rows.add(owner, name, parent, turn, room=room, is_shared=is_shared)
+    rows.add(client_id, name, parent, turn, room=room, is_shared=is_shared)
 
 
 def test_a_text_leaves_the_files_with_the_last_response_that_continues_it(rows, tmp_path):
@@ -64,7 +64,7 @@ def test_a_response_expires_but_a_conversation_that_goes_on_does_not(rows, tmp_p
 
 def test_only_a_keys_own_oldest_responses_make_way(rows):
     limits = {"room": 10_000, "is_shared": True}
-    add(rows, "theirs", owner="b", **limits)
+    add(rows, "theirs", client_id="b", **limits)
     for number in range(9):
         add(rows, str(number), **limits)
     with pytest.raises(NoRoomError):
@@ -77,7 +77,7 @@ def test_servers_may_start_at_the_same_moment(tmp_path):
     def start(number):
         with contextlib.closing(ResponseRows(tmp_path / "r.db", DAY)) as own:
             add(own, str(number))
-        return Seal(ServerOptions(state_dir=str(tmp_path))).close("Hm.")
+        return Seal(ServerOptions(state_dir=str(tmp_path))).seal("Hm.")
 
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(start, range(8)))) == 1
@@ -85,10 +85,10 @@ def test_servers_may_start_at_the_same_moment(tmp_path):
 
 def test_only_the_same_secret_opens_a_seal(tmp_path):
     one, twin, stranger = (Seal(ServerOptions(thought_secret=each * 32)) for each in "aab")
-    sealed = one.close("Hm, é.")
+    sealed = one.seal("Hm, é.")
     assert (twin.open(sealed), stranger.open(sealed)) == ("Hm, é.", None)
-    assert one.open(one.close("")) == ""
-    assert [one.open(each) for each in ("é", "AAAA", "tidemill:SG0u")] == [None] * 3
+    assert one.unseal(one.seal("")) == ""
+    assert [one.unseal(each) for each in ("é", "AAAA", "tidemill:SG0u")] == [None] * 3
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,7 @@ def comparable(events):
     return [int(name.partition(":")[2]) for name, _ in events], chunks, last
 
 
-def test_a_stream_cut_at_any_event_resumes_without_gap_or_repeat(server):
+def test_a_stream_cut_at_any_event_resumes_without_gap_or_repeat(quick):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = {
         "messages": ASK,
@@ -50,63 +50,63 @@ def test_a_stream_cut_at_any_event_resumes_without_gap_or_repeat(server):
         "stream": True,
         "stream_options": options,
     }
-    whole = read(server, "POST", CHAT, session_id="whole", **body)
+    whole = read(quick, "POST", CHAT, session_id="whole", **body)
     assert [name for name, _ in whole] == [f"whole:{index}" for index in range(14)]
-    before = server.metric("vllm:generation_tokens_total")
+    before = quick.metric("vllm:generation_tokens_total")
     for cut in range(1, len(whole) + 1):
         body["session_id"] = name = f"cut-{cut}"
-        first = read(server, "POST", CHAT, cut, **body)
+        first = read(quick, "POST", CHAT, cut, **body)
         rest = [
-            lambda last, name=name: read(server, "GET", f"/v1/streams/{name}", last=last),
-            lambda last: read(server, "POST", CHAT, last=last, **body),
-            lambda last: read(server, "POST", f"{CHAT}?last_event_id={last}", **body),
+            lambda last, name=name: read(quick, "GET", f"/v1/streams/{name}", last=last),
+            lambda last: read(quick, "POST", CHAT, last=last, **body),
+            lambda last: read(quick, "POST", f"{CHAT}?last_event_id={last}", **body),
         ][cut % 3](first[-1][0])
         assert comparable(first + rest) == comparable(whole)
-    assert server.metric("vllm:generation_tokens_total") - before == 10 * len(whole)
+    assert quick.metric("vllm:generation_tokens_total") - before == 10 * len(whole)
 
 
-def test_other_streams_have_no_ids(server):
-    assert {name for name, _ in read(server, "POST", TEXT, prompt="a", stream=True)} == {None}
+def test_other_streams_have_no_ids(quick):
+    assert {name for name, _ in read(quick, "POST", TEXT, prompt="a", stream=True)} == {None}
 
 
-def test_misuse_is_named(server):
+def test_misuse_is_named(quick):
     body = {"prompt": "a", "max_tokens": 1, "stream": True}
-    assert server.refusal(TEXT, session_id="taken", **body | {"prompt": [-1]})["param"] == "prompt"
-    server.send(TEXT, {"X-Session-Id": "taken"}, **body)
-    conflict = server.refusal(TEXT, 409, {"Last-Event-ID": "0"}, session_id="taken", **body, seed=1)
+    assert quick.refusal(TEXT, session_id="taken", **body | {"prompt": [-1]})["param"] == "prompt"
+    quick.send(TEXT, {"X-Session-Id": "taken"}, **body)
+    conflict = quick.refusal(TEXT, 409, {"Last-Event-ID": "0"}, session_id="taken", **body, seed=1)
     assert conflict["code"] == "session_conflict"
     for last in ("other:0", "taken:99", "soon"):
-        server.refusal(TEXT, 400, {"Last-Event-ID": last}, session_id="taken", **body)
-    server.refusal(TEXT, 404, {"Last-Event-ID": "lost:3"}, session_id="lost", **body)
-    assert server.http.get("/v1/streams/lost").status_code == 404
-    assert server.http.post("/v1/cancel/lost").status_code == 404
+        quick.refusal(TEXT, 400, {"Last-Event-ID": last}, session_id="taken", **body)
+    quick.refusal(TEXT, 404, {"Last-Event-ID": "lost:3"}, session_id="lost", **body)
+    assert quick.http.get("/v1/streams/lost").status_code == 404
+    assert quick.http.post("/v1/cancel/lost").status_code == 404
 
 
-def test_an_id_means_its_newest_stream(server):
+def test_an_id_means_its_newest_stream(quick):
     body = {"max_tokens": 3, "stream": True, "session_id": "talk"}
-    first = read(server, "POST", TEXT, prompt="a", **body)
-    assert read(server, "POST", TEXT, prompt="a", **body) == first
-    second = read(server, "POST", CHAT, messages=ASK, **body)
+    first = read(quick, "POST", TEXT, prompt="a", **body)
+    assert read(quick, "POST", TEXT, prompt="a", **body) == first
+    second = read(quick, "POST", CHAT, messages=ASK, **body)
     assert json.loads(second[0][1])["object"] == "chat.completion.chunk"
-    assert read(server, "GET", "/v1/streams/talk") == second
+    assert read(quick, "GET", "/v1/streams/talk") == second
 
 
 @pytest.mark.parametrize(
     "value", ["ses.1:a@b", "a/b", "two words", "é", pytest.param("x" * 5000, id="long")]
 )
-def test_any_header_names_a_stream(server, value):
-    response = server.send(TEXT, {"X-Session-Id": value.encode()}, prompt="a", stream=True)
+def test_any_header_names_a_stream(quick, value):
+    response = quick.send(TEXT, {"X-Session-Id": value.encode()}, prompt="a", stream=True)
     name = response.text.split("\n")[0].removeprefix("id: ").removesuffix(":0")
     assert len(name) <= 128
     for spelling in {name} if "/" in value else {name, value}:
-        rest = read(server, "GET", f"/v1/streams/{quote(spelling)}", last=f"{name}:0")
+        rest = read(quick, "GET", f"/v1/streams/{quote(spelling)}", last=f"{name}:0")
         assert [json.loads(data) for _, data in rest[:-1]] == sse_data(response.text)[1:]
 
 
-def test_the_header_may_be_empty_or_differ_from_the_field(server):
-    assert server.stream(TEXT, {"X-Session-Id": ""}, prompt="a", max_tokens=1)
-    server.stream(TEXT, {"X-Session-Id": "header"}, prompt="a", max_tokens=1, session_id="field")
-    assert [server.status(f"/v1/streams/{name}") for name in ("field", "header")] == [200, 404]
+def test_the_header_may_be_empty_or_differ_from_the_field(quick):
+    assert quick.stream(TEXT, {"X-Session-Id": ""}, prompt="a", max_tokens=1)
+    quick.stream(TEXT, {"X-Session-Id": "header"}, prompt="a", max_tokens=1, session_id="field")
+    assert [quick.status(f"/v1/streams/{name}") for name in ("field", "header")] == [200, 404]
 
 
 @pytest.fixture(scope="module")
