@@ -73,7 +73,6 @@ class Sequence:
         self.listener = listener
         self.context = context
         self.client_id = client_id or request_id
-        self.is_anonymous = not client_id
         self.awaits = awaits
         self.salt = salt
         self.media_hashes = tuple(media_hashes)

@@ -101,17 +101,16 @@ class EngineThread:
         if held >= share_of(limit, total - held, is_shared=bool(client_id)):
             raise QueueFullError(f"this key has its share of the queue of {limit} sequences")
 
-    def submit(self, sequences: list[Sequence], *, has_place: bool = False) -> None:
-        """Queue all of the sequences or none. With `has_place`, a full queue does not refuse."""
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Queue all of the sequences or none. Only `check_room` refuses for a full queue."""
         config = self._scheduler.config
         for sequence in sequences:
             length = sequence.prompt_length + sequence.max_tokens
             if not sequence.prompt_length or length > config.blocks * config.block_size:
                 raise ValueError("a sequence must have a prompt and fit the KV cache alone")
         with self._inbox:
-            if self._stopping or not has_place:
-                first = sequences[0]
-                self.check_room(len(sequences), "" if first.is_anonymous else first.client_id)
+            if self._stopping:
+                raise EngineStoppedError("the engine has stopped")
             self._arrivals += sequences
             self._wake()
 

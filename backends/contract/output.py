@@ -114,16 +114,18 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
     """Join the deltas of one choice into a single one."""
     first = deltas[0]
     last = deltas[-1]
+    tokens = [token for delta in deltas for token in delta.tokens]
+    fragments = [fragment for delta in deltas for fragment in delta.tool_calls]
     return Delta(
         index=last.index,
         text="".join(delta.text for delta in deltas),
-        tokens=[token for delta in deltas for token in delta.tokens],
+        tokens=tokens,
         prompt=first.prompt,
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
         usage=last.usage,
         reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=join_tool_calls(fragment for delta in deltas for fragment in delta.tool_calls),
+        tool_calls=join_tool_calls(fragments),
         context=first.context,
         prompt_ids=first.prompt_ids,
         media_digest=first.media_digest,

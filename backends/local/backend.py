@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Self
@@ -38,6 +38,8 @@ _THREADS = {"small": 4, "large": 2, "grammar": 8, "media": 8, "disk": 2}
 
 
 class LocalBackend(Backend):
+    """Serves a model from this process. Its `kind` says which runner it may use."""
+
     Options = LocalOptions
     kind: ClassVar[str] = "auto"
     model: LocalModel
@@ -47,16 +49,17 @@ class LocalBackend(Backend):
         # Between `plan` and `load`.
         self._opened: OpenedModel | None = None
         self._relay = DeltaRelay()
-        self._lanes = {kind: Lane(threads) for kind, threads in _THREADS.items()}
+        self._lanes = {name: Lane(threads) for name, threads in _THREADS.items()}
         self._media_places = Places(
             options.media.requests, "requests with media to encode (media.requests)"
         )
         # Each tenant's choices that are on their way to the engine's queue.
         self._preparing: Counter[str] = Counter()
         # Thousands of texts to embed wait in the queue this many at a time.
-        self._places = max(1, options.max_waiting // 8)
-        # The model's own, and that with our details added. Each streamed chunk asks for it.
-        self._info = BackendInfo(), BackendInfo()
+        self._places_for_pooling = max(1, options.max_waiting // 8)
+        # Each streamed chunk asks for `info`, so it is kept with what it was made from.
+        self._info = BackendInfo()
+        self._runner_info: BackendInfo | None = None
 
     def fetch(self) -> None:
         from backends.local.drafting import drafters_options
@@ -97,19 +100,21 @@ class LocalBackend(Backend):
         await anyio.to_thread.run_sync(self.model.close)
 
     def info(self) -> BackendInfo:
-        if (known := self.model.info) is not self._info[0]:
+        # It changes when the CPU takes over from a GPU.
+        runner_info = self.model.info
+        if runner_info is not self._runner_info:
             parts = self.model.identity_parts
-            completed = replace(
-                known,
-                details={**known.details, **self._traits},
+            self._info = replace(
+                runner_info,
+                details={**runner_info.details, **self._traits},
                 tasks=(self.model.task,),
                 weights_digest=self.model.weights_digest,
                 default_sampling=self.model.default_sampling,
-                identity=identity_of(known.fingerprint or "", parts),
+                identity=identity_of(runner_info.fingerprint or "", parts),
                 identity_parts=parts,
             )
-            self._info = known, completed
-        return self._info[1]
+            self._runner_info = runner_info
+        return self._info
 
     def problem(self) -> str | None:
         return self.model.problem()
@@ -130,56 +135,70 @@ class LocalBackend(Backend):
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         self._relay.loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
-        places = min(request.choices, self._places) if request.pooling else request.choices
-        self.model.check_room(places, request.sender.tenant, self._preparing)
-        coming = Counter({request.sender.tenant: places})
-        self._preparing += coming
-        try:
-            sequences = await self._prepare(request, inbox)
-            if disk := self.model.disk:
-                await self._lanes["disk"].run(
-                    request.sender.tenant, partial(disk.restore, sequences)
-                )
-        finally:
-            self._preparing -= coming
-        deltas = _Deltas(self.model, inbox, sequences, request.n, places)
+        places = request.choices
+        if request.pooling:
+            places = min(places, self._places_for_pooling)
+        with self._reserved(places, request.sender.tenant):
+            sequences = await self._build_sequences(request, inbox)
+            await self._restore_from_disk(sequences, request.sender.tenant)
+            deltas = _Deltas(self.model, inbox, sequences, request.n)
+            deltas.submit(places)
         try:
             yield deltas
         finally:
-            self.model.engine.abort(sequences[: deltas.submitted])
+            deltas.abort()
+
+    @contextlib.contextmanager
+    def _reserved(self, places: int, tenant: str) -> Iterator[None]:
+        """Hold places in the engine's queue for a request that is being prepared, or refuse it."""
+        self.model.check_room(places, tenant, self._preparing)
+        self._preparing[tenant] += places
+        try:
+            yield
+        finally:
+            self._preparing[tenant] -= places
+
+    async def _build_sequences(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
+        """Render, tokenize and compile on a thread of the lane for such requests."""
+        builder = self.model.builder
+        tenant = request.sender.tenant
+        lane = _lane_for(request, takes_images=builder.vision is not None)
+        has_left = threading.Event()
+
+        def check_wanted() -> None:
+            if has_left.is_set():
+                raise RequestError("the request was cancelled")
+            if lane != "media":
+                anyio.from_thread.check_cancelled()
+
+        sink = partial(self._relay.post, inbox)
+        build = partial(builder.sequences, request, sink, check_wanted)
+        try:
+            if lane != "media":
+                return await self._lanes[lane].run(tenant, build)
+            with self._media_places.taken(tenant):
+                return await self._lanes[lane].run(tenant, build, abandon=True)
+        finally:
+            has_left.set()
+
+    async def _restore_from_disk(self, sequences: list[Sequence], tenant: str) -> None:
+        disk = self.model.disk
+        if disk and any(map(disk.is_worth_restoring, sequences)):
+            await self._lanes["disk"].run(tenant, partial(disk.restore, sequences))
 
     def _open(self, predecessors: Collection[Self] = ()) -> OpenedModel:
         from backends.local.opened import OpenedModel
 
         if self._opened is None:
-            cores = [each.model.core for each in predecessors]
+            cores = [predecessor.model.core for predecessor in predecessors]
             self._opened = OpenedModel(replace(self.options, download=False), self.kind, cores)
         return self._opened
 
     def _serve(self, model: LocalModel) -> None:
         self.model = model
         template = model.builder.template
-        self._traits = {**model.traits, **(template.formats if template else {})}
-
-    async def _prepare(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
-        builder, left = self.model.builder, threading.Event()
-        kind = _kind_of_work(request, sees=builder.vision is not None)
-
-        def check_wanted() -> None:
-            if left.is_set():
-                raise RequestError("the request was cancelled")
-            if kind != "media":
-                anyio.from_thread.check_cancelled()
-
-        sink = partial(self._relay.post, inbox)
-        prepare = partial(builder.sequences, request, sink, check_wanted)
-        try:
-            if kind != "media":
-                return await self._lanes[kind].run(request.sender.tenant, prepare)
-            with self._media_places.taken(request.sender.tenant):
-                return await self._lanes[kind].run(request.sender.tenant, prepare, abandon=True)
-        finally:
-            left.set()
+        formats = template.formats if template else {}
+        self._traits = {**model.traits, **formats}
 
 
 class CpuBackend(LocalBackend):
@@ -194,38 +213,54 @@ class TransformersBackend(LocalBackend):
     kind = "transformers"
 
 
-def _kind_of_work(request: GenerationRequest, *, sees: bool) -> str:
+def _lane_for(request: GenerationRequest, *, takes_images: bool) -> str:
+    """Return the key in `_THREADS` for the slowest kind of work that the request needs."""
     chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
-    if sees and any(any(media_parts(chat.messages)) for chat in chats):
+    if takes_images and any(any(media_parts(chat.messages)) for chat in chats):
         return "media"
     if request.constraint or any(chat.tools for chat in chats):
         return "grammar"
+    if request.sender.has_large_body or any(request.known_tokens):
+        return "large"
+    # Each choice gets a description of the whole prompt.
     describes_prompt = request.return_prompt or request.prompt_logprobs is not None
-    is_large = request.sender.has_large_body or any(request.known_tokens)
-    return "large" if is_large or (describes_prompt and request.n > 1) else "small"
+    return "large" if describes_prompt and request.n > 1 else "small"
 
 
 class _Deltas(AsyncIterator[Delta]):
-    def __init__(
-        self, model: LocalModel, inbox: Inbox, sequences: list[Sequence], n: int, places: int
-    ) -> None:
-        self._model, self._inbox, self._sequences, self._n = model, inbox, sequences, n
-        self._unfinished, self.submitted = len(sequences), places
-        model.submit(sequences[:places])
+    """The deltas of one request's sequences. When one finishes, the next takes its place."""
+
+    def __init__(self, model: LocalModel, inbox: Inbox, sequences: list[Sequence], n: int) -> None:
+        self._model = model
+        self._inbox = inbox
+        self._sequences = sequences
+        self._choices_per_prompt = n
+        self._unfinished = len(sequences)
+        self._submitted = 0
+
+    def submit(self, count: int) -> None:
+        """Hand the next sequences to the engine."""
+        self._model.submit(self._sequences[self._submitted : self._submitted + count])
+        self._submitted += count
+
+    def abort(self) -> None:
+        self._model.engine.abort(self._sequences[: self._submitted])
 
     async def __anext__(self) -> Delta:
         if not self._unfinished:
             raise StopAsyncIteration
-        if isinstance(event := await self._inbox.get(), RequestError):
+        event = await self._inbox.get()
+        if isinstance(event, RequestError):
             self._unfinished = 0
             raise event
-        self._unfinished -= event.finish_reason is not None
-        if event.finish_reason and self.submitted < len(self._sequences):
-            self._model.submit([self._sequences[self.submitted]], has_place=True)
-            self.submitted += 1
+        if event.finish_reason:
+            self._unfinished -= 1
+            if self._submitted < len(self._sequences):
+                self.submit(1)
         return event
 
     def tokens_worked(self) -> int:
-        """A prompt counts once, however many choices it has."""
-        prompts = (min(each.reached, each.prompt_length) for each in self._sequences[:: self._n])
-        return sum(prompts) + sum(each.generated for each in self._sequences)
+        """Return the tokens computed so far. A prompt counts once, however many choices it has."""
+        first_choices = self._sequences[:: self._choices_per_prompt]
+        prompt_tokens = sum(min(first.reached, first.prompt_length) for first in first_choices)
+        return prompt_tokens + sum(sequence.generated for sequence in self._sequences)

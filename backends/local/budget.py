@@ -1,4 +1,4 @@
-"""Ends a thought that has used up its tokens, by allowing only those that close it."""
+"""Ends reasoning that has used up its tokens, by allowing only those that close it."""
 
 from __future__ import annotations
 
@@ -9,32 +9,48 @@ import numpy as np
 from backends.chat.grammars.masks import Bits
 from backends.chat.parsing.parser import ReplyParser
 from backends.text.tokenizer import Tokenizer
+from scheduler.arithmetic import ceil_div
+
+_BITS_PER_WORD = 32
 
 
 class ThinkingBudget:
-    def __init__(self, tokens: int, close: str, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokens, self._words = tokens, -(-vocabulary // 32)
-        # After a line break, as in a reply, no tokenizer puts a space before it.
-        lead = tokenizer.encode("\n", add_special_tokens=False)
-        closing = tokenizer.encode("\n" + close, add_special_tokens=False)[len(lead) :]
-        if tokenizer.spell(closing) != close.encode():
-            closing = tokenizer.encode(close, add_special_tokens=False)
-        # What is left to write, by how much of it the model has written on its own.
-        self._rest = {
+    """Forces the tokens of `closing_tag` once the reasoning has used `tokens`."""
+
+    def __init__(
+        self, tokens: int, closing_tag: str, tokenizer: Tokenizer, vocabulary: int
+    ) -> None:
+        self._tokens = tokens
+        self._mask_words = ceil_div(vocabulary, _BITS_PER_WORD)
+        closing = _tokens_of_tag(closing_tag, tokenizer)
+        # The tokens left to write, by the part of the tag that the model has written on its own.
+        self._rest_after = {
             tokenizer.spell(closing[:count]): closing[count:] for count in range(len(closing))
         }
         self._forced: deque[int] = deque()
 
     def advance(self, parser: ReplyParser, used: int, *, is_in_character: bool) -> None:
-        """Call before the first token, and after each."""
+        """Decide about the next token. This is due before the first one, and after each."""
         if self._forced:
             self._forced.popleft()
         elif parser.is_reasoning and used >= self._tokens and not is_in_character:
-            self._forced.extend(self._rest.get(parser.undecided.encode(), self._rest[b""]))
+            whole_tag = self._rest_after[b""]
+            self._forced.extend(self._rest_after.get(parser.undecided.encode(), whole_tag))
 
     def allowed(self) -> Bits | None:
+        """Return the mask of the one forced token, or None if the model is free."""
         if not self._forced:
             return None
-        bits = np.zeros(self._words, np.uint32)
-        bits[self._forced[0] // 32] = 1 << self._forced[0] % 32
+        word, bit = divmod(self._forced[0], _BITS_PER_WORD)
+        bits = np.zeros(self._mask_words, np.uint32)
+        bits[word] = 1 << bit
         return bits.view(np.int32)
+
+
+def _tokens_of_tag(tag: str, tokenizer: Tokenizer) -> list[int]:
+    # After a line break, as in a reply, no tokenizer puts a space before it.
+    line_break = tokenizer.encode("\n", add_special_tokens=False)
+    tokens = tokenizer.encode("\n" + tag, add_special_tokens=False)[len(line_break) :]
+    if tokenizer.spell(tokens) == tag.encode():
+        return tokens
+    return tokenizer.encode(tag, add_special_tokens=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import threading
 from collections.abc import Iterable, Mapping
@@ -23,11 +22,13 @@ from scheduler.thread import EngineThread
 
 # Shorter sequences are quickly computed, and would only wear the disk.
 LEAST_TOKENS = 256
-_MOST_CHAINS_WAITING = 1024
+_MOST_PREFIXES_WAITING = 1024
 _LAST_WRITES_SECONDS = 5.0
 
 
 class DiskCache:
+    """Offloads computed prefixes on a thread of its own, and restores them on its caller's."""
+
     def __init__(
         self,
         options: LocalOptions,
@@ -47,27 +48,35 @@ class DiskCache:
         self._files = CacheFiles(
             options.kv_cache_dir, parse_size(options.kv_cache_dir_size), scope, sizes
         )
-        self._scheduler, self._block_size = scheduler, scheduler.config.block_size
+        self._scheduler = scheduler
+        self._block_size = scheduler.config.block_size
         self._offloader = Offloader(
             scheduler.cache, loaded.regions, self._files, engine.between_steps
         )
         self._restored_tokens = 0
-        self._chains: queue.Queue[list[bytes] | None] = queue.Queue(_MOST_CHAINS_WAITING)
+        # The block hashes of each prefix to write, and None at the end.
+        self._prefixes: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="tidemill-disk", daemon=True)
         self._writer.start()
-        scheduler.cache.on_computed = self._keep_later
+        scheduler.cache.on_computed = self._offload_later
+
+    def is_worth_restoring(self, sequence: Sequence) -> bool:
+        return sequence.given_length >= LEAST_TOKENS
 
     def restore(self, sequences: Iterable[Sequence]) -> None:
-        """Blocks. Call it before the sequences are submitted."""
-        size, seen = self._block_size, set()
-        for sequence in sequences:
-            hashes = reusable_hashes(sequence, size)
-            if hashes and hashes[-1] not in seen:
-                seen.add(hashes[-1])
-                spared = self._offloader.restore(hashes, size * self._scheduler.seconds_per_token)
-                self._restored_tokens += size * spared
+        """Read the prefixes of sequences that are about to be submitted. This blocks."""
+        seconds_per_block = self._block_size * self._scheduler.seconds_per_token
+        # The choices of one prompt end in the same hash.
+        restored = set()
+        for sequence in filter(self.is_worth_restoring, sequences):
+            hashes = reusable_hashes(sequence, self._block_size)
+            if hashes and hashes[-1] not in restored:
+                restored.add(hashes[-1])
+                blocks = self._offloader.restore(hashes, seconds_per_block)
+                self._restored_tokens += blocks * self._block_size
 
     def added_to(self, stats: Stats) -> Stats:
+        """Return the engine's counts with ours."""
         return replace(
             stats,
             disk_restored_tokens=self._restored_tokens,
@@ -76,21 +85,18 @@ class DiskCache:
         )
 
     def close(self) -> None:
-        """Call once the engine has stopped. What is not written in time is dropped."""
-        with contextlib.suppress(queue.Full):
-            self._chains.put_nowait(None)
+        """Finish writing, once the engine has stopped. What is not written in time is dropped."""
+        self._prefixes.put(None)
         self._writer.join(_LAST_WRITES_SECONDS)
         # The memory is about to be given back, so nothing in it may pass for a block any more.
         for pool in self._scheduler.cache.pools.values():
             pool.computed.clear()
-        with contextlib.suppress(queue.Full):
-            self._chains.put(None, timeout=_LAST_WRITES_SECONDS)
 
-    def _keep_later(self, hashes: list[bytes]) -> None:
-        if len(hashes) * self._block_size >= LEAST_TOKENS:
-            with contextlib.suppress(queue.Full):
-                self._chains.put_nowait(hashes)
+    def _offload_later(self, hashes: list[bytes]) -> None:
+        is_long_enough = len(hashes) * self._block_size >= LEAST_TOKENS
+        if is_long_enough and self._prefixes.qsize() < _MOST_PREFIXES_WAITING:
+            self._prefixes.put(hashes)
 
     def _write(self) -> None:
-        while (hashes := self._chains.get()) is not None:
+        for hashes in iter(self._prefixes.get, None):
             self._offloader.offload(hashes)

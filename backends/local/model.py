@@ -129,9 +129,10 @@ class LocalModel:
         with _engine_errors():
             self.engine.check_room(choices, tenant, preparing)
 
-    def submit(self, sequences: list[Sequence], *, has_place: bool = False) -> None:
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Queue sequences. A caller that shares the engine has asked `check_room` first."""
         with _engine_errors():
-            self.engine.submit(sequences, has_place=has_place)
+            self.engine.submit(sequences)
 
     def close(self) -> None:
         builder, self._builder = self._builder, None

@@ -17,21 +17,23 @@ from backends.text.tokenizer import Tokenizer, encode_within_budget
 
 @dataclass(frozen=True)
 class Passage:
-    """Only its `text` may be cut."""
+    """The tokens of one input. Only those of its `text` may be cut."""
 
     before: Sequence[int]
     text: Sequence[int]
     after: Sequence[int]
+    # Where the second text of a pair starts, for a model that tells the two apart.
     second_segment: int | None = None
 
 
 class PlainPassages:
-    """Between the tokenizer's own start and end tokens. Those that a text spells stay text."""
+    """Puts texts between the tokenizer's special tokens. Those that a text spells stay text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._literal = tokenizers.Tokenizer.from_str(tokenizer.fast.to_str())
         self._literal.encode_special_tokens = True
-        self._single, self._pair = self._literal.encode("a"), self._literal.encode("a", "a")
+        self._single = self._literal.encode("a")
+        self._pair = self._literal.encode("a", "a")
 
     def ids(self, text: str) -> list[int]:
         return encode_within_budget(self._literal, text, add_special_tokens=False)[0]
@@ -42,15 +44,18 @@ class PlainPassages:
 
     def pair(self, query: Sequence[int], document: str) -> Passage:
         start, middle, end = _around_texts(self._pair)
-        # The second segment may begin with some of the tokens between the two.
-        types = self._pair.type_ids
-        lead = types[: self._pair.sequence_ids.index(1)].count(1)
         before = [*start, *query, *middle]
-        return Passage(before, self.ids(document), end, len(before) - lead if any(types) else None)
+        segment_ids = self._pair.type_ids
+        if not any(segment_ids):
+            return Passage(before, self.ids(document), end)
+        # The second segment may begin with some of the tokens between the two texts.
+        document_start = self._pair.sequence_ids.index(1)
+        separators = segment_ids[:document_start].count(1)
+        return Passage(before, self.ids(document), end, len(before) - separators)
 
 
 def _around_texts(sample: Any) -> list[list[int]]:
-    """The tokens that were added before, between and after the texts of a sample."""
+    """Return the tokens that were added before, between and after the texts of a sample."""
     runs: list[list[int]] = [[]]
     for token, text in zip(sample.ids, sample.sequence_ids, strict=True):
         if text is None:
@@ -61,18 +66,21 @@ def _around_texts(sample: Any) -> list[list[int]]:
 
 
 class PromptedPairs:
-    """For a language model that is asked whether a document answers a query."""
+    """Writes the prompt that asks a language model whether a document answers a query."""
 
     def __init__(self, tokenizer: Tokenizer, usual: RerankPrompt | None) -> None:
-        self._tokenizer, self._guard = tokenizer, ControlTokenGuard(tokenizer)
+        self._tokenizer = tokenizer
+        self._guard = ControlTokenGuard(tokenizer)
+        # Stands for the document while the prompt is written.
         self._mark = f"{secrets.randbits(128):039d}"
-        is_own = self._has_template()
-        self._usual = None if is_own else usual
-        if not (is_own or usual):
+        has_template = self._has_template()
+        # The family's prompt is used only if the model's template writes none.
+        self._usual = None if has_template else usual
+        if not (has_template or usual):
             raise StartupError("a reranker's chat template must write the roles query and document")
 
     def frame(self, query: str, instruction: str) -> tuple[str, list[int]]:
-        """The text before a document, and the tokens after it."""
+        """Return the text before a document, and the tokens after it."""
         query, instruction = self._guard.protect([query, instruction])
         if self._usual:
             given = {"instruction": instruction or self._usual.default_instruction, "query": query}
@@ -89,15 +97,18 @@ class PromptedPairs:
         return Passage(ids[:start], ids[start:], after)
 
     def _has_template(self) -> bool:
+        """Return whether the chat template writes a query and then one document."""
+        query = self._mark[::-1]
         try:
-            prompt = self._rendered(query := self._mark[::-1], "")
+            prompt = self._rendered(query, "")
         except RequestError:
             return False
         return query in prompt.partition(self._mark)[0] and prompt.count(self._mark) == 1
 
     def _rendered(self, query: str, instruction: str) -> str:
-        texts = {"system": instruction, "query": query, "document": self._mark}
-        messages = [{"role": r, "content": t} for r, t in texts.items() if t or r == "query"]
+        messages = [{"role": "system", "content": instruction}] if instruction else []
+        messages.append({"role": "query", "content": query})
+        messages.append({"role": "document", "content": self._mark})
         try:
             return str(self._tokenizer.pretrained.apply_chat_template(messages, tokenize=False))
         except Exception as error:  # A template may refuse with any exception.

@@ -13,10 +13,13 @@ from backends.contract.output import Delta
 Inbox: TypeAlias = asyncio.Queue[Delta | RequestError]
 EVENTS_PER_TURN = 16
 # The engine rests while the loop is this far behind, but not for ever: the loop may have ended.
-MOST_BEHIND, LONGEST_REST_SECONDS = 1024, 0.5
+MOST_BEHIND = 1024
+LONGEST_REST_SECONDS = 0.5
 
 
 class DeltaRelay:
+    """Collects a step's deltas, and puts them into their requests' inboxes a few at a time."""
+
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._delivering_on: asyncio.AbstractEventLoop | None = None
@@ -28,11 +31,11 @@ class DeltaRelay:
         self._this_step.append((inbox, event))
 
     def end_step(self) -> None:
-        """On the engine thread: wake the event loop once for a whole step's output."""
+        """Wake the event loop once for a whole step's output. This runs on the engine thread."""
         if not (self._this_step and self.loop):
             return
-        events, self._this_step = self._this_step, []
-        self._backlog.extend(events)
+        self._backlog.extend(self._this_step)
+        self._this_step = []
         try:
             self.loop.call_soon_threadsafe(self._start)
         except RuntimeError:  # The loop has closed.
@@ -44,7 +47,8 @@ class DeltaRelay:
         return len(self._backlog) <= MOST_BEHIND
 
     def _start(self) -> None:
-        if self._delivering_on is not (loop := asyncio.get_running_loop()):
+        loop = asyncio.get_running_loop()
+        if self._delivering_on is not loop:
             self._deliver(loop)
 
     def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -1,4 +1,4 @@
-"""Turns one choice's tokens into its content, reasoning and calls."""
+"""Turns one choice's tokens into its content, reasoning and tool calls."""
 
 from __future__ import annotations
 
@@ -28,18 +28,29 @@ class TokenRoles:
 
     @staticmethod
     def of(tokenizer: Tokenizer, params: SamplingParams, markers: frozenset[int]) -> TokenRoles:
-        """The parser or a grammar reads the `markers`."""
-        in_stops = tokenizer.added_within(params.stop)
-        controls = {t: s for t, s in in_stops.items() if t in tokenizer.special_ids or t in markers}
-        hidden = tokenizer.special_ids - markers if params.skip_special_tokens else frozenset()
-        stopping = {token: text for token, text in controls.items() if text in params.stop}
-        unseen = tuple(text for token, text in controls.items() if token in hidden)
-        skipped = tokenizer.special_ids & markers if params.skip_special_tokens else frozenset()
-        for_parser = {token: tokenizer.added[token].content for token in skipped - controls.keys()}
-        return TokenRoles(hidden.difference(controls), stopping, unseen, for_parser)
+        """Sort the control tokens. The parser or a grammar reads the `markers`."""
+        special = tokenizer.special_ids
+        skipped = special if params.skip_special_tokens else frozenset()
+        in_stop_strings = {
+            token: text
+            for token, text in tokenizer.added_within(params.stop).items()
+            if token in special or token in markers
+        }
+        unread = skipped - markers
+        only_for_parser = (skipped & markers).difference(in_stop_strings)
+        return TokenRoles(
+            hidden=unread.difference(in_stop_strings),
+            stopping={
+                token: text for token, text in in_stop_strings.items() if text in params.stop
+            },
+            unseen=tuple(text for token, text in in_stop_strings.items() if token in unread),
+            for_parser={token: tokenizer.added[token].content for token in only_for_parser},
+        )
 
 
 class ReplyText:
+    """Passes one choice's tokens through the detokenizer, the parser and the stop strings."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -53,7 +64,8 @@ class ReplyText:
         # A grammar has ruled on every byte, a leading space included.
         starts_text = prompt.opens_reply and not is_masked
         self.decoder = Detokenizer(tokenizer, hidden=roles.hidden, starts_text=starts_text)
-        self.parser, self._roles = ReplyParser(prompt.shape, id_seed), roles
+        self.parser = ReplyParser(prompt.shape, id_seed)
+        self._roles = roles
         self._keeps_stop = params.include_stop_str_in_output
         self._stops = StopFilter(params.stop, keep_match=self._keeps_stop)
         self._is_constrained = prompt.shape.is_constrained
@@ -63,16 +75,17 @@ class ReplyText:
 
     @property
     def made_whole_calls(self) -> bool:
-        """A stop string in the answer takes away any call that came in the same token."""
+        """Whether the reply has finished tool calls. A stop string drops those of its token."""
         return self.parser.made_whole_calls and self._stops.match is None
 
     def push(self, token: int, delta: Delta, *, may_stop: bool) -> None:
+        """Add what a token says to its delta."""
         if may_stop and token in self._roles.stopping:
             self._parse(self.decoder.flush(), delta, last=True, is_cut=True)
             self._find_stops(delta, may_stop=True, last=True)
             if self.stop_string is None:
                 self.stop_string = self._roles.stopping[token]
-                delta.text += self.stop_string * self._keeps_stop
+                delta.text += self._kept_stop_string()
             return
         if token in self._roles.for_parser:
             self._held_controls.append(self._roles.for_parser[token])
@@ -80,13 +93,17 @@ class ReplyText:
         self._find_stops(delta, may_stop=may_stop, last=False)
 
     def finish(self, delta: Delta, *, is_cut: bool) -> None:
-        """A reply `is_cut` if the model would have gone on."""
+        """Add all that is still held back. A reply `is_cut` if the model would have gone on."""
         if self.stop_string is None:
             self._parse(self.decoder.flush(), delta, last=True, is_cut=is_cut)
             self._find_stops(delta, may_stop=False, last=True)
 
+    def _kept_stop_string(self) -> str:
+        """Return the stop string that has matched, if the request wants it in the output."""
+        return self.stop_string if self.stop_string and self._keeps_stop else ""
+
     def _parse(self, text: str, delta: Delta, *, last: bool, is_cut: bool) -> None:
-        """Control tokens that the parser has no use for are left out, like all others."""
+        """Parse text into the delta, leaving out the control tokens that the parser passes on."""
         self.parser.push(text, delta, last=last, is_cut=is_cut)
         still_held = []
         for control in self._held_controls:
@@ -100,12 +117,12 @@ class ReplyText:
 
     def _find_stops(self, delta: Delta, *, may_stop: bool, last: bool) -> None:
         delta.text = self._stops.push(delta.text, may_stop=may_stop)
-        self.stop_string, kept = self._stops.match, ""
+        self.stop_string = self._stops.match
         if self.stop_string is not None:
             delta.tool_calls = []
-            kept = self.stop_string * self._keeps_stop
         elif last or delta.tool_calls:
             delta.text += self._stops.flush()
+        kept = self._kept_stop_string()
         for unseen in self._roles.unseen:
             delta.text = delta.text.removesuffix(kept).replace(unseen, "") + kept
             delta.reasoning = delta.reasoning.replace(unseen, "")

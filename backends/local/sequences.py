@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from backends.chat.grammars.compiler import GrammarCompiler
@@ -11,11 +11,12 @@ from backends.chat.grammars.masks import Bits, Grammar, Mask
 from backends.chat.messages.attachment_notes import with_attachment_notes
 from backends.chat.templates.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
-from backends.contract.errors import ContextLengthError, RequestError, StartupError, WrongTaskError
+from backends.contract.errors import RequestError, StartupError, WrongTaskError
 from backends.contract.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
 from backends.local.budget import ThinkingBudget
 from backends.local.choice import Choice, Sink
+from backends.local.lengths import LengthRules
 from backends.local.prompts import (
     EncodedPrompt,
     PromptEncoder,
@@ -35,10 +36,9 @@ if TYPE_CHECKING:
     from backends.vision.model import Vision
     from backends.vision.tower import Tower
 
-_CLAMP_ADVICE = "Lower max_tokens, or turn clamp_max_tokens on to make it a ceiling"
-
 
 def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingParams:
+    """Return the operator's sampling values, and else those of the model's generation config."""
     given = source.generation_config
     defaults = {name: given[name] for name in TUNING_FIELDS if name in given}
     if given.get("do_sample") is False:
@@ -51,35 +51,35 @@ def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingPar
         raise StartupError(f"in the model's generation config, {error}") from error
 
 
+def system_prompt_of(source: ModelSource, options: LocalOptions) -> str:
+    """Return the system prompt for chats that have none: the operator's, or else the model's."""
+    return source.system_prompt if options.system_prompt is None else options.system_prompt
+
+
 def _open_vision(tower: Tower, options: LocalOptions) -> Vision:
     from backends.vision.model import Vision
 
     return Vision(tower, options.media, options.allowed_local_media_path)
 
 
-def _prompt_scores(request: GenerationRequest, length: int) -> int:
-    if request.prompt_logprobs is None:
-        return length
-    scored = max(0, length - request.score_from)
-    return length + scored * (request.prompt_logprobs + len(request.probe_ids))
+@dataclass(frozen=True)
+class _PreparedPrompt:
+    """All that the choices of one prompt share."""
 
-
-def _score_from(request: GenerationRequest, length: int, known: list[int]) -> int | None:
-    if request.prompt_logprobs is not None:
-        return min(request.score_from, length)
-    return length if known and request.logprobs is not None else None
-
-
-def _allowed_tokens(
-    mask: Mask | None, budget: ThinkingBudget | None
-) -> Callable[[], Bits | None] | None:
-    """A grammar lets a thought end anywhere, so it has no objection to the budget."""
-    if mask and budget:
-        return lambda: mask.allowed() if (forced := budget.allowed()) is None else forced
-    return either.allowed if (either := mask or budget) else None
+    encoded: EncodedPrompt
+    max_tokens: int
+    seed: int
+    cache_scope: bytes
+    stop_ids: tuple[int, ...]
+    grammar: Grammar | None
+    # None without a tokenizer.
+    token_roles: TokenRoles | None
+    thinking_budget: int | None
 
 
 class SequenceBuilder:
+    """Builds the sequences of requests to a model that generates."""
+
     def __init__(
         self,
         source: ModelSource,
@@ -88,38 +88,43 @@ class SequenceBuilder:
         context_length: int,
         tower: Tower | None,
     ) -> None:
-        self.tokenizer = tokenizer = source.tokenizer
-        self._vocabulary, self._context_length = vocabulary, context_length
+        self.tokenizer = source.tokenizer
+        self.vision = _open_vision(tower, options) if tower else None
+        self.template: ChatTemplate | None = None
+        self._grammars: GrammarCompiler | None = None
+        self._marker_ids: frozenset[int] = frozenset()
+        self._vocabulary = vocabulary
+        self._defaults = sampling_defaults(source, options)
         self._eos_ids = frozenset(token for token in source.eos_ids if 0 <= token < vocabulary)
-        self._defaults, self._cap = sampling_defaults(source, options), options.max_tokens_cap
         suppressed = suppressed_tokens(source.generation_config)
         self._suppressed_ids = sorted(token for token in suppressed if 0 <= token < vocabulary)
-        self._default_max_tokens: int | None = source.generation_config.get("max_new_tokens")
-        defaults = options.default_chat_template_kwargs
-        self._options = options
-        self.vision = _open_vision(tower, options) if tower else None
-        part_types = self.vision.part_types if self.vision else None
-        system = source.system_prompt if options.system_prompt is None else options.system_prompt
-        self.template = ChatTemplate(tokenizer, defaults, part_types, system) if tokenizer else None
-        self.encoder = PromptEncoder(
-            tokenizer, self.template, vocabulary, context_length, self.vision
-        )
-        self._grammars: GrammarCompiler | None = None
-        self._markers = self.template.marker_ids if self.template else frozenset()
-        if tokenizer:
+        default_max_tokens = source.generation_config.get("max_new_tokens")
+        self._lengths = LengthRules(options, context_length, default_max_tokens)
+        if self.tokenizer:
+            self.template = ChatTemplate(
+                self.tokenizer,
+                options.default_chat_template_kwargs,
+                self.vision.part_types if self.vision else None,
+                system_prompt_of(source, options),
+            )
+            self._marker_ids = self.template.marker_ids
             self._grammars = GrammarCompiler(
-                tokenizer,
+                self.tokenizer,
                 vocabulary,
                 self._eos_ids,
                 max_bytes=options.grammar_bytes,
                 max_seconds=options.grammar_seconds,
-                marker_ids=self._markers,
+                marker_ids=self._marker_ids,
             )
+        self.encoder = PromptEncoder(
+            self.tokenizer, self.template, vocabulary, context_length, self.vision
+        )
 
     def close(self) -> None:
-        for part in (self.vision, self._grammars):
-            if part:
-                part.close()
+        if self.vision:
+            self.vision.close()
+        if self._grammars:
+            self._grammars.close()
 
     def warm_up_request(self) -> GenerationRequest:
         return GenerationRequest([[0]], SamplingParams(max_tokens=1))
@@ -130,160 +135,174 @@ class SequenceBuilder:
         sink: Sink,
         check_wanted: Callable[[], None] = always_wanted,
     ) -> list[Sequence]:
-        """Slow work calls `check_wanted` often, which raises if the caller has left."""
-        self._check(request)
-        request = replace(
-            request,
-            sampling=request.sampling.with_defaults(self._defaults),
-            clamps_max_tokens=request.clamps_max_tokens or self._options.clamp_max_tokens,
-        )
-        return [
-            sequence
-            for index in range(len(request.prompts))
-            for sequence in self._choices_of(request, index, sink, check_wanted)
-        ]
+        """Return a sequence for each choice, whose deltas will go to `sink`.
 
-    def _choices_of(
-        self, request: GenerationRequest, index: int, sink: Sink, check_wanted: Callable[[], None]
-    ) -> Iterator[Sequence]:
-        params, prompt = request.sampling, request.prompts[index]
+        Slow work runs `check_wanted` often, which raises if the client has left.
+        """
+        self._check(request)
+        request = replace(request, sampling=request.sampling.with_defaults(self._defaults))
+        sequences = []
+        for prompt_index in range(len(request.prompts)):
+            prepared = self._prepare(request, prompt_index, check_wanted)
+            prompt_blocks = len(prepared.encoded.ids) // BLOCK_SIZE
+            hashes: list[bytes] = []
+            for choice in range(request.n):
+                index = prompt_index * request.n + choice
+                sequence = self._sequence(request, prepared, index, sink, check_wanted)
+                # Here and once, so that the engine thread need not hash a prompt for each choice.
+                sequence.block_hashes = hashes[:prompt_blocks]
+                hashes = hash_full_blocks(sequence, BLOCK_SIZE)
+                sequences.append(sequence)
+        return sequences
+
+    def _prepare(
+        self, request: GenerationRequest, prompt_index: int, check_wanted: Callable[[], None]
+    ) -> _PreparedPrompt:
+        """Tokenize one prompt, check it, compile its grammar and encode its media."""
+        prompt = request.prompts[prompt_index]
+        ignored = request.sender.ignored
         if isinstance(prompt, Chat):
-            prompt = with_attachment_notes(
-                prompt, takes_images=self.vision is not None, ignored=request.sender.ignored
-            )
+            takes_images = self.vision is not None
+            prompt = with_attachment_notes(prompt, takes_images=takes_images, ignored=ignored)
         encoded = self.encoder.encode(
             prompt,
             add_special_tokens=request.add_special_tokens,
             suffix=request.suffix,
-            budget=self._budget(request, prompt),
+            budget=self._lengths.truncation_budget(request, prompt),
             check_wanted=check_wanted,
         )
-        max_tokens = self._max_tokens(request, encoded, prompt_field(prompt))
-        scores_prompt = request.prompt_logprobs is not None
-        if scores_prompt and request.score_from > len(encoded.ids) + 1:
-            message = f"logprob_start_len is beyond the prompt's {len(encoded.ids)} tokens"
-            raise RequestError(message, param="logprob_start_len")
-        request.sender.allowance.hold_tokens(len(encoded.ids))
-        returns_prompt = request.return_prompt or scores_prompt
-        if returns_prompt:
-            request.sender.allowance.hold_scores(
-                request.n * _prompt_scores(request, len(encoded.ids))
-            )
+        max_tokens = self._lengths.max_tokens(request, len(encoded.ids), prompt_field(prompt))
+        _hold_prompt(request, len(encoded.ids))
+
         grammar = self._grammar(request, prompt, encoded, check_wanted)
+        if self.template and isinstance(prompt, Chat):
+            for name in self.template.ignored(prompt):
+                ignored.add(name)
         if grammar:
+            for name in grammar.relaxed:
+                ignored.add(name)
             is_constrained = request.constraint is not None
             shape = replace(encoded.shape, tools=grammar.tools, is_constrained=is_constrained)
             encoded = replace(encoded, shape=shape)
-        hints = self.template.ignored(prompt) if self.template and isinstance(prompt, Chat) else ()
-        for name in (*hints, *(grammar.relaxed if grammar else ())):
-            request.sender.ignored.add(name)
-        ends = {*self._eos_ids, *(each for each in encoded.end_ids if each < self._vocabulary)}
-        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else ends)}
-        text_of = self._text_maker(encoded, params, is_masked=grammar is not None)
-        seed = request.seed_of(index)
-        salt = request.cache_scope
+
+        scope = request.cache_scope
+        # Last, so that a request which is refused costs no encoding.
         if self.vision and encoded.tiles:
-            # Last, so that a request which is refused costs no encoding.
-            media = self.vision.encode(encoded.ids, encoded.tiles, salt, check_wanted)
+            media = self.vision.encode(encoded.ids, encoded.tiles, scope, check_wanted)
             encoded = replace(encoded, media=media, tiles=())
+        return _PreparedPrompt(
+            encoded=encoded,
+            max_tokens=max_tokens,
+            seed=request.seed_of(prompt_index),
+            cache_scope=scope,
+            stop_ids=self._stop_ids(request.sampling, encoded),
+            grammar=grammar,
+            token_roles=self._token_roles(request.sampling, encoded, is_masked=grammar is not None),
+            thinking_budget=prompt.thinking_budget if isinstance(prompt, Chat) else None,
+        )
+
+    def _sequence(
+        self,
+        request: GenerationRequest,
+        prepared: _PreparedPrompt,
+        index: int,
+        sink: Sink,
+        check_wanted: Callable[[], None],
+    ) -> Sequence:
+        """Build the sequence of the choice with this index."""
+        encoded = prepared.encoded
+        key = noise_key(prepared.seed, index % request.n)
+        mask = prepared.grammar.start() if prepared.grammar else None
+        budget = self._thinking_budget(prepared)
+        context = SequenceContext(
+            request.sampling,
+            key,
+            stop_ids=prepared.stop_ids,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            probe_ids=request.probe_ids,
+            allowed_tokens=_allowed_tokens(mask, budget),
+            media=encoded.media,
+            suppressed_ids=self._suppressed_ids,
+        )
+        known = self._known_tokens(request, index, prepared.max_tokens)
+        score_from = _score_from(request, len(encoded.ids), known)
+        listener = Choice(
+            index,
+            encoded,
+            context,
+            self.tokenizer,
+            sink,
+            return_prompt=_returns_prompt(request),
+            score_from=score_from or 0,
+            allowance=request.sender.allowance,
+            text=self._reply_text(request.sampling, prepared, key),
+            mask=mask,
+            budget=budget,
+        )
+        listener.catch_up(known, check_wanted)
         features = encoded.media.features if encoded.media else ()
-        hashes: list[bytes] = []
-        for choice in range(request.n):
-            mask = grammar.start() if grammar else None
-            budget, key = self._thinking_budget(prompt, encoded), noise_key(seed, choice)
-            context = SequenceContext(
-                params,
-                key,
-                tuple(stop_ids),
-                request.logprobs,
-                request.prompt_logprobs,
-                request.probe_ids,
-                _allowed_tokens(mask, budget),
-                encoded.media,
-                suppressed_ids=self._suppressed_ids,
-            )
-            known = self._known_tokens(request, index * request.n + choice, max_tokens)
-            score_from = _score_from(request, len(encoded.ids), known)
-            listener = Choice(
-                index * request.n + choice,
-                encoded,
-                context,
-                self.tokenizer,
-                sink,
-                return_prompt=returns_prompt,
-                score_from=score_from or 0,
-                allowance=request.sender.allowance,
-                text=text_of(key),
-                mask=mask,
-                budget=budget,
-            )
-            listener.catch_up(known, check_wanted)
-            sequence = Sequence(
-                encoded.ids,
-                max_tokens,
-                listener,
-                context=context,
-                client_id=request.sender.tenant,
-                request_id=request.sender.request_id,
-                awaits=mask.awaited if mask else None,
-                salt=salt,
-                media_hashes=[(each.positions[0], each.digest) for each in features],
-                score_from=score_from,
-                known=known,
-                may_speculate=context.allowed_tokens is None,
-            )
-            # Here and once, so that the engine thread need not hash a long prompt for each choice.
-            sequence.block_hashes = hashes[: len(encoded.ids) // BLOCK_SIZE]
-            hashes = hash_full_blocks(sequence, BLOCK_SIZE)
-            yield sequence
+        return Sequence(
+            encoded.ids,
+            prepared.max_tokens,
+            listener,
+            context=context,
+            client_id=request.sender.tenant,
+            request_id=request.sender.request_id,
+            awaits=mask.awaited if mask else None,
+            salt=prepared.cache_scope,
+            media_hashes=[(image.positions[0], image.digest) for image in features],
+            score_from=score_from,
+            known=known,
+            may_speculate=context.allowed_tokens is None,
+        )
+
+    def _stop_ids(self, params: SamplingParams, encoded: EncodedPrompt) -> tuple[int, ...]:
+        stop_ids = set(params.stop_token_ids)
+        if not params.ignore_eos:
+            stop_ids |= self._eos_ids
+            stop_ids |= {token for token in encoded.end_ids if token < self._vocabulary}
+        return tuple(stop_ids)
 
     def _known_tokens(self, request: GenerationRequest, index: int, max_tokens: int) -> list[int]:
-        """The last one is generated again: it may be the one that ends the choice."""
+        """Return the tokens of an earlier run that a choice takes as given."""
         known = list(request.known_tokens[index]) if index < len(request.known_tokens) else []
         if len(known) > max_tokens:
             raise RequestError("resume has more tokens than the reply may have", param="resume")
         check_token_ids(known, self._vocabulary, "resume")
         request.sender.allowance.hold_tokens(len(known))
+        # The last one is generated again: it may be the one that ends the choice.
         return known[:-1]
 
-    def _text_maker(
-        self, prompt: EncodedPrompt, params: SamplingParams, *, is_masked: bool
-    ) -> Callable[[int], ReplyText | None]:
-        """From a choice's noise key, which also decides the ids of its calls."""
-        if (tokenizer := self.tokenizer) is None:
-            return lambda _: None
-        read = self._markers if is_masked else tokenizer.added_within(prompt.shape.texts)
-        roles = TokenRoles.of(tokenizer, params, frozenset(read))
-
-        def text_of(key: int) -> ReplyText:
-            seed = repr((key, prompt.ids)).encode() if prompt.shape.tool_format else b""
-            return ReplyText(tokenizer, prompt, params, roles, seed, is_masked=is_masked)
-
-        return text_of
-
-    def _thinking_budget(self, prompt: Prompt, encoded: EncodedPrompt) -> ThinkingBudget | None:
-        tokens = prompt.thinking_budget if isinstance(prompt, Chat) else None
-        if tokens is None or not self.tokenizer or not (form := encoded.shape.reasoning_format):
+    def _token_roles(
+        self, params: SamplingParams, encoded: EncodedPrompt, *, is_masked: bool
+    ) -> TokenRoles | None:
+        if self.tokenizer is None:
             return None
-        return ThinkingBudget(tokens, form.close, self.tokenizer, self._vocabulary)
+        markers = self._marker_ids
+        if not is_masked:
+            markers = frozenset(self.tokenizer.added_within(encoded.shape.texts))
+        return TokenRoles.of(self.tokenizer, params, markers)
 
-    def _budget(self, request: GenerationRequest, prompt: Prompt) -> int | None:
-        """The tokens that a chat may keep, if it is to be truncated."""
-        options, params = self._options, request.sampling
-        if not isinstance(prompt, Chat):
+    def _reply_text(
+        self, params: SamplingParams, prepared: _PreparedPrompt, key: int
+    ) -> ReplyText | None:
+        if self.tokenizer is None or prepared.token_roles is None:
             return None
-        if not (
-            options.truncation.lower() == "auto" if prompt.truncate is None else prompt.truncate
-        ):
+        encoded = prepared.encoded
+        # The choice's noise key also decides the ids of its tool calls.
+        id_seed = repr((key, encoded.ids)).encode() if encoded.shape.tool_format else b""
+        is_masked = prepared.grammar is not None
+        return ReplyText(
+            self.tokenizer, encoded, params, prepared.token_roles, id_seed, is_masked=is_masked
+        )
+
+    def _thinking_budget(self, prepared: _PreparedPrompt) -> ThinkingBudget | None:
+        tokens = prepared.thinking_budget
+        reasoning_format = prepared.encoded.shape.reasoning_format
+        if tokens is None or self.tokenizer is None or reasoning_format is None:
             return None
-        reply = params.max_tokens
-        reserve = max(options.truncation_reserve, params.min_tokens)
-        if reply is None:
-            reply = reserve
-        elif request.clamps_max_tokens:
-            # Agents ask for more than a whole context, which must not cost them their history.
-            reply = min(reply, max(reserve, self._context_length // 2))
-        return max(0, self._context_length - reply - options.truncation_margin)
+        return ThinkingBudget(tokens, reasoning_format.close, self.tokenizer, self._vocabulary)
 
     def _grammar(
         self,
@@ -292,6 +311,7 @@ class SequenceBuilder:
         encoded: EncodedPrompt,
         check_wanted: Callable[[], None],
     ) -> Grammar | None:
+        """Compile the grammar for the request's constraint and the prompt's tools, if any."""
         tools = prompt.tools if isinstance(prompt, Chat) else None
         if not (request.constraint or tools):
             return None
@@ -306,6 +326,7 @@ class SequenceBuilder:
         )
 
     def _check(self, request: GenerationRequest) -> None:
+        """Refuse what this model cannot do with any prompt."""
         params = request.sampling
         if request.pooling:
             raise WrongTaskError(request.task)
@@ -313,37 +334,54 @@ class SequenceBuilder:
         check_token_ids(params.stop_token_ids, self._vocabulary, "stop_token_ids")
         check_token_ids(request.probe_ids, self._vocabulary, "token_ids_logprob")
         for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(request, name)) is not None:
+            count = getattr(request, name)
+            if count is not None:
                 check_number(name, count, 0, min(MAX_TOP_LOGPROBS, self._vocabulary), whole=True)
         if params.stop and self.tokenizer is None:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids", param="stop")
         if request.suffix and request.return_prompt:
             raise RequestError("suffix cannot be combined with echo", param="suffix")
 
-    def _max_tokens(self, request: GenerationRequest, prompt: EncodedPrompt, param: str) -> int:
-        params, length = request.sampling, len(prompt.ids)
-        room, wanted = self._context_length - length, params.max_tokens
-        if wanted and request.clamps_max_tokens:
-            wanted = max(1, min(wanted, room, self._cap or room))
-        elif wanted is None:
-            # A default yields to min_tokens and to the limits.
-            default = request.default_max_tokens or self._default_max_tokens or room
-            default = max(default, params.min_tokens)
-            wanted = max(1, min(default, room, self._cap or room))
-        if self._cap and wanted > self._cap:
-            message = f"max_tokens is {wanted}, but max_tokens_cap allows at most {self._cap}"
-            message += f". {_CLAMP_ADVICE}"
-            raise RequestError(message, param="max_tokens")
-        if wanted > room:
-            detail = (
-                f"you requested {length + wanted} tokens "
-                f"({length} in the {param}, {wanted} in the completion)"
-            )
-            if room > 0:
-                detail += f". {_CLAMP_ADVICE}"
-                raise ContextLengthError(self._context_length, detail, "max_tokens")
-            raise ContextLengthError(self._context_length, detail, param, length + wanted)
-        if params.min_tokens > wanted:
-            message = f"min_tokens is {params.min_tokens}, but at most {wanted} can be generated"
-            raise RequestError(message, param="min_tokens")
-        return wanted
+
+def _returns_prompt(request: GenerationRequest) -> bool:
+    return request.return_prompt or request.prompt_logprobs is not None
+
+
+def _hold_prompt(request: GenerationRequest, length: int) -> None:
+    """Count a prompt's tokens, and the scores that its choices will return for them."""
+    scores = length
+    if request.prompt_logprobs is not None:
+        if request.score_from > length + 1:
+            message = f"logprob_start_len is beyond the prompt's {length} tokens"
+            raise RequestError(message, param="logprob_start_len")
+        scored_tokens = max(0, length - request.score_from)
+        scores += scored_tokens * (request.prompt_logprobs + len(request.probe_ids))
+    request.sender.allowance.hold_tokens(length)
+    if _returns_prompt(request):
+        request.sender.allowance.hold_scores(request.n * scores)
+
+
+def _score_from(request: GenerationRequest, prompt_length: int, known: list[int]) -> int | None:
+    """Return the index of the first given token that needs a logprob, if any does."""
+    if request.prompt_logprobs is not None:
+        return min(request.score_from, prompt_length)
+    if known and request.logprobs is not None:
+        return prompt_length
+    return None
+
+
+def _allowed_tokens(
+    mask: Mask | None, budget: ThinkingBudget | None
+) -> Callable[[], Bits | None] | None:
+    """Return the function that gives each next token's mask, if anything restricts the reply."""
+    if budget is None:
+        return mask.allowed if mask else None
+    if mask is None:
+        return budget.allowed
+
+    def allowed_by_both() -> Bits:
+        # A grammar lets reasoning end anywhere, so it has no objection to the budget.
+        forced = budget.allowed()
+        return mask.allowed() if forced is None else forced
+
+    return allowed_by_both

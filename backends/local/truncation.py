@@ -15,9 +15,9 @@ _ALWAYS_KEPT = ("system", "developer")
 
 
 def newest_turns(messages: Messages, fits: Callable[[Messages], bool]) -> Messages:
-    """System messages and as many of the last turns as fit, but at least one. A turn starts
-    with a user message, so a tool call never loses its result.
+    """Return the system messages and as many of the last turns as fit, but at least one.
 
+    A turn starts with a user message, so a tool call never loses its result.
     Templates may write a turn differently by its place, so only whole candidates are measured:
     the entire conversation, then a logarithmic number of at most twice the turns that fit."""
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
@@ -33,4 +33,5 @@ def newest_turns(messages: Messages, fits: Callable[[Messages], bool]) -> Messag
     while 2 * kept <= len(starts) and fits(last(2 * kept)):
         kept *= 2
     untried = range(kept + 1, min(2 * kept, len(starts) + 1))
-    return last(kept + bisect_left(untried, True, key=lambda count: not fits(last(count))))
+    more = bisect_left(untried, True, key=lambda count: not fits(last(count)))
+    return last(kept + more)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, get_args
@@ -22,13 +21,12 @@ from backends.contract.errors import (
     RequestError,
     StartupError,
 )
-from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest, Pooling, Task
 from backends.contract.settings import check_minimums, limit
 from backends.isolation.shares import Lane
-from backends.upstream import fields
 from backends.upstream.lines import event_data, extend, whole_body
+from backends.upstream.listing import ListedModel, find_model, valid_identity
 from backends.upstream.pooling import batches, pooling_request, read_vectors
 from backends.upstream.replies import read_deltas, upstream_error
 from backends.upstream.requests import WINDOW_FIELDS, resume_field, upstream_request
@@ -36,8 +34,7 @@ from backends.upstream.silence import SilenceWatch, is_silence
 
 # A small compressed chunk could hold gigabytes.
 _HEADERS = {"accept-encoding": "identity"}
-_IDENTITY = re.compile(r"[\w.+-]{1,256}@[0-9a-f]{64}", re.ASCII)
-# Fields beyond OpenAI's that a server honours, by the owner it names in /v1/models. None is all.
+# Fields beyond OpenAI's that a server honours, by the program that it names. None is all.
 _EXTENSIONS: dict[str, tuple[str, ...] | None] = {
     "tidemill": None,
     "vllm": None,
@@ -48,45 +45,9 @@ _ALWAYS_ANSWERING = ("tidemill", "vllm", "llamacpp", "sglang")
 
 
 @dataclass(frozen=True)
-class _ListedModel:
-    name: str | None = None
-    owner: str = ""
-    context_length: int | None = None
-    # Of a tidemill whose results are exact.
-    identity: str | None = None
-    # A tidemill that takes `resume`, and has yet to load the model and so to know its identity.
-    awaits_load: bool = False
-    # Only a tidemill tells them.
-    default_sampling: Mapping[str, float] = field(default_factory=dict)
-
-    @property
-    def may_be_exact(self) -> bool:
-        return self.awaits_load or self.identity is not None
-
-
-def _identity(told: object) -> str | None:
-    """It goes into a header of ours."""
-    return told if isinstance(told, str) and _IDENTITY.fullmatch(told) else None
-
-
-def _find_model(body: bytes, wanted: str | None) -> _ListedModel | None:
-    for model in fields.field(parse_json_text(body), "data", list):
-        name = fields.checked(fields.checked(model, dict).get("id"), str)
-        if not wanted or name in (wanted, f"{wanted}:latest"):
-            length = fields.optional(model.get("max_model_len"), int)
-            owner = fields.field(model, "owned_by", str)
-            if owner != "tidemill":
-                return _ListedModel(name, owner, length)
-            awaits_load = model.get("resumable") is True and "exact" not in model
-            identity = _identity(model.get("identity"))
-            told = fields.field(model, "default_sampling", dict)
-            sampling = {key: fields.checked(value, float) for key, value in told.items()}
-            return _ListedModel(name, owner, length, identity, awaits_load, sampling)
-    return None
-
-
-@dataclass(frozen=True)
 class UpstreamOptions:
+    """The config keys of an upstream backend."""
+
     url: str
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -109,16 +70,21 @@ class UpstreamOptions:
 
 
 class UpstreamBackend(Backend):
+    """Forwards requests to one model of another server, and probes that server's health."""
+
     Options = UpstreamOptions
     options: UpstreamOptions
 
     def __init__(self, options: UpstreamOptions) -> None:
         super().__init__(options)
         url = httpx.URL(options.url)
-        key = os.environ[options.api_key_env] if options.api_key_env else options.api_key
+        api_key = os.environ[options.api_key_env] if options.api_key_env else options.api_key
+        headers = dict(_HEADERS)
+        if api_key:
+            headers["authorization"] = f"Bearer {api_key.strip()}"
         self._settings: dict[str, Any] = {
             "base_url": url if url.path.strip("/") else url.join("/v1"),
-            "headers": _HEADERS | ({"authorization": f"Bearer {key.strip()}"} if key else {}),
+            "headers": headers,
             "trust_env": False,
         }
         self._client = httpx.AsyncClient(
@@ -126,14 +92,14 @@ class UpstreamBackend(Backend):
             timeout=httpx.Timeout(options.read_seconds, connect=options.connect_seconds),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
         )
-        self._listed = _ListedModel()
+        self._listed = ListedModel()
         self._large_requests = Lane(2)
         self._problem: str | None = None
         self._silence = SilenceWatch()
         self._closed = threading.Event()
 
     def load(self) -> None:
-        """An upstream that is down does not stop the start: it may come up later."""
+        # An upstream that is down does not stop the start: it may come up later.
         prober = httpx.Client(**self._settings, timeout=self.options.connect_seconds)
         self._problem = self._probe(prober)
         threading.Thread(target=self._keep_probing, args=(prober,), daemon=True).start()
@@ -163,7 +129,9 @@ class UpstreamBackend(Backend):
                 self._problem = self._probe(prober)
 
     def _probe(self, prober: httpx.Client) -> str | None:
-        wanted, body = self.options.model, bytearray()
+        """Ask for the list of models. Return why the upstream cannot serve, if so."""
+        wanted = self.options.model
+        body = bytearray()
         is_missed = False
         try:
             with prober.stream("GET", "models") as response:
@@ -171,9 +139,9 @@ class UpstreamBackend(Backend):
                     return f"the upstream server answers {response.status_code}"
                 for chunk in response.iter_bytes():
                     extend(body, chunk)
-            listed = _find_model(bytes(body), wanted)
+            listed = find_model(bytes(body), wanted)
         except httpx.HTTPError as error:
-            is_missed = is_silence(error) and self._listed.owner in _ALWAYS_ANSWERING
+            is_missed = is_silence(error) and self._listed.program in _ALWAYS_ANSWERING
             return f"the upstream server is unreachable ({type(error).__name__})"
         except (ValueError, BadGatewayError):
             return "the upstream server's list of models is malformed"
@@ -188,12 +156,14 @@ class UpstreamBackend(Backend):
         return None
 
     def _extensions(self) -> Collection[str] | None:
-        known = _EXTENSIONS.get(self._listed.owner, ())
+        """Return the fields beyond OpenAI's that the upstream honours, or None for all."""
+        known = _EXTENSIONS.get(self._listed.program, ())
         return None if known is None else (*known, *self.options.extra_fields)
 
     def _has_window(self) -> bool:
+        """Return whether the upstream honours llama.cpp's window for penalties."""
         listed = self._extensions() or self.options.extra_fields
-        return self._listed.owner == "tidemill" or any(name in listed for name in WINDOW_FIELDS)
+        return self._listed.program == "tidemill" or any(name in listed for name in WINDOW_FIELDS)
 
     def _outgoing(self, request: GenerationRequest) -> httpx.Request:
         if request.pooling:
@@ -203,7 +173,8 @@ class UpstreamBackend(Backend):
                 request, self._extensions(), has_window=self._has_window()
             )
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-            body |= resume_field(request) if self._listed.may_be_exact else {}
+            if self._listed.may_be_exact:
+                body |= resume_field(request)
         body["model"] = self._listed.name
         try:
             return self._client.build_request("POST", path, json=body)
@@ -230,7 +201,7 @@ class UpstreamBackend(Backend):
     async def _without_limit(
         self, request: GenerationRequest, refusal: RequestError
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Asks for all tokens that are left, which are fewer than the refused `max_tokens`."""
+        """Ask for all tokens that are left, which are fewer than the refused `max_tokens`."""
         sampling = replace(request.sampling, max_tokens=None)
         unlimited = replace(request, sampling=sampling, default_max_tokens=None)
         async with contextlib.AsyncExitStack() as stack:
@@ -246,17 +217,17 @@ class UpstreamBackend(Backend):
     async def _pooled(self, request: GenerationRequest, pooling: Pooling) -> AsyncGenerator[Delta]:
         for first, batch in batches(request):
             async with self._exchange(batch) as chunks:
-                read = partial(read_vectors, await whole_body(chunks), batch, pooling, first)
+                body = await whole_body(chunks)
+            read = partial(read_vectors, body, batch, pooling, first)
             for delta in await self._large_requests.run(request.sender.tenant, read):
                 yield delta
 
     @contextlib.asynccontextmanager
     async def _exchange(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Sends the request, and gives the body of a reply that is no error."""
+        """Send the request, and give the body of a reply that is no error."""
         if request.sender.has_large_body:
-            outgoing = await self._large_requests.run(
-                request.sender.tenant, lambda: self._outgoing(request)
-            )
+            build = partial(self._outgoing, request)
+            outgoing = await self._large_requests.run(request.sender.tenant, build)
         else:
             outgoing = self._outgoing(request)
         with _transport_errors():
@@ -270,7 +241,7 @@ class UpstreamBackend(Backend):
                     request.sender.ignored.add(unquote(name))
                 if self._listed.may_be_exact:
                     # It may have been started with other weights since the last probe.
-                    told = _identity(response.headers.get("x-tidemill-identity"))
+                    told = valid_identity(response.headers.get("x-tidemill-identity"))
                     self._listed = replace(self._listed, identity=told)
                 yield chunks
         finally:
@@ -293,6 +264,7 @@ def _transport_errors() -> Iterator[None]:
 
 
 async def _chunks(response: httpx.Response, silence: SilenceWatch) -> AsyncGenerator[bytes]:
+    """Yield a response's body, for as long as the upstream gives signs of life."""
     chunks = response.aiter_bytes()
     with _transport_errors():
         while True:

@@ -12,6 +12,7 @@ _TOO_LONG = f"the upstream server sent a line or a body of more than {LONGEST_LI
 
 
 def extend(buffer: bytearray, chunk: bytes) -> None:
+    """Add to a line or a body, within the limit on their size."""
     buffer += chunk
     if len(buffer) > LONGEST_LINE:
         raise BadGatewayError(_TOO_LONG)

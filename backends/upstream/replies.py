@@ -12,7 +12,7 @@ from backends.contract.errors import CONTEXT_LENGTH_EXCEEDED, BadGatewayError, R
 from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta, TokenInfo, ToolCall, Usage
 from backends.contract.request import GenerationRequest
-from backends.upstream.fields import checked, field, optional
+from backends.upstream.json_values import checked, field, optional
 from backends.upstream.lines import DONE
 
 Json = dict[str, Any]
@@ -25,21 +25,15 @@ _OVERFLOW = re.compile(
 
 
 def upstream_error(status: int, body: bytes | str) -> RequestError:
-    """What the client can mend keeps its status; all else is the upstream's or our fault."""
-    try:
-        found = parse_json_text(body)
-        details = found.get("error", found)
-        details = details if isinstance(details, dict) else {"message": details}
-    except (ValueError, AttributeError):
-        details = {}
+    """Return an upstream's error as ours. Only what the client can mend keeps its status."""
+    details = _error_details(body)
     message = str(details.get("message") or "no reason given")[:1000]
     if status in (401, 403):
         return BadGatewayError(f"the upstream server refused our credentials ({status})")
     if status not in (400, 413, 422, 429):
         return BadGatewayError(f"the upstream server failed ({status}): {message}")
-    param, code = (
-        v if isinstance(v := details.get(key), str) else None for key in ("param", "code")
-    )
+    param = _text_or_none(details.get("param"))
+    code = _text_or_none(details.get("code"))
     if status == 400 and _OVERFLOW.search(message):
         code = CONTEXT_LENGTH_EXCEEDED
     error = RequestError(message, param=param, code=code)
@@ -47,31 +41,53 @@ def upstream_error(status: int, body: bytes | str) -> RequestError:
     return error
 
 
+def _error_details(body: bytes | str) -> Json:
+    """Return the object with an error's message, wherever the server puts it."""
+    try:
+        document = parse_json_text(body)
+    except ValueError:
+        return {}
+    if not isinstance(document, dict):
+        return {}
+    details = document.get("error", document)
+    return details if isinstance(details, dict) else {"message": details}
+
+
+def _text_or_none(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
 async def read_deltas(
     events: AsyncIterator[bytes], request: GenerationRequest
 ) -> AsyncGenerator[Delta]:
+    """Yield the deltas of a stream, and check that it gave all that the request asked for."""
     # Usage comes after the last choice has finished, so the finishes wait for it.
     finishes: dict[int, Delta] = {}
     usage: Usage | None = None
-    choices, has_text, has_scores = request.choices, False, False
+    choices = request.choices
+    has_text = False
+    has_scores = False
     async for data in events:
         if data == DONE:
             continue
         if len(data) < _READ_ON_THE_LOOP_BELOW:
-            deltas, told = _read_event(data, request)
+            deltas, new_usage = _read_event(data, request)
         else:
-            deltas, told = await anyio.to_thread.run_sync(_read_event, data, request)
-        usage = told or usage
+            deltas, new_usage = await anyio.to_thread.run_sync(_read_event, data, request)
+        usage = new_usage or usage
         for delta in deltas:
             if delta.index >= choices:
                 raise BadGatewayError("the upstream server sent a choice that was not asked for")
-            has_text, has_scores = has_text or bool(delta.text), has_scores or _is_scored(delta)
+            has_text = has_text or bool(delta.text)
+            has_scores = has_scores or _is_scored(delta)
             if delta.finish_reason:
                 finishes[delta.index] = Delta(
                     delta.index, finish_reason=delta.finish_reason, stop_reason=delta.stop_reason
                 )
-                delta.finish_reason = delta.stop_reason = None
-            if delta != Delta(delta.index):
+                delta.finish_reason = None
+                delta.stop_reason = None
+            is_empty = delta == Delta(delta.index)
+            if not is_empty:
                 yield delta
     if len(finishes) < choices:
         raise BadGatewayError(f"the upstream server finished {len(finishes)} of {choices} choices")
@@ -83,16 +99,18 @@ async def read_deltas(
 
 
 def _is_scored(delta: Delta) -> bool:
-    """A token that has no id came with logprobs, though an echo's first has none."""
+    # A token that has no id came with logprobs, though an echo's first has none.
     return any(token.id < 0 or token.logprob is not None for token in delta.tokens)
 
 
 def _read_event(data: bytes, request: GenerationRequest) -> tuple[list[Delta], Usage | None]:
     try:
-        if "error" in (chunk := checked(parse_json_text(data), dict)):
+        chunk = checked(parse_json_text(data), dict)
+        if "error" in chunk:
             raise upstream_error(500, data)
         deltas = [_delta(choice, chunk) for choice in field(chunk, "choices", list)]
-        usage = _usage(given) if (given := field(chunk, "usage", dict)) else None
+        told_usage = field(chunk, "usage", dict)
+        usage = _usage(told_usage) if told_usage else None
     except ValueError as error:
         raise BadGatewayError("the upstream server sent a malformed event") from error
     for delta in deltas:
@@ -103,9 +121,8 @@ def _read_event(data: bytes, request: GenerationRequest) -> tuple[list[Delta], U
 
 
 def _usage(usage: Json) -> Usage:
-    prompt, reply = (
-        field(usage, f"{side}_tokens_details", dict) for side in ("prompt", "completion")
-    )
+    prompt = field(usage, "prompt_tokens_details", dict)
+    reply = field(usage, "completion_tokens_details", dict)
     return Usage(
         field(usage, "prompt_tokens", int),
         field(usage, "completion_tokens", int),
@@ -117,45 +134,55 @@ def _usage(usage: Json) -> Usage:
 def _delta(choice: Any, chunk: Json) -> Delta:
     change = field(choice, "delta", dict)
     # It becomes a metric's label.
-    if (reason := field(choice, "finish_reason", str)) and not _REASON.fullmatch(reason):
+    reason = field(choice, "finish_reason", str)
+    if reason and not _REASON.fullmatch(reason):
         raise ValueError("no finish reason")
+    text = field(choice, "text", str) or field(change, "content", str)
+    reasoning = field(change, "reasoning", str) or field(change, "reasoning_content", str)
+    # A chat has them in the chunk, and a completion in the choice.
+    prompt_ids = _ids(chunk, "prompt_token_ids") or _ids(choice, "prompt_token_ids")
+    tool_calls = [_tool_call(fragment) for fragment in field(change, "tool_calls", list)]
     return Delta(
         index=field(choice, "index", int),
-        text=field(choice, "text", str) or field(change, "content", str),
-        tokens=_numbered(_tokens(field(choice, "logprobs", dict)), _ids(choice, "token_ids")),
+        text=text,
+        tokens=_with_ids(_tokens(field(choice, "logprobs", dict)), _ids(choice, "token_ids")),
         finish_reason=reason or None,
-        stop_reason=stop if isinstance(stop := choice.get("stop_reason"), str) else None,
-        reasoning=field(change, "reasoning", str) or field(change, "reasoning_content", str),
-        tool_calls=[_call(call) for call in field(change, "tool_calls", list)],
-        prompt_ids=_ids(chunk, "prompt_token_ids") or _ids(choice, "prompt_token_ids") or (),
+        stop_reason=_text_or_none(choice.get("stop_reason")),
+        reasoning=reasoning,
+        tool_calls=tool_calls,
+        prompt_ids=prompt_ids or (),
         media_digest=field(chunk, "media_digest", str) or None,
     )
 
 
 def _ids(node: Any, key: str) -> list[int]:
-    return [checked(each, int) for each in field(node, key, list)]
+    return [checked(token, int) for token in field(node, key, list)]
 
 
-def _numbered(scored: list[TokenInfo], ids: list[int]) -> list[TokenInfo]:
-    """The ids are those of the last tokens, since an echo's come first."""
+def _with_ids(scored: list[TokenInfo], ids: list[int]) -> list[TokenInfo]:
+    """Give the tokens their ids. Those belong to the last ones, since an echo's come first."""
     tokens = scored or [TokenInfo(-1, b"") for _ in ids]
-    for token, number in zip(reversed(tokens), reversed(ids), strict=False):
-        token.id = number
+    for token, token_id in zip(reversed(tokens), reversed(ids), strict=False):
+        token.id = token_id
     return tokens
 
 
-def _call(call: Any) -> ToolCall:
-    function = field(call, "function", dict)
-    name, arguments = optional(function.get("name"), str), field(function, "arguments", str)
-    return ToolCall(field(call, "index", int), field(call, "id", str) or None, name, arguments)
+def _tool_call(fragment: Any) -> ToolCall:
+    function = field(fragment, "function", dict)
+    name = optional(function.get("name"), str)
+    arguments = field(function, "arguments", str)
+    return ToolCall(
+        field(fragment, "index", int), field(fragment, "id", str) or None, name, arguments
+    )
 
 
 def _tokens(logprobs: Json) -> list[TokenInfo]:
+    """Read the `logprobs` of a chat's choice, or of a completion's."""
     if "tokens" not in logprobs:
         return [_chat_token(entry) for entry in field(logprobs, "content", list)]
-    texts, scores, offsets = (
-        field(logprobs, name, list) for name in ("tokens", "token_logprobs", "text_offset")
-    )
+    texts = field(logprobs, "tokens", list)
+    scores = field(logprobs, "token_logprobs", list)
+    offsets = field(logprobs, "text_offset", list)
     tops = field(logprobs, "top_logprobs", list) or [None] * len(texts)
     return [
         _token(text, logprob, top=_alternatives(top), offset=checked(offset, int))
@@ -168,11 +195,11 @@ def _token(text: Any, logprob: Any, **more: Any) -> TokenInfo:
 
 
 def _alternatives(top: Any) -> list[TokenInfo]:
-    return [_token(*each) for each in (optional(top, dict) or {}).items()]
+    return [_token(text, logprob) for text, logprob in (optional(top, dict) or {}).items()]
 
 
 def _chat_token(entry: Any) -> TokenInfo:
-    top = [_chat_token(each) for each in field(entry, "top_logprobs", list)]
+    top = [_chat_token(alternative) for alternative in field(entry, "top_logprobs", list)]
     spelling = bytes(checked(byte, int) for byte in field(entry, "bytes", list))
     text = checked(entry.get("token"), str).encode()
     return TokenInfo(-1, spelling or text, optional(entry.get("logprob"), float), top=top)

@@ -11,9 +11,25 @@ from backends.contract.request import Chat, Constraint, GenerationRequest, Tools
 from backends.contract.sampling import NO_LIMIT, SamplingParams
 
 _OPENAI_FIELDS = {
-    *("messages", "prompt", "echo", "n", "max_tokens", "temperature", "top_p", "seed", "stop"),
-    *("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs"),
-    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
+    "messages",
+    "prompt",
+    "echo",
+    "n",
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "seed",
+    "stop",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "logprobs",
+    "top_logprobs",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "reasoning_effort",
     "suffix",
 }
 WINDOW_FIELDS = ("repeat_penalty", "repeat_last_n")
@@ -22,37 +38,61 @@ WINDOW_FIELDS = ("repeat_penalty", "repeat_last_n")
 def upstream_request(
     request: GenerationRequest, extensions: Collection[str] | None, *, has_window: bool = False
 ) -> tuple[str, dict[str, Any]]:
-    """The path and the body. `extensions` are the fields beyond OpenAI's that the server honours
-    (None for all of vLLM's). Most servers drop others in silence, so they are refused here.
-    `has_window` says whether it honours the `WINDOW_FIELDS`."""
+    """Return the path and the body for a request.
+
+    `extensions` are the fields beyond OpenAI's that the server honours, or None for all of vLLM's.
+    `has_window` says whether it honours the `WINDOW_FIELDS`.
+    """
     if request.needs_token_ids:
         raise RequestError("an upstream server gives no token ids or prompt_logprobs")
     sampling = request.sampling if has_window else _without_window(request.sampling)
     defaults = asdict(SamplingParams())
     body = {name: value for name, value in asdict(sampling).items() if value != defaults[name]}
-    body |= {"n": request.n if request.n > 1 else None, "cache_salt": request.cache_salt or None}
-    body |= _constraint(request.constraint) if request.constraint else {}
-    first = request.prompts[0]
-    # A completion without the field gets 16 tokens.
-    unlimited = None if isinstance(first, Chat) else NO_LIMIT
-    body.setdefault("max_tokens", request.default_max_tokens or unlimited)
-    body |= _chat(first, request) if isinstance(first, Chat) else _completion(request)
+    if request.n > 1:
+        body["n"] = request.n
     if request.sender.tenant and (extensions is None or "cache_salt" in extensions):
+        # To the upstream all our clients are one, so the salt keeps their prefixes apart.
         body["cache_salt"] = f"{request.sender.tenant}/{request.cache_salt}"
-    body = {name: value for name, value in body.items() if value is not None}
-    if extensions is not None and (unknown := body.keys() - _OPENAI_FIELDS - set(extensions)):
-        message = f"the upstream server is not known to honour {min(unknown)}"
-        raise RequestError(message, param=min(unknown), code="unsupported_parameter")
-    return "chat/completions" if isinstance(first, Chat) else "completions", body
+    elif request.cache_salt:
+        body["cache_salt"] = request.cache_salt
+    if request.constraint:
+        body |= _constraint(request.constraint)
+
+    prompt = request.prompts[0]
+    if isinstance(prompt, Chat):
+        path = "chat/completions"
+        body.setdefault("max_tokens", request.default_max_tokens or None)
+        body |= _chat(prompt, request)
+    else:
+        path = "completions"
+        # A completion without the field gets 16 tokens.
+        body.setdefault("max_tokens", request.default_max_tokens or NO_LIMIT)
+        body |= _completion(request)
+    body = without_nulls(body)
+    if extensions is not None:
+        refuse_unknown(body.keys() - _OPENAI_FIELDS - set(extensions))
+    return path, body
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def refuse_unknown(names: Collection[str]) -> None:
+    """Refuse fields that the upstream is not known to honour. Most servers drop them in silence."""
+    if names:
+        message = f"the upstream server is not known to honour {min(names)}"
+        raise RequestError(message, param=min(names), code="unsupported_parameter")
 
 
 def _without_window(params: SamplingParams) -> SamplingParams:
-    """Returns the same penalties in vLLM's terms, or refuses those that it has no terms for."""
+    """Return the same penalties in vLLM's terms, or refuse those that it has no terms for."""
     if params.penalty_window is None:
         return params
     plain = replace(params, repeat_penalty=None, repeat_last_n=None)
     counts_tokens = bool(params.frequency_penalty or params.presence_penalty)
-    if counts_tokens or (params.repetition != 1 and params.repeat_last_n != NO_LIMIT):
+    repeats_in_window = params.repetition != 1 and params.repeat_last_n != NO_LIMIT
+    if counts_tokens or repeats_in_window:
         name = "repeat_last_n" if params.repeat_penalty is None else "repeat_penalty"
         message = f"the upstream server is not known to honour {name}; use repetition_penalty"
         raise RequestError(message, param=name, code="unsupported_parameter")
@@ -60,7 +100,7 @@ def _without_window(params: SamplingParams) -> SamplingParams:
 
 
 def resume_field(request: GenerationRequest) -> dict[str, Any]:
-    """For an exact tidemill, from the first attempt on: then any twin can go on with the reply."""
+    """Return the field with which any twin of an exact tidemill can go on with the reply."""
     first = request.prompts[0]
     resume = {
         "seed": request.seed_of(0),
@@ -71,29 +111,43 @@ def resume_field(request: GenerationRequest) -> dict[str, Any]:
 
 
 def _completion(request: GenerationRequest) -> dict[str, Any]:
-    return {
-        "prompt": request.prompts if len(request.prompts) > 1 else request.prompts[0],
-        "logprobs": request.logprobs,
-        "suffix": request.suffix or None,
-        "echo": request.return_prompt or None,
-        "add_special_tokens": None if request.add_special_tokens else False,
-    }
+    """Return a completion's own fields, but none that has its default value."""
+    prompts = request.prompts
+    fields: dict[str, Any] = {"prompt": prompts if len(prompts) > 1 else prompts[0]}
+    if request.logprobs is not None:
+        fields["logprobs"] = request.logprobs
+    if request.suffix:
+        fields["suffix"] = request.suffix
+    if request.return_prompt:
+        fields["echo"] = True
+    if not request.add_special_tokens:
+        fields["add_special_tokens"] = False
+    return fields
 
 
 def _chat(chat: Chat, request: GenerationRequest) -> dict[str, Any]:
-    variables = dict(chat.template_kwargs) | ({"enable_thinking": True} if chat.thinking else {})
+    """Return a chat's own fields. Those with their default value are missing or None."""
     if chat.truncate:
         raise RequestError("an upstream backend cannot truncate", param="truncation")
-    return {
+    variables = dict(chat.template_kwargs)
+    if chat.thinking:
+        variables["enable_thinking"] = True
+    fields: dict[str, Any] = {
         "messages": chat.messages,
-        "logprobs": None if request.logprobs is None else True,
-        "top_logprobs": request.logprobs or None,
         "reasoning_effort": "none" if chat.thinking is False else chat.reasoning_effort,
         "chat_template_kwargs": variables or None,
         "thinking_token_budget": chat.thinking_budget,
-        "add_generation_prompt": None if chat.add_generation_prompt else False,
-        "continue_final_message": chat.continue_final_message or None,
-    } | (_tools(chat.tools) if chat.tools else {})
+    }
+    if request.logprobs is not None:
+        fields["logprobs"] = True
+        fields["top_logprobs"] = request.logprobs or None
+    if not chat.add_generation_prompt:
+        fields["add_generation_prompt"] = False
+    if chat.continue_final_message:
+        fields["continue_final_message"] = True
+    if chat.tools:
+        fields |= _tools(chat.tools)
+    return fields
 
 
 def _tools(tools: Tools) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
 def is_silence(error: BaseException | None) -> bool:
-    """Whether nothing answered. A server that refuses connections may be finishing its replies."""
+    """Return whether nothing answered. A server that refuses connections may still be replying."""
     while error:
         if isinstance(error, httpx.TimeoutException):
             return True
@@ -28,7 +28,10 @@ def is_silence(error: BaseException | None) -> bool:
 
 
 class SilenceWatch:
-    """Such an upstream closes no connection, so only the probes can tell it from a slow one."""
+    """Ends a wait during which several health probes have got no answer.
+
+    A frozen upstream closes no connection, so only the probes can tell it from a slow one.
+    """
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -50,7 +53,7 @@ class SilenceWatch:
             raise BadGatewayError("the upstream server has stopped answering") from None
 
     def note_probe(self, *, is_missed: bool) -> None:
-        """Any thread may call it."""
+        """Count a probe's outcome for all present waits. Any thread may do so."""
         if self._loop:
             # The loop may have been closed.
             with contextlib.suppress(RuntimeError):

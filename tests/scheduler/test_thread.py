@@ -65,12 +65,12 @@ def test_a_failed_step_fails_only_its_own_sequences(engine, runner):
     assert spared.listener.tokens == continuation([1] * 9, 4)
 
 
-def test_a_full_queue_takes_all_of_a_request_or_none(engine, runner):
+def test_a_queue_has_room_for_all_of_a_request_or_refuses_it(engine, runner):
     engine.submit([sequence([1], 9)])
     assert runner.entered.acquire(timeout=30)
     engine.submit([sequence([1], 9)])
     with pytest.raises(QueueFullError, match="at most 2"):
-        engine.submit([sequence([1], 9), sequence([1], 9)])
+        engine.check_room(2, "")
     assert engine.stats().waiting == 1
 
 
@@ -79,8 +79,8 @@ def test_one_client_cannot_fill_the_queue(engine, runner):
     assert runner.entered.acquire(timeout=30)
     engine.submit([sequence([1], 9, client_id="a")])
     with pytest.raises(QueueFullError, match="its share"):
-        engine.submit([sequence([1], 9, client_id="a")])
-    engine.submit([sequence([1], 9, client_id="b")])
+        engine.check_room(1, "a")
+    engine.check_room(1, "b")
 
 
 def test_a_sequence_that_could_never_fit_is_refused(engine):

@@ -35,19 +35,16 @@ def describe(routes: Iterable[BaseRoute], dialects: Dialects) -> dict[str, Any]:
             described = _operation(route, operation, dialects)
             paths.setdefault(route.path_format, {})[method.lower()] = described
     bodies = component_schemas(operation.body for _, operation in listed if operation.body)
+    errors = {dialect.errors.name: dialect.errors.schema for dialect in dialects.all}
+    schemes = {dialect.credential.name: _scheme(dialect.credential) for dialect in dialects.all}
+    tags = dict.fromkeys(operation.tag for _, operation in listed)
     document = {
         "openapi": "3.1.0",
         "info": {"title": "tidemill", "version": VERSION, "description": _ABOUT},
-        "tags": [{"name": tag} for tag in dict.fromkeys(operation.tag for _, operation in listed)],
+        "tags": [{"name": tag} for tag in tags],
         "security": _security(dialects.default.credential),
         "paths": paths,
-        "components": {
-            "securitySchemes": {
-                dialect.credential.name: _scheme(dialect.credential) for dialect in dialects.all
-            },
-            "schemas": bodies
-            | {dialect.errors.name: dialect.errors.schema for dialect in dialects.all},
-        },
+        "components": {"securitySchemes": schemes, "schemas": bodies | errors},
     }
     # A copy with no shared parts, which YAML would write as aliases.
     plain: dict[str, Any] = orjson.loads(orjson.dumps(document))

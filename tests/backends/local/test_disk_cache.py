@@ -52,6 +52,13 @@ def test_a_restart_keeps_a_prompt_and_its_bits(tmp_path, case):
     assert (warm, cached) == (ask(model, next_turn)[0], 416)
 
 
+def test_a_short_prompt_does_not_wait_for_the_disk(tiny, tmp_path):
+    options = {"kv_cache_dir": str(tmp_path)}
+    ask(tiny, options=options)
+    cached = [ask(tiny, PROMPT[:length], options=options)[1] for length in (255, 257)]
+    assert cached == [0, 256]
+
+
 @pytest.mark.slow
 def test_nothing_crosses_to_other_weights_arithmetic_keys_or_salts(tmp_path):
     write_random_model(model := tmp_path / "model", "llama", head_dim=32)

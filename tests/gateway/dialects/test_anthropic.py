@@ -59,7 +59,7 @@ def test_it_says_what_chat_says(quick, messages):
         12,
     )
     assert messages.count_tokens(**PROMPT).input_tokens == prompt_tokens(reply) == length
-    assert reply.usage.cache_read_input_tokens == 16
+    assert reply.usage.cache_read_input_tokens == (length - 1) // 16 * 16
     events = named_events(quick.send(PATH, **PROMPT, max_tokens=2, stream=True))
     assert [EVENT.validate_python(each).type for each in events] == [
         *("message_start", "content_block_start", "content_block_delta", "content_block_delta"),

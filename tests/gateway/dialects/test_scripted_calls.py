@@ -52,7 +52,7 @@ def test_a_constrained_answer_keeps_every_byte(scripted):
 def test_a_call_that_we_cut_off_can_come_back(scripted):
     tools = [tool("save", closed(body=TEXT))]
     cut = choice_of(
-        scripted, "coder", xml_call("save", body="one two " * 30), tools=tools, max_tokens=25
+        scripted, "coder", xml_call("save", body="one two " * 30), tools=tools, max_tokens=60
     )
     [call] = cut["message"]["tool_calls"]
     assert cut["finish_reason"] == "length"

@@ -9,10 +9,13 @@ _LARGEST_COUNT = 2**31 - 1
 
 
 def checked(value: Any, kind: type[T]) -> T:
-    """Integers are counts or indices. A float may be written as an integer."""
+    """Return the value if it has this type. A float may be written as an integer."""
     if kind is float and type(value) is int and abs(value) <= _LARGEST_COUNT:
         value = float(value)
-    if type(value) is not kind or (kind is int and value not in range(_LARGEST_COUNT + 1)):
+    # Every integer that we read is a count or an index.
+    if kind is int and type(value) is int and not 0 <= value <= _LARGEST_COUNT:
+        raise ValueError("an integer is out of range")
+    if type(value) is not kind:
         raise ValueError(f"{type(value).__name__} in place of {kind.__name__}")
     return value
 
@@ -22,5 +25,5 @@ def optional(value: Any, kind: type[T]) -> T | None:
 
 
 def field(node: Any, key: str, kind: type[T]) -> T:
-    """The kind's empty value stands for one that is absent or null."""
+    """Return an object's field, or the type's empty value if that is absent or null."""
     return optional(checked(node, dict).get(key), kind) or kind()
