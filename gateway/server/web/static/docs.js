@@ -41,6 +41,8 @@ function show(spec) {
     showMutatedRequest: false,
     // The badge would send the document's address to swagger.io.
     validatorUrl: null,
+    // Shows the meaning of each field without a click.
+    defaultModelExpandDepth: 2,
     deepLinking: true,
     showExtensions: true,
     tryItOutEnabled: true,

@@ -247,7 +247,8 @@ def test_the_reference_lists_every_route_and_calls_one(browser, server):
         assert set(page.locator(".opblock-summary-path").all_text_contents()) == paths.keys()
         expect(page.locator(".info code").first).to_have_text("X-Tidemill-Ignored")
         chat.get_by_role("tab", name="Schema").first.click()
-        expect(chat.get_by_text("top_logprobs", exact=True)).to_be_visible()
+        expect(chat.get_by_text("top_logprobs", exact=True).first).to_be_visible()
+        expect(chat.get_by_text("Variables for the model's chat template.")).to_be_visible()
         expect(chat.get_by_text("x-refused-fields").first).to_be_visible()
         click(page, "Execute")
         expect(chat.locator(".live-responses-table")).to_contain_text('"chat.completion"')
@@ -268,7 +269,7 @@ def test_the_reference_asks_for_a_key_sends_it_and_never_shows_it(browser, parro
         click(page, "Execute")
         expect(models.locator(".live-responses-table")).to_contain_text("<i>kea</i>")
         expect(models.locator(".curl-command")).to_contain_text(f"{parrots.url}/v1/models")
-        expect(page.locator("main")).not_to_contain_text(KEY)
+        expect(page.locator("body")).not_to_contain_text(KEY)
 
 
 def test_every_part_of_the_reference_unfolds_within_the_policy(browser, server):
