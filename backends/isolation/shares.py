@@ -1,4 +1,4 @@
-"""Threads and places, of which no tenant can take all. The tenant "" stands for everybody."""
+"""Shares threads and places between tenants. The tenant "" stands for everybody."""
 
 from __future__ import annotations
 
@@ -25,8 +25,9 @@ class Lane:
         )
 
     async def run(self, tenant: str, work: Callable[[], T], *, abandon: bool = False) -> T:
-        """With `abandon`, a caller that is cancelled does not wait for the work to end."""
-        async with self._shares[tenant] if tenant else contextlib.nullcontext():
+        """Run work on a thread. With `abandon`, a cancelled caller does not wait for its end."""
+        share = self._shares[tenant] if tenant else contextlib.nullcontext()
+        async with share:
             return await anyio.to_thread.run_sync(
                 work, limiter=self._threads, abandon_on_cancel=abandon
             )

@@ -17,13 +17,18 @@ class Conversation:
     def __init__(self, model: LocalModel, sampling: SamplingParams, thinking: bool | None) -> None:
         if model.task != "generate":
             raise WrongTaskError("generate")
-        self._model, self._sampling, self._thinking = model, sampling, thinking
+        self._model = model
+        self._sampling = sampling
+        self._thinking = thinking
         self.messages: list[Message] = []
 
     def reply(self, text: str) -> Generator[Delta]:
-        """Closing it stops the model. The turn is kept if the reply has any text by then."""
+        """Stream the reply to a user's message. Closing the stream stops the model.
+
+        The turn is kept if the reply has any text by then.
+        """
         asked: Message = {"role": "user", "content": text}
-        pieces = []
+        texts = []
         chat = Chat([*self.messages, asked], thinking=self._thinking)
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
         request = GenerationRequest([chat], self._sampling, clamps_max_tokens=True)
@@ -32,13 +37,16 @@ class Conversation:
             if self._model.disk:
                 self._model.disk.restore(sequences)
             self._model.submit(sequences)
-            while isinstance(event := events.get(), Delta):
-                pieces.append(event.text)
+            while True:
+                event = events.get()
+                if isinstance(event, RequestError):
+                    raise event
+                texts.append(event.text)
                 yield event
                 if event.finish_reason:
                     return
-            raise event
         finally:
             self._model.engine.abort(sequences)
-            if answer := "".join(pieces):
+            answer = "".join(texts)
+            if answer:
                 self.messages += [asked, {"role": "assistant", "content": answer}]

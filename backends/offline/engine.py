@@ -42,15 +42,19 @@ class _NoIgnoring(IgnoredFields):
 
 
 class Engine:
-    """`options` are a backend's config keys. With `random_seed`, requests that have no seed of
-    their own repeat from one run of a program to the next."""
+    """A model in this process.
+
+    `options` are a backend's config keys. With `random_seed`, requests that have no seed of their
+    own repeat from one run of a program to the next.
+    """
 
     def __init__(
         self, model_path: str | os.PathLike[str], *, random_seed: int | None = None, **options: Any
     ) -> None:
         from backends.local.model import load_model
 
-        if unknown := options.keys() - {each.name for each in fields(LocalOptions)}:
+        unknown = options.keys() - {setting.name for setting in fields(LocalOptions)}
+        if unknown:
             raise StartupError(f"Engine has no option {min(unknown)!r}")
         self._model = load_model(LocalOptions(os.fspath(model_path), **options))
         self._seeds = random.Random(random_seed)
@@ -76,8 +80,11 @@ class Engine:
         progress: bool = True,
         on_result: OnResult | None = None,
     ) -> Any:
-        """As POST /generate: one result for one prompt, else a list in the prompts' order.
-        `on_result` is called with each one's place in that list and the result, as it finishes."""
+        """Complete prompts, as POST /generate does.
+
+        One prompt gives one result, and several give a list in their order. `on_result` is called
+        with each result's place in that list and the result, as it finishes.
+        """
         prompts, batched = sglang_prompts(text if prompt is None else prompt, input_ids)
         arguments = SglangArguments(
             prompts,
@@ -112,8 +119,13 @@ class Engine:
         check_number("thinking_budget", thinking_budget or 0, 0, 2**31 - 1, whole=True)
         chosen = Tools.chosen(tools or [], tool_choice, parallel_tool_calls)
         chats = [
-            Chat(each, chat_template_kwargs or {}, tools=chosen, thinking_budget=thinking_budget)
-            for each in conversations
+            Chat(
+                conversation,
+                chat_template_kwargs or {},
+                tools=chosen,
+                thinking_budget=thinking_budget,
+            )
+            for conversation in conversations
         ]
         arguments = SglangArguments(chats, sampling_params, **logprob_arguments)
         return self._run(arguments.requests(None), batched, progress, on_result)
@@ -127,10 +139,10 @@ class Engine:
         truncate: bool = False,
         progress: bool = True,
     ) -> NDArray[np.float32]:
-        """One vector for one text, else a row for each text or list of token ids."""
+        """Return one vector for one text, or else a row for each text or list of token ids."""
         pooling = Pooling(input_type=input_type, dimensions=dimensions, truncate=truncate)
         results = self._pool([texts] if isinstance(texts, str) else texts, pooling, progress)
-        rows = np.stack([np.frombuffer(each.vector, FLOATS) for each in results])
+        rows = np.stack([np.frombuffer(result.vector, FLOATS) for result in results])
         return rows[0] if isinstance(texts, str) else rows
 
     def rerank(
@@ -143,14 +155,17 @@ class Engine:
         truncate: bool = False,
         progress: bool = True,
     ) -> list[dict[str, Any]]:
-        """Each document's `index` and `relevance_score`, the best first."""
-        if isinstance(documents, str) or not all(isinstance(x, str) for x in (query, *documents)):
+        """Return each document's `index` and `relevance_score`, the best first."""
+        if isinstance(documents, str) or not all(
+            isinstance(text, str) for text in (query, *documents)
+        ):
             raise RequestError("rerank takes a text and a list of texts", param="documents")
         check_number("top_n", 1 if top_n is None else top_n, 1, 2**31 - 1, whole=True)
         pooling = Pooling(query, instruction, truncate=truncate)
         return ranking(self._pool(documents, pooling, progress), top_n)
 
     def shutdown(self) -> None:
+        """Give back the model's memory and threads."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -164,24 +179,25 @@ class Engine:
         requests: list[GenerationRequest],
         batched: bool,
         progress: bool,
-        tell: OnResult | None,
+        on_result: OnResult | None,
     ) -> Any:
-        *firsts, total = accumulate((each.choices for each in requests), initial=0)
+        """Generate, and return the results in SGLang's shape: a flat list, or the only one."""
+        *first_places, total = accumulate((request.choices for request in requests), initial=0)
         results: list[Any] = [None] * total
+        with_text = self._model.tokenizer is not None
 
-        def take(number: int, choice: Delta) -> None:
-            place, with_text = firsts[number] + choice.index, self._model.tokenizer is not None
+        def on_choice(number: int, choice: Delta) -> None:
+            place = first_places[number] + choice.index
             results[place] = sglang_result(requests[number], choice, with_text=with_text)
-            if tell:
-                tell(place, results[place])
+            if on_result:
+                on_result(place, results[place])
 
-        self._finish(requests, progress, take)
+        self._finish(requests, progress, on_choice)
         return results if batched or total > 1 else results[0]
 
     def _pool(self, inputs: Sequence[Any], pooling: Pooling, progress: bool) -> list[Delta]:
-        if not (prompts := list(inputs)) or not all(
-            isinstance(x, str | list | tuple) for x in prompts
-        ):
+        prompts = list(inputs)
+        if not prompts or not all(isinstance(prompt, str | list | tuple) for prompt in prompts):
             raise RequestError("give at least one text, or list of token ids", param="input")
         request = GenerationRequest(prompts, pooling=pooling, sender=Sender(ignored=_NoIgnoring()))
         return self._finish([request], progress)[0]
@@ -190,8 +206,9 @@ class Engine:
         self,
         requests: list[GenerationRequest],
         progress: bool,
-        take: Callable[[int, Delta], object] = lambda number, choice: None,
+        on_choice: Callable[[int, Delta], object] | None = None,
     ) -> list[list[Delta]]:
+        """Run requests to their end, with a progress bar, and return each one's choices."""
         from backends.offline.batch import run_batch
 
         total = sum(request.choices for request in requests)
@@ -203,13 +220,14 @@ class Engine:
 
             def on_finished(number: int, choice: Delta) -> None:
                 bar.update()
-                take(number, choice)
+                if on_choice:
+                    on_choice(number, choice)
 
-            return run_batch(self._model, list(map(self._seeded, requests)), on_finished)
+            seeded = [self._seeded(request) for request in requests]
+            return run_batch(self._model, seeded, on_finished)
 
     def _seeded(self, request: GenerationRequest) -> GenerationRequest:
         if request.sampling.seed is not None:
             return request
-        return replace(
-            request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63))
-        )
+        sampling = replace(request.sampling, seed=self._seeds.getrandbits(63))
+        return replace(request, sampling=sampling)

@@ -55,7 +55,7 @@ def _users_newest_turn(messages: Sequence[Message]) -> int | None:
 
 
 def _note(kind: str, part: ContentPart) -> str:
-    holder = part.get("file")
-    name = (holder if isinstance(holder, Mapping) else part).get("filename")
+    file = part.get("file")
+    name = file.get("filename") if isinstance(file, Mapping) else part.get("filename")
     what = f"{kind} {name[:_LONGEST_NAME]}" if isinstance(name, str) and name else kind
     return f"[Attached {what} left out: this model cannot read it.]"

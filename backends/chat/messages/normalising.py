@@ -18,7 +18,7 @@ REASONING_KEY: Final = "reasoning_content"
 REASONING_KEYS: Final = (REASONING_KEY, "reasoning", "thinking")
 KNOWN_KEYS = {"role", "content", "name", "refusal", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
 class TemplateFunctionCall(TypedDict):
@@ -48,29 +48,45 @@ class TemplateMessage(TypedDict, total=False):
 
 
 def check_messages(messages: Any) -> None:
-    """What the server's body model checks, for callers that have none."""
+    """Check the shape of messages that have not passed the server's body model."""
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise refusal("messages must be a list of at least one message")
     for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or (role := message.get("role")) not in ROLES:
+        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
             raise refusal(f"messages[{index}] needs a role, one of {', '.join(ROLES)}")
-        content = message.get("content", None)
-        has_parts = isinstance(content, list | tuple) and all(
-            isinstance(part, Mapping) for part in content
-        )
-        if not (has_parts or isinstance(content, str) or (content is None and role == "assistant")):
+        if not _has_valid_content(message):
             raise refusal(f"messages[{index}] needs content: text, or a list of parts")
 
 
-def join_content(*pieces: Content, gap: str = "\n") -> Content:
-    """If any piece is a list of parts, so is the result."""
-    texts = [piece for piece in pieces if isinstance(piece, str)]
-    if len(texts) == len(pieces):
+def _has_valid_content(message: Mapping[str, Any]) -> bool:
+    content = message.get("content")
+    if content is None:
+        return bool(message["role"] == "assistant")
+    if isinstance(content, list | tuple):
+        return all(isinstance(part, Mapping) for part in content)
+    return isinstance(content, str)
+
+
+def join_content(*contents: Content, gap: str = "\n") -> Content:
+    """Join contents. If any is a list of parts, so is the result."""
+    texts = [content for content in contents if isinstance(content, str)]
+    if len(texts) == len(contents):
         return gap.join(filter(None, texts))
     parts: list[ContentPart] = []
-    for piece in filter(None, pieces):
-        parts += [{"type": "text", "text": piece}] if isinstance(piece, str) else piece
+    for content in filter(None, contents):
+        parts += _as_parts(content)
     return parts
+
+
+def in_parts(messages: Sequence[TemplateMessage]) -> list[TemplateMessage]:
+    """Return the messages with each one's content as a list of parts."""
+    return [message | {"content": _as_parts(message["content"])} for message in messages]
+
+
+def _as_parts(content: Content) -> Sequence[ContentPart]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content
 
 
 def with_reasoning(message: TemplateMessage, text: str) -> TemplateMessage:
@@ -78,29 +94,38 @@ def with_reasoning(message: TemplateMessage, text: str) -> TemplateMessage:
     return message | {"reasoning_content": text, "reasoning": text, "thinking": text}
 
 
-def plain_message(
+def normalise_message(
     given: Message, part_type: Callable[[Any], str], call_id: Callable[[str], str]
 ) -> TemplateMessage:
-    """`part_type` gives the template's word for a part that is no text, or refuses it."""
-    thoughts = [given.get(REASONING_KEY), given.get("reasoning"), given.get("thinking")]
+    """Return a client's message as templates read it.
+
+    `part_type` gives the template's word for a part that is no text, or refuses it. `call_id`
+    gives an id that the template accepts.
+    """
+    is_assistant = given["role"] == "assistant"
+    reasonings = [given.get(REASONING_KEY), given.get("reasoning"), given.get("thinking")]
     content = given.get("content") or ""
     if not isinstance(content, str):
-        if given["role"] == "assistant":
-            parts = [part for part in content if part.get("type") in _THOUGHT_PARTS]
-            thoughts.append("\n".join(filter(None, map(_thought, parts))))
-            content = [part for part in content if part.get("type") not in _THOUGHT_PARTS]
+        if is_assistant:
+            parts = [part for part in content if part.get("type") in _REASONING_PARTS]
+            reasonings.append("\n".join(filter(None, map(_reasoning_text, parts))))
+            content = [part for part in content if part.get("type") not in _REASONING_PARTS]
         content = _content(content, part_type)
+
     # Unknown keys stay, since the template may read them.
     dropped = (*REASONING_KEYS, "refusal", "tool_calls")
     kept = {key: value for key, value in given.items() if value is not None and key not in dropped}
     message = cast(TemplateMessage, kept)
     message["content"] = join_content(content, given.get("refusal") or "")
-    if thought := "\n".join(dict.fromkeys(filter(None, thoughts))):
-        message[REASONING_KEY] = thought
+    # Some clients send the same reasoning under several keys.
+    distinct_reasonings = dict.fromkeys(filter(None, reasonings))
+    if distinct_reasonings:
+        message[REASONING_KEY] = "\n".join(distinct_reasonings)
     if "tool_call_id" in message:
         message["tool_call_id"] = call_id(message["tool_call_id"])
-    if calls := given.get("tool_calls"):
-        if message["role"] != "assistant":
+    calls = given.get("tool_calls")
+    if calls:
+        if not is_assistant:
             raise refusal(f"a {message['role']} message cannot have tool_calls")
         message["tool_calls"] = [
             {**call, "id": call_id(call.get("id", "")), "function": _decoded(call["function"])}
@@ -110,6 +135,7 @@ def plain_message(
 
 
 def _content(given: Sequence[ContentPart], part_type: Callable[[Any], str]) -> Content:
+    """Return parts as plain text if they are all text, and otherwise as bare parts."""
     parts: list[ContentPart] = []
     for is_text, run in groupby(given, lambda part: part.get("type") in _TEXT_PARTS):
         if is_text:
@@ -117,24 +143,29 @@ def _content(given: Sequence[ContentPart], part_type: Callable[[Any], str]) -> C
             parts.append({"type": "text", "text": "\n".join(map(_text, run))})
         else:
             parts += [{"type": part_type(part.get("type"))} for part in run]
-    return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts or ""
+    if not parts:
+        return ""
+    if len(parts) == 1 and "text" in parts[0]:
+        return parts[0]["text"]
+    return parts
 
 
 def _text(part: ContentPart) -> str:
     key = "refusal" if part.get("type") == "refusal" else "text"
-    if not isinstance(text := part.get(key), str):
+    text = part.get(key)
+    if not isinstance(text, str):
         raise refusal(f"a {key} part needs {key}")
     return text
 
 
-def _thought(part: ContentPart) -> str:
-    """Mistral's clients nest text parts in it. A redacted one has nothing to read."""
+def _reasoning_text(part: ContentPart) -> str:
+    """Return a part's reasoning. Mistral's clients nest parts, and a redacted one has none."""
     text = part.get("thinking") or part.get("reasoning") or part.get("text") or ""
     return text if isinstance(text, str) else "".join(map(_text, text))
 
 
 def _decoded(function: FunctionCall) -> TemplateFunctionCall:
-    """Templates take arguments as an object; the API carries them as JSON text."""
+    """Return a call with its arguments as an object. The API carries them as JSON text."""
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         arguments = _parsed(arguments)
@@ -144,7 +175,7 @@ def _decoded(function: FunctionCall) -> TemplateFunctionCall:
 
 
 def _parsed(text: str) -> Any:
-    """A call that `max_tokens` cut off gives what it has so far. Other broken JSON stays text."""
+    """Parse arguments. If they were cut off, return what they have; if broken, the text."""
     with contextlib.suppress(ValueError):
         return parse_json_text(text)
     try:

@@ -10,7 +10,12 @@ from backends.contract.errors import RequestError
 from backends.contract.messages import ContentPart, Message, parts_of
 
 KIND_OF_PART = {
-    name: kind for kind in ("image", "video") for name in (kind, f"{kind}_url", f"input_{kind}")
+    "image": "image",
+    "image_url": "image",
+    "input_image": "image",
+    "video": "video",
+    "video_url": "video",
+    "input_video": "video",
 }
 # No model here reads these.
 KIND_OF_UNREADABLE_PART = {
@@ -28,6 +33,8 @@ _REFUSED = ("file_id", "fps", "nframes", "num_frames", "max_frames", "min_pixels
 
 @dataclass(frozen=True)
 class Attachment:
+    """An image or a video that a message holds."""
+
     kind: str
     # A URL, or bare base64.
     source: str = field(repr=False)
@@ -35,30 +42,35 @@ class Attachment:
 
 
 def refusal(message: str) -> RequestError:
+    """Return the error for a problem with a request's messages."""
     return RequestError(message, param="messages")
 
 
 def media_parts(messages: Sequence[Message]) -> Iterator[ContentPart]:
+    """Yield the parts that are images or videos, in order."""
     for message in messages:
         yield from (part for part in parts_of(message) if part.get("type") in KIND_OF_PART)
 
 
 def _holder(part: Mapping[str, Any]) -> Any:
-    name, kind = part["type"], KIND_OF_PART[part["type"]]
-    keys = (name, f"{kind}_url", kind, "url", "data")
-    return next((part[key] for key in keys if part.get(key)), None)
+    """Return the string or the object in a media part that holds its source, or None."""
+    kind = KIND_OF_PART[part["type"]]
+    for key in (part["type"], f"{kind}_url", kind, "url", "data"):
+        if part.get(key):
+            return part[key]
+    return None
 
 
 def source_of(part: Mapping[str, Any]) -> str | None:
-    """The one string of a media part that is read as its URL or its data."""
-    found = _holder(part)
-    if isinstance(found, Mapping):
-        found = found.get("url") or found.get("data")
-    return found if isinstance(found, str) else None
+    """Return the one string of a media part that is read as its URL or its data."""
+    source = _holder(part)
+    if isinstance(source, Mapping):
+        source = source.get("url") or source.get("data")
+    return source if isinstance(source, str) else None
 
 
 def unreadable_data_of(part: Mapping[str, Any]) -> str | None:
-    """The one string of a file or of audio that holds its data."""
+    """Return the one string of a file or of audio that holds its data."""
     holder = part.get(part["type"], part)
     if not isinstance(holder, Mapping):
         return None
@@ -67,9 +79,13 @@ def unreadable_data_of(part: Mapping[str, Any]) -> str | None:
 
 
 def attachment_of(part: Mapping[str, Any]) -> Attachment:
-    name, kind, source = part["type"], KIND_OF_PART[part["type"]], source_of(part)
+    """Read a media part, and refuse the settings that we cannot honour."""
+    name = part["type"]
+    kind = KIND_OF_PART[part["type"]]
+    source = source_of(part)
     given = {key: value for key, value in part.items() if value is not None}
-    if isinstance(holder := _holder(part), Mapping):
+    holder = _holder(part)
+    if isinstance(holder, Mapping):
         given |= {key: value for key, value in holder.items() if value is not None}
     for key in _REFUSED:
         if key in given:
@@ -77,7 +93,8 @@ def attachment_of(part: Mapping[str, Any]) -> Attachment:
             raise RequestError(message, param="messages", code="unsupported_parameter")
     if not source:
         raise refusal(f"a part of the type {name} needs a URL or base64 data")
-    if (detail := given.get("detail", "auto")) not in _DETAILS[kind]:
+    detail = given.get("detail", "auto")
+    if detail not in _DETAILS[kind]:
         choices = ", ".join(_DETAILS[kind])
         raise refusal(f"the {kind}'s detail must be one of {choices}, not {detail!r:.40}")
     return Attachment(kind, source, detail)

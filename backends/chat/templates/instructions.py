@@ -9,42 +9,53 @@ from backends.chat.messages.normalising import TemplateMessage, join_content
 from backends.chat.templates.traits import Traits
 from backends.contract.messages import Content
 
-ROLES = ("system", "developer")
-_GAP = "\n\n"
+INSTRUCTION_ROLES = ("system", "developer")
 
 
-def place_instructions(given: list[TemplateMessage], traits: Traits) -> list[TemplateMessage]:
-    messages = [
-        each | {"role": "system"} if each["role"] == "developer" and not traits.developer else each
-        for each in given
-    ]
-    leading = list(takewhile(lambda each: each["role"] in ROLES, messages))
-    rest = messages[len(leading) :]
-    if len(leading) > 1 and not traits.later_system:
+def place_instructions(messages: list[TemplateMessage], traits: Traits) -> list[TemplateMessage]:
+    """Return the messages with each instruction where the template will show it."""
+    if not traits.shows_developer:
+        messages = [_developer_as_system(message) for message in messages]
+    leading = list(takewhile(_is_instruction, messages))
+    rest = _place_later(messages[len(leading) :], is_shown=traits.shows_later_system)
+    if not leading:
+        return rest
+    if len(leading) > 1 and not traits.shows_later_system:
         leading = [leading[0] | {"content": _joined(leading)}]
-    rest = _place_later(rest, is_shown=traits.later_system)
     ends_with_user = bool(rest) and rest[-1]["role"] == "user"
-    if not leading or (traits.first_system and (traits.system_before_results or ends_with_user)):
+    if traits.shows_first_system and (traits.shows_system_before_results or ends_with_user):
         return leading + rest
-    users = [index for index, each in enumerate(rest) if each["role"] == "user"]
-    if not users or (users[0] and not traits.first_system):
+
+    # The template would drop them, so they join a user's message.
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if traits.shows_first_system and users:
+        # It forgets them after a tool's result, and otherwise puts them before the last question.
+        index = users[-1]
+    elif users and users[0] == 0:
+        index = 0
+    else:
         return [{"role": "user", "content": _joined(leading)}, *rest]
-    # Templates that forget it after a tool's result otherwise put it before the last question.
-    place = users[-1 if traits.first_system else 0]
-    rest[place] = rest[place] | {"content": _joined([*leading, rest[place]])}
+    rest[index] = rest[index] | {"content": _joined([*leading, rest[index]])}
     return rest
 
 
 def _place_later(messages: list[TemplateMessage], *, is_shown: bool) -> list[TemplateMessage]:
-    """They join the user's next message or, amid tool calls, the latest one."""
-    runs = [list(run) for _, run in groupby(messages, lambda each: each["role"] in ROLES)]
+    """Place the instructions in the midst of a conversation.
+
+    Those that the template would not show join the user's next message or, amid tool calls, the
+    latest one.
+    """
+    runs = [list(run) for _, run in groupby(messages, _is_instruction)]
     placed: list[TemplateMessage] = []
-    additions, latest_user = defaultdict[int, list[TemplateMessage]](list), None
+    # Both are by index in `placed`.
+    latest_user = None
+    additions: defaultdict[int, list[TemplateMessage]] = defaultdict(list)
     for run, following in zip(runs, [*runs[1:], []], strict=False):
         next_role = following[0]["role"] if following else None
-        if run[0]["role"] not in ROLES or (is_shown and next_role != "tool"):
+        if not _is_instruction(run[0]) or (is_shown and next_role != "tool"):
             for message in run:
-                latest_user = len(placed) if message["role"] == "user" else latest_user
+                if message["role"] == "user":
+                    latest_user = len(placed)
                 placed.append(message)
         elif next_role == "user":
             following[0] = following[0] | {"content": _joined([*run, following[0]])}
@@ -58,9 +69,19 @@ def _place_later(messages: list[TemplateMessage], *, is_shown: bool) -> list[Tem
     return placed
 
 
+def _developer_as_system(message: TemplateMessage) -> TemplateMessage:
+    if message["role"] != "developer":
+        return message
+    return message | {"role": "system"}
+
+
+def _is_instruction(message: TemplateMessage) -> bool:
+    return message["role"] in INSTRUCTION_ROLES
+
+
 def _is_answer(message: TemplateMessage) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
 def _joined(messages: list[TemplateMessage]) -> Content:
-    return join_content(*(each["content"] for each in messages), gap=_GAP)
+    return join_content(*(message["content"] for message in messages), gap="\n\n")

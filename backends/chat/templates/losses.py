@@ -15,25 +15,28 @@ _TAG = f"{secrets.randbits(64):020d}"
 _TAGGED = re.compile(rf"{_TAG}(\d{{8}})")
 
 
-class Tagged:
-    """A copy of the conversation in which each piece of text ends in a number of its own."""
+class TaggedConversation:
+    """A copy of a conversation in which each text ends in a number of its own."""
 
     def __init__(
         self, messages: Sequence[TemplateMessage], tools: Sequence[Mapping[str, Any]]
     ) -> None:
         self._places: list[str] = []
-        self.messages = [self._message(each, index) for index, each in enumerate(messages)]
+        self.messages = [self._message(message, index) for index, message in enumerate(messages)]
         self.tools = [
             {**tool, "function": self._named(tool["function"], f"tools[{index}]")}
             for index, tool in enumerate(tools)
         ]
 
     def check(self, rendered: str) -> None:
+        """Refuse the conversation unless every number is in what the template made of this copy."""
         shown = set(map(int, _TAGGED.findall(rendered)))
-        if lost := [place for number, place in enumerate(self._places) if number not in shown]:
-            raise refusal(f"the model's chat template would leave out {lost[0]}")
+        for number, place in enumerate(self._places):
+            if number not in shown:
+                raise refusal(f"the model's chat template would leave out {place}")
 
     def _tag(self, place: str) -> str:
+        """Return a new tag. `place` describes where it stands, for the refusal."""
         self._places.append(place)
         return f"{_TAG}{len(self._places) - 1:08d}"
 
@@ -49,7 +52,7 @@ class Tagged:
             content += self._tag(place)
         tagged: TemplateMessage = {**message, "content": content}
         if "tool_calls" in message:
-            tagged["tool_calls"] = [self._call(each) for each in message["tool_calls"]]
+            tagged["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         return tagged
 
     def _call(self, call: TemplateToolCall) -> TemplateToolCall:

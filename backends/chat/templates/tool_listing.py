@@ -27,15 +27,15 @@ _DEFINITIONS = ("$defs", "definitions")
 # Some templates take a property with one of these names for a keyword.
 _KEYWORDS = (*_ALWAYS_SHOWN, *_OUTLINE, "enum", "default", "name")
 # References can multiply a schema's size, so they are written out only up to these.
-_MOST_GROWTH = 8
-_DEEPEST_REFERENCE = 16
+_MAX_GROWTH = 8
+_MAX_REFERENCE_DEPTH = 16
 # Digits only, so that a template's filters leave it whole.
 _TAG = f"{secrets.randbits(40):013d}"
 _TAGGED = re.compile(rf"{_TAG}(\d{{8}})")
 
 
 def fully_shown(tool: Mapping[str, Any], render: RenderTool) -> Mapping[str, Any]:
-    """The tool in a form of which the template leaves nothing out."""
+    """Return a tool in a form of which the template leaves nothing out."""
     function = {"description": "", **tool["function"]}
     if not function.get("parameters"):
         return tool
@@ -43,12 +43,19 @@ def fully_shown(tool: Mapping[str, Any], render: RenderTool) -> Mapping[str, Any
     def rendered(parameters: Schema) -> str:
         return render({**tool, "function": function | {"parameters": parameters}})
 
+    # List the richest schema that the template does not fail on.
     schema = _Restater(function["parameters"]).whole()
-    simplest = {"type": "object", "properties": {}}
-    listed = next(filter(rendered, (schema, _outline(schema))), simplest)
+    listed = schema
+    if not rendered(listed):
+        listed = _outline(schema)
+        if not rendered(listed):
+            listed = {"type": "object", "properties": {}}
+
     paths: list[_Path] = []
-    numbers = _TAGGED.findall(rendered(_tagged(listed, (), paths)))
-    if hidden := _hidden(schema, (), {paths[int(number)] for number in numbers}):
+    prompt = rendered(_tagged(listed, (), paths))
+    shown = {paths[int(number)] for number in _TAGGED.findall(prompt)}
+    hidden = _hidden(schema, (), shown)
+    if hidden:
         note = _NOTE + json.dumps(hidden, ensure_ascii=False)
         function["description"] = " ".join(filter(None, [function["description"], note]))
     return {**tool, "function": function | {"parameters": listed}}
@@ -59,7 +66,7 @@ class _Restater:
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._room = _MOST_GROWTH * len(json.dumps(root))
+        self._room = _MAX_GROWTH * len(json.dumps(root))
 
     def whole(self) -> Schema:
         rest = {key: value for key, value in self._root.items() if key not in _DEFINITIONS}
@@ -72,9 +79,11 @@ class _Restater:
         if not isinstance(part, dict):
             return part
         for keyword in ("allOf", "anyOf", "oneOf"):
-            if (only := _only_branch(part, keyword)) is not None:
-                return self._restated(only, references)
-        if (target := self._target(part.get("$ref"), references)) is not None:
+            only_branch = _only_branch(part, keyword)
+            if only_branch is not None:
+                return self._restated(only_branch, references)
+        target = self._target(part.get("$ref"), references)
+        if target is not None:
             siblings = {key: value for key, value in part.items() if key != "$ref"}
             return self._restated(target | siblings, (*references, part["$ref"]))
         part = dict(part)
@@ -85,17 +94,19 @@ class _Restater:
             part.setdefault("properties", {})
         for key, value in part.items():
             if key in WITH_MAP and isinstance(value, dict):
-                part[key] = {name: self._restated(each, references) for name, each in value.items()}
+                part[key] = {
+                    name: self._restated(inner, references) for name, inner in value.items()
+                }
             elif key in WITH_LIST and isinstance(value, list):
-                part[key] = [self._restated(each, references) for each in value]
+                part[key] = [self._restated(inner, references) for inner in value]
             elif key in ("items", "additionalProperties"):
                 part[key] = self._restated(value, references)
         return part
 
     def _target(self, reference: Any, references: tuple[str, ...]) -> Schema | None:
-        """What a reference stands for, if it can be written out here."""
+        """Return what a reference stands for, if it can be written out here."""
         is_pointer = isinstance(reference, str) and reference.startswith("#/")
-        if not is_pointer or reference in references or len(references) > _DEEPEST_REFERENCE:
+        if not is_pointer or reference in references or len(references) > _MAX_REFERENCE_DEPTH:
             return None
         with contextlib.suppress(*MALFORMED):
             target = resolve(self._root, reference)
@@ -106,32 +117,39 @@ class _Restater:
 
 
 def _only_branch(part: Schema, keyword: str) -> Schema | None:
-    """The part without this combination, if it has one branch besides null."""
+    """Return a schema without this combination, if that has just one branch besides null."""
     branches = part.get(keyword)
     if not isinstance(branches, list):
         return None
-    others = [each for each in branches if each != {"type": "null"}]
-    siblings = {key: value for key, value in part.items() if key != keyword}
+    others = [branch for branch in branches if branch != {"type": "null"}]
     if len(others) != 1 or not isinstance(others[0], dict):
         return None
-    if others[0].keys() & siblings.keys() - {"title"}:
+    branch: Schema = others[0]
+    siblings = {key: value for key, value in part.items() if key != keyword}
+    if (branch.keys() & siblings.keys()) - {"title"}:
         return None
-    return others[0] | siblings | ({"nullable": True} if len(branches) > 1 else {})
+    merged = branch | siblings
+    if len(branches) > 1:
+        merged["nullable"] = True
+    return merged
 
 
 def _outline(part: Any) -> Any:
+    """Return a schema with only the keywords that every template knows."""
     if not isinstance(part, dict):
         return {}
     outline = {key: part[key] for key in _OUTLINE if key in part}
     if "items" in outline:
         outline["items"] = _outline(outline["items"])
     if isinstance(outline.get("properties"), dict):
-        outline["properties"] = {name: _outline(each) for name, each in part["properties"].items()}
+        outline["properties"] = {
+            name: _outline(inner) for name, inner in part["properties"].items()
+        }
     return outline
 
 
 def _tagged(part: Any, path: _Path, paths: list[_Path]) -> Any:
-    """A copy in which each name and each keyword's value has the number of its path in `paths`."""
+    """Copy a schema, tagging each name and each value with the index of its path in `paths`."""
 
     def tag(*steps: str) -> str:
         paths.append(path + steps)
@@ -143,13 +161,13 @@ def _tagged(part: Any, path: _Path, paths: list[_Path]) -> Any:
     for key, value in part.items():
         if key == "properties" and isinstance(value, dict):
             copy[key] = {}
-            for name, each in value.items():
-                each = _tagged(each, (*path, key, name), paths)
-                if name in _KEYWORDS and isinstance(each, dict):
-                    each["description"] = each.get("description", "") + tag(key, name)
-                    copy[key][name] = each
+            for name, inner in value.items():
+                inner = _tagged(inner, (*path, key, name), paths)
+                if name in _KEYWORDS and isinstance(inner, dict):
+                    inner["description"] = inner.get("description", "") + tag(key, name)
+                    copy[key][name] = inner
                 else:
-                    copy[key][name + tag(key, name)] = each
+                    copy[key][name + tag(key, name)] = inner
         elif key == "items":
             copy[key] = _tagged(value, (*path, key), paths)
         elif key == "enum" and isinstance(value, list):
@@ -160,32 +178,38 @@ def _tagged(part: Any, path: _Path, paths: list[_Path]) -> Any:
 
 
 def _hidden(part: Any, path: _Path, shown: set[_Path]) -> Schema:
-    """The schema without what is at the paths that are `shown`."""
+    """Return a schema without what is at the paths that are `shown`."""
     if not isinstance(part, dict):
         return {}
     hidden: Schema = {}
     for key, value in part.items():
+        inner_path = (*path, key)
         if key == "properties" and isinstance(value, dict):
-            inner = {}
-            for name, each in value.items():
-                if (*path, key, name) not in shown:
-                    inner[name] = each
-                elif rest := _hidden(each, (*path, key, name), shown):
-                    inner[name] = rest
+            if properties := _hidden_properties(value, inner_path, shown):
+                hidden[key] = properties
         elif key == "items" and isinstance(value, dict):
-            inner = _hidden(value, (*path, key), shown)
-        else:
-            says_nothing = value is None or (
-                key == "additionalProperties" and value in (True, False)
-            )
-            if not (says_nothing or key in _ALWAYS_SHOWN or (*path, key) in shown):
-                hidden[key] = value
-            continue
-        if inner:
-            hidden[key] = inner
-    has_new_names = any(
-        (*path, "properties", name) not in shown for name in hidden.get("properties", ())
-    )
+            if items := _hidden(value, inner_path, shown):
+                hidden[key] = items
+        elif inner_path not in shown and not _goes_without_saying(key, value):
+            hidden[key] = value
+    names = hidden.get("properties", ())
+    has_new_names = any((*path, "properties", name) not in shown for name in names)
     if has_new_names and part.get("required"):
         hidden["required"] = part["required"]
     return hidden
+
+
+def _hidden_properties(properties: Schema, path: _Path, shown: set[_Path]) -> Schema:
+    hidden = {}
+    for name, schema in properties.items():
+        if (*path, name) not in shown:
+            hidden[name] = schema
+        elif rest := _hidden(schema, (*path, name), shown):
+            hidden[name] = rest
+    return hidden
+
+
+def _goes_without_saying(keyword: str, value: Any) -> bool:
+    if value is None or keyword in _ALWAYS_SHOWN:
+        return True
+    return keyword == "additionalProperties" and value in (True, False)

@@ -2,176 +2,208 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from backends.chat.formats.families import hermes
 from backends.chat.formats.reasoning_format import ReasoningFormat
 from backends.chat.formats.tool_format import ToolFormat
-from backends.chat.messages.normalising import TemplateMessage, with_reasoning
-from backends.chat.templates.probe import (
+from backends.chat.messages.normalising import TemplateMessage, in_parts, with_reasoning
+from backends.chat.templates.format_detection import find_reasoning_format, find_tool_format
+from backends.chat.templates.samples import (
     ANSWER,
-    HARBOUR,
-    PROBING_THOUGHT,
+    ARGUMENT,
+    FOLLOW_UP,
+    OTHER_SYSTEM,
     QUESTION,
+    REASONING_TEXT,
     RESULT,
+    RESULT_TEXT,
+    SECOND_RESULT,
+    SYSTEM,
     TOOL_NAME,
+    TOOL_WITH_DEFINITIONS,
     TOOLS,
-    Render,
-    calling,
-    find_thought_format,
-    find_tool_format,
-    says,
+    tool_call_message,
 )
 from backends.contract.messages import Role
 
+# The variables with which templates turn reasoning on and off.
 SWITCHES = ("enable_thinking", "thinking", "think", "enable_reasoning")
 _USUAL_EFFORTS = ("low", "medium", "high")
-_RULE, _OTHER_RULE = says("system", "Keep it short."), says("system", "Use metres.")
-_FOLLOW_UP = says("user", "And low tide?")
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"harbour": {"anyOf": [{"$ref": "#/$defs/name"}]}},
-    "$defs": {"name": {"const": HARBOUR}},
-}
-_WITH_DEFINITIONS = {
-    "type": "function",
-    "function": {"name": TOOL_NAME, "description": "The tide.", "parameters": _PARAMETERS},
-}
+_ALL_EFFORTS = ("minimal", *_USUAL_EFFORTS, "xhigh", "max")
+_TEXT_BESIDE_CALL = "Let me look."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Traits:
+    """What one template needs, and what it shows of a conversation."""
+
     source: str
     # What it makes of conversations with every role.
     sample: str
-    # None stands for the generic rendering.
+    # None if the template has no format that we know.
     tool_format: ToolFormat | None
     reasoning_format: ReasoningFormat | None
-    # The variables that turn thinking on and off, and the values of `reasoning_effort`.
+    # Those of `SWITCHES`, and those values of `reasoning_effort`, that it reads.
     switches: tuple[str, ...]
     efforts: tuple[str, ...]
-    # Whether it renders a conversation that has no tools.
-    chats: bool
+    works_without_tools: bool
+    # Content must be a list of parts.
     needs_parts: bool
     needs_arguments_as_text: bool
+    # Each tool must have a description and parameters.
     needs_tool_details: bool
+    # The user and the assistant must take turns.
     needs_alternation: bool
-    # Whether it puts the text beside a call after the call's result.
+    # It puts the text beside a tool call after the call's result.
     misplaces_text: bool
-    # Each of these says that the template shows something.
-    first_system: bool
-    system_before_results: bool
-    later_system: bool
-    developer: bool
-    names: bool
-    tools: bool
-    whole_schemas: bool
-    calls: bool
-    several_calls: bool
+    shows_first_system: bool
+    # Even if the last message is not the user's.
+    shows_system_before_results: bool
+    shows_later_system: bool
+    shows_developer: bool
+    shows_names: bool
+    shows_tools: bool
+    shows_whole_schemas: bool
+    shows_calls: bool
+    shows_several_calls: bool
     # Where the model wrote it: before their results.
-    text_beside_calls: bool
-    thought_beside_calls: bool
-    results: bool
+    shows_text_beside_calls: bool
+    shows_reasoning_beside_calls: bool
+    shows_results: bool
+
+    @property
+    def tool_format_in_use(self) -> ToolFormat:
+        """Its own format, or else the generic one that we teach the model in the prompt."""
+        return self.tool_format or hermes.FORMAT
 
 
-def in_parts(messages: Sequence[TemplateMessage]) -> list[TemplateMessage]:
-    return [
-        message | {"content": [{"type": "text", "text": message["content"]}]}
-        if isinstance(message["content"], str)
-        else message
-        for message in messages
-    ]
+class _Probe:
+    """Renders samples in a shape that one template accepts. A refusal gives an empty prompt."""
 
+    def __init__(self, apply: Callable[..., Any]) -> None:
+        self._apply = apply
+        self._required_variables: dict[str, Any] = {}
+        self.needs_parts = False
+        if not (self.shows(QUESTION) or self.shows(QUESTION, tools=TOOLS)):
+            # Some vision templates loop over parts, and so would lose a plain string.
+            self.needs_parts = True
+        self.works_without_tools = self.shows(QUESTION)
+        if not self.works_without_tools:
+            self._required_variables["tools"] = TOOLS
 
-def probe_traits(source: str, apply: Callable[..., Any], tokens: Collection[str]) -> Traits:
-    """`apply` renders messages with this template. `tokens` were added to the vocabulary."""
-    needs_parts = False
+    def render(self, messages: Sequence[TemplateMessage], **variables: Any) -> str:
+        variables = {"add_generation_prompt": True, **self._required_variables, **variables}
+        if self.needs_parts:
+            messages = in_parts(messages)
+        try:
+            return str(self._apply(messages, **variables))
+        except Exception:  # A template may refuse with any exception.
+            return ""
 
-    def render(messages: Sequence[TemplateMessage], **variables: Any) -> str:
-        # A template may refuse with any exception.
-        with contextlib.suppress(Exception):
-            variables.setdefault("add_generation_prompt", True)
-            return str(apply(in_parts(messages) if needs_parts else messages, **variables))
-        return ""
-
-    # A template for tools alone cannot do without them.
-    usual: dict[str, Any] = {}
-
-    def shows(*messages: TemplateMessage, **variables: Any) -> bool:
-        prompt = render(messages, **usual | variables)
+    def shows(self, *messages: TemplateMessage, **variables: Any) -> bool:
+        """Tell whether the text of each of these messages reaches the prompt."""
+        prompt = self.render(messages, **variables)
         return all(str(message["content"]) in prompt for message in messages)
 
-    # Some vision templates loop over parts, and so would lose a plain string.
-    needs_parts = not (shows(QUESTION) or shows(QUESTION, tools=TOOLS))
-    if not (chats := shows(QUESTION)):
-        usual["tools"] = TOOLS
+    def before_question(self, *messages: TemplateMessage, **variables: Any) -> str:
+        """Render these messages, and then the sample question."""
+        return self.render([*messages, QUESTION], **variables)
 
-    def asked(*messages: TemplateMessage, **variables: Any) -> str:
-        return render([*messages, QUESTION], **usual | variables)
+    def with_tools(self, *messages: TemplateMessage) -> str:
+        """Render the sample tools and question, and then these messages."""
+        return self.render([QUESTION, *messages], tools=TOOLS)
 
-    def used(*messages: TemplateMessage) -> str:
-        return render([QUESTION, *messages], tools=TOOLS)
 
-    as_text = HARBOUR not in used(calling(), RESULT) and HARBOUR in used(
-        calling(as_text=True), RESULT
-    )
-    call, two_calls = calling(as_text=as_text), calling(2, as_text=as_text)
-    says_and_calls = with_reasoning(call, PROBING_THOUGHT) | {"content": "Let me look."}
-    switches = tuple(each for each in SWITCHES if asked(**{each: True}) != asked(**{each: False}))
-    # Some templates print any role's name, which the model has never seen.
-    developer = asked(_RULE | {"role": "developer"})
-    stranger = asked(_RULE | {"role": cast(Role, "stranger")})
-    before_result, _, after_result = used(says_and_calls, RESULT, ANSWER, _FOLLOW_UP).partition(
-        str(RESULT["content"])
-    )
+def probe_traits(source: str, apply: Callable[..., Any], added_tokens: Collection[str]) -> Traits:
+    """Find a template's traits by rendering samples. `apply` renders messages with it."""
+    probe = _Probe(apply)
+    as_text = _needs_arguments_as_text(probe)
+    switches = _switches(probe)
+
+    one_call = tool_call_message(as_text=as_text)
+    two_calls = tool_call_message(2, as_text=as_text)
+    reasoned_call = with_reasoning(one_call, REASONING_TEXT)
+    explained_call = reasoned_call | {"content": _TEXT_BESIDE_CALL}
+
+    with_one_call = probe.with_tools(one_call, RESULT)
+    with_two_calls = probe.with_tools(two_calls, RESULT, SECOND_RESULT)
+    with_text = probe.with_tools(explained_call, RESULT, ANSWER, FOLLOW_UP)
+    before_result, _, after_result = with_text.partition(RESULT_TEXT)
+    plain_sample = probe.before_question(SYSTEM, QUESTION, ANSWER)
+    tool_sample = probe.with_tools(one_call, RESULT, ANSWER, FOLLOW_UP)
+    bare_tool = {"type": "function", "function": {"name": "f"}}
     return Traits(
-        source,
-        asked(_RULE, QUESTION, ANSWER) + used(call, RESULT, ANSWER, _FOLLOW_UP),
-        find_tool_format(render, tokens, as_text=as_text),
-        find_thought_format(_with(render, usual), switches),
-        switches,
-        _efforts(asked),
-        chats=chats,
-        needs_parts=needs_parts,
+        source=source,
+        sample=plain_sample + tool_sample,
+        tool_format=find_tool_format(probe.render, added_tokens, as_text=as_text),
+        reasoning_format=find_reasoning_format(probe.render, switches),
+        switches=switches,
+        efforts=_efforts(probe),
+        works_without_tools=probe.works_without_tools,
+        needs_parts=probe.needs_parts,
         needs_arguments_as_text=as_text,
-        needs_tool_details=not asked(tools=[{"type": "function", "function": {"name": "f"}}]),
-        needs_alternation=not shows(QUESTION, _FOLLOW_UP),
-        misplaces_text="Let me look." in after_result,
-        first_system=shows(_RULE, QUESTION),
-        system_before_results=shows(_RULE, QUESTION, ANSWER),
-        later_system=shows(_RULE, _OTHER_RULE, QUESTION, ANSWER, _RULE, _FOLLOW_UP)
-        and shows(QUESTION, ANSWER, _RULE, _FOLLOW_UP, _OTHER_RULE),
-        developer=str(_RULE["content"]) in developer
-        and developer != stranger.replace("stranger", "developer"),
-        names="Probeson" in render([QUESTION | {"name": "Probeson"}], **usual),
-        tools=TOOL_NAME in used(),
-        whole_schemas=HARBOUR in asked(tools=[_WITH_DEFINITIONS]),
-        calls=HARBOUR in used(call, RESULT),
-        several_calls=used(two_calls, RESULT, RESULT | {"tool_call_id": "probe0002"}).count(HARBOUR)
-        > 1,
-        text_beside_calls="Let me look." in before_result,
-        thought_beside_calls=PROBING_THOUGHT in used(with_reasoning(call, PROBING_THOUGHT), RESULT),
-        results=str(RESULT["content"]) in used(call, RESULT),
+        needs_tool_details=not probe.before_question(tools=[bare_tool]),
+        needs_alternation=not probe.shows(QUESTION, FOLLOW_UP),
+        misplaces_text=_TEXT_BESIDE_CALL in after_result,
+        shows_first_system=probe.shows(SYSTEM, QUESTION),
+        shows_system_before_results=probe.shows(SYSTEM, QUESTION, ANSWER),
+        shows_later_system=_shows_later_system(probe),
+        shows_developer=_shows_developer(probe),
+        shows_names="Probeson" in probe.render([QUESTION | {"name": "Probeson"}]),
+        shows_tools=TOOL_NAME in probe.with_tools(),
+        shows_whole_schemas=ARGUMENT in probe.before_question(tools=[TOOL_WITH_DEFINITIONS]),
+        shows_calls=ARGUMENT in with_one_call,
+        shows_several_calls=with_two_calls.count(ARGUMENT) > 1,
+        shows_text_beside_calls=_TEXT_BESIDE_CALL in before_result,
+        shows_reasoning_beside_calls=REASONING_TEXT in probe.with_tools(reasoned_call, RESULT),
+        shows_results=RESULT_TEXT in with_one_call,
     )
 
 
-def _with(render: Render, variables: dict[str, Any]) -> Render:
-    return lambda messages, **more: render(messages, **variables | more)
+def _needs_arguments_as_text(probe: _Probe) -> bool:
+    if ARGUMENT in probe.with_tools(tool_call_message(), RESULT):
+        return False
+    return ARGUMENT in probe.with_tools(tool_call_message(as_text=True), RESULT)
 
 
-def _efforts(asked: Callable[..., str]) -> tuple[str, ...]:
-    levels = ("minimal", *_USUAL_EFFORTS, "xhigh", "max")
-    prompts = {level: asked(reasoning_effort=level) for level in levels}
-    made_up = asked(reasoning_effort="probing")
+def _switches(probe: _Probe) -> tuple[str, ...]:
+    switches = []
+    for name in SWITCHES:
+        on = probe.before_question(**{name: True})
+        off = probe.before_question(**{name: False})
+        if on != off:
+            switches.append(name)
+    return tuple(switches)
+
+
+def _efforts(probe: _Probe) -> tuple[str, ...]:
+    prompts = {effort: probe.before_question(reasoning_effort=effort) for effort in _ALL_EFFORTS}
     if len(set(prompts.values()) - {""}) < 2:
         return ()
+    made_up = probe.before_question(reasoning_effort="probing")
     # A template that prints any word does not say which ones the model knows.
     if "probing" in made_up:
         return _USUAL_EFFORTS
     return tuple(
-        level
-        for level, prompt in prompts.items()
-        if prompt and (prompt != made_up or level in _USUAL_EFFORTS)
+        effort
+        for effort, prompt in prompts.items()
+        if prompt and (prompt != made_up or effort in _USUAL_EFFORTS)
     )
+
+
+def _shows_later_system(probe: _Probe) -> bool:
+    if not probe.shows(SYSTEM, OTHER_SYSTEM, QUESTION, ANSWER, SYSTEM, FOLLOW_UP):
+        return False
+    return probe.shows(QUESTION, ANSWER, SYSTEM, FOLLOW_UP, OTHER_SYSTEM)
+
+
+def _shows_developer(probe: _Probe) -> bool:
+    as_developer = probe.before_question(SYSTEM | {"role": "developer"})
+    if str(SYSTEM["content"]) not in as_developer:
+        return False
+    # Some templates print any role's name, which the model has never seen.
+    as_unknown_role = probe.before_question(SYSTEM | {"role": cast(Role, "stranger")})
+    return as_developer != as_unknown_role.replace("stranger", "developer")

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from backends.contract.errors import StartupError
 from backends.runtime.options import LocalOptions
-from gateway.cli.batch.makers import Makers
+from gateway.cli.batch.origins import Origins
 from gateway.cli.batch.output import Output, Tally, failure_of, opened_output, result_of
 from gateway.cli.batch.rows import Row, lines_of, read_rows
 from gateway.config.schema import Config, ServerOptions
@@ -59,7 +59,7 @@ def run_job(config: Config, source: Path, target: Path, *, retries: bool = False
             message = "%d replies in %s do not say what made them; make sure it was this model"
             log.warning(message, output.unattributed_rows, target)
         try:
-            if has_work or output.makers:
+            if has_work or output.origins:
                 asyncio.run(_run(config, failed, rows, output, total))
         except KeyboardInterrupt:
             done = f"{output.tally.rows} of {total} rows"
@@ -78,12 +78,12 @@ async def _run(
     gateway = Gateway(config)
     try:
         await gateway.load()
-        makers = Makers(gateway.service.catalog, output.makers)
-        await makers.check_earlier()
+        origins = Origins(gateway.service.catalog, output.origins)
+        await origins.check_earlier()
         transport = httpx.ASGITransport(gateway.app)
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             with tqdm(total=total, initial=done, unit="row") as bar:
-                job = _Job(client, makers, _rows_at_once(config), bar.update)
+                job = _Job(client, origins, _rows_at_once(config), bar.update)
                 if failed:
                     with output.replacing_failures() as replace_next:
                         await job.run(failed, replace_next)
@@ -105,12 +105,12 @@ class _Job:
     def __init__(
         self,
         client: httpx.AsyncClient,
-        makers: Makers,
+        origins: Origins,
         at_once: int,
         on_answer: Callable[[], object],
     ) -> None:
         self._client = client
-        self._makers = makers
+        self._origins = origins
         self._at_once = at_once
         self._on_answer = on_answer
         self._turns = asyncio.Semaphore(at_once)
@@ -159,8 +159,8 @@ class _Job:
         self._held_bytes += len(reply.content)
         self._on_answer()
         ignored = reply.headers.get("x-tidemill-ignored")
-        maker = self._makers.of_reply(reply.headers.get("x-tidemill-backend"))
-        result = result_of(row, reply.status_code, body, ignored, maker)
+        origin = self._origins.of_reply(reply.headers.get("x-tidemill-backend"))
+        result = result_of(row, reply.status_code, body, ignored, origin)
         return result, len(row.body) + len(reply.content)
 
     async def _ask(self, row: Row) -> httpx.Response:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Literal
 import orjson
 
 from backends.contract.errors import StartupError
-from gateway.cli.batch.makers import Maker
+from gateway.cli.batch.origins import Origin
 from gateway.cli.batch.rows import ID_PREFIX, Row
 
 # Rows of version 1 have no key `tidemill`, and so do not say what made them.
@@ -30,7 +30,7 @@ class Tally:
 
 
 def result_of(
-    row: Row, status: int, body: Any, ignored: str | None, maker: Maker | None
+    row: Row, status: int, body: Any, ignored: str | None, origin: Origin | None
 ) -> dict[str, Any]:
     """Return the output row for a reply."""
     response = {"status_code": status, "request_id": row.id, "body": body}
@@ -42,8 +42,8 @@ def result_of(
     if ignored:
         response["ignored"] = ignored
     result = {"id": row.id, "custom_id": row.custom_id, "response": response, "error": None}
-    if maker:
-        result["tidemill"] = {"version": VERSION, **asdict(maker)}
+    if origin:
+        result["tidemill"] = {"version": VERSION, **asdict(origin)}
     return result
 
 
@@ -70,7 +70,7 @@ class Output:
         self._file = self._open(path, "ab")
         self.tally = Tally()
         # What made the replies of earlier runs.
-        self.makers: set[Maker] = set()
+        self.origins: set[Origin] = set()
         self.unattributed_rows = 0
 
     def catch_up(self, rows: Iterator[Row], *, retries: bool = False) -> None:
@@ -157,7 +157,7 @@ class Output:
             result = _parse(line)
             may_differ = retries and _has_failed(result) and line.startswith(_ROW_START)
             belongs = row is not None and (result["id"] == row.id or may_differ)
-            maker = _maker_of(result, place)
+            origin = _origin_of(result, place)
         except (ValueError, LookupError, TypeError):
             belongs = False
         if not belongs:
@@ -166,20 +166,20 @@ class Output:
                 "delete the file, or name another"
             )
         self._count(result)
-        if maker:
-            self.makers.add(maker)
+        if origin:
+            self.origins.add(origin)
         elif not _has_failed(result):
             self.unattributed_rows += 1
 
 
-def _maker_of(result: dict[str, Any], place: str) -> Maker | None:
+def _origin_of(result: dict[str, Any], place: str) -> Origin | None:
     if "tidemill" not in result:
         return None
     fields = dict(result["tidemill"])
     version = fields.pop("version")
     if version != VERSION:
         raise StartupError(f"{place} has version {version}; this release reads up to {VERSION}")
-    return Maker(**fields)
+    return Origin(**fields)
 
 
 @contextmanager

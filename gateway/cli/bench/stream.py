@@ -9,6 +9,9 @@ from typing import Any
 
 import orjson
 
+from backends.contract.errors import BadGatewayError
+from backends.upstream.lines import DONE, event_data
+
 _OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
@@ -33,30 +36,42 @@ class Sample:
 
 
 def error_text(document: Any) -> str:
-    """Servers put the message in `error.message`, `error`, `message` or `detail`."""
+    """Return the message that a server has put in `error`, `message` or `detail`."""
     for key in ("error", "message", "detail"):
         if isinstance(document, dict) and document.get(key):
             return error_text(document[key])
-    printable = "".join(each if each.isprintable() else " " for each in str(document)[:300])
+    printable = "".join(
+        character if character.isprintable() else " " for character in str(document)[:300]
+    )
     return " ".join(printable.split())
 
 
 async def read_stream(received: AsyncIterator[bytes], sample: Sample) -> None:
-    finished = False
-    pending = b""
-    async for piece in received:
-        now = time.perf_counter()
-        # Split as bytes: text splitting also breaks at U+2028, which JSON strings may hold.
-        *lines, pending = (pending + piece).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()):
-                finished |= data == b"[DONE]" or _note_event(data, now, sample)
-    if not finished:
+    """Read a reply's events into its sample."""
+    arrived_at = 0.0
+
+    async def timed_chunks() -> AsyncIterator[bytes]:
+        # Events that came together get one time, however long they take to parse.
+        nonlocal arrived_at
+        async for chunk in received:
+            arrived_at = time.perf_counter()
+            yield chunk
+
+    is_finished = False
+    try:
+        async for data in event_data(timed_chunks()):
+            if data == DONE:
+                is_finished = True
+            elif data:
+                is_finished |= _note_event(data, arrived_at, sample)
+    except BadGatewayError:
+        raise ReplyError("the stream holds a line that is too long") from None
+    if not is_finished:
         raise ReplyError("the stream ended before the reply was complete")
 
 
 def _note_event(data: bytes, now: float, sample: Sample) -> bool:
-    """Whether the event finishes a choice."""
+    """Add an event to its sample, and return whether it finishes a choice."""
     try:
         event = orjson.loads(data)
         if event.get("error"):
@@ -73,4 +88,7 @@ def _note_event(data: bytes, now: float, sample: Sample) -> bool:
 
 
 def _has_output(choice: dict[str, Any]) -> bool:
-    return bool(choice.get("text")) or any(map((choice.get("delta") or {}).get, _OUTPUT_FIELDS))
+    if choice.get("text"):
+        return True
+    delta = choice.get("delta") or {}
+    return any(delta.get(name) for name in _OUTPUT_FIELDS)

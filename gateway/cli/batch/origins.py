@@ -11,7 +11,7 @@ from gateway.serving.model_entry import ModelEntry
 
 
 @dataclass(frozen=True)
-class Maker:
+class Origin:
     """The backend that wrote a reply."""
 
     model: str
@@ -21,21 +21,21 @@ class Maker:
     context_length: int | None
 
 
-def _maker_in(entry: ModelEntry) -> Maker:
+def _origin_of(entry: ModelEntry) -> Origin:
     info = entry.info
-    return Maker(entry.name, info.identity or info.exact_identity, info.context_length)
+    return Origin(entry.name, info.identity or info.exact_identity, info.context_length)
 
 
-class Makers:
-    """Each one that has written a reply must still be among its model's backends."""
+class Origins:
+    """Checks that each origin of a job's replies is still among its model's backends."""
 
-    def __init__(self, catalog: Catalog, earlier: Iterable[Maker]) -> None:
+    def __init__(self, catalog: Catalog, earlier: Iterable[Origin]) -> None:
         self._catalog = catalog
         self._used = set(earlier)
 
     async def check_earlier(self) -> None:
-        """Loads any lazy model that an earlier run has used, since only that tells its identity."""
-        for model in sorted({each.model for each in self._used}):
+        """Check an earlier run's origins. A lazy model loads, to tell its identity."""
+        for model in sorted({origin.model for origin in self._used}):
             for entry in self._entries_of(model):
                 try:
                     async with entry.used(self):
@@ -44,33 +44,33 @@ class Makers:
                     raise StartupError(str(error)) from error
             self._check(model)
 
-    def of_reply(self, backend_name: str | None) -> Maker | None:
-        """A model may change within a run too: by loading again, or behind an upstream."""
-        entry = next((each for each in self._catalog.entries if each.label == backend_name), None)
-        if entry is None:
-            return None
-        maker = _maker_in(entry)
-        if maker not in self._used:
-            self._check(maker.model)
-            self._used.add(maker)
-        return maker
+    def of_reply(self, backend_name: str | None) -> Origin | None:
+        """Return and check a reply's origin, which a reload or an upstream may have changed."""
+        for entry in self._catalog.entries:
+            if entry.label == backend_name:
+                origin = _origin_of(entry)
+                if origin not in self._used:
+                    self._check(origin.model)
+                    self._used.add(origin)
+                return origin
+        return None
 
     def _entries_of(self, model: str) -> list[ModelEntry]:
-        """If no backend has that name any more, any of them may be the same model."""
+        """Return a model's entries. If none has that name any more, any may be it."""
         entries = list(self._catalog.entries)
         return [entry for entry in entries if model in entry.names] or entries
 
     def _check(self, model: str) -> None:
-        present = [_maker_in(entry) for entry in self._entries_of(model)]
-        identities = {each.identity for each in present}
-        for maker in self._used:
-            if maker.model == model and maker.identity not in identities:
-                raise StartupError(_refusal(maker, present))
+        present = [_origin_of(entry) for entry in self._entries_of(model)]
+        identities = {origin.identity for origin in present}
+        for origin in self._used:
+            if origin.model == model and origin.identity not in identities:
+                raise StartupError(_refusal(origin, present))
 
 
-def _refusal(earlier: Maker, present: list[Maker]) -> str:
+def _refusal(earlier: Origin, present: list[Origin]) -> str:
     difference = "other weights, templates, defaults or arithmetic"
-    if all(each.context_length != earlier.context_length for each in present):
+    if all(origin.context_length != earlier.context_length for origin in present):
         difference = f"a context length of {earlier.context_length} (max_model_len)"
     return (
         f"the output has replies that {earlier.model} made with {difference}; "

@@ -1,0 +1,84 @@
+"""Renders messages and tools with one Jinja template, so that none of their text is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from backends.chat.messages.normalising import TemplateMessage, in_parts
+from backends.chat.templates.format_detection import declared_reasoning_format
+from backends.chat.templates.losses import TaggedConversation
+from backends.chat.templates.rewriting import RewrittenConversation
+from backends.chat.templates.samples import QUESTION
+from backends.chat.templates.tool_listing import fully_shown
+from backends.chat.templates.traits import probe_traits
+from backends.text.tokenizer import Tokenizer
+
+_SAMPLE_SYSTEM_TEXT = "A probing system message."
+
+
+class Renderer:
+    """One of a model's templates, with its traits. `defaults` are the server's variables."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
+        self._source = source
+        self._pretrained = tokenizer.pretrained
+        self._defaults = defaults
+        added_tokens = {added.content for added in tokenizer.added.values()}
+        traits = probe_traits(source, self._apply, added_tokens)
+        if traits.reasoning_format is None:
+            response_template = getattr(self._pretrained, "response_template", None)
+            traits = replace(traits, reasoning_format=declared_reasoning_format(response_template))
+        self.traits = traits
+
+    def render(
+        self, messages: list[TemplateMessage], tools: list[Any], variables: dict[str, Any]
+    ) -> str:
+        """Return the prompt, or refuse a conversation of which the template would lose text."""
+        traits = self.traits
+        if traits.tool_format and traits.shows_tools and not traits.shows_whole_schemas:
+            tools = [fully_shown(tool, self._render_tool) for tool in tools]
+        prompt = self._render_rewritten(messages, tools, variables)
+        tagged = TaggedConversation(messages, tools)
+        tagged.check(self._render_rewritten(tagged.messages, tagged.tools, variables))
+        return prompt
+
+    def _render_rewritten(
+        self, messages: list[TemplateMessage], tools: list[Any], variables: dict[str, Any]
+    ) -> str:
+        default_system = partial(self._default_system, variables)
+        rewritten = RewrittenConversation(messages, tools, self.traits, default_system)
+        rendered = self._apply(rewritten.messages, tools=rewritten.tools or None, **variables)
+        return rewritten.finish(rendered)
+
+    def _render_tool(self, tool: Mapping[str, Any]) -> str:
+        return self._render_sample([QUESTION], tools=[tool])
+
+    def _default_system(self, variables: dict[str, Any]) -> str:
+        """Return what the template writes in the place of a missing system message.
+
+        It is found anew each time, since it may have a date.
+        """
+        variables = variables | {"add_generation_prompt": True, "continue_final_message": False}
+        system: TemplateMessage = {"role": "system", "content": _SAMPLE_SYSTEM_TEXT}
+        without_system = self._render_sample([QUESTION], **variables)
+        with_system = self._render_sample([system, QUESTION], **variables)
+        before, is_shown, after = with_system.partition(_SAMPLE_SYSTEM_TEXT)
+        if is_shown and without_system.startswith(before) and without_system.endswith(after):
+            return without_system[len(before) : len(without_system) - len(after)]
+        return ""
+
+    def _render_sample(self, messages: list[TemplateMessage], /, **variables: Any) -> str:
+        """Render messages of our own, or return "" if the template refuses them."""
+        if self.traits.needs_parts:
+            messages = in_parts(messages)
+        try:
+            return self._apply(messages, **variables)
+        except Exception:  # A template may refuse with any exception.
+            return ""
+
+    def _apply(self, messages: Sequence[TemplateMessage], /, **variables: Any) -> str:
+        settings = {**self._defaults, **variables, "chat_template": self._source, "tokenize": False}
+        return str(self._pretrained.apply_chat_template(list(messages), **settings))
