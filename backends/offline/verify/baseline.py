@@ -31,11 +31,9 @@ class Outcome:
         prompt_tokens = choice.prompt.tokens if choice.prompt else ()
         tokens = [*prompt_tokens, *choice.tokens]
         rows = [[token, *token.top] for token in tokens if token.logprob is not None]
-        return Outcome(
-            [token.id for token in choice.tokens],
-            [[token.id for token in row] for row in rows],
-            [[token.logprob or 0.0 for token in row] for row in rows],
-        )
+        ids = [[token.id for token in row] for row in rows]
+        logprobs = [[token.logprob or 0.0 for token in row] for row in rows]
+        return Outcome([token.id for token in choice.tokens], ids, logprobs)
 
 
 @dataclass(frozen=True)

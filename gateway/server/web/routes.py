@@ -40,7 +40,8 @@ async def openapi_yaml(request: Request) -> Response:
 
 
 async def _document(request: Request, write: Callable[[Any], str | bytes]) -> str | bytes:
-    routes, dialects = request.app.routes, Dialects.of(request)
+    routes = request.app.routes
+    dialects = Dialects.of(request)
     state = RequestState.of(request.scope)
     return await Service.of(request).write(
         state, lambda: write(describe(routes, dialects)), is_heavy=True
