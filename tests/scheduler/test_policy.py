@@ -188,3 +188,16 @@ def test_blocks_that_hold_nothing_are_reused_before_new_ones():
     for _ in range(5):
         drain(scheduler, runner, sequence([1] * 7, 1))
     assert {block for block, _ in runner.cells} == {0, 1}
+
+
+def test_the_worked_example_of_the_manual():
+    scheduler, runner = make(block_size=16, max_num_batched_tokens=32)
+    system_prompt = [1] * 32
+    a = sequence(system_prompt + [0] * 8, 3)
+    b = sequence(system_prompt + [2] * 40, 2)
+    scheduler.add(a)
+    step(scheduler, runner)
+    step(scheduler, runner)
+    drain(scheduler, runner, b)
+    assert runner.steps == [[32], [8], [1, 31], [1, 9], [1]]
+    assert b.listener.cached == 32
