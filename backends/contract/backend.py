@@ -39,6 +39,13 @@ class ReportsWork(Protocol):
         """Return the prompt and generated tokens so far, read or not. Must not block."""
 
 
+@runtime_checkable
+class ReportsInfo(Protocol):
+    """A backend, or an iterator of deltas whose maker may differ from the backend's present one."""
+
+    def info(self) -> BackendInfo: ...
+
+
 @dataclass(frozen=True)
 class NoOptions:
     """The options of a backend that has none."""

@@ -121,6 +121,12 @@ class ModelCore:
             return None
         return KeptWeights(runner.weights, self.weights_digest)
 
+    def cache_bytes_for(self, options: LocalOptions) -> int:
+        """Return the size of the KV cache if these settings name the same model, and else 0."""
+        if options.model != self._options.model:
+            return 0
+        return int(self.loaded.details.get("kv_cache_bytes", 0))
+
     def hold(self) -> None:
         with self._lock:
             self._holders += 1

@@ -8,7 +8,6 @@ from typing import Any
 from backends.contract.identity import WEIGHTS, digest_of
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.local.sequences import sampling_defaults
-from backends.models.retrieval import Retrieval
 from backends.models.source import ModelSource
 from backends.runtime.options import LocalOptions
 from backends.text.files import read_json
@@ -23,7 +22,13 @@ _CHANGES_NO_REPLY = {
     *("kv_cache_memory", "kv_cache_dir", "kv_cache_dir_size", "gpu_memory_utilization"),
     *("enable_prefix_caching", "enable_chunked_prefill", "logits_chunk_size", "enforce_eager"),
     *("speculation", "draft_model", "cpu_fallback", "watchdog_seconds", "download"),
-    *("grammar_bytes", "grammar_seconds", "allowed_local_media_path", "trust_remote_code"),
+    *(
+        "grammar_bytes",
+        "grammar_seconds",
+        "allowed_local_media_path",
+        "trust_remote_code",
+        "earlier_cache_bytes",
+    ),
 }
 # These count by what they resolve to, in the fingerprint or in a part of their own.
 _COUNTED_ELSEWHERE = {
@@ -39,21 +44,22 @@ _PROVENANCE = ("transformers_version", "_from_model_config", "_commit_hash")
 def identity_parts(
     source: ModelSource,
     options: LocalOptions,
-    context_length: int,
+    wanted_context_length: int,
     weights_digest: str,
     tower_fingerprint: str | None = None,
 ) -> dict[str, str]:
     """Returns a digest for each part, so that an operator can see where two models differ."""
     parts: dict[str, Any] = {
         "rules": RULES_VERSION,
-        "context_length": context_length,
+        # Not the one that it got: free memory may shorten it by another amount at each start.
+        "context_length": wanted_context_length,
         "settings": _other_settings(options),
     }
     if source.tokenizer:
         parts["tokenizer"] = _tokenizer(source.tokenizer)
         parts["template"] = _template(source.tokenizer, options)
     if source.retrieval:
-        parts["retrieval"] = _retrieval(source.retrieval)
+        parts["retrieval"] = asdict(source.retrieval)
     else:
         parts["generation"] = _generation(source, options)
         own_prompt = options.system_prompt
@@ -95,13 +101,6 @@ def _generation(source: ModelSource, options: LocalOptions) -> dict[str, Any]:
         "end_tokens": sorted(source.eos_ids),
         "others": {key: value for key, value in config.items() if key not in resolved},
     }
-
-
-def _retrieval(retrieval: Retrieval) -> dict[str, Any]:
-    described = asdict(retrieval)
-    # Stored identities hash the field under this name.
-    described["squashes"] = described.pop("applies_sigmoid")
-    return described
 
 
 def _images(source: ModelSource, options: LocalOptions, tower_fingerprint: str) -> dict[str, Any]:

@@ -69,7 +69,7 @@ class LocalModel:
         self.identity_parts = identity_parts(
             source,
             options,
-            context_length,
+            core.loaded.sizes.wanted_context_length,
             core.weights_digest,
             core.tower.fingerprint if core.tower else None,
         )

@@ -36,6 +36,8 @@ class KeptWeights:
 class Predecessor(Protocol):
     def lend_weights(self, options: LocalOptions, stamps: FileStamps) -> KeptWeights | None: ...
 
+    def cache_bytes_for(self, options: LocalOptions) -> int: ...
+
 
 class OpenedModel:
     """It has loaded no weights. Close it once they are loaded, or will not be."""
@@ -62,6 +64,8 @@ class OpenedModel:
             self.source = source = open_source(options, files)
             # Ranks and a later fallback must find the very files that were opened here.
             pinned = replace(options, **files.as_settings)
+            earlier_caches = [predecessor.cache_bytes_for(options) for predecessor in predecessors]
+            pinned = replace(pinned, earlier_cache_bytes=max(earlier_caches, default=0))
             self.placement = choose_placement(source, pinned, kind, kept.packed if kept else None)
             self.draft = open_draft(source, options) if options.draft_model else None
             self.tower = self._place_tower()

@@ -33,6 +33,8 @@ CacheCosts: TypeAlias = Mapping[CacheKind, int]
 class Sizes:
     context_length: int
     scheduler: SchedulerConfig
+    # `max_model_len`, or else the model's own. Only a lack of memory makes the context shorter.
+    wanted_context_length: int
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ def choose_sizes(
         enable_prefix_caching=options.enable_prefix_caching,
         enable_chunked_prefill=options.enable_chunked_prefill,
     )
-    return Sizes(context, config)
+    return Sizes(context, config, wanted_context_length=options.max_model_len or model_context)
 
 
 def _one_context(options: LocalOptions, context: int, costs: CacheCosts) -> _OneContext:
@@ -162,7 +164,9 @@ def _cache_bytes(options: LocalOptions, needs: _OneContext, spare_bytes: int) ->
     asked = options.kv_cache_bytes
     if asked is None:
         # A quarter of the spare memory, or up to three quarters if one context needs that.
-        allowed = max(spare_bytes // 4, min(needs.cache_bytes, spare_bytes * 3 // 4))
+        # What it had before a reload is known to leave enough to the rest of the process.
+        most = max(spare_bytes * 3 // 4, min(options.earlier_cache_bytes, spare_bytes))
+        allowed = max(spare_bytes // 4, min(needs.cache_bytes, most))
         useful = needs.cache_bytes * max(options.max_num_seqs, _USEFUL_CONTEXTS)
         return min(allowed, useful)
     if asked > spare_bytes:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 from urllib.parse import unquote
 
 import anyio
@@ -22,13 +22,14 @@ from backends.contract.errors import (
     StartupError,
 )
 from backends.contract.output import Delta
-from backends.contract.request import GenerationRequest, Pooling, Task
+from backends.contract.request import GenerationRequest, Pooling
 from backends.contract.settings import check_minimums, limit
 from backends.isolation.shares import Lane
 from backends.upstream.lines import event_data, extend, whole_body
 from backends.upstream.listing import ListedModel, find_model, valid_identity
 from backends.upstream.pooling import batches, pooling_request, read_vectors
 from backends.upstream.replies import read_deltas, upstream_error
+from backends.upstream.reply import UpstreamReply
 from backends.upstream.requests import WINDOW_FIELDS, resume_field, upstream_request
 from backends.upstream.silence import SilenceWatch, is_silence
 
@@ -112,16 +113,7 @@ class UpstreamBackend(Backend):
         return self._problem
 
     def info(self) -> BackendInfo:
-        fingerprint, _, digest = (self._listed.identity or "").partition("@")
-        return BackendInfo(
-            "upstream",
-            self._listed.context_length,
-            fingerprint or None,
-            exact=bool(digest),
-            tasks=get_args(Task),
-            identity=self._listed.identity,
-            default_sampling=self._listed.default_sampling,
-        )
+        return self._listed.info
 
     def _keep_probing(self, prober: httpx.Client) -> None:
         with contextlib.closing(prober):
@@ -183,30 +175,35 @@ class UpstreamBackend(Backend):
 
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
+        reply = UpstreamReply(self._listed)
         async with contextlib.AsyncExitStack() as stack:
             if request.pooling:
-                pooled = self._pooled(request, request.pooling)
-                yield await stack.enter_async_context(contextlib.aclosing(pooled))
+                pooled = self._pooled(request, request.pooling, reply)
+                reply.deltas = await stack.enter_async_context(contextlib.aclosing(pooled))
+                yield reply
                 return
             try:
-                chunks = await stack.enter_async_context(self._exchange(request))
+                chunks = await stack.enter_async_context(self._exchange(request, reply))
             except RequestError as error:
                 if request.sampling.max_tokens is None or not _wants_fewer_tokens(error):
                     raise
-                chunks = await stack.enter_async_context(self._without_limit(request, error))
+                unlimited = self._without_limit(request, reply, error)
+                chunks = await stack.enter_async_context(unlimited)
             events = await stack.enter_async_context(contextlib.aclosing(event_data(chunks)))
-            yield await stack.enter_async_context(contextlib.aclosing(read_deltas(events, request)))
+            deltas = read_deltas(events, request)
+            reply.deltas = await stack.enter_async_context(contextlib.aclosing(deltas))
+            yield reply
 
     @contextlib.asynccontextmanager
     async def _without_limit(
-        self, request: GenerationRequest, refusal: RequestError
+        self, request: GenerationRequest, reply: UpstreamReply, refusal: RequestError
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Ask for all tokens that are left, which are fewer than the refused `max_tokens`."""
         sampling = replace(request.sampling, max_tokens=None)
         unlimited = replace(request, sampling=sampling, default_max_tokens=None)
         async with contextlib.AsyncExitStack() as stack:
             try:
-                chunks = await stack.enter_async_context(self._exchange(unlimited))
+                chunks = await stack.enter_async_context(self._exchange(unlimited, reply))
             except RequestError as error:
                 # Not every server takes a completion without a limit. The first refusal says more.
                 if error.status == 400 and error.code != CONTEXT_LENGTH_EXCEEDED:
@@ -214,16 +211,20 @@ class UpstreamBackend(Backend):
                 raise
             yield chunks
 
-    async def _pooled(self, request: GenerationRequest, pooling: Pooling) -> AsyncGenerator[Delta]:
+    async def _pooled(
+        self, request: GenerationRequest, pooling: Pooling, reply: UpstreamReply
+    ) -> AsyncGenerator[Delta]:
         for first, batch in batches(request):
-            async with self._exchange(batch) as chunks:
+            async with self._exchange(batch, reply) as chunks:
                 body = await whole_body(chunks)
             read = partial(read_vectors, body, batch, pooling, first)
             for delta in await self._large_requests.run(request.sender.tenant, read):
                 yield delta
 
     @contextlib.asynccontextmanager
-    async def _exchange(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[bytes]]:
+    async def _exchange(
+        self, request: GenerationRequest, reply: UpstreamReply
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Send the request, and give the body of a reply that is no error."""
         if request.sender.has_large_body:
             build = partial(self._outgoing, request)
@@ -243,6 +244,7 @@ class UpstreamBackend(Backend):
                     # It may have been started with other weights since the last probe.
                     told = valid_identity(response.headers.get("x-tidemill-identity"))
                     self._listed = replace(self._listed, identity=told)
+                    reply.note_identity(told)
                 yield chunks
         finally:
             # Closing the connection is what cancels the upstream's work.

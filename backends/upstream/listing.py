@@ -6,9 +6,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from dataclasses import field as dataclass_field
-from typing import Any
+from functools import cached_property
+from typing import Any, get_args
 
+from backends.contract.backend import BackendInfo
 from backends.contract.json_text import parse_json_text
+from backends.contract.request import Task
 from backends.upstream.json_values import checked, field, optional
 
 _IDENTITY = re.compile(r"[\w.+-]{1,256}@[0-9a-f]{64}", re.ASCII)
@@ -29,6 +32,19 @@ class ListedModel:
     @property
     def may_be_exact(self) -> bool:
         return self.awaits_load or self.identity is not None
+
+    @cached_property
+    def info(self) -> BackendInfo:
+        fingerprint, _, digest = (self.identity or "").partition("@")
+        return BackendInfo(
+            "upstream",
+            self.context_length,
+            fingerprint or None,
+            exact=bool(digest),
+            tasks=get_args(Task),
+            identity=self.identity,
+            default_sampling=self.default_sampling,
+        )
 
 
 def valid_identity(told: object) -> str | None:

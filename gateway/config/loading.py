@@ -152,7 +152,7 @@ def _keys(server: ServerOptions, tables: Mapping[str, dict[str, Any]]) -> tuple[
     """Return the API keys of [[keys]], and then those that have no limits."""
     plain = list(server.api_key)
     if server.api_key_file is not None:
-        plain += _read_key_file(server.api_key_file)
+        plain += read_key_file(server.api_key_file)
     detailed = [build(KeyOptions, table, label) for label, table in tables.items()]
     detailed_keys = {options.key for options in detailed}
     if len(detailed_keys) < len(detailed):
@@ -161,7 +161,7 @@ def _keys(server: ServerOptions, tables: Mapping[str, dict[str, Any]]) -> tuple[
     return (*detailed, *unlimited)
 
 
-def _read_key_file(path: str) -> list[str]:
+def read_key_file(path: str) -> list[str]:
     lines = [line.strip() for line in read_text(path).split("\n")]
     keys = [line for line in lines if line and not line.startswith("#")]
     if not keys:

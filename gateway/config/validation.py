@@ -43,7 +43,7 @@ def refuse_unknown(keys: Collection[str], known: Collection[str], where: str) ->
 
 
 def field_names(kind: type[Any]) -> set[str]:
-    return {setting.name for setting in fields(kind)}
+    return {setting.name for setting in fields(kind) if "is_internal" not in setting.metadata}
 
 
 def build(kind: type[T], table: Mapping[str, Any], where: str) -> T:

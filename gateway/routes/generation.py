@@ -22,7 +22,7 @@ from gateway.serving.admission import admit, shed_load
 from gateway.serving.reading import read_document
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
-from gateway.streams.resuming import RESUMING_PARAMETERS, session_id_of, start_or_resume
+from gateway.streams.resuming import RESUMING_PARAMETERS, Responder, session_id_of, start_or_resume
 
 # By default that is 45 s, which is under the minute that proxies wait for a reply's headers.
 _PINGS_HELD_BACK = 3
@@ -57,12 +57,14 @@ async def handle(dialect: Dialect, endpoint: Endpoint, request: Request) -> Resp
     if parsed.streams and ping_seconds:
         state.longest_silence = _PINGS_HELD_BACK * ping_seconds
     if parsed.streams and session_id:
-        return await start_or_resume(request, session_id, document, parsed)
+        respond = await start_or_resume(request, session_id, document, parsed)
+        return WhileConnected(partial(_refusing_in_stream, request, dialect, parsed, respond))
     state.cancel_ids = (parsed.encoder.id, session_id)
 
     writer = ReplyWriter(service, state, endpoint, parsed)
     if parsed.streams:
-        return WhileConnected(partial(_send_stream, request, dialect, parsed, writer))
+        respond = partial(_send_stream, request, dialect, parsed, writer)
+        return WhileConnected(partial(_refusing_in_stream, request, dialect, parsed, respond))
     return WhileConnected(partial(_send_whole, request, parsed, writer))
 
 
@@ -84,22 +86,30 @@ async def _send_stream(
     state = RequestState.of(request.scope)
     framing = dialect.framing
     ping_seconds = service.config.server.ping_seconds
+    async with (
+        admit(service, state, parsed.job) as deltas,
+        event_stream(send, framing, ping_seconds, writer.ping_event) as send_event,
+    ):
+        try:
+            await writer.stream(deltas, framing.event, send_event)
+        except Exception as failure:
+            await send_event(_failure_event(state, dialect, parsed.encoder, failure))
+        await send_event(framing.end)
+
+
+async def _refusing_in_stream(
+    request: Request, dialect: Dialect, parsed: ParsedRequest, respond: Responder, send: Send
+) -> None:
+    """Respond. If the request is refused, send that as a failed stream where its client must."""
     try:
-        async with (
-            admit(service, state, parsed.job) as deltas,
-            event_stream(send, framing, ping_seconds, writer.ping_event) as send_event,
-        ):
-            try:
-                await writer.stream(deltas, framing.event, send_event)
-            except Exception as failure:
-                await send_event(_failure_event(state, dialect, parsed.encoder, failure))
-            await send_event(framing.end)
+        await respond(send)
     except RequestError as refusal:
         if not parsed.encoder.refuses_in_stream(refusal, request.headers):
             raise
-        async with event_stream(send, framing, ping_seconds) as send_event:
+        state = RequestState.of(request.scope)
+        async with event_stream(send, dialect.framing, ping_seconds=0) as send_event:
             await send_event(_failure_event(state, dialect, parsed.encoder, refusal))
-            await send_event(framing.end)
+            await send_event(dialect.framing.end)
 
 
 def _failure_event(

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from backends.contract.errors import CancelledRequestError
 from gateway.dialects.dialect import Dialects
 from gateway.http.described import DescribedRoute, Operation
-from gateway.http.responses import JsonResponse
+from gateway.http.responses import JsonResponse, WhileConnected
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 from gateway.streams.registry import StreamRegistry
@@ -22,7 +22,7 @@ async def get_stream(request: Request) -> Response:
     stream = StreamRegistry.of(request).streams.get((client_id, name))
     if stream is None:
         raise unknown_stream()
-    return await resume(request, stream)
+    return WhileConnected(await resume(request, stream))
 
 
 async def cancel(request: Request) -> Response:

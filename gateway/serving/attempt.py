@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
+from backends.contract.backend import ReportsInfo
 from backends.contract.errors import RequestError, WrongTaskError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
@@ -21,7 +22,8 @@ class Attempt:
     def __init__(self, state: RequestState, entry: ModelEntry, meter: Meter) -> None:
         self.entry = entry
         self.deltas: AsyncIterator[Delta] | None = None
-        # The backend's exact identity. An upstream tells it anew with each reply.
+        # What describes the model that makes this reply, and that model's exact identity.
+        self.maker: ReportsInfo = entry.backend
         self.identity: str | None = None
         self._state = state
         self._meter = meter
@@ -42,7 +44,7 @@ class Attempt:
             except RequestError as error:
                 self._note_failure(error)
                 raise
-            self.identity = self.entry.backend.info().exact_identity
+            self.identity = self.maker.info().exact_identity
             self._cleanup = stack.pop_all()
 
     @property
@@ -88,6 +90,7 @@ class Attempt:
             backend = await stack.enter_async_context(self.entry.used(self._state, request.choices))
             self._require_task(request)
             self.deltas = await stack.enter_async_context(backend.generate(request))
+            self.maker = self.deltas if isinstance(self.deltas, ReportsInfo) else backend
             self._meter.note_admission()
             if waits_for_delta:
                 await self._wait_for_first(stack, self.deltas)

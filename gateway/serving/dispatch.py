@@ -108,10 +108,10 @@ class Dispatch(AsyncIterator[Delta]):
     def _follow(self, attempt: Attempt) -> None:
         """Take the deltas from this attempt from now on."""
         self._attempt = attempt
-        self._state.progress.backend = attempt.entry.backend
+        self._state.progress.backend = attempt.maker
         self._state.backend_name = attempt.entry.label
         self._meter.follow(attempt.entry)
-        self._transcript.begin_run(attempt.identity)
+        self._transcript.begin_run(attempt.identity, attempt.maker.info().context_length)
 
     async def _start_anywhere(self, request: GenerationRequest) -> Attempt:
         """Start a new reply at the first backend that takes it."""

@@ -89,6 +89,10 @@ class Keyring:
             client.configure(options, number)
             self.clients.append(client)
 
+    @property
+    def client_ids(self) -> set[str]:
+        return {client.id for client in self.clients}
+
     def find(self, api_key: str) -> Client | None:
         """Return the key's client, in the same time whichever key matches, and however nearly."""
         digest = _digest(api_key)

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from backends.contract.backend import Backend, BackendInfo
+from backends.contract.backend import BackendInfo, ReportsInfo
 from backends.contract.output import Usage
 
 
@@ -26,7 +26,7 @@ class Progress:
     first_token_at: float | None = None
     last_token_at: float | None = None
     model: str | None = None
-    backend: Backend | None = None
+    backend: ReportsInfo | None = None
     # The latest usage of each choice.
     usages: dict[object, ChoiceUsage] = field(default_factory=dict)
 

@@ -12,7 +12,7 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,13 +23,13 @@ VERSION = 1
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE responses (
-    owner TEXT NOT NULL, id TEXT NOT NULL, parent TEXT, stored_at REAL NOT NULL,
+    owner TEXT NOT NULL, id TEXT NOT NULL, parent TEXT, expires_at REAL NOT NULL,
     is_hidden INTEGER NOT NULL, size INTEGER NOT NULL, input BLOB NOT NULL, response BLOB NOT NULL,
     PRIMARY KEY (owner, id)
 );
 CREATE INDEX by_parent ON responses (owner, parent);
-CREATE INDEX by_age ON responses (stored_at) WHERE NOT is_hidden;
-CREATE INDEX by_owner_and_age ON responses (owner, stored_at) WHERE NOT is_hidden;
+CREATE INDEX by_expiry ON responses (expires_at) WHERE NOT is_hidden;
+CREATE INDEX by_owner_and_expiry ON responses (owner, expires_at) WHERE NOT is_hidden;
 CREATE TABLE usage (owner TEXT PRIMARY KEY, size INTEGER NOT NULL);
 CREATE TRIGGER added AFTER INSERT ON responses BEGIN
     INSERT INTO usage VALUES (new.owner, new.size)
@@ -94,8 +94,8 @@ class ResponseRows:
     def find(self, client_id: str, response_id: str) -> Turn | None:
         row = self._database.execute(
             "SELECT input, response FROM responses "
-            "WHERE owner = ? AND id = ? AND NOT is_hidden AND stored_at > ?",
-            (client_id, response_id, time.time() - self._keep_seconds),
+            "WHERE owner = ? AND id = ? AND NOT is_hidden AND expires_at > ?",
+            (client_id, response_id, time.time()),
         ).fetchone()
         return Turn(*row) if row else None
 
@@ -118,31 +118,30 @@ class ResponseRows:
         turn: Turn,
         *,
         room: int,
-        is_shared: bool,
+        rivals: Collection[str],
     ) -> None:
         """Store a turn within the client's share of `room`, or raise `NoRoomError`.
 
-        The client's oldest responses make way, but only if that makes enough room.
+        `rivals` are the server's other clients, whose responses never make way. The client's own
+        do, and those of keys that the server no longer has, but only if that makes enough room.
         """
         size = turn.size + _OVERHEAD_BYTES
+        expires_at = time.time() + self._keep_seconds
         with self._transaction("IMMEDIATE"):
             if parent is not None and not self._has_row(client_id, parent):
                 raise ParentGoneError
             self._database.execute(
                 "INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?, FALSE, ?, ?, ?)",
-                (client_id, response_id, parent, time.time(), size, turn.input, turn.response),
+                (client_id, response_id, parent, expires_at, size, turn.input, turn.response),
             )
-            query = "SELECT total(size) FROM usage WHERE owner != ?"
-            allowed = share_of(room, self._value(query, client_id), is_shared=is_shared)
-            while self._value("SELECT size FROM usage WHERE owner = ?", client_id) > allowed:
-                oldest = self._database.execute(
-                    "SELECT id FROM responses WHERE owner = ? AND NOT is_hidden AND id != ? "
-                    "ORDER BY stored_at LIMIT 1",
-                    (client_id, response_id),
-                ).fetchone()
-                if oldest is None:
-                    raise NoRoomError
-                self._hide(client_id, oldest[0])
+            usage = self._usage()
+            held_by_rivals = sum(usage.get(rival, 0) for rival in rivals)
+            allowed = share_of(room, held_by_rivals, is_shared=bool(rivals))
+            while self._usage()[client_id] > allowed:
+                self._evict_oldest([client_id], sparing=response_id)
+            may_make_way = [owner for owner in usage if owner not in rivals]
+            while sum(self._usage().values()) > room:
+                self._evict_oldest(may_make_way, sparing=response_id)
 
     def delete(self, client_id: str, response_id: str) -> bool:
         """Delete a response, and return whether there was one."""
@@ -154,9 +153,9 @@ class ResponseRows:
         return True
 
     def expire(self) -> None:
-        query = "SELECT owner, id FROM responses WHERE NOT is_hidden AND stored_at <= ?"
+        query = "SELECT owner, id FROM responses WHERE NOT is_hidden AND expires_at <= ?"
         with self._transaction("IMMEDIATE"):
-            expired = self._database.execute(query, (time.time() - self._keep_seconds,)).fetchall()
+            expired = self._database.execute(query, (time.time(),)).fetchall()
             for client_id, response_id in expired:
                 self._hide(client_id, response_id)
         self._empty_log()
@@ -188,8 +187,30 @@ class ResponseRows:
 
     def _empty_log(self) -> None:
         """Empty the write-ahead log, which still has the text of deleted rows."""
-        if self._value("PRAGMA wal_checkpoint(TRUNCATE)"):
-            raise sqlite3.OperationalError("another program keeps its log from being emptied")
+        deadline = time.monotonic() + _BUSY_SECONDS
+        # SQLite does not wait for another server that is doing the same.
+        while self._value("PRAGMA wal_checkpoint(TRUNCATE)"):
+            if time.monotonic() > deadline:
+                raise sqlite3.OperationalError("another program keeps its log from being emptied")
+            time.sleep(0.01)
+
+    def _usage(self) -> dict[str, int]:
+        """Return the bytes that each client has stored."""
+        return dict(self._database.execute("SELECT owner, size FROM usage"))
+
+    def _evict_oldest(self, client_ids: list[str], *, sparing: str) -> None:
+        """Hide the response of these clients that is next to expire, or raise `NoRoomError`."""
+        query = (
+            "SELECT expires_at, owner, id FROM responses "
+            "WHERE owner = ? AND NOT is_hidden AND id != ? ORDER BY expires_at LIMIT 1"
+        )
+        candidates = []
+        for client_id in client_ids:
+            candidates += self._database.execute(query, (client_id, sparing)).fetchall()
+        if not candidates:
+            raise NoRoomError
+        _, client_id, response_id = min(candidates)
+        self._hide(client_id, response_id)
 
     def _has_row(self, client_id: str, response_id: str) -> bool:
         query = "SELECT count(*) FROM responses WHERE owner = ? AND id = ?"

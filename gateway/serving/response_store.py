@@ -27,9 +27,8 @@ _EXPIRY_SECONDS = 600
 class ResponseStore:
     """Uses the file of stored responses on a thread of its own."""
 
-    def __init__(self, options: ServerOptions, *, is_shared: bool) -> None:
-        # Whether there are several clients.
-        self.is_shared = is_shared
+    def __init__(self, options: ServerOptions, client_ids: set[str]) -> None:
+        self.client_ids = client_ids
         # Called with the ids of a client and of a response that it deletes.
         self.on_delete: Callable[[str, str], None] | None = None
         self._room = options.response_total_bytes
@@ -89,10 +88,9 @@ class ResponseStore:
         """Do what `keep` does, on the calling thread."""
         if self._rows is None:
             return False
+        rivals = self.client_ids - {client_id}
         try:
-            self._rows.add(
-                client_id, response_id, parent, turn, room=self._room, is_shared=self.is_shared
-            )
+            self._rows.add(client_id, response_id, parent, turn, room=self._room, rivals=rivals)
         except NoRoomError:
             log.warning("A response does not fit response_total_bytes, and is not stored")
         except sqlite3.Error as error:

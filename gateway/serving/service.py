@@ -43,10 +43,10 @@ class Service:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.limits = config.limits
-        self.responses = ResponseStore(config.server, is_shared=len(config.keys) > 1)
         self.seal = Seal(config.server)
         self.catalog = Catalog(config.backends, config.limits.unload_seconds)
         self.keyring = Keyring(config.keys)
+        self.responses = ResponseStore(config.server, self.keyring.client_ids)
         self.memory = RequestMemory(config.limits.request_memory)
         self.metrics = Metrics(self.catalog.entries, self.memory)
         self.started_at = int(time.time())
@@ -67,7 +67,7 @@ class Service:
 
     def replace_keys(self, keys: tuple[KeyOptions, ...]) -> None:
         self.keyring.replace(keys)
-        self.responses.is_shared = len(keys) > 1
+        self.responses.client_ids = self.keyring.client_ids
         self.config = replace(self.config, keys=keys)
 
     async def replace_backends(self, backends: tuple[BackendEntry, ...]) -> None:

@@ -35,6 +35,8 @@ class Resolution:
     prompt_ids: Sequence[int] | None = None
     # A URL may give another image the next time.
     media_digest: str | None = None
+    # Free memory may make it shorter at another backend with the same identity.
+    context_length: int | None = None
 
 
 class Transcript:
@@ -53,6 +55,8 @@ class Transcript:
         self._on_tokens = on_tokens
         self._tokens: defaultdict[int, array[int]] = defaultdict(partial(array, "i"))
         self._is_chat = False
+        # Of the present run.
+        self._context_length: int | None = None
         # By choice: the deltas that have been passed on, and what the present run has given.
         self._passed_on: Counter[int] = Counter()
         self._deltas_given: Counter[int] = Counter()
@@ -80,7 +84,10 @@ class Transcript:
             known[choice] = max(known[choice], list(tokens), key=len)
         return request.resumed(self.resolution.prompt_ids, known)
 
-    def begin_run(self, identity: str | None) -> None:
+    def begin_run(self, identity: str | None, context_length: int | None) -> None:
+        self._context_length = context_length
+        if self.resolution.context_length is None:
+            self.resolution = replace(self.resolution, context_length=context_length)
         if identity != self.resolution.identity:
             self.resolution = replace(self.resolution, identity=identity)
         self._deltas_given.clear()
@@ -97,6 +104,7 @@ class Transcript:
     def add(self, delta: Delta) -> bool:
         """Check and record a delta. Return whether it is new, and so is to be passed on."""
         self._note_prompt(delta)
+        self._check_not_cut_short(delta)
         choice = delta.index
         ids = generated_ids(delta)
         start = self._tokens_given[choice]
@@ -113,6 +121,16 @@ class Transcript:
         if is_new:
             self._passed_on[choice] += 1
         return is_new
+
+    def _check_not_cut_short(self, delta: Delta) -> None:
+        """Raise if the reply ends only because this run has a shorter context than the first."""
+        first = self.resolution.context_length
+        present = self._context_length
+        if delta.finish_reason != "length" or not (delta.usage and first and present):
+            return
+        length = delta.usage.prompt_tokens + delta.usage.completion_tokens
+        if present <= length < first:
+            raise CannotContinueError(f"the context length is now {present}, not {first}")
 
     def _note_prompt(self, delta: Delta) -> None:
         if not self.has_same_media(delta):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 from hashlib import sha256
@@ -11,7 +12,6 @@ from typing import Any
 
 import orjson
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.types import Send
 
 from backends.contract.errors import NotFoundError, OverloadedError, RequestError, UnavailableError
@@ -19,7 +19,6 @@ from gateway.dialects.dialect import Dialects
 from gateway.dialects.parsing import ParsedRequest
 from gateway.http.documents import Json
 from gateway.http.framing import event_stream
-from gateway.http.responses import WhileConnected
 from gateway.pipeline.parsing import parse_request
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
@@ -27,6 +26,9 @@ from gateway.serving.transcript import Resolution
 from gateway.streams.producer import Producer
 from gateway.streams.registry import StreamRegistry
 from gateway.streams.stream import NotResumableError, Origin, Stream
+
+# Sends a response.
+Responder = Callable[[Send], Awaitable[None]]
 
 RESUMING_PARAMETERS = ("Last-Event-ID", "last_event_id")
 _PLAIN_ID = re.compile("[!-~]{1,128}")
@@ -77,7 +79,7 @@ def _first_wanted(request: Request, name: str) -> int:
 
 async def start_or_resume(
     request: Request, name: str, document: Json, parsed: ParsedRequest
-) -> Response:
+) -> Responder:
     """Answer from the session's stream if it has this body, and else start a new one."""
     registry = StreamRegistry.of(request)
     state = RequestState.of(request.scope)
@@ -107,8 +109,8 @@ async def start_or_resume(
     return await resume(request, stream)
 
 
-async def resume(request: Request, stream: Stream) -> Response:
-    """Send the events that the client has missed, and then the live ones."""
+async def resume(request: Request, stream: Stream) -> Responder:
+    """Prepare to send the events that the client has missed, and then the live ones."""
     service = Service.of(request)
     framing = Dialects.of(request).at(stream.origin.route).framing
     next_index = _first_wanted(request, stream.id)
@@ -141,7 +143,7 @@ async def resume(request: Request, stream: Stream) -> Response:
                     await send_event(event)
                     next_index += 1
 
-    return WhileConnected(respond)
+    return respond
 
 
 async def _produce_again(request: Request, stream: Stream) -> None:

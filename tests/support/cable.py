@@ -14,6 +14,8 @@ class Cable(ThreadingHTTPServer):
         # All POST bodies so far, and how many events the last stream has passed on.
         self.bodies, self.events, self.cuts = [], 0, []
         self.probes = 0
+        # Called between a reply's headers and its body.
+        self.before_body = None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def cut_after(self, *counts):
@@ -46,6 +48,8 @@ class _Forwarding(BaseHTTPRequestHandler):
             self.send_header("content-length", len(response.content))
             self.send_header("x-tidemill-identity", response.headers.get("x-tidemill-identity", ""))
             self.end_headers()
+            if self.command == "POST" and self.server.before_body:
+                self.server.before_body()
             self.wfile.write(content)
 
     def log_message(self, *_):

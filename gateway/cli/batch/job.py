@@ -44,8 +44,15 @@ def run_job(config: Config, source: Path, target: Path, *, retries: bool = False
     """Answer the rows of `source` that `target` lacks. With `retries`, those that failed too."""
     if config.store_state is not None:
         raise StartupError("no model: name one, or give --config")
-    quiet = ServerOptions(enable_log_requests=False, memory_limit=config.server.memory_limit)
-    config = replace(config, server=quiet, keys=())
+    # The output file is all that a job keeps.
+    server = ServerOptions(
+        enable_log_requests=False,
+        store_responses=False,
+        memory_limit=config.server.memory_limit,
+        state_dir=config.server.state_dir,
+        thought_secret=config.server.thought_secret,
+    )
+    config = replace(config, server=server, keys=())
     total = sum(1 for _ in lines_of(source, config.limits.body_bytes))
     if target.exists() and target.samefile(source):
         raise StartupError("the output must be another file than the input")
@@ -159,7 +166,8 @@ class _Job:
         self._held_bytes += len(reply.content)
         self._on_answer()
         ignored = reply.headers.get("x-tidemill-ignored")
-        origin = self._origins.of_reply(reply.headers.get("x-tidemill-backend"))
+        backend_name = reply.headers.get("x-tidemill-backend")
+        origin = self._origins.of_reply(backend_name, reply.headers.get("x-tidemill-identity"))
         result = result_of(row, reply.status_code, body, ignored, origin)
         return result, len(row.body) + len(reply.content)
 

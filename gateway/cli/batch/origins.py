@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from backends.contract.errors import StartupError, UnavailableError
 from gateway.serving.catalog import Catalog
@@ -17,7 +17,7 @@ class Origin:
     model: str
     # None for a server that does not tell it.
     identity: str | None
-    # It is part of the identity, and the one part that free memory can change.
+    # So that a refusal can name it, if that is what differs.
     context_length: int | None
 
 
@@ -44,11 +44,13 @@ class Origins:
                     raise StartupError(str(error)) from error
             self._check(model)
 
-    def of_reply(self, backend_name: str | None) -> Origin | None:
+    def of_reply(self, backend_name: str | None, identity: str | None) -> Origin | None:
         """Return and check a reply's origin, which a reload or an upstream may have changed."""
         for entry in self._catalog.entries:
             if entry.label == backend_name:
                 origin = _origin_of(entry)
+                # The reply's own header counts, since an upstream may have been reloaded after it.
+                origin = replace(origin, identity=identity or origin.identity)
                 if origin not in self._used:
                     self._check(origin.model)
                     self._used.add(origin)

@@ -44,7 +44,7 @@ def test_bits_are_the_same_for_any_chunk_and_any_shares(
         for name, width in zip("qkv", widths, strict=True)
     )
     layer = ops.Attention(*parts, size, size**-0.5, None, window)
-    sizes = Sizes(LENGTH, SchedulerConfig({PAGED: blocks}))
+    sizes = Sizes(LENGTH, SchedulerConfig({PAGED: blocks}), LENGTH)
     launcher = DecoderLauncher(Decoder(ops.Select(layer), LENGTH), gpu, ALONE, dtype, sizes)
     launcher.cache.allocate({PAGED: blocks})
     order = torch.randperm(blocks)

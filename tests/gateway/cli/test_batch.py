@@ -107,6 +107,14 @@ def test_a_job_does_not_go_on_with_another_model_of_the_same_name(tiny_chat, tmp
     assert target.read_bytes() == kept
 
 
+def test_a_job_stores_no_response(tiny_chat, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    line = row(0, url="/v1/responses", body={"input": "Ebb.", "max_output_tokens": 2})
+    run(tiny_chat, write_rows(tmp_path / "in.jsonl", [line]), tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["store"] is False
+    assert not list(tmp_path.rglob("responses.db"))
+
+
 def test_failed_rows_are_retried_in_their_places(tiny_chat, tmp_path):
     bad = row(1, body={"messages": []})
     source = write_rows(tmp_path / "in.jsonl", [row(0), bad, row(2), "{oops"])

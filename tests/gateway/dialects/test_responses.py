@@ -179,10 +179,11 @@ def test_a_response_is_kept_until_it_is_deleted(quick):
         assert raised.value.code == "previous_response_not_found"
 
 
-def test_only_codex_learns_of_an_overflow_from_a_failed_stream(quick):
+@pytest.mark.parametrize("session", [{}, {"X-Session-Id": "overflow"}])
+def test_only_codex_learns_of_an_overflow_from_a_failed_stream(quick, session):
     request = {"input": "7" * 20000, "stream": True}
     assert quick.refusal(PATH, **request)["code"] == "context_length_exceeded"
-    [event] = named_events(quick.send(PATH, {"originator": "codex_cli_rs"}, **request))
+    [event] = named_events(quick.send(PATH, {"originator": "codex_cli_rs"} | session, **request))
     assert event["type"] == "response.failed"
     assert event["response"]["error"]["code"] == "context_length_exceeded"
 

@@ -84,6 +84,19 @@ def test_keys_change_though_the_backends_cannot(server, reload, more, cause):
     assert cause in logged
 
 
+def test_the_key_file_counts_though_the_config_is_broken(tmp_path):
+    (tmp_path / "c.toml").write_text(config(["listed"], "polly"))
+    (tmp_path / "keys").write_text("old\nkept\n")
+    flags = "--config", tmp_path / "c.toml", "--api-key-file", tmp_path / "keys"
+    with Server(*flags, env=install_parrot(tmp_path)) as server:
+        (tmp_path / "c.toml").write_text(config(["listed"], "polly", more="name = two words"))
+        (tmp_path / "keys").write_text("kept\nnew\n")
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "but the key file is" in server.log)
+        keys = "old", "kept", "new", "listed"
+        assert [status(server, "polly", key) for key in keys] == [401, 200, 200, 200]
+
+
 def test_keys_change_while_a_backend_loads(tmp_path):
     path = tmp_path / "c.toml"
 

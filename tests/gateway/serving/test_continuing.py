@@ -183,6 +183,54 @@ def test_a_twin_goes_on_only_with_the_same_image(smol_tokenizer, tmp_path):
         assert (len(chunks), "error" in last, site.coming) == (5, True, [])
 
 
+def test_twins_whose_contexts_memory_has_shortened_go_on_as_far_as_both_reach(tiny_chat, tmp_path):
+    sizes = {"roomy": "64MiB", "tight": "256KiB"}
+    tables = (LOCAL.format(tiny_chat, name).replace("64MiB", size) for name, size in sizes.items())
+    (tmp_path / "c.toml").write_text("".join(tables))
+    with Server("--config", tmp_path / "c.toml") as back, Cable(back.port) as cable:
+        tight = back.http.get("/v1/runtime").json()["backends"][1]["context_length"]
+        with router(tmp_path, [(name, "twins", name, cable.port) for name in sizes]) as front:
+            body = {"prompt": STORY, "seed": 4, "temperature": 1, "ignore_eos": True}
+            for salt in map(str, range(64)):
+                reply = front.send(TEXT, **body, max_tokens=20, cache_salt=salt)
+                if reply.headers["x-tidemill-backend"] == "roomy":
+                    break
+            body["cache_salt"] = salt
+            cable.cut_after(5)
+            assert front.complete(**body, max_tokens=20) == reply.json()["choices"][0]
+            cable.cut_after(5)
+            *_, last = front.stream(TEXT, **body, max_tokens=tight)
+            assert f"the context length is now {tight}" in last["error"]["message"]
+
+
+def test_a_reload_during_the_prefill_does_not_make_another_replica_a_twin(tiny_chat, tmp_path):
+    def configure(**temperatures):
+        tables = (
+            f"{LOCAL.format(tiny_chat, name)}sampling.temperature = {temperature}\n"
+            for name, temperature in temperatures.items()
+        )
+        (tmp_path / "c.toml").write_text("".join(tables))
+
+    def reload_and_await_probes():
+        cable.before_body = None
+        configure(left=0.9, right=0.9)
+        back.reload()
+        probes = cable.probes
+        wait_until(lambda: cable.probes >= probes + 6)
+
+    configure(left=0.3, right=0.3)
+    with Server("--config", tmp_path / "c.toml") as back, Cable(back.port) as cable:
+        upstreams = [(name, "twins", name, cable.port) for name in ("left", "right")]
+        with router(tmp_path, upstreams) as front:
+            identity = back.http.get("/v1/models").json()["data"][0]["identity"]
+            cable.before_body = reload_and_await_probes
+            cable.cut_after(5)
+            reply = front.send(TEXT, prompt=STORY, max_tokens=20, seed=1, stream=True)
+            assert reply.headers["x-tidemill-identity"] == identity
+            assert "error" in sse_data(reply.text)[-1]
+            assert len(cable.bodies) == 1
+
+
 def test_a_fault_that_comes_again_at_the_same_place_ends_the_reply(rig):
     front, cable, _ = rig
     cable.cut_after(5, 5, 5)

@@ -180,3 +180,22 @@ def test_a_new_generation_config_is_read_without_the_weights(rig):
         assert rig.ask()[0] == cold
     finally:
         path.write_text(kept)
+
+
+def test_a_new_engine_keeps_the_context_though_a_later_model_took_the_spare_memory(rig, tmp_path):
+    def configure(first_setting=""):
+        table = '[[backends]]\nmodel = "{}"\nserved_model_name = "{}"\nskip_tokenizer_init = true\n'
+        tables = table.format(rig.model, "first"), first_setting, table.format(other, "second")
+        (tmp_path / "c.toml").write_text("\n".join(tables))
+
+    def contexts():
+        return [model["max_model_len"] for model in server.http.get("/v1/models").json()["data"]]
+
+    other = shutil.copytree(rig.model, tmp_path / "other")
+    configure()
+    with Server("--config", tmp_path / "c.toml", "--memory-limit", "150MiB") as server:
+        before = contexts()
+        assert before[0] == CONTEXT > before[1]
+        configure("max_waiting = 9")
+        assert "Reloaded" in server.reload()
+        assert contexts() == before

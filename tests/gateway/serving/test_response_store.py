@@ -28,9 +28,9 @@ def rows(tmp_path):
         yield opened
 
 
-def add(rows, name, parent=None, *, client_id="a", size=1000, room=10**6, is_shared=False):
+def add(rows, name, parent=None, *, client_id="a", size=1000, room=10**6, rivals=()):
     turn = Turn(f"<{name}>".encode().ljust(size), b"{}")
-    rows.add(client_id, name, parent, turn, room=room, is_shared=is_shared)
+    rows.add(client_id, name, parent, turn, room=room, rivals=rivals)
 
 
 def test_a_text_leaves_the_files_with_the_last_response_that_continues_it(rows, tmp_path):
@@ -63,14 +63,42 @@ def test_a_response_expires_but_a_conversation_that_goes_on_does_not(rows, tmp_p
 
 
 def test_only_a_keys_own_oldest_responses_make_way(rows):
-    limits = {"room": 10_000, "is_shared": True}
-    add(rows, "theirs", client_id="b", **limits)
+    limits = {"room": 10_000, "rivals": ["b"]}
+    add(rows, "theirs", client_id="b", room=10_000, rivals=["a"])
     for number in range(9):
         add(rows, str(number), **limits)
     with pytest.raises(NoRoomError):
         add(rows, "huge", size=9000, **limits)
     assert [number for number in range(9) if rows.find("a", str(number))] == [7, 8]
     assert rows.find("b", "theirs")
+
+
+def test_the_responses_of_a_key_that_is_gone_make_way(rows):
+    for number in range(6):
+        add(rows, str(number), client_id="gone", room=10_000)
+    add(rows, "new", room=10_000)
+    assert rows.find("a", "new")
+    assert [number for number in range(6) if rows.find("gone", str(number))] == [1, 2, 3, 4, 5]
+
+
+def test_a_response_is_kept_as_long_as_its_own_server_said(rows, tmp_path, monkeypatch):
+    add(rows, "kept")
+    later = time.time() + 2 * DAY
+    monkeypatch.setattr(time, "time", lambda: later)
+    with contextlib.closing(ResponseRows(tmp_path / "r.db", DAY)) as forgetful:
+        forgetful.expire()
+    assert rows.find("a", "kept")
+
+
+def test_servers_may_delete_at_the_same_moment(tmp_path):
+    def add_and_delete(server):
+        with contextlib.closing(ResponseRows(tmp_path / "r.db", DAY)) as own:
+            for number in range(40):
+                add(own, f"{server}-{number}")
+                assert own.delete("a", f"{server}-{number}")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_and_delete, range(4)))
 
 
 def test_servers_may_start_at_the_same_moment(tmp_path):
@@ -86,7 +114,7 @@ def test_servers_may_start_at_the_same_moment(tmp_path):
 def test_only_the_same_secret_opens_a_seal(tmp_path):
     one, twin, stranger = (Seal(ServerOptions(thought_secret=each * 32)) for each in "aab")
     sealed = one.seal("Hm, é.")
-    assert (twin.open(sealed), stranger.open(sealed)) == ("Hm, é.", None)
+    assert (twin.unseal(sealed), stranger.unseal(sealed)) == ("Hm, é.", None)
     assert one.unseal(one.seal("")) == ""
     assert [one.unseal(each) for each in ("é", "AAAA", "tidemill:SG0u")] == [None] * 3
 
