@@ -187,6 +187,7 @@ class Adapter:
         if is_embedding or self._settings.get("fan_in_fan_out"):
             if lengths:
                 raise StartupError(f"DoRA is supported for linear layers, and not for {module}")
+            # The weight is stored transposed, and the transpose of up @ down is down.T @ up.T.
             up, down = down.transposed(), up.transposed()
         divisor = math.sqrt(rank) if self._settings.get("use_rslora") else rank
         return _Update(up, down, self._alpha(module) / divisor, lengths)

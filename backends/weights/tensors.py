@@ -61,27 +61,31 @@ class FileRows:
             values = self.file.read(self.offset, self.count * self.row_bytes)
             return values.reshape(self.count, self.row_bytes)
         result = np.empty((self.count, len(self.kept)), np.uint8)
-        whole, step = replace(self, kept=None), max(1, _BYTES_AT_ONCE // self.row_bytes)
+        whole = replace(self, kept=None)
+        step = max(1, _BYTES_AT_ONCE // self.row_bytes)
         for start in range(0, self.count, step):
             rows = slice(start, start + step)
             result[rows] = whole.part(rows)()[:, self.kept.start : self.kept.stop]
         return result
 
     def narrowed(self, chosen: slice) -> FileRows:
+        """Return the same rows, of which only these bytes are read."""
         return replace(self, kept=(self.kept or range(self.row_bytes))[chosen])
 
     def part(self, chosen: slice) -> FileRows:
-        """The slice must have no step."""
+        """Return a run of the rows. The slice must have no step."""
         rows = range(self.count)[chosen]
         return replace(self, offset=self.offset + rows.start * self.row_bytes, count=len(rows))
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor that has not been read yet. Slicing or converting it reads nothing either."""
+
     format: str
     shape: tuple[int, ...]
+    # Returns [rows, bytes of a row]. A vector is one row.
     read: Callable[[], Bytes]
-    """Returns [rows, bytes of a row]; a vector is one row."""
 
     @property
     def nbytes(self) -> int:
@@ -89,16 +93,18 @@ class StoredTensor:
         return math.prod(self.shape) // values * size
 
     def row_reader(self) -> Callable[[slice], Bytes]:
-        """Returns a function that gives runs of rows. A file's tensor is never held whole."""
-        if isinstance(rows := self.read, FileRows):
-            return lambda chosen: rows.part(chosen)()
-        return rows().__getitem__
+        """Return a function that gives runs of rows. A file's tensor is never held whole."""
+        read = self.read
+        if isinstance(read, FileRows):
+            return lambda chosen: read.part(chosen)()
+        all_rows = read()
+        return lambda chosen: all_rows[chosen]
 
     def floats(self) -> NDArray[np.float32]:
         return decode(self.read(), self.format).reshape(self.shape)
 
     def rows(self, chosen: slice | NDArray[np.intp]) -> StoredTensor:
-        """Of a matrix; or these values of a vector."""
+        """Return these rows of a matrix, or these values of a vector."""
         if len(self.shape) == 1:
             return from_floats(self.floats()[chosen])
         count = len(range(self.shape[0])[chosen] if isinstance(chosen, slice) else chosen)
@@ -123,7 +129,7 @@ class StoredTensor:
         return StoredTensor(self.format, self.shape[::-1], read)
 
     def __getitem__(self, index: int) -> StoredTensor:
-        """One of a stack."""
+        """Return one tensor of a stack."""
         count = math.prod(self.shape[1:-1])
         part = slice(index * count, (index + 1) * count)
         return StoredTensor(self.format, self.shape[1:], self._reading(part))
@@ -134,8 +140,11 @@ class StoredTensor:
         return lambda: self.read()[chosen]
 
     def convert(self, target: str) -> StoredTensor:
+        """Return the tensor in another format, to which it is converted as it is read."""
+
         def read() -> Bytes:
-            read_rows, count = self.row_reader(), math.prod(self.shape[:-1])
+            read_rows = self.row_reader()
+            count = math.prod(self.shape[:-1])
             step = max(1, _VALUES_AT_ONCE // self.shape[-1])
             converted = np.empty((count, result.nbytes // count), np.uint8)
             for start in range(0, count, step):
@@ -153,6 +162,7 @@ def from_floats(values: NDArray[np.float32]) -> StoredTensor:
 
 
 def decode(rows: Bytes, source: str) -> NDArray[np.float32]:
+    """Return the floats that rows of bytes in the format `source` stand for."""
     if source == "BF16":
         return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if source in ("F16", "F32"):
@@ -168,6 +178,7 @@ def decode(rows: Bytes, source: str) -> NDArray[np.float32]:
 
 
 def encode(values: NDArray[np.float32], target: str) -> Bytes:
+    """Return floats as rows of bytes in the format `target`."""
     import gguf
 
     return np.asarray(gguf.quantize(values, gguf.GGMLQuantizationType[target])).view(np.uint8)
