@@ -11,7 +11,7 @@ TEST_DATA := .venv/test-data
 # A copy beside the checkout saves the download.
 SCHEMAS := $(or $(wildcard ../shared/data/openai/schemas.json),$(TEST_DATA)/openai/schemas.json)
 
-.PHONY: install serve lint test test-data test-slow test-arm test-clients test-deploy test-soak browser
+.PHONY: install serve lint check test test-data test-slow test-arm test-clients test-deploy test-soak browser
 
 install: .venv/installed
 
@@ -40,6 +40,10 @@ lint: install
 
 browser:
 	$(DEBIAN) chromium
+
+# No download, no browser, no server process and no kernel.
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m in_process tests/gateway tests/scheduler
 
 test-data: $(TEST_DATA)/chat-templates $(SCHEMAS)
 
