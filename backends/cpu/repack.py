@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,31 +11,51 @@ from numpy.typing import NDArray
 from backends.cpu.kernels.formats import BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.pairs import SMALLEST
-from backends.weights.tensors import KERNEL_FORMATS, Bytes
+from backends.weights.formats import (
+    KERNEL_FORMATS,
+    BitField,
+    Grid,
+    SixBitPairs,
+    StoredFormat,
+    grid_codes,
+)
+from backends.weights.tensors import Bytes
 
 # An array of [stored block, entries]. The entries of one field have one size.
 Field: TypeAlias = NDArray[Any]
-# These formats add their minimum, where the others take it off.
-_SIGN = np.uint16(0x8000)
+_HALF_SIGN = np.uint16(0x8000)
 _LOW_NIBBLES = 0x0F0F0F0F
 
 
 def repack(rows: Bytes, layout: WeightFormat, isa: Isa, panels: Bytes) -> None:
     """Fill `panels`, an array of [panel, span, bytes]. Missing rows and inputs become zeros."""
-    count, spans, _ = panels.shape
+    panel_count, spans, _ = panels.shape
     width = isa.panel_width
-    values, size = KERNEL_FORMATS[layout.name]
-    span_bytes = BLOCK * layout.blocks_per_header // values * size
-    missing = (0, count * width - len(rows)), (0, spans * span_bytes - rows.shape[1])
-    padded = np.pad(rows, missing) if missing[0][1] or missing[1][1] else rows
-    header, fields = _split(padded.reshape(-1, span_bytes), layout, isa)
+    stored = KERNEL_FORMATS[layout.name]
+    span_bytes = BLOCK * layout.blocks_per_header // stored.block_values * stored.block_bytes
+    missing_rows = panel_count * width - len(rows)
+    missing_bytes = spans * span_bytes - rows.shape[1]
+    if missing_rows or missing_bytes:
+        rows = np.pad(rows, ((0, missing_rows), (0, missing_bytes)))
+    blocks = rows.reshape(-1, span_bytes)
+
+    header: list[Field] = []
+    if not stored.is_quantised:
+        fields = [_floats(blocks, layout)]
+    elif stored.group_scales:
+        header = _block_factors(blocks, stored)
+        fields = _group_factors(blocks, stored) + _code_words(blocks, stored, layout, isa)
+    else:
+        fields = _block_factors(blocks, stored) + _code_words(blocks, stored, layout, isa)
+
     header_bytes = layout.header_bytes * width
     _interleave(header, panels[:, :, None, :header_bytes], width)
-    blocks = panels[:, :, header_bytes:].reshape(count, spans, layout.blocks_per_header, -1)
-    _interleave(fields, blocks, width)
+    targets = panels[:, :, header_bytes:].reshape(panel_count, spans, layout.blocks_per_header, -1)
+    _interleave(fields, targets, width)
 
 
 def _interleave(fields: list[Field], target: Bytes, width: int) -> None:
+    """Write the fields one after another, each entry beside those of a panel's other columns."""
     panels, spans, blocks, _ = target.shape
     offset = 0
     for field in fields:
@@ -46,121 +66,123 @@ def _interleave(fields: list[Field], target: Bytes, width: int) -> None:
         offset += size
 
 
-def _split(stored: Bytes, layout: WeightFormat, isa: Isa) -> tuple[list[Field], list[Field]]:
-    """The fields of the header and of the blocks, from GGML's block layouts."""
-
-    def half(at: int) -> Field:
-        return stored[:, at : at + 2].view(np.uint16)
-
-    match layout.name:
-        case "BF16" if layout.rounds_floats:
-            halves = stored.view(np.uint16)
-            is_kept = halves & 0x7FFF >= np.float32(SMALLEST).view(np.uint32) >> 16
-            return [], [(halves * is_kept).view(np.uint32)]
-        case "F32" | "BF16":
-            return [], [stored.view(np.uint32)]
-        case "F16":
-            return [], [stored.view(np.uint16)]
-        case "Q8_0":
-            quants = stored[:, 2:] ^ np.uint8(layout.stored_zero_point(isa))
-            return [], [half(0), quants.view(np.uint32)]
-        case "Q4_0" | "IQ4_NL":
-            return [], [half(0), _nibble_words(stored[:, 2:], 16)]
-        case "Q5_0":
-            high = np.unpackbits(stored[:, 2:6], axis=1, bitorder="little")
-            return [], [half(0), _nibble_words(stored[:, 6:], 16), _packed_words(high, 1)]
-        case "Q4_K":
-            return [half(0), half(2)], [*_k_scales(stored), _nibble_words(stored[:, 16:], 32)]
-        case "Q5_K":
-            high = _bit_planes(stored[:, 16:48], 32, 1)
-            words = _nibble_words(stored[:, 48:], 32), _packed_words(high, 1)
-            return [half(0), half(2)], [*_k_scales(stored), *words]
-        case "Q6_K":
-            high = _bit_planes(stored[:, 128:192], 32, 2)
-            words = _nibble_words(stored[:, :128], 64), _packed_words(high, 2)
-            return [half(208)], [stored[:, 192:208], *words]
-        case "Q4_1":
-            return [], [half(0), half(2) ^ _SIGN, _nibble_words(stored[:, 4:], 16)]
-        case "Q5_1":
-            high = np.unpackbits(stored[:, 4:8], axis=1, bitorder="little")
-            words = _nibble_words(stored[:, 8:], 16), _packed_words(high, 1)
-            return [], [half(0), half(2) ^ _SIGN, *words]
-        case "MXFP4":
-            return [], [stored[:, :1], _nibble_words(stored[:, 1:], 16)]
-        case "IQ4_XS":
-            scales = _neighbours(stored[:, 4:8], 4) | _neighbours(stored[:, 2:4], 2) << 4
-            return [half(0)], [scales - 32, _nibble_words(stored[:, 8:], 16)]
-        case "IQ3_S":
-            return [half(0)], [2 * _neighbours(stored[:, 106:], 4) + 1, _grid_words(stored)]
-        case "Q2_K":
-            both, low = stored[:, :16], _packed_words(_bit_planes(stored[:, 16:80], 32, 2), 2)
-            return [half(80), half(82)], [both & 15, both >> 4, low]
-        case "Q3_K":
-            scales = (
-                _bit_planes(stored[:, 96:104], 8, 4) | _bit_planes(stored[:, 104:108], 4, 2) << 4
-            )
-            low, high = _bit_planes(stored[:, 32:96], 32, 2), _bit_planes(stored[:, :32], 32, 1)
-            return [half(108)], [scales - 32, _packed_words(low, 2), _packed_words(high, 1)]
-    raise ValueError(f"no layout for {layout.name}")
+def _floats(blocks: Bytes, layout: WeightFormat) -> Field:
+    if layout.name == "F16":
+        return blocks.view(np.uint16)
+    if layout.rounds_floats:
+        halves = blocks.view(np.uint16)
+        smallest = np.float32(SMALLEST).view(np.uint32) >> 16
+        # A product with the mask is twice as fast as `np.where`.
+        flushed: Field = halves * (halves & 0x7FFF >= smallest)
+        return flushed.view(np.uint32)
+    return blocks.view(np.uint32)
 
 
-def _bit_planes(packed: Bytes, run: int, bits: int) -> Bytes:
-    """GGML fills the low bits of `run` bytes with consecutive values, then their next bits."""
-    flat = np.ascontiguousarray(packed)
-    return _run_by_run([(flat >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], run)
+def _block_factors(blocks: Bytes, stored: StoredFormat) -> list[Field]:
+    """Return each block's scale, and any minimum."""
+    if stored.scale_type == "e8m0":
+        return [blocks[:, stored.scale_at : stored.scale_at + 1]]
+    scale = blocks[:, stored.scale_at : stored.scale_at + 2].view(np.uint16)
+    if stored.minimum_at is None:
+        return [scale]
+    minimum = blocks[:, stored.minimum_at : stored.minimum_at + 2].view(np.uint16)
+    # The kernels subtract a minimum, as only the formats with groups do.
+    return [scale, minimum if stored.group_scales else minimum ^ _HALF_SIGN]
 
 
-def _run_by_run(planes: list[Field], run: int) -> Bytes:
-    """`run` bytes of each in turn. NumPy is slow over short rows, so a run moves as one item."""
-    items = np.stack([plane.view(f"V{run}").ravel() for plane in planes], axis=1)
-    return items.view(np.uint8).reshape(len(planes[0]), -1)
+def _group_factors(blocks: Bytes, stored: StoredFormat) -> list[Field]:
+    """Return each group's scale, and any minimum, as signed bytes."""
+    if isinstance(stored.group_scales, SixBitPairs):
+        return _six_bit_pairs(blocks, stored.group_scales)
+    numbers = _join_fields(blocks, stored.group_scales, np.uint8)
+    if stored.has_minimum:
+        return np.hsplit(numbers, 2)
+    return [numbers.view(np.int8) * stored.group_scale_step + stored.group_scale_offset]
 
 
-def _neighbours(packed: Bytes, bits: int) -> Bytes:
-    return _bit_planes(packed, 1, bits)
+def _six_bit_pairs(blocks: Bytes, pairs: SixBitPairs) -> list[Field]:
+    words = blocks[:, pairs.start : pairs.start + 12].view(np.uint32)
+    scales, minimums, rest = np.ascontiguousarray(words.T)[..., None]
+
+    def all_eight(first_four: Field, nibbles: Field) -> Field:
+        last_four = (nibbles & _LOW_NIBBLES) | (first_four >> 2 & 0x30303030)
+        return _run_by_run([first_four & 0x3F3F3F3F, last_four], 4)
+
+    return [all_eight(scales, rest), all_eight(minimums, rest >> 4)]
 
 
-@functools.cache
-def _grid_quads() -> tuple[Field, Field]:
-    """IQ3_S's quads as places in our table, and what flips each combination of their signs."""
-    from gguf.quants import IQ3_S
+def _code_words(blocks: Bytes, stored: StoredFormat, layout: WeightFormat, isa: Isa) -> list[Field]:
+    """Return the words of the codes' low bits, and those of any high bits."""
+    if isinstance(stored.codes, Grid):
+        return [_grid_words(blocks, stored.codes)]
+    planes = []
+    for field in stored.codes:
+        packed = blocks[:, field.start : field.end]
+        if field.bits == 8:
+            planes.append((packed ^ np.uint8(layout.stored_zero_point(isa))).view(np.uint32))
+        elif field.bits == 4:
+            planes.append(_nibble_words(packed, field.run))
+        else:
+            planes.append(_pack_quads(_read_field(blocks, field), field.bits))
+    return planes
 
-    IQ3_S.init_grid()
-    places = ((np.asarray(IQ3_S.grid).reshape(-1, 4) + 15) // 2).astype(np.uint8)
-    flips = 15 * _neighbours(np.arange(16, dtype=np.uint8)[:, None], 1)[:, :4]
-    return places.view(np.uint32).ravel(), flips.view(np.uint32).ravel()
 
-
-def _grid_words(stored: Bytes) -> Field:
-    places, flips = _grid_quads()
-    indices = stored[:, 2:66] | _neighbours(stored[:, 66:74], 1).astype(np.uint16) << 8
-    quads = places[indices] ^ flips[_neighbours(stored[:, 74:106], 4)]
+def _grid_words(blocks: Bytes, grid: Grid) -> Field:
+    """Look up four codes at a time, each quad as one word."""
+    points = grid_codes().view(np.uint32).ravel()
+    sign_bits = np.unpackbits(np.arange(16, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    negations = (15 * sign_bits[:, :4]).view(np.uint32).ravel()
+    indices = _join_fields(blocks, grid.indices, np.uint16)
+    signs_of_quads = _read_field(blocks, replace(grid.signs, bits=4))
+    quads = points[indices] ^ negations[signs_of_quads]
     return np.asarray(quads[:, 0::2] | quads[:, 1::2] << 4)
 
 
 def _nibble_words(packed: Bytes, run: int) -> Field:
-    """Each word of the result has two quads, from the same nibbles of two stored words."""
+    """Do what `_read_field` and `_pack_quads` would do for four bits, on whole words.
+
+    Each word of the result has two quads, from the same nibbles of two stored words.
+    """
     pairs = np.ascontiguousarray(packed).view(np.uint64)
-    even, odd = pairs.astype(np.uint32), (pairs >> 32).astype(np.uint32)
-    low = even & _LOW_NIBBLES | (odd & _LOW_NIBBLES) << 4
-    high = even >> 4 & _LOW_NIBBLES | odd & _LOW_NIBBLES << 4
+    even = pairs.astype(np.uint32)
+    odd = (pairs >> 32).astype(np.uint32)
+    low = (even & _LOW_NIBBLES) | (odd & _LOW_NIBBLES) << 4
+    high = (even >> 4 & _LOW_NIBBLES) | (odd & _LOW_NIBBLES << 4)
     return _run_by_run([low, high], run // 2).view(np.uint32)
 
 
-def _packed_words(values: Bytes, bits: int) -> Field:
-    quads = values.view(np.uint32).reshape(len(values), -1, 8 // bits)
+def _pack_quads(numbers: Bytes, bits: int) -> Field:
+    """Pack consecutive quads of small numbers into the same four bytes, low bits first."""
+    quads = numbers.view(np.uint32).reshape(len(numbers), -1, 8 // bits)
     words = quads[..., 0].copy()
     for index in range(1, 8 // bits):
         words |= quads[..., index] << (bits * index)
     return words
 
 
-def _k_scales(stored: Bytes) -> tuple[Field, Field]:
-    """Eight scales and eight minimums of six bits each, out of twelve bytes."""
-    scales, minimums, rest = np.ascontiguousarray(stored[:, 4:16].view(np.uint32).T)[..., None]
+def _join_fields(blocks: Bytes, fields: tuple[BitField, ...], dtype: type[np.integer]) -> Field:
+    """Read numbers whose bits lie in several fields."""
+    numbers: Field = _read_field(blocks, fields[0]).astype(dtype)
+    shift = fields[0].bits
+    for field in fields[1:]:
+        numbers |= _read_field(blocks, field).astype(dtype) << shift
+        shift += field.bits
+    return numbers
 
-    def eight(first: Field, nibbles: Field) -> Field:
-        second = nibbles & _LOW_NIBBLES | first >> 2 & 0x30303030
-        return _run_by_run([first & 0x3F3F3F3F, second], 4)
 
-    return eight(scales, rest), eight(minimums, rest >> 4)
+def _read_field(blocks: Bytes, field: BitField) -> Bytes:
+    """Return a field's numbers in order, one in each byte."""
+    packed = np.ascontiguousarray(blocks[:, field.start : field.end])
+    if field.bits == 8:
+        return packed
+    if field.bits == 1 and field.run == 1:
+        return np.unpackbits(packed, axis=1, bitorder="little")
+    mask = 2**field.bits - 1
+    return _run_by_run([(packed >> shift) & mask for shift in range(0, 8, field.bits)], field.run)
+
+
+def _run_by_run(planes: list[Field], run: int) -> Bytes:
+    """Take `run` bytes of each plane in turn."""
+    # NumPy is slow over short rows, so a run moves as one item.
+    items = np.stack([plane.view(f"V{run}").ravel() for plane in planes], axis=1)
+    return items.view(np.uint8).reshape(len(planes[0]), -1)

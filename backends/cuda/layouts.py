@@ -10,19 +10,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from backends.weights.formats import KERNEL_FORMATS, Grid, StoredFormat
+from scheduler.arithmetic import ceil_div
+
+ScaleType = Literal["byte", "two bytes", "half", "bfloat", "two halves"]
+
 STEP = 64
 # The K formats have a second level of scales, in a word for this many steps.
 STEPS_OF_A_BLOCK = 4
-_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _SCALE_BITS = {"byte": 8, "two bytes": 16, "half": 16, "bfloat": 16, "two halves": 32}
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The planes of one quantised format. Kernels take it as a constant."""
+
     low_bits: int
     high_bits: int
     # What a group of inputs has. Of two, the second is its offset. With a bfloat, codes are E2M1.
-    scales: Literal["byte", "two bytes", "half", "bfloat", "two halves"]
+    scales: ScaleType
     group: int = 32
     zero: float = 0
     table: tuple[int, ...] = ()
@@ -33,6 +39,7 @@ class Layout:
 
     @property
     def has_blocks(self) -> bool:
+        """Whether the groups' scales have a second level, as in the K-quants."""
         return "byte" in self.scales
 
     @property
@@ -53,6 +60,7 @@ class Layout:
 
     @property
     def low_table(self) -> int:
+        """The table's first eight entries as the bytes of one integer, or 0 without a table."""
         return _as_word(self.table[:8])
 
     @property
@@ -60,27 +68,34 @@ class Layout:
         return _as_word(self.table[8:])
 
     def row_words(self, width: int) -> int:
-        steps = -(-width // STEP)
-        return steps * self.step_words + steps // STEPS_OF_A_BLOCK * self.has_blocks
+        """Return the 32-bit words that a row of `width` weights takes in all planes."""
+        steps = ceil_div(width, STEP)
+        block_words = steps // STEPS_OF_A_BLOCK if self.has_blocks else 0
+        return steps * self.step_words + block_words
 
 
 def _as_word(entries: tuple[int, ...]) -> int:
-    return int.from_bytes(bytes(each + 128 for each in entries), "little", signed=True)
+    return int.from_bytes(bytes(entry + 128 for entry in entries), "little", signed=True)
+
+
+def _layout_of(stored: StoredFormat) -> Layout:
+    low_bits = stored.code_bits[0]
+    high_bits = sum(stored.code_bits[1:])
+    if stored.scale_type == "e8m0":
+        return Layout(low_bits, high_bits, "bfloat")
+    if stored.has_minimum:
+        scales: ScaleType = "two bytes" if stored.group_scales else "two halves"
+        return Layout(low_bits, high_bits, scales, stored.group_values)
+    if not stored.group_scales:
+        return Layout(low_bits, high_bits, "half", zero=stored.zero_point, table=stored.table)
+    # A step's scales must fill a word, so a group of 32 has its byte twice.
+    group = STEP // 4
+    if isinstance(stored.codes, Grid):
+        # Half of an odd number is its code less a constant, which needs no table.
+        return Layout(low_bits, high_bits, "byte", group, zero=stored.zero_point / 2)
+    return Layout(low_bits, high_bits, "byte", group, stored.zero_point, stored.table)
 
 
 LAYOUTS = {
-    "Q8_0": Layout(8, 0, "half", zero=128),
-    "Q5_0": Layout(4, 1, "half", zero=16),
-    "Q4_0": Layout(4, 0, "half", zero=8),
-    "Q5_1": Layout(4, 1, "two halves"),
-    "Q4_1": Layout(4, 0, "two halves"),
-    "Q6_K": Layout(4, 2, "byte", 16, zero=32),
-    "Q5_K": Layout(4, 1, "two bytes"),
-    "Q4_K": Layout(4, 0, "two bytes"),
-    "Q3_K": Layout(2, 1, "byte", 16, zero=4),
-    "Q2_K": Layout(2, 0, "two bytes", 16),
-    "IQ4_NL": Layout(4, 0, "half", zero=128, table=_NONLINEAR),
-    "IQ4_XS": Layout(4, 0, "byte", 16, zero=128, table=_NONLINEAR),
-    "IQ3_S": Layout(4, 0, "byte", 16, zero=7.5),
-    "MXFP4": Layout(4, 0, "bfloat"),
+    name: _layout_of(stored) for name, stored in KERNEL_FORMATS.items() if stored.is_quantised
 }

@@ -13,7 +13,7 @@ from backends.contract.sizes import format_size
 from backends.cuda.gpu import Gpu
 from backends.cuda.kv_cache import cache_costs
 from backends.cuda.runner import CudaRunner, graph_sizes
-from backends.cuda.weights import FLOAT_FORMATS, device_bytes
+from backends.cuda.weights import device_bytes
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
 from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
@@ -27,6 +27,7 @@ from backends.runtime.sizing import (
     require_memory,
     total_bytes,
 )
+from backends.weights.formats import FLOAT_FORMATS
 from scheduler.cache.kinds import RECURRENT
 
 STEP_TOKENS = 2048

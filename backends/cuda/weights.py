@@ -13,14 +13,14 @@ from backends.cuda.repack import repack
 from backends.models import matrix as stored
 from backends.weights.tensors import StoredTensor
 
-FLOAT_FORMATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _VALUES_AT_ONCE = 1 << 26
 
 
 def device_bytes(tensor: StoredTensor, dtype: torch.dtype) -> int:
     if layout := LAYOUTS.get(tensor.format):
         return 4 * tensor.shape[0] * layout.row_words(tensor.shape[-1])
-    return tensor.nbytes // FLOAT_FORMATS[tensor.format].itemsize * dtype.itemsize
+    return tensor.nbytes // FLOAT_DTYPES[tensor.format].itemsize * dtype.itemsize
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class WeightLoader:
                 if layout:
                     repack(rows, tensor.format, values, height, row)
                 else:
-                    floats = rows.view(FLOAT_FORMATS[tensor.format])
+                    floats = rows.view(FLOAT_DTYPES[tensor.format])
                     values.view(height, width)[row : row + len(rows)] = floats
                 row += len(rows)
         return Matrix(values, layout, experts, outputs, height, width, self._bias(parts, experts))

@@ -12,8 +12,9 @@ from backends.contract.errors import StartupError
 from backends.models.matrix import Axis, Matrix
 from backends.models.retrieval import Retrieval
 from backends.weights.checkpoint import Checkpoint
+from backends.weights.formats import KERNEL_FORMATS
 from backends.weights.quantising import Precision, Quantiser
-from backends.weights.tensors import KERNEL_FORMATS, StoredTensor, from_floats
+from backends.weights.tensors import StoredTensor, from_floats
 
 # Takes the experts' name, an expert's number and a name such as `up_proj.weight`.
 ExpertFinder = Callable[[Checkpoint, str, int, str], StoredTensor | None]

@@ -10,7 +10,8 @@ from backends.contract.errors import StartupError
 from backends.models.decoder import Decoder
 from backends.models.matrix import Axis, Heads, Matrix
 from backends.models.ops import Attention, Linear, Op, Sinks
-from backends.weights.tensors import KERNEL_FORMATS, from_floats
+from backends.weights.formats import KERNEL_FORMATS
+from backends.weights.tensors import from_floats
 
 
 def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
@@ -18,7 +19,7 @@ def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
     # For each axis, the values that the formats of its matrices keep together.
     blocks: defaultdict[Axis | None, int] = defaultdict(lambda: 1)
     for matrix in (op.matrix for op in decoder.ops_of_type(Linear)):
-        block, _ = KERNEL_FORMATS[matrix.format]
+        block = KERNEL_FORMATS[matrix.format].block_values
         blocks[matrix.inputs_by] = math.lcm(blocks[matrix.inputs_by], block)
 
     def share(axis: Axis, width: int, block: int) -> range:

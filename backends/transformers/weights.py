@@ -16,10 +16,11 @@ from backends.contract.errors import StartupError, one_line
 from backends.models.source import ModelSource, quantization_settings
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.digest import weight_files
+from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.fp8 import SCALE_ENDINGS, is_fp8
 from backends.weights.lora import Adapter, plain_name
 from backends.weights.safetensors import WITHOUT_EFFECT
-from backends.weights.tensors import FLOAT_FORMATS, FP8_FORMATS, from_floats
+from backends.weights.tensors import FP8_FORMATS, from_floats
 
 
 def build(constructor: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:

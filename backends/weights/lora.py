@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from backends.contract.errors import StartupError
 from backends.text.files import read_json
 from backends.weights.checkpoint import Checkpoint
+from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.open_files import OpenFiles
 from backends.weights.safetensors import tensors_in
-from backends.weights.tensors import FLOAT_FORMATS, Bytes, StoredTensor, decode
+from backends.weights.tensors import Bytes, StoredTensor, decode
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import logging
 
-from backends.weights.tensors import FLOAT_FORMATS, KERNEL_FORMATS, StoredTensor
+from backends.weights.formats import FLOAT_FORMATS, KERNEL_FORMATS
+from backends.weights.tensors import StoredTensor
 
 log = logging.getLogger("tidemill.model")
 
@@ -29,7 +30,7 @@ class Quantiser:
         if not self._target or least is Precision.AS_STORED or matrix.format not in FLOAT_FORMATS:
             return matrix
         target = "Q8_0" if least is Precision.EIGHT_BITS else self._target
-        if matrix.shape[1] % KERNEL_FORMATS[target][0]:
+        if matrix.shape[1] % KERNEL_FORMATS[target].block_values:
             self._left_alone.append(name)
             return matrix
         return matrix.convert(target)
@@ -39,4 +40,4 @@ class Quantiser:
         names = self._left_alone
         if self._target and names:
             message = "%d matrices, such as %s, are not quantised: their width is no multiple of %d"
-            log.warning(message, len(names), names[0], KERNEL_FORMATS[self._target][0])
+            log.warning(message, len(names), names[0], KERNEL_FORMATS[self._target].block_values)

@@ -10,31 +10,11 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from backends.weights.formats import KERNEL_FORMATS
 from backends.weights.open_files import OpenFile
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-# Formats that kernels read directly, by their GGUF names: (values, bytes) of one block.
-KERNEL_FORMATS = {
-    "F32": (1, 4),
-    "F16": (1, 2),
-    "BF16": (1, 2),
-    "Q8_0": (32, 34),
-    "Q5_0": (32, 22),
-    "Q4_0": (32, 18),
-    "Q4_K": (256, 144),
-    "Q5_K": (256, 176),
-    "Q6_K": (256, 210),
-    "Q4_1": (32, 20),
-    "Q5_1": (32, 24),
-    "Q2_K": (256, 84),
-    "Q3_K": (256, 110),
-    "IQ3_S": (256, 110),
-    "IQ4_NL": (32, 18),
-    "IQ4_XS": (256, 136),
-    "MXFP4": (32, 17),
-}
-FLOAT_FORMATS = ("F32", "F16", "BF16")
 FP8_FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _VALUES_AT_ONCE = 1 << 21
 _BYTES_AT_ONCE = 1 << 19
@@ -89,7 +69,8 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        values, size = KERNEL_FORMATS[self.format]
+        values = KERNEL_FORMATS[self.format].block_values
+        size = KERNEL_FORMATS[self.format].block_bytes
         return math.prod(self.shape) // values * size
 
     def row_reader(self) -> Callable[[slice], Bytes]:
@@ -112,7 +93,8 @@ class StoredTensor:
 
     def columns(self, chosen: range) -> StoredTensor:
         """They must be whole blocks."""
-        values, size = KERNEL_FORMATS[self.format]
+        values = KERNEL_FORMATS[self.format].block_values
+        size = KERNEL_FORMATS[self.format].block_bytes
         part = slice(chosen.start // values * size, chosen.stop // values * size)
         shape = self.shape[0], len(chosen)
         if isinstance(self.read, FileRows):
@@ -123,7 +105,7 @@ class StoredTensor:
         """Of a matrix of floats."""
 
         def read() -> Bytes:
-            values = self.read().view(f"u{KERNEL_FORMATS[self.format][1]}")
+            values = self.read().view(f"u{KERNEL_FORMATS[self.format].block_bytes}")
             return np.ascontiguousarray(values.T).view(np.uint8)
 
         return StoredTensor(self.format, self.shape[::-1], read)

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from backends.cuda.weights import FLOAT_FORMATS
+from backends.cuda.weights import FLOAT_DTYPES
 from backends.models.source import ModelSource
 from backends.weights.checkpoint import Checkpoint
-from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
+from backends.weights.formats import KERNEL_FORMATS
+from backends.weights.tensors import StoredTensor
 
 _COMMON = {"hidden_size": 2560, "max_position_embeddings": 40960, "tie_word_embeddings": True}
 SHAPES = {
@@ -71,7 +72,8 @@ def _read(weight):
 
 
 def _q4_k(outputs, width):
-    values, size = KERNEL_FORMATS["Q4_K"]
+    values = KERNEL_FORMATS["Q4_K"].block_values
+    size = KERNEL_FORMATS["Q4_K"].block_bytes
     blocks = np.random.default_rng(0).integers(0, 256, (4099, size), np.uint8)
     # These factors give weights of mean 0 and spread 0.02.
     blocks[:, :4] = (np.array([1, 7.5]) * 0.02 / 260).astype(np.float16).view(np.uint8)
@@ -80,11 +82,11 @@ def _q4_k(outputs, width):
 
 def decoder_of(model, *, quantised=False):
     """Return a model's decoder. If `quantised`, its matrices are other random ones in Q4_K."""
-    formats = {dtype: name for name, dtype in FLOAT_FORMATS.items()}
+    formats = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
 
     def stored(weight):
         shape = tuple(weight.shape)
-        if quantised and len(shape) == 2 and shape[1] % KERNEL_FORMATS["Q4_K"][0] == 0:
+        if quantised and len(shape) == 2 and shape[1] % KERNEL_FORMATS["Q4_K"].block_values == 0:
             return StoredTensor("Q4_K", shape, partial(_q4_k, *shape))
         return StoredTensor(formats[weight.dtype], shape, partial(_read, weight.detach()))
 

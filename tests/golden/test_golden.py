@@ -18,7 +18,7 @@ from backends.contract.fingerprint import ARITHMETIC_VERSIONS
 from backends.cpu.kernels.isa import ISAS, lacks_fma, supported_isas
 from backends.models.families import MODEL_TYPES
 from backends.runtime import cache_files
-from backends.weights.tensors import KERNEL_FORMATS
+from backends.weights.formats import KERNEL_FORMATS
 from tests.golden.models import FOLDERS, SEEING_FOLDERS, write_models
 from tests.golden.replay import hashes_of
 from tests.support.pictures import SMOL_VLM, SMOL_VLM_COMMIT

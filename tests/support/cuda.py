@@ -14,7 +14,8 @@ from backends.contract.sampling import SamplingParams
 from backends.models.matrix import Matrix
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
-from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
+from backends.weights.formats import KERNEL_FORMATS
+from backends.weights.tensors import StoredTensor
 from tests.support.runs import run_to_end
 
 ROOT = Path(__file__).parents[2]
@@ -119,7 +120,8 @@ def distributions(loaded, ids, media=None, **scheduling):
 
 def random_blocks(layout, outputs, width, name=""):
     """Any bytes are a valid quantised matrix, once its scales are finite."""
-    values, size = KERNEL_FORMATS[layout]
+    values = KERNEL_FORMATS[layout].block_values
+    size = KERNEL_FORMATS[layout].block_bytes
     # The legacy generator's stream is frozen across NumPy's releases.
     draw = np.random.RandomState(sum(name.encode()))
     blocks = draw.randint(0, 256, (outputs * width // values, size)).astype(np.uint8)

@@ -12,11 +12,11 @@ are outputs, and nothing is ever summed across lanes.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 from backends.cpu.kernels.dot import ShortDots, look_up, takes_signed_bytes
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I8, I16, I32, Value, vector
+from backends.weights.formats import KERNEL_FORMATS, StoredFormat
 
 BLOCK = 32
 
@@ -105,36 +105,25 @@ class WeightFormat:
         return (usual := self.tile_rows(isa)), max(usual, isa.small_step_rows * self.is_integer)
 
 
-_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-_ODD = tuple(range(-15, 16, 2))
-_narrow = partial(WeightFormat, activation_bits=8)
-_k_quant = partial(_narrow, blocks_per_header=8)
-
-FORMATS = {
-    each.name: each
-    for each in (
-        WeightFormat("F32", 32),
-        WeightFormat("F16", 16),
-        WeightFormat("BF16", 16),
-        # Rounding its activations to 8 bits would lose as much again as the format does.
-        WeightFormat("Q8_0", 8, zero_point=128, activation_bits=16),
-        _narrow("Q5_0", 5, zero_point=16),
-        _narrow("Q4_0", 4, zero_point=8),
-        _narrow("Q5_1", 5, has_minimum=True),
-        _narrow("Q4_1", 4, has_minimum=True),
-        _narrow("IQ4_NL", 4, zero_point=128, table=_NON_LINEAR),
-        _narrow("MXFP4", 4, zero_point=12, table=_TWICE_FP4, scales_are_powers=True),
-        _k_quant("Q6_K", 6, zero_point=32, scales_per_block=2),
-        _k_quant("Q5_K", 5, has_minimum=True),
-        _k_quant("Q4_K", 4, has_minimum=True),
-        _k_quant("Q3_K", 3, zero_point=4, scales_per_block=2),
-        _k_quant("Q2_K", 2, has_minimum=True, scales_per_block=2),
-        _k_quant("IQ4_XS", 4, zero_point=128, table=_NON_LINEAR),
-        # A file has indices into a grid of 512 quads; looking those up would cost too much.
-        _k_quant("IQ3_S", 4, zero_point=15, table=_ODD),
+def _layout_of(stored: StoredFormat) -> WeightFormat:
+    if not stored.is_quantised:
+        return WeightFormat(stored.name, bits=8 * stored.block_bytes)
+    bits = sum(stored.code_bits)
+    return WeightFormat(
+        stored.name,
+        bits,
+        zero_point=stored.zero_point,
+        scales_per_block=BLOCK // stored.group_values,
+        blocks_per_header=stored.block_values // BLOCK,
+        has_minimum=stored.has_minimum,
+        # With 8-bit weights, 8-bit activations would lose as much again as the format does.
+        activation_bits=16 if bits == 8 else 8,
+        table=stored.table,
+        scales_are_powers=stored.scale_type == "e8m0",
     )
-}
+
+
+FORMATS = {name: _layout_of(stored) for name, stored in KERNEL_FORMATS.items()}
 
 
 class BlockReader:

@@ -35,8 +35,9 @@ from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Op, RmsNorm
 from backends.models.portable import inverse_root
 from backends.models.weights import Part, Weights
+from backends.weights.formats import KERNEL_FORMATS
 from backends.weights.quantising import Precision
-from backends.weights.tensors import KERNEL_FORMATS, from_floats
+from backends.weights.tensors import from_floats
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
@@ -128,7 +129,7 @@ class _Block:
         part_name = f"layer_{index}"
 
         stored = body.tensor("embed_tokens_per_layer.weight", self._config.vocab_size, all_layers)
-        if size % KERNEL_FORMATS[stored.format][0]:
+        if size % KERNEL_FORMATS[stored.format].block_values:
             raise StartupError(
                 f"a layer's embedding of {size} splits the blocks of {stored.format}"
             )

@@ -11,9 +11,10 @@ import numpy as np
 from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
 from backends.weights.checkpoint import Checkpoint
+from backends.weights.formats import KERNEL_FORMATS
 from backends.weights.gguf.keys import TensorNames
 from backends.weights.gguf.reader import GgufFile
-from backends.weights.tensors import KERNEL_FORMATS, StoredTensor, decode
+from backends.weights.tensors import StoredTensor, decode
 
 log = logging.getLogger("tidemill.model")
 

@@ -20,7 +20,8 @@ from backends.cpu.kernels.vector import I8, I32, vector
 from backends.cpu.precision import Precision
 from backends.cpu.weights import WeightLoader
 from backends.models.matrix import Matrix
-from backends.weights.tensors import KERNEL_FORMATS, StoredTensor
+from backends.weights.formats import KERNEL_FORMATS
+from backends.weights.tensors import StoredTensor
 from tests.support.gguf_files import Type, stored_rows
 
 # Enough for several chunks of unpacked weights, the last of them short.
@@ -161,5 +162,6 @@ def test_forms_for_other_processors_give_the_same_bits(monkeypatch, isa, name, b
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_type_takes_little_more_memory_than_its_file(name):
-    values, size = KERNEL_FORMATS[name]
+    values = KERNEL_FORMATS[name].block_values
+    size = KERNEL_FORMATS[name].block_bytes
     assert FORMATS[name].column_bytes(256 // BLOCK) <= 1.35 * size * 256 / values

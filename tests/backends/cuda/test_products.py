@@ -4,7 +4,8 @@ import hashlib
 
 import pytest
 
-from backends.weights.tensors import KERNEL_FORMATS, from_floats
+from backends.weights.formats import KERNEL_FORMATS
+from backends.weights.tensors import from_floats
 from tests.support.cuda import (
     DECODED_DIGESTS,
     DTYPES,
@@ -67,7 +68,10 @@ def test_quantised_blocks_decode_as_gguf_does(torch, gpu, layout):
 
 @pytest.mark.parametrize("layout", ["float", *FORMATS])
 def test_each_format_has_one_product_in_every_tile(torch, gpu, layout):
-    dtype, block = getattr(torch, DTYPES[-1]), KERNEL_FORMATS.get(layout, (32,))[0]
+    dtype, block = (
+        getattr(torch, DTYPES[-1]),
+        KERNEL_FORMATS[layout].block_values if layout in FORMATS else 32,
+    )
     matrix = random_matrix(torch, gpu, layout, dtype, 37, 256 + block)
     assert len(assert_one_product(torch, matrix, dtype, (1, 70))) == 2
 

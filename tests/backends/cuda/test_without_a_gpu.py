@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from backends.weights.tensors import FLOAT_FORMATS, KERNEL_FORMATS
+from backends.weights.formats import FLOAT_FORMATS, KERNEL_FORMATS
 from tests.support.cuda import DECODED_DIGESTS, random_blocks, run_interpreted
 
 pytestmark = pytest.mark.triton
