@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from scheduler.arithmetic import round_up
+
 _CHUNK_BYTES = 256 << 20
 _ALIGNMENT = 64
 
@@ -19,7 +21,9 @@ def address(array: NDArray[Any]) -> int:
 
 class Arena:
     """Hands out memory in order, so that prefetching runs from one matrix on into the next.
-    All of it lives until the arena is closed or dropped."""
+
+    All of it lives until the arena is closed or dropped.
+    """
 
     def __init__(self) -> None:
         self._chunks: list[mmap.mmap] = []
@@ -31,10 +35,11 @@ class Arena:
             self._chunks.append(_map(max(size, _CHUNK_BYTES)))
             self._used = 0
         start = self._used
-        self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self._used += round_up(size, _ALIGNMENT)
         return np.frombuffer(self._chunks[-1], dtype, count, start)
 
     def reserve(self, size: int) -> int:
+        """Return the address of so many zero bytes."""
         return address(self.zeros(size))
 
     def keep(self, content: bytes) -> int:

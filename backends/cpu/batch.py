@@ -5,7 +5,6 @@ from __future__ import annotations
 from array import array
 
 import numpy as np
-from numpy.typing import NDArray
 
 from backends.cpu.arena import address
 from backends.cpu.divisions import Divisions
@@ -17,6 +16,7 @@ from backends.cpu.program import ONE_TASK, Program
 from backends.cpu.rows import CountedRows
 from backends.cpu.runs import Runs
 from backends.runtime.sequence_context import SequenceContext
+from backends.vision.features import Media
 from scheduler.arithmetic import ceil_div
 from scheduler.step import Slice
 
@@ -25,7 +25,26 @@ def _address_of(values: array[int]) -> int:
     return values.buffer_info()[0]
 
 
+class _MediaTables:
+    """A prompt's media as the kernels read them. It owns the memory that its record points to."""
+
+    def __init__(self, media: Media, prompt_length: int) -> None:
+        self._features = np.zeros(prompt_length, np.int64)
+        for tile in media.features:
+            offsets = np.arange(len(tile.positions)) * tile.values[0].nbytes
+            self._features[list(tile.positions)] = address(tile.values) + offsets
+        record = kernels.MediaRecord(
+            prompt_length=prompt_length,
+            features=address(self._features),
+            angles=0 if media.angles is None else address(media.angles),
+            position_offset=media.position_offset,
+        )
+        self.record = np.frombuffer(to_bytes(record), np.int64)
+
+
 class Batch(CountedRows):
+    """The rows of a step. Making it records the kernel that expands slices into rows."""
+
     def __init__(
         self, program: Program, isa: Isa, capacity: int, threads: int, table_count: int
     ) -> None:
@@ -34,7 +53,7 @@ class Batch(CountedRows):
         self._tables = program.arena.zeros(capacity * table_count, np.int64)
         self._tables_address = address(self._tables)
         self._slices = program.arena.zeros(capacity * len(kernels.SliceRecord._fields), np.int64)
-        self._media: dict[SequenceContext, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
+        self._media: dict[SequenceContext, _MediaTables] = {}
         self.runs = Runs(program.arena, capacity)
         self.divisions = Divisions(program.arena, isa, threads)
         self.rows = program.buffer(capacity * kernels.ROW_BYTES, reusable=False)
@@ -80,18 +99,11 @@ class Batch(CountedRows):
     def release(self, context: SequenceContext) -> None:
         self._media.pop(context, None)
 
-    def _media_address(self, piece: Slice) -> int:
-        context: SequenceContext = piece.context
-        if (media := context.media) is None:
+    def _media_address(self, slice_: Slice) -> int:
+        """Return the address of the sequence's `MediaRecord`, or 0 if it has no media."""
+        context: SequenceContext = slice_.context
+        if context.media is None:
             return 0
         if context not in self._media:
-            features = np.zeros(piece.prompt_length, np.int64)
-            for each in media.features:
-                offsets = np.arange(len(each.positions)) * each.values[0].nbytes
-                features[list(each.positions)] = address(each.values) + offsets
-            angles = 0 if media.angles is None else address(media.angles)
-            record = kernels.MediaRecord(
-                len(features), address(features), angles, media.position_offset
-            )
-            self._media[context] = np.frombuffer(to_bytes(record), np.int64), features
-        return address(self._media[context][0])
+            self._media[context] = _MediaTables(context.media, slice_.prompt_length)
+        return address(self._media[context].record)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,38 +12,60 @@ from backends.cpu.kernels.attention import Division
 from backends.cpu.kernels.batch import SPAN_TOKENS
 from backends.cpu.kernels.isa import Isa
 from backends.models.ops import Attention
+from scheduler.arithmetic import ceil_div
 from scheduler.step import Slice
 
 # With fewer positions, two more waits for all threads cost more than idle threads do.
 _DEEP = 1024
 
 
+class _LayerShape(NamedTuple):
+    """Layers that agree in these are divided alike."""
+
+    kv_heads: int
+    # The query heads that share a KV head.
+    group: int
+    may_stage: bool
+
+
 class Divisions:
+    """Holds a `Division` for each shape of layer, and updates them for each step."""
+
     def __init__(self, arena: Arena, isa: Isa, threads: int) -> None:
-        self._arena, self._tile_rows, self.threads = arena, isa.attention_rows, threads
+        self._arena = arena
+        self._tile_rows = isa.attention_rows
+        self.threads = threads
         self.enough_tasks = 2 * threads
-        self._records: dict[tuple[int, int, bool], NDArray[np.int64]] = {}
+        self._records: dict[_LayerShape, NDArray[np.int64]] = {}
+
+    def leaves_idle(self, tasks: int) -> bool:
+        """Return whether so many equal tasks would leave threads idle for long."""
+        return tasks < self.enough_tasks and tasks % self.threads > 0
 
     def may_stage(self, op: Attention) -> bool:
-        return self.leaves_idle(op.kv_heads) and (op.window or _DEEP) >= _DEEP
+        """Return whether any step could run this layer's attention as separate stages."""
+        can_be_deep = not op.window or op.window >= _DEEP
+        return can_be_deep and self.leaves_idle(op.kv_heads)
 
     def address(self, op: Attention, field: str = "spans") -> int:
-        """Of a field of the layer's `Division`."""
-        shape = op.kv_heads, op.heads // op.kv_heads, self.may_stage(op)
+        """Return the address of a field of the layer's `Division`, by default the first."""
+        shape = _LayerShape(op.kv_heads, op.heads // op.kv_heads, self.may_stage(op))
         if shape not in self._records:
             self._records[shape] = self._arena.zeros(len(Division._fields), np.int64)
         return address(self._records[shape]) + 8 * Division._fields.index(field)
 
     def load(self, step: list[Slice], spans: int) -> None:
-        for (kv_heads, group, may_stage), record in self._records.items():
-            parts, is_staged = 1, False
-            if self.leaves_idle(spans * kv_heads):
-                rows = min(SPAN_TOKENS, max(piece.end - piece.start for piece in step))
-                parts = -(-rows * group // self._tile_rows)
-                is_deep = max(piece.end for piece in step) >= _DEEP
-                is_staged = may_stage and is_deep and self.leaves_idle(spans * parts * kv_heads)
-            units = (0, spans * parts) if is_staged else (spans * parts, 0)
-            record[:] = Division(spans, parts, *units)
+        for shape, record in self._records.items():
+            record[:] = self._divide(shape, step, spans)
 
-    def leaves_idle(self, tasks: int) -> bool:
-        return tasks < self.enough_tasks and tasks % self.threads > 0
+    def _divide(self, shape: _LayerShape, step: list[Slice], spans: int) -> Division:
+        """Divide by spans; if threads would idle, by tiles; and if they still would, by stages."""
+        if not self.leaves_idle(spans * shape.kv_heads):
+            return Division(spans, parts=1, whole_units=spans, staged_units=0)
+        span_tokens = min(SPAN_TOKENS, max(slice_.end - slice_.start for slice_ in step))
+        parts = ceil_div(span_tokens * shape.group, self._tile_rows)
+        units = spans * parts
+        is_deep = max(slice_.end for slice_ in step) >= _DEEP
+        if shape.may_stage and is_deep and self.leaves_idle(units * shape.kv_heads):
+            return Division(spans, parts, whole_units=0, staged_units=units)
+        return Division(spans, parts, whole_units=units, staged_units=0)

@@ -31,6 +31,7 @@ from scheduler.cache.kinds import RECURRENT
 
 
 def choose_isa(name: str | None) -> Isa:
+    """Return the instruction set of this name, or by default the processor's best."""
     supported = {isa.name: isa for isa in supported_isas()}
     check_choice("on this processor, instruction_set", name, tuple(supported))
     return supported[name.lower()] if name else next(iter(supported.values()))
@@ -39,6 +40,7 @@ def choose_isa(name: str | None) -> Isa:
 def plan_on_cpu(
     decoder: Decoder, options: LocalOptions, *, pages_windows: bool = True, is_kept: bool = False
 ) -> list[ModelPart]:
+    """Return the memory that the weights and the KV cache will take."""
     weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
     options, costs = _fit_options(decoder, options, pages_windows=pages_windows)
     weights, cache = plan_parts(weight_bytes, options, decoder.context_length, costs, LEDGER)
@@ -63,7 +65,7 @@ def load_on_cpu(
     pages_windows: bool = True,
     kept: PackedWeights | None = None,
 ) -> LoadedRunner:
-    """The ranks of a group take equal shares of the memory and the threads."""
+    """Load a decoder. The ranks of a group take equal shares of the memory and the threads."""
     tensors = decoder.tensors
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
     options, costs = _fit_options(decoder, options, pages_windows=pages_windows)
@@ -88,7 +90,9 @@ def load_on_cpu(
     )
     LEDGER.book(runner, total_bytes(costs, sizes.scheduler.cache_groups), runner.untouched_bytes)
     formats = weight_formats(tensors)
-    rounding = precision.name(decoder) + rope_form(decoder, sizes) + "-nofma" * lacks_fma()
+    rounding = precision.name(decoder) + rope_form(decoder, sizes)
+    if lacks_fma():
+        rounding += "-nofma"
     return LoadedRunner(
         runner,
         sizes,

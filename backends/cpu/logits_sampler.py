@@ -20,8 +20,11 @@ from scheduler.step import Token
 
 
 class LogitsSampler:
+    """Samples for the transformers runner, so that it draws tokens as our own runner does."""
+
     def __init__(self, isa: Isa, chunk_size: int, vocabulary: int) -> None:
-        self._arena, self._vocabulary = Arena(), vocabulary
+        self._arena = Arena()
+        self._vocabulary = vocabulary
         program = Program(self._arena)
         self._sampler = sampler = Sampler(program, isa, chunk_size, vocabulary)
         logits = self._arena.zeros(chunk_size * row_stride(vocabulary) // 4, np.float32)
@@ -32,6 +35,7 @@ class LogitsSampler:
     def sample(
         self, jobs: list[Job], logits_of: Callable[[slice], NDArray[np.float32]]
     ) -> list[Token]:
+        """Return a token for each job. `logits_of` gives the logits of a range of the jobs."""
         tokens: list[Token] = []
         for chunk in self._sampler.chunks(jobs):
             rows = slice(len(tokens), len(tokens) + len(chunk))

@@ -10,7 +10,7 @@ from backends.runtime.ledger import LEDGER
 
 
 class PackedWeights:
-    """Its maker, and each caller of `hold` that succeeds, closes it once. The last frees it."""
+    """Counts its holders: its maker, and each `hold` that succeeds. The last `close` frees it."""
 
     def __init__(self, arena: Arena, matrices: dict[str, PackedMatrix], size: int) -> None:
         self.matrices = matrices

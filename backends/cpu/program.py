@@ -16,11 +16,13 @@ from backends.cpu.kernels.memory import to_bytes
 
 @dataclass(eq=False, frozen=True)
 class Buffer:
+    """Memory of a program. A reusable one is free again once nothing refers to this object."""
+
     address: int
 
 
 class Cost(NamedTuple):
-    """A rough time on one core. It decides how finely work is shared out, never a result."""
+    """A rough time on one core. It decides how finely work is divided, and never a result."""
 
     unit_ns: float
     tasks_per_unit: int = 1
@@ -28,7 +30,7 @@ class Cost(NamedTuple):
 
     @staticmethod
     def long(tasks_per_unit: int) -> Cost:
-        """For units that may take any time, and so are cut as finely as they can be."""
+        """Return the cost of units that may take any time, and so are cut as finely as possible."""
         return Cost(tasks_per_unit * LONGEST_TASK_NS, tasks_per_unit)
 
 
@@ -36,6 +38,8 @@ ONE_TASK = Cost(0, tasks_per_unit=0)
 
 
 class Program:
+    """A list of kernel calls, in stages. The calls of one stage may run side by side."""
+
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self.instructions: list[Instruction] = []
@@ -44,7 +48,7 @@ class Program:
         self._written: set[int] = set()
 
     def buffer(self, size: int, *, reusable: bool = True) -> Buffer:
-        """Memory for an intermediate result. Once it is dropped, later instructions reuse it."""
+        """Return memory for an intermediate result. Once it is dropped, later calls reuse it."""
         if not reusable:
             return Buffer(self.arena.reserve(size))
         spare = self._spare[size]
@@ -63,11 +67,18 @@ class Program:
         reads: Iterable[Buffer] = (),
         writes: Iterable[Buffer] = (),
     ) -> None:
-        """Append a call. It may run beside the ones before it unless their buffers clash."""
-        read, written = {each.address for each in reads}, {each.address for each in writes}
-        clashes = bool((read | written) & self._written or written & self._read)
+        """Append a kernel call. It starts a new stage if its buffers clash with the last stage's.
+
+        `units` is the address of the number of rows or spans, which changes from step to step.
+        """
+        read = {buffer.address for buffer in reads}
+        written = {buffer.address for buffer in writes}
+        needs_earlier_result = bool(read & self._written)
+        overwrites = bool(written & (self._read | self._written))
+        clashes = needs_earlier_result or overwrites
         if clashes:
-            self._read, self._written = set(), set()
+            self._read = set()
+            self._written = set()
         self._read |= read
         self._written |= written
         self.instructions.append(

@@ -13,9 +13,11 @@ from backends.runtime.group import Group
 
 
 class Reductions:
+    """The all-reduces of a program, each with a tensor over the rows that it adds up."""
+
     def __init__(self, group: Group, reductions: Iterable[Reduction]) -> None:
         self._group = group
-        self._stops = [(each, _as_tensor(each)) for each in reductions]
+        self._stops = [(reduction, _as_tensor(reduction)) for reduction in reductions]
 
     def run(self, team: Team, tokens: int) -> int:
         """Run up to the last reduction, and return the instruction to go on from."""

@@ -19,7 +19,10 @@ from backends.cpu.weights import row_stride
 
 @dataclass(frozen=True)
 class RowSet:
-    """See `kernels.rowset`. It has `copies` rows for each one counted at the address `units`."""
+    """The table of `kernels.rowset`, which tells kernels how many rows a result has in this run.
+
+    It has `copies` rows for each one that is counted at the address `units`.
+    """
 
     table: Buffer
     capacity: int
@@ -31,6 +34,7 @@ class RowSet:
         return self.table.address
 
     def expanded(self, program: Program, copies: int, matrices: int) -> RowSet:
+        """Return a row set for so many copies of each row, dispatched among `matrices` experts."""
         capacity = self.capacity * copies
         table = program.buffer(8 * table_length(capacity, matrices), reusable=False)
         return RowSet(table, capacity, self.units, self.copies * copies)
@@ -44,8 +48,9 @@ class CountedRows:
         self.rowset = RowSet(Buffer(address(self._table)), capacity, address(self._table))
 
     def record_grouping(self, program: Program, isa: Isa) -> None:
-        """Before the first kernel that reads these rows."""
-        rowset, arguments = self.rowset, batch.GroupArguments(self.rowset.address)
+        """Record the kernel that groups the rows. It must come before any that reads them."""
+        rowset = self.rowset
+        arguments = batch.GroupArguments(self.rowset.address)
         program.call(
             batch.group_rows, Variant(isa), arguments, rowset.units, ONE_TASK, writes=[rowset.table]
         )
@@ -66,7 +71,7 @@ def fixed_rowset(program: Program, isa: Isa, count: int) -> RowSet:
 
 @dataclass(eq=False)
 class Rows:
-    """float32 rows. With `source_rows`, they are those rows of the buffer, not yet copied."""
+    """An op's result, in float32. With `source_rows`, it is those rows of the buffer, uncopied."""
 
     buffer: Buffer
     width: int
@@ -96,5 +101,6 @@ class Rows:
 
     @property
     def buffers(self) -> list[Buffer]:
-        """All that a kernel reads to find these rows."""
-        return [each for each in (self.buffer, self.rowset.table, self.source_rows) if each]
+        """All the buffers that a kernel reads to find these rows."""
+        buffers = [self.buffer, self.rowset.table]
+        return [*buffers, self.source_rows] if self.source_rows else buffers

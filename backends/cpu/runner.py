@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 
 class CpuRunner:
+    """Records a decoder's program once, and replays it for each step."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -47,31 +49,39 @@ class CpuRunner:
         kept: PackedWeights | None = None,
     ) -> None:
         """`kept` are this decoder's weights at this `isa` and `precision`, held by the caller."""
-        packed = kept.matrices if kept else {}
         weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
-        decoder, max_rows = fuse(decoder, group), sizes.scheduler.max_num_batched_tokens
-        self._arenas = buffers, kv = Arena(), Arena()
+        decoder = fuse(decoder, group)
+        config = sizes.scheduler
+        max_rows = config.max_num_batched_tokens
+
+        buffer_arena = Arena()
+        cache_arena = Arena()
+        self._arenas = (buffer_arena, cache_arena)
         # Beside kept matrices, only a few small vectors are loaded.
-        weights = buffers if kept else Arena()
-        program = Program(buffers)
-        cache = KvCache(decoder, sizes.scheduler, precision.cache_bits, kv)
+        weight_arena = buffer_arena if kept else Arena()
+        program = Program(buffer_arena)
+        cache = KvCache(decoder, config, precision.cache_bits, cache_arena)
         self.regions = cache.regions
         self._batch = Batch(program, isa, max_rows, threads, cache.layout.table_count)
+
+        # Making the head walks the decoder's ops, which records them and loads their weights.
+        self._head: PoolingHead | SamplingHead
         with ThreadPoolExecutor(threads) as pool:
-            loader = WeightLoader(isa, precision, weights, pool, packed)
+            loader = WeightLoader(isa, precision, weight_arena, pool, kept.matrices if kept else {})
             recorder = DecoderRecorder(
                 decoder, program, isa, loader, self._batch, cache, sizes.context_length
             )
             evaluation = DecoderEvaluation(decoder, decoder_handlers(recorder))
-            self._head = (
-                PoolingHead(
-                    decoder.selection.pooling, recorder, evaluation, sizes.scheduler.max_num_seqs
-                )
-                if decoder.selection.pooling
-                else SamplingHead(decoder, recorder, evaluation, min(logits_chunk_size, max_rows))
-            )
+            pooling = decoder.selection.pooling
+            if pooling:
+                self._head = PoolingHead(pooling, recorder, evaluation, config.max_num_seqs)
+            else:
+                chunk_size = min(logits_chunk_size, max_rows)
+                self._head = SamplingHead(decoder, recorder, evaluation, chunk_size)
+
         self._reductions: Reductions | None = None
         if recorder.reductions:
+            # It imports torch, which a single process does without.
             from backends.cpu import reductions
 
             self._reductions = reductions.Reductions(group, recorder.reductions)
@@ -79,7 +89,7 @@ class CpuRunner:
         self._team = Team(program, isa, threads, scratch_bytes)
         if kept:
             kept.hold()
-        self.weights = kept or PackedWeights(weights, loader.matrices, weight_bytes)
+        self.weights = kept or PackedWeights(weight_arena, loader.matrices, weight_bytes)
         self._is_closed = False
 
     def execute(self, step: list[Slice]) -> Sequence[SliceResult]:

@@ -21,7 +21,7 @@ from scheduler.step import Token
 
 
 class _KernelSettings:
-    """A context as the kernel reads it. Owns the arrays that its record points to."""
+    """A context as the kernel reads it. It owns the arrays that its record points to."""
 
     def __init__(self, context: SequenceContext, prompt_length: int, vocabulary: int) -> None:
         params = context.params
@@ -56,9 +56,13 @@ class _KernelSettings:
 
 
 class Sampler(CountedRows):
+    """Samples up to `capacity` rows at a time: `load` the jobs, run the program, read `result`."""
+
     def __init__(self, program: Program, isa: Isa, capacity: int, vocabulary: int) -> None:
         super().__init__(program, capacity)
-        self._program, self._variant, self._vocabulary = program, Variant(isa), vocabulary
+        self._program = program
+        self._variant = Variant(isa)
+        self._vocabulary = vocabulary
         self._source_rows = program.arena.zeros(capacity, np.int64)
         self._draws = program.arena.zeros(capacity * len(sampling.Draw._fields), np.int64)
         results = program.arena.zeros(capacity * sampling.RESULT_FIELDS, np.int32)
@@ -71,6 +75,7 @@ class Sampler(CountedRows):
         self.scratch_bytes = sampling.SCRATCH_ROWS * row_stride(vocabulary)
 
     def record_selection(self, hidden: Rows) -> Rows:
+        """Return the rows of `hidden` that the loaded jobs are for."""
         self.record_grouping(self._program, self._variant.isa)
         return Rows(hidden.buffer, hidden.width, self.rowset, Buffer(address(self._source_rows)))
 
@@ -93,7 +98,7 @@ class Sampler(CountedRows):
         )
 
     def chunks(self, jobs: list[Job]) -> Iterator[list[Job]]:
-        """At least one, so that a step without logits still runs."""
+        """Cut jobs into chunks that fit. There is at least one, so a step without logits runs."""
         size = self.rowset.capacity
         return (jobs[first : first + size] for first in range(0, max(len(jobs), 1), size))
 
@@ -111,36 +116,42 @@ class Sampler(CountedRows):
         self._settings.pop(context, None)
 
     def _draw(self, index: int, job: Job) -> sampling.Draw:
-        _, piece, position = job
-        context: SequenceContext = piece.context
-        if (settings := self._settings.get(context)) is None:
-            settings = _KernelSettings(context, piece.prompt_length, self._vocabulary)
+        _, slice_, position = job
+        context: SequenceContext = slice_.context
+        settings = self._settings.get(context)
+        if settings is None:
+            settings = _KernelSettings(context, slice_.prompt_length, self._vocabulary)
             self._settings[context] = settings
-        sampled, top = job.sampled, job.top
+        sampled = job.sampled
+        top = job.top
         allowed = context.allowed_tokens() if sampled and context.allowed_tokens else None
         self._masks.append(allowed)
+        probe_output = 0
         if context.probe_ids:
             self._probes[index] = array("f", bytes(4 * len(context.probe_ids)))
+            probe_output = self._probes[index].buffer_info()[0]
         return sampling.Draw(
-            settings.address,
-            piece.tokens.buffer_info()[0],
-            position + 1,
-            sampling.NO_TOKEN if sampled else piece.tokens[position + 1],
-            -1 if top is None else top,
-            0 if allowed is None else address(allowed),
-            self._probes[index].buffer_info()[0] if context.probe_ids else 0,
+            settings=settings.address,
+            history=slice_.tokens.buffer_info()[0],
+            length=position + 1,
+            known_token=sampling.NO_TOKEN if sampled else slice_.tokens[position + 1],
+            top_logprobs=-1 if top is None else top,
+            allowed_bits=0 if allowed is None else address(allowed),
+            probe_output=probe_output,
         )
 
     def result(self, index: int, job: Job) -> Token:
         token = self._integers.item(index, sampling.TOKEN)
-        if (top := job.top) is None:
+        top = job.top
+        if top is None:
             return Token(token)
-        integers, floats = self._integers[index].tolist(), self._floats[index].tolist()
+        integers = self._integers[index].tolist()
+        floats = self._floats[index].tolist()
         ids = integers[sampling.TOP_IDS : sampling.TOP_IDS + top]
         return Token(
             token,
             floats[sampling.LOGPROB],
             integers[sampling.RANK],
             tuple(zip(ids, floats[sampling.TOP_LOGPROBS :], strict=False)),
-            tuple(zip(job.piece.context.probe_ids, self._probes.get(index, ()), strict=True)),
+            tuple(zip(job.slice_.context.probe_ids, self._probes.get(index, ()), strict=True)),
         )

@@ -1,4 +1,4 @@
-"""Runs a model that gives tokens."""
+"""The end of a model that generates."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from scheduler.step import Slice, Token
 
 
 class SamplingHead:
+    """Records a decoder with its sampler, and runs it. Logits are computed a chunk at a time."""
+
     def __init__(
         self, decoder: Decoder, recorder: Recorder, evaluation: DecoderEvaluation[Rows], rows: int
     ) -> None:
@@ -27,7 +29,7 @@ class SamplingHead:
         self._end = len(recorder.program.instructions)
 
     def run(self, team: Team, step: list[Slice], start: int) -> list[list[Token]]:
-        """The first pass finishes the model; further ones run the head, to bound its memory."""
+        """Run the program from instruction `start`, and then the head for each further chunk."""
         tokens: list[Token] = []
         for chunk in self._sampler.chunks(jobs_of(step)):
             self._sampler.load(chunk)

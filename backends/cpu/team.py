@@ -10,18 +10,22 @@ from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.program import Program
+from scheduler.arithmetic import ceil_div
 
 
 class Team:
-    """The caller of `run` is one of the `threads`; only one thread may call it at a time."""
+    """The threads of one program. The caller of `run` is one; only one may call it at a time."""
 
     def __init__(self, program: Program, isa: Isa, threads: int, scratch_bytes: int) -> None:
-        arena, count = program.arena, len(program.instructions)
+        arena = program.arena
+        count = len(program.instructions)
         self._lead = compile_kernel(executor.lead, Variant(isa)).ctypes
         self._assist_kernel = compile_kernel(executor.assist, Variant(isa)).ctypes
         self._wake_reader, self._wake_writer = os.pipe()
-        queues = -(-threads // executor.THREADS_PER_QUEUE)
-        first_tickets = (n.to_bytes(executor.COUNTER_BYTES, "little") for n in range(queues))
+        queues = ceil_div(threads, executor.THREADS_PER_QUEUE)
+        first_tickets = [
+            queue.to_bytes(executor.COUNTER_BYTES, "little") for queue in range(queues)
+        ]
         state = executor.TeamState(
             instructions=arena.keep(b"".join(map(to_bytes, program.instructions))),
             instruction_count=count,
@@ -52,6 +56,7 @@ class Team:
         self._assist_kernel(self._state, thread, 0, scratch)
 
     def run(self, start: int, stop: int) -> None:
+        """Run the instructions from `start` to `stop`, and return when they are done."""
         self._lead(self._state, start, stop, self._scratch)
 
     def close(self) -> None:

@@ -29,6 +29,8 @@ def row_stride(width: int) -> int:
 
 @dataclass(frozen=True)
 class PackedMatrix:
+    """Where a matrix lies in memory, as panels of blocks."""
+
     layout: WeightFormat
     address: int
     outputs: int

@@ -43,7 +43,7 @@ _FLOAT32 = Tile(32, 64, 2)
 class Routing:
     members: torch.Tensor  # [expert, at most one for each token]
     counts: torch.Tensor
-    shares: torch.Tensor  # [token, choice]
+    routing_weights: torch.Tensor  # [token, choice]
 
 
 @functools.cache
@@ -111,8 +111,8 @@ class Multiplier:
 
     def by_experts(self, rows: torch.Tensor, matrix: Matrix, routing: Routing) -> torch.Tensor:
         """`rows` has a row for each token, or already one for each of its choices."""
-        count = routing.shares.numel()
-        tile, _ = cut(len(routing.shares), matrix, rows.dtype)
+        count = routing.routing_weights.numel()
+        tile, _ = cut(len(routing.routing_weights), matrix, rows.dtype)
         output = rows.new_empty((count, matrix.outputs), dtype=torch.float32)
         launch(matmul.grouped_matmul, cdiv(matrix.outputs, tile.outputs), matrix.experts)(
             rows,
@@ -121,7 +121,7 @@ class Multiplier:
             routing.members,
             routing.counts,
             output,
-            len(routing.shares),
+            len(routing.routing_weights),
             copies=count // len(rows),
             **_shape(matrix),
             **tile.options(),

@@ -24,6 +24,8 @@ class ClosableRunner(Runner, Protocol):
 
 @dataclass(frozen=True)
 class LoadedRunner:
+    """A runner, with its sizes and what a server reports about it."""
+
     runner: ClosableRunner
     sizes: Sizes
     vocabulary: int
@@ -60,7 +62,7 @@ class LoadedRunner:
 
 
 def weight_formats(tensors: Iterable[StoredTensor]) -> str:
-    """Such as `q4_k+q6_k`, with the largest share first."""
+    """Name the matrices' formats, the largest share first, as in `q4_k+q6_k`."""
     sizes: Counter[str] = Counter()
     for tensor in tensors:
         if len(tensor.shape) > 1:
@@ -69,6 +71,6 @@ def weight_formats(tensors: Iterable[StoredTensor]) -> str:
 
 
 def rope_form(decoder: Decoder, sizes: Sizes) -> str:
-    """For the fingerprint, since a short context gives LongRoPE other frequencies."""
+    """Return the fingerprint's mark for a context so short that LongRoPE turns otherwise."""
     ropes = (op.rope for op in decoder.ops_of_type(Attention) if op.rope)
-    return "-shortrope" if any(sizes.context_length <= each.short_length for each in ropes) else ""
+    return "-shortrope" if any(sizes.context_length <= rope.short_length for rope in ropes) else ""

@@ -21,6 +21,8 @@ GREEDY_BELOW = 1e-5
 
 @dataclass(eq=False)
 class SequenceContext:
+    """A sequence's sampling settings and media. Runners tell sequences apart by it."""
+
     params: SamplingParams
     key: int
     stop_ids: tuple[int, ...] = ()
@@ -41,7 +43,7 @@ class SequenceContext:
 
     @property
     def inverse_temperature(self) -> float:
-        """0 stands for greedy decoding."""
+        """One over the temperature, or 0 for greedy decoding."""
         temperature = 1.0 if self.params.temperature is None else self.params.temperature
         return 0.0 if temperature < GREEDY_BELOW else 1 / temperature
 
@@ -50,11 +52,12 @@ class SequenceContext:
         return 1.0 if self.params.top_p is None else self.params.top_p
 
     def top_k(self, vocabulary: int) -> int:
-        """0 stands for no limit."""
+        """Return how many tokens are candidates, or 0 for all."""
         top_k = self.params.top_k or 0
         return top_k if 0 < top_k < vocabulary else 0
 
 
 def noise_key(seed: int, choice: int) -> int:
+    """Return the key of one choice's sampling noise."""
     digest = hashlib.sha256(f"{seed}/{choice}".encode()).digest()
     return int.from_bytes(digest[:8], "little", signed=True)

@@ -15,7 +15,7 @@ from backends.weights.tensors import from_floats
 
 
 def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
-    """Reads no weights. Raises `StartupError` if the model cannot be cut `size` ways."""
+    """Return one rank's decoder, and read no weights. Refuse a `size` that does not divide it."""
     # For each axis, the values that the formats of its matrices keep together.
     blocks: defaultdict[Axis | None, int] = defaultdict(lambda: 1)
     for matrix in (op.matrix for op in decoder.ops_of_type(Linear)):
@@ -28,13 +28,15 @@ def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
         return _share_of_channels(width, blocks[axis], rank, size)
 
     def cut(matrix: Matrix) -> Matrix:
-        if axis := matrix.outputs_by:
-            matrix = _cut_outputs(matrix, share(axis, matrix.outputs, 1))
-        if axis := matrix.inputs_by:
-            matrix = _cut_inputs(matrix, share(axis, matrix.inputs, blocks[axis]), rank)
+        if matrix.outputs_by:
+            matrix = _cut_outputs(matrix, share(matrix.outputs_by, matrix.outputs, 1))
+        if matrix.inputs_by:
+            matrix = _cut_inputs(
+                matrix, share(matrix.inputs_by, matrix.inputs, blocks[matrix.inputs_by]), rank
+            )
         return matrix
 
-    def change(op: Op, inputs: dict[str, Op]) -> Op:
+    def rewrite(op: Op, inputs: dict[str, Op]) -> Op:
         if isinstance(op, Attention) and op.sinks and op.sinks.axis:
             heads = share(op.sinks.axis, op.heads, 1)
             return op.with_inputs(
@@ -46,7 +48,7 @@ def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
             else op.with_inputs(inputs)
         )
 
-    own = decoder.rewritten(change)
+    own = decoder.rewritten(rewrite)
     # Only the first rank samples, so the others end where the head would begin.
     return Decoder(own.selection, own.context_length) if rank else own
 
@@ -58,7 +60,8 @@ def _share_of_heads(axis: Heads, width: int, block: int, rank: int, size: int) -
             f"tensor_parallel_size {size} does not divide the model's {axis.heads} attention "
             f"heads and {axis.kv_heads} KV heads; choose from {', '.join(fitting)}"
         )
-    if (own := width // size) % block:
+    own = width // size
+    if own % block:
         raise StartupError(
             f"tensor_parallel_size {size} gives each rank {own} values of attention output, "
             f"which splits the weights' blocks of {block}"
@@ -67,7 +70,8 @@ def _share_of_heads(axis: Heads, width: int, block: int, rank: int, size: int) -
 
 
 def _share_of_channels(width: int, unit: int, rank: int, size: int) -> range:
-    if (units := width // unit) < size:
+    units = width // unit
+    if units < size:
         raise StartupError(
             f"tensor_parallel_size {size} is too large: a layer that is {width} wide "
             f"has only {units} blocks of {unit} to share out"
@@ -78,9 +82,8 @@ def _share_of_channels(width: int, unit: int, rank: int, size: int) -> range:
 def _cut_outputs(matrix: Matrix, share: range) -> Matrix:
     rows = slice(share.start, share.stop)
     stack = tuple(tensor.rows(rows) for tensor in matrix.stack)
-    return replace(
-        matrix, stack=stack, bias=matrix.bias and from_floats(matrix.bias.floats()[..., rows])
-    )
+    bias = from_floats(matrix.bias.floats()[..., rows]) if matrix.bias else None
+    return replace(matrix, stack=stack, bias=bias)
 
 
 def _cut_inputs(matrix: Matrix, share: range, rank: int) -> Matrix:

@@ -24,17 +24,18 @@ def _part_at(layout: WeightFormat, part: int) -> int:
 
 
 def activation_bytes(layout: WeightFormat) -> int:
+    """Return the size of one block of activations."""
     return _part_at(layout, layout.scales_per_block) if layout.is_integer else _scale_at(layout)
 
 
 def outlier_mask(layout: WeightFormat, index: Value) -> Value:
-    """Of an input's byte in its quad; for weights of 8 bits, the shift that takes it to the top."""
+    """Return the mask of an input's byte in its quad, or for 8-bit weights its shift to the top."""
     shift = (index & 3) * 8
     return shift.match(24) - shift if layout.value_bits == 8 else shift.match(0x7F) << shift
 
 
 def outlier_weights(layout: WeightFormat, quad: Value, mask: Value) -> Value:
-    """They are not shifted down, which the outlier's factor makes up for."""
+    """Pick one input's weights from a quad, unshifted: the outlier's factor makes up for that."""
     word = quad.view(vector(I32, quad.e.isa.lanes))
     if layout.value_bits < 8:
         return (word & mask).convert("sitofp", F32)
@@ -44,10 +45,11 @@ def outlier_weights(layout: WeightFormat, quad: Value, mask: Value) -> Value:
 
 
 class ActivationBlock:
-    """A part is the inputs that share one scale of the weights."""
+    """Emits a block's loads and stores. A part is the inputs that share a scale of the weights."""
 
     def __init__(self, layout: WeightFormat, address: Pointer) -> None:
-        self._layout, self._address = layout, address
+        self._layout = layout
+        self._address = address
         size = BLOCK // layout.scales_per_block
         self._parts = [range(start, start + size) for start in range(0, BLOCK, size)]
 
@@ -70,7 +72,7 @@ class ActivationBlock:
         return self._field(part, 1).load(F32)
 
     def outlier_offset(self, part: int) -> Value:
-        """Of its input, where each has a word for every column of a panel."""
+        """Load the offset of the outlier's input among fields that have a word for each column."""
         return (self._field(part, 2) + 2).load(I16).convert("zext", I64)
 
     def outlier_weights(self, part: int, quads: Pointer) -> Value:
@@ -79,6 +81,7 @@ class ActivationBlock:
         return outlier_weights(self._layout, quad.load(I32, quads.e.isa.lanes), mask)
 
     def write(self, source: Pointer) -> None:
+        """Quantise 32 floats into this block."""
         write = self._write_bytes if self._layout.activation_bits == 8 else self._write_shorts
         (self._address + _scale_at(self._layout)).store(write(source))
 
@@ -95,7 +98,8 @@ class ActivationBlock:
         return scale
 
     def _write_bytes(self, source: Pointer) -> Value:
-        layout, values = self._layout, source.load(F32, BLOCK)
+        layout = self._layout
+        values = source.load(F32, BLOCK)
         numbers = source.e.lane_numbers(BLOCK)
         # The low bits of a magnitude make way for its index, so the largest one says where it is.
         keys = (values.convert("bitcast", I32) & 0x7FFFFFFF & -BLOCK) | numbers
@@ -106,7 +110,8 @@ class ActivationBlock:
         self._address.store(integers.convert("trunc", I8))
         for part, (inputs, index) in enumerate(zip(self._parts, indices, strict=True)):
             outlier = (source + index * 4).load(F32)
-            total, shift = integers.pick(inputs).total(), (index & 3) * 8
+            total = integers.pick(inputs).total()
+            shift = (index & 3) * 8
             if layout.value_bits == 8:
                 offset = total * -layout.stored_zero_point(source.e.isa)
                 factor = outlier * 2.0**-24
@@ -114,6 +119,7 @@ class ActivationBlock:
                 whole = total.convert("sitofp", F32).fma(scale, outlier)
                 offset = whole * (-1 if layout.has_minimum else -layout.zero_point)
                 factor = outlier / (shift.match(1) << shift).convert("sitofp", F32)
+            # The offsets of the outlier's quad and of its input, in the two halves of a word.
             places = (index >> 2 | index << 16) * (4 * source.e.isa.panel_width)
             fields = offset, factor, places, outlier_mask(layout, index)
             for number, field in enumerate(fields):

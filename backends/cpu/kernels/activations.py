@@ -10,9 +10,9 @@ from typing import NamedTuple
 from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_bytes
 from backends.cpu.kernels.formats import BLOCK
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
-from backends.cpu.kernels.memory import int64s, read, share
+from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.pairs import to_bfloat16
-from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count
+from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count, source_row
 from backends.cpu.kernels.vector import F32, I16, Emitter, Int, Pointer
 
 
@@ -21,7 +21,8 @@ def pack_row(
     e: Emitter, variant: Variant, source: Pointer, target: Pointer, blocks: Int, stride: Int
 ) -> None:
     with e.loop(0, blocks) as block:
-        values, packed = source + block * (4 * BLOCK), target + block * stride
+        values = source + block * (4 * BLOCK)
+        packed = target + block * stride
         if variant.layout.is_integer:
             ActivationBlock(variant.layout, packed).write(values)
         elif not variant.layout.rounds_floats:
@@ -42,21 +43,24 @@ class PackArguments(NamedTuple):
 
 
 def pack(variant: Variant) -> Kernel:
-    tag, limits = str(variant), variant.layout.tile_limits(variant.isa)
+    tag = str(variant)
+    limits = variant.layout.tile_limits(variant.isa)
     block_bytes = activation_bytes(variant.layout)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(PackArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
-        for group in range(group_count(a.rowset)):
-            first, end, _ = group_at(a.rowset, group)
+        args = read(PackArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
+        for group in range(group_count(args.rowset)):
+            first, end, _ = group_at(args.rowset, group)
             tile_rows = even_tile_rows(end - first, limits)
             for row in range(max(first, start), min(end, stop)):
                 in_tile = (row - first) % tile_rows
                 tile = row - in_tile
-                target = a.target + (tile * a.blocks + in_tile) * block_bytes
-                source = int64s(a.source_rows)[row] if a.source_rows else row
+                target = args.target + (tile * args.blocks + in_tile) * block_bytes
+                source = source_row(args.source_rows, row)
                 stride = min(tile_rows, end - tile) * block_bytes
-                pack_row(tag, a.source + source * a.source_stride, target, a.blocks, stride)
+                pack_row(
+                    tag, args.source + source * args.source_stride, target, args.blocks, stride
+                )
 
     return kernel

@@ -20,13 +20,13 @@ from backends.cpu.kernels.vector import (
     Pointer,
     Variable,
 )
-from backends.cpu.kernels.workspace import PAGE_SCORE_BYTES, Reach, Workspace
+from backends.cpu.kernels.workspace import PAGE_SCORE_BYTES, PageRange, Workspace
 from scheduler.config import BLOCK_SIZE
 
 
 def mixed_at_once(variant: Variant) -> int:
-    """Dimensions. The variant's form may ask for fewer than the registers hold."""
-    return min(variant.isa.attention_vectors * ROW_LANES, int(variant.form or variant.head_dim))
+    """Return how many dimensions of values are mixed in one pass over the pages."""
+    return min(variant.isa.attention_vectors * ROW_LANES, variant.mixed_dims or variant.head_dim)
 
 
 @microkernel
@@ -44,19 +44,19 @@ def score_pages(
     end_page: Int,
     tiles: Int,
 ) -> None:
-    """A lone tile is bound by memory, so it starts the values on their way too."""
+    """Write the scores of `count` queries against some pages into the workspace."""
+    # A lone tile is bound by memory, so it prefetches the values too. This is 1 or 0.
     is_lone = (tiles.match(2) - tiles).at_least(0)
-    form, together = pages_of(variant.head_dim, variant.cache_bits), e.isa.attention_vectors
-    space, reach = (
-        Workspace(workspace, stride),
-        Reach(cache, table, block_stride, first_page, end_page),
-    )
+    page_format = pages_of(variant.head_dim, variant.cache_bits)
+    pages_at_once = e.isa.attention_vectors
+    space = Workspace(workspace, stride)
+    page_range = PageRange(cache, table, block_stride, first_page, end_page)
     for rows in e.cases(count, e.isa.attention_rows):
         heads = [queries + offset for offset in space.offsets(rows)]
-        with e.loop(first_page, end_page, together) as first:
+        with e.loop(first_page, end_page, pages_at_once) as first:
             # Pages are scattered, which the hardware prefetcher cannot follow.
-            pages = [reach.page(first + index) for index in range(2 * together)]
-            scored = form.score(heads, pages[:together], pages[together:], is_lone)
+            pages = [page_range.page(first + index) for index in range(2 * pages_at_once)]
+            scored = page_format.score(heads, pages[:pages_at_once], pages[pages_at_once:], is_lone)
             for query, row in enumerate(scored):
                 for index, scores in enumerate(row):
                     space.scores(query, first + index).store(scores)
@@ -77,24 +77,27 @@ def softmax_weights(
     sink: Float,
 ) -> Float:
     """Replace scores by unnormalised weights, and return the factor that normalises them."""
-    for start, stop in ((first_page, oldest / BLOCK_SIZE + 1), (newest / BLOCK_SIZE, end_page)):
+    # Only the pages at the two ends can have positions that the query does not see.
+    edges = ((first_page, oldest / BLOCK_SIZE + 1), (newest / BLOCK_SIZE, end_page))
+    for start, stop in edges:
         with e.loop(start, stop) as page:
             positions = e.lane_numbers() + (page * BLOCK_SIZE).convert("trunc", I32)
             after = positions.compare(">=", oldest.convert("trunc", I32))
             visible = after & positions.compare("<=", newest.convert("trunc", I32))
-            at = scores + page * PAGE_SCORE_BYTES
-            at.store(at.load(F32, ROW_LANES).where(visible, -math.inf))
-    peaks, total = Variable(sink.splat(ROW_LANES)), Variable(e.floats(0.0))
+            address = scores + page * PAGE_SCORE_BYTES
+            address.store(address.load(F32, ROW_LANES).where(visible, -math.inf))
+    peaks = Variable(sink.splat(ROW_LANES))
+    total = Variable(e.floats(0.0))
     with e.loop(first_page, end_page) as page:
         peaks.set((scores + page * PAGE_SCORE_BYTES).load(F32, ROW_LANES).at_least(peaks.get()))
     peak = peaks.get().largest()
     with e.loop(first_page, end_page) as page:
-        at = scores + page * PAGE_SCORE_BYTES
-        weights = (at.load(F32, ROW_LANES) - peak).exp()
-        at.store(weights)
+        address = scores + page * PAGE_SCORE_BYTES
+        weights = (address.load(F32, ROW_LANES) - peak).exp()
+        address.store(weights)
         total.set(total.get() + weights)
-    reach = Reach(cache, table, block_stride, first_page, end_page)
-    pages_of(variant.head_dim, variant.cache_bits).prepare_weights(scores, reach)
+    page_range = PageRange(cache, table, block_stride, first_page, end_page)
+    pages_of(variant.head_dim, variant.cache_bits).prepare_weights(scores, page_range)
     return peak.match(1.0) / (total.get().total() + (sink - peak).exp())
 
 
@@ -116,27 +119,31 @@ def mix_values(
     resumes: Int,
     finishes: Int,
 ) -> None:
-    """Between two runs of pages, the output holds the sums so far."""
-    form, at_once = pages_of(variant.head_dim, variant.cache_bits), mixed_at_once(variant)
-    space, reach = (
-        Workspace(workspace, stride),
-        Reach(cache, table, block_stride, first_page, end_page),
-    )
+    """Add up some pages' values by their weights, for some dimensions of `count` queries.
+
+    Between two runs of pages the output holds the sums so far. The last run normalises them.
+    """
+    page_format = pages_of(variant.head_dim, variant.cache_bits)
+    at_once = mixed_at_once(variant)
+    space = Workspace(workspace, stride)
+    page_range = PageRange(cache, table, block_stride, first_page, end_page)
     rest = variant.head_dim % at_once
-    whole = variant.head_dim - rest
+    whole_passes = variant.head_dim - rest
 
     def mix(rows: int, first: Int, dimensions: int) -> None:
         targets = [output + offset + first * 4 for offset in space.offsets(rows)]
-        sums = [each.load(F32, dimensions).where(resumes.compare("!=", 0), 0.0) for each in targets]
-        mixed = form.mix(space, reach, sums, first)
+        sums = [
+            target.load(F32, dimensions).where(resumes.compare("!=", 0), 0.0) for target in targets
+        ]
+        mixed = page_format.mix(space, page_range, sums, first)
         for query, offset in enumerate(space.offsets(rows)):
             factor = space.factor(query).where(finishes.compare("!=", 0), 1.0)
             (output + offset + first * 4).store(mixed[query] * factor)
 
     for rows in e.cases(count, e.isa.attention_rows):
-        if whole:
-            with e.loop(first_dimension, end_dimension.at_most(whole), at_once) as first:
+        if whole_passes:
+            with e.loop(first_dimension, end_dimension.at_most(whole_passes), at_once) as first:
                 mix(rows, first, at_once)
         if rest:
-            with e.when(end_dimension.compare(">", first_dimension.at_least(whole))):
-                mix(rows, e.constant(I64, whole), rest)
+            with e.when(end_dimension.compare(">", first_dimension.at_least(whole_passes))):
+                mix(rows, e.constant(I64, whole_passes), rest)

@@ -13,6 +13,8 @@ SPAN_TOKENS = 12
 
 
 class SliceRecord(NamedTuple):
+    """A `Slice` as Python hands it to the kernels."""
+
     tokens: int
     start: int
     end: int
@@ -22,6 +24,8 @@ class SliceRecord(NamedTuple):
 
 
 class MediaRecord(NamedTuple):
+    """A prompt's `Media`."""
+
     prompt_length: int
     features: int  # For each prompt position, the address of its features or 0.
     angles: int
@@ -29,6 +33,8 @@ class MediaRecord(NamedTuple):
 
 
 class Row(NamedTuple):
+    """What kernels know about one token of the step."""
+
     token: int
     position: int
     block_tables: int
@@ -40,6 +46,8 @@ class Row(NamedTuple):
 
 
 class Span(NamedTuple):
+    """Consecutive rows of one slice, which attend together."""
+
     first_row: int
     rows: int
 
@@ -55,39 +63,45 @@ class ExpandArguments(NamedTuple):
 
 
 @helper
-def _write_row(address: int, piece: SliceRecord, position: int) -> None:
-    rope_position, angles, features = position, 0, 0
-    if piece.media:
-        media = read(MediaRecord, piece.media)
+def _write_row(address: int, slice_: SliceRecord, position: int) -> None:
+    rope_position = position
+    angles = 0
+    features = 0
+    if slice_.media:
+        media = read(MediaRecord, slice_.media)
         if position < media.prompt_length:
-            angles, features = media.angles, int64s(media.features)[position]
+            angles = media.angles
+            features = int64s(media.features)[position]
         else:
             rope_position += media.position_offset
     fields = int64s(address)
-    fields[0] = int32s(piece.tokens)[position]
+    fields[0] = int32s(slice_.tokens)[position]
     fields[1] = position
-    fields[2] = piece.block_tables
+    fields[2] = slice_.block_tables
     fields[3] = rope_position
     fields[4] = angles
     fields[5] = features
-    fields[6] = position >= piece.second_segment
-    fields[7] = piece.end
+    fields[6] = 1 if position >= slice_.second_segment else 0
+    fields[7] = slice_.end
 
 
 def expand(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(ExpandArguments, arguments)
-        total = row_count(a.rowset)
-        append_groups(a.rowset, 0, 0, total, 0)
-        row, next_slice, next_span = 0, a.slices, a.spans
+        args = read(ExpandArguments, arguments)
+        total = row_count(args.rowset)
+        append_groups(args.rowset, 0, 0, total, 0)
+        row = 0
+        next_slice = args.slices
+        next_span = args.spans
         while row < total:
-            piece = read(SliceRecord, next_slice)
+            slice_ = read(SliceRecord, next_slice)
             next_slice += SLICE_BYTES
-            for position in range(piece.start, piece.end):
-                _write_row(a.rows + row * ROW_BYTES, piece, position)
-                if (position - piece.start) % SPAN_TOKENS == 0:
+            for position in range(slice_.start, slice_.end):
+                _write_row(args.rows + row * ROW_BYTES, slice_, position)
+                if (position - slice_.start) % SPAN_TOKENS == 0:
                     fields = int64s(next_span)
-                    fields[0], fields[1] = row, min(SPAN_TOKENS, piece.end - position)
+                    fields[0] = row
+                    fields[1] = min(SPAN_TOKENS, slice_.end - position)
                     next_span += SPAN_BYTES
                 row += 1
 
@@ -99,6 +113,8 @@ class GroupArguments(NamedTuple):
 
 
 def group_rows(variant: Variant) -> Kernel:
+    """Build the kernel that fills in the groups of a row set whose size Python has set."""
+
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         rowset = read(GroupArguments, arguments).rowset
         append_groups(rowset, 0, 0, row_count(rowset), 0)

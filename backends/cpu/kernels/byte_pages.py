@@ -38,7 +38,7 @@ from backends.cpu.kernels.vector import (
 from backends.cpu.kernels.workspace import (
     PAGE_SCORE_BYTES,
     PAGES_AHEAD,
-    Reach,
+    PageRange,
     Workspace,
 )
 from scheduler.config import BLOCK_SIZE
@@ -50,52 +50,62 @@ _STEP_AT = PAGE_SCORE_BYTES // 2
 
 
 def _mixed_together(size: int) -> int:
+    """Return the size of the Hadamard transform: the largest power of two that divides a head's."""
     return size & -size
 
 
 def _rotated(values: Value) -> Value:
-    """Fixed signs, then a Hadamard transform that is not normalised."""
-    e, lanes = values.e, range(values.lanes)
-    values = values * e.listed([1 - (zlib.crc32(b"%d" % lane**3) & 2) for lane in lanes])
+    """Flip fixed signs, then apply a Hadamard transform that is not normalised."""
+    e = values.e
+    lanes = range(values.lanes)
+    fixed_signs = [-1 if zlib.crc32(b"%d" % lane**3) & 2 else 1 for lane in lanes]
+    values = values * e.listed(fixed_signs)
     for power in range(_mixed_together(values.lanes).bit_length() - 1):
-        signs = e.listed([-1 if lane >> power & 1 else 1 for lane in lanes])
-        values = values * signs + values.pick([lane ^ 1 << power for lane in lanes])
+        signs = e.listed([-1 if lane & (1 << power) else 1 for lane in lanes])
+        values = values * signs + values.pick([lane ^ (1 << power) for lane in lanes])
     return values
 
 
 @contextlib.contextmanager
-def _chunks(reach: Reach) -> Iterator[tuple[Int, Int]]:
-    with reach.first.e.loop(reach.first & -_CHUNK_PAGES, reach.end, _CHUNK_PAGES) as start:
-        yield start.at_least(reach.first), (start + _CHUNK_PAGES).at_most(reach.end)
+def _chunks(page_range: PageRange) -> Iterator[tuple[Int, Int]]:
+    """Loop over the chunks that the pages lie in, and yield each one's first and end page."""
+    with page_range.first.e.loop(
+        page_range.first & -_CHUNK_PAGES, page_range.end, _CHUNK_PAGES
+    ) as start:
+        yield start.at_least(page_range.first), (start + _CHUNK_PAGES).at_most(page_range.end)
 
 
 class BytePages:
+    """Emits the code that writes and reads 8-bit pages."""
+
     def __init__(self, head_dim: int) -> None:
-        self._size, self._values_at = head_dim, BLOCK_SIZE * head_dim
+        self._head_dim = head_dim
+        self._values_at = BLOCK_SIZE * head_dim
         self._key_scales_at = 2 * self._values_at
         self._value_scales_at = self._key_scales_at + 4 * BLOCK_SIZE
         self.page_bytes = self._value_scales_at + 4 * BLOCK_SIZE
         self._largest_query = min(LARGEST_SHORT, (2**31 - 1) // (LARGEST_BYTE * head_dim))
 
     def write_query(self, query: Value, target: Pointer) -> None:
-        """In 16 bits, since rounding it to 8 would add as much error as the keys have."""
+        """Store a query in 16 bits: 8 would add as much error as the keys have."""
         integers, scale = to_integers(_rotated(query), self._largest_query)
         target.store(ShortDots.arrange(integers))
-        (target + 2 * self._size).store(scale / _mixed_together(self._size))
+        (target + 2 * self._head_dim).store(scale / _mixed_together(self._head_dim))
 
-    def write(self, key: Value, value: Value, page: Pointer, slot: Int) -> None:
+    def write(self, key: Value, value: Value, page: Pointer, position: Int) -> None:
+        """Store one position's key and value."""
         integers, scale = to_integers(_rotated(key.saturated()), LARGEST_BYTE)
-        quads = integers.convert("trunc", I8).view(vector(I32, self._size // 4))
+        quads = integers.convert("trunc", I8).view(vector(I32, self._head_dim // 4))
         for quad in range(quads.lanes):
-            (page + slot * 4 + 4 * BLOCK_SIZE * quad).store(quads.lane(quad))
-        (page + self._key_scales_at + slot * 4).store(scale)
+            (page + position * 4 + 4 * BLOCK_SIZE * quad).store(quads.lane(quad))
+        (page + self._key_scales_at + position * 4).store(scale)
         integers, scale = to_integers(value.saturated(), LARGEST_BYTE)
         # Byte by byte, because another thread may be writing the next position.
-        first = page + self._values_at + (slot & -4) * self._size + (slot & 3)
+        first = page + self._values_at + (position & -4) * self._head_dim + (position & 3)
         values = integers.convert("trunc", I8)
-        for dimension in range(self._size):
+        for dimension in range(self._head_dim):
             (first + 4 * dimension).store(values.lane(dimension))
-        (page + self._value_scales_at + slot * 4).store(scale)
+        (page + self._value_scales_at + position * 4).store(scale)
 
     def score(
         self,
@@ -104,14 +114,16 @@ class BytePages:
         following: Sequence[Pointer],
         with_values: Int,
     ) -> list[list[Value]]:
+        """Return the scores of each query against each page, and prefetch the `following` pages."""
         e = pages[0].e
-        lanes, zero = e.isa.lanes, e.constant(vector(I32, e.isa.lanes), 0)
+        lanes = e.isa.lanes
+        zero = e.constant(vector(I32, e.isa.lanes), 0)
         columns = [page + 4 * at for page in pages for at in range(0, BLOCK_SIZE, lanes)]
         sums = [[Variable(zero) for _ in columns] for _ in queries]
         for page in following:
             e.prefetch(page + self._key_scales_at)
             e.prefetch(page + self._value_scales_at, near=False)
-        with e.loop(0, self._size, 4) as first:
+        with e.loop(0, self._head_dim, 4) as first:
             at = first * BLOCK_SIZE
             for page in following:
                 e.prefetch(page + at)
@@ -121,20 +133,21 @@ class BytePages:
         scales = [(page + self._key_scales_at).load(F32, BLOCK_SIZE) for page in pages]
         scores = []
         for query, row in zip(queries, sums, strict=True):
-            scaled = _floats(row) * Value.joined(scales) * (query + 2 * self._size).load(F32)
+            scaled = _floats(row) * Value.joined(scales) * (query + 2 * self._head_dim).load(F32)
             spans = range(0, scaled.lanes, BLOCK_SIZE)
             scores.append([scaled.pick(range(at, at + BLOCK_SIZE)) for at in spans])
         return scores
 
-    def prepare_weights(self, weights: Pointer, reach: Reach) -> None:
-        """Take in the values' scales, and round."""
+    def prepare_weights(self, weights: Pointer, page_range: PageRange) -> None:
+        """Multiply the weights by the values' scales, and round them."""
         e = weights.e
-        with _chunks(reach) as (first, end):
+        with _chunks(page_range) as (first, end):
             peaks = Variable(e.floats(0.0))
             with e.loop(first, end) as page:
                 at = weights + page * PAGE_SCORE_BYTES
-                scales = (reach.page(page) + self._value_scales_at).load(F32, ROW_LANES)
-                at.store(scaled := at.load(F32, ROW_LANES) * scales)
+                scales = (page_range.page(page) + self._value_scales_at).load(F32, ROW_LANES)
+                scaled = at.load(F32, ROW_LANES) * scales
+                at.store(scaled)
                 peaks.set(scaled.at_least(peaks.get()))
             step = (peaks.get().largest() / LARGEST_SHORT).at_least(1e-30)
             inverse = step.match(1.0) / step
@@ -145,28 +158,32 @@ class BytePages:
             (weights + first * PAGE_SCORE_BYTES + _STEP_AT).store(step)
 
     def mix(
-        self, space: Workspace, reach: Reach, starts: Sequence[Value], first: Int
+        self, space: Workspace, page_range: PageRange, starts: Sequence[Value], first: Int
     ) -> list[Value]:
-        """Goes on with each query's sums, which are some dimensions from `first` on."""
-        rows, dimensions = len(starts), starts[0].lanes
-        e, size = first.e, 4 * dimensions
+        """Add the weighted values to each query's sums, which are dimensions from `first` on."""
+        rows = len(starts)
+        dimensions = starts[0].lanes
+        e = first.e
+        size = 4 * dimensions
         # In memory, because the integer sums need all the registers.
         kept = e.stack(rows * size)
         outputs = [kept + query * size for query in range(rows)]
         for output, sums_so_far in zip(outputs, starts, strict=True):
             output.store(sums_so_far)
-        with _chunks(reach) as (start, end):
+        with _chunks(page_range) as (start, end):
             zero = e.constant(vector(I32, e.isa.lanes), 0)
             sums = [[Variable(zero) for _ in range(dimensions // e.isa.lanes)] for _ in outputs]
             with e.loop(start, end) as page:
                 at = first * 4 + self._values_at
-                values, ahead = (reach.page(page + gap) + at for gap in (0, PAGES_AHEAD))
-                with e.loop(0, BLOCK_SIZE, 4) as slot:
+                values, ahead = (page_range.page(page + gap) + at for gap in (0, PAGES_AHEAD))
+                with e.loop(0, BLOCK_SIZE, 4) as position:
                     for line in range(0, size, CACHE_LINE):
-                        e.prefetch(ahead + slot * self._size + line)
-                    weights = [space.scores(query, page) + slot * 2 for query in range(rows)]
+                        e.prefetch(ahead + position * self._head_dim + line)
+                    weights = [space.scores(query, page) + position * 2 for query in range(rows)]
                     vectors = range(0, size, 4 * e.isa.lanes)
-                    _add_quads([values + slot * self._size + at for at in vectors], weights, sums)
+                    _add_quads(
+                        [values + position * self._head_dim + at for at in vectors], weights, sums
+                    )
             for query, (output, row) in enumerate(zip(outputs, sums, strict=True)):
                 step = (space.scores(query, start) + _STEP_AT).load(F32)
                 output.store(_floats(row).fma(step, output.load(F32, dimensions)))
@@ -176,11 +193,13 @@ class BytePages:
 def _add_quads(
     columns: Sequence[Pointer], rows: Sequence[Pointer], sums: Sequence[Sequence[Variable]]
 ) -> None:
-    """Each column has four bytes in every lane, and each row four 16-bit numbers."""
+    """Add the products of four bytes in each lane of a column with a row's four 16-bit numbers."""
     lanes = columns[0].e.isa.lanes
     dots = [ShortDots([total.get() for total in row]) for row in sums]
     for word in range(2):
-        operands = [ShortDots.signed_operand(each.load(I16, 2 * lanes), word) for each in columns]
+        operands = [
+            ShortDots.signed_operand(column.load(I16, 2 * lanes), word) for column in columns
+        ]
         for row_dots, row in zip(dots, rows, strict=True):
             row_dots.add(operands, (row + 4 * word).load(I32).splat(lanes), word)
     for row_dots, totals in zip(dots, sums, strict=True):

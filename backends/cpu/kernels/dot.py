@@ -19,7 +19,7 @@ LARGEST_SHORT = 256 * LARGEST_BYTE
 
 
 def to_integers(values: Value, largest: int) -> tuple[Value, Value]:
-    """Rounded to at most `largest` steps, and the size of a step."""
+    """Round values to at most `largest` steps, and return those and the size of a step."""
     step = (values.apply("fabs").largest() / largest).at_least(1e-30)
     steps = (values * (step.match(1.0) / step)).at_least(-largest).at_most(largest)
     # Zero times NaN is NaN, so a broken row stays visibly broken.
@@ -27,40 +27,45 @@ def to_integers(values: Value, largest: int) -> tuple[Value, Value]:
 
 
 def takes_signed_bytes(isa: Isa, activation_bits: int) -> bool:
-    """Whether 8-bit weights are signed. Narrower ones are always unsigned."""
+    """Return whether 8-bit weights are signed. Narrower ones are always unsigned."""
     return isa.dot == "sdot" or (activation_bits == 8 and isa.dot != "vnni")
 
 
 def look_up(table: Sequence[int], quad: Value) -> Value:
     """Replace each byte, a number below 16, by that entry of the table."""
-    e, count = quad.e, 2 * quad.lanes
+    e = quad.e
+    count = 2 * quad.lanes
     indices = quad.view(vector(I8, count))
     if e.isa.dot == "portable" or count != 4 * e.isa.lanes:
-        found = indices.match(table[0])
+        result = indices.match(table[0])
         for index, entry in enumerate(table[1:], 1):
-            found = indices.match(entry).where(indices.compare("==", index), found)
+            result = indices.match(entry).where(indices.compare("==", index), result)
     else:
         entries = Value(e, ir.Constant(indices.type, [*table] * (count // 16)))
-        found = e.call(_TABLE_LOOKUPS[count], indices.type, entries, indices)
-    return found.view(quad.type)
+        result = e.call(_TABLE_LOOKUPS[count], indices.type, entries, indices)
+    return result.view(quad.type)
 
 
 class ByteDots:
-    """8-bit activations, with weights of at most 6 bits or of 8."""
+    """Sums the products of 8-bit activations with weights of at most 6 bits, or of 8."""
 
     def __init__(self, starts: list[Value], weight_bits: int) -> None:
-        self._sums, self._are_wide = starts, weight_bits == 8
+        self._sums = starts
+        self._are_wide = weight_bits == 8
+        # Without VNNI, a few products are first added in 16 bits, for as long as those must hold.
         self._narrow_sums: list[Value] = []
         self._narrow_terms = 0
         self._most_narrow_terms = 2**15 // (2 * LARGEST_BYTE * (2**weight_bits - 1))
 
     def add(self, columns: list[Value], activations: Value, word: int) -> None:
-        e, lanes = activations.e, activations.lanes
-        weights, right = [_bytes(column) for column in columns], _bytes(activations)
+        e = activations.e
+        lanes = activations.lanes
+        weights = [_bytes(column) for column in columns]
+        right = _bytes(activations)
         if e.isa.dot == "pmadd" and self._are_wide:
             # Two products of unsigned bytes would saturate, so the activations take the signs.
             pairs = [_pmaddubs(_signed_as(left, left), _signed_as(right, left)) for left in weights]
-            self._sums = _added(self._sums, [_pmaddwd(each, each.match(1)) for each in pairs])
+            self._sums = _added(self._sums, [_pmaddwd(pair, pair.match(1)) for pair in pairs])
         elif e.isa.dot == "pmadd":
             pairs = [_pmaddubs(left, right) for left in weights]
             self._narrow_sums = _added(self._narrow_sums, pairs) if self._narrow_terms else pairs
@@ -69,7 +74,10 @@ class ByteDots:
                 self.totals()
         elif e.isa.dot == "portable":
             products = [left.convert("sext", I16) * right.convert("sext", I16) for left in weights]
-            quads = [_neighbours(_neighbours(each).convert("sext", I32)) for each in products]
+            quads = [
+                _add_neighbours(_add_neighbours(product).convert("sext", I32))
+                for product in products
+            ]
             self._sums = _added(self._sums, quads)
         else:
             name = _SDOT if e.isa.dot == "sdot" else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
@@ -78,30 +86,38 @@ class ByteDots:
     def totals(self) -> list[Value]:
         if self._narrow_terms:
             wide = [_pmaddwd(narrow, narrow.match(1)) for narrow in self._narrow_sums]
-            self._sums = [total + each for total, each in zip(self._sums, wide, strict=True)]
+            self._sums = [total + term for total, term in zip(self._sums, wide, strict=True)]
             self._narrow_terms = 0
         return self._sums
 
 
 class ShortDots:
-    """16-bit activations. Arm multiplies their high bytes and then their low ones;
-    the others multiply the two even inputs and then the two odd ones."""
+    """Sums the products of 16-bit activations with weights of one byte.
+
+    Arm multiplies their high bytes and then their low ones. The others multiply the two even inputs
+    and then the two odd ones.
+    """
 
     def __init__(self, starts: list[Value]) -> None:
-        self._sums, self._high_sums = starts, [start.match(0) for start in starts]
+        self._sums = starts
+        self._high_sums = [start.match(0) for start in starts]
 
     @staticmethod
     def arrange(integers: Value) -> Value:
-        count, quads = integers.lanes, range(0, integers.lanes, 4)
+        """Put activations in the order in which `add` takes their words."""
+        count = integers.lanes
+        quads = range(0, integers.lanes, 4)
         if integers.e.isa.dot != "sdot":
             order = [at + index for at in quads for index in (0, 2, 1, 3)]
             return integers.convert("trunc", I16).pick(order)
-        high, low = ((integers + 128) >> 8).convert("trunc", I8), integers.convert("trunc", I8)
+        high = ((integers + 128) >> 8).convert("trunc", I8)
+        low = integers.convert("trunc", I8)
         order = [at + half + index for at in quads for half in (0, count) for index in range(4)]
         return high.pick(order, low)
 
     @staticmethod
     def operand(quad: Value, word: int) -> Value:
+        """Return the part of a quad of unsigned weights that meets the first or the second word."""
         if quad.e.isa.dot == "sdot":
             return quad
         return quad >> 8 if word else quad & 0xFF
@@ -129,7 +145,7 @@ class ShortDots:
                 self._sums = _added(self._sums, [_pmaddwd(left, right) for left in columns])
             case "portable":
                 wide = right.convert("sext", I32)
-                pairs = [_neighbours(left.convert("sext", I32) * wide) for left in columns]
+                pairs = [_add_neighbours(left.convert("sext", I32) * wide) for left in columns]
                 self._sums = _added(self._sums, pairs)
 
     def totals(self) -> list[Value]:
@@ -159,7 +175,7 @@ def _accumulated(name: str, sums: list[Value], columns: list[Value], right: Valu
 
 
 def _signed_as(values: Value, signs: Value) -> Value:
-    """Negated where `signs` is negative. Where that is zero, the result does not matter."""
+    """Negate the values where `signs` is negative. Where it is zero, any result will do."""
     if values.lanes == 32:
         return values.e.call("llvm.x86.avx2.psign.b", values.type, values, signs)
     return (values.match(0) - values).where(signs.compare("<", 0), values)
@@ -175,5 +191,6 @@ def _pmaddwd(left: Value, right: Value) -> Value:
     return left.e.call(f"llvm.x86.{name}", vector(I32, left.lanes // 2), left, right)
 
 
-def _neighbours(value: Value) -> Value:
+def _add_neighbours(value: Value) -> Value:
+    """Add each even lane to the odd one after it."""
     return value.pick(range(0, value.lanes, 2)) + value.pick(range(1, value.lanes, 2))

@@ -19,7 +19,7 @@ def _gelu(x: Value) -> Value:
 
 
 def _exact_gelu(x: Value) -> Value:
-    """With formula 7.1.26 of Abramowitz and Stegun, whose error function is within 1.5e-7."""
+    """Use formula 7.1.26 of Abramowitz and Stegun, whose error function is within 1.5e-7."""
     size = x.apply("fabs")
     t = x.match(1.0) / size.fma(0.3275911 / math.sqrt(2), 1.0)
     series = x.match(1.061405429 / 2)
@@ -39,19 +39,20 @@ def _capped(x: Value, cap: Value) -> Value:
 
 
 def _unless_broken(result: Value, source: Value) -> Value:
-    """Clamping would hide NaN."""
+    """Return the result, or NaN where the source is not finite, which clamping would hide."""
     return source.fma(0.0, result)
 
 
-# Each takes the left and the right values, a factor and a limit.
-FORMS: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
+# Each takes the left and the right values, a factor and a limit. After `add` come the activations
+# of a `Gate`, by their names, and then the functions of one input.
+FUNCTIONS: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
     "add": lambda left, right, factor, limit: left + right,
     "identity": lambda left, right, factor, limit: left * right,
     "silu": lambda left, right, factor, limit: left.times_sigmoid(left) * right,
     "gelu": lambda left, right, factor, limit: _gelu(left) * right,
     "sigmoid": lambda left, right, factor, limit: right.times_sigmoid(left),
     "clamped": _clamped,
-    "lone_gelu": lambda left, right, factor, limit: _gelu(left),
+    "tanh_gelu": lambda left, right, factor, limit: _gelu(left),
     "exact_gelu": lambda left, right, factor, limit: _exact_gelu(left),
     "scale": lambda left, right, factor, limit: left * factor,
     "cap": lambda left, right, factor, limit: _capped(left, limit),
@@ -70,8 +71,9 @@ def combine_values(
     limit: Float,
 ) -> None:
     with e.loop(0, size, 4 * ROW_LANES) as at:
-        first, second = ((each + at).load(F32, ROW_LANES) for each in (left, right))
-        (output + at).store(FORMS[variant.form](first, second, factor, limit))
+        first = (left + at).load(F32, ROW_LANES)
+        second = (right + at).load(F32, ROW_LANES)
+        (output + at).store(FUNCTIONS[variant.function](first, second, factor, limit))
 
 
 class PairArguments(NamedTuple):
@@ -88,16 +90,19 @@ def pairwise(variant: Variant) -> Kernel:
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(PairArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
-        at, size = start * a.stride, (stop - start) * a.stride
-        combine_values(tag, a.left + at, a.right + at, a.output + at, size, a.factor, a.limit)
+        args = read(PairArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
+        at = start * args.stride
+        size = (stop - start) * args.stride
+        combine_values(
+            tag, args.left + at, args.right + at, args.output + at, size, args.factor, args.limit
+        )
 
     return kernel
 
 
 @microkernel
-def weigh_row(
+def gate_row(
     e: Emitter, variant: Variant, source: Pointer, gate: Pointer, output: Pointer, size: Int
 ) -> None:
     weight = gate.load(F32).sigmoid()
@@ -105,7 +110,7 @@ def weigh_row(
         (output + at).store((source + at).load(F32, ROW_LANES) * weight)
 
 
-class WeighArguments(NamedTuple):
+class RowGateArguments(NamedTuple):
     rowset: int
     source: int
     gates: int
@@ -114,15 +119,21 @@ class WeighArguments(NamedTuple):
     stride: int
 
 
-def weigh(variant: Variant) -> Kernel:
+def row_gate(variant: Variant) -> Kernel:
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(WeighArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(RowGateArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            at = row * a.stride
-            weigh_row(tag, a.source + at, a.gates + row * a.gate_stride, a.output + at, a.stride)
+            at = row * args.stride
+            gate_row(
+                tag,
+                args.source + at,
+                args.gates + row * args.gate_stride,
+                args.output + at,
+                args.stride,
+            )
 
     return kernel
 
@@ -145,12 +156,12 @@ def sigmoid(variant: Variant) -> Kernel:
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(SigmoidArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(SigmoidArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            source = float32s(a.source + row * a.stride)
-            output = float32s(a.output + row * a.stride)
-            for column in range(a.width):
+            source = float32s(args.source + row * args.stride)
+            output = float32s(args.output + row * args.stride)
+            for column in range(args.width):
                 output[column] = sigmoid_of(tag, source[column])
 
     return kernel

@@ -44,24 +44,24 @@ def fill_pages(variant: Variant) -> Kernel:
     page_bytes = pages_of(variant.head_dim, variant.cache_bits).page_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(FullAttentionArguments, arguments)
-        rows = row_count(a.rowset)
-        start, stop = share(a.page_count, task, tasks)
+        args = read(FullAttentionArguments, arguments)
+        rows = row_count(args.rowset)
+        start, stop = share(args.page_count, task, tasks)
         for row in range(start * BLOCK_SIZE, stop * BLOCK_SIZE):
             page_number, position = divmod(row, BLOCK_SIZE)
-            for head in range(a.heads):
-                page = a.pages + (head * a.page_count + page_number) * page_bytes
+            for head in range(args.heads):
+                page = args.pages + (head * args.page_count + page_number) * page_bytes
                 if row >= rows:
                     # The rest of the last page gets no weight, but must be finite.
-                    write_page(tag, a.zeros, a.zeros, page, position)
+                    write_page(tag, args.zeros, args.zeros, page, position)
                     continue
-                offset = row * a.stride + head * head_bytes
-                if a.angles:
-                    angles = a.angles + row * a.angle_stride
-                    rotate_head(tag, a.queries + offset, angles, 0)
-                    rotate_head(tag, a.keys + offset, angles, 0)
-                finish_query(tag, a.queries + offset, a.scale)
-                write_page(tag, a.keys + offset, a.values + offset, page, position)
+                offset = row * args.stride + head * head_bytes
+                if args.angles:
+                    angles = args.angles + row * args.angle_stride
+                    rotate_head(tag, args.queries + offset, angles, 0)
+                    rotate_head(tag, args.keys + offset, angles, 0)
+                finish_query(tag, args.queries + offset, args.scale)
+                write_page(tag, args.keys + offset, args.values + offset, page, position)
 
     return kernel
 
@@ -74,39 +74,39 @@ def attend_to_all(variant: Variant) -> Kernel:
     page_bytes = pages_of(head_dim, variant.cache_bits).page_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(FullAttentionArguments, arguments)
-        rows = row_count(a.rowset)
+        args = read(FullAttentionArguments, arguments)
+        rows = row_count(args.rowset)
         tiles = (rows + tile_rows - 1) // tile_rows
-        start, stop = share(a.heads * tiles, task, tasks)
+        start, stop = share(args.heads * tiles, task, tasks)
         for unit in range(start, stop):
             head, tile = divmod(unit, tiles)
             first_row = tile * tile_rows
             count = min(tile_rows, rows - first_row)
-            pages = a.pages + head * a.page_count * page_bytes
+            pages = args.pages + head * args.page_count * page_bytes
             for query in range(count):
-                int64s(scratch)[query] = (first_row + query) * a.stride + 4 * head * head_dim
+                int64s(scratch)[query] = (first_row + query) * args.stride + 4 * head * head_dim
             score_pages(
                 tag,
                 count,
-                a.queries,
+                args.queries,
                 scratch,
-                a.score_stride,
+                args.score_stride,
                 pages,
-                a.page_table,
+                args.page_table,
                 page_bytes,
                 0,
-                a.page_count,
+                args.page_count,
                 tiles,
             )
             for query in range(count):
                 float32s(scratch + FACTORS_AT)[query] = softmax_weights(
                     tag,
-                    scratch + SCORES_AT + query * a.score_stride,
+                    scratch + SCORES_AT + query * args.score_stride,
                     pages,
-                    a.page_table,
+                    args.page_table,
                     page_bytes,
                     0,
-                    a.page_count,
+                    args.page_count,
                     0,
                     rows - 1,
                     -math.inf,  # No sink.
@@ -114,14 +114,14 @@ def attend_to_all(variant: Variant) -> Kernel:
             mix_values(
                 tag,
                 count,
-                a.output,
+                args.output,
                 scratch,
-                a.score_stride,
+                args.score_stride,
                 pages,
-                a.page_table,
+                args.page_table,
                 page_bytes,
                 0,
-                a.page_count,
+                args.page_count,
                 0,
                 head_dim,
                 False,  # It resumes no earlier sums,
@@ -143,13 +143,13 @@ class MergeArguments(NamedTuple):
 
 def merge_rows(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(MergeArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(MergeArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            for part in range(a.merged):
-                source = float32s(a.source + (row * a.merged + part) * a.source_stride)
-                output = float32s(a.output + row * a.stride + 4 * part * a.source_width)
-                for column in range(a.source_width):
+            for part in range(args.merged):
+                source = float32s(args.source + (row * args.merged + part) * args.source_stride)
+                output = float32s(args.output + row * args.stride + 4 * part * args.source_width)
+                for column in range(args.source_width):
                     output[column] = source[column]
 
     return kernel

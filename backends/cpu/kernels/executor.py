@@ -29,11 +29,14 @@ from backends.cpu.kernels.system import (
 COUNTER_BYTES = 128
 DONE, LIMIT, SLEEPERS, QUEUES = range(0, 4 * COUNTER_BYTES, COUNTER_BYTES)
 THREADS_PER_QUEUE = 4
-SHORTEST_TASK_NS, LONGEST_TASK_NS = 1_500, 60_000
+SHORTEST_TASK_NS = 1_500
+LONGEST_TASK_NS = 60_000
 SPINS_BEFORE_YIELD = 256
 
 
 class Instruction(NamedTuple):
+    """One recorded kernel call, with a rough cost that decides how many tasks it becomes."""
+
     kernel: int
     arguments: int
     units: int  # The address of this step's count of rows or spans.
@@ -44,6 +47,8 @@ class Instruction(NamedTuple):
 
 
 class Tickets(NamedTuple):
+    """An instruction's tickets in this run. They may start once `ready_at` tasks are done."""
+
     ready_at: int
     first: int
     end: int
@@ -60,28 +65,35 @@ class TeamState(NamedTuple):
     wake_writer: int
 
 
-INSTRUCTION_BYTES, TICKETS_BYTES = 8 * len(Instruction._fields), 8 * len(Tickets._fields)
+INSTRUCTION_BYTES = 8 * len(Instruction._fields)
+TICKETS_BYTES = 8 * len(Tickets._fields)
 
 
 @helper
 def task_count(instruction: Instruction, threads: int) -> int:
+    """Cut an instruction into tasks that are short, and as many for each thread."""
     units = int64s(instruction.units)[0]
     if not units:
         return 0
     cost = instruction.fixed_ns + units * instruction.unit_ns
     even = round_up(cost // LONGEST_TASK_NS + 1, threads)
-    return int(max(1, min(even, cost // SHORTEST_TASK_NS, units * instruction.tasks_per_unit)))
+    most = min(cost // SHORTEST_TASK_NS, units * instruction.tasks_per_unit)
+    return int(max(1, min(even, most)))
 
 
 @helper
 def _plan(team: TeamState, start: int, stop: int) -> int:
+    """Give out tickets to instructions `start` to `stop`, and return the end of the last."""
     ticket = ready_at = atomic_load(team.counters + LIMIT)
     for index in range(team.instruction_count):
         instruction = read(Instruction, team.instructions + index * INSTRUCTION_BYTES)
-        ready_at = ticket if instruction.starts_stage else ready_at
+        if instruction.starts_stage:
+            ready_at = ticket
         fields = int64s(team.tickets + index * TICKETS_BYTES)
-        fields[0], fields[1] = ready_at, ticket
-        ticket += task_count(instruction, team.threads) if start <= index < stop else 0
+        fields[0] = ready_at
+        fields[1] = ticket
+        if start <= index < stop:
+            ticket += task_count(instruction, team.threads)
         fields[2] = ticket
     return ticket
 
@@ -96,6 +108,7 @@ def _wait_for(team: TeamState, done: int) -> None:
 
 @helper
 def _work(team: TeamState, limit: int, thread: int, scratch: int) -> None:
+    """Claim and run tasks, instruction by instruction, until all below `limit` are claimed."""
     for index in range(team.instruction_count):
         # A late helper may read the next run's plan. It claims nothing then, for all tickets
         # below its limit are taken.
@@ -105,7 +118,8 @@ def _work(team: TeamState, limit: int, thread: int, scratch: int) -> None:
         if tickets.first == tickets.end:
             continue
         _wait_for(team, min(tickets.ready_at, limit))
-        step, done = read(Instruction, team.instructions + index * INSTRUCTION_BYTES), 0
+        instruction = read(Instruction, team.instructions + index * INSTRUCTION_BYTES)
+        done = 0
         for turn in range(team.queues):
             number = (thread // THREADS_PER_QUEUE + turn) % team.queues
             queue = team.counters + QUEUES + number * COUNTER_BYTES
@@ -114,17 +128,20 @@ def _work(team: TeamState, limit: int, thread: int, scratch: int) -> None:
                 if ticket >= min(tickets.end, limit):
                     break
                 if thread == 0 and atomic_load(team.counters + SLEEPERS):
-                    write_pipe(team.wake_writer, scratch, atomic_swap(team.counters + SLEEPERS, 0))
+                    # One byte wakes one helper.
+                    sleepers = atomic_swap(team.counters + SLEEPERS, 0)
+                    write_pipe(team.wake_writer, scratch, sleepers)
                 if compare_and_swap(queue, ticket, ticket + team.queues):
-                    task, tasks = ticket - tickets.first, tickets.end - tickets.first
-                    call_kernel(step.kernel, step.arguments, task, tasks, scratch)
+                    task = ticket - tickets.first
+                    tasks = tickets.end - tickets.first
+                    call_kernel(instruction.kernel, instruction.arguments, task, tasks, scratch)
                     done += 1
         if done:
             atomic_add(team.counters + DONE, done)
 
 
 def lead(variant: Variant) -> Kernel:
-    """Run instructions `start` to `stop` once."""
+    """Build the calling thread's kernel, which runs instructions `start` to `stop` once."""
 
     def kernel(state: int, start: int, stop: int, scratch: int) -> None:
         team = read(TeamState, state)
@@ -137,7 +154,7 @@ def lead(variant: Variant) -> Kernel:
 
 
 def assist(variant: Variant) -> Kernel:
-    """Help with every run, and sleep in between, until the wake pipe is closed."""
+    """Build a helper's kernel, which joins every run until the wake pipe is closed."""
 
     def kernel(state: int, thread: int, _: int, scratch: int) -> None:
         team = read(TeamState, state)

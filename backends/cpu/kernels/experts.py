@@ -22,31 +22,36 @@ class RouteArguments(NamedTuple):
     renormalise: int
     scales: int  # Or 0.
     choices: int
-    shares: int
+    routing_weights: int
 
 
 def route(variant: Variant) -> Kernel:
+    """Build the kernel that picks each row's experts, and gives each its routing weight."""
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(RouteArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
-        count, weights = round_up(a.experts, ROW_LANES), float32s(scratch)
+        args = read(RouteArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
+        count = round_up(args.experts, ROW_LANES)
+        weights = float32s(scratch)
         for row in range(start, stop):
-            logits, first = a.logits + row * a.stride, row * a.per_row
-            for padding in range(a.experts, count):
+            logits = args.logits + row * args.stride
+            first = row * args.per_row
+            for padding in range(args.experts, count):
                 float32s(logits)[padding] = -math.inf
-            select_top(tag, logits, count, a.per_row, a.choices + 4 * first)
-            chosen = int32s(a.choices + 4 * first)
+            select_top(tag, logits, count, args.per_row, args.choices + 4 * first)
+            chosen = int32s(args.choices + 4 * first)
             peak = row_peak(tag, logits, count)
             total = float(exponentiate(tag, logits, scratch, count, peak, 1.0))
-            if a.renormalise:
+            if args.renormalise:
                 total = 0.0
-                for index in range(a.per_row):
+                for index in range(args.per_row):
                     total += weights[chosen[index]]
-            for index in range(a.per_row):
-                scale = float32s(a.scales)[chosen[index]] if a.scales else 1.0
-                float32s(a.shares)[first + index] = weights[chosen[index]] / total * scale
+            for index in range(args.per_row):
+                scale = float32s(args.scales)[chosen[index]] if args.scales else 1.0
+                float32s(args.routing_weights)[first + index] = (
+                    weights[chosen[index]] / total * scale
+                )
 
     return kernel
 
@@ -62,29 +67,30 @@ class DispatchArguments(NamedTuple):
 
 
 def dispatch(variant: Variant) -> Kernel:
-    """A counting sort of all choices by expert."""
+    """Build the kernel that sorts all choices by expert, with a counting sort."""
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(DispatchArguments, arguments)
-        total, choices, cursors = (
-            row_count(a.rowset) * a.per_row,
-            int32s(a.choices),
-            int64s(scratch),
-        )
-        for expert in range(a.experts):
+        args = read(DispatchArguments, arguments)
+        total = row_count(args.rowset) * args.per_row
+        choices = int32s(args.choices)
+        cursors = int64s(scratch)
+        for expert in range(args.experts):
             cursors[expert] = 0
         for index in range(total):
             cursors[choices[index]] += 1
-        first, group = 0, 0
-        for expert in range(a.experts):
+        first = 0
+        group = 0
+        for expert in range(args.experts):
             end = first + cursors[expert]
-            group = append_groups(a.expert_rowset, group, first, end, expert)
-            cursors[expert], first = first, end
-        int64s(a.expert_rowset)[0] = total
+            group = append_groups(args.expert_rowset, group, first, end, expert)
+            cursors[expert] = first
+            first = end
+        int64s(args.expert_rowset)[0] = total
         for index in range(total):
             place = cursors[choices[index]]
             cursors[choices[index]] = place + 1
-            int64s(a.places)[index], int64s(a.source_rows)[place] = place, index // a.per_row
+            int64s(args.places)[index] = place
+            int64s(args.source_rows)[place] = index // args.per_row
 
     return kernel
 
@@ -108,7 +114,7 @@ class CombineArguments(NamedTuple):
     rowset: int
     per_row: int
     places: int
-    shares: int
+    routing_weights: int
     expert_outputs: int
     residual: int
     residual_stride: int
@@ -117,17 +123,20 @@ class CombineArguments(NamedTuple):
 
 
 def combine(variant: Variant) -> Kernel:
-    """Adds a row's experts in the order of the router's ranking."""
+    """Build the kernel that adds a row's experts, in the order of the router's ranking."""
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(CombineArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(CombineArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            base, output = a.residual + row * a.residual_stride, a.output + row * a.stride
-            for index in range(row * a.per_row, (row + 1) * a.per_row):
-                source = a.expert_outputs + int64s(a.places)[index] * a.stride
-                add_scaled(tag, base, source, float32s(a.shares)[index], output, a.stride)
+            base = args.residual + row * args.residual_stride
+            output = args.output + row * args.stride
+            for index in range(row * args.per_row, (row + 1) * args.per_row):
+                source = args.expert_outputs + int64s(args.places)[index] * args.stride
+                add_scaled(
+                    tag, base, source, float32s(args.routing_weights)[index], output, args.stride
+                )
                 base = output
 
     return kernel

@@ -23,6 +23,8 @@ BLOCK = 32
 
 @dataclass(frozen=True)
 class WeightFormat:
+    """A stored format as the matmul lays it out, with the type of activations that it meets."""
+
     name: str
     bits: int
     zero_point: int = 0
@@ -39,17 +41,22 @@ class WeightFormat:
 
     @property
     def value_bits(self) -> int:
-        """Of a weight as the dot product takes it."""
+        """The bits of a weight as the dot product takes it."""
         return (max(self.table) + self.zero_point).bit_length() if self.table else self.bits
 
     @property
     def factor_bytes(self) -> int:
-        """Of one scale or minimum in a block."""
+        """The size of one scale or minimum in a block."""
         return 1 if self.header_bytes or self.scales_are_powers else 2
 
     @property
+    def factors_per_scale(self) -> int:
+        """A scale comes alone, or with a minimum."""
+        return 2 if self.has_minimum else 1
+
+    @property
     def operands(self) -> int:
-        """The words of a block of activations."""
+        """The number of 32-bit words in a block of activations."""
         return BLOCK * self.activation_bits // 32
 
     @property
@@ -58,12 +65,12 @@ class WeightFormat:
 
     @property
     def header_bytes(self) -> int:
-        """For one column, as are the other byte counts."""
-        return 0 if self.blocks_per_header == 1 else 2 + 2 * self.has_minimum
+        """The size of a header. Like the other sizes, it is for one column."""
+        return 0 if self.blocks_per_header == 1 else 2 * self.factors_per_scale
 
     @property
     def scale_bytes(self) -> int:
-        count = self.scales_per_block * (1 + self.has_minimum)
+        count = self.scales_per_block * self.factors_per_scale
         return count * self.factor_bytes if self.is_integer else 0
 
     @property
@@ -72,26 +79,26 @@ class WeightFormat:
 
     @property
     def span_bytes(self) -> int:
-        """A header with its blocks."""
+        """The size of a span, which is a header with its blocks."""
         return self.header_bytes + self.blocks_per_header * self.block_bytes
 
     def widened(self, activation_bits: int) -> WeightFormat:
-        """The same weights, met by activations of at least this many bits."""
+        """Return the same weights, met by activations of at least this many bits."""
         return replace(self, activation_bits=max(self.activation_bits, activation_bits))
 
     def column_bytes(self, blocks: int) -> int:
         return blocks // self.blocks_per_header * self.span_bytes
 
     def block_at(self, panel: Value, index: Value) -> tuple[Value, Value]:
-        """The addresses of its header and of itself."""
-        span, width = index / self.blocks_per_header, panel.e.isa.panel_width
-        header, in_span = (
-            panel + span * (self.span_bytes * width),
-            index - span * self.blocks_per_header,
-        )
+        """Return the addresses of a block's header and of the block."""
+        span = index / self.blocks_per_header
+        width = panel.e.isa.panel_width
+        header = panel + span * (self.span_bytes * width)
+        in_span = index - span * self.blocks_per_header
         return header, header + self.header_bytes * width + in_span * (self.block_bytes * width)
 
     def stored_zero_point(self, isa: Isa) -> int:
+        """Return the zero point in memory, which is 0 where the dot product takes signed bytes."""
         signed = self.value_bits == 8 and takes_signed_bytes(isa, self.activation_bits)
         return 0 if signed else self.zero_point
 
@@ -101,8 +108,10 @@ class WeightFormat:
         return isa.byte_rows if self.activation_bits == 8 else isa.short_rows
 
     def tile_limits(self, isa: Isa) -> tuple[int, int]:
-        """The most rows of a tile, in general and in a small step."""
-        return (usual := self.tile_rows(isa)), max(usual, isa.small_step_rows * self.is_integer)
+        """Return the most rows of a tile, in general and in a small step."""
+        usual = self.tile_rows(isa)
+        in_small_step = max(usual, isa.small_step_rows) if self.is_integer else usual
+        return usual, in_small_step
 
 
 def _layout_of(stored: StoredFormat) -> WeightFormat:
@@ -132,8 +141,11 @@ class BlockReader:
     def __init__(
         self, layout: WeightFormat, header: Value, block: Value, column: Value | int, lanes: int
     ) -> None:
-        self._layout, self._header, self._block = layout, header, block
-        self._column, self._lanes = column, lanes
+        self._layout = layout
+        self._header = header
+        self._block = block
+        self._column = column
+        self._lanes = lanes
         self._width = block.e.isa.panel_width
 
     def _field(self, base: Value, offset: int, entry_bytes: int) -> Value:
@@ -144,11 +156,11 @@ class BlockReader:
         return field.load(I32, self._lanes)
 
     def _shorts(self, index: int) -> Value:
-        """A word in 16-bit lanes, so that LLVM can merge our shifts with the dot product's."""
+        """Load a word in 16-bit lanes, so that LLVM can merge our shifts with the dot product's."""
         return self.word(index).view(vector(I16, 2 * self._lanes))
 
     def floats(self, index: int) -> Value:
-        """The weights of input `index`."""
+        """Load the weights of input `index`."""
         if self._layout.name == "F32":
             return self.word(index).convert("bitcast", F32)
         if self._layout.name == "F16":
@@ -156,8 +168,9 @@ class BlockReader:
         return self.word(index // 2).bfloat16(index % 2)
 
     def quad(self, index: int) -> Value:
-        """The weights of inputs `4 * index` and the next three, one in each byte."""
-        layout, bits = self._layout, self._layout.bits
+        """Load a quad: the weights of input `4 * index` and the next three, one in each byte."""
+        layout = self._layout
+        bits = self._layout.bits
         if bits == 8:
             return self._shorts(index)
         low_bits = 4 if bits >= 4 else 2
@@ -165,20 +178,18 @@ class BlockReader:
         if layout.table:
             zero_point = layout.stored_zero_point(low.e.isa)
             return look_up([value + zero_point for value in layout.table], low)
-        return (
-            low | self._plane(low_bits, index, bits - low_bits, low_bits)
-            if bits > low_bits
-            else low
-        )
+        if bits == low_bits:
+            return low
+        return low | self._plane(low_bits, index, bits - low_bits, low_bits)
 
     def operand(self, index: int) -> Value:
-        """What meets word `index` of the activations."""
+        """Load the weights that meet word `index` of the activations."""
         if self._layout.activation_bits == 8:
             return self.quad(index)
         return ShortDots.operand(self.quad(index // 2), index % 2)
 
     def _plane(self, first_word: int, quad: int, bits: int, shift: int) -> Value:
-        """A quad's `bits` from the words that start at `first_word`, moved up by `shift`."""
+        """Load a quad's `bits` from the words that start at `first_word`, moved up by `shift`."""
         word, place = divmod(quad, 8 // bits)
         mask: int = 0x0101 * (2**bits - 1) << shift
         return (self._shorts(first_word + word) << (shift - bits * place)) & mask

@@ -12,15 +12,20 @@ from numba.core.codegen import get_host_cpu_features
 
 @dataclass(frozen=True)
 class Isa:
+    """An instruction set, with the sizes of the tiles that fit its registers."""
+
     name: str
     features: frozenset[str]
+    # The floats in a vector.
     lanes: int
     dot: Literal["vnni", "pmadd", "sdot", "portable"]
-    # Measured on x86: one row too many spills registers, which can halve the speed.
+    # A matmul's tile is so many vectors wide. Its rows depend on the type of the activations.
+    # They are measured on x86: one row too many spills registers, which can halve the speed.
     panel_vectors: int
     float_rows: int
     byte_rows: int
     short_rows: int
+    # Attention's tile: its queries, and the pages or vectors of dimensions that they take at once.
     attention_rows: int
     attention_vectors: int
     # Of an integer tile in a small step. There, spilling costs less than unpacking once more.
@@ -50,7 +55,7 @@ ISAS = {isa.name: isa for isa in BEST_FIRST}
 
 
 def processor_features() -> set[str]:
-    """Those of numba's target."""
+    """Return the features of the processor that numba compiles for."""
     features = numba.config.CPU_FEATURES
     if features is None:
         # LLVM knows Apple's processors by name, and lists few of their features or none.
@@ -60,11 +65,11 @@ def processor_features() -> set[str]:
 
 
 def lacks_fma() -> bool:
-    """An old x86 rounds a product before it adds it, and so cannot give the others' bits."""
+    """Return whether this is an old x86, which rounds each product and so has its own bits."""
     return platform.machine() == "x86_64" and "fma" not in processor_features()
 
 
 def supported_isas() -> list[Isa]:
-    """Best first."""
+    """Return the instruction sets that this processor has, best first."""
     present = processor_features()
     return [isa for isa in BEST_FIRST if isa.features <= present]

@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 from backends.cpu.kernels.formats import FORMATS, WeightFormat
 from backends.cpu.kernels.isa import ISAS, Isa
 from backends.cpu.kernels.vector import F32, I64, POINTER, Emitter, Value
+from backends.weights.formats import StoredFormat
 
 F = TypeVar("F", bound=Callable[..., Any])
 # (address of the arguments, task, number of tasks, address of this thread's scratch memory)
@@ -25,6 +26,7 @@ Kernel: TypeAlias = Callable[[int, int, int, int], None]
 
 _NUMBA_TYPES = {"Pointer": types.int64, "Int": types.int64, "Float": types.float32}
 _LLVM_TYPES = {"Pointer": POINTER, "Int": I64, "Float": F32, "None": ir.VoidType()}
+_SIZES = ("head_dim", "cache_bits", "rotary_pairs", "mixed_dims", "taps", "strip_width")
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,32 @@ class Variant:
 
     isa: Isa
     layout: WeightFormat = FORMATS["F32"]
+    # The name of an elementwise function.
+    function: str = ""
     head_dim: int = 0
-    # Whatever else one kind of kernel is compiled for.
-    form: str = ""
     cache_bits: int = 16
+    # The pairs of a head's dimensions that a rope turns.
+    rotary_pairs: int = 0
+    # The most dimensions of values that attention mixes at once, or 0 for all that fit.
+    mixed_dims: int = 0
+    # Of a convolution.
+    taps: int = 0
+    # The columns of a delta rule's state that are updated together.
+    strip_width: int = 0
 
     def __str__(self) -> str:
-        layout = f"{self.layout.name}+{self.layout.activation_bits}+{self.layout.rounds_floats:d}"
-        return f"{self.isa.name}+{layout}+{self.head_dim}+{self.form}+{self.cache_bits}"
+        layout = self.layout
+        names = [self.isa.name, layout.name, self.function]
+        numbers = [layout.activation_bits, int(layout.rounds_floats)]
+        numbers += [getattr(self, name) for name in _SIZES]
+        return "+".join(names + [str(number) for number in numbers])
 
     @staticmethod
     def parse(text: str) -> Variant:
-        isa, name, bits, rounds, head_dim, form, cache_bits = text.split("+")
-        layout = replace(FORMATS[name], activation_bits=int(bits), rounds_floats=rounds == "1")
-        return Variant(ISAS[isa], layout, int(head_dim), form, int(cache_bits))
+        isa, format_name, function, *numbers = text.split("+")
+        bits, rounds, *sizes = map(int, numbers)
+        layout = replace(FORMATS[format_name], activation_bits=bits, rounds_floats=bool(rounds))
+        return Variant(ISAS[isa], layout, function, **dict(zip(_SIZES, sizes, strict=True)))
 
 
 def define(emit: Callable[..., Value | None], variant: Variant, module: Any) -> Any:
@@ -57,18 +71,21 @@ def define(emit: Callable[..., Value | None], variant: Variant, module: Any) -> 
         function = ir.Function(module, ir.FunctionType(returns, parameters), name)
         e = Emitter(ir.IRBuilder(function.append_basic_block()), variant.isa)
         result = emit(e, variant, *(Value(e, argument) for argument in function.args))
-        e.builder.ret_void() if result is None else e.return_now(result)
+        if result is None:
+            e.builder.ret_void()
+        else:
+            e.return_now(result)
     return module.globals[name]
 
 
 def _kinds(emit: Callable[..., Value | None]) -> list[str]:
+    """Return the annotations of a micro-kernel's values, and last that of its result."""
     return list(inspect.get_annotations(emit).values())[2:]
 
 
 def microkernel(emit: Callable[..., Value | None]) -> Callable[..., Any]:
     """Make `emit(emitter, variant, *values)` callable from numba as `emit(tag, *numbers)`."""
     *parameters, returns = _kinds(emit)
-    wanted = [_NUMBA_TYPES[kind] for kind in parameters]
 
     def resolve(_: Any, tag: Any, *arguments: Any) -> Any:
         if not isinstance(tag, types.StringLiteral):
@@ -77,13 +94,11 @@ def microkernel(emit: Callable[..., Value | None]) -> Callable[..., Any]:
         def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
             function = define(emit, Variant.parse(tag.literal_value), builder.module)
             function.linkage = "internal"
-            passed = [builder.extract_value(values[1], index) for index in range(len(arguments))]
-            given = zip(passed, arguments, wanted, strict=True)
-            numbers = [context.cast(builder, *each) for each in given]
-            native = [
-                builder.inttoptr(number, POINTER) if kind == "Pointer" else number
-                for number, kind in zip(numbers, parameters, strict=True)
-            ]
+            native = []
+            for index, (given_type, kind) in enumerate(zip(arguments, parameters, strict=True)):
+                passed = builder.extract_value(values[1], index)
+                number = context.cast(builder, passed, given_type, _NUMBA_TYPES[kind])
+                native.append(builder.inttoptr(number, POINTER) if kind == "Pointer" else number)
             result = builder.call(function, native)
             return context.get_dummy_value() if returns == "None" else result
 
@@ -97,18 +112,20 @@ def microkernel(emit: Callable[..., Value | None]) -> Callable[..., Any]:
 
 
 def helper(function: F) -> F:
-    """Scalar code that kernels call."""
+    """Compile scalar code that kernels call."""
     return cast(F, numba.njit(error_model="numpy")(function))
 
 
 def inlined_helper(function: F) -> F:
-    """A helper that passes a variant's tag on, which must stay a literal."""
+    """Compile a helper that passes a variant's tag on, which must stay a literal."""
     return cast(F, numba.njit(error_model="numpy", inline="always")(function))
 
 
 @functools.cache
 def _source_digest() -> str:
+    """Hash the files that a kernel's code is made from."""
     sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources.append(Path(inspect.getfile(StoredFormat)))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

@@ -1,4 +1,4 @@
-"""An integer panel by several tiles of rows.
+"""Multiplies an integer panel by several tiles of rows, as a prompt has.
 
 The panel is unpacked a chunk at a time into scratch memory, where it stays in the first-level cache
 while every tile passes over it. The sums wait beside it, so each is still one chain.
@@ -17,12 +17,13 @@ from backends.cpu.kernels.unpacked import UnpackedBlock, has_singles, unpacked_b
 from backends.cpu.kernels.vector import CACHE_LINE, F32, Emitter, Int, Pointer
 
 # The smallest first-level caches have 32 KB, and the activations pass through them too.
-_CHUNK_BYTES, _CHUNK_BLOCKS = 22 << 10, 9
+_CHUNK_BYTES = 22 << 10
+_CHUNK_BLOCKS = 9
 _CHUNKS_AHEAD = 2
 
 
 def least_rows(variant: Variant) -> int:
-    """With fewer, it is faster for each tile to unpack the weights in its registers."""
+    """Return the fewest rows for which sharing the unpacking is faster than repeating it."""
     return 36 if has_singles(variant.layout) else SMALL_STEP_ROWS + 1
 
 
@@ -34,7 +35,8 @@ def scratch_bytes(variant: Variant) -> int:
 def unpack_chunk(
     e: Emitter, variant: Variant, panel: Pointer, first: Int, blocks: Int, unpacked: Pointer
 ) -> None:
-    layout, width = variant.layout, e.isa.panel_width
+    layout = variant.layout
+    width = e.isa.panel_width
     with e.loop(0, blocks) as index:
         header, block = layout.block_at(panel, first + index)
         target = unpacked + index * unpacked_bytes(layout, e.isa)
@@ -58,10 +60,14 @@ def add_chunk(
     next_weights: Pointer,
     fetched_bytes: Int,
 ) -> None:
-    """Each block fetches so many bytes of the next weights, so that memory never idles."""
+    """Add one tile's products with an unpacked chunk to `start`, and store them in `sums`.
+
+    Each block prefetches `fetched_bytes` of the next weights, so that memory never idles.
+    """
     layout = variant.layout
     for count in e.cases(rows, layout.tile_rows(e.isa)):
-        tile, size = Tile(e, layout, count, start, start_stride), count * activation_bytes(layout)
+        tile = Tile(e, layout, count, start, start_stride)
+        size = count * activation_bytes(layout)
         with e.loop(0, blocks) as index:
             with e.loop(0, fetched_bytes, CACHE_LINE) as line:
                 e.prefetch(next_weights + index * fetched_bytes + line)
@@ -84,6 +90,7 @@ def write_sums(
     residual: Pointer,
     residual_stride: Int,
 ) -> None:
+    """Add the residual to the sums that `sum_panel` has left, and write the output."""
     width = e.isa.panel_width
     with e.loop(0, rows) as row:
         totals = (scratch + _CHUNK_BYTES + row * (4 * width)).load(F32, width)
@@ -101,7 +108,8 @@ class Sizes(NamedTuple):
 
 
 def sizes_of(variant: Variant) -> Sizes:
-    layout, isa = variant.layout, variant.isa
+    layout = variant.layout
+    isa = variant.isa
     return Sizes(
         chunk_blocks=min(_CHUNK_BLOCKS, _CHUNK_BYTES // unpacked_bytes(layout, isa)),
         tile_limits=layout.tile_limits(isa),
@@ -122,7 +130,7 @@ def sum_panel(
     bias: int,
     scratch: int,
 ) -> None:
-    """Leaves the sums in scratch memory, for `write_sums`."""
+    """Multiply a group of rows by a panel, and leave the sums in scratch memory."""
     tile_rows = even_tile_rows(rows, sizes.tile_limits)
     tiles = (rows + tile_rows - 1) // tile_rows
     fetched = (sizes.stored_block_bytes + tiles - 1) // tiles

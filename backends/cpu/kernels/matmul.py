@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from backends.cpu.kernels.activation_blocks import activation_bytes
-from backends.cpu.kernels.jit import Kernel, Variant, microkernel
+from backends.cpu.kernels.jit import Kernel, Variant, inlined_helper, microkernel
 from backends.cpu.kernels.many_tiles import least_rows, sizes_of, sum_panel, write_sums
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count
@@ -31,6 +31,7 @@ def multiply_tile(
     prefetch_from: Pointer,
     line_step: Int,
 ) -> None:
+    """Multiply a few rows by one panel, and prefetch from an address that moves by `line_step`."""
     for count in e.cases(rows, max(variant.layout.tile_limits(e.isa))):
         tile = Tile(e, variant.layout, count, bias)
         add_panels([(tile, weights, Variable(prefetch_from))], activations, blocks, line_step)
@@ -50,8 +51,9 @@ def multiply_row(
     residual: Pointer,
     column_gap: Int,
 ) -> None:
-    """One row by two panels that lie far apart: a core reads two streams faster than one."""
-    zero, tiles = e.constant(I64, 0), []
+    """Multiply one row by two panels that lie far apart: a core reads two streams faster."""
+    zero = e.constant(I64, 0)
+    tiles = []
     for index in range(2):
         panel = weights + weight_gap * index
         tile = Tile(e, variant.layout, 1, bias + column_gap * index)
@@ -77,68 +79,78 @@ class MatmulArguments(NamedTuple):
     expert_bias_bytes: int = 0
 
 
+@inlined_helper
+def _multiply_one_row(
+    tag: str, args: MatmulArguments, first_panel: int, pairs: int, column_bytes: int
+) -> None:
+    """Multiply a step's only row by `2 * pairs` panels."""
+    _, _, matrix = group_at(args.rowset, 0)
+    for panel in range(first_panel, first_panel + pairs):
+        column = panel * column_bytes
+        multiply_row(
+            tag,
+            args.weights + (matrix * args.expert_panels + panel) * args.panel_bytes,
+            pairs * args.panel_bytes,
+            args.activations,
+            args.blocks,
+            args.bias + matrix * args.expert_bias_bytes + column,
+            args.output + column,
+            args.residual + column,
+            pairs * column_bytes,
+        )
+
+
 def matmul(variant: Variant) -> Kernel:
-    tag, limits = str(variant), variant.layout.tile_limits(variant.isa)
-    block_bytes, column_bytes = activation_bytes(variant.layout), 4 * variant.isa.panel_width
+    """Build the kernel whose unit of work is one group of rows by one panel."""
+    tag = str(variant)
+    limits = variant.layout.tile_limits(variant.isa)
+    block_bytes = activation_bytes(variant.layout)
+    column_bytes = 4 * variant.isa.panel_width
     # Against wider activations, unpacking is too small a part of the work to be worth sharing.
     shares_unpacking = variant.layout.activation_bits == 8
-    sizes, many_rows = sizes_of(variant), least_rows(variant)
+    sizes = sizes_of(variant)
+    many_rows = least_rows(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(MatmulArguments, arguments)
-        start, stop = share(group_count(a.rowset) * a.panels, task, tasks)
-        if row_count(a.rowset) == 1:
-            pairs, matrix = (stop - start) // 2, group_at(a.rowset, 0)[2]
-            for panel in range(start, start + pairs):
-                column = panel * column_bytes
-                multiply_row(
-                    tag,
-                    a.weights + (matrix * a.expert_panels + panel) * a.panel_bytes,
-                    pairs * a.panel_bytes,
-                    a.activations,
-                    a.blocks,
-                    a.bias + matrix * a.expert_bias_bytes + column,
-                    a.output + column,
-                    a.residual + column,
-                    pairs * column_bytes,
-                )
+        args = read(MatmulArguments, arguments)
+        start, stop = share(group_count(args.rowset) * args.panels, task, tasks)
+        if row_count(args.rowset) == 1:
+            pairs = (stop - start) // 2
+            _multiply_one_row(tag, args, start, pairs, column_bytes)
             start += 2 * pairs
         for unit in range(start, stop):
-            first, end, matrix = group_at(a.rowset, unit // a.panels)
-            panel = unit % a.panels
-            weights = a.weights + (matrix * a.expert_panels + panel) * a.panel_bytes
+            first, end, matrix = group_at(args.rowset, unit // args.panels)
+            rows = end - first
+            panel = unit % args.panels
             column = panel * column_bytes
-            tile_rows = even_tile_rows(end - first, limits)
-            tiles = (end - first + tile_rows - 1) // tile_rows
-            bias = a.bias + matrix * a.expert_bias_bytes + column
-            if shares_unpacking and end - first >= many_rows:
-                inputs = a.activations + first * a.blocks * block_bytes
-                sum_panel(tag, sizes, weights, inputs, end - first, a.blocks, bias, scratch)
-                write_sums(
-                    tag,
-                    end - first,
-                    scratch,
-                    a.output + first * a.stride + column,
-                    a.stride,
-                    a.residual + first * a.residual_stride + column,
-                    a.residual_stride,
-                )
+            weights = args.weights + (matrix * args.expert_panels + panel) * args.panel_bytes
+            bias = args.bias + matrix * args.expert_bias_bytes + column
+            inputs = args.activations + first * args.blocks * block_bytes
+            output = args.output + first * args.stride + column
+            residual = args.residual + first * args.residual_stride + column
+            if shares_unpacking and rows >= many_rows:
+                sum_panel(tag, sizes, weights, inputs, rows, args.blocks, bias, scratch)
+                write_sums(tag, rows, scratch, output, args.stride, residual, args.residual_stride)
                 continue
+            tile_rows = even_tile_rows(rows, limits)
+            tiles = (rows + tile_rows - 1) // tile_rows
             for tile in range(tiles):
-                row = first + tile * tile_rows
-                # Several tiles each fetch a share of the next panel, so memory never idles.
-                ahead = PREFETCH_DISTANCE if tiles == 1 else a.panel_bytes * (tiles + tile) // tiles
+                row = tile * tile_rows
+                ahead = PREFETCH_DISTANCE
+                if tiles > 1:
+                    # Each tile fetches a share of the next panel, so memory never idles.
+                    ahead = args.panel_bytes * (tiles + tile) // tiles
                 multiply_tile(
                     tag,
-                    min(tile_rows, end - row),
+                    min(tile_rows, rows - row),
                     weights,
-                    a.activations + row * a.blocks * block_bytes,
-                    a.blocks,
+                    inputs + row * args.blocks * block_bytes,
+                    args.blocks,
                     bias,
-                    a.output + row * a.stride + column,
-                    a.stride,
-                    a.residual + row * a.residual_stride + column,
-                    a.residual_stride,
+                    output + row * args.stride,
+                    args.stride,
+                    residual + row * args.residual_stride,
+                    args.residual_stride,
                     weights + ahead,
                     CACHE_LINE // tiles,
                 )

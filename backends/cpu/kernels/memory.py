@@ -16,6 +16,8 @@ R = TypeVar("R", bound=NamedTuple)
 
 
 def _pointer_to(element: Any) -> Callable[[int], Any]:
+    """Return an intrinsic that turns an address into a pointer, which kernels can index."""
+
     def pointer(_: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
@@ -36,6 +38,7 @@ def _field_codes(record_type: type) -> str:
 
 
 def to_bytes(record: NamedTuple) -> bytes:
+    """Pack a record of ints and floats into 64-bit fields."""
     return struct.pack(_field_codes(type(record)), *record)
 
 
@@ -57,7 +60,7 @@ read: Callable[[type[R], int], R] = intrinsic(_read)
 
 @helper
 def share(count: int, task: int, tasks: int) -> tuple[int, int]:
-    """The part of `range(count)` that falls to one task."""
+    """Return the start and the stop of one task's part of `range(count)`."""
     return count * task // tasks, count * (task + 1) // tasks
 
 

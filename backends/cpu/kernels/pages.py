@@ -1,4 +1,4 @@
-"""The forms of the KV cache.
+"""The two formats of a page, which is one KV head's part of a block of the cache.
 
 Either only ever holds finite numbers, which lets attention run over whole pages with a weight of
 zero on stale positions.

@@ -18,7 +18,7 @@ ORDER = (1, 0)
 
 
 def to_bfloat16(values: Value) -> Value:
-    """Rounded to the nearest, ties to even, and still in the high halves of 32-bit words."""
+    """Round to the nearest bfloat16, ties to even, and keep it in the high half of each word."""
     bits = values.convert("bitcast", I32)
     nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
     kept = nearest.where(values.apply("fabs").compare(">=", SMALLEST), 0)
@@ -26,7 +26,7 @@ def to_bfloat16(values: Value) -> Value:
 
 
 def add_pair_products(sums: Value, left: Value, right: Value) -> Value:
-    """As assembly, because llvmlite has no bfloat type for the intrinsic's arguments."""
+    """Emit vdpbf16ps as assembly: llvmlite has no bfloat type for the intrinsic."""
     binding.initialize_native_asmparser()
     signature = ir.FunctionType(sums.type, [sums.type, left.type, right.type])
     operands = [sums.raw, left.raw, right.raw]
@@ -36,6 +36,7 @@ def add_pair_products(sums: Value, left: Value, right: Value) -> Value:
 
 @microkernel
 def add_both_ways(e: Emitter, variant: Variant, trial: Pointer) -> None:
+    """Compute one trial by the instruction, and by plain multiply-adds."""
     lanes = e.isa.lanes
     left, right = ((trial + 4 * lanes * index).load(I32, lanes) for index in (0, 1))
     plain = (trial + 8 * lanes).load(F32, lanes)
@@ -46,19 +47,22 @@ def add_both_ways(e: Emitter, variant: Variant, trial: Pointer) -> None:
 
 
 class TrialArguments(NamedTuple):
-    """A trial is a vector each of left pairs, right pairs and sums. The two results replace the
-    pairs."""
+    """Trials of whether the instruction rounds as multiply-adds do.
+
+    A trial is a vector each of left pairs, right pairs and sums. The two results replace the pairs.
+    """
 
     trials: int
     trial_count: int
 
 
 def try_instruction(variant: Variant) -> Kernel:
-    tag, trial_bytes = str(variant), 12 * variant.isa.lanes
+    tag = str(variant)
+    trial_bytes = 12 * variant.isa.lanes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(TrialArguments, arguments)
-        for trial in range(a.trial_count):
-            add_both_ways(tag, a.trials + trial * trial_bytes)
+        args = read(TrialArguments, arguments)
+        for trial in range(args.trial_count):
+            add_both_ways(tag, args.trials + trial * trial_bytes)
 
     return kernel

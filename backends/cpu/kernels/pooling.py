@@ -21,15 +21,17 @@ class AverageArguments(NamedTuple):
 
 def average(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(AverageArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(AverageArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            first, end = int64s(a.ranges)[2 * row], int64s(a.ranges)[2 * row + 1]
-            output, width = float32s(a.output + row * a.stride), a.stride // 4
+            first = int64s(args.ranges)[2 * row]
+            end = int64s(args.ranges)[2 * row + 1]
+            output = float32s(args.output + row * args.stride)
+            width = args.stride // 4
             for index in range(width):
                 output[index] = 0
             for taken in range(first, end):
-                source = float32s(a.source + taken * a.stride)
+                source = float32s(args.source + taken * args.stride)
                 for index in range(width):
                     output[index] += source[index]
             for index in range(width):

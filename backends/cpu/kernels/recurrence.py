@@ -20,6 +20,8 @@ _WIDEST_STRIP = 32
 
 
 class Run(NamedTuple):
+    """Rows that take a sequence's state from the slot `source` to the slot `target`."""
+
     first_row: int
     end_row: int
     source: int
@@ -43,8 +45,8 @@ def convolve_row(
     size: Int,
     then_silu: Int,
 ) -> None:
-    """The state is the last inputs, oldest first. The variant's form is the number of taps."""
-    earlier = range(int(variant.form) - 1)
+    """Convolve some channels of one token. The state is the last inputs, oldest first."""
+    earlier = range(variant.taps - 1)
     with e.loop(0, size, 4 * ROW_LANES) as at:
         inputs = [(before + stride * tap + at).load(F32, ROW_LANES) for tap in earlier]
         inputs.append((source + at).load(F32, ROW_LANES))
@@ -70,29 +72,32 @@ class ConvolveArguments(NamedTuple):
 
 
 def convolve(variant: Variant) -> Kernel:
-    tag, part_bytes = str(variant), 4 * CHANNELS_AT_ONCE
+    tag = str(variant)
+    part_bytes = 4 * CHANNELS_AT_ONCE
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(ConvolveArguments, arguments)
-        chains, parts = int64s(a.chains), (a.stride + part_bytes - 1) // part_bytes
+        args = read(ConvolveArguments, arguments)
+        chains = int64s(args.chains)
+        parts = (args.stride + part_bytes - 1) // part_bytes
         start, stop = share(chains[0] * parts, task, tasks)
         for unit in range(start, stop):
-            chain, at = unit // parts, unit % parts * part_bytes
+            chain = unit // parts
+            at = unit % parts * part_bytes
             for number in range(chains[chain + 1], chains[chain + 2]):
-                run = read(Run, a.runs + number * RUN_BYTES)
+                run = read(Run, args.runs + number * RUN_BYTES)
                 slot = run.source
                 for row in range(run.first_row, run.end_row):
                     convolve_row(
                         tag,
-                        a.source + row * a.stride + at,
-                        a.taps + at,
-                        a.bias + at,
-                        a.states + slot * a.state_stride + at,
-                        a.states + run.target * a.state_stride + at,
-                        a.output + row * a.stride + at,
-                        a.stride,
-                        min(part_bytes, a.stride - at),
-                        a.then_silu,
+                        args.source + row * args.stride + at,
+                        args.taps + at,
+                        args.bias + at,
+                        args.states + slot * args.state_stride + at,
+                        args.states + run.target * args.state_stride + at,
+                        args.output + row * args.stride + at,
+                        args.stride,
+                        min(part_bytes, args.stride - at),
+                        args.then_silu,
                     )
                     slot = run.target
 
@@ -100,8 +105,10 @@ def convolve(variant: Variant) -> Kernel:
 
 
 def strip_width(value_dim: int) -> int:
-    """A head's matrix is stored in strips of columns, each small enough for the first-level cache.
-    Columns do not mix, so the width changes no result."""
+    """Return the width of the strips of columns in which a head's matrix is stored.
+
+    A strip fits the first-level cache. Columns do not mix, so the width changes no result.
+    """
     return max(width for width in range(1, _WIDEST_STRIP + 1) if value_dim % width == 0)
 
 
@@ -117,6 +124,7 @@ def prepare_token(
     bias: Pointer,
     token: Pointer,
 ) -> None:
+    """Write the three numbers of a token that all of a head's strips need."""
     token.store(((decay.load(F32) + bias.load(F32)).softplus() * rate.load(F32)).exp())
     (token + 4).store(strength.load(F32).sigmoid())
     (token + 8).store((query.load(F32, variant.head_dim) * key.load(F32, variant.head_dim)).total())
@@ -135,20 +143,27 @@ def update_strip(
     following: Pointer,
     output: Pointer,
 ) -> None:
-    """The old matrix gives both what the key recalls and most of the result, in one pass."""
-    width, size = int(variant.form), variant.head_dim
+    """Apply one token to one strip of a head's matrix, and write that part of the result.
+
+    One pass over the old matrix gives both the value that the key recalls and most of the result.
+    """
+    width = variant.strip_width
+    size = variant.head_dim
     together = 4 if size % 4 == 0 else 1
     decay, strength, overlap = ((token + at).load(F32) for at in (0, 4, 8))
-    recalled, answered = Variable(e.floats(0.0, width)), Variable(e.floats(0.0, width))
+    recalled = Variable(e.floats(0.0, width))
+    answered = Variable(e.floats(0.0, width))
     with e.loop(0, size, together) as first:
-        for index in (first + each for each in range(together)):
+        for unrolled in range(together):
+            index = first + unrolled
             row = (before + index * (4 * width)).load(F32, width)
             recalled.add_product(row, (key + index * 4).load(F32))
             answered.add_product(row, (query + index * 4).load(F32))
     change = (value.load(F32, width) - recalled.get() * decay) * strength
     output.store(answered.get().fma(decay, change * overlap))
     with e.loop(0, size, together) as first:
-        for index in (first + each for each in range(together)):
+        for unrolled in range(together):
+            index = first + unrolled
             at = index * (4 * width)
             for line in range(0, 4 * width, CACHE_LINE):
                 e.prefetch(following + at + line, near=False)
@@ -179,50 +194,53 @@ class DeltaArguments(NamedTuple):
 
 
 def delta_rule(variant: Variant) -> Kernel:
-    """The variant has the size of a key, and as its form the width of a strip."""
-    tag, key_bytes, column_bytes = str(variant), 4 * variant.head_dim, 4 * int(variant.form)
+    """Build the kernel of the gated delta rule. The variant's `head_dim` is a key's."""
+    tag = str(variant)
+    key_bytes = 4 * variant.head_dim
+    column_bytes = 4 * variant.strip_width
     strip_bytes = variant.head_dim * column_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(DeltaArguments, arguments)
-        chains = int64s(a.chains)
-        start, stop = share(chains[0] * a.heads * a.strips, task, tasks)
-        for unit in range(start // a.strips, (stop + a.strips - 1) // a.strips):
-            chain, head = divmod(unit, a.heads)
-            first_strip = head * a.strips + max(start - unit * a.strips, 0)
-            end_strip = head * a.strips + min(stop - unit * a.strips, a.strips)
-            key_head = head % a.key_heads if a.tiled else head * a.key_heads // a.heads
-            queries, keys = a.queries + key_head * key_bytes, a.keys + key_head * key_bytes
+        args = read(DeltaArguments, arguments)
+        chains = int64s(args.chains)
+        start, stop = share(chains[0] * args.heads * args.strips, task, tasks)
+        for unit in range(start // args.strips, (stop + args.strips - 1) // args.strips):
+            chain, head = divmod(unit, args.heads)
+            first_strip = head * args.strips + max(start - unit * args.strips, 0)
+            end_strip = head * args.strips + min(stop - unit * args.strips, args.strips)
+            key_head = head % args.key_heads if args.tiled else head * args.key_heads // args.heads
+            queries = args.queries + key_head * key_bytes
+            keys = args.keys + key_head * key_bytes
             for number in range(chains[chain + 1], chains[chain + 2]):
-                run = read(Run, a.runs + number * RUN_BYTES)
+                run = read(Run, args.runs + number * RUN_BYTES)
                 for row in range(run.first_row, run.end_row):
-                    gate_at = row * a.gate_stride + 4 * head
+                    gate_at = row * args.gate_stride + 4 * head
                     prepare_token(
                         tag,
-                        queries + row * a.key_stride,
-                        keys + row * a.key_stride,
-                        a.decays + gate_at,
-                        a.strengths + gate_at,
-                        a.rates + 4 * head,
-                        a.biases + 4 * head,
+                        queries + row * args.key_stride,
+                        keys + row * args.key_stride,
+                        args.decays + gate_at,
+                        args.strengths + gate_at,
+                        args.rates + 4 * head,
+                        args.biases + 4 * head,
                         scratch + row * TOKEN_BYTES,
                     )
                 for strip in range(first_strip, end_strip):
-                    in_slot = a.states + strip * strip_bytes
-                    before = in_slot + run.source * a.state_stride
-                    after = in_slot + run.target * a.state_stride
+                    in_slot = args.states + strip * strip_bytes
+                    before = in_slot + run.source * args.state_stride
+                    after = in_slot + run.target * args.state_stride
                     for row in range(run.first_row, run.end_row):
-                        at = row * a.stride + strip * column_bytes
+                        at = row * args.stride + strip * column_bytes
                         update_strip(
                             tag,
-                            queries + row * a.key_stride,
-                            keys + row * a.key_stride,
-                            a.values + at,
+                            queries + row * args.key_stride,
+                            keys + row * args.key_stride,
+                            args.values + at,
                             scratch + row * TOKEN_BYTES,
                             before,
                             after,
                             before + strip_bytes if row == run.first_row else before,
-                            a.output + at,
+                            args.output + at,
                         )
                         before = after
 

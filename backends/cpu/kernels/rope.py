@@ -9,34 +9,39 @@ from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import float32s, int32s, int64s, read, share
 from backends.cpu.kernels.pages import pages_of
 from backends.cpu.kernels.rowset import row_count
-from backends.cpu.kernels.rowwise import normalise_head
+from backends.cpu.kernels.rowwise import rms_norm_head
 from backends.cpu.kernels.vector import F32, Emitter, Float, Int, Pointer
 from scheduler.config import BLOCK_SIZE
 
 
 @microkernel
 def rotate_head(e: Emitter, variant: Variant, head: Pointer, angles: Pointer, gap: Int) -> None:
-    """The variant's form is the number of pairs that turn."""
-    pairs = int(variant.form)
+    """Turn the head's pairs in place. `angles` has the cosines, then the sines."""
+    pairs = variant.rotary_pairs
     others = head + (gap + pairs) * 4
-    first, second = head.load(F32, pairs), others.load(F32, pairs)
-    cos, sin = angles.load(F32, pairs), (angles + 4 * pairs).load(F32, pairs)
+    first = head.load(F32, pairs)
+    second = others.load(F32, pairs)
+    cos = angles.load(F32, pairs)
+    sin = (angles + 4 * pairs).load(F32, pairs)
     head.store(first * cos - second * sin)
     others.store(second * cos + first * sin)
 
 
 @microkernel
 def finish_query(e: Emitter, variant: Variant, head: Pointer, scale: Float) -> None:
+    """Scale a query, and leave it in the form that the cache's pages are scored with."""
     size = variant.head_dim
     pages_of(size, variant.cache_bits).write_query(head.load(F32, size) * scale, head)
 
 
 @microkernel
 def write_page(
-    e: Emitter, variant: Variant, key: Pointer, value: Pointer, page: Pointer, slot: Int
+    e: Emitter, variant: Variant, key: Pointer, value: Pointer, page: Pointer, in_page: Int
 ) -> None:
     size = variant.head_dim
-    pages_of(size, variant.cache_bits).write(key.load(F32, size), value.load(F32, size), page, slot)
+    pages_of(size, variant.cache_bits).write(
+        key.load(F32, size), value.load(F32, size), page, in_page
+    )
 
 
 class RopeArguments(NamedTuple):
@@ -62,32 +67,38 @@ class RopeArguments(NamedTuple):
 
 
 def rope(variant: Variant) -> Kernel:
-    tag, head_bytes, angle_bytes = str(variant), 4 * variant.head_dim, 8 * int(variant.form)
-    page_size = pages_of(variant.head_dim, variant.cache_bits).page_bytes
+    tag = str(variant)
+    head_bytes = 4 * variant.head_dim
+    angle_bytes = 8 * variant.rotary_pairs
+    page_bytes = pages_of(variant.head_dim, variant.cache_bits).page_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(RopeArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(RopeArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for index in range(start, stop):
-            row = read(Row, a.rows + index * ROW_BYTES)
-            angles = (row.angles or a.angles) + row.rope_position * angle_bytes
-            scale = a.scale * float32s(a.growth)[row.position] if a.growth else a.scale
-            for head in range(a.heads):
-                query = a.queries + index * a.query_stride + head * head_bytes
-                if a.query_norm:
-                    normalise_head(tag, query, a.query_norm, query, a.epsilon)
-                if a.angles:
-                    rotate_head(tag, query, angles, a.gap)
+            row = read(Row, args.rows + index * ROW_BYTES)
+            angles = (row.angles or args.angles) + row.rope_position * angle_bytes
+            scale = args.scale * float32s(args.growth)[row.position] if args.growth else args.scale
+            for head in range(args.heads):
+                query = args.queries + index * args.query_stride + head * head_bytes
+                if args.query_norm:
+                    rms_norm_head(tag, query, args.query_norm, query, args.epsilon)
+                if args.angles:
+                    rotate_head(tag, query, angles, args.gap)
                 finish_query(tag, query, scale)
-            table = int32s(int64s(row.block_tables)[a.table_index])
-            block = a.cache + table[row.position // BLOCK_SIZE] * a.block_stride
-            for head in range(a.kv_heads):
-                at = index * a.key_stride + head * head_bytes
-                if a.key_norm:
-                    normalise_head(tag, a.keys + at, a.key_norm, a.keys + at, a.epsilon)
-                if a.angles:
-                    rotate_head(tag, a.keys + at, angles, a.gap)
-                page = block + head * page_size
-                write_page(tag, a.keys + at, a.values + at, page, row.position % BLOCK_SIZE)
+            table = int32s(int64s(row.block_tables)[args.table_index])
+            block = args.cache + table[row.position // BLOCK_SIZE] * args.block_stride
+            for head in range(args.kv_heads):
+                offset = index * args.key_stride + head * head_bytes
+                if args.key_norm:
+                    rms_norm_head(
+                        tag, args.keys + offset, args.key_norm, args.keys + offset, args.epsilon
+                    )
+                if args.angles:
+                    rotate_head(tag, args.keys + offset, angles, args.gap)
+                page = block + head * page_bytes
+                write_page(
+                    tag, args.keys + offset, args.values + offset, page, row.position % BLOCK_SIZE
+                )
 
     return kernel

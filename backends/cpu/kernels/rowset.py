@@ -14,6 +14,7 @@ SMALL_STEP_ROWS = 16
 
 
 def table_length(rows: int, matrices: int = 1) -> int:
+    """Return the most entries that a row set's table can need."""
     return 3 + 2 * (rows // GROUP_ROWS + matrices)
 
 
@@ -23,21 +24,31 @@ def row_count(rowset: int) -> int:
 
 
 @helper
+def source_row(source_rows: int, row: int) -> int:
+    """Look a row up in a table of source rows. The address 0 stands for rows in order."""
+    return int(int64s(source_rows)[row]) if source_rows else row
+
+
+@helper
 def group_count(rowset: int) -> int:
     return int(int64s(rowset)[1])
 
 
 @helper
 def group_at(rowset: int, group: int) -> tuple[int, int, int]:
-    """The first row, the end row and the matrix of a group."""
+    """Return the first row, the end row and the matrix of a group."""
     table = int64s(rowset)
     return table[2 + 2 * group], table[4 + 2 * group], table[3 + 2 * group]
 
 
 @helper
 def even_tile_rows(rows: int, limits: tuple[int, int]) -> int:
-    """16 rows run faster as 8 and 8 than as 12 and 4. See `WeightFormat.tile_limits`."""
-    most = limits[1] if rows <= SMALL_STEP_ROWS else limits[0]
+    """Return the height that cuts a group into even tiles: 8 and 8 rows beat 12 and 4.
+
+    `limits` are those of `WeightFormat.tile_limits`.
+    """
+    usual, in_small_step = limits
+    most = in_small_step if rows <= SMALL_STEP_ROWS else usual
     tiles = (rows + most - 1) // most
     return (rows + tiles - 1) // tiles
 
@@ -47,7 +58,9 @@ def append_groups(rowset: int, group: int, first: int, end: int, matrix: int) ->
     """Write rows `first` to `end` as groups from number `group` on; return the next number."""
     table = int64s(rowset)
     for row in range(first, end, GROUP_ROWS):
-        table[2 + 2 * group], table[3 + 2 * group] = row, matrix
+        table[2 + 2 * group] = row
+        table[3 + 2 * group] = matrix
         group += 1
-    table[1], table[2 + 2 * group] = group, end
+    table[1] = group
+    table[2 + 2 * group] = end
     return group

@@ -8,7 +8,7 @@ from backends.cpu.kernels.batch import ROW_BYTES, Row
 from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import float32s, int64s, read, share
-from backends.cpu.kernels.rowset import row_count
+from backends.cpu.kernels.rowset import row_count, source_row
 from backends.cpu.kernels.vector import (
     F32,
     I8,
@@ -32,7 +32,8 @@ def _widen_block(reader: BlockReader, layout: WeightFormat, output: Pointer) -> 
     for quad in range(BLOCK // 4):
         stored = reader.quad(quad).view(vector(I8, 4))
         integers = stored.convert("zext" if zero_point else "sext", I32) - zero_point
-        scale = reader.scale(part := quad * 4 * layout.scales_per_block // BLOCK).lane(0)
+        part = quad * 4 * layout.scales_per_block // BLOCK
+        scale = reader.scale(part).lane(0)
         values = integers.convert("sitofp", F32) * scale
         if layout.has_minimum:
             values = values - reader.minimum(part).lane(0)
@@ -43,6 +44,7 @@ def _widen_block(reader: BlockReader, layout: WeightFormat, output: Pointer) -> 
 def widen_column(
     e: Emitter, variant: Variant, panel: Pointer, column: Int, blocks: Int, output: Pointer
 ) -> None:
+    """Decode one column of a panel, which is one row of the stored matrix, to float32."""
     layout = variant.layout
     with e.loop(0, blocks) as index:
         reader = BlockReader(layout, *layout.block_at(panel, index), column, 1)
@@ -60,16 +62,17 @@ class EmbedArguments(NamedTuple):
 
 
 def embed(variant: Variant) -> Kernel:
-    """Reads the matmul's panels, so that tied embeddings are held once."""
-    tag, width = str(variant), variant.isa.panel_width
+    """Build the kernel that looks rows up in a matmul's panels, so a tied LM head is held once."""
+    tag = str(variant)
+    width = variant.isa.panel_width
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(EmbedArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(EmbedArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            token = int64s(a.indices + row * ROW_BYTES)[0]
-            panel = a.weights + token // width * a.panel_bytes
-            widen_column(tag, panel, token % width, a.blocks, a.output + row * a.stride)
+            token = int64s(args.indices + row * ROW_BYTES)[0]
+            panel = args.weights + token // width * args.panel_bytes
+            widen_column(tag, panel, token % width, args.blocks, args.output + row * args.stride)
 
     return kernel
 
@@ -85,13 +88,15 @@ class FeatureArguments(NamedTuple):
 
 def apply_features(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(FeatureArguments, arguments)
-        for row in range(row_count(a.rowset)):
-            features = read(Row, a.rows + row * ROW_BYTES).features
-            source = float32s(features + 4 * a.level * a.width)
-            target = float32s(a.target + row * a.stride)
-            for index in range(a.width if features else 0):
-                target[index] = target[index] + source[index] if a.level else source[index]
+        args = read(FeatureArguments, arguments)
+        for row in range(row_count(args.rowset)):
+            features = read(Row, args.rows + row * ROW_BYTES).features
+            if not features:
+                continue
+            source = float32s(features + 4 * args.level * args.width)
+            target = float32s(args.target + row * args.stride)
+            for index in range(args.width):
+                target[index] = target[index] + source[index] if args.level else source[index]
 
     return kernel
 
@@ -101,7 +106,7 @@ def inverse_rms(sum_of_squares: Float, count: Float | int, epsilon: Float) -> Fl
 
 
 @microkernel
-def normalise_row(
+def rms_norm_row(
     e: Emitter,
     variant: Variant,
     source: Pointer,
@@ -111,14 +116,15 @@ def normalise_row(
     stride: Int,
     epsilon: Float,
 ) -> None:
+    """Apply the RMS norm to a row."""
     squares = Variable(e.floats(0.0))
-    with e.loop(0, width * 4, 4 * ROW_LANES) as at:
-        values = (source + at).load(F32, ROW_LANES)
+    with e.loop(0, width * 4, 4 * ROW_LANES) as offset:
+        values = (source + offset).load(F32, ROW_LANES)
         squares.add_product(values, values)
     factor = inverse_rms(squares.get().total(), width.convert("sitofp", F32), epsilon)
-    with e.loop(0, stride, 4 * ROW_LANES) as at:
-        scaled = (source + at).load(F32, ROW_LANES) * factor
-        (output + at).store(scaled * (weight + at).load(F32, ROW_LANES))
+    with e.loop(0, stride, 4 * ROW_LANES) as offset:
+        scaled = (source + offset).load(F32, ROW_LANES) * factor
+        (output + offset).store(scaled * (weight + offset).load(F32, ROW_LANES))
 
 
 class NormArguments(NamedTuple):
@@ -136,18 +142,18 @@ def norm(variant: Variant) -> Kernel:
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(NormArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(NormArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            source = a.source + a.stride * (int64s(a.source_rows)[row] if a.source_rows else row)
-            output = a.output + row * a.stride
-            normalise_row(tag, source, a.weight, output, a.width, a.stride, a.epsilon)
+            source = args.source + args.stride * source_row(args.source_rows, row)
+            output = args.output + row * args.stride
+            rms_norm_row(tag, source, args.weight, output, args.width, args.stride, args.epsilon)
 
     return kernel
 
 
 @microkernel
-def standardise_row(
+def layer_norm_row(
     e: Emitter,
     variant: Variant,
     source: Pointer,
@@ -157,58 +163,62 @@ def standardise_row(
     stride: Int,
     epsilon: Float,
 ) -> None:
-    """The bias lies one row after the weight."""
-    total, squares = Variable(e.floats(0.0)), Variable(e.floats(0.0))
-    with e.loop(0, width * 4, 4 * ROW_LANES) as at:
-        total.set(total.get() + (source + at).load(F32, ROW_LANES))
+    """Apply the layer norm to a row. The bias lies one row after the weight."""
+    total = Variable(e.floats(0.0))
+    squares = Variable(e.floats(0.0))
+    with e.loop(0, width * 4, 4 * ROW_LANES) as offset:
+        total.set(total.get() + (source + offset).load(F32, ROW_LANES))
     count = width.convert("sitofp", F32)
     mean = total.get().total() / count
-    with e.loop(0, width * 4, 4 * ROW_LANES) as at:
-        is_inside = e.lane_numbers().compare("<", (width - at / 4).convert("trunc", I32))
-        centred = ((source + at).load(F32, ROW_LANES) - mean).where(is_inside, 0.0)
+    with e.loop(0, width * 4, 4 * ROW_LANES) as offset:
+        is_inside = e.lane_numbers().compare("<", (width - offset / 4).convert("trunc", I32))
+        centred = ((source + offset).load(F32, ROW_LANES) - mean).where(is_inside, 0.0)
         squares.add_product(centred, centred)
     factor = inverse_rms(squares.get().total(), count, epsilon)
-    with e.loop(0, stride, 4 * ROW_LANES) as at:
-        values, scale, bias = (
-            (x + at).load(F32, ROW_LANES) for x in (source, weight, weight + stride)
-        )
-        (output + at).store(((values - mean) * factor).fma(scale, bias))
+    with e.loop(0, stride, 4 * ROW_LANES) as offset:
+        biases = weight + stride
+        values = (source + offset).load(F32, ROW_LANES)
+        scale = (weight + offset).load(F32, ROW_LANES)
+        bias = (biases + offset).load(F32, ROW_LANES)
+        (output + offset).store(((values - mean) * factor).fma(scale, bias))
 
 
 def layer_norm(variant: Variant) -> Kernel:
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(NormArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(NormArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            source = a.source + a.stride * (int64s(a.source_rows)[row] if a.source_rows else row)
-            output = a.output + row * a.stride
-            standardise_row(tag, source, a.weight, output, a.width, a.stride, a.epsilon)
+            source = args.source + args.stride * source_row(args.source_rows, row)
+            output = args.output + row * args.stride
+            layer_norm_row(tag, source, args.weight, output, args.width, args.stride, args.epsilon)
 
     return kernel
 
 
 @microkernel
-def normalise_head(
+def rms_norm_head(
     e: Emitter, variant: Variant, head: Pointer, weight: Pointer, output: Pointer, epsilon: Float
 ) -> None:
+    """Apply the RMS norm to a head."""
     values = head.load(F32, variant.head_dim)
     factor = inverse_rms((values * values).total(), variant.head_dim, epsilon)
     output.store(values * factor * weight.load(F32, variant.head_dim))
 
 
 def norm_heads(variant: Variant) -> Kernel:
-    tag, head_bytes = str(variant), 4 * variant.head_dim
+    tag = str(variant)
+    head_bytes = 4 * variant.head_dim
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(NormArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(NormArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            source = a.source + a.stride * (int64s(a.source_rows)[row] if a.source_rows else row)
-            output = a.output + row * a.stride
-            for at in range(0, 4 * a.width, head_bytes):
-                normalise_head(tag, source + at, a.weight, output + at, a.epsilon)
+            source = args.source + args.stride * source_row(args.source_rows, row)
+            output = args.output + row * args.stride
+            for offset in range(0, 4 * args.width, head_bytes):
+                rms_norm_head(tag, source + offset, args.weight, output + offset, args.epsilon)
 
     return kernel
 
@@ -223,12 +233,13 @@ class CopyArguments(NamedTuple):
 
 def copy(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(CopyArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
+        args = read(CopyArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
         for row in range(start, stop):
-            taken = int64s(a.source_rows)[row] if a.source_rows else row
-            source, output = int64s(a.source + taken * a.stride), int64s(a.output + row * a.stride)
-            for index in range(a.stride // 8):
+            taken = source_row(args.source_rows, row)
+            source = int64s(args.source + taken * args.stride)
+            output = int64s(args.output + row * args.stride)
+            for index in range(args.stride // 8):
                 output[index] = source[index]
 
     return kernel

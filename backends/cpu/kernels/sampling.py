@@ -20,7 +20,10 @@ from backends.cpu.kernels.vector import ROW_LANES
 
 MAX_TOP_LOGPROBS = 20
 # A result is 32-bit fields: token, rank, logprob, the top ids, the top logprobs.
-TOKEN, RANK, LOGPROB, TOP_IDS = 0, 1, 2, 3
+TOKEN = 0
+RANK = 1
+LOGPROB = 2
+TOP_IDS = 3
 TOP_LOGPROBS = TOP_IDS + MAX_TOP_LOGPROBS
 RESULT_FIELDS = TOP_LOGPROBS + MAX_TOP_LOGPROBS
 NO_TOKEN = -1
@@ -72,7 +75,7 @@ DRAW_BYTES = 8 * len(Draw._fields)
 
 @helper
 def _uniform(key: int, position: int) -> float:
-    """SplitMix64's output number `position` for this key, in [0, 1)."""
+    """Return SplitMix64's output number `position` for this key, in [0, 1)."""
     state = np.uint64(key) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -81,24 +84,29 @@ def _uniform(key: int, position: int) -> float:
 
 @helper
 def _log(value: float) -> float:
-    """The C library's may differ between machines. This is the series of 2 artanh."""
+    """Compute a logarithm by the series of 2 artanh. The C library's differs between machines."""
     fraction, exponent = math.frexp(value)
     if fraction < 0.75:
-        fraction, exponent = 2 * fraction, exponent - 1
-    ratio, series = (fraction - 1) / (fraction + 1), 0.0
+        fraction = 2 * fraction
+        exponent = exponent - 1
+    ratio = (fraction - 1) / (fraction + 1)
+    series = 0.0
     for power in range(25, 0, -2):
         series = series * (ratio * ratio) + 2 / power
     return series * ratio + exponent * _LOG_OF_TWO
 
 
 @helper
-def _penalise(s: Settings, draw: Draw, row: int, counts_at: int) -> None:
-    logits, history, counts = float32s(row), int32s(draw.history), int32s(counts_at)
+def _penalise(settings: Settings, draw: Draw, row: int, counts_at: int) -> None:
+    """Apply the penalties to a row in place. `counts_at` is scratch memory for a count each."""
+    logits = float32s(row)
+    history = int32s(draw.history)
+    counts = int32s(counts_at)
     # Without a window, the prompt's tokens are repetitions but have a count of 0.
     first = 0
-    first_counted = s.prompt_length
-    if s.penalty_window:
-        first = max(0, draw.length - s.penalty_window)
+    first_counted = settings.prompt_length
+    if settings.penalty_window:
+        first = max(0, draw.length - settings.penalty_window)
         first_counted = first
     for index in range(first, draw.length):
         counts[history[index]] = 0
@@ -106,40 +114,52 @@ def _penalise(s: Settings, draw: Draw, row: int, counts_at: int) -> None:
         counts[history[index]] += 1
     for index in range(first, draw.length):
         token = history[index]
-        count, raw = counts[token], logits[token]
+        count = counts[token]
+        raw = logits[token]
         if count >= 0:
+            # Each token is penalised once.
             counts[token] = -1
-            scaled = raw / s.repetition_penalty if raw > 0 else raw * s.repetition_penalty
-            logit = scaled - count * s.frequency_penalty - min(count, 1) * s.presence_penalty
+            scaled = (
+                raw / settings.repetition_penalty if raw > 0 else raw * settings.repetition_penalty
+            )
+            logit = (
+                scaled
+                - count * settings.frequency_penalty
+                - min(count, 1) * settings.presence_penalty
+            )
             logits[token] = max(-_LARGEST_LOGIT, min(logit, _LARGEST_LOGIT))
 
 
 @helper
-def _adjusted(s: Settings, draw: Draw, row: int, count: int, copy: int, spare: int) -> int:
-    """The row to sample from: the raw one, or a changed copy of it."""
-    bans = draw.length < s.stops_banned_below
-    if not (s.penalises or s.bias_count or bans or draw.allowed_bits):
+def _adjusted(settings: Settings, draw: Draw, row: int, count: int, copy: int, spare: int) -> int:
+    """Return the row to sample from: the raw one, or a copy with penalties, biases and bans."""
+    bans_stops = draw.length < settings.stops_banned_below
+    if not (settings.penalises or settings.bias_count or bans_stops or draw.allowed_bits):
         return row
     logits = float32s(copy)
     for token in range(count):
         logits[token] = float32s(row)[token]
-    if s.penalises:
-        _penalise(s, draw, copy, spare)
-    for index in range(s.bias_count):
-        logits[int32s(s.bias_ids)[index]] += float32s(s.bias_values)[index]
-    for index in range(s.stop_count if bans else 0):
-        logits[int32s(s.stop_ids)[index]] = -math.inf
-    for word in range((count + 31) // 32 if draw.allowed_bits else 0):
-        bits = int32s(draw.allowed_bits)[word]
-        for bit in range(32):
-            logits[32 * word + bit] = logits[32 * word + bit] if bits >> bit & 1 else -math.inf
+    if settings.penalises:
+        _penalise(settings, draw, copy, spare)
+    for index in range(settings.bias_count):
+        logits[int32s(settings.bias_ids)[index]] += float32s(settings.bias_values)[index]
+    if bans_stops:
+        for index in range(settings.stop_count):
+            logits[int32s(settings.stop_ids)[index]] = -math.inf
+    if draw.allowed_bits:
+        for word in range((count + 31) // 32):
+            bits = int32s(draw.allowed_bits)[word]
+            for bit in range(32):
+                token = 32 * word + bit
+                logits[token] = logits[token] if bits >> bit & 1 else -math.inf
     return copy
 
 
 @inlined_helper
 def _nucleus_floor(tag: str, weights: int, count: int, mass: float) -> float:
-    """The largest floor that keeps `mass`, by bisection on its bits: no sort is needed."""
-    low, high = 0, _ONE_AS_BITS
+    """Find the largest floor that keeps `mass`, by bisection on its bits: no sort is needed."""
+    low = 0
+    high = _ONE_AS_BITS
     while low < high:
         middle = (low + high + 1) // 2
         if mass_from(tag, weights, count, np.int32(middle).view(np.float32)) >= mass:
@@ -151,47 +171,69 @@ def _nucleus_floor(tag: str, weights: int, count: int, mass: float) -> float:
 
 @inlined_helper
 def _draw_index(tag: str, weights: int, count: int, floor: float, uniform: float) -> int:
+    """Draw among the weights that reach `floor`: first a chunk, then an index within it."""
     total = 0.0
     for start in range(0, count, _DRAW_CHUNK):
         total += mass_from(tag, weights + 4 * start, min(_DRAW_CHUNK, count - start), floor)
-    target, chunk, rest = uniform * total, 0, 0.0
+    target = uniform * total
+    chunk = 0
+    rest = 0.0
     for start in range(0, count, _DRAW_CHUNK):
         mass = mass_from(tag, weights + 4 * start, min(_DRAW_CHUNK, count - start), floor)
         if mass > 0 and target >= 0:
-            chunk, rest = start, target
+            chunk = start
+            rest = target
         target -= mass
     chosen = chunk
     for index in range(chunk, min(chunk + _DRAW_CHUNK, count)):
         weight = float32s(weights)[index]
         if weight >= np.float32(floor) and weight > 0 and rest >= 0:
-            chosen, rest = index, rest - weight
+            chosen = index
+            rest = rest - weight
     return chosen
 
 
 @inlined_helper
-def _sample(tag: str, s: Settings, draw: Draw, row: int, count: int, ids: int, weights: int) -> int:
-    k = s.top_k if s.inverse_temperature else 1
-    source, candidates = row, count
+def _sample(
+    tag: str, settings: Settings, draw: Draw, row: int, count: int, ids: int, weights: int
+) -> int:
+    """Draw a token from adjusted logits. `ids` and `weights` are rows of scratch memory."""
+    k = settings.top_k if settings.inverse_temperature else 1
+    source = row
+    candidates = count
     if k:
         select_top(tag, row, count, k, ids)
-        source, candidates = weights, round_up(k, ROW_LANES)
+        source = weights
+        candidates = round_up(k, ROW_LANES)
         for index in range(candidates):
             float32s(weights)[index] = float32s(row)[int32s(ids)[index]] if index < k else -math.inf
     peak = row_peak(tag, source, candidates)
-    total = exponentiate(tag, source, weights, candidates, peak, s.inverse_temperature or 1.0)
-    floor = s.min_p
-    if s.top_p < 1:
-        floor = max(floor, _nucleus_floor(tag, weights, candidates, s.top_p * total))
-    chosen = _draw_index(tag, weights, candidates, floor, _uniform(s.key, draw.length))
+    total = exponentiate(
+        tag, source, weights, candidates, peak, settings.inverse_temperature or 1.0
+    )
+    floor = settings.min_p
+    if settings.top_p < 1:
+        floor = max(floor, _nucleus_floor(tag, weights, candidates, settings.top_p * total))
+    chosen = _draw_index(tag, weights, candidates, floor, _uniform(settings.key, draw.length))
     token = int(int32s(ids)[chosen]) if k else chosen
     return token if math.isfinite(peak) else NO_TOKEN
 
 
 @inlined_helper
 def _score(
-    tag: str, s: Settings, draw: Draw, row: int, count: int, peak: float, result: int, spare: int
+    tag: str,
+    settings: Settings,
+    draw: Draw,
+    row: int,
+    count: int,
+    peak: float,
+    result: int,
+    spare: int,
 ) -> None:
-    logits, integers, floats = float32s(row), int32s(result), float32s(result)
+    """Write the logprob and rank of the result's token, the top logprobs and the probes."""
+    logits = float32s(row)
+    integers = int32s(result)
+    floats = float32s(result)
     normaliser = peak + _log(np.float64(exponentiate(tag, row, spare, count, peak, 1.0)))
     floats[LOGPROB] = logits[integers[TOKEN]] - normaliser
     integers[RANK] = 1 + count_above(tag, row, count, logits[integers[TOKEN]])
@@ -199,8 +241,8 @@ def _score(
         select_top(tag, row, count, draw.top_logprobs, result + 4 * TOP_IDS)
     for index in range(draw.top_logprobs):
         floats[TOP_LOGPROBS + index] = logits[integers[TOP_IDS + index]] - normaliser
-    for index in range(s.probe_count):
-        float32s(draw.probe_output)[index] = logits[int32s(s.probe_ids)[index]] - normaliser
+    for index in range(settings.probe_count):
+        float32s(draw.probe_output)[index] = logits[int32s(settings.probe_ids)[index]] - normaliser
 
 
 class SampleArguments(NamedTuple):
@@ -216,19 +258,23 @@ def sample(variant: Variant) -> Kernel:
     tag = str(variant)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        a = read(SampleArguments, arguments)
-        start, stop = share(row_count(a.rowset), task, tasks)
-        count = round_up(a.vocabulary, ROW_LANES)
-        ids, weights = scratch + a.stride, scratch + 2 * a.stride
+        args = read(SampleArguments, arguments)
+        start, stop = share(row_count(args.rowset), task, tasks)
+        count = round_up(args.vocabulary, ROW_LANES)
+        ids = scratch + args.stride
+        weights = scratch + 2 * args.stride
         for index in range(start, stop):
-            draw = read(Draw, a.draws + index * DRAW_BYTES)
+            draw = read(Draw, args.draws + index * DRAW_BYTES)
             settings = read(Settings, draw.settings)
-            row, result = a.logits + index * a.stride, a.results + 4 * index * RESULT_FIELDS
-            for padding in range(a.vocabulary, count):
+            row = args.logits + index * args.stride
+            result = args.results + 4 * index * RESULT_FIELDS
+            for padding in range(args.vocabulary, count):
                 float32s(row)[padding] = -math.inf
             peak = row_peak(tag, row, count)
-            token = draw.known_token if math.isfinite(peak) else NO_TOKEN
-            if token == NO_TOKEN and math.isfinite(peak):
+            token = draw.known_token
+            if not math.isfinite(peak):
+                token = NO_TOKEN
+            elif token == NO_TOKEN:
                 adjusted = _adjusted(settings, draw, row, count, scratch, ids)
                 token = _sample(tag, settings, draw, adjusted, count, ids, weights)
             int32s(result)[TOKEN] = token

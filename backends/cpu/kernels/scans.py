@@ -27,8 +27,9 @@ def _at(row: Pointer, index: Int) -> Value:
 
 @microkernel
 def row_peak(e: Emitter, variant: Variant, row: Pointer, count: Int) -> Float:
-    """The largest value, or NaN if there is one."""
-    peak, broken = Variable(e.floats(-math.inf)), Variable(e.floats(0.0))
+    """Return the largest value, or NaN if there is one."""
+    peak = Variable(e.floats(-math.inf))
+    broken = Variable(e.floats(0.0))
     with e.loop(0, count, ROW_LANES) as index:
         values = _at(row, index)
         peak.set(values.at_least(peak.get()))
@@ -57,7 +58,7 @@ def exponentiate(
 
 @microkernel
 def mass_from(e: Emitter, variant: Variant, row: Pointer, count: Int, floor: Float) -> Float:
-    """The sum of the values that reach `floor`."""
+    """Return the sum of the values that reach `floor`."""
     total = Variable(e.floats(0.0))
     with e.loop(0, count, ROW_LANES) as index:
         values = _at(row, index)
@@ -77,7 +78,7 @@ def count_above(e: Emitter, variant: Variant, row: Pointer, count: Int, floor: F
 def next_vector_above(
     e: Emitter, variant: Variant, row: Pointer, start: Int, count: Int, floor: Float
 ) -> Int:
-    """Where the next vector with a value above `floor` starts; `count` if there is none."""
+    """Return where the next vector with a value above `floor` starts, or else `count`."""
     with e.loop(start, count, ROW_LANES) as index:
         above = _at(row, index).compare(">", floor).view(ir.IntType(ROW_LANES))
         with e.when(above.compare("!=", 0)):

@@ -17,7 +17,7 @@ def _worse(logits: Any, left: int, right: int) -> bool:
 
 
 @helper
-def _sink(logits: Any, heap: Any, size: int, node: int) -> None:
+def _sift_down(logits: Any, heap: Any, size: int, node: int) -> None:
     """Restore a heap whose root is its worst token."""
     while 2 * node + 1 < size:
         child = 2 * node + 1
@@ -34,27 +34,30 @@ def _start_heap(logits: Any, heap: Any, size: int) -> None:
     for token in range(size):
         heap[token] = token
     for node in range(size // 2, -1, -1):
-        _sink(logits, heap, size, node)
+        _sift_down(logits, heap, size, node)
 
 
 @helper
 def _offer_vector(logits: Any, heap: Any, size: int, start: int) -> None:
+    """Let each of one vector's tokens replace the heap's worst, if it is better."""
     for token in range(max(start, size), start + ROW_LANES):
         if logits[token] > logits[heap[0]]:
             heap[0] = token
-            _sink(logits, heap, size, 0)
+            _sift_down(logits, heap, size, 0)
 
 
 @helper
 def _sort_heap(logits: Any, heap: Any, size: int) -> None:
     for last in range(size - 1, 0, -1):
         heap[0], heap[last] = heap[last], heap[0]
-        _sink(logits, heap, last, 0)
+        _sift_down(logits, heap, last, 0)
 
 
 @inlined_helper
 def select_top(tag: str, row: int, count: int, k: int, output: int) -> None:
-    logits, heap = float32s(row), int32s(output)
+    """Write the ids of the `k` largest logits to `output`."""
+    logits = float32s(row)
+    heap = int32s(output)
     _start_heap(logits, heap, k)
     start = next_vector_above(tag, row, 0, count, -math.inf)
     while start < count:

@@ -20,7 +20,8 @@ def _on_integers(emit: Callable[..., Any]) -> Callable[..., int]:
     def resolve(_: Any, *arguments: Any) -> Any:
         def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
             given = zip(cgutils.unpack_tuple(builder, values[0]), arguments, strict=True)
-            return emit(builder, *(context.cast(builder, *each, types.int64) for each in given))
+            integers = [context.cast(builder, value, kind, types.int64) for value, kind in given]
+            return emit(builder, *integers)
 
         return types.int64(types.StarArgTuple.from_types(arguments)), lower
 
@@ -67,10 +68,10 @@ def call_kernel(builder: Any, address: Any, *arguments: Any) -> Any:
 
 @_on_integers
 def back_off(builder: Any, give_up_core: Any) -> Any:
-    with builder.if_else(builder.icmp_signed("!=", give_up_core, I64(0))) as (long, short):
-        with long:
+    with builder.if_else(builder.icmp_signed("!=", give_up_core, I64(0))) as (then, otherwise):
+        with then:
             _call(builder, "sched_yield", I32)
-        with short:
+        with otherwise:
             if platform.machine() == "x86_64":
                 _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
     return I64(0)

@@ -22,23 +22,29 @@ class Tile:
     def __init__(
         self, e: Emitter, layout: WeightFormat, rows: int, start: Pointer, stride: Int | int = 0
     ) -> None:
-        self.e, self.layout, self.rows = e, layout, rows
+        self.e = e
+        self.layout = layout
+        self.rows = rows
         self.lanes = e.isa.lanes
         self.columns = range(0, e.isa.panel_width, self.lanes)
         self.sums = [
-            [Variable((start + stride * row + 4 * at).load(F32, self.lanes)) for at in self.columns]
+            [
+                Variable((start + stride * row + 4 * column).load(F32, self.lanes))
+                for column in self.columns
+            ]
             for row in range(rows)
         ]
 
     def _readers(self, header: Pointer, block: Pointer) -> list[BlockReader]:
-        return [BlockReader(self.layout, header, block, at, self.lanes) for at in self.columns]
+        return [
+            BlockReader(self.layout, header, block, column, self.lanes) for column in self.columns
+        ]
 
     def add_floats(self, weights: Pointer, activations: Pointer) -> None:
-        readers, order = (
-            self._readers(weights, weights),
-            pairs.ORDER if self.layout.rounds_floats else (0, 1),
-        )
-        for index in (first + each for first in range(0, FLOAT_UNROLL, 2) for each in order):
+        """Add the products of `FLOAT_UNROLL` float inputs."""
+        readers = self._readers(weights, weights)
+        order = pairs.ORDER if self.layout.rounds_floats else (0, 1)
+        for index in [first + in_pair for first in range(0, FLOAT_UNROLL, 2) for in_pair in order]:
             columns = [reader.floats(index) for reader in readers]
             for row, sums in enumerate(self.sums):
                 value = (activations + 4 * (row * BLOCK + index)).load(F32).splat(self.lanes)
@@ -46,6 +52,7 @@ class Tile:
                     total.add_product(column, value)
 
     def add_pairs(self, weights: Pointer, activations: Pointer) -> None:
+        """Add the products of `FLOAT_UNROLL` bfloat16 inputs, by the processor's instruction."""
         readers = self._readers(weights, weights)
         for index in range(FLOAT_UNROLL // 2):
             columns = [reader.word(index) for reader in readers]
@@ -55,16 +62,19 @@ class Tile:
                     total.set(pairs.add_pair_products(total.get(), column, pair))
 
     def add_packed(self, header: Pointer, block: Pointer, activations: Pointer) -> None:
+        """Add the products of one integer block, unpacking it on the way."""
         kept = self.e.stack(4 * self.layout.operands * self.e.isa.panel_width)
-        readers = [PackedBlock(self.layout, header, block, at, kept) for at in self.columns]
+        readers = [PackedBlock(self.layout, header, block, column, kept) for column in self.columns]
         self._add_integers(readers, activations)
 
     def add_unpacked(self, block: Pointer, activations: Pointer) -> None:
+        """Add the products of one integer block that is unpacked already."""
         readers = [UnpackedBlock(self.layout, block + 4 * column) for column in self.columns]
         self._add_integers(readers, activations)
 
     def _add_integers(self, readers: Readers, activations: Pointer) -> None:
-        layout, size = self.layout, activation_bytes(self.layout)
+        layout = self.layout
+        size = activation_bytes(self.layout)
         rows = [ActivationBlock(layout, activations + row * size) for row in range(self.rows)]
         for part in range(layout.scales_per_block):
             dots = self._dots(readers, rows, part)
@@ -72,13 +82,16 @@ class Tile:
             for row, row_dots, sums in zip(rows, dots, self.sums, strict=True):
                 for reader, dot, scale, total in zip(readers, row_dots, scales, sums, strict=True):
                     total.add_product(self._term(reader, row, part, dot), scale)
-        for part in range(layout.scales_per_block if layout.has_minimum else 0):
+        if not layout.has_minimum:
+            return
+        for part in range(layout.scales_per_block):
             minimums = [reader.minimum(part) for reader in readers]
             for row, sums in zip(rows, self.sums, strict=True):
                 for minimum, total in zip(minimums, sums, strict=True):
                     total.add_product(minimum, row.offset(part))
 
     def _dots(self, readers: Readers, rows: list[ActivationBlock], part: int) -> list[list[Value]]:
+        """Return the integer dot products of one part of a block, by row and vector of columns."""
         words = self.layout.operands // self.layout.scales_per_block
         dots = [self._start_dots(row, part) for row in rows]
         for word in range(part * words, (part + 1) * words):
@@ -88,7 +101,8 @@ class Tile:
         return [row_dots.totals() for row_dots in dots]
 
     def _start_dots(self, row: ActivationBlock, part: int) -> ByteDots | ShortDots:
-        layout, zero = self.layout, self.e.constant(I32, 0)
+        layout = self.layout
+        zero = self.e.constant(I32, 0)
         if layout.activation_bits == 8:
             has_offset = layout.value_bits == 8 and layout.stored_zero_point(self.e.isa)
             start = row.integer_offset(part) if has_offset else zero
@@ -99,22 +113,26 @@ class Tile:
     def _term(
         self, reader: PackedBlock | UnpackedBlock, row: ActivationBlock, part: int, dot: Value
     ) -> Value:
-        """The row's product with each column, before the weights' scale."""
-        layout, dot = self.layout, dot.convert("sitofp", F32)
+        """Return the row's product with each column, before the weights' scale."""
+        layout = self.layout
+        dot = dot.convert("sitofp", F32)
         if layout.activation_bits == 16:
             return dot * row.scale()
-        weights, factor = reader.outlier_weights(row, part), row.outlier_factor(part)
+        weights = reader.outlier_weights(row, part)
+        factor = row.outlier_factor(part)
         if layout.value_bits == 8:
             return dot.fma(row.scale(), weights * factor)
         offset = 0.0 if layout.has_minimum else row.offset(part)
         return dot.fma(row.scale(), weights.fma(factor, offset))
 
     def keep(self, sums: Pointer, stride: int) -> None:
+        """Store the sums so far."""
         for row, totals in enumerate(self.sums):
             for column, total in zip(self.columns, totals, strict=True):
                 (sums + stride * row + 4 * column).store(total.get())
 
     def write(self, output: Pointer, stride: Int, residual: Pointer, residual_stride: Int) -> None:
+        """Store the finished sums plus the residual."""
         for row, sums in enumerate(self.sums):
             for column, total in zip(self.columns, sums, strict=True):
                 addend = (residual + residual_stride * row + 4 * column).load(F32, self.lanes)
@@ -124,10 +142,13 @@ class Tile:
 def add_panels(
     tiles: list[tuple[Tile, Pointer, Variable]], activations: Pointer, blocks: Int, line_step: Int
 ) -> None:
-    """Run over all inputs. Each tile comes with its panel, and the address to prefetch next."""
+    """Loop over all inputs. Each tile comes with its panel, and the address to prefetch next."""
     first = tiles[0][0]
-    e, layout, width = first.e, first.layout, first.e.isa.panel_width
-    per_span, input_bytes = layout.blocks_per_header, first.rows * activation_bytes(layout)
+    e = first.e
+    layout = first.layout
+    width = first.e.isa.panel_width
+    per_span = layout.blocks_per_header
+    input_bytes = first.rows * activation_bytes(layout)
     steps = per_span if layout.is_integer else BLOCK // FLOAT_UNROLL
     header_bytes = layout.header_bytes * width
     step_bytes = per_span * layout.block_bytes * width // steps

@@ -14,16 +14,18 @@ from backends.cpu.kernels.vector import F32, I16, I32, Pointer, Value
 
 
 def _factors(layout: WeightFormat) -> int:
-    return layout.scales_per_block * (1 + layout.has_minimum)
+    return layout.scales_per_block * layout.factors_per_scale
 
 
 def has_singles(layout: WeightFormat) -> bool:
-    """They pay only where an outlier's weights take longer to pick, or a block has two outliers."""
+    """Return whether an unpacked block also holds each input's weights alone."""
+    # They pay where an outlier's weights take longer to pick, or a block has two outliers.
     return layout.activation_bits == 8 and (layout.value_bits == 8 or layout.scales_per_block > 1)
 
 
 def unpacked_bytes(layout: WeightFormat, isa: Isa) -> int:
-    return (layout.operands + _factors(layout) + BLOCK * has_singles(layout)) * 4 * isa.panel_width
+    singles = BLOCK if has_singles(layout) else 0
+    return (layout.operands + _factors(layout) + singles) * 4 * isa.panel_width
 
 
 class PackedBlock(BlockReader):
@@ -49,7 +51,9 @@ class UnpackedBlock:
     """One vector of columns, which starts at `address` in the first field."""
 
     def __init__(self, layout: WeightFormat, address: Pointer) -> None:
-        self._layout, self._address, self._isa = layout, address, address.e.isa
+        self._layout = layout
+        self._address = address
+        self._isa = address.e.isa
 
     def _field(self, index: int) -> Pointer:
         return self._address + index * 4 * self._isa.panel_width
@@ -74,9 +78,11 @@ class UnpackedBlock:
         parts = range(layout.scales_per_block)
         fields = [reader.operand(index) for index in range(layout.operands)]
         fields += [reader.scale(part) for part in parts]
-        fields += [reader.minimum(part) for part in parts if layout.has_minimum]
-        for index in range(BLOCK * has_singles(layout)):
-            mask = outlier_mask(layout, self._address.e.constant(I32, index))
-            fields.append(outlier_weights(layout, fields[index // 4], mask))
+        if layout.has_minimum:
+            fields += [reader.minimum(part) for part in parts]
+        if has_singles(layout):
+            for index in range(BLOCK):
+                mask = outlier_mask(layout, self._address.e.constant(I32, index))
+                fields.append(outlier_weights(layout, fields[index // 4], mask))
         for index, field in enumerate(fields):
             self._field(index).store(field)

@@ -13,7 +13,8 @@ from numba.core import cgutils
 from backends.cpu.kernels.isa import Isa
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
 POINTER = ir.PointerType()
 # Sums along a row use this many lanes on every instruction set, so their order never varies.
 ROW_LANES = 16
@@ -39,7 +40,8 @@ class Value:
     """A scalar, vector or pointer. Python numbers and scalars are broadcast to match it."""
 
     def __init__(self, e: Emitter, raw: Any) -> None:
-        self.e, self.raw = e, raw
+        self.e = e
+        self.raw = raw
 
     @property
     def type(self) -> Any:
@@ -54,6 +56,7 @@ class Value:
         return bool(getattr(self.type, "element", self.type) == F32)
 
     def match(self, other: Operand) -> Value:
+        """Return a number or a scalar as a value of this one's type."""
         if not isinstance(other, Value):
             return self.e.constant(self.type, other)
         return other if other.type == self.type else other.splat(self.lanes)
@@ -102,11 +105,12 @@ class Value:
         return Value(self.e, build(relation, self.raw, self.match(other).raw))
 
     def where(self, condition: Value, otherwise: Operand) -> Value:
+        """Take this value in the lanes where the condition holds, and `otherwise` elsewhere."""
         other = self.match(otherwise)
         return Value(self.e, self.e.builder.select(condition.raw, self.raw, other.raw))
 
     def at_least(self, floor: Operand) -> Value:
-        """The larger of the two; NaN gives `floor`."""
+        """Take the larger of the two in each lane. NaN gives `floor`."""
         return self.where(self.compare(">", floor), floor)
 
     def at_most(self, ceiling: Operand) -> Value:
@@ -119,6 +123,7 @@ class Value:
         return Value(self.e, getattr(self.e.builder, how)(self.raw, target))
 
     def view(self, kind: Any) -> Value:
+        """Reinterpret the same bits as another type."""
         return Value(self.e, self.e.builder.bitcast(self.raw, kind))
 
     def apply(self, name: str, *others: Operand) -> Value:
@@ -127,10 +132,11 @@ class Value:
         return self.e.call(f"llvm.{name}.{_mangle(self.type)}", self.type, self, *operands)
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
+        """Return self * factor + addend, rounded once."""
         return self.apply("fmuladd", factor, addend)
 
     def pinned(self) -> Value:
-        """The same vector, computed by here: LLVM reorders integer sums until registers spill."""
+        """Force the vector to be computed by here: LLVM reorders integer sums until they spill."""
         if self.e.isa.dot == "portable":
             return self
         signature = ir.FunctionType(self.type, [self.type])
@@ -138,18 +144,20 @@ class Value:
         return Value(self.e, self.e.builder.asm(signature, "", in_a_register, [self.raw], True))
 
     def splat(self, lanes: int) -> Value:
+        """Repeat a scalar in so many lanes."""
         blank = ir.Constant(vector(self.type, 1), ir.Undefined)
         single = Value(self.e, self.e.builder.insert_element(blank, self.raw, I32(0)))
         return single.pick([0] * lanes)
 
     def pick(self, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """Shuffle lanes. Those of `second` are numbered after this value's."""
         mask = ir.Constant(vector(I32, len(lanes)), list(lanes))
         other = (second or self).raw
         return Value(self.e, self.e.builder.shuffle_vector(self.raw, other, mask))
 
     @staticmethod
     def joined(parts: Sequence[Value]) -> Value:
-        """One vector of all their lanes. No part may be wider than the first."""
+        """Concatenate vectors. No part may be wider than the first."""
         whole = parts[0]
         for part in parts[1:]:
             padded = part.pick([lane % part.lanes for lane in range(whole.lanes)])
@@ -163,7 +171,8 @@ class Value:
     def total(self) -> Value:
         """Add the lanes as a fixed tree."""
         value = self
-        while (lanes := value.lanes) > 1:
+        while value.lanes > 1:
+            lanes = value.lanes
             half = (lanes + 1) // 2
             upper = value.pick(range(half, 2 * half), value.match(0))
             value = value.pick(range(half)) + upper
@@ -171,12 +180,14 @@ class Value:
 
     def largest(self) -> Value:
         value = self
-        while (lanes := value.lanes) > 1:
+        while value.lanes > 1:
+            lanes = value.lanes
             half = (lanes + 1) // 2
             value = value.pick(range(half)).at_least(value.pick(range(lanes - half, lanes)))
         return value.lane(0)
 
     def load(self, element: Any, lanes: int | None = None) -> Value:
+        """Load a scalar, or a vector of so many lanes, from this pointer."""
         kind = element if lanes is None else vector(element, lanes)
         return Value(self.e, self.e.builder.load(self.raw, typ=kind, align=1))
 
@@ -184,22 +195,25 @@ class Value:
         self.e.builder.store(value.raw, self.raw, align=1)
 
     def load_halves(self, lanes: int) -> Value:
+        """Load float16 values as float32."""
         if self.e.isa.converts_halves:
             return self.load(F16, lanes).convert("fpext", F32)
         bits = self.load(I16, lanes).convert("zext", I32)
+        # The factor moves the exponent from float16's bias to float32's.
         magnitude = ((bits & 0x7FFF) << 13).convert("bitcast", F32) * 2.0**112
         signed = magnitude.convert("bitcast", I32) | ((bits & 0x8000) << 16)
         return signed.convert("bitcast", F32)
 
     def bfloat16(self, index: int) -> Value:
-        """The first or the second of the pair in each word, as a float."""
+        """Return the first or the second bfloat16 of each 32-bit word, as a float."""
         return (self & -0x10000 if index else self << 16).convert("bitcast", F32)
 
     def saturated(self) -> Value:
-        """Within the range of float16, and so finite, whatever came in."""
+        """Clamp to the range of float16. Even NaN becomes finite."""
         return self.at_least(-LARGEST_HALF).at_most(LARGEST_HALF)
 
     def to_half_bits(self) -> Value:
+        """Round to float16, and return the bits."""
         finite = self.saturated()
         if self.e.isa.converts_halves:
             return finite.convert("fptrunc", F16).convert("bitcast", I16)
@@ -213,10 +227,11 @@ class Value:
         return (rounded | sign).convert("trunc", I16)
 
     def exp(self) -> Value:
-        """e to the power of each lane, within 2 ulp; exactly 0 below -87."""
+        """Return e to the power of each lane, within 2 ulp, and exactly 0 below -87."""
         x = self.at_least(-87.0).at_most(88.0)
         shifted = x.fma(math.log2(math.e), ROUNDER)
         whole = shifted - ROUNDER
+        # x - whole * log(2), with the logarithm in two parts of which the first is exact.
         rest = whole.fma(0.693359375 - math.log(2), whole.fma(-0.693359375, x))
         series = self.match(1 / math.factorial(7))
         for power in range(6, -1, -1):
@@ -224,15 +239,15 @@ class Value:
         scaled = series.convert("bitcast", I32) + (shifted.convert("bitcast", I32) << 23)
         return scaled.convert("bitcast", F32).where(self.compare(">", -87.0), 0.0)
 
-    def times_sigmoid(self, steepness: Value) -> Value:
-        """This value times the sigmoid of `steepness`."""
-        return self / ((steepness * -1.0).exp() + 1.0)
+    def times_sigmoid(self, argument: Value) -> Value:
+        """Return this value times the sigmoid of `argument`."""
+        return self / ((argument * -1.0).exp() + 1.0)
 
     def sigmoid(self) -> Value:
         return self.match(1.0).times_sigmoid(self)
 
     def softplus(self) -> Value:
-        """log(1 + exp(x)), with the logarithm as the series of an inverse hyperbolic tangent."""
+        """Return log(1 + exp(x)), with the logarithm as the series of 2 artanh."""
         small = (self.apply("fabs") * -1.0).exp()
         ratio = small / (small + 2.0)
         series = self.match(2 / 15)
@@ -252,22 +267,25 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._e = initial.e
-        self._slot = cgutils.alloca_once(self._e.builder, initial.type, zfill=False)
+        self._storage = cgutils.alloca_once(self._e.builder, initial.type, zfill=False)
         self.set(initial)
 
     def get(self) -> Value:
-        return Value(self._e, self._e.builder.load(self._slot))
+        return Value(self._e, self._e.builder.load(self._storage))
 
     def set(self, value: Value) -> None:
-        self._e.builder.store(value.raw, self._slot)
+        self._e.builder.store(value.raw, self._storage)
 
     def add_product(self, left: Value, right: Value) -> None:
         self.set(left.fma(right, self.get()))
 
 
 class Emitter:
+    """Writes one function's constants, calls and control flow."""
+
     def __init__(self, builder: Any, isa: Isa) -> None:
-        self.builder, self.isa = builder, isa
+        self.builder = builder
+        self.isa = isa
 
     def constant(self, kind: Any, number: float) -> Value:
         element = getattr(kind, "element", kind)
@@ -278,14 +296,15 @@ class Emitter:
         return self.constant(vector(F32, lanes), number)
 
     def listed(self, numbers: Sequence[float]) -> Value:
+        """Return a constant vector of these floats."""
         return Value(self, ir.Constant(vector(F32, len(numbers)), list(map(float, numbers))))
 
     def stack(self, size: int) -> Value:
-        """Memory that lasts as long as this call of the micro-kernel."""
-        slot = cgutils.alloca_once(self.builder, I8, size, zfill=False)
-        slot.align = CACHE_LINE
-        slot.type = POINTER  # llvmlite still gives it a typed pointer.
-        return Value(self, slot)
+        """Allocate memory that lasts as long as this call of the micro-kernel."""
+        memory = cgutils.alloca_once(self.builder, I8, size, zfill=False)
+        memory.align = CACHE_LINE
+        memory.type = POINTER  # llvmlite still gives it a typed pointer.
+        return Value(self, memory)
 
     def lane_numbers(self, lanes: int = ROW_LANES) -> Value:
         return Value(self, ir.Constant(vector(I32, lanes), list(range(lanes))))
@@ -297,15 +316,20 @@ class Emitter:
 
     def prefetch(self, address: Value, *, near: bool = True) -> None:
         """Start reading a line into the first-level cache, or with `near=False` the second."""
-        flags = (self.constant(I32, flag) for flag in (0, 3 if near else 2, 1))
+        locality = 3 if near else 2
+        # A read, of data.
+        flags = (self.constant(I32, flag) for flag in (0, locality, 1))
         self.call("llvm.prefetch.p0", ir.VoidType(), address, *flags)
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """Emit a loop whose body is the `with` block, and yield its index."""
         builder = self.builder
-        first, last = (x.raw if isinstance(x, Value) else I64(x) for x in (start, stop))
+        first = start.raw if isinstance(start, Value) else I64(start)
+        last = stop.raw if isinstance(stop, Value) else I64(stop)
         entry = builder.block
-        body, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
+        body = builder.append_basic_block("loop")
+        after = builder.append_basic_block("after")
         builder.cbranch(builder.icmp_signed("<", first, last), body, after)
         builder.position_at_end(body)
         index = builder.phi(I64)
@@ -327,6 +351,7 @@ class Emitter:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Emit the `with` block under a condition."""
         with self.builder.if_then(condition.raw):
             yield
 

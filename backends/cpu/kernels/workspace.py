@@ -1,4 +1,4 @@
-"""Where a tile of queries keeps its scores, and the pages of the cache that it reaches.
+"""Where a tile of queries keeps its scores, and the pages of the cache that it sees.
 
 A workspace holds each query's offset in the step's rows, then each one's normaliser, then each
 one's scores, which become its weights.
@@ -13,13 +13,15 @@ from backends.cpu.kernels.vector import F32, I32, I64, Int, Pointer, Value
 from scheduler.config import BLOCK_SIZE
 
 BUNDLE_TILES = 4
-FACTORS_AT, SCORES_AT = 64, 128
+FACTORS_AT = 64
+SCORES_AT = 128
 PAGE_SCORE_BYTES = 4 * BLOCK_SIZE
 # Scoring starts the values on their way, but those of a long context leave the cache again.
 PAGES_AHEAD = 6
 
 
 def score_stride(isa: Isa, context_length: int) -> int:
+    """Return the bytes from one query's scores to the next query's."""
     pages = context_length // BLOCK_SIZE + 1 + isa.attention_vectors
     return (pages | 1) * PAGE_SCORE_BYTES  # Odd, so that rows fall in different cache sets.
 
@@ -30,6 +32,8 @@ def workspace_bytes(isa: Isa, context_length: int) -> int:
 
 @dataclass(frozen=True)
 class Workspace:
+    """Emits the addresses of a workspace's fields."""
+
     address: Pointer
     stride: Int
 
@@ -44,7 +48,7 @@ class Workspace:
 
 
 @dataclass(frozen=True)
-class Reach:
+class PageRange:
     """Pages `first` to `end` of one head in one sequence."""
 
     cache: Pointer
@@ -54,6 +58,6 @@ class Reach:
     end: Int
 
     def page(self, index: Int) -> Pointer:
-        """Past the end, the last page again."""
+        """Return a page's address. Past the end, it is the last page again."""
         block = (self.table + index.at_most(self.end - 1) * 4).load(I32)
         return self.cache + block.convert("sext", I64) * self.block_stride

@@ -23,7 +23,7 @@ _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Scale: elementwise.scale,
     ops.Sigmoid: elementwise.sigmoid,
     ops.SoftCap: elementwise.cap,
-    ops.RowGate: elementwise.weigh,
+    ops.RowGate: elementwise.row_gate,
 }
 _IN_A_DECODER: Handlers[Rows] = {
     **_IN_ANY_GRAPH,

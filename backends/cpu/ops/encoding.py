@@ -19,21 +19,21 @@ _PRODUCTS_PER_NS = 50
 
 
 def attend(
-    r: Recorder,
+    recorder: Recorder,
     op: ops.FullAttention,
     queries: Rows,
     keys: Rows,
     values: Rows,
     angles: Rows | None = None,
 ) -> Rows:
-    queries = r.writable(op.queries, queries)
-    keys = r.writable(op.keys, keys)
+    queries = recorder.writable(op.queries, queries)
+    keys = recorder.writable(op.keys, keys)
     rowset = queries.rowset
-    variant = Variant(r.isa, head_dim=op.head_dim, form=str(op.head_dim // 2))
+    variant = Variant(recorder.isa, head_dim=op.head_dim, rotary_pairs=op.head_dim // 2)
     page_count = ceil_div(rowset.capacity, BLOCK_SIZE)
     page_bytes = pages_of(op.head_dim, variant.cache_bits).page_bytes
-    pages = r.program.buffer(op.heads * page_count * page_bytes)
-    output = r.new(op.width, rowset, fills_padding=False)
+    pages = recorder.program.buffer(op.heads * page_count * page_bytes)
+    output = recorder.new(op.width, rowset, fills_padding=False)
     arguments = kernels.FullAttentionArguments(
         rowset=rowset.address,
         queries=queries.address,
@@ -47,11 +47,11 @@ def attend(
         scale=op.scale,
         pages=pages.address,
         page_count=page_count,
-        page_table=r.program.arena.keep(np.arange(page_count, dtype=np.int32).tobytes()),
-        zeros=r.zeros,
-        score_stride=workspace.score_stride(r.isa, rowset.capacity),
+        page_table=recorder.program.arena.keep(np.arange(page_count, dtype=np.int32).tobytes()),
+        zeros=recorder.zeros,
+        score_stride=workspace.score_stride(recorder.isa, rowset.capacity),
     )
-    r.program.call(
+    recorder.program.call(
         kernels.fill_pages,
         variant,
         arguments,
@@ -60,9 +60,9 @@ def attend(
         reads=[values.buffer, angles.buffer] if angles else [values.buffer],
         writes=[queries.buffer, keys.buffer, pages],
     )
-    r.need_scratch(workspace.workspace_bytes(r.isa, rowset.capacity))
+    recorder.need_scratch(workspace.workspace_bytes(recorder.isa, rowset.capacity))
     products_per_row = 2 * rowset.capacity * op.width
-    r.program.call(
+    recorder.program.call(
         kernels.attend_to_all,
         variant,
         arguments,
@@ -74,9 +74,9 @@ def attend(
     return output
 
 
-def merge_rows(r: Recorder, op: ops.MergeRows, source: Rows) -> Rows:
-    rowset = fixed_rowset(r.program, r.isa, source.rowset.capacity // op.count)
-    output = r.new(op.width, rowset, fills_padding=False)
+def merge_rows(recorder: Recorder, op: ops.MergeRows, source: Rows) -> Rows:
+    rowset = fixed_rowset(recorder.program, recorder.isa, source.rowset.capacity // op.count)
+    output = recorder.new(op.width, rowset, fills_padding=False)
     arguments = kernels.MergeArguments(
         rowset=rowset.address,
         source=source.address,
@@ -86,4 +86,6 @@ def merge_rows(r: Recorder, op: ops.MergeRows, source: Rows) -> Rows:
         output=output.address,
         stride=output.stride,
     )
-    return r.row_by_row(kernels.merge_rows, Variant(r.isa), arguments, [source], output)
+    return recorder.row_by_row(
+        kernels.merge_rows, Variant(recorder.isa), arguments, [source], output
+    )

@@ -17,15 +17,19 @@ class Dispatched(Rows):
     """Rows in the order of their experts, with what it takes to bring them back."""
 
     origin: RowSet
-    shares: Buffer
+    routing_weights: Buffer
     places: Buffer
 
 
-def dispatch(r: Recorder, op: ops.Dispatch, source: Rows, scores: Rows) -> Dispatched:
-    source, origin, count = r.in_order(source), source.rowset, op.scores.width
-    rowset = origin.expanded(r.program, op.per_row, count)
-    choices, shares, source_rows, places = (r.program.buffer(8 * rowset.capacity) for _ in range(4))
-    _route(r, op, r.writable(op.scores, scores), choices, shares)
+def dispatch(recorder: Recorder, op: ops.Dispatch, source: Rows, scores: Rows) -> Dispatched:
+    origin = source.rowset
+    source = recorder.in_order(source)
+    count = op.scores.width
+    rowset = origin.expanded(recorder.program, op.per_row, count)
+    choices, routing_weights, source_rows, places = (
+        recorder.program.buffer(8 * rowset.capacity) for _ in range(4)
+    )
+    _route(recorder, op, recorder.writable(op.scores, scores), choices, routing_weights)
     arguments = kernels.DispatchArguments(
         rowset=origin.address,
         experts=count,
@@ -35,9 +39,9 @@ def dispatch(r: Recorder, op: ops.Dispatch, source: Rows, scores: Rows) -> Dispa
         source_rows=source_rows.address,
         places=places.address,
     )
-    r.program.call(
+    recorder.program.call(
         kernels.dispatch,
-        Variant(r.isa),
+        Variant(recorder.isa),
         arguments,
         origin.units,
         ONE_TASK,
@@ -45,11 +49,19 @@ def dispatch(r: Recorder, op: ops.Dispatch, source: Rows, scores: Rows) -> Dispa
         writes=[rowset.table, source_rows, places],
     )
     return Dispatched(
-        source.buffer, op.width, rowset, source_rows, origin=origin, shares=shares, places=places
+        source.buffer,
+        op.width,
+        rowset,
+        source_rows,
+        origin=origin,
+        routing_weights=routing_weights,
+        places=places,
     )
 
 
-def _route(r: Recorder, op: ops.Dispatch, scores: Rows, choices: Buffer, shares: Buffer) -> None:
+def _route(
+    recorder: Recorder, op: ops.Dispatch, scores: Rows, choices: Buffer, routing_weights: Buffer
+) -> None:
     arguments = kernels.RouteArguments(
         rowset=scores.rowset.address,
         logits=scores.address,
@@ -57,47 +69,52 @@ def _route(r: Recorder, op: ops.Dispatch, scores: Rows, choices: Buffer, shares:
         experts=scores.width,
         per_row=op.per_row,
         renormalise=op.renormalise,
-        scales=r.weights.vector(op.scales) if op.scales else 0,
+        scales=recorder.weights.vector(op.scales) if op.scales else 0,
         choices=choices.address,
-        shares=shares.address,
+        routing_weights=routing_weights.address,
     )
-    r.need_scratch(2 * scores.stride)
-    r.program.call(
+    recorder.need_scratch(2 * scores.stride)
+    recorder.program.call(
         kernels.route,
-        Variant(r.isa),
+        Variant(recorder.isa),
         arguments,
         scores.rowset.units,
         Cost(4 * scores.width),
-        writes=[scores.buffer, choices, shares],
+        writes=[scores.buffer, choices, routing_weights],
     )
 
 
 def combine(
-    r: Recorder, op: ops.Combine, source: Rows, dispatch: Dispatched, addend: Rows | None = None
+    recorder: Recorder,
+    op: ops.Combine,
+    source: Rows,
+    dispatch: Dispatched,
+    addend: Rows | None = None,
 ) -> Rows:
-    source, addend = r.in_order(source), addend and r.in_order(addend)
-    output = r.new(op.width, dispatch.origin)
+    source = recorder.in_order(source)
+    addend = recorder.in_order(addend) if addend else None
+    output = recorder.new(op.width, dispatch.origin)
     arguments = kernels.CombineArguments(
         rowset=dispatch.origin.address,
         per_row=op.dispatch.per_row,
         places=dispatch.places.address,
-        shares=dispatch.shares.address,
+        routing_weights=dispatch.routing_weights.address,
         expert_outputs=source.address,
-        residual=addend.address if addend else r.zeros,
+        residual=addend.address if addend else recorder.zeros,
         residual_stride=addend.stride if addend else 0,
         output=output.address,
         stride=output.stride,
     )
-    r.program.call(
+    recorder.program.call(
         kernels.combine,
-        Variant(r.isa),
+        Variant(recorder.isa),
         arguments,
         dispatch.origin.units,
         rowwise_cost(source),
         reads=[
             source.buffer,
             dispatch.places,
-            dispatch.shares,
+            dispatch.routing_weights,
             *(addend.buffers if addend else ()),
         ],
         writes=[output.buffer],

@@ -14,12 +14,14 @@ from backends.models import ops
 _PRODUCTS_PER_NS = 100
 
 
-def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None) -> Rows:
-    matrix, copies = r.weights.matrix(op.matrix), source.rowset.copies
-    addend = addend and r.in_order(addend)
-    packed = _packed(r, source, matrix.layout, matrix.blocks)
-    output = r.new(op.width, source.rowset)
-    bias = op.matrix.bias
+def linear(recorder: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None) -> Rows:
+    matrix = recorder.weights.matrix(op.matrix)
+    copies = source.rowset.copies
+    addend = recorder.in_order(addend) if addend else None
+    packed = _packed(recorder, source, matrix.layout, matrix.blocks)
+    output = recorder.new(op.width, source.rowset)
+    is_stacked = len(op.matrix.stack) > 1
+    has_expert_biases = op.matrix.bias and len(op.matrix.bias.shape) > 1
     arguments = matmul.MatmulArguments(
         rowset=source.rowset.address,
         weights=matrix.address,
@@ -27,22 +29,22 @@ def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None
         panel_bytes=matrix.panel_bytes,
         blocks=matrix.blocks,
         activations=packed.address,
-        bias=matrix.bias or r.zeros,
+        bias=matrix.bias or recorder.zeros,
         output=output.address,
         stride=output.stride,
-        residual=addend.address if addend else r.zeros,
+        residual=addend.address if addend else recorder.zeros,
         residual_stride=addend.stride if addend else 0,
-        expert_panels=matrix.panels if len(op.matrix.stack) > 1 else 0,
-        expert_bias_bytes=output.stride if bias and len(bias.shape) > 1 else 0,
+        expert_panels=matrix.panels if is_stacked else 0,
+        expert_bias_bytes=output.stride if has_expert_biases else 0,
     )
     cost = Cost(
         unit_ns=copies * matrix.outputs * matrix.inputs / _PRODUCTS_PER_NS,
         tasks_per_unit=copies * matrix.panels,
         fixed_ns=copies * matrix.panels * matrix.panel_bytes / BYTES_PER_NS,
     )
-    variant = Variant(r.isa, matrix.layout)
-    r.need_scratch(many_tiles.scratch_bytes(variant))
-    r.program.call(
+    variant = Variant(recorder.isa, matrix.layout)
+    recorder.need_scratch(many_tiles.scratch_bytes(variant))
+    recorder.program.call(
         matmul.matmul,
         variant,
         arguments,
@@ -54,10 +56,12 @@ def linear(r: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None
     return output
 
 
-def _packed(r: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -> Buffer:
+def _packed(recorder: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -> Buffer:
+    """Return the rows as this format's matmul reads them. Products of one input share them."""
+    # All plain float formats read the same activations.
     kind = layout if layout.is_integer or layout.rounds_floats else None
     if kind not in rows.packed:
-        target = r.program.buffer(rows.rowset.capacity * blocks * activation_bytes(layout))
+        target = recorder.program.buffer(rows.rowset.capacity * blocks * activation_bytes(layout))
         arguments = activations.PackArguments(
             rowset=rows.rowset.address,
             source=rows.address,
@@ -66,9 +70,9 @@ def _packed(r: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -> Buffe
             target=target.address,
             blocks=blocks,
         )
-        r.program.call(
+        recorder.program.call(
             activations.pack,
-            Variant(r.isa, layout),
+            Variant(recorder.isa, layout),
             arguments,
             rows.rowset.units,
             rowwise_cost(rows),

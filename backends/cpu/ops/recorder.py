@@ -30,7 +30,7 @@ def rowwise_cost(rows: Rows) -> Cost:
 
 @dataclass(frozen=True)
 class Reduction:
-    """The program stops after so many instructions, for the ranks to add up these rows."""
+    """A place where the program stops, `after` so many calls, for the ranks to add up rows."""
 
     after: int
     address: int
@@ -51,9 +51,11 @@ class Recorder:
         self._graph = graph
 
     def need_scratch(self, size: int) -> None:
+        """Make sure that each thread has so many bytes of scratch memory."""
         self.scratch_bytes = max(self.scratch_bytes, size)
 
     def new(self, width: int, rowset: RowSet, *, fills_padding: bool = True) -> Rows:
+        """Allocate rows. A kernel that leaves their padding alone gets memory that is zero."""
         reusable = fills_padding or row_stride(width) == 4 * width
         buffer = self.program.buffer(rowset.capacity * row_stride(width), reusable=reusable)
         return Rows(buffer, width, rowset)
@@ -66,19 +68,21 @@ class Recorder:
         sources: list[Rows],
         output: Rows,
     ) -> Rows:
+        """Record a kernel that writes each row of `output` from the sources, and return that."""
         reads = [buffer for source in sources for buffer in source.buffers]
-        units, cost = output.rowset.units, rowwise_cost(output)
+        units = output.rowset.units
+        cost = rowwise_cost(output)
         self.program.call(
             kernel, variant, arguments, units, cost, reads=reads, writes=[output.buffer]
         )
         return output
 
     def in_order(self, rows: Rows) -> Rows:
-        """For kernels that know nothing of `source_rows`."""
+        """Return the rows for a kernel that knows nothing of `source_rows`."""
         return self._copy(rows) if rows.source_rows else rows
 
     def writable(self, op: Op, rows: Rows) -> Rows:
-        """The `rows` of `op`, for a kernel that works in place."""
+        """Return an op's rows for a kernel that works in place, copied if others need them."""
         return rows if self._graph.may_overwrite(op) else self._copy(rows)
 
     def _copy(self, rows: Rows) -> Rows:

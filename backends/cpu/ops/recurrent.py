@@ -8,28 +8,29 @@ from backends.cpu.ops.recorder import BYTES_PER_NS, VALUES_PER_NS, DecoderRecord
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
+from scheduler.arithmetic import ceil_div
 
 
-def convolve(r: DecoderRecorder, op: ops.Convolve, source: Rows) -> Rows:
-    output = r.new(op.width, source.rowset)
+def convolve(recorder: DecoderRecorder, op: ops.Convolve, source: Rows) -> Rows:
+    output = recorder.new(op.width, source.rowset)
     arguments = kernels.ConvolveArguments(
-        *r.batch.runs.addresses,
-        *r.cache.places[op],
+        *recorder.batch.runs.addresses,
+        *recorder.cache.places[op],
         source=source.address,
-        taps=r.weights.vector(*op.taps),
-        bias=r.weights.vector(op.bias) if op.bias else r.zeros,
+        taps=recorder.weights.vector(*op.taps),
+        bias=recorder.weights.vector(op.bias) if op.bias else recorder.zeros,
         output=output.address,
         stride=output.stride,
         then_silu=op.then_silu,
     )
-    r.program.call(
+    recorder.program.call(
         kernels.convolve,
-        Variant(r.isa, form=str(len(op.taps))),
+        Variant(recorder.isa, taps=len(op.taps)),
         arguments,
         source.rowset.units,
         Cost(
             unit_ns=op.width * len(op.taps) / VALUES_PER_NS,
-            tasks_per_unit=-(-op.width // kernels.CHANNELS_AT_ONCE),
+            tasks_per_unit=ceil_div(op.width, kernels.CHANNELS_AT_ONCE),
             # The taps and the state come from memory.
             fixed_ns=2 * len(op.taps) * output.stride / BYTES_PER_NS,
         ),
@@ -40,7 +41,7 @@ def convolve(r: DecoderRecorder, op: ops.Convolve, source: Rows) -> Rows:
 
 
 def delta_rule(
-    r: DecoderRecorder,
+    recorder: DecoderRecorder,
     op: ops.DeltaRule,
     queries: Rows,
     keys: Rows,
@@ -48,11 +49,11 @@ def delta_rule(
     decays: Rows,
     strengths: Rows,
 ) -> Rows:
-    output = r.new(op.width, values.rowset, fills_padding=False)
+    output = recorder.new(op.width, values.rowset, fills_padding=False)
     strip = kernels.strip_width(op.value_dim)
     arguments = kernels.DeltaArguments(
-        *r.batch.runs.addresses,
-        *r.cache.places[op],
+        *recorder.batch.runs.addresses,
+        *recorder.cache.places[op],
         queries=queries.address,
         keys=keys.address,
         key_stride=keys.stride,
@@ -62,23 +63,25 @@ def delta_rule(
         decays=decays.address,
         strengths=strengths.address,
         gate_stride=decays.stride,
-        rates=r.weights.vector(op.rates),
-        biases=r.weights.vector(op.biases),
+        rates=recorder.weights.vector(op.rates),
+        biases=recorder.weights.vector(op.biases),
         heads=op.heads,
         key_heads=op.key_heads,
         tiled=op.tiled,
         strips=op.value_dim // strip,
     )
     # Each task prepares its head's tokens, so a head is cut only where threads would idle.
-    tasks = op.heads * (arguments.strips if r.batch.divisions.leaves_idle(op.heads) else 1)
-    r.need_scratch(values.rowset.capacity * kernels.TOKEN_BYTES)
-    r.program.call(
+    tasks = op.heads
+    if recorder.batch.divisions.leaves_idle(op.heads):
+        tasks *= arguments.strips
+    recorder.need_scratch(values.rowset.capacity * kernels.TOKEN_BYTES)
+    recorder.program.call(
         kernels.delta_rule,
-        Variant(r.isa, head_dim=op.key_dim, form=str(strip)),
+        Variant(recorder.isa, head_dim=op.key_dim, strip_width=strip),
         arguments,
         arguments.chains,
         Cost.long(tasks),
-        reads=[each.buffer for each in (queries, keys, values, decays, strengths)],
+        reads=[rows.buffer for rows in (queries, keys, values, decays, strengths)],
         writes=[output.buffer],
     )
     return output

@@ -13,38 +13,44 @@ from backends.cpu.rows import Rows
 from backends.models import ops
 
 
-def embed(r: DecoderRecorder, op: ops.Embed) -> Rows:
-    table, rowset = r.weights.matrix(op.table), r.batch.rowset
-    output = r.new(op.width, rowset)
+def embed(recorder: DecoderRecorder, op: ops.Embed) -> Rows:
+    table = recorder.weights.matrix(op.table)
+    rowset = recorder.batch.rowset
+    output = recorder.new(op.width, rowset)
     arguments = kernels.EmbedArguments(
         rowset=rowset.address,
-        indices=r.batch.rows.address + 8 * Row._fields.index(op.by),
+        indices=recorder.batch.rows.address + 8 * Row._fields.index(op.by),
         weights=table.address,
         panel_bytes=table.panel_bytes,
         blocks=table.blocks,
         output=output.address,
         stride=output.stride,
     )
-    r.program.call(
+    recorder.program.call(
         kernels.embed,
-        Variant(r.isa, table.layout),
+        Variant(recorder.isa, table.layout),
         arguments,
         rowset.units,
         Cost(table.panel_bytes / BYTES_PER_NS),
-        reads=[r.batch.rows],
+        reads=[recorder.batch.rows],
         writes=[output.buffer],
     )
     return output
 
 
-def apply_features(r: DecoderRecorder, op: ops.ApplyFeatures, source: Rows) -> Rows:
-    rows = r.writable(op.source, source)
+def apply_features(recorder: DecoderRecorder, op: ops.ApplyFeatures, source: Rows) -> Rows:
+    rows = recorder.writable(op.source, source)
     arguments = kernels.FeatureArguments(
-        rows.rowset.address, r.batch.rows.address, op.level, rows.address, rows.stride, rows.width
+        rows.rowset.address,
+        recorder.batch.rows.address,
+        op.level,
+        rows.address,
+        rows.stride,
+        rows.width,
     )
-    r.program.call(
+    recorder.program.call(
         kernels.apply_features,
-        Variant(r.isa),
+        Variant(recorder.isa),
         arguments,
         rows.rowset.units,
         ONE_TASK,
@@ -53,23 +59,30 @@ def apply_features(r: DecoderRecorder, op: ops.ApplyFeatures, source: Rows) -> R
     return rows
 
 
-def norm(r: Recorder, op: ops.RmsNorm, source: Rows) -> Rows:
-    return _normed(r, op, kernels.norm, Variant(r.isa), source, r.new(op.width, source.rowset))
+def norm(recorder: Recorder, op: ops.RmsNorm, source: Rows) -> Rows:
+    return _normed(
+        recorder,
+        op,
+        kernels.norm,
+        Variant(recorder.isa),
+        source,
+        recorder.new(op.width, source.rowset),
+    )
 
 
-def layer_norm(r: Recorder, op: ops.LayerNorm, source: Rows) -> Rows:
-    output = r.new(op.width, source.rowset)
-    return _normed(r, op, kernels.layer_norm, Variant(r.isa), source, output)
+def layer_norm(recorder: Recorder, op: ops.LayerNorm, source: Rows) -> Rows:
+    output = recorder.new(op.width, source.rowset)
+    return _normed(recorder, op, kernels.layer_norm, Variant(recorder.isa), source, output)
 
 
-def norm_heads(r: Recorder, op: ops.HeadNorm, source: Rows) -> Rows:
-    output = r.new(op.width, source.rowset, fills_padding=False)
-    variant = Variant(r.isa, head_dim=op.weight.shape[0])
-    return _normed(r, op, kernels.norm_heads, variant, source, output)
+def norm_heads(recorder: Recorder, op: ops.HeadNorm, source: Rows) -> Rows:
+    output = recorder.new(op.width, source.rowset, fills_padding=False)
+    variant = Variant(recorder.isa, head_dim=op.weight.shape[0])
+    return _normed(recorder, op, kernels.norm_heads, variant, source, output)
 
 
 def _normed(
-    r: Recorder,
+    recorder: Recorder,
     op: ops.RmsNorm | ops.LayerNorm | ops.HeadNorm,
     kernel: Callable[[Variant], Kernel],
     variant: Variant,
@@ -80,17 +93,17 @@ def _normed(
         rowset=source.rowset.address,
         source=source.address,
         source_rows=source.order,
-        weight=r.weights.vector(*op.tensors),
+        weight=recorder.weights.vector(*op.tensors),
         output=output.address,
         stride=source.stride,
         width=source.width,
         epsilon=op.epsilon,
     )
-    return r.row_by_row(kernel, variant, arguments, [source], output)
+    return recorder.row_by_row(kernel, variant, arguments, [source], output)
 
 
-def sum_over_ranks(r: DecoderRecorder, op: ops.SumOverRanks, source: Rows) -> Rows:
-    rows = r.writable(op.source, source)
-    after = len(r.program.instructions)
-    r.reductions.append(Reduction(after, rows.address, rows.stride, rows.rowset))
+def sum_over_ranks(recorder: DecoderRecorder, op: ops.SumOverRanks, source: Rows) -> Rows:
+    rows = recorder.writable(op.source, source)
+    after = len(recorder.program.instructions)
+    recorder.reductions.append(Reduction(after, rows.address, rows.stride, rows.rowset))
     return rows

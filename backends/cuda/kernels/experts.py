@@ -12,7 +12,7 @@ def route(
     logits,
     scales,
     choices,
-    shares,
+    routing_weights,
     stride: tl.constexpr,
     experts: tl.constexpr,
     per_row: tl.constexpr,
@@ -36,7 +36,7 @@ def route(
     if scales is not None:
         weights *= tl.load(scales + expert, mask=chosen, other=0.0)
     tl.store(choices + row * per_row + place, expert, mask=chosen)
-    tl.store(shares + row * per_row + place, weights, mask=chosen)
+    tl.store(routing_weights + row * per_row + place, weights, mask=chosen)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -55,7 +55,7 @@ def gather_members(choices, members, counts, rows, per_row: tl.constexpr, tile: 
 @triton.jit
 def combine(
     expert_rows,
-    shares,
+    routing_weights,
     residual,
     output,
     per_row: tl.constexpr,
@@ -69,7 +69,7 @@ def combine(
     for index in range(per_row):
         source = row * per_row + index
         values = tl.load(expert_rows + source * width + columns, mask=mask, other=0.0)
-        total += values * tl.load(shares + source)
+        total += values * tl.load(routing_weights + source)
     if residual is not None:
         total += tl.load(residual + row * width + columns, mask=mask, other=0.0)
     tl.store(output + row * width + columns, total, mask=mask)

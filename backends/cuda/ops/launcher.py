@@ -32,7 +32,9 @@ class Rows:
     routings: tuple[Routing, ...] = ()
 
     def spread(self) -> torch.Tensor:
-        copies = self.routings[-1].shares.numel() // len(self.values) if self.routings else 1
+        copies = (
+            self.routings[-1].routing_weights.numel() // len(self.values) if self.routings else 1
+        )
         return self.values.repeat_interleave(copies, 0) if copies > 1 else self.values
 
 

@@ -34,13 +34,13 @@ def part(r: Launcher, op: Part, source: Rows) -> Rows:
 def dispatch(r: Launcher, op: ops.Dispatch, source: Rows, scores: Rows) -> Rows:
     logits = scores.spread()
     (count, expert_count), per_row = logits.shape, op.per_row
-    shares = logits.new_empty(count, per_row)
-    choices = torch.empty_like(shares, dtype=torch.int32)
+    routing_weights = logits.new_empty(count, per_row)
+    choices = torch.empty_like(routing_weights, dtype=torch.int32)
     launch(experts.route, count)(
         logits,
         r.weights.vector(op.scales),
         choices,
-        shares,
+        routing_weights,
         stride=logits.stride(0),
         experts=expert_count,
         per_row=per_row,
@@ -50,15 +50,24 @@ def dispatch(r: Launcher, op: ops.Dispatch, source: Rows, scores: Rows) -> Rows:
     )
     members, counts = choices.new_empty(expert_count, count), choices.new_empty(expert_count)
     launch(experts.gather_members, expert_count)(choices, members, counts, count, per_row, TILE)
-    return Rows(source.spread(), (*source.routings, Routing(members, counts, shares)))
+    return Rows(source.spread(), (*source.routings, Routing(members, counts, routing_weights)))
 
 
 def combine(
     r: Launcher, op: ops.Combine, source: Rows, dispatch: Rows, addend: Rows | None = None
 ) -> Rows:
-    shares, added = dispatch.routings[-1].shares, addend.spread().contiguous() if addend else None
-    output = r.new(op, shares)
-    launch(experts.combine, len(shares), cdiv(op.width, TILE))(
-        source.spread().contiguous(), shares, added, output, shares.shape[1], op.width, TILE
+    routing_weights, added = (
+        dispatch.routings[-1].routing_weights,
+        addend.spread().contiguous() if addend else None,
+    )
+    output = r.new(op, routing_weights)
+    launch(experts.combine, len(routing_weights), cdiv(op.width, TILE))(
+        source.spread().contiguous(),
+        routing_weights,
+        added,
+        output,
+        routing_weights.shape[1],
+        op.width,
+        TILE,
     )
     return Rows(output, dispatch.routings[:-1])

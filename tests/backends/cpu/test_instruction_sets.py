@@ -49,16 +49,17 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
     shared = stages.score_pages, stages.softmax_weights, stages.mix_values, rope.write_page
     for kernel in (
         *shared,
-        rowwise.standardise_row,
+        rowwise.layer_norm_row,
         scans.next_vector_above,
         recurrence.prepare_token,
     ):
         define(kernel.emit, Variant(ISAS[name], head_dim=64), module)
     for kernel in (*shared, rope.finish_query):
         define(kernel.emit, Variant(ISAS[name], head_dim=80, cache_bits=8), module)
-    forms = [(elementwise.combine_values, form) for form in elementwise.FORMS]
-    for kernel, form in (*forms, (recurrence.convolve_row, "4"), (recurrence.update_strip, "32")):
-        define(kernel.emit, Variant(ISAS[name], head_dim=64, form=form), module)
+    for function in elementwise.FUNCTIONS:
+        define(elementwise.combine_values.emit, Variant(ISAS[name], function=function), module)
+    for kernel in (recurrence.convolve_row, recurrence.update_strip):
+        define(kernel.emit, Variant(ISAS[name], head_dim=64, taps=4, strip_width=32), module)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, opt=1)
