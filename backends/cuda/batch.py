@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from backends.cuda.attention_plan import SPARE_ENTRIES, AttentionShape, Integers, expand_counts
 from backends.cuda.gpu import Gpu
-from backends.cuda.kernels.attention import SHARE_FIELDS
+from backends.cuda.kernels.attention import ITEM_FIELDS
 from backends.cuda.media import MediaRows
-from backends.cuda.shares import SPARE_ENTRIES, Integers, Sharing, each_of
 from backends.models.rope import Rope
 from scheduler.arithmetic import ceil_div, round_up
 from scheduler.config import BLOCK_SIZE
@@ -31,12 +31,12 @@ Line = TypeVar("Line")
 
 @dataclass
 class Plan:
-    """The attention work of the layers with one `Sharing`."""
+    """The attention work of the layers with one `AttentionShape`."""
 
-    # The number of shares, and where they start in `Batch.tables`.
+    # The number of work items, and where they start in `Batch.tables`.
     head: torch.Tensor
     entry_ends: torch.Tensor
-    share_count: int = 0
+    item_count: int = 0
 
 
 class _Lines(Generic[Line]):
@@ -59,7 +59,7 @@ class Batch:
     def __init__(
         self,
         gpu: Gpu,
-        sharings: Collection[Sharing],
+        shapes: Collection[AttentionShape],
         ropes: Collection[Rope],
         *,
         context_length: int,
@@ -71,27 +71,27 @@ class Batch:
         self.max_slices = max_slices
         self.media = MediaRows(gpu, ropes, context_length, max_rows)
 
-        line_count = len(_PADDING) + table_count + 2 * len(sharings)
+        line_count = len(_PADDING) + table_count + 2 * len(shapes)
         # `entry_ends` has one value more than there are rows, and every line must be aligned.
         self._blank = np.zeros((line_count, round_up(max_rows + 1, 16)), np.int32)
-        blank = _Lines(self._blank, table_count, len(sharings))
+        blank = _Lines(self._blank, table_count, len(shapes))
         for name, column in blank.columns.items():
             column[:] = _PADDING[name]
         for column in blank.table_columns:
             column[:] = _NO_TABLE
 
         table_values = table_count * max_slices * ceil_div(context_length, BLOCK_SIZE)
-        share_values = len(sharings) * (max_rows + SPARE_ENTRIES) * SHARE_FIELDS.value
+        item_values = len(shapes) * (max_rows + SPARE_ENTRIES) * ITEM_FIELDS.value
         run_values = max_rows * _MOST_RUN_VALUES_FOR_A_ROW
-        size = self._blank.size + table_values + share_values + run_values
+        size = self._blank.size + table_values + item_values + run_values
         self._memory = torch.zeros(size, dtype=torch.int32, device=gpu.device)
 
         lines_on_gpu = self._memory[: self._blank.size].view(self._blank.shape)
-        on_gpu = _Lines(lines_on_gpu, table_count, len(sharings))
+        on_gpu = _Lines(lines_on_gpu, table_count, len(shapes))
         self.columns = on_gpu.columns
         self.table_columns = on_gpu.table_columns
         self.plans = {
-            sharing: Plan(*lines) for sharing, lines in zip(sharings, on_gpu.plans, strict=True)
+            shape: Plan(*lines) for shape, lines in zip(shapes, on_gpu.plans, strict=True)
         }
         self.tables = self._memory[self._blank.size :]
         self.rows = 0
@@ -108,7 +108,7 @@ class Batch:
 
         starts = np.array([slice_.start for slice_ in step], np.int64)
         ends = np.array([slice_.end for slice_ in step], np.int64)
-        slice_of_row, offsets = each_of(ends - starts)
+        slice_of_row, offsets = expand_counts(ends - starts)
         positions = starts[slice_of_row] + offsets
         rows = len(positions)
         self.rows = padded or rows
@@ -135,12 +135,12 @@ class Batch:
             columns["runs"][: len(step)] = run_starts
             columns["run"][:rows] = run_starts[slice_of_row]
 
-        for (sharing, plan), (head, entry_ends) in zip(self.plans.items(), host.plans, strict=True):
-            tables = table_starts[sharing.table_index]
-            shares, entries = sharing.plan(starts, ends, tables, self._gpu.programs)
-            plan.share_count = len(shares)
-            head[0] = len(shares)
-            head[1] = lists.add(shares)
+        for (shape, plan), (head, entry_ends) in zip(self.plans.items(), host.plans, strict=True):
+            tables = table_starts[shape.table_index]
+            items, entries = shape.plan(starts, ends, tables, self._gpu.programs)
+            plan.item_count = len(items)
+            head[0] = len(items)
+            head[1] = lists.add(items)
             entry_ends[1 : rows + 1] = np.cumsum(entries)
             entry_ends[rows + 1 :] = entry_ends[rows]
 

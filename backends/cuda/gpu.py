@@ -18,11 +18,14 @@ OLDEST_CAPABILITY = (8, 0)
 
 
 class Gpu:
+    """A CUDA device, with all that the runner asks of one."""
+
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
     exact = True
 
     def __init__(self, index: int) -> None:
-        if index >= (count := torch.cuda.device_count()):
+        count = torch.cuda.device_count()
+        if index >= count:
             raise StartupError(f"each rank needs a GPU of its own, and torch finds only {count}")
         self.device = torch.device("cuda", index)
         self.name = torch.cuda.get_device_name(index)
@@ -40,15 +43,15 @@ class Gpu:
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        """Triton launches on the calling thread's current device."""
+        """Make it the calling thread's current device, on which Triton launches."""
         return torch.cuda.device(self.device)
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
-        """Does not wait for the work that is queued."""
+        """Queue a copy to the device, without waiting for earlier work."""
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
     def download(self, values: torch.Tensor) -> Callable[[], NDArray[Any]]:
-        """The result waits for the work that is queued now, and for none that follows."""
+        """Queue a copy to the host, and return a function that waits for it and no later work."""
         host = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
         host.copy_(values, non_blocking=True)
         done = torch.cuda.current_stream(self.device).record_event()
@@ -60,12 +63,12 @@ class Gpu:
         return wait
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Return the free and the total bytes."""
         self.release()
         return torch.cuda.mem_get_info(self.device)
 
     def profile(self, warm_up: Callable[[], None], work: Callable[[], None]) -> int:
-        """The most memory that `work` holds beyond what stays afterwards."""
+        """Return the most memory that `work` holds beyond what stays afterwards."""
         warm_up()
         self.release()
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -75,6 +78,7 @@ class Gpu:
         return peak - torch.cuda.memory_reserved(self.device)
 
     def release(self) -> None:
+        """Give the memory of dropped tensors back to the driver."""
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -82,7 +86,10 @@ class Gpu:
         torch.cuda.synchronize(self.device)
 
     def capture(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        """Graphs share their memory, so a result lasts only until the next replay of any."""
+        """Record `work` as a CUDA graph, and return a function that replays it.
+
+        Graphs share their memory, so a result lasts only until the next replay of any.
+        """
         work()  # Kernels cannot be compiled or loaded during a capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -105,8 +112,10 @@ class InterpretedGpu(Gpu):
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        self.name, self.architecture = "Triton interpreter", "interpreter"
-        self.programs, self.shared_bytes = 8, 0
+        self.name = "Triton interpreter"
+        self.architecture = "interpreter"
+        self.programs = 8
+        self.shared_bytes = 0
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         # Masked lanes may overflow or divide by zero, which a GPU does in silence.

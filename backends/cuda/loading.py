@@ -32,11 +32,12 @@ from scheduler.cache.kinds import RECURRENT
 
 STEP_TOKENS = 2048
 _PLENTY = 1 << 62
-# About 10 µs at 3 TB/s.
-_BYTES_READ_IN_A_ROWS_PYTHON = 30_000_000
+# Python takes about 10 µs for each row of a step, in which a GPU reads this much at 3 TB/s.
+_WEIGHT_BYTES_PER_ROW_OF_PYTHON = 30_000_000
 
 
 def choose_dtype(gpu: Gpu, asked: str, formats: str) -> str:
+    """Return the name of the type that matrix products take."""
     if asked == "auto":
         return "float16" if formats.startswith("f16") else gpu.dtypes[0]
     if asked not in gpu.dtypes:
@@ -46,6 +47,8 @@ def choose_dtype(gpu: Gpu, asked: str, formats: str) -> str:
 
 @dataclass(frozen=True)
 class GpuShare:
+    """A part of a GPU's memory, as a memory plan sees it."""
+
     gpu: Gpu
     size: int
     name = GPU_MEMORY
@@ -63,7 +66,7 @@ def _share_of(gpu: Gpu, options: LocalOptions) -> int:
 
 
 def plan_on_cuda(decoder: Decoder, options: LocalOptions, gpu: Gpu) -> list[ModelPart]:
-    """A step's needs are only known once it has run, so the plan asks for the whole share."""
+    """Plan the whole share of the GPU, since a step's needs are only known once it has run."""
     tensors = decoder.tensors
     dtype = getattr(torch, choose_dtype(gpu, options.dtype.lower(), weight_formats(tensors)))
     weight_bytes = sum(device_bytes(tensor, dtype) for tensor in tensors)
@@ -93,7 +96,7 @@ def load_on_cuda(
         runner, sizes, graphs = _load(decoder, options, gpu, group, dtype, weight_bytes, costs)
     # Ranks are told one step at a time.
     if group.size == 1:
-        rows = 1 + weight_bytes // _BYTES_READ_IN_A_ROWS_PYTHON
+        rows = 1 + weight_bytes // _WEIGHT_BYTES_PER_ROW_OF_PYTHON
         sizes = replace(sizes, scheduler=replace(sizes.scheduler, run_ahead_after=rows))
     quantised = [name for name in formats.split("+") if name.upper() not in FLOAT_FORMATS]
     types = "+".join([*quantised, dtype_name])
@@ -138,6 +141,7 @@ def _load(
     weight_bytes: int,
     costs: CacheCosts,
 ) -> tuple[CudaRunner, Sizes, list[int]]:
+    """Load the weights, measure a full step, and allocate the cache and the CUDA graphs."""
     free = gpu.memory()[0]
     allowed = min(free, _share_of(gpu, options))
     require_memory(weight_bytes, allowed)
@@ -158,7 +162,8 @@ def _load(
     # Graphs keep their results, and memory in proportion to the largest one's rows.
     results = 4 * decoder.selection.width * sum(graphs)
     graph_bytes = results + step_bytes * max(graphs, default=0) // rows
-    spare = group.least(allowed - (free - gpu.memory()[0]) - step_bytes - graph_bytes)
+    loaded_bytes = free - gpu.memory()[0]
+    spare = group.least(allowed - loaded_bytes - step_bytes - graph_bytes)
     one_block = sum(size for kind, size in costs.items() if kind != RECURRENT)
     if spare < one_block:
         raise StartupError(
@@ -168,9 +173,8 @@ def _load(
         )
     if options.kv_cache_memory is None:
         # A small model could not use all the blocks that fit.
-        options = replace(
-            options, kv_cache_memory=min(spare, total_bytes(costs, bounds.scheduler.cache_groups))
-        )
+        usable = total_bytes(costs, bounds.scheduler.cache_groups)
+        options = replace(options, kv_cache_memory=min(spare, usable))
     sizes = choose_sizes(options, decoder.context_length, costs, spare)
     runner.allocate(sizes, graphs)
     return runner, sizes, graphs

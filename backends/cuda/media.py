@@ -16,12 +16,17 @@ from scheduler.step import Slice
 
 
 def may_have_features(step: list[Slice]) -> bool:
-    return any(each.start < each.prompt_length and each.context.media is not None for each in step)
+    """Return whether the step computes part of a prompt that has media."""
+    prompts = (slice_ for slice_ in step if slice_.start < slice_.prompt_length)
+    return any(slice_.context.media is not None for slice_ in prompts)
 
 
 class MediaRows:
+    """The rope tables on the device, and the current step's media features."""
+
     def __init__(self, gpu: Gpu, ropes: Collection[Rope], context_length: int, rows: int) -> None:
-        self._gpu, self._context_length = gpu, context_length
+        self._gpu = gpu
+        self._context_length = context_length
         # Past the model's own rows come those that this step's prompts bring.
         self.angles = {
             rope: torch.zeros(context_length + rows, rope.width, device=gpu.device)
@@ -33,34 +38,39 @@ class MediaRows:
         self.features: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def shorten(self, context_length: int) -> None:
+        """Switch LongRoPE's tables, if the context has turned out short."""
         for rope, table in self.angles.items():
             if context_length <= rope.short_length:
                 table[:context_length] = torch.from_numpy(rope.table(context_length))
 
     def load(self, step: list[Slice], angle_rows: NDArray[np.int32]) -> None:
-        """`angle_rows` comes with each row's position, and gets its place among the angles."""
-        self.features, row = [], 0
-        for piece in step:
-            if (media := piece.context.media) is not None:
-                self._load_features(media, piece, row)
-                self._load_angles(media, piece, row, angle_rows)
-            row += piece.end - piece.start
+        """Upload a step's media. `angle_rows` has positions, and gets rows of the rope tables."""
+        self.features = []
+        row = 0
+        for slice_ in step:
+            media = slice_.context.media
+            if media is not None:
+                self._load_features(media, slice_, row)
+                self._load_angles(media, slice_, row, angle_rows)
+            row += slice_.end - slice_.start
 
-    def _load_features(self, media: Media, piece: Slice, row: int) -> None:
-        for each in media.features:
-            first, end = (bisect_left(each.positions, at) for at in (piece.start, piece.end))
+    def _load_features(self, media: Media, slice_: Slice, row: int) -> None:
+        for tile in media.features:
+            first = bisect_left(tile.positions, slice_.start)
+            end = bisect_left(tile.positions, slice_.end)
             if first < end:
-                rows = np.array(each.positions[first:end], np.int64) + (row - piece.start)
-                values = np.array(each.values[first:end])
+                rows = np.array(tile.positions[first:end], np.int64) + (row - slice_.start)
+                values = np.array(tile.values[first:end])
                 self.features.append((self._gpu.upload(rows), self._gpu.upload(values)))
 
     def _load_angles(
-        self, media: Media, piece: Slice, row: int, angle_rows: NDArray[np.int32]
+        self, media: Media, slice_: Slice, row: int, angle_rows: NDArray[np.int32]
     ) -> None:
-        in_prompt = max(0, min(piece.end, piece.prompt_length) - piece.start)
-        angle_rows[row + in_prompt : row + piece.end - piece.start] += media.position_offset
+        in_prompt = max(0, min(slice_.end, slice_.prompt_length) - slice_.start)
+        angle_rows[row + in_prompt : row + slice_.end - slice_.start] += media.position_offset
         if media.angles is not None and in_prompt:
-            first, own = self._context_length + row, media.angles[piece.start :][:in_prompt]
+            first = self._context_length + row
+            angles = media.angles[slice_.start :][:in_prompt]
             for table in self.angles.values():
-                table[first : first + in_prompt] = self._gpu.upload(np.array(own))
+                table[first : first + in_prompt] = self._gpu.upload(np.array(angles))
             angle_rows[row : row + in_prompt] = np.arange(first, first + in_prompt)

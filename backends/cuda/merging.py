@@ -28,7 +28,7 @@ class Products(Op):
 
 @dataclass(eq=False, repr=False)
 class Part(Op):
-    """One of the products."""
+    """The columns of one of the products."""
 
     source: Products
     index: int

@@ -8,21 +8,21 @@ from collections.abc import Mapping
 import torch
 from triton import cdiv, next_power_of_2
 
+from backends.cuda.attention_plan import SPARE_ENTRIES, AttentionShape, query_tile
 from backends.cuda.batch import Batch
 from backends.cuda.gpu import Gpu
 from backends.cuda.kernels import attention, rope
 from backends.cuda.kernels.launch import launch
 from backends.cuda.kv_cache import KvCache
 from backends.cuda.resident import ResidentWeights
-from backends.cuda.shares import SPARE_ENTRIES, Sharing, query_tile
 from backends.models.ops import Attention
 from backends.weights.tensors import StoredTensor
 
 _MERGED_VALUES = 512
 
 
-def sharing_of(layer: Attention, cache: KvCache, context_length: int) -> Sharing:
-    return Sharing(
+def shape_of(layer: Attention, cache: KvCache, context_length: int) -> AttentionShape:
+    return AttentionShape(
         span_tokens=query_tile(layer) * layer.kv_heads // layer.heads,
         kv_heads=layer.kv_heads,
         window=layer.window or context_length,
@@ -35,10 +35,18 @@ def _head_tile(layer: Attention) -> int:
     return int(max(16, next_power_of_2(layer.head_dim)))
 
 
+def _positions_in_a_tile(head_bytes: int) -> int:
+    if head_bytes <= 128:
+        return 64
+    return 32 if head_bytes <= 512 else 16
+
+
 class PagedAttention:
+    """Holds the tables and the buffers for partial results that all attention layers share."""
+
     def __init__(
         self,
-        sharings: Mapping[Attention, Sharing],
+        shapes: Mapping[Attention, AttentionShape],
         gpu: Gpu,
         batch: Batch,
         cache: KvCache,
@@ -47,17 +55,21 @@ class PagedAttention:
         context_length: int,
         max_rows: int,
     ) -> None:
-        self._sharings, self._gpu = sharings, gpu
-        self._batch, self._cache, self._weights = batch, cache, weights
+        self._shapes = shapes
+        self._gpu = gpu
+        self._batch = batch
+        self._cache = cache
+        self._weights = weights
         self._growths = {
             growth: torch.tensor(growth.table(context_length), device=gpu.device)
-            for growth in {layer.growth for layer in sharings if layer.growth}
+            for growth in {layer.growth for layer in shapes if layer.growth}
         }
         # A rope is slow to hash.
-        self._angles = {layer: batch.media.angles[layer.rope] for layer in sharings if layer.rope}
+        self._angles = {layer: batch.media.angles[layer.rope] for layer in shapes if layer.rope}
         splits = cdiv(context_length, attention.SPLIT.value)
         entries = max_rows + min(SPARE_ENTRIES, max_rows * splits)
-        widest, most_heads = max(op.width for op in sharings), max(op.heads for op in sharings)
+        widest = max(op.width for op in shapes)
+        most_heads = max(op.heads for op in shapes)
         self._partials = (
             torch.empty(entries * widest, device=gpu.device),
             torch.empty(entries * most_heads, 2, device=gpu.device),
@@ -70,32 +82,35 @@ class PagedAttention:
         queries: torch.Tensor,
         *keys_and_values: torch.Tensor,
     ) -> torch.Tensor:
-        """Returns the queries that `attend` takes. Keys and values go into the cache."""
-        columns, pages = self._batch.columns, self._cache.pages[layer]
+        """Write any keys and values to the cache, and return the queries that `attend` takes."""
+        columns = self._batch.columns
+        pages = self._cache.pages[layer]
         keys, values = keys_and_values or (None, None)
         output = queries.new_empty(queries.shape, dtype=pages[0].dtype)
+        key_norm = layer.norms.key if layer.norms else None
+        epsilon = layer.norms.epsilon if layer.norms else 0.0
         launch(rope.rotate_and_cache, len(queries))(
             queries,
             keys,
             values,
             self._weights.vector(query_norm),
-            self._weights.vector(layer.norms.key if layer.norms else None),
+            self._weights.vector(key_norm),
             self._angles.get(layer),
             columns["angle_row"],
             self._growths[layer.growth] if layer.growth else None,
             columns["position"],
-            self._batch.table_columns[self._sharings[layer].table_index],
+            self._batch.table_columns[self._shapes[layer].table_index],
             self._batch.tables,
             output,
             *pages,
-            layer.norms.epsilon if layer.norms else 0.0,
+            epsilon,
             largest=torch.finfo(output.dtype).max,
             query_stride=queries.stride(0),
             key_stride=0 if keys is None else keys.stride(0),
             value_stride=0 if values is None else values.stride(0),
             heads=layer.heads,
             kv_heads=layer.kv_heads,
-            size=layer.head_dim,
+            head_dim=layer.head_dim,
             pairs=layer.rope.width // 2 if layer.rope else 0,
             gap=layer.rope.gap if layer.rope else 0,
             head_tile=next_power_of_2(layer.heads),
@@ -106,30 +121,34 @@ class PagedAttention:
         return output
 
     def attend(self, layer: Attention, queries: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        batch, sharing, tile = self._batch, self._sharings[layer], _head_tile(layer)
-        plan, head_bytes = batch.plans[sharing], tile * queries.dtype.itemsize
-        tasks = plan.share_count * layer.kv_heads
-        tile_kv = 64 if head_bytes <= 128 else 32 if head_bytes <= 512 else 16
+        batch = self._batch
+        shape = self._shapes[layer]
+        tile = _head_tile(layer)
+        plan = batch.plans[shape]
+        head_bytes = tile * queries.dtype.itemsize
+        tasks = plan.item_count * layer.kv_heads
+        tile_kv = _positions_in_a_tile(head_bytes)
         # Five stages keep three tiles of keys and values, since a table is read on the way.
         has_room = (6 * tile_kv + query_tile(layer)) * head_bytes < self._gpu.shared_bytes
+        stages = 5 if has_room else 3
         launch(attention.attend, self._gpu.programs if batch.is_padded else tasks)(
             queries,
             *self._cache.pages[layer],
             plan.head,
             batch.tables,
             *self._partials,
-            sharing.window,
+            shape.window,
             layer.scale * math.log2(math.e),
             causal=layer.causal,
             kv_heads=layer.kv_heads,
             group=layer.heads // layer.kv_heads,
-            size=layer.head_dim,
+            head_dim=layer.head_dim,
             tile=tile,
             tile_q=query_tile(layer),
             tile_kv=tile_kv,
             # Two sums of a wide head would not fit the registers of four warps.
             num_warps=4 if tile <= 128 else 8,
-            num_stages=1 if queries.dtype == torch.float32 else 5 if has_room else 3,
+            num_stages=1 if queries.dtype == torch.float32 else stages,
         )
         output = torch.empty_like(queries, dtype=dtype)
         head_tile = cdiv(_MERGED_VALUES, tile)
@@ -139,7 +158,7 @@ class PagedAttention:
             self._weights.vector(layer.sinks.scores if layer.sinks else None),
             output,
             heads=layer.heads,
-            size=layer.head_dim,
+            head_dim=layer.head_dim,
             tile=tile,
             head_tile=head_tile,
         )

@@ -10,19 +10,23 @@ from backends.contract.errors import one_line
 
 
 def why_no_cuda(ranks: int = 1) -> str | None:
-    """None if it can be used. Several `ranks` open their GPUs themselves, so none is held here."""
+    """Return why CUDA cannot be used, or None if it can.
+
+    Several `ranks` open their GPUs themselves, so none is opened here for them.
+    """
     missing_triton = 'Triton is not installed: pip install ".[cuda]"'
     if os.environ.get("TRITON_INTERPRET") == "1":
         return None if util.find_spec("triton") else missing_triton
-    if (version := metadata.version("torch")).endswith("+cpu"):
+    version = metadata.version("torch")
+    if version.endswith("+cpu"):
         return f"torch {version} is built without CUDA"
     import torch
 
     # torch gives the driver's complaint as a warning.
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
-        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not found or torch.version.cuda is None:
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus or torch.version.cuda is None:
         return one_line(Exception(complaints[0].message)) if complaints else "torch finds no GPU"
     if not util.find_spec("triton"):
         return missing_triton

@@ -11,6 +11,7 @@ import torch
 
 from backends.contract.errors import one_line
 from backends.contract.sampling import SamplingParams
+from backends.cuda.attention_plan import Integers
 from backends.cuda.gpu import Gpu
 from backends.cuda.media import may_have_features
 from backends.cuda.merging import merge_products
@@ -19,7 +20,6 @@ from backends.cuda.ops.launcher import DecoderLauncher, Rows
 from backends.cuda.pooling import launch_pooling
 from backends.cuda.products import counts_with_new_kernels
 from backends.cuda.sampler import Pending, Sampler
-from backends.cuda.shares import Integers
 from backends.models.decoder import Decoder
 from backends.runtime.evaluation import DecoderEvaluation
 from backends.runtime.fusion import fuse
@@ -34,18 +34,22 @@ LARGEST_GRAPH = 512
 
 
 def graph_sizes(most_rows: int) -> list[int]:
+    """Return the numbers of rows for which steps are captured as CUDA graphs."""
     largest = min(most_rows, LARGEST_GRAPH)
     sizes = 1, 2, 4, 8, *range(16, 256, 16), *range(256, largest, 32)
     return [*(size for size in sizes if size < largest), largest]
 
 
-class _Flight(NamedTuple):
+class _LaunchedStep(NamedTuple):
     step: list[Slice]
     wait: Pending
 
 
 class CudaRunner:
-    """Until `allocate` gives it a cache, it can only `rehearse`. `bounds` size its buffers."""
+    """Launches a decoder's kernels for each step, or replays a CUDA graph of them.
+
+    `bounds` size its buffers. Until `allocate` gives it a cache, it can only `rehearse`.
+    """
 
     def __init__(
         self,
@@ -57,7 +61,9 @@ class CudaRunner:
         bounds: Sizes,
         logits_chunk_size: int,
     ) -> None:
-        self._gpu, self._bounds, self._chunk_size = gpu, bounds, logits_chunk_size
+        self._gpu = gpu
+        self._bounds = bounds
+        self._chunk_size = logits_chunk_size
         self._decoder = decoder = merge_products(fuse(decoder, group))
         self._launcher = launcher = DecoderLauncher(decoder, gpu, group, dtype, bounds)
         self._evaluation = DecoderEvaluation(decoder, decoder_handlers(launcher))
@@ -66,11 +72,12 @@ class CudaRunner:
         )
         self._graphs: dict[int, Callable[[], torch.Tensor]] = {}
         self._graph_sizes: list[int] = []
-        self._ahead: _Flight | None = None
+        self._ahead: _LaunchedStep | None = None
 
     def rehearse(self, rows: int) -> None:
         """Run a step of `rows` rows that uses every kernel."""
-        vocabulary, length = self._decoder.vocabulary, self._bounds.context_length
+        vocabulary = self._decoder.vocabulary
+        length = self._bounds.context_length
         params = SamplingParams(
             top_k=vocabulary // 8 + 2, top_p=0.5, presence_penalty=1, logit_bias={0: 1}
         )
@@ -93,19 +100,21 @@ class CudaRunner:
             )
             step.append(prompt)
         self._run(step)
-        for piece in step:
-            self.release(piece.context)
+        for slice_ in step:
+            self.release(slice_.context)
 
     def compile_kernels(self) -> None:
         """Meet every tile shape now, so that no request waits for the compiler."""
-        matrices, most = self._launcher.weights.matrices.values(), self._bounds.scheduler
+        matrices = self._launcher.weights.matrices.values()
+        most = self._bounds.scheduler.max_num_batched_tokens
         dtype = self._launcher.dtype
-        for rows in counts_with_new_kernels(matrices, dtype, most.max_num_batched_tokens):
+        for rows in counts_with_new_kernels(matrices, dtype, most):
             self.rehearse(rows)
 
     def allocate(self, sizes: Sizes, graphs: list[int]) -> None:
         """Make the cache, and capture a step for each number of rows in `graphs`."""
-        config, batch = sizes.scheduler, self._launcher.batch
+        config = sizes.scheduler
+        batch = self._launcher.batch
         self._launcher.cache.allocate(config.cache_groups)
         batch.media.shorten(sizes.context_length)
         # The largest goes first, so that the others fit in its memory.
@@ -122,12 +131,12 @@ class CudaRunner:
                 cause = one_line(error)
             # Outside the handler, whose traceback holds the failed step's tensors.
             self._ahead = None
-            self._sampler.seats.forget_counts()
+            self._sampler.slots.forget_counts()
             self._gpu.release()
             raise StepTooLargeError(cause)
 
     def release(self, context: SequenceContext) -> None:
-        self._sampler.seats.release(context)
+        self._sampler.slots.release(context)
 
     def close(self) -> None:
         self._graphs.clear()
@@ -135,34 +144,45 @@ class CudaRunner:
         self._gpu.release()
 
     def _run(self, step: list[Slice]) -> Sequence[SliceResult]:
-        """The GPU works on the slices `ahead` while this step's tokens are handed on."""
-        early, self._ahead = self._ahead, None
-        launched = {*map(id, early.step)} if early else set()
-        rest = [piece for piece in step if id(piece) not in launched]
-        flights = [early] if early and len(rest) < len(step) else []
+        """Launch what is not running yet and the next step's slices, then wait for this step."""
+        early = self._ahead
+        self._ahead = None
+        launched_early = {id(slice_) for slice_ in early.step} if early else set()
+        rest = [slice_ for slice_ in step if id(slice_) not in launched_early]
+        launches = []
+        if early and len(rest) < len(step):
+            launches.append(early)
         if rest:
-            flights.append(self._launch(rest))
-        if ahead := [piece.ahead for piece in step if piece.ahead]:
-            self._ahead = self._launch(ahead, -1 - self._sampler.seats.of(ahead))
-        results = {
-            id(piece): tokens
-            for flight in flights
-            for piece, tokens in zip(flight.step, flight.wait(), strict=True)
-        }
-        return [results[id(piece)] for piece in step]
+            launches.append(self._launch(rest))
 
-    def _launch(self, step: list[Slice], tokens: Integers | None = None) -> _Flight:
+        # The GPU works on these while this step's tokens are handed on.
+        ahead = [slice_.ahead for slice_ in step if slice_.ahead]
+        if ahead:
+            # A negative id stands for the token that was last drawn in a batch slot.
+            self._ahead = self._launch(ahead, -1 - self._sampler.slots.of(ahead))
+
+        results: dict[int, SliceResult] = {}
+        for launched in launches:
+            results.update(zip(map(id, launched.step), launched.wait(), strict=True))
+        return [results[id(slice_)] for slice_ in step]
+
+    def _launch(self, step: list[Slice], tokens: Integers | None = None) -> _LaunchedStep:
         hidden = self._hidden_states(step, tokens)
-        if pooling := self._decoder.selection.pooling:
-            return _Flight(step, launch_pooling(self._gpu, self._head, pooling, step, hidden))
-        return _Flight(step, self._sampler.launch(step, hidden))
+        pooling = self._decoder.selection.pooling
+        if pooling:
+            return _LaunchedStep(step, launch_pooling(self._gpu, self._head, pooling, step, hidden))
+        return _LaunchedStep(step, self._sampler.launch(step, hidden))
 
     def _hidden_states(self, step: list[Slice], tokens: Integers | None) -> torch.Tensor:
-        rows = sum([piece.end - piece.start for piece in step])
-        fitting = self._graph_sizes[bisect_left(self._graph_sizes, rows) :]
-        padded = fitting[0] if fitting and not may_have_features(step) else 0
+        """Run the layers, by the smallest CUDA graph that fits if there is one."""
+        rows = sum([slice_.end - slice_.start for slice_ in step])
+        index = bisect_left(self._graph_sizes, rows)
+        if index == len(self._graph_sizes) or may_have_features(step):
+            self._launcher.batch.load(step, 0, tokens)
+            return self._forward()
+        padded = self._graph_sizes[index]
         self._launcher.batch.load(step, padded, tokens)
-        return self._graphs[padded]() if padded else self._forward()
+        return self._graphs[padded]()
 
     def _forward(self) -> torch.Tensor:
         return self._evaluation.hidden_states().values

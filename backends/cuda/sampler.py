@@ -3,78 +3,81 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from triton import cdiv, next_power_of_2
 
+from backends.cuda.batch_slots import BatchSlots
 from backends.cuda.gpu import Gpu
 from backends.cuda.jobs import Jobs
 from backends.cuda.kernels import jobs as fields
 from backends.cuda.kernels import penalties, ranking, sampling
 from backends.cuda.kernels.launch import launch
-from backends.cuda.seats import Seats
 from scheduler.step import Slice, SliceResult
 
-# Waits for a step that has been launched, and gives each slice's tokens.
+# Waits for a step that has been launched, and gives each slice's result.
 Pending: TypeAlias = Callable[[], Sequence[SliceResult]]
 # From rows of hidden states to the decoder's result.
 Head: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
-_TILE, _LONG_TILE, _RUNS = 1024, 4096, 8
+_TILE = 1024
+_LONG_TILE = 4096
+_RUNS = 8
 _RUN = int(ranking.RUN.value)
+
+
+class _Chunk(NamedTuple):
+    """The jobs whose logits are computed at once, with the whole step's lists and results."""
+
+    on_host: NDArray[np.float64]
+    table: torch.Tensor
+    lists: torch.Tensor
+    results: torch.Tensor
 
 
 class Sampler:
     def __init__(
         self, gpu: Gpu, head: Head, vocabulary: int, last_tokens: torch.Tensor, chunk_size: int
     ) -> None:
-        self._gpu, self._head, self._vocabulary = gpu, head, vocabulary
+        self._gpu = gpu
+        self._head = head
+        self._vocabulary = vocabulary
         self._chunk_size = chunk_size
-        self.seats = Seats(gpu, vocabulary, last_tokens)
+        self.slots = BatchSlots(gpu, vocabulary, last_tokens)
 
     def launch(self, step: list[Slice], hidden: torch.Tensor) -> Pending:
-        jobs, upload = Jobs(step, self.seats, self._vocabulary), self._gpu.upload
-        self.seats.count(step, jobs.seat_of_slice, jobs.certain_lengths)
-        rows, table, lists = upload(jobs.rows), upload(jobs.table), upload(jobs.lists)
+        """Launch the head and the sampling, for a chunk of rows at a time."""
+        jobs = Jobs(step, self.slots, self._vocabulary)
+        self.slots.count(step, jobs.slot_of_slice, jobs.certain_lengths)
+        rows = self._gpu.upload(jobs.rows)
+        table = self._gpu.upload(jobs.table)
+        lists = self._gpu.upload(jobs.lists)
         results = hidden.new_empty(jobs.result_size)
         for first in range(0, len(jobs.rows), self._chunk_size):
-            chunk = slice(first, first + self._chunk_size)
-            logits = self._head(hidden.index_select(0, rows[chunk])).contiguous()
-            self._draw(
-                self._adjusted(logits, jobs, chunk, table, lists), jobs, chunk, table, results
-            )
-            if (top := int(jobs.tops[chunk].max())) >= 0:
-                best = self._largest(logits, top)
-                launch(sampling.score, len(logits))(
-                    logits,
-                    best,
-                    table[chunk],
-                    lists,
-                    results,
-                    best.shape[1],
-                    self._vocabulary,
-                    _LONG_TILE,
-                    num_warps=16,
-                )
+            part = slice(first, first + self._chunk_size)
+            chunk = _Chunk(jobs.table[part], table[part], lists, results)
+            logits = self._head(hidden.index_select(0, rows[part])).contiguous()
+            self._draw(self._adjusted(logits, chunk, jobs.biases(part)), chunk)
+            top = int(jobs.tops[part].max())
+            if top >= 0:
+                self._score(logits, chunk, top)
         downloaded = self._gpu.download(results)
         return lambda: jobs.tokens(downloaded())
 
     def _adjusted(
-        self,
-        logits: torch.Tensor,
-        jobs: Jobs,
-        chunk: slice,
-        table: torch.Tensor,
-        lists: torch.Tensor,
+        self, logits: torch.Tensor, chunk: _Chunk, biases: NDArray[np.float64]
     ) -> torch.Tensor:
-        own, biases = jobs.table[chunk], jobs.biases(chunk)
-        masks, penalises = own[:, fields.MASK.value] >= 0, own[:, fields.PENALISES.value]
-        if not (len(biases) or masks.any() or penalises.any()):
+        """Return the logits to draw from: the raw ones, or a copy with penalties and masks."""
+        is_masked = chunk.on_host[:, fields.MASK.value] >= 0
+        penalises = chunk.on_host[:, fields.PENALISES.value]
+        if not (len(biases) or is_masked.any() or penalises.any()):
             return logits
         adjusted = torch.empty_like(logits)
         launch(penalties.adjust, len(logits), cdiv(self._vocabulary, _TILE))(
-            logits, table[chunk], self.seats.counts, lists, adjusted, self._vocabulary, _TILE
+            logits, chunk.table, self.slots.counts, chunk.lists, adjusted, self._vocabulary, _TILE
         )
         if len(biases):
             launch(penalties.add_biases, cdiv(len(biases), _TILE))(
@@ -82,37 +85,65 @@ class Sampler:
             )
         return adjusted
 
-    def _draw(
-        self,
-        logits: torch.Tensor,
-        jobs: Jobs,
-        chunk: slice,
-        table: torch.Tensor,
-        results: torch.Tensor,
-    ) -> None:
-        own, table, vocabulary = jobs.table[chunk], table[chunk], self._vocabulary
-        top_ks, chunks = own[:, fields.TOP_K.value], cdiv(vocabulary, sampling.CHUNK.value)
-        best, count = self._largest(logits, int(top_ks.max())), len(logits)
-        weights, masses = torch.empty_like(logits), logits.new_empty(count, chunks)
-        shape = best.shape[1], vocabulary, next_power_of_2(chunks)
+    def _draw(self, logits: torch.Tensor, chunk: _Chunk) -> None:
+        rows = len(logits)
+        top_ks = chunk.on_host[:, fields.TOP_K.value]
+        best = self._largest(logits, int(top_ks.max()))
+        parts = cdiv(self._vocabulary, sampling.CHUNK.value)
+        weights = torch.empty_like(logits)
+        masses = logits.new_empty(rows, parts)
+        sizes = {"ranked": best.shape[1], "vocabulary": self._vocabulary}
+        parts_tile = next_power_of_2(parts)
 
         def weigh() -> None:
-            launch(sampling.weigh, count, chunks)(logits, best, table, weights, masses, *shape[:2])
+            launch(sampling.weigh, rows, parts)(logits, best, chunk.table, weights, masses, **sizes)
 
-        if ((top_ks != 1) & (own[:, fields.TOP_P.value] < 1)).any():
+        is_random = top_ks != 1
+        has_top_p = chunk.on_host[:, fields.TOP_P.value] < 1
+        if (is_random & has_top_p).any():
+            # The search sets each job's floor, and uses the weights up.
             weigh()
-            launch(sampling.find_nucleus, count)(
-                weights, masses, best, table, *shape, _LONG_TILE, num_warps=16
+            launch(sampling.find_nucleus, rows)(
+                weights,
+                masses,
+                best,
+                chunk.table,
+                **sizes,
+                chunks=parts_tile,
+                tile=_LONG_TILE,
+                num_warps=16,
             )
-        if (top_ks != 1).any():
+        if is_random.any():
             weigh()
-        launch(sampling.draw, count)(
-            weights, masses, best, table, results, self.seats.last_tokens, *shape
+        launch(sampling.draw, rows)(
+            weights,
+            masses,
+            best,
+            chunk.table,
+            chunk.results,
+            self.slots.last_tokens,
+            **sizes,
+            chunks=parts_tile,
+        )
+
+    def _score(self, logits: torch.Tensor, chunk: _Chunk, top: int) -> None:
+        best = self._largest(logits, top)
+        launch(sampling.score, len(logits))(
+            logits,
+            best,
+            chunk.table,
+            chunk.lists,
+            chunk.results,
+            ranked=best.shape[1],
+            vocabulary=self._vocabulary,
+            tile=_LONG_TILE,
+            num_warps=16,
         )
 
     def _largest(self, logits: torch.Tensor, count: int) -> torch.Tensor:
-        """Each row's largest keys, in order."""
-        rows, runs = len(logits), cdiv(self._vocabulary, _RUN)
+        """Return each row's `count` largest keys, in order. See `kernels.ranking`."""
+        rows = len(logits)
+        runs = cdiv(self._vocabulary, _RUN)
         best = logits.new_empty((rows, runs), dtype=torch.int64)
         launch(ranking.best_of_runs, rows, cdiv(runs, _RUNS))(logits, best, self._vocabulary, _RUNS)
         if count <= 1:

@@ -35,7 +35,8 @@ class Job(NamedTuple):
 
 def jobs_of(step: Iterable[Slice]) -> list[Job]:
     """Return a job for each row of a step whose logits are wanted."""
-    jobs, row = [], 0
+    jobs = []
+    row = 0
     for slice_ in step:
         positions = range(slice_.logits_from, slice_.logits_end)
         jobs += [Job(row + position - slice_.start, slice_, position) for position in positions]

@@ -9,21 +9,21 @@ _TWICE_ROOT_TWO_OVER_PI = tl.constexpr(1.5957691216057308)
 
 
 @triton.jit
-def _one_input(x, form: tl.constexpr, factor, limit):
-    if form == "silu":
+def _one_input(x, function: tl.constexpr, factor, limit):
+    if function == "silu":
         x *= tl.sigmoid(x)
-    elif form == "gelu":
+    elif function == "gelu":
         x *= tl.sigmoid((x + 0.044715 * x * x * x) * _TWICE_ROOT_TWO_OVER_PI)
-    elif form == "exact gelu":
+    elif function == "exact gelu":
         x *= 0.5 * (1 + tl.erf(x * _ROOT_HALF))
-    elif form == "sigmoid":
+    elif function == "sigmoid":
         x = tl.sigmoid(x)
-    elif form == "scale":
+    elif function == "scale":
         x *= factor
-    elif form == "cap":
+    elif function == "cap":
         x = limit * (2 * tl.sigmoid(2 * x / limit) - 1)
     else:
-        tl.static_assert(form == "identity")
+        tl.static_assert(function == "identity")
     return x
 
 
@@ -34,29 +34,30 @@ def elementwise(
     output,
     factor,
     limit,
-    form: tl.constexpr,
+    function: tl.constexpr,
     width: tl.constexpr,
     left_stride: tl.constexpr,
     right_stride: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """Most forms are a function of `left`, times `right` if there is one."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
+    """Apply a function to `left`. Most are then multiplied by `right`, if there is one."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
     mask = columns < width
     x = tl.load(left + row * left_stride + columns, mask=mask, other=0.0)
-    if form == "weigh":
+    if function == "row_gate":
         x *= tl.sigmoid(tl.load(right + row * right_stride))
     elif right is None:
-        x = _one_input(x, form, factor, limit)
+        x = _one_input(x, function, factor, limit)
     else:
         y = tl.load(right + row * right_stride + columns, mask=mask, other=0.0)
-        if form == "add":
+        if function == "add":
             x += y
-        elif form == "clamped":
+        elif function == "clamped":
             # Unlike a minimum, these keep a NaN, so that a broken row is seen.
             x = tl.where(x > limit, limit, x)
             y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y))
             x = x * tl.sigmoid(factor * x) * (y + 1)
         else:
-            x = _one_input(x, form, factor, limit) * y
+            x = _one_input(x, function, factor, limit) * y
     tl.store(output + row * width + columns, x, mask=mask)

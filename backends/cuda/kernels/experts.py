@@ -19,16 +19,19 @@ def route(
     renormalise: tl.constexpr,
     tile: tl.constexpr,
 ):
-    row, expert = tl.program_id(0), tl.arange(0, tile)
+    """Pick a row's best experts, in order, and give each its routing weight."""
+    row = tl.program_id(0)
+    expert = tl.arange(0, tile)
     scores = tl.load(logits + row * stride + expert, mask=expert < experts, other=float("-inf"))
     weights = tl.exp(scores - tl.max(scores))
     # Even a row that is not finite must name distinct, real experts.
-    left = tl.where(tl.abs(scores) < _LARGEST, scores, -_LARGEST)
-    left = tl.where(expert < experts, left, float("-inf"))
+    unchosen = tl.where(tl.abs(scores) < _LARGEST, scores, -_LARGEST)
+    unchosen = tl.where(expert < experts, unchosen, float("-inf"))
     place = tl.full((tile,), per_row, tl.int32)
     for index in range(per_row):
-        is_best = expert == tl.argmax(left, 0)
-        place, left = tl.where(is_best, index, place), tl.where(is_best, float("-inf"), left)
+        is_best = expert == tl.argmax(unchosen, 0)
+        place = tl.where(is_best, index, place)
+        unchosen = tl.where(is_best, float("-inf"), unchosen)
     chosen = place < per_row
     if renormalise:
         weights = tl.where(chosen, weights, 0.0)
@@ -42,13 +45,14 @@ def route(
 @triton.jit(do_not_specialize=["rows"])
 def gather_members(choices, members, counts, rows, per_row: tl.constexpr, tile: tl.constexpr):
     """List each expert's rows, in [expert, at most `rows`]."""
-    expert, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     for first in range(0, rows * per_row, tile):
         index = first + tl.arange(0, tile)
-        mine = tl.load(choices + index, mask=index < rows * per_row, other=-1) == expert
-        places = count + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(members + expert * rows + places, index, mask=mine)
-        count += tl.sum(mine.to(tl.int32))
+        is_member = tl.load(choices + index, mask=index < rows * per_row, other=-1) == expert
+        places = count + tl.cumsum(is_member.to(tl.int32), 0) - 1
+        tl.store(members + expert * rows + places, index, mask=is_member)
+        count += tl.sum(is_member.to(tl.int32))
     tl.store(counts + expert, count)
 
 
@@ -62,8 +66,9 @@ def combine(
     width: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """Adds a row's experts in the order of the router's ranking."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
+    """Add a row's experts, in the order of the router's ranking."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
     mask = columns < width
     total = tl.zeros((tile,), tl.float32)
     for index in range(per_row):

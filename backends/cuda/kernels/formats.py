@@ -20,7 +20,7 @@ _SIGN_AND_E2M1 = tl.constexpr(0x81C00000 - 2**32)
 
 @triton.jit
 def _subnormal(words, at: tl.constexpr, bits: tl.constexpr, start):
-    """`start` plus the field's value in units."""
+    """Return `start` plus the value of a field of bits, in units of `_UNIT`."""
     place: tl.constexpr = at % 16
     field = ((words >> (at - place)) & (((1 << bits) - 1) << place)).to(tl.float32, bitcast=True)
     return tl.fma(field, 2.0 ** (126 - place), start)
@@ -50,7 +50,7 @@ def _fields(
     layout: tl.constexpr,
     high: tl.constexpr,
 ):
-    """The codes at every `apart` bits from `at` on, along new axes."""
+    """Decode the codes at every `apart` bits from `at` on, along new axes."""
     if apart == end:
         codes = _code(words, at, layout, high)
     else:
@@ -83,9 +83,10 @@ def _byte(bits):
 
 @triton.jit
 def _scale(first, second, block, group: tl.constexpr, layout: tl.constexpr):
-    """A group's factor and offset, from the words that hold the step's scales."""
+    """Decode a group's factor and offset from the words that hold the step's scales."""
     at: tl.constexpr = group * layout.scale_bits
-    bits, offset = (first if at < 32 else second) >> at % 32, tl.zeros(first.shape, tl.float32)
+    bits = (first if at < 32 else second) >> at % 32
+    offset = tl.zeros(first.shape, tl.float32)
     if layout.scales == "bfloat":
         factor = (bits << 16).to(tl.float32, bitcast=True)
     elif layout.has_blocks:
@@ -106,7 +107,8 @@ def _scales(first, second, block, group: tl.constexpr, apart: tl.constexpr, layo
     else:
         even, even_offsets = _scales(first, second, block, group, 2 * apart, layout)
         odd, odd_offsets = _scales(first, second, block, group + apart, 2 * apart, layout)
-        factors, offsets = tl.join(even, odd), tl.join(even_offsets, odd_offsets)
+        factors = tl.join(even, odd)
+        offsets = tl.join(even_offsets, odd_offsets)
     return factors, offsets
 
 
@@ -120,7 +122,8 @@ def _decoded(weights, rows, start, height: tl.constexpr, width: tl.constexpr, la
         codes = tl.fma(high, 2.0**layout.low_bits, codes)
 
     first = tl.load(step + height * layout.code_words + rows)
-    second, block = first, first
+    second = first
+    block = first
     if layout.scale_words == 2:
         second = tl.load(step + height * (layout.code_words + 1) + rows)
     if layout.has_blocks:
@@ -141,7 +144,7 @@ def _decoded(weights, rows, start, height: tl.constexpr, width: tl.constexpr, la
 def load_tile(
     weights, rows, start, height: tl.constexpr, width: tl.constexpr, layout: tl.constexpr
 ):
-    """[row, one step of inputs from `start` on], with zeros past `width`."""
+    """Load one step of inputs from `start` on, as [row, input], with zeros past `width`."""
     if layout is None:
         columns = start + tl.arange(0, STEP)[None, :]
         at = weights + rows.to(tl.int64)[:, None] * width + columns

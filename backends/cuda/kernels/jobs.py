@@ -4,12 +4,26 @@
 import triton
 import triton.language as tl
 
-KNOWN_TOKEN, UNIFORM, SEAT = (tl.constexpr(column) for column in range(3))
-INVERSE_TEMPERATURE, TOP_K, TOP_P, MIN_P, FLOOR = (tl.constexpr(column) for column in range(3, 8))
-PENALISES, REPETITION, FREQUENCY, PRESENCE = (tl.constexpr(column) for column in range(8, 12))
-# These lie in one array of lists. A draft is the tokens that the seat's counts do not have yet.
-MASK, FIRST_DRAFTED, DRAFTED, FIRST_PROBE, PROBES = (tl.constexpr(at) for at in range(12, 17))
-TOP, RESULT = tl.constexpr(17), tl.constexpr(18)
+KNOWN_TOKEN = tl.constexpr(0)  # The token to score, or -1 to draw one.
+UNIFORM = tl.constexpr(1)  # The draw's random number.
+SLOT = tl.constexpr(2)  # The sequence's batch slot.
+INVERSE_TEMPERATURE = tl.constexpr(3)
+TOP_K = tl.constexpr(4)
+TOP_P = tl.constexpr(5)
+MIN_P = tl.constexpr(6)
+FLOOR = tl.constexpr(7)  # The least weight that top-p and min-p keep.
+PENALISES = tl.constexpr(8)
+REPETITION = tl.constexpr(9)
+FREQUENCY = tl.constexpr(10)
+PRESENCE = tl.constexpr(11)
+# The mask, the draft and the probes lie in one array of lists. These say where, and how long.
+MASK = tl.constexpr(12)  # -1 for none.
+FIRST_DRAFTED = tl.constexpr(13)  # The draft is the tokens that the slot's counts do not have yet.
+DRAFTED = tl.constexpr(14)
+FIRST_PROBE = tl.constexpr(15)
+PROBES = tl.constexpr(16)
+TOP = tl.constexpr(17)  # The number of top logprobs, or -1 for no logprobs at all.
+RESULT = tl.constexpr(18)  # Where its result starts.
 # How many tokens the draft pushes out of the penalties' window. They follow it in its list.
 EXPIRED = tl.constexpr(19)
 # Even, so that every job is aligned alike.
@@ -19,10 +33,10 @@ RESULT_HEAD = tl.constexpr(3)
 
 
 @triton.jit
-def whole(job, field: tl.constexpr):
+def int_field(job, field: tl.constexpr):
     return tl.load(job + field).to(tl.int32)
 
 
 @triton.jit
-def real(job, field: tl.constexpr):
+def float_field(job, field: tl.constexpr):
     return tl.load(job + field).to(tl.float32)

@@ -1,6 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Matrix products. Inputs are cut into segments whose length depends on the matrix alone. An output
-is one float32 chain over each segment, and those are added from first to last.
+"""Matrix products.
+
+Inputs are cut into segments whose length depends on the matrix alone. An output is one float32
+chain over each segment, and those are added from first to last.
 
 Weights are the left operand. Tensor cores want 64 rows of that, and only 16 of the other, and can
 take it from the registers in which it was decoded.
@@ -24,8 +26,9 @@ def _step(
     width: tl.constexpr,
     layout: tl.constexpr,
 ):
-    """`total` is [output, row]."""
-    columns, mask = start + tl.arange(0, STEP)[None, :], present[:, None]
+    """Add one step of inputs to `total`, which is [output, row]."""
+    columns = start + tl.arange(0, STEP)[None, :]
+    mask = present[:, None]
     if width // STEP * STEP != width:
         mask &= columns < width
     inputs = tl.load(input_rows[:, None] + columns, mask=mask, other=0.0)
@@ -34,12 +37,13 @@ def _step(
 
 
 @triton.jit
-def _finish(total, bias, residual, output, first, at, mask, readable):
+def _finish(total, bias, residual, output, first, offsets, mask, readable):
+    """Add any bias and residual, and store the result."""
     if bias is not None:
         total += tl.load(bias + readable)[None, :]
     if residual is not None:
-        total += tl.load(residual + first + at, mask=mask, other=0.0)
-    tl.store(output + first + at, total, mask=mask)
+        total += tl.load(residual + first + offsets, mask=mask, other=0.0)
+    tl.store(output + first + offsets, total, mask=mask)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -60,15 +64,23 @@ def matmul(
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
 ):
-    """With `partials`, each segment has a program of its own, and the last to end adds them up."""
-    first_row, rows = tl.program_id(0) * tile_rows, tl.arange(0, tile_rows)
+    """Compute one tile of a product.
+
+    With `partials`, each segment has a program of its own, and the last to end adds them up.
+    """
+    first_row = tl.program_id(0) * tile_rows
+    rows = tl.arange(0, tile_rows)
     columns = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)
     # Columns past the end repeat the last one, and are not stored.
-    readable, present = tl.minimum(columns, outputs - 1), rows < count - first_row
+    readable = tl.minimum(columns, outputs - 1)
+    present = rows < count - first_row
     input_rows = inputs + first_row.to(tl.int64) * width + rows * width
     segments: tl.constexpr = (width + segment - 1) // segment
     zeros = tl.zeros((tile_outputs, tile_rows), tl.float32)
-    earlier, total, begin, end = zeros, zeros, 0, width
+    earlier = zeros
+    total = zeros
+    begin = 0
+    end = width
     if partials is not None:
         begin = tl.program_id(2) * segment
         end = tl.minimum(begin + segment, width)
@@ -77,27 +89,29 @@ def matmul(
         total = _step(total, input_rows, present, weights, readable, start, height, width, layout)
         if partials is None and segments > 1:  # noqa: SIM102  Known when compiling.
             if (start + STEP) % segment == 0:
-                earlier, total = earlier + total, zeros
+                earlier = earlier + total
+                total = zeros
 
-    first, at = first_row.to(tl.int64) * outputs, rows[:, None] * outputs + columns[None, :]
+    first = first_row.to(tl.int64) * outputs
+    offsets = rows[:, None] * outputs + columns[None, :]
     mask = present[:, None] & (columns < outputs)[None, :]
     if partials is None:
         if segments > 1:
             total += earlier
-        _finish(tl.trans(total), bias, residual, output, first, at, mask, readable)
+        _finish(tl.trans(total), bias, residual, output, first, offsets, mask, readable)
     else:
         size = count * outputs
-        tl.store(partials + first + tl.program_id(2) * size + at, tl.trans(total), mask=mask)
+        tl.store(partials + first + tl.program_id(2) * size + offsets, tl.trans(total), mask=mask)
         arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         # One thread counts, once all have stored.
         tl.debug_barrier()
         if tl.atomic_add(arrived, 1, sem="acq_rel") == segments - 1:
             tl.debug_barrier()
             whole = tl.zeros((tile_rows, tile_outputs), tl.float32)
-            for each in tl.range(segments, loop_unroll_factor=max(1, 64 // tile_rows)):
-                part = partials + first + each * size + at
+            for number in tl.range(segments, loop_unroll_factor=max(1, 64 // tile_rows)):
+                part = partials + first + number * size + offsets
                 whole += tl.load(part, mask=mask, other=0.0, cache_modifier=".cg")
-            _finish(whole, bias, residual, output, first, at, mask, readable)
+            _finish(whole, bias, residual, output, first, offsets, mask, readable)
             tl.store(arrived, 0)
 
 
@@ -118,10 +132,14 @@ def grouped_matmul(
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
 ):
-    """Each expert multiplies its members, in one segment. Output row `i` comes from input row
-    `i // copies`."""
-    expert, columns = tl.program_id(1), tl.program_id(0) * tile_outputs + tl.arange(0, tile_outputs)
-    readable, count = expert * outputs + tl.minimum(columns, outputs - 1), tl.load(counts + expert)
+    """Multiply each expert's members by its matrix, in one segment.
+
+    Output row `i` comes from input row `i // copies`.
+    """
+    expert = tl.program_id(1)
+    columns = tl.program_id(0) * tile_outputs + tl.arange(0, tile_outputs)
+    readable = expert * outputs + tl.minimum(columns, outputs - 1)
+    count = tl.load(counts + expert)
     for first in range(0, count, tile_rows):
         places = first + tl.arange(0, tile_rows)
         present = places < count
@@ -130,6 +148,6 @@ def grouped_matmul(
         total = tl.zeros((tile_outputs, tile_rows), tl.float32)
         for start in range(0, width, STEP):
             total = _step(total, sources, present, weights, readable, start, height, width, layout)
-        at = rows[:, None] * outputs + columns[None, :]
+        offsets = rows[:, None] * outputs + columns[None, :]
         mask = present[:, None] & (columns < outputs)[None, :]
-        _finish(tl.trans(total), bias, None, output, 0, at, mask, readable)
+        _finish(tl.trans(total), bias, None, output, 0, offsets, mask, readable)

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Penalties, masks and biases on rows of logits.
 
-For each seat and token there is a count: twice the times that it was generated, and one more if it
-is in the prompt. With a window, it is twice the times that the token is in that window.
+For each batch slot and token there is a count: twice the times that it was generated, and one more
+if it is in the prompt. With a window, it is twice the times that the token is in that window.
 
 A logit that is not finite becomes infinity whatever the bans, so that one look at a row's
 best finds a broken row.
@@ -21,9 +21,9 @@ from backends.cuda.kernels.jobs import (
     PENALISES,
     PRESENCE,
     REPETITION,
-    SEAT,
-    real,
-    whole,
+    SLOT,
+    float_field,
+    int_field,
 )
 
 _LARGEST_LOGIT = tl.constexpr(1e30)
@@ -33,39 +33,50 @@ _LARGEST_LOGIT = tl.constexpr(1e30)
 def count_tokens(
     entries, last_tokens, counts, length, vocabulary: tl.constexpr, tile: tl.constexpr
 ):
-    """An entry is a seat, a token or -1 for its last one, and what to add to its count.
+    """Update the counts. An entry is a slot, a token or -1 for its last one, and a change.
 
-    1 marks the token as one of the prompt's, however often it comes."""
+    A change of 1 marks the token as one of the prompt's, however often it comes.
+    """
     index = tl.program_id(0) * tile + tl.arange(0, tile)
-    present, entry = index < length, entries + tl.minimum(index, length - 1) * 3
-    seat, token, change = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    token = tl.where(token < 0, tl.load(last_tokens + seat), token)
-    at = counts + seat.to(tl.int64) * vocabulary + token
+    present = index < length
+    entry = entries + tl.minimum(index, length - 1) * 3
+    slot = tl.load(entry)
+    token = tl.load(entry + 1)
+    change = tl.load(entry + 2)
+    token = tl.where(token < 0, tl.load(last_tokens + slot), token)
+    at = counts + slot.to(tl.int64) * vocabulary + token
     tl.atomic_add(at, change, mask=present & (change != 1), sem="relaxed")
     tl.atomic_or(at, 1, mask=present & (change == 1), sem="relaxed")
 
 
 @triton.jit
 def adjust(logits, jobs, counts, lists, adjusted, vocabulary: tl.constexpr, tile: tl.constexpr):
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
-    job, present = jobs + row * JOB_FIELDS, token < vocabulary
+    """Copy a row of logits, with its penalties and its mask applied."""
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * tile + tl.arange(0, tile)
+    job = jobs + row * JOB_FIELDS
+    present = token < vocabulary
     raw = tl.load(logits + row * vocabulary + token, mask=present, other=0.0)
     logit = raw
-    if whole(job, PENALISES) != 0:
-        own = counts + whole(job, SEAT).to(tl.int64) * vocabulary
-        count, draft = tl.load(own + token, mask=present, other=0), whole(job, FIRST_DRAFTED)
-        for index in range(whole(job, DRAFTED)):
+    if int_field(job, PENALISES) != 0:
+        own = counts + int_field(job, SLOT).to(tl.int64) * vocabulary
+        count = tl.load(own + token, mask=present, other=0)
+        draft = int_field(job, FIRST_DRAFTED)
+        for index in range(int_field(job, DRAFTED)):
             count += tl.where(token == tl.load(lists + draft + index), 2, 0)
-        expired = draft + whole(job, DRAFTED)
-        for index in range(whole(job, EXPIRED)):
+        expired = draft + int_field(job, DRAFTED)
+        for index in range(int_field(job, EXPIRED)):
             count -= tl.where(token == tl.load(lists + expired + index), 2, 0)
-        times, repetition = (count >> 1).to(tl.float32), real(job, REPETITION)
+        times = (count >> 1).to(tl.float32)
+        repetition = float_field(job, REPETITION)
         logit = tl.where(raw > 0, raw / repetition, raw * repetition)
-        logit -= times * real(job, FREQUENCY) + tl.minimum(times, 1.0) * real(job, PRESENCE)
+        logit -= times * float_field(job, FREQUENCY) + tl.minimum(times, 1.0) * float_field(
+            job, PRESENCE
+        )
         logit = tl.maximum(tl.minimum(logit, _LARGEST_LOGIT), -_LARGEST_LOGIT)
         logit = tl.where(count != 0, logit, raw)
-    if whole(job, MASK) >= 0:
-        word = tl.load(lists + whole(job, MASK) + token // 32, mask=present, other=0)
+    if int_field(job, MASK) >= 0:
+        word = tl.load(lists + int_field(job, MASK) + token // 32, mask=present, other=0)
         logit = tl.where((word >> token % 32) & 1 != 0, logit, float("-inf"))
     logit = tl.where(raw < float("inf"), logit, float("inf"))
     tl.store(adjusted + row * vocabulary + token, logit, mask=present)
@@ -73,7 +84,7 @@ def adjust(logits, jobs, counts, lists, adjusted, vocabulary: tl.constexpr, tile
 
 @triton.jit(do_not_specialize=["length"])
 def add_biases(entries, adjusted, length, tile: tl.constexpr):
-    """An entry is a place among the logits, of which none comes twice, and its bias."""
+    """Add biases. An entry is a place among the logits, which comes only once, and a bias."""
     index = tl.program_id(0) * tile + tl.arange(0, tile)
     entry = entries + tl.minimum(index, length - 1) * 2
     at = adjusted + tl.load(entry).to(tl.int64)

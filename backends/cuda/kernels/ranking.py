@@ -34,16 +34,19 @@ def _keys(logits, runs, vocabulary: tl.constexpr):
 
 @triton.jit
 def best_of_runs(logits, best, vocabulary: tl.constexpr, tile: tl.constexpr):
+    """Store the largest key of each run of tokens."""
     count: tl.constexpr = (vocabulary + RUN - 1) // RUN
-    row, runs = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
+    row = tl.program_id(0).to(tl.int64)
+    runs = tl.program_id(1) * tile + tl.arange(0, tile)
     keys = _keys(logits + row * vocabulary, runs, vocabulary)
     tl.store(best + row * count + runs, tl.max(keys, 1), mask=runs < count)
 
 
 @triton.jit(do_not_specialize=["count"])
 def keys_of_runs(logits, best, keys, count, vocabulary: tl.constexpr, tile: tl.constexpr):
-    """All keys of the runs that hold each row's `count` keys in `best`."""
-    row, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
+    """Store all keys of the runs that hold each row's `count` keys in `best`."""
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.program_id(1) * tile + tl.arange(0, tile)
     runs = token_of(tl.load(best + row * count + tl.minimum(index, count - 1))) // RUN
     at = (row * count + index[:, None]) * RUN + tl.arange(0, RUN)[None, :]
     tl.store(

@@ -13,8 +13,9 @@ _FIRST_ROW, _SOURCE, _STOP_COUNT, _STOPS = (tl.constexpr(at) for at in range(4))
 
 @triton.jit
 def _earlier(inputs, state, row, first, mask, stride, width, taps: tl.constexpr):
-    """A row's input, which is in the state if it came before the slice."""
-    kept, own = state + (row - first + taps - 1) * width, inputs + tl.cast(row, tl.int64) * stride
+    """Load a row's input, which is in the state if the row came before the slice."""
+    kept = state + (row - first + taps - 1) * width
+    own = inputs + tl.cast(row, tl.int64) * stride
     return tl.load(tl.where(row < first, kept, own), mask, other=0.0)
 
 
@@ -33,15 +34,23 @@ def convolve(
     width: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """A program has one row, but that of a slice's first row does all that touches the state."""
-    own, columns = tl.program_id(0), tl.program_id(1) * tile + tl.arange(0, tile)
-    place, mask = tl.load(run_of_row + own), columns < width
+    """Convolve one row. The program of a slice's first row does all that touches the state."""
+    own = tl.program_id(0)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
+    place = tl.load(run_of_row + own)
+    mask = columns < width
     if place >= 0:
-        run, size = tables + place, (taps - 1) * width
-        first, stops = tl.load(run + _FIRST_ROW), tl.load(run + _STOP_COUNT)
+        run = tables + place
+        size = (taps - 1) * width
+        first = tl.load(run + _FIRST_ROW)
+        stops = tl.load(run + _STOP_COUNT)
         state = states + tl.load(run + _SOURCE).to(tl.int64) * size + columns
-        stateless = tl.minimum(first + max(taps - 1, 1), tl.load(run + _STOPS + 2 * stops - 2))
-        end = tl.where(own == first, stateless, own + (own >= stateless).to(tl.int32))
+        first_stateless = tl.minimum(
+            first + max(taps - 1, 1), tl.load(run + _STOPS + 2 * stops - 2)
+        )
+        # The first program takes all rows that read the state, and their own programs take none.
+        own_end = tl.where(own >= first_stateless, own + 1, own)
+        end = tl.where(own == first, first_stateless, own_end)
         for row in range(own, end):
             total = tl.zeros((tile,), tl.float32)
             for tap in tl.static_range(taps):
@@ -66,7 +75,7 @@ def convolve(
 
 @triton.jit
 def _softplus(x):
-    """A rate multiplies it, so small results need their own digits: 1 + e would lose them."""
+    """Compute log(1 + exp(x)), by a series where adding 1 would lose a small result's digits."""
     e = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
 
@@ -97,18 +106,26 @@ def delta_rule(
     key_tile: tl.constexpr,
     strip: tl.constexpr,
 ):
-    """A program holds `strip` values' part of one head's state, as [value, key], in registers."""
-    place, head = tl.load(runs + tl.program_id(0)), tl.program_id(1)
+    """Take `strip` values' part of one head's state, as [value, key], through a slice."""
+    place = tl.load(runs + tl.program_id(0))
+    head = tl.program_id(1)
     if place >= 0:
-        run, size = tables + place, heads * value_dim * key_dim
-        along, across = tl.arange(0, key_tile)[None, :], tl.arange(0, strip)[:, None]
-        across += tl.program_id(2) * strip
-        has_key, has_value = along < key_dim, across < value_dim
+        run = tables + place
+        size = heads * value_dim * key_dim
+        key_index = tl.arange(0, key_tile)[None, :]
+        value_index = tl.arange(0, strip)[:, None]
+        value_index += tl.program_id(2) * strip
+        has_key = key_index < key_dim
+        has_value = value_index < value_dim
         key_head = head % key_heads if tiled else head // (heads // key_heads)
-        key_at, value_at = key_head * key_dim + along, head * value_dim + across
-        cells, mask = states + value_at * key_dim + along, has_key & has_value
+        key_at = key_head * key_dim + key_index
+        value_at = head * value_dim + value_index
+        cells = states + value_at * key_dim + key_index
+        mask = has_key & has_value
         state = tl.load(cells + tl.load(run + _SOURCE).to(tl.int64) * size, mask, other=0.0)
-        rate, bias, begin = tl.load(rates + head), tl.load(biases + head), tl.load(run + _FIRST_ROW)
+        rate = tl.load(rates + head)
+        bias = tl.load(biases + head)
+        begin = tl.load(run + _FIRST_ROW)
         for stop in range(tl.load(run + _STOP_COUNT)):
             end = tl.load(run + _STOPS + 2 * stop)
             for index in tl.range(begin, end, num_stages=4):

@@ -19,8 +19,9 @@ def embed(
     layout: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """A negative id, `-1 - seat`, stands for the token that was last drawn for that seat."""
-    rows, start = tl.program_id(0) * tile + tl.arange(0, tile), tl.program_id(1) * STEP
+    """Look rows up. The id `-1 - slot` stands for the token last drawn in that batch slot."""
+    rows = tl.program_id(0) * tile + tl.arange(0, tile)
+    start = tl.program_id(1) * STEP
     given = tl.load(ids + rows, mask=rows < count, other=0)
     entries = tl.maximum(given, tl.load(last_tokens - 1 - given, mask=given < 0, other=0))
     values = load_tile(table, entries, start, height, width, layout).to(tl.float32)
@@ -42,10 +43,12 @@ def norm(
     head_tile: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """RMS norm of each head, or with a `bias` the layer norm."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, tile)[None, :]
+    """Apply the RMS norm to each head, or with a `bias` the layer norm."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, tile)[None, :]
     head = tl.program_id(1) * head_tile + tl.arange(0, head_tile)[:, None]
-    at, mask = head * size + columns, (head < heads) & (columns < size)
+    at = head * size + columns
+    mask = (head < heads) & (columns < size)
     values = tl.load(inputs + row * stride + at, mask=mask, other=0.0)
     if bias is not None:
         values = tl.where(mask, values - tl.sum(values, 1)[:, None] / size, 0.0)
@@ -58,9 +61,11 @@ def norm(
 
 @triton.jit
 def average(inputs, ranges, output, stride: tl.constexpr, width: tl.constexpr, tile: tl.constexpr):
-    """`ranges` has the first row and the end of each."""
-    index, columns = tl.program_id(0), tl.program_id(1) * tile + tl.arange(0, tile)
-    begin, end = tl.load(ranges + 2 * index), tl.load(ranges + 2 * index + 1)
+    """Average each prompt's rows. `ranges` has the first row and the end of each."""
+    index = tl.program_id(0)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
+    begin = tl.load(ranges + 2 * index)
+    end = tl.load(ranges + 2 * index + 1)
     total = tl.zeros((tile, tile), tl.float32)
     for first in range(begin, end, tile):
         rows = first + tl.arange(0, tile)[:, None]

@@ -18,13 +18,13 @@ from backends.cuda.kernels.jobs import (
     PROBES,
     RESULT,
     RESULT_HEAD,
-    SEAT,
+    SLOT,
     TOP,
     TOP_K,
     TOP_P,
     UNIFORM,
-    real,
-    whole,
+    float_field,
+    int_field,
 )
 from backends.cuda.kernels.ranking import logit_of, token_of
 
@@ -34,8 +34,8 @@ _ONE_AS_BITS = tl.constexpr(0x3F800000)
 
 @triton.jit
 def _candidates(job, leader, vocabulary: tl.constexpr):
-    """How many there are to draw from: none if the row is greedy or broken."""
-    top_k = whole(job, TOP_K)
+    """Return how many tokens there are to draw from: none if the row is greedy or broken."""
+    top_k = int_field(job, TOP_K)
     draws = (tl.abs(logit_of(leader)) < float("inf")) & (top_k != 1)
     return tl.where(draws, tl.where(top_k > 0, top_k, vocabulary), 0)
 
@@ -49,17 +49,20 @@ def _chunk_masses(masses, row, count, vocabulary: tl.constexpr, chunks: tl.const
 
 @triton.jit(do_not_specialize=["ranked"])
 def weigh(logits, best, jobs, weights, masses, ranked, vocabulary: tl.constexpr):
-    """Gives a chunk of candidates their weights, with zero for those under the floor."""
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
-    job, leader = jobs + row * JOB_FIELDS, tl.load(best + row * ranked)
-    count, index = _candidates(job, leader, vocabulary), first + tl.arange(0, CHUNK)
+    """Give a chunk of candidates their weights, with zero for those under the floor."""
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * CHUNK
+    job = jobs + row * JOB_FIELDS
+    leader = tl.load(best + row * ranked)
+    count = _candidates(job, leader, vocabulary)
+    index = first + tl.arange(0, CHUNK)
     if first < count:
-        if whole(job, TOP_K) > 0:
+        if int_field(job, TOP_K) > 0:
             logit = logit_of(tl.load(best + row * ranked + index, mask=index < count, other=0))
         else:
             logit = tl.load(logits + row * vocabulary + index, mask=index < count, other=0.0)
-        weight = tl.exp((logit - logit_of(leader)) * real(job, INVERSE_TEMPERATURE))
-        weight = tl.where((index < count) & (weight >= real(job, FLOOR)), weight, 0.0)
+        weight = tl.exp((logit - logit_of(leader)) * float_field(job, INVERSE_TEMPERATURE))
+        weight = tl.where((index < count) & (weight >= float_field(job, FLOOR)), weight, 0.0)
         tl.store(weights + row * vocabulary + index, weight, mask=index < count)
         tl.store(masses + row * tl.num_programs(1) + tl.program_id(1), tl.sum(weight))
 
@@ -75,10 +78,13 @@ def find_nucleus(
     chunks: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """Sets the largest floor that keeps top-p of the mass, by bisection on its bits. Each pass
-    keeps only the weights that are still in question, so few passes have much to read."""
+    """Set the largest floor that keeps top-p of the mass, by bisection on its bits.
+
+    Each pass keeps only the weights that are still in question, so few passes have much to read.
+    """
     row = tl.program_id(0).to(tl.int64)
-    job, own = jobs + row * JOB_FIELDS, weights + row * vocabulary
+    job = jobs + row * JOB_FIELDS
+    own = weights + row * vocabulary
     count = _candidates(job, tl.load(best + row * ranked), vocabulary)
     if (count > 0) & (tl.load(job + TOP_P) < 1):
         total = tl.sum(_chunk_masses(masses, row, count, vocabulary, chunks))
@@ -87,7 +93,9 @@ def find_nucleus(
         low = ((total - wanted) / (2 * count)).to(tl.float32).to(tl.int32, bitcast=True)
         high = tl.full((), _ONE_AS_BITS, tl.int32)
         while low < high:
-            middle, lanes, left = low + (high - low + 1) // 2, tl.zeros((tile,), tl.float32), 0
+            middle = low + (high - low + 1) // 2
+            lanes = tl.zeros((tile,), tl.float32)
+            left = 0
             for first in range(0, count, tile):
                 index = first + tl.arange(0, tile)
                 weight = tl.load(own + index, mask=index < count, other=-1.0)
@@ -99,17 +107,19 @@ def find_nucleus(
                 tl.debug_barrier()
                 tl.store(own + places, weight, mask=is_open)
             tl.debug_barrier()
-            mass, count = tl.sum(lanes).to(tl.float64), left
+            mass = tl.sum(lanes).to(tl.float64)
+            count = left
             enough = mass >= wanted
-            low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
+            low = tl.where(enough, middle, low)
+            high = tl.where(enough, high, middle - 1)
             wanted = tl.where(enough, wanted, wanted - mass)
-        floor = tl.maximum(real(job, MIN_P), low.to(tl.float32, bitcast=True))
+        floor = tl.maximum(float_field(job, MIN_P), low.to(tl.float32, bitcast=True))
         tl.store(job + FLOOR, floor.to(tl.float64))
 
 
 @triton.jit
 def _passing(weights, target):
-    """The index at which the running sum passes `target`, or the last with any weight."""
+    """Return the index at which the running sum passes `target`, or the last with any weight."""
     index = tl.arange(0, weights.shape[0])
     passed = tl.where((weights > 0) & (tl.cumsum(weights, 0) > target), index, weights.shape[0])
     return tl.minimum(tl.min(passed), tl.max(tl.where(weights > 0, index, 0)))
@@ -127,9 +137,12 @@ def draw(
     vocabulary: tl.constexpr,
     chunks: tl.constexpr,
 ):
+    """Draw a row's token: first a chunk by its mass, then a candidate within it."""
     row = tl.program_id(0).to(tl.int64)
-    job, leader = jobs + row * JOB_FIELDS, tl.load(best + row * ranked)
-    count, known = _candidates(job, leader, vocabulary), whole(job, KNOWN_TOKEN)
+    job = jobs + row * JOB_FIELDS
+    leader = tl.load(best + row * ranked)
+    count = _candidates(job, leader, vocabulary)
+    known = int_field(job, KNOWN_TOKEN)
     token = tl.where(known >= 0, known, token_of(leader))
     if count > 0:
         of_chunks = _chunk_masses(masses, row, count, vocabulary, chunks)
@@ -139,23 +152,28 @@ def draw(
         index = chunk * CHUNK + tl.arange(0, CHUNK)
         kept = tl.load(weights + row * vocabulary + index, mask=index < count, other=0.0)
         token = chunk * CHUNK + _passing(kept, target.to(tl.float32))
-        if whole(job, TOP_K) > 0:
+        if int_field(job, TOP_K) > 0:
             token = token_of(tl.load(best + row * ranked + token))
     finite = tl.abs(logit_of(leader)) < float("inf")
-    tl.store(results + whole(job, RESULT), tl.where(finite, token, -1).to(tl.float32))
-    tl.store(last_tokens + whole(job, SEAT), tl.where(finite, token, 0), mask=known < 0)
+    tl.store(results + int_field(job, RESULT), tl.where(finite, token, -1).to(tl.float32))
+    tl.store(last_tokens + int_field(job, SLOT), tl.where(finite, token, 0), mask=known < 0)
 
 
 @triton.jit(do_not_specialize=["ranked"])
 def score(logits, best, jobs, lists, results, ranked, vocabulary: tl.constexpr, tile: tl.constexpr):
-    """`best` holds the largest keys of the raw logits."""
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, tile)
-    job, raw = jobs + row * JOB_FIELDS, logits + row * vocabulary
-    top, result = whole(job, TOP), results + whole(job, RESULT)
+    """Write a row's rank and logprobs. `best` holds the largest keys of the raw logits."""
+    row = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, tile)
+    job = jobs + row * JOB_FIELDS
+    raw = logits + row * vocabulary
+    top = int_field(job, TOP)
+    result = results + int_field(job, RESULT)
     token = tl.load(result).to(tl.int32)
     if (top >= 0) & (token >= 0):
-        peak, own = logit_of(tl.load(best + row * ranked)), tl.load(raw + token)
-        mass, above = tl.zeros((tile,), tl.float32), tl.zeros((tile,), tl.int32)
+        peak = logit_of(tl.load(best + row * ranked))
+        own = tl.load(raw + token)
+        mass = tl.zeros((tile,), tl.float32)
+        above = tl.zeros((tile,), tl.int32)
         for first in range(0, vocabulary, tile):
             index = first + lane
             values = tl.load(raw + index, mask=index < vocabulary, other=float("-inf"))
@@ -164,10 +182,12 @@ def score(logits, best, jobs, lists, results, ranked, vocabulary: tl.constexpr, 
         log_mass = tl.log(tl.sum(mass))
         tl.store(result + 1, (1 + tl.sum(above)).to(tl.float32))
         tl.store(result + 2, own - peak - log_mass)
-        key, tail = tl.load(best + row * ranked + lane, mask=lane < top), result + RESULT_HEAD
+        key = tl.load(best + row * ranked + lane, mask=lane < top)
+        tail = result + RESULT_HEAD
         tl.store(tail + lane, token_of(key).to(tl.float32), mask=lane < top)
         tl.store(tail + top + lane, logit_of(key) - peak - log_mass, mask=lane < top)
-        count, ids = whole(job, PROBES), lists + whole(job, FIRST_PROBE)
+        count = int_field(job, PROBES)
+        ids = lists + int_field(job, FIRST_PROBE)
         for first in range(0, count, tile):
             index = first + lane
             probed = tl.load(raw + tl.load(ids + index, mask=index < count, other=0))

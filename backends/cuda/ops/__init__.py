@@ -23,7 +23,7 @@ _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Scale: rowwise.scale,
     ops.Sigmoid: rowwise.sigmoid,
     ops.SoftCap: rowwise.soft_cap,
-    ops.RowGate: rowwise.weigh,
+    ops.RowGate: rowwise.row_gate,
     Part: products.part,
     Products: products.linear,
 }

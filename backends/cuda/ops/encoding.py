@@ -19,7 +19,7 @@ _NARROWEST_TILE = 16
 
 
 def attend(
-    r: Launcher,
+    launcher: Launcher,
     op: ops.FullAttention,
     queries: Rows,
     keys: Rows,
@@ -27,11 +27,11 @@ def attend(
     angles: Rows | None = None,
 ) -> Rows:
     count = len(queries.values)
-    output = r.new(op, queries.values)
+    output = launcher.new(op, queries.values)
     launch(kernels.attend_to_all, cdiv(count, _QUERIES_IN_A_TILE), op.heads)(
-        _prepare_heads(r, op, queries, angles),
-        _prepare_heads(r, op, keys, angles),
-        _prepare_heads(r, op, values, None),
+        _prepare_heads(launcher, op, queries, angles),
+        _prepare_heads(launcher, op, keys, angles),
+        _prepare_heads(launcher, op, values, None),
         output,
         count,
         op.scale * math.log2(math.e),
@@ -40,20 +40,20 @@ def attend(
         tile=max(_NARROWEST_TILE, next_power_of_2(op.head_dim)),
         tile_q=_QUERIES_IN_A_TILE,
         tile_kv=_KEYS_IN_A_TILE,
-        num_stages=1 if r.dtype == torch.float32 else 3,
+        num_stages=1 if launcher.dtype == torch.float32 else 3,
     )
     return Rows(output)
 
 
 def _prepare_heads(
-    r: Launcher, op: ops.FullAttention, rows: Rows, angles: Rows | None
+    launcher: Launcher, op: ops.FullAttention, rows: Rows, angles: Rows | None
 ) -> torch.Tensor:
-    output = rows.values.new_empty(rows.values.shape, dtype=r.dtype)
+    output = rows.values.new_empty(rows.values.shape, dtype=launcher.dtype)
     launch(kernels.prepare_heads, len(output))(
         rows.values,
         angles.values.contiguous() if angles else None,
         output,
-        largest=torch.finfo(r.dtype).max,
+        largest=torch.finfo(launcher.dtype).max,
         stride=rows.values.stride(0),
         heads=op.heads,
         head_dim=op.head_dim,
@@ -63,5 +63,5 @@ def _prepare_heads(
     return output
 
 
-def merge_rows(r: Launcher, op: ops.MergeRows, source: Rows) -> Rows:
+def merge_rows(launcher: Launcher, op: ops.MergeRows, source: Rows) -> Rows:
     return Rows(source.values.reshape(-1, op.width))

@@ -10,7 +10,7 @@ from backends.cuda.batch import Batch
 from backends.cuda.gpu import Gpu
 from backends.cuda.kv_cache import KvCache
 from backends.cuda.merging import Products
-from backends.cuda.paged_attention import PagedAttention, sharing_of
+from backends.cuda.paged_attention import PagedAttention, shape_of
 from backends.cuda.products import Multiplier, Routing
 from backends.cuda.resident import ResidentWeights
 from backends.cuda.weights import WeightLoader
@@ -25,13 +25,17 @@ TILE = 1024
 
 @dataclass(frozen=True)
 class Rows:
-    """`values` may be some columns of a wider tensor. `routings` are those of the dispatches that
-    made these rows. Straight from a dispatch, each row is there once, and not for each expert."""
+    """An op's result. `values` may be some columns of a wider tensor.
+
+    `routings` are those of the dispatches that made these rows. Straight from a dispatch, each row
+    is there once, and not once for each of its experts.
+    """
 
     values: torch.Tensor
     routings: tuple[Routing, ...] = ()
 
     def spread(self) -> torch.Tensor:
+        """Return the values with a row for each copy that a dispatch stands for."""
         copies = (
             self.routings[-1].routing_weights.numel() // len(self.values) if self.routings else 1
         )
@@ -72,22 +76,33 @@ class DecoderLauncher(Launcher):
     ) -> None:
         super().__init__(decoder, gpu, dtype)
         self.group = group
-        config, length = sizes.scheduler, sizes.context_length
-        limits = {"context_length": length, "max_rows": config.max_num_batched_tokens}
-        seats = min(config.max_num_seqs, config.max_num_batched_tokens)
+        config = sizes.scheduler
+        length = sizes.context_length
+        max_rows = config.max_num_batched_tokens
+        slots = min(config.max_num_seqs, max_rows)
         self.cache = KvCache(decoder, config, dtype, gpu.device)
-        sharings = {
-            op: sharing_of(op, self.cache, length) for op in decoder.ops_of_type(ops.Attention)
-        }
-        ropes = {layer.rope for layer in sharings if layer.rope}
-        table_count = self.cache.layout.table_count
+        layers = decoder.ops_of_type(ops.Attention)
+        shapes = {layer: shape_of(layer, self.cache, length) for layer in layers}
         self.batch = Batch(
-            gpu, {*sharings.values()}, ropes, max_slices=seats, table_count=table_count, **limits
+            gpu,
+            shapes=set(shapes.values()),
+            ropes={layer.rope for layer in layers if layer.rope},
+            context_length=length,
+            max_rows=max_rows,
+            max_slices=slots,
+            table_count=self.cache.layout.table_count,
         )
         self.attention = PagedAttention(
-            sharings, gpu, self.batch, self.cache, self.weights, **limits
+            shapes,
+            gpu,
+            self.batch,
+            self.cache,
+            self.weights,
+            context_length=length,
+            max_rows=max_rows,
         )
-        self.last_tokens = torch.zeros(seats, dtype=torch.int32, device=gpu.device)
+        # The token that was last drawn in each batch slot.
+        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=gpu.device)
 
 
 def _read_as_floats(graph: Graph) -> set[ops.Op]:

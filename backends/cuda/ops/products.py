@@ -1,4 +1,4 @@
-"""Matrix products, and the way of rows to their experts and back."""
+"""Matrix products, and the routing of rows to their experts and back."""
 
 from __future__ import annotations
 
@@ -16,29 +16,31 @@ from backends.models import ops
 
 
 def linear(
-    r: Launcher, op: ops.Linear | Products, source: Rows, addend: Rows | None = None
+    launcher: Launcher, op: ops.Linear | Products, source: Rows, addend: Rows | None = None
 ) -> Rows:
-    matrix, added = r.weights.matrices[op], addend.spread().contiguous() if addend else None
+    matrix = launcher.weights.matrices[op]
+    added = addend.spread().contiguous() if addend else None
     if matrix.experts == 1:
-        output = r.multiply(source.spread().to(r.dtype).contiguous(), matrix, added)
+        output = launcher.multiply(source.spread().to(launcher.dtype).contiguous(), matrix, added)
         return replace(source, values=output)
-    rows = source.values.to(r.dtype).contiguous()
-    output = r.multiply.by_experts(rows, matrix, source.routings[-1])
+    rows = source.values.to(launcher.dtype).contiguous()
+    output = launcher.multiply.by_experts(rows, matrix, source.routings[-1])
     return replace(source, values=output if added is None else output + added)
 
 
-def part(r: Launcher, op: Part, source: Rows) -> Rows:
+def part(launcher: Launcher, op: Part, source: Rows) -> Rows:
     return replace(source, values=source.values.narrow(1, op.start, op.width))
 
 
-def dispatch(r: Launcher, op: ops.Dispatch, source: Rows, scores: Rows) -> Rows:
+def dispatch(launcher: Launcher, op: ops.Dispatch, source: Rows, scores: Rows) -> Rows:
     logits = scores.spread()
-    (count, expert_count), per_row = logits.shape, op.per_row
+    count, expert_count = logits.shape
+    per_row = op.per_row
     routing_weights = logits.new_empty(count, per_row)
     choices = torch.empty_like(routing_weights, dtype=torch.int32)
     launch(experts.route, count)(
         logits,
-        r.weights.vector(op.scales),
+        launcher.weights.vector(op.scales),
         choices,
         routing_weights,
         stride=logits.stride(0),
@@ -48,19 +50,18 @@ def dispatch(r: Launcher, op: ops.Dispatch, source: Rows, scores: Rows) -> Rows:
         tile=next_power_of_2(expert_count),
         num_warps=1,
     )
-    members, counts = choices.new_empty(expert_count, count), choices.new_empty(expert_count)
+    members = choices.new_empty(expert_count, count)
+    counts = choices.new_empty(expert_count)
     launch(experts.gather_members, expert_count)(choices, members, counts, count, per_row, TILE)
     return Rows(source.spread(), (*source.routings, Routing(members, counts, routing_weights)))
 
 
 def combine(
-    r: Launcher, op: ops.Combine, source: Rows, dispatch: Rows, addend: Rows | None = None
+    launcher: Launcher, op: ops.Combine, source: Rows, dispatch: Rows, addend: Rows | None = None
 ) -> Rows:
-    routing_weights, added = (
-        dispatch.routings[-1].routing_weights,
-        addend.spread().contiguous() if addend else None,
-    )
-    output = r.new(op, routing_weights)
+    routing_weights = dispatch.routings[-1].routing_weights
+    added = addend.spread().contiguous() if addend else None
+    output = launcher.new(op, routing_weights)
     launch(experts.combine, len(routing_weights), cdiv(op.width, TILE))(
         source.spread().contiguous(),
         routing_weights,

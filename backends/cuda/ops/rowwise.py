@@ -17,12 +17,13 @@ from backends.models import ops
 _EMBEDDED_ROWS = 16
 
 
-def embed(r: DecoderLauncher, op: ops.Embed) -> Rows:
-    table, count = r.weights.matrices[op], r.batch.rows
+def embed(launcher: DecoderLauncher, op: ops.Embed) -> Rows:
+    table = launcher.weights.matrices[op]
+    count = launcher.batch.rows
     output = table.values.new_empty((count, op.width), dtype=torch.float32)
     launch(rowwise.embed, cdiv(count, _EMBEDDED_ROWS), cdiv(op.width, STEP))(
-        r.batch.columns[op.by],
-        r.last_tokens,
+        launcher.batch.columns[op.by],
+        launcher.last_tokens,
         table.values,
         output,
         count,
@@ -34,26 +35,29 @@ def embed(r: DecoderLauncher, op: ops.Embed) -> Rows:
     return Rows(output)
 
 
-def apply_features(r: DecoderLauncher, op: ops.ApplyFeatures, source: Rows) -> Rows:
-    rows = r.writable(op.source, source)
-    for places, values in r.batch.media.features:
+def apply_features(launcher: DecoderLauncher, op: ops.ApplyFeatures, source: Rows) -> Rows:
+    rows = launcher.writable(op.source, source)
+    for places, values in launcher.batch.media.features:
         base = rows.index_select(0, places) if op.level else 0
         rows.index_copy_(0, places, values[:, op.level] + base)
     return Rows(rows)
 
 
-def sum_over_ranks(r: DecoderLauncher, op: ops.SumOverRanks, source: Rows) -> Rows:
-    return replace(source, values=r.group.sum(r.writable(op.source, source)))
+def sum_over_ranks(launcher: DecoderLauncher, op: ops.SumOverRanks, source: Rows) -> Rows:
+    return replace(source, values=launcher.group.sum(launcher.writable(op.source, source)))
 
 
-def norm(r: Launcher, op: ops.RmsNorm | ops.HeadNorm | ops.LayerNorm, source: Rows) -> Rows:
-    rows, [size] = source.spread(), op.weight.shape
-    heads, tile, output = op.width // size, next_power_of_2(size), r.new(op, rows)
+def norm(launcher: Launcher, op: ops.RmsNorm | ops.HeadNorm | ops.LayerNorm, source: Rows) -> Rows:
+    rows = source.spread()
+    [size] = op.weight.shape
+    heads = op.width // size
+    tile = next_power_of_2(size)
+    output = launcher.new(op, rows)
     head_tile = min(next_power_of_2(heads), cdiv(TILE, tile))
     launch(rowwise.norm, len(rows), cdiv(heads, head_tile))(
         rows,
-        r.weights.vector(op.weight),
-        r.weights.vector(op.bias) if isinstance(op, ops.LayerNorm) else None,
+        launcher.weights.vector(op.weight),
+        launcher.weights.vector(op.bias) if isinstance(op, ops.LayerNorm) else None,
         output,
         op.epsilon,
         stride=rows.stride(0),
@@ -66,25 +70,26 @@ def norm(r: Launcher, op: ops.RmsNorm | ops.HeadNorm | ops.LayerNorm, source: Ro
     return replace(source, values=output)
 
 
-def _each_value(
-    r: Launcher,
+def _elementwise(
+    launcher: Launcher,
     op: ops.Op,
-    form: str,
+    function: str,
     source: Rows,
     other: Rows | None = None,
     *,
     factor: float = 1,
     limit: float = 1,
 ) -> Rows:
-    left, right = source.spread(), other.spread() if other else None
-    output = r.new(op, left)
+    left = source.spread()
+    right = other.spread() if other else None
+    output = launcher.new(op, left)
     launch(elementwise, len(left), cdiv(op.width, TILE))(
         left,
         right,
         output,
         float(factor),
         float(limit),
-        form=form,
+        function=function,
         width=op.width,
         left_stride=left.stride(0),
         right_stride=0 if right is None else right.stride(0),
@@ -93,30 +98,32 @@ def _each_value(
     return replace(source, values=output)
 
 
-def add(r: Launcher, op: ops.Add, left: Rows, right: Rows) -> Rows:
-    return _each_value(r, op, "add", left, right)
+def add(launcher: Launcher, op: ops.Add, left: Rows, right: Rows) -> Rows:
+    return _elementwise(launcher, op, "add", left, right)
 
 
-def gate(r: Launcher, op: ops.Gate, gate: Rows, up: Rows) -> Rows:
-    form = op.activation
-    return _each_value(r, op, form.name, gate, up, factor=form.slope, limit=form.limit)
+def gate(launcher: Launcher, op: ops.Gate, gate: Rows, up: Rows) -> Rows:
+    activation = op.activation
+    return _elementwise(
+        launcher, op, activation.name, gate, up, factor=activation.slope, limit=activation.limit
+    )
 
 
-def gelu(r: Launcher, op: ops.Gelu, source: Rows) -> Rows:
-    return _each_value(r, op, "gelu" if op.approximate else "exact gelu", source)
+def gelu(launcher: Launcher, op: ops.Gelu, source: Rows) -> Rows:
+    return _elementwise(launcher, op, "gelu" if op.approximate else "exact gelu", source)
 
 
-def weigh(r: Launcher, op: ops.RowGate, source: Rows, gate: Rows) -> Rows:
-    return _each_value(r, op, "weigh", source, gate)
+def row_gate(launcher: Launcher, op: ops.RowGate, source: Rows, gate: Rows) -> Rows:
+    return _elementwise(launcher, op, "row_gate", source, gate)
 
 
-def sigmoid(r: Launcher, op: ops.Sigmoid, source: Rows) -> Rows:
-    return _each_value(r, op, "sigmoid", source)
+def sigmoid(launcher: Launcher, op: ops.Sigmoid, source: Rows) -> Rows:
+    return _elementwise(launcher, op, "sigmoid", source)
 
 
-def scale(r: Launcher, op: ops.Scale, source: Rows) -> Rows:
-    return _each_value(r, op, "scale", source, factor=op.factor)
+def scale(launcher: Launcher, op: ops.Scale, source: Rows) -> Rows:
+    return _elementwise(launcher, op, "scale", source, factor=op.factor)
 
 
-def soft_cap(r: Launcher, op: ops.SoftCap, source: Rows) -> Rows:
-    return _each_value(r, op, "cap", source, limit=op.cap)
+def soft_cap(launcher: Launcher, op: ops.SoftCap, source: Rows) -> Rows:
+    return _elementwise(launcher, op, "cap", source, limit=op.cap)

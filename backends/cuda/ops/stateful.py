@@ -13,27 +13,31 @@ from backends.models import ops
 _STRIP = 16
 
 
-def attend(r: DecoderLauncher, op: ops.Attention, queries: Rows, keys: Rows, values: Rows) -> Rows:
+def attend(
+    launcher: DecoderLauncher, op: ops.Attention, queries: Rows, keys: Rows, values: Rows
+) -> Rows:
     norm = op.norms.query if op.norms else None
-    rotated = r.attention.rotate(op, norm, queries.values, keys.values, values.values)
-    return Rows(r.attention.attend(op, rotated, r.type_of(op)))
+    rotated = launcher.attention.rotate(op, norm, queries.values, keys.values, values.values)
+    return Rows(launcher.attention.attend(op, rotated, launcher.type_of(op)))
 
 
-def attend_again(r: DecoderLauncher, op: ops.SharedAttention, queries: Rows, earlier: Rows) -> Rows:
-    rotated = r.attention.rotate(op.earlier, op.query_norm, queries.values)
-    return Rows(r.attention.attend(op.earlier, rotated, r.type_of(op)))
+def attend_again(
+    launcher: DecoderLauncher, op: ops.SharedAttention, queries: Rows, earlier: Rows
+) -> Rows:
+    rotated = launcher.attention.rotate(op.earlier, op.query_norm, queries.values)
+    return Rows(launcher.attention.attend(op.earlier, rotated, launcher.type_of(op)))
 
 
-def convolve(r: DecoderLauncher, op: ops.Convolve, source: Rows) -> Rows:
+def convolve(launcher: DecoderLauncher, op: ops.Convolve, source: Rows) -> Rows:
     rows = source.values
-    output = r.new(op, rows)
+    output = launcher.new(op, rows)
     launch(recurrence.convolve, len(rows), cdiv(op.width, TILE))(
         rows,
-        r.weights.vector(*op.taps),
-        r.weights.vector(op.bias),
-        r.cache.states[op],
-        r.batch.columns["run"],
-        r.batch.tables,
+        launcher.weights.vector(*op.taps),
+        launcher.weights.vector(op.bias),
+        launcher.cache.states[op],
+        launcher.batch.columns["run"],
+        launcher.batch.tables,
         output,
         then_silu=op.then_silu,
         taps=len(op.taps),
@@ -44,18 +48,18 @@ def convolve(r: DecoderLauncher, op: ops.Convolve, source: Rows) -> Rows:
     return Rows(output)
 
 
-def delta_rule(r: DecoderLauncher, op: ops.DeltaRule, **inputs: Rows) -> Rows:
-    rows = [each.values for each in inputs.values()]
-    output = r.new(op, rows[0])
-    launch(recurrence.delta_rule, r.batch.slices, op.heads, cdiv(op.value_dim, _STRIP))(
+def delta_rule(launcher: DecoderLauncher, op: ops.DeltaRule, **inputs: Rows) -> Rows:
+    rows = [source.values for source in inputs.values()]
+    output = launcher.new(op, rows[0])
+    launch(recurrence.delta_rule, launcher.batch.slices, op.heads, cdiv(op.value_dim, _STRIP))(
         *rows,
-        r.weights.vector(op.rates),
-        r.weights.vector(op.biases),
-        r.cache.states[op],
-        r.batch.columns["runs"],
-        r.batch.tables,
+        launcher.weights.vector(op.rates),
+        launcher.weights.vector(op.biases),
+        launcher.cache.states[op],
+        launcher.batch.columns["runs"],
+        launcher.batch.tables,
         output,
-        *(each.stride(0) for each in rows),
+        *(tensor.stride(0) for tensor in rows),
         heads=op.heads,
         key_heads=op.key_heads,
         tiled=op.tiled,

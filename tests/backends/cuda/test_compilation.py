@@ -151,10 +151,10 @@ def test_a_real_vision_tower_fills_the_gpu_without_spills(
 @pytest.mark.parametrize("others", [100, 32000])
 @pytest.mark.parametrize(("span_tokens", "kv_heads"), [(16, 8), (16, 4)], ids=["qwen3", "qwen3.5"])
 def test_no_block_gets_a_sixteenth_of_a_long_sequence(span_tokens, kv_heads, others):
-    from backends.cuda.shares import Sharing
+    from backends.cuda.attention_plan import AttentionShape
 
     ends, programs = np.array([32000] + [others] * 63), 4 * MULTIPROCESSORS
-    sharing = Sharing(span_tokens, kv_heads, window=32768, causal=True, table_index=0)
+    sharing = AttentionShape(span_tokens, kv_heads, window=32768, causal=True, table_index=0)
     shares, _ = sharing.plan(ends - 1, ends, np.arange(64), programs)
     *_, table, begin, end, _, _ = np.repeat(shares, kv_heads, 0).T
     of_each_block = np.bincount(np.arange(len(table)) % programs, (end - begin) * (table == 0))
@@ -164,9 +164,12 @@ def test_no_block_gets_a_sixteenth_of_a_long_sequence(span_tokens, kv_heads, oth
 
 
 def test_a_short_turn_reads_its_prefix_once():
-    from backends.cuda.shares import Sharing
+    from backends.cuda.attention_plan import AttentionShape
 
-    sharing, starts = Sharing(16, 8, window=32768, causal=True, table_index=0), np.array([32000])
+    sharing, starts = (
+        AttentionShape(16, 8, window=32768, causal=True, table_index=0),
+        np.array([32000]),
+    )
     shares, _ = sharing.plan(starts, starts + 16, np.array([0]), 4 * MULTIPROCESSORS)
     *_, begin, end, _, _ = shares.T
     assert (end - begin).sum() == 32016
@@ -179,7 +182,7 @@ def launchable_kernels():
     modules = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
     members = (vars(importlib.import_module(module.name)).items() for module in modules)
     names = {name for each in members for name, value in each if isinstance(value, JITFunction)}
-    helpers = {"load_tile", "whole", "real", "logit_of", "token_of"}
+    helpers = {"load_tile", "int_field", "float_field", "logit_of", "token_of"}
     return {name for name in names if not name.startswith("_")} - helpers
 
 
