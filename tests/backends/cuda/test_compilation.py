@@ -77,7 +77,7 @@ def load(decoder, architecture, **options):
 
 
 def encode(encoder, rows, architecture, dtype):
-    from benchmarks.gpu.stand_in import StandInGpu
+    from tests.support.stand_in_gpu import StandInGpu
 
     from backends.cuda.encoder import CudaEncoder
     from tests.support.chains import random_inputs
