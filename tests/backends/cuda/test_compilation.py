@@ -77,10 +77,9 @@ def load(decoder, architecture, **options):
 
 
 def encode(encoder, rows, architecture, dtype):
-    from tests.support.stand_in_gpu import StandInGpu
-
     from backends.cuda.encoder import CudaEncoder
     from tests.support.chains import random_inputs
+    from tests.support.stand_in_gpu import StandInGpu
 
     gpu = StandInGpu(shared_bytes=SHARED_MEMORY[architecture])
     CudaEncoder(encoder, gpu, dtype).run(random_inputs(encoder, rows), lambda: None)

@@ -10,6 +10,7 @@ from backends.cpu.loading import load_on_cpu
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
+from scheduler.cache.kinds import PAGED
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 from scheduler.speculation import Speculation
@@ -80,7 +81,8 @@ def test_from_a_warm_cache(loaded, alone, shared, least_cached):
 
 @pytest.mark.parametrize("caching", [True, False])
 def test_after_preemption(loaded, alone, caching):
-    scheduler = scheduler_of(loaded, blocks=14, enable_prefix_caching=caching)
+    groups = {**loaded.sizes.scheduler.cache_groups, PAGED: 14}
+    scheduler = scheduler_of(loaded, cache_groups=groups, enable_prefix_caching=caching)
     assert replies(loaded, scheduler, [5], [6], PROMPT)[2] == alone
     assert scheduler.stats.preemptions
 
