@@ -62,12 +62,12 @@ class LocalBackend(Backend):
         self._runner_info: BackendInfo | None = None
 
     def fetch(self) -> None:
-        from backends.local.drafting import drafters_options
+        from backends.local.drafting import draft_options
         from backends.runtime.files import find_files
 
         find_files(self.options)
         if self.options.draft_model:
-            find_files(drafters_options(self.options))
+            find_files(draft_options(self.options))
 
     def plan(self, predecessors: Collection[Self] = ()) -> MemoryPlan:
         return self._open(predecessors).plan

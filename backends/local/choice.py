@@ -22,11 +22,15 @@ if TYPE_CHECKING:
     from backends.chat.grammars.masks import Mask
     from backends.local.budget import ThinkingBudget
 
+# Takes a request's deltas, or the error that ends it, on the engine thread.
 Sink: TypeAlias = Callable[[Delta | RequestError], None]
 
 
 class Choice:
-    """Emits one delta for each token and a last one, so deltas never depend on timing."""
+    """The listener of one sequence.
+
+    It emits one delta for each token and a last one, so deltas never depend on timing.
+    """
 
     def __init__(
         self,
@@ -43,38 +47,54 @@ class Choice:
         mask: Mask | None = None,
         budget: ThinkingBudget | None = None,
     ) -> None:
-        self._index, self._prompt, self._tokenizer, self._sink = index, prompt, tokenizer, sink
-        self._params, self._stop_ids = context.params, frozenset(context.stop_ids)
-        self._text, self._mask, self._budget, self._is_first = text, mask, budget, True
+        self._index = index
+        self._prompt = prompt
+        self._params = context.params
+        self._stop_ids = frozenset(context.stop_ids)
+        self._tokenizer = tokenizer
+        self._sink = sink
+        self._allowance = allowance
+        self._text = text
+        self._mask = mask
+        self._budget = budget
+
         self._prompt_info = prompt.describe(tokenizer) if return_prompt else None
-        self._allowance, self._next_to_score = allowance, max(1, score_from)
-        self._unsent: deque[Delta] = deque()
+        self._next_to_score = max(1, score_from)
+        self._has_emitted = False
+        # The deltas of an earlier run's tokens, which may still wait for their logprobs.
+        self._known_deltas: deque[Delta] = deque()
         self._stop_reason: str | int | None = None
-        self._generated = self._cached = self._reasoning_tokens = 0
-        self._created, self._queue_seconds = time.perf_counter(), 0.0
-        self._spend_budget()
+
+        self._generated_tokens = 0
+        self._reasoning_tokens = 0
+        self._cached_tokens = 0
+        self._created_at = time.perf_counter()
+        self._queue_seconds = 0.0
+        self._advance_budget()
 
     def catch_up(self, known: list[int], check_wanted: Callable[[], None]) -> None:
-        """Before it is submitted, take the tokens that an earlier run generated."""
-        for token in known:
+        """Take the tokens that an earlier run generated, before the sequence is submitted."""
+        for token_id in known:
             check_wanted()
-            self._unsent.append(delta := self._take(Token(token)))
-            if not self._goes_on(delta):
+            self._known_deltas.append(self._delta_of(Token(token_id)))
+            if self._stop_reason is not None:
                 raise RequestError("resume has tokens after the end of the reply", param="resume")
+            self._advance(token_id)
 
     def on_admitted(self, cached_tokens: int) -> None:
-        self._cached, self._queue_seconds = cached_tokens, time.perf_counter() - self._created
+        self._cached_tokens = cached_tokens
+        self._queue_seconds = time.perf_counter() - self._created_at
 
     def on_prompt_scores(self, tokens: list[Token]) -> None:
-        for index, token in enumerate(tokens, self._next_to_score):
+        for position, token in enumerate(tokens, self._next_to_score):
             self._require_valid(token)
-            if index < len(self._prompt.ids):
+            if position < len(self._prompt.ids):
                 assert self._prompt_info is not None
                 described = self._prompt_info.tokens
-                described[index] = self._describe(token, described[index].offset)
+                described[position] = self._describe(token, described[position].offset)
             else:
                 self._hold_scores(token)
-                delta = self._unsent.popleft()
+                delta = self._known_deltas.popleft()
                 delta.tokens = [self._describe(token, delta.tokens[0].offset)]
                 self._emit(delta)
         self._next_to_score += len(tokens)
@@ -85,75 +105,89 @@ class Choice:
     def on_token(self, token: Token) -> bool:
         self._require_valid(token)
         self._hold_scores(token)
-        while self._unsent:
-            self._emit(self._unsent.popleft())
-        self._emit(delta := self._take(token))
-        return not self._goes_on(delta)
-
-    def _hold_scores(self, token: Token) -> None:
-        if token.logprob is not None:
-            self._allowance.hold_scores(1 + len(token.top) + len(token.probed))
-
-    def _take(self, token: Token) -> Delta:
-        self._generated += 1
-        delta = Delta(self._index, tokens=[self._describe(token)])
-        self._stop_reason = token.id if token.id in self._stop_ids else None
-        if self._text:
-            self._read(self._text, token.id, delta)
-        delta.usage = self._usage()
-        return delta
-
-    def _goes_on(self, delta: Delta) -> bool:
+        while self._known_deltas:
+            self._emit(self._known_deltas.popleft())
+        self._emit(self._delta_of(token))
         if self._stop_reason is not None:
-            return False
-        if self._mask:
-            self._mask.advance(delta.tokens[0].id)
-        self._spend_budget()
-        return True
-
-    def _usage(self) -> Usage:
-        return Usage(
-            len(self._prompt.ids), self._generated, reasoning_tokens=self._reasoning_tokens
-        )
-
-    def _read(self, text: ReplyText, token: int, delta: Delta) -> None:
-        delta.tokens[0].offset, was_reasoning = text.decoder.length, text.parser.is_reasoning
-        if self._stop_reason is None or self._params.include_stop_str_in_output:
-            text.push(token, delta, may_stop=self._generated >= self._params.min_tokens)
-        self._reasoning_tokens += was_reasoning or text.parser.is_reasoning
-        if self._stop_reason is None:
-            self._stop_reason = text.stop_string
-
-    def _spend_budget(self) -> None:
-        if self._budget and (text := self._text):
-            used, unfinished = self._reasoning_tokens, text.decoder.is_in_character
-            self._budget.advance(text.parser, used, is_in_character=unfinished)
+            return True
+        self._advance(token.id)
+        return False
 
     def on_finish(self, reason: Finish, error: Exception | None) -> None:
         if self._mask:
             self._mask.close()
         if error is not None:
             self._sink(as_request_error(error))
-        elif reason is not Finish.ABORT:
-            last, called = Delta(self._index, stop_reason=self._stop_reason), False
-            if self._text:
-                self._text.finish(last, is_cut=reason is not Finish.STOP)
-                called = reason is Finish.STOP and self._text.made_whole_calls
-            last.finish_reason = "tool_calls" if called else str(reason)
-            self._emit(last)
+            return
+        if reason is Finish.ABORT:
+            return
+        last = Delta(self._index, finish_reason=str(reason), stop_reason=self._stop_reason)
+        if self._text:
+            self._text.finish(last, is_cut=reason is not Finish.STOP)
+            if reason is Finish.STOP and self._text.made_whole_calls:
+                last.finish_reason = "tool_calls"
+        self._emit(last)
+
+    def _delta_of(self, token: Token) -> Delta:
+        """Count a generated token, see whether it ends the reply, and return its delta."""
+        self._generated_tokens += 1
+        delta = Delta(self._index, tokens=[self._describe(token)])
+        self._stop_reason = token.id if token.id in self._stop_ids else None
+        if self._text:
+            self._add_text(self._text, token.id, delta)
+        delta.usage = self._usage()
+        return delta
+
+    def _add_text(self, text: ReplyText, token_id: int, delta: Delta) -> None:
+        delta.tokens[0].offset = text.decoder.length
+        was_reasoning = text.parser.is_reasoning
+        if self._stop_reason is None or self._params.include_stop_str_in_output:
+            text.push(token_id, delta, may_stop=self._generated_tokens >= self._params.min_tokens)
+        # The tags at both ends count as reasoning.
+        if was_reasoning or text.parser.is_reasoning:
+            self._reasoning_tokens += 1
+        if self._stop_reason is None:
+            self._stop_reason = text.stop_string
+
+    def _advance(self, token_id: int) -> None:
+        """Move the grammar and the thinking budget past a token."""
+        if self._mask:
+            self._mask.advance(token_id)
+        self._advance_budget()
+
+    def _advance_budget(self) -> None:
+        text = self._text
+        if self._budget and text:
+            is_in_character = text.decoder.is_in_character
+            self._budget.advance(
+                text.parser, self._reasoning_tokens, is_in_character=is_in_character
+            )
+
+    def _usage(self) -> Usage:
+        return Usage(
+            len(self._prompt.ids), self._generated_tokens, reasoning_tokens=self._reasoning_tokens
+        )
+
+    def _hold_scores(self, token: Token) -> None:
+        if token.logprob is not None:
+            self._allowance.hold_scores(1 + len(token.top) + len(token.probed))
 
     def _emit(self, delta: Delta) -> None:
-        if self._prompt_info:
-            delta.prompt, self._prompt_info = self._prompt_info, None
-        if self._is_first:
-            delta.context, delta.prompt_ids = self._prompt.context, self._prompt.ids
+        if not self._has_emitted:
+            self._has_emitted = True
+            delta.prompt = self._prompt_info
+            self._prompt_info = None
+            delta.context = self._prompt.context
+            delta.prompt_ids = self._prompt.ids
             delta.media_digest = self._prompt.media.digest if self._prompt.media else None
-            self._is_first = False
-        delta.usage = usage = delta.usage or self._usage()
-        usage.cached_tokens, usage.queue_seconds = self._cached, self._queue_seconds
+        if delta.usage is None:
+            delta.usage = self._usage()
+        delta.usage.cached_tokens = self._cached_tokens
+        delta.usage.queue_seconds = self._queue_seconds
         self._sink(delta)
 
     def _require_valid(self, token: Token) -> None:
+        """Raise if the runner could choose no token, which it says with a negative id."""
         if token.id >= 0:
             return
         if self._mask and not self._mask.allowed().any():
@@ -161,7 +195,8 @@ class Choice:
         raise GenerationError("no token could be chosen: the logits are not finite, or all banned")
 
     def _describe(self, token: Token, offset: int = 0) -> TokenInfo:
-        spell = self._tokenizer.token_bytes if self._tokenizer else lambda _: b""
+        """Return a runner's token, and its alternatives, with their bytes."""
+        spell = self._tokenizer.token_bytes if self._tokenizer else _no_bytes
         if token.logprob is None:
             return TokenInfo(token.id, spell(token.id), offset=offset)
         top = [
@@ -172,7 +207,12 @@ class Choice:
         return TokenInfo(token.id, spell(token.id), token.logprob, token.rank, top, probed, offset)
 
 
+def _no_bytes(token_id: int) -> bytes:
+    return b""
+
+
 def as_request_error(error: Exception) -> RequestError:
+    """Return the error to tell the client of a sequence that has failed."""
     if isinstance(error, RequestError):
         return error
     if isinstance(error, EngineStoppedError):

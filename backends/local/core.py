@@ -30,10 +30,11 @@ log = logging.getLogger("tidemill.model")
 
 _STOP_SECONDS = 3.0
 # About where a step stops being bound by memory. A draft model's tokens are not free either.
-_CHEAP_ROWS, _CHEAP_ROWS_WITH_MODEL = 12, 5
+_CHEAP_ROWS = 12
+_CHEAP_ROWS_WITH_MODEL = 5
 
 # A setting needs a core of its own unless it is listed here, so a new one cannot be dropped.
-_OF_REQUESTS = {
+_REQUEST_SETTINGS = {
     "sampling",
     "system_prompt",
     "max_tokens_cap",
@@ -50,7 +51,7 @@ _OF_REQUESTS = {
     "media",
 }
 # These need a new core, which can take over the weights of the old one.
-_OF_THE_ENGINE = {
+_ENGINE_SETTINGS = {
     "threads",
     "max_model_len",
     "max_num_seqs",
@@ -67,14 +68,18 @@ _OF_THE_ENGINE = {
     "draft_model",
 }
 # These count by the files that they lead to.
-_NAMING_FILES = {"model", "revision", "base_model", "download"}
+_FILE_SETTINGS = {"model", "revision", "base_model", "download"}
 
 
 class ModelCore:
-    """Models that differ only in how they treat requests share one. It ends with the last."""
+    """A runner with its scheduler, its caches and its engine thread.
+
+    Models that differ only in how they treat requests share one, which ends with the last of them.
+    """
 
     def __init__(self, opened: OpenedModel, after_step: Callable[[], None]) -> None:
-        self._options = options = opened.options
+        options = opened.options
+        self._options = options
         self._stamps = opened.stamps
         self._holders = 1
         self._lock = threading.Lock()
@@ -86,7 +91,8 @@ class ModelCore:
             self.tower = _load_tower(opened, resources) if opened.vision_parts else None
             draft_bytes = sum(part.size for part in opened.draft_parts if not part.can_shrink)
             with LEDGER.reserving(draft_bytes):
-                self.loaded = loaded = opened.placement.load()
+                loaded = opened.placement.load()
+            self.loaded = loaded
             resources.callback(loaded.runner.close)
             self.weights_digest = opened.weights_digest()
             speculation = _speculation(opened, loaded, resources)
@@ -101,7 +107,7 @@ class ModelCore:
             self._resources = resources.pop_all()
 
     def suits(self, options: LocalOptions, stamps: FileStamps) -> bool:
-        """Whether these settings and files would load to the same core."""
+        """Return whether these settings and files would load to the same core."""
         if self._changed_settings(options):
             return False
         if self.tower and options.media.cache_bytes != self._options.media.cache_bytes:
@@ -110,7 +116,7 @@ class ModelCore:
 
     def lend_weights(self, options: LocalOptions, stamps: FileStamps) -> KeptWeights | None:
         """Hold the weights for a core with these settings and files, if it would load the same."""
-        if self._changed_settings(options) - _OF_THE_ENGINE:
+        if self._changed_settings(options) - _ENGINE_SETTINGS:
             return None
         if not stamps.has_weights_of(self._stamps):
             return None
@@ -132,7 +138,7 @@ class ModelCore:
             self._holders += 1
 
     def close(self) -> None:
-        """Its maker and each caller of `hold` call this once."""
+        """Let go of the core. This is due once for making it, and once for each `hold`."""
         with self._lock:
             self._holders -= 1
             if self._holders:
@@ -143,8 +149,8 @@ class ModelCore:
             self._resources.close()
 
     def _changed_settings(self, options: LocalOptions) -> set[str]:
-        """Name those that differ and concern a core."""
-        names = {each.name for each in fields(options)} - _OF_REQUESTS - _NAMING_FILES
+        """Name the settings that differ from ours and concern a core."""
+        names = {setting.name for setting in fields(options)} - _REQUEST_SETTINGS - _FILE_SETTINGS
         return {name for name in names if getattr(options, name) != getattr(self._options, name)}
 
 
@@ -175,6 +181,7 @@ def _load_tower(opened: OpenedModel, resources: ExitStack) -> Tower:
 def _speculation(
     opened: OpenedModel, loaded: LoadedRunner, resources: ExitStack
 ) -> Speculation | None:
+    """Choose where drafts come from: a draft model, the prompt, or nowhere."""
     may_speculate = opened.options.speculation and loaded.exact and not opened.source.retrieval
     if opened.draft and not may_speculate:
         raise StartupError("a draft model needs speculation, and a model that our own decoder runs")

@@ -14,29 +14,34 @@ from backends.runtime.loaded import LoadedRunner
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
+from scheduler.arithmetic import ceil_div
 from scheduler.cache.kinds import RECURRENT
 from scheduler.cache.pool import BlockPool
 from scheduler.sequence import Sequence
-from scheduler.step import NO_STATE, Slice
+from scheduler.step import NO_STATE, Slice, StatePath
 
 # Drafting happens only in small batches, so few sequences ever need the draft model at once.
 _SEQUENCES = 4
 _CATCH_UP_TOKENS = 256
+# A recurrent model's drafted tokens go to this slot, so a sequence's own is never rolled back.
+_SCRATCH_SLOT = 0
 
 
 @dataclass
-class _Follower:
+class _DraftSequence:
     """The draft model's copy of a sequence: the tokens that its blocks hold."""
 
     context: SequenceContext
     tokens: array[int] = field(default_factory=lambda: array("i"))
     block_table: array[int] = field(default_factory=lambda: array("i"))
+    # How many of them are known to be the served sequence's too.
     agreed: int = 0
     # Of a recurrent model: the slot with the state after the `agreed` tokens.
-    state: int = NO_STATE
+    slot: int = NO_STATE
 
 
-def drafters_options(options: LocalOptions) -> LocalOptions:
+def draft_options(options: LocalOptions) -> LocalOptions:
+    """Return the options with which a served model's draft model is loaded."""
     return LocalOptions(
         options.draft_model or "",
         device="cpu",
@@ -50,8 +55,10 @@ def drafters_options(options: LocalOptions) -> LocalOptions:
 
 
 def open_draft(source: ModelSource, options: LocalOptions) -> ModelSource:
-    draft = open_source(drafters_options(options))
-    ours, theirs = source.tokenizer, draft.tokenizer
+    """Open the draft model's files, and check its tokenizer against the served model's."""
+    draft = open_source(draft_options(options))
+    ours = source.tokenizer
+    theirs = draft.tokenizer
     if ours and theirs and ours.fast.get_vocab() != theirs.fast.get_vocab():
         raise _other_vocabulary(options)
     return draft
@@ -60,7 +67,7 @@ def open_draft(source: ModelSource, options: LocalOptions) -> ModelSource:
 def plan_draft(draft: ModelSource, options: LocalOptions) -> list[ModelPart]:
     from backends.cpu.loading import plan_on_cpu
 
-    parts = plan_on_cpu(draft.decoder, drafters_options(options), pages_windows=False)
+    parts = plan_on_cpu(draft.decoder, draft_options(options), pages_windows=False)
     return [replace(part, name=f"draft model's {part.name}") for part in parts]
 
 
@@ -69,6 +76,8 @@ def _other_vocabulary(options: LocalOptions) -> StartupError:
 
 
 class ModelDrafter:
+    """Proposes a sequence's next tokens by running the draft model on a copy of it."""
+
     def __init__(self, draft: ModelSource, target: LoadedRunner, options: LocalOptions) -> None:
         if target.details["device"] != "cpu":
             raise StartupError("a draft model runs only beside a model on the CPU")
@@ -76,81 +85,110 @@ class ModelDrafter:
             raise _other_vocabulary(options)
         from backends.cpu.loading import load_on_cpu
 
-        self._loaded = load_on_cpu(draft.decoder, drafters_options(options), pages_windows=False)
+        self._loaded = load_on_cpu(draft.decoder, draft_options(options), pages_windows=False)
         self._sizes = self._loaded.sizes
         self._pool = BlockPool(self._sizes.scheduler.blocks)
-        # Drafted tokens go to the first slot, so a follower's own never has to be rolled back.
-        self._free_states = list(range(1, self._sizes.scheduler.cache_groups.get(RECURRENT, 0)))
-        self._most_followers = min(_SEQUENCES, len(self._free_states) or _SEQUENCES)
-        self._followers: OrderedDict[weakref.ref[Sequence], _Follower] = OrderedDict()
+        slots = self._sizes.scheduler.cache_groups.get(RECURRENT, 0)
+        self._free_slots = list(range(_SCRATCH_SLOT + 1, slots))
+        self._most_copies = min(_SEQUENCES, len(self._free_slots) or _SEQUENCES)
+        # The one that was used longest ago comes first.
+        self._copies: OrderedDict[weakref.ref[Sequence], _DraftSequence] = OrderedDict()
 
     def close(self) -> None:
         self._loaded.runner.close()
 
     def propose(self, sequence: Sequence, limit: int) -> array[int]:
-        known = len(sequence.tokens)
-        if sequence.context.media or known + limit > self._sizes.context_length:
+        """Return up to `limit` tokens that probably come next."""
+        length = len(sequence.tokens)
+        if sequence.context.media or length + limit > self._sizes.context_length:
             return array("i")
-        follower = self._follow(sequence, known + limit)
-        start = _common_length(follower, sequence.tokens[:-1])
-        if follower.state != NO_STATE:
-            start = follower.agreed if follower.agreed < known else 0
-        tokens = follower.tokens = sequence.tokens[: start + _CATCH_UP_TOKENS]
-        follower.agreed = len(tokens)
-        if len(tokens) < known:
+        copy = self._copy_of(sequence, length + limit)
+        start = _reusable_length(copy, sequence)
+        tokens = sequence.tokens[: start + _CATCH_UP_TOKENS]
+        copy.tokens = tokens
+        copy.agreed = len(tokens)
+        if len(tokens) < length:
             # A long prompt is caught up over several steps, so that no stream pauses for it.
-            self._run(follower, sequence, start, samples=False)
+            self._run(copy, sequence, start, samples=False)
             return array("i")
         for _ in range(limit):
-            if (token := self._run(follower, sequence, start, samples=True)) < 0:
+            token = self._run(copy, sequence, start, samples=True)
+            if token < 0:
                 break
             start = len(tokens)
             tokens.append(token)
-        follower.tokens = tokens[:start]
-        follower.agreed = min(follower.agreed, start)
-        return tokens[known:]
+        # The last drafted token has not been computed.
+        copy.tokens = tokens[:start]
+        copy.agreed = min(copy.agreed, start)
+        return tokens[length:]
 
-    def _run(self, follower: _Follower, sequence: Sequence, start: int, *, samples: bool) -> int:
-        end = len(follower.tokens)
-        piece = Slice(
-            tokens=follower.tokens,
+    def _run(self, copy: _DraftSequence, sequence: Sequence, start: int, *, samples: bool) -> int:
+        """Compute the copy from `start` on. Return the sampled token, or -1 if there is none."""
+        end = len(copy.tokens)
+        slice_ = Slice(
+            tokens=copy.tokens,
             prompt_length=sequence.prompt_length,
             start=start,
             end=end,
             logits_from=end - 1 if samples else end,
             logits_end=end,
             sample_from=end - 1,
-            block_tables=(follower.block_table,),
-            context=follower.context,
+            block_tables=(copy.block_table,),
+            context=copy.context,
+            states=_state_path(copy, start, end),
         )
-        if follower.state != NO_STATE:
-            source = 0 if start > follower.agreed else follower.state if start else NO_STATE
-            piece.states = (start, source), (end, 0 if end > follower.agreed else follower.state)
-        [tokens] = self._loaded.runner.execute([piece])
+        [tokens] = self._loaded.runner.execute([slice_])
         assert isinstance(tokens, list)
         return tokens[0].id if samples else -1
 
-    def _follow(self, sequence: Sequence, length: int) -> _Follower:
+    def _copy_of(self, sequence: Sequence, length: int) -> _DraftSequence:
+        """Return the sequence's copy with blocks for `length` tokens, evicting others for it."""
         key = weakref.ref(sequence)
         # With the same noise, the two models agree as often as their distributions allow.
         context = replace(sequence.context, logprobs=None, probe_ids=())
-        follower = self._followers.pop(key, None) or _Follower(context)
-        short = -(-length // self._sizes.scheduler.block_size) - len(follower.block_table)
-        while self._followers and (
-            len(self._followers) >= self._most_followers or short > self._pool.free
-        ):
-            _, oldest = self._followers.popitem(last=False)
-            self._pool.release(oldest.block_table)
-            self._loaded.runner.release(oldest.context)
-            self._free_states += {oldest.state} - {NO_STATE}
-        if follower.state == NO_STATE and self._free_states:
-            follower.state = self._free_states.pop()
-        follower.block_table.extend(self._pool.allocate() for _ in range(short))
-        self._followers[key] = follower
-        return follower
+        copy = self._copies.pop(key, None) or _DraftSequence(context)
+        missing_blocks = ceil_div(length, self._sizes.scheduler.block_size) - len(copy.block_table)
+        while self._copies:
+            if len(self._copies) < self._most_copies and missing_blocks <= self._pool.free:
+                break
+            self._evict_oldest()
+        if copy.slot == NO_STATE and self._free_slots:
+            copy.slot = self._free_slots.pop()
+        copy.block_table.extend(self._pool.allocate() for _ in range(missing_blocks))
+        self._copies[key] = copy
+        return copy
+
+    def _evict_oldest(self) -> None:
+        _, oldest = self._copies.popitem(last=False)
+        self._pool.release(oldest.block_table)
+        self._loaded.runner.release(oldest.context)
+        if oldest.slot != NO_STATE:
+            self._free_slots.append(oldest.slot)
 
 
-def _common_length(follower: _Follower, tokens: array[int]) -> int:
-    end = min(len(follower.tokens), len(tokens))
-    differing = (at for at in range(follower.agreed, end) if follower.tokens[at] != tokens[at])
-    return next(differing, end)
+def _reusable_length(copy: _DraftSequence, sequence: Sequence) -> int:
+    """Return how many positions of the copy need not be computed again."""
+    # The last token is always computed, since the first draft comes of it.
+    most = len(sequence.tokens) - 1
+    if copy.slot != NO_STATE:
+        # A recurrent state cannot be cut back.
+        return copy.agreed if copy.agreed <= most else 0
+    end = min(len(copy.tokens), most)
+    for position in range(copy.agreed, end):
+        if copy.tokens[position] != sequence.tokens[position]:
+            return position
+    return end
+
+
+def _state_path(copy: _DraftSequence, start: int, end: int) -> StatePath:
+    """Return the slots that a recurrent model reads at `start` and writes at `end`."""
+    if copy.slot == NO_STATE:
+        return ()
+    if start > copy.agreed:
+        source = _SCRATCH_SLOT
+    elif start > 0:
+        source = copy.slot
+    else:
+        source = NO_STATE
+    target = _SCRATCH_SLOT if end > copy.agreed else copy.slot
+    return (start, source), (end, target)

@@ -7,7 +7,7 @@ from typing import Any
 
 from backends.contract.identity import WEIGHTS, digest_of
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
-from backends.local.sequences import sampling_defaults
+from backends.local.sequences import sampling_defaults, system_prompt_of
 from backends.models.source import ModelSource
 from backends.runtime.options import LocalOptions
 from backends.text.files import read_json
@@ -18,24 +18,49 @@ RULES_VERSION = 1
 
 # A setting counts unless it is listed here, so a new one cannot be forgotten.
 _CHANGES_NO_REPLY = {
-    *("threads", "instruction_set", "max_num_seqs", "max_num_batched_tokens", "max_waiting"),
-    *("kv_cache_memory", "kv_cache_dir", "kv_cache_dir_size", "gpu_memory_utilization"),
-    *("enable_prefix_caching", "enable_chunked_prefill", "logits_chunk_size", "enforce_eager"),
-    *("speculation", "draft_model", "cpu_fallback", "watchdog_seconds", "download"),
-    *(
-        "grammar_bytes",
-        "grammar_seconds",
-        "allowed_local_media_path",
-        "trust_remote_code",
-        "earlier_cache_bytes",
-    ),
+    "threads",
+    "instruction_set",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "max_waiting",
+    "kv_cache_memory",
+    "kv_cache_dir",
+    "kv_cache_dir_size",
+    "gpu_memory_utilization",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "logits_chunk_size",
+    "enforce_eager",
+    "speculation",
+    "draft_model",
+    "cpu_fallback",
+    "watchdog_seconds",
+    "download",
+    "grammar_bytes",
+    "grammar_seconds",
+    "allowed_local_media_path",
+    "trust_remote_code",
+    "earlier_cache_bytes",
 }
 # These count by what they resolve to, in the fingerprint or in a part of their own.
 _COUNTED_ELSEWHERE = {
-    *("model", "revision", "base_model", "task", "skip_tokenizer_init", "max_model_len"),
-    *("device", "dtype", "quantization", "activation_bits", "kv_cache_dtype"),
-    *("tensor_parallel_size", "chat_template", "default_chat_template_kwargs"),
-    *("sampling", "system_prompt", "media"),
+    "model",
+    "revision",
+    "base_model",
+    "task",
+    "skip_tokenizer_init",
+    "max_model_len",
+    "device",
+    "dtype",
+    "quantization",
+    "activation_bits",
+    "kv_cache_dtype",
+    "tensor_parallel_size",
+    "chat_template",
+    "default_chat_template_kwargs",
+    "sampling",
+    "system_prompt",
+    "media",
 }
 # Keys of a generation config that only say who wrote it.
 _PROVENANCE = ("transformers_version", "_from_model_config", "_commit_hash")
@@ -48,7 +73,7 @@ def identity_parts(
     weights_digest: str,
     tower_fingerprint: str | None = None,
 ) -> dict[str, str]:
-    """Returns a digest for each part, so that an operator can see where two models differ."""
+    """Return a digest for each part, so that an operator can see where two models differ."""
     parts: dict[str, Any] = {
         "rules": RULES_VERSION,
         # Not the one that it got: free memory may shorten it by another amount at each start.
@@ -62,20 +87,19 @@ def identity_parts(
         parts["retrieval"] = asdict(source.retrieval)
     else:
         parts["generation"] = _generation(source, options)
-        own_prompt = options.system_prompt
-        parts["system_prompt"] = source.system_prompt if own_prompt is None else own_prompt
+        parts["system_prompt"] = system_prompt_of(source, options)
     if tower_fingerprint:
         parts["images"] = _images(source, options, tower_fingerprint)
     return {WEIGHTS: weights_digest} | {name: digest_of(part) for name, part in parts.items()}
 
 
 def _other_settings(options: LocalOptions) -> dict[str, Any]:
-    names = {each.name for each in fields(options)} - _CHANGES_NO_REPLY - _COUNTED_ELSEWHERE
+    names = {setting.name for setting in fields(options)} - _CHANGES_NO_REPLY - _COUNTED_ELSEWHERE
     return {name: getattr(options, name) for name in names}
 
 
 def _tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Describes it as loaded, since transformers may build another than its files spell out."""
+    """Describe it as loaded, since transformers may build another than its files spell out."""
     return {
         "pipeline": tokenizer.fast.to_str(),
         "special_tokens": tokenizer.pretrained.special_tokens_map,

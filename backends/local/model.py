@@ -36,6 +36,7 @@ def load_model(options: LocalOptions, kind: str = "auto") -> LocalModel:
 
 
 def load_opened(opened: OpenedModel, after_step: Callable[[], None] = lambda: None) -> LocalModel:
+    """Load a model whose files are open, and warm it up. `after_step` follows each step."""
     with ExitStack() as on_failure, closing(opened), opened.stamps.explaining_failures():
         with closing(ModelCore(opened, after_step)) as core:
             model = LocalModel(core, opened.source, opened.options, opened.stamps)
@@ -62,10 +63,13 @@ class LocalModel:
         vocabulary = core.loaded.vocabulary
         context_length = core.loaded.sizes.context_length
         self.task: Task = source.retrieval.task if source.retrieval else "generate"
+        # Its additions to `BackendInfo.details`.
         self.traits = {
             "architecture": source.config.model_type,
             "takes_images": core.tower is not None,
-        } | ({"dimensions": vocabulary} if self.task == "embed" else {})
+        }
+        if self.task == "embed":
+            self.traits["dimensions"] = vocabulary
         self.identity_parts = identity_parts(
             source,
             options,
@@ -73,12 +77,14 @@ class LocalModel:
             core.weights_digest,
             core.tower.fingerprint if core.tower else None,
         )
-        self.default_sampling = {} if source.retrieval else _default_sampling(source, options)
-        self._builder: SequenceBuilder | PoolingBuilder | None = (
-            PoolingBuilder(source, vocabulary, context_length)
-            if source.retrieval
-            else SequenceBuilder(source, options, vocabulary, context_length, core.tower)
-        )
+        self.default_sampling: dict[str, float] = {}
+        # None once the model is closed.
+        self._builder: SequenceBuilder | PoolingBuilder | None
+        if source.retrieval:
+            self._builder = PoolingBuilder(source, vocabulary, context_length)
+        else:
+            self.default_sampling = _default_sampling(source, options)
+            self._builder = SequenceBuilder(source, options, vocabulary, context_length, core.tower)
         core.hold()
 
     def with_settings(self, options: LocalOptions) -> LocalModel | None:
@@ -113,7 +119,8 @@ class LocalModel:
         return self.disk.added_to(stats) if self.disk else stats
 
     def problem(self) -> str | None:
-        if (stalled := self.engine.stalled_seconds()) > self._watchdog_seconds:
+        stalled = self.engine.stalled_seconds()
+        if stalled > self._watchdog_seconds:
             return f"no step has finished for {stalled:.0f} seconds"
         return self.loaded.problem() if self.engine.alive else "the engine has stopped"
 
@@ -130,12 +137,13 @@ class LocalModel:
             self.engine.check_room(choices, tenant, preparing)
 
     def submit(self, sequences: list[Sequence]) -> None:
-        """Queue sequences. A caller that shares the engine has asked `check_room` first."""
+        """Queue sequences. Whoever shares the engine with others asks `check_room` first."""
         with _engine_errors():
             self.engine.submit(sequences)
 
     def close(self) -> None:
-        builder, self._builder = self._builder, None
+        builder = self._builder
+        self._builder = None
         if builder is None:
             return
         self.core.close()
@@ -147,11 +155,13 @@ class LocalModel:
         """Compute a token, before any request has come."""
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
         self.submit(self.builder.sequences(self.builder.warm_up_request(), events.put))
-        while isinstance(event := events.get(), Delta):
+        while True:
+            event = events.get()
+            if isinstance(event, RequestError):
+                raise StartupError(f"the model could not compute a token: {event}")
             if event.finish_reason:
-                self.core.scheduler.stats = Stats()
-                return
-        raise StartupError(f"the model could not compute a token: {event}")
+                break
+        self.core.scheduler.stats = Stats()
 
 
 def _default_sampling(source: ModelSource, options: LocalOptions) -> dict[str, float]:
@@ -162,6 +172,7 @@ def _default_sampling(source: ModelSource, options: LocalOptions) -> dict[str, f
 
 @contextmanager
 def _engine_errors() -> Iterator[None]:
+    """Turn the engine thread's refusals into errors for a client."""
     try:
         yield
     except QueueFullError as error:

@@ -34,24 +34,28 @@ class KeptWeights:
 
 
 class Predecessor(Protocol):
+    """The core of a model that a reload replaces."""
+
     def lend_weights(self, options: LocalOptions, stamps: FileStamps) -> KeptWeights | None: ...
 
     def cache_bytes_for(self, options: LocalOptions) -> int: ...
 
 
 class OpenedModel:
-    """It has loaded no weights. Close it once they are loaded, or will not be."""
+    """A model that has loaded no weights yet. Close it once they are loaded, or will not be."""
 
     def __init__(
         self, options: LocalOptions, kind: str, predecessors: Sequence[Predecessor] = ()
     ) -> None:
         self.options = options
-        self.files = files = find_files(options)
+        files = find_files(options)
+        self.files = files
         self.stamps = FileStamps(options, files)
         self.threads = options.threads or usable_cpus()
         with ExitStack() as resources, self.stamps.explaining_failures():
-            offers = (each.lend_weights(options, self.stamps) for each in predecessors)
-            self.kept = kept = next(filter(None, offers), None)
+            offers = (core.lend_weights(options, self.stamps) for core in predecessors)
+            kept = next(filter(None, offers), None)
+            self.kept = kept
             self.weights_digest: Callable[[], str]
             if kept:
                 resources.callback(kept.packed.close)
@@ -61,7 +65,8 @@ class OpenedModel:
                 digest = WeightsDigest(files.weights, files.adapter, files.opened, self.threads)
                 resources.callback(digest.close)
                 self.weights_digest = digest.result
-            self.source = source = open_source(options, files)
+            source = open_source(options, files)
+            self.source = source
             # Ranks and a later fallback must find the very files that were opened here.
             pinned = replace(options, **files.as_settings)
             earlier_caches = [predecessor.cache_bytes_for(options) for predecessor in predecessors]

@@ -40,20 +40,25 @@ _OTHER_IDS = (
 
 
 class PoolingBuilder:
-    # It has neither a conversation's template nor images.
-    template = vision = None
+    """Builds the sequences of requests to a model that embeds or reranks."""
+
+    # It has neither a chat template nor images.
+    template = None
+    vision = None
 
     def __init__(self, source: ModelSource, width: int, context_length: int) -> None:
         assert source.retrieval is not None
-        self.tokenizer, self._retrieval = (tokenizer := source.tokenizer), source.retrieval
+        tokenizer = source.tokenizer
+        self.tokenizer = tokenizer
+        self._retrieval = source.retrieval
         self._vocabulary: int = source.config.get_text_config().vocab_size
-        self._width, self._context_length = width, context_length
+        self._width = width
+        self._context_length = context_length
         self._plain = PlainPassages(tokenizer) if tokenizer else None
+        self._prompted: PromptedPairs | None = None
         family = family_of(source.config.model_type)
-        is_prompted = self._retrieval.task == "rerank" and not family.is_bidirectional
-        self._prompted = (
-            PromptedPairs(tokenizer, family.rerank_prompt) if tokenizer and is_prompted else None
-        )
+        if tokenizer and self._retrieval.task == "rerank" and not family.is_bidirectional:
+            self._prompted = PromptedPairs(tokenizer, family.rerank_prompt)
 
     def close(self) -> None:
         """It holds no process."""
@@ -68,64 +73,68 @@ class PoolingBuilder:
         sink: Sink,
         check_wanted: Callable[[], None] = always_wanted,
     ) -> list[Sequence]:
-        if request.pooling is None or request.task != self._retrieval.task:
+        """Return a sequence for each input, whose one delta will go to `sink`."""
+        pooling = request.pooling
+        sender = request.sender
+        if pooling is None or request.task != self._retrieval.task:
             raise WrongTaskError(request.task)
-        pooling, sequences = request.pooling, []
         if pooling.dimensions is not None:
             check_number("dimensions", pooling.dimensions, 1, self._width, whole=True)
-        request.sender.allowance.hold_values(
-            len(request.prompts) * (pooling.dimensions or self._width)
-        )
-        passage_of = self._reader(pooling, request.sender.ignored)
+        sender.allowance.hold_values(len(request.prompts) * (pooling.dimensions or self._width))
+        passage_of = self._passage_maker(pooling, sender.ignored)
         salt = request.cache_scope
         normalise = pooling.normalise or self._retrieval.normalises
+        sequences = []
         for index, prompt in enumerate(request.prompts):
             check_wanted()
             with naming_prompt(index, len(request.prompts)):
-                passage = passage_of(prompt) if isinstance(prompt, str) else self._given(prompt)
-                kept = self._kept(passage, pooling)
+                passage = passage_of(prompt) if isinstance(prompt, str) else self._of_ids(prompt)
+                kept = self._tokens_to_keep(passage, pooling)
             ids = [*passage.before, *passage.text[:kept], *passage.after]
-            request.sender.allowance.hold_input_tokens(len(ids))
-            context = SequenceContext(_NO_SAMPLING, 0, second_segment=passage.second_segment)
-            reason = "length" if kept < len(passage.text) else "stop"
-            delta = Delta(index, finish_reason=reason, usage=Usage(len(ids)))
-            listener = _Result(delta, sink, pooling.dimensions, normalise)
-            sequences.append(
-                Sequence(
-                    ids,
-                    0,
-                    listener,
-                    context=context,
-                    salt=salt,
-                    client_id=request.sender.tenant,
-                    request_id=request.sender.request_id,
-                )
+            sender.allowance.hold_input_tokens(len(ids))
+            finish_reason = "length" if kept < len(passage.text) else "stop"
+            delta = Delta(index, finish_reason=finish_reason, usage=Usage(len(ids)))
+            sequence = Sequence(
+                ids,
+                max_tokens=0,
+                listener=_PoolingListener(delta, sink, pooling.dimensions, normalise),
+                context=SequenceContext(_NO_SAMPLING, 0, second_segment=passage.second_segment),
+                salt=salt,
+                client_id=sender.tenant,
+                request_id=sender.request_id,
             )
+            sequences.append(sequence)
         return sequences
 
-    def _reader(self, pooling: Pooling, ignored: IgnoredFields) -> Callable[[str], Passage]:
-        retrieval, plain = self._retrieval, self._plain
-        if pooling.input_type and pooling.input_type not in retrieval.prompts:
-            if pooling.needs_prompt:
-                known = ", ".join(retrieval.prompts) or "none"
-                message = f"this model has no prompt {pooling.input_type!r:.60}; it has {known}"
-                raise RequestError(message, param="prompt_name")
-            ignored.add("input_type")
-        lead = retrieval.prompts.get(pooling.input_type or "", retrieval.default_prompt)
-        cased = str.lower if retrieval.lowercases else str
+    def _passage_maker(self, pooling: Pooling, ignored: IgnoredFields) -> Callable[[str], Passage]:
+        """Return the function that tokenizes each text of a request. A query is read only once."""
+        prefix = self._prefix(pooling, ignored)
+        plain = self._plain
+        cased = str.lower if self._retrieval.lowercases else str
         if plain is None:
             return _refuse_text
         if pooling.query is None:
-            return lambda text: plain.single(cased(lead + text))
+            return lambda text: plain.single(cased(prefix + text))
         if self._prompted:
-            frame = self._prompted.frame(pooling.query, pooling.instruction or lead)
-            return partial(self._prompted.pair, *frame)
+            before, after = self._prompted.frame(pooling.query, pooling.instruction or prefix)
+            return partial(self._prompted.pair, before, after)
         if pooling.instruction:
             raise RequestError("this model takes no instruction", param="instruction")
-        query = plain.ids(cased(lead + pooling.query))
+        query = plain.ids(cased(prefix + pooling.query))
         return lambda text: plain.pair(query, cased(text))
 
-    def _given(self, ids: Prompt) -> Passage:
+    def _prefix(self, pooling: Pooling, ignored: IgnoredFields) -> str:
+        """Return the model's own prompt for the request's `input_type`, or its default one."""
+        prompts = self._retrieval.prompts
+        if pooling.input_type and pooling.input_type not in prompts:
+            if pooling.needs_prompt:
+                known = ", ".join(prompts) or "none"
+                message = f"this model has no prompt {pooling.input_type!r:.60}; it has {known}"
+                raise RequestError(message, param="prompt_name")
+            ignored.add("input_type")
+        return prompts.get(pooling.input_type or "", self._retrieval.default_prompt)
+
+    def _of_ids(self, ids: Prompt) -> Passage:
         assert not isinstance(ids, str | Chat)
         try:
             check_token_ids(ids, self._vocabulary, "input")
@@ -133,14 +142,13 @@ class PoolingBuilder:
             raise RequestError(f"{error}{_OTHER_IDS}", param="input") from None
         return Passage((), [*ids], ())
 
-    def _kept(self, passage: Passage, pooling: Pooling) -> int:
-        """How many tokens of its text."""
-        fixed, length = len(passage.before) + len(passage.after), len(passage.text)
-        room, param = (
-            self._context_length - fixed,
-            "input" if pooling.query is None else "documents",
-        )
-        if not fixed + length:
+    def _tokens_to_keep(self, passage: Passage, pooling: Pooling) -> int:
+        """Return how many tokens of a passage's text are used, or refuse it."""
+        param = "input" if pooling.query is None else "documents"
+        fixed = len(passage.before) + len(passage.after)
+        length = len(passage.text)
+        room = self._context_length - fixed
+        if fixed + length == 0:
             raise RequestError(f"{param} must have at least one token", param=param)
         if room < 1:
             raise ContextLengthError(self._context_length, "the query leaves no room", "query")
@@ -157,8 +165,8 @@ def _refuse_text(text: str) -> Passage:
 
 
 @dataclass
-class _Result:
-    """Follows one prompt on the engine thread."""
+class _PoolingListener:
+    """The listener of one input's sequence. It fills in the input's delta, and sends it."""
 
     delta: Delta
     sink: Sink
@@ -170,10 +178,11 @@ class _Result:
     def on_admitted(self, cached_tokens: int) -> None:
         usage = self.delta.usage
         assert usage is not None
-        usage.cached_tokens, usage.queue_seconds = cached_tokens, time.perf_counter() - self.created
+        usage.cached_tokens = cached_tokens
+        usage.queue_seconds = time.perf_counter() - self.created
 
     def on_prompt_scores(self, tokens: list[Token]) -> None:
-        """None are asked for."""
+        """Do nothing: no scores are asked for."""
 
     def on_pooled(self, pooled: Pooled) -> None:
         self.values = pooled.values
@@ -182,7 +191,8 @@ class _Result:
         return True
 
     def on_finish(self, reason: Finish, error: Exception | None) -> None:
-        values, self.values = self.values, None
+        values = self.values
+        self.values = None
         if error is not None:
             self.sink(as_request_error(error))
         elif values is not None and not np.isfinite(values).all():

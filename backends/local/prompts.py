@@ -26,8 +26,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EncodedPrompt:
+    """A prompt's token ids, with what its reply needs to know of it."""
+
     ids: Sequence[int]
     text: str | None = None
+    # Whether the reply starts a text of its own, and so loses a leading space.
     opens_reply: bool = False
     shape: ReplyShape = field(default_factory=ReplyShape)
     media: Media | None = None
@@ -38,6 +41,7 @@ class EncodedPrompt:
     end_ids: Collection[int] = ()
 
     def describe(self, tokenizer: Tokenizer | None) -> PromptInfo:
+        """Return the prompt's text and tokens, for an echo or for its logprobs."""
         if tokenizer is None:
             return PromptInfo("", [TokenInfo(token, b"") for token in self.ids])
         first = tokenizer.token_bytes(self.ids[0]).decode(errors="replace")
@@ -47,22 +51,27 @@ class EncodedPrompt:
             and not self.text.startswith(first)
         )
         decoder = Detokenizer(tokenizer, hidden=frozenset(), starts_text=True)
-        tokens, pieces = [], []
+        tokens = []
+        texts = []
         for index, token in enumerate(self.ids):
             tokens.append(TokenInfo(token, tokenizer.token_bytes(token), offset=decoder.length))
-            pieces.append("" if added_bos and not index else decoder.push(token))
-        return PromptInfo(self.text or "".join(pieces) + decoder.flush(), tokens)
+            if index > 0 or not added_bos:
+                texts.append(decoder.push(token))
+        return PromptInfo(self.text or "".join(texts) + decoder.flush(), tokens)
 
 
 def prompt_field(prompt: Prompt) -> str:
+    """Return the request field to name in an error about this prompt."""
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
 def always_wanted() -> None:
-    """The `check_wanted` of a caller that never leaves."""
+    """Do nothing. This is the `check_wanted` of a client that never leaves."""
 
 
 class PromptEncoder:
+    """Tokenizes one model's prompts."""
+
     def __init__(
         self,
         tokenizer: Tokenizer | None,
@@ -71,8 +80,11 @@ class PromptEncoder:
         context_length: int,
         vision: Vision | None = None,
     ) -> None:
-        self._tokenizer, self._template, self._vision = tokenizer, template, vision
-        self._vocabulary, self._context_length = vocabulary, context_length
+        self._tokenizer = tokenizer
+        self._template = template
+        self._vision = vision
+        self._vocabulary = vocabulary
+        self._context_length = context_length
         self._infill = Infill.of(tokenizer) if tokenizer else None
 
     def encode(
@@ -84,10 +96,10 @@ class PromptEncoder:
         budget: int | None = None,
         check_wanted: Callable[[], None] = always_wanted,
     ) -> EncodedPrompt:
-        """With a `budget` of tokens, a chat loses its oldest turns until it fits."""
+        """Tokenize a prompt. With a `budget`, a chat loses its oldest turns until it fits."""
         param = prompt_field(prompt)
         if suffix:
-            encoded = self._around_gap(prompt, suffix, add_special_tokens)
+            encoded = self._encode_infill(prompt, suffix, add_special_tokens)
         elif not isinstance(prompt, str | Chat):
             encoded = EncodedPrompt(prompt)
         elif self._tokenizer is None or self._template is None:
@@ -104,7 +116,9 @@ class PromptEncoder:
         check_token_ids(encoded.ids, self._vocabulary, param)
         return encoded
 
-    def _around_gap(self, prefix: Prompt, suffix: str, add_special_tokens: bool) -> EncodedPrompt:
+    def _encode_infill(
+        self, prefix: Prompt, suffix: str, add_special_tokens: bool
+    ) -> EncodedPrompt:
         if self._infill is None or self._tokenizer is None:
             message = "suffix needs a model with fill-in-the-middle tokens, and this one has none"
             raise RequestError(message, param="suffix", code="unsupported_parameter")
@@ -116,7 +130,7 @@ class PromptEncoder:
 
 
 class _ChatEncoder:
-    """Serves one chat, and reads each of its attachments at most once."""
+    """Encodes one chat, and reads each of its attachments at most once."""
 
     def __init__(
         self,
@@ -125,21 +139,28 @@ class _ChatEncoder:
         context_length: int,
         check_wanted: Callable[[], None],
     ) -> None:
-        self._template, self._guard, self._vision = template, template.guard, vision
-        self._context_length, self._check_wanted = context_length, check_wanted
+        self._template = template
+        self._guard = template.guard
+        self._vision = vision
+        self._context_length = context_length
+        self._check_wanted = check_wanted
         self._visuals: dict[Attachment, Visual] = {}
+        # The last text that was tokenized, and its ids.
         self._latest: tuple[str, list[int]] = "", []
 
     def encode(self, chat: Chat) -> EncodedPrompt:
         whole = self._template.render(chat, with_media=True)
         rendered = whole.text
-        tokenizer, length = self._template.tokenizer, self._context_length
+        tokenizer = self._template.tokenizer
+        length = self._context_length
         _refuse_hopeless(self._guard.restore(rendered), tokenizer, length, "messages")
         tiles: list[Tile] = []
-        if self._vision and (attachments := _attachments(chat)):
+        attachments = _attachments(chat) if self._vision else []
+        if self._vision and attachments:
             if error := self._vision.excess(attachments):
                 raise error
-            if (visuals := self._read(self._vision, attachments, length)) is None:
+            visuals = self._read(self._vision, attachments, length)
+            if visuals is None:
                 raise ContextLengthError(
                     length, "the images and videos alone need more", "messages"
                 )
@@ -165,22 +186,25 @@ class _ChatEncoder:
         return replace(encoded, context=report)
 
     def _fits(self, chat: Chat, budget: int) -> bool:
-        """Cheap tests come first, so that media are not fetched for turns that must go anyway."""
+        # Cheap tests come first, so that media are not fetched for turns that must go anyway.
         self._check_wanted()
         rendered = self._template.render(chat, with_media=True).text
         if self._template.tokenizer.surely_exceeds(self._guard.restore(rendered), budget):
             return False
         if len(self._ids(rendered)) > budget:
             return False
-        if not self._vision or not (attachments := _attachments(chat)):
+        attachments = _attachments(chat) if self._vision else []
+        if not (self._vision and attachments):
             return True
         if self._vision.excess(attachments):
             return False
         visuals = self._read(self._vision, attachments, budget)
-        return bool(visuals and len(self._ids(self._vision.expand(rendered, visuals))) <= budget)
+        if not visuals:
+            return False
+        return len(self._ids(self._vision.expand(rendered, visuals))) <= budget
 
     def _read(self, vision: Vision, wanted: list[Attachment], room: int) -> list[Visual] | None:
-        """None as soon as the newest ones need more than `room` tokens."""
+        """Decode attachments, the newest first. Return None once they pass `room` tokens."""
         for attachment in reversed(wanted):
             if attachment not in self._visuals:
                 self._visuals[attachment] = vision.read(attachment, self._check_wanted)
@@ -200,6 +224,7 @@ def _attachments(chat: Chat) -> list[Attachment]:
 
 
 def _refuse_hopeless(text: str, tokenizer: Tokenizer, context_length: int, param: str) -> None:
+    """Refuse a text that is too long by far, before any time is spent on tokenizing it."""
     if tokenizer.surely_exceeds(text, context_length):
         raise ContextLengthError(
             context_length, f"the prompt is {len(text)} characters long", param

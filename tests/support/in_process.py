@@ -1,6 +1,7 @@
 """The real application, on a thread of the tests' own process."""
 
 import asyncio
+import gc
 import socket
 import threading
 from concurrent.futures import Future
@@ -58,4 +59,7 @@ class InProcessServer(Connection):
             at_once.set()
             await gateway.drain(at_once)
         finally:
+            # Each model that closes collects garbage, which is slow over the tests' whole heap.
+            gc.freeze()
+            await gateway.service.catalog.close()
             await gateway.close()
