@@ -39,6 +39,8 @@ class _Chunk(NamedTuple):
 
 
 class Sampler:
+    """Draws and scores tokens on the device, by the same rules as on a CPU."""
+
     def __init__(
         self, gpu: Gpu, head: Head, vocabulary: int, last_tokens: torch.Tensor, chunk_size: int
     ) -> None:

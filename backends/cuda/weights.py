@@ -40,6 +40,8 @@ class Matrix:
 
 
 class WeightLoader:
+    """Copies weights to one device, a chunk of rows at a time."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype

@@ -21,6 +21,8 @@ Floats: TypeAlias = NDArray[np.floating]
 
 @dataclass(frozen=True)
 class RopeSettings:
+    """What the inverse frequencies of any type of rope are computed from."""
+
     # A config's `rope_parameters`.
     parameters: Mapping[str, Any]
     head_dim: int

@@ -26,6 +26,8 @@ _BYTES_PER_PIXEL = 40
 
 
 class MediaDecoder:
+    """Forks a child for each file, with limits on its memory and CPU time."""
+
     def __init__(self, limits: MediaLimits) -> None:
         memory = _BASE_BYTES + _BYTES_PER_PIXEL * limits.pixels
         self._forker = Forker(__name__, lambda: limits, memory)

@@ -13,6 +13,8 @@ SIZE_KEYS = "media.image_bytes, or for a video media.video_bytes"
 
 @dataclass(frozen=True)
 class MediaLimits:
+    """Bounds on a request's images and videos. `docs/vision.md` explains each."""
+
     images: int = limit(16, 0)
     image_bytes: int = limit(20 << 20)
     pixels: int = limit(50_000_000)

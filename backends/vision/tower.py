@@ -78,7 +78,7 @@ class Tower:
         return values
 
     def _run(self, tile: Tile, check_wanted: Callable[[], None]) -> FeatureValues:
-        """A tower's outputs are its levels of features, in order."""
+        """Encode a tile, and stack the tower's outputs, which are its levels of features."""
         outputs = self._runner.run(self.processor.tower_inputs(tile), check_wanted)
         return np.stack(list(outputs.values()), axis=1)
 

@@ -34,6 +34,8 @@ CacheSpec: TypeAlias = KvSpec | StateSpec
 
 @dataclass(eq=False, repr=False)
 class Stateful(Op):
+    """An op of a decoder that needs a part of the cache."""
+
     @property
     def cache_spec(self) -> CacheSpec:
         raise NotImplementedError

@@ -42,6 +42,8 @@ _END = "<|vision_end|>"
 
 
 class Qwen3VlProcessor:
+    """Makes one tile of an image, and one of every two frames of a video."""
+
     marker_pattern = r"<\|image_pad\|>|<\|vision_start\|><\|video_pad\|><\|vision_end\|>"
 
     def __init__(self, source: ModelSource) -> None:

@@ -35,6 +35,8 @@ _BOUNDARY = "<fake_token_around_image>"
 
 
 class SmolVlmProcessor:
+    """Cuts pictures as transformers' `Idefics3ImageProcessor` does."""
+
     marker_pattern = "<image>"
 
     def __init__(self, source: ModelSource) -> None:

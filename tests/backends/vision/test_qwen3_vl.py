@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import io
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -23,6 +26,7 @@ from backends.local.backend import LocalBackend
 from backends.runtime.options import LocalOptions
 from backends.vision.limits import MediaLimits
 from backends.vision.tower import Tower
+from tests.support.cuda import ROOT
 from tests.support.local import load, run
 from tests.support.pictures import data_url, file_of, image_part, user, video_of, video_part
 from tests.support.qwen_vl import write_qwen_vl
@@ -152,6 +156,28 @@ def test_a_video_and_an_image_as_transformers(folder, model):
         video_grid_thw=torch.tensor([[3, 6, 10]]),
         **processor(noise(1), return_tensors="pt"),
     )
+
+
+def print_scores_on_a_gpu(folder):
+    with load(folder, skip_tokenizer_init=False, device="cuda", max_model_len=64) as model:
+        [choice] = run(model, ask(user(image_part(noise(1, 64, 96))), max_tokens=1))
+        print(json.dumps([model.core.tower.fingerprint, scores(choice)]))
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_the_tower_goes_to_the_decoder_s_gpu(folder, model):
+    program = (
+        "from tests.backends.vision.test_qwen3_vl import print_scores_on_a_gpu;"
+        f"print_scores_on_a_gpu({str(folder)!r})"
+    )
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=ROOT)
+    fingerprint, on_gpu = json.loads(output)
+    [on_cpu] = run(model, ask(user(image_part(noise(1, 64, 96))), max_tokens=1))
+    assert fingerprint.startswith("tidemill-cuda-")
+    assert model.core.tower.fingerprint.startswith("tidemill-cpu-")
+    np.testing.assert_allclose(on_gpu, scores(on_cpu), atol=3e-3)
 
 
 def test_bits_depend_on_no_neighbour_chunk_cache_or_thread_count(folder, model):
