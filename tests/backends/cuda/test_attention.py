@@ -65,7 +65,7 @@ def test_bits_are_the_same_for_any_chunk_and_any_shares(
         rows = torch.nn.functional.pad(rows, (0, 0, 0, launcher.batch.rows - len(rows)), value=1e9)
         rotated = launcher.attention.rotate(layer, None, *rows.clone().split(widths, 1))
         [plan] = launcher.batch.plans.values()
-        return launcher.attention.attend(layer, rotated, torch.float32), plan.share_count
+        return launcher.attention.attend(layer, rotated, torch.float32), plan.item_count
 
     (whole, _), at = attend(HISTORY, LENGTH, 1), torch.arange(LENGTH, device=gpu.device)
     own = at[HISTORY:, None]
@@ -78,7 +78,7 @@ def test_bits_are_the_same_for_any_chunk_and_any_shares(
     torch.testing.assert_close(
         whole.double(), exact.transpose(0, 1).flatten(1), atol=tolerance, rtol=0
     )
-    share_counts = set()
+    item_counts = set()
     # A split starts 32 rows after the history.
     for first, end, programs, padded in (
         (31, 32, 1, 0),
@@ -88,5 +88,5 @@ def test_bits_are_the_same_for_any_chunk_and_any_shares(
     ):
         got, shares = attend(HISTORY + first, HISTORY + end, programs, padded)
         assert torch.equal(got[: end - first], whole[first:end])
-        share_counts.add(shares)
-    assert len(share_counts) > 1
+        item_counts.add(shares)
+    assert len(item_counts) > 1

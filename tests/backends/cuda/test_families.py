@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from backends.models.families import MODEL_TYPES
+from scheduler.arithmetic import ceil_div
+from scheduler.cache.kinds import PAGED
+from scheduler.config import BLOCK_SIZE
 from tests.support.cuda import DTYPES, INTERPRETED, distributions, on_gpu, request, running
 from tests.support.encoders import describe, write_model
 from tests.support.families import FAMILIES, GEMMA4
@@ -73,7 +76,9 @@ def assert_the_same_bits(load, length, count, others):
         # A shared prefix, padded steps of over 32 rows, and decodes that are launched ahead.
         together = run_to_end(graphed, [*crowd(), own(), own()], run_ahead_after=1)
         # Chunks, and just enough blocks for the long sequence alone, so that it is preempted.
-        tight = {"blocks": -(-(length + count) // 16), "max_num_batched_tokens": length // 2 + 1}
+        blocks = ceil_div(length + count, BLOCK_SIZE)
+        groups = {**graphed.sizes.scheduler.cache_groups, PAGED: blocks}
+        tight = {"cache_groups": groups, "max_num_batched_tokens": length // 2 + 1}
         *_, preempted = run_to_end(graphed, [request([5], max_tokens=count), own()], **tight)
     assert len(alone.tokens) == count
     assert alone.tokens == together[-1].tokens == together[-2].tokens == preempted.tokens
