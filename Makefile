@@ -9,7 +9,7 @@ EXTRAS := cuda,ocr,plot,vision,dev
 DEBIAN := sh .ci/debian-packages
 TEST_DATA := .venv/test-data
 # A copy beside the checkout saves the download.
-SCHEMAS := $(or $(wildcard ../shared/data/openai/schemas.json),$(TEST_DATA)/openai/schemas.json)
+SCHEMAS ?= $(or $(wildcard ../shared/data/openai/schemas.json),$(TEST_DATA)/openai/schemas.json)
 
 .PHONY: install serve lint check test test-data test-slow test-arm test-clients test-deploy test-soak browser
 

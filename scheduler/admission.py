@@ -46,7 +46,7 @@ class Admission:
             fits = all(candidate.blocks_needed[group] <= spare[group] for group in spare)
             if not fits:
                 # Blocks are saved up for a client with nothing running, or it might never start.
-                if not self.running.count_of(candidate.sequence.client_id):
+                if not self.running.count_of(candidate.sequence.share_id):
                     return None
             elif most_tokens is None or candidate.uncomputed <= most_tokens:
                 return candidate
@@ -66,10 +66,10 @@ class Admission:
         candidate = next(self._candidates(), None)
         if candidate is None:
             return []
-        client_id = candidate.sequence.client_id
+        share_id = candidate.sequence.share_id
         for_batch_slot = []
         if len(self.running) >= self.batch_slots:
-            victim = self.running.victim_for_batch_slot(client_id)
+            victim = self.running.victim_for_batch_slot(share_id)
             if victim is None:
                 return []
             for_batch_slot = [victim]
@@ -77,13 +77,13 @@ class Admission:
             missing = needed - group.spare_blocks(self.running)
             if missing > 0:
                 return self.running.victims_for_blocks(
-                    client_id, group, needed=needed, missing=missing
+                    share_id, group, needed=needed, missing=missing
                 )
         return for_batch_slot
 
     def _candidates(self) -> Iterator[Candidate]:
         heads = [sequence for sequence in self.waiting.heads() if not sequence.is_blocked]
-        heads.sort(key=lambda sequence: self.running.count_of(sequence.client_id))
+        heads.sort(key=lambda sequence: self.running.count_of(sequence.share_id))
         for sequence in heads[:_LOOK_AHEAD]:
             prefix = self.cache.find_prefix(sequence)
             if prefix is None:

@@ -23,7 +23,8 @@ class SchedulerConfig:
     max_pause_seconds: float = 0.25
     # Positions between the regular snapshots of a recurrent state.
     snapshot_interval: int = 1024
-    # For a runner that takes `Slice.ahead`: the rows whose bookkeeping takes as long as a step.
+    # For a runner that takes `Slice.ahead`, and else 0: how many rows' bookkeeping takes as long as
+    # one pass over the weights. Running ahead starts after that many rows of plain decodes.
     run_ahead_after: int = 0
 
     @property

@@ -20,6 +20,7 @@ from scheduler.waiting import WaitingQueue
 
 log = logging.getLogger("tidemill.engine")
 
+# Smaller chunks of a prompt would spend their time on reading the weights.
 SMALLEST_PACED_CHUNK = 32
 
 
@@ -49,7 +50,7 @@ class Scheduler:
         self._release = release
         self._ahead = RunAhead()
         self._token_budget = config.max_num_batched_tokens
-        # The most prompt tokens in a step for which a stream is waiting.
+        # The most prompt tokens in a step for which a stream is waiting. `pace` adjusts it.
         self._paced_chunk = 2 * SMALLEST_PACED_CHUNK
 
         # The step under way: how many tokens each sequence has in it.
@@ -213,7 +214,7 @@ class Scheduler:
         return admitted
 
     def _schedule_or_preempt(self, sequence: Sequence, count: int) -> bool:
-        """Schedule `count` tokens, preempting for the blocks. Return False if that hits itself."""
+        """Schedule `count` tokens. Return False if the sequence was preempted instead."""
         while sequence in self.running:
             full_group = self.cache.short_of_blocks(sequence, sequence.computed + count)
             if full_group is None:

@@ -38,19 +38,19 @@ class RunningSet:
         """Whether any client runs more than its oldest sequence."""
         return len(self._all) > len(self._by_client)
 
-    def count_of(self, client_id: str) -> int:
-        return len(self._by_client.get(client_id, ()))
+    def count_of(self, share_id: str) -> int:
+        return len(self._by_client.get(share_id, ()))
 
     def add(self, sequence: Sequence) -> None:
         self._all[sequence] = None
-        self._by_client.setdefault(sequence.client_id, []).append(sequence)
+        self._by_client.setdefault(sequence.share_id, []).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         del self._all[sequence]
-        of_client = self._by_client[sequence.client_id]
+        of_client = self._by_client[sequence.share_id]
         of_client.remove(sequence)
         if not of_client:
-            del self._by_client[sequence.client_id]
+            del self._by_client[sequence.share_id]
 
     def victim_for_growth(self, group: PagedManager) -> Sequence:
         """Choose a sequence to preempt, when the running ones have outgrown a cache group."""
@@ -60,24 +60,24 @@ class RunningSet:
         largest = max(with_several, key=lambda sequences: _count_blocks(group, sequences))
         return largest[-1]
 
-    def victim_for_batch_slot(self, client_id: str) -> Sequence | None:
+    def victim_for_batch_slot(self, share_id: str) -> Sequence | None:
         """Choose a sequence whose batch slot goes to this client, if that evens out the shares."""
         most = max(self._by_client.values(), key=len)
-        if len(most) > self.count_of(client_id) + 1:
+        if len(most) > self.count_of(share_id) + 1:
             return most[-1]
         return None
 
     def victims_for_blocks(
-        self, client_id: str, group: PagedManager, *, needed: int, missing: int
+        self, share_id: str, group: PagedManager, *, needed: int, missing: int
     ) -> list[Sequence]:
         """Choose sequences that free the `missing` ones of the blocks `needed` by a client.
 
         Return none if that would leave their clients with fewer blocks than this one is to have.
         """
-        own = self._by_client.get(client_id)
+        own = self._by_client.get(share_id)
         # A client's first sequence goes before all that others run beyond their first.
         least_kept = _count_blocks(group, own) + needed if own else 0
-        victims = self._preemptible(client_id, group, least_kept)
+        victims = self._preemptible(share_id, group, least_kept)
         if _count_blocks(group, victims) < missing:
             return []
         # A shared block comes free only with the last sequence that holds it.
@@ -90,7 +90,7 @@ class RunningSet:
                 return victims[:count]
         return []
 
-    def _preemptible(self, client_id: str, group: PagedManager, least_kept: int) -> list[Sequence]:
+    def _preemptible(self, share_id: str, group: PagedManager, least_kept: int) -> list[Sequence]:
         """List other clients' sequences, each the newest of whoever then holds the most blocks.
 
         Every client keeps its oldest sequence, and at least `least_kept` blocks.
@@ -98,7 +98,7 @@ class RunningSet:
         remaining = {
             other: list(sequences)
             for other, sequences in self._by_client.items()
-            if other != client_id
+            if other != share_id
         }
         held = {other: _count_blocks(group, sequences) for other, sequences in remaining.items()}
 

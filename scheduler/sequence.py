@@ -38,14 +38,16 @@ class Sequence:
 
     Args:
         context: What the runner needs, such as sampling settings. The scheduler does not read it.
-        client_id: Batch slots and blocks are shared evenly between clients.
-        request_id: Where there is no `client_id`, each request counts as a client.
+        tenant: The client, on a server that has several. Batch slots and blocks are shared evenly
+            between clients.
+        request_id: Where there is no `tenant`, each request counts as a client.
         awaits: Gives a future, such as for a grammar's next mask. The sequence sits out steps
             until that is done, and fails if that fails.
         salt: Only sequences with the same salt share cached blocks.
         media_hashes: The first position and the hash of each image, whose token ids say nothing
             about its content.
         score_from: The index of the first given token whose logprob is wanted.
+        is_unconstrained: No grammar or budget masks its tokens, so they can be guessed ahead.
         known: Tokens that an earlier run generated. They are computed like the prompt.
     """
 
@@ -56,13 +58,13 @@ class Sequence:
         listener: Listener,
         *,
         context: Any = None,
-        client_id: str = "",
+        tenant: str = "",
         request_id: str = "",
         awaits: Callable[[], Future[Any] | None] | None = None,
         salt: bytes = b"",
         media_hashes: Iterable[tuple[int, bytes]] = (),
         score_from: int | None = None,
-        may_speculate: bool = True,
+        is_unconstrained: bool = True,
         known: Iterable[int] = (),
     ) -> None:
         self.tokens = array("i", prompt)
@@ -72,11 +74,12 @@ class Sequence:
         self.max_tokens = max_tokens
         self.listener = listener
         self.context = context
-        self.client_id = client_id or request_id
+        # Names the client whose share it runs on.
+        self.share_id = tenant or request_id
         self.awaits = awaits
         self.salt = salt
         self.media_hashes = tuple(media_hashes)
-        self.may_speculate = may_speculate
+        self.is_unconstrained = is_unconstrained
         self.admitted = False
         self.finished = False
 
@@ -92,7 +95,7 @@ class Sequence:
         # Positions at which later prompts are likely to part from this one.
         self.likely_branches: tuple[int, ...] = ()
 
-        # During a step, so many of the last `tokens` are a draft.
+        # During a step, the number of drafted tokens at the end of `tokens`.
         self.drafted = 0
         # The length of the next draft, the drafts in a row that failed, and the count of
         # generated tokens before which there is no new draft.

@@ -67,7 +67,7 @@ class Speculation:
     def limit(self, sequence: Sequence) -> int:
         """Return how many tokens are worth drafting for this sequence."""
         generated = sequence.generated
-        if not sequence.may_speculate or generated == 0 or generated < sequence.draft_after:
+        if not sequence.is_unconstrained or generated == 0 or generated < sequence.draft_after:
             return 0
         # The step samples one token beyond the draft.
         room = sequence.max_tokens - generated - 1

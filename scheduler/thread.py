@@ -80,25 +80,23 @@ class EngineThread:
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def check_room(
-        self, count: int, client_id: str, coming: Mapping[str, int] | None = None
-    ) -> None:
+    def check_room(self, count: int, tenant: str, coming: Mapping[str, int] | None = None) -> None:
         """Raise unless the queue has room for `count` more sequences of this client.
 
         `coming` counts, by client, the sequences that have passed this check and are not yet
-        submitted. Without a `client_id`, the queue is not shared between clients.
+        submitted. Without a `tenant`, the queue is not shared between clients.
         """
         if self._stopping:
             raise EngineStoppedError("the engine has stopped")
         limit = self._scheduler.config.max_waiting
         waiting = self._scheduler.waiting
         unqueued = Counter(coming)
-        unqueued.update(sequence.client_id for sequence in list(self._arrivals))
+        unqueued.update(sequence.share_id for sequence in list(self._arrivals))
         total = len(waiting) + unqueued.total()
         if total + count > limit:
             raise QueueFullError(f"the queue is full: at most {limit} sequences may wait")
-        held = waiting.count_of(client_id) + unqueued[client_id]
-        if held >= share_of(limit, total - held, is_shared=bool(client_id)):
+        held = waiting.count_of(tenant) + unqueued[tenant]
+        if held + count > share_of(limit, total - held, is_shared=bool(tenant)):
             raise QueueFullError(f"this key has its share of the queue of {limit} sequences")
 
     def submit(self, sequences: list[Sequence]) -> None:

@@ -25,27 +25,27 @@ class WaitingQueue:
         """Return each client's next sequence."""
         return [next(iter(queue)) for queue in self._queues.values()]
 
-    def count_of(self, client_id: str) -> int:
-        return len(self._queues.get(client_id, ()))
+    def count_of(self, share_id: str) -> int:
+        return len(self._queues.get(share_id, ()))
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
-        queue = self._queues.setdefault(sequence.client_id, OrderedDict())
+        queue = self._queues.setdefault(sequence.share_id, OrderedDict())
         queue[sequence] = None
         self._count += 1
         if first:
             queue.move_to_end(sequence, last=False)
-            self._queues.move_to_end(sequence.client_id, last=False)
+            self._queues.move_to_end(sequence.share_id, last=False)
 
     def discard(self, sequence: Sequence) -> None:
-        queue = self._queues.get(sequence.client_id)
+        queue = self._queues.get(sequence.share_id)
         if queue is None or sequence not in queue:
             return
         del queue[sequence]
         self._count -= 1
         if not queue:
-            del self._queues[sequence.client_id]
+            del self._queues[sequence.share_id]
 
     def take(self, sequence: Sequence) -> None:
         """Remove a sequence whose turn it was. Its client goes to the back."""
-        self._queues.move_to_end(sequence.client_id)
+        self._queues.move_to_end(sequence.share_id)
         self.discard(sequence)

@@ -39,7 +39,7 @@ class Arena:
         return np.frombuffer(self._chunks[-1], dtype, count, start)
 
     def reserve(self, size: int) -> int:
-        """Return the address of so many zero bytes."""
+        """Return the address of a new buffer of zeros."""
         return address(self.zeros(size))
 
     def keep(self, content: bytes) -> int:

@@ -39,7 +39,7 @@ class Divisions:
         self._records: dict[_LayerShape, NDArray[np.int64]] = {}
 
     def leaves_idle(self, tasks: int) -> bool:
-        """Return whether so many equal tasks would leave threads idle for long."""
+        """Return whether this number of equal tasks would leave threads idle for long."""
         return tasks < self.enough_tasks and tasks % self.threads > 0
 
     def may_stage(self, op: Attention) -> bool:

@@ -42,9 +42,9 @@ class CpuEncoder:
         with ThreadPoolExecutor(threads) as pool:
             self._weights = WeightLoader(isa, _PRECISION, self._arena, pool)
             # The first run loads every weight and compiles every kernel.
-            self.run(encoder.blank_inputs(), check_wanted=lambda: None)
+            self.run(encoder.blank_inputs(), raise_if_cancelled=lambda: None)
 
-    def run(self, inputs: NamedRows, check_wanted: Callable[[], None]) -> NamedRows:
+    def run(self, inputs: NamedRows, raise_if_cancelled: Callable[[], None]) -> NamedRows:
         with closing(Arena()) as arena:
             program = Program(arena)
             recorder = Recorder(self._encoder, program, self._isa, self._weights)
@@ -52,7 +52,7 @@ class CpuEncoder:
             outputs = evaluate_encoder(self._encoder, encoder_handlers(recorder), given)
             with closing(Team(program, self._isa, self._threads, recorder.scratch_bytes)) as team:
                 for start in range(0, len(program.instructions), _INSTRUCTIONS_AT_ONCE):
-                    check_wanted()
+                    raise_if_cancelled()
                     team.run(start, start + _INSTRUCTIONS_AT_ONCE)
             return {name: np.array(rows.as_array()) for name, rows in outputs.items()}
 

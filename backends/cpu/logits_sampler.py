@@ -14,7 +14,7 @@ from backends.cpu.rows import Rows
 from backends.cpu.sampler import Sampler
 from backends.cpu.team import Team
 from backends.cpu.weights import row_stride
-from backends.runtime.jobs import Job
+from backends.runtime.jobs import SamplingJob
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Token
 
@@ -33,7 +33,7 @@ class LogitsSampler:
         self._team = Team(program, isa, 1, sampler.scratch_bytes)
 
     def sample(
-        self, jobs: list[Job], logits_of: Callable[[slice], NDArray[np.float32]]
+        self, jobs: list[SamplingJob], logits_of: Callable[[slice], NDArray[np.float32]]
     ) -> list[Token]:
         """Return a token for each job. `logits_of` gives the logits of a range of the jobs."""
         tokens: list[Token] = []

@@ -23,9 +23,9 @@ class Reductions:
         """Run up to the last reduction, and return the instruction to go on from."""
         start = 0
         for reduction, partial in self._stops:
-            team.run(start, reduction.after)
+            team.run(start, reduction.instruction)
             self._group.sum(partial[: tokens * reduction.rowset.copies])
-            start = reduction.after
+            start = reduction.instruction
         return start
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.cpu.kernels.formats import BLOCK, WeightFormat
+from backends.cpu.kernels.formats import QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.pairs import SMALLEST
 from backends.weights.formats import (
@@ -32,7 +32,7 @@ def repack(rows: Bytes, layout: WeightFormat, isa: Isa, panels: Bytes) -> None:
     panel_count, spans, _ = panels.shape
     width = isa.panel_width
     stored = KERNEL_FORMATS[layout.name]
-    span_bytes = BLOCK * layout.blocks_per_header // stored.block_values * stored.block_bytes
+    span_bytes = QUANT_BLOCK * layout.blocks_per_header // stored.block_values * stored.block_bytes
     missing_rows = panel_count * width - len(rows)
     missing_bytes = spans * span_bytes - rows.shape[1]
     if missing_rows or missing_bytes:

@@ -34,7 +34,7 @@ class RowSet:
         return self.table.address
 
     def expanded(self, program: Program, copies: int, matrices: int) -> RowSet:
-        """Return a row set for so many copies of each row, dispatched among `matrices` experts."""
+        """Return a row set for copies of each row, dispatched among `matrices` experts."""
         capacity = self.capacity * copies
         table = program.buffer(8 * table_length(capacity, matrices), reusable=False)
         return RowSet(table, capacity, self.units, self.copies * copies)

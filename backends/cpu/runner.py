@@ -95,6 +95,7 @@ class CpuRunner:
     def execute(self, step: list[Slice]) -> Sequence[SliceResult]:
         rows = self._batch.load(step)
         start = self._reductions.run(self._team, rows) if self._reductions else 0
+        # The head runs the rest of the recorded program: all layers, and then its own part.
         return self._head.run(self._team, step, start)
 
     def release(self, context: SequenceContext) -> None:

@@ -15,7 +15,7 @@ from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.program import Buffer, Cost, Program
 from backends.cpu.rows import CountedRows, Rows
 from backends.cpu.weights import row_stride
-from backends.runtime.jobs import Job
+from backends.runtime.jobs import SamplingJob
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Token
 
@@ -97,12 +97,12 @@ class Sampler(CountedRows):
             writes=[logits.buffer],
         )
 
-    def chunks(self, jobs: list[Job]) -> Iterator[list[Job]]:
+    def chunks(self, jobs: list[SamplingJob]) -> Iterator[list[SamplingJob]]:
         """Cut jobs into chunks that fit. There is at least one, so a step without logits runs."""
         size = self.rowset.capacity
         return (jobs[first : first + size] for first in range(0, max(len(jobs), 1), size))
 
-    def load(self, jobs: list[Job]) -> None:
+    def load(self, jobs: list[SamplingJob]) -> None:
         self.resize(len(jobs))
         self._probes.clear()
         self._masks.clear()
@@ -115,7 +115,7 @@ class Sampler(CountedRows):
     def release(self, context: SequenceContext) -> None:
         self._settings.pop(context, None)
 
-    def _draw(self, index: int, job: Job) -> sampling.Draw:
+    def _draw(self, index: int, job: SamplingJob) -> sampling.Draw:
         _, slice_, position = job
         context: SequenceContext = slice_.context
         settings = self._settings.get(context)
@@ -140,7 +140,7 @@ class Sampler(CountedRows):
             probe_output=probe_output,
         )
 
-    def result(self, index: int, job: Job) -> Token:
+    def result(self, index: int, job: SamplingJob) -> Token:
         token = self._integers.item(index, sampling.TOKEN)
         top = job.top
         if top is None:

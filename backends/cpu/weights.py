@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.cpu.arena import Arena, address
-from backends.cpu.kernels.formats import BLOCK, WeightFormat
+from backends.cpu.kernels.formats import QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.pairs import SMALLEST
 from backends.cpu.precision import Precision
@@ -24,7 +24,7 @@ _BYTES_AT_ONCE = 1 << 19
 
 def row_stride(width: int) -> int:
     """Return the bytes of a float32 row, which zeros pad to whole blocks and so whole panels."""
-    return 4 * ceil_div(width, BLOCK) * BLOCK
+    return 4 * ceil_div(width, QUANT_BLOCK) * QUANT_BLOCK
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class WeightLoader:
     def _pack(self, matrix: Matrix) -> PackedMatrix:
         layout = self._precision.layout(matrix.format)
         width = self._isa.panel_width
-        blocks = ceil_div(matrix.inputs, BLOCK)
+        blocks = ceil_div(matrix.inputs, QUANT_BLOCK)
         panels = row_stride(matrix.outputs) // 4 // width
         panel_bytes = layout.column_bytes(blocks) * width
         experts = len(matrix.stack)

@@ -100,7 +100,7 @@ class Batch:
         self.is_padded = False
 
     def load(self, step: list[Slice], padded: int = 0, tokens: Integers | None = None) -> None:
-        """Upload a step, padded to so many rows. `tokens` stand in for those not yet sampled."""
+        """Upload a step, with `padded` rows if set. `tokens` stand in for those not yet sampled."""
         memory = self._blank.copy()
         host = _Lines(memory, len(self.table_columns), len(self.plans))
         columns = host.columns

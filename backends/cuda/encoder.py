@@ -45,9 +45,9 @@ class CudaEncoder:
         with gpu.current():
             self._launcher = Launcher(self._encoder, gpu, getattr(torch, dtype_name))
 
-    def run(self, inputs: NamedRows, check_wanted: Callable[[], None]) -> NamedRows:
+    def run(self, inputs: NamedRows, raise_if_cancelled: Callable[[], None]) -> NamedRows:
         self._encoder.count_rows(inputs)
-        check_wanted()
+        raise_if_cancelled()
         with self._gpu.current():
             try:
                 outputs = self._launch(inputs)

@@ -47,7 +47,7 @@ class KvCache:
         self.allocate(dict.fromkeys(config.cache_groups, 1))
 
     def allocate(self, counts: Mapping[CacheKind, int]) -> None:
-        """Replace the memory with so many blocks or slots in each group."""
+        """Replace the memory. `counts` has the blocks or slots of each group."""
         for kind, layers in self.layout.groups.items():
             for layer in layers:
                 self._allocate_layer(layer, counts[kind])

@@ -1,6 +1,6 @@
 """How quantised weights lie on a GPU: as planes of aligned words, one for each kind of field.
 
-A plane is [step, row, words], and a step is 64 inputs. So a tile of a plane is one run of memory.
+A plane is [K tile, row, words], where a K tile is 64 inputs. So a tile is one run of memory.
 Within a row, the pairs of codes that one thread multiplies are neighbours: pairs 0, 4, 8 and so on,
 then 1, 5, 9. A weight is `scale * (code - zero) + offset`, where a `table` may stand between.
 """
@@ -15,9 +15,9 @@ from scheduler.arithmetic import ceil_div
 
 ScaleType = Literal["byte", "two bytes", "half", "bfloat", "two halves"]
 
-STEP = 64
-# The K formats have a second level of scales, in a word for this many steps.
-STEPS_OF_A_BLOCK = 4
+TILE_K = 64
+# The K formats have a second level of scales, in a word for this many K tiles.
+K_TILES_IN_A_BLOCK = 4
 _SCALE_BITS = {"byte": 8, "two bytes": 16, "half": 16, "bfloat": 16, "two halves": 32}
 
 
@@ -44,18 +44,18 @@ class Layout:
 
     @property
     def low_words(self) -> int:
-        return STEP * self.low_bits // 32
+        return TILE_K * self.low_bits // 32
 
     @property
     def scale_words(self) -> int:
-        return STEP // self.group * self.scale_bits // 32
+        return TILE_K // self.group * self.scale_bits // 32
 
     @property
     def code_words(self) -> int:
-        return STEP * (self.low_bits + self.high_bits) // 32
+        return TILE_K * (self.low_bits + self.high_bits) // 32
 
     @property
-    def step_words(self) -> int:
+    def k_tile_words(self) -> int:
         return self.code_words + self.scale_words
 
     @property
@@ -69,9 +69,9 @@ class Layout:
 
     def row_words(self, width: int) -> int:
         """Return the 32-bit words that a row of `width` weights takes in all planes."""
-        steps = ceil_div(width, STEP)
-        block_words = steps // STEPS_OF_A_BLOCK if self.has_blocks else 0
-        return steps * self.step_words + block_words
+        k_tiles = ceil_div(width, TILE_K)
+        block_words = k_tiles // K_TILES_IN_A_BLOCK if self.has_blocks else 0
+        return k_tiles * self.k_tile_words + block_words
 
 
 def _as_word(entries: tuple[int, ...]) -> int:
@@ -88,8 +88,8 @@ def _layout_of(stored: StoredFormat) -> Layout:
         return Layout(low_bits, high_bits, scales, stored.group_values)
     if not stored.group_scales:
         return Layout(low_bits, high_bits, "half", zero=stored.zero_point, table=stored.table)
-    # A step's scales must fill a word, so a group of 32 has its byte twice.
-    group = STEP // 4
+    # A k_tile's scales must fill a word, so a group of 32 has its byte twice.
+    group = TILE_K // 4
     if isinstance(stored.codes, Grid):
         # Half of an odd number is its code less a constant, which needs no table.
         return Layout(low_bits, high_bits, "byte", group, zero=stored.zero_point / 2)

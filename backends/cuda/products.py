@@ -12,7 +12,7 @@ from triton import cdiv
 
 from backends.cuda.kernels import matmul
 from backends.cuda.kernels.launch import launch
-from backends.cuda.layouts import STEP
+from backends.cuda.layouts import TILE_K
 from backends.cuda.weights import Matrix
 from scheduler.arithmetic import ceil_div, round_up
 
@@ -57,7 +57,7 @@ def _segment(outputs: int, width: int) -> int:
     """Return the length of the segments that a sum is cut into. It depends on the matrix alone."""
     tiles = _SMALL.blocks(1, outputs)
     wanted = ceil_div(2 * ENOUGH_BLOCKS, tiles) if tiles < ENOUGH_BLOCKS else 1
-    return max(_SHORTEST_SEGMENT, round_up(ceil_div(width, wanted), STEP))
+    return max(_SHORTEST_SEGMENT, round_up(ceil_div(width, wanted), TILE_K))
 
 
 def _choose_tile(count: int, matrix: Matrix, dtype: torch.dtype) -> Tile:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from backends.cuda.layouts import LAYOUTS, STEP, STEPS_OF_A_BLOCK, Layout
+from backends.cuda.layouts import K_TILES_IN_A_BLOCK, LAYOUTS, TILE_K, Layout
 from backends.weights.formats import (
     KERNEL_FORMATS,
     BitField,
@@ -28,27 +28,29 @@ def repack(rows: Tensor, name: str, target: Tensor, height: int, first: int) -> 
 
     planes = _code_planes(_codes(blocks, stored).reshape(count, -1), layout)
     planes += torch.split(_by_step(scales.reshape(count, -1), 4 * layout.scale_words), 4, 2)
-    steps = len(planes[0])
+    k_tiles = len(planes[0])
     own_rows = slice(first, first + count)
     memory = target.view(torch.uint8)
-    plane_bytes = 4 * steps * height * layout.step_words
+    plane_bytes = 4 * k_tiles * height * layout.k_tile_words
     sizes = [height * plane.shape[2] for plane in planes]
-    places = torch.split(memory[:plane_bytes].view(steps, -1), sizes, 1)
+    places = torch.split(memory[:plane_bytes].view(k_tiles, -1), sizes, 1)
     for place, plane in zip(places, planes, strict=True):
-        place.view(steps, height, -1)[:, own_rows] = plane
+        place.view(k_tiles, height, -1)[:, own_rows] = plane
 
     if layout.has_blocks:
-        place = memory[plane_bytes:].view(steps // STEPS_OF_A_BLOCK, height, 4)
+        place = memory[plane_bytes:].view(k_tiles // K_TILES_IN_A_BLOCK, height, 4)
         size = block_factors.shape[1]
         place[:, own_rows, :size] = _by_step(block_factors.reshape(count, -1), size)
 
 
 def _code_planes(codes: Tensor, layout: Layout) -> list[Tensor]:
     """Turn [row, input] into a plane of low bits, and one of any high bits."""
-    by_step = _by_step(codes, STEP)
-    steps, count, _ = by_step.shape
+    by_step = _by_step(codes, TILE_K)
+    k_tiles, count, _ = by_step.shape
     # The pairs that one thread multiplies become neighbours.
-    by_thread = by_step.reshape(steps, count, 8, 4, 2).transpose(2, 3).reshape(steps, count, STEP)
+    by_thread = (
+        by_step.reshape(k_tiles, count, 8, 4, 2).transpose(2, 3).reshape(k_tiles, count, TILE_K)
+    )
     planes = [_pack(by_thread, layout.low_bits)]
     if layout.high_bits:
         planes.append(_pack(by_thread >> layout.low_bits, layout.high_bits))

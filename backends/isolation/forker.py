@@ -176,18 +176,21 @@ class Child:
         return not self._connection.closed and can_answer(self._process)
 
     def ask(
-        self, question: Any, cpu_seconds: float, check_wanted: Callable[[], None] | None = None
+        self,
+        question: Any,
+        cpu_seconds: float,
+        raise_if_cancelled: Callable[[], None] | None = None,
     ) -> bytes:
         """Send a question, and wait for the answer.
 
         The limit is on processor time, so other clients' work cannot make it run out.
-        `check_wanted` raises to give up, which ends the child.
+        `raise_if_cancelled` raises to give up, which ends the child.
         """
         try:
             with self._watchdog.watching(self._process):
                 self._connection.send_bytes(pickle.dumps((cpu_seconds, question)))
-                while check_wanted and not self._connection.poll(_POLL_SECONDS):
-                    check_wanted()
+                while raise_if_cancelled and not self._connection.poll(_POLL_SECONDS):
+                    raise_if_cancelled()
                 # Never a pickle: the child's memory has met a client's input.
                 reply = self._connection.recv_bytes()
         except (EOFError, OSError):

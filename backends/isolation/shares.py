@@ -1,4 +1,4 @@
-"""Shares threads and places between tenants. The tenant "" stands for everybody."""
+"""Shares threads and places between tenants. Without a tenant, no share is enforced."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from scheduler.shares import Shares
 T = TypeVar("T")
 
 
-class Lane:
+class TenantPool:
     """Threads for one kind of work. A tenant has at most half of them."""
 
     def __init__(self, threads: int) -> None:

@@ -20,11 +20,12 @@ from backends.contract.identity import identity_of
 from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
-from backends.isolation.shares import Lane, Places
+from backends.isolation.shares import Places, TenantPool
 from backends.local.relay import DeltaRelay, Inbox
 from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from scheduler.sequence import Sequence
+from scheduler.shares import share_of
 from scheduler.stats import Stats
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class LocalBackend(Backend):
         # Between `plan` and `load`.
         self._opened: OpenedModel | None = None
         self._relay = DeltaRelay()
-        self._lanes = {name: Lane(threads) for name, threads in _THREADS.items()}
+        self._pools = {name: TenantPool(threads) for name, threads in _THREADS.items()}
         self._media_places = Places(
             options.media.requests, "requests with media to encode (media.requests)"
         )
@@ -138,6 +139,9 @@ class LocalBackend(Backend):
         places = request.choices
         if request.pooling:
             places = min(places, self._places_for_pooling)
+        elif request.sender.tenant:
+            # More than a key's largest share of the queue could never be admitted at once.
+            places = min(places, share_of(self.options.max_waiting, 0, is_shared=True))
         with self._reserved(places, request.sender.tenant):
             sequences = await self._build_sequences(request, inbox)
             await self._restore_from_disk(sequences, request.sender.tenant)
@@ -159,32 +163,32 @@ class LocalBackend(Backend):
             self._preparing[tenant] -= places
 
     async def _build_sequences(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
-        """Render, tokenize and compile on a thread of the lane for such requests."""
+        """Render, tokenize and compile on a thread of the pool for such requests."""
         builder = self.model.builder
         tenant = request.sender.tenant
-        lane = _lane_for(request, takes_images=builder.vision is not None)
+        pool = _pool_for(request, takes_images=builder.vision is not None)
         has_left = threading.Event()
 
-        def check_wanted() -> None:
+        def raise_if_cancelled() -> None:
             if has_left.is_set():
                 raise RequestError("the request was cancelled")
-            if lane != "media":
+            if pool != "media":
                 anyio.from_thread.check_cancelled()
 
         sink = partial(self._relay.post, inbox)
-        build = partial(builder.sequences, request, sink, check_wanted)
+        build = partial(builder.sequences, request, sink, raise_if_cancelled)
         try:
-            if lane != "media":
-                return await self._lanes[lane].run(tenant, build)
+            if pool != "media":
+                return await self._pools[pool].run(tenant, build)
             with self._media_places.taken(tenant):
-                return await self._lanes[lane].run(tenant, build, abandon=True)
+                return await self._pools[pool].run(tenant, build, abandon=True)
         finally:
             has_left.set()
 
     async def _restore_from_disk(self, sequences: list[Sequence], tenant: str) -> None:
         disk = self.model.disk
         if disk and any(map(disk.is_worth_restoring, sequences)):
-            await self._lanes["disk"].run(tenant, partial(disk.restore, sequences))
+            await self._pools["disk"].run(tenant, partial(disk.restore, sequences))
 
     def _open(self, predecessors: Collection[Self] = ()) -> OpenedModel:
         from backends.local.opened import OpenedModel
@@ -213,7 +217,7 @@ class TransformersBackend(LocalBackend):
     kind = "transformers"
 
 
-def _lane_for(request: GenerationRequest, *, takes_images: bool) -> str:
+def _pool_for(request: GenerationRequest, *, takes_images: bool) -> str:
     """Return the key in `_THREADS` for the slowest kind of work that the request needs."""
     chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
     if takes_images and any(any(media_parts(chat.messages)) for chat in chats):

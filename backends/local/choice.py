@@ -72,10 +72,10 @@ class Choice:
         self._queue_seconds = 0.0
         self._advance_budget()
 
-    def catch_up(self, known: list[int], check_wanted: Callable[[], None]) -> None:
+    def catch_up(self, known: list[int], raise_if_cancelled: Callable[[], None]) -> None:
         """Take the tokens that an earlier run generated, before the sequence is submitted."""
         for token_id in known:
-            check_wanted()
+            raise_if_cancelled()
             self._known_deltas.append(self._delta_of(Token(token_id)))
             if self._stop_reason is not None:
                 raise RequestError("resume has tokens after the end of the reply", param="resume")
@@ -117,7 +117,7 @@ class Choice:
         if self._mask:
             self._mask.close()
         if error is not None:
-            self._sink(as_request_error(error))
+            self._sink(error_for_client(error))
             return
         if reason is Finish.ABORT:
             return
@@ -139,7 +139,7 @@ class Choice:
         return delta
 
     def _add_text(self, text: ReplyText, token_id: int, delta: Delta) -> None:
-        delta.tokens[0].offset = text.decoder.length
+        delta.tokens[0].offset = text.detokenizer.length
         was_reasoning = text.parser.is_reasoning
         if self._stop_reason is None or self._params.include_stop_str_in_output:
             text.push(token_id, delta, may_stop=self._generated_tokens >= self._params.min_tokens)
@@ -158,7 +158,7 @@ class Choice:
     def _advance_budget(self) -> None:
         text = self._text
         if self._budget and text:
-            is_in_character = text.decoder.is_in_character
+            is_in_character = text.detokenizer.is_in_character
             self._budget.advance(
                 text.parser, self._reasoning_tokens, is_in_character=is_in_character
             )
@@ -211,7 +211,7 @@ def _no_bytes(token_id: int) -> bytes:
     return b""
 
 
-def as_request_error(error: Exception) -> RequestError:
+def error_for_client(error: Exception) -> RequestError:
     """Return the error to tell the client of a sequence that has failed."""
     if isinstance(error, RequestError):
         return error

@@ -90,7 +90,8 @@ class ModelDrafter:
         self._pool = BlockPool(self._sizes.scheduler.blocks)
         slots = self._sizes.scheduler.cache_groups.get(RECURRENT, 0)
         self._free_slots = list(range(_SCRATCH_SLOT + 1, slots))
-        self._most_copies = min(_SEQUENCES, len(self._free_slots) or _SEQUENCES)
+        # A recurrent model needs a slot for each copy.
+        self._most_copies = min(_SEQUENCES, len(self._free_slots)) if slots else _SEQUENCES
         # The one that was used longest ago comes first.
         self._copies: OrderedDict[weakref.ref[Sequence], _DraftSequence] = OrderedDict()
 

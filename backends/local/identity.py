@@ -7,7 +7,7 @@ from typing import Any
 
 from backends.contract.identity import WEIGHTS, digest_of
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
-from backends.local.sequences import sampling_defaults, system_prompt_of
+from backends.local.defaults import sampling_defaults, system_prompt_of
 from backends.models.source import ModelSource
 from backends.runtime.options import LocalOptions
 from backends.text.files import read_json

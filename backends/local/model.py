@@ -12,10 +12,11 @@ from backends.contract.output import Delta
 from backends.contract.request import Task
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.local.core import ModelCore
+from backends.local.defaults import sampling_defaults
 from backends.local.identity import identity_parts
 from backends.local.opened import OpenedModel
 from backends.local.pooling import PoolingBuilder
-from backends.local.sequences import SequenceBuilder, sampling_defaults
+from backends.local.sequences import SequenceBuilder
 from backends.models.source import ModelSource
 from backends.runtime.files import find_files
 from backends.runtime.machine import return_free_memory

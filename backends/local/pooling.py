@@ -23,9 +23,9 @@ from backends.contract.request import Chat, GenerationRequest, Pooling, Prompt
 from backends.contract.sampling import SamplingParams
 from backends.contract.sender import IgnoredFields
 from backends.contract.vectors import packed
-from backends.local.choice import Sink, as_request_error
+from backends.local.choice import Sink, error_for_client
 from backends.local.passages import Passage, PlainPassages, PromptedPairs
-from backends.local.prompts import always_wanted
+from backends.local.prompts import never_cancelled
 from backends.models.families import family_of
 from backends.models.source import ModelSource
 from backends.runtime.sequence_context import SequenceContext
@@ -71,7 +71,7 @@ class PoolingBuilder:
         self,
         request: GenerationRequest,
         sink: Sink,
-        check_wanted: Callable[[], None] = always_wanted,
+        raise_if_cancelled: Callable[[], None] = never_cancelled,
     ) -> list[Sequence]:
         """Return a sequence for each input, whose one delta will go to `sink`."""
         pooling = request.pooling
@@ -86,7 +86,7 @@ class PoolingBuilder:
         normalise = pooling.normalise or self._retrieval.normalises
         sequences = []
         for index, prompt in enumerate(request.prompts):
-            check_wanted()
+            raise_if_cancelled()
             with naming_prompt(index, len(request.prompts)):
                 passage = passage_of(prompt) if isinstance(prompt, str) else self._of_ids(prompt)
                 kept = self._tokens_to_keep(passage, pooling)
@@ -100,7 +100,7 @@ class PoolingBuilder:
                 listener=_PoolingListener(delta, sink, pooling.dimensions, normalise),
                 context=SequenceContext(_NO_SAMPLING, 0, second_segment=passage.second_segment),
                 salt=salt,
-                client_id=sender.tenant,
+                tenant=sender.tenant,
                 request_id=sender.request_id,
             )
             sequences.append(sequence)
@@ -194,7 +194,7 @@ class _PoolingListener:
         values = self.values
         self.values = None
         if error is not None:
-            self.sink(as_request_error(error))
+            self.sink(error_for_client(error))
         elif values is not None and not np.isfinite(values).all():
             self.sink(GenerationError("the model's result is not finite"))
         elif values is not None:

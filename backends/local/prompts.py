@@ -65,11 +65,11 @@ def prompt_field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
-def always_wanted() -> None:
-    """Do nothing. This is the `check_wanted` of a client that never leaves."""
+def never_cancelled() -> None:
+    """Do nothing. This is the `raise_if_cancelled` of a client that never leaves."""
 
 
-class PromptEncoder:
+class PromptPreparer:
     """Tokenizes one model's prompts."""
 
     def __init__(
@@ -94,7 +94,7 @@ class PromptEncoder:
         add_special_tokens: bool,
         suffix: str = "",
         budget: int | None = None,
-        check_wanted: Callable[[], None] = always_wanted,
+        raise_if_cancelled: Callable[[], None] = never_cancelled,
     ) -> EncodedPrompt:
         """Tokenize a prompt. With a `budget`, a chat loses its oldest turns until it fits."""
         param = prompt_field(prompt)
@@ -109,7 +109,9 @@ class PromptEncoder:
             ids = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
             encoded = EncodedPrompt(ids, prompt)
         else:
-            chat = _ChatEncoder(self._template, self._vision, self._context_length, check_wanted)
+            chat = _ChatEncoder(
+                self._template, self._vision, self._context_length, raise_if_cancelled
+            )
             encoded = chat.encode(prompt) if budget is None else chat.truncate(prompt, budget)
         if not encoded.ids:
             raise RequestError(f"{param} must have at least one token", param=param)
@@ -137,13 +139,13 @@ class _ChatEncoder:
         template: ChatTemplate,
         vision: Vision | None,
         context_length: int,
-        check_wanted: Callable[[], None],
+        raise_if_cancelled: Callable[[], None],
     ) -> None:
         self._template = template
         self._guard = template.guard
         self._vision = vision
         self._context_length = context_length
-        self._check_wanted = check_wanted
+        self._raise_if_cancelled = raise_if_cancelled
         self._visuals: dict[Attachment, Visual] = {}
         # The last text that was tokenized, and its ids.
         self._latest: tuple[str, list[int]] = "", []
@@ -187,7 +189,7 @@ class _ChatEncoder:
 
     def _fits(self, chat: Chat, budget: int) -> bool:
         # Cheap tests come first, so that media are not fetched for turns that must go anyway.
-        self._check_wanted()
+        self._raise_if_cancelled()
         rendered = self._template.render(chat, with_media=True).text
         if self._template.tokenizer.surely_exceeds(self._guard.restore(rendered), budget):
             return False
@@ -207,7 +209,7 @@ class _ChatEncoder:
         """Decode attachments, the newest first. Return None once they pass `room` tokens."""
         for attachment in reversed(wanted):
             if attachment not in self._visuals:
-                self._visuals[attachment] = vision.read(attachment, self._check_wanted)
+                self._visuals[attachment] = vision.read(attachment, self._raise_if_cancelled)
             room -= sum(tile.tokens for tile in self._visuals[attachment].tiles)
             if room < 0:
                 return None

@@ -11,7 +11,7 @@ from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 
 Inbox: TypeAlias = asyncio.Queue[Delta | RequestError]
-EVENTS_PER_TURN = 16
+EVENTS_PER_ITERATION = 16
 # The engine rests while the loop is this far behind, but not for ever: the loop may have ended.
 MOST_BEHIND = 1024
 LONGEST_REST_SECONDS = 0.5
@@ -52,7 +52,7 @@ class DeltaRelay:
             self._deliver(loop)
 
     def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:
-        for _ in range(min(EVENTS_PER_TURN, len(self._backlog))):
+        for _ in range(min(EVENTS_PER_ITERATION, len(self._backlog))):
             inbox, event = self._backlog.popleft()
             inbox.put_nowait(event)
         if self._keeps_up():

@@ -63,7 +63,7 @@ class ReplyText:
     ) -> None:
         # A grammar has ruled on every byte, a leading space included.
         starts_text = prompt.opens_reply and not is_masked
-        self.decoder = Detokenizer(tokenizer, hidden=roles.hidden, starts_text=starts_text)
+        self.detokenizer = Detokenizer(tokenizer, hidden=roles.hidden, starts_text=starts_text)
         self.parser = ReplyParser(prompt.shape, id_seed)
         self._roles = roles
         self._keeps_stop = params.include_stop_str_in_output
@@ -81,7 +81,7 @@ class ReplyText:
     def push(self, token: int, delta: Delta, *, may_stop: bool) -> None:
         """Add what a token says to its delta."""
         if may_stop and token in self._roles.stopping:
-            self._parse(self.decoder.flush(), delta, last=True, is_cut=True)
+            self._parse(self.detokenizer.flush(), delta, last=True, is_cut=True)
             self._find_stops(delta, may_stop=True, last=True)
             if self.stop_string is None:
                 self.stop_string = self._roles.stopping[token]
@@ -89,13 +89,13 @@ class ReplyText:
             return
         if token in self._roles.for_parser:
             self._held_controls.append(self._roles.for_parser[token])
-        self._parse(self.decoder.push(token), delta, last=False, is_cut=False)
+        self._parse(self.detokenizer.push(token), delta, last=False, is_cut=False)
         self._find_stops(delta, may_stop=may_stop, last=False)
 
     def finish(self, delta: Delta, *, is_cut: bool) -> None:
         """Add all that is still held back. A reply `is_cut` if the model would have gone on."""
         if self.stop_string is None:
-            self._parse(self.decoder.flush(), delta, last=True, is_cut=is_cut)
+            self._parse(self.detokenizer.flush(), delta, last=True, is_cut=is_cut)
             self._find_stops(delta, may_stop=False, last=True)
 
     def _kept_stop_string(self) -> str:

@@ -11,16 +11,17 @@ from backends.chat.grammars.masks import Bits, Grammar, Mask
 from backends.chat.messages.attachment_notes import with_attachment_notes
 from backends.chat.templates.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
-from backends.contract.errors import RequestError, StartupError, WrongTaskError
+from backends.contract.errors import RequestError, WrongTaskError
 from backends.contract.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest, Prompt
-from backends.contract.sampling import TUNING_FIELDS, SamplingParams
+from backends.contract.sampling import SamplingParams
 from backends.local.budget import ThinkingBudget
 from backends.local.choice import Choice, Sink
+from backends.local.defaults import sampling_defaults, system_prompt_of
 from backends.local.lengths import LengthRules
 from backends.local.prompts import (
     EncodedPrompt,
-    PromptEncoder,
-    always_wanted,
+    PromptPreparer,
+    never_cancelled,
     prompt_field,
 )
 from backends.local.reply_text import ReplyText, TokenRoles
@@ -35,25 +36,6 @@ from scheduler.sequence import Sequence
 if TYPE_CHECKING:
     from backends.vision.model import Vision
     from backends.vision.tower import Tower
-
-
-def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingParams:
-    """Return the operator's sampling values, and else those of the model's generation config."""
-    given = source.generation_config
-    defaults = {name: given[name] for name in TUNING_FIELDS if name in given}
-    if given.get("do_sample") is False:
-        defaults["temperature"] = 0
-    stops = given.get("stop_strings") if source.tokenizer else None
-    try:
-        own = SamplingParams.parse(stop=stops or (), **defaults)
-        return SamplingParams(**options.sampling_overrides).with_defaults(own)
-    except RequestError as error:
-        raise StartupError(f"in the model's generation config, {error}") from error
-
-
-def system_prompt_of(source: ModelSource, options: LocalOptions) -> str:
-    """Return the system prompt for chats that have none: the operator's, or else the model's."""
-    return source.system_prompt if options.system_prompt is None else options.system_prompt
 
 
 def _open_vision(tower: Tower, options: LocalOptions) -> Vision:
@@ -116,7 +98,7 @@ class SequenceBuilder:
                 max_seconds=options.grammar_seconds,
                 marker_ids=self._marker_ids,
             )
-        self.encoder = PromptEncoder(
+        self.preparer = PromptPreparer(
             self.tokenizer, self.template, vocabulary, context_length, self.vision
         )
 
@@ -133,22 +115,22 @@ class SequenceBuilder:
         self,
         request: GenerationRequest,
         sink: Sink,
-        check_wanted: Callable[[], None] = always_wanted,
+        raise_if_cancelled: Callable[[], None] = never_cancelled,
     ) -> list[Sequence]:
         """Return a sequence for each choice, whose deltas will go to `sink`.
 
-        Slow work runs `check_wanted` often, which raises if the client has left.
+        Slow work runs `raise_if_cancelled` often, which raises if the client has left.
         """
         self._check(request)
         request = replace(request, sampling=request.sampling.with_defaults(self._defaults))
         sequences = []
         for prompt_index in range(len(request.prompts)):
-            prepared = self._prepare(request, prompt_index, check_wanted)
+            prepared = self._prepare(request, prompt_index, raise_if_cancelled)
             prompt_blocks = len(prepared.encoded.ids) // BLOCK_SIZE
             hashes: list[bytes] = []
             for choice in range(request.n):
                 index = prompt_index * request.n + choice
-                sequence = self._sequence(request, prepared, index, sink, check_wanted)
+                sequence = self._sequence(request, prepared, index, sink, raise_if_cancelled)
                 # Here and once, so that the engine thread need not hash a prompt for each choice.
                 sequence.block_hashes = hashes[:prompt_blocks]
                 hashes = hash_full_blocks(sequence, BLOCK_SIZE)
@@ -156,7 +138,7 @@ class SequenceBuilder:
         return sequences
 
     def _prepare(
-        self, request: GenerationRequest, prompt_index: int, check_wanted: Callable[[], None]
+        self, request: GenerationRequest, prompt_index: int, raise_if_cancelled: Callable[[], None]
     ) -> _PreparedPrompt:
         """Tokenize one prompt, check it, compile its grammar and encode its media."""
         prompt = request.prompts[prompt_index]
@@ -164,17 +146,17 @@ class SequenceBuilder:
         if isinstance(prompt, Chat):
             takes_images = self.vision is not None
             prompt = with_attachment_notes(prompt, takes_images=takes_images, ignored=ignored)
-        encoded = self.encoder.encode(
+        encoded = self.preparer.encode(
             prompt,
             add_special_tokens=request.add_special_tokens,
             suffix=request.suffix,
             budget=self._lengths.truncation_budget(request, prompt),
-            check_wanted=check_wanted,
+            raise_if_cancelled=raise_if_cancelled,
         )
         max_tokens = self._lengths.max_tokens(request, len(encoded.ids), prompt_field(prompt))
         _hold_prompt(request, len(encoded.ids))
 
-        grammar = self._grammar(request, prompt, encoded, check_wanted)
+        grammar = self._grammar(request, prompt, encoded, raise_if_cancelled)
         if self.template and isinstance(prompt, Chat):
             for name in self.template.ignored(prompt):
                 ignored.add(name)
@@ -188,7 +170,7 @@ class SequenceBuilder:
         scope = request.cache_scope
         # Last, so that a request which is refused costs no encoding.
         if self.vision and encoded.tiles:
-            media = self.vision.encode(encoded.ids, encoded.tiles, scope, check_wanted)
+            media = self.vision.encode(encoded.ids, encoded.tiles, scope, raise_if_cancelled)
             encoded = replace(encoded, media=media, tiles=())
         return _PreparedPrompt(
             encoded=encoded,
@@ -207,7 +189,7 @@ class SequenceBuilder:
         prepared: _PreparedPrompt,
         index: int,
         sink: Sink,
-        check_wanted: Callable[[], None],
+        raise_if_cancelled: Callable[[], None],
     ) -> Sequence:
         """Build the sequence of the choice with this index."""
         encoded = prepared.encoded
@@ -240,21 +222,21 @@ class SequenceBuilder:
             mask=mask,
             budget=budget,
         )
-        listener.catch_up(known, check_wanted)
+        listener.catch_up(known, raise_if_cancelled)
         features = encoded.media.features if encoded.media else ()
         return Sequence(
             encoded.ids,
             prepared.max_tokens,
             listener,
             context=context,
-            client_id=request.sender.tenant,
+            tenant=request.sender.tenant,
             request_id=request.sender.request_id,
             awaits=mask.awaited if mask else None,
             salt=prepared.cache_scope,
             media_hashes=[(image.positions[0], image.digest) for image in features],
             score_from=score_from,
             known=known,
-            may_speculate=context.allowed_tokens is None,
+            is_unconstrained=context.allowed_tokens is None,
         )
 
     def _stop_ids(self, params: SamplingParams, encoded: EncodedPrompt) -> tuple[int, ...]:
@@ -309,7 +291,7 @@ class SequenceBuilder:
         request: GenerationRequest,
         prompt: Prompt,
         encoded: EncodedPrompt,
-        check_wanted: Callable[[], None],
+        raise_if_cancelled: Callable[[], None],
     ) -> Grammar | None:
         """Compile the grammar for the request's constraint and the prompt's tools, if any."""
         tools = prompt.tools if isinstance(prompt, Chat) else None
@@ -322,7 +304,7 @@ class SequenceBuilder:
                 message = f"{name} cannot be honoured with tools or structured output"
                 raise RequestError(message, param=name)
         return self._grammars.compile(
-            request.constraint, tools, encoded.shape, request.sender.tenant, check_wanted
+            request.constraint, tools, encoded.shape, request.sender.tenant, raise_if_cancelled
         )
 
     def _check(self, request: GenerationRequest) -> None:

@@ -60,8 +60,8 @@ class EncoderRunner(Protocol):
     # Names the arithmetic, as a decoder's fingerprint does.
     fingerprint: str
 
-    def run(self, inputs: NamedRows, check_wanted: Callable[[], None]) -> NamedRows:
-        """Compute the outputs for one item. `check_wanted` raises to stop the work."""
+    def run(self, inputs: NamedRows, raise_if_cancelled: Callable[[], None]) -> NamedRows:
+        """Compute the outputs for one item. `raise_if_cancelled` raises to stop the work."""
 
     def close(self) -> None:
         """Give the weights' memory back. No run may be under way."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from backends.models.matrix import Matrix
-from backends.models.ops import Dispatch, Embed, Input, Op, Select
+from backends.models.ops import Embed, ExpertDispatch, Input, Op, Select
 from backends.weights.tensors import StoredTensor
 
 AnyOp = TypeVar("AnyOp", bound=Op)
@@ -54,7 +54,7 @@ class Graph:
 
     def may_overwrite(self, op: Op) -> bool:
         """Return whether the reader of an op's result is alone in needing its memory."""
-        return self.uses[op] == 1 and not isinstance(op, Dispatch | Select)
+        return self.uses[op] == 1 and not isinstance(op, ExpertDispatch | Select)
 
     def rewritten(self, rewrite: Callable[[Op, dict[str, Op]], Op]) -> Self:
         """Return a copy of the graph in which every op has been replaced.

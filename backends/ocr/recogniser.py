@@ -89,7 +89,7 @@ class Recogniser:
             abandoned.set()
 
     def _ask_child(self, image: bytes, abandoned: threading.Event) -> bytes:
-        def check_wanted() -> None:
+        def raise_if_cancelled() -> None:
             if abandoned.is_set():
                 raise CancelledError
 
@@ -99,4 +99,4 @@ class Recogniser:
             self._child = self._forker.fork()
         # The limit on the clock comes first, even if every core is busy until then.
         cpu_seconds = 1 + self._limits.ocr_seconds * usable_cpus()
-        return self._child.ask(image, cpu_seconds, check_wanted)
+        return self._child.ask(image, cpu_seconds, raise_if_cancelled)

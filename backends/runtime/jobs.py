@@ -10,7 +10,7 @@ from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
 
 
-class Job(NamedTuple):
+class SamplingJob(NamedTuple):
     """One row of logits: the token after `position` is sampled or scored from it."""
 
     row: int
@@ -33,13 +33,15 @@ class Job(NamedTuple):
         )
 
 
-def jobs_of(step: Iterable[Slice]) -> list[Job]:
+def jobs_of(step: Iterable[Slice]) -> list[SamplingJob]:
     """Return a job for each row of a step whose logits are wanted."""
     jobs = []
     row = 0
     for slice_ in step:
         positions = range(slice_.logits_from, slice_.logits_end)
-        jobs += [Job(row + position - slice_.start, slice_, position) for position in positions]
+        jobs += [
+            SamplingJob(row + position - slice_.start, slice_, position) for position in positions
+        ]
         row += slice_.end - slice_.start
     return jobs
 

@@ -9,7 +9,7 @@ from backends.contract.errors import StartupError
 from backends.models.generation_config import check_generation_config
 from backends.models.source import ModelSource, open_folder
 from backends.runtime.files import ModelFiles, find_files
-from backends.runtime.modelfile import check_template, with_modelfile
+from backends.runtime.ollama_modelfile import check_template, with_modelfile
 from backends.runtime.options import LocalOptions
 from backends.weights.lora import Adapter
 

@@ -22,7 +22,7 @@ _WHOLE_PROMPTS_STEP_TOKENS = 1024
 # A sequence's own slot, and the snapshot that it resumes from.
 _LEAST_STATES = 2
 _USEFUL_STATES = 1024
-# By default the cache holds at most so many whole contexts, or one for each running sequence.
+# The most whole contexts that a cache holds by default, unless more sequences may run.
 _USEFUL_CONTEXTS = 16
 
 # The bytes of one block or slot in each cache group.
@@ -55,7 +55,7 @@ class _OneContext:
 
 
 def total_bytes(costs: CacheCosts, items: Mapping[CacheKind, int]) -> int:
-    """Return the bytes of so many blocks or slots in each group."""
+    """Return the bytes of a cache with these counts of blocks or slots."""
     return sum(costs[kind] * count for kind, count in items.items())
 
 

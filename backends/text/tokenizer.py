@@ -71,7 +71,7 @@ class Tokenizer:
         return ids
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Tell whether a text has more than so many tokens, without encoding megabytes at once."""
+        """Tell whether a text has more tokens than a limit, without encoding megabytes at once."""
         if len(text) > tokens * self.longest_token:
             return True
         if len(text) <= _CHUNK_CHARACTERS:

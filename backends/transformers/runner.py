@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError
-from backends.runtime.jobs import Job, jobs_of
+from backends.runtime.jobs import SamplingJob, jobs_of
 from backends.runtime.ledger import LEDGER
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Slice, Token
@@ -35,7 +35,7 @@ def _cache_name(model: Any, names: Container[str]) -> str:
 
 class Sampler(Protocol):
     def sample(
-        self, jobs: list[Job], logits_of: Callable[[slice], NDArray[np.float32]]
+        self, jobs: list[SamplingJob], logits_of: Callable[[slice], NDArray[np.float32]]
     ) -> list[Token]:
         """Sample each job's token. `logits_of` gives the logits for a range of the jobs."""
 

@@ -24,7 +24,7 @@ from backends.contract.errors import (
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest, Pooling
 from backends.contract.settings import check_minimums, limit
-from backends.isolation.shares import Lane
+from backends.isolation.shares import TenantPool
 from backends.upstream.lines import event_data, extend, whole_body
 from backends.upstream.listing import ListedModel, find_model, valid_identity
 from backends.upstream.pooling import batches, pooling_request, read_vectors
@@ -94,7 +94,7 @@ class UpstreamBackend(Backend):
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
         )
         self._listed = ListedModel()
-        self._large_requests = Lane(2)
+        self._large_requests = TenantPool(2)
         self._problem: str | None = None
         self._silence = SilenceWatch()
         self._closed = threading.Event()

@@ -35,11 +35,11 @@ class MediaDecoder:
         self._cpu_seconds = 1 + limits.video_seconds * (os.cpu_count() or 1)
         self.turns = {kind: threading.Semaphore(_AT_ONCE) for kind in ("image", "video")}
 
-    def decode(self, kind: str, data: bytes, check_wanted: Callable[[], None]) -> Clip:
+    def decode(self, kind: str, data: bytes, raise_if_cancelled: Callable[[], None]) -> Clip:
         """Decode a file of the kind "image" or "video" in a new child process."""
         child = self._forker.fork()
         try:
-            reply = child.ask((kind, data), self._cpu_seconds, check_wanted)
+            reply = child.ask((kind, data), self._cpu_seconds, raise_if_cancelled)
         except ChildEndedError as error:
             cause = "took too long" if error.out_of_time else "failed"
             raise RequestError(f"decoding the file {cause}") from None

@@ -41,15 +41,15 @@ class Vision:
                 return refusal(f"{counts[kind]} {kind}s exceed the limit of {most} (media.{kind}s)")
         return None
 
-    def read(self, attachment: Attachment, check_wanted: Callable[[], None]) -> Visual:
+    def read(self, attachment: Attachment, raise_if_cancelled: Callable[[], None]) -> Visual:
         """Fetch, decode and resize an attachment."""
         is_image = attachment.kind == "image"
         max_bytes = self._limits.image_bytes if is_image else self._limits.video_bytes
         try:
-            data = self._sources.read_blocking(attachment.source, max_bytes, check_wanted)
+            data = self._sources.read_blocking(attachment.source, max_bytes, raise_if_cancelled)
             with self._decoder.turns[attachment.kind]:
-                check_wanted()
-                clip = self._decoder.decode(attachment.kind, data, check_wanted)
+                raise_if_cancelled()
+                clip = self._decoder.decode(attachment.kind, data, raise_if_cancelled)
                 if is_image:
                     return self._processor.image(clip.frames[0], attachment.detail)
                 return self._processor.video(clip)
@@ -75,13 +75,13 @@ class Vision:
         ids: Sequence[int],
         tiles: Sequence[Tile],
         salt: bytes,
-        check_wanted: Callable[[], None],
+        raise_if_cancelled: Callable[[], None],
     ) -> Media:
         """Run the tower, and return its features at the prompt's placeholders."""
         runs = self._placeholder_runs(ids)
         if [len(run) for run in runs] != [tile.tokens for tile in tiles]:
             raise refusal("the prompt's placeholders do not agree with its images and videos")
-        encoded = self._tower.encode(tiles, salt, check_wanted)
+        encoded = self._tower.encode(tiles, salt, raise_if_cancelled)
         features = [
             Features(run, values, _digest(tile, values))
             for run, values, tile in zip(runs, encoded, tiles, strict=True)

@@ -36,16 +36,18 @@ class Sources:
             return await self._fetcher.get(source, max_bytes)
         return await asyncio.to_thread(self._read_local, source, max_bytes)
 
-    def read_blocking(self, source: str, max_bytes: int, check_wanted: Callable[[], None]) -> bytes:
-        """Read on the calling thread. `check_wanted` raises to stop a download."""
-        check_wanted()
+    def read_blocking(
+        self, source: str, max_bytes: int, raise_if_cancelled: Callable[[], None]
+    ) -> bytes:
+        """Read on the calling thread. `raise_if_cancelled` raises to stop a download."""
+        raise_if_cancelled()
         if _scheme(source) not in _WEB_SCHEMES:
             return self._read_local(source, max_bytes)
         fetch = self._fetcher.get(source, max_bytes)
         download = asyncio.run_coroutine_threadsafe(fetch, _download_loop())
         try:
             while not futures.wait([download], _POLL_SECONDS).done:
-                check_wanted()
+                raise_if_cancelled()
             return download.result()
         finally:
             download.cancel()

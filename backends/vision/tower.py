@@ -36,11 +36,11 @@ class Tower:
         self._cache_lock = threading.Lock()
 
     def encode(
-        self, tiles: Sequence[Tile], salt: bytes, check_wanted: Callable[[], None]
+        self, tiles: Sequence[Tile], salt: bytes, raise_if_cancelled: Callable[[], None]
     ) -> list[FeatureValues]:
         """Return each tile's features. Only requests with one `salt` share them.
 
-        `check_wanted` raises to stop the work.
+        `raise_if_cancelled` raises to stop the work.
         """
         distinct = {tile.digest: tile for tile in tiles}
         # All are looked up first, since encoding one tile may evict another.
@@ -48,7 +48,7 @@ class Tower:
         features = {digest: values for digest, values in cached.items() if values is not None}
         for digest, tile in distinct.items():
             if digest not in features:
-                turn = self._queue.submit(self._take_turn, tile, salt, check_wanted)
+                turn = self._queue.submit(self._take_turn, tile, salt, raise_if_cancelled)
                 features[digest] = turn.result()
         return [features[tile.digest] for tile in tiles]
 
@@ -62,12 +62,12 @@ class Tower:
         self._runner.close()
 
     def _take_turn(
-        self, tile: Tile, salt: bytes, check_wanted: Callable[[], None]
+        self, tile: Tile, salt: bytes, raise_if_cancelled: Callable[[], None]
     ) -> FeatureValues:
         def check() -> None:
             if self._is_closing:
                 raise UnavailableError("the model is being unloaded")
-            check_wanted()
+            raise_if_cancelled()
 
         check()
         # Another request may have encoded the tile while this one waited.
@@ -77,9 +77,9 @@ class Tower:
             self._remember(tile, salt, values)
         return values
 
-    def _run(self, tile: Tile, check_wanted: Callable[[], None]) -> FeatureValues:
+    def _run(self, tile: Tile, raise_if_cancelled: Callable[[], None]) -> FeatureValues:
         """Encode a tile, and stack the tower's outputs, which are its levels of features."""
-        outputs = self._runner.run(self.processor.tower_inputs(tile), check_wanted)
+        outputs = self._runner.run(self.processor.tower_inputs(tile), raise_if_cancelled)
         return np.stack(list(outputs.values()), axis=1)
 
     def _look_up(self, tile: Tile, salt: bytes) -> FeatureValues | None:

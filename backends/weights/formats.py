@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class BitField:
-    """The bytes of a block from `start` to `end`, which hold numbers of so many `bits`.
+    """The bytes of a block from `start` to `end`, which hold numbers that are `bits` wide.
 
     GGML fills the low bits of `run` bytes with consecutive numbers, then their next bits.
     """

@@ -40,6 +40,7 @@ def manifests() -> dict[str, Path]:
     for folder in folders:
         root = Path(folder).expanduser() / "manifests"
         with suppress(PermissionError):
+            # A manifest is manifests/HOST/NAMESPACE/MODEL/TAG.
             for path in sorted(filter(Path.is_file, root.glob("*/*/*/[!.]*"))):
                 name = f"{path.parent.relative_to(root)}:{path.name}"
                 for prefix in _DEFAULT_PREFIXES:
@@ -88,6 +89,7 @@ def _has_renderer(manifest: Path) -> bool:
 
 
 def _blob(manifest: Path, digest: str) -> Path:
+    # The folder blobs/ lies beside manifests/.
     return manifest.parents[4] / "blobs" / re.sub(r"\W", "-", digest)
 
 

@@ -96,7 +96,8 @@ def check(
         typer.echo(row)
     here = reports[0].fingerprint
     passed = all(report.passed for report in reports)
-    # After a failure, even an older form of the same fingerprint may be the cause.
+    # Version 0.1.0 wrote fingerprints in another form. That is only worth a word if the check
+    # failed, since it rounded some rope frequencies differently.
     expected = in_present_form(baseline.fingerprint) if passed else baseline.fingerprint
     if here != expected:
         note = "Note" if passed else "Cause"

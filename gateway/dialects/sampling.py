@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
-from gateway.http.fields import Integer, WireModel, agreed
+from gateway.http.fields import Counted, Integer, WireModel, agreed
 
 _PASSED_ON = (*TUNING_FIELDS, "ignore_eos", "skip_special_tokens")
 _ALIASES = {
@@ -17,7 +17,7 @@ _ALIASES = {
 
 
 class SamplingFields(WireModel):
-    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    refused_unless: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "typical_p": (1,),
         "tfs_z": (1,),
         "top_a": (0,),
@@ -34,10 +34,10 @@ class SamplingFields(WireModel):
         "lora_request": (),
         "return_hidden_states": (False,),
     }
-    counted: ClassVar[Mapping[str, tuple[str, str]]] = {
-        "stop": ("stop_strings", "stop strings"),
-        "stop_token_ids": ("bias_entries", "entries in stop_token_ids"),
-        "logit_bias": ("bias_entries", "entries in logit_bias"),
+    counted: ClassVar[Mapping[str, Counted]] = {
+        "stop": Counted(limit="stop_strings", noun="stop strings"),
+        "stop_token_ids": Counted(limit="bias_entries", noun="entries in stop_token_ids"),
+        "logit_bias": Counted(limit="bias_entries", noun="entries in logit_bias"),
     }
 
     temperature: float | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -45,16 +45,26 @@ def _stop_at_first_error(schema: Any) -> None:
             _stop_at_first_error(part)
 
 
+class Counted(NamedTuple):
+    """Bounds the length of a field."""
+
+    # The key in `Limits`.
+    limit: str
+    # What an error calls the field's items.
+    noun: str
+
+
 class WireModel(BaseModel):
     """A request's body, or an object inside one."""
 
     model_config = ConfigDict(strict=True, extra="allow", protected_namespaces=())
     # Fields that others define and we cannot honour, each with the values that ask for nothing.
-    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # With no such value, the field is always refused.
+    refused_unless: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     # Fields that do not change the answer and that we do not act on, in the same form.
-    hints: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    # Lists and objects of a whole body, each with the limit on its length and a word for its items.
-    counted: ClassVar[Mapping[str, tuple[str, str]]] = {}
+    reported_unless: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # The lists and objects of a whole body whose length has a limit.
+    counted: ClassVar[Mapping[str, Counted]] = {}
     # The limit on all the text of a whole body.
     text_limit: ClassVar[str] = "text_bytes"
     # Where a whole body has images, videos and files, which are no text.
@@ -77,21 +87,21 @@ class WireModel(BaseModel):
         if not isinstance(data, dict):
             return data
         present = {name: value for name, value in data.items() if value is not None}
-        for name in cls.refused.keys() & present.keys():
-            if present.pop(name) not in cls.refused[name]:
+        for name in cls.refused_unless.keys() & present.keys():
+            if present.pop(name) not in cls.refused_unless[name]:
                 advice = f"; use {NEAREST[name]}" if name in NEAREST else ""
                 raise unsupported(name, advice)
         return present
 
     def unknown_fields(self) -> Iterable[str]:
         """Return the names of its fields that nobody has defined."""
-        return (name for name in self.model_extra or () if name not in self.hints)
+        return (name for name in self.model_extra or () if name not in self.reported_unless)
 
     def ignored_fields(self) -> Iterator[tuple[str, bool]]:
         """Yield the path of each field that will have no effect, and whether it is a hint."""
         for name in self.unknown_fields():
             yield name, False
-        for name, idle_values in self.hints.items():
+        for name, idle_values in self.reported_unless.items():
             if name in self.model_fields_set and getattr(self, name) not in idle_values:
                 yield name, True
         for name in sorted(self.model_fields_set.difference(self.model_extra or ())):

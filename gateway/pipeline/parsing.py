@@ -14,7 +14,7 @@ from gateway.serving.service import Service
 async def parse_request(
     service: Service, state: RequestState, endpoint: Endpoint, document: Json
 ) -> ParsedRequest:
-    """Write out any stored turns that the body refers to, validate it, and parse it."""
+    """Inline any stored turns that the body refers to, validate it, and parse it."""
     state.field_names = endpoint.field_names
     history = endpoint.history(service, state) if endpoint.history else None
     if history:
@@ -24,4 +24,4 @@ async def parse_request(
         body = service.validate(state, endpoint.body, document)
         return endpoint.parse(body, parse_context(service, state))
 
-    return replace(await service.work(state, parse), history=history)
+    return replace(await service.run_sized(state, parse), history=history)

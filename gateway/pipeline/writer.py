@@ -12,7 +12,7 @@ from gateway.dialects.dialect import Endpoint
 from gateway.dialects.parsing import ParsedRequest
 from gateway.http.documents import Json
 from gateway.http.responses import JsonResponse
-from gateway.pipeline.weights import StreamWeights, has_long_echo, is_heavy_reply
+from gateway.pipeline.cost import StreamCost, has_long_echo, is_heavy_reply
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 
@@ -32,7 +32,7 @@ class ReplyWriter:
         self._history = parsed.history
         self._allowance = service.allowance_of(state)
         self._repeats_output = endpoint.repeats_output
-        self._weights = StreamWeights(parsed.job.requests, repeats_output=endpoint.repeats_output)
+        self._cost = StreamCost(parsed.job.requests, repeats_output=endpoint.repeats_output)
         # Whether all events so far have been sent, so that a ping would overtake none.
         self._awaits_delta = False
 
@@ -66,23 +66,25 @@ class ReplyWriter:
         def encode() -> Any:
             return self._encoder.whole(_whole_choices(deltas))
 
-        document = await self._service.write(self._state, encode, is_heavy=is_heavy)
+        document = await self._service.run_if_heavy(self._state, encode, is_heavy=is_heavy)
         if changed := await self._save():
             document = document | changed
         serialise = partial(JsonResponse, document)
-        return await self._service.write(self._state, serialise, is_heavy=is_heavy)
+        return await self._service.run_if_heavy(self._state, serialise, is_heavy=is_heavy)
 
     async def _delta_events(self, delta: Delta, frame: Frame) -> list[bytes]:
         if has_long_echo(delta):
-            scores = await self._service.write(self._state, lambda: delta.scores, is_heavy=True)
+            scores = await self._service.run_if_heavy(
+                self._state, lambda: delta.scores, is_heavy=True
+            )
         else:
             scores = delta.scores
 
         def encode() -> list[bytes]:
             return [frame(payload) for payload in self._encoder.events(delta)]
 
-        is_heavy = self._weights.is_heavy(delta, scores)
-        events = await self._service.write(self._state, encode, is_heavy=is_heavy)
+        is_heavy = self._cost.is_heavy(delta, scores)
+        events = await self._service.run_if_heavy(self._state, encode, is_heavy=is_heavy)
         if scores and not self._repeats_output:
             self._allowance.free_scores(scores)
         return events
@@ -96,7 +98,7 @@ class ReplyWriter:
             return [frame(payload) for payload in payloads()]
 
         if self._repeats_output:
-            return await self._service.work(self._state, encode)
+            return await self._service.run_sized(self._state, encode)
         return encode()
 
     async def _save(self) -> Json:

@@ -24,7 +24,8 @@ from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 from gateway.streams.resuming import RESUMING_PARAMETERS, Responder, session_id_of, start_or_resume
 
-# By default that is 45 s, which is under the minute that proxies wait for a reply's headers.
+# A stream's headers may wait for this many ping intervals, so that another backend can step in.
+# By default that is 45 s, which is under the minute that proxies wait for them.
 _PINGS_HELD_BACK = 3
 
 
@@ -100,7 +101,7 @@ async def _send_stream(
 async def _refusing_in_stream(
     request: Request, dialect: Dialect, parsed: ParsedRequest, respond: Responder, send: Send
 ) -> None:
-    """Respond. If the request is refused, send that as a failed stream where its client must."""
+    """Respond. A client that ignores HTTP errors, such as Codex, gets a refusal as an event."""
     try:
         await respond(send)
     except RequestError as refusal:

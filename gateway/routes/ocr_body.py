@@ -7,13 +7,13 @@ from gateway.http.fields import WireModel
 
 
 class ImageUrl(WireModel):
-    refused = {"detail": ("auto", "high")}
+    refused_unless = {"detail": ("auto", "high")}
 
     url: str
 
 
 class OcrBody(WireModel):
-    refused = {"stream": (False,), "language": ()}
+    refused_unless = {"stream": (False,), "language": ()}
     attachments = (AttachmentField("image_url"), AttachmentField("image_url.url"))
 
     image_url: str | ImageUrl

@@ -9,7 +9,7 @@ from gateway.http.fields import Integer, WireModel
 
 
 class TokenizeBody(ConversationFields):
-    refused = {"chat_template": ()}
+    refused_unless = {"chat_template": ()}
 
     model: str | None = None
     prompt: str | None = None

@@ -19,6 +19,8 @@ from gateway.dialects.dialect import Dialect
 
 # One large event may put a healthy reader far behind for a moment.
 CATCH_UP_SECONDS = 2.0
+# How long a refused connection stays open, so that its client can read the reply.
+_LINGER_SECONDS = 2.0
 
 
 def drop_stalled_readers(listener: socket.socket, limits: Limits) -> None:
@@ -150,7 +152,7 @@ def guarded_protocol(limits: Limits, dialect: Dialect) -> type[HttpToolsProtocol
             self.transport.write(refusal)
             # Closing on unread data sends a reset, which could overtake the reply.
             self.transport.write_eof()
-            self._header_timer = self.loop.call_later(CATCH_UP_SECONDS, self.transport.close)
+            self._header_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.close)
 
         def pause_writing(self) -> None:
             super().pause_writing()

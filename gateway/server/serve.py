@@ -24,7 +24,7 @@ from gateway.server.gateway import Gateway
 from gateway.server.logs import configure_logging
 from gateway.server.protocol import drop_stalled_readers, guarded_protocol
 from gateway.server.reloading import reload_backends_when, reload_keys_when, watch_store
-from gateway.server.turnstile import ACCEPTS_PER_TURN, Turnstile
+from gateway.server.turnstile import ACCEPTS_PER_ITERATION, Turnstile
 
 log = logging.getLogger("tidemill.server")
 
@@ -105,7 +105,7 @@ async def _run(config: Config, listener: socket.socket, source: ConfigSource) ->
     reload = asyncio.Event()
     _handle_signals(stop, hurry, reload)
     drop_stalled_readers(listener, config.limits)
-    listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
+    listeners = [listener.dup() for _ in range(ACCEPTS_PER_ITERATION)]
     serving = asyncio.create_task(server.serve(listeners))
     loading = asyncio.create_task(_keep_loaded(gateway, _url(listener), reload, source))
     loading.add_done_callback(lambda _: stop.set())

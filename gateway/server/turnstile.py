@@ -11,15 +11,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-PASSES_PER_TURN = 8
-# libuv accepts one connection on each socket in a turn of the loop, so we listen on many copies.
-ACCEPTS_PER_TURN = 64
+PASSES_PER_ITERATION = 8
+# libuv accepts one connection on each socket in a loop iteration, so we listen on many copies.
+ACCEPTS_PER_ITERATION = 64
 _PROBES = (b"GET /health", b"HEAD /health")
 _MOST_HELD_BYTES = 64 << 10
 
 
 class Turnstile:
-    """A line of connections, of which a few proceed in each turn of the event loop."""
+    """A line of connections, of which a few proceed in each iteration of the event loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -40,7 +40,7 @@ class Turnstile:
         """Call `proceed` now if this turn of the loop has room, else in a later one, in order."""
         if self._turn_ends is None:
             self._turn_ends = self._loop.call_soon(self._next_turn)
-        if not self._line and self._passes < PASSES_PER_TURN:
+        if not self._line and self._passes < PASSES_PER_ITERATION:
             self._passes += 1
             proceed()
         elif first:
@@ -56,7 +56,7 @@ class Turnstile:
 
     def _next_turn(self) -> None:
         # A probe cannot be told from the rest until it is accepted, so a backlog goes first.
-        room = 1 if self._accepts >= ACCEPTS_PER_TURN else PASSES_PER_TURN
+        room = 1 if self._accepts >= ACCEPTS_PER_ITERATION else PASSES_PER_ITERATION
         self._passes = min(room, len(self._line))
         self._accepts = 0
         self._turn_ends = self._loop.call_soon(self._next_turn) if self._line else None

@@ -23,7 +23,7 @@ class Attempt:
         self.entry = entry
         self.deltas: AsyncIterator[Delta] | None = None
         # What describes the model that makes this reply, and that model's exact identity.
-        self.maker: ReportsInfo = entry.backend
+        self.info_source: ReportsInfo = entry.backend
         self.identity: str | None = None
         self._state = state
         self._meter = meter
@@ -44,7 +44,7 @@ class Attempt:
             except RequestError as error:
                 self._note_failure(error)
                 raise
-            self.identity = self.maker.info().exact_identity
+            self.identity = self.info_source.info().exact_identity
             self._cleanup = stack.pop_all()
 
     @property
@@ -90,7 +90,7 @@ class Attempt:
             backend = await stack.enter_async_context(self.entry.used(self._state, request.choices))
             self._require_task(request)
             self.deltas = await stack.enter_async_context(backend.generate(request))
-            self.maker = self.deltas if isinstance(self.deltas, ReportsInfo) else backend
+            self.info_source = self.deltas if isinstance(self.deltas, ReportsInfo) else backend
             self._meter.note_admission()
             if waits_for_delta:
                 await self._wait_for_first(stack, self.deltas)

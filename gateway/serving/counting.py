@@ -30,7 +30,7 @@ def count_response(
 
     async def respond(send: Send) -> None:
         with state.within_client_limits():
-            chat = await service.work(state, make_chat)
+            chat = await service.run_sized(state, make_chat)
             count = await _count_by_tokenizing(service, state, model, chat)
         if count is None:
             count = await _count_by_generating(service, state, model, chat)
@@ -48,8 +48,8 @@ async def _count_by_tokenizing(
     if tokenizing is None or chat.truncate:
         return None
     backend, template = tokenizing
-    readable = await service.work(state, lambda: as_read_by(backend, chat, state))
-    if await service.work(state, lambda: any(media_parts(readable.messages))):
+    readable = await service.run_sized(state, lambda: as_read_by(backend, chat, state))
+    if await service.run_sized(state, lambda: any(media_parts(readable.messages))):
         return None
     return len(await encode_prompt(service, state, template, lambda: readable))
 

@@ -108,10 +108,10 @@ class Dispatch(AsyncIterator[Delta]):
     def _follow(self, attempt: Attempt) -> None:
         """Take the deltas from this attempt from now on."""
         self._attempt = attempt
-        self._state.progress.backend = attempt.maker
+        self._state.progress.backend = attempt.info_source
         self._state.backend_name = attempt.entry.label
         self._meter.follow(attempt.entry)
-        self._transcript.begin_run(attempt.identity, attempt.maker.info().context_length)
+        self._transcript.begin_run(attempt.identity, attempt.info_source.info().context_length)
 
     async def _start_anywhere(self, request: GenerationRequest) -> Attempt:
         """Start a new reply at the first backend that takes it."""
@@ -146,14 +146,14 @@ class Dispatch(AsyncIterator[Delta]):
                     outage = error
                 cause = str(error)
                 continue
-            obstacle = self._obstacle(attempt)
-            if obstacle is None:
+            mismatch = self._mismatch(attempt)
+            if mismatch is None:
                 return attempt
-            cause = obstacle
+            cause = mismatch
             await attempt.close()
         raise outage or CannotContinueError(cause)
 
-    def _obstacle(self, attempt: Attempt) -> str | None:
+    def _mismatch(self, attempt: Attempt) -> str | None:
         """Return why this attempt would not go on as the reply began, if so."""
         identity = self._transcript.resolution.identity
         if attempt.identity != identity:
@@ -197,7 +197,7 @@ class Dispatch(AsyncIterator[Delta]):
                     if not self._is_backends_fault(error):
                         excluded.add(entry)
                     continue
-                if self._obstacle(attempt) is None:
+                if self._mismatch(attempt) is None:
                     return attempt
                 excluded.add(entry)
                 await attempt.close()

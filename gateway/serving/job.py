@@ -12,7 +12,8 @@ from backends.contract.request import GenerationRequest, Task
 class Job:
     # As the client named it, if at all.
     model: str | None
-    # Mostly one. Choices are numbered through all. With none, the model is loaded or unloaded.
+    # Usually one. Choice indices continue from one request to the next. With none, the job only
+    # loads or unloads the model.
     requests: Sequence[GenerationRequest]
     # How long a lazy model stays loaded afterwards, if not as configured.
     keep_seconds: float | None = None

@@ -34,7 +34,7 @@ async def read_fields(request: Request, body_type: type[M]) -> M:
     service = Service.of(request)
     state = RequestState.of(request.scope)
     document = await read_document(request, body_type)
-    return await service.work(state, lambda: service.validate(state, body_type, document))
+    return await service.run_sized(state, lambda: service.validate(state, body_type, document))
 
 
 def count_as_body(service: Service, state: RequestState, size: int) -> None:
@@ -61,4 +61,4 @@ async def load_document(
         state.estimated_tokens = max(text_bytes // _BYTES_PER_TOKEN, values)
         return document
 
-    return await service.work(state, load)
+    return await service.run_sized(state, load)

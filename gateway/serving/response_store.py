@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from backends.contract.errors import UnavailableError
-from backends.isolation.shares import Lane
+from backends.isolation.shares import TenantPool
 from gateway.config.schema import ServerOptions
 from gateway.serving.request_state import RequestState
 from gateway.serving.response_rows import NoRoomError, ResponseRows, Turn
@@ -32,7 +32,7 @@ class ResponseStore:
         # Called with the ids of a client and of a response that it deletes.
         self.on_delete: Callable[[str, str], None] | None = None
         self._room = options.response_total_bytes
-        self._thread = Lane(1)
+        self._thread = TenantPool(1)
         self._rows: ResponseRows | None = None
         self._expiring: asyncio.Task[None] | None = None
         if not options.store_responses:

@@ -15,7 +15,7 @@ from starlette.requests import Request
 
 from backends.contract.errors import UnavailableError
 from backends.contract.sender import Sender
-from backends.isolation.shares import Lane
+from backends.isolation.shares import TenantPool
 from gateway.config.schema import BackendEntry, Config, KeyOptions
 from gateway.http.documents import Json
 from gateway.http.fields import M, UnknownFieldLog, validate
@@ -28,8 +28,8 @@ from gateway.serving.response_store import ResponseStore
 from gateway.serving.seal import Seal
 
 T = TypeVar("T")
-# Writing so many tokens or logprobs takes about a millisecond, which the event loop can afford.
-LIGHT_WEIGHT = 1000
+# Tokens or logprobs that take about a millisecond to write, which the event loop can afford.
+LIGHT_COST = 1000
 # They share the GIL with the event loop, so more would only slow it.
 _THREADS = 2
 _HUGE_BODY_BYTES = 512 << 10
@@ -56,9 +56,9 @@ class Service:
         self._request_numbers = itertools.count()
         self._unknown_fields = UnknownFieldLog()
         # Apart, so that seconds of one kind of work do not hold up milliseconds of another.
-        self._large_bodies = Lane(_THREADS)
-        self._huge_bodies = Lane(_THREADS)
-        self._heavy_replies = Lane(_THREADS)
+        self._large_bodies = TenantPool(_THREADS)
+        self._huge_bodies = TenantPool(_THREADS)
+        self._heavy_replies = TenantPool(_THREADS)
 
     @staticmethod
     def of(request: Request) -> Service:
@@ -76,7 +76,7 @@ class Service:
         self.metrics.follow(self.catalog.entries)
         self.config = replace(self.config, backends=backends)
 
-    async def work(self, state: RequestState, work: Callable[[], T]) -> T:
+    async def run_sized(self, state: RequestState, work: Callable[[], T]) -> T:
         """Do work that grows with all that a request holds: its body and its logprobs.
 
         Only a small request's is done on the event loop.
@@ -86,9 +86,11 @@ class Service:
         if state.has_large_body:
             return await self._large_bodies.run(state.tenant, work)
         scores = state.allowance.scores if state.allowance else 0
-        return await self.write(state, work, is_heavy=scores > LIGHT_WEIGHT)
+        return await self.run_if_heavy(state, work, is_heavy=scores > LIGHT_COST)
 
-    async def write(self, state: RequestState, work: Callable[[], T], *, is_heavy: bool) -> T:
+    async def run_if_heavy(
+        self, state: RequestState, work: Callable[[], T], *, is_heavy: bool
+    ) -> T:
         """Do work that grows with a reply: on a thread if it `is_heavy`."""
         if is_heavy:
             return await self._heavy_replies.run(state.tenant, work)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 async def on_a_thread(service: Service, state: RequestState, work: Callable[[], T]) -> T:
     """Do work on a thread, since even a short text may wait for the tokenizer's budget."""
     if state.has_large_body:
-        return await service.work(state, work)
+        return await service.run_sized(state, work)
     return await anyio.to_thread.run_sync(work)
 
 

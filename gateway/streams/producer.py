@@ -178,7 +178,7 @@ class Producer:
                 request_number, choice, token = numbers[start : start + 3]
                 self._transcripts[request_number].restore(choice, token)
 
-        await self._service.write(self._state, restore, is_heavy=True)
+        await self._service.run_if_heavy(self._state, restore, is_heavy=True)
 
     def _check_partial_identity(self) -> None:
         """Check what an older store knows of the backend that began the stream.

@@ -86,7 +86,7 @@ async def start_or_resume(
     route = request.scope["route"].path
     fields = {key: value for key, value in document.items() if key != "session_id"}
     serialise = partial(orjson.dumps, fields, option=orjson.OPT_SORT_KEYS)
-    body = await Service.of(request).work(state, serialise)
+    body = await Service.of(request).run_sized(state, serialise)
     newest = registry.streams.get((state.client_id, name))
     is_same_request = newest and (newest.origin.route, newest.origin.body) == (route, body)
     if _first_wanted(request, name):
@@ -153,7 +153,7 @@ async def _produce_again(request: Request, stream: Stream) -> None:
     dialects = Dialects.of(request)
     route = stream.origin.route
     state.body_bytes = len(stream.origin.body)
-    document = await service.work(state, partial(orjson.loads, stream.origin.body))
+    document = await service.run_sized(state, partial(orjson.loads, stream.origin.body))
     outcome: ParsedRequest | RequestError
     try:
         outcome = await parse_request(service, state, dialects.endpoints[route], document)

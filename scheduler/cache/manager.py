@@ -23,9 +23,9 @@ class CacheKey(NamedTuple):
 class PrefixMatch(NamedTuple):
     """How much of a prompt is cached, counted in blocks."""
 
-    # So many leading blocks are in the paged group.
+    # The leading blocks that the paged group has.
     matched: int
-    # After so many, every group has what the next token needs. It is at most `matched`.
+    # The most of those after which every group has what the next token needs.
     resumable: int
 
 

@@ -19,7 +19,7 @@ requests = st.fixed_dictionaries(
             st.lists(st.integers(0, 2), min_size=1, max_size=10),
         ),
         "max_tokens": st.integers(0, 16),
-        "client_id": st.sampled_from("abc"),
+        "tenant": st.sampled_from("abc"),
         "stop_at": st.none() | st.integers(1, 16),
         "score_from": st.none() | st.integers(0, 25),
     }
@@ -129,12 +129,12 @@ def test_a_mark_keeps_equal_tokens_apart_from_its_block_on():
 
 def test_clients_take_turns():
     scheduler, runner = make(max_num_seqs=1)
-    arrivals = [sequence([0], 1, client_id=client) for client in "aaaabb"]
+    arrivals = [sequence([0], 1, tenant=client) for client in "aaaabb"]
     for each in arrivals:
         scheduler.add(each)
     order = ""
     while scheduler.waiting:
-        order += next(iter(scheduler.waiting)).client_id
+        order += next(iter(scheduler.waiting)).share_id
         step(scheduler, runner)
     assert order == "ababaa"
 

@@ -81,10 +81,10 @@ def test_a_window_holds_few_blocks_however_long_the_sequence():
 def test_window_blocks_are_shared_fairly():
     scheduler, runner = make(**ROOMY, window=12, window_blocks=16)
     for seed in range(4):
-        scheduler.add(sequence(text(14, seed), 400, client_id="many"))
+        scheduler.add(sequence(text(14, seed), 400, tenant="many"))
     for _ in range(3):
         step(scheduler, runner)
-    scheduler.add(late := sequence(text(20, 9), 1, client_id="one"))
+    scheduler.add(late := sequence(text(20, 9), 1, tenant="one"))
     for _ in range(3):
         step(scheduler, runner)
     assert late.finished

@@ -19,7 +19,7 @@ def run(scheduler, runner, arrivals, steps):
         scheduler.add(each)
     for _ in range(steps):
         step(scheduler, runner)
-    return Counter(each.client_id for each in scheduler.running)
+    return Counter(each.share_id for each in scheduler.running)
 
 
 def assert_all_finish_right(scheduler, runner, sequences):
@@ -29,7 +29,7 @@ def assert_all_finish_right(scheduler, runner, sequences):
         assert each.listener.tokens == continuation(prompt, each.max_tokens)
 
 
-@pytest.mark.parametrize("kind", ["client_id", "request_id"])
+@pytest.mark.parametrize("kind", ["tenant", "request_id"])
 def test_batch_slots_are_shared_evenly(kind):
     scheduler, runner = make(blocks=999, max_num_seqs=9)
     first, second, third = (many(9, [0], 40, **{kind: name}) for name in "abc")
@@ -45,10 +45,10 @@ def test_a_clients_requests_count_together():
     run(
         scheduler,
         runner,
-        [sequence([0], 40, client_id="a", request_id=str(n)) for n in range(8)],
+        [sequence([0], 40, tenant="a", request_id=str(n)) for n in range(8)],
         1,
     )
-    assert run(scheduler, runner, many(4, [1], 40, client_id="b"), 5) == {"a": 2, "b": 2}
+    assert run(scheduler, runner, many(4, [1], 40, tenant="b"), 5) == {"a": 2, "b": 2}
 
 
 def test_clients_with_one_sequence_each_never_preempt_one_another():
@@ -61,18 +61,18 @@ def test_clients_with_one_sequence_each_never_preempt_one_another():
 def test_blocks_are_taken_from_the_client_with_the_most(twins):
     """With twins, a prompt's blocks come free only when both have given way."""
     scheduler, runner = make(blocks=20 + 4 * twins)
-    greedy = [each for n in range(4) for each in many(twins, [n] * 21, 3, client_id="a")]
+    greedy = [each for n in range(4) for each in many(twins, [n] * 21, 3, tenant="a")]
     assert run(scheduler, runner, greedy, 1) == {"a": 4 * twins}
-    late = many(1, [9] * 21, 3, client_id="b")
+    late = many(1, [9] * 21, 3, tenant="b")
     assert run(scheduler, runner, late, 1) == {"a": 3 * twins, "b": 1}
     assert_all_finish_right(scheduler, runner, greedy + late)
 
 
 def test_a_growing_cache_preempts_the_client_with_the_most():
     scheduler, runner = make(blocks=8)
-    arrivals = [*(sequence([n] * 8, 8, client_id="a") for n in range(3))]
+    arrivals = [*(sequence([n] * 8, 8, tenant="a") for n in range(3))]
     run(scheduler, runner, arrivals, 0)
-    assert run(scheduler, runner, many(1, [9] * 8, 8, client_id="b"), 2) == {"a": 1, "b": 1}
+    assert run(scheduler, runner, many(1, [9] * 8, 8, tenant="b"), 2) == {"a": 1, "b": 1}
 
 
 def test_a_prompt_that_does_not_fit_holds_up_others_only_if_its_client_has_nothing_running():
@@ -80,13 +80,13 @@ def test_a_prompt_that_does_not_fit_holds_up_others_only_if_its_client_has_nothi
     run(
         scheduler,
         runner,
-        [sequence([0] * 17, 9, client_id="a"), sequence([2], 9, client_id="b")],
+        [sequence([0] * 17, 9, tenant="a"), sequence([2], 9, tenant="b")],
         1,
     )
-    large, small = sequence([1] * 40, 1, client_id="a"), sequence([3], 2, client_id="b")
+    large, small = sequence([1] * 40, 1, tenant="a"), sequence([3], 2, tenant="b")
     assert run(scheduler, runner, [large, small], 1) == {"a": 1, "b": 2}
-    starving = sequence([4] * 40, 1, client_id="c")
-    assert "d" not in run(scheduler, runner, [starving, sequence([5], 2, client_id="d")], 1)
+    starving = sequence([4] * 40, 1, tenant="c")
+    assert "d" not in run(scheduler, runner, [starving, sequence([5], 2, tenant="d")], 1)
     assert_all_finish_right(scheduler, runner, [large, small, starving])
 
 

@@ -77,10 +77,16 @@ def test_a_queue_has_room_for_all_of_a_request_or_refuses_it(engine, runner):
 def test_one_client_cannot_fill_the_queue(engine, runner):
     engine.submit([sequence([1], 9)])
     assert runner.entered.acquire(timeout=30)
-    engine.submit([sequence([1], 9, client_id="a")])
+    engine.submit([sequence([1], 9, tenant="a")])
     with pytest.raises(QueueFullError, match="its share"):
         engine.check_room(1, "a")
     engine.check_room(1, "b")
+
+
+def test_one_request_cannot_take_more_than_its_clients_share(engine):
+    with pytest.raises(QueueFullError, match="its share"):
+        engine.check_room(2, "a")
+    engine.check_room(2, "")
 
 
 def test_a_sequence_that_could_never_fit_is_refused(engine):

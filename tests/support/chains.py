@@ -71,7 +71,7 @@ class Chain:
         return ops.RmsNorm(rows, weight, self.draw.choice([1e-6, 0.3]))
 
     def linear(self, rows):
-        dispatched = rows.row_origin and isinstance(rows.row_origin[-1], ops.Dispatch)
+        dispatched = rows.row_origin and isinstance(rows.row_origin[-1], ops.ExpertDispatch)
         count = self.draw.choice([1, EXPERTS]) if dispatched else 1
         return ops.Linear(rows, self._matrix(count=count))
 
@@ -101,7 +101,7 @@ class Chain:
 
     def experts(self, rows, kinds=None):
         scores = ops.Linear(rows, self._matrix(EXPERTS))
-        copies = ops.Dispatch(rows, scores, self.draw.randint(1, 2), self.draw.random() < 0.5)
+        copies = ops.ExpertDispatch(rows, scores, self.draw.randint(1, 2), self.draw.random() < 0.5)
         self.made.append(copies)
         if kinds is None:
             kinds = self.draw.choices(["norm", "linear", "linear", "add", "gate"], k=2)
@@ -142,7 +142,7 @@ class Chain:
 
     def other_experts(self, rows):
         scores, scales = ops.Linear(rows, self._matrix(EXPERTS)), self._tensor(EXPERTS)
-        copies = ops.Dispatch(rows, scores, 2, True, scales)
+        copies = ops.ExpertDispatch(rows, scores, 2, True, scales)
         matrix = Matrix(
             self._name(), self._matrix(count=EXPERTS).stack, self._tensor(EXPERTS, WIDTH)
         )

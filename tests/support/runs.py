@@ -55,7 +55,7 @@ def run_to_end(
             recorder,
             context=context,
             score_from=None if context.prompt_logprobs is None else 0,
-            may_speculate=context.allowed_tokens is None,
+            is_unconstrained=context.allowed_tokens is None,
         )
         scheduler.add(sequence)
     while step := scheduler.schedule():

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 # Whitespace is bounded, so that a model cannot stall in it.
 GAP = r"[ \t\r\n]{0,40}"
+# Templates put at most an empty line between the parts of a reply.
 LINE_BREAKS = r"\n{0,2}"
 
 

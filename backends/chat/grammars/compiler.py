@@ -23,7 +23,9 @@ from backends.contract.request import Constraint, Tools
 from backends.isolation.forker import Forker
 from backends.text.tokenizer import Tokenizer
 
+# Each cached grammar keeps a process alive.
 CACHED_GRAMMARS = 16
+# What one grammar's process may allocate.
 _MEMORY_BYTES = 512 << 20
 # However many grammars a tenant has, they keep only this many cores busy.
 _MASKS_AT_ONCE = 2
@@ -89,7 +91,7 @@ class GrammarCompiler:
         setup = partial(vocabulary_of, tokenizer, vocabulary, sorted(eos_ids), marker_ids)
         self._forker = Forker(worker.__name__, setup, _MEMORY_BYTES)
         self._cached: LRUCache[tuple[str, Compile], Grammar] = LRUCache(CACHED_GRAMMARS)
-        self._turns = defaultdict[str, threading.Semaphore](
+        self._mask_limiters = defaultdict[str, threading.Semaphore](
             lambda: threading.Semaphore(_MASKS_AT_ONCE)
         )
         self._lock = threading.Lock()
@@ -100,19 +102,21 @@ class GrammarCompiler:
         tools: Tools | None,
         shape: ReplyShape,
         tenant: str = "",
-        check_wanted: Callable[[], None] = lambda: None,
+        raise_if_cancelled: Callable[[], None] = lambda: None,
     ) -> Grammar:
         """Return a reply's grammar, from the cache if it is there."""
         if not constraint:
             # All continued answers then share one grammar.
             shape = replace(shape, answer_so_far=shape.answer_so_far[:1])
-        question = self._question(constraint, tools, shape)
-        key = (tenant, question)
+        request = self._compile_request(constraint, tools, shape)
+        key = (tenant, request)
         with self._lock:
             grammar = self._cached.get(key)
-            turn = self._turns[tenant] if tenant else contextlib.nullcontext()
+            limiter = self._mask_limiters[tenant] if tenant else contextlib.nullcontext()
         if grammar is None or not grammar.is_alive:
-            grammar = Grammar(self._forker.fork(), question, self._max_seconds, turn, check_wanted)
+            grammar = Grammar(
+                self._forker.fork(), request, self._max_seconds, limiter, raise_if_cancelled
+            )
         with self._lock:
             self._cached[key] = grammar
         return grammar
@@ -121,7 +125,7 @@ class GrammarCompiler:
         self._cached.clear()
         self._forker.close()
 
-    def _question(
+    def _compile_request(
         self, constraint: Constraint | None, tools: Tools | None, shape: ReplyShape
     ) -> Compile:
         param = constraint.param if constraint else "tools"

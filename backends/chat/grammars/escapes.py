@@ -101,7 +101,7 @@ def _unicode_escape(first: int, last: int) -> str:
 
 
 def _hexadecimal(first: int, last: int, digits: int) -> str:
-    """Return the pattern for the numbers of a range, with so many digits of either case."""
+    """Return the pattern for the numbers of a range, in a fixed number of digits of either case."""
     if digits == 0:
         return ""
     options = []

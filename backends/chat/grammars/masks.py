@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,22 @@ from backends.contract.errors import RequestError
 from backends.isolation.forker import Child, ChildEndedError
 
 Bits: TypeAlias = NDArray[np.int32]
-# A sequence, its token and where the next mask goes. A sequence alone has ended; None is the end.
-_Jobs: TypeAlias = "queue.SimpleQueue[tuple[int, int, Future[Bits]] | int | None]"
+
+
+class _MaskWanted(NamedTuple):
+    """A sequence has taken a token, and needs its next mask."""
+
+    sequence_id: int
+    token: int
+    result: Future[Bits]
+
+
+class _SequenceEnded(NamedTuple):
+    sequence_id: int
+
+
+# None means that the grammar has been dropped.
+_Messages: TypeAlias = "queue.SimpleQueue[_MaskWanted | _SequenceEnded | None]"
 
 
 @dataclass(frozen=True)
@@ -34,9 +48,11 @@ class _Worker:
     param: str
     seconds: float
 
-    def ask(self, question: Compile | Advance, wanted: Callable[[], None] | None = None) -> bytes:
+    def ask(
+        self, question: Compile | Advance, raise_if_cancelled: Callable[[], None] | None = None
+    ) -> bytes:
         try:
-            return self.child.ask(question, self.seconds, wanted)
+            return self.child.ask(question, self.seconds, raise_if_cancelled)
         except ChildEndedError as error:
             if error.out_of_time:
                 verb = "compile" if isinstance(question, Compile) else "give the next tokens"
@@ -46,15 +62,15 @@ class _Worker:
                 cause = f"cannot be enforced: {error}"
             raise RequestError(f"{self.param} {cause}", param=self.param) from None
 
-    def serve(self, jobs: _Jobs, turn: AbstractContextManager[Any]) -> None:
-        """Make the masks that `jobs` asks for, until the grammar is dropped."""
+    def serve(self, messages: _Messages, limiter: AbstractContextManager[Any]) -> None:
+        """Make the masks that `messages` ask for, until the grammar is dropped."""
         ended: list[int] = []
-        while (job := jobs.get()) is not None:
-            if isinstance(job, int):
-                ended.append(job)
+        while (message := messages.get()) is not None:
+            if isinstance(message, _SequenceEnded):
+                ended.append(message.sequence_id)
                 continue
-            sequence, token, result = job
-            with turn:
+            sequence, token, result = message
+            with limiter:
                 if result.set_running_or_notify_cancel():
                     try:
                         mask = self.ask(Advance(sequence, token, ended))
@@ -73,14 +89,14 @@ class Grammar:
         child: Child,
         question: Compile,
         seconds: float,
-        turn: AbstractContextManager[Any],
-        check_wanted: Callable[[], None],
+        limiter: AbstractContextManager[Any],
+        raise_if_cancelled: Callable[[], None],
     ) -> None:
-        """Each mask is made while holding `turn`."""
+        """Each mask is made while holding `limiter`."""
         worker = _Worker(child, question.param, seconds)
         self._worker = worker
         try:
-            findings, _, first = worker.ask(question, check_wanted).partition(b"\n")
+            findings, _, first = worker.ask(question, raise_if_cancelled).partition(b"\n")
         except RequestError:
             child.close()
             raise
@@ -89,12 +105,12 @@ class Grammar:
         # The keywords of schemas that it does not enforce.
         self.relaxed: list[str] = relaxed
         self.tools = {name: Parameters.from_json(parameters) for name, parameters in tools.items()}
-        self.jobs: _Jobs = queue.SimpleQueue()
+        self.messages: _Messages = queue.SimpleQueue()
         self._sequence_ids = itertools.count()
         # A queue's `put` is safe even inside the garbage collector.
-        weakref.finalize(self, self.jobs.put, None)
+        weakref.finalize(self, self.messages.put, None)
         threading.Thread(
-            target=worker.serve, args=(self.jobs, turn), name="tidemill-grammar", daemon=True
+            target=worker.serve, args=(self.messages, limiter), name="tidemill-grammar", daemon=True
         ).start()
 
     @property
@@ -127,7 +143,7 @@ class Mask:
         """Take a token, and have the next mask made in the background."""
         assert self._grammar is not None
         self._next = Future()
-        self._grammar.jobs.put((self._sequence_id, token, self._next))
+        self._grammar.messages.put(_MaskWanted(self._sequence_id, token, self._next))
 
     def close(self) -> None:
         grammar = self._grammar
@@ -137,4 +153,4 @@ class Mask:
         if unwanted:
             unwanted.cancel()
         if grammar:
-            grammar.jobs.put(self._sequence_id)
+            grammar.messages.put(_SequenceEnded(self._sequence_id))

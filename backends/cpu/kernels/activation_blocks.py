@@ -10,12 +10,12 @@ stays a float, because it is often so large that eight bits would leave little o
 from __future__ import annotations
 
 from backends.cpu.kernels.dot import LARGEST_BYTE, LARGEST_SHORT, ShortDots, to_integers
-from backends.cpu.kernels.formats import BLOCK, WeightFormat
+from backends.cpu.kernels.formats import QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.vector import F32, I8, I16, I32, I64, Pointer, Value, vector
 
 
 def _scale_at(layout: WeightFormat) -> int:
-    return BLOCK * layout.activation_bits // 8
+    return QUANT_BLOCK * layout.activation_bits // 8
 
 
 def _part_at(layout: WeightFormat, part: int) -> int:
@@ -50,8 +50,8 @@ class ActivationBlock:
     def __init__(self, layout: WeightFormat, address: Pointer) -> None:
         self._layout = layout
         self._address = address
-        size = BLOCK // layout.scales_per_block
-        self._parts = [range(start, start + size) for start in range(0, BLOCK, size)]
+        size = QUANT_BLOCK // layout.scales_per_block
+        self._parts = [range(start, start + size) for start in range(0, QUANT_BLOCK, size)]
 
     def _field(self, part: int, index: int) -> Pointer:
         return self._address + _part_at(self._layout, part) + 4 * index
@@ -86,7 +86,7 @@ class ActivationBlock:
         (self._address + _scale_at(self._layout)).store(write(source))
 
     def _write_shorts(self, source: Pointer) -> Value:
-        integers, scale = to_integers(source.load(F32, BLOCK), LARGEST_SHORT)
+        integers, scale = to_integers(source.load(F32, QUANT_BLOCK), LARGEST_SHORT)
         self._address.store(ShortDots.arrange(integers))
         for part, inputs in enumerate(self._parts):
             total = integers.pick(inputs).total()
@@ -99,11 +99,11 @@ class ActivationBlock:
 
     def _write_bytes(self, source: Pointer) -> Value:
         layout = self._layout
-        values = source.load(F32, BLOCK)
-        numbers = source.e.lane_numbers(BLOCK)
+        values = source.load(F32, QUANT_BLOCK)
+        numbers = source.e.lane_numbers(QUANT_BLOCK)
         # The low bits of a magnitude make way for its index, so the largest one says where it is.
-        keys = (values.convert("bitcast", I32) & 0x7FFFFFFF & -BLOCK) | numbers
-        indices = [keys.pick(inputs).largest() & (BLOCK - 1) for inputs in self._parts]
+        keys = (values.convert("bitcast", I32) & 0x7FFFFFFF & -QUANT_BLOCK) | numbers
+        indices = [keys.pick(inputs).largest() & (QUANT_BLOCK - 1) for inputs in self._parts]
         for index in indices:
             values = values.where(numbers.compare("!=", index), 0.0)
         integers, scale = to_integers(values, LARGEST_BYTE)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_bytes
-from backends.cpu.kernels.formats import BLOCK
+from backends.cpu.kernels.formats import QUANT_BLOCK
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.pairs import to_bfloat16
@@ -21,16 +21,16 @@ def pack_row(
     e: Emitter, variant: Variant, source: Pointer, target: Pointer, blocks: Int, stride: Int
 ) -> None:
     with e.loop(0, blocks) as block:
-        values = source + block * (4 * BLOCK)
+        values = source + block * (4 * QUANT_BLOCK)
         packed = target + block * stride
         if variant.layout.is_integer:
             ActivationBlock(variant.layout, packed).write(values)
         elif not variant.layout.rounds_floats:
-            packed.store(values.load(F32, BLOCK))
+            packed.store(values.load(F32, QUANT_BLOCK))
         elif variant.layout.activation_bits == 16:
-            packed.store((to_bfloat16(values.load(F32, BLOCK)) >> 16).convert("trunc", I16))
+            packed.store((to_bfloat16(values.load(F32, QUANT_BLOCK)) >> 16).convert("trunc", I16))
         else:
-            packed.store(to_bfloat16(values.load(F32, BLOCK)))
+            packed.store(to_bfloat16(values.load(F32, QUANT_BLOCK)))
 
 
 class PackArguments(NamedTuple):

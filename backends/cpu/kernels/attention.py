@@ -40,7 +40,7 @@ class Division(NamedTuple):
     """How one step's attention is divided into units of work."""
 
     spans: int
-    parts: int  # Of a span. Each takes every so many of its tiles.
+    parts: int  # Of a span. Its tiles are dealt out to them in rotation.
     # One of these is spans times parts, and the other 0.
     whole_units: int
     staged_units: int

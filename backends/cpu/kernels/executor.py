@@ -29,6 +29,7 @@ from backends.cpu.kernels.system import (
 COUNTER_BYTES = 128
 DONE, LIMIT, SLEEPERS, QUEUES = range(0, 4 * COUNTER_BYTES, COUNTER_BYTES)
 THREADS_PER_QUEUE = 4
+# A task must be worth claiming from a shared counter, and short enough to even out the threads.
 SHORTEST_TASK_NS = 1_500
 LONGEST_TASK_NS = 60_000
 SPINS_BEFORE_YIELD = 256

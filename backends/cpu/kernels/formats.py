@@ -18,7 +18,8 @@ from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I8, I16, I32, Value, vector
 from backends.weights.formats import KERNEL_FORMATS, StoredFormat
 
-BLOCK = 32
+# The values that share a scale, in weights and in activations.
+QUANT_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class WeightFormat:
     @property
     def operands(self) -> int:
         """The number of 32-bit words in a block of activations."""
-        return BLOCK * self.activation_bits // 32
+        return QUANT_BLOCK * self.activation_bits // 32
 
     @property
     def is_integer(self) -> bool:
@@ -75,7 +76,7 @@ class WeightFormat:
 
     @property
     def block_bytes(self) -> int:
-        return self.scale_bytes + self.bits * BLOCK // 8
+        return self.scale_bytes + self.bits * QUANT_BLOCK // 8
 
     @property
     def span_bytes(self) -> int:
@@ -122,8 +123,8 @@ def _layout_of(stored: StoredFormat) -> WeightFormat:
         stored.name,
         bits,
         zero_point=stored.zero_point,
-        scales_per_block=BLOCK // stored.group_values,
-        blocks_per_header=stored.block_values // BLOCK,
+        scales_per_block=QUANT_BLOCK // stored.group_values,
+        blocks_per_header=stored.block_values // QUANT_BLOCK,
         has_minimum=stored.has_minimum,
         # With 8-bit weights, 8-bit activations would lose as much again as the format does.
         activation_bits=16 if bits == 8 else 8,

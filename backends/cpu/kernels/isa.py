@@ -19,7 +19,7 @@ class Isa:
     # The floats in a vector.
     lanes: int
     dot: Literal["vnni", "pmadd", "sdot", "portable"]
-    # A matmul's tile is so many vectors wide. Its rows depend on the type of the activations.
+    # The width of a matmul's tile, in vectors. Its rows depend on the type of the activations.
     # They are measured on x86: one row too many spills registers, which can halve the speed.
     panel_vectors: int
     float_rows: int

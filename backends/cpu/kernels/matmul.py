@@ -12,6 +12,7 @@ from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, r
 from backends.cpu.kernels.tile import Tile, add_panels
 from backends.cpu.kernels.vector import CACHE_LINE, I64, Emitter, Int, Pointer, Variable
 
+# How many bytes ahead weights are fetched, to hide the latency of memory.
 PREFETCH_DISTANCE = 2048
 
 

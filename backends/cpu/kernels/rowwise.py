@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from backends.cpu.kernels.batch import ROW_BYTES, Row
-from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
+from backends.cpu.kernels.formats import QUANT_BLOCK, BlockReader, WeightFormat
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import float32s, int64s, read, share
 from backends.cpu.kernels.rowset import row_count, source_row
@@ -25,14 +25,14 @@ from backends.cpu.kernels.vector import (
 
 def _widen_block(reader: BlockReader, layout: WeightFormat, output: Pointer) -> None:
     if not layout.is_integer:
-        for index in range(BLOCK):
+        for index in range(QUANT_BLOCK):
             (output + 4 * index).store(reader.floats(index))
         return
     zero_point = layout.stored_zero_point(output.e.isa)
-    for quad in range(BLOCK // 4):
+    for quad in range(QUANT_BLOCK // 4):
         stored = reader.quad(quad).view(vector(I8, 4))
         integers = stored.convert("zext" if zero_point else "sext", I32) - zero_point
-        part = quad * 4 * layout.scales_per_block // BLOCK
+        part = quad * 4 * layout.scales_per_block // QUANT_BLOCK
         scale = reader.scale(part).lane(0)
         values = integers.convert("sitofp", F32) * scale
         if layout.has_minimum:
@@ -48,7 +48,7 @@ def widen_column(
     layout = variant.layout
     with e.loop(0, blocks) as index:
         reader = BlockReader(layout, *layout.block_at(panel, index), column, 1)
-        _widen_block(reader, layout, output + index * (4 * BLOCK))
+        _widen_block(reader, layout, output + index * (4 * QUANT_BLOCK))
 
 
 class EmbedArguments(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from backends.cpu.kernels import pairs
 from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_bytes
 from backends.cpu.kernels.dot import ByteDots, ShortDots
-from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
+from backends.cpu.kernels.formats import QUANT_BLOCK, BlockReader, WeightFormat
 from backends.cpu.kernels.unpacked import PackedBlock, UnpackedBlock
 from backends.cpu.kernels.vector import CACHE_LINE, F32, I32, Emitter, Int, Pointer, Value, Variable
 
@@ -47,7 +47,7 @@ class Tile:
         for index in [first + in_pair for first in range(0, FLOAT_UNROLL, 2) for in_pair in order]:
             columns = [reader.floats(index) for reader in readers]
             for row, sums in enumerate(self.sums):
-                value = (activations + 4 * (row * BLOCK + index)).load(F32).splat(self.lanes)
+                value = (activations + 4 * (row * QUANT_BLOCK + index)).load(F32).splat(self.lanes)
                 for total, column in zip(sums, columns, strict=True):
                     total.add_product(column, value)
 
@@ -57,7 +57,7 @@ class Tile:
         for index in range(FLOAT_UNROLL // 2):
             columns = [reader.word(index) for reader in readers]
             for row, sums in enumerate(self.sums):
-                pair = (activations + 2 * row * BLOCK + 4 * index).load(I32).splat(self.lanes)
+                pair = (activations + 2 * row * QUANT_BLOCK + 4 * index).load(I32).splat(self.lanes)
                 for total, column in zip(sums, columns, strict=True):
                     total.set(pairs.add_pair_products(total.get(), column, pair))
 
@@ -149,7 +149,7 @@ def add_panels(
     width = first.e.isa.panel_width
     per_span = layout.blocks_per_header
     input_bytes = first.rows * activation_bytes(layout)
-    steps = per_span if layout.is_integer else BLOCK // FLOAT_UNROLL
+    steps = per_span if layout.is_integer else QUANT_BLOCK // FLOAT_UNROLL
     header_bytes = layout.header_bytes * width
     step_bytes = per_span * layout.block_bytes * width // steps
 

@@ -8,7 +8,7 @@ meets it.
 from __future__ import annotations
 
 from backends.cpu.kernels.activation_blocks import ActivationBlock, outlier_mask, outlier_weights
-from backends.cpu.kernels.formats import BLOCK, BlockReader, WeightFormat
+from backends.cpu.kernels.formats import QUANT_BLOCK, BlockReader, WeightFormat
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I16, I32, Pointer, Value
 
@@ -24,7 +24,7 @@ def has_singles(layout: WeightFormat) -> bool:
 
 
 def unpacked_bytes(layout: WeightFormat, isa: Isa) -> int:
-    singles = BLOCK if has_singles(layout) else 0
+    singles = QUANT_BLOCK if has_singles(layout) else 0
     return (layout.operands + _factors(layout) + singles) * 4 * isa.panel_width
 
 
@@ -81,7 +81,7 @@ class UnpackedBlock:
         if layout.has_minimum:
             fields += [reader.minimum(part) for part in parts]
         if has_singles(layout):
-            for index in range(BLOCK):
+            for index in range(QUANT_BLOCK):
                 mask = outlier_mask(layout, self._address.e.constant(I32, index))
                 fields.append(outlier_weights(layout, fields[index // 4], mask))
         for index, field in enumerate(fields):

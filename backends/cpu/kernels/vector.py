@@ -144,7 +144,7 @@ class Value:
         return Value(self.e, self.e.builder.asm(signature, "", in_a_register, [self.raw], True))
 
     def splat(self, lanes: int) -> Value:
-        """Repeat a scalar in so many lanes."""
+        """Repeat a scalar in each of `lanes` lanes."""
         blank = ir.Constant(vector(self.type, 1), ir.Undefined)
         single = Value(self.e, self.e.builder.insert_element(blank, self.raw, I32(0)))
         return single.pick([0] * lanes)
@@ -187,7 +187,7 @@ class Value:
         return value.lane(0)
 
     def load(self, element: Any, lanes: int | None = None) -> Value:
-        """Load a scalar, or a vector of so many lanes, from this pointer."""
+        """Load a scalar, or a vector of `lanes` lanes, from this pointer."""
         kind = element if lanes is None else vector(element, lanes)
         return Value(self.e, self.e.builder.load(self.raw, typ=kind, align=1))
 

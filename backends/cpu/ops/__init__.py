@@ -13,7 +13,7 @@ from backends.runtime.evaluation import Handlers
 _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Add: elementwise.add,
     ops.Combine: experts.combine,
-    ops.Dispatch: experts.dispatch,
+    ops.ExpertDispatch: experts.dispatch,
     ops.Gate: elementwise.gate,
     ops.Gelu: elementwise.gelu,
     ops.HeadNorm: rowwise.norm_heads,

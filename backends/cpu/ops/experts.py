@@ -21,7 +21,7 @@ class Dispatched(Rows):
     places: Buffer
 
 
-def dispatch(recorder: Recorder, op: ops.Dispatch, source: Rows, scores: Rows) -> Dispatched:
+def dispatch(recorder: Recorder, op: ops.ExpertDispatch, source: Rows, scores: Rows) -> Dispatched:
     origin = source.rowset
     source = recorder.in_order(source)
     count = op.scores.width
@@ -60,7 +60,11 @@ def dispatch(recorder: Recorder, op: ops.Dispatch, source: Rows, scores: Rows) -
 
 
 def _route(
-    recorder: Recorder, op: ops.Dispatch, scores: Rows, choices: Buffer, routing_weights: Buffer
+    recorder: Recorder,
+    op: ops.ExpertDispatch,
+    scores: Rows,
+    choices: Buffer,
+    routing_weights: Buffer,
 ) -> None:
     arguments = kernels.RouteArguments(
         rowset=scores.rowset.address,

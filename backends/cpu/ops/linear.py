@@ -11,6 +11,7 @@ from backends.cpu.program import Buffer, Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
 
+# A rough speed of one core. It only sizes tasks, and changes no result.
 _PRODUCTS_PER_NS = 100
 
 

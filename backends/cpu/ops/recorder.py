@@ -30,9 +30,9 @@ def rowwise_cost(rows: Rows) -> Cost:
 
 @dataclass(frozen=True)
 class Reduction:
-    """A place where the program stops, `after` so many calls, for the ranks to add up rows."""
+    """A place where the program stops, before `instruction`, for the ranks to add up rows."""
 
-    after: int
+    instruction: int
     address: int
     stride: int
     rowset: RowSet
@@ -51,7 +51,7 @@ class Recorder:
         self._graph = graph
 
     def need_scratch(self, size: int) -> None:
-        """Make sure that each thread has so many bytes of scratch memory."""
+        """Make sure that each thread has at least this much scratch memory."""
         self.scratch_bytes = max(self.scratch_bytes, size)
 
     def new(self, width: int, rowset: RowSet, *, fills_padding: bool = True) -> Rows:

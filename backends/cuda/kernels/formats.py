@@ -10,8 +10,8 @@ import triton.language as tl
 
 from backends.cuda import layouts
 
-STEP = tl.constexpr(layouts.STEP)
-_STEPS_OF_A_BLOCK = tl.constexpr(layouts.STEPS_OF_A_BLOCK)
+TILE_K = tl.constexpr(layouts.TILE_K)
+_K_TILES_IN_A_BLOCK = tl.constexpr(layouts.K_TILES_IN_A_BLOCK)
 # Bits in a float's low end are a subnormal number, so one product converts them. Its factor must
 # be a float too, which leaves codes in this unit.
 _UNIT = tl.constexpr(2.0**-23)
@@ -63,12 +63,12 @@ def _fields(
 def _codes(plane, rows, bits: tl.constexpr, layout: tl.constexpr, high: tl.constexpr):
     # Four threads share a row, and no word may be shared by two.
     size: tl.constexpr = 16 if bits == 1 else 32
-    count: tl.constexpr = STEP * bits // size
+    count: tl.constexpr = TILE_K * bits // size
     if size == 16:
         plane = plane.to(tl.pointer_type(tl.int16))
     words = tl.load(plane + rows[:, None] * count + tl.arange(0, count)[None, :]).to(tl.int32)
     codes = tl.reshape(_fields(words, 0, bits, size, layout, high), (rows.shape[0], 4, 8, 2))
-    return tl.reshape(tl.permute(codes, (0, 2, 1, 3)), (rows.shape[0], STEP))
+    return tl.reshape(tl.permute(codes, (0, 2, 1, 3)), (rows.shape[0], TILE_K))
 
 
 @triton.jit
@@ -83,7 +83,7 @@ def _byte(bits):
 
 @triton.jit
 def _scale(first, second, block, group: tl.constexpr, layout: tl.constexpr):
-    """Decode a group's factor and offset from the words that hold the step's scales."""
+    """Decode a group's factor and offset from the words that hold the k_tile's scales."""
     at: tl.constexpr = group * layout.scale_bits
     bits = (first if at < 32 else second) >> at % 32
     offset = tl.zeros(first.shape, tl.float32)
@@ -102,7 +102,7 @@ def _scale(first, second, block, group: tl.constexpr, layout: tl.constexpr):
 
 @triton.jit
 def _scales(first, second, block, group: tl.constexpr, apart: tl.constexpr, layout: tl.constexpr):
-    if apart == STEP // layout.group:
+    if apart == TILE_K // layout.group:
         factors, offsets = _scale(first, second, block, group, layout)
     else:
         even, even_offsets = _scales(first, second, block, group, 2 * apart, layout)
@@ -114,41 +114,41 @@ def _scales(first, second, block, group: tl.constexpr, apart: tl.constexpr, layo
 
 @triton.jit
 def _decoded(weights, rows, start, height: tl.constexpr, width: tl.constexpr, layout: tl.constexpr):
-    index = tl.cast(start // STEP, tl.int64)
-    step = weights + index * (height * layout.step_words)
-    codes = _codes(step, rows, layout.low_bits, layout, False)
+    index = tl.cast(start // TILE_K, tl.int64)
+    k_tile = weights + index * (height * layout.k_tile_words)
+    codes = _codes(k_tile, rows, layout.low_bits, layout, False)
     if layout.high_bits != 0:
-        high = _codes(step + height * layout.low_words, rows, layout.high_bits, layout, True)
+        high = _codes(k_tile + height * layout.low_words, rows, layout.high_bits, layout, True)
         codes = tl.fma(high, 2.0**layout.low_bits, codes)
 
-    first = tl.load(step + height * layout.code_words + rows)
+    first = tl.load(k_tile + height * layout.code_words + rows)
     second = first
     block = first
     if layout.scale_words == 2:
-        second = tl.load(step + height * (layout.code_words + 1) + rows)
+        second = tl.load(k_tile + height * (layout.code_words + 1) + rows)
     if layout.has_blocks:
-        blocks = weights + height * layout.step_words * (width // STEP)
-        block = tl.load(blocks + index // _STEPS_OF_A_BLOCK * height + rows)
+        blocks = weights + height * layout.k_tile_words * (width // TILE_K)
+        block = tl.load(blocks + index // _K_TILES_IN_A_BLOCK * height + rows)
     factors, offsets = _scales(first, second, block, 0, 1, layout)
     count: tl.constexpr = rows.shape[0]
-    groups: tl.constexpr = STEP // layout.group
+    groups: tl.constexpr = TILE_K // layout.group
     values = tl.fma(
         tl.reshape(codes, (count, groups, layout.group)),
         tl.reshape(factors, (count, groups, 1)),
         tl.reshape(offsets, (count, groups, 1)),
     )
-    return tl.reshape(values, (count, STEP))
+    return tl.reshape(values, (count, TILE_K))
 
 
 @triton.jit
 def load_tile(
     weights, rows, start, height: tl.constexpr, width: tl.constexpr, layout: tl.constexpr
 ):
-    """Load one step of inputs from `start` on, as [row, input], with zeros past `width`."""
+    """Load one k_tile of inputs from `start` on, as [row, input], with zeros past `width`."""
     if layout is None:
-        columns = start + tl.arange(0, STEP)[None, :]
+        columns = start + tl.arange(0, TILE_K)[None, :]
         at = weights + rows.to(tl.int64)[:, None] * width + columns
-        if width // STEP * STEP == width:
+        if width // TILE_K * TILE_K == width:
             values = tl.load(at)
         else:
             values = tl.load(at, mask=columns < width, other=0.0)

@@ -6,16 +6,19 @@ chain over each segment, and those are added from first to last.
 
 Weights are the left operand. Tensor cores want 64 rows of that, and only 16 of the other, and can
 take it from the registers in which it was decoded.
+
+The kernels turn `count` rows of `width` inputs into rows of `outputs` values. `height` is the
+number of rows in the weights' planes.
 """
 
 import triton
 import triton.language as tl
 
-from backends.cuda.kernels.formats import STEP, load_tile
+from backends.cuda.kernels.formats import TILE_K, load_tile
 
 
 @triton.jit
-def _step(
+def _add_k_tile(
     total,
     input_rows,
     present,
@@ -26,10 +29,10 @@ def _step(
     width: tl.constexpr,
     layout: tl.constexpr,
 ):
-    """Add one step of inputs to `total`, which is [output, row]."""
-    columns = start + tl.arange(0, STEP)[None, :]
+    """Add one K tile of inputs to `total`, which is [output, row]."""
+    columns = start + tl.arange(0, TILE_K)[None, :]
     mask = present[:, None]
-    if width // STEP * STEP != width:
+    if width // TILE_K * TILE_K != width:
         mask &= columns < width
     inputs = tl.load(input_rows[:, None] + columns, mask=mask, other=0.0)
     tile = load_tile(weights, weight_rows, start, height, width, layout).to(inputs.dtype)
@@ -37,10 +40,10 @@ def _step(
 
 
 @triton.jit
-def _finish(total, bias, residual, output, first, offsets, mask, readable):
+def _finish(total, bias, residual, output, first, offsets, mask, clamped):
     """Add any bias and residual, and store the result."""
     if bias is not None:
-        total += tl.load(bias + readable)[None, :]
+        total += tl.load(bias + clamped)[None, :]
     if residual is not None:
         total += tl.load(residual + first + offsets, mask=mask, other=0.0)
     tl.store(output + first + offsets, total, mask=mask)
@@ -67,12 +70,13 @@ def matmul(
     """Compute one tile of a product.
 
     With `partials`, each segment has a program of its own, and the last to end adds them up.
+    `arrivals` counts, for each tile, the programs that have ended.
     """
     first_row = tl.program_id(0) * tile_rows
     rows = tl.arange(0, tile_rows)
     columns = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)
     # Columns past the end repeat the last one, and are not stored.
-    readable = tl.minimum(columns, outputs - 1)
+    clamped = tl.minimum(columns, outputs - 1)
     present = rows < count - first_row
     input_rows = inputs + first_row.to(tl.int64) * width + rows * width
     segments: tl.constexpr = (width + segment - 1) // segment
@@ -84,11 +88,13 @@ def matmul(
     if partials is not None:
         begin = tl.program_id(2) * segment
         end = tl.minimum(begin + segment, width)
-    for index in range(begin // STEP, (end + STEP - 1) // STEP):
-        start = index * STEP
-        total = _step(total, input_rows, present, weights, readable, start, height, width, layout)
+    for index in range(begin // TILE_K, (end + TILE_K - 1) // TILE_K):
+        start = index * TILE_K
+        total = _add_k_tile(
+            total, input_rows, present, weights, clamped, start, height, width, layout
+        )
         if partials is None and segments > 1:  # noqa: SIM102  Known when compiling.
-            if (start + STEP) % segment == 0:
+            if (start + TILE_K) % segment == 0:
                 earlier = earlier + total
                 total = zeros
 
@@ -98,7 +104,7 @@ def matmul(
     if partials is None:
         if segments > 1:
             total += earlier
-        _finish(tl.trans(total), bias, residual, output, first, offsets, mask, readable)
+        _finish(tl.trans(total), bias, residual, output, first, offsets, mask, clamped)
     else:
         size = count * outputs
         tl.store(partials + first + tl.program_id(2) * size + offsets, tl.trans(total), mask=mask)
@@ -111,7 +117,7 @@ def matmul(
             for number in tl.range(segments, loop_unroll_factor=max(1, 64 // tile_rows)):
                 part = partials + first + number * size + offsets
                 whole += tl.load(part, mask=mask, other=0.0, cache_modifier=".cg")
-            _finish(whole, bias, residual, output, first, offsets, mask, readable)
+            _finish(whole, bias, residual, output, first, offsets, mask, clamped)
             tl.store(arrived, 0)
 
 
@@ -138,7 +144,7 @@ def grouped_matmul(
     """
     expert = tl.program_id(1)
     columns = tl.program_id(0) * tile_outputs + tl.arange(0, tile_outputs)
-    readable = expert * outputs + tl.minimum(columns, outputs - 1)
+    clamped = expert * outputs + tl.minimum(columns, outputs - 1)
     count = tl.load(counts + expert)
     for first in range(0, count, tile_rows):
         places = first + tl.arange(0, tile_rows)
@@ -146,8 +152,10 @@ def grouped_matmul(
         rows = tl.load(members + expert * capacity + places, mask=present, other=0).to(tl.int64)
         sources = inputs + rows // copies * width
         total = tl.zeros((tile_outputs, tile_rows), tl.float32)
-        for start in range(0, width, STEP):
-            total = _step(total, sources, present, weights, readable, start, height, width, layout)
+        for start in range(0, width, TILE_K):
+            total = _add_k_tile(
+                total, sources, present, weights, clamped, start, height, width, layout
+            )
         offsets = rows[:, None] * outputs + columns[None, :]
         mask = present[:, None] & (columns < outputs)[None, :]
-        _finish(tl.trans(total), bias, None, output, 0, offsets, mask, readable)
+        _finish(tl.trans(total), bias, None, output, 0, offsets, mask, clamped)

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from backends.cuda.kernels.formats import STEP, load_tile
+from backends.cuda.kernels.formats import TILE_K, load_tile
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -21,11 +21,11 @@ def embed(
 ):
     """Look rows up. The id `-1 - slot` stands for the token last drawn in that batch slot."""
     rows = tl.program_id(0) * tile + tl.arange(0, tile)
-    start = tl.program_id(1) * STEP
+    start = tl.program_id(1) * TILE_K
     given = tl.load(ids + rows, mask=rows < count, other=0)
     entries = tl.maximum(given, tl.load(last_tokens - 1 - given, mask=given < 0, other=0))
     values = load_tile(table, entries, start, height, width, layout).to(tl.float32)
-    columns = start + tl.arange(0, STEP)[None, :]
+    columns = start + tl.arange(0, TILE_K)[None, :]
     mask = (rows < count)[:, None] & (columns < width)
     tl.store(output + rows.to(tl.int64)[:, None] * width + columns, values, mask=mask)
 

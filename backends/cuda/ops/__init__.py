@@ -13,7 +13,7 @@ from backends.runtime.evaluation import Handlers
 _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Add: rowwise.add,
     ops.Combine: products.combine,
-    ops.Dispatch: products.dispatch,
+    ops.ExpertDispatch: products.dispatch,
     ops.Gate: rowwise.gate,
     ops.Gelu: rowwise.gelu,
     ops.HeadNorm: rowwise.norm,

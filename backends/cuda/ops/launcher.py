@@ -111,7 +111,7 @@ def _read_as_floats(graph: Graph) -> set[ops.Op]:
     for op in reversed(graph.ops):
         # These inputs only put one op after another.
         exempt = {"earlier", "dispatch"}
-        passes_to_products = isinstance(op, ops.Dispatch) and op not in as_floats
+        passes_to_products = isinstance(op, ops.ExpertDispatch) and op not in as_floats
         if isinstance(op, ops.Linear | Products) or passes_to_products:
             exempt.add("source")
         as_floats.update(source for name, source in op.inputs.items() if name not in exempt)

@@ -32,7 +32,7 @@ def part(launcher: Launcher, op: Part, source: Rows) -> Rows:
     return replace(source, values=source.values.narrow(1, op.start, op.width))
 
 
-def dispatch(launcher: Launcher, op: ops.Dispatch, source: Rows, scores: Rows) -> Rows:
+def dispatch(launcher: Launcher, op: ops.ExpertDispatch, source: Rows, scores: Rows) -> Rows:
     logits = scores.spread()
     count, expert_count = logits.shape
     per_row = op.per_row

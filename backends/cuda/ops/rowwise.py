@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 from backends.cuda.kernels import rowwise
 from backends.cuda.kernels.elementwise import elementwise
 from backends.cuda.kernels.launch import launch
-from backends.cuda.layouts import STEP
+from backends.cuda.layouts import TILE_K
 from backends.cuda.ops.launcher import TILE, DecoderLauncher, Launcher, Rows
 from backends.models import ops
 
@@ -21,7 +21,7 @@ def embed(launcher: DecoderLauncher, op: ops.Embed) -> Rows:
     table = launcher.weights.matrices[op]
     count = launcher.batch.rows
     output = table.values.new_empty((count, op.width), dtype=torch.float32)
-    launch(rowwise.embed, cdiv(count, _EMBEDDED_ROWS), cdiv(op.width, STEP))(
+    launch(rowwise.embed, cdiv(count, _EMBEDDED_ROWS), cdiv(op.width, TILE_K))(
         launcher.batch.columns[op.by],
         launcher.last_tokens,
         table.values,

@@ -5,7 +5,7 @@ A layer is its settings. Called with rows and its own weights, it returns its op
 
 from backends.models.layers.attention import SLIDING, SelfAttention, layer_windows
 from backends.models.layers.blocks import DecoderBuilder, Layer, PreNormBlock, language_model
-from backends.models.layers.dense import dense, is_approximate_gelu, layer_norm
+from backends.models.layers.classic import dense, is_approximate_gelu, layer_norm
 from backends.models.layers.mlp import GatedMlp, MixtureOfExperts, activation_of
 from backends.models.layers.recurrent import GatedDeltaNet, taps_of
 from backends.models.layers.vision import VisionBlock, embed_patches, embed_positions

@@ -66,7 +66,7 @@ class SelfAttention:
         return self.attend(queries, keys, values, weights)
 
     def project(self, rows: Op, weights: Weights, name: str, heads: int | None = None) -> Op:
-        """Return a projection to so many heads, by default the KV heads."""
+        """Return a projection to a number of heads, by default the KV heads."""
         width = (heads or self.kv_heads) * self.head_dim
         matrix = weights.matrix(name, width, rows.width, bias=self.qkv_bias, outputs_by=self._axis)
         return Linear(rows, matrix)

@@ -78,7 +78,7 @@ class MixtureOfExperts:
 
     def mix(self, rows: Op, scores: Op, weights: Weights, scales: StoredTensor | None = None) -> Op:
         """Return the weighted sum of the experts that `scores` pick."""
-        copies = ops.Dispatch(rows, scores, self.per_token, self.renormalise, scales)
+        copies = ops.ExpertDispatch(rows, scores, self.per_token, self.renormalise, scales)
         axis = Channels("experts", self.width)
         experts = partial((weights / "experts").experts, bias=self.bias)
         gate = Linear(

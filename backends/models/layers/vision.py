@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from backends.contract.errors import StartupError
 from backends.models import ops
-from backends.models.layers.dense import dense, is_approximate_gelu, layer_norm
+from backends.models.layers.classic import dense, is_approximate_gelu, layer_norm
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Op
 from backends.models.portable import inverse_root

@@ -8,7 +8,7 @@ What has no meaning, such as a sum of two widths, raises `ValueError` where it i
 from backends.models.ops.attention import Attention, HeadNorms, QueryGrowth, SharedAttention, Sinks
 from backends.models.ops.base import Add, Op, PoolingMode, Select, Shape, SumOverRanks
 from backends.models.ops.encoding import FullAttention, Input, MergeRows
-from backends.models.ops.products import Combine, Dispatch, Linear
+from backends.models.ops.products import Combine, ExpertDispatch, Linear
 from backends.models.ops.recurrent import Convolve, DeltaRule, Recurrent
 from backends.models.ops.rowwise import (
     SILU,
@@ -36,8 +36,8 @@ __all__ = [
     "Combine",
     "Convolve",
     "DeltaRule",
-    "Dispatch",
     "Embed",
+    "ExpertDispatch",
     "FullAttention",
     "Gate",
     "Gelu",

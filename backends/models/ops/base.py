@@ -60,8 +60,8 @@ class Op:
         return Add(self, other)
 
 
-# A width and a row origin: the `Select`, `Dispatch` and `MergeRows` ops that made these rows out of
-# the graph's input rows. Two results with one origin have the same rows in the same order.
+# A width and a row origin: the `Select`, `ExpertDispatch` and `MergeRows` ops that made these
+# rows out of the graph's input rows. Two results with one origin have the same rows in order.
 Shape = tuple[int, tuple[Op, ...]]
 
 

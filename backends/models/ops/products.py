@@ -24,7 +24,7 @@ class Linear(Op):
         experts = len(self.matrix.stack)
         if experts > 1:
             last = origin[-1] if origin else None
-            is_routed = isinstance(last, Dispatch) and last.scores.width == experts
+            is_routed = isinstance(last, ExpertDispatch) and last.scores.width == experts
             self._require(is_routed, f"rows that are dispatched among its {experts} experts")
         return self.matrix.outputs, origin
 
@@ -34,7 +34,7 @@ class Linear(Op):
 
 
 @dataclass(eq=False, repr=False)
-class Dispatch(Op):
+class ExpertDispatch(Op):
     """Copies each row for each of the `per_row` experts that score best."""
 
     source: Op
@@ -60,7 +60,7 @@ class Combine(Op):
     """Undoes a dispatch: adds up each row's copies, weighted by the softmax of their scores."""
 
     source: Op
-    dispatch: Dispatch
+    dispatch: ExpertDispatch
     # Set by fusion: a family writes `+`.
     addend: Op | None = None
 

@@ -17,7 +17,7 @@ class KvSpec:
 
     kv_heads: int
     head_dim: int
-    # If set, only so many of the last positions are ever read.
+    # If set, only the last `window` positions are ever read.
     window: int | None
 
 

@@ -65,9 +65,11 @@ class Report:
         return self.largest == 0 and not self.changed
 
     def compare(self, expected: Outcome, got: Outcome, *, scored: bool) -> None:
-        if got.tokens != expected.tokens or (scored and got.ids != expected.ids):
-            self.changed += 1
-        if scored and list(map(len, got.logprobs)) != list(map(len, expected.logprobs)):
+        if (
+            got.tokens != expected.tokens
+            or (scored and got.ids != expected.ids)
+            or (scored and list(map(len, got.logprobs)) != list(map(len, expected.logprobs)))
+        ):
             self.changed += 1
         for old_row, new_row in zip(expected.logprobs, got.logprobs, strict=False):
             self.differences += [abs(old - new) for old, new in zip(old_row, new_row, strict=False)]

@@ -34,7 +34,7 @@ _URLS = (
     "/v1/embeddings",
     "/v1/rerank",
 )
-# Finished rows wait for an earlier one that is slow, up to so many times those that run.
+# The finished rows that may wait for a slow earlier one, as a multiple of those that run.
 _LOOKAHEAD = 8
 _HELD_BYTES = 128 << 20
 _RETRY_SECONDS = 0.1

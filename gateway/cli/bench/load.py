@@ -19,7 +19,7 @@ _ARRIVAL_SECONDS = 20
 
 @dataclass(frozen=True)
 class Load:
-    """So many `requests`, from `level` clients or at `level` arrivals a second."""
+    """A number of `requests`, from `level` clients or at `level` arrivals a second."""
 
     kind: Literal["concurrency", "rate"]
     level: float

@@ -27,7 +27,7 @@ _HOSTED = re.compile(r"\w{1,64}_tool_(use|result|listing)|container_upload|fallb
 
 
 class Block(WireModel):
-    hints = {"cache_control": (), "citations": ([], {"enabled": False})}
+    reported_unless = {"cache_control": (), "citations": ([], {"enabled": False})}
 
 
 class TextBlock(Block):
@@ -59,7 +59,7 @@ class UploadSource(WireModel):
 
 
 class ImageBlock(Block):
-    refused = {"transformations": ({},)}
+    refused_unless = {"transformations": ({},)}
 
     type: Literal["image"]
     source: InlineSource | UrlSource | UploadSource = Field(discriminator="type")
@@ -123,7 +123,7 @@ class ToolReferenceBlock(Block):
 class CompactionBlock(Block):
     """Anthropic's summary of the turns before it."""
 
-    hints = {**Block.hints, "encrypted_content": (), "signature": ()}
+    reported_unless = {**Block.reported_unless, "encrypted_content": (), "signature": ()}
 
     type: Literal["compaction"]
     content: str = ""
@@ -147,7 +147,7 @@ DescribeTool = Callable[[str], str]
 
 
 class ToolUseBlock(Block):
-    hints = {**Block.hints, "caller": ({"type": "direct"},)}
+    reported_unless = {**Block.reported_unless, "caller": ({"type": "direct"},)}
 
     type: Literal["tool_use"]
     id: str
@@ -211,7 +211,7 @@ def _parts(
 
 
 class Turn(WireModel):
-    hints = {"cache_control": ()}
+    reported_unless = {"cache_control": ()}
 
     role: Literal["user", "assistant", "system"]
     content: str | list[AnyBlock]

@@ -23,14 +23,14 @@ from gateway.dialects.sampling import SamplingFields
 from gateway.dialects.tool_search import describe_found, only_hosted_tools, with_deferred
 from gateway.http.attachments import AttachmentField
 from gateway.http.documents import Json
-from gateway.http.fields import Integer, WireModel, agreed, check_at_most, unsupported
+from gateway.http.fields import Counted, Integer, WireModel, agreed, check_at_most, unsupported
 from gateway.serving.job import Job
 
 _INLINE_DATA = {"base64": ["data"]}
 
 
 class ClientTool(WireModel):
-    hints = {
+    reported_unless = {
         "cache_control": (),
         "eager_input_streaming": (True,),
         "allowed_callers": (["direct"],),
@@ -94,15 +94,18 @@ class OutputConfig(WireModel):
 
 
 class CountBody(WireModel):
-    refused = {"container": (), "mcp_servers": ([],), "thread": ()}
-    hints = {
+    refused_unless = {"container": (), "mcp_servers": ([],), "thread": ()}
+    reported_unless = {
         "cache_control": (),
         "context_management": ({}, {"edits": []}),
         "service_tier": ("auto", "standard_only"),
         "speed": ("standard",),
         "inference_geo": (),
     }
-    counted = {"messages": ("messages", "messages"), "tools": ("tools", "tools")}
+    counted = {
+        "messages": Counted(limit="messages", noun="messages"),
+        "tools": Counted(limit="tools", noun="tools"),
+    }
     attachments = (
         AttachmentField("messages.content.source", _INLINE_DATA),
         # Those in tool results.
@@ -194,11 +197,11 @@ class CountBody(WireModel):
 
 
 class MessagesBody(SamplingFields, CountBody):
-    refused = {**SamplingFields.refused, **CountBody.refused}
+    refused_unless = {**SamplingFields.refused_unless, **CountBody.refused_unless}
     counted = {
         **SamplingFields.counted,
         **CountBody.counted,
-        "stop_sequences": ("stop_strings", "stop strings"),
+        "stop_sequences": Counted(limit="stop_strings", noun="stop strings"),
     }
 
     max_tokens: Integer

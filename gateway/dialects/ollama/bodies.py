@@ -17,7 +17,7 @@ from gateway.dialects.openai.tools import Function
 from gateway.dialects.parsing import ParseContext, ParsedRequest
 from gateway.dialects.sampling import SamplingFields
 from gateway.http.attachments import AttachmentField
-from gateway.http.fields import Integer, WireModel, check_counts
+from gateway.http.fields import Counted, Integer, WireModel, check_counts
 from gateway.serving.job import Job
 
 _RUNNER_OPTIONS = (
@@ -37,11 +37,11 @@ _RUNNER_OPTIONS = (
 
 
 class RunnerOptions(WireModel):
-    hints = dict.fromkeys(_RUNNER_OPTIONS, ())
+    reported_unless = dict.fromkeys(_RUNNER_OPTIONS, ())
 
 
 class OllamaOptions(SamplingFields):
-    hints = {**RunnerOptions.hints, "mirostat_tau": (), "mirostat_eta": ()}
+    reported_unless = {**RunnerOptions.reported_unless, "mirostat_tau": (), "mirostat_eta": ()}
 
     num_predict: Integer = -1
 
@@ -52,9 +52,9 @@ class OllamaTool(WireModel):
 
 
 class OllamaBody(GoBody):
-    refused = {"template": ("",), "_debug_render_only": (False,)}
+    refused_unless = {"template": ("",), "_debug_render_only": (False,)}
     # A full context ends the reply; nothing is shifted out of it.
-    hints = {"shift": (False,)}
+    reported_unless = {"shift": (False,)}
 
     model: str | None = None
     stream: bool = True
@@ -103,7 +103,10 @@ class OllamaBody(GoBody):
 
 
 class OllamaChatBody(OllamaBody):
-    counted = {"messages": ("messages", "messages"), "tools": ("tools", "tools")}
+    counted = {
+        "messages": Counted(limit="messages", noun="messages"),
+        "tools": Counted(limit="tools", noun="tools"),
+    }
     attachments = (AttachmentField("messages.images"),)
 
     messages: list[OllamaMessage] = []
@@ -111,7 +114,7 @@ class OllamaChatBody(OllamaBody):
 
 
 class OllamaGenerateBody(OllamaBody):
-    refused = {**OllamaBody.refused, "context": ([],)}
+    refused_unless = {**OllamaBody.refused_unless, "context": ([],)}
     attachments = (AttachmentField("images"),)
 
     prompt: str = ""

@@ -16,7 +16,7 @@ from gateway.dialects.ollama.letter_case import GoBody
 from gateway.dialects.parsing import ParseContext, ParsedRequest
 from gateway.dialects.vectors import VectorsEncoder, as_numbers, pooling_request
 from gateway.http.documents import Json
-from gateway.http.fields import Integer
+from gateway.http.fields import Counted, Integer
 from gateway.serving.job import Job
 
 
@@ -32,7 +32,7 @@ class EmbeddingFields(GoBody):
 
 
 class OllamaEmbedBody(EmbeddingFields):
-    counted = {"input": ("inputs", "inputs")}
+    counted = {"input": Counted(limit="inputs", noun="inputs")}
     text_limit = "input_bytes"
 
     input: str | list[str] = []

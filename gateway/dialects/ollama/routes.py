@@ -28,7 +28,7 @@ _NEVER = 2**33
 
 
 class ShowBody(GoBody):
-    hints = {"verbose": (False,)}
+    reported_unless = {"verbose": (False,)}
 
     model: str | None = None
     name: str | None = None

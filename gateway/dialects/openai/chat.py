@@ -24,8 +24,8 @@ from gateway.serving.progress import Progress
 
 
 class ChatBody(GenerationBody, ConversationFields):
-    refused = {
-        **GenerationBody.refused,
+    refused_unless = {
+        **GenerationBody.refused_unless,
         "functions": ([],),
         "function_call": ("none",),
         "audio": (),
@@ -39,8 +39,8 @@ class ChatBody(GenerationBody, ConversationFields):
         "echo": (False,),
         "add_special_tokens": (False,),
     }
-    hints = {
-        **GenerationBody.hints,
+    reported_unless = {
+        **GenerationBody.reported_unless,
         "prediction": (),
         "service_tier": ("auto", "default"),
         "verbosity": ("medium",),

@@ -24,8 +24,8 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody):
-    refused = {
-        **GenerationBody.refused,
+    refused_unless = {
+        **GenerationBody.refused_unless,
         "chat_template_kwargs": ({},),
         "truncation": ("disabled",),
         "tools": ([],),

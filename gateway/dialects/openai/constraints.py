@@ -25,7 +25,7 @@ _ANY_OBJECT = Constraint("json", {"type": "object"}, "response_format")
 
 class JsonSchema(WireModel):
     # The model is not shown the schema.
-    hints = {"description": ("",)}
+    reported_unless = {"description": ("",)}
 
     name: str | None = None
     description: str | None = None
@@ -62,7 +62,7 @@ class ResponseFormat(WireModel):
 
 
 class StructuredOutputs(WireModel):
-    refused = {
+    refused_unless = {
         "structural_tag": (),
         "whitespace_pattern": (),
         "disable_additional_properties": (False,),

@@ -20,7 +20,7 @@ from gateway.serving.progress import Progress
 
 
 class EmbeddingsBody(WireModel):
-    refused = {
+    refused_unless = {
         "messages": (),
         "stream": (False,),
         "add_special_tokens": (True,),

@@ -21,7 +21,7 @@ from gateway.http.fields import Integer, WireModel, agreed
 
 
 class StreamOptions(WireModel):
-    hints = {"include_obfuscation": (False,)}
+    reported_unless = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -36,8 +36,8 @@ class Resume(WireModel):
 
 
 class GenerationBody(SamplingFields, ConstraintFields):
-    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **SamplingFields.refused,
+    refused_unless: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **SamplingFields.refused_unless,
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "n_probs": (0,),
@@ -53,7 +53,7 @@ class GenerationBody(SamplingFields, ConstraintFields):
         "truncate_prompt_tokens": (),
         "prompt_embeds": (),
     }
-    hints: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    reported_unless: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "priority": (0,),
         "cache_prompt": (True,),
         "spaces_between_special_tokens": (False,),

@@ -17,7 +17,7 @@ from backends.contract.request import Chat
 from gateway.dialects.openai.reasoning import ThinkingFields
 from gateway.dialects.openai.tools import ToolFields
 from gateway.http.attachments import AttachmentField
-from gateway.http.fields import WireModel
+from gateway.http.fields import Counted, WireModel
 
 
 def _data_paths(part_type: str) -> list[str]:
@@ -37,7 +37,7 @@ ATTACHMENTS = (AttachmentField("messages.content", _DATA_BY_TYPE),)
 
 
 class ContentPart(WireModel):
-    hints = {"cache_control": (), "signature": (), "annotations": ([],)}
+    reported_unless = {"cache_control": (), "signature": (), "annotations": ([],)}
 
     type: str
     text: str | None = None
@@ -76,8 +76,8 @@ class PastCall(WireModel):
 
 
 class Message(WireModel):
-    refused = {"audio": (), "function_call": ()}
-    hints = {"cache_control": (), "annotations": ([],)}
+    refused_unless = {"audio": (), "function_call": ()}
+    reported_unless = {"cache_control": (), "annotations": ([],)}
 
     role: contract.Role
     content: str | list[ContentPart] | None = None
@@ -102,14 +102,17 @@ class Message(WireModel):
         return ()
 
     def to_message(self) -> contract.Message:
-        fields = self.model_dump(exclude_none=True, exclude={*self.hints, "prefix"})
+        fields = self.model_dump(exclude_none=True, exclude={*self.reported_unless, "prefix"})
         return cast(contract.Message, fields)
 
 
 class ConversationFields(ToolFields, ThinkingFields):
     """All that decides a chat's prompt, besides its messages."""
 
-    counted = {"messages": ("messages", "messages"), "tools": ("tools", "tools")}
+    counted = {
+        "messages": Counted(limit="messages", noun="messages"),
+        "tools": Counted(limit="tools", noun="tools"),
+    }
 
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

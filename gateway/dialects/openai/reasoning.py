@@ -13,7 +13,7 @@ from gateway.http.fields import Integer, WireModel, agreed
 
 
 class Reasoning(WireModel):
-    hints = {"summary": ()}
+    reported_unless = {"summary": ()}
 
     enabled: bool | None = None
     effort: str | None = None

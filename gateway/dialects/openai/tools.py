@@ -11,7 +11,7 @@ from gateway.http.fields import WireModel
 
 
 class Function(WireModel):
-    hints = {"cache_control": ()}
+    reported_unless = {"cache_control": ()}
 
     name: str = Field(pattern=f"^{TOOL_NAME}$")
     description: str | None = None
@@ -24,12 +24,12 @@ class Function(WireModel):
 
     def definition(self) -> dict[str, Any]:
         """Return the tool object that has this function."""
-        function = self.model_dump(exclude_none=True, exclude=set(self.hints))
+        function = self.model_dump(exclude_none=True, exclude=set(self.reported_unless))
         return {"type": "function", "function": function}
 
 
 class Tool(WireModel):
-    hints = {"cache_control": ()}
+    reported_unless = {"cache_control": ()}
 
     type: Literal["function"]
     function: Function

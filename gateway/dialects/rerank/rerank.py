@@ -13,15 +13,15 @@ from backends.contract.vectors import ranking
 from gateway.dialects.parsing import ParseContext, ParsedRequest
 from gateway.dialects.vectors import VectorsEncoder, pooling_request
 from gateway.http.documents import Json
-from gateway.http.fields import Integer, WireModel, agreed
+from gateway.http.fields import Counted, Integer, WireModel, agreed
 from gateway.serving.job import Job
 from gateway.serving.progress import Progress
 
 
 class RerankBody(WireModel):
-    refused = {"max_chunks_per_doc": (1,), "use_activation": (True,)}
-    hints = {"priority": (0,)}
-    counted = {"documents": ("inputs", "documents")}
+    refused_unless = {"max_chunks_per_doc": (1,), "use_activation": (True,)}
+    reported_unless = {"priority": (0,)}
+    counted = {"documents": Counted(limit="inputs", noun="documents")}
     text_limit = "input_bytes"
 
     model: str | None = None

@@ -17,7 +17,7 @@ from gateway.dialects.responses.items import InputItem, MessageItem, SearchResul
 from gateway.dialects.responses.tools import ChosenTools, OfferedTool, Toolbox
 from gateway.dialects.sampling import SamplingFields
 from gateway.http.attachments import AttachmentField
-from gateway.http.fields import Integer, WireModel
+from gateway.http.fields import Counted, Integer, WireModel
 
 # The values of `include` that we honour.
 SEALED_REASONING = "reasoning.encrypted_content"
@@ -40,7 +40,7 @@ _DATA_BY_TYPE = {
 
 class TextFormat(WireModel):
     # The model is not shown the schema.
-    hints = {"description": ("",)}
+    reported_unless = {"description": ("",)}
 
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
@@ -55,20 +55,20 @@ class TextFormat(WireModel):
 
 
 class TextConfig(WireModel):
-    hints = {"verbosity": ("medium",)}
+    reported_unless = {"verbosity": ("medium",)}
 
     format: TextFormat = TextFormat(type="text")
 
 
 class ResponsesBody(SamplingFields, ThinkingFields):
-    refused = {
-        **SamplingFields.refused,
+    refused_unless = {
+        **SamplingFields.refused_unless,
         "background": (False,),
         "conversation": (),
         "prompt": (),
         "moderation": (),
     }
-    hints = {
+    reported_unless = {
         "service_tier": ("auto", "default"),
         "prompt_cache_retention": ("in_memory", "in-memory"),
         "prompt_cache_options": ({},),
@@ -79,8 +79,8 @@ class ResponsesBody(SamplingFields, ThinkingFields):
     }
     counted = {
         **SamplingFields.counted,
-        "input": ("messages", "input items"),
-        "tools": ("tools", "tools"),
+        "input": Counted(limit="messages", noun="input items"),
+        "tools": Counted(limit="tools", noun="tools"),
     }
     attachments = (
         AttachmentField("input", _DATA_BY_TYPE),

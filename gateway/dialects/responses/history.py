@@ -52,7 +52,7 @@ class ResponseHistory:
             return _with_input(document, items, service.limits.body_bytes)
 
         # It is loaded again, so that all limits hold as if it had been sent whole.
-        body = await service.work(self._state, write_out)
+        body = await service.run_sized(self._state, write_out)
         return await load_document(service, self._state, body, ResponsesBody)
 
     async def save(self, encoder: Encoder) -> Json:
@@ -79,7 +79,9 @@ class ResponseHistory:
 
     async def _referenced_turns(self, document: Json) -> list[Turn]:
         turns = []
-        for response_id in await self._service.work(self._state, lambda: _referenced_ids(document)):
+        for response_id in await self._service.run_sized(
+            self._state, lambda: _referenced_ids(document)
+        ):
             turn = await self._service.responses.find(self._state, response_id)
             if turn is None:
                 raise not_found(response_id, "input")
@@ -95,7 +97,7 @@ class ResponseHistory:
             dumped = [item.model_dump(exclude_none=True) for item in own_items]
             return Turn(orjson.dumps(dumped), orjson.dumps(encoder.snapshot()))
 
-        turn = await self._service.work(self._state, make_turn)
+        turn = await self._service.run_sized(self._state, make_turn)
         return await self._service.responses.keep(self._state, encoder.id, parent, turn)
 
 

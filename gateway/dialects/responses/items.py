@@ -20,7 +20,13 @@ from gateway.dialects.conversation import (
     text_part,
 )
 from gateway.dialects.parsing import ParseContext
-from gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool, full_name, functions_of
+from gateway.dialects.responses.tools import (
+    TOOL_SEARCH,
+    OfferedTool,
+    definitions_of,
+    full_name,
+    functions_of,
+)
 from gateway.dialects.tool_search import describe_found
 from gateway.http.fields import WireModel
 
@@ -32,7 +38,7 @@ _CLIENT_CALLS = re.compile(r"(function|custom_tool)_call(_output)?")
 
 
 class Part(WireModel):
-    hints = {"annotations": ([],), "logprobs": ([],), "prompt_cache_breakpoint": ()}
+    reported_unless = {"annotations": ([],), "logprobs": ([],), "prompt_cache_breakpoint": ()}
 
 
 class TextPart(Part):
@@ -113,7 +119,7 @@ class Item(WireModel):
 
 
 class MessageItem(Item):
-    hints = {"phase": ()}
+    reported_unless = {"phase": ()}
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
@@ -174,7 +180,7 @@ class SearchResultItem(Item):
 
     @property
     def output(self) -> str:
-        return describe_found(function.definition() for function in functions_of(self.tools))
+        return describe_found(definitions_of(list(functions_of(self.tools))))
 
 
 class HostedItem(WireModel):

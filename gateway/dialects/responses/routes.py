@@ -25,7 +25,9 @@ async def count_input_tokens(request: Request) -> Response:
     with state.within_client_limits():
         sent = await read_document(request, ResponsesBody)
         document = await ResponseHistory(service, state).recall(sent)
-        body = await service.work(state, lambda: service.validate(state, ResponsesBody, document))
+        body = await service.run_sized(
+            state, lambda: service.validate(state, ResponsesBody, document)
+        )
     context = parse_context(service, state)
 
     def make_chat() -> Chat:

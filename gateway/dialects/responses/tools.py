@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -30,7 +30,7 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 class NamedTool(WireModel):
-    hints = {"allowed_callers": (["direct"],), "output_schema": ()}
+    reported_unless = {"allowed_callers": (["direct"],), "output_schema": ()}
 
     name: str = Field(pattern=f"^{TOOL_NAME}$")
     description: str | None = None
@@ -137,17 +137,17 @@ class ModelFunction:
             return self.tool.format
         return None
 
-    def definition(self) -> Json:
+    def definition(self, *, with_namespace: bool) -> Json:
         tool = self.tool
+        description = self._description(with_namespace)
         if isinstance(tool, CustomTool):
-            return function_tool(self.name, self._description(), _ONE_STRING, None)
+            return function_tool(self.name, description, _ONE_STRING, None)
         strict = tool.strict if isinstance(tool, FunctionTool) else None
-        return function_tool(self.name, self._description(), tool.parameters, strict)
+        return function_tool(self.name, description, tool.parameters, strict)
 
-    def _description(self) -> str | None:
+    def _description(self, with_namespace: bool) -> str | None:
         lines = []
-        # A namespace is described once, with its first tool.
-        if self.namespace and self.tool is self.namespace.tools[0]:
+        if self.namespace and with_namespace:
             lines.append(self.namespace.description)
         lines.append(self.tool.description)
         if grammar := self.grammar:
@@ -171,7 +171,11 @@ class Toolbox:
 
         self._functions = list(functions_of(offered))
         self._deferred = {function.name for function in self._functions if function.is_deferred}
-        if self._deferred and not any(isinstance(tool, SearchTool) for tool in offered):
+        searches = (
+            function for function in self._functions if isinstance(function.tool, SearchTool)
+        )
+        self._search = next(searches, None)
+        if self._deferred and self._search is None:
             # The model could never find them.
             context.ignored.add("tools.defer_loading")
             self._deferred.clear()
@@ -194,29 +198,48 @@ class Toolbox:
         if isinstance(choice, str):
             rule = choice
         elif choice.type == "allowed_tools":
-            allowed = {self._find(tool).name for tool in choice.tools if tool.type in _CALLABLE}
+            allowed = {self._find(tool).name for tool in choice.tools if self._is_callable(tool)}
             functions = [function for function in functions if function.name in allowed]
             rule = choice.mode
         else:
             rule = {"function": {"name": self._find(choice).name}}
         if self._hosted_types and not functions and rule != "none":
             raise only_hosted_tools(self._hosted_types[0])
-        tools = Tools.chosen([function.definition() for function in functions], rule, parallel)
+        tools = Tools.chosen(definitions_of(functions, self._deferred), rule, parallel)
         if tools is None:
             return None
         tools = replace(tools, input_grammars=_input_grammars(functions))
         return with_deferred(tools, self._deferred)
 
+    def _is_callable(self, wanted: ToolName) -> bool:
+        """Tell whether `tool_choice` names a type of tool that the client runs."""
+        is_search = self._search is not None and wanted.type == self._search.tool.type
+        return is_search or wanted.type in _CALLABLE
+
     def _find(self, wanted: ToolName) -> ModelFunction:
         """Return the function that `tool_choice` names. Its namespace may be left out."""
-        if wanted.type not in _CALLABLE:
+        if not self._is_callable(wanted):
             raise unsupported("tool_choice", f" for the hosted tool {wanted.type!r:.60}")
+        if self._search and wanted.type == self._search.tool.type:
+            return self._search
         if function := self.by_name.get(full_name(wanted.namespace, wanted.name)):
             return function
         nested = [function for function in self._functions if function.tool.name == wanted.name]
         if wanted.namespace or len(nested) != 1:
             raise RequestError("tool_choice must name exactly one of tools", param="tool_choice")
         return nested[0]
+
+
+def definitions_of(functions: Sequence[ModelFunction], deferred: Container[str] = ()) -> list[Json]:
+    """Return the functions' definitions. A namespace is described with its first listed one."""
+    described = set()
+    definitions = []
+    for function in functions:
+        namespace = function.namespace.name if function.namespace else None
+        definitions.append(function.definition(with_namespace=namespace not in described))
+        if function.name not in deferred:
+            described.add(namespace)
+    return definitions
 
 
 def functions_of(offered: Sequence[OfferedTool]) -> Iterator[ModelFunction]:

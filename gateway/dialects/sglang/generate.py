@@ -30,7 +30,7 @@ _GROWTH = 1 + 1 / 16
 
 
 class GenerateBody(WireModel):
-    refused = {
+    refused_unless = {
         "input_embeds": (),
         "image_data": ([],),
         "audio_data": ([],),
@@ -41,7 +41,7 @@ class GenerateBody(WireModel):
         "session_params": (),
         "return_hidden_states": (False,),
     }
-    hints = {"priority": (0,), "rid": (), "log_metrics": (True,)}
+    reported_unless = {"priority": (0,), "rid": (), "log_metrics": (True,)}
 
     model: str | None = None
     text: str | list[str] | None = None

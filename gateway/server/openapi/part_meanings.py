@@ -34,7 +34,7 @@ OF_PARTS = {
         "query": "What the documents are to answer.",
         "documents": "Texts, or objects that hold them.",
         "rank_fields": "The keys of an object that make its text.",
-        "top_n": "Return only so many of the best.",
+        "top_n": "How many of the best to return.",
         "return_documents": "Repeat each document in its result.",
         "max_tokens_per_doc": "Cut each document to this many tokens.",
     },

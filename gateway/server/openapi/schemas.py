@@ -32,12 +32,14 @@ class _WireSchema(GenerateJsonSchema):
         for name, field in described.get("properties", {}).items():
             if name in meanings:
                 field.setdefault("description", meanings[name])
-        if issubclass(model, WireModel) and model.refused:
+        if issubclass(model, WireModel) and model.refused_unless:
             described["x-refused-fields"] = {
-                name: list(idle) for name, idle in model.refused.items()
+                name: list(idle) for name, idle in model.refused_unless.items()
             }
-        if issubclass(model, WireModel) and model.hints:
-            described["x-ignored-fields"] = {name: list(idle) for name, idle in model.hints.items()}
+        if issubclass(model, WireModel) and model.reported_unless:
+            described["x-ignored-fields"] = {
+                name: list(idle) for name, idle in model.reported_unless.items()
+            }
         return described
 
 

@@ -11,9 +11,9 @@ from backends.cpu.kernels.isa import supported_isas
 from tests.support import chains, meanings
 
 
-def run(encoder, inputs, threads=2, check_wanted=lambda: None):
+def run(encoder, inputs, threads=2, raise_if_cancelled=lambda: None):
     with closing(CpuEncoder(encoder, supported_isas()[0], threads)) as runner:
-        return runner.run(inputs, check_wanted)
+        return runner.run(inputs, raise_if_cancelled)
 
 
 @pytest.mark.parametrize("kind", chains.ENCODER_KINDS)
@@ -45,12 +45,12 @@ def test_a_run_can_be_stopped_midway():
     encoder = chains.encoder_after_each_kind("linear")
     answers = iter([True, True, False])
 
-    def check_wanted():
+    def raise_if_cancelled():
         if not next(answers):
             raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        run(encoder, chains.random_inputs(encoder, 6), check_wanted=check_wanted)
+        run(encoder, chains.random_inputs(encoder, 6), raise_if_cancelled=raise_if_cancelled)
 
 
 def test_inputs_that_do_not_fit_are_refused():

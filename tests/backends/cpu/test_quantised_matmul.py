@@ -12,7 +12,7 @@ from backends.cpu.arena import Arena, address
 from backends.cpu.kernels import dot, formats, many_tiles
 from backends.cpu.kernels.activation_blocks import activation_bytes
 from backends.cpu.kernels.activations import PackArguments, pack
-from backends.cpu.kernels.formats import BLOCK, FORMATS
+from backends.cpu.kernels.formats import FORMATS, QUANT_BLOCK
 from backends.cpu.kernels.isa import ISAS, supported_isas
 from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.cpu.kernels.matmul import MatmulArguments, matmul
@@ -52,9 +52,9 @@ def weights_of(name):
 
 def with_outliers(size):
     """Each place in a block holds the outlier in some row, with either sign."""
-    rng, rows = np.random.default_rng(1), np.arange(BLOCK + 9)
-    values = rng.uniform(-1, 1, (len(rows), INPUTS // BLOCK, BLOCK)).astype(np.float32)
-    values[rows, :, rows % BLOCK] = size * rng.choice([-1, 1], values.shape[:2])
+    rng, rows = np.random.default_rng(1), np.arange(QUANT_BLOCK + 9)
+    values = rng.uniform(-1, 1, (len(rows), INPUTS // QUANT_BLOCK, QUANT_BLOCK)).astype(np.float32)
+    values[rows, :, rows % QUANT_BLOCK] = size * rng.choice([-1, 1], values.shape[:2])
     return values.reshape(len(rows), INPUTS)
 
 
@@ -164,4 +164,4 @@ def test_forms_for_other_processors_give_the_same_bits(monkeypatch, isa, name, b
 def test_a_type_takes_little_more_memory_than_its_file(name):
     values = KERNEL_FORMATS[name].block_values
     size = KERNEL_FORMATS[name].block_bytes
-    assert FORMATS[name].column_bytes(256 // BLOCK) <= 1.35 * size * 256 / values
+    assert FORMATS[name].column_bytes(256 // QUANT_BLOCK) <= 1.35 * size * 256 / values

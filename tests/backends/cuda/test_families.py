@@ -32,7 +32,7 @@ WRAPPERS = {"idefics3", "mistral3", "qwen3_vl"}
 MEAN_ERRORS = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
 SHORT = DTYPES[-1]
 # Windows get blocks of their own only if a step is much shorter than the context.
-STEP = {"max_num_batched_tokens": 64 if INTERPRETED else 256}
+TILE_K = {"max_num_batched_tokens": 64 if INTERPRETED else 256}
 SCORED = {"logprobs": 3}
 
 
@@ -54,7 +54,7 @@ def test_logprobs_match_transformers(torch, case, dtype, tmp_path):
     # Past the windows, and past the periods of the ropes that have them.
     length = (36 if case in ("phi3", "ministral3") else 24) if INTERPRETED else 400
     reference, ids = write_random_model(tmp_path, family, **settings), random_ids(length)
-    with on_gpu(tmp_path, dtype=dtype, logits_chunk_size=13, **STEP) as loaded:
+    with on_gpu(tmp_path, dtype=dtype, logits_chunk_size=13, **TILE_K) as loaded:
         got = distributions(loaded, ids, max_num_batched_tokens=min(length - 4, 200))
     error = abs(got - reference(torch.tensor([ids])).logits[0].log_softmax(-1).detach().numpy())
     assert error.mean() < MEAN_ERRORS[dtype]
@@ -92,7 +92,7 @@ def test_bits_are_the_same_alone_and_among_others(case, dtype, tmp_path):
     write_random_model(tmp_path, family, **settings)
 
     def load(**options):
-        return on_gpu(tmp_path, dtype=dtype, max_num_seqs=64, **STEP, **options)
+        return on_gpu(tmp_path, dtype=dtype, max_num_seqs=64, **TILE_K, **options)
 
     assert_the_same_bits(load, *(15, 3, 2) if INTERPRETED else (285, 40, 40))
 

@@ -7,11 +7,11 @@ import pytest
 
 from backends.contract.errors import OverloadedError
 from backends.isolation.budget import Budget
-from backends.isolation.shares import Lane, Places
+from backends.isolation.shares import Places, TenantPool
 
 
 async def test_a_tenant_whose_work_hangs_leaves_threads_for_another():
-    lane, release = Lane(2), threading.Event()
+    lane, release = TenantPool(2), threading.Event()
     hanging = [asyncio.create_task(lane.run("a", release.wait)) for _ in range(5)]
     await asyncio.sleep(0)
     try:

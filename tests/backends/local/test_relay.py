@@ -2,7 +2,7 @@ import asyncio
 import itertools
 
 from backends.local import relay as relays
-from backends.local.relay import EVENTS_PER_TURN, MOST_BEHIND, DeltaRelay
+from backends.local.relay import EVENTS_PER_ITERATION, MOST_BEHIND, DeltaRelay
 
 
 def run_steps(relay, inbox, steps, size, after_each=lambda posted: None):
@@ -20,7 +20,7 @@ async def test_steps_arrive_in_order_and_a_few_events_a_turn():
     while counts[-1] < 500:
         await asyncio.sleep(0)
         counts.append(inbox.qsize())
-    assert max(b - a for a, b in itertools.pairwise(counts)) == EVENTS_PER_TURN
+    assert max(b - a for a, b in itertools.pairwise(counts)) == EVENTS_PER_ITERATION
     assert [inbox.get_nowait() for _ in range(500)] == list(range(500))
 
 

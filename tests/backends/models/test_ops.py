@@ -19,7 +19,7 @@ def test_ops_without_a_meaning_are_refused():
     [table] = rows.table.stack
     wide, selected = ops.Linear(rows, Matrix("other", (table,))), ops.Select(rows)
     floats = ops.Input("rows", rows.width)
-    copies = ops.Dispatch(rows, wide, 2, False)
+    copies = ops.ExpertDispatch(rows, wide, 2, False)
     for write, cause in [
         (lambda: rows + wide, "one shape"),
         (lambda: rows + copies, "one shape"),

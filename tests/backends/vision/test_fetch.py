@@ -203,11 +203,11 @@ def test_a_blocking_download_shares_one_loop_with_the_others(site):
 
 
 def test_a_blocking_download_hangs_up_when_its_client_leaves(site):
-    def check_wanted():
+    def raise_if_cancelled():
         if site.seen:
             raise InterruptedError
 
     sources = Sources(MediaLimits(allowed_networks=("127.0.0.1/32",), fetch_seconds=100), None)
     with pytest.raises(InterruptedError):
-        sources.read_blocking(f"{site.url}/drip", 100, check_wanted)
+        sources.read_blocking(f"{site.url}/drip", 100, raise_if_cancelled)
     assert site.hung_up.wait(30)

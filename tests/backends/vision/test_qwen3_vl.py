@@ -221,7 +221,7 @@ def test_the_cache_of_features_is_bounded(folder, passes):
 @pytest.mark.parametrize(("detail", "tokens"), [("low", 256), ("auto", 1024), ("high", 1089)])
 def test_detail_bounds_the_tokens(model, detail, tokens):
     chat = Chat([user(image_part(Image.new("L", (1056, 1056)), detail=detail))])
-    [tile] = model.builder.encoder.encode(chat, add_special_tokens=False).tiles
+    [tile] = model.builder.preparer.encode(chat, add_special_tokens=False).tiles
     assert tile.tokens == tokens
 
 
@@ -285,7 +285,7 @@ def test_truncation_counts_media_and_leaves_old_ones_unread(model):
     turns = [[user(image_part(Image.new("L", (1024, 1024), grey))), answer] for grey in range(9)]
     turns[0][0] = user(image_part(b"broken"))
     messages = [message for turn in turns for message in turn][:-1]
-    encoder = model.builder.encoder
+    encoder = model.builder.preparer
     encoded = encoder.encode(Chat(messages), add_special_tokens=False, budget=3500)
     assert [tile.pixels.max() for tile in encoded.tiles] == [6, 7, 8]
     assert (encoded.context.dropped_messages, encoded.context.prompt_tokens) == (
@@ -338,10 +338,10 @@ async def test_a_busy_tower_holds_up_no_text_and_stops_when_its_client_leaves(fo
     backend.load()
     entered, release, finished, encode = threading.Event(), threading.Event(), [], Tower._run
 
-    def held(tower, tile, check_wanted):
+    def held(tower, tile, raise_if_cancelled):
         entered.set()
         assert release.wait(60)
-        values = encode(tower, tile, check_wanted)
+        values = encode(tower, tile, raise_if_cancelled)
         finished.append(tile)
         return values
 

@@ -188,6 +188,16 @@ def test_only_codex_learns_of_an_overflow_from_a_failed_stream(quick, session):
     assert event["response"]["error"]["code"] == "context_length_exceeded"
 
 
+@pytest.mark.parametrize("shown", [True, False])
+def test_a_messages_logprobs_leave_the_reasoning_out(scripted, shown):
+    model = scripted("qwen3")
+    model.script.says("<think>\nA secret.\n</think>\n\nFine.")
+    reply = model.post(PATH, input="Well?", top_logprobs=1, include_reasoning=shown)
+    scored = "".join(token["token"] for token in reply["output"][-1]["content"][0]["logprobs"])
+    assert "Fine." in scored
+    assert "secret" not in scored
+
+
 def test_logprobs_are_those_of_chat(quick):
     [message] = both_ways(quick, **STORY, top_logprobs=2)["output"]
     messages = [{"role": "system", "content": SYSTEM}, *ASK]

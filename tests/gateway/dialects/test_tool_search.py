@@ -104,3 +104,22 @@ def test_a_request_whose_only_tools_are_hosted_is_refused(scripted):
         assert "hosted tools such as 'web_search" in model.refusal(path, **request)["message"]
     model.post(MESSAGES, **messages, tool_choice={"type": "none"})
     model.post(RESPONSES, **responses, tool_choice="none")
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [{"type": "tool_search"}, {"type": "allowed_tools", "tools": [{"type": "tool_search"}]}],
+)
+def test_a_search_that_the_client_runs_can_be_chosen(scripted, choice):
+    model = scripted("coder")
+    model.script.says(xml_call("tool_search", query="sluice"))
+    reply = model.post(RESPONSES, input="Open it.", tools=[SEARCH, SLUICE], tool_choice=choice)
+    assert [item["type"] for item in reply["output"]] == ["tool_search_call"]
+
+
+def test_a_namespace_is_described_once_though_its_first_tool_is_deferred(scripted):
+    listed = [{"type": "function", "name": name, "parameters": QUERY} for name in ("ebb", "flow")]
+    mill = {"type": "namespace", "name": "mill", "description": "The gear of the mill."}
+    model = scripted("coder")
+    model.post(RESPONSES, input="Hello.", tools=[SEARCH, mill | {"tools": [SLUICE, *listed]}])
+    assert model.script.prompt.count("The gear of the mill.") == 1

@@ -40,7 +40,9 @@ def parse(kind, document):
 @pytest.mark.parametrize("kind", VALID)
 @given(data=st.data())
 def test_any_json_is_a_request_or_a_named_refusal(kind, data):
-    name = data.draw(st.sampled_from([*kind.model_fields, *kind.refused, *kind.hints]))
+    name = data.draw(
+        st.sampled_from([*kind.model_fields, *kind.refused_unless, *kind.reported_unless])
+    )
     document, outcome = VALID[kind] | {name: data.draw(json_values)}, None
     with contextlib.suppress(RequestError):
         outcome = parse(kind, document).to_request(Limits())
@@ -58,7 +60,11 @@ def test_every_field_of_openai_is_honoured_refused_or_reported(kind, schema):
         node = definitions[node["$ref"].split("/")[-1]] if "$ref" in node else node
         return set(node.get("properties", ())).union(*map(names, node.get("allOf", ())))
 
-    assert names(definitions[schema]) <= {*kind.model_fields, *kind.refused, *kind.hints}
+    assert names(definitions[schema]) <= {
+        *kind.model_fields,
+        *kind.refused_unless,
+        *kind.reported_unless,
+    }
 
 
 def test_an_error_points_into_the_message():

@@ -21,6 +21,15 @@ def test_many_choices_make_room_for_another_key(shared):
     assert_room_is_made(shared("a"), shared("b"))
 
 
+def test_choices_beyond_a_keys_share_of_the_queue_take_turns(shared):
+    greedy = shared("a")
+    with greedy.open_socket(TEXT, prompt="a", n=512, max_tokens=30_000, ignore_eos=True):
+        wait_until(lambda: greedy.metric(RUNNING) == 128)
+        assert greedy.metric("vllm:num_requests_waiting") == 128
+    greedy.wait_until_idle()
+    assert len(greedy.post(TEXT, prompt="a", n=512, max_tokens=1)["choices"]) == 512
+
+
 def test_without_keys_they_make_room_for_another_request(tiny_server):
     assert_room_is_made(tiny_server("plain"), tiny_server("plain"))
 

@@ -63,7 +63,7 @@ def test_a_new_route_describes_itself():
 def test_schemas_follow_the_request_models(spec):
     schemas = spec["components"]["schemas"]
     assert schemas["ChatBody"]["properties"].keys() == ChatBody.model_fields.keys()
-    assert schemas["ChatBody"]["x-refused-fields"].keys() == ChatBody.refused.keys()
+    assert schemas["ChatBody"]["x-refused-fields"].keys() == ChatBody.refused_unless.keys()
     fields = {name for schema in schemas.values() for name in schema.get("properties", ())}
     assert MEANINGS.keys() <= fields
 

@@ -8,7 +8,7 @@ import socket
 import pytest
 import uvloop
 
-from gateway.server.turnstile import PASSES_PER_TURN, Turnstile
+from gateway.server.turnstile import PASSES_PER_ITERATION, Turnstile
 
 pytestmark = pytest.mark.in_process
 
@@ -83,7 +83,7 @@ def test_a_burst_goes_in_a_few_at_a_time_and_in_order(scene):
         client.sendall(request)
     counts = scene.run_until(lambda: len(scene.seen) == CROWD)
     assert scene.seen == requests
-    assert largest_step(counts) <= 2 * PASSES_PER_TURN
+    assert largest_step(counts) <= 2 * PASSES_PER_ITERATION
 
 
 @pytest.mark.parametrize("probe", [b"GET /health HTTP/1.1", b"HEAD /health/live HTTP/1.1"])
@@ -93,14 +93,16 @@ def test_a_probe_does_not_wait_in_line(scene, probe):
         client.sendall(b"POST /")
     prober.sendall(probe)
     scene.run_until(lambda: len(scene.seen) == CROWD)
-    assert scene.seen.index(probe) <= 2 * PASSES_PER_TURN
+    assert scene.seen.index(probe) <= 2 * PASSES_PER_ITERATION
     assert scene.seen.count(probe) == 1
 
 
 def test_a_crowd_leaves_a_few_at_a_time(scene):
     for client in scene.connect(CROWD):
         client.close()
-    assert largest_step(scene.run_until(lambda: len(scene.seen) == CROWD)) <= 2 * PASSES_PER_TURN
+    assert (
+        largest_step(scene.run_until(lambda: len(scene.seen) == CROWD)) <= 2 * PASSES_PER_ITERATION
+    )
 
 
 def test_no_work_is_done_for_a_client_that_left_the_line(scene):
