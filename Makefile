@@ -43,7 +43,8 @@ browser:
 
 # No download, no browser, no server process and no kernel.
 check: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m in_process tests/gateway tests/scheduler
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "in_process and not slow" \
+		tests/gateway tests/scheduler tests/backends/chat/parsing tests/backends/text
 
 test-data: $(TEST_DATA)/chat-templates $(SCHEMAS)
 

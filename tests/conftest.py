@@ -22,13 +22,12 @@ with contextlib.suppress(ImportError):
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 
+IN_PROCESS_FOLDERS = ("tests/scheduler", "tests/backends/chat/parsing", "tests/backends/text")
 TINY_BACKENDS = {
     "capped": "max_model_len = 2048\nmax_tokens_cap = 32\ngrammar_seconds = 0.5",
-    "fleeting": "",
     "plain": "",
     "short": "max_model_len = 512",
     "unclamped": "max_model_len = 64\nclamp_max_tokens = false",
-    "tuned": "sampling = { temperature = 0.25, top_p = 0.75 }",
     "truncating": (
         'max_model_len = 512\ntruncation = "auto"\ntruncation_reserve = 100\ntruncation_margin = 12'
     ),
@@ -50,6 +49,14 @@ def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    folders = [config.rootpath / folder for folder in IN_PROCESS_FOLDERS]
+    for item in items:
+        if any(map(item.path.is_relative_to, folders)) and "smol" not in item.fixturenames:
+            item.add_marker(pytest.mark.in_process)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -43,7 +43,7 @@ async def _document(request: Request, write: Callable[[Any], str | bytes]) -> st
     routes = request.app.routes
     dialects = Dialects.of(request)
     state = RequestState.of(request.scope)
-    return await Service.of(request).write(
+    return await Service.of(request).run_if_heavy(
         state, lambda: write(describe(routes, dialects)), is_heavy=True
     )
 

@@ -79,6 +79,7 @@ def test_nothing_crosses_to_other_weights_arithmetic_keys_or_salts(tmp_path):
     assert [cached for _, cached in others] == [0] * 6
 
 
+@pytest.mark.slow
 def test_an_image_is_computed_again_when_its_preprocessing_changes(smol_tokenizer, tmp_path):
     write_qwen_vl(model := tmp_path / "model", smol_tokenizer)
     chat = Chat([user(image_part(disc("red")), "tide mill " * 150)])

@@ -115,6 +115,7 @@ def test_scoring_equals_generating(loader, alone):
     assert scored.prompt.tokens[len(PROMPT) :] == generated
 
 
+@pytest.mark.slow
 def test_real_weights(smol):
     with load(smol, threads=2) as model:
         expected = bits(run(model, REQUEST)[0])

@@ -29,6 +29,7 @@ def mixed(tiny_chat, tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_gpt2_streams_the_same_greedy_text_as_transformers(mixed):
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     model = AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32)

@@ -7,6 +7,7 @@ import pytest
 
 from backends.contract.errors import StartupError
 from backends.runtime.cache_files import CacheFiles
+from scheduler.cache.manager import CacheKey
 
 CONTENT, FILE_BYTES = bytes(range(256)) * 4, 1024 + 52
 
@@ -16,7 +17,7 @@ def files_in(folder, limit=1 << 20, scope="weights"):
 
 
 def item(number):
-    return "blocks", b"%d" % number
+    return CacheKey("blocks", b"%d" % number)
 
 
 def test_files_are_private_and_belong_to_one_scope_and_part(tmp_path):
@@ -26,7 +27,7 @@ def test_files_are_private_and_belong_to_one_scope_and_part(tmp_path):
     assert [stat.S_IMODE(each.stat().st_mode) for each in (path.parent, path)] == [0o700, 0o600]
     assert files_in(tmp_path / "new").read(item(0)) == CONTENT
     assert not files_in(tmp_path / "new", scope="other weights").has(item(0))
-    assert not files.has(("states", item(0)[1]))
+    assert not files.has(CacheKey("states", item(0).digest))
 
 
 def test_the_form_of_version_1(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from backends.contract.errors import StartupError
+from scheduler.cache.kinds import PAGED
 from tests.support.cuda import request
 from tests.support.local import all_logprobs, generate, load
 from tests.support.models import random_ids, write_random_model
@@ -27,7 +28,7 @@ def test_other_architectures_run_on_transformers(tmp_path, family):
     # In chunks, which even a recurrent model must resume between.
     with load(tmp_path, max_num_batched_tokens=13, dtype="float32") as model:
         assert not model.info.exact
-        assert model.loaded.runner._resumes or family in ("mamba", "jamba")
+        assert model.loaded.runner._can_resume_in_chunks or family in ("mamba", "jamba")
         [tokens] = generate(model, ids, max_tokens=10, temperature=0)
         scores = all_logprobs(model, ids + tokens)
     with torch.inference_mode():
@@ -52,7 +53,7 @@ def test_a_cache_goes_when_its_sequence_ends_or_is_preempted(tmp_path, monkeypat
 
         monkeypatch.setattr(runner, "execute", counted)
         # Room for all three prompts, and for one whole sequence.
-        run_to_end(model.loaded, requests, blocks=6)
+        run_to_end(model.loaded, requests, cache_groups={PAGED: 6})
         assert {running for running, _ in most} == {1, 2, 3}
         assert all(running == kept for running, kept in most)
         assert not caches

@@ -111,6 +111,7 @@ def test_structured_outputs(quick, wanted, pattern):
     assert {choice["finish_reason"] for choice in reply["choices"]} == {"stop"}
 
 
+@pytest.mark.slow
 def test_a_masked_request_is_exact_among_others(server):
     messages = [{"role": "user", "content": "Give the capital of Peru as a JSON object."}]
     request = {"messages": messages, "response_format": {"type": "json_object"}, "logprobs": True}

@@ -53,6 +53,7 @@ def test_32_prompts_with_8_choices_each(tiny_server):
 
 
 @pytest.mark.parametrize("path", [EMBED, "/api/embed"])
+@pytest.mark.slow
 def test_2048_texts_of_2_kib_to_embed(retriever, path):
     # Words that a tokenizer cannot split are one token each, so the model has little to do.
     texts = [f"{number:04}" + "x" * 2044 for number in range(2048)]

@@ -183,6 +183,7 @@ def test_a_twin_goes_on_only_with_the_same_image(smol_tokenizer, tmp_path):
         assert (len(chunks), "error" in last, site.coming) == (5, True, [])
 
 
+@pytest.mark.slow
 def test_twins_whose_contexts_memory_has_shortened_go_on_as_far_as_both_reach(tiny_chat, tmp_path):
     sizes = {"roomy": "64MiB", "tight": "256KiB"}
     tables = (LOCAL.format(tiny_chat, name).replace("64MiB", size) for name, size in sizes.items())
@@ -203,6 +204,7 @@ def test_twins_whose_contexts_memory_has_shortened_go_on_as_far_as_both_reach(ti
             assert f"the context length is now {tight}" in last["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_reload_during_the_prefill_does_not_make_another_replica_a_twin(tiny_chat, tmp_path):
     def configure(**temperatures):
         tables = (

@@ -182,6 +182,7 @@ def test_a_new_generation_config_is_read_without_the_weights(rig):
         path.write_text(kept)
 
 
+@pytest.mark.slow
 def test_a_new_engine_keeps_the_context_though_a_later_model_took_the_spare_memory(rig, tmp_path):
     def configure(first_setting=""):
         table = '[[backends]]\nmodel = "{}"\nserved_model_name = "{}"\nskip_tokenizer_init = true\n'

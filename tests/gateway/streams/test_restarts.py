@@ -103,6 +103,7 @@ def restarted(tiny_chat, smol_tokenizer, tmp_path_factory):
 
 
 @pytest.mark.parametrize("api", REQUESTS)
+@pytest.mark.slow
 def test_a_stream_resumes_after_any_event(restarted, api):
     server, _ = restarted
     whole = ask(server, api, "live")
@@ -168,6 +169,7 @@ def test_deleting_a_response_deletes_its_stream(restarted):
 
 
 @pytest.mark.parametrize("temperature", [1.0, *slow(0.3)])
+@pytest.mark.slow
 def test_a_store_of_version_2_opens_whole(smol, tmp_path, temperature):
     """Release 0.1.0 wrote it. The stream "cut" has 5 of its 8 tokens."""
     with closing(sqlite3.connect(tmp_path / "s.db")) as store:

@@ -295,6 +295,7 @@ def test_a_stream_that_a_shutdown_cut_short_continues(tiny_chat, tmp_path):
     assert whole[-1]["choices"][0]["finish_reason"] == "length"
 
 
+@pytest.mark.slow
 def test_a_stream_that_release_0_1_0_stored_continues(tiny_chat, tiny_server, tmp_path):
     body = {"prompt": "a", "max_tokens": 9, "stream": True}
     whole = tiny_server("plain").stream(TEXT, prompt="a", max_tokens=9, seed=7)

@@ -272,6 +272,7 @@ def test_the_reference_asks_for_a_key_sends_it_and_never_shows_it(browser, parro
         expect(page.locator("body")).not_to_contain_text(KEY)
 
 
+@pytest.mark.slow
 def test_every_part_of_the_reference_unfolds_within_the_policy(browser, server):
     with visit(browser, f"{server.url}/docs") as page:
         operations = page.locator(".opblock-summary-control")
