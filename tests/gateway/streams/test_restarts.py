@@ -115,6 +115,7 @@ def test_a_stream_resumes_after_any_event(restarted, api):
 
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("api", REQUESTS)
+@pytest.mark.slow
 def test_a_stream_goes_on_after_a_restart(restarted, api, cut):
     server, streams = restarted
     whole, kept = streams[f"{api}.{cut}"]
@@ -136,6 +137,7 @@ def test_stored_tokens_are_not_generated_again(tiny_chat, tmp_path):
 
 
 @pytest.mark.parametrize("api", REQUESTS)
+@pytest.mark.slow
 def test_a_stream_ends_with_an_error_once_a_default_has_changed(restarted, api):
     server, streams = restarted
     first, error, *end = events_of(server.http.get(f"/v1/streams/{api}.changed"))
@@ -144,6 +146,7 @@ def test_a_stream_ends_with_an_error_once_a_default_has_changed(restarted, api):
     assert end in ([], ["data: [DONE]"])
 
 
+@pytest.mark.slow
 def test_a_stream_goes_on_only_with_the_same_image(restarted):
     server, streams = restarted
     resumed = events_of(server.http.get("/v1/streams/same-image"))
