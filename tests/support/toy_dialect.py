@@ -8,7 +8,7 @@ from gateway.http.described import DescribedRoute, Operation
 from gateway.http.fields import WireModel
 from gateway.http.framing import JsonLines
 from gateway.http.responses import JsonResponse
-from gateway.serving.job import SamplingJob
+from gateway.serving.job import Job
 
 
 class SayBody(WireModel):
@@ -17,7 +17,7 @@ class SayBody(WireModel):
 
 
 def parse_say(body, context):
-    job = SamplingJob(None, [GenerationRequest([body.words])])
+    job = Job(None, [GenerationRequest([body.words])])
     return ParsedRequest(job, SayEncoder(context.progress), streams=body.flowing)
 
 
