@@ -91,10 +91,9 @@ class ResponseEncoder(SegmentEncoder):
     def events(self, delta: Delta) -> Iterator[Json]:
         if delta.finish_reason not in (None, "length"):
             self._completed_at = int(time.time())
-        self._unshown_tokens += [token for token in delta.tokens if token.logprob is not None]
-        if (delta.reasoning or delta.tool_calls) and not delta.text:
-            # Only a message has logprobs, and these tokens are no part of one.
-            self._unshown_tokens = []
+        # Only a message has logprobs.
+        answer_tokens = [token for token in delta.tokens if token.in_answer]
+        self._unshown_tokens += [token for token in answer_tokens if token.logprob is not None]
         if delta.context:
             self._echoed["context"] = asdict(delta.context)
         if not self.body.shows_reasoning:

@@ -54,6 +54,10 @@ def both_ways(server, **body):
     return whole
 
 
+def scored_text(message):
+    return "".join(token["token"] for token in message["content"][0]["logprobs"])
+
+
 def test_it_says_what_chat_says(quick):
     text, prompt_tokens = by_chat(quick)
     response = quick.client.responses.create(**STORY)
@@ -192,10 +196,18 @@ def test_only_codex_learns_of_an_overflow_from_a_failed_stream(quick, session):
 def test_a_messages_logprobs_leave_the_reasoning_out(scripted, shown):
     model = scripted("qwen3")
     model.script.says("<think>\nA secret.\n</think>\n\nFine.")
-    reply = model.post(PATH, input="Well?", top_logprobs=1, include_reasoning=shown)
-    scored = "".join(token["token"] for token in reply["output"][-1]["content"][0]["logprobs"])
-    assert "Fine." in scored
-    assert "secret" not in scored
+    reply = both_ways(model, input="Well?", top_logprobs=1, include_reasoning=shown)
+    assert scored_text(reply["output"][-1]).strip() == "Fine.</s>"
+
+
+def test_a_messages_logprobs_leave_the_tool_calls_out(scripted):
+    model = scripted("coder")
+    model.script.says("Fine.\n" + xml_call("read", path="secret"))
+    tool = {"type": "function", "name": "read", "parameters": {"type": "object"}}
+    message, call = both_ways(model, input="Well?", top_logprobs=1, tools=[tool])["output"]
+    assert call["name"] == "read"
+    assert scored_text(message).startswith("Fine.")
+    assert "read" not in scored_text(message)
 
 
 def test_logprobs_are_those_of_chat(quick):
