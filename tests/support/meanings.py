@@ -144,7 +144,7 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         ops.DeltaRule: delta_rule,
         ops.SumOverRanks: lambda op, rows: rows,
         ops.Attention: attention,
-        ops.Dispatch: dispatch,
+        ops.ExpertDispatch: dispatch,
         ops.Combine: lambda op, rows, _: (rows * routes[op.dispatch][0][..., None]).sum(-2),
         ops.Select: lambda op, rows: rows,
     }
