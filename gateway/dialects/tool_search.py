@@ -1,4 +1,4 @@
-"""Tools that stay out of the prompt's list until a search finds them, and tools that we cannot run.
+"""Tools that stay out of the prompt's list until a search finds them.
 
 A found tool is described in the search's result. Adding it to the list would change the start of
 the prompt, and lose the cached prefix.
@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import orjson
 
-from backends.contract.errors import RequestError
 from backends.contract.request import Tools
 from gateway.http.documents import Json
 
@@ -39,15 +38,3 @@ def describe_found(definitions: Iterable[Json]) -> str:
         for tool in definitions
     ]
     return "\n".join(lines) or "No functions were found."
-
-
-def only_hosted_tools(kind: str) -> RequestError:
-    """Return the refusal of a request whose tools are all hosted ones.
-
-    Its client would take the model's own words for the results of a web search.
-    """
-    message = (
-        f"this server does not run hosted tools such as {kind!r:.60}, and tools has no others; "
-        "offer a function that the client runs"
-    )
-    return RequestError(message, param="tools", code="unsupported_parameter")

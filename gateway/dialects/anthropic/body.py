@@ -18,9 +18,10 @@ from gateway.dialects.conversation import (
     function_tool,
     one_choice,
 )
+from gateway.dialects.hosted_tools import only_hosted_tools
 from gateway.dialects.parsing import ParseContext, ParsedRequest
 from gateway.dialects.sampling import SamplingFields
-from gateway.dialects.tool_search import describe_found, only_hosted_tools, with_deferred
+from gateway.dialects.tool_search import describe_found, with_deferred
 from gateway.http.attachments import AttachmentField
 from gateway.http.documents import Json
 from gateway.http.fields import Counted, Integer, WireModel, agreed, check_at_most, unsupported

@@ -11,8 +11,9 @@ from pydantic import Discriminator, Field, Tag
 from backends.contract.errors import RequestError
 from backends.contract.request import FREE_INPUT, TOOL_NAME, Tools
 from gateway.dialects.conversation import function_tool
+from gateway.dialects.hosted_tools import only_hosted_tools
 from gateway.dialects.parsing import ParseContext
-from gateway.dialects.tool_search import only_hosted_tools, with_deferred
+from gateway.dialects.tool_search import with_deferred
 from gateway.http.documents import Json
 from gateway.http.fields import WireModel, check_at_most, unsupported
 

@@ -26,7 +26,10 @@ OPTIONS = LocalOptions(
 DECODERS = [
     *((partial(chains.after_each_kind, kinds=chains.ALL_KINDS), kind) for kind in chains.ALL_KINDS),
     *((partial(chains.inside_experts, more=chains.OTHER_KINDS[:8]), seed) for seed in range(10)),
-    *((chains.random_decoder, seed) for seed in range(40)),
+    *((chains.random_decoder, seed) for seed in range(10)),
+]
+MORE_DECODERS = [
+    pytest.param(chains.random_decoder, seed, marks=pytest.mark.slow) for seed in range(10, 40)
 ]
 
 
@@ -57,13 +60,13 @@ def assert_right(got, decoder):
     np.testing.assert_allclose(got, expected, atol=2e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("build", "case"), DECODERS)
+@pytest.mark.parametrize(("build", "case"), [*DECODERS, *MORE_DECODERS])
 def test_a_chain_matches_torch(build, case):
     decoder = build(case)
     assert_right(logprobs(decoder), decoder)
 
 
-@pytest.mark.parametrize(("build", "case"), DECODERS[:40])
+@pytest.mark.parametrize(("build", "case"), DECODERS)
 def test_a_chain_on_two_ranks_matches_torch(build, case):
     decoder, shared = build(case), ({}, threading.Barrier(2, timeout=120))
     shares = [shard(decoder, rank, 2) for rank in range(2)]
