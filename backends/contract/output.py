@@ -17,8 +17,6 @@ class TokenInfo:
     top: Sequence[TokenInfo] = ()
     probed: Sequence[TokenInfo] = ()
     offset: int = 0
-    # False for a token of the reasoning or of a tool call.
-    in_answer: bool = True
 
     @property
     def text(self) -> str:

@@ -95,10 +95,7 @@ class Choice:
             else:
                 self._hold_scores(token)
                 delta = self._known_deltas.popleft()
-                unscored = delta.tokens[0]
-                scored = self._describe(token, unscored.offset)
-                scored.in_answer = unscored.in_answer
-                delta.tokens = [scored]
+                delta.tokens = [self._describe(token, delta.tokens[0].offset)]
                 self._emit(delta)
         self._next_to_score += len(tokens)
 
@@ -147,11 +144,8 @@ class Choice:
         if self._stop_reason is None or self._params.include_stop_str_in_output:
             text.push(token_id, delta, may_stop=self._generated_tokens >= self._params.min_tokens)
         # The tags at both ends count as reasoning.
-        is_reasoning = was_reasoning or text.parser.is_reasoning
-        if is_reasoning:
+        if was_reasoning or text.parser.is_reasoning:
             self._reasoning_tokens += 1
-        if (is_reasoning or text.parser.has_begun_calls) and not delta.text:
-            delta.tokens[0].in_answer = False
         if self._stop_reason is None:
             self._stop_reason = text.stop_string
 

@@ -142,14 +142,10 @@ def _delta(choice: Any, chunk: Json) -> Delta:
     # A chat has them in the chunk, and a completion in the choice.
     prompt_ids = _ids(chunk, "prompt_token_ids") or _ids(choice, "prompt_token_ids")
     tool_calls = [_tool_call(fragment) for fragment in field(change, "tool_calls", list)]
-    tokens = _with_ids(_tokens(field(choice, "logprobs", dict)), _ids(choice, "token_ids"))
-    if (reasoning or tool_calls) and not text:
-        for token in tokens:
-            token.in_answer = False
     return Delta(
         index=field(choice, "index", int),
         text=text,
-        tokens=tokens,
+        tokens=_with_ids(_tokens(field(choice, "logprobs", dict)), _ids(choice, "token_ids")),
         finish_reason=reason or None,
         stop_reason=_text_or_none(choice.get("stop_reason")),
         reasoning=reasoning,

@@ -29,6 +29,10 @@ class Encoder(abc.ABC):
         self.created = int(time.time())
         self.is_resumable = False
 
+    def filtered(self, delta: Delta) -> Delta:
+        """Return what the API shows of a delta. Each passes here in order, before any is joined."""
+        return delta
+
     @abc.abstractmethod
     def whole(self, choices: list[Delta]) -> Any:
         """Return a reply that is not streamed, from one joined delta for each choice."""

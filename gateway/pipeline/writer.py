@@ -64,7 +64,8 @@ class ReplyWriter:
         is_heavy = is_heavy_reply(deltas, self._allowance.scores, self._state.body_bytes)
 
         def encode() -> Any:
-            return self._encoder.whole(_whole_choices(deltas))
+            shown = [self._encoder.filtered(delta) for delta in deltas]
+            return self._encoder.whole(_whole_choices(shown))
 
         document = await self._service.run_if_heavy(self._state, encode, is_heavy=is_heavy)
         if changed := await self._save():
@@ -81,7 +82,8 @@ class ReplyWriter:
             scores = delta.scores
 
         def encode() -> list[bytes]:
-            return [frame(payload) for payload in self._encoder.events(delta)]
+            shown = self._encoder.filtered(delta)
+            return [frame(payload) for payload in self._encoder.events(shown)]
 
         is_heavy = self._cost.is_heavy(delta, scores)
         events = await self._service.run_if_heavy(self._state, encode, is_heavy=is_heavy)

@@ -78,10 +78,6 @@ class ReplyParser:
         return self._calls is not None and self._calls.are_closed
 
     @property
-    def has_begun_calls(self) -> bool:
-        return bool(self._trigger or self._call_count)
-
-    @property
     def is_between_calls(self) -> bool:
         return self._calls is not None and self._calls.is_between_calls
 

@@ -114,6 +114,10 @@ class ResponsesBody(SamplingFields, ThinkingFields):
         given = self.input
         return [MessageItem(role="user", content=given)] if isinstance(given, str) else given
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.top_logprobs > 0 or LOGPROBS in self.include
+
     def toolbox(self, context: ParseContext) -> Toolbox:
         searches = (item for item in self.items if isinstance(item, SearchResultItem))
         searched_tools = [tool for search in searches for tool in search.tools]
@@ -135,7 +139,6 @@ class ResponsesBody(SamplingFields, ThinkingFields):
 
     def to_request(self, toolbox: Toolbox, context: ParseContext) -> GenerationRequest:
         check_top_logprobs("top_logprobs", self.top_logprobs, context.limits)
-        wants_logprobs = self.top_logprobs > 0 or LOGPROBS in self.include
         for name in sorted(set(self.include) - {SEALED_REASONING, LOGPROBS}):
             context.ignored.add(f"include.{name}")
         return one_choice(
@@ -143,6 +146,6 @@ class ResponsesBody(SamplingFields, ThinkingFields):
             self.sampling(self.max_output_tokens),
             context.limits,
             constraint=self.text.format.constraint(),
-            logprobs=self.top_logprobs if wants_logprobs else None,
+            logprobs=self.top_logprobs if self.wants_logprobs else None,
             cache_salt=self.cache_salt,
         )

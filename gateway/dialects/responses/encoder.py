@@ -16,6 +16,7 @@ from gateway.dialects.parsing import ParseContext
 from gateway.dialects.responses.body import SEALED_REASONING, ResponsesBody
 from gateway.dialects.responses.echo import applied_sampling, echoed_fields
 from gateway.dialects.responses.ids import RESPONSE_PREFIX, item_id
+from gateway.dialects.responses.message_tokens import MessageTokens
 from gateway.dialects.responses.tools import CustomTool, SearchTool, Toolbox
 from gateway.dialects.segments import Segment, SegmentEncoder
 from gateway.dialects.tool_arguments import arguments_object, arguments_so_far
@@ -50,6 +51,7 @@ class ResponseEncoder(SegmentEncoder):
         self._completed_at: int | None = None
         self._next_sequence_number = 0
         self._finished_items: list[Json] = []
+        self._message_tokens = MessageTokens()
         # Scored tokens that no event has shown yet, and the logprobs of the open message.
         self._unshown_tokens: list[TokenInfo] = []
         self._message_logprobs: list[Json] = []
@@ -84,6 +86,12 @@ class ResponseEncoder(SegmentEncoder):
             **self.progress.provenance(),
         }
 
+    def filtered(self, delta: Delta) -> Delta:
+        if not self.body.wants_logprobs:
+            return delta
+        # Only a message has logprobs.
+        return replace(delta, tokens=self._message_tokens.take(delta))
+
     def first_events(self) -> Iterator[Json]:
         yield self._event("created", response=self.snapshot())
         yield self._event("in_progress", response=self.snapshot())
@@ -91,9 +99,7 @@ class ResponseEncoder(SegmentEncoder):
     def events(self, delta: Delta) -> Iterator[Json]:
         if delta.finish_reason not in (None, "length"):
             self._completed_at = int(time.time())
-        # Only a message has logprobs.
-        answer_tokens = [token for token in delta.tokens if token.in_answer]
-        self._unshown_tokens += [token for token in answer_tokens if token.logprob is not None]
+        self._unshown_tokens += [token for token in delta.tokens if token.logprob is not None]
         if delta.context:
             self._echoed["context"] = asdict(delta.context)
         if not self.body.shows_reasoning:

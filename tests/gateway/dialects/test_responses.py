@@ -197,7 +197,7 @@ def test_a_messages_logprobs_leave_the_reasoning_out(scripted, shown):
     model = scripted("qwen3")
     model.script.says("<think>\nA secret.\n</think>\n\nFine.")
     reply = both_ways(model, input="Well?", top_logprobs=1, include_reasoning=shown)
-    assert scored_text(reply["output"][-1]).strip() == "Fine.</s>"
+    assert scored_text(reply["output"][-1]) == "Fine.</s>"
 
 
 def test_a_messages_logprobs_leave_the_tool_calls_out(scripted):
@@ -206,8 +206,7 @@ def test_a_messages_logprobs_leave_the_tool_calls_out(scripted):
     tool = {"type": "function", "name": "read", "parameters": {"type": "object"}}
     message, call = both_ways(model, input="Well?", top_logprobs=1, tools=[tool])["output"]
     assert call["name"] == "read"
-    assert scored_text(message).startswith("Fine.")
-    assert "read" not in scored_text(message)
+    assert scored_text(message) == "Fine."
 
 
 def test_logprobs_are_those_of_chat(quick):
