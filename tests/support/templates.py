@@ -116,9 +116,7 @@ class Model:
     def replies(self, chat, constraint=None, form=None):
         """With `form`, calls have that format whatever the template says."""
         shape = self.template.render(chat).shape
-        shape = replace(
-            shape, tool_format=form or shape.tool_format, is_constrained=constraint is not None
-        )
+        shape = replace(shape, tool_format=form or shape.tool_format)
         return Replies(self, shape, constraint, chat.tools)
 
 
@@ -132,7 +130,7 @@ class Replies:
         findings, _, self._first = self._ask(Compile(source, shape, "tools")).partition(b"\n")
         self.relaxed, kinds = json.loads(findings)
         tools = {name: Parameters.from_json(each) for name, each in kinds.items()}
-        self.shape = replace(shape, tools=tools)
+        self.shape = replace(shape, tools=tools, is_constrained=constraint is not None)
 
     def admits(self, text):
         mask, self._sequences = self._first, self._sequences + 1

@@ -156,7 +156,10 @@ class _Grammar:
         self._reply = ReplyGrammar(
             constraint, tools, question.shape, _problem, self._hole, is_careful=is_careful
         )
-        self._shape = replace(question.shape, tools=self._reply.tools)
+        is_constrained = constraint is not None
+        self._shape = replace(
+            question.shape, tools=self._reply.tools, is_constrained=is_constrained
+        )
         self._start = self._matcher(self._reply.whole())
         return constraint, tools
 

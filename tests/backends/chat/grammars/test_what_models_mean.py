@@ -402,3 +402,13 @@ def test_tools_on_offer_cost_no_thought(name, thinking, reply, expected):
     replies = model_of(name).replies(Chat(ASK, thinking=thinking, tools=Tools([SAVE])))
     assert replies.admits(reply)
     assert outcome(replies, reply) == expected
+
+
+def test_a_call_inside_an_answer_does_not_lift_the_answers_grammar():
+    form = NAMED["qwen-xml"]
+    chat = Chat(ASK, tools=Tools([tool("ring", closed())]))
+    answer = Constraint("regex", r"(?s)Write .* then 7")
+    replies = model_for(form).replies(chat, answer, form=form)
+    start = "Write " + form.write([call("ring", {})]) + " "
+    assert replies.admits(start + "then 7")
+    assert not replies.admits(start)
