@@ -11,6 +11,7 @@ from scheduler.ahead import RunAhead
 from scheduler.awaiting import Awaiting
 from scheduler.cache.coordinator import Cache
 from scheduler.config import SchedulerConfig
+from scheduler.guide import NO_DRAFT, DraftWanted
 from scheduler.running import RunningSet
 from scheduler.sequence import Finish, Sequence
 from scheduler.speculation import Speculation, adapt_draft_length, count_accepted
@@ -46,6 +47,8 @@ class Scheduler:
         self.awaiting = Awaiting()
         # The speed of the last step that had a prompt, or 0.
         self.seconds_per_token = 0.0
+        # The duration of the last step.
+        self.step_seconds = 0.0
         self._speculation = speculation
         self._release = release
         self._ahead = RunAhead()
@@ -72,6 +75,8 @@ class Scheduler:
         self.waiting.discard(sequence)
         self.awaiting.discard(sequence)
         self._stop_running(sequence)
+        if self._speculation and reason is not Finish.ERROR:
+            self._speculation.note_finished(sequence)
         sequence.listener.on_finish(reason, error)
 
     def schedule(self) -> list[Slice]:
@@ -157,6 +162,7 @@ class Scheduler:
 
     def pace(self, seconds: float) -> None:
         """Learn from the step's duration how much prompt fits between two tokens of a stream."""
+        self.step_seconds = seconds
         has_prompt = max(self._scheduled.values()) >= SMALLEST_PACED_CHUNK
         if not has_prompt or seconds <= 0:
             return
@@ -244,11 +250,11 @@ class Scheduler:
         for sequence, count in self._scheduled.items():
             spare_rows = self._token_budget - sum(self._scheduled.values())
             room = self.cache.room_for_drafts(sequence)
-            limit = min(speculation.limit(sequence), allowance, spare_rows, room)
+            limit = min(allowance, spare_rows, room)
             if count != sequence.uncomputed or limit <= 0:
                 continue
             try:
-                draft = speculation.drafter.propose(sequence, limit)
+                draft = speculation.draft(sequence, limit)
             except Exception as error:
                 # It ends after the step, in which a neighbour may count on its blocks.
                 log.exception("Drafting failed; its sequence ends with an error")
@@ -330,14 +336,14 @@ class Scheduler:
         """Commit one sequence's part of a step, in which it had `count` tokens."""
         draft = sequence.take_draft()
         sampled = _deliver_prompt_scores(sequence, results)
-        accepted = count_accepted(draft, sampled)
-        # The token sampled after the last accepted one is right too.
-        stop_index = self._deliver_tokens(sequence, sampled[: accepted + 1])
-        if stop_index is not None:
-            self.cache.advance(sequence, count - len(draft), min(stop_index, accepted))
+        # The token sampled after the last matching one is right too.
+        verified = sampled[: count_accepted(draft, sampled) + 1]
+        delivered, has_stopped = self._deliver_tokens(sequence, verified)
+        accepted = max(0, delivered - 1)
+        self.cache.advance(sequence, count - len(draft), accepted)
+        if has_stopped:
             self.finish(sequence, Finish.STOP)
             return
-        self.cache.advance(sequence, count - len(draft), accepted)
         if draft:
             self.stats.drafts += 1
             self.stats.draft_tokens += len(draft)
@@ -346,15 +352,27 @@ class Scheduler:
         is_past_prompt = sampled or not sequence.uncomputed
         if is_past_prompt and sequence.generated == sequence.max_tokens:
             self.finish(sequence, Finish.LENGTH)
+        elif delivered and sequence.guide:
+            sequence.guide.look_ahead(self._wanted_of_guide(sequence))
 
-    def _deliver_tokens(self, sequence: Sequence, tokens: list[Token]) -> int | None:
-        """Append generated tokens. Return the index of the one that stops the sequence, if any."""
-        for index, token in enumerate(tokens):
+    def _deliver_tokens(self, sequence: Sequence, tokens: list[Token]) -> tuple[int, bool]:
+        """Append generated tokens. Return how many it took, and whether the sequence stops."""
+        for count, token in enumerate(tokens, 1):
             sequence.tokens.append(token.id)
             self.stats.generation_tokens += 1
             if sequence.listener.on_token(token):
-                return index
-        return None
+                return count, True
+            if sequence.guide and not sequence.guide.is_foreseeable:
+                # The following tokens may have been sampled under the wrong mask.
+                return count, False
+        return len(tokens), False
+
+    def _wanted_of_guide(self, sequence: Sequence) -> DraftWanted:
+        """Choose a guided sequence's draft for the next step, as if all were to decode in it."""
+        if not self._speculation or self.waiting:
+            return NO_DRAFT
+        allowance = self._speculation.allowance([1] * len(self.running))
+        return self._speculation.wanted_of_guide(sequence, allowance, self.step_seconds)
 
 
 def _deliver_prompt_scores(sequence: Sequence, results: list[Token]) -> list[Token]:

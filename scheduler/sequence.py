@@ -6,8 +6,9 @@ import enum
 from array import array
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from scheduler.guide import Guide
 from scheduler.step import Pooled, Token
 
 
@@ -16,6 +17,13 @@ class Finish(enum.StrEnum):
     LENGTH = "length"
     ABORT = "abort"
     ERROR = "error"
+
+
+class Match(NamedTuple):
+    """The number of a sequence's last tokens that a text has too, and what follows them there."""
+
+    length: int
+    draft: array[int]
 
 
 class Listener(Protocol):
@@ -47,7 +55,8 @@ class Sequence:
         media_hashes: The first position and the hash of each image, whose token ids say nothing
             about its content.
         score_from: The index of the first given token whose logprob is wanted.
-        is_unconstrained: No grammar or budget masks its tokens, so they can be guessed ahead.
+        guide: Makes the masks, if a grammar or a budget restricts its tokens.
+        lookup: Takes its tokens and a limit, and finds a draft in a text of the sequence's own.
         known: Tokens that an earlier run generated. They are computed like the prompt.
     """
 
@@ -64,7 +73,8 @@ class Sequence:
         salt: bytes = b"",
         media_hashes: Iterable[tuple[int, bytes]] = (),
         score_from: int | None = None,
-        is_unconstrained: bool = True,
+        guide: Guide | None = None,
+        lookup: Callable[[array[int], int], Match] | None = None,
         known: Iterable[int] = (),
     ) -> None:
         self.tokens = array("i", prompt)
@@ -79,7 +89,8 @@ class Sequence:
         self.awaits = awaits
         self.salt = salt
         self.media_hashes = tuple(media_hashes)
-        self.is_unconstrained = is_unconstrained
+        self.guide = guide
+        self.lookup = lookup
         self.admitted = False
         self.finished = False
 

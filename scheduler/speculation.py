@@ -8,14 +8,21 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Collection
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from scheduler.guide import DraftWanted
 from scheduler.sequence import Sequence
 from scheduler.step import Token
+
+if TYPE_CHECKING:
+    from scheduler.lookup import EarlierReplies
 
 # Both are in tokens.
 FIRST_DRAFT = 2
 LONGEST_PAUSE = 32
+# A draft's masks may take this share of a step's time, or the least time if that is more.
+MASKS_SHARE = 0.05
+_LEAST_MASK_SECONDS = 0.001
 
 
 class Drafter(Protocol):
@@ -23,40 +30,18 @@ class Drafter(Protocol):
         """Guess up to `limit` tokens that follow the sequence."""
 
 
-class PromptLookup:
-    """Guesses that the text goes on as it did where its last few tokens last occurred."""
-
-    NGRAM_LENGTHS = (8, 4, 2)
-
-    def propose(self, sequence: Sequence, limit: int) -> array[int]:
-        tokens = sequence.tokens
-        token_bytes = tokens.tobytes()
-        for length in self.NGRAM_LENGTHS:
-            start = _find_earlier_ending(token_bytes, length, tokens.itemsize)
-            if start is not None:
-                following = start + length
-                return tokens[following : following + limit]
-        return array("i")
-
-
-def _find_earlier_ending(token_bytes: bytes, length: int, token_size: int) -> int | None:
-    """Return the index at which the last `length` tokens occurred before, if they did."""
-    # Searching bytes runs at native speed, but may also match across the edges of tokens.
-    ending = token_bytes[-length * token_size :]
-    search_end = len(token_bytes) - token_size
-    while (start := token_bytes.rfind(ending, 0, search_end)) >= 0:
-        if start % token_size == 0:
-            return start // token_size
-        search_end = start + len(ending) - 1
-    return None
-
-
 class Speculation:
     """A drafter, and the limits on how much it drafts."""
 
-    def __init__(self, drafter: Drafter, cheap_rows: int) -> None:
-        """Up to `cheap_rows` rows, a step is bound by reading weights, so rows cost little."""
-        self.drafter = drafter
+    def __init__(
+        self, drafter: Drafter, cheap_rows: int, replies: EarlierReplies | None = None
+    ) -> None:
+        """Up to `cheap_rows` rows, a step is bound by reading weights, so rows cost little.
+
+        Finished sequences are added to `replies`, for a drafter that looks there.
+        """
+        self._drafter = drafter
+        self._replies = replies
         self._cheap_rows = cheap_rows
 
     def allowance(self, row_counts: Collection[int]) -> int:
@@ -64,14 +49,39 @@ class Speculation:
         spare_rows = max(0, self._cheap_rows - sum(row_counts))
         return spare_rows // max(len(row_counts), 1)
 
-    def limit(self, sequence: Sequence) -> int:
-        """Return how many tokens are worth drafting for this sequence."""
-        generated = sequence.generated
-        if not sequence.is_unconstrained or generated == 0 or generated < sequence.draft_after:
-            return 0
-        # The step samples one token beyond the draft.
-        room = sequence.max_tokens - generated - 1
-        return min(sequence.draft_limit or FIRST_DRAFT, room)
+    def draft(self, sequence: Sequence, most_tokens: int) -> array[int]:
+        """Return the tokens that the step should verify for a sequence."""
+        most_tokens = min(most_tokens, _room_in_reply(sequence))
+        if sequence.guide:
+            return sequence.guide.draft()[:most_tokens]
+        return self._guess(sequence, most_tokens)
+
+    def wanted_of_guide(
+        self, sequence: Sequence, most_tokens: int, step_seconds: float
+    ) -> DraftWanted:
+        """Return what a sequence's guide should draft for the next step."""
+        most_tokens = min(most_tokens, _room_in_reply(sequence))
+        seconds = max(MASKS_SHARE * step_seconds, _LEAST_MASK_SECONDS)
+        return DraftWanted(self._guess(sequence, most_tokens), most_tokens, seconds)
+
+    def note_finished(self, sequence: Sequence) -> None:
+        if self._replies and sequence.generated:
+            self._replies.add(sequence)
+
+    def _guess(self, sequence: Sequence, most_tokens: int) -> array[int]:
+        """Ask the drafter for as many tokens as its past success makes worth verifying."""
+        is_pausing = sequence.generated < sequence.draft_after
+        if not most_tokens or is_pausing:
+            return array("i")
+        limit = min(sequence.draft_limit or FIRST_DRAFT, most_tokens)
+        return self._drafter.propose(sequence, limit)
+
+
+def _room_in_reply(sequence: Sequence) -> int:
+    """Return how many tokens a draft may have. The step samples one more."""
+    if not sequence.generated:
+        return 0
+    return max(0, sequence.max_tokens - sequence.generated - 1)
 
 
 def count_accepted(draft: array[int], sampled: list[Token]) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 from scheduler.policy import Scheduler
 from scheduler.sequence import Finish, Sequence
 from scheduler.shares import share_of
+from scheduler.speculation import MASKS_SHARE
 from scheduler.stats import Stats
 from scheduler.step import CacheLostError, Runner, StepTooLargeError
 
@@ -200,7 +201,8 @@ class EngineThread:
         """Give what sequences newly await a moment to finish. The rest wakes this thread later."""
         futures: Iterable[Future[Any]] = self._scheduler.awaiting.take_new_futures()
         if futures and not self._is_idle:
-            futures = wait(futures, _GRACE_SECONDS).not_done
+            for_drafts = MASKS_SHARE * self._scheduler.step_seconds
+            futures = wait(futures, _GRACE_SECONDS + for_drafts).not_done
         for future in futures:
             future.add_done_callback(self._on_awaited)
 

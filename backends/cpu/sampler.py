@@ -124,7 +124,9 @@ class Sampler(CountedRows):
             self._settings[context] = settings
         sampled = job.sampled
         top = job.top
-        allowed = context.allowed_tokens() if sampled and context.allowed_tokens else None
+        allowed = None
+        if sampled and context.allowed_tokens:
+            allowed = context.allowed_tokens(position - slice_.sample_from)
         self._masks.append(allowed)
         probe_output = 0
         if context.probe_ids:

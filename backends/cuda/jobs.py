@@ -135,7 +135,9 @@ class Jobs:
             record[fields.FIRST_DRAFTED.value] = self._add_list(draft + expired)
             record[fields.DRAFTED.value] = drafted
             record[fields.EXPIRED.value] = len(expired)
-        allowed = context.allowed_tokens() if drafted >= 0 and context.allowed_tokens else None
+        allowed = None
+        if drafted >= 0 and context.allowed_tokens:
+            allowed = context.allowed_tokens(int(drafted))
         if allowed is not None:
             words = allowed.ravel()[: ceil_div(self._vocabulary, 32)]
             record[fields.MASK.value] = self._add_list(words)

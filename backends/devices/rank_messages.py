@@ -34,8 +34,8 @@ class PackedStep:
 
     slices: list[Slice]
     new_contexts: dict[int, SequenceContext]
-    # The grammars' masks for this step.
-    allowed_tokens: dict[int, Any]
+    # The grammars' masks for this step: by key, one for each token that is sampled.
+    allowed_tokens: dict[int, list[Any]]
 
 
 class StepPacker:
@@ -54,9 +54,9 @@ class StepPacker:
             packed.slices.append(replace(slice_, context=key))
             if key not in self._sent:
                 packed.new_contexts[key] = replace(context, allowed_tokens=None)
-            samples = slice_.logits_end > slice_.sample_from
-            if samples and context.allowed_tokens:
-                packed.allowed_tokens[key] = context.allowed_tokens()
+            if context.allowed_tokens:
+                sampled = range(slice_.logits_end - slice_.sample_from)
+                packed.allowed_tokens[key] = list(map(context.allowed_tokens, sampled))
         self._sent = contexts
         return packed
 
@@ -81,9 +81,9 @@ class StepUnpacker:
         self._contexts = current
         for slice_ in packed.slices:
             key = slice_.context
-            mask = packed.allowed_tokens.get(key)
+            masks = packed.allowed_tokens.get(key)
             slice_.context = current[key]
-            slice_.context.allowed_tokens = lambda mask=mask: mask
+            slice_.context.allowed_tokens = None if masks is None else masks.__getitem__
             if not self._samples:
                 slice_.logits_from = slice_.logits_end
         return packed.slices

@@ -22,12 +22,16 @@ class ThinkingBudget:
     ) -> None:
         self._tokens = tokens
         self._mask_words = ceil_div(vocabulary, _BITS_PER_WORD)
-        closing = _tokens_of_tag(closing_tag, tokenizer)
+        closing = tokenizer.encode_piece(closing_tag)
         # The tokens left to write, by the part of the tag that the model has written on its own.
         self._rest_after = {
             tokenizer.spell(closing[:count]): closing[count:] for count in range(len(closing))
         }
         self._forced: deque[int] = deque()
+
+    @property
+    def is_forcing(self) -> bool:
+        return bool(self._forced)
 
     def advance(self, parser: ReplyParser, used: int, *, is_in_character: bool) -> None:
         """Decide about the next token. This is due before the first one, and after each."""
@@ -45,12 +49,3 @@ class ThinkingBudget:
         bits = np.zeros(self._mask_words, np.uint32)
         bits[word] = 1 << bit
         return bits.view(np.int32)
-
-
-def _tokens_of_tag(tag: str, tokenizer: Tokenizer) -> list[int]:
-    # After a line break, as in a reply, no tokenizer puts a space before it.
-    line_break = tokenizer.encode("\n", add_special_tokens=False)
-    tokens = tokenizer.encode("\n" + tag, add_special_tokens=False)[len(line_break) :]
-    if tokenizer.spell(tokens) == tag.encode():
-        return tokens
-    return tokenizer.encode(tag, add_special_tokens=False)

@@ -14,13 +14,13 @@ from backends.local.prompts import EncodedPrompt
 from backends.local.reply_text import ReplyText
 from backends.runtime.sequence_context import SequenceContext
 from backends.text.tokenizer import Tokenizer
+from scheduler.guide import NO_DRAFT
 from scheduler.sequence import Finish
 from scheduler.step import Pooled, Token
 from scheduler.thread import EngineStoppedError
 
 if TYPE_CHECKING:
-    from backends.chat.grammars.masks import Mask
-    from backends.local.budget import ThinkingBudget
+    from backends.local.guide import ReplyGuide
 
 # Takes a request's deltas, or the error that ends it, on the engine thread.
 Sink: TypeAlias = Callable[[Delta | RequestError], None]
@@ -44,8 +44,7 @@ class Choice:
         score_from: int,
         allowance: Allowance,
         text: ReplyText | None = None,
-        mask: Mask | None = None,
-        budget: ThinkingBudget | None = None,
+        guide: ReplyGuide | None = None,
     ) -> None:
         self._index = index
         self._prompt = prompt
@@ -55,8 +54,7 @@ class Choice:
         self._sink = sink
         self._allowance = allowance
         self._text = text
-        self._mask = mask
-        self._budget = budget
+        self._guide = guide
 
         self._prompt_info = prompt.describe(tokenizer) if return_prompt else None
         self._next_to_score = max(1, score_from)
@@ -70,7 +68,6 @@ class Choice:
         self._cached_tokens = 0
         self._created_at = time.perf_counter()
         self._queue_seconds = 0.0
-        self._advance_budget()
 
     def catch_up(self, known: list[int], raise_if_cancelled: Callable[[], None]) -> None:
         """Take the tokens that an earlier run generated, before the sequence is submitted."""
@@ -79,7 +76,9 @@ class Choice:
             self._known_deltas.append(self._delta_of(Token(token_id)))
             if self._stop_reason is not None:
                 raise RequestError("resume has tokens after the end of the reply", param="resume")
-            self._advance(token_id)
+            if self._guide:
+                self._guide.advance(token_id, self._reasoning_tokens)
+                self._guide.look_ahead(NO_DRAFT)
 
     def on_admitted(self, cached_tokens: int) -> None:
         self._cached_tokens = cached_tokens
@@ -110,12 +109,13 @@ class Choice:
         self._emit(self._delta_of(token))
         if self._stop_reason is not None:
             return True
-        self._advance(token.id)
+        if self._guide:
+            self._guide.advance(token.id, self._reasoning_tokens)
         return False
 
     def on_finish(self, reason: Finish, error: Exception | None) -> None:
-        if self._mask:
-            self._mask.close()
+        if self._guide:
+            self._guide.close()
         if error is not None:
             self._sink(error_for_client(error))
             return
@@ -149,20 +149,6 @@ class Choice:
         if self._stop_reason is None:
             self._stop_reason = text.stop_string
 
-    def _advance(self, token_id: int) -> None:
-        """Move the grammar and the thinking budget past a token."""
-        if self._mask:
-            self._mask.advance(token_id)
-        self._advance_budget()
-
-    def _advance_budget(self) -> None:
-        text = self._text
-        if self._budget and text:
-            is_in_character = text.detokenizer.is_in_character
-            self._budget.advance(
-                text.parser, self._reasoning_tokens, is_in_character=is_in_character
-            )
-
     def _usage(self) -> Usage:
         return Usage(
             len(self._prompt.ids), self._generated_tokens, reasoning_tokens=self._reasoning_tokens
@@ -190,7 +176,7 @@ class Choice:
         """Raise if the runner could choose no token, which it says with a negative id."""
         if token.id >= 0:
             return
-        if self._mask and not self._mask.allowed().any():
+        if self._guide and self._guide.is_stuck:
             raise RequestError("the grammar allows no token that this model has")
         raise GenerationError("no token could be chosen: the logits are not finite, or all banned")
 

@@ -19,8 +19,9 @@ from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
+from scheduler.lookup import EarlierReplies, PromptLookup
 from scheduler.policy import Scheduler
-from scheduler.speculation import PromptLookup, Speculation
+from scheduler.speculation import Speculation
 from scheduler.thread import EngineThread
 
 if TYPE_CHECKING:
@@ -188,7 +189,9 @@ def _speculation(
     if not may_speculate:
         return None
     if not opened.draft:
-        return Speculation(PromptLookup(), _CHEAP_ROWS)
+        # Like a cached prefix, a remembered reply lets one request speed up another.
+        replies = EarlierReplies() if opened.options.enable_prefix_caching else None
+        return Speculation(PromptLookup(replies), _CHEAP_ROWS, replies)
     drafter = ModelDrafter(opened.draft, loaded, opened.options)
     resources.callback(drafter.close)
     return Speculation(drafter, _CHEAP_ROWS_WITH_MODEL)

@@ -146,7 +146,7 @@ class ModelDrafter:
         """Return the sequence's copy with blocks for `length` tokens, evicting others for it."""
         key = weakref.ref(sequence)
         # With the same noise, the two models agree as often as their distributions allow.
-        context = replace(sequence.context, logprobs=None, probe_ids=())
+        context = replace(sequence.context, logprobs=None, probe_ids=(), allowed_tokens=None)
         copy = self._copies.pop(key, None) or _DraftSequence(context)
         missing_blocks = ceil_div(length, self._sizes.scheduler.block_size) - len(copy.block_table)
         while self._copies:

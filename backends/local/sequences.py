@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from backends.chat.grammars.compiler import GrammarCompiler
-from backends.chat.grammars.masks import Bits, Grammar, Mask
+from backends.chat.grammars.free_input import raw_ending
+from backends.chat.grammars.masks import Grammar
 from backends.chat.messages.attachment_notes import with_attachment_notes
+from backends.chat.parsing.shape import ReplyShape
 from backends.chat.templates.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
 from backends.contract.errors import RequestError, WrongTaskError
@@ -17,6 +19,8 @@ from backends.contract.sampling import SamplingParams
 from backends.local.budget import ThinkingBudget
 from backends.local.choice import Choice, Sink
 from backends.local.defaults import sampling_defaults, system_prompt_of
+from backends.local.escaped_prompt import EscapedPrompt
+from backends.local.guide import ReplyGuide
 from backends.local.lengths import LengthRules
 from backends.local.prompts import (
     EncodedPrompt,
@@ -57,6 +61,7 @@ class _PreparedPrompt:
     # None without a tokenizer.
     token_roles: TokenRoles | None
     thinking_budget: int | None
+    escaped: EscapedPrompt | None
 
 
 class SequenceBuilder:
@@ -167,6 +172,10 @@ class SequenceBuilder:
             shape = replace(encoded.shape, tools=grammar.tools, is_constrained=is_constrained)
             encoded = replace(encoded, shape=shape)
 
+        escaped = None
+        if self.tokenizer and _escapes_strings(request, encoded.shape):
+            escaped = EscapedPrompt(self.tokenizer, encoded.ids)
+
         scope = request.cache_scope
         # Last, so that a request which is refused costs no encoding.
         if self.vision and encoded.tiles:
@@ -181,6 +190,7 @@ class SequenceBuilder:
             grammar=grammar,
             token_roles=self._token_roles(request.sampling, encoded, is_masked=grammar is not None),
             thinking_budget=prompt.thinking_budget if isinstance(prompt, Chat) else None,
+            escaped=escaped,
         )
 
     def _sequence(
@@ -196,6 +206,8 @@ class SequenceBuilder:
         key = noise_key(prepared.seed, index % request.n)
         mask = prepared.grammar.start() if prepared.grammar else None
         budget = self._thinking_budget(prepared)
+        text = self._reply_text(request.sampling, prepared, key)
+        guide = ReplyGuide(text, mask, budget) if text and (mask or budget) else None
         context = SequenceContext(
             request.sampling,
             key,
@@ -203,7 +215,7 @@ class SequenceBuilder:
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
             probe_ids=request.probe_ids,
-            allowed_tokens=_allowed_tokens(mask, budget),
+            allowed_tokens=guide.allowed if guide else None,
             media=encoded.media,
             suppressed_ids=self._suppressed_ids,
         )
@@ -218,9 +230,8 @@ class SequenceBuilder:
             return_prompt=_returns_prompt(request),
             score_from=score_from or 0,
             allowance=request.sender.allowance,
-            text=self._reply_text(request.sampling, prepared, key),
-            mask=mask,
-            budget=budget,
+            text=text,
+            guide=guide,
         )
         listener.catch_up(known, raise_if_cancelled)
         features = encoded.media.features if encoded.media else ()
@@ -236,7 +247,8 @@ class SequenceBuilder:
             media_hashes=[(image.positions[0], image.digest) for image in features],
             score_from=score_from,
             known=known,
-            is_unconstrained=context.allowed_tokens is None,
+            guide=guide,
+            lookup=prepared.escaped.find if prepared.escaped else None,
         )
 
     def _stop_ids(self, params: SamplingParams, encoded: EncodedPrompt) -> tuple[int, ...]:
@@ -352,18 +364,8 @@ def _score_from(request: GenerationRequest, prompt_length: int, known: list[int]
     return None
 
 
-def _allowed_tokens(
-    mask: Mask | None, budget: ThinkingBudget | None
-) -> Callable[[], Bits | None] | None:
-    """Return the function that gives each next token's mask, if anything restricts the reply."""
-    if budget is None:
-        return mask.allowed if mask else None
-    if mask is None:
-        return budget.allowed
-
-    def allowed_by_both() -> Bits:
-        # A grammar lets reasoning end anywhere, so it has no objection to the budget.
-        forced = budget.allowed()
-        return mask.allowed() if forced is None else forced
-
-    return allowed_by_both
+def _escapes_strings(request: GenerationRequest, shape: ReplyShape) -> bool:
+    """Tell whether a reply may have strings with JSON's escapes."""
+    if request.constraint and request.constraint.kind == "json":
+        return True
+    return shape.tool_format is not None and raw_ending(shape.tool_format) is None

@@ -29,8 +29,9 @@ class SequenceContext:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     probe_ids: tuple[int, ...] = ()
-    # One bit for each token that may come next, or None if all may.
-    allowed_tokens: Callable[[], NDArray[np.int32] | None] | None = None
+    # Takes a number of drafted tokens. Gives a bit for each token that may follow them, or None
+    # if all may.
+    allowed_tokens: Callable[[int], NDArray[np.int32] | None] | None = None
     media: Media | None = None
     # Where the second text of a pair starts, for a model that tells the two apart.
     second_segment: int | None = None

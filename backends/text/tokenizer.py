@@ -70,6 +70,17 @@ class Tokenizer:
             return ids[1:]
         return ids
 
+    def encode_piece(self, text: str) -> list[int]:
+        """Encode a short text that continues another, so with no space put before it."""
+        # After a line break, no tokenizer adds one.
+        line_break = self.fast.encode("\n", add_special_tokens=False).ids
+        with_break: list[int] = self.fast.encode("\n" + text, add_special_tokens=False).ids
+        ids = with_break[len(line_break) :]
+        if self.spell(ids) == text.encode():
+            return ids
+        alone: list[int] = self.fast.encode(text, add_special_tokens=False).ids
+        return alone
+
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Tell whether a text has more tokens than a limit, without encoding megabytes at once."""
         if len(text) > tokens * self.longest_token:

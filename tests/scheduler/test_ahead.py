@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from scheduler.speculation import Speculation
@@ -27,7 +29,9 @@ def test_promises_start_once_they_would_have_paid_for_a_newcomer():
 
 def test_a_sequence_whose_next_token_depends_on_the_host_is_not_promised():
     scheduler, runner = make(run_ahead_after=1)
-    masked, held = sequence([0], 9, is_unconstrained=False), sequence([1], 9, awaits=lambda: None)
+    guide = SimpleNamespace(look_ahead=lambda wanted: None, is_foreseeable=True)
+    masked = sequence([0], 9, guide=guide)
+    held = sequence([1], 9, awaits=lambda: None)
     drain(scheduler, runner, masked, held, sequence([2], 9))
     assert runner.rows_ahead == 8
 

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scheduler.cache.kinds import PAGED, Windowed
+from scheduler.lookup import PromptLookup
 from scheduler.sequence import Finish
-from scheduler.speculation import PromptLookup, Speculation
+from scheduler.speculation import Speculation
 from tests.scheduler.fakes import continuation, drain, make, sequence, step
 
 requests = st.fixed_dictionaries(

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from scheduler.speculation import PromptLookup, Speculation
+from scheduler.lookup import PromptLookup
+from scheduler.speculation import Speculation
 from tests.scheduler.fakes import continuation, drain, make, sequence, step
 
 ROOMY = {"blocks": 900, "max_num_batched_tokens": 50, "snapshot_interval": 64}

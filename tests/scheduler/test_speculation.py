@@ -1,10 +1,10 @@
-import pytest
+from array import array
 
 from scheduler.cache.kinds import PAGED
 from scheduler.config import SchedulerConfig
 from scheduler.policy import Scheduler
-from scheduler.speculation import PromptLookup, Speculation
-from tests.scheduler.fakes import Guesser, PagedRunner, continuation, drain, sequence
+from scheduler.speculation import Speculation
+from tests.scheduler.fakes import Guesser, PagedRunner, continuation, drain, make, sequence, step
 
 
 def run(drafter, count=1):
@@ -47,15 +47,32 @@ def test_a_compute_bound_batch_drafts_nothing():
     assert run(Guesser(0), count=8).draft_tokens == 0
 
 
-@pytest.mark.parametrize(
-    ("tokens", "draft"),
-    [
-        ([1, 2, 3, 4, 5, 9, 3, 4, 6, 7, 1, 2, 3, 4], [5, 9, 3]),
-        ([7, 7, 7], [7]),
-        ([1], []),
-        # The ending's bytes also occur across token boundaries.
-        ([256, 512, 0, 5, 1, 2], []),
-    ],
-)
-def test_prompt_lookup_prefers_the_longest_match(tokens, draft):
-    assert list(PromptLookup().propose(sequence(tokens, 9), 3)) == draft
+class FakeGuide:
+    """Drafts what it is given. It cannot foresee the token after a 2."""
+
+    def __init__(self):
+        self.sequence = None
+        self.guess = array("i")
+
+    def look_ahead(self, wanted):
+        self.guess = wanted.guess if self.is_foreseeable else array("i")
+
+    def draft(self):
+        return self.guess
+
+    @property
+    def is_foreseeable(self):
+        return self.sequence.tokens[-1] != 2
+
+
+def test_a_draft_is_dropped_from_where_its_masks_may_be_wrong():
+    scheduler, runner = make(Speculation(Guesser(0), 8))
+    guide = FakeGuide()
+    guide.sequence = guided = sequence([0], 100, guide=guide)
+    scheduler.add(guided)
+    while not guided.finished:
+        before = len(guided.tokens)
+        step(scheduler, runner)
+        assert 2 not in guided.tokens[before:-1]
+    assert guided.listener.tokens == continuation([0], 100)
+    assert 0 < scheduler.stats.accepted_tokens < scheduler.stats.draft_tokens

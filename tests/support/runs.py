@@ -55,7 +55,6 @@ def run_to_end(
             recorder,
             context=context,
             score_from=None if context.prompt_logprobs is None else 0,
-            is_unconstrained=context.allowed_tokens is None,
         )
         scheduler.add(sequence)
     while step := scheduler.schedule():

@@ -106,7 +106,8 @@ class ScriptedRunner:
             return piece.tokens[position + 1]
         said = self._tokenizer.spell(piece.tokens[piece.prompt_length : position + 1])
         rest = self._replies[piece.context][len(said) :]
-        mask = piece.context.allowed_tokens and piece.context.allowed_tokens()
+        allowed = piece.context.allowed_tokens
+        mask = allowed and allowed(position - piece.sample_from)
         for token in self._beginnings(rest):
             if mask is None or int(mask[token // 32]) >> token % 32 & 1:
                 return token

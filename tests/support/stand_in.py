@@ -104,7 +104,7 @@ class BabblingRunner:
             token = slice_.tokens[position + 1]
             is_prompt = position + 1 < slice_.prompt_length
         else:
-            token = _draw(logits, context, position)
+            token = _draw(logits, context, position, position - slice_.sample_from)
             is_prompt = False
         alternatives = context.prompt_logprobs if is_prompt else context.logprobs
         if alternatives is None:
@@ -140,14 +140,14 @@ def _prior_of(spelling):
     return -30 if spelling.strip() and spelling.isascii() else -50
 
 
-def _draw(logits, context, position):
+def _draw(logits, context, position, drafted):
     scores = logits.copy()
     for token, bias in context.biases.items():
         scores[token] += bias
     if context.inverse_temperature:
         generator = np.random.default_rng([context.key % 2**64, position])
         scores = scores * context.inverse_temperature + generator.gumbel(size=len(scores))
-    mask = context.allowed_tokens() if context.allowed_tokens else None
+    mask = context.allowed_tokens(drafted) if context.allowed_tokens else None
     if mask is not None:
         is_allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")[: len(scores)]
         scores[is_allowed == 0] = -np.inf

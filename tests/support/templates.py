@@ -126,46 +126,53 @@ class Replies:
     def __init__(self, model, shape, constraint, tools):
         self._model, self._sequences = model, 0
         source = json.dumps([each and vars(each) for each in (constraint, tools)])
-        self._ask = worker.prepare(model.vocabulary)
-        findings, _, self._first = self._ask(Compile(source, shape, "tools")).partition(b"\n")
+        self.ask = worker.prepare(model.vocabulary)
+        findings, _, self.first_mask = self.ask(Compile(source, shape, "tools")).partition(b"\n")
         self.relaxed, kinds = json.loads(findings)
         tools = {name: Parameters.from_json(each) for name, each in kinds.items()}
         self.shape = replace(shape, tools=tools, is_constrained=constraint is not None)
 
     def admits(self, text):
-        mask, self._sequences = self._first, self._sequences + 1
+        mask, self._sequences = self.first_mask, self._sequences + 1
         for token in self._model.tokenizer.encode(text + EOS, add_special_tokens=False):
             if not mask[token // 8] >> token % 8 & 1:
                 return False
             if token != self._model.pretrained.eos_token_id:
-                mask = self._ask(Advance(self._sequences, token, []))
+                mask = self.ask(Advance(self._sequences, [token], []))
         return True
 
     def admits_in_any_tokens(self, text):
         """Where text is forced, llguidance allows only its own choice of tokens."""
         tokens, rest = self._model.vocabulary.tokens, text.encode()
-        mask, self._sequences = self._first, self._sequences + 1
+        mask, self._sequences = self.first_mask, self._sequences + 1
         while rest:
             fitting = [each for each in _allowed(mask) if rest.startswith(tokens[each])]
             if not fitting:
                 return False
             token = max(fitting, key=lambda each: len(tokens[each]))
             rest = rest.removeprefix(tokens[token])
-            mask = self._ask(Advance(self._sequences, token, []))
+            mask = self.ask(Advance(self._sequences, [token], []))
         return self._model.pretrained.eos_token_id in _allowed(mask)
 
     def sampled(self, random, most=400):
         """A reply of random allowed tokens, or None if it is longer. Markers are likely."""
-        tokenizer, end = self._model.tokenizer, self._model.pretrained.eos_token_id
-        mask, ids, self._sequences = self._first, [], self._sequences + 1
+        ids, _ = self.sampled_with_masks(random, most)
+        return self._model.tokenizer.spell(ids).decode() if len(ids) < most else None
+
+    def sampled_with_masks(self, random, most):
+        """Up to `most` such tokens, and the mask before each and after the last."""
+        self._sequences += 1
+        ids = []
+        masks = [self.first_mask]
         while len(ids) < most:
-            allowed = _allowed(mask)
+            allowed = _allowed(masks[-1])
             weights = [60 if each in self._closing else 1 for each in allowed]
-            if (token := random.choices(allowed, weights)[0]) == end:
-                return tokenizer.spell(ids).decode()
+            [token] = random.choices(allowed, weights)
+            if token == self._model.pretrained.eos_token_id:
+                break
             ids.append(token)
-            mask = self._ask(Advance(self._sequences, token, []))
-        return None
+            masks.append(self.ask(Advance(self._sequences, [token], [])))
+        return ids, masks
 
     @functools.cached_property
     def _closing(self):

@@ -22,6 +22,11 @@ from backends.chat.parsing.tentative import TentativeToolCalls
 from backends.contract.output import Delta
 
 
+def may_change_mask(parser: ReplyParser) -> bool:
+    """Tell whether, after what a parser has read, a mask may be other than the grammar's."""
+    return parser.is_between_calls or parser.tentative_calls is not None
+
+
 class Endings:
     """Follows one sequence with a parser."""
 
@@ -38,6 +43,10 @@ class Endings:
         self._matcher: LLMatcher | None = None
         self._checked_chunks = 0
         self.has_strayed = False
+
+    @property
+    def may_change_mask(self) -> bool:
+        return self.has_strayed or may_change_mask(self._parser)
 
     @property
     def may_stray(self) -> bool:

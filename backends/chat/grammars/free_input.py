@@ -6,8 +6,9 @@ goes back. So the reply's grammar has a hole there, and a second matcher reads t
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import regex
@@ -84,6 +85,12 @@ class RawInput:
         self._closing: list[tuple[LLMatcher, bytes]] = []
         self._offer_ending()
 
+    def deep_copy(self) -> RawInput:
+        twin = copy.copy(self)
+        twin._inner = self._inner.deep_copy() if self._inner else None
+        twin._closing = [(matcher.deep_copy(), read) for matcher, read in self._closing]
+        return twin
+
     def allowed(self, allowed_by: Allowed) -> int:
         bits = allowed_by(self._inner) & self._spellings.text if self._inner else 0
         for matcher, _ in self._closing:
@@ -130,6 +137,9 @@ class QuotedInput:
     spellings: Spellings
     # The start of an escape that the next token goes on with.
     unfinished: bytes = b""
+
+    def deep_copy(self) -> QuotedInput:
+        return replace(self, outer=self.outer.deep_copy(), inner=self.inner.deep_copy())
 
     def allowed(self, allowed_by: Allowed) -> int:
         spellings = self.spellings

@@ -7,6 +7,7 @@ import json
 import queue
 import threading
 import weakref
+from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -20,16 +21,19 @@ from backends.chat.grammars.worker import Advance, Compile
 from backends.chat.parsing.parameters import Parameters
 from backends.contract.errors import RequestError
 from backends.isolation.forker import Child, ChildEndedError
+from scheduler.guide import DraftWanted
 
 Bits: TypeAlias = NDArray[np.int32]
 
 
 class _MaskWanted(NamedTuple):
-    """A sequence has taken a token, and needs its next mask."""
+    """A sequence has taken tokens, and needs its next masks."""
 
     sequence_id: int
-    token: int
-    result: Future[Bits]
+    tokens: list[int]
+    wanted: DraftWanted
+    # Gets the answer of the grammar's process, in words.
+    result: Future[NDArray[np.int32]]
 
 
 class _SequenceEnded(NamedTuple):
@@ -69,12 +73,12 @@ class _Worker:
             if isinstance(message, _SequenceEnded):
                 ended.append(message.sequence_id)
                 continue
-            sequence, token, result = message
+            sequence, tokens, wanted, result = message
             with limiter:
                 if result.set_running_or_notify_cancel():
                     try:
-                        mask = self.ask(Advance(sequence, token, ended))
-                        result.set_result(np.frombuffer(mask, np.int32))
+                        answer = self.ask(Advance(sequence, tokens, ended, wanted))
+                        result.set_result(np.frombuffer(answer, np.int32))
                     except Exception as error:
                         result.set_exception(error.with_traceback(None))
                     ended = []
@@ -129,21 +133,39 @@ class Mask:
         self._grammar: Grammar | None = grammar
         self._sequence_id = sequence_id
         self._first = first
-        self._next: Future[Bits] | None = None
+        self._next: Future[NDArray[np.int32]] | None = None
+        # The tokens that the grammar's process has yet to hear of. All but the last were drafted.
+        self._taken: list[int] = []
 
-    def awaited(self) -> Future[Bits] | None:
-        """Return the future of the next mask, or None before the first token."""
+    def awaited(self) -> Future[Any] | None:
+        """Return the future of the next masks, or None before the first token."""
         return self._next
 
-    def allowed(self) -> Bits:
-        """Wait for the tokens that may come next, one bit for each."""
-        return self._next.result() if self._next else self._first
+    def allowed(self, drafted: int) -> Bits:
+        """Wait for the tokens that may follow this many drafted ones, one bit for each."""
+        if self._next is None:
+            return self._first
+        words = len(self._first)
+        start = (len(self._taken) + drafted) * words
+        return self._next.result()[start : start + words]
+
+    def draft(self) -> array[int]:
+        """Wait for the drafted tokens. Each has a mask after it."""
+        if self._next is None:
+            return array("i")
+        answer = self._next.result()
+        count = len(answer) // (len(self._first) + 1)
+        return array("i", answer[len(answer) - count :].tobytes())
 
     def advance(self, token: int) -> None:
-        """Take a token, and have the next mask made in the background."""
+        self._taken.append(token)
+
+    def look_ahead(self, wanted: DraftWanted) -> None:
+        """Have the next masks made in the background, in one exchange."""
         assert self._grammar is not None
         self._next = Future()
-        self._grammar.messages.put(_MaskWanted(self._sequence_id, token, self._next))
+        self._grammar.messages.put(_MaskWanted(self._sequence_id, self._taken, wanted, self._next))
+        self._taken = []
 
     def close(self) -> None:
         grammar = self._grammar

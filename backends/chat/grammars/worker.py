@@ -6,10 +6,12 @@ llguidance recurses over what a client wrote, and can overflow the stack or work
 from __future__ import annotations
 
 import json
+import time
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -23,6 +25,10 @@ from backends.chat.parsing.shape import ReplyShape
 from backends.contract.errors import RequestError
 from backends.contract.request import Constraint, Tools
 from scheduler.arithmetic import ceil_div
+from scheduler.guide import NO_DRAFT, DraftWanted
+
+# A sequence's place in its grammar.
+_State: TypeAlias = LLMatcher | RawInput | QuotedInput
 
 
 @dataclass(frozen=True)
@@ -49,12 +55,13 @@ class Compile:
 
 @dataclass(frozen=True)
 class Advance:
-    """The question for a sequence's next mask, after one more token."""
+    """The question for a sequence's next masks, after more tokens."""
 
     sequence: int
-    token: int
+    tokens: list[int]
     # Sequences that have ended since the last question.
     ended: list[int]
+    wanted: DraftWanted = NO_DRAFT
 
 
 class _Tokens:
@@ -109,14 +116,15 @@ class _Grammar:
         self._all_tokens = (1 << self._hole) - 1
         self._end_tokens = sum(1 << token for token in set(vocabulary.eos_ids))
         # Both are by sequence.
-        self._states: dict[int, LLMatcher | RawInput | QuotedInput] = {}
+        self._states: dict[int, _State] = {}
         self._endings: dict[int, Endings] = {}
 
     def answer(self, question: Compile | Advance) -> bytes:
         """Return the mask of the tokens that may come next.
 
         Before the first mask comes a line of JSON: the keywords of schemas that are not enforced,
-        and each tool's parameters.
+        and each tool's parameters. With a draft, a mask for each of its tokens follows, and then
+        those tokens.
         """
         if isinstance(question, Compile):
             return self._compile(question)
@@ -186,39 +194,85 @@ class _Grammar:
         for sequence in question.ended:
             self._states.pop(sequence, None)
             self._endings.pop(sequence, None)
-        if not self._shape.tool_format:
-            return self._as_mask(self._step(question))
-        if question.sequence not in self._endings:
-            self._endings[question.sequence] = Endings(
+        sequence = question.sequence
+        state = self._states.get(sequence) or self._start.deep_copy()
+        endings = self._endings_of(sequence)
+        for token in question.tokens:
+            if endings and self._may_call_again and endings.may_stray and not endings.has_strayed:
+                assert isinstance(state, LLMatcher)
+                endings.has_strayed = not state.validate_tokens([token])
+            if endings and endings.has_strayed:
+                return self._as_mask(self._end_tokens)
+            state = self._after(state, token)
+            if endings:
+                endings.consume(token)
+        self._states[sequence] = state
+
+        bits = self._allowed_in(state)
+        if endings and endings.may_change_mask:
+            return self._as_mask(self._with_endings(bits, endings))
+        return self._with_draft(state, bits, question.wanted)
+
+    def _endings_of(self, sequence: int) -> Endings | None:
+        if self._shape.tool_format and sequence not in self._endings:
+            self._endings[sequence] = Endings(
                 self._shape, lambda: self._calls_alone.deep_copy(), self._spellings
             )
-        return self._as_mask(self._step_with_calls(question, self._endings[question.sequence]))
+        return self._endings.get(sequence)
 
-    def _step_with_calls(self, question: Advance, endings: Endings) -> int:
-        if self._may_call_again and endings.may_stray and not endings.has_strayed:
-            state = self._states[question.sequence]
-            assert isinstance(state, LLMatcher)
-            endings.has_strayed = not state.validate_tokens([question.token])
-        if endings.has_strayed:
-            return self._end_tokens
-        bits = self._step(question)
-        endings.consume(question.token)
+    def _with_endings(self, bits: int, endings: Endings) -> int:
         if self._may_call_again and endings.may_stray:
             return self._all_tokens
         if endings.may_end_in_reasoning:
-            bits |= self._end_tokens
+            return bits | self._end_tokens
         return bits
 
-    def _step(self, question: Advance) -> int:
-        """Consume the token, and give those that the grammar allows next."""
-        state = self._states.get(question.sequence) or self._start.deep_copy()
-        if isinstance(state, LLMatcher):
-            state.consume_token(question.token)
+    def _with_draft(self, state: _State, bits: int, wanted: DraftWanted) -> bytes:
+        """Return the mask `bits`, then the mask after each drafted token, then those tokens."""
+        masks = [self._as_mask(bits)]
+        draft = array("i")
+        guess = wanted.guess
+        deadline = time.monotonic() + wanted.seconds
+        while len(draft) < wanted.most_tokens:
+            token = self._worth_drafting(bits, guess)
+            if token is None:
+                break
+            try:
+                state = self._after(state if draft else state.deep_copy(), token)
+                bits = self._allowed_in(state)
+            except RequestError:
+                # It counts only if the model really writes this token.
+                break
+            draft.append(token)
+            masks.append(self._as_mask(bits))
+            # After a token that it did not foresee, the guess is of no use.
+            guess = guess[1:] if guess and guess[0] == token else array("i")
+            if time.monotonic() > deadline:
+                break
+        return b"".join([*masks, draft.tobytes()])
+
+    def _worth_drafting(self, bits: int, guess: array[int]) -> int | None:
+        """Return the one token that a mask allows, or else the guessed one if it is allowed."""
+        bits &= self._all_tokens
+        if bits.bit_count() == 1:
+            token = bits.bit_length() - 1
+        elif guess and (bits >> guess[0]) & 1:
+            token = guess[0]
         else:
-            state = state.consume(question.token) or state
+            return None
+        return None if token in self._vocabulary.eos_ids else token
+
+    def _after(self, state: _State, token: int) -> _State:
+        """Consume a token, which changes `state`. Return the state to go on with."""
+        if isinstance(state, LLMatcher):
+            state.consume_token(token)
+        else:
+            state = state.consume(token) or state
         if isinstance(state, LLMatcher) and self._inputs:
-            state = self._into_hole(state)
-        self._states[question.sequence] = state
+            return self._into_hole(state)
+        return state
+
+    def _allowed_in(self, state: _State) -> int:
         if isinstance(state, LLMatcher):
             return self._allowed(state)
         return state.allowed(self._allowed)
@@ -227,7 +281,7 @@ class _Grammar:
     def _calls_alone(self) -> LLMatcher:
         return self._matcher(self._reply.calls_alone())
 
-    def _into_hole(self, outer: LLMatcher) -> LLMatcher | RawInput | QuotedInput:
+    def _into_hole(self, outer: LLMatcher) -> _State:
         """Return the state for a tool's input if one starts here, and otherwise `outer`."""
         number = outer.try_consume_tokens([self._hole] * len(self._inputs))
         if not number:

@@ -86,7 +86,7 @@ def test_every_setting_follows_the_rules_in_one_batch(gpu):
             SamplingParams(**each),
             key=-(7**21) + 3 * index + masked,
             stop_ids=(BEST[0],),
-            allowed_tokens=(lambda: bits) if masked else None,
+            allowed_tokens=(lambda _: bits) if masked else None,
         )
         for index, each in enumerate(settings)
         for masked in (False, True)
@@ -157,6 +157,6 @@ def test_a_row_that_is_not_finite_has_no_token(gpu, bad):
 def test_a_row_with_every_token_banned_has_no_token(gpu):
     nothing = np.zeros(-(-VOCABULARY // 32), np.int32)
     assert (
-        sample(gpu, [SequenceContext(SamplingParams(), 0, allowed_tokens=lambda: nothing)])[0].id
+        sample(gpu, [SequenceContext(SamplingParams(), 0, allowed_tokens=lambda _: nothing)])[0].id
         == -1
     )

@@ -43,7 +43,7 @@ def test_ranks_match_transformers_and_keep_their_bits(tmp_path, family, settings
     only_odd = np.full(11, 0xAAAAAAAA, np.uint32).view(np.int32)
 
     def own():
-        context = {"logprobs": 3, "allowed_tokens": lambda: only_odd}
+        context = {"logprobs": 3, "allowed_tokens": lambda _: only_odd}
         return request(ids, 7, context=context, max_tokens=8, presence_penalty=1)
 
     with load(tmp_path, device="cpu", tensor_parallel_size=size) as model:
