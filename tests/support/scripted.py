@@ -111,6 +111,9 @@ class ScriptedRunner:
         for token in self._beginnings(rest):
             if mask is None or int(mask[token // 32]) >> token % 32 & 1:
                 return token
+        if position > piece.sample_from:
+            # A wrong draft may have led here. If not, this ends the reply with an error.
+            return -1
         raise AssertionError(f"after {said[-80:]!r}, the grammar forbids {rest[:40]!r}")
 
     def _beginnings(self, rest):
