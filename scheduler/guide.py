@@ -12,7 +12,7 @@ class DraftWanted(NamedTuple):
     # The drafter's tokens. A guide keeps those that it allows, and adds any that it forces.
     guess: array[int]
     most_tokens: int
-    # The time that it may spend on the draft's masks.
+    # It starts no further mask after this time.
     seconds: float
 
 

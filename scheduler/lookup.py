@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
 
 from cachetools import LRUCache
 
 from scheduler.sequence import Match, Sequence
 
 # The numbers of last tokens that are looked for. The longest that is found decides.
-NGRAM_LENGTHS = (2, 4, 8, 16, 32)
+_NGRAM_LENGTHS = (2, 4, 8, 16, 32)
 
 _TOKEN_BYTES = array("i").itemsize
 # No token has this id, so no match reaches from one reply into the next.
@@ -59,34 +58,25 @@ class PromptLookup:
         return max(with_drafts or matches, key=lambda match: match.length).draft
 
 
-def _find_in(token_bytes: bytes, tokens: array[int], limit: int) -> Match:
-    endings = (tokens[-length:].tobytes() for length in ngram_lengths(tokens))
-    length, end = find_longest(token_bytes, endings, _TOKEN_BYTES)
-    draft = array("i")
-    if length:
-        draft.frombytes(token_bytes[end : end + limit * _TOKEN_BYTES])
-    return Match(length, draft)
-
-
 def ngram_lengths(tokens: array[int]) -> list[int]:
-    return [length for length in NGRAM_LENGTHS if length <= len(tokens)]
+    """Return the numbers of last tokens to look for, the smallest first."""
+    return [length for length in _NGRAM_LENGTHS if length <= len(tokens)]
 
 
-def find_longest(text: bytes, endings: Iterable[bytes], unit: int = 1) -> tuple[int, int]:
-    """Find the longest ending that a text has, with something after it.
-
-    There is an ending for each of `NGRAM_LENGTHS`. Return that length and where the ending last
-    ends, which is a multiple of `unit`. The length is 0 if the text has none of them.
-    """
+def _find_in(token_bytes: bytes, tokens: array[int], limit: int) -> Match:
+    """Find the longest ending of `tokens` that comes before the last token of `token_bytes`."""
     longest = 0
-    end = len(text) - unit
-    for length, ending in zip(NGRAM_LENGTHS, endings, strict=False):
-        # A longer ending holds the shorter ones, so all searches together read the text once.
-        start = text.rfind(ending, 0, end)
-        while start > 0 and start % unit:
-            start = text.rfind(ending, 0, start + len(ending) - 1)
+    end = len(token_bytes) - _TOKEN_BYTES
+    for length in ngram_lengths(tokens):
+        ending = tokens[-length:].tobytes()
+        # A longer ending holds the shorter ones, so it cannot end after their latest match.
+        start = token_bytes.rfind(ending, 0, end)
+        # Searching bytes runs at native speed, but may also match across the edges of tokens.
+        while start > 0 and start % _TOKEN_BYTES:
+            start = token_bytes.rfind(ending, 0, start + len(ending) - 1)
         if start < 0:
             break
         longest = length
         end = start + len(ending)
-    return longest, end
+    following = token_bytes[end : end + limit * _TOKEN_BYTES] if longest else b""
+    return Match(longest, array("i", following))

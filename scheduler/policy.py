@@ -11,7 +11,7 @@ from scheduler.ahead import RunAhead
 from scheduler.awaiting import Awaiting
 from scheduler.cache.coordinator import Cache
 from scheduler.config import SchedulerConfig
-from scheduler.guide import NO_DRAFT, DraftWanted
+from scheduler.guide import NO_DRAFT, DraftWanted, Guide
 from scheduler.running import RunningSet
 from scheduler.sequence import Finish, Sequence
 from scheduler.speculation import Speculation, adapt_draft_length, count_accepted
@@ -353,7 +353,7 @@ class Scheduler:
         if is_past_prompt and sequence.generated == sequence.max_tokens:
             self.finish(sequence, Finish.LENGTH)
         elif delivered and sequence.guide:
-            sequence.guide.look_ahead(self._wanted_of_guide(sequence))
+            sequence.guide.look_ahead(self._wanted_of_guide(sequence, sequence.guide))
 
     def _deliver_tokens(self, sequence: Sequence, tokens: list[Token]) -> tuple[int, bool]:
         """Append generated tokens. Return how many it took, and whether the sequence stops."""
@@ -367,9 +367,9 @@ class Scheduler:
                 return count, False
         return len(tokens), False
 
-    def _wanted_of_guide(self, sequence: Sequence) -> DraftWanted:
+    def _wanted_of_guide(self, sequence: Sequence, guide: Guide) -> DraftWanted:
         """Choose a guided sequence's draft for the next step, as if all were to decode in it."""
-        if not self._speculation or self.waiting:
+        if not self._speculation or self.waiting or not guide.is_foreseeable:
             return NO_DRAFT
         allowance = self._speculation.allowance([1] * len(self.running))
         return self._speculation.wanted_of_guide(sequence, allowance, self.step_seconds)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Both are in tokens.
 FIRST_DRAFT = 2
 LONGEST_PAUSE = 32
-# A draft's masks may take this share of a step's time, or the least time if that is more.
+# A draft grows while its masks have taken less than this share of a step, or than the least time.
 MASKS_SHARE = 0.05
 _LEAST_MASK_SECONDS = 0.001
 

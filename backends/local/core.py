@@ -182,7 +182,7 @@ def _load_tower(opened: OpenedModel, resources: ExitStack) -> Tower:
 def _speculation(
     opened: OpenedModel, loaded: LoadedRunner, resources: ExitStack
 ) -> Speculation | None:
-    """Choose where drafts come from: a draft model, the prompt, or nowhere."""
+    """Choose where drafts come from: a draft model, lookup, or nowhere."""
     may_speculate = opened.options.speculation and loaded.exact and not opened.source.retrieval
     if opened.draft and not may_speculate:
         raise StartupError("a draft model needs speculation, and a model that our own decoder runs")

@@ -10,28 +10,41 @@ from array import array
 from collections.abc import Sequence
 
 from backends.text.tokenizer import Tokenizer
-from scheduler.lookup import find_longest, ngram_lengths
+from scheduler.lookup import ngram_lengths
 from scheduler.sequence import Match
 
-# More than most tokens have. Encoding takes time on the engine thread, so the text is kept short.
+# `find` runs on the engine thread, so both the text that it searches and the text that it encodes
+# are bounded. Most tokens have fewer bytes than this.
+_MOST_BYTES = 1 << 19
 _BYTES_PER_TOKEN = 8
 
 
 class EscapedPrompt:
-    """A prompt's text, as it would stand between JSON's quotes."""
+    """The end of a prompt's text, written as a JSON string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        text = tokenizer.spell(prompt).decode(errors="replace")
-        self._escaped = json.dumps(text, ensure_ascii=False).encode()
+        text = tokenizer.spell(prompt)[-_MOST_BYTES:].decode(errors="replace")
+        escaped = json.dumps(text, ensure_ascii=False).encode()[-_MOST_BYTES:]
+        # The latest match is wanted. `find` takes linear time on any text, and `rfind` does not.
+        self._backwards = escaped[::-1]
 
     def find(self, tokens: array[int], limit: int) -> Match:
-        """Return the tokens of the text that follows the last of `tokens` there."""
-        endings = (self._tokenizer.spell(tokens[-length:]) for length in ngram_lengths(tokens))
-        length, end = find_longest(self._escaped, endings)
-        if not length:
+        """Find the last of `tokens` in the text, and return the tokens of what follows there."""
+        longest = 0
+        # The number of bytes after the match.
+        rest = 1
+        for length in ngram_lengths(tokens):
+            ending = self._tokenizer.spell(tokens[-length:])
+            found = self._backwards.find(ending[::-1], rest)
+            if found < 0:
+                break
+            longest = length
+            rest = found
+        if not longest:
             return Match(0, array("i"))
-        following = self._escaped[end : end + (limit + 1) * _BYTES_PER_TOKEN]
+        size = min(rest, (limit + 1) * _BYTES_PER_TOKEN)
+        following = self._backwards[rest - size : rest][::-1]
         draft = self._tokenizer.encode_piece(following.decode(errors="ignore"))
         # The last token may have been cut.
-        return Match(length, array("i", draft[:-1][:limit]))
+        return Match(longest, array("i", draft[:-1][:limit]))

@@ -8,7 +8,7 @@ from backends.chat.grammars.endings import may_change_mask
 from backends.chat.grammars.masks import Bits, Mask
 from backends.local.budget import ThinkingBudget
 from backends.local.reply_text import ReplyText
-from scheduler.guide import NO_DRAFT, DraftWanted
+from scheduler.guide import DraftWanted
 
 
 class ReplyGuide:
@@ -44,8 +44,6 @@ class ReplyGuide:
         self._advance_budget(reasoning_tokens)
 
     def look_ahead(self, wanted: DraftWanted) -> None:
-        if not self.is_foreseeable:
-            wanted = NO_DRAFT
         self._guess = wanted.guess
         if self._mask:
             self._mask.look_ahead(wanted)

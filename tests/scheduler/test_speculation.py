@@ -55,7 +55,7 @@ class FakeGuide:
         self.guess = array("i")
 
     def look_ahead(self, wanted):
-        self.guess = wanted.guess if self.is_foreseeable else array("i")
+        self.guess = wanted.guess
 
     def draft(self):
         return self.guess

@@ -32,7 +32,7 @@ class _MaskWanted(NamedTuple):
     sequence_id: int
     tokens: list[int]
     wanted: DraftWanted
-    # Gets the answer of the grammar's process, in words.
+    # Gets 32-bit words: the next mask, a mask after each drafted token, and those tokens.
     result: Future[NDArray[np.int32]]
 
 
@@ -142,7 +142,7 @@ class Mask:
         return self._next
 
     def allowed(self, drafted: int) -> Bits:
-        """Wait for the tokens that may follow this many drafted ones, one bit for each."""
+        """Wait for the tokens that may follow those taken and `drafted` more, one bit for each."""
         if self._next is None:
             return self._first
         words = len(self._first)

@@ -99,6 +99,9 @@ _LIMITS = LLParserLimits(
     initial_lexer_fuel=50_000_000, step_lexer_fuel=50_000_000, verbose_errors=False
 )
 
+# A grammar with a mask that takes longer drafts no more, or drafts could use up its time limit.
+_SLOW_MASK_SECONDS = 0.05
+
 
 def _problem(grammar: str) -> str:
     return _brief(LLMatcher.validate_grammar(grammar, limits=_LIMITS))
@@ -115,6 +118,7 @@ class _Grammar:
         self._hole = len(vocabulary.tokens)
         self._all_tokens = (1 << self._hole) - 1
         self._end_tokens = sum(1 << token for token in set(vocabulary.eos_ids))
+        self._has_slow_masks = False
         # Both are by sequence.
         self._states: dict[int, _State] = {}
         self._endings: dict[int, Endings] = {}
@@ -233,7 +237,7 @@ class _Grammar:
         draft = array("i")
         guess = wanted.guess
         deadline = time.monotonic() + wanted.seconds
-        while len(draft) < wanted.most_tokens:
+        while len(draft) < wanted.most_tokens and not self._has_slow_masks:
             token = self._worth_drafting(bits, guess)
             if token is None:
                 break
@@ -241,7 +245,7 @@ class _Grammar:
                 state = self._after(state if draft else state.deep_copy(), token)
                 bits = self._allowed_in(state)
             except RequestError:
-                # It counts only if the model really writes this token.
+                # The model may never write this token. If it does, the error comes again.
                 break
             draft.append(token)
             masks.append(self._as_mask(bits))
@@ -273,9 +277,13 @@ class _Grammar:
         return state
 
     def _allowed_in(self, state: _State) -> int:
-        if isinstance(state, LLMatcher):
-            return self._allowed(state)
-        return state.allowed(self._allowed)
+        started = time.process_time()
+        bits = (
+            self._allowed(state) if isinstance(state, LLMatcher) else state.allowed(self._allowed)
+        )
+        if time.process_time() - started > _SLOW_MASK_SECONDS:
+            self._has_slow_masks = True
+        return bits
 
     @cached_property
     def _calls_alone(self) -> LLMatcher:

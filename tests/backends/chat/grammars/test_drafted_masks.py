@@ -6,6 +6,7 @@ from array import array
 import numpy as np
 import pytest
 
+from backends.chat.grammars import worker
 from backends.chat.grammars.endings import may_change_mask
 from backends.chat.grammars.worker import Advance
 from backends.chat.parsing.parser import ReplyParser
@@ -23,6 +24,11 @@ TOOLS = [
 INPUTS = {"short": ("regex", r'(a|"|\\|\n|é){1,4}')}
 
 
+@pytest.fixture(autouse=True)
+def _no_mask_is_slow(monkeypatch):
+    monkeypatch.setattr(worker, "_SLOW_MASK_SECONDS", 60)
+
+
 def ask(replies, sequence, tokens, guess=(), most=0):
     """Return the masks and the draft of one exchange."""
     wanted = DraftWanted(array("i", guess), most, seconds=60)
@@ -38,7 +44,27 @@ def ask(replies, sequence, tokens, guess=(), most=0):
 def test_masks_made_ahead_are_those_of_one_token_at_a_time(name, choice):
     model = model_of(name)
     replies = model.replies(Chat(ASK, tools=Tools(TOOLS, choice, input_grammars=INPUTS)))
-    draw = random.Random(name)
+    assert count_masks_made_ahead(model, replies) > 10
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "word[lazy]: /[a-c]*;/",
+        'word[stop=";"]: /[a-c]*/',
+        'word[suffix=";"]: /[a-c]*/',
+        "word[max_tokens=3]: /[a-c]+/",
+    ],
+)
+def test_so_are_those_of_a_clients_own_grammar(rule):
+    model = model_of("Coder")
+    grammar = Constraint("grammar", f'start: ("The tide: " word " turns. ")~3\n{rule}')
+    assert count_masks_made_ahead(model, model.replies(Chat(ASK), grammar)) > 10
+
+
+def count_masks_made_ahead(model, replies):
+    """Go through random replies with drafts that are mostly right, and compare each mask."""
+    draw = random.Random(0)
     checked_ahead = 0
     for number in range(6):
         try:
@@ -65,7 +91,7 @@ def test_masks_made_ahead_are_those_of_one_token_at_a_time(name, choice):
                 assert mask == expected[taken]
                 checked_ahead += 1
             taken += 1
-    assert checked_ahead > 10
+    return checked_ahead
 
 
 def test_forced_tokens_are_drafted_with_no_guess():
@@ -82,3 +108,11 @@ def test_a_guess_ends_where_the_grammar_forbids_it():
     first, *guess = model.tokenizer.encode("123x4", add_special_tokens=False)
     _, draft = ask(replies, 1, [first], guess, most=20)
     assert model.tokenizer.spell(draft) == b"23"
+
+
+def test_a_grammar_with_a_slow_mask_drafts_nothing(monkeypatch):
+    monkeypatch.setattr(worker, "_SLOW_MASK_SECONDS", -1)
+    model = model_of("Coder")
+    replies = model.replies(Chat(ASK), Constraint("regex", "[ab]: high tide [0-9]"))
+    _, draft = ask(replies, 1, model.tokenizer.encode("a", add_special_tokens=False), most=20)
+    assert draft == []
