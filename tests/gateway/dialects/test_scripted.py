@@ -27,5 +27,6 @@ def test_a_scripted_call_is_parsed_and_its_turn_is_cached(scripted):
 def test_a_script_that_the_grammar_forbids_fails(scripted):
     model = scripted("coder")
     model.script.says(xml_call("ring_bell"))
-    error = model.refusal(CHAT, 500, messages=ASK, tools=[TOOL])
+    # A batch this large drafts nothing. At a drafted position, the script gives no cause.
+    error = model.refusal(CHAT, 500, messages=ASK, tools=[TOOL], n=16)
     assert "the grammar forbids b'ring_bell" in error["message"]
