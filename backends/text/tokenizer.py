@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 from backends.contract.errors import StartupError
@@ -73,13 +74,16 @@ class Tokenizer:
     def encode_piece(self, text: str) -> list[int]:
         """Encode a short text that continues another, so with no space put before it."""
         # After a line break, no tokenizer adds one.
-        line_break = self.fast.encode("\n", add_special_tokens=False).ids
         with_break: list[int] = self.fast.encode("\n" + text, add_special_tokens=False).ids
-        ids = with_break[len(line_break) :]
+        ids = with_break[self._tokens_in_a_line_break :]
         if self.spell(ids) == text.encode():
             return ids
         alone: list[int] = self.fast.encode(text, add_special_tokens=False).ids
         return alone
+
+    @cached_property
+    def _tokens_in_a_line_break(self) -> int:
+        return len(self.fast.encode("\n", add_special_tokens=False).ids)
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Tell whether a text has more tokens than a limit, without encoding megabytes at once."""
