@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 # Raise one with any change that moves a bit of a result. For the CPU, a test sees to that.
-ARITHMETIC_VERSIONS = {"cpu": 1, "cuda": 2}
+ARITHMETIC_VERSIONS = {"cpu": 2, "cuda": 2}
 
 # Release 0.1.0 named itself, and a CPU's instruction set.
 _EARLIER = re.compile(

@@ -15,7 +15,7 @@ from backends.models.ops import Attention
 from scheduler.arithmetic import ceil_div
 from scheduler.step import Slice
 
-# With fewer positions, two more waits for all threads cost more than idle threads do.
+# With fewer positions, one more wait for all threads costs more than idle threads do.
 _DEEP = 1024
 
 
@@ -59,11 +59,12 @@ class Divisions:
             record[:] = self._divide(shape, step, spans)
 
     def _divide(self, shape: _LayerShape, step: list[Slice], spans: int) -> Division:
-        """Divide by spans; if threads would idle, by tiles; and if they still would, by stages."""
+        """Divide by spans; if threads would idle, by parts; and if they still would, by stages."""
         if not self.leaves_idle(spans * shape.kv_heads):
             return Division(spans, parts=1, whole_units=spans, staged_units=0)
         span_tokens = min(SPAN_TOKENS, max(slice_.end - slice_.start for slice_ in step))
-        parts = ceil_div(span_tokens * shape.group, self._tile_rows)
+        tiles = ceil_div(span_tokens * shape.group, self._tile_rows)
+        parts = min(tiles, ceil_div(self.enough_tasks, spans * shape.kv_heads))
         units = spans * parts
         is_deep = max(slice_.end for slice_ in step) >= _DEEP
         if shape.may_stage and is_deep and self.leaves_idle(units * shape.kv_heads):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from backends.cpu.arena import Arena, address
-from backends.cpu.kernels.pages import pages_of
+from backends.cpu.kernels.pages import PageFormat
 from backends.cpu.weights import row_stride
 from backends.models.decoder import Decoder
 from backends.models.ops.stateful import CacheSpec, KvSpec, Stateful, StateSpec
@@ -29,7 +29,7 @@ class LayerPlace(NamedTuple):
 def _layer_bytes(spec: CacheSpec, bits: int) -> int:
     match spec:
         case KvSpec():
-            return spec.kv_heads * pages_of(spec.head_dim, bits).page_bytes
+            return spec.kv_heads * PageFormat(spec.head_dim, bits).page_bytes
         case StateSpec():
             return spec.rows * row_stride(spec.width)
 

@@ -70,7 +70,7 @@ def load_on_cpu(
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
     options, costs = _fit_options(decoder, options, pages_windows=pages_windows)
     isa = choose_isa(options.instruction_set)
-    precision = choose_precision(decoder, options, isa)
+    precision = choose_precision(decoder, options)
     available = LEDGER.free() // group.size
     if kept:
         available += weight_bytes
@@ -107,7 +107,7 @@ def load_on_cpu(
             "threads": threads,
             "dtype": formats,
             "activation_bits": precision.activation_bits(decoder),
-            "kv_cache_dtype": "int8" if precision.cache_bits == 8 else "f16",
+            "kv_cache_dtype": f"int{precision.cache_bits}",
             "kv_cache_bytes": total_bytes(costs, sizes.scheduler.cache_groups),
             "state_bytes": costs.get(RECURRENT, 0),
             "weight_bytes": weight_bytes,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from backends.cpu.arena import address
 from backends.cpu.kernels import batch
+from backends.cpu.kernels.formats import WeightFormat
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.rowset import table_length
@@ -78,7 +79,7 @@ class Rows:
     rowset: RowSet
     source_rows: Buffer | None = None
     # The same rows as each kind of matmul reads them.
-    packed: dict[object, Buffer] = field(default_factory=dict)
+    packed: dict[WeightFormat, Buffer] = field(default_factory=dict)
 
     @property
     def address(self) -> int:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.formats import QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.pairs import SMALLEST
+from backends.cpu.kernels.jit import Variant, compile_kernel
+from backends.cpu.kernels.repack import RepackArguments, repack, stored_bytes
 from backends.cpu.precision import Precision
-from backends.cpu.repack import repack
 from backends.models.matrix import Matrix
+from backends.weights.formats import KERNEL_FORMATS, Grid, grid_codes
 from backends.weights.tensors import Bytes, StoredTensor
 from scheduler.arithmetic import ceil_div
 
@@ -25,6 +26,12 @@ _BYTES_AT_ONCE = 1 << 19
 def row_stride(width: int) -> int:
     """Return the bytes of a float32 row, which zeros pad to whole blocks and so whole panels."""
     return 4 * ceil_div(width, QUANT_BLOCK) * QUANT_BLOCK
+
+
+def _padded(rows: Bytes, count: int, row_bytes: int) -> Bytes:
+    if rows.shape != (count, row_bytes):
+        rows = np.pad(rows, ((0, count - len(rows)), (0, row_bytes - rows.shape[1])))
+    return np.ascontiguousarray(rows)
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class WeightLoader:
         panel_bytes = layout.column_bytes(blocks) * width
         experts = len(matrix.stack)
         memory = self._arena.zeros(experts * panels * panel_bytes)
-        targets = memory.reshape(experts, panels, -1, layout.span_bytes * width)
+        targets = memory.reshape(experts, panels, -1, layout.header_and_blocks_bytes * width)
         for tensor, target in zip(matrix.stack, targets, strict=True):
             self._fill(target, tensor, layout)
         return PackedMatrix(
@@ -89,26 +96,30 @@ class WeightLoader:
             panels=panels,
             panel_bytes=panel_bytes,
             blocks=blocks,
-            bias=self._keep_bias(matrix.bias, layout) if matrix.bias else None,
+            bias=self._keep_rows([matrix.bias.floats()]) if matrix.bias else None,
         )
 
     def _fill(self, panels: Bytes, tensor: StoredTensor, layout: WeightFormat) -> None:
+        """Fill an array of [panel, header, bytes]. Missing rows and inputs become zeros."""
         width = self._isa.panel_width
         panels_at_once = max(1, _BYTES_AT_ONCE // panels[0].nbytes)
+        row_bytes = panels.shape[1] * stored_bytes(layout)
         read_rows = tensor.row_reader()
+        kernel = compile_kernel(repack, Variant(self._isa, layout)).ctypes
+        has_grid = isinstance(KERNEL_FORMATS[layout.name].codes, Grid)
+        grid = address(grid_codes()) if has_grid else 0
 
         def fill(first: int) -> None:
-            end = first + panels_at_once
-            rows = read_rows(slice(first * width, end * width))
-            repack(rows, layout, self._isa, panels[first:end])
+            target = panels[first : first + panels_at_once]
+            rows = read_rows(slice(first * width, (first + len(target)) * width))
+            rows = _padded(rows, len(target) * width, row_bytes)
+            arguments = RepackArguments(
+                address(rows), row_bytes, address(target), len(target), grid
+            )
+            record = np.array(arguments, np.int64)
+            kernel(address(record), 0, 1, 0)
 
         list(self._pool.map(fill, range(0, len(panels), panels_at_once)))
-
-    def _keep_bias(self, bias: StoredTensor, layout: WeightFormat) -> int:
-        values = bias.floats()
-        if layout.rounds_floats:
-            values = np.where(np.abs(values) < SMALLEST, np.float32(0), values)
-        return self._keep_rows([values])
 
     def _keep_rows(self, arrays: list[NDArray[np.float32]]) -> int:
         width = arrays[0].shape[-1]

@@ -1,36 +1,49 @@
-"""Lays rows out for the matmul, as floats or as blocks of integers.
+"""Lays rows out for the matmul: as blocks of floats or of 16-bit integers, or as spans of bytes.
 
-Rows form tiles; within a tile, all rows' first blocks come first, then their second blocks.
+Rows form tiles; within a tile, all rows' first pieces come first, then their second pieces.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from backends.cpu.kernels.activation_blocks import ActivationBlock, activation_bytes
-from backends.cpu.kernels.formats import QUANT_BLOCK
+from backends.cpu.kernels.activation_blocks import ActivationBlock, block_bytes
+from backends.cpu.kernels.activation_spans import ActivationSpan, span_bytes
+from backends.cpu.kernels.formats import QUANT_BLOCK, SPAN_BLOCKS, WeightFormat
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
-from backends.cpu.kernels.pairs import to_bfloat16
 from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count, source_row
-from backends.cpu.kernels.vector import F32, I16, Emitter, Int, Pointer
+from backends.cpu.kernels.vector import F32, Emitter, Int, Pointer
+from scheduler.arithmetic import ceil_div
+
+
+def _piece(layout: WeightFormat) -> tuple[int, int]:
+    """Return how many blocks of inputs are packed together, and their size then."""
+    if layout.activation_bits == 8:
+        return SPAN_BLOCKS, span_bytes(layout)
+    return 1, block_bytes(layout)
+
+
+def packed_row_bytes(layout: WeightFormat, blocks: int) -> int:
+    piece_blocks, piece_bytes = _piece(layout)
+    return ceil_div(blocks, piece_blocks) * piece_bytes
 
 
 @microkernel
 def pack_row(
     e: Emitter, variant: Variant, source: Pointer, target: Pointer, blocks: Int, stride: Int
 ) -> None:
-    with e.loop(0, blocks) as block:
-        values = source + block * (4 * QUANT_BLOCK)
-        packed = target + block * stride
-        if variant.layout.is_integer:
-            ActivationBlock(variant.layout, packed).write(values)
-        elif not variant.layout.rounds_floats:
-            packed.store(values.load(F32, QUANT_BLOCK))
-        elif variant.layout.activation_bits == 16:
-            packed.store((to_bfloat16(values.load(F32, QUANT_BLOCK)) >> 16).convert("trunc", I16))
+    layout = variant.layout
+    piece_blocks, _ = _piece(layout)
+    with e.loop(0, blocks, piece_blocks) as first:
+        values = source + first * (4 * QUANT_BLOCK)
+        packed = target + first / piece_blocks * stride
+        if layout.activation_bits == 8:
+            ActivationSpan(layout, packed).write(values, (blocks - first).at_most(SPAN_BLOCKS))
+        elif layout.is_integer:
+            ActivationBlock(layout, packed).write(values)
         else:
-            packed.store(to_bfloat16(values.load(F32, QUANT_BLOCK)))
+            packed.store(values.load(F32, QUANT_BLOCK))
 
 
 class PackArguments(NamedTuple):
@@ -39,13 +52,14 @@ class PackArguments(NamedTuple):
     source_stride: int
     source_rows: int  # For each row the source row to take, or 0 to take them in order.
     target: int
+    target_row_bytes: int
     blocks: int
 
 
 def pack(variant: Variant) -> Kernel:
     tag = str(variant)
     limits = variant.layout.tile_limits(variant.isa)
-    block_bytes = activation_bytes(variant.layout)
+    _, piece_bytes = _piece(variant.layout)
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         args = read(PackArguments, arguments)
@@ -56,9 +70,9 @@ def pack(variant: Variant) -> Kernel:
             for row in range(max(first, start), min(end, stop)):
                 in_tile = (row - first) % tile_rows
                 tile = row - in_tile
-                target = args.target + (tile * args.blocks + in_tile) * block_bytes
+                target = args.target + tile * args.target_row_bytes + in_tile * piece_bytes
                 source = source_row(args.source_rows, row)
-                stride = min(tile_rows, end - tile) * block_bytes
+                stride = min(tile_rows, end - tile) * piece_bytes
                 pack_row(
                     tag, args.source + source * args.source_stride, target, args.blocks, stride
                 )

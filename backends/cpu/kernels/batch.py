@@ -9,7 +9,7 @@ from backends.cpu.kernels.memory import int32s, int64s, read
 from backends.cpu.kernels.rowset import append_groups, row_count
 
 # Tokens of one slice that attend in one task; a multiple of every attention tile's rows.
-SPAN_TOKENS = 12
+SPAN_TOKENS = 48
 
 
 class SliceRecord(NamedTuple):

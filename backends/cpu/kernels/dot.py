@@ -11,19 +11,12 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.vector import I8, I16, I32, ROUNDER, Value, vector
+from backends.cpu.kernels.vector import I8, I16, I32, Value, vector
 
 LARGEST_BYTE = 127
 # The high byte must still fit once the low one is signed.
 LARGEST_SHORT = 256 * LARGEST_BYTE
-
-
-def to_integers(values: Value, largest: int) -> tuple[Value, Value]:
-    """Round values to at most `largest` steps, and return those and the size of a step."""
-    step = (values.apply("fabs").largest() / largest).at_least(1e-30)
-    steps = (values * (step.match(1.0) / step)).at_least(-largest).at_most(largest)
-    # Zero times NaN is NaN, so a broken row stays visibly broken.
-    return ((steps + ROUNDER) - ROUNDER).convert("fptosi", I32), step + (values * 0.0).total()
+LARGEST_SUM = 2**31 - 1
 
 
 def takes_signed_bytes(isa: Isa, activation_bits: int) -> bool:
@@ -57,7 +50,7 @@ class ByteDots:
         self._narrow_terms = 0
         self._most_narrow_terms = 2**15 // (2 * LARGEST_BYTE * (2**weight_bits - 1))
 
-    def add(self, columns: list[Value], activations: Value, word: int) -> None:
+    def add(self, columns: list[Value], activations: Value) -> None:
         e = activations.e
         lanes = activations.lanes
         weights = [_bytes(column) for column in columns]
@@ -129,27 +122,49 @@ class ShortDots:
         return (quad if word else quad << 8).shifted_with_sign(8)
 
     def add(self, columns: list[Value], activations: Value, word: int) -> None:
-        if activations.e.isa.dot == "sdot":
-            columns = [_bytes(column) for column in columns]
-        right = activations.view(columns[0].type)
-        match activations.e.isa.dot:
-            case "sdot" if word == 0:
-                self._high_sums = _accumulated(_SDOT, self._high_sums, columns, right)
-            case "sdot":
-                self._sums = _accumulated(_SDOT, self._sums, columns, right)
-            case "vnni":
-                # No sum comes near saturating, but LLVM splits the plain form in two on Intel.
-                name = f"llvm.x86.avx512.vpdpwssds.{32 * activations.lanes}"
-                self._sums = _accumulated(name, self._sums, columns, right)
-            case "pmadd":
-                self._sums = _added(self._sums, [_pmaddwd(left, right) for left in columns])
-            case "portable":
-                wide = right.convert("sext", I32)
-                pairs = [_add_neighbours(left.convert("sext", I32) * wide) for left in columns]
-                self._sums = _added(self._sums, pairs)
+        if activations.e.isa.dot != "sdot":
+            self._sums = add_pair_products(self._sums, columns, activations)
+            return
+        weights = [_bytes(column) for column in columns]
+        if word == 0:
+            self._high_sums = _accumulated(_SDOT, self._high_sums, weights, _bytes(activations))
+        else:
+            self._sums = _accumulated(_SDOT, self._sums, weights, _bytes(activations))
 
     def totals(self) -> list[Value]:
         return [low + (high << 8) for low, high in zip(self._sums, self._high_sums, strict=True)]
+
+
+class PairDots:
+    """Sums the products of 16-bit activations with 16-bit weights."""
+
+    def __init__(self, starts: list[Value]) -> None:
+        self._sums = starts
+
+    def add(self, columns: list[Value], activations: Value, word: int) -> None:
+        self._sums = add_pair_products(self._sums, columns, activations)
+
+    def totals(self) -> list[Value]:
+        return self._sums
+
+
+def add_pair_products(sums: list[Value], columns: list[Value], pairs: Value) -> list[Value]:
+    """Add the products of the two 16-bit numbers in each lane of a column with those of `pairs`."""
+    isa = pairs.e.isa
+    lefts = [_shorts(column) for column in columns]
+    right = _shorts(pairs)
+    if isa.dot == "vnni":
+        # No sum comes near saturating, but LLVM splits the plain form in two on Intel.
+        return _accumulated(f"llvm.x86.avx512.vpdpwssds.{32 * isa.lanes}", sums, lefts, right)
+    if isa.dot == "pmadd":
+        return _added(sums, [_pmaddwd(left, right) for left in lefts])
+    # In this form, each half is one widening multiply-add on Arm.
+    for half in range(2):
+        lanes = range(half, right.lanes, 2)
+        factors = right.pick(lanes).convert("sext", I32)
+        products = [left.pick(lanes).convert("sext", I32) * factors for left in lefts]
+        sums = [(total + term).pinned() for total, term in zip(sums, products, strict=True)]
+    return sums
 
 
 _SDOT = "llvm.aarch64.neon.sdot.v4i32.v16i8"
@@ -162,6 +177,10 @@ _TABLE_LOOKUPS = {
 
 def _bytes(value: Value) -> Value:
     return value.view(vector(I8, 4 * value.e.isa.lanes))
+
+
+def _shorts(value: Value) -> Value:
+    return value.view(vector(I16, 2 * value.e.isa.lanes))
 
 
 def _added(sums: list[Value], terms: list[Value]) -> list[Value]:

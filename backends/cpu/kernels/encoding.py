@@ -1,21 +1,19 @@
 """Kernels of an encoder: attention over all rows, and the merging of rows.
 
-Attention first writes the keys and values to temporary float16 pages, one head after another. It
-then goes through the same three stages as attention from the KV cache.
+Attention first writes the keys and values to temporary pages, one head after another. It
+then goes through the same stages as attention from the KV cache.
 """
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
-from backends.cpu.kernels.attention_stages import mix_values, score_pages, softmax_weights
+from backends.cpu.kernels.bundles import UNSTAGED, Bundle, attend
 from backends.cpu.kernels.jit import Kernel, Variant
-from backends.cpu.kernels.memory import float32s, int64s, read, share
-from backends.cpu.kernels.pages import pages_of
-from backends.cpu.kernels.rope import finish_query, rotate_head, write_page
+from backends.cpu.kernels.memory import float32s, read, share
+from backends.cpu.kernels.rope import rotate_head, scale_head, write_page
 from backends.cpu.kernels.rowset import row_count
-from backends.cpu.kernels.workspace import FACTORS_AT, SCORES_AT
+from backends.cpu.kernels.workspace import BUNDLE_TILES, workspace_of
 from scheduler.config import BLOCK_SIZE
 
 
@@ -34,14 +32,13 @@ class FullAttentionArguments(NamedTuple):
     page_count: int  # Of one head.
     page_table: int  # The numbers from 0 to `page_count`, since the stages look pages up.
     zeros: int
-    score_stride: int
 
 
 def fill_pages(variant: Variant) -> Kernel:
     """Build the kernel that rotates queries and keys in place, and pages the keys and values."""
     tag = str(variant)
     head_bytes = 4 * variant.head_dim
-    page_bytes = pages_of(variant.head_dim, variant.cache_bits).page_bytes
+    page_bytes = variant.page_format.page_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         args = read(FullAttentionArguments, arguments)
@@ -60,73 +57,43 @@ def fill_pages(variant: Variant) -> Kernel:
                     angles = args.angles + row * args.angle_stride
                     rotate_head(tag, args.queries + offset, angles, 0)
                     rotate_head(tag, args.keys + offset, angles, 0)
-                finish_query(tag, args.queries + offset, args.scale)
+                scale_head(tag, args.queries + offset, args.scale)
                 write_page(tag, args.keys + offset, args.values + offset, page, position)
 
     return kernel
 
 
 def attend_to_all(variant: Variant) -> Kernel:
-    """Build the kernel in which each tile of one head's queries attends to all of its pages."""
+    """Build the kernel in which each bundle of one head's queries attends to all of its pages."""
     tag = str(variant)
-    head_dim = variant.head_dim
-    tile_rows = variant.isa.attention_rows
-    page_bytes = pages_of(head_dim, variant.cache_bits).page_bytes
+    space = workspace_of(variant)
+    most_queries = BUNDLE_TILES * space.tile_rows
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         args = read(FullAttentionArguments, arguments)
         rows = row_count(args.rowset)
-        tiles = (rows + tile_rows - 1) // tile_rows
-        start, stop = share(args.heads * tiles, task, tasks)
+        bundles = (rows + most_queries - 1) // most_queries
+        start, stop = share(args.heads * bundles, task, tasks)
         for unit in range(start, stop):
-            head, tile = divmod(unit, tiles)
-            first_row = tile * tile_rows
-            count = min(tile_rows, rows - first_row)
-            pages = args.pages + head * args.page_count * page_bytes
-            for query in range(count):
-                int64s(scratch)[query] = (first_row + query) * args.stride + 4 * head * head_dim
-            score_pages(
-                tag,
-                count,
-                args.queries,
-                scratch,
-                args.score_stride,
-                pages,
-                args.page_table,
-                page_bytes,
-                0,
-                args.page_count,
-                tiles,
+            head, number = divmod(unit, bundles)
+            first_query = number * most_queries
+            bundle = Bundle(
+                queries=args.queries + head * space.head_bytes,
+                output=args.output + head * space.head_bytes,
+                stride=args.stride,
+                group=1,
+                first_query=first_query,
+                query_count=min(most_queries, rows - first_query),
+                sinks=0,
+                first_position=0,
+                last_position=rows - 1,
+                causal=False,
+                window=rows,
+                cache=args.pages + head * args.page_count * space.page_bytes,
+                block_table=args.page_table,
+                block_stride=space.page_bytes,
             )
-            for query in range(count):
-                float32s(scratch + FACTORS_AT)[query] = softmax_weights(
-                    tag,
-                    scratch + SCORES_AT + query * args.score_stride,
-                    pages,
-                    args.page_table,
-                    page_bytes,
-                    0,
-                    args.page_count,
-                    0,
-                    rows - 1,
-                    -math.inf,  # No sink.
-                )
-            mix_values(
-                tag,
-                count,
-                args.output,
-                scratch,
-                args.score_stride,
-                pages,
-                args.page_table,
-                page_bytes,
-                0,
-                args.page_count,
-                0,
-                head_dim,
-                False,  # It resumes no earlier sums,
-                True,  # and finishes these.
-            )
+            attend(tag, space, bundle, UNSTAGED, scratch)
 
     return kernel
 

@@ -4,8 +4,9 @@ A matrix is cut into panels of `Isa.panel_width` output columns. A panel is a ru
 each covering 32 inputs, and every field of a block holds one entry for each column. So lanes
 are outputs, and nothing is ever summed across lanes.
 
-    float block     32-bit words: one float32, or two 16-bit weights
-    integer block   scales, minimums, words of low bits (or whole bytes), words of high bits
+    float32         a word for each weight
+    16-bit floats   an exponent, then words of two 16-bit integers
+    quantised       scales, minimums, words of low bits (or whole bytes), words of high bits
     K-quants        a header of float16 factors before every eight blocks, whose scales are bytes
 """
 
@@ -18,8 +19,11 @@ from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I8, I16, I32, Value, vector
 from backends.weights.formats import KERNEL_FORMATS, StoredFormat
 
-# The values that share a scale, in weights and in activations.
+# The values that share a scale, in most weights and in 16-bit activations.
 QUANT_BLOCK = 32
+# The blocks that share a scale in 8-bit activations, and a header in a K-quant.
+SPAN_BLOCKS = 8
+SPAN_VALUES = SPAN_BLOCKS * QUANT_BLOCK
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,6 @@ class WeightFormat:
     table: tuple[int, ...] = ()
     # Whether a scale is one byte, an exponent of two.
     scales_are_powers: bool = False
-    # Whether activations are rounded to bfloat16. With 16 bits, they stay in pairs.
-    rounds_floats: bool = False
 
     @property
     def value_bits(self) -> int:
@@ -56,18 +58,35 @@ class WeightFormat:
         return 2 if self.has_minimum else 1
 
     @property
-    def operands(self) -> int:
-        """The number of 32-bit words in a block of activations."""
-        return QUANT_BLOCK * self.activation_bits // 32
+    def group_values(self) -> int:
+        """The number of inputs that share a scale."""
+        return QUANT_BLOCK // self.scales_per_block
+
+    @property
+    def weight_range(self) -> tuple[int, int]:
+        """The lowest and the highest integer that a code can stand for."""
+        if self.table:
+            return min(self.table), max(self.table)
+        return -self.zero_point, 2**self.bits - 1 - self.zero_point
+
+    @property
+    def has_integer_scales(self) -> bool:
+        """Whether scales and minimums are bytes, which a header's factors multiply."""
+        return self.blocks_per_header > 1
+
+    @property
+    def has_narrow_dots(self) -> bool:
+        """Whether 8-bit activations are rounded so that a group's dot product fits 16 bits."""
+        return self.has_integer_scales and self.value_bits < 8
 
     @property
     def is_integer(self) -> bool:
-        return self.bits <= 8
+        return self.bits <= 16
 
     @property
     def header_bytes(self) -> int:
         """The size of a header. Like the other sizes, it is for one column."""
-        return 0 if self.blocks_per_header == 1 else 2 * self.factors_per_scale
+        return 2 * self.factors_per_scale if self.has_integer_scales else 0
 
     @property
     def scale_bytes(self) -> int:
@@ -79,8 +98,7 @@ class WeightFormat:
         return self.scale_bytes + self.bits * QUANT_BLOCK // 8
 
     @property
-    def span_bytes(self) -> int:
-        """The size of a span, which is a header with its blocks."""
+    def header_and_blocks_bytes(self) -> int:
         return self.header_bytes + self.blocks_per_header * self.block_bytes
 
     def widened(self, activation_bits: int) -> WeightFormat:
@@ -88,15 +106,15 @@ class WeightFormat:
         return replace(self, activation_bits=max(self.activation_bits, activation_bits))
 
     def column_bytes(self, blocks: int) -> int:
-        return blocks // self.blocks_per_header * self.span_bytes
+        return blocks // self.blocks_per_header * self.header_and_blocks_bytes
 
     def block_at(self, panel: Value, index: Value) -> tuple[Value, Value]:
         """Return the addresses of a block's header and of the block."""
-        span = index / self.blocks_per_header
+        headers = index / self.blocks_per_header
         width = panel.e.isa.panel_width
-        header = panel + span * (self.span_bytes * width)
-        in_span = index - span * self.blocks_per_header
-        return header, header + self.header_bytes * width + in_span * (self.block_bytes * width)
+        header = panel + headers * (self.header_and_blocks_bytes * width)
+        blocks = index - headers * self.blocks_per_header
+        return header, header + self.header_bytes * width + blocks * (self.block_bytes * width)
 
     def stored_zero_point(self, isa: Isa) -> int:
         """Return the zero point in memory, which is 0 where the dot product takes signed bytes."""
@@ -116,8 +134,11 @@ class WeightFormat:
 
 
 def _layout_of(stored: StoredFormat) -> WeightFormat:
+    if stored.name == "F32":
+        return WeightFormat(stored.name, bits=32)
     if not stored.is_quantised:
-        return WeightFormat(stored.name, bits=8 * stored.block_bytes)
+        # Products of 16-bit integers are twice as fast as floats, and exact on every processor.
+        return WeightFormat(stored.name, bits=16, activation_bits=16, scales_are_powers=True)
     bits = sum(stored.code_bits)
     return WeightFormat(
         stored.name,
@@ -161,12 +182,8 @@ class BlockReader:
         return self.word(index).view(vector(I16, 2 * self._lanes))
 
     def floats(self, index: int) -> Value:
-        """Load the weights of input `index`."""
-        if self._layout.name == "F32":
-            return self.word(index).convert("bitcast", F32)
-        if self._layout.name == "F16":
-            return self._field(self._block, 2 * index, 2).load_halves(self._lanes)
-        return self.word(index // 2).bfloat16(index % 2)
+        """Load the float32 weights of input `index`."""
+        return self.word(index).convert("bitcast", F32)
 
     def quad(self, index: int) -> Value:
         """Load a quad: the weights of input `4 * index` and the next three, one in each byte."""
@@ -184,9 +201,9 @@ class BlockReader:
         return low | self._plane(low_bits, index, bits - low_bits, low_bits)
 
     def operand(self, index: int) -> Value:
-        """Load the weights that meet word `index` of the activations."""
-        if self._layout.activation_bits == 8:
-            return self.quad(index)
+        """Load the weights that meet word `index` of 16-bit activations."""
+        if self._layout.bits == 16:
+            return self._shorts(index)
         return ShortDots.operand(self.quad(index // 2), index % 2)
 
     def _plane(self, first_word: int, quad: int, bits: int, shift: int) -> Value:
@@ -196,20 +213,29 @@ class BlockReader:
         return (self._shorts(first_word + word) << (shift - bits * place)) & mask
 
     def scale(self, part: int) -> Value:
-        return self._factor(part, header_offset=0)
+        if self._layout.has_integer_scales:
+            return self.integer_scale(part).convert("sitofp", F32) * self.scale_factor()
+        if self._layout.scales_are_powers:
+            exponent = self._field(self._block, 0, 1).load(I8, self._lanes).convert("zext", I32)
+            return (exponent << 23).convert("bitcast", F32)
+        return self._half(self._block, 0)
 
     def minimum(self, part: int) -> Value:
-        return self._factor(self._layout.scales_per_block + part, header_offset=2)
+        if self._layout.has_integer_scales:
+            return self.integer_minimum(part).convert("sitofp", F32) * self.minimum_factor()
+        return self._half(self._block, 1)
 
-    def _factor(self, index: int, header_offset: int) -> Value:
-        size = self._layout.factor_bytes
-        field = self._field(self._block, index * size, size)
-        if size == 2:
-            return field.load_halves(self._lanes)
-        byte = field.load(I8, self._lanes)
-        if self._layout.scales_are_powers:
-            # The table has twice the values. The two smallest powers, below 1e-38, become zero.
-            exponent = (byte.convert("zext", I32) - 1).at_least(0)
-            return (exponent << 23).convert("bitcast", F32)
-        factor = self._field(self._header, header_offset, 2).load_halves(self._lanes)
-        return byte.convert("sext", I32).convert("sitofp", F32) * factor
+    def integer_scale(self, part: int) -> Value:
+        return self._field(self._block, part, 1).load(I8, self._lanes).convert("sext", I32)
+
+    def integer_minimum(self, part: int) -> Value:
+        return self.integer_scale(self._layout.scales_per_block + part)
+
+    def scale_factor(self) -> Value:
+        return self._half(self._header, 0)
+
+    def minimum_factor(self) -> Value:
+        return self._half(self._header, 1)
+
+    def _half(self, base: Value, index: int) -> Value:
+        return self._field(base, 2 * index, 2).load_halves(self._lanes)

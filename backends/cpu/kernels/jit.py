@@ -6,7 +6,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 
 from backends.cpu.kernels.formats import FORMATS, WeightFormat
 from backends.cpu.kernels.isa import ISAS, Isa
+from backends.cpu.kernels.pages import PageFormat
 from backends.cpu.kernels.vector import F32, I64, POINTER, Emitter, Value
 from backends.weights.formats import StoredFormat
 
@@ -26,7 +27,7 @@ Kernel: TypeAlias = Callable[[int, int, int, int], None]
 
 _NUMBA_TYPES = {"Pointer": types.int64, "Int": types.int64, "Float": types.float32}
 _LLVM_TYPES = {"Pointer": POINTER, "Int": I64, "Float": F32, "None": ir.VoidType()}
-_SIZES = ("head_dim", "cache_bits", "rotary_pairs", "mixed_dims", "taps", "strip_width")
+_SIZES = ("head_dim", "cache_bits", "rotary_pairs", "taps", "strip_width")
 
 
 @dataclass(frozen=True)
@@ -41,25 +42,26 @@ class Variant:
     cache_bits: int = 16
     # The pairs of a head's dimensions that a rope turns.
     rotary_pairs: int = 0
-    # The most dimensions of values that attention mixes at once, or 0 for all that fit.
-    mixed_dims: int = 0
     # Of a convolution.
     taps: int = 0
     # The columns of a delta rule's state that are updated together.
     strip_width: int = 0
 
+    @property
+    def page_format(self) -> PageFormat:
+        return PageFormat(self.head_dim, self.cache_bits)
+
     def __str__(self) -> str:
         layout = self.layout
         names = [self.isa.name, layout.name, self.function]
-        numbers = [layout.activation_bits, int(layout.rounds_floats)]
-        numbers += [getattr(self, name) for name in _SIZES]
+        numbers = [layout.activation_bits, *(getattr(self, name) for name in _SIZES)]
         return "+".join(names + [str(number) for number in numbers])
 
     @staticmethod
     def parse(text: str) -> Variant:
         isa, format_name, function, *numbers = text.split("+")
-        bits, rounds, *sizes = map(int, numbers)
-        layout = replace(FORMATS[format_name], activation_bits=bits, rounds_floats=bool(rounds))
+        bits, *sizes = map(int, numbers)
+        layout = FORMATS[format_name].widened(bits)
         return Variant(ISAS[isa], layout, function, **dict(zip(_SIZES, sizes, strict=True)))
 
 

@@ -1,12 +1,13 @@
-"""output = bias + activations @ weights + residual. Each output is one chain over the inputs."""
+"""output = bias + activations @ weights + residual. Each output is one chain over the inputs.
+
+This kernel takes activations in 16 bits or as floats. `span_matmul` takes those in 8 bits.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from backends.cpu.kernels.activation_blocks import activation_bytes
-from backends.cpu.kernels.jit import Kernel, Variant, inlined_helper, microkernel
-from backends.cpu.kernels.many_tiles import least_rows, sizes_of, sum_panel, write_sums
+from backends.cpu.kernels.jit import Kernel, Variant, helper, microkernel
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count
 from backends.cpu.kernels.tile import Tile, add_panels
@@ -71,6 +72,7 @@ class MatmulArguments(NamedTuple):
     panel_bytes: int
     blocks: int
     activations: int
+    activation_row_bytes: int
     bias: int
     output: int
     stride: int
@@ -80,61 +82,59 @@ class MatmulArguments(NamedTuple):
     expert_bias_bytes: int = 0
 
 
-@inlined_helper
-def _multiply_one_row(
-    tag: str, args: MatmulArguments, first_panel: int, pairs: int, column_bytes: int
-) -> None:
-    """Multiply a step's only row by `2 * pairs` panels."""
-    _, _, matrix = group_at(args.rowset, 0)
-    for panel in range(first_panel, first_panel + pairs):
-        column = panel * column_bytes
-        multiply_row(
-            tag,
-            args.weights + (matrix * args.expert_panels + panel) * args.panel_bytes,
-            pairs * args.panel_bytes,
-            args.activations,
-            args.blocks,
-            args.bias + matrix * args.expert_bias_bytes + column,
-            args.output + column,
-            args.residual + column,
-            pairs * column_bytes,
-        )
+class Unit(NamedTuple):
+    """One group of rows by one panel, and where each part of its product lies."""
+
+    rows: int
+    weights: int
+    activations: int
+    bias: int
+    output: int
+    residual: int
+
+
+@helper
+def unit_at(args: MatmulArguments, number: int, panel_width: int) -> Unit:
+    group, panel = divmod(number, args.panels)
+    first, end, matrix = group_at(args.rowset, group)
+    column = 4 * panel * panel_width
+    return Unit(
+        rows=end - first,
+        weights=args.weights + (matrix * args.expert_panels + panel) * args.panel_bytes,
+        activations=args.activations + first * args.activation_row_bytes,
+        bias=args.bias + matrix * args.expert_bias_bytes + column,
+        output=args.output + first * args.stride + column,
+        residual=args.residual + first * args.residual_stride + column,
+    )
 
 
 def matmul(variant: Variant) -> Kernel:
     """Build the kernel whose unit of work is one group of rows by one panel."""
     tag = str(variant)
     limits = variant.layout.tile_limits(variant.isa)
-    block_bytes = activation_bytes(variant.layout)
-    column_bytes = 4 * variant.isa.panel_width
-    # Against wider activations, unpacking is too small a part of the work to be worth sharing.
-    shares_unpacking = variant.layout.activation_bits == 8
-    sizes = sizes_of(variant)
-    many_rows = least_rows(variant)
+    width = variant.isa.panel_width
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         args = read(MatmulArguments, arguments)
         start, stop = share(group_count(args.rowset) * args.panels, task, tasks)
-        if row_count(args.rowset) == 1:
-            pairs = (stop - start) // 2
-            _multiply_one_row(tag, args, start, pairs, column_bytes)
-            start += 2 * pairs
-        for unit in range(start, stop):
-            first, end, matrix = group_at(args.rowset, unit // args.panels)
-            rows = end - first
-            panel = unit % args.panels
-            column = panel * column_bytes
-            weights = args.weights + (matrix * args.expert_panels + panel) * args.panel_bytes
-            bias = args.bias + matrix * args.expert_bias_bytes + column
-            inputs = args.activations + first * args.blocks * block_bytes
-            output = args.output + first * args.stride + column
-            residual = args.residual + first * args.residual_stride + column
-            if shares_unpacking and rows >= many_rows:
-                sum_panel(tag, sizes, weights, inputs, rows, args.blocks, bias, scratch)
-                write_sums(tag, rows, scratch, output, args.stride, residual, args.residual_stride)
-                continue
-            tile_rows = even_tile_rows(rows, limits)
-            tiles = (rows + tile_rows - 1) // tile_rows
+        pairs = (stop - start) // 2 if row_count(args.rowset) == 1 else 0
+        for number in range(start, start + pairs):
+            unit = unit_at(args, number, width)
+            multiply_row(
+                tag,
+                unit.weights,
+                pairs * args.panel_bytes,
+                unit.activations,
+                args.blocks,
+                unit.bias,
+                unit.output,
+                unit.residual,
+                pairs * 4 * width,
+            )
+        for number in range(start + 2 * pairs, stop):
+            unit = unit_at(args, number, width)
+            tile_rows = even_tile_rows(unit.rows, limits)
+            tiles = (unit.rows + tile_rows - 1) // tile_rows
             for tile in range(tiles):
                 row = tile * tile_rows
                 ahead = PREFETCH_DISTANCE
@@ -143,16 +143,16 @@ def matmul(variant: Variant) -> Kernel:
                     ahead = args.panel_bytes * (tiles + tile) // tiles
                 multiply_tile(
                     tag,
-                    min(tile_rows, rows - row),
-                    weights,
-                    inputs + row * args.blocks * block_bytes,
+                    min(tile_rows, unit.rows - row),
+                    unit.weights,
+                    unit.activations + row * args.activation_row_bytes,
                     args.blocks,
-                    bias,
-                    output + row * args.stride,
+                    unit.bias,
+                    unit.output + row * args.stride,
                     args.stride,
-                    residual + row * args.residual_stride,
+                    unit.residual + row * args.residual_stride,
                     args.residual_stride,
-                    weights + ahead,
+                    unit.weights + ahead,
                     CACHE_LINE // tiles,
                 )
 

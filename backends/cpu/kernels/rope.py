@@ -7,7 +7,6 @@ from typing import NamedTuple
 from backends.cpu.kernels.batch import ROW_BYTES, Row
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import float32s, int32s, int64s, read, share
-from backends.cpu.kernels.pages import pages_of
 from backends.cpu.kernels.rowset import row_count
 from backends.cpu.kernels.rowwise import rms_norm_head
 from backends.cpu.kernels.vector import F32, Emitter, Float, Int, Pointer
@@ -28,10 +27,8 @@ def rotate_head(e: Emitter, variant: Variant, head: Pointer, angles: Pointer, ga
 
 
 @microkernel
-def finish_query(e: Emitter, variant: Variant, head: Pointer, scale: Float) -> None:
-    """Scale a query, and leave it in the form that the cache's pages are scored with."""
-    size = variant.head_dim
-    pages_of(size, variant.cache_bits).write_query(head.load(F32, size) * scale, head)
+def scale_head(e: Emitter, variant: Variant, head: Pointer, scale: Float) -> None:
+    head.store(head.load(F32, variant.head_dim) * scale)
 
 
 @microkernel
@@ -39,9 +36,7 @@ def write_page(
     e: Emitter, variant: Variant, key: Pointer, value: Pointer, page: Pointer, in_page: Int
 ) -> None:
     size = variant.head_dim
-    pages_of(size, variant.cache_bits).write(
-        key.load(F32, size), value.load(F32, size), page, in_page
-    )
+    variant.page_format.write(key.load(F32, size), value.load(F32, size), page, in_page)
 
 
 class RopeArguments(NamedTuple):
@@ -70,7 +65,7 @@ def rope(variant: Variant) -> Kernel:
     tag = str(variant)
     head_bytes = 4 * variant.head_dim
     angle_bytes = 8 * variant.rotary_pairs
-    page_bytes = pages_of(variant.head_dim, variant.cache_bits).page_bytes
+    page_bytes = variant.page_format.page_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         args = read(RopeArguments, arguments)
@@ -85,7 +80,7 @@ def rope(variant: Variant) -> Kernel:
                     rms_norm_head(tag, query, args.query_norm, query, args.epsilon)
                 if args.angles:
                     rotate_head(tag, query, angles, args.gap)
-                finish_query(tag, query, scale)
+                scale_head(tag, query, scale)
             table = int32s(int64s(row.block_tables)[args.table_index])
             block = args.cache + table[row.position // BLOCK_SIZE] * args.block_stride
             for head in range(args.kv_heads):

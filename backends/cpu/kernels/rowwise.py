@@ -12,12 +12,14 @@ from backends.cpu.kernels.rowset import row_count, source_row
 from backends.cpu.kernels.vector import (
     F32,
     I8,
+    I16,
     I32,
     ROW_LANES,
     Emitter,
     Float,
     Int,
     Pointer,
+    Value,
     Variable,
     vector,
 )
@@ -27,6 +29,11 @@ def _widen_block(reader: BlockReader, layout: WeightFormat, output: Pointer) -> 
     if not layout.is_integer:
         for index in range(QUANT_BLOCK):
             (output + 4 * index).store(reader.floats(index))
+        return
+    if layout.bits == 16:
+        words = Value.joined([reader.word(index) for index in range(QUANT_BLOCK // 2)])
+        shorts = words.view(vector(I16, QUANT_BLOCK))
+        output.store(shorts.convert("sitofp", F32) * reader.scale(0).lane(0))
         return
     zero_point = layout.stored_zero_point(output.e.isa)
     for quad in range(QUANT_BLOCK // 4):

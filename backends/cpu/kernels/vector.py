@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -204,27 +204,9 @@ class Value:
         signed = magnitude.convert("bitcast", I32) | ((bits & 0x8000) << 16)
         return signed.convert("bitcast", F32)
 
-    def bfloat16(self, index: int) -> Value:
-        """Return the first or the second bfloat16 of each 32-bit word, as a float."""
-        return (self & -0x10000 if index else self << 16).convert("bitcast", F32)
-
     def saturated(self) -> Value:
         """Clamp to the range of float16. Even NaN becomes finite."""
         return self.at_least(-LARGEST_HALF).at_most(LARGEST_HALF)
-
-    def to_half_bits(self) -> Value:
-        """Round to float16, and return the bits."""
-        finite = self.saturated()
-        if self.e.isa.converts_halves:
-            return finite.convert("fptrunc", F16).convert("bitcast", I16)
-        magnitude = finite.apply("fabs")
-        bits = magnitude.convert("bitcast", I32) - (112 << 23)
-        normal = (bits + 0xFFF + ((bits >> 13) & 1)) >> 13
-        # Adding 0.5 leaves a subnormal half, correctly rounded, in the low mantissa bits.
-        subnormal = (magnitude + 0.5).convert("bitcast", I32) & 0x7FF
-        sign = (finite.convert("bitcast", I32) >> 16) & 0x8000
-        rounded = subnormal.where(magnitude.compare("<", 2.0**-14), normal)
-        return (rounded | sign).convert("trunc", I16)
 
     def exp(self) -> Value:
         """Return e to the power of each lane, within 2 ulp, and exactly 0 below -87."""
@@ -354,6 +336,19 @@ class Emitter:
         """Emit the `with` block under a condition."""
         with self.builder.if_then(condition.raw):
             yield
+
+    @contextmanager
+    def breakable(self) -> Iterator[Callable[[Value], None]]:
+        """Yield a function that emits a jump to the end of the `with` block, under a condition."""
+        end = self.builder.append_basic_block("end")
+
+        def leave_if(condition: Value) -> None:
+            with self.when(condition):
+                self.builder.branch(end)
+
+        yield leave_if
+        self.builder.branch(end)
+        self.builder.position_at_end(end)
 
     def cases(self, count: Value, largest: int) -> Iterator[int]:
         """Emit the loop body once for each value of `count` from 1 to `largest`."""

@@ -1,63 +1,73 @@
-"""Where a tile of queries keeps its scores, and the pages of the cache that it sees.
-
-A workspace holds each query's offset in the step's rows, then each one's normaliser, then each
-one's scores, which become its weights.
-"""
+"""Where attention keeps its intermediate results in a thread's scratch memory."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.vector import F32, I32, I64, Int, Pointer, Value
+from backends.cpu.kernels.jit import Variant
+from backends.cpu.kernels.vector import CACHE_LINE
+from scheduler.arithmetic import round_up
 from scheduler.config import BLOCK_SIZE
 
-BUNDLE_TILES = 4
-FACTORS_AT = 64
-SCORES_AT = 128
-PAGE_SCORE_BYTES = 4 * BLOCK_SIZE
-# Scoring starts the values on their way, but those of a long context leave the cache again.
-PAGES_AHEAD = 6
+# Positions are attended to a chunk at a time. Chunks lie at fixed places in the sequence.
+CHUNK_PAGES = 16
+CHUNK_POSITIONS = CHUNK_PAGES * BLOCK_SIZE
+# The most tiles of queries that take turns on a chunk while it is in the processor's cache.
+BUNDLE_TILES = 16
+# The size of one float for each position of a page.
+PAGE_FLOATS_BYTES = 4 * BLOCK_SIZE
+WEIGHTS_BYTES = 2 * CHUNK_POSITIONS
+
+# A summary is what some positions add to a query's result. It has their largest score, and
+# relative to that the total of their weights, and their weighted sum of values.
+PEAK_AT = 0
+TOTAL_AT = 4
+# The scale of a chunk's integer weights.
+STEP_AT = 8
+SUMS_AT = CACHE_LINE
 
 
-def score_stride(isa: Isa, context_length: int) -> int:
-    """Return the bytes from one query's scores to the next query's."""
-    pages = context_length // BLOCK_SIZE + 1 + isa.attention_vectors
-    return (pages | 1) * PAGE_SCORE_BYTES  # Odd, so that rows fall in different cache sets.
+class Workspace(NamedTuple):
+    """Offsets of lists, and the sizes of their entries."""
+
+    tile_rows: int
+    page_bytes: int
+    head_bytes: int
+    scores_bytes: int
+    summary_bytes: int
+    query_bytes: int
+    # For one tile and one chunk. The scores of each query come first, at offset 0.
+    value_scales_at: int
+    weights_at: int
+    chunk_summaries_at: int
+    # For each query of a bundle: its integers with their scale, and the summary of all chunks.
+    queries_at: int
+    summaries_at: int
+    size: int
 
 
-def workspace_bytes(isa: Isa, context_length: int) -> int:
-    return SCORES_AT + isa.attention_rows * score_stride(isa, context_length)
-
-
-@dataclass(frozen=True)
-class Workspace:
-    """Emits the addresses of a workspace's fields."""
-
-    address: Pointer
-    stride: Int
-
-    def offsets(self, count: int) -> list[Value]:
-        return [(self.address + 8 * query).load(I64) for query in range(count)]
-
-    def factor(self, query: int) -> Value:
-        return (self.address + FACTORS_AT + 4 * query).load(F32)
-
-    def scores(self, query: int, page: Int) -> Pointer:
-        return self.address + SCORES_AT + self.stride * query + page * PAGE_SCORE_BYTES
-
-
-@dataclass(frozen=True)
-class PageRange:
-    """Pages `first` to `end` of one head in one sequence."""
-
-    cache: Pointer
-    table: Pointer
-    block_stride: Int
-    first: Int
-    end: Int
-
-    def page(self, index: Int) -> Pointer:
-        """Return a page's address. Past the end, it is the last page again."""
-        block = (self.table + index.at_most(self.end - 1) * 4).load(I32)
-        return self.cache + block.convert("sext", I64) * self.block_stride
+def workspace_of(variant: Variant) -> Workspace:
+    rows = variant.isa.attention_rows
+    # Pages are scored several at a time, which may run past the end of the chunk.
+    scores_bytes = (CHUNK_PAGES + variant.isa.attention_vectors) * PAGE_FLOATS_BYTES
+    summary_bytes = SUMS_AT + round_up(4 * variant.head_dim, CACHE_LINE)
+    query_bytes = round_up(2 * variant.head_dim + 4, CACHE_LINE)
+    value_scales_at = rows * scores_bytes
+    weights_at = value_scales_at + scores_bytes
+    chunk_summaries_at = weights_at + rows * WEIGHTS_BYTES
+    queries_at = chunk_summaries_at + rows * summary_bytes
+    summaries_at = queries_at + BUNDLE_TILES * rows * query_bytes
+    return Workspace(
+        tile_rows=rows,
+        page_bytes=variant.page_format.page_bytes,
+        head_bytes=4 * variant.head_dim,
+        scores_bytes=scores_bytes,
+        summary_bytes=summary_bytes,
+        query_bytes=query_bytes,
+        value_scales_at=value_scales_at,
+        weights_at=weights_at,
+        chunk_summaries_at=chunk_summaries_at,
+        queries_at=queries_at,
+        summaries_at=summaries_at,
+        size=summaries_at + BUNDLE_TILES * rows * summary_bytes,
+    )

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
-from backends.cpu.kernels import attention, rope, workspace
-from backends.cpu.kernels.attention_stages import mixed_at_once
+from backends.cpu.kernels import attention, rope
+from backends.cpu.kernels.bundles import MERGE, SUMMARISE
 from backends.cpu.kernels.jit import Variant
+from backends.cpu.kernels.workspace import CHUNK_POSITIONS, workspace_of
 from backends.cpu.ops.recorder import VALUES_PER_NS, DecoderRecorder
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
 from backends.weights.tensors import StoredTensor
 from scheduler.arithmetic import ceil_div
-
-# With fewer, two threads would read the same line of values.
-_DIMENSIONS_IN_A_LINE = 32
 
 
 def attend(
@@ -113,13 +110,11 @@ def _from_cache(recorder: DecoderRecorder, op: ops.Attention, queries: Rows) -> 
         cache=cache,
         block_stride=block_stride,
         table_index=recorder.cache.layout.table_index(op),
-        score_stride=workspace.score_stride(recorder.isa, recorder.context_length),
         sinks=recorder.weights.vector(op.sinks.scores) if op.sinks else 0,
         causal=op.causal,
-        workspace_bytes=workspace.workspace_bytes(recorder.isa, recorder.context_length),
     )
     variant = Variant(recorder.isa, head_dim=op.head_dim, cache_bits=recorder.cache.bits)
-    recorder.need_scratch(workspace.BUNDLE_TILES * arguments.workspace_bytes)
+    recorder.need_scratch(workspace_of(variant).size)
     recorder.program.call(
         attention.attention,
         variant,
@@ -144,16 +139,15 @@ def _in_stages(
 ) -> None:
     """Record each stage as a call of its own. A step runs either these or the whole call."""
     divisions = recorder.batch.divisions
-    workspaces = recorder.program.buffer(divisions.enough_tasks * arguments.workspace_bytes)
-    shared = arguments._replace(workspaces=workspaces.address)
-    score_pieces = divisions.enough_tasks // math.gcd(divisions.threads, op.kv_heads)
-    if op.kv_heads * op.head_dim < divisions.threads * mixed_at_once(variant):
-        variant = replace(variant, mixed_dims=_DIMENSIONS_IN_A_LINE)
-    mixed = max(mixed_at_once(variant), _DIMENSIONS_IN_A_LINE)
+    space = workspace_of(variant)
+    chunks = ceil_div(recorder.context_length, CHUNK_POSITIONS)
+    unit_bytes = chunks * space.tile_rows * space.summary_bytes
+    summaries = recorder.program.buffer(divisions.enough_tasks * unit_bytes)
+    shared = arguments._replace(summaries=summaries.address, summaries_bytes=unit_bytes)
+    even_pieces = divisions.enough_tasks // math.gcd(divisions.threads, op.kv_heads)
     for stage, pieces, read, written in (
-        (attention.SCORE, score_pieces, queries.buffer, workspaces),
-        (attention.SOFTMAX, recorder.isa.attention_rows, workspaces, workspaces),
-        (attention.MIX, ceil_div(op.head_dim, mixed), workspaces, output.buffer),
+        (SUMMARISE, even_pieces, [queries.buffer], summaries),
+        (MERGE, 1, [queries.buffer, summaries], output.buffer),
     ):
         recorder.program.call(
             attention.attention,
@@ -161,6 +155,6 @@ def _in_stages(
             shared._replace(stages=stage, pieces=pieces),
             divisions.address(op, "staged_units"),
             Cost.long(op.kv_heads * pieces),
-            reads=[read],
+            reads=read,
             writes=[written],
         )

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from backends.cpu.kernels import encoding as kernels
-from backends.cpu.kernels import workspace
 from backends.cpu.kernels.jit import Variant
-from backends.cpu.kernels.pages import pages_of
+from backends.cpu.kernels.workspace import workspace_of
 from backends.cpu.ops.recorder import Recorder
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows, fixed_rowset
@@ -31,7 +30,7 @@ def attend(
     rowset = queries.rowset
     variant = Variant(recorder.isa, head_dim=op.head_dim, rotary_pairs=op.head_dim // 2)
     page_count = ceil_div(rowset.capacity, BLOCK_SIZE)
-    page_bytes = pages_of(op.head_dim, variant.cache_bits).page_bytes
+    page_bytes = variant.page_format.page_bytes
     pages = recorder.program.buffer(op.heads * page_count * page_bytes)
     output = recorder.new(op.width, rowset, fills_padding=False)
     arguments = kernels.FullAttentionArguments(
@@ -49,7 +48,6 @@ def attend(
         page_count=page_count,
         page_table=recorder.program.arena.keep(np.arange(page_count, dtype=np.int32).tobytes()),
         zeros=recorder.zeros,
-        score_stride=workspace.score_stride(recorder.isa, rowset.capacity),
     )
     recorder.program.call(
         kernels.fill_pages,
@@ -60,7 +58,7 @@ def attend(
         reads=[values.buffer, angles.buffer] if angles else [values.buffer],
         writes=[queries.buffer, keys.buffer, pages],
     )
-    recorder.need_scratch(workspace.workspace_bytes(recorder.isa, rowset.capacity))
+    recorder.need_scratch(workspace_of(variant).size)
     products_per_row = 2 * rowset.capacity * op.width
     recorder.program.call(
         kernels.attend_to_all,

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from backends.cpu.kernels import activations, many_tiles, matmul
-from backends.cpu.kernels.activation_blocks import activation_bytes
+from backends.cpu.kernels import activations, matmul, span_matmul
 from backends.cpu.kernels.formats import WeightFormat
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.ops.recorder import BYTES_PER_NS, Recorder, rowwise_cost
@@ -30,6 +29,7 @@ def linear(recorder: Recorder, op: ops.Linear, source: Rows, addend: Rows | None
         panel_bytes=matrix.panel_bytes,
         blocks=matrix.blocks,
         activations=packed.address,
+        activation_row_bytes=activations.packed_row_bytes(matrix.layout, matrix.blocks),
         bias=matrix.bias or recorder.zeros,
         output=output.address,
         stride=output.stride,
@@ -44,9 +44,11 @@ def linear(recorder: Recorder, op: ops.Linear, source: Rows, addend: Rows | None
         fixed_ns=copies * matrix.panels * matrix.panel_bytes / BYTES_PER_NS,
     )
     variant = Variant(recorder.isa, matrix.layout)
-    recorder.need_scratch(many_tiles.scratch_bytes(variant))
+    takes_spans = matrix.layout.activation_bits == 8
+    if takes_spans:
+        recorder.need_scratch(span_matmul.scratch_bytes(variant))
     recorder.program.call(
-        matmul.matmul,
+        span_matmul.span_matmul if takes_spans else matmul.matmul,
         variant,
         arguments,
         source.rowset.units,
@@ -59,16 +61,16 @@ def linear(recorder: Recorder, op: ops.Linear, source: Rows, addend: Rows | None
 
 def _packed(recorder: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -> Buffer:
     """Return the rows as this format's matmul reads them. Products of one input share them."""
-    # All plain float formats read the same activations.
-    kind = layout if layout.is_integer or layout.rounds_floats else None
-    if kind not in rows.packed:
-        target = recorder.program.buffer(rows.rowset.capacity * blocks * activation_bytes(layout))
+    if layout not in rows.packed:
+        row_bytes = activations.packed_row_bytes(layout, blocks)
+        target = recorder.program.buffer(rows.rowset.capacity * row_bytes)
         arguments = activations.PackArguments(
             rowset=rows.rowset.address,
             source=rows.address,
             source_stride=rows.stride,
             source_rows=rows.order,
             target=target.address,
+            target_row_bytes=row_bytes,
             blocks=blocks,
         )
         recorder.program.call(
@@ -80,5 +82,5 @@ def _packed(recorder: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -
             reads=rows.buffers,
             writes=[target],
         )
-        rows.packed[kind] = target
-    return rows.packed[kind]
+        rows.packed[layout] = target
+    return rows.packed[layout]

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 from backends.cpu.arena import Arena, address
-from backends.cpu.kernels import dot, formats, many_tiles
-from backends.cpu.kernels.activation_blocks import activation_bytes
-from backends.cpu.kernels.activations import PackArguments, pack
-from backends.cpu.kernels.formats import FORMATS, QUANT_BLOCK
+from backends.cpu.kernels import dot, formats
+from backends.cpu.kernels.activation_spans import outlier_count
+from backends.cpu.kernels.activations import PackArguments, pack, packed_row_bytes
+from backends.cpu.kernels.formats import FORMATS, QUANT_BLOCK, SPAN_VALUES
 from backends.cpu.kernels.isa import ISAS, supported_isas
 from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.cpu.kernels.matmul import MatmulArguments, matmul
+from backends.cpu.kernels.span_matmul import scratch_bytes, span_matmul
 from backends.cpu.kernels.vector import I8, I32, vector
 from backends.cpu.precision import Precision
 from backends.cpu.weights import WeightLoader
@@ -24,11 +25,12 @@ from backends.weights.formats import KERNEL_FORMATS
 from backends.weights.tensors import StoredTensor
 from tests.support.gguf_files import Type, stored_rows
 
-# Enough for several chunks of unpacked weights, the last of them short.
+# Three spans.
 INPUTS, OUTPUTS = 768, 64
 FORMS = [
     *((name, 8) for name in ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "Q2_K")),
-    *((name, 16) for name in ("Q8_0", "Q4_0", "Q4_K", "Q6_K")),
+    ("Q4_1", 8),
+    *((name, 16) for name in ("BF16", "Q8_0", "Q4_0", "Q4_K", "Q6_K")),
 ]
 # Each form is a kernel to compile, so those that are made of the same parts can wait.
 FORMS += [
@@ -50,55 +52,113 @@ def weights_of(name):
     return gguf.dequantize(stored(name), Type[name]).astype(np.float64)
 
 
-def with_outliers(size):
-    """Each place in a block holds the outlier in some row, with either sign."""
-    rng, rows = np.random.default_rng(1), np.arange(QUANT_BLOCK + 9)
-    values = rng.uniform(-1, 1, (len(rows), INPUTS // QUANT_BLOCK, QUANT_BLOCK)).astype(np.float32)
-    values[rows, :, rows % QUANT_BLOCK] = size * rng.choice([-1, 1], values.shape[:2])
-    return values.reshape(len(rows), INPUTS)
+def with_outliers(size, count=4):
+    """Each span has `count` outliers of either sign, in other places from row to row."""
+    rng = np.random.default_rng(1)
+    spans = rng.triangular(-1, 0, 1, (41 * INPUTS // SPAN_VALUES, SPAN_VALUES)).astype(np.float32)
+    for span in spans:
+        span[rng.choice(SPAN_VALUES, count, replace=False)] = size * rng.choice([-1, 1], count)
+    return spans.reshape(-1, INPUTS)
 
 
-def multiply(name, bits, rows, isa=None, compiler=compile_kernel):
-    isa, arena = isa or supported_isas()[0], Arena()
-    tensor = StoredTensor(name, (OUTPUTS, INPUTS), lambda: stored(name))
+def multiply(name, bits, rows, isa=None, compiler=compile_kernel, weights=None):
+    isa = isa or supported_isas()[0]
+    weights = stored(name) if weights is None else weights
+    rows = np.ascontiguousarray(rows, np.float32)
+    arena = Arena()
+    tensor = StoredTensor(name, (OUTPUTS, rows.shape[1]), lambda: weights)
     with ThreadPoolExecutor(1) as pool:
-        matrix = WeightLoader(isa, Precision(bits), arena, pool).matrix(
-            Matrix("weights", (tensor,))
-        )
-    table = np.array([len(rows), 1, 0, 0, len(rows)], np.int64)
-    packed = arena.reserve(len(rows) * matrix.blocks * activation_bytes(matrix.layout))
-    output, zeros = np.empty((len(rows), OUTPUTS), np.float32), arena.reserve(4 * OUTPUTS)
-    weights = matrix.address, matrix.panels, matrix.panel_bytes, matrix.blocks
-    result = address(output), 4 * OUTPUTS
+        loader = WeightLoader(isa, Precision(bits), arena, pool)
+        matrix = loader.matrix(Matrix("weights", (tensor,)))
+    rowset = arena.keep(np.array([len(rows), 1, 0, 0, len(rows)], np.int64).tobytes())
+    row_bytes = packed_row_bytes(matrix.layout, matrix.blocks)
+    packed = arena.reserve(len(rows) * row_bytes)
+    output = np.empty((len(rows), OUTPUTS), np.float32)
+    zeros = arena.reserve(4 * OUTPUTS)
+    packing = PackArguments(
+        rowset, address(rows), rows.strides[0], 0, packed, row_bytes, matrix.blocks
+    )
+    product = MatmulArguments(
+        rowset=rowset,
+        weights=matrix.address,
+        panels=matrix.panels,
+        panel_bytes=matrix.panel_bytes,
+        blocks=matrix.blocks,
+        activations=packed,
+        activation_row_bytes=row_bytes,
+        bias=zeros,
+        output=address(output),
+        stride=output.strides[0],
+        residual=zeros,
+        residual_stride=0,
+    )
     variant = Variant(isa, matrix.layout)
-    scratch = arena.reserve(many_tiles.scratch_bytes(variant))
-    for kernel, fields in (
-        (pack, PackArguments(address(table), address(rows), 4 * INPUTS, 0, packed, matrix.blocks)),
-        (matmul, MatmulArguments(address(table), *weights, packed, zeros, *result, zeros, 0)),
-    ):
+    scratch = arena.keep(b"\xff" * scratch_bytes(variant))
+    for kernel, fields in ((pack, packing), (span_matmul if bits == 8 else matmul, product)):
         arguments = np.array(fields, np.int64)
         compiler(kernel, variant).ctypes(address(arguments), 0, 1, scratch)
     return output
 
 
-@each_form
-@pytest.mark.parametrize("size", [1, 300])
-def test_the_error_is_that_of_rounding_alone(name, bits, size):
-    rows, weights = with_outliers(size), weights_of(name)
-    # At 8 bits the outlier has no say in the step.
-    step = 1 / dot.LARGEST_BYTE if bits == 8 else size / dot.LARGEST_SHORT
+def assert_errs_by_rounding(got, rows, weights, step):
     spread = step / 12**0.5 * np.linalg.norm(weights, axis=1)
-    errors = (multiply(name, bits, rows) - rows @ weights.T) / spread
+    errors = (got - rows @ weights.T) / spread
     assert np.abs(errors).max() < 5
     assert errors.std() < 1.05
 
 
 @each_form
-def test_the_largest_products_do_not_overflow(name, bits):
-    weights = weights_of(name)
+@pytest.mark.parametrize("size", [1, 100])
+def test_the_error_is_that_of_rounding_alone(name, bits, size):
+    rows = with_outliers(size, outlier_count(FORMATS[name]))
+    if bits == 8:
+        # The outliers have no say in the step.
+        step = 1 / dot.LARGEST_BYTE
+    elif FORMATS[name].bits == 16:
+        # Both sides are rounded, and a block's length bounds the step.
+        step = 3 * size / dot.LARGEST_SHORT
+    else:
+        step = size / dot.LARGEST_SHORT
+    assert_errs_by_rounding(multiply(name, bits, rows), rows, weights_of(name), step)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q6_K"])
+def test_huge_outliers_keep_fourteen_bits(name):
+    rows = with_outliers(30_000, count=1)
+    assert_errs_by_rounding(multiply(name, 8, rows), rows, weights_of(name), 30_000 / 2**14)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1"])
+@pytest.mark.parametrize("inputs", [QUANT_BLOCK, SPAN_VALUES + 3 * QUANT_BLOCK])
+def test_a_last_span_may_be_short(name, inputs):
+    kept = np.ascontiguousarray(stored(name)[:, : stored(name).shape[1] * inputs // INPUTS])
+    rows = with_outliers(1)[:, :inputs]
+    # With fewer quads than outliers, none of those may lie past the end.
+    rows[0, 4:] = 0
+    got = multiply(name, 8, rows, weights=kept)
+    assert_errs_by_rounding(got, rows, weights_of(name)[:, :inputs], 1 / dot.LARGEST_BYTE)
+
+
+@each_form
+@pytest.mark.parametrize("outliers", [0, 16])
+def test_the_largest_products_do_not_overflow(name, bits, outliers):
+    # Nearly all of these weights have the largest code of their format, or the smallest.
+    signs = np.where(np.random.default_rng(2).random((OUTPUTS, INPUTS)) < 0.02, -1, 1)
+    signs[1::2] *= -1
+    extreme = stored_rows(signs.astype(np.float32), Type[name])
+    if name in ("Q4_K", "Q5_K", "Q6_K"):
+        blocks = extreme.reshape(OUTPUTS, -1, KERNEL_FORMATS[name].block_bytes)
+        for field in KERNEL_FORMATS[name].codes:
+            blocks[0, :, field.start : field.end] = 0xFF
+            blocks[1, :, field.start : field.end] = 0
+    weights = gguf.dequantize(extreme, Type[name]).astype(np.float64)
     ones = np.ones((1, INPUTS))
-    rows = np.vstack([ones, -ones, np.where(weights[:5] < 0, -1, 1)]).astype(np.float32)
-    np.testing.assert_allclose(multiply(name, bits, rows), rows @ weights.T, atol=2e-3)
+    rows = np.vstack([ones, -ones, np.where(weights[:5] < 0, -1, 1)])
+    rows[:, :outliers] *= 128
+    # An overflow would be off by far more than every input's rounding together.
+    most = 0.03 * np.abs(weights).sum(axis=1)
+    errors = multiply(name, bits, rows, weights=extreme) - rows @ weights.T
+    assert (np.abs(errors) <= most).all()
 
 
 @each_form
@@ -150,7 +210,10 @@ def compile_uncached(kernel, variant):
 @pytest.mark.parametrize("isa", ["avx512-vnni", "avx-vnni", "neon-dotprod"])
 @pytest.mark.parametrize(
     ("name", "bits"),
-    [("Q4_0", 8), ("Q6_K", 8), ("IQ4_XS", 8), ("Q8_0", 16), ("Q4_K", 16), ("IQ4_NL", 16)],
+    [
+        *((name, 8) for name in ("Q4_0", "Q4_K", "Q6_K", "IQ4_XS")),
+        *((name, 16) for name in ("BF16", "Q8_0", "Q4_K", "IQ4_NL")),
+    ],
 )
 def test_forms_for_other_processors_give_the_same_bits(monkeypatch, isa, name, bits):
     rows = with_outliers(10)

@@ -1,0 +1,189 @@
+"""Takes a bundle of queries through attention, with the same arithmetic for one query as for many.
+
+A bundle is some consecutive queries of one KV head, in tiles. Each chunk of positions is summarised
+apart from the others, and a query's summaries are merged in order.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from backends.cpu.kernels.attention_stages import (
+    finish_query,
+    merge_summaries,
+    mix_chunk,
+    prefetch_pages,
+    score_chunk,
+    start_query,
+    weigh_chunk,
+)
+from backends.cpu.kernels.jit import helper, inlined_helper
+from backends.cpu.kernels.memory import float32s, share
+from backends.cpu.kernels.workspace import CHUNK_PAGES, Workspace
+from scheduler.config import BLOCK_SIZE
+
+SUMMARISE = 1
+MERGE = 2
+
+
+class Bundle(NamedTuple):
+    # Queries are numbered token by token, from the first token's first head of the group.
+    queries: int
+    output: int
+    stride: int
+    group: int  # The query heads that share the KV head.
+    first_query: int
+    query_count: int
+    sinks: int  # For each head of the group, or 0.
+    # A token sees `window` positions, up to its own, or if it is not causal up to the last.
+    first_position: int
+    last_position: int
+    causal: int
+    window: int
+    cache: int  # The KV head's page in the first block.
+    block_table: int
+    block_stride: int
+
+
+class Staging(NamedTuple):
+    """Lets several threads summarise one tile's chunks, which a later call then merges."""
+
+    stages: int
+    piece: int
+    pieces: int
+    summaries: int  # [chunk, query], or 0 if each is merged at once.
+
+
+UNSTAGED = Staging(SUMMARISE | MERGE, piece=0, pieces=1, summaries=0)
+
+
+@helper
+def _positions_seen(bundle: Bundle, query: int) -> tuple[int, int]:
+    """Return the oldest and the newest position that a query of the bundle sees."""
+    own_position = bundle.first_position + (bundle.first_query + query) // bundle.group
+    newest = own_position if bundle.causal else bundle.last_position
+    return max(0, newest + 1 - bundle.window), newest
+
+
+@helper
+def _pages_seen(bundle: Bundle, first_query: int, count: int) -> tuple[int, int]:
+    """Return the first and the end page that some queries of the bundle see."""
+    oldest, _ = _positions_seen(bundle, first_query)
+    _, newest = _positions_seen(bundle, first_query + count - 1)
+    return oldest // BLOCK_SIZE, newest // BLOCK_SIZE + 1
+
+
+@helper
+def _within(chunk: int, pages: tuple[int, int]) -> tuple[int, int]:
+    """Return the part of a range of pages that lies in a chunk."""
+    first_page, end_page = pages
+    return max(first_page, chunk * CHUNK_PAGES), min(end_page, (chunk + 1) * CHUNK_PAGES)
+
+
+@helper
+def _row_offset(space: Workspace, bundle: Bundle, query: int) -> int:
+    token, head = divmod(bundle.first_query + query, bundle.group)
+    return token * bundle.stride + head * space.head_bytes
+
+
+@helper
+def _sink(bundle: Bundle, query: int) -> float:
+    head = (bundle.first_query + query) % bundle.group
+    return float(float32s(bundle.sinks)[head]) if bundle.sinks else -math.inf
+
+
+@inlined_helper
+def attend(tag: str, space: Workspace, bundle: Bundle, staging: Staging, scratch: int) -> None:
+    queries = scratch + space.queries_at
+    summaries = scratch + space.summaries_at
+    for query in range(bundle.query_count):
+        start_query(
+            tag,
+            bundle.queries + _row_offset(space, bundle, query),
+            queries + query * space.query_bytes,
+            summaries + query * space.summary_bytes,
+            _sink(bundle, query),
+        )
+
+    all_pages = _pages_seen(bundle, 0, bundle.query_count)
+    first_chunk = all_pages[0] // CHUNK_PAGES
+    chunk_count = (all_pages[1] - 1) // CHUNK_PAGES + 1 - first_chunk
+    start, stop = share(chunk_count, staging.piece, staging.pieces)
+    if staging.stages & SUMMARISE and start < stop:
+        # Each later chunk is fetched during the one before it.
+        first_page, end_page = _within(first_chunk + start, all_pages)
+        prefetch_pages(
+            tag, bundle.cache, bundle.block_table, bundle.block_stride, first_page, end_page
+        )
+
+    tiles = (bundle.query_count + space.tile_rows - 1) // space.tile_rows
+    for chunk in range(first_chunk + start, first_chunk + stop):
+        of_chunk = scratch + space.chunk_summaries_at
+        if staging.summaries:
+            of_chunk = staging.summaries + chunk * space.tile_rows * space.summary_bytes
+        for tile in range(tiles):
+            first, end = share(bundle.query_count, tile, tiles)
+            if staging.stages & SUMMARISE:
+                _summarise(tag, space, bundle, chunk, tile, tiles, of_chunk, scratch)
+            if staging.stages & MERGE:
+                for query in range(first, end):
+                    addend = of_chunk + (query - first) * space.summary_bytes
+                    merge_summaries(tag, summaries + query * space.summary_bytes, addend)
+
+    if staging.stages & MERGE:
+        for query in range(bundle.query_count):
+            output = bundle.output + _row_offset(space, bundle, query)
+            finish_query(tag, summaries + query * space.summary_bytes, output)
+
+
+@inlined_helper
+def _summarise(
+    tag: str,
+    space: Workspace,
+    bundle: Bundle,
+    chunk: int,
+    tile: int,
+    tiles: int,
+    summaries: int,
+    scratch: int,
+) -> None:
+    """Write the chunk's summary for each query of a tile. That of an unseen chunk adds nothing."""
+    first, end = share(bundle.query_count, tile, tiles)
+    count = end - first
+    _, table_end = _pages_seen(bundle, 0, bundle.query_count)
+    first_page, end_page = _within(chunk, _pages_seen(bundle, first, count))
+    pages = max(0, end_page - first_page)
+    score_chunk(
+        tag,
+        count,
+        scratch + space.queries_at + first * space.query_bytes,
+        scratch,
+        bundle.cache,
+        bundle.block_table,
+        bundle.block_stride,
+        table_end,
+        first_page,
+        pages,
+        tile,
+        tiles,
+    )
+    origin = first_page * BLOCK_SIZE
+    for row in range(count):
+        oldest, newest = _positions_seen(bundle, first + row)
+        summary = summaries + row * space.summary_bytes
+        weigh_chunk(tag, row, scratch, pages, oldest - origin, newest - origin, summary)
+    mix_chunk(
+        tag,
+        count,
+        summaries,
+        scratch,
+        bundle.cache,
+        bundle.block_table,
+        bundle.block_stride,
+        table_end,
+        first_page,
+        pages,
+        tile,
+        tiles,
+    )
