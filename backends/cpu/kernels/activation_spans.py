@@ -4,28 +4,27 @@ A few activations are often so large that eight bits would leave little of the o
 with the largest ones, the outliers, have no say in the scale. Each of their integers is split into
 a low byte, which stays in its place, and a high byte that counts `2 ** HIGH_SHIFT` times.
 
-A span has the low bytes, the scale, a record for each outlier, and an offset for each group of
-inputs that share a scale of the weights. An offset takes their zero point or minimum back out.
+A span has the low bytes, the scale, and a record for each outlier. Then each group of inputs that
+share a scale of the weights has an offset, from which its dot products start and which takes a zero
+point back out. Last come the groups' sums, for weights that have minimums.
 """
 
 from __future__ import annotations
 
+from backends.cpu.kernels import winograd
 from backends.cpu.kernels.dot import LARGEST_BYTE
-from backends.cpu.kernels.formats import QUANT_BLOCK, SPAN_VALUES, WeightFormat
+from backends.cpu.kernels.formats import BLOCK_QUADS, QUANT_BLOCK, SPAN_VALUES, WeightFormat
 from backends.cpu.kernels.rounding import SMALLEST_STEP, nan_if_broken, rounded
-from backends.cpu.kernels.unpacked import UnpackedSpan
 from backends.cpu.kernels.vector import F32, I8, I16, I32, I64, Int, Pointer, Value, Variable
 
 HIGH_SHIFT = 7
 _LARGEST_OUTLIER = LARGEST_BYTE << HIGH_SHIFT
 _QUADS = SPAN_VALUES // 4
-_BLOCK_QUADS = QUANT_BLOCK // 4
 
 _SCALE_AT = SPAN_VALUES
 _OUTLIERS_AT = _SCALE_AT + 4
-# An outlier's record has its four high bytes, their offset, and where an unpacked span has the
-# weights that they meet and those weights' scale.
-_OFFSET_AT, _OPERAND_AT, _GROUP_SCALE_AT, _OUTLIER_BYTES = 4, 8, 10, 12
+# An outlier's record has its four high bytes, their offset, and the number of its quad.
+_OFFSET_AT, _QUAD_AT, _OUTLIER_BYTES = 4, 8, 12
 
 # Where a sum would not fit 16 bits, the step grows. This often is enough for any finite values.
 _STEP_GROWTH = 1.125
@@ -42,13 +41,19 @@ def _offsets_at(layout: WeightFormat) -> int:
     return _OUTLIERS_AT + outlier_count(layout) * _OUTLIER_BYTES
 
 
-def _offset_bytes(layout: WeightFormat) -> int:
-    """Return the size of a group's offset. Integer minimums meet sums of 16 bits, two at a time."""
-    return 2 if layout.has_minimum and layout.has_integer_scales else 4
+def _sums_at(layout: WeightFormat) -> int:
+    return _offsets_at(layout) + 4 * layout.groups_per_span
+
+
+def _sum_bytes(layout: WeightFormat) -> int:
+    """Return the size of a group's sum. Integer minimums meet sums of 16 bits, two at a time."""
+    if not layout.has_minimum:
+        return 0
+    return 2 if layout.has_integer_scales else 4
 
 
 def span_bytes(layout: WeightFormat) -> int:
-    return _offsets_at(layout) + SPAN_VALUES // layout.group_values * _offset_bytes(layout)
+    return _sums_at(layout) + layout.groups_per_span * _sum_bytes(layout)
 
 
 class Outlier:
@@ -60,14 +65,11 @@ class Outlier:
     def high_bytes(self) -> Value:
         return self._address.load(I32)
 
-    def zero_point_offset(self) -> Value:
+    def offset(self) -> Value:
         return (self._address + _OFFSET_AT).load(I32)
 
-    def operand_at(self) -> Int:
-        return (self._address + _OPERAND_AT).load(I16).convert("zext", I64)
-
-    def scale_at(self) -> Int:
-        return (self._address + _GROUP_SCALE_AT).load(I16).convert("zext", I64)
+    def quad(self) -> Int:
+        return (self._address + _QUAD_AT).load(I8).convert("zext", I64)
 
 
 class ActivationSpan:
@@ -76,6 +78,12 @@ class ActivationSpan:
     def __init__(self, layout: WeightFormat, address: Pointer) -> None:
         self._layout = layout
         self._address = address
+
+    def _offset_field(self, group: Int) -> Pointer:
+        return self._address + _offsets_at(self._layout) + group * 4
+
+    def _sum_field(self, group: Int | int) -> Pointer:
+        return self._address + _sums_at(self._layout) + group * _sum_bytes(self._layout)
 
     def quad(self, index: Int) -> Value:
         return (self._address + index * 4).load(I32)
@@ -86,19 +94,26 @@ class ActivationSpan:
     def outlier(self, number: Int) -> Outlier:
         return Outlier(self._address + _OUTLIERS_AT + number * _OUTLIER_BYTES)
 
-    def _offset_field(self, group: Int | int) -> Pointer:
-        return self._address + _offsets_at(self._layout) + group * _offset_bytes(self._layout)
-
-    def zero_point_offset(self, group: Int) -> Value:
+    def offset(self, group: Int) -> Value:
         return self._offset_field(group).load(I32)
 
     def negated_sum(self, group: Int) -> Value:
         """Load what a group's float minimum meets."""
-        return self._offset_field(group).load(F32)
+        return self._sum_field(group).load(F32)
 
     def negated_sum_pair(self, pair: int) -> Value:
         """Load what two groups' integer minimums meet."""
-        return self._offset_field(2 * pair).load(I32)
+        return self._sum_field(2 * pair).load(I32)
+
+    def bias(self, blocks: Int) -> None:
+        """Turn the written span into the form for Winograd's inner product."""
+        size = self._layout.group_values
+        with blocks.e.loop(0, blocks * self._layout.scales_per_block) as group:
+            low = self._address + group * size
+            integers = low.load(I8, size).convert("sext", I32)
+            biased, row_term = winograd.bias_activations(self._layout, integers)
+            low.store(biased.convert("trunc", I8))
+            self._offset_field(group).store(self.offset(group) + row_term)
 
     def write(self, source: Pointer, blocks: Int) -> None:
         """Round up to eight blocks of floats into this span."""
@@ -111,7 +126,7 @@ class ActivationSpan:
         with e.loop(0, blocks) as block:
             values = (source + block * (4 * QUANT_BLOCK)).load(F32, QUANT_BLOCK)
             check.set(check.get() + values * 0.0)
-            (quads + block * (4 * _BLOCK_QUADS)).store(_quad_peaks(values))
+            (quads + block * (4 * BLOCK_QUADS)).store(_quad_peaks(values))
         outliers, least_step = self._choose_outliers(quads)
 
         step = Variable(least_step)
@@ -137,7 +152,7 @@ class ActivationSpan:
             keys = keys.where(keys.compare("!=", largest), -1)
         is_ordinary = keys.compare(">=", 0)
         quads.store(is_ordinary.convert("zext", I32))
-        step = peaks.where(is_ordinary, 0.0).largest() / LARGEST_BYTE
+        step = peaks.where(is_ordinary, 0.0).largest() / winograd.largest_activation(self._layout)
         return outliers, step.at_least(peaks.largest() / _LARGEST_OUTLIER).at_least(SMALLEST_STEP)
 
     def _write_blocks(
@@ -150,7 +165,7 @@ class ActivationSpan:
         with e.loop(0, blocks) as block:
             values = (source + block * (4 * QUANT_BLOCK)).load(F32, QUANT_BLOCK)
             integers = rounded(values, step, _LARGEST_OUTLIER)
-            marks = (quads + block * (4 * _BLOCK_QUADS)).load(I32, _BLOCK_QUADS)
+            marks = (quads + block * (4 * BLOCK_QUADS)).load(I32, BLOCK_QUADS)
             is_outlier = marks.pick([lane // 4 for lane in range(QUANT_BLOCK)]).compare("==", 0)
             nearest_high = (integers + (1 << HIGH_SHIFT - 1)).shifted_with_sign(HIGH_SHIFT)
             high = nearest_high.where(is_outlier, 0)
@@ -165,18 +180,16 @@ class ActivationSpan:
         return largest_sum.get().compare("<=", _LARGEST_NARROW_SUM)
 
     def _write_offset(self, group: Int, integers: Value, low: Value) -> list[Value]:
-        """Write a group's offset. Return the most that each of its narrow sums can come to."""
+        """Write a group's offset and sum. Return the most that each of its narrow sums can come to."""
         layout = self._layout
-        field = self._offset_field(group)
+        self._offset_field(group).store(low.total() * -layout.stored_zero_point(low.e.isa))
         bounds = [_largest_dot(layout, low)] if layout.has_narrow_dots else []
         negated_sum = integers.total() * -1
-        if not layout.has_minimum:
-            field.store(low.total() * -layout.stored_zero_point(low.e.isa))
-        elif layout.has_integer_scales:
-            field.store(negated_sum.convert("trunc", I16))
+        if layout.has_minimum and layout.has_integer_scales:
+            self._sum_field(group).store(negated_sum.convert("trunc", I16))
             bounds.append(negated_sum.at_least(negated_sum * -1))
-        else:
-            field.store(negated_sum.convert("sitofp", F32))
+        elif layout.has_minimum:
+            self._sum_field(group).store(negated_sum.convert("sitofp", F32))
         return bounds
 
     def _write_outlier(self, number: int, quad: Value, highs: Pointer) -> None:
@@ -186,9 +199,7 @@ class ActivationSpan:
         record.store(high)
         offset = high.convert("sext", I32).total() * -self._layout.stored_zero_point(isa)
         (record + _OFFSET_AT).store(offset)
-        operand_at, scale_at = UnpackedSpan.places_of(self._layout, quad)
-        (record + _OPERAND_AT).store(operand_at.convert("trunc", I16))
-        (record + _GROUP_SCALE_AT).store(scale_at.convert("trunc", I16))
+        (record + _QUAD_AT).store(quad)
 
 
 def _quad_peaks(values: Value) -> Value:

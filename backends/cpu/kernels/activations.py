@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from backends.cpu.kernels import winograd
 from backends.cpu.kernels.activation_blocks import ActivationBlock, block_bytes
 from backends.cpu.kernels.activation_spans import ActivationSpan, span_bytes
 from backends.cpu.kernels.formats import QUANT_BLOCK, SPAN_BLOCKS, WeightFormat
@@ -31,7 +32,13 @@ def packed_row_bytes(layout: WeightFormat, blocks: int) -> int:
 
 @microkernel
 def pack_row(
-    e: Emitter, variant: Variant, source: Pointer, target: Pointer, blocks: Int, stride: Int
+    e: Emitter,
+    variant: Variant,
+    source: Pointer,
+    target: Pointer,
+    blocks: Int,
+    stride: Int,
+    group_rows: Int,
 ) -> None:
     layout = variant.layout
     piece_blocks, _ = _piece(layout)
@@ -39,7 +46,13 @@ def pack_row(
         values = source + first * (4 * QUANT_BLOCK)
         packed = target + first / piece_blocks * stride
         if layout.activation_bits == 8:
-            ActivationSpan(layout, packed).write(values, (blocks - first).at_most(SPAN_BLOCKS))
+            span = ActivationSpan(layout, packed)
+            count = (blocks - first).at_most(SPAN_BLOCKS)
+            span.write(values, count)
+            if winograd.paired_quads(layout, e.isa):
+                _, lone_tile_rows = layout.tile_limits(e.isa)
+                with e.when(group_rows.compare(">", lone_tile_rows)):
+                    span.bias(count)
         elif layout.is_integer:
             ActivationBlock(layout, packed).write(values)
         else:
@@ -71,10 +84,8 @@ def pack(variant: Variant) -> Kernel:
                 in_tile = (row - first) % tile_rows
                 tile = row - in_tile
                 target = args.target + tile * args.target_row_bytes + in_tile * piece_bytes
-                source = source_row(args.source_rows, row)
+                source = args.source + source_row(args.source_rows, row) * args.source_stride
                 stride = min(tile_rows, end - tile) * piece_bytes
-                pack_row(
-                    tag, args.source + source * args.source_stride, target, args.blocks, stride
-                )
+                pack_row(tag, source, target, args.blocks, stride, end - first)
 
     return kernel

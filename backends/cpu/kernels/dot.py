@@ -52,7 +52,6 @@ class ByteDots:
 
     def add(self, columns: list[Value], activations: Value) -> None:
         e = activations.e
-        lanes = activations.lanes
         weights = [_bytes(column) for column in columns]
         right = _bytes(activations)
         if e.isa.dot == "pmadd" and self._are_wide:
@@ -73,8 +72,16 @@ class ByteDots:
             ]
             self._sums = _added(self._sums, quads)
         else:
-            name = _SDOT if e.isa.dot == "sdot" else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-            self._sums = _accumulated(name, self._sums, weights, right)
+            self.add_each(weights, [right] * len(weights))
+
+    def add_each(self, lefts: list[Value], rights: list[Value]) -> None:
+        """Add other products for each vector of columns. It needs an instruction for them."""
+        isa = lefts[0].e.isa
+        name = _SDOT if isa.dot == "sdot" else f"llvm.x86.avx512.vpdpbusd.{32 * isa.lanes}"
+        operands = zip(self._sums, lefts, rights, strict=True)
+        self._sums = [
+            _accumulated(name, [total], [left], right)[0] for total, left, right in operands
+        ]
 
     def totals(self) -> list[Value]:
         if self._narrow_terms:

@@ -21,6 +21,8 @@ from backends.weights.formats import KERNEL_FORMATS, StoredFormat
 
 # The values that share a scale, in most weights and in 16-bit activations.
 QUANT_BLOCK = 32
+# A quad is four consecutive inputs, whose bytes fill one lane.
+BLOCK_QUADS = QUANT_BLOCK // 4
 # The blocks that share a scale in 8-bit activations, and a header in a K-quant.
 SPAN_BLOCKS = 8
 SPAN_VALUES = SPAN_BLOCKS * QUANT_BLOCK
@@ -61,6 +63,10 @@ class WeightFormat:
     def group_values(self) -> int:
         """The number of inputs that share a scale."""
         return QUANT_BLOCK // self.scales_per_block
+
+    @property
+    def groups_per_span(self) -> int:
+        return SPAN_BLOCKS * self.scales_per_block
 
     @property
     def weight_range(self) -> tuple[int, int]:
@@ -127,10 +133,10 @@ class WeightFormat:
         return isa.byte_rows if self.activation_bits == 8 else isa.short_rows
 
     def tile_limits(self, isa: Isa) -> tuple[int, int]:
-        """Return the most rows of a tile, in general and in a small step."""
+        """Return the most rows of one among several tiles, and of a group's only tile."""
         usual = self.tile_rows(isa)
-        in_small_step = max(usual, isa.small_step_rows) if self.is_integer else usual
-        return usual, in_small_step
+        alone = max(usual, isa.lone_tile_rows) if self.is_integer else usual
+        return usual, alone
 
 
 def _layout_of(stored: StoredFormat) -> WeightFormat:
@@ -170,14 +176,14 @@ class BlockReader:
         self._lanes = lanes
         self._width = block.e.isa.panel_width
 
-    def _field(self, base: Value, offset: int, entry_bytes: int) -> Value:
+    def _field(self, base: Value, offset: Value | int, entry_bytes: int) -> Value:
         return base + offset * self._width + self._column * entry_bytes
 
-    def word(self, index: int) -> Value:
-        field = self._field(self._block, self._layout.scale_bytes + 4 * index, 4)
+    def word(self, index: Value | int) -> Value:
+        field = self._field(self._block, index * 4 + self._layout.scale_bytes, 4)
         return field.load(I32, self._lanes)
 
-    def _shorts(self, index: int) -> Value:
+    def _shorts(self, index: Value | int) -> Value:
         """Load a word in 16-bit lanes, so that LLVM can merge our shifts with the dot product's."""
         return self.word(index).view(vector(I16, 2 * self._lanes))
 
@@ -185,8 +191,8 @@ class BlockReader:
         """Load the float32 weights of input `index`."""
         return self.word(index).convert("bitcast", F32)
 
-    def quad(self, index: int) -> Value:
-        """Load a quad: the weights of input `4 * index` and the next three, one in each byte."""
+    def quad(self, index: Value | int) -> Value:
+        """Load the weights of input `4 * index` and the next three, one in each byte."""
         layout = self._layout
         bits = self._layout.bits
         if bits == 8:
@@ -206,11 +212,15 @@ class BlockReader:
             return self._shorts(index)
         return ShortDots.operand(self.quad(index // 2), index % 2)
 
-    def _plane(self, first_word: int, quad: int, bits: int, shift: int) -> Value:
+    def _plane(self, first_word: int, quad: Value | int, bits: int, shift: int) -> Value:
         """Load a quad's `bits` from the words that start at `first_word`, moved up by `shift`."""
-        word, place = divmod(quad, 8 // bits)
+        per_word = 8 // bits
         mask: int = 0x0101 * (2**bits - 1) << shift
-        return (self._shorts(first_word + word) << (shift - bits * place)) & mask
+        if isinstance(quad, int):
+            word, place = divmod(quad, per_word)
+            return (self._shorts(first_word + word) << (shift - bits * place)) & mask
+        lowest_bit = ((quad & (per_word - 1)) * bits).convert("trunc", I16)
+        return (self._shorts(quad / per_word + first_word) >> lowest_bit << shift) & mask
 
     def scale(self, part: int) -> Value:
         if self._layout.has_integer_scales:
@@ -225,7 +235,7 @@ class BlockReader:
             return self.integer_minimum(part).convert("sitofp", F32) * self.minimum_factor()
         return self._half(self._block, 1)
 
-    def integer_scale(self, part: int) -> Value:
+    def integer_scale(self, part: Value | int) -> Value:
         return self._field(self._block, part, 1).load(I8, self._lanes).convert("sext", I32)
 
     def integer_minimum(self, part: int) -> Value:

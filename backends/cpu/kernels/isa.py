@@ -28,8 +28,10 @@ class Isa:
     # Attention's tile: its queries, and the pages or vectors of dimensions that they take at once.
     attention_rows: int
     attention_vectors: int
-    # Of an integer tile in a small step. There, spilling costs less than unpacking once more.
-    small_step_rows: int = 0
+    # Of an integer tile that is its group's only one. Spilling costs less than unpacking twice.
+    lone_tile_rows: int = 0
+    # Whether half of the vector pipes can add and not multiply, as in AMD's Zen.
+    has_adding_pipes: bool = False
 
     @property
     def panel_width(self) -> int:
@@ -42,8 +44,11 @@ class Isa:
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl"}
+# Only AMD has SSE4a.
+_AVX512_AMD = _AVX512 | {"avx512vnni", "sse4a"}
 
 BEST_FIRST = (
+    Isa("avx512-amd", _AVX512_AMD, 16, "vnni", 2, 12, 6, 6, 6, 4, 8, has_adding_pipes=True),
     Isa("avx512-vnni", _AVX512 | {"avx512vnni"}, 16, "vnni", 2, 12, 6, 6, 6, 4, 8),
     Isa("avx512", _AVX512, 16, "pmadd", 2, 12, 6, 6, 6, 4, 8),
     Isa("avx-vnni", _AVX2 | {"avxvnni"}, 8, "vnni", 2, 5, 4, 4, 6, 1),

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from backends.cpu.kernels.dot import LARGEST_SHORT
-from backends.cpu.kernels.formats import QUANT_BLOCK, WeightFormat
+from backends.cpu.kernels.formats import BLOCK_QUADS, QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.rounding import bounded_step, nan_if_broken, rounded
@@ -29,7 +29,6 @@ from backends.weights.formats import KERNEL_FORMATS, BitField, Grid, SixBitPairs
 _EACH_BYTE = 0x01010101
 _HALF_SIGN = -0x8000
 _MANTISSA_BITS = 23
-_BLOCK_QUADS = QUANT_BLOCK // 4
 
 
 def stored_bytes(layout: WeightFormat) -> int:
@@ -136,7 +135,7 @@ def _quantised_fields(layout: WeightFormat, source: Pointer, grid: Pointer) -> l
         for plane, bits in enumerate(stored.code_bits):
             # Consecutive quads share the four bytes of a word, low bits first.
             per_word = 8 // bits
-            for first in range(index * _BLOCK_QUADS, (index + 1) * _BLOCK_QUADS, per_word):
+            for first in range(index * BLOCK_QUADS, (index + 1) * BLOCK_QUADS, per_word):
                 quads = (block.quad(plane, first + turn) << bits * turn for turn in range(per_word))
                 fields.append(_either(quads) ^ flipped)
     return fields

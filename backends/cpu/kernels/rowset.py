@@ -10,7 +10,6 @@ from backends.cpu.kernels.jit import helper
 from backends.cpu.kernels.memory import int64s
 
 GROUP_ROWS = 192
-SMALL_STEP_ROWS = 16
 
 
 def table_length(rows: int, matrices: int = 1) -> int:
@@ -47,9 +46,8 @@ def even_tile_rows(rows: int, limits: tuple[int, int]) -> int:
 
     `limits` are those of `WeightFormat.tile_limits`.
     """
-    usual, in_small_step = limits
-    most = in_small_step if rows <= SMALL_STEP_ROWS else usual
-    tiles = (rows + most - 1) // most
+    usual, alone = limits
+    tiles = 1 if rows <= alone else (rows + usual - 1) // usual
     return (rows + tiles - 1) // tiles
 
 

@@ -1,9 +1,10 @@
-"""The inner loops of the 8-bit matmul: a few rows times one unpacked span of a panel."""
+"""The inner loops of the 8-bit matmul: a few rows times one span of a panel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
+from backends.cpu.kernels import winograd
 from backends.cpu.kernels.activation_spans import (
     HIGH_SHIFT,
     ActivationSpan,
@@ -11,73 +12,99 @@ from backends.cpu.kernels.activation_spans import (
     span_bytes,
 )
 from backends.cpu.kernels.dot import ByteDots, add_pair_products
-from backends.cpu.kernels.formats import SPAN_VALUES, WeightFormat
-from backends.cpu.kernels.unpacked import UnpackedSpan, multiplies_narrow
+from backends.cpu.kernels.formats import BLOCK_QUADS, WeightFormat
 from backends.cpu.kernels.vector import F32, I32, Int, Pointer, Value, Variable, vector
+from backends.cpu.kernels.weight_spans import PackedSpan, UnpackedSpan, multiplies_narrow
 
 
 class SpanTile:
     """Sums a span's products, in steps of the activations. A K-quant's sums are exact integers."""
 
     def __init__(
-        self, layout: WeightFormat, rows: int, unpacked: Pointer, activations: Pointer
+        self,
+        layout: WeightFormat,
+        columns: Sequence[PackedSpan | UnpackedSpan],
+        activations: Pointer,
+        rows: int,
     ) -> None:
-        e = self._e = unpacked.e
+        e = self._e = activations.e
         self._layout = layout
         self._lanes = e.isa.lanes
-        self._offsets = range(0, 4 * e.isa.panel_width, 4 * self._lanes)
-        self._columns = [UnpackedSpan(layout, unpacked + offset) for offset in self._offsets]
+        self._columns = columns
+        self._unpacked = [column for column in columns if isinstance(column, UnpackedSpan)]
+        self._paired_quads = winograd.paired_quads(layout, e.isa) if self._unpacked else 0
         size = span_bytes(layout)
         self._rows = [ActivationSpan(layout, activations + row * size) for row in range(rows)]
         zero = e.constant(vector(I32 if layout.has_integer_scales else F32, self._lanes), 0)
-        self._sums = [[Variable(zero) for _ in self._columns] for _ in self._rows]
+        self._sums = [[Variable(zero) for _ in columns] for _ in self._rows]
 
     def add_outliers(self) -> None:
         """Add the products of the high bytes. These come first, since they shift the sums."""
-        with self._e.loop(0, outlier_count(self._layout)) as number:
+        layout = self._layout
+        has_offset = layout.stored_zero_point(self._e.isa) != 0
+        with self._e.loop(0, outlier_count(layout)) as number:
             for row, sums in zip(self._rows, self._sums, strict=True):
                 outlier = row.outlier(number)
-                dots = self._start_dots(outlier.zero_point_offset())
-                operands = [column.quad_at(outlier.operand_at()) for column in self._columns]
-                dots.add(operands, outlier.high_bytes().splat(self._lanes))
-                scales = [column.scale_at(outlier.scale_at()) for column in self._columns]
-                self._add_scaled(sums, dots, scales)
+                dots = self._start_dots(outlier.offset() if has_offset else None)
+                quads = [column.quad_at(outlier.quad()) for column in self._columns]
+                dots.add(quads, outlier.high_bytes().splat(self._lanes))
+                scales = [column.scale_at(outlier.quad()) for column in self._columns]
+                self._add_scaled(sums, dots.totals(), scales)
         for sums in self._sums:
             for total in sums:
                 total.set(total.get() * 2**HIGH_SHIFT)
 
-    def add_groups(self, blocks: Int, before_each_block: Callable[[Int], None]) -> None:
-        """Add the products of the low bytes."""
-        per_block = self._layout.scales_per_block
-        with self._e.loop(0, blocks) as block:
-            before_each_block(block)
-            for part in range(per_block):
-                self._add_group(block * per_block + part)
-
-    def _add_group(self, group: Int) -> None:
+    def add_block(self, block: Int) -> None:
+        """Add the products of a block's low bytes."""
         layout = self._layout
-        quads = layout.group_values // 4
-        dots = [self._start_dots(row.zero_point_offset(group)) for row in self._rows]
-        for index in range(quads):
-            operands = [column.quad(group, index) for column in self._columns]
-            for row, row_dots in zip(self._rows, dots, strict=True):
-                row_dots.add(operands, row.quad(group * quads + index).splat(self._lanes))
-        scales = [column.scale(group) for column in self._columns]
-        for sums, row_dots in zip(self._sums, dots, strict=True):
-            self._add_scaled(sums, row_dots, scales)
+        for part in range(layout.scales_per_block):
+            products = self._group_products(block, part)
+            scales = [column.scale(block, part) for column in self._columns]
+            for sums, of_row in zip(self._sums, products, strict=True):
+                self._add_scaled(sums, of_row, scales)
         if layout.has_minimum and not layout.has_integer_scales:
-            minimums = [column.minimum(group) for column in self._columns]
+            minimums = [column.float_minimum(block) for column in self._columns]
             for row, sums in zip(self._rows, self._sums, strict=True):
                 for total, minimum in zip(sums, minimums, strict=True):
-                    total.add_product(minimum, row.negated_sum(group))
+                    total.add_product(minimum, row.negated_sum(block))
 
-    def _start_dots(self, zero_point_offset: Value) -> ByteDots:
-        has_offset = self._layout.stored_zero_point(self._e.isa) != 0
-        start = zero_point_offset if has_offset else self._e.constant(I32, 0)
-        return ByteDots([start.splat(self._lanes)] * len(self._columns), self._layout.value_bits)
+    def _group_products(self, block: Int, part: int) -> list[list[Value]]:
+        """Return a group's dot products, by row and vector of columns."""
+        layout = self._layout
+        group = block * layout.scales_per_block + part
+        has_offset = self._paired_quads or layout.stored_zero_point(self._e.isa)
+        dots = [self._start_dots(row.offset(group) if has_offset else None) for row in self._rows]
 
-    def _add_scaled(self, sums: list[Variable], dots: ByteDots, scales: list[Value]) -> None:
-        for total, dot, scale in zip(sums, dots.totals(), scales, strict=True):
+        def weights(index: int) -> list[Value]:
+            return [column.quad(block, index) for column in self._columns]
+
+        def activations(row: ActivationSpan, index: int) -> Value:
+            return row.quad(block * BLOCK_QUADS + index).splat(self._lanes)
+
+        quads = layout.group_values // 4
+        first = part * quads
+        for index in range(first, first + self._paired_quads, 2):
+            pair = [weights(index), weights(index + 1)]
+            for row, row_dots in zip(self._rows, dots, strict=True):
+                winograd.add_pair(
+                    row_dots, pair, activations(row, index), activations(row, index + 1)
+                )
+        for index in range(first + self._paired_quads, first + quads):
+            operands = weights(index)
+            for row, row_dots in zip(self._rows, dots, strict=True):
+                row_dots.add(operands, activations(row, index))
+        products = [row_dots.totals() for row_dots in dots]
+        if not self._paired_quads:
+            return products
+        terms = [column.column_term(block, part) for column in self._unpacked]
+        return [[dot + term for dot, term in zip(row, terms, strict=True)] for row in products]
+
+    def _start_dots(self, offset: Value | None) -> ByteDots:
+        start = (offset or self._e.constant(I32, 0)).splat(self._lanes)
+        return ByteDots([start] * len(self._columns), self._layout.value_bits)
+
+    def _add_scaled(self, sums: list[Variable], dots: list[Value], scales: list[Value]) -> None:
+        for total, dot, scale in zip(sums, dots, scales, strict=True):
             if not self._layout.has_integer_scales:
                 total.add_product(dot.convert("sitofp", F32), scale)
             elif multiplies_narrow(self._layout, self._e.isa):
@@ -87,30 +114,40 @@ class SpanTile:
 
     def finish(self, start: Pointer, start_stride: Int, target: Pointer) -> None:
         """Add the span's products to the rows of floats at `start`, and store them at `target`."""
-        for number, (row, sums) in enumerate(zip(self._rows, self._sums, strict=True)):
-            for offset, product in zip(self._offsets, self._in_floats(row, sums), strict=True):
+        products = self._in_floats()
+        for number, (row, of_row) in enumerate(zip(self._rows, products, strict=True)):
+            for index, product in enumerate(of_row):
+                offset = 4 * self._lanes * index
                 earlier = (start + start_stride * number + offset).load(F32, self._lanes)
-                (target + self._offsets.stop * number + offset).store(
-                    product.fma(row.scale(), earlier)
-                )
+                total = product.fma(row.scale(), earlier)
+                (target + 4 * self._e.isa.panel_width * number + offset).store(total)
 
-    def _in_floats(self, row: ActivationSpan, sums: list[Variable]) -> list[Value]:
-        """Return a row's sums with a K-quant's factors and minimums applied."""
-        products = [total.get() for total in sums]
+    def _in_floats(self) -> list[list[Value]]:
+        """Return the sums with a K-quant's factors and minimums applied."""
         if not self._layout.has_integer_scales:
-            return products
+            return [[total.get() for total in sums] for sums in self._sums]
+        factors = [column.scale_factor() for column in self._columns]
         products = [
-            product.convert("sitofp", F32) * column.scale_factor()
-            for product, column in zip(products, self._columns, strict=True)
+            [
+                total.get().convert("sitofp", F32) * factor
+                for total, factor in zip(sums, factors, strict=True)
+            ]
+            for sums in self._sums
         ]
-        if not self._layout.has_minimum:
-            return products
-        offsets = [self._e.constant(vector(I32, self._lanes), 0)] * len(self._columns)
-        for pair in range(SPAN_VALUES // self._layout.group_values // 2):
-            minimums = [column.minimum_pair(pair) for column in self._columns]
-            group_sums = row.negated_sum_pair(pair).splat(self._lanes)
-            offsets = add_pair_products(offsets, minimums, group_sums)
-        return [
-            offset.convert("sitofp", F32).fma(column.minimum_factor(), product)
-            for offset, column, product in zip(offsets, self._columns, products, strict=True)
-        ]
+        return self._less_minimums(products) if self._layout.has_minimum else products
+
+    def _less_minimums(self, products: list[list[Value]]) -> list[list[Value]]:
+        pairs = range(self._layout.groups_per_span // 2)
+        minimums = [[column.minimum_pair(pair) for column in self._columns] for pair in pairs]
+        factors = [column.minimum_factor() for column in self._columns]
+        results = []
+        for row, of_row in zip(self._rows, products, strict=True):
+            offsets = [self._e.constant(vector(I32, self._lanes), 0)] * len(self._columns)
+            for pair in pairs:
+                group_sums = row.negated_sum_pair(pair).splat(self._lanes)
+                offsets = add_pair_products(offsets, minimums[pair], group_sums)
+            terms = zip(offsets, factors, of_row, strict=True)
+            results.append(
+                [offset.convert("sitofp", F32).fma(factor, rest) for offset, factor, rest in terms]
+            )
+        return results

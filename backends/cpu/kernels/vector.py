@@ -94,7 +94,7 @@ class Value:
             return self >> -other
         return self._binary("shl", "", other)
 
-    def __rshift__(self, other: int) -> Value:
+    def __rshift__(self, other: Value | int) -> Value:
         return self._binary("lshr", "", other)
 
     def shifted_with_sign(self, bits: int) -> Value:
@@ -281,6 +281,10 @@ class Emitter:
         """Return a constant vector of these floats."""
         return Value(self, ir.Constant(vector(F32, len(numbers)), list(map(float, numbers))))
 
+    def integers(self, numbers: Sequence[int]) -> Value:
+        """Return a constant vector of these 32-bit integers."""
+        return Value(self, ir.Constant(vector(I32, len(numbers)), list(numbers)))
+
     def stack(self, size: int) -> Value:
         """Allocate memory that lasts as long as this call of the micro-kernel."""
         memory = cgutils.alloca_once(self.builder, I8, size, zfill=False)
@@ -289,7 +293,7 @@ class Emitter:
         return Value(self, memory)
 
     def lane_numbers(self, lanes: int = ROW_LANES) -> Value:
-        return Value(self, ir.Constant(vector(I32, lanes), list(range(lanes))))
+        return self.integers(range(lanes))
 
     def call(self, name: str, returns: Any, *arguments: Value) -> Value:
         signature = ir.FunctionType(returns, [argument.type for argument in arguments])

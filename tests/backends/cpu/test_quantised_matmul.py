@@ -18,6 +18,7 @@ from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.cpu.kernels.matmul import MatmulArguments, matmul
 from backends.cpu.kernels.span_matmul import scratch_bytes, span_matmul
 from backends.cpu.kernels.vector import I8, I32, vector
+from backends.cpu.kernels.winograd import largest_activation
 from backends.cpu.precision import Precision
 from backends.cpu.weights import WeightLoader
 from backends.models.matrix import Matrix
@@ -113,7 +114,7 @@ def test_the_error_is_that_of_rounding_alone(name, bits, size):
     rows = with_outliers(size, outlier_count(FORMATS[name]))
     if bits == 8:
         # The outliers have no say in the step.
-        step = 1 / dot.LARGEST_BYTE
+        step = 1 / largest_activation(FORMATS[name])
     elif FORMATS[name].bits == 16:
         # Both sides are rounded, and a block's length bounds the step.
         step = 3 * size / dot.LARGEST_SHORT
@@ -136,7 +137,9 @@ def test_a_last_span_may_be_short(name, inputs):
     # With fewer quads than outliers, none of those may lie past the end.
     rows[0, 4:] = 0
     got = multiply(name, 8, rows, weights=kept)
-    assert_errs_by_rounding(got, rows, weights_of(name)[:, :inputs], 1 / dot.LARGEST_BYTE)
+    assert_errs_by_rounding(
+        got, rows, weights_of(name)[:, :inputs], 1 / largest_activation(FORMATS[name])
+    )
 
 
 @each_form
