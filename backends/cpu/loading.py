@@ -10,7 +10,7 @@ from backends.contract.settings import check_choice
 from backends.cpu.kernels.isa import Isa, lacks_fma, supported_isas
 from backends.cpu.kv_cache import cache_costs
 from backends.cpu.packed_weights import PackedWeights
-from backends.cpu.precision import choose_cache_bits, choose_precision
+from backends.cpu.precision import Precision, choose_precision
 from backends.cpu.runner import CpuRunner
 from backends.models.decoder import Decoder
 from backends.runtime.group import ALONE, Group
@@ -41,20 +41,21 @@ def plan_on_cpu(
     decoder: Decoder, options: LocalOptions, *, pages_windows: bool = True, is_kept: bool = False
 ) -> list[ModelPart]:
     """Return the memory that the weights and the KV cache will take."""
-    weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
-    options, costs = _fit_options(decoder, options, pages_windows=pages_windows)
+    precision = choose_precision(decoder, options)
+    weight_bytes = precision.weight_bytes(decoder)
+    options, costs = _fit_options(decoder, options, precision, pages_windows=pages_windows)
     weights, cache = plan_parts(weight_bytes, options, decoder.context_length, costs, LEDGER)
     return [replace(weights, is_loaded=is_kept), cache]
 
 
 def _fit_options(
-    decoder: Decoder, options: LocalOptions, *, pages_windows: bool
+    decoder: Decoder, options: LocalOptions, precision: Precision, *, pages_windows: bool
 ) -> tuple[LocalOptions, CacheCosts]:
     """Return the options as this decoder needs them, and what its cache then costs."""
     if decoder.needs_whole_prompts:
         options = for_whole_prompts(options, decoder.context_length)
     window = longest_paged_window(options, decoder.context_length) if pages_windows else 0
-    return options, cache_costs(decoder, window, choose_cache_bits(options))
+    return options, cache_costs(decoder, window, precision.cache_bits)
 
 
 def load_on_cpu(
@@ -66,11 +67,10 @@ def load_on_cpu(
     kept: PackedWeights | None = None,
 ) -> LoadedRunner:
     """Load a decoder. The ranks of a group take equal shares of the memory and the threads."""
-    tensors = decoder.tensors
-    weight_bytes = sum(tensor.nbytes for tensor in tensors)
-    options, costs = _fit_options(decoder, options, pages_windows=pages_windows)
-    isa = choose_isa(options.instruction_set)
     precision = choose_precision(decoder, options)
+    weight_bytes = precision.weight_bytes(decoder)
+    options, costs = _fit_options(decoder, options, precision, pages_windows=pages_windows)
+    isa = choose_isa(options.instruction_set)
     available = LEDGER.free() // group.size
     if kept:
         available += weight_bytes
@@ -89,7 +89,7 @@ def load_on_cpu(
         kept=kept,
     )
     LEDGER.book(runner, total_bytes(costs, sizes.scheduler.cache_groups), runner.untouched_bytes)
-    formats = weight_formats(tensors)
+    formats = weight_formats(decoder.tensors)
     rounding = precision.name(decoder) + rope_form(decoder, sizes)
     if lacks_fma():
         rounding += "-nofma"

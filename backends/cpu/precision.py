@@ -10,6 +10,11 @@ from backends.cpu.kernels.vector import ROW_LANES
 from backends.models.decoder import Decoder
 from backends.models.ops import Attention
 from backends.runtime.options import LocalOptions
+from backends.weights.formats import FLOAT_FORMATS
+from backends.weights.tensors import StoredTensor
+
+# The weights that a matmul needs, for its inputs to be of a dtype.
+_FORMATS_FOR_DTYPE = {"bfloat16": ("BF16",), "float32": FLOAT_FORMATS}
 
 
 @dataclass(frozen=True)
@@ -18,10 +23,24 @@ class Precision:
 
     least_activation_bits: int = 8
     cache_bits: int = 16
+    # Whether weights in 16-bit floats are held as float32, and not as integers.
+    widens_floats: bool = False
 
     def layout(self, stored_format: str) -> WeightFormat:
         """Return how a stored format is laid out at this precision."""
+        if self.widens_floats and stored_format in FLOAT_FORMATS:
+            return FORMATS["F32"]
         return FORMATS[stored_format].widened(self.least_activation_bits)
+
+    def converted(self, tensor: StoredTensor) -> StoredTensor:
+        """Return a matrix in the format that it is packed from."""
+        target = self.layout(tensor.format).name
+        return tensor if target == tensor.format else tensor.convert(target)
+
+    def weight_bytes(self, decoder: Decoder) -> int:
+        matrices = [self.converted(tensor) for tensor in decoder.tensors if len(tensor.shape) > 1]
+        vectors = [tensor for tensor in decoder.tensors if len(tensor.shape) == 1]
+        return sum(tensor.nbytes for tensor in (*matrices, *vectors))
 
     def activation_bits(self, decoder: Decoder) -> int:
         """Return the fewest bits that any matmul's activations have."""
@@ -31,30 +50,29 @@ class Precision:
         """Return the part of the fingerprint that names the rounding."""
         bits = self.activation_bits(decoder)
         name = f"-a{bits}" if bits < 32 else ""
+        if self.widens_floats:
+            name += "-f32"
         if self.cache_bits == 8:
             name += "-kv8"
         return name
 
 
-def choose_cache_bits(options: LocalOptions) -> int:
-    return 8 if options.kv_cache_dtype.lower() == "int8" else 16
-
-
 def choose_precision(decoder: Decoder, options: LocalOptions) -> Precision:
     formats = _matrix_formats(decoder)
-    if options.dtype.lower() == "bfloat16" and "BF16" not in formats:
+    dtype = options.dtype.lower()
+    if dtype in _FORMATS_FOR_DTYPE and formats.isdisjoint(_FORMATS_FOR_DTYPE[dtype]):
         raise StartupError(
-            "on a CPU, dtype bfloat16 is for BF16 weights, and this model's are "
-            + ", ".join(sorted(formats))
+            f"on a CPU, dtype {dtype} is for {' or '.join(_FORMATS_FOR_DTYPE[dtype])} weights, "
+            f"and this model's are {', '.join(sorted(formats))}"
         )
-    cache_bits = choose_cache_bits(options)
+    cache_bits = 8 if options.kv_cache_dtype.lower() == "int8" else 16
     for layer in decoder.ops_of_type(Attention):
         if cache_bits == 8 and layer.head_dim % ROW_LANES:
             raise StartupError(
                 f"kv_cache_dtype int8 needs heads whose size is a multiple of {ROW_LANES}, "
                 f"and this model's is {layer.head_dim}"
             )
-    return Precision(options.activation_bits, cache_bits)
+    return Precision(options.activation_bits, cache_bits, widens_floats=dtype == "float32")
 
 
 def _matrix_formats(decoder: Decoder) -> set[str]:

@@ -49,7 +49,7 @@ class CpuRunner:
         kept: PackedWeights | None = None,
     ) -> None:
         """`kept` are this decoder's weights at this `isa` and `precision`, held by the caller."""
-        weight_bytes = sum(tensor.nbytes for tensor in decoder.tensors)
+        weight_bytes = precision.weight_bytes(decoder)
         decoder = fuse(decoder, group)
         config = sizes.scheduler
         max_rows = config.max_num_batched_tokens

@@ -87,7 +87,7 @@ class WeightLoader:
         memory = self._arena.zeros(experts * panels * panel_bytes)
         targets = memory.reshape(experts, panels, -1, layout.header_and_blocks_bytes * width)
         for tensor, target in zip(matrix.stack, targets, strict=True):
-            self._fill(target, tensor, layout)
+            self._fill(target, self._precision.converted(tensor), layout)
         return PackedMatrix(
             layout=layout,
             address=address(memory),

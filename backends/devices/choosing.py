@@ -133,10 +133,8 @@ class _Loader:
     def on_cpu(self, reason: str, *, say_why: bool = False) -> Placement:
         if say_why:
             log.info("Using the CPU: %s", reason)
-        if self.options.dtype.lower() not in ("auto", "bfloat16"):
-            raise StartupError(
-                f"that dtype is for a GPU, unlike bfloat16, and the CPU is in use: {reason}"
-            )
+        if self.options.dtype.lower() == "float16":
+            raise StartupError(f"dtype float16 is for a GPU, and the CPU is in use: {reason}")
         if setting := _first_changed(self.options, _GPU_SETTINGS):
             raise StartupError(f"{setting} is for a GPU, and this model runs on the CPU: {reason}")
         from backends.cpu.loading import plan_on_cpu

@@ -34,7 +34,7 @@ class LocalOptions:
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
     quantization: str | None = setting(None, "Quantise weights on load: q8_0 or q4_0.")
     activation_bits: int = setting(8, "Least bits of activations for quantised weights: 8 or 16.")
-    dtype: str = setting("auto", "Of matrix inputs: bfloat16, or on a GPU float16 or float32.")
+    dtype: str = setting("auto", "Of matrix inputs: bfloat16 or float32, or on a GPU float16.")
     gpu_memory_utilization: float = setting(0.9, "The share of a GPU to use.", at_least=0.01)
     enforce_eager: bool = setting(False, "Do not capture CUDA graphs.")
     cpu_fallback: bool = setting(False, "Carry on with the CPU if the GPU fails.")

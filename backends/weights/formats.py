@@ -29,6 +29,10 @@ class BitField:
     bits: int
     run: int = 1
 
+    @property
+    def mask(self) -> int:
+        return (1 << self.bits) - 1
+
 
 @dataclass(frozen=True)
 class SixBitPairs:

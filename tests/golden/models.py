@@ -32,7 +32,7 @@ FOLDERS = {name: (*each, {}) for name, each in FAMILIES.items()} | {
     "quantised to q8_0": ("llama", WIDE, {"quantization": "q8_0"}),
     "quantised to q4_0": ("qwen3_5_text", DELTA | WIDE, {"quantization": "q4_0"}),
     "16-bit activations": ("llama", WIDE, {"quantization": "q4_0", "activation_bits": 16}),
-    "bfloat16 activations": ("llama", WIDE, {"dtype": "bfloat16"}),
+    "float32": ("llama", WIDE, {"dtype": "float32"}),
     "int8 cache": ("llama", WIDE, {"kv_cache_dtype": "int8"}),
 }
 # Each has its family and its image processor's config. Both scale the picture up and down.

@@ -26,7 +26,10 @@ from tests.support.pictures import SMOL_VLM, SMOL_VLM_COMMIT
 ROOT = Path(__file__).parents[2]
 GOLDEN = json.loads((ROOT / "tests/golden/hashes.json").read_text())
 # The hash of the first so many cases. A new version gets a line, and new cases a further seal.
-SEALS = {(1, 1): {40: "39315d39062da44a", 43: "87af8faef572b4b1"}}
+SEALS = {
+    (1, 1): {40: "39315d39062da44a", 43: "87af8faef572b4b1"},
+    (2, 1): {43: "aab413be5c12bcbc"},
+}
 REAL = "SmolVLM-256M-Instruct"
 RANDOM = {name: hashes for name, hashes in GOLDEN.items() if name != REAL}
 # Between them, these reach floats, both kinds of integer products, a recurrence and a tower.

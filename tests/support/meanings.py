@@ -14,9 +14,14 @@ def reference_outputs(encoder, inputs, key_type):
 
 
 def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
-    """In float64, but for the cache. Dispatched rows are [token, choice, ..., width]."""
+    """In float64, but for the cache, whose type is torch's or "int16" for the CPU's.
+
+    Dispatched rows are [token, choice, ..., width].
+    """
     import torch
     from torch.nn import functional
+
+    from tests.support import cpu_attention
 
     at = torch.arange(len(ids))
 
@@ -52,6 +57,10 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         if op.growth:
             q = q * (1 + op.growth.rate * (at // op.growth.period).log1p())[:, None]
         visible = (at <= at[:, None]) & (at > at[:, None] - (op.window or len(ids)))
+        if cache_type == "int16":
+            sinks = values(op.sinks.scores) if op.sinks else None
+            hidden = torch.where(visible, 0.0, -torch.inf)
+            return cpu_attention.attend(q, k, v, op.scale, hidden, sinks).transpose(0, 1).flatten(1)
         k, v = (
             each.to(cache_type).double().repeat_interleave(len(q) // len(k), 0) for each in (k, v)
         )
@@ -66,6 +75,8 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
             turn = torch.complex(*angles.chunk(2, -1))
             q, k = (torch.complex(*each.chunk(2, -1)) * turn for each in (q, k))
             q, k = (torch.cat([each.real, each.imag], -1) for each in (q, k))
+        if cache_type == "int16":
+            return cpu_attention.attend(q, k, v, op.scale, 0.0).transpose(0, 1).flatten(1)
         k, v = (each.to(cache_type).double() for each in (k, v))
         return ((q @ k.mT * op.scale).softmax(-1) @ v).transpose(0, 1).flatten(1)
 

@@ -62,19 +62,21 @@ def perturb(model):
 
 
 def reference_logprobs(model, ids):
-    """[position, token], with keys and values rounded to float16 as our cache rounds them."""
+    """[position, token], with attention rounded as the CPU's is."""
     import torch
 
-    def rounding(attend, keys_at):
-        def rounded(*given, **options):
-            kept = [each.half().float() for each in given[keys_at : keys_at + 2]]
-            return attend(*given[:keys_at], *kept, *given[keys_at + 2 :], **options)
+    from tests.support.cpu_attention import attend
 
-        return rounded
+    def fused(queries, keys, values, attn_mask=None, scale=None, **_):
+        seen = torch.ones(len(ids), len(ids)).tril().bool() if attn_mask is None else attn_mask
+        hidden = torch.where(seen, 0.0, -torch.inf)
+        return attend(queries, keys, values, scale or queries.shape[-1] ** -0.5, hidden)
+
+    def eager(module, queries, keys, values, mask, scaling, **_):
+        output = attend(queries, keys, values, scaling, mask, getattr(module, "sinks", None))
+        return output.transpose(1, 2).contiguous(), None
 
     functional, family = torch.nn.functional, sys.modules[type(model.get_decoder()).__module__]
-    fused = rounding(functional.scaled_dot_product_attention, 1)
-    eager = rounding(family.eager_attention_forward, 2)
     with (
         torch.inference_mode(),
         mock.patch.object(functional, "scaled_dot_product_attention", fused),

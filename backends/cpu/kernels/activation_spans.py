@@ -180,7 +180,7 @@ class ActivationSpan:
         return largest_sum.get().compare("<=", _LARGEST_NARROW_SUM)
 
     def _write_offset(self, group: Int, integers: Value, low: Value) -> list[Value]:
-        """Write a group's offset and sum. Return the most that each of its narrow sums can come to."""
+        """Write a group's offset and sum. Return the most that each narrow sum can be."""
         layout = self._layout
         self._offset_field(group).store(low.total() * -layout.stored_zero_point(low.e.isa))
         bounds = [_largest_dot(layout, low)] if layout.has_narrow_dots else []

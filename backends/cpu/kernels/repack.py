@@ -61,7 +61,7 @@ class _StoredBlock:
 
     def _number(self, field: BitField, index: int) -> Value:
         offset, shift = self._place(field, index)
-        return (self._byte(offset) >> shift) & (2**field.bits - 1)
+        return (self._byte(offset) >> shift) & field.mask
 
     def _joined_number(self, fields: tuple[BitField, ...], index: int) -> Value:
         number = self._number(fields[0], index)
@@ -76,7 +76,7 @@ class _StoredBlock:
         if field.bits < 8 and field.run % 4:
             return _either(self._number(field, 4 * quad + byte) << 8 * byte for byte in range(4))
         offset, shift = self._place(field, 4 * quad)
-        return ((self._address + offset).load(I32) >> shift) & _EACH_BYTE * (2**field.bits - 1)
+        return ((self._address + offset).load(I32) >> shift) & _EACH_BYTE * field.mask
 
     def quad(self, plane: int, index: int) -> Value:
         """Load the low bits of four codes, or from plane 1 their high bits."""

@@ -9,19 +9,22 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from backends.cpu.kernels.activation_spans import span_bytes
+from backends.cpu.kernels.activation_spans import outlier_count, span_bytes
 from backends.cpu.kernels.formats import SPAN_BLOCKS
 from backends.cpu.kernels.jit import Kernel, Variant, inlined_helper, microkernel
-from backends.cpu.kernels.matmul import MatmulArguments, Unit, unit_at
+from backends.cpu.kernels.matmul import PREFETCH_DISTANCE, MatmulArguments, Unit, unit_at
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.rowset import GROUP_ROWS, even_tile_rows, group_count
 from backends.cpu.kernels.span_tile import SpanTile
-from backends.cpu.kernels.vector import CACHE_LINE, F32, Emitter, Int, Pointer
+from backends.cpu.kernels.vector import CACHE_LINE, F32, Emitter, Int, Pointer, Variable
 from backends.cpu.kernels.weight_spans import PackedSpan, UnpackedSpan, unpacked_bytes
 from scheduler.arithmetic import ceil_div
 
-# Weights are fetched this many bytes past the next span's start: outliers read anywhere in it.
-_PREFETCH_DISTANCE = 4096
+# Up to this many rows only wait for memory. They gain from fetching weights just ahead, into the
+# first-level cache. So their outliers, which read anywhere in a span, must come after its blocks.
+_STREAMING_ROWS = 2
+# With more rows, weights are fetched into the second-level cache, this far past the next span.
+_FAR_DISTANCE = 4096
 
 
 def scratch_bytes(variant: Variant) -> int:
@@ -34,6 +37,28 @@ def _columns(e: Emitter) -> range:
 
 def _stored_span_bytes(variant: Variant) -> int:
     return variant.layout.column_bytes(SPAN_BLOCKS) * variant.isa.panel_width
+
+
+class _Prefetcher:
+    """Prefetches a span's worth of weights in step with the work, so that memory never idles."""
+
+    def __init__(self, variant: Variant, span: Pointer, *, is_near: bool) -> None:
+        size = _stored_span_bytes(variant)
+        self._is_near = is_near
+        self._next = Variable(span + (PREFETCH_DISTANCE if is_near else size + _FAR_DISTANCE))
+        # An outlier takes about half as long as a block, and finishing as long as one.
+        lines = ceil_div(size, CACHE_LINE)
+        outliers = outlier_count(variant.layout)
+        self.block_lines = lines // (SPAN_BLOCKS + outliers // 2 + 1)
+        rest = lines - SPAN_BLOCKS * self.block_lines
+        self.outlier_lines = rest // (outliers + 2)
+        self.last_lines = rest - outliers * self.outlier_lines
+
+    def fetch(self, lines: int) -> None:
+        start = self._next.get()
+        for line in range(lines):
+            start.e.prefetch(start + line * CACHE_LINE, near=self._is_near)
+        self._next.set(start + lines * CACHE_LINE)
 
 
 @microkernel
@@ -51,15 +76,25 @@ def add_packed_span(
     """Add one tile's products with a packed span to `start`, and store them in `sums`."""
     layout = variant.layout
     columns = [PackedSpan(layout, span, column) for column in _columns(e)]
-    block_share = _stored_span_bytes(variant) // SPAN_BLOCKS
-    ahead = span + _stored_span_bytes(variant) + _PREFETCH_DISTANCE
+
+    def add_outliers(tile: SpanTile, prefetcher: _Prefetcher) -> None:
+        with e.loop(0, outlier_count(layout)) as number:
+            prefetcher.fetch(prefetcher.outlier_lines)
+            tile.add_outlier(number)
+        tile.end_outliers()
+
     for count in e.cases(rows, max(layout.tile_limits(e.isa))):
+        is_streaming = count <= _STREAMING_ROWS
+        prefetcher = _Prefetcher(variant, span, is_near=is_streaming)
         tile = SpanTile(layout, columns, activations, count)
-        tile.add_outliers()
+        if not is_streaming:
+            add_outliers(tile, prefetcher)
         with e.loop(0, blocks) as block:
-            for line in range(0, block_share, CACHE_LINE):
-                e.prefetch(ahead + block * block_share + line, near=False)
+            prefetcher.fetch(prefetcher.block_lines)
             tile.add_block(block)
+        if is_streaming:
+            add_outliers(tile, prefetcher)
+        prefetcher.fetch(prefetcher.last_lines)
         tile.finish(start, start_stride, sums)
 
 
@@ -102,7 +137,9 @@ def add_unpacked_span(
     for count in e.cases(rows, layout.tile_rows(e.isa)):
         block_share = ceil_div(count * span_bytes(layout), SPAN_BLOCKS)
         tile = SpanTile(layout, columns, activations, count)
-        tile.add_outliers()
+        with e.loop(0, outlier_count(layout)) as number:
+            tile.add_outlier(number)
+        tile.end_outliers()
         with e.loop(0, blocks) as block:
             with e.loop(0, fetched_bytes, CACHE_LINE) as line:
                 e.prefetch(next_weights + block * fetched_bytes + line, near=False)
@@ -160,7 +197,7 @@ def _sum_tiles(tag: str, sizes: _Sizes, unit: Unit, blocks: int, sums: int, unpa
     for span in range(spans):
         weights = unit.weights + span * sizes.stored_span
         count = min(SPAN_BLOCKS, blocks - span * SPAN_BLOCKS)
-        ahead = weights + sizes.stored_span + _PREFETCH_DISTANCE
+        ahead = weights + sizes.stored_span + _FAR_DISTANCE
         unpack_span(tag, weights, count, unpacked)
         for row in range(0, unit.rows, tile_rows):
             height = min(tile_rows, unit.rows - row)

@@ -8,7 +8,6 @@ from backends.cpu.kernels import winograd
 from backends.cpu.kernels.activation_spans import (
     HIGH_SHIFT,
     ActivationSpan,
-    outlier_count,
     span_bytes,
 )
 from backends.cpu.kernels.dot import ByteDots, add_pair_products
@@ -35,24 +34,35 @@ class SpanTile:
         self._paired_quads = winograd.paired_quads(layout, e.isa) if self._unpacked else 0
         size = span_bytes(layout)
         self._rows = [ActivationSpan(layout, activations + row * size) for row in range(rows)]
-        zero = e.constant(vector(I32 if layout.has_integer_scales else F32, self._lanes), 0)
-        self._sums = [[Variable(zero) for _ in columns] for _ in self._rows]
+        self._sums = self._zero_sums()
+        # Of the outliers' high bytes, until they are added to the others.
+        self._high_sums = self._zero_sums()
 
-    def add_outliers(self) -> None:
-        """Add the products of the high bytes. These come first, since they shift the sums."""
-        layout = self._layout
-        has_offset = layout.stored_zero_point(self._e.isa) != 0
-        with self._e.loop(0, outlier_count(layout)) as number:
-            for row, sums in zip(self._rows, self._sums, strict=True):
-                outlier = row.outlier(number)
-                dots = self._start_dots(outlier.offset() if has_offset else None)
-                quads = [column.quad_at(outlier.quad()) for column in self._columns]
-                dots.add(quads, outlier.high_bytes().splat(self._lanes))
-                scales = [column.scale_at(outlier.quad()) for column in self._columns]
-                self._add_scaled(sums, dots.totals(), scales)
-        for sums in self._sums:
-            for total in sums:
-                total.set(total.get() * 2**HIGH_SHIFT)
+    def _zero_sums(self) -> list[list[Variable]]:
+        kind = I32 if self._layout.has_integer_scales else F32
+        zero = self._e.constant(vector(kind, self._lanes), 0)
+        return [[Variable(zero) for _ in self._columns] for _ in self._rows]
+
+    def add_outlier(self, number: Int) -> None:
+        """Add the products of one outlier's high bytes."""
+        has_offset = self._layout.stored_zero_point(self._e.isa) != 0
+        for row, sums in zip(self._rows, self._high_sums, strict=True):
+            outlier = row.outlier(number)
+            dots = self._start_dots(outlier.offset() if has_offset else None)
+            quads = [column.quad_at(outlier.quad()) for column in self._columns]
+            dots.add(quads, outlier.high_bytes().splat(self._lanes))
+            scales = [column.scale_at(outlier.quad()) for column in self._columns]
+            self._add_scaled(sums, dots.totals(), scales)
+
+    def end_outliers(self) -> None:
+        """Free the registers of integer high sums. Floats must wait, so as to keep their order."""
+        if self._layout.has_integer_scales:
+            self._add_high_sums()
+
+    def _add_high_sums(self) -> None:
+        for sums, high_sums in zip(self._sums, self._high_sums, strict=True):
+            for total, high in zip(sums, high_sums, strict=True):
+                total.set(total.get() + high.get() * 2**HIGH_SHIFT)
 
     def add_block(self, block: Int) -> None:
         """Add the products of a block's low bytes."""
@@ -114,6 +124,8 @@ class SpanTile:
 
     def finish(self, start: Pointer, start_stride: Int, target: Pointer) -> None:
         """Add the span's products to the rows of floats at `start`, and store them at `target`."""
+        if not self._layout.has_integer_scales:
+            self._add_high_sums()
         products = self._in_floats()
         for number, (row, of_row) in enumerate(zip(self._rows, products, strict=True)):
             for index, product in enumerate(of_row):

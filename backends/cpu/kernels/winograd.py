@@ -24,7 +24,7 @@ def largest_activation(layout: WeightFormat) -> int:
     """Return the most steps of an 8-bit activation. On all processors, it leaves a weight room."""
     if layout.value_bits > _MOST_WEIGHT_BITS:
         return LARGEST_BYTE
-    return (2**8 - 2**layout.value_bits) // 2
+    return (256 - (1 << layout.value_bits)) // 2
 
 
 def paired_quads(layout: WeightFormat, isa: Isa) -> int:

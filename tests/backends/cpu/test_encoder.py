@@ -4,7 +4,6 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import torch
 
 from backends.cpu.encoder import CpuEncoder
 from backends.cpu.kernels.isa import supported_isas
@@ -22,10 +21,10 @@ def test_every_op_takes_every_result(kind, rows):
     encoder = chains.encoder_after_each_kind(kind)
     inputs = chains.random_inputs(encoder, rows)
     got = run(encoder, inputs)
-    expected = meanings.reference_outputs(encoder, inputs, torch.float16)
+    expected = meanings.reference_outputs(encoder, inputs, "int16")
     assert list(got) == list(expected)
     for name in expected:
-        # A key that lies between two float16 values may be rounded the other way.
+        # A key that lies between two integers may be rounded the other way.
         np.testing.assert_allclose(got[name], expected[name], atol=5e-3, rtol=1e-3)
 
 

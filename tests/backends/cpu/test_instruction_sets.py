@@ -7,12 +7,13 @@ from llvmlite import ir
 from backends.cpu.kernels import (
     activations,
     elementwise,
-    many_tiles,
     matmul,
     recurrence,
+    repack,
     rope,
     rowwise,
     scans,
+    span_matmul,
 )
 from backends.cpu.kernels import attention_stages as stages
 from backends.cpu.kernels.formats import FORMATS
@@ -26,10 +27,11 @@ TARGETS = [
     ("neon-dotprod", ARM, "neoverse-n1", "sdot"),
 ]
 MORE_TARGETS = [
+    ("avx512-amd", X86, "znver4", "vpdpbusd vpaddb"),
     ("avx512", X86, "skylake-avx512", "vpmaddubsw vpmaddwd"),
     ("avx-vnni", X86, "alderlake", "vpdpbusd vpdpwssds"),
     ("avx2", X86, "haswell", "vpmaddubsw vpmaddwd"),
-    ("portable", ARM, "cortex-a72", "fmla"),
+    ("portable", ARM, "cortex-a72", "fmla smlal"),
     ("portable", X86, "x86-64", "mulps"),
 ]
 
@@ -41,12 +43,16 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
     module = ir.Module()
     module.triple = triple
     for layout in ("F16", "Q8_0", "Q5_K", "IQ4_XS"):
-        multiplies = matmul.multiply_tile, matmul.multiply_row
-        for kernel in (*multiplies, activations.pack_row, rowwise.widen_column):
+        kernels = [activations.pack_row, rowwise.widen_column, repack.repack_columns]
+        if FORMATS[layout].activation_bits == 8:
+            kernels += [span_matmul.add_packed_span, span_matmul.add_unpacked_span]
+            kernels += [span_matmul.unpack_span, span_matmul.write_sums]
+        else:
+            kernels += [matmul.multiply_tile, matmul.multiply_row]
+        for kernel in kernels:
             define(kernel.emit, Variant(ISAS[name], FORMATS[layout]), module)
-    for kernel in (many_tiles.unpack_chunk, many_tiles.add_chunk, many_tiles.write_sums):
-        define(kernel.emit, Variant(ISAS[name], FORMATS["IQ4_XS"]), module)
-    shared = stages.score_pages, stages.softmax_weights, stages.mix_values, rope.write_page
+    shared = [stages.start_query, stages.score_chunk, stages.weigh_chunk, stages.mix_chunk]
+    shared += [stages.merge_summaries, rope.write_page]
     for kernel in (
         *shared,
         rowwise.layer_norm_row,
@@ -54,7 +60,7 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
         recurrence.prepare_token,
     ):
         define(kernel.emit, Variant(ISAS[name], head_dim=64), module)
-    for kernel in (*shared, rope.finish_query):
+    for kernel in shared:
         define(kernel.emit, Variant(ISAS[name], head_dim=80, cache_bits=8), module)
     for function in elementwise.FUNCTIONS:
         define(elementwise.combine_values.emit, Variant(ISAS[name], function=function), module)

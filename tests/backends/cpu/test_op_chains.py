@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
 
 from backends.cpu.loading import load_on_cpu
 from backends.runtime.group import ALONE, Group
@@ -55,8 +54,8 @@ def logprobs(decoder, group=ALONE):
 
 
 def assert_right(got, decoder):
-    expected = meanings.reference_logprobs(decoder, IDS, MEDIA, torch.float16)
-    # A key that lies between two float16 values may be rounded the other way.
+    expected = meanings.reference_logprobs(decoder, IDS, MEDIA, "int16")
+    # A key that lies between two integers may be rounded the other way.
     np.testing.assert_allclose(got, expected, atol=2e-3, rtol=1e-3)
 
 

@@ -1,23 +1,16 @@
-"""`dtype = "bfloat16"` and `kv_cache_dtype = "int8"` on a CPU."""
+"""How a CPU rounds 16-bit weights and the KV cache."""
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from backends.contract.errors import StartupError
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
-from backends.cpu import precision
-from backends.cpu.kernels.isa import supported_isas
 from tests.support.local import all_logprobs, load, run
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 
-needs_the_instruction = pytest.mark.skipif(
-    not precision.is_instruction_faster(supported_isas()[0]),
-    reason="this processor multiplies bfloat16 in the plain form only",
-)
 IDS = random_ids(60)
 
 
@@ -26,31 +19,45 @@ def logprobs_of(folder, ids=IDS, **options):
         return all_logprobs(model, ids)
 
 
-def test_bfloat16_rounds_the_inputs_of_each_matrix(tmp_path):
-    reference = write_random_model(tmp_path, "qwen2", num_hidden_layers=1)
-    plain = reference_logprobs(reference, IDS)
-    for module in reference.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(lambda _, given: given[0].bfloat16().float())
-    got, rounded = logprobs_of(tmp_path, dtype="bfloat16"), reference_logprobs(reference, IDS)
-    # The median, because a value close to a tie may round either way.
-    assert np.median(np.abs(got - rounded)) < 1e-4 < np.median(np.abs(got - plain))
-    assert np.abs(got - plain).max() < 0.1
+@pytest.mark.parametrize("stored", ["bfloat16", "float16"])
+def test_16_bit_weights_are_close_to_float32_in_half_the_memory(tmp_path, stored):
+    write_random_model(tmp_path, "qwen2", dtype=stored)
+    with load(tmp_path) as narrow, load(tmp_path, dtype="float32") as wide:
+        errors = np.abs(all_logprobs(narrow, IDS) - all_logprobs(wide, IDS))
+        assert wide.info.fingerprint != narrow.info.fingerprint
+        assert wide.info.details["weight_bytes"] > 1.9 * narrow.info.details["weight_bytes"]
+    assert 0 < errors.mean() < 5e-4
+    assert errors.max() < 5e-3
 
 
-@needs_the_instruction
-@pytest.mark.parametrize("power", [0, -48, -120])
-def test_the_instruction_and_the_plain_form_agree_on_tiny_numbers_too(tmp_path, monkeypatch, power):
+@pytest.mark.parametrize("power", [-48, 40])
+def test_16_bit_weights_keep_their_precision_at_any_size(tmp_path, power):
     write_random_model(tmp_path, "qwen2")
+    expected = logprobs_of(tmp_path)
     weights = load_file(file := tmp_path / "model.safetensors")
     for name, weight in weights.items():
-        # The second brings the tiny products back to where they show.
+        # The second brings the products back to their usual size.
         weight *= 2.0 ** (power * (("up_proj" in name) - ("down_proj" in name)))
     save_file(weights, file)
-    assert precision.instruction_agrees(supported_isas()[0])
-    expected = logprobs_of(tmp_path, dtype="bfloat16")
-    monkeypatch.setattr(precision, "instruction_agrees", lambda _: False)
-    np.testing.assert_array_equal(logprobs_of(tmp_path, dtype="bfloat16"), expected)
+    np.testing.assert_array_equal(logprobs_of(tmp_path), expected)
+
+
+@pytest.mark.parametrize("head_dim", [12, 128])
+def test_the_largest_attention_sums_do_not_overflow(tmp_path, head_dim):
+    """All keys are one vector, as are the queries and the values, and every weight is equal."""
+    reference = write_random_model(
+        tmp_path, "smollm3", head_dim=head_dim, no_rope_layers=[0, 0], pad_token_id=None
+    )
+    weights = load_file(file := tmp_path / "model.safetensors")
+    for name, weight in weights.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            weight[:] = weight[0].clone()
+    save_file(weights, file)
+    reference.load_state_dict(weights, strict=False)
+    ids = [7] * 300
+    np.testing.assert_allclose(
+        logprobs_of(tmp_path, ids), reference_logprobs(reference, ids), atol=0.01
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,15 +82,15 @@ def test_an_int8_cache_on_real_weights(smol):
     assert 0 < np.abs(errors[range(len(ids) - 1), ids[1:]]).mean() < 0.05
 
 
-def test_each_has_its_own_fingerprint_and_int8_holds_more(tmp_path):
+def test_an_int8_cache_has_its_own_fingerprint_and_holds_more(tmp_path):
     write_random_model(tmp_path, "llama", head_dim=32, num_hidden_layers=8)
     infos = []
     for options in ({}, {"kv_cache_dtype": "INT8"}, {"dtype": "BFloat16"}):
         with load(tmp_path, kv_cache_memory="2MiB", **options) as model:
             infos.append(model.info)
-    assert len({info.fingerprint for info in infos}) == 3
-    assert [info.details["kv_cache_dtype"] for info in infos] == ["f16", "int8", "f16"]
-    assert [info.details["activation_bits"] for info in infos] == [32, 32, 16]
+    assert infos[0].fingerprint == infos[2].fingerprint != infos[1].fingerprint
+    assert [info.details["kv_cache_dtype"] for info in infos] == ["int16", "int8", "int16"]
+    assert [info.details["activation_bits"] for info in infos] == [16, 16, 16]
     assert infos[1].details["kv_tokens"] > 1.7 * infos[0].details["kv_tokens"]
 
 

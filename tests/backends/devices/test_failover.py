@@ -152,7 +152,7 @@ def no_cuda(monkeypatch):
         ("auto", {"device": "CUDA"}, "CUDA is not available: the driver is too old"),
         ("cuda", {}, "CUDA is not available"),
         ("cpu", {"device": "cuda"}, "CUDA is not available"),
-        ("auto", {"dtype": "float16"}, "dtype is for a GPU.*the driver is too old"),
+        ("auto", {"dtype": "float16"}, "dtype float16 is for a GPU.*the driver is too old"),
         ("cpu", {"gpu_memory_utilization": 0.5}, "gpu_memory_utilization is for a GPU"),
     ],
 )

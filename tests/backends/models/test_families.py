@@ -76,7 +76,7 @@ CASES = FAMILIES | {
 def test_logprobs_match_transformers(case, tmp_path):
     family, settings = CASES[case]
     reference, ids = write_random_model(tmp_path, family, **settings), random_ids(150)
-    with load(tmp_path, max_num_batched_tokens=111) as model:
+    with load(tmp_path, max_num_batched_tokens=111, dtype="float32") as model:
         got = all_logprobs(model, ids)
     np.testing.assert_allclose(got, reference_logprobs(reference, ids), atol=0.002)
 

@@ -87,7 +87,7 @@ def assert_as_transformers(folder, choice, content, **pixels):
         logits = reference(input_ids=ids, mm_token_type_ids=kinds, **pixels).logits
     expected = logits[0, -len(reply) :].log_softmax(-1)
     assert reply == expected.argmax(-1).tolist()
-    # Our cache rounds keys and values to float16.
+    # Our cache rounds keys and values to 16 bits.
     np.testing.assert_allclose(scores(choice), expected[:, PROBED], atol=3e-3)
 
 
@@ -128,7 +128,7 @@ def test_patches_and_features_as_transformers(folder, model, size):
 
 def test_qwen3_5_sees_through_the_same_tower(tmp_path, smol_tokenizer):
     folder = write_qwen_vl(tmp_path, smol_tokenizer, "qwen3_5")
-    with load(folder, skip_tokenizer_init=False) as model:
+    with load(folder, skip_tokenizer_init=False, dtype="float32") as model:
         test_images_as_transformers(folder, model)
         [cold], [warm], [other] = (run(model, ask(user(image_part(noise(n))))) for n in (4, 4, 5))
     assert (scores(cold) == scores(warm), scores(cold) == scores(other)) == (True, False)

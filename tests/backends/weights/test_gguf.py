@@ -102,7 +102,7 @@ def test_rounded_activations_cost_real_weights_little(smol, kind, bits, bound):
 @pytest.mark.parametrize(
     ("kind", "bits", "ending"),
     [
-        ("F16", 16, "-f16-tp1"),
+        ("F16", 8, "-f16-a16-tp1"),
         ("Q8_0", 8, "-q8_0-a16-tp1"),
         ("Q4_0", 8, "-q4_0-a8-tp1"),
         ("Q4_0", 16, "-q4_0-a16-tp1"),
