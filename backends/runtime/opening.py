@@ -8,6 +8,7 @@ from backends.chat.templates.template_file import read_template
 from backends.contract.errors import StartupError
 from backends.models.generation_config import check_generation_config
 from backends.models.source import ModelSource, open_folder
+from backends.runtime.deferred_torch import torch_deferred
 from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.ollama_modelfile import check_template, with_modelfile
 from backends.runtime.options import LocalOptions
@@ -18,7 +19,8 @@ def open_source(options: LocalOptions, files: ModelFiles | None = None) -> Model
     """Read a model's config, tokenizer and template. Its weights are read later."""
     template = read_template(options.chat_template) if options.chat_template else None
     files = files or find_files(options)
-    source = _open_files(options, files)
+    with torch_deferred():
+        source = _open_files(options, files)
     task = source.retrieval.task if source.retrieval else "generate"
     if options.task.lower() not in ("auto", task):
         raise StartupError(f"task is {options.task}, but this model can only {task}")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Executor, ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
+
+import platformdirs
 
 from backends.contract.errors import UnsupportedModelError
 from backends.text.files import read_json
@@ -16,6 +20,42 @@ from backends.weights.safetensors import shards
 # Chunks are hashed apart, so that threads can share one large file.
 _CHUNK_BYTES = 64 << 20
 _READ_BYTES = 1 << 20
+_HASH_BYTES = sha256().digest_size
+# File times are coarse. A file that was changed more lately could change again and keep its stamp.
+_SETTLED_SECONDS = 3
+
+
+class _ChunkHashes:
+    """Hashes a file's chunks. A large file's hashes are remembered while it is unchanged."""
+
+    def __init__(self, file: OpenFile, pool: Executor) -> None:
+        starts = range(0, file.size, _CHUNK_BYTES)
+        name = sha256(file.stamp.encode()).hexdigest()
+        self._path = platformdirs.user_cache_path("tidemill") / "weight-hashes-1" / name
+        is_settled = time.time() - file.changed_at > _SETTLED_SECONDS
+        self._is_worth_keeping = len(starts) > 1 and is_settled
+        self._remembered = self._recall(len(starts))
+        missing = () if self._remembered else starts
+        self._futures = [pool.submit(_hash_chunk, file, start) for start in missing]
+
+    def result(self) -> bytes:
+        if self._remembered:
+            return self._remembered
+        hashes = b"".join(future.result() for future in self._futures)
+        if self._is_worth_keeping:
+            with contextlib.suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._path.write_bytes(hashes + sha256(hashes).digest())
+        return hashes
+
+    def _recall(self, count: int) -> bytes | None:
+        try:
+            content = self._path.read_bytes()
+        except OSError:
+            return None
+        hashes = content[: count * _HASH_BYTES]
+        # Their own hash follows them, which shows a file that is damaged or half written.
+        return hashes if content == hashes + sha256(hashes).digest() else None
 
 
 class WeightsDigest:
@@ -30,18 +70,14 @@ class WeightsDigest:
         # Loading names a file that is missing.
         present = [opened.at(path) for path in files if path.is_file()]
         self._pool = ThreadPoolExecutor(threads, "tidemill-digest")
-        self._chunk_hashes = [
-            self._pool.submit(_hash_chunk, file, start)
-            for file in present
-            for start in range(0, file.size, _CHUNK_BYTES)
-        ]
+        self._files = [_ChunkHashes(file, self._pool) for file in present]
 
     def result(self) -> str:
         """Wait for the digest. It covers the config too, which says how the weights are used."""
         config = "".join(json.dumps(read_json(path), sort_keys=True) for path in self._configs)
         digest = sha256(sha256(config.encode()).digest())
-        for chunk_hash in self._chunk_hashes:
-            digest.update(chunk_hash.result())
+        for chunk_hashes in self._files:
+            digest.update(chunk_hashes.result())
         return digest.hexdigest()
 
     def close(self) -> None:

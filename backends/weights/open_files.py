@@ -34,6 +34,17 @@ class OpenFile:
         self._status = os.fstat(self._descriptor)
         self.size = self._status.st_size
 
+    @property
+    def stamp(self) -> str:
+        """What tells this state of this file from any other, without reading it."""
+        status = self._status
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return repr((os.path.realpath(self.path), status.st_dev, status.st_ino, self.size, times))
+
+    @property
+    def changed_at(self) -> float:
+        return self._status.st_ctime
+
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         """Return bytes, which must lie within `self.size`. Any thread may read."""
         result = np.empty(size, np.uint8)

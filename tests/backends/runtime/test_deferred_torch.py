@@ -1,0 +1,29 @@
+"""Opening a model need not import torch, and never keeps it from those who do."""
+
+import subprocess
+import sys
+
+from tests.support.gguf_files import write_gguf
+from tests.support.models import write_random_model
+
+SCRIPT = """
+import sys
+from backends.runtime.opening import open_source
+from backends.runtime.options import LocalOptions
+
+config = open_source(LocalOptions(sys.argv[1], skip_tokenizer_init=True)).config
+assert "torch" not in sys.modules
+
+from transformers import AutoModelForCausalLM, modeling_rope_utils
+import torch
+
+assert modeling_rope_utils.torch.Tensor is torch.Tensor
+assert AutoModelForCausalLM.from_config(config)(torch.tensor([[1, 2]])).logits.isfinite().all()
+"""
+
+
+def test_a_gguf_file_opens_without_torch_and_transformers_still_works(tmp_path):
+    path = tmp_path / "model.gguf"
+    write_gguf(path, write_random_model(tmp_path, "qwen3", head_dim=16))
+    done = subprocess.run([sys.executable, "-c", SCRIPT, path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
