@@ -9,6 +9,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 
 from backends.contract.backend import Backend, BackendInfo
@@ -136,6 +137,9 @@ class ModelEntry:
         own = self.backend.stats() if self.loaded else None
         if self._stats_of_earlier_loads:
             return (own or Stats()).after(self._stats_of_earlier_loads)
+        if not self.loaded:
+            # Its sequences only wait for the load.
+            return replace(self.observed, running=0)
         return own or self.observed
 
     @contextlib.asynccontextmanager

@@ -123,6 +123,7 @@ def contention(server, pool):
 def test_a_load_that_no_one_waits_for_holds_up_no_one(patient):
     expected = patient.asking("ebb").complete(**ASKED)
     with ThreadPoolExecutor(1) as pool, contention(patient, pool) as (for_flood, for_ebb):
+        assert patient.metric("vllm:num_requests_running", model_name="flood") == 0
         for_flood.close()
         assert for_ebb.result(60) == expected
         assert loaded(patient) == {"ebb"}
