@@ -57,9 +57,9 @@ class Batch(CountedRows):
         self.runs = Runs(program.arena, capacity)
         self.divisions = Divisions(program.arena, isa, threads)
         self.rows = program.buffer(capacity * kernels.ROW_BYTES, reusable=False)
-        self.spans = program.buffer(capacity * kernels.SPAN_BYTES, reusable=False)
+        self.sections = program.buffer(capacity * kernels.SECTION_BYTES, reusable=False)
         arguments = kernels.ExpandArguments(
-            self.rowset.address, address(self._slices), self.rows.address, self.spans.address
+            self.rowset.address, address(self._slices), self.rows.address, self.sections.address
         )
         program.call(
             kernels.expand,
@@ -67,7 +67,7 @@ class Batch(CountedRows):
             arguments,
             self.rowset.units,
             ONE_TASK,
-            writes=[self.rowset.table, self.rows, self.spans],
+            writes=[self.rowset.table, self.rows, self.sections],
         )
 
     def load(self, step: list[Slice]) -> int:
@@ -75,7 +75,7 @@ class Batch(CountedRows):
         fields: list[int] = []
         tables: list[int] = []
         rows = 0
-        spans = 0
+        sections = 0
         for slice_ in step:
             fields += kernels.SliceRecord(
                 tokens=_address_of(slice_.tokens),
@@ -87,11 +87,11 @@ class Batch(CountedRows):
             )
             tables += map(_address_of, slice_.block_tables)
             rows += slice_.end - slice_.start
-            spans += ceil_div(slice_.end - slice_.start, kernels.SPAN_TOKENS)
+            sections += ceil_div(slice_.end - slice_.start, kernels.SECTION_TOKENS)
         self.resize(rows)
         self._slices[: len(fields)] = fields
         self._tables[: len(tables)] = tables
-        self.divisions.load(step, spans)
+        self.divisions.load(step, sections)
         if step and step[0].states:
             self.runs.load(step)
         return rows

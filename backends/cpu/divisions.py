@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.attention import Division
-from backends.cpu.kernels.batch import SPAN_TOKENS
+from backends.cpu.kernels.batch import SECTION_TOKENS
 from backends.cpu.kernels.isa import Isa
 from backends.models.ops import Attention
 from scheduler.arithmetic import ceil_div
@@ -47,26 +47,26 @@ class Divisions:
         can_be_deep = not op.window or op.window >= _DEEP
         return can_be_deep and self.leaves_idle(op.kv_heads)
 
-    def address(self, op: Attention, field: str = "spans") -> int:
+    def address(self, op: Attention, field: str = "sections") -> int:
         """Return the address of a field of the layer's `Division`, by default the first."""
         shape = _LayerShape(op.kv_heads, op.heads // op.kv_heads, self.may_stage(op))
         if shape not in self._records:
             self._records[shape] = self._arena.zeros(len(Division._fields), np.int64)
         return address(self._records[shape]) + 8 * Division._fields.index(field)
 
-    def load(self, step: list[Slice], spans: int) -> None:
+    def load(self, step: list[Slice], sections: int) -> None:
         for shape, record in self._records.items():
-            record[:] = self._divide(shape, step, spans)
+            record[:] = self._divide(shape, step, sections)
 
-    def _divide(self, shape: _LayerShape, step: list[Slice], spans: int) -> Division:
-        """Divide by spans; if threads would idle, by parts; and if they still would, by stages."""
-        if not self.leaves_idle(spans * shape.kv_heads):
-            return Division(spans, parts=1, whole_units=spans, staged_units=0)
-        span_tokens = min(SPAN_TOKENS, max(slice_.end - slice_.start for slice_ in step))
-        tiles = ceil_div(span_tokens * shape.group, self._tile_rows)
-        parts = min(tiles, ceil_div(self.enough_tasks, spans * shape.kv_heads))
-        units = spans * parts
+    def _divide(self, shape: _LayerShape, step: list[Slice], sections: int) -> Division:
+        """Divide by sections; if threads would idle, by parts; and if they still would, by stages."""
+        if not self.leaves_idle(sections * shape.kv_heads):
+            return Division(sections, parts=1, whole_units=sections, staged_units=0)
+        section_tokens = min(SECTION_TOKENS, max(slice_.end - slice_.start for slice_ in step))
+        tiles = ceil_div(section_tokens * shape.group, self._tile_rows)
+        parts = min(tiles, ceil_div(self.enough_tasks, sections * shape.kv_heads))
+        units = sections * parts
         is_deep = max(slice_.end for slice_ in step) >= _DEEP
         if shape.may_stage and is_deep and self.leaves_idle(units * shape.kv_heads):
-            return Division(spans, parts, whole_units=0, staged_units=units)
-        return Division(spans, parts, whole_units=units, staged_units=0)
+            return Division(sections, parts, whole_units=0, staged_units=units)
+        return Division(sections, parts, whole_units=units, staged_units=0)

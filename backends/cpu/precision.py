@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from backends.contract.errors import StartupError
-from backends.cpu.kernels.formats import FORMATS, WeightFormat
+from backends.cpu.kernels.formats import FORMATS, QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.vector import ROW_LANES
 from backends.models.decoder import Decoder
 from backends.models.ops import Attention
@@ -38,9 +39,13 @@ class Precision:
         return tensor if target == tensor.format else tensor.convert(target)
 
     def weight_bytes(self, decoder: Decoder) -> int:
-        matrices = [self.converted(tensor) for tensor in decoder.tensors if len(tensor.shape) > 1]
-        vectors = [tensor for tensor in decoder.tensors if len(tensor.shape) == 1]
-        return sum(tensor.nbytes for tensor in (*matrices, *vectors))
+        """Return about how much memory the weights take once they are packed."""
+        return sum(map(self._packed_bytes, decoder.tensors))
+
+    def _packed_bytes(self, tensor: StoredTensor) -> int:
+        if len(tensor.shape) == 1:
+            return tensor.nbytes
+        return self.layout(tensor.format).column_bytes(math.prod(tensor.shape) // QUANT_BLOCK)
 
     def activation_bits(self, decoder: Decoder) -> int:
         """Return the fewest bits that any matmul's activations have."""

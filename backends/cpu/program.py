@@ -69,7 +69,7 @@ class Program:
     ) -> None:
         """Append a kernel call. It starts a new stage if its buffers clash with the last stage's.
 
-        `units` is the address of the number of rows or spans, which changes from step to step.
+        `units` is the address of the number of rows or sections, which changes from step to step.
         """
         read = {buffer.address for buffer in reads}
         written = {buffer.address for buffer in writes}

@@ -6,11 +6,11 @@ it. Some modules of transformers import it at once, though only their functions 
 
 from __future__ import annotations
 
+import builtins
 import importlib
-import importlib.util
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -22,23 +22,33 @@ class _StandIn(ModuleType):
     """Imports the real torch when one of its names is first used."""
 
     def __getattr__(self, name: str) -> Any:
-        self.withdraw()
         return getattr(importlib.import_module("torch"), name)
-
-    def withdraw(self) -> None:
-        with _lock:
-            if sys.modules.get("torch") is self:
-                del sys.modules["torch"]
 
 
 @contextmanager
 def torch_deferred() -> Iterator[None]:
-    """Within this block, `import torch` gives a stand-in, unless torch is imported already."""
-    stand_in = _StandIn("torch")
-    stand_in.__spec__ = importlib.util.find_spec("torch")
-    if stand_in.__spec__:
-        sys.modules.setdefault("torch", stand_in)
-    try:
-        yield
-    finally:
-        stand_in.withdraw()
+    """Within this block, a plain `import torch` in transformers gives a stand-in.
+
+    That never enters `sys.modules`: there, `import torch.distributed` would run twice and abort.
+    """
+
+    def deferring_import(
+        name: str,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        importer = str(globals.get("__name__")) if globals else ""
+        is_plain = name == "torch" and not fromlist and not level
+        if is_plain and importer.startswith("transformers.") and "torch" not in sys.modules:
+            return _StandIn("torch")
+        return real_import(name, globals, locals, fromlist, level)
+
+    with _lock:
+        real_import = builtins.__import__
+        builtins.__import__ = deferring_import
+        try:
+            yield
+        finally:
+            builtins.__import__ = real_import

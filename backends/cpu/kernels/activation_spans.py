@@ -26,17 +26,16 @@ _OUTLIERS_AT = _SCALE_AT + 4
 # An outlier's record has its four high bytes, their offset, and the number of its quad.
 _OFFSET_AT, _QUAD_AT, _OUTLIER_BYTES = 4, 8, 12
 
-# Where a sum would not fit 16 bits, the step grows. This often is enough for any finite values.
+# Where a sum would not fit 16 bits, the step grows. So many tries suffice for any finite values.
 _STEP_GROWTH = 1.125
 _MOST_TRIES = 64
 _LARGEST_NARROW_SUM = 2**15 - 1
 
 
 def outlier_count(layout: WeightFormat) -> int:
-    """Return how many quads of a span are outliers. Each takes about 2% of a prompt's time."""
-    return 4 if layout.has_integer_scales else 8
-
-
+    """Return how many quads of a span are outliers. Each takes about 3% of a prompt's time."""
+    # With four, the mean error of SmolLM2-1.7B Q4_K_M is an eighth higher.
+    return 5 if layout.has_integer_scales else 8
 def _offsets_at(layout: WeightFormat) -> int:
     return _OUTLIERS_AT + outlier_count(layout) * _OUTLIER_BYTES
 
@@ -118,29 +117,29 @@ class ActivationSpan:
     def write(self, source: Pointer, blocks: Int) -> None:
         """Round up to eight blocks of floats into this span."""
         e = source.e
-        # For each quad: its largest magnitude, and later 0 if it is an outlier or 1 if not.
-        quads = e.stack(4 * _QUADS)
+        peaks = e.stack(4 * _QUADS)
+        # For each quad, 0 if it is an outlier and 1 if not.
+        marks = e.stack(4 * _QUADS)
         highs = e.stack(SPAN_VALUES)
         check = Variable(e.floats(0.0, QUANT_BLOCK))
-        quads.store(e.floats(0.0, _QUADS))
+        peaks.store(e.floats(0.0, _QUADS))
         with e.loop(0, blocks) as block:
             values = (source + block * (4 * QUANT_BLOCK)).load(F32, QUANT_BLOCK)
             check.set(check.get() + values * 0.0)
-            (quads + block * (4 * BLOCK_QUADS)).store(_quad_peaks(values))
-        outliers, least_step = self._choose_outliers(quads)
+            (peaks + block * (4 * BLOCK_QUADS)).store(_quad_peaks(values))
+        outliers, least_step = self._choose_outliers(peaks.load(F32, _QUADS), marks)
 
         step = Variable(least_step)
         with e.breakable() as leave_if, e.loop(0, _MOST_TRIES):
-            leave_if(self._write_blocks(source, blocks, step.get(), quads, highs))
+            leave_if(self._write_blocks(source, blocks, step.get(), marks, highs))
             step.set(step.get() * _STEP_GROWTH)
         (self._address + _SCALE_AT).store(step.get() + nan_if_broken(check.get()))
         for number, quad in enumerate(outliers):
             self._write_outlier(number, quad, highs)
 
-    def _choose_outliers(self, quads: Pointer) -> tuple[list[Value], Value]:
+    def _choose_outliers(self, peaks: Value, marks: Pointer) -> tuple[list[Value], Value]:
         """Mark the outliers among the quads' peaks. Return their numbers, and the least step."""
-        e = quads.e
-        peaks = quads.load(F32, _QUADS)
+        e = peaks.e
         # The low bits of a peak make way for its number, so the largest says where it is. Of equal
         # peaks the first wins, so that none is chosen past the last block.
         reversed_numbers = e.lane_numbers(_QUADS) ^ (_QUADS - 1)
@@ -151,12 +150,12 @@ class ActivationSpan:
             outliers.append((largest & (_QUADS - 1)) ^ (_QUADS - 1))
             keys = keys.where(keys.compare("!=", largest), -1)
         is_ordinary = keys.compare(">=", 0)
-        quads.store(is_ordinary.convert("zext", I32))
+        marks.store(is_ordinary.convert("zext", I32))
         step = peaks.where(is_ordinary, 0.0).largest() / winograd.largest_activation(self._layout)
         return outliers, step.at_least(peaks.largest() / _LARGEST_OUTLIER).at_least(SMALLEST_STEP)
 
     def _write_blocks(
-        self, source: Pointer, blocks: Int, step: Value, quads: Pointer, highs: Pointer
+        self, source: Pointer, blocks: Int, step: Value, marks: Pointer, highs: Pointer
     ) -> Value:
         """Write the bytes and the offsets. Return whether all narrow sums fit 16 bits."""
         e = source.e
@@ -165,8 +164,8 @@ class ActivationSpan:
         with e.loop(0, blocks) as block:
             values = (source + block * (4 * QUANT_BLOCK)).load(F32, QUANT_BLOCK)
             integers = rounded(values, step, _LARGEST_OUTLIER)
-            marks = (quads + block * (4 * BLOCK_QUADS)).load(I32, BLOCK_QUADS)
-            is_outlier = marks.pick([lane // 4 for lane in range(QUANT_BLOCK)]).compare("==", 0)
+            of_quads = (marks + block * (4 * BLOCK_QUADS)).load(I32, BLOCK_QUADS)
+            is_outlier = of_quads.pick([lane // 4 for lane in range(QUANT_BLOCK)]).compare("==", 0)
             nearest_high = (integers + (1 << HIGH_SHIFT - 1)).shifted_with_sign(HIGH_SHIFT)
             high = nearest_high.where(is_outlier, 0)
             low = integers - (high << HIGH_SHIFT)

@@ -1,7 +1,7 @@
 """Attention from the paged cache.
 
-A span is some consecutive tokens of one slice, and a task takes a span's queries for one KV head.
-Where that would leave threads idle, a span is cut into parts. If they still would be, one call
+A section is some consecutive tokens of one slice, and a task takes a section's queries for one KV head.
+Where that would leave threads idle, a section is cut into parts. If they still would be, one call
 summarises the chunks of positions side by side, and a second call merges them.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from backends.cpu.kernels.batch import ROW_BYTES, SPAN_BYTES, Row, Span
+from backends.cpu.kernels.batch import ROW_BYTES, SECTION_BYTES, Row, Section
 from backends.cpu.kernels.bundles import MERGE, SUMMARISE, Bundle, Staging, attend
 from backends.cpu.kernels.jit import Kernel, Variant
 from backends.cpu.kernels.memory import int64s, read, share
@@ -19,16 +19,16 @@ from backends.cpu.kernels.workspace import BUNDLE_TILES, workspace_of
 class Division(NamedTuple):
     """How one step's attention is divided into units of work."""
 
-    spans: int
-    parts: int  # Of a span's queries. In stages, a part is at most one tile.
-    # One of these is spans times parts, and the other 0.
+    sections: int
+    parts: int  # Of a section's queries. In stages, a part is at most one tile.
+    # One of these is sections times parts, and the other 0.
     whole_units: int
     staged_units: int
 
 
 class AttentionArguments(NamedTuple):
     division: int
-    spans: int
+    sections: int
     rows: int
     queries: int
     output: int
@@ -55,20 +55,20 @@ def attention(variant: Variant) -> Kernel:
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         args = read(AttentionArguments, arguments)
-        spans, parts, _, _ = read(Division, args.division)
-        start, stop = share(args.kv_heads * spans * parts * args.pieces, task, tasks)
+        sections, parts, _, _ = read(Division, args.division)
+        start, stop = share(args.kv_heads * sections * parts * args.pieces, task, tasks)
         for index in range(start, stop):
             # Head by head, so that neighbouring tasks find a shared prefix in the cache.
             unit, piece = divmod(index, args.pieces)
-            head_and_span, part = divmod(unit, parts)
-            kv_head, span_number = divmod(head_and_span, spans)
-            span = read(Span, args.spans + span_number * SPAN_BYTES)
-            row = read(Row, args.rows + span.first_row * ROW_BYTES)
+            head_and_section, part = divmod(unit, parts)
+            kv_head, section_number = divmod(head_and_section, sections)
+            section = read(Section, args.sections + section_number * SECTION_BYTES)
+            row = read(Row, args.rows + section.first_row * ROW_BYTES)
             first_head = kv_head * args.group
-            offset = span.first_row * args.stride + first_head * space.head_bytes
+            offset = section.first_row * args.stride + first_head * space.head_bytes
             summaries = args.summaries + unit * args.summaries_bytes
             staging = Staging(args.stages, piece, args.pieces, summaries)
-            first, end = share(span.rows * args.group, part, parts)
+            first, end = share(section.rows * args.group, part, parts)
             for first_query in range(first, end, most_queries):
                 bundle = Bundle(
                     queries=args.queries + offset,

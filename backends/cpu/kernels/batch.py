@@ -9,7 +9,7 @@ from backends.cpu.kernels.memory import int32s, int64s, read
 from backends.cpu.kernels.rowset import append_groups, row_count
 
 # Tokens of one slice that attend in one task; a multiple of every attention tile's rows.
-SPAN_TOKENS = 48
+SECTION_TOKENS = 48
 
 
 class SliceRecord(NamedTuple):
@@ -45,21 +45,23 @@ class Row(NamedTuple):
     slice_end: int
 
 
-class Span(NamedTuple):
+class Section(NamedTuple):
     """Consecutive rows of one slice, which attend together."""
 
     first_row: int
     rows: int
 
 
-SLICE_BYTES, ROW_BYTES, SPAN_BYTES = (8 * len(kind._fields) for kind in (SliceRecord, Row, Span))
+SLICE_BYTES, ROW_BYTES, SECTION_BYTES = (
+    8 * len(kind._fields) for kind in (SliceRecord, Row, Section)
+)
 
 
 class ExpandArguments(NamedTuple):
     rowset: int
     slices: int
     rows: int
-    spans: int
+    sections: int
 
 
 @helper
@@ -92,17 +94,17 @@ def expand(variant: Variant) -> Kernel:
         append_groups(args.rowset, 0, 0, total, 0)
         row = 0
         next_slice = args.slices
-        next_span = args.spans
+        next_section = args.sections
         while row < total:
             slice_ = read(SliceRecord, next_slice)
             next_slice += SLICE_BYTES
             for position in range(slice_.start, slice_.end):
                 _write_row(args.rows + row * ROW_BYTES, slice_, position)
-                if (position - slice_.start) % SPAN_TOKENS == 0:
-                    fields = int64s(next_span)
+                if (position - slice_.start) % SECTION_TOKENS == 0:
+                    fields = int64s(next_section)
                     fields[0] = row
-                    fields[1] = min(SPAN_TOKENS, slice_.end - position)
-                    next_span += SPAN_BYTES
+                    fields[1] = min(SECTION_TOKENS, slice_.end - position)
+                    next_section += SECTION_BYTES
                 row += 1
 
     return kernel

@@ -161,7 +161,8 @@ def add_pair_products(sums: list[Value], columns: list[Value], pairs: Value) -> 
     lefts = [_shorts(column) for column in columns]
     right = _shorts(pairs)
     if isa.dot == "vnni":
-        # No sum comes near saturating, but LLVM splits the plain form in two on Intel.
+        # LLVM splits the plain form in two on Intel. This one saturates where the others wrap, so
+        # callers must bound their sums.
         return _accumulated(f"llvm.x86.avx512.vpdpwssds.{32 * isa.lanes}", sums, lefts, right)
     if isa.dot == "pmadd":
         return _added(sums, [_pmaddwd(left, right) for left in lefts])

@@ -40,7 +40,7 @@ class Instruction(NamedTuple):
 
     kernel: int
     arguments: int
-    units: int  # The address of this step's count of rows or spans.
+    units: int  # The address of this step's count of rows or sections.
     tasks_per_unit: int  # At most; 0 for one task in all.
     fixed_ns: int
     unit_ns: int

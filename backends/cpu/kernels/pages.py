@@ -27,6 +27,13 @@ from scheduler.config import BLOCK_SIZE
 
 # Values and the weights that mix them share the 31 bits of a sum. This split errs the least.
 _LARGEST_SHORT_VALUE = 2**14 - 1
+# Far more than any model's keys and values, and far too little for a product to overflow.
+_LARGEST_CACHED = 2.0**40
+
+
+def _finite(values: Value) -> Value:
+    """Clamp the values. Even NaN becomes finite, or it would harm the block's next sequence."""
+    return values.at_least(-_LARGEST_CACHED).at_most(_LARGEST_CACHED)
 
 
 def _mixed_together(size: int) -> int:
@@ -80,14 +87,14 @@ class PageFormat:
 
     def write(self, key: Value, value: Value, page: Pointer, position: Int) -> None:
         """Store one position's key and value."""
-        integers, scale = self._round_key(key.saturated())
+        integers, scale = self._round_key(_finite(key))
         word_type = vector(I32, self.head_dim // self.per_word)
         words = integers.convert("trunc", self._integer).view(word_type)
         for word in range(words.lanes):
             (page + position * 4 + 4 * BLOCK_SIZE * word).store(words.lane(word))
         (page + self.key_scales_at + position * 4).store(scale)
 
-        integers, scale = to_integers(value.saturated(), self.largest_value)
+        integers, scale = to_integers(_finite(value), self.largest_value)
         numbers = integers.convert("trunc", self._integer)
         word_row = page + self.values_at + position / self.per_word * (4 * self.head_dim)
         first = word_row + (position & (self.per_word - 1)) * (self._bits // 8)

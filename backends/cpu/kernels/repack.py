@@ -147,7 +147,8 @@ def _short_fields(layout: WeightFormat, source: Pointer) -> list[Value]:
         values = source.load_halves(QUANT_BLOCK)
     else:
         values = (source.load(I16, QUANT_BLOCK).convert("zext", I32) << 16).convert("bitcast", F32)
-    least_step = (bounded_step(values) + nan_if_broken(values)).convert("bitcast", I32)
+    # Without its sign, which for NaN varies with the processor.
+    least_step = (bounded_step(values) + nan_if_broken(values)).convert("bitcast", I32) & 0x7FFFFFFF
     # Rounded up. A block that is not finite gets an infinite scale.
     exponent = ((least_step + (2**_MANTISSA_BITS - 1)) >> _MANTISSA_BITS).at_most(0xFF)
     step = (exponent << _MANTISSA_BITS).convert("bitcast", F32)

@@ -19,7 +19,6 @@ POINTER = ir.PointerType()
 # Sums along a row use this many lanes on every instruction set, so their order never varies.
 ROW_LANES = 16
 CACHE_LINE = 64
-LARGEST_HALF = 65504.0
 # Adding this rounds a float to an integer, and leaves that in the low mantissa bits.
 ROUNDER = 1.5 * 2**23
 
@@ -201,12 +200,10 @@ class Value:
         bits = self.load(I16, lanes).convert("zext", I32)
         # The factor moves the exponent from float16's bias to float32's.
         magnitude = ((bits & 0x7FFF) << 13).convert("bitcast", F32) * 2.0**112
-        signed = magnitude.convert("bitcast", I32) | ((bits & 0x8000) << 16)
+        is_finite = (bits & 0x7C00).compare("!=", 0x7C00)
+        unsigned = magnitude.convert("bitcast", I32)
+        signed = unsigned.where(is_finite, unsigned | 0x7F800000) | ((bits & 0x8000) << 16)
         return signed.convert("bitcast", F32)
-
-    def saturated(self) -> Value:
-        """Clamp to the range of float16. Even NaN becomes finite."""
-        return self.at_least(-LARGEST_HALF).at_most(LARGEST_HALF)
 
     def exp(self) -> Value:
         """Return e to the power of each lane, within 2 ulp, and exactly 0 below -87."""

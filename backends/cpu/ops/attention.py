@@ -99,7 +99,7 @@ def _from_cache(recorder: DecoderRecorder, op: ops.Attention, queries: Rows) -> 
     output = recorder.new(op.width, queries.rowset, fills_padding=False)
     arguments = attention.AttentionArguments(
         division=batch.divisions.address(op),
-        spans=batch.spans.address,
+        sections=batch.sections.address,
         rows=batch.rows.address,
         queries=queries.address,
         output=output.address,

@@ -176,6 +176,17 @@ def test_a_broken_row_stays_broken_and_spares_its_neighbours(name, bits):
     assert not after[4].any()
 
 
+@pytest.mark.parametrize("name", ["BF16", "F16"])
+@pytest.mark.parametrize("isa", [supported_isas()[0], ISAS["portable"]], ids=["best", "portable"])
+def test_a_weight_that_is_not_finite_breaks_its_output_alone(name, isa):
+    weights = stored(name).view(np.uint16).copy()
+    infinity = 0x7F80 if name == "BF16" else 0x7C00
+    weights[:4, 40] = [infinity, infinity | 0x8000, infinity | 1, infinity | 0x8041]
+    got = multiply(name, 16, with_outliers(1)[:3], isa, weights=weights.view(np.uint8))
+    assert not np.isfinite(got[:, :4]).any()
+    assert np.isfinite(got[:, 4:]).all()
+
+
 @each_form
 def test_a_row_has_the_same_bits_in_a_tile_of_any_height(name, bits):
     rows = with_outliers(10)

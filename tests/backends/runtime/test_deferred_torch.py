@@ -27,3 +27,12 @@ def test_a_gguf_file_opens_without_torch_and_transformers_still_works(tmp_path):
     write_gguf(path, write_random_model(tmp_path, "qwen3", head_dim=16))
     done = subprocess.run([sys.executable, "-c", SCRIPT, path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_models_own_code_may_import_a_part_of_torch():
+    script = (
+        "from backends.runtime.deferred_torch import torch_deferred\n"
+        "with torch_deferred():\n"
+        "    import transformers.modeling_rope_utils, torch.distributed, torch.autograd\n"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
