@@ -59,7 +59,7 @@ class Divisions:
             record[:] = self._divide(shape, step, sections)
 
     def _divide(self, shape: _LayerShape, step: list[Slice], sections: int) -> Division:
-        """Divide by sections; if threads would idle, by parts; and if they still would, by stages."""
+        """Divide by sections; if threads would idle, by parts; if they still would, by stages."""
         if not self.leaves_idle(sections * shape.kv_heads):
             return Division(sections, parts=1, whole_units=sections, staged_units=0)
         section_tokens = min(SECTION_TOKENS, max(slice_.end - slice_.start for slice_ in step))

@@ -36,6 +36,8 @@ def outlier_count(layout: WeightFormat) -> int:
     """Return how many quads of a span are outliers. Each takes about 3% of a prompt's time."""
     # With four, the mean error of SmolLM2-1.7B Q4_K_M is an eighth higher.
     return 5 if layout.has_integer_scales else 8
+
+
 def _offsets_at(layout: WeightFormat) -> int:
     return _OUTLIERS_AT + outlier_count(layout) * _OUTLIER_BYTES
 

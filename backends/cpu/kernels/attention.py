@@ -1,6 +1,6 @@
 """Attention from the paged cache.
 
-A section is some consecutive tokens of one slice, and a task takes a section's queries for one KV head.
+A section is some consecutive tokens of one slice, and a task takes its queries for one KV head.
 Where that would leave threads idle, a section is cut into parts. If they still would be, one call
 summarises the chunks of positions side by side, and a second call merges them.
 """

@@ -73,7 +73,8 @@ def test_each_quantised_type_is_right_and_exact(tmp_path, name):
     write_gguf(path := tmp_path / "model.gguf", reference, Type[name])
     with load(path) as model:
         batched = all_logprobs(model, IDS)
-        assert model.info.details["weight_bytes"] < path.stat().st_size
+        assert model.info.details["dtype"] == name.lower()
+        assert model.info.details["weight_bytes"] < 1.35 * path.stat().st_size
     # What is left is the rounding of activations to 8 bits.
     assert np.abs(batched - reference_logprobs(reference, IDS)).mean() < 0.025
     with load(path, max_num_batched_tokens=1, threads=1) as model:

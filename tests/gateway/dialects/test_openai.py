@@ -9,14 +9,24 @@ def streamed_text(chunks):
     return "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
 
 
-@pytest.mark.parametrize("question", ["What is the capital of Norway?", "Count from one to ten."])
+@pytest.mark.parametrize("question", ["What is the capital of Norway?", "Name three rivers."])
 def test_greedy_chat_equals_transformers(server, smol_reference, smol_tokenizer, question):
     messages = [{"role": "user", "content": question}]
     inputs = smol_tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     )
     length = inputs["input_ids"].shape[1]
-    expected = smol_reference.generate(**inputs, max_new_tokens=40, do_sample=False)[0, length:]
+    generated = smol_reference.generate(
+        **inputs,
+        max_new_tokens=40,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    expected = generated.sequences[0, length:]
+    # Within our rounding of a tie, either token would be right.
+    for best, second in (logits[0].topk(2).values for logits in generated.logits):
+        assert best - second > 0.01, "this question's answer has a tie"
     reply = server.client.chat.completions.create(
         model=SMOL, messages=messages, max_tokens=40, temperature=0
     )
