@@ -17,7 +17,7 @@ from backends.cpu.kernels.isa import ISAS, supported_isas
 from backends.cpu.kernels.jit import Variant, compile_kernel
 from backends.cpu.kernels.matmul import MatmulArguments, matmul
 from backends.cpu.kernels.span_matmul import scratch_bytes, span_matmul
-from backends.cpu.kernels.vector import I8, I32, vector
+from backends.cpu.kernels.vector import I8, I32, Value, vector
 from backends.cpu.kernels.winograd import largest_activation
 from backends.cpu.precision import Precision
 from backends.cpu.weights import WeightLoader
@@ -233,6 +233,8 @@ def test_forms_for_other_processors_give_the_same_bits(monkeypatch, isa, name, b
     rows = with_outliers(10)
     expected = multiply(name, bits, rows)
     monkeypatch.setattr(dot, "_accumulated", spelled_out)
+    # It names a register of the other processor.
+    monkeypatch.setattr(Value, "pinned", lambda value: value)
     monkeypatch.setattr(formats, "look_up", looked_up_by_comparing)
     np.testing.assert_array_equal(multiply(name, bits, rows, ISAS[isa], compile_uncached), expected)
 
