@@ -52,7 +52,7 @@ class LocalOptions:
     watchdog_seconds: float = setting(120.0, "Fail health if a step takes longer.", at_least=0.1)
     revision: str | None = setting(None, "A branch, tag or commit of a model on the hub.")
     task: str = setting("auto", "generate, embed or rerank. Default: what the model's files say.")
-    kv_cache_dtype: str = setting("auto", "On a CPU, int8 halves the cache and speeds attention.")
+    kv_cache_dtype: str = setting("auto", "On a CPU, int8 halves the cache, and rounds it more.")
     instruction_set: str | None = setting(
         None, "Such as avx2. Default: the best that this CPU has."
     )
