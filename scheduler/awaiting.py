@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -22,10 +22,10 @@ class Awaiting:
     def discard(self, sequence: Sequence) -> None:
         self._awaits.pop(sequence, None)
 
-    def note_advanced(self, advanced: Container[Sequence]) -> None:
+    def note_advanced(self, advanced: Iterable[Sequence]) -> None:
         """Note what these sequences await, now that they have a new token."""
-        for sequence in self._awaits:
-            if sequence in advanced:
+        for sequence in advanced:
+            if sequence in self._awaits:
                 self._note(sequence)
 
     def take_new_futures(self) -> list[Future[Any]]:

@@ -42,12 +42,16 @@ class EarlierReplies:
 
 
 class PromptLookup:
-    """Looks in a sequence's own tokens, in its `lookup`, and in any earlier `replies`."""
+    """Looks in a sequence's own tokens, in its `lookup`, and perhaps in earlier replies."""
 
-    def __init__(self, replies: EarlierReplies | None = None) -> None:
-        self._replies = replies
+    def __init__(self, *, remembers_replies: bool = False) -> None:
+        self._replies = EarlierReplies() if remembers_replies else None
 
-    def propose(self, sequence: Sequence, limit: int) -> array[int]:
+    def remember(self, sequence: Sequence) -> None:
+        if self._replies:
+            self._replies.add(sequence)
+
+    def find(self, sequence: Sequence, limit: int) -> Match:
         tokens = sequence.tokens
         matches = [_find_in(tokens.tobytes(), tokens, limit)]
         if sequence.lookup:
@@ -55,7 +59,7 @@ class PromptLookup:
         if self._replies:
             matches.append(self._replies.find(sequence, limit))
         with_drafts = [match for match in matches if match.draft]
-        return max(with_drafts or matches, key=lambda match: match.length).draft
+        return max(with_drafts or matches, key=lambda match: match.length)
 
 
 def ngram_lengths(tokens: array[int]) -> list[int]:

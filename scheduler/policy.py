@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,15 +11,14 @@ from scheduler.ahead import RunAhead
 from scheduler.awaiting import Awaiting
 from scheduler.cache.coordinator import Cache
 from scheduler.config import SchedulerConfig
-from scheduler.guide import NO_DRAFT, DraftWanted, Guide
+from scheduler.guide import NO_DRAFT
 from scheduler.running import RunningSet
 from scheduler.sequence import Finish, Sequence
-from scheduler.speculation import Speculation, adapt_draft_length, count_accepted
+from scheduler.speculation import MOST_SEQUENCES, Speculation, count_accepted, wanted_of_guide
 from scheduler.stats import Stats
 from scheduler.step import Pooled, Slice, SliceResult, Token
+from scheduler.step_costs import StepCosts
 from scheduler.waiting import WaitingQueue
-
-log = logging.getLogger("tidemill.engine")
 
 # Smaller chunks of a prompt would spend their time on reading the weights.
 SMALLEST_PACED_CHUNK = 32
@@ -28,8 +27,8 @@ SMALLEST_PACED_CHUNK = 32
 class Scheduler:
     """Lets every sequence's computed count catch up with its length, under one token budget.
 
-    A step is `schedule`, then the runner's `execute`, then `commit`. If the runner raises,
-    `fail`, `retry_smaller` or `restart` takes the place of `commit`.
+    A step is `schedule`, then the runner's `execute`, then `commit` and `look_ahead`. If the
+    runner raises, `fail`, `retry_smaller` or `restart` takes the place of `commit`.
     """
 
     def __init__(
@@ -58,8 +57,9 @@ class Scheduler:
 
         # The step under way: how many tokens each sequence has in it.
         self._scheduled: dict[Sequence, int] = {}
-        self._draft_errors: dict[Sequence, Exception] = {}
         self._running_before_step = 0
+        # The sequences that the last step gave new tokens.
+        self._advanced: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
         if not (self.running or self.waiting):
@@ -75,14 +75,13 @@ class Scheduler:
         self.waiting.discard(sequence)
         self.awaiting.discard(sequence)
         self._stop_running(sequence)
-        if self._speculation and reason is not Finish.ERROR:
-            self._speculation.note_finished(sequence)
+        if self._speculation:
+            self._speculation.note_finished(sequence, has_failed=reason is Finish.ERROR)
         sequence.listener.on_finish(reason, error)
 
     def schedule(self) -> list[Slice]:
         """Plan the next step: decodes, then prompts under way, then newcomers, then drafts."""
         self._scheduled = {}
-        self._draft_errors = {}
         for sequence, error in self.awaiting.failures().items():
             self.finish(sequence, Finish.ERROR, error)
         self.cache.announce_computed()
@@ -102,7 +101,7 @@ class Scheduler:
         if self.waiting and not cache_is_full:
             self._admit_waiting(budget)
         if self._speculation and not self.waiting:
-            self._add_drafts(self._speculation)
+            self._add_drafts()
 
         step = {sequence: self._slice(sequence) for sequence in self._scheduled}
         if self.config.run_ahead_after:
@@ -111,11 +110,9 @@ class Scheduler:
 
     def commit(self, results: Iterable[SliceResult]) -> None:
         """Take the runner's result for each slice of the step."""
+        self._advanced = []
         for (sequence, count), result in zip(self._scheduled.items(), results, strict=True):
             self.stats.computed_tokens += count
-            if sequence in self._draft_errors:
-                self.finish(sequence, Finish.ERROR, self._draft_errors[sequence])
-                continue
             try:
                 if isinstance(result, Pooled):
                     sequence.listener.on_pooled(result)
@@ -124,10 +121,30 @@ class Scheduler:
                     self._advance(sequence, count, result)
             except Exception as error:
                 self.finish(sequence, Finish.ERROR, error)
-        self.awaiting.note_advanced(self._scheduled)
         self._scheduled = {}
         self.cache.end_step(succeeded=True)
         self.stats.steps += 1
+
+    def look_ahead(self) -> None:
+        """Guess the next tokens of the sequences that have advanced, and start on their masks.
+
+        A drafter takes time, so a step's tokens should be sent on before this.
+        """
+        advanced = self._advanced
+        self._advanced = []
+        drafting = []
+        if self._speculation and self._has_few_decodes_only():
+            drafting = [each for each in advanced if not each.guide or each.guide.is_foreseeable]
+            errors = self._speculation.guess(drafting, len(self.running), self.cache)
+            for sequence, error in errors.items():
+                self.finish(sequence, Finish.ERROR, error)
+        for sequence in advanced:
+            if sequence.guide and not sequence.finished:
+                wanted = NO_DRAFT
+                if sequence in drafting:
+                    wanted = wanted_of_guide(sequence, len(self.running), self.step_seconds)
+                sequence.guide.look_ahead(wanted)
+        self.awaiting.note_advanced(advanced)
 
     def fail(self, error: Exception) -> None:
         """End the sequences of a step that did not complete."""
@@ -163,6 +180,8 @@ class Scheduler:
     def pace(self, seconds: float) -> None:
         """Learn from the step's duration how much prompt fits between two tokens of a stream."""
         self.step_seconds = seconds
+        if self._speculation:
+            self._learn_costs(self._speculation.costs, seconds)
         has_prompt = max(self._scheduled.values()) >= SMALLEST_PACED_CHUNK
         if not has_prompt or seconds <= 0:
             return
@@ -170,6 +189,18 @@ class Scheduler:
         self.seconds_per_token = 1 / tokens_per_second
         tokens_in_a_pause = int(tokens_per_second * self.config.max_pause_seconds)
         self._paced_chunk = max(SMALLEST_PACED_CHUNK, tokens_in_a_pause)
+
+    def _learn_costs(self, costs: StepCosts, seconds: float) -> None:
+        if all(count == sequence.drafted + 1 for sequence, count in self._scheduled.items()):
+            costs.note_decodes(len(self._scheduled), sum(self._scheduled.values()), seconds)
+        else:
+            costs.note_prompt()
+
+    def _has_few_decodes_only(self) -> bool:
+        """Tell whether the next step may be bound by memory, which makes drafts cheap."""
+        if self.waiting or not 0 < len(self.running) <= MOST_SEQUENCES:
+            return False
+        return all(sequence.uncomputed == 1 for sequence in self.running)
 
     def _admission(self) -> Admission:
         # Every running sequence must be able to have a token in each step.
@@ -243,23 +274,16 @@ class Scheduler:
             self.cache.publish(sequence, sequence.computed + count)
             budget -= count
 
-    def _add_drafts(self, speculation: Speculation) -> None:
-        allowance = speculation.allowance(self._scheduled.values())
-        if not allowance:
-            return
+    def _add_drafts(self) -> None:
         for sequence, count in self._scheduled.items():
+            if sequence.uncomputed > 1:
+                continue
+            draft = sequence.guide.draft() if sequence.guide else sequence.guess
+            if not draft:
+                continue
             spare_rows = self._token_budget - sum(self._scheduled.values())
-            room = self.cache.room_for_drafts(sequence)
-            limit = min(allowance, spare_rows, room)
-            if count != sequence.uncomputed or limit <= 0:
-                continue
-            try:
-                draft = speculation.draft(sequence, limit)
-            except Exception as error:
-                # It ends after the step, in which a neighbour may count on its blocks.
-                log.exception("Drafting failed; its sequence ends with an error")
-                self._draft_errors[sequence] = error
-                continue
+            room = max(0, self.cache.room_for_drafts(sequence))
+            draft = draft[: min(spare_rows, room)]
             if sequence not in self._ahead.promised:
                 sequence.tokens.extend(draft)
                 sequence.drafted = len(draft)
@@ -348,12 +372,12 @@ class Scheduler:
             self.stats.drafts += 1
             self.stats.draft_tokens += len(draft)
             self.stats.accepted_tokens += accepted
-            adapt_draft_length(sequence, len(draft), accepted)
         is_past_prompt = sampled or not sequence.uncomputed
         if is_past_prompt and sequence.generated == sequence.max_tokens:
             self.finish(sequence, Finish.LENGTH)
-        elif delivered and sequence.guide:
-            sequence.guide.look_ahead(self._wanted_of_guide(sequence, sequence.guide))
+        elif delivered:
+            sequence.guess = array("i")
+            self._advanced.append(sequence)
 
     def _deliver_tokens(self, sequence: Sequence, tokens: list[Token]) -> tuple[int, bool]:
         """Append generated tokens. Return how many it took, and whether the sequence stops."""
@@ -366,13 +390,6 @@ class Scheduler:
                 # The following tokens may have been sampled under the wrong mask.
                 return count, False
         return len(tokens), False
-
-    def _wanted_of_guide(self, sequence: Sequence, guide: Guide) -> DraftWanted:
-        """Choose a guided sequence's draft for the next step, as if all were to decode in it."""
-        if not self._speculation or self.waiting or not guide.is_foreseeable:
-            return NO_DRAFT
-        allowance = self._speculation.allowance([1] * len(self.running))
-        return self._speculation.wanted_of_guide(sequence, allowance, self.step_seconds)
 
 
 def _deliver_prompt_scores(sequence: Sequence, results: list[Token]) -> list[Token]:

@@ -108,11 +108,8 @@ class Sequence:
 
         # During a step, the number of drafted tokens at the end of `tokens`.
         self.drafted = 0
-        # The length of the next draft, the drafts in a row that failed, and the count of
-        # generated tokens before which there is no new draft.
-        self.draft_limit = 0
-        self.draft_misses = 0
-        self.draft_after = 0
+        # The tokens that are worth verifying next. A guide makes its own draft of them.
+        self.guess = array("i")
 
     def take_draft(self) -> array[int]:
         """Remove the drafted tokens from the end of `tokens`, and return them."""

@@ -1,4 +1,4 @@
-"""Speculative decoding: drafts tokens for a step to verify.
+"""Speculative decoding: guesses tokens for the next step to verify.
 
 A draft is kept only where sampling picks the same token, so drafting can change the speed of a
 reply and nothing else.
@@ -6,82 +6,111 @@ reply and nothing else.
 
 from __future__ import annotations
 
+import logging
+import time
 from array import array
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Protocol
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Protocol
 
+from scheduler.acceptance import Acceptance
+from scheduler.cache.coordinator import Cache
+from scheduler.draft_passes import run_passes
+from scheduler.draft_plan import Offer, plan_drafts
 from scheduler.guide import DraftWanted
-from scheduler.sequence import Sequence
-from scheduler.step import Token
+from scheduler.sequence import Match, Sequence
+from scheduler.step import Drafter, Token
+from scheduler.step_costs import MOST_ROWS, StepCosts
 
-if TYPE_CHECKING:
-    from scheduler.lookup import EarlierReplies
+log = logging.getLogger("tidemill.engine")
 
-# Both are in tokens.
-FIRST_DRAFT = 2
-LONGEST_PAUSE = 32
+# With more, looking for drafts would itself take a noticeable part of a GPU's step.
+MOST_SEQUENCES = MOST_ROWS // 2
+_LONGEST_DRAFT = 31
+_MOST_PASSES = 7
 # A draft grows while its masks have taken less than this share of a step, or than the least time.
 MASKS_SHARE = 0.05
 _LEAST_MASK_SECONDS = 0.001
 
 
-class Drafter(Protocol):
-    def propose(self, sequence: Sequence, limit: int) -> array[int]:
-        """Guess up to `limit` tokens that follow the sequence."""
+class Lookup(Protocol):
+    def find(self, sequence: Sequence, limit: int) -> Match:
+        """Find up to `limit` tokens that followed the sequence's last ones somewhere."""
+
+    def remember(self, sequence: Sequence) -> None:
+        """Take note of a finished reply."""
 
 
 class Speculation:
-    """A drafter, and the limits on how much it drafts."""
+    """Guesses by lookup, or with a `drafter`, whichever promises more and as far as it pays."""
 
-    def __init__(
-        self, drafter: Drafter, cheap_rows: int, replies: EarlierReplies | None = None
-    ) -> None:
-        """Up to `cheap_rows` rows, a step is bound by reading weights, so rows cost little.
-
-        Finished sequences are added to `replies`, for a drafter that looks there.
-        """
+    def __init__(self, lookup: Lookup, drafter: Drafter | None = None) -> None:
+        self.costs = StepCosts()
+        self._lookup = lookup
         self._drafter = drafter
-        self._replies = replies
-        self._cheap_rows = cheap_rows
+        self._acceptance: defaultdict[Sequence, Acceptance] = defaultdict(Acceptance)
 
-    def allowance(self, row_counts: Collection[int]) -> int:
-        """Return how many tokens each sequence may draft in a step with these row counts."""
-        spare_rows = max(0, self._cheap_rows - sum(row_counts))
-        return spare_rows // max(len(row_counts), 1)
+    def guess(
+        self, sequences: list[Sequence], decodes: int, cache: Cache
+    ) -> dict[Sequence, Exception]:
+        """Set each sequence's `guess`, for a step of `decodes` sequences. Return any errors."""
+        errors = {}
+        offers = {}
+        for sequence in sequences:
+            try:
+                offers[sequence] = self._offer(sequence, cache)
+            except Exception as error:
+                log.exception("Looking for a draft failed; its sequence ends with an error")
+                errors[sequence] = error
 
-    def draft(self, sequence: Sequence, most_tokens: int) -> array[int]:
-        """Return the tokens that the step should verify for a sequence."""
-        most_tokens = min(most_tokens, _room_in_reply(sequence))
-        if sequence.guide:
-            return sequence.guide.draft()[:most_tokens]
-        return self._guess(sequence, most_tokens)
+        plan = plan_drafts(offers, decodes, self.costs)
+        for sequence, length in plan.by_lookup.items():
+            sequence.guess = self._acceptance[sequence].match.draft[:length]
+        if self._drafter and plan.by_drafter:
+            try:
+                self._draft(self._drafter, plan.by_drafter, cache)
+            except Exception as error:
+                log.exception("Drafting failed; its sequences end with an error")
+                errors |= dict.fromkeys(plan.by_drafter, error)
+        return errors
 
-    def wanted_of_guide(
-        self, sequence: Sequence, most_tokens: int, step_seconds: float
-    ) -> DraftWanted:
-        """Return what a sequence's guide should draft for the next step."""
-        most_tokens = min(most_tokens, _room_in_reply(sequence))
-        seconds = max(MASKS_SHARE * step_seconds, _LEAST_MASK_SECONDS)
-        return DraftWanted(self._guess(sequence, most_tokens), most_tokens, seconds)
+    def note_finished(self, sequence: Sequence, *, has_failed: bool) -> None:
+        self._acceptance.pop(sequence, None)
+        if sequence.generated and not has_failed:
+            self._lookup.remember(sequence)
 
-    def note_finished(self, sequence: Sequence) -> None:
-        if self._replies and sequence.generated:
-            self._replies.add(sequence)
+    def _offer(self, sequence: Sequence, cache: Cache) -> Offer:
+        acceptance = self._acceptance[sequence]
+        acceptance.move_on(sequence.tokens)
+        limit = min(_longest_draft(sequence), cache.room_for_drafts(sequence))
+        if limit <= 0:
+            return Offer([], [])
+        acceptance.match = self._lookup.find(sequence, limit)
+        passes = min(limit, _MOST_PASSES) if self._drafter else 0
+        return Offer(acceptance.match_chances(), acceptance.drafter_chances(passes))
 
-    def _guess(self, sequence: Sequence, most_tokens: int) -> array[int]:
-        """Ask the drafter for as many tokens as its past success makes worth verifying."""
-        is_pausing = sequence.generated < sequence.draft_after
-        if not most_tokens or is_pausing:
-            return array("i")
-        limit = min(sequence.draft_limit or FIRST_DRAFT, most_tokens)
-        return self._drafter.propose(sequence, limit)
+    def _draft(self, drafter: Drafter, lengths: Mapping[Sequence, int], cache: Cache) -> None:
+        started = time.perf_counter()
+        drafts = run_passes(drafter, cache, lengths)
+        if drafts:
+            passes = max(map(len, drafts.values()))
+            self.costs.note_pass((time.perf_counter() - started) / passes)
+        for sequence, draft in drafts.items():
+            sequence.guess = draft
+            self._acceptance[sequence].drafted = draft
 
 
-def _room_in_reply(sequence: Sequence) -> int:
-    """Return how many tokens a draft may have. The step samples one more."""
-    if not sequence.generated:
-        return 0
-    return max(0, sequence.max_tokens - sequence.generated - 1)
+def wanted_of_guide(sequence: Sequence, decodes: int, step_seconds: float) -> DraftWanted:
+    """Return what a sequence's guide may draft: the guess, and any tokens that it forces."""
+    even_share = MOST_ROWS // decodes - 1
+    most_tokens = max(len(sequence.guess), min(even_share, _longest_draft(sequence)))
+    seconds = max(MASKS_SHARE * step_seconds, _LEAST_MASK_SECONDS)
+    return DraftWanted(sequence.guess, most_tokens, seconds)
+
+
+def _longest_draft(sequence: Sequence) -> int:
+    # The step samples one token more.
+    return min(sequence.max_tokens - sequence.generated - 1, _LONGEST_DRAFT)
 
 
 def count_accepted(draft: array[int], sampled: list[Token]) -> int:
@@ -90,11 +119,3 @@ def count_accepted(draft: array[int], sampled: list[Token]) -> int:
         if token_id != sampled[index].id:
             return index
     return len(draft)
-
-
-def adapt_draft_length(sequence: Sequence, drafted: int, accepted: int) -> None:
-    """Draft more after a full success, and pause for ever longer after failures."""
-    sequence.draft_limit = 2 * drafted if accepted == drafted else accepted + 1
-    sequence.draft_misses = 0 if accepted else sequence.draft_misses + 1
-    pause = min(2**sequence.draft_misses - 1, LONGEST_PAUSE)
-    sequence.draft_after = sequence.generated + pause

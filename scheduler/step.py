@@ -84,3 +84,13 @@ class Runner(Protocol):
 
     def release(self, context: Any) -> None:
         """Drop what is kept for a sequence that has ended or was preempted. Must not fail."""
+
+
+class Drafter(Protocol):
+    """A small model in a runner that never runs ahead. It keeps its part of the runner's cache."""
+
+    def draft(self, step: list[Slice]) -> list[int]:
+        """Compute one position of each slice, and guess the token after it.
+
+        A sequence's first slice after a step starts at the first position that is not computed.
+        """

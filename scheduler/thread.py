@@ -148,6 +148,7 @@ class EngineThread:
                 self._busy_since = time.monotonic()
                 self._step()
                 self._after_step()
+                self._scheduler.look_ahead()
                 self._await_briefly()
                 self._busy_since = None
         except Exception:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.pages import PageFormat
 from backends.cpu.weights import row_stride
-from backends.models.decoder import Decoder
 from backends.models.ops.stateful import CacheSpec, KvSpec, Stateful, StateSpec
 from backends.runtime.cache_layout import CacheLayout
 from backends.runtime.sizing import CacheCosts
@@ -45,21 +44,31 @@ def _item_bytes(specs: list[CacheSpec], bits: int) -> int:
     return pages * _MEMORY_PAGE
 
 
-def cache_costs(decoder: Decoder, longest_window: int, bits: int) -> CacheCosts:
-    layout = CacheLayout(decoder.ops_of_type(Stateful), longest_window)
+def cache_costs(layers: list[Stateful], longest_window: int, bits: int) -> CacheCosts:
+    layout = CacheLayout(layers, longest_window)
     return layout.costs(lambda specs: _item_bytes(specs, bits))
 
 
 class KvCache:
     """A block or a slot holds all its layers side by side, so that few touch little memory."""
 
-    def __init__(self, decoder: Decoder, config: SchedulerConfig, bits: int, arena: Arena) -> None:
+    def __init__(
+        self, layers: list[Stateful], config: SchedulerConfig, bits: int, arena: Arena
+    ) -> None:
         self.bits = bits
-        self.layout = CacheLayout.for_config(decoder.ops_of_type(Stateful), config)
+        self.layout = CacheLayout.for_config(layers, config)
         self.places: dict[Stateful, LayerPlace] = {}
+        # Which of a slice's block tables holds an attention layer's blocks.
+        self.table_indexes = {layer: self.layout.table_index(layer) for layer in layers}
         self.regions: dict[str, Region] = {}
         for kind, count in config.cache_groups.items():
             self.regions[kind.name] = self._allocate(arena, kind, count)
+
+    def share(self, layers: list[Stateful], copies: list[Stateful]) -> None:
+        """Let each copy of a layer use that layer's memory."""
+        for layer, copy in zip(layers, copies, strict=True):
+            self.places[copy] = self.places[layer]
+            self.table_indexes[copy] = self.table_indexes[layer]
 
     def _allocate(self, arena: Arena, kind: CacheKind, count: int) -> Region:
         layers = self.layout.groups[kind]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from backends.contract.fingerprint import fingerprint_of
 from backends.contract.memory import ModelPart
@@ -10,9 +10,10 @@ from backends.contract.settings import check_choice
 from backends.cpu.kernels.isa import Isa, lacks_fma, supported_isas
 from backends.cpu.kv_cache import cache_costs
 from backends.cpu.packed_weights import PackedWeights
-from backends.cpu.precision import Precision, choose_precision
-from backends.cpu.runner import CpuRunner
+from backends.cpu.precision import DRAFT_PRECISION, Precision, check_cache_bits, choose_precision
+from backends.cpu.runner import CpuRunner, cached_layers
 from backends.models.decoder import Decoder
+from backends.runtime.draft_graph import DraftGraph
 from backends.runtime.group import ALONE, Group
 from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
@@ -37,25 +38,49 @@ def choose_isa(name: str | None) -> Isa:
     return supported[name.lower()] if name else next(iter(supported.values()))
 
 
-def plan_on_cpu(
-    decoder: Decoder, options: LocalOptions, *, pages_windows: bool = True, is_kept: bool = False
-) -> list[ModelPart]:
-    """Return the memory that the weights and the KV cache will take."""
+@dataclass(frozen=True)
+class _Needs:
+    """What a decoder and its draft graph take of memory, and the options as they need them."""
+
+    options: LocalOptions
+    precision: Precision
+    weight_bytes: int
+    draft_bytes: int
+    costs: CacheCosts
+
+
+def _needs_of(decoder: Decoder, draft: DraftGraph | None, options: LocalOptions) -> _Needs:
     precision = choose_precision(decoder, options)
-    weight_bytes = precision.weight_bytes(decoder)
-    options, costs = _fit_options(decoder, options, precision, pages_windows=pages_windows)
-    weights, cache = plan_parts(weight_bytes, options, decoder.context_length, costs, LEDGER)
-    return [replace(weights, is_loaded=is_kept), cache]
-
-
-def _fit_options(
-    decoder: Decoder, options: LocalOptions, precision: Precision, *, pages_windows: bool
-) -> tuple[LocalOptions, CacheCosts]:
-    """Return the options as this decoder needs them, and what its cache then costs."""
+    layers = cached_layers(decoder, draft)
+    check_cache_bits(layers, precision)
     if decoder.needs_whole_prompts:
         options = for_whole_prompts(options, decoder.context_length)
-    window = longest_paged_window(options, decoder.context_length) if pages_windows else 0
-    return options, cache_costs(decoder, window, precision.cache_bits)
+    window = longest_paged_window(options, decoder.context_length)
+    return _Needs(
+        options,
+        precision,
+        weight_bytes=precision.weight_bytes(decoder.tensors),
+        draft_bytes=DRAFT_PRECISION.weight_bytes(draft.tensors) if draft else 0,
+        costs=cache_costs(layers, window, precision.cache_bits),
+    )
+
+
+def plan_on_cpu(
+    decoder: Decoder,
+    options: LocalOptions,
+    *,
+    draft: DraftGraph | None = None,
+    is_kept: bool = False,
+) -> list[ModelPart]:
+    """Return the memory that the weights and the KV cache will take."""
+    needs = _needs_of(decoder, draft, options)
+    weights, cache = plan_parts(
+        needs.weight_bytes, needs.options, decoder.context_length, needs.costs, LEDGER
+    )
+    parts = [replace(weights, is_loaded=is_kept), cache]
+    if draft:
+        parts.append(ModelPart(draft.kind.value, needs.draft_bytes, LEDGER))
+    return parts
 
 
 def load_on_cpu(
@@ -63,19 +88,21 @@ def load_on_cpu(
     options: LocalOptions,
     group: Group = ALONE,
     *,
-    pages_windows: bool = True,
+    draft: DraftGraph | None = None,
     kept: PackedWeights | None = None,
 ) -> LoadedRunner:
     """Load a decoder. The ranks of a group take equal shares of the memory and the threads."""
-    precision = choose_precision(decoder, options)
-    weight_bytes = precision.weight_bytes(decoder)
-    options, costs = _fit_options(decoder, options, precision, pages_windows=pages_windows)
+    needs = _needs_of(decoder, draft, options)
+    options = needs.options
+    precision = needs.precision
+    costs = needs.costs
     isa = choose_isa(options.instruction_set)
     available = LEDGER.free() // group.size
     if kept:
-        available += weight_bytes
-    require_memory(weight_bytes, available)
-    spare = group.least(available - weight_bytes)
+        available += needs.weight_bytes
+    all_weight_bytes = needs.weight_bytes + needs.draft_bytes
+    require_memory(all_weight_bytes, available)
+    spare = group.least(available - all_weight_bytes)
     sizes = choose_sizes(options, decoder.context_length, costs, spare)
     threads = max(1, (options.threads or usable_cpus()) // group.size)
     runner = CpuRunner(
@@ -87,8 +114,10 @@ def load_on_cpu(
         logits_chunk_size=options.logits_chunk_size,
         group=group,
         kept=kept,
+        draft=draft,
     )
-    LEDGER.book(runner, total_bytes(costs, sizes.scheduler.cache_groups), runner.untouched_bytes)
+    cache_bytes = total_bytes(costs, sizes.scheduler.cache_groups)
+    LEDGER.book(runner, cache_bytes + needs.draft_bytes, runner.untouched_bytes)
     formats = weight_formats(decoder.tensors)
     rounding = precision.name(decoder) + rope_form(decoder, sizes)
     if lacks_fma():
@@ -101,6 +130,7 @@ def load_on_cpu(
         fingerprint=fingerprint_of("cpu", f"{formats}{rounding}-tp{group.size}"),
         exact=True,
         regions=runner.regions,
+        drafter=runner.drafter,
         details={
             "device": "cpu",
             "instruction_set": isa.name,
@@ -108,9 +138,10 @@ def load_on_cpu(
             "dtype": formats,
             "activation_bits": precision.activation_bits(decoder),
             "kv_cache_dtype": f"int{precision.cache_bits}",
-            "kv_cache_bytes": total_bytes(costs, sizes.scheduler.cache_groups),
+            "kv_cache_bytes": cache_bytes,
             "state_bytes": costs.get(RECURRENT, 0),
-            "weight_bytes": weight_bytes,
+            "weight_bytes": needs.weight_bytes,
+            "drafter": draft.kind.value if draft else None,
             "graph_sizes": [],
             "tensor_parallel_size": group.size,
         },

@@ -18,7 +18,7 @@ from scheduler.step import Slice, SliceResult
 
 
 class PoolingHead:
-    """Records a decoder that pools, and runs it. A prompt's last step yields its vector."""
+    """Records what follows the layers, and runs the program. Each prompt gives one vector."""
 
     scratch_bytes = 0
 
@@ -27,6 +27,7 @@ class PoolingHead:
         mode: PoolingMode,
         recorder: Recorder,
         evaluation: DecoderEvaluation[Rows],
+        hidden: Rows,
         max_prompts: int,
     ) -> None:
         program = recorder.program
@@ -34,7 +35,6 @@ class PoolingHead:
         self._prompts = CountedRows(program, max_prompts)
         self._ranges = program.arena.zeros(2 * max_prompts, np.int64)
 
-        hidden = evaluation.hidden_states()
         self._prompts.record_grouping(program, recorder.isa)
         pooled = recorder.new(hidden.width, self._prompts.rowset)
         arguments = pooling.AverageArguments(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from backends.contract.errors import StartupError
 from backends.cpu.kernels.formats import FORMATS, QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.vector import ROW_LANES
 from backends.models.decoder import Decoder
-from backends.models.ops import Attention
+from backends.models.ops import Attention, Stateful
 from backends.runtime.options import LocalOptions
 from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.tensors import StoredTensor
@@ -38,9 +39,9 @@ class Precision:
         target = self.layout(tensor.format).name
         return tensor if target == tensor.format else tensor.convert(target)
 
-    def weight_bytes(self, decoder: Decoder) -> int:
-        """Return about how much memory the weights take once they are packed."""
-        return sum(map(self._packed_bytes, decoder.tensors))
+    def weight_bytes(self, tensors: Iterable[StoredTensor]) -> int:
+        """Return about how much memory these weights take once they are packed."""
+        return sum(map(self._packed_bytes, tensors))
 
     def _packed_bytes(self, tensor: StoredTensor) -> int:
         if len(tensor.shape) == 1:
@@ -62,6 +63,10 @@ class Precision:
         return name
 
 
+# No reply depends on how a draft is rounded, so the options do not apply.
+DRAFT_PRECISION = Precision()
+
+
 def choose_precision(decoder: Decoder, options: LocalOptions) -> Precision:
     formats = _matrix_formats(decoder)
     dtype = options.dtype.lower()
@@ -71,13 +76,20 @@ def choose_precision(decoder: Decoder, options: LocalOptions) -> Precision:
             f"and this model's are {', '.join(sorted(formats))}"
         )
     cache_bits = 8 if options.kv_cache_dtype.lower() == "int8" else 16
-    for layer in decoder.ops_of_type(Attention):
-        if cache_bits == 8 and layer.head_dim % ROW_LANES:
+    return Precision(options.activation_bits, cache_bits, widens_floats=dtype == "float32")
+
+
+def check_cache_bits(layers: Iterable[Stateful], precision: Precision) -> None:
+    for layer in layers:
+        if (
+            precision.cache_bits == 8
+            and isinstance(layer, Attention)
+            and layer.head_dim % ROW_LANES
+        ):
             raise StartupError(
                 f"kv_cache_dtype int8 needs heads whose size is a multiple of {ROW_LANES}, "
                 f"and this model's is {layer.head_dim}"
             )
-    return Precision(options.activation_bits, cache_bits, widens_floats=dtype == "float32")
 
 
 def _matrix_formats(decoder: Decoder) -> set[str]:

@@ -14,15 +14,18 @@ from scheduler.step import Slice, Token
 
 
 class SamplingHead:
-    """Records a decoder with its sampler, and runs it. Logits are computed a chunk at a time."""
+    """Records the LM head and the sampler, and runs the program. Logits come a chunk at a time."""
 
     def __init__(
-        self, decoder: Decoder, recorder: Recorder, evaluation: DecoderEvaluation[Rows], rows: int
+        self,
+        decoder: Decoder,
+        recorder: Recorder,
+        evaluation: DecoderEvaluation[Rows],
+        hidden: Rows,
+        rows: int,
     ) -> None:
         self._sampler = Sampler(recorder.program, recorder.isa, rows, decoder.vocabulary)
         self.scratch_bytes = self._sampler.scratch_bytes
-        # Held to the end, so that the head, which may run again, reuses none of its memory.
-        hidden = evaluation.hidden_states()
         self._head_start = len(recorder.program.instructions)
         logits = evaluation.head(self._sampler.record_selection(hidden))
         self._sampler.record_sampling(recorder.writable(decoder.result, logits))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from backends.contract.errors import StartupError, UnsupportedModelError
@@ -15,6 +15,7 @@ from backends.devices.failover import GpuFailover, both_failed, describe
 from backends.devices.verdicts import why_not_trusted
 from backends.models.decoder import Decoder
 from backends.models.source import ModelSource
+from backends.runtime.draft_graph import DraftGraph, open_draft_graph
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
@@ -83,7 +84,7 @@ def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placem
 def _place_decoder(
     source: ModelSource, options: LocalOptions, kind: str, kept: PackedWeights | None
 ) -> Placement:
-    loader = _Loader(source.decoder, options, kept)
+    loader = _Loader(source, source.decoder, options, kept)
     device = options.device.lower()
     if device == "auto" and kind in ("cpu", "cuda"):
         device = kind
@@ -126,9 +127,14 @@ def _first_changed(options: LocalOptions, names: Iterable[str]) -> str | None:
 class _Loader:
     """Makes the placements of a model that runs on our own kernels."""
 
+    source: ModelSource
     decoder: Decoder
     options: LocalOptions
     kept: PackedWeights | None
+
+    @cached_property
+    def _draft(self) -> DraftGraph | None:
+        return open_draft_graph(self.source, self.options)
 
     def on_cpu(self, reason: str, *, say_why: bool = False) -> Placement:
         if say_why:
@@ -137,9 +143,7 @@ class _Loader:
             raise StartupError(f"dtype float16 is for a GPU, and the CPU is in use: {reason}")
         if setting := _first_changed(self.options, _GPU_SETTINGS):
             raise StartupError(f"{setting} is for a GPU, and this model runs on the CPU: {reason}")
-        from backends.cpu.loading import plan_on_cpu
-
-        plan = partial(plan_on_cpu, self.decoder, self.options, is_kept=self.kept is not None)
+        plan = partial(self._plan, "cpu", self.options, self.kept)
         return Placement(plan, partial(self._load_on_cpu, reason))
 
     def on_gpu(self) -> Placement:
@@ -161,7 +165,7 @@ class _Loader:
         return Placement(plan, partial(self._start_on_fallback, cause))
 
     def _load_on_cpu(self, reason: str) -> LoadedRunner:
-        loaded = self._load("cpu", self.options, self.kept)
+        loaded = self._load("cpu", self.options, self._draft, self.kept)
         return replace(loaded, details={**loaded.details, "device_reason": reason})
 
     def _load_on_gpu(self) -> LoadedRunner:
@@ -186,7 +190,9 @@ class _Loader:
             raise StartupError(both_failed(cause, describe(error))) from error
 
     def _load_fallback(self, running: Sizes | None) -> LoadedRunner:
-        return self._load("cpu", self._fallback_options(running))
+        # A scheduler that started on the GPU drafts by lookup alone.
+        draft = None if running else self._draft
+        return self._load("cpu", self._fallback_options(running), draft)
 
     def _fallback_options(self, running: Sizes | None) -> LocalOptions:
         """Return options for one CPU process, within the limits of a `running` scheduler."""
@@ -198,11 +204,13 @@ class _Loader:
             )
         return options
 
-    def _plan(self, device: str, options: LocalOptions) -> list[ModelPart]:
+    def _plan(
+        self, device: str, options: LocalOptions, kept: PackedWeights | None = None
+    ) -> list[ModelPart]:
         if device == "cpu":
             from backends.cpu.loading import plan_on_cpu
 
-            return plan_on_cpu(self.decoder, options)
+            return plan_on_cpu(self.decoder, options, draft=self._draft, is_kept=kept is not None)
         if options.tensor_parallel_size > 1:
             from backends.devices.rank_runner import plan_on_gpu_ranks
 
@@ -213,7 +221,11 @@ class _Loader:
         return plan_on_cuda(self.decoder, options, open_gpu())
 
     def _load(
-        self, device: str, options: LocalOptions, kept: PackedWeights | None = None
+        self,
+        device: str,
+        options: LocalOptions,
+        draft: DraftGraph | None = None,
+        kept: PackedWeights | None = None,
     ) -> LoadedRunner:
         if options.tensor_parallel_size > 1:
             from backends.devices.rank_runner import load_on_ranks
@@ -222,7 +234,7 @@ class _Loader:
         if device == "cpu":
             from backends.cpu.loading import load_on_cpu
 
-            return load_on_cpu(self.decoder, options, kept=kept)
+            return load_on_cpu(self.decoder, options, draft=draft, kept=kept)
         from backends.cuda.gpu import open_gpu
         from backends.cuda.loading import load_on_cuda
 

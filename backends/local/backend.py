@@ -63,12 +63,12 @@ class LocalBackend(Backend):
         self._runner_info: BackendInfo | None = None
 
     def fetch(self) -> None:
-        from backends.local.drafting import draft_options
+        from backends.runtime.draft_graph import draft_model_options
         from backends.runtime.files import find_files
 
         find_files(self.options)
-        if self.options.draft_model:
-            find_files(draft_options(self.options))
+        if of_draft := draft_model_options(self.options):
+            find_files(of_draft)
 
     def plan(self, predecessors: Collection[Self] = ()) -> MemoryPlan:
         return self._open(predecessors).plan

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING
 from backends.contract.errors import StartupError
 from backends.contract.identity import WEIGHTS
 from backends.local.disk_cache import DiskCache
-from backends.local.drafting import ModelDrafter
 from backends.local.opened import KeptWeights, OpenedModel
 from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
-from scheduler.lookup import EarlierReplies, PromptLookup
+from scheduler.lookup import PromptLookup
 from scheduler.policy import Scheduler
 from scheduler.speculation import Speculation
 from scheduler.thread import EngineThread
@@ -30,9 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("tidemill.model")
 
 _STOP_SECONDS = 3.0
-# About where a step stops being bound by memory. A draft model's tokens are not free either.
-_CHEAP_ROWS = 12
-_CHEAP_ROWS_WITH_MODEL = 5
 
 # A setting needs a core of its own unless it is listed here, so a new one cannot be dropped.
 _REQUEST_SETTINGS = {
@@ -90,13 +86,11 @@ class ModelCore:
             resources.callback(return_free_memory)
             # The KV cache takes its size from what the other parts leave.
             self.tower = _load_tower(opened, resources) if opened.vision_parts else None
-            draft_bytes = sum(part.size for part in opened.draft_parts if not part.can_shrink)
-            with LEDGER.reserving(draft_bytes):
-                loaded = opened.placement.load()
+            loaded = opened.placement.load()
             self.loaded = loaded
             resources.callback(loaded.runner.close)
             self.weights_digest = opened.weights_digest()
-            speculation = _speculation(opened, loaded, resources)
+            speculation = _speculation(opened, loaded)
             self.scheduler = Scheduler(loaded.sizes.scheduler, speculation, loaded.runner.release)
             self.engine = EngineThread(self.scheduler, loaded.runner, after_step)
             resources.callback(self.engine.stop)
@@ -179,19 +173,15 @@ def _load_tower(opened: OpenedModel, resources: ExitStack) -> Tower:
     return tower
 
 
-def _speculation(
-    opened: OpenedModel, loaded: LoadedRunner, resources: ExitStack
-) -> Speculation | None:
-    """Choose where drafts come from: a draft model, lookup, or nowhere."""
-    may_speculate = opened.options.speculation and loaded.exact and not opened.source.retrieval
-    if opened.draft and not may_speculate:
+def _speculation(opened: OpenedModel, loaded: LoadedRunner) -> Speculation | None:
+    options = opened.options
+    may_speculate = options.speculation and loaded.exact and not opened.source.retrieval
+    if options.draft_model and not may_speculate:
         raise StartupError("a draft model needs speculation, and a model that our own decoder runs")
+    if options.draft_model and loaded.details["device"] != "cpu":
+        raise StartupError("a draft model runs only beside a model on the CPU")
     if not may_speculate:
         return None
-    if not opened.draft:
-        # Like a cached prefix, a remembered reply lets one request speed up another.
-        replies = EarlierReplies() if opened.options.enable_prefix_caching else None
-        return Speculation(PromptLookup(replies), _CHEAP_ROWS, replies)
-    drafter = ModelDrafter(opened.draft, loaded, opened.options)
-    resources.callback(drafter.close)
-    return Speculation(drafter, _CHEAP_ROWS_WITH_MODEL)
+    # Like a cached prefix, a remembered reply lets one request speed up another.
+    lookup = PromptLookup(remembers_replies=options.enable_prefix_caching)
+    return Speculation(lookup, loaded.drafter)

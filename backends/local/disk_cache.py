@@ -45,6 +45,9 @@ class DiskCache:
         sizes = {part: region.item_bytes for part, region in loaded.regions.items()}
         identity = kv_cache_identity(loaded.fingerprint, identity_parts)
         scope = f"{identity} {list(scheduler.config.cache_groups)} {sizes}"
+        if options.draft_model:
+            # Its keys lie in the same blocks.
+            scope += f" {options.draft_model}"
         self._files = CacheFiles(
             options.kv_cache_dir, parse_size(options.kv_cache_dir_size), scope, sizes
         )

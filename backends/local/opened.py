@@ -12,7 +12,6 @@ from backends.contract.memory import MemoryPlan, ModelPart
 from backends.contract.sizes import format_size
 from backends.devices.choosing import choose_placement
 from backends.devices.encoders import EncoderPlacement, place_encoder
-from backends.local.drafting import open_draft, plan_draft
 from backends.runtime.files import find_files
 from backends.runtime.ledger import LEDGER
 from backends.runtime.machine import usable_cpus
@@ -72,16 +71,14 @@ class OpenedModel:
             earlier_caches = [predecessor.cache_bytes_for(options) for predecessor in predecessors]
             pinned = replace(pinned, earlier_cache_bytes=max(earlier_caches, default=0))
             self.placement = choose_placement(source, pinned, kind, kept.packed if kept else None)
-            self.draft = open_draft(source, options) if options.draft_model else None
             self.tower = self._place_tower()
             self.vision_parts = self._plan_vision()
-            self.draft_parts = plan_draft(self.draft, options) if self.draft else []
-            self.plan = MemoryPlan((*self.placement.plan(), *self.vision_parts, *self.draft_parts))
+            self.plan = MemoryPlan((*self.placement.plan(), *self.vision_parts))
             self._resources = resources.pop_all()
 
     def require_room(self) -> None:
         """Refuse a model of several parts before the first is read. A runner checks its own."""
-        if not (self.vision_parts or self.draft_parts):
+        if not self.vision_parts:
             return
         new = (part for part in self.plan.parts if part.memory is LEDGER and not part.is_loaded)
         parts = [part for part in new if not part.can_shrink]

@@ -81,7 +81,7 @@ class SequenceBuilder:
         self._grammars: GrammarCompiler | None = None
         self._marker_ids: frozenset[int] = frozenset()
         self._vocabulary = vocabulary
-        self._drafts_by_lookup = options.speculation and not options.draft_model
+        self._drafts_by_lookup = options.speculation
         self._defaults = sampling_defaults(source, options)
         self._eos_ids = frozenset(token for token in source.eos_ids if 0 <= token < vocabulary)
         suppressed = suppressed_tokens(source.generation_config)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Self
+from typing import ClassVar, Self
 
-from backends.models.graph import Graph, Tokens
+from backends.models.graph import FloatRows, Graph
 from backends.models.ops import Attention, FullAttention, MergeRows, Op, Select
 
 
 class Decoder(Graph):
     """A graph that runs in the scheduler's steps, on the tokens of many sequences at once.
 
-    Its output `hidden` has a row for each token. The other output has a row for each row that its
-    `Select` picks, and is `logits`, or `pooled` for a model that embeds or reranks.
+    Its output `hidden` has a row for each token, after the final norm. The other output has a row
+    for each row that its `Select` picks, and is `logits`, or `pooled` for a model that embeds or
+    reranks.
     """
+
+    _FLOAT_INPUTS: ClassVar[set[str]] = set()
 
     def __init__(self, result: Op, context_length: int) -> None:
         if len(result.row_origin) != 1 or not isinstance(result.row_origin[0], Select):
@@ -24,7 +27,8 @@ class Decoder(Graph):
         self.context_length = context_length
         self._result_name = "pooled" if self.selection.pooling else "logits"
         super().__init__({"hidden": self.selection.source, self._result_name: result})
-        if not all(isinstance(kind, Tokens) for kind in self.inputs.values()):
+        float_inputs = {name for name, kind in self.inputs.items() if isinstance(kind, FloatRows)}
+        if float_inputs != self._FLOAT_INPUTS:
             raise ValueError("a decoder's inputs are tokens")
         for op in self.ops:
             if isinstance(op, FullAttention | MergeRows):
@@ -43,3 +47,10 @@ class Decoder(Graph):
 
     def _with_outputs(self, outputs: Mapping[str, Op]) -> Self:
         return type(self)(outputs[self._result_name], self.context_length)
+
+
+class DraftHead(Decoder):
+    """Guesses another decoder's tokens. Beside a token, it takes the `hidden` row before it."""
+
+    INPUT = "earlier_hidden"
+    _FLOAT_INPUTS: ClassVar[set[str]] = {INPUT}

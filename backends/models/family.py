@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from backends.models.decoder import Decoder
+from backends.models.decoder import Decoder, DraftHead
 from backends.models.encoder import Encoder
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor, from_floats
@@ -66,6 +66,8 @@ class Family:
     is_bidirectional: bool = False
     # For its rerankers whose files have no chat template that writes a prompt.
     rerank_prompt: RerankPrompt | None = None
+    # Builds the layer that drafts tokens, or gives None if the checkpoint has none.
+    build_draft_head: Callable[[Any, Weights], DraftHead | None] = lambda config, weights: None
 
 
 def text_config(config: Any) -> Any:

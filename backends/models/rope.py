@@ -41,14 +41,17 @@ class Rope:
         """The least size of a head."""
         return self.width + self.gap
 
+    def for_context(self, length: int) -> Rope:
+        """Return the rope as it turns in a context of this length."""
+        return Rope(self.short, self.amplitude) if length <= self.short_length else self
+
     def table(self, length: int) -> NDArray[np.float32]:
         """Return [position, cosines then sines] for a context of this length."""
-        if length <= self.short_length:
-            return Rope(self.short, self.amplitude).table(length)
+        rope = self.for_context(length)
         table = np.empty((length, self.width), np.float32)
         for start in range(0, length, _ROWS_AT_ONCE):
             positions = np.arange(start, min(start + _ROWS_AT_ONCE, length))
-            table[start : start + _ROWS_AT_ONCE] = self.rows(positions[:, None])
+            table[start : start + _ROWS_AT_ONCE] = rope.rows(positions[:, None])
         return table
 
     def rows(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:

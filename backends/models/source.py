@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
-from backends.models.decoder import Decoder
+from backends.models.decoder import Decoder, DraftHead
 from backends.models.encoder import Encoder
 from backends.models.families import family_of, is_bidirectional, is_known
 from backends.models.family import VisionSupport
@@ -35,7 +35,7 @@ def quantization_settings(config: Any) -> Mapping[str, Any]:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model's settings and its graphs: the `decoder`, and any `vision_tower`."""
+    """A model's settings and its graphs: the `decoder`, and any `vision_tower` and `draft_head`."""
 
     path: Path
     config: Any
@@ -69,6 +69,12 @@ class ModelSource:
         checkpoint.finish()
         quantiser.report()
         return decoder
+
+    @cached_property
+    def draft_head(self) -> DraftHead | None:
+        """The graph of a prediction layer. It has the decoder's names for the matrices of both."""
+        weights = Weights(self.open_weights(), Quantiser(self.quantization))
+        return family_of(self.config.model_type).build_draft_head(self.config, weights)
 
     @cached_property
     def vision_tower(self) -> Encoder:

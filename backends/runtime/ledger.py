@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from backends.runtime.machine import available_memory
@@ -52,16 +51,6 @@ class Ledger:
 
     def capacity(self) -> int:
         return self.free() + self.booked
-
-    @contextlib.contextmanager
-    def reserving(self, size: int) -> Iterator[None]:
-        """Keep room for a part that is loaded later."""
-        reservation = object()
-        self.book(reservation, size, lambda: size)
-        try:
-            yield
-        finally:
-            self.release(reservation)
 
 
 LEDGER = Ledger()

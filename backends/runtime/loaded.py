@@ -14,7 +14,7 @@ from backends.models.ops import Attention
 from backends.runtime.sizing import Sizes
 from backends.weights.tensors import StoredTensor
 from scheduler.cache.offload import Region
-from scheduler.step import Runner
+from scheduler.step import Drafter, Runner
 
 
 class ClosableRunner(Runner, Protocol):
@@ -40,6 +40,7 @@ class LoadedRunner:
     problem: Callable[[], str | None] = lambda: None
     # The memory of the cache, where this process can read and write it.
     regions: Mapping[str, Region] = field(default_factory=dict)
+    drafter: Drafter | None = None
 
     @cached_property
     def info(self) -> BackendInfo:

@@ -41,7 +41,7 @@ class LocalOptions:
     tensor_parallel_size: int = setting(1, "Processes that share each layer.", at_least=1)
     chat_template: str | None = setting(None, "A Jinja or JSON file to use as the chat template.")
     speculation: bool = setting(True, "Draft tokens ahead and verify them; output is unchanged.")
-    draft_model: str | None = setting(None, "A small model that drafts, in place of prompt lookup.")
+    draft_model: str | None = setting(None, "A small model that drafts, or self for a 4-bit copy.")
     truncation: str = setting("disabled", "auto drops the oldest turns of a chat that is too long.")
     truncation_reserve: int = limit(256)
     truncation_margin: int = limit(16, 0)

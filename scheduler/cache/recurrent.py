@@ -7,7 +7,8 @@ boundary of a reply. A snapshot is never copied: the runner computes up to it in
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from scheduler.cache.hashing import hash_full_blocks
@@ -69,6 +70,18 @@ class RecurrentManager(CacheManager):
     def room_for_drafts(self, sequence: Sequence) -> int:
         # Each drafted token takes a slot, and half of the slots are left to snapshots.
         return max(0, self.pool.capacity // 2 - self.pool.in_use)
+
+    def current_slot(self, sequence: Sequence) -> int:
+        return self._slots[sequence].current
+
+    @contextmanager
+    def spare_slot(self) -> Iterator[int]:
+        """Lend a slot, for which `room_for_drafts` must have had room."""
+        slot = self.pool.allocate()
+        try:
+            yield slot
+        finally:
+            self.pool.release([slot])
 
     def reserve(self, sequence: Sequence, length: int) -> None:
         if not sequence.drafted:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from scheduler.cache.kinds import PAGED, RECURRENT, Windowed
 from scheduler.config import SchedulerConfig
 from scheduler.policy import Scheduler
-from scheduler.sequence import Sequence
+from scheduler.sequence import Match, Sequence
+from scheduler.speculation import Speculation
 from scheduler.step import NO_STATE, Token
 
 VOCABULARY = 3
@@ -95,21 +96,44 @@ class PagedRunner:
 
 
 class Guesser:
-    def __init__(self, error):
-        self.error = error
+    """Finds a match of some length, in which each token is off by `error`."""
 
-    def propose(self, sequence, limit):
-        return array("i", [token + self.error for token in continuation(sequence.tokens, limit)])
+    def __init__(self, error, length=2):
+        self.error, self.length = error, length
+
+    def find(self, sequence, limit):
+        guess = [token + self.error for token in continuation(sequence.tokens, limit)]
+        return Match(self.length, array("i", guess))
+
+    def remember(self, sequence):
+        pass
 
 
-def make(speculation=None, *, blocks=64, window=0, window_blocks=0, states=0, **limits):
+class PagedDrafter:
+    """Drafts in a `PagedRunner`'s own cache, as a model's copy does."""
+
+    def __init__(self, runner, is_wrong):
+        self.runner, self.is_wrong, self.passes = runner, is_wrong, []
+
+    def draft(self, step):
+        self.passes.append(len(step))
+        guesses = []
+        for piece, [token] in zip(step, self.runner._compute(step), strict=True):
+            guesses.append((token.id + self.is_wrong(piece.end)) % VOCABULARY)
+        return guesses
+
+
+def make(lookup=None, *, is_wrong=None, blocks=64, window=0, window_blocks=0, states=0, **limits):
+    """With `is_wrong`, there is a drafter too, which errs at those positions."""
     groups = {PAGED: blocks}
     if window:
         groups[Windowed(window)] = window_blocks
     if states:
         groups[RECURRENT] = states
     config = SchedulerConfig(groups, **{"block_size": 4} | limits)
-    return Scheduler(config, speculation), PagedRunner(config.block_size, window)
+    runner = PagedRunner(config.block_size, window)
+    runner.drafter = is_wrong and PagedDrafter(runner, is_wrong)
+    return Scheduler(config, lookup and Speculation(lookup, runner.drafter)), runner
 
 
 class Recorder:
@@ -138,6 +162,7 @@ def sequence(prompt, max_tokens, stop_at=None, **options):
 
 def step(scheduler, runner):
     scheduler.commit(runner.execute(scheduler.schedule()))
+    scheduler.look_ahead()
 
 
 def drain(scheduler, runner, *arrivals):

@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from scheduler.speculation import Speculation
 from tests.scheduler.fakes import Guesser, continuation, drain, make, sequence, step
 
 
@@ -37,7 +36,7 @@ def test_a_sequence_whose_next_token_depends_on_the_host_is_not_promised():
 
 
 def test_promises_give_way_to_drafts():
-    scheduler, runner = make(Speculation(Guesser(0), 8), run_ahead_after=1)
+    scheduler, runner = make(Guesser(0), run_ahead_after=1)
     drain(scheduler, runner, own := sequence([0], 200))
     assert own.listener.tokens == continuation([0], 200)
     assert scheduler.stats.steps < 30

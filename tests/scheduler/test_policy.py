@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from scheduler.cache.kinds import PAGED, Windowed
 from scheduler.lookup import PromptLookup
 from scheduler.sequence import Finish
-from scheduler.speculation import Speculation
-from tests.scheduler.fakes import continuation, drain, make, sequence, step
+from tests.scheduler.fakes import Guesser, continuation, drain, make, sequence, step
 
 requests = st.fixed_dictionaries(
     {
@@ -38,16 +37,17 @@ events = st.lists(
     st.integers(1, 30),
     st.integers(1, 6),
     st.booleans(),
-    st.integers(0, 20),
+    st.sampled_from([None, PromptLookup(), Guesser(0, length=32), Guesser(1)]),
     st.just(0) | st.integers(1, 14),
     st.just(0) | st.integers(2, 12),
     st.sampled_from([0, 1, 100]),
 )
 def test_any_schedule_gives_each_sequence_its_own_result(
-    script, blocks, budget, seats, caching, cheap, window, states, ahead
+    script, blocks, budget, seats, caching, lookup, window, states, ahead
 ):
     scheduler, runner = make(
-        Speculation(PromptLookup(), cheap),
+        lookup,
+        is_wrong=None if ahead else lambda position: position % 5 == 0,
         blocks=blocks,
         max_num_batched_tokens=budget,
         max_num_seqs=seats,

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from scheduler.lookup import PromptLookup
-from scheduler.speculation import Speculation
 from tests.scheduler.fakes import continuation, drain, make, sequence, step
 
 ROOMY = {"blocks": 900, "max_num_batched_tokens": 50, "snapshot_interval": 64}
@@ -24,9 +23,9 @@ def cached(world, prompt, max_tokens=1):
 
 
 @each_kind
-@pytest.mark.parametrize("speculation", [None, Speculation(PromptLookup(), 12)])
-def test_the_next_turn_resumes_near_the_end_of_the_prompt_or_of_the_reply(kind, speculation):
-    world, prompt = make(speculation, **ROOMY, **kind), text(202)
+@pytest.mark.parametrize("lookup", [None, PromptLookup()])
+def test_the_next_turn_resumes_near_the_end_of_the_prompt_or_of_the_reply(kind, lookup):
+    world, prompt = make(lookup, **ROOMY, **kind), text(202)
     cached(world, prompt, 300)
     assert cached(world, prompt + continuation(prompt, 300) + text(9)) == 500
     # Many templates leave the reply's thoughts out, and the tokens that opened them.

@@ -32,6 +32,7 @@ _IN_A_DECODER: Handlers[Rows] = {
     ops.Convolve: recurrent.convolve,
     ops.DeltaRule: recurrent.delta_rule,
     ops.Embed: rowwise.embed,
+    ops.Input: rowwise.given_rows,
     ops.SharedAttention: attention.attend_again,
     ops.SumOverRanks: rowwise.sum_over_ranks,
 }

@@ -30,6 +30,7 @@ def attend(
         key_norm=recorder.weights.vector(op.norms.key) if op.norms else 0,
     )
     _rotate(recorder, op, arguments, values, [queries, keys])
+    recorder.note_cache_write()
     return _from_cache(recorder, op, queries)
 
 
@@ -61,13 +62,13 @@ def _rope_arguments(
         query_norm=recorder.weights.vector(norm) if norm else 0,
         key_norm=0,
         epsilon=op.norms.epsilon if op.norms else 0,
-        angles=recorder.table(op.rope),
+        angles=recorder.tables.of_rope(op.rope) if op.rope else 0,
         gap=op.rope.gap if op.rope else 0,
         scale=op.scale,
-        growth=recorder.table(op.growth),
+        growth=recorder.tables.of_growth(op.growth) if op.growth else 0,
         cache=cache,
         block_stride=block_stride,
-        table_index=recorder.cache.layout.table_index(op),
+        table_index=recorder.cache.table_indexes[op],
     )
 
 
@@ -95,7 +96,7 @@ def _rotate(
 def _from_cache(recorder: DecoderRecorder, op: ops.Attention, queries: Rows) -> Rows:
     """Record the attention itself, whole and perhaps in stages too."""
     batch = recorder.batch
-    (cache, block_stride) = recorder.cache.places[op]
+    cache, block_stride = recorder.cache.places[op]
     output = recorder.new(op.width, queries.rowset, fills_padding=False)
     arguments = attention.AttentionArguments(
         division=batch.divisions.address(op),
@@ -106,10 +107,10 @@ def _from_cache(recorder: DecoderRecorder, op: ops.Attention, queries: Rows) -> 
         stride=output.stride,
         kv_heads=op.kv_heads,
         group=op.heads // op.kv_heads,
-        window=op.window or recorder.context_length,
+        window=op.window or recorder.tables.context_length,
         cache=cache,
         block_stride=block_stride,
-        table_index=recorder.cache.layout.table_index(op),
+        table_index=recorder.cache.table_indexes[op],
         sinks=recorder.weights.vector(op.sinks.scores) if op.sinks else 0,
         causal=op.causal,
     )
@@ -140,7 +141,7 @@ def _in_stages(
     """Record each stage as a call of its own. A step runs either these or the whole call."""
     divisions = recorder.batch.divisions
     space = workspace_of(variant)
-    chunks = ceil_div(recorder.context_length, CHUNK_POSITIONS)
+    chunks = ceil_div(recorder.tables.context_length, CHUNK_POSITIONS)
     unit_bytes = chunks * space.tile_rows * space.summary_bytes
     summaries = recorder.program.buffer(divisions.enough_tasks * unit_bytes)
     shared = arguments._replace(summaries=summaries.address, summaries_bytes=unit_bytes)

@@ -11,13 +11,13 @@ from backends.cpu.kernels import rowwise
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Kernel, Variant
 from backends.cpu.kv_cache import KvCache
+from backends.cpu.position_tables import PositionTables
 from backends.cpu.program import Cost, Program
 from backends.cpu.rows import Rows, RowSet
 from backends.cpu.weights import WeightLoader, row_stride
 from backends.models.decoder import Decoder
 from backends.models.graph import Graph
-from backends.models.ops import Op, QueryGrowth
-from backends.models.rope import Rope
+from backends.models.ops import Op
 
 BYTES_PER_NS = 20
 VALUES_PER_NS = 4
@@ -104,20 +104,17 @@ class DecoderRecorder(Recorder):
         weights: WeightLoader,
         batch: Batch,
         cache: KvCache,
-        context_length: int,
+        tables: PositionTables,
     ) -> None:
         super().__init__(decoder, program, isa, weights)
         self.batch = batch
         self.cache = cache
-        self.context_length = context_length
+        self.tables = tables
         self.reductions: list[Reduction] = []
-        self._tables: dict[Rope | QueryGrowth, int] = {}
+        # The rows that Python fills before each run, by name.
+        self.inputs: dict[str, Rows] = {}
+        # From this instruction on, the cache is only read.
+        self.cache_writes_end = 0
 
-    def table(self, source: Rope | QueryGrowth | None) -> int:
-        """Return the address of its values for each position of the context, or 0 for None."""
-        if source is None:
-            return 0
-        if source not in self._tables:
-            values = source.table(self.context_length)
-            self._tables[source] = self.program.arena.keep(values.tobytes())
-        return self._tables[source]
+    def note_cache_write(self) -> None:
+        self.cache_writes_end = len(self.program.instructions)

@@ -37,6 +37,7 @@ def convolve(recorder: DecoderRecorder, op: ops.Convolve, source: Rows) -> Rows:
         reads=[source.buffer],
         writes=[output.buffer],
     )
+    recorder.note_cache_write()
     return output
 
 
@@ -84,4 +85,5 @@ def delta_rule(
         reads=[rows.buffer for rows in (queries, keys, values, decays, strengths)],
         writes=[output.buffer],
     )
+    recorder.note_cache_write()
     return output

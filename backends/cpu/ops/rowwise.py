@@ -10,6 +10,7 @@ from backends.cpu.kernels.jit import Kernel, Variant
 from backends.cpu.ops.recorder import BYTES_PER_NS, DecoderRecorder, Recorder, Reduction
 from backends.cpu.program import ONE_TASK, Cost
 from backends.cpu.rows import Rows
+from backends.cpu.weights import row_stride
 from backends.models import ops
 
 
@@ -36,6 +37,14 @@ def embed(recorder: DecoderRecorder, op: ops.Embed) -> Rows:
         writes=[output.buffer],
     )
     return output
+
+
+def given_rows(recorder: DecoderRecorder, op: ops.Input) -> Rows:
+    rowset = recorder.batch.rowset
+    buffer = recorder.program.buffer(rowset.capacity * row_stride(op.width), reusable=False)
+    rows = Rows(buffer, op.width, rowset)
+    recorder.inputs[op.name] = rows
+    return rows
 
 
 def apply_features(recorder: DecoderRecorder, op: ops.ApplyFeatures, source: Rows) -> Rows:

@@ -10,7 +10,7 @@ import numpy as np
 
 from backends.contract.errors import UnsupportedModelError
 from backends.models import ops, portable
-from backends.models.decoder import Decoder
+from backends.models.decoder import Decoder, DraftHead
 from backends.models.families import qwen3_vl
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, VisionSupport, less_one, text_config
@@ -23,6 +23,7 @@ from backends.models.layers import (
     SelfAttention,
     activation_of,
     language_model,
+    prediction_layer,
 )
 from backends.models.ops import Op
 from backends.models.weights import Part, Weights
@@ -44,6 +45,11 @@ def _gated(attention: SelfAttention, rows: Op, weights: Weights) -> Op:
     return attention.output(gated, rows.width, weights)
 
 
+def _full_block(config: Any, weights: Weights, mlp: Layer) -> Layer:
+    attention = normed_attention(config, weights, partial_rope=True)
+    return PreNormBlock(partial(_gated, attention), mlp, config.rms_norm_eps)
+
+
 def hybrid(config: Any, weights: Weights, mlp: Layer) -> Decoder:
     """Return the decoder with this MLP, which is dense or a mixture of experts."""
     if activation_of(config.hidden_act) != ops.SILU:
@@ -51,7 +57,6 @@ def hybrid(config: Any, weights: Weights, mlp: Layer) -> Decoder:
             f"the convolution's activation {config.hidden_act!r} is not SiLU"
         )
     epsilon = config.rms_norm_eps
-    attention = normed_attention(config, weights, partial_rope=True)
     delta = GatedDeltaNet(
         config.linear_num_key_heads,
         config.linear_num_value_heads,
@@ -62,14 +67,24 @@ def hybrid(config: Any, weights: Weights, mlp: Layer) -> Decoder:
         tiled=getattr(config, "tiled_value_heads", False),
     )
     linear = PreNormBlock(delta, mlp, epsilon, "linear_attn")
-    full = PreNormBlock(partial(_gated, attention), mlp, epsilon)
+    full = _full_block(config, weights, mlp)
     blocks = (linear if kind == "linear_attention" else full for kind in config.layer_types)
     return language_model(config, replace(weights, norm_offset=1), blocks)
+
+
+def draft_head(config: Any, weights: Weights, mlp: Layer) -> DraftHead | None:
+    block = _full_block(config, weights, mlp)
+    return prediction_layer(config, replace(weights, norm_offset=1), block)
 
 
 def build(config: Any, weights: Weights) -> Decoder:
     text = text_config(config)
     return hybrid(text, weights, GatedMlp(text.intermediate_size, text.hidden_act))
+
+
+def build_draft_head(config: Any, weights: Weights) -> DraftHead | None:
+    text = text_config(config)
+    return draft_head(text, weights, GatedMlp(text.intermediate_size, text.hidden_act))
 
 
 def gguf_settings(keys: Keys) -> dict[str, Any]:
@@ -94,7 +109,8 @@ def gguf_settings(keys: Keys) -> dict[str, Any]:
 def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     if name.endswith("A_log"):
         return from_floats(portable.elementwise(portable.log, abs(tensor.floats())))
-    is_offset = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
+    is_norm = name.endswith("norm.weight") or name.startswith("mtp.pre_fc_norm_")
+    is_offset = is_norm and not name.endswith("linear_attn.norm.weight")
     return less_one(tensor) if is_offset else tensor
 
 
@@ -102,4 +118,4 @@ GGUF = GgufLayout(
     "qwen35", gguf_settings, _restore, {"linear_attn.dt_bias": "ssm_dt.bias"}, "_text"
 )
 VISION = VisionSupport(qwen3_vl.build_tower, qwen3_vl.PROCESSOR, is_optional=True)
-FAMILY = Family(build, GGUF, VISION)
+FAMILY = Family(build, GGUF, VISION, build_draft_head=build_draft_head)

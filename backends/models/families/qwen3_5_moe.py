@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from backends.models import ops
-from backends.models.decoder import Decoder
+from backends.models.decoder import Decoder, DraftHead
 from backends.models.families import qwen3_5
 from backends.models.family import text_config
 from backends.models.gguf_settings import expert_settings
-from backends.models.layers import GatedMlp, MixtureOfExperts
+from backends.models.layers import GatedMlp, Layer, MixtureOfExperts
 from backends.models.ops import Linear, Op
 from backends.models.weights import Weights
 from backends.weights.quantising import Precision
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 
-def build(config: Any, weights: Weights) -> Decoder:
-    text = text_config(config)
+def _mlp(text: Any) -> Layer:
     shared = GatedMlp(text.shared_expert_intermediate_size, text.hidden_act)
     routed = MixtureOfExperts(
         text.num_experts,
@@ -36,7 +35,17 @@ def build(config: Any, weights: Weights) -> Decoder:
         gated = ops.RowGate(shared(rows, weights / "shared_expert"), gate_logit)
         return gated + routed(rows, weights)
 
-    return qwen3_5.hybrid(text, weights, mlp)
+    return mlp
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    text = text_config(config)
+    return qwen3_5.hybrid(text, weights, _mlp(text))
+
+
+def build_draft_head(config: Any, weights: Weights) -> DraftHead | None:
+    text = text_config(config)
+    return qwen3_5.draft_head(text, weights, _mlp(text))
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
@@ -45,4 +54,4 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
 
 
 GGUF = replace(qwen3_5.GGUF, architecture="qwen35moe", settings=_gguf_settings)
-FAMILY = replace(qwen3_5.FAMILY, build=build, gguf=GGUF)
+FAMILY = replace(qwen3_5.FAMILY, build=build, gguf=GGUF, build_draft_head=build_draft_head)

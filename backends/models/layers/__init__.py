@@ -7,6 +7,7 @@ from backends.models.layers.attention import SLIDING, SelfAttention, layer_windo
 from backends.models.layers.blocks import DecoderBuilder, Layer, PreNormBlock, language_model
 from backends.models.layers.classic import dense, is_approximate_gelu, layer_norm
 from backends.models.layers.mlp import GatedMlp, MixtureOfExperts, activation_of
+from backends.models.layers.prediction import prediction_layer
 from backends.models.layers.recurrent import GatedDeltaNet, taps_of
 from backends.models.layers.vision import VisionBlock, embed_patches, embed_positions
 
@@ -28,5 +29,6 @@ __all__ = [
     "language_model",
     "layer_norm",
     "layer_windows",
+    "prediction_layer",
     "taps_of",
 ]

@@ -63,13 +63,13 @@ class DecoderBuilder:
         self.body = _find_body(weights)
         self._vocabulary_shape = (config.vocab_size, config.hidden_size)
         # The vocabulary's matrices lose the most from four bits.
-        self._embedding = self.body.matrix(
+        self.embedding = self.body.matrix(
             "embed_tokens", *self._vocabulary_shape, least=Precision.EIGHT_BITS
         )
 
     def embed(self, scale: float = 1.0) -> Op:
         """Return each token's embedding, or the media features that stand in for it."""
-        return ops.ApplyFeatures(ops.scaled(ops.Embed(self._embedding), scale), 0)
+        return ops.ApplyFeatures(ops.scaled(ops.Embed(self.embedding), scale), 0)
 
     def apply_blocks(self, rows: Op, blocks: Iterable[Layer]) -> Op:
         for index, block in enumerate(blocks):
@@ -80,29 +80,28 @@ class DecoderBuilder:
         self, rows: Op, epsilon: float, *, scale: float = 1.0, cap: float | None = None
     ) -> Decoder:
         """Add the final norm, and the LM head or the pooling. `scale` and `cap` are for logits."""
-        norm_weight = self.body.norm("norm", rows.width)
+        normed = RmsNorm(rows, self.body.norm("norm", rows.width), epsilon)
         length = context_length(self._config)
         retrieval = self._weights.retrieval
         if retrieval is None:
-            normed = RmsNorm(ops.Select(rows), norm_weight, epsilon)
-            logits = ops.scaled(Linear(normed, self._lm_head()), scale)
+            logits = ops.scaled(Linear(ops.Select(normed), self.lm_head()), scale)
             return Decoder(ops.SoftCap(logits, cap) if cap else logits, length)
         if retrieval.answers and (cap or scale != 1):
             raise StartupError("a model with scaled or capped logits cannot rerank")
-        pooled = ops.Select(RmsNorm(rows, norm_weight, epsilon), retrieval.pooling)
+        pooled = ops.Select(normed, retrieval.pooling)
         if retrieval.task == "embed":
             return Decoder(pooled, length)
         return Decoder(self._score(pooled, retrieval), length)
 
     def _score(self, pooled: Op, retrieval: Retrieval) -> Op:
         if retrieval.answers:
-            return score(pooled, self._lm_head(), retrieval.answers, retrieval)
+            return score(pooled, self.lm_head(), retrieval.answers, retrieval)
         # A classifier has one row. A GGUF file has two, those of "yes" and "no".
         labels = self._config.num_labels
         head = self._weights.matrix("score", labels, pooled.width, least=Precision.AS_STORED)
         return score(pooled, head, (0, 1)[:labels], retrieval)
 
-    def _lm_head(self) -> Matrix:
+    def lm_head(self) -> Matrix:
         weights = self._weights
         stored_name = next((name for name in _LM_HEADS if weights.has(f"{name}.weight")), None)
         name = stored_name or _LM_HEADS[0]
@@ -115,9 +114,9 @@ class DecoderBuilder:
             shape = self._vocabulary_shape
             return weights.matrix(name, *shape, bias=has_bias, least=Precision.EIGHT_BITS)
         if not has_bias:
-            return self._embedding
+            return self.embedding
         bias = weights.tensor(f"{name}.bias", self._config.vocab_size)
-        return replace(self._embedding, name=name, bias=bias)
+        return replace(self.embedding, name=name, bias=bias)
 
     def _equals_embedding(self, name: str) -> bool:
         head = self._weights.tensor(f"{name}.weight", *self._vocabulary_shape)

@@ -26,6 +26,7 @@ from backends.models.ops.rowwise import (
     SoftCap,
     scaled,
 )
+from backends.models.ops.stateful import Stateful
 
 __all__ = [
     "SILU",
@@ -60,6 +61,7 @@ __all__ = [
     "Sigmoid",
     "Sinks",
     "SoftCap",
+    "Stateful",
     "SumOverRanks",
     "scaled",
 ]

@@ -46,6 +46,14 @@ _REPEATS = {
     "attention.layer_norm_rms_epsilon": "attention.layer_norm_epsilon",
 }
 
+# A prediction layer is a file's next block, with these tensors beside a block's usual ones.
+_PREDICTION_TENSORS = {
+    "mtp.fc.weight": "nextn.eh_proj.weight",
+    "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "mtp.norm.weight": "nextn.shared_head_norm.weight",
+}
+
 
 class Keys:
     """Reads the keys under the architecture's name, and notes which have been read."""
@@ -133,15 +141,20 @@ class TensorNames:
     """
 
     def __init__(self, keys: Keys, renamed: Mapping[str, str]) -> None:
-        self._map = gguf.get_tensor_name_map(_ARCHITECTURES[keys.architecture], keys.layers)
+        blocks = keys.size("block_count")
+        self._map = gguf.get_tensor_name_map(_ARCHITECTURES[keys.architecture], blocks)
+        self._layers = keys.layers
         self._renamed = renamed
-        drafting = range(keys.layers, keys.size("block_count"))
+        drafting = range(keys.layers, blocks)
         # LongRoPE's factors are read into the config.
         self._spare = ("rope_factors_", *(f"blk.{index}." for index in drafting))
 
     def in_file(self, name: str) -> str | None:
         if name == "score.weight":
             return "cls.output.weight"
+        if name in _PREDICTION_TENSORS:
+            return f"blk.{self._layers}.{_PREDICTION_TENSORS[name]}"
+        name = name.replace("mtp.layers.0.", f"model.layers.{self._layers}.")
         parts = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
         if parts and parts[2] in self._renamed:
             return f"blk.{parts[1]}.{self._renamed[parts[2]]}"

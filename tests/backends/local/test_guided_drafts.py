@@ -7,6 +7,7 @@ import pytest
 from backends.contract.request import Chat, Constraint, GenerationRequest, Tools
 from backends.contract.sampling import SamplingParams
 from scheduler.step import CacheLostError
+from tests.support.drafts import keep_first_costs
 from tests.support.families import FAMILIES
 from tests.support.local import load, run
 from tests.support.marks import slow
@@ -76,6 +77,7 @@ def lose_cache_at_random(model, draw, monkeypatch):
 
 
 def test_drafts_change_no_bit_under_grammars_budgets_stops_and_preemption(folder, monkeypatch):
+    keep_first_costs(monkeypatch)
     path, marker_ids = folder
     draw = random.Random(0)
     requests = [random_request(draw, marker_ids) for _ in range(24)]
@@ -83,8 +85,8 @@ def test_drafts_change_no_bit_under_grammars_budgets_stops_and_preemption(folder
         expected = list(map(outcome, run(model, *requests)))
     assert any(calls for _, _, _, calls, _ in expected)
 
-    with load(path, skip_tokenizer_init=False) as model:
-        # The second round drafts from the first one's replies.
+    with load(path, skip_tokenizer_init=False, draft_model=str(path)) as model:
+        # The first round has the draft model, and the second the first one's replies too.
         for is_preempted in (False, True):
             if is_preempted:
                 lose_cache_at_random(model, draw, monkeypatch)

@@ -3,8 +3,10 @@ import pytest
 from backends.contract.errors import StartupError
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
+from tests.support.drafts import draft_without_lookup, keep_first_costs
 from tests.support.families import FAMILIES
 from tests.support.local import load, run
+from tests.support.marks import slow, sweep
 from tests.support.models import random_ids, write_random_model
 
 # The bias makes a random model repeat itself, so that drafts are sometimes right.
@@ -32,7 +34,8 @@ def plain(tiny):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "itself", "another"])
-def test_drafts_change_no_bit(tiny, tmp_path, plain, drafter):
+def test_drafts_change_no_bit(tiny, tmp_path, plain, drafter, monkeypatch):
+    (keep_first_costs if drafter == "lookup" else draft_without_lookup)(monkeypatch)
     write_random_model(tmp_path, "qwen2", max_position_embeddings=400)
     draft_model = {"lookup": None, "itself": str(tiny), "another": str(tmp_path)}[drafter]
     with load(tiny, draft_model=draft_model) as model:
@@ -40,6 +43,8 @@ def test_drafts_change_no_bit(tiny, tmp_path, plain, drafter):
         assert [choice.tokens for choice in run(model, *REQUESTS[:2])] == plain[:2]
         stats = model.engine.stats()
     assert stats.accepted_tokens > (20 if drafter == "another" else 50)
+    # So the draft model's keys come back with a cached prefix too.
+    assert stats.prefix_cache_hits > 1000
     assert (stats.accepted_tokens == stats.draft_tokens) == (drafter == "itself")
 
 
@@ -50,7 +55,10 @@ def test_a_draft_model_needs_the_same_vocabulary(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
-def test_a_model_with_a_state_or_windows_drafts_for_itself_without_a_miss(tmp_path, name):
+def test_a_model_with_a_state_or_windows_drafts_for_itself_without_a_miss(
+    tmp_path, name, monkeypatch
+):
+    draft_without_lookup(monkeypatch)
     write_random_model(tmp_path, FAMILIES[name][0], **FAMILIES[name][1])
     with load(tmp_path, speculation=False) as model:
         expected = [choice.tokens for choice in run(model, *REQUESTS)]
@@ -58,3 +66,34 @@ def test_a_model_with_a_state_or_windows_drafts_for_itself_without_a_miss(tmp_pa
         assert [run(model, request)[0].tokens for request in REQUESTS] == expected
         stats = model.engine.stats()
     assert stats.accepted_tokens == stats.draft_tokens > 50
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", *slow("gemma3")])
+def test_a_draft_model_may_have_other_kinds_of_cache(tiny, tmp_path, plain, name, monkeypatch):
+    draft_without_lookup(monkeypatch)
+    write_random_model(tmp_path, FAMILIES[name][0], **FAMILIES[name][1])
+    with load(tiny, draft_model=str(tmp_path)) as model:
+        assert [choice.tokens for choice in run(model, *REQUESTS)] == plain
+        assert model.engine.stats().accepted_tokens > 20
+
+
+@pytest.mark.parametrize("name", sweep(FAMILIES, quick=["qwen3.5"]))
+def test_a_copy_in_four_bits_drafts_from_the_models_own_cache(tmp_path, name, monkeypatch):
+    draft_without_lookup(monkeypatch)
+    family, settings = FAMILIES[name]
+    write_random_model(tmp_path, family, **settings | {"hidden_size": 96, "intermediate_size": 96})
+    with load(tmp_path, speculation=False) as model:
+        expected = [choice.tokens for choice in run(model, *REQUESTS)]
+        regions = model.loaded.regions
+    with load(tmp_path, draft_model="Self") as model:
+        assert [choice.tokens for choice in run(model, *REQUESTS)] == expected
+        assert [run(model, request)[0].tokens for request in REQUESTS] == expected
+        assert all(model.loaded.regions[k].item_bytes == regions[k].item_bytes for k in regions)
+        stats = model.engine.stats()
+    assert stats.accepted_tokens > stats.draft_tokens / 2 > 100
+
+
+def test_a_model_in_four_bits_has_no_smaller_copy(tmp_path):
+    write_random_model(tmp_path, "llama", hidden_size=96, intermediate_size=96)
+    with pytest.raises(StartupError, match="quantised already"):
+        load(tmp_path, draft_model="self", quantization="q4_0")

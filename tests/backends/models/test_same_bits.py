@@ -12,7 +12,7 @@ from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.cache.kinds import PAGED
 from scheduler.policy import Scheduler
-from scheduler.sequence import Sequence
+from scheduler.sequence import Match, Sequence
 from scheduler.speculation import Speculation
 from tests.support.families import FAMILIES
 from tests.support.models import random_ids, write_random_model
@@ -50,6 +50,7 @@ def replies(loaded, scheduler, *prompts):
         scheduler.add(Sequence(prompt, REPLY, transcript, context=context))
     while step := scheduler.schedule():
         scheduler.commit(loaded.runner.execute(step))
+        scheduler.look_ahead()
     assert all(len(each.tokens) == REPLY for each in transcripts)
     return [each.tokens for each in transcripts]
 
@@ -87,18 +88,22 @@ def test_after_preemption(loaded, alone, caching):
     assert scheduler.stats.preemptions
 
 
-class FallibleDrafter:
+class FallibleLookup:
     """Knows the reply, but gets every seventh token wrong."""
 
     def __init__(self, reply):
         self.guesses = [token.id ^ (at % 7 == 0) for at, token in enumerate(reply)]
 
-    def propose(self, sequence, limit):
-        return array("i", [guess % 333 for guess in self.guesses[sequence.generated :][:limit]])
+    def find(self, sequence, limit):
+        guesses = self.guesses[sequence.generated :][:limit]
+        return Match(32, array("i", [guess % 333 for guess in guesses]))
+
+    def remember(self, sequence):
+        pass
 
 
 def test_with_drafts(loaded, alone):
-    scheduler = scheduler_of(loaded, Speculation(FallibleDrafter(alone), 12))
+    scheduler = scheduler_of(loaded, Speculation(FallibleLookup(alone)))
     assert replies(loaded, scheduler, PROMPT) == [alone]
     assert 20 < scheduler.stats.accepted_tokens < scheduler.stats.draft_tokens
     # What the drafts left in the cache must be right too.
