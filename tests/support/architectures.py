@@ -115,8 +115,8 @@ def qwen2():
     return file
 
 
-def qwen35(architecture="qwen35", value_heads=6, drafting=0):
-    file, key_heads, size = File(architecture, 4 + drafting), 2, 16
+def qwen35(architecture="qwen35", value_heads=6, drafting=0, size=16):
+    file, key_heads = File(architecture, 4 + drafting), 2
     values = value_heads * size
     file.keys |= {
         "rope.dimension_count": 8,
