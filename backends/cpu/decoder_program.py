@@ -68,6 +68,7 @@ class DecoderProgram:
         else:
             chunk_size = min(setup.logits_chunk_size, max_rows)
             self._head = SamplingHead(decoder, recorder, evaluation, hidden, chunk_size)
+        loader.wait()
         # Both have a row for each token of a step.
         self.inputs = {name: rows.as_array() for name, rows in recorder.inputs.items()}
         self.hidden = hidden.as_array()

@@ -50,6 +50,7 @@ class CpuEncoder:
             recorder = Recorder(self._encoder, program, self._isa, self._weights)
             given = self._copy_in(recorder, inputs)
             outputs = evaluate_encoder(self._encoder, encoder_handlers(recorder), given)
+            self._weights.wait()
             with closing(Team(program, self._isa, self._threads, recorder.scratch_bytes)) as team:
                 for start in range(0, len(program.instructions), _INSTRUCTIONS_AT_ONCE):
                     raise_if_cancelled()

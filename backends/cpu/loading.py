@@ -13,6 +13,7 @@ from backends.cpu.packed_weights import PackedWeights
 from backends.cpu.precision import DRAFT_PRECISION, Precision, check_cache_bits, choose_precision
 from backends.cpu.runner import CpuRunner, cached_layers
 from backends.models.decoder import Decoder
+from backends.models.ops import ExpertDispatch
 from backends.runtime.draft_graph import DraftGraph
 from backends.runtime.group import ALONE, Group
 from backends.runtime.ledger import LEDGER
@@ -29,6 +30,9 @@ from backends.runtime.sizing import (
     total_bytes,
 )
 from scheduler.cache.kinds import RECURRENT
+
+# Each expert gets few of a step's rows. In steps of 512, Qwen3-30B-A3B's prompts take a tenth more.
+_STEP_TOKENS_WITH_EXPERTS = 1024
 
 
 def choose_isa(name: str | None) -> Isa:
@@ -55,6 +59,11 @@ def _needs_of(decoder: Decoder, draft: DraftGraph | None, options: LocalOptions)
     check_cache_bits(layers, precision)
     if decoder.needs_whole_prompts:
         options = for_whole_prompts(options, decoder.context_length)
+    elif decoder.ops_of_type(ExpertDispatch) and options.enable_chunked_prefill:
+        rows = options.max_num_batched_tokens or max(
+            _STEP_TOKENS_WITH_EXPERTS, options.max_num_seqs
+        )
+        options = replace(options, max_num_batched_tokens=rows)
     window = longest_paged_window(options, decoder.context_length)
     return _Needs(
         options,

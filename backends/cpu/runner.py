@@ -87,9 +87,17 @@ class CpuRunner:
         weight_bytes = precision.weight_bytes(decoder.tensors)
         self.weights = kept or PackedWeights(weight_arena, loader.matrices, weight_bytes)
         self._is_closed = False
+        # Within a prompt, what follows the last write to the cache is needed only by these.
+        has_head = draft is not None and draft.kind is DraftKind.HEAD
+        self._may_stop_early = not (has_head or decoder.selection.pooling or group.size > 1)
 
     def execute(self, step: list[Slice]) -> Sequence[SliceResult]:
-        results = self._program.run(step)
+        results: Sequence[SliceResult]
+        if self._may_stop_early and all(each.logits_from == each.logits_end for each in step):
+            self._program.fill_cache(step)
+            results = [[] for _ in step]
+        else:
+            results = self._program.run(step)
         if self.drafter:
             self.drafter.follow(step)
         return results

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from concurrent.futures import Executor
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +15,7 @@ from numpy.typing import NDArray
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.formats import QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.jit import Variant, compile_kernel
+from backends.cpu.kernels.jit import Kernel, Variant, compile_kernel
 from backends.cpu.kernels.repack import RepackArguments, repack, stored_bytes
 from backends.cpu.precision import Precision
 from backends.models.matrix import Matrix
@@ -21,6 +24,10 @@ from backends.weights.tensors import Bytes, StoredTensor
 from scheduler.arithmetic import ceil_div
 
 _BYTES_AT_ONCE = 1 << 19
+# A thread fills several huge pages in a row. Two that touch a new page together both clear one.
+_BYTES_OF_A_JOB = 1 << 23
+# A waiting job may hold a converted tensor in memory.
+_MOST_JOBS = 64
 
 
 def row_stride(width: int) -> int:
@@ -48,8 +55,26 @@ class PackedMatrix:
     bias: int | None
 
 
+class _Piece(NamedTuple):
+    """Some panels as [panel, header, bytes], and where their rows come from."""
+
+    panels: Bytes
+    first_panel: int
+    read_rows: Callable[[slice], Bytes]
+
+
+def _pieces(panels: Bytes, tensor: StoredTensor) -> Iterator[_Piece]:
+    read_rows = tensor.row_reader()
+    panels_at_once = max(1, _BYTES_AT_ONCE // panels[0].nbytes)
+    for first in range(0, len(panels), panels_at_once):
+        yield _Piece(panels[first : first + panels_at_once], first, read_rows)
+
+
 class WeightLoader:
-    """Loads each weight at its first use, which lays them out in the order of a step."""
+    """Loads each weight at its first use, which lays them out in the order of a step.
+
+    The pool fills the matrices in the background, until `wait` returns.
+    """
 
     def __init__(
         self,
@@ -63,6 +88,7 @@ class WeightLoader:
         self._precision = precision
         self._arena = arena
         self._pool = pool
+        self._jobs: deque[Future[None]] = deque()
         self.matrices = dict(loaded or {})
         self._vectors: dict[tuple[StoredTensor, ...], int] = {}
 
@@ -77,6 +103,10 @@ class WeightLoader:
             self.matrices[matrix.name] = self._pack(matrix)
         return self.matrices[matrix.name]
 
+    def wait(self, jobs_left: int = 0) -> None:
+        while len(self._jobs) > jobs_left:
+            self._jobs.popleft().result()
+
     def _pack(self, matrix: Matrix) -> PackedMatrix:
         layout = self._precision.layout(matrix.format)
         width = self._isa.panel_width
@@ -86,8 +116,15 @@ class WeightLoader:
         experts = len(matrix.stack)
         memory = self._arena.zeros(experts * panels * panel_bytes)
         targets = memory.reshape(experts, panels, -1, layout.header_and_blocks_bytes * width)
-        for tensor, target in zip(matrix.stack, targets, strict=True):
-            self._fill(target, self._precision.converted(tensor), layout)
+        pieces = (
+            piece
+            for tensor, target in zip(matrix.stack, targets, strict=True)
+            for piece in _pieces(target, self._precision.converted(tensor))
+        )
+        kernel = compile_kernel(repack, Variant(self._isa, layout)).ctypes
+        while job := list(islice(pieces, _BYTES_OF_A_JOB // _BYTES_AT_ONCE)):
+            self._jobs.append(self._pool.submit(self._fill, job, layout, kernel))
+            self.wait(_MOST_JOBS)
         return PackedMatrix(
             layout=layout,
             address=address(memory),
@@ -99,27 +136,20 @@ class WeightLoader:
             bias=self._keep_rows([matrix.bias.floats()]) if matrix.bias else None,
         )
 
-    def _fill(self, panels: Bytes, tensor: StoredTensor, layout: WeightFormat) -> None:
-        """Fill an array of [panel, header, bytes]. Missing rows and inputs become zeros."""
+    def _fill(self, pieces: list[_Piece], layout: WeightFormat, kernel: Kernel) -> None:
+        """Repack each piece's rows. Missing rows and inputs become zeros."""
         width = self._isa.panel_width
-        panels_at_once = max(1, _BYTES_AT_ONCE // panels[0].nbytes)
-        row_bytes = panels.shape[1] * stored_bytes(layout)
-        read_rows = tensor.row_reader()
-        kernel = compile_kernel(repack, Variant(self._isa, layout)).ctypes
         has_grid = isinstance(KERNEL_FORMATS[layout.name].codes, Grid)
         grid = address(grid_codes()) if has_grid else 0
-
-        def fill(first: int) -> None:
-            target = panels[first : first + panels_at_once]
-            rows = read_rows(slice(first * width, (first + len(target)) * width))
-            rows = _padded(rows, len(target) * width, row_bytes)
+        for panels, first, read_rows in pieces:
+            row_bytes = panels.shape[1] * stored_bytes(layout)
+            rows = read_rows(slice(first * width, (first + len(panels)) * width))
+            rows = _padded(rows, len(panels) * width, row_bytes)
             arguments = RepackArguments(
-                address(rows), row_bytes, address(target), len(target), grid
+                address(rows), row_bytes, address(panels), len(panels), grid
             )
             record = np.array(arguments, np.int64)
             kernel(address(record), 0, 1, 0)
-
-        list(self._pool.map(fill, range(0, len(panels), panels_at_once)))
 
     def _keep_rows(self, arrays: list[NDArray[np.float32]]) -> int:
         width = arrays[0].shape[-1]

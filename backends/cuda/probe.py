@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import warnings
 from importlib import metadata, util
@@ -20,6 +21,11 @@ def why_no_cuda(ranks: int = 1) -> str | None:
     version = metadata.version("torch")
     if version.endswith("+cpu"):
         return f"torch {version} is built without CUDA"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        # Importing a torch that is built for CUDA would take seconds, and 500 MB.
+        return "no NVIDIA driver is installed: libcuda.so.1 cannot be loaded"
     import torch
 
     # torch gives the driver's complaint as a warning.

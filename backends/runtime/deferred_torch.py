@@ -25,6 +25,17 @@ class _StandIn(ModuleType):
         return getattr(importlib.import_module("torch"), name)
 
 
+class _ActivationNames:
+    """Stands in for a table in a module that cannot be imported without torch."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in importlib.import_module("transformers.activations").ACT2FN
+
+
+class _ActivationsStandIn(ModuleType):
+    ACT2FN = _ActivationNames()
+
+
 @contextmanager
 def torch_deferred() -> Iterator[None]:
     """Within this block, a plain `import torch` in transformers gives a stand-in.
@@ -43,6 +54,9 @@ def torch_deferred() -> Iterator[None]:
         is_plain = name == "torch" and not fromlist and not level
         if is_plain and importer.startswith("transformers.") and "torch" not in sys.modules:
             return _StandIn("torch")
+        # Llama's config imports these validators.
+        if name == "activations" and importer == "transformers.utils.type_validators":
+            return _ActivationsStandIn(name)
         return real_import(name, globals, locals, fromlist, level)
 
     with _lock:

@@ -14,7 +14,7 @@ from __future__ import annotations
 from backends.cpu.kernels import winograd
 from backends.cpu.kernels.dot import LARGEST_BYTE
 from backends.cpu.kernels.formats import BLOCK_QUADS, QUANT_BLOCK, SPAN_VALUES, WeightFormat
-from backends.cpu.kernels.rounding import SMALLEST_STEP, nan_if_broken, rounded
+from backends.cpu.kernels.rounding import SMALLEST_STEP, rounded
 from backends.cpu.kernels.vector import F32, I8, I16, I32, I64, Int, Pointer, Value, Variable
 
 HIGH_SHIFT = 7
@@ -123,6 +123,7 @@ class ActivationSpan:
         # For each quad, 0 if it is an outlier and 1 if not.
         marks = e.stack(4 * _QUADS)
         highs = e.stack(SPAN_VALUES)
+        # Zero, or NaN once a value is not finite.
         check = Variable(e.floats(0.0, QUANT_BLOCK))
         peaks.store(e.floats(0.0, _QUADS))
         with e.loop(0, blocks) as block:
@@ -135,7 +136,7 @@ class ActivationSpan:
         with e.breakable() as leave_if, e.loop(0, _MOST_TRIES):
             leave_if(self._write_blocks(source, blocks, step.get(), marks, highs))
             step.set(step.get() * _STEP_GROWTH)
-        (self._address + _SCALE_AT).store(step.get() + nan_if_broken(check.get()))
+        (self._address + _SCALE_AT).store(step.get() + check.get().total())
         for number, quad in enumerate(outliers):
             self._write_outlier(number, quad, highs)
 

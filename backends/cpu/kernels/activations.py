@@ -13,7 +13,14 @@ from backends.cpu.kernels.activation_spans import ActivationSpan, span_bytes
 from backends.cpu.kernels.formats import QUANT_BLOCK, SPAN_BLOCKS, WeightFormat
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
-from backends.cpu.kernels.rowset import even_tile_rows, group_at, group_count, row_count, source_row
+from backends.cpu.kernels.rowset import (
+    even_tile_rows,
+    group_at,
+    group_count,
+    is_one_tile,
+    row_count,
+    source_row,
+)
 from backends.cpu.kernels.vector import F32, Emitter, Int, Pointer
 from scheduler.arithmetic import ceil_div
 
@@ -38,7 +45,7 @@ def pack_row(
     target: Pointer,
     blocks: Int,
     stride: Int,
-    group_rows: Int,
+    is_lone_tile: Int,
 ) -> None:
     layout = variant.layout
     piece_blocks, _ = _piece(layout)
@@ -50,8 +57,7 @@ def pack_row(
             count = (blocks - first).at_most(SPAN_BLOCKS)
             span.write(values, count)
             if winograd.paired_quads(layout, e.isa):
-                _, lone_tile_rows = layout.tile_limits(e.isa)
-                with e.when(group_rows.compare(">", lone_tile_rows)):
+                with e.when(is_lone_tile.compare("==", 0)):
                     span.bias(count)
         elif layout.is_integer:
             ActivationBlock(layout, packed).write(values)
@@ -86,6 +92,6 @@ def pack(variant: Variant) -> Kernel:
                 target = args.target + tile * args.target_row_bytes + in_tile * piece_bytes
                 source = args.source + source_row(args.source_rows, row) * args.source_stride
                 stride = min(tile_rows, end - tile) * piece_bytes
-                pack_row(tag, source, target, args.blocks, stride, end - first)
+                pack_row(tag, source, target, args.blocks, stride, is_one_tile(end - first, limits))
 
     return kernel

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numba
@@ -47,14 +47,68 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl"}
 # Only AMD has SSE4a.
 _AVX512_AMD = _AVX512 | {"avx512vnni", "sse4a"}
 
+_WIDE = Isa(
+    "avx512",
+    _AVX512,
+    lanes=16,
+    dot="pmadd",
+    panel_vectors=2,
+    float_rows=12,
+    byte_rows=6,
+    short_rows=6,
+    attention_rows=6,
+    attention_vectors=4,
+    lone_tile_rows=8,
+)
+_NARROW = Isa(
+    "avx2",
+    _AVX2,
+    lanes=8,
+    dot="pmadd",
+    panel_vectors=2,
+    float_rows=5,
+    byte_rows=6,
+    short_rows=4,
+    attention_rows=6,
+    attention_vectors=1,
+    lone_tile_rows=8,
+)
+_NEON = Isa(
+    "neon-dotprod",
+    frozenset({"neon", "dotprod"}),
+    lanes=4,
+    dot="sdot",
+    panel_vectors=4,
+    float_rows=4,
+    byte_rows=3,
+    short_rows=2,
+    attention_rows=6,
+    attention_vectors=1,
+)
+
 BEST_FIRST = (
-    Isa("avx512-amd", _AVX512_AMD, 16, "vnni", 2, 12, 6, 6, 6, 4, 8, has_adding_pipes=True),
-    Isa("avx512-vnni", _AVX512 | {"avx512vnni"}, 16, "vnni", 2, 12, 6, 6, 6, 4, 8),
-    Isa("avx512", _AVX512, 16, "pmadd", 2, 12, 6, 6, 6, 4, 8),
-    Isa("avx-vnni", _AVX2 | {"avxvnni"}, 8, "vnni", 2, 5, 4, 4, 6, 1),
-    Isa("avx2", _AVX2, 8, "pmadd", 2, 5, 6, 4, 6, 1, 8),
-    Isa("neon-dotprod", frozenset({"neon", "dotprod"}), 4, "sdot", 4, 4, 3, 2, 6, 1),
-    Isa("portable", frozenset(), 4, "portable", 4, 3, 2, 2, 3, 1),
+    replace(_WIDE, name="avx512-amd", features=_AVX512_AMD, dot="vnni", has_adding_pipes=True),
+    replace(_WIDE, name="avx512-vnni", features=_AVX512 | {"avx512vnni"}, dot="vnni"),
+    _WIDE,
+    replace(
+        _NARROW,
+        name="avx-vnni",
+        features=_AVX2 | {"avxvnni"},
+        dot="vnni",
+        byte_rows=4,
+        lone_tile_rows=0,
+    ),
+    _NARROW,
+    _NEON,
+    replace(
+        _NEON,
+        name="portable",
+        features=frozenset(),
+        dot="portable",
+        float_rows=3,
+        byte_rows=2,
+        attention_rows=3,
+    ),
 )
 ISAS = {isa.name: isa for isa in BEST_FIRST}
 

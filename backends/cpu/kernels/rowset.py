@@ -41,13 +41,18 @@ def group_at(rowset: int, group: int) -> tuple[int, int, int]:
 
 
 @helper
+def is_one_tile(rows: int, limits: tuple[int, int]) -> bool:
+    return rows <= limits[1]
+
+
+@helper
 def even_tile_rows(rows: int, limits: tuple[int, int]) -> int:
     """Return the height that cuts a group into even tiles: 8 and 8 rows beat 12 and 4.
 
     `limits` are those of `WeightFormat.tile_limits`.
     """
-    usual, alone = limits
-    tiles = 1 if rows <= alone else (rows + usual - 1) // usual
+    usual, _ = limits
+    tiles = 1 if is_one_tile(rows, limits) else (rows + usual - 1) // usual
     return (rows + tiles - 1) // tiles
 
 

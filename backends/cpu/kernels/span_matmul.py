@@ -14,7 +14,7 @@ from backends.cpu.kernels.formats import SPAN_BLOCKS
 from backends.cpu.kernels.jit import Kernel, Variant, inlined_helper, microkernel
 from backends.cpu.kernels.matmul import PREFETCH_DISTANCE, MatmulArguments, Unit, unit_at
 from backends.cpu.kernels.memory import read, share
-from backends.cpu.kernels.rowset import GROUP_ROWS, even_tile_rows, group_count
+from backends.cpu.kernels.rowset import GROUP_ROWS, even_tile_rows, group_count, is_one_tile
 from backends.cpu.kernels.span_tile import SpanTile
 from backends.cpu.kernels.vector import CACHE_LINE, F32, Emitter, Int, Pointer, Variable
 from backends.cpu.kernels.weight_spans import PackedSpan, UnpackedSpan, unpacked_bytes
@@ -240,7 +240,7 @@ def span_matmul(variant: Variant) -> Kernel:
         start, stop = share(group_count(args.rowset) * args.panels, task, tasks)
         for number in range(start, stop):
             unit = unit_at(args, number, width)
-            if unit.rows == even_tile_rows(unit.rows, sizes.tile_limits):
+            if is_one_tile(unit.rows, sizes.tile_limits):
                 _sum_one_tile(tag, sizes, unit, args.blocks, sums)
             else:
                 _sum_tiles(tag, sizes, unit, args.blocks, sums, scratch)

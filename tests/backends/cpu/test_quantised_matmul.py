@@ -71,6 +71,7 @@ def multiply(name, bits, rows, isa=None, compiler=compile_kernel, weights=None):
     with ThreadPoolExecutor(1) as pool:
         loader = WeightLoader(isa, Precision(bits), arena, pool)
         matrix = loader.matrix(Matrix("weights", (tensor,)))
+        loader.wait()
     rowset = arena.keep(np.array([len(rows), 1, 0, 0, len(rows)], np.int64).tobytes())
     row_bytes = packed_row_bytes(matrix.layout, matrix.blocks)
     packed = arena.reserve(len(rows) * row_bytes)

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+from backends.cuda import probe
 from backends.weights.formats import FLOAT_FORMATS, KERNEL_FORMATS
 from tests.support.cuda import DECODED_DIGESTS, random_blocks, run_interpreted
 
@@ -84,3 +86,14 @@ def test_the_noise_is_that_of_the_cpu():
 
     keys, positions = np.array([(0, 1), (-(2**63), 70000), (2**63 - 1, 5), (-12345, 2)]).T
     assert uniform(keys.astype(np.uint64), positions).tolist() == [*map(_uniform, keys, positions)]
+
+
+def test_without_a_driver_a_torch_for_cuda_is_not_imported(monkeypatch):
+    def no_library(name):
+        raise OSError(name)
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(probe.metadata, "version", lambda _: "2.13.0")
+    monkeypatch.setattr(probe.ctypes, "CDLL", no_library)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "no NVIDIA driver" in probe.why_no_cuda()

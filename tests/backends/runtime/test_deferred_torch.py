@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.gguf_files import write_gguf
+from tests.support.marks import slow
 from tests.support.models import write_random_model
 
 SCRIPT = """
@@ -22,9 +25,10 @@ assert AutoModelForCausalLM.from_config(config)(torch.tensor([[1, 2]])).logits.i
 """
 
 
-def test_a_gguf_file_opens_without_torch_and_transformers_still_works(tmp_path):
+@pytest.mark.parametrize("family", ["llama", *slow("qwen3")])
+def test_a_gguf_file_opens_without_torch_and_transformers_still_works(tmp_path, family):
     path = tmp_path / "model.gguf"
-    write_gguf(path, write_random_model(tmp_path, "qwen3", head_dim=16))
+    write_gguf(path, write_random_model(tmp_path, family, head_dim=16))
     done = subprocess.run([sys.executable, "-c", SCRIPT, path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
