@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, repeat
@@ -10,8 +11,10 @@ from operator import mul
 
 from scheduler.sequence import Match
 
-# First guesses for a token that follows a match of at least 2, 4, 8, 16 and 32 tokens, and for a
-# drafter's token. Each counts as much as this many trials.
+# Matches are judged in classes, which these lengths divide.
+_MATCH_LENGTHS = (4, 8, 16, 32)
+# First guesses for a token after a match of each class, and for a drafter's token. Each counts as
+# much as this many trials.
 _FIRST_MATCH_RATES = (0.3, 0.55, 0.75, 0.9, 0.95)
 _FIRST_DRAFTER_RATE = 0.7
 _FIRST_TRIALS = 3
@@ -76,8 +79,7 @@ class Acceptance:
     def _match_rates(self) -> list[_Rate]:
         # Each token that is right makes the match longer.
         lengths = range(self.match.length, self.match.length + len(self.match.draft))
-        last = len(self._by_match) - 1
-        return [self._by_match[min(length.bit_length() - 2, last)] for length in lengths]
+        return [self._by_match[bisect_right(_MATCH_LENGTHS, length)] for length in lengths]
 
 
 def _judge(guess: array[int], followed: array[int], rates: Iterable[_Rate]) -> None:

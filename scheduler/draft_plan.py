@@ -9,7 +9,7 @@ from typing import NamedTuple
 from scheduler.sequence import Sequence
 from scheduler.step_costs import MOST_ROWS, StepCosts
 
-# Few rows are so cheap that a smaller chance would pay for them.
+# Less likely tokens are left out, which keeps planning quick.
 _LEAST_CHANCE = 0.05
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from backends.contract.errors import StartupError
 from backends.contract.fingerprint import fingerprint_of
 from backends.contract.memory import ModelPart
 from backends.contract.settings import check_choice
@@ -22,6 +23,7 @@ from backends.runtime.machine import usable_cpus
 from backends.runtime.options import LocalOptions
 from backends.runtime.sizing import (
     CacheCosts,
+    Sizes,
     choose_sizes,
     for_whole_prompts,
     longest_paged_window,
@@ -55,8 +57,9 @@ class _Needs:
 
 def _needs_of(decoder: Decoder, draft: DraftGraph | None, options: LocalOptions) -> _Needs:
     precision = choose_precision(decoder, options)
-    layers = cached_layers(decoder, draft)
-    check_cache_bits(layers, precision)
+    check_cache_bits(decoder, precision, "model")
+    if draft:
+        check_cache_bits(draft.decoder, precision, draft.kind.value)
     if decoder.needs_whole_prompts:
         options = for_whole_prompts(options, decoder.context_length)
     elif decoder.ops_of_type(ExpertDispatch) and options.enable_chunked_prefill:
@@ -70,8 +73,18 @@ def _needs_of(decoder: Decoder, draft: DraftGraph | None, options: LocalOptions)
         precision,
         weight_bytes=precision.weight_bytes(decoder.tensors),
         draft_bytes=DRAFT_PRECISION.weight_bytes(draft.tensors) if draft else 0,
-        costs=cache_costs(layers, window, precision.cache_bits),
+        costs=cache_costs(cached_layers(decoder, draft), window, precision.cache_bits),
     )
+
+
+def _require_same_rope(decoder: Decoder, sizes: Sizes, draft: DraftGraph) -> None:
+    """Refuse a context that is so short of memory that LongRoPE turns otherwise."""
+    wanted = replace(sizes, context_length=sizes.wanted_context_length)
+    if rope_form(decoder, sizes) != rope_form(decoder, wanted):
+        raise StartupError(
+            f"beside the {draft.kind.value}, the cache holds only {sizes.context_length} tokens, "
+            "which changes this model's replies; raise kv_cache_memory or set max_model_len"
+        )
 
 
 def plan_on_cpu(
@@ -113,6 +126,8 @@ def load_on_cpu(
     require_memory(all_weight_bytes, available)
     spare = group.least(available - all_weight_bytes)
     sizes = choose_sizes(options, decoder.context_length, costs, spare)
+    if draft:
+        _require_same_rope(decoder, sizes, draft)
     threads = max(1, (options.threads or usable_cpus()) // group.size)
     runner = CpuRunner(
         decoder,

@@ -1,6 +1,6 @@
 """Tables with a row for each position of the context, such as a rope's angles.
 
-They are filled as sequences grow. A whole context's would cost a start much time and memory.
+Angles are filled as sequences grow. A whole context's would cost a start much time and memory.
 """
 
 from __future__ import annotations

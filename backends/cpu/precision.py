@@ -10,7 +10,7 @@ from backends.contract.errors import StartupError
 from backends.cpu.kernels.formats import FORMATS, QUANT_BLOCK, WeightFormat
 from backends.cpu.kernels.vector import ROW_LANES
 from backends.models.decoder import Decoder
-from backends.models.ops import Attention, Stateful
+from backends.models.ops import Attention
 from backends.runtime.options import LocalOptions
 from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.tensors import StoredTensor
@@ -79,16 +79,12 @@ def choose_precision(decoder: Decoder, options: LocalOptions) -> Precision:
     return Precision(options.activation_bits, cache_bits, widens_floats=dtype == "float32")
 
 
-def check_cache_bits(layers: Iterable[Stateful], precision: Precision) -> None:
-    for layer in layers:
-        if (
-            precision.cache_bits == 8
-            and isinstance(layer, Attention)
-            and layer.head_dim % ROW_LANES
-        ):
+def check_cache_bits(decoder: Decoder, precision: Precision, owner: str) -> None:
+    for layer in decoder.ops_of_type(Attention):
+        if precision.cache_bits == 8 and layer.head_dim % ROW_LANES:
             raise StartupError(
                 f"kv_cache_dtype int8 needs heads whose size is a multiple of {ROW_LANES}, "
-                f"and this model's is {layer.head_dim}"
+                f"and the {owner}'s is {layer.head_dim}"
             )
 
 

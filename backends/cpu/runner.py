@@ -87,7 +87,7 @@ class CpuRunner:
         weight_bytes = precision.weight_bytes(decoder.tensors)
         self.weights = kept or PackedWeights(weight_arena, loader.matrices, weight_bytes)
         self._is_closed = False
-        # Within a prompt, what follows the last write to the cache is needed only by these.
+        # A step without logits only fills the cache, unless something else reads its hidden states.
         has_head = draft is not None and draft.kind is DraftKind.HEAD
         self._may_stop_early = not (has_head or decoder.selection.pooling or group.size > 1)
 

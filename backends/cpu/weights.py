@@ -122,8 +122,11 @@ class WeightLoader:
             for piece in _pieces(target, self._precision.converted(tensor))
         )
         kernel = compile_kernel(repack, Variant(self._isa, layout)).ctypes
+        # Here, and not in the jobs: two threads could each make a grid, and only one is kept.
+        has_grid = isinstance(KERNEL_FORMATS[layout.name].codes, Grid)
+        grid = address(grid_codes()) if has_grid else 0
         while job := list(islice(pieces, _BYTES_OF_A_JOB // _BYTES_AT_ONCE)):
-            self._jobs.append(self._pool.submit(self._fill, job, layout, kernel))
+            self._jobs.append(self._pool.submit(self._fill, job, layout, kernel, grid))
             self.wait(_MOST_JOBS)
         return PackedMatrix(
             layout=layout,
@@ -136,11 +139,9 @@ class WeightLoader:
             bias=self._keep_rows([matrix.bias.floats()]) if matrix.bias else None,
         )
 
-    def _fill(self, pieces: list[_Piece], layout: WeightFormat, kernel: Kernel) -> None:
+    def _fill(self, pieces: list[_Piece], layout: WeightFormat, kernel: Kernel, grid: int) -> None:
         """Repack each piece's rows. Missing rows and inputs become zeros."""
         width = self._isa.panel_width
-        has_grid = isinstance(KERNEL_FORMATS[layout.name].codes, Grid)
-        grid = address(grid_codes()) if has_grid else 0
         for panels, first, read_rows in pieces:
             row_bytes = panels.shape[1] * stored_bytes(layout)
             rows = read_rows(slice(first * width, (first + len(panels)) * width))

@@ -177,7 +177,7 @@ def _speculation(opened: OpenedModel, loaded: LoadedRunner) -> Speculation | Non
     options = opened.options
     may_speculate = options.speculation and loaded.exact and not opened.source.retrieval
     if options.draft_model and not may_speculate:
-        raise StartupError("a draft model needs speculation, and a model that our own decoder runs")
+        raise StartupError("a draft model needs a model that generates on our own kernels")
     if options.draft_model and loaded.details["device"] != "cpu":
         raise StartupError("a draft model runs only beside a model on the CPU")
     if not may_speculate:

@@ -11,6 +11,7 @@ from backends.contract.errors import StartupError
 from backends.contract.identity import kv_cache_identity
 from backends.contract.sizes import parse_size
 from backends.runtime.cache_files import CacheFiles
+from backends.runtime.draft_graph import draft_model_options
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.options import LocalOptions
 from scheduler.cache.hashing import reusable_hashes
@@ -45,7 +46,7 @@ class DiskCache:
         sizes = {part: region.item_bytes for part, region in loaded.regions.items()}
         identity = kv_cache_identity(loaded.fingerprint, identity_parts)
         scope = f"{identity} {list(scheduler.config.cache_groups)} {sizes}"
-        if options.draft_model:
+        if draft_model_options(options):
             # Its keys lie in the same blocks.
             scope += f" {options.draft_model}"
         self._files = CacheFiles(

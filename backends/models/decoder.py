@@ -29,7 +29,7 @@ class Decoder(Graph):
         super().__init__({"hidden": self.selection.source, self._result_name: result})
         float_inputs = {name for name, kind in self.inputs.items() if isinstance(kind, FloatRows)}
         if float_inputs != self._FLOAT_INPUTS:
-            raise ValueError("a decoder's inputs are tokens")
+            raise ValueError(f"a decoder's inputs are tokens, not the rows {sorted(float_inputs)}")
         for op in self.ops:
             if isinstance(op, FullAttention | MergeRows):
                 raise ValueError(f"{type(op).__name__} would mix the sequences of a step")

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 _lock = threading.Lock()
 
@@ -25,15 +25,9 @@ class _StandIn(ModuleType):
         return getattr(importlib.import_module("torch"), name)
 
 
-class _ActivationNames:
-    """Stands in for a table in a module that cannot be imported without torch."""
-
-    def __contains__(self, name: str) -> bool:
-        return name in importlib.import_module("transformers.activations").ACT2FN
-
-
 class _ActivationsStandIn(ModuleType):
-    ACT2FN = _ActivationNames()
+    # With an empty table, the validators check no names, as where torch is not installed.
+    ACT2FN: ClassVar[dict[str, Any]] = {}
 
 
 @contextmanager

@@ -17,6 +17,8 @@ log = logging.getLogger("tidemill.model")
 
 # As the value of `draft_model`, this asks for the served model's own copy in four bits.
 _OWN_COPY = "self"
+# As a share of the served weights.
+_LARGEST_COPY = 0.75
 
 
 class DraftKind(enum.Enum):
@@ -64,23 +66,30 @@ def open_draft_graph(source: ModelSource, options: LocalOptions) -> DraftGraph |
 
 
 def _other_model(source: ModelSource, options: LocalOptions) -> DraftGraph:
-    draft = open_source(options)
+    try:
+        draft = open_source(options)
+        decoder = draft.decoder
+    except StartupError as error:
+        raise StartupError(f"cannot use the draft model {options.model}: {error}") from error
     if draft.retrieval:
         raise StartupError(f"the draft model {options.model} does not generate text")
     ours = source.tokenizer
     theirs = draft.tokenizer
     has_other_tokens = ours and theirs and ours.fast.get_vocab() != theirs.fast.get_vocab()
-    if has_other_tokens or draft.decoder.vocabulary != source.decoder.vocabulary:
+    if has_other_tokens or decoder.vocabulary != source.decoder.vocabulary:
         raise StartupError(f"the draft model {options.model} has another vocabulary")
-    return DraftGraph(DraftKind.MODEL, draft.decoder, draft.decoder.tensors)
+    return DraftGraph(DraftKind.MODEL, decoder, decoder.tensors)
 
 
 def _own_copy(source: ModelSource) -> DraftGraph:
+    log.info("Making a 4-bit copy of the model, which drafts")
     copy = replace(source, quantization="q4_0").decoder
     copy_bytes = sum(tensor.nbytes for tensor in copy.tensors)
-    if copy_bytes >= sum(tensor.nbytes for tensor in source.decoder.tensors):
+    share = copy_bytes / sum(tensor.nbytes for tensor in source.decoder.tensors)
+    if share > _LARGEST_COPY:
         raise StartupError(
-            f"draft_model {_OWN_COPY} needs weights in floats, and this model is quantised already"
+            f"draft_model {_OWN_COPY} would not pay: the copy has {share:.0%} of the model's size. "
+            "Only matrices of floats, whose width is a multiple of 32, get smaller"
         )
     return DraftGraph(DraftKind.COPY, copy, copy.tensors)
 

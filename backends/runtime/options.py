@@ -82,6 +82,8 @@ class LocalOptions:
         check_choice("activation_bits", str(self.activation_bits), ("8", "16"))
         if self.gpu_memory_utilization > 1:
             raise StartupError("gpu_memory_utilization must be at most 1")
+        if self.draft_model and not self.speculation:
+            raise StartupError("a draft model needs speculation")
         for name in self.sampling:
             check_choice("a key of sampling", name, TUNING_FIELDS)
         try:

@@ -51,7 +51,7 @@ class PagedManager(CacheManager):
 
     def hashes_to_reuse(self, hashes: list[bytes], match: PrefixMatch) -> list[bytes]:
         # Blocks past the point of resuming are shared too: computing them again, for another
-        # group's sake, writes the very same bits.
+        # group's sake, writes the very same bits. Only a prediction layer's may differ a little.
         return hashes[: match.matched]
 
     def start(self, sequence: Sequence, cached: list[int]) -> None:

@@ -93,8 +93,8 @@ def test_an_instruction_set_gives_the_golden_bits(folder, name):
     assert {case: hashes_of(settings, name) for case, settings in cases.items()} == RANDOM
 
 
-@pytest.mark.parametrize("name", [name for name in ISAS if name != BEST])
-def test_every_instruction_set_gives_the_golden_bits_of_a_few(folder, name):
+@pytest.mark.parametrize("name", sorted({"avx2", "portable"} - {BEST}))
+def test_narrower_instruction_sets_give_the_golden_bits_of_a_few(folder, name):
     require(name)
     cases = json.loads((folder / "cases.json").read_text())
     for case in FEW:

@@ -98,7 +98,7 @@ def test_an_int8_cache_has_its_own_fingerprint_and_holds_more(tmp_path):
     ("kind", "options", "message"),
     [
         ("cpu", {"dtype": "bfloat16"}, "is for BF16 weights, and this model's are F16"),
-        ("cpu", {"kv_cache_dtype": "int8"}, "a multiple of 16, and this model's is 12"),
+        ("cpu", {"kv_cache_dtype": "int8"}, "a multiple of 16, and the model's is 12"),
         ("cpu", {"kv_cache_dtype": "fp8"}, "kv_cache_dtype.*int8"),
         ("transformers", {"kv_cache_dtype": "int8"}, "has no .*kv_cache_dtype"),
     ],

@@ -1,6 +1,7 @@
 """The integer matmul against float64, on activations with outliers as real ones have."""
 
 import functools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -22,7 +23,7 @@ from backends.cpu.kernels.winograd import largest_activation
 from backends.cpu.precision import Precision
 from backends.cpu.weights import WeightLoader
 from backends.models.matrix import Matrix
-from backends.weights.formats import KERNEL_FORMATS
+from backends.weights.formats import KERNEL_FORMATS, grid_codes
 from backends.weights.tensors import StoredTensor
 from tests.support.gguf_files import Type, stored_rows
 
@@ -245,3 +246,19 @@ def test_a_type_takes_little_more_memory_than_its_file(name):
     values = KERNEL_FORMATS[name].block_values
     size = KERNEL_FORMATS[name].block_bytes
     assert FORMATS[name].column_bytes(256 // QUANT_BLOCK) <= 1.35 * size * 256 / values
+
+
+def test_the_grid_of_iq3_s_is_made_before_the_threads_read_it(monkeypatch):
+    threads = []
+
+    def noting_thread():
+        threads.append(threading.current_thread())
+        return grid_codes()
+
+    monkeypatch.setattr("backends.cpu.weights.grid_codes", noting_thread)
+    rows = np.zeros((32, KERNEL_FORMATS["IQ3_S"].block_bytes), np.uint8)
+    with ThreadPoolExecutor(2) as pool:
+        loader = WeightLoader(supported_isas()[0], Precision(), Arena(), pool)
+        loader.matrix(Matrix("weights", (StoredTensor("IQ3_S", (32, 256), lambda: rows),)))
+        loader.wait()
+    assert threads == [threading.current_thread()]

@@ -95,5 +95,21 @@ def test_a_copy_in_four_bits_drafts_from_the_models_own_cache(tmp_path, name, mo
 
 def test_a_model_in_four_bits_has_no_smaller_copy(tmp_path):
     write_random_model(tmp_path, "llama", hidden_size=96, intermediate_size=96)
-    with pytest.raises(StartupError, match="quantised already"):
+    with pytest.raises(StartupError, match="would not pay: the copy has 100%"):
         load(tmp_path, draft_model="self", quantization="q4_0")
+
+
+def test_a_draft_models_fault_is_named_as_its_own(tiny, tmp_path):
+    write_random_model(tmp_path, "gpt2")
+    with pytest.raises(StartupError, match=r"cannot use the draft model .*gpt2"):
+        load(tiny, draft_model=str(tmp_path))
+
+
+def test_a_draft_model_may_not_shorten_the_context_to_another_rope(tmp_path):
+    family, settings = FAMILIES["phi3"]
+    write_random_model(served := tmp_path / "served", family, **settings)
+    write_random_model(draft := tmp_path / "draft", "llama", num_hidden_layers=40)
+    with load(served, kv_cache_memory="300KiB") as model:
+        assert "shortrope" not in model.info.fingerprint
+    with pytest.raises(StartupError, match="changes this model's replies"):
+        load(served, kv_cache_memory="300KiB", draft_model=str(draft))

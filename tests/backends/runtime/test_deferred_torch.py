@@ -18,8 +18,11 @@ config = open_source(LocalOptions(sys.argv[1], skip_tokenizer_init=True)).config
 assert "torch" not in sys.modules
 
 from transformers import AutoModelForCausalLM, modeling_rope_utils
+from transformers import AutoConfig
 import torch
 
+# Its config checks the name of an activation.
+AutoConfig.for_model("pocket_tts")
 assert modeling_rope_utils.torch.Tensor is torch.Tensor
 assert AutoModelForCausalLM.from_config(config)(torch.tensor([[1, 2]])).logits.isfinite().all()
 """
@@ -28,7 +31,7 @@ assert AutoModelForCausalLM.from_config(config)(torch.tensor([[1, 2]])).logits.i
 @pytest.mark.parametrize("family", ["llama", *slow("qwen3")])
 def test_a_gguf_file_opens_without_torch_and_transformers_still_works(tmp_path, family):
     path = tmp_path / "model.gguf"
-    write_gguf(path, write_random_model(tmp_path, family, head_dim=16))
+    write_gguf(path, write_random_model(tmp_path, family, head_dim=12))
     done = subprocess.run([sys.executable, "-c", SCRIPT, path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

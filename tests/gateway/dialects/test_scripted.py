@@ -2,6 +2,7 @@
 
 import json
 
+from scheduler.speculation import MOST_SEQUENCES
 from tests.support.dialects import TOOL
 from tests.support.scripted import xml_call
 from tests.support.server import ASK, CHAT
@@ -28,5 +29,5 @@ def test_a_script_that_the_grammar_forbids_fails(scripted):
     model = scripted("coder")
     model.script.says(xml_call("ring_bell"))
     # A batch this large drafts nothing. At a drafted position, the script gives no cause.
-    error = model.refusal(CHAT, 500, messages=ASK, tools=[TOOL], n=16)
+    error = model.refusal(CHAT, 500, messages=ASK, tools=[TOOL], n=MOST_SEQUENCES + 1)
     assert "the grammar forbids b'ring_bell" in error["message"]
