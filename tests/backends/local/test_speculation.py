@@ -109,7 +109,7 @@ def test_a_draft_model_may_not_shorten_the_context_to_another_rope(tmp_path):
     family, settings = FAMILIES["phi3"]
     write_random_model(served := tmp_path / "served", family, **settings)
     write_random_model(draft := tmp_path / "draft", "llama", num_hidden_layers=40)
-    with load(served, kv_cache_memory="300KiB") as model:
+    with load(served, kv_cache_memory="200KiB") as model:
         assert "shortrope" not in model.info.fingerprint
     with pytest.raises(StartupError, match="changes this model's replies"):
-        load(served, kv_cache_memory="300KiB", draft_model=str(draft))
+        load(served, kv_cache_memory="200KiB", draft_model=str(draft))
