@@ -102,7 +102,10 @@ test-arm: .venv/arm/installed
 	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund
 	touch $@
 
-test-clients: install .venv/clients/installed .venv/agents/installed .venv/node
+.venv/ollama:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge "ollama=0.24.0=cpu*"
+
+test-clients: install .venv/clients/installed .venv/agents/installed .venv/node .venv/ollama
 	$(DEBIAN) git iproute2 ripgrep util-linux
 	$(BIN)/pytest -m clients
 

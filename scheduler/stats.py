@@ -33,9 +33,16 @@ class Stats:
 
     def after(self, earlier: Self) -> Self:
         """Return these counts with the totals of an earlier engine added."""
+        return self._with_totals_of(earlier, 1)
+
+    def since(self, earlier: Self) -> Self:
+        """Return these counts with the totals of an earlier moment taken off."""
+        return self._with_totals_of(earlier, -1)
+
+    def _with_totals_of(self, other: Self, sign: int) -> Self:
         names = [field.name for field in fields(self)]
         totals = names[names.index("steps") :]
-        sums = {name: getattr(self, name) + getattr(earlier, name) for name in totals}
+        sums = {name: getattr(self, name) + sign * getattr(other, name) for name in totals}
         return replace(self, **sums)
 
     @property

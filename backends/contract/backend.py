@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
+from backends.contract.description import ModelDescription
 from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest, Task
@@ -26,6 +27,10 @@ class PromptTemplate(Protocol):
         """Return the text of token ids. One outside the vocabulary raises `RequestError`."""
 
     def token_names(self, ids: Sequence[int]) -> list[str]: ...
+
+    def token_bytes(self, ids: Sequence[int]) -> list[bytes]: ...
+
+    def prompt_text(self, chat: Chat) -> str: ...
 
     def describe(self) -> dict[str, Any]:
         """Return the tokenizer's class, its special tokens and the template's text."""
@@ -140,6 +145,10 @@ class Backend(abc.ABC):
 
     def info(self) -> BackendInfo:
         return BackendInfo()
+
+    def describe(self) -> ModelDescription | None:
+        """Describe the model, loaded or not, if that can be done. It runs on a thread."""
+        return None
 
     def problem(self) -> str | None:
         """Return why a loaded backend cannot serve now, if so. Must not block."""

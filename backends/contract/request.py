@@ -126,6 +126,12 @@ class Chat:
     thinking_budget: int | None = None
 
 
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    text: str
+
+
 Prompt: TypeAlias = str | Sequence[int] | Chat
 Task: TypeAlias = Literal["generate", "embed", "rerank"]
 
@@ -190,6 +196,10 @@ class GenerationRequest:
     # For each choice, its first tokens in an earlier run. A backend may take them as given, and
     # still gives their deltas.
     known_tokens: Sequence[Sequence[int]] = ()
+    # Whether there is a gap even if `suffix` is empty, as at the end of a file.
+    always_infills: bool = False
+    # What the model may read before the file that has the gap.
+    other_files: Sequence[SourceFile] = ()
     sender: Sender = field(default_factory=Sender, compare=False, kw_only=True)
 
     @property

@@ -15,6 +15,7 @@ import anyio
 
 from backends.chat.messages.parts import media_parts
 from backends.contract.backend import Backend, BackendInfo
+from backends.contract.description import ModelDescription
 from backends.contract.errors import RequestError
 from backends.contract.identity import identity_of
 from backends.contract.memory import MemoryPlan
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from backends.chat.templates.template import ChatTemplate
     from backends.local.model import LocalModel
     from backends.local.opened import OpenedModel
+    from backends.runtime.stamps import FileStamps
 
 # Each kind of preparing has its own threads, so that a slow kind holds up no other. Those for
 # grammars and media mostly wait: for a process, a download or the vision tower.
@@ -61,6 +63,8 @@ class LocalBackend(Backend):
         # Each streamed chunk asks for `info`, so it is kept with what it was made from.
         self._info = BackendInfo()
         self._runner_info: BackendInfo | None = None
+        self._described: tuple[FileStamps, ModelDescription] | None = None
+        self._describing = threading.Lock()
 
     def fetch(self) -> None:
         from backends.runtime.draft_graph import draft_model_options
@@ -116,6 +120,21 @@ class LocalBackend(Backend):
             )
             self._runner_info = runner_info
         return self._info
+
+    def describe(self) -> ModelDescription:
+        from backends.local.description import describe_files
+        from backends.runtime.files import find_files
+        from backends.runtime.stamps import FileStamps
+
+        if hasattr(self, "model"):
+            return self.model.description
+        # Building a tokenizer takes seconds, so it is done once for any number of requests.
+        with self._describing:
+            if self._described is None or self._described[0].are_outdated():
+                options = replace(self.options, download=False)
+                files = find_files(options)
+                self._described = FileStamps(options, files), describe_files(options, files)
+            return self._described[1]
 
     def problem(self) -> str | None:
         return self.model.problem()

@@ -16,7 +16,7 @@ def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingPar
         defaults["temperature"] = 0
     stops = given.get("stop_strings") if source.tokenizer else None
     try:
-        own = SamplingParams.parse(stop=stops or (), **defaults)
+        own = SamplingParams.parse(stop=stops or (), seed=source.seed, **defaults)
         return SamplingParams(**options.sampling_overrides).with_defaults(own)
     except RequestError as error:
         raise StartupError(f"in the model's generation config, {error}") from error

@@ -88,6 +88,8 @@ def identity_parts(
     else:
         parts["generation"] = _generation(source, options)
         parts["system_prompt"] = system_prompt_of(source, options)
+    if source.opening_messages:
+        parts["opening_messages"] = source.opening_messages
     if tower_fingerprint:
         parts["images"] = _images(source, options, tower_fingerprint)
     return {WEIGHTS: weights_digest} | {name: digest_of(part) for name, part in parts.items()}

@@ -13,6 +13,7 @@ from backends.contract.request import Task
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.local.core import ModelCore
 from backends.local.defaults import sampling_defaults
+from backends.local.description import describe
 from backends.local.identity import identity_parts
 from backends.local.opened import OpenedModel
 from backends.local.pooling import PoolingBuilder
@@ -86,6 +87,7 @@ class LocalModel:
         else:
             self.default_sampling = _default_sampling(source, options)
             self._builder = SequenceBuilder(source, options, vocabulary, context_length, core.tower)
+        self.description = describe(source, options, self._builder.template, context_length)
         core.hold()
 
     def with_settings(self, options: LocalOptions) -> LocalModel | None:

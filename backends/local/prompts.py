@@ -12,7 +12,7 @@ from backends.chat.templates.template import ChatTemplate
 from backends.contract.checks import check_token_ids
 from backends.contract.errors import ContextLengthError, RequestError
 from backends.contract.output import ContextReport, PromptInfo, TokenInfo
-from backends.contract.request import Chat, Prompt
+from backends.contract.request import Chat, Prompt, SourceFile
 from backends.local.truncation import STRATEGY, newest_turns
 from backends.text.detokenizer import Detokenizer
 from backends.text.infill import Infill
@@ -92,14 +92,15 @@ class PromptPreparer:
         prompt: Prompt,
         *,
         add_special_tokens: bool,
-        suffix: str = "",
+        suffix: str | None = None,
+        other_files: Sequence[SourceFile] = (),
         budget: int | None = None,
         raise_if_cancelled: Callable[[], None] = never_cancelled,
     ) -> EncodedPrompt:
         """Tokenize a prompt. With a `budget`, a chat loses its oldest turns until it fits."""
         param = prompt_field(prompt)
-        if suffix:
-            encoded = self._encode_infill(prompt, suffix, add_special_tokens)
+        if suffix is not None:
+            encoded = self._encode_infill(prompt, suffix, other_files, add_special_tokens)
         elif not isinstance(prompt, str | Chat):
             encoded = EncodedPrompt(prompt)
         elif self._tokenizer is None or self._template is None:
@@ -119,15 +120,16 @@ class PromptPreparer:
         return encoded
 
     def _encode_infill(
-        self, prefix: Prompt, suffix: str, add_special_tokens: bool
+        self, prefix: Prompt, suffix: str, others: Sequence[SourceFile], add_special_tokens: bool
     ) -> EncodedPrompt:
         if self._infill is None or self._tokenizer is None:
             message = "suffix needs a model with fill-in-the-middle tokens, and this one has none"
             raise RequestError(message, param="suffix", code="unsupported_parameter")
         if not isinstance(prefix, str):
             raise RequestError("suffix needs a prompt of text, not of token ids", param="suffix")
-        _refuse_hopeless(prefix + suffix, self._tokenizer, self._context_length, "prompt")
-        ids = self._infill.encode(prefix, suffix, add_special_tokens=add_special_tokens)
+        whole = "".join([*(file.name + file.text for file in others), prefix, suffix])
+        _refuse_hopeless(whole, self._tokenizer, self._context_length, "prompt")
+        ids = self._infill.encode(prefix, suffix, others, add_special_tokens=add_special_tokens)
         return EncodedPrompt(ids, end_ids=self._infill.end_ids)
 
 

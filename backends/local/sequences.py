@@ -94,6 +94,7 @@ class SequenceBuilder:
                 options.default_chat_template_kwargs,
                 self.vision.part_types if self.vision else None,
                 system_prompt_of(source, options),
+                source.opening_messages,
             )
             self._marker_ids = self.template.marker_ids
             self._grammars = GrammarCompiler(
@@ -155,7 +156,8 @@ class SequenceBuilder:
         encoded = self.preparer.encode(
             prompt,
             add_special_tokens=request.add_special_tokens,
-            suffix=request.suffix,
+            suffix=request.suffix if request.suffix or request.always_infills else None,
+            other_files=request.other_files,
             budget=self._lengths.truncation_budget(request, prompt),
             raise_if_cancelled=raise_if_cancelled,
         )

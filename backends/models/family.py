@@ -9,11 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from backends.models.decoder import Decoder, DraftHead
 from backends.models.encoder import Encoder
+from backends.models.gguf_statements import decoder_keys
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor, from_floats
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
+
+
+@dataclass(frozen=True)
+class GgufSaving:
+    """How a family's model is saved as GGUF. Each function takes the language model's config."""
+
+    # Without the architecture's name before them.
+    keys: Callable[[Any], dict[str, Any]] = decoder_keys
+    # Does to a tensor what llama.cpp's converter does, given its name in transformers.
+    store: Callable[[Any, str, StoredTensor], StoredTensor] = lambda config, name, tensor: tensor
+    # Those that state settings, by their names in the file.
+    more_tensors: Callable[[Any], dict[str, StoredTensor]] = lambda config: {}
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class GgufLayout:
     suffix: str = ""
     # Whether a special token swallows the white space after it.
     strips_after_special: bool = False
+    saving: GgufSaving | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,8 @@ class Family:
     rerank_prompt: RerankPrompt | None = None
     # Builds the layer that drafts tokens, or gives None if the checkpoint has none.
     build_draft_head: Callable[[Any, Weights], DraftHead | None] = lambda config, weights: None
+    # The `model_type` whose GGUF layout its files have, where it has none of its own.
+    saved_as: str | None = None
 
 
 def text_config(config: Any) -> Any:
@@ -78,6 +94,10 @@ def text_config(config: Any) -> Any:
     is_tied_inside = getattr(text, "tie_word_embeddings", False)
     text.tie_word_embeddings = config.tie_word_embeddings or is_tied_inside
     return text
+
+
+def plus_one(tensor: StoredTensor) -> StoredTensor:
+    return from_floats(tensor.floats() + 1)
 
 
 def less_one(tensor: StoredTensor) -> StoredTensor:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gguf import PoolingType, TokenType
+from gguf import LlamaFileType, PoolingType, TokenType
 
 from backends.contract.errors import StartupError
 from backends.models.families import is_bidirectional
@@ -16,6 +17,7 @@ from backends.models.retrieval import Retrieval
 from backends.models.source import ModelSource
 from backends.weights.gguf.checkpoint import GgufCheckpoint
 from backends.weights.gguf.keys import Keys, TensorNames
+from backends.weights.gguf.ollama_layouts import in_llama_cpp_layout
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
 from backends.weights.open_files import OpenFiles
@@ -39,6 +41,7 @@ _POOLINGS: dict[int, PoolingMode] = {
     PoolingType.CLS: "first",
     PoolingType.LAST: "last",
 }
+_FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -56,7 +59,11 @@ def open_gguf(
     path: Path, *, with_tokenizer: bool, task: str = "auto", opened: OpenFiles | None = None
 ) -> ModelSource:
     """Read a file's metadata, and none of its weights."""
-    file = read_gguf(path, opened)
+    file = in_llama_cpp_layout(read_gguf(path, opened))
+    return replace(source_in(file, with_tokenizer=with_tokenizer, task=task), path=path)
+
+
+def source_in(file: GgufFile, *, with_tokenizer: bool, task: str) -> ModelSource:
     keys = Keys(file)
     config, layout = gguf_config(keys)
     generation_config = _generation_config(file)
@@ -71,7 +78,13 @@ def open_gguf(
     if task != "generate":
         retrieval = _retrieval(keys, task, is_bidirectional(config.model_type))
     return ModelSource(
-        path, config, generation_config, tokenizer, open_weights, retrieval=retrieval
+        file.path,
+        config,
+        generation_config,
+        tokenizer,
+        open_weights,
+        retrieval=retrieval,
+        file_type=_FILE_TYPES.get(file.optional("general.file_type", int)),
     )
 
 
@@ -97,6 +110,8 @@ def _end_tokens(file: GgufFile) -> list[int]:
         file.optional(f"tokenizer.ggml.{name}_token_id", int) for name in ("eos", "eot", "eom")
     ]
     ends = [token for token in named if token is not None]
+    # Only Ollama writes this key.
+    ends += file.optional("tokenizer.ggml.eos_token_ids", list) or []
     texts = file.optional("tokenizer.ggml.tokens", list) or []
     types = dict(enumerate(file.optional("tokenizer.ggml.token_type", list) or ()))
     template = file.optional("tokenizer.chat_template", str) or ""

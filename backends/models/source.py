@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
+from backends.contract.messages import Message
 from backends.models.decoder import Decoder, DraftHead
 from backends.models.encoder import Encoder
 from backends.models.families import family_of, is_bidirectional, is_known
@@ -47,8 +48,12 @@ class ModelSource:
     retrieval: Retrieval | None = None
     # Already merged into what `open_weights` gives.
     adapter: Adapter | None = None
-    # For chats that have none.
+    # What a GGUF file calls its mix of types, such as Q4_K_M.
+    file_type: str | None = None
+    # These come from a Modelfile. The first two are for requests that have none of their own.
     system_prompt: str = ""
+    seed: int | None = None
+    opening_messages: Sequence[Message] = ()
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -62,7 +67,7 @@ class ModelSource:
         if settings and not is_fp8(settings) and not is_mxfp4:
             raise UnsupportedModelError("the checkpoint is quantised in a transformers format")
         checkpoint = self.open_weights()
-        quantiser = Quantiser(self.quantization)
+        quantiser = self._new_quantiser()
         decoder = family.build(self.config, Weights(checkpoint, quantiser, self.retrieval))
         if self.retrieval and self.retrieval.longest:
             decoder.context_length = min(decoder.context_length, self.retrieval.longest)
@@ -73,7 +78,7 @@ class ModelSource:
     @cached_property
     def draft_head(self) -> DraftHead | None:
         """The graph of a prediction layer. It has the decoder's names for the matrices of both."""
-        weights = Weights(self.open_weights(), Quantiser(self.quantization))
+        weights = Weights(self.open_weights(), self._new_quantiser())
         return family_of(self.config.model_type).build_draft_head(self.config, weights)
 
     @cached_property
@@ -97,6 +102,9 @@ class ModelSource:
             log.warning("Serving text only: %s", reason)
             return None
         return support
+
+    def _new_quantiser(self) -> Quantiser:
+        return Quantiser(self.quantization, self.config.get_text_config().num_hidden_layers)
 
     def _why_no_images(self) -> str | None:
         if not (find_spec("PIL") and find_spec("av")):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from backends.contract.errors import StartupError
 from backends.runtime.options import LocalOptions
 from backends.weights import lora
-from backends.weights.hub import MissingModelError, locate
-from backends.weights.ollama_store import OllamaModel, find_manifest, read_manifest
+from backends.weights.aliases import Alias, find_alias
+from backends.weights.hub import locate
+from backends.weights.modelfile import Modelfile
+from backends.weights.ollama_store import find_manifest, read_manifest
 from backends.weights.open_files import OpenFiles
+from backends.weights.short_names import short_names
+from backends.weights.snapshots import IncompleteModelError, MissingModelError
 from backends.weights.store import stored_models, suggestion
 
 
@@ -20,7 +24,7 @@ class ModelFiles:
     # A folder in transformers' layout, or a GGUF file.
     weights: Path
     adapter: Path | None = None
-    ollama: OllamaModel | None = None
+    modelfile: Modelfile | None = None
     # The digest and the loader both read the weights through these.
     opened: OpenFiles = field(default_factory=OpenFiles, compare=False)
 
@@ -32,13 +36,30 @@ class ModelFiles:
 
 
 def find_files(options: LocalOptions) -> ModelFiles:
+    """Find a model as a path, an alias, one of Ollama's, a short name or a hub name, in turn."""
+    alias = find_alias(options.model) if _may_be_stored(options) else None
+    return files_of_alias(alias, options) if alias else _files_of_model(options)
+
+
+def files_of_alias(alias: Alias, options: LocalOptions) -> ModelFiles:
+    base_model = alias.model if alias.adapter else None
+    model = alias.adapter or alias.model
+    files = _files_of_model(replace(options, model=model, base_model=base_model))
+    return replace(files, modelfile=alias.modelfile.over(files.modelfile))
+
+
+def _may_be_stored(options: LocalOptions) -> bool:
+    """Tell whether the model could be an alias or one of Ollama's."""
+    is_path = Path(options.model).expanduser().exists()
+    return not (is_path or options.revision or options.base_model)
+
+
+def _files_of_model(options: LocalOptions) -> ModelFiles:
     name = options.model
-    is_path = Path(name).expanduser().exists()
-    if not (is_path or options.revision or options.base_model):
-        manifest = find_manifest(name)
-        if manifest:
-            ollama = read_manifest(name, manifest)
-            return ModelFiles(ollama.weights, ollama=ollama)
+    manifest = find_manifest(name) if _may_be_stored(options) else None
+    if manifest:
+        weights, modelfile = read_manifest(name, manifest)
+        return ModelFiles(weights, modelfile=modelfile)
     path = _locate(name, options.revision, options)
     if not (path / lora.CONFIG).exists():
         if options.base_model:
@@ -76,6 +97,8 @@ def _locate(name: str, revision: str | None, options: LocalOptions) -> Path:
             revision=revision,
             download=options.download,
         )
+    except IncompleteModelError:
+        raise
     except MissingModelError as error:
-        hint = suggestion(name, [model.name for model in stored_models()])
+        hint = suggestion(name, [*short_names(), *(model.name for model in stored_models())])
         raise MissingModelError(f"{str(error).rstrip('.')}{hint}") from error

@@ -10,7 +10,7 @@ from backends.models.generation_config import check_generation_config
 from backends.models.source import ModelSource, open_folder
 from backends.runtime.deferred_torch import torch_deferred
 from backends.runtime.files import ModelFiles, find_files
-from backends.runtime.ollama_modelfile import check_template, with_modelfile
+from backends.runtime.modelfile_settings import chat_template_of, with_modelfile
 from backends.runtime.options import LocalOptions
 from backends.weights.lora import Adapter
 
@@ -28,11 +28,9 @@ def open_source(options: LocalOptions, files: ModelFiles | None = None) -> Model
         check_generation_config(source.generation_config)
     if template and source.tokenizer:
         source.tokenizer.pretrained.chat_template = template
-    if files.ollama is None:
-        return source
-    if task == "generate" and not template:
-        check_template(options.model, files.ollama)
-    return with_modelfile(source, files.ollama)
+    elif files.modelfile and source.tokenizer and task == "generate":
+        source.tokenizer.pretrained.chat_template = chat_template_of(source, files.modelfile)
+    return with_modelfile(source, files.modelfile) if files.modelfile else source
 
 
 def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:

@@ -13,7 +13,7 @@ from backends.vision.limits import MediaLimits
 
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-QUANTIZATIONS = ("q8_0", "q4_0")
+QUANTIZATIONS = ("q8_0", "q6_k", "q4_k_m", "q4_0")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class LocalOptions:
     max_tokens_cap: int | None = setting(None, "The most tokens in a reply.", at_least=1)
     clamp_max_tokens: bool = setting(True, "Lower a max_tokens that does not fit; do not refuse.")
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
-    quantization: str | None = setting(None, "Quantise weights on load: q8_0 or q4_0.")
+    quantization: str | None = setting(None, "Quantise on load: q8_0, q6_k, q4_k_m or q4_0.")
     activation_bits: int = setting(8, "Least bits of activations for quantised weights: 8 or 16.")
     dtype: str = setting("auto", "Of matrix inputs: bfloat16 or float32, or on a GPU float16.")
     gpu_memory_utilization: float = setting(0.9, "The share of a GPU to use.", at_least=0.01)

@@ -11,8 +11,8 @@ from backends.contract.errors import StartupError
 from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.options import LocalOptions
 from backends.weights import lora
-from backends.weights.digest import weight_files
 from backends.weights.open_files import FileChangedError, OpenFiles
+from backends.weights.weight_files import weight_files
 
 # What a load may read in a model's folder, besides the weights. Logs and notes may lie there too.
 _METADATA_FILES = (

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from backends.contract.request import SourceFile
 from backends.text.control_tokens import ControlTokenGuard
 from backends.text.tokenizer import Tokenizer
 
@@ -24,6 +27,12 @@ _ENDS = (
     "<|fim_pad|>",
     "▁<EOT>",
 )
+# The tokens before a repository's name and before each file's, in the models that have them.
+_REPOSITORY_TOKENS = (("<|repo_name|>", "<|file_sep|>"), ("<repo_name>", "<file_sep>"))
+# The texts that llama-server gives its models, and those models' users have come to rely on.
+_REPOSITORY = "myproject"
+_THIS_FILE = "filename"
+_BETWEEN_SNIPPETS = "\n\n--- snippet ---\n\n"
 
 
 class Infill:
@@ -34,7 +43,11 @@ class Infill:
         # A chat model's own end tokens may not include the one that ends a gap.
         ends = {*_ENDS, *tokens}
         self.end_ids = {token for token, added in tokenizer.added.items() if added.content in ends}
-        self._guard = ControlTokenGuard(tokenizer, self.end_ids)
+        ids = {added.content: token for token, added in tokenizer.added.items()}
+        pairs = (pair for pair in _REPOSITORY_TOKENS if ids.keys() >= set(pair))
+        self._repository_tokens = next(pairs, ())
+        guarded = self.end_ids | {ids[text] for text in self._repository_tokens}
+        self._guard = ControlTokenGuard(tokenizer, guarded)
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> Infill | None:
@@ -45,10 +58,22 @@ class Infill:
                 return Infill(tokenizer, tokens)
         return None
 
-    def encode(self, prefix: str, suffix: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, prefix: str, suffix: str, others: Sequence[SourceFile], *, add_special_tokens: bool
+    ) -> list[int]:
         """Return the prompt for the gap between two texts. Control tokens in them stay text."""
         before_prefix, before_suffix, before_gap = self._tokens
         start = before_prefix + self._guard.protect(prefix)
         end = before_suffix + self._guard.protect(suffix)
         text = start + end + before_gap if before_gap else end + start
-        return self._guard.encode(text, add_special_tokens=add_special_tokens)
+        return self._guard.encode(self._files(others) + text, add_special_tokens=add_special_tokens)
+
+    def _files(self, files: Sequence[SourceFile]) -> str:
+        """Return what stands before the file with the gap."""
+        protect = self._guard.protect
+        if not (files and self._repository_tokens):
+            return "".join(_BETWEEN_SNIPPETS + protect(file.text) for file in files)
+        before_repository, before_file = self._repository_tokens
+        texts = [f"{file.name}\n{file.text}" for file in files]
+        sections = [f"{before_repository}{_REPOSITORY}\n", *map(protect, texts), f"{_THIS_FILE}\n"]
+        return before_file.join(sections)

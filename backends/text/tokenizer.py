@@ -71,6 +71,12 @@ class Tokenizer:
             return ids[1:]
         return ids
 
+    @property
+    def added_bos(self) -> str:
+        """The spelling of BOS if the tokenizer puts it before each text, and else nothing."""
+        is_added = self.encode("", add_special_tokens=True)[:1] == [self._bos_id]
+        return str(self.pretrained.bos_token) if is_added else ""
+
     def encode_piece(self, text: str) -> list[int]:
         """Encode a short text that continues another, so with no space put before it."""
         # After a line break, no tokenizer adds one.

@@ -15,12 +15,12 @@ from transformers.quantizers import AutoHfQuantizer
 from backends.contract.errors import StartupError, one_line
 from backends.models.source import ModelSource, quantization_settings
 from backends.weights.checkpoint import Checkpoint
-from backends.weights.digest import weight_files
 from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.fp8 import SCALE_ENDINGS, is_fp8
 from backends.weights.lora import Adapter, plain_name
 from backends.weights.safetensors import WITHOUT_EFFECT
 from backends.weights.tensors import FP8_FORMATS, from_floats
+from backends.weights.weight_files import is_pickle, weight_files
 
 
 def build(constructor: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
@@ -30,6 +30,20 @@ def build(constructor: Callable[..., Any], *arguments: Any, **settings: Any) -> 
     except Exception as error:
         cause = one_line(error)[:200]
         raise StartupError(f"transformers cannot load it as a causal model: {cause}") from error
+
+
+def check_quantization(config: Any) -> None:
+    """Refuse weights that are quantised in a way that this installation cannot run."""
+    settings = quantization_settings(config)
+    if not settings or is_fp8(settings):
+        return
+    method = settings.get("quant_method")
+    if method is None and hasattr(config, "quantization"):
+        raise StartupError("its weights are quantised for MLX; use the original or a GGUF file")
+    if not build(AutoHfQuantizer.supports_quant_method, settings):
+        raise StartupError(f"the quantisation {method!r} is not supported")
+    quantizer = build(AutoHfQuantizer.from_config, copy.deepcopy(settings), pre_quantized=True)
+    build(quantizer.validate_environment, device_map=None, weights_only=True)
 
 
 def load_weights(
@@ -59,8 +73,7 @@ def _from_pretrained(
         del config.quantization_config
         tensors = _dequantised(source.open_weights(), dtype)
         return _from_tensors(model_class, config, tensors, dtype)
-    if quantization and not build(AutoHfQuantizer.supports_quant_method, quantization):
-        raise StartupError(f"the quantisation {quantization['quant_method']!r} is not supported")
+    check_quantization(source.config)
     if pickles := _pickles(source.path):
         tensors = {}
         for path in pickles:
@@ -108,7 +121,7 @@ def _module_name(parameter_name: str) -> str:
 
 def _pickles(folder: Path) -> list[Path]:
     """List the weight files in torch's own format, which transformers would always map."""
-    return [path for path in weight_files(folder) if path.match("pytorch_model*.bin")]
+    return [path for path in weight_files(folder) if is_pickle(path)]
 
 
 def _merge(model: Any, adapter: Adapter) -> None:

@@ -116,6 +116,9 @@ def _completion(request: GenerationRequest) -> dict[str, Any]:
     fields: dict[str, Any] = {"prompt": prompts if len(prompts) > 1 else prompts[0]}
     if request.logprobs is not None:
         fields["logprobs"] = request.logprobs
+    if request.other_files or (request.always_infills and not request.suffix):
+        message = "a remote model fills a gap only before a suffix, and reads no other files"
+        raise RequestError(message, param="suffix", code="unsupported_parameter")
     if request.suffix:
         fields["suffix"] = request.suffix
     if request.return_prompt:

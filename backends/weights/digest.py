@@ -11,11 +11,10 @@ from pathlib import Path
 
 import platformdirs
 
-from backends.contract.errors import UnsupportedModelError
 from backends.text.files import read_json
 from backends.weights import lora
 from backends.weights.open_files import OpenFile, OpenFiles
-from backends.weights.safetensors import shards
+from backends.weights.weight_files import weight_files
 
 # Chunks are hashed apart, so that threads can share one large file.
 _CHUNK_BYTES = 64 << 20
@@ -82,18 +81,6 @@ class WeightsDigest:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-
-
-def weight_files(model: Path) -> list[Path]:
-    """Return the files that hold the weights of a folder or of a GGUF model."""
-    if model.is_file():
-        from backends.weights.gguf.reader import parts_of
-
-        return parts_of(model)
-    try:
-        return shards(model)
-    except UnsupportedModelError:
-        return sorted(model.glob("*.bin"))
 
 
 def _hash_chunk(file: OpenFile, start: int) -> bytes:

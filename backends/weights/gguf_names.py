@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 # A vision tower, layers that draft, an importance matrix, or a later part of a split file.
@@ -19,6 +19,8 @@ _TYPE = re.compile(
     """,
     re.IGNORECASE | re.ASCII | re.VERBOSE,
 )
+# For a name without a type: the first of these that there is.
+_USUAL_TAGS = ("Q4_K_M", "Q4_0", "MXFP4", "Q8_0")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class GgufModel:
     tag: str
     # Its paths in the repository: one, or the parts of a split file in order.
     files: tuple[str, ...]
+
+    @property
+    def all_parts(self) -> list[str]:
+        """Its paths, with those of any parts that are missing."""
+        return part_names(self.files[0])
 
     def is_named(self, tag: str) -> bool:
         return tag.lower() in (self.tag.lower(), _long_tag(self.files[0]).lower())
@@ -50,6 +57,23 @@ def gguf_models(paths: Iterable[str]) -> list[GgufModel]:
             tag = _long_tag(first)
         models[tag] = GgufModel(tag, tuple(parts[first]))
     return list(models.values())
+
+
+def part_names(path: str) -> list[str]:
+    """Return all parts of a split file, given any one of them, or else the file alone."""
+    match = _PART.search(path)
+    count = int(match[1][len("-of-") :]) if match else 0
+    return [_PART.sub(rf"-{part:05}\1", path) for part in range(1, count + 1)] or [path]
+
+
+def usual_tag(tags: Collection[str]) -> str | None:
+    """Return the type that a repository's name alone stands for."""
+    choices = tags if len(tags) == 1 else _USUAL_TAGS
+    return next((tag for tag in choices if tag in tags), None)
+
+
+def usual_model(models: Collection[GgufModel]) -> GgufModel | None:
+    return model_named(usual_tag([model.tag for model in models]) or "", models)
 
 
 def model_named(tag: str, models: Iterable[GgufModel]) -> GgufModel | None:

@@ -1,15 +1,13 @@
-"""Finds a model's files by its name, and downloads them from the hub if need be."""
+"""Finds a model's files by its path or its name, and downloads them from the hub if need be."""
 
 from __future__ import annotations
 
-import glob
+import logging
 import re
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
 
-from backends.contract.errors import StartupError, one_line
+from backends.contract.errors import StartupError
 from backends.text.files import read_json
 from backends.weights import lora
 from backends.weights.gguf_names import (
@@ -18,23 +16,42 @@ from backends.weights.gguf_names import (
     gguf_models,
     model_ending_in,
     model_named,
+    usual_model,
 )
+from backends.weights.short_names import short_name
+from backends.weights.snapshots import (
+    DownloadProgress,
+    IncompleteModelError,
+    MissingModelError,
+    NoSuchRevisionError,
+    RemoteSnapshot,
+    Snapshot,
+)
+from backends.weights.weight_files import LEADING_FILES, weight_names
 
-_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-# All but additional_chat_templates. In these patterns a star matches slashes too.
-_OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*", "*/*.json", "*/*.txt", "*/*.model"]
+log = logging.getLogger("tidemill.model")
+
+_DESCRIPTIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+_TEMPLATE_FOLDER = "additional_chat_templates"
 _HUB_ADDRESS = re.compile(r"^(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
+# How long to wait for the hub's first answer: if there is a copy to fall back on, and if not.
+_SECONDS_WITH_A_COPY = 3
+_SECONDS_WITHOUT = 30
 # Of a model, and of an adapter.
 DESCRIBING_FILES = ("config.json", lora.CONFIG)
-
-
-class MissingModelError(StartupError):
-    pass
+# A repository with one of these is more than a holder of GGUF files.
+CHECKPOINT_FILES = (*LEADING_FILES, lora.WEIGHTS)
 
 
 def without_address(model: str) -> str:
     """Return a model's name without a leading https://huggingface.co/."""
     return _HUB_ADDRESS.sub("", model)
+
+
+def hub_name(model: str) -> str:
+    """Return the owner/repo, with any :TYPE, that a short name or an address stands for."""
+    known = short_name(model)
+    return known.repository if known else without_address(model)
 
 
 def locate(
@@ -46,31 +63,51 @@ def locate(
 ) -> Path:
     """Return a model's folder, in transformers' or PEFT's layout, or its GGUF file."""
     path = Path(model).expanduser()
-    if path.exists():
-        if revision:
-            raise StartupError(f"revision is for a model on the hub, and {model} is a local path")
-        return path if path.is_file() or _is_described(path) else _gguf_in(path)
-    name = without_address(model)
+    if not path.exists():
+        return locate_on_hub(
+            model, trust_remote_code=trust_remote_code, revision=revision, download=download
+        )
+    if revision:
+        raise StartupError(f"revision is for a model on the hub, and {model} is a local path")
+    is_described = any((path / name).exists() for name in DESCRIBING_FILES)
+    return path if path.is_file() or is_described else _gguf_in(path)
+
+
+def locate_on_hub(
+    model: str,
+    *,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    download: bool = True,
+    progress: DownloadProgress | None = None,
+) -> Path:
+    """Return a model's folder or GGUF file in the cache. With `download`, bring it up to date."""
+    from huggingface_hub import constants
+
+    name = hub_name(model)
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or name.lower().endswith(".gguf"):
         raise MissingModelError(f"the model {model!r} does not exist")
-    repository, _, quantisation = name.partition(":")
-    if quantisation:
-        return _locate_gguf(repository, revision, quantisation, download=download)
-    fetch = partial(_download if download else _cached, repository, revision)
-    code = ["*.py"] if trust_remote_code else []
-    folder = fetch([*_DESCRIPTIONS, *code, "model*.safetensors", lora.WEIGHTS], _OTHER_FOLDERS)
-    if not _is_described(folder):
-        raise MissingModelError(f"{name} has no config.json; for GGUF, name a type: {name}:Q4_K_M")
-    modules = [module for module in module_folders(folder).values() if module]
-    if modules:
-        fetch([f"{module}/config.json" for module in modules], [])
-    if any(folder.glob("model*.safetensors")) or (folder / lora.CONFIG).exists():
-        return folder
-    return fetch(["pytorch_model*.bin"], ["*/*"])
-
-
-def _is_described(folder: Path) -> bool:
-    return any((folder / name).exists() for name in DESCRIBING_FILES)
+    repository, _, tag = name.partition(":")
+    if tag and not re.fullmatch(r"[\w.-]+", tag):
+        raise StartupError(f"{tag!r} is not a GGUF type such as Q4_K_M")
+    fetch = partial(_fetch_model, tag=tag, with_code=trust_remote_code)
+    try:
+        copy = fetch(Snapshot.cached(repository, revision))
+    except MissingModelError:
+        if not download:
+            raise
+        seconds = max(_SECONDS_WITHOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        return fetch(RemoteSnapshot(repository, revision, seconds, progress))
+    if not download or constants.HF_HUB_OFFLINE:
+        return copy
+    try:
+        newest = RemoteSnapshot(repository, revision, _SECONDS_WITH_A_COPY, progress)
+    except NoSuchRevisionError:
+        raise
+    except MissingModelError as error:
+        log.warning("Using the cached %s, since the hub failed: %s", repository, error.__cause__)
+        return copy
+    return fetch(newest)
 
 
 def module_folders(folder: Path) -> dict[str, str]:
@@ -95,70 +132,40 @@ def _gguf_in(folder: Path) -> Path:
     return folder / names[0] if names else folder
 
 
-def _locate_gguf(repository: str, revision: str | None, tag: str, *, download: bool) -> Path:
-    if not re.fullmatch(r"[\w.-]+", tag):
-        raise StartupError(f"{tag!r} is not a GGUF type such as Q4_K_M")
-    if not download:
-        return _cached_gguf(repository, revision, tag)
-    from huggingface_hub import list_repo_files
-
-    try:
-        paths = list_repo_files(repository, revision=revision)
-    except Exception as error:
-        # Without the hub, what was downloaded earlier still serves.
-        with suppress(MissingModelError):
-            return _cached_gguf(repository, revision, tag)
-        raise _not_supplied(repository, error) from error
-    files = _choose_gguf(repository, tag, paths).files
-    return _download(repository, revision, [glob.escape(file) for file in files], []) / files[0]
-
-
-def _cached_gguf(repository: str, revision: str | None, tag: str) -> Path:
-    folder = _cached(repository, revision)
-    paths = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    return folder / _choose_gguf(repository, tag, paths).files[0]
+def _fetch_model(snapshot: Snapshot, tag: str, *, with_code: bool) -> Path:
+    has_checkpoint = any(name in snapshot.paths for name in CHECKPOINT_FILES)
+    models = gguf_models(snapshot.paths)
+    if tag or (models and not has_checkpoint):
+        return _fetch_gguf(snapshot, _chosen(snapshot.repository, tag, models))
+    if not has_checkpoint and not isinstance(snapshot, RemoteSnapshot):
+        raise IncompleteModelError(snapshot.repository, "its weights")
+    if not has_checkpoint:
+        formats = "safetensors, pytorch_model.bin or GGUF"
+        raise MissingModelError(f"{snapshot.repository} has no weights that we read: {formats}")
+    if not any(name in snapshot.paths for name in DESCRIBING_FILES):
+        raise MissingModelError(f"{snapshot.repository} has no config.json")
+    endings = (*_DESCRIPTIONS, ".py") if with_code else _DESCRIPTIONS
+    snapshot.fetch([path for path in snapshot.paths if _is_description(path, endings)])
+    # Those files name the others.
+    modules = [f"{module}/config.json" for module in module_folders(snapshot.folder).values()]
+    optional = [path for path in (*modules, lora.WEIGHTS) if path in snapshot.paths]
+    snapshot.fetch([*weight_names(snapshot.folder, snapshot.paths), *optional])
+    return snapshot.folder
 
 
-def _choose_gguf(repository: str, tag: str, paths: list[str]) -> GgufModel:
-    models = gguf_models(paths)
-    model = model_named(tag, models) or model_ending_in(tag, models)
+def _is_description(path: str, endings: tuple[str, ...]) -> bool:
+    return path.endswith(endings) and str(PurePosixPath(path).parent) in (".", _TEMPLATE_FOLDER)
+
+
+def _chosen(repository: str, tag: str, models: list[GgufModel]) -> GgufModel:
+    model = model_named(tag, models) or model_ending_in(tag, models) if tag else usual_model(models)
     if model is None:
         others = ", ".join(sorted(other.tag for other in models)) or "none"
-        raise MissingModelError(f"{repository} has no GGUF file of the type {tag}; it has {others}")
+        wanted = f"the type {tag}" if tag else f"a usual type, so name one, as {repository}:TYPE"
+        raise MissingModelError(f"{repository} has no GGUF file of {wanted}; it has {others}")
     return model
 
 
-def _not_supplied(repository: str, error: Exception) -> MissingModelError:
-    return MissingModelError(
-        f"the model {repository!r} is no local path, and the hub did not supply it "
-        f"(a gated one needs HF_TOKEN): {one_line(error)[:300]}"
-    )
-
-
-def _download(
-    repository: str, revision: str | None, wanted: list[str], unwanted: list[str]
-) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
-            )
-        )
-    except Exception as error:
-        raise _not_supplied(repository, error) from error
-
-
-def _cached(repository: str, revision: str | None, *_: list[str]) -> Path:
-    """Return a repository's folder in the cache. It takes the arguments of `_download`."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        # Asking for no file, since other programs download other sets of them than we do.
-        how: dict[str, Any] = {"allow_patterns": [], "local_files_only": True}
-        return Path(snapshot_download(repository, revision=revision, **how))
-    except (OSError, ValueError) as error:
-        raise MissingModelError(
-            f"the model {repository!r} is not on this machine; get it with tidemill pull"
-        ) from error
+def _fetch_gguf(snapshot: Snapshot, model: GgufModel) -> Path:
+    snapshot.fetch(model.all_parts)
+    return snapshot.folder / model.all_parts[0]

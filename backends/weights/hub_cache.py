@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from backends.contract.errors import StartupError
 from backends.weights.gguf_names import gguf_models, model_named
-from backends.weights.hub import DESCRIBING_FILES, without_address
+from backends.weights.hub import CHECKPOINT_FILES, DESCRIBING_FILES, without_address
 from backends.weights.stored import StoredModel
 
 if TYPE_CHECKING:
@@ -38,11 +38,16 @@ def cached_models() -> Iterator[StoredModel]:
         if not main:
             continue
         name = repository.repo_id
-        for model in gguf_models(_paths(main)):
+        paths = _paths(main)
+        for model in gguf_models(paths):
             files = _files(repository, model.files)
             modified = max(file.blob_last_modified for file in files)
             yield StoredModel(f"{name}:{model.tag}", STORE, _size(files), modified)
-        if any((main.snapshot_path / file).exists() for file in DESCRIBING_FILES):
+        has_checkpoint = any(file in paths for file in CHECKPOINT_FILES)
+        is_described = any(file in paths for file in DESCRIBING_FILES)
+        # The download of its only model may have broken off.
+        is_empty = not paths
+        if has_checkpoint or ((is_described or is_empty) and not gguf_models(paths)):
             models = gguf_models(_all_paths(repository))
             ggufs = _files(repository, [path for model in models for path in model.files])
             size = repository.size_on_disk - _size(ggufs)

@@ -1,4 +1,4 @@
-"""Reads a folder of safetensors files, sharded or not."""
+"""Reads a folder of safetensors files, sharded or not, or else of torch's own."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from backends.contract.errors import StartupError, UnsupportedModelError, one_li
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import SCALE_ENDINGS, dequantised
 from backends.weights.open_files import OpenFile, OpenFiles
+from backends.weights.pickles import pickled_tensors
 from backends.weights.tensors import FP8_FORMATS, FileRows, StoredTensor
+from backends.weights.weight_files import LEADING_FILES, is_pickle, weight_files
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
 _LONGEST_HEADER = 100_000_000
 # Tables that follow from the config, and scales for activations and keys, which we keep wider.
 WITHOUT_EFFECT = (
@@ -84,8 +84,12 @@ def open_safetensors(
     folder: Path, opened: OpenFiles, fp8_block: Sequence[int] | None = None
 ) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
-    for path in shards(folder):
-        tensors |= tensors_in(opened.at(path))
+    paths = weight_files(folder)
+    if not paths:
+        raise UnsupportedModelError(f"{folder} has none of {', '.join(LEADING_FILES)}")
+    for path in paths:
+        read_tensors = pickled_tensors if is_pickle(path) else tensors_in
+        tensors |= read_tensors(opened.at(path))
     return SafetensorsCheckpoint(tensors, fp8_block)
 
 
@@ -127,16 +131,3 @@ def _tensor(file: OpenFile, data_start: int, entry: Mapping[str, Any]) -> Stored
     return StoredTensor(
         entry["dtype"], shape, FileRows.of(file, data_start + start, end - start, shape)
     )
-
-
-def shards(folder: Path) -> list[Path]:
-    """Return the safetensors files of a folder."""
-    if (folder / SINGLE).exists():
-        return [folder / SINGLE]
-    if not (folder / INDEX).exists():
-        raise UnsupportedModelError(f"{folder} has neither {SINGLE} nor {INDEX}")
-    try:
-        names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-    except (ValueError, KeyError, AttributeError, TypeError) as error:
-        raise StartupError(f"{folder / INDEX} is malformed: {one_line(error)}") from error
-    return [folder / name for name in sorted(names)]

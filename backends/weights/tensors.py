@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.weights.formats import KERNEL_FORMATS
+from backends.weights.k_quants import quantise_k
 from backends.weights.open_files import OpenFile
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -161,6 +162,8 @@ def decode(rows: Bytes, source: str) -> NDArray[np.float32]:
 
 def encode(values: NDArray[np.float32], target: str) -> Bytes:
     """Return floats as rows of bytes in the format `target`."""
+    if target in ("Q4_K", "Q6_K"):
+        return quantise_k(values, target)
     import gguf
 
     return np.asarray(gguf.quantize(values, gguf.GGMLQuantizationType[target])).view(np.uint8)

@@ -38,6 +38,7 @@ GROUPS = {
         "open_metrics",
         "allowed_hosts",
         "allowed_origins",
+        "allow_pull",
     ),
     "Memory": (
         "lazy",

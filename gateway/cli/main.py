@@ -12,13 +12,15 @@ import typer
 from backends.contract.errors import RequestError, StartupError, one_line
 from backends.contract.version import VERSION
 from backends.runtime.machine import share_one_heap
-from gateway.cli import store, verify
+from gateway.cli import models, store, verify
 from gateway.cli.batch.arguments import run_batch
 from gateway.cli.bench.arguments import bench
 from gateway.cli.command import SettingsCommand
 from gateway.cli.preflight.arguments import preflight
+from gateway.cli.quantize import quantize
 from gateway.cli.run import run
 from gateway.cli.serve import serve
+from gateway.cli.value_names import name_values
 from gateway.server.logs import configure_logging
 
 app = typer.Typer(
@@ -34,6 +36,11 @@ app.command()(store.pull)
 app.command("list")(store.list_models)
 app.command("ls", hidden=True)(store.list_models)
 app.command()(store.rm)
+app.command()(store.create)
+app.command()(quantize)
+app.command()(models.show)
+app.command()(models.ps)
+app.command()(models.stop)
 app.command()(bench)
 app.command(cls=SettingsCommand)(preflight)
 app.add_typer(verify.app, name="verify")
@@ -59,7 +66,9 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Model names may not be ASCII.
     try:
-        status = app(prog_name="tidemill", standalone_mode=False) or 0
+        commands = typer.main.get_command(app)
+        name_values(commands)
+        status = commands.main(prog_name="tidemill", standalone_mode=False) or 0
     except (StartupError, RequestError) as error:
         status = _fail(one_line(error), 1)
     except typer.TyperException as error:

@@ -11,7 +11,7 @@ from gateway.cli.flags import given, with_setting_flags
 from gateway.config.loading import ConfigSource
 
 _MODEL = (
-    "A hub name, owner/repo:Q4_K_M, one of Ollama's names, a folder or a GGUF file. "
+    "A name from tidemill list, a short name, a hub name, owner/repo:Q4_K_M, or a path. "
     "Default: all that tidemill list shows, each loaded at first use."
 )
 

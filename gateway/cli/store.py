@@ -1,7 +1,8 @@
-"""tidemill pull, list and rm"""
+"""tidemill pull, list, create and rm"""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,15 +11,18 @@ from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
 from backends.runtime.files import find_files
 from backends.runtime.options import LocalOptions
-from backends.weights.hub_cache import remove_cached
+from backends.weights.aliases import remove_alias
+from backends.weights.gguf_names import usual_tag
+from backends.weights.hub_cache import cached_models, remove_cached
 from backends.weights.ollama_store import find_manifest
+from backends.weights.short_names import short_name
 from backends.weights.store import stored_models, suggestion
 from gateway.cli.flags import given, with_setting_flags
 
 
 @with_setting_flags(LocalOptions, only=("revision", "base_model", "trust_remote_code"))
 def pull(
-    model: Annotated[str, typer.Argument(help="A hub name, or owner/repo:Q4_K_M.")],
+    model: Annotated[str, typer.Argument(help="A short name, a hub name, or owner/repo:Q4_K_M.")],
     **flags: Any,
 ) -> None:
     """Download a model from Hugging Face, or bring it up to date."""
@@ -28,11 +32,24 @@ def pull(
     typer.echo(f"It runs: {_verdict(options)}")
 
 
+def create(
+    name: Annotated[str, typer.Argument(help="The new name.")],
+    file: Annotated[Path, typer.Option("--file", "-f", help="As Ollama's.")] = Path("Modelfile"),
+) -> None:
+    """Make an alias: a name for a model with a system prompt and defaults."""
+    from backends.offline.creating import create_alias, read_modelfile
+
+    create_alias(name, read_modelfile(file))
+    typer.echo(f"Created {name}. Try: tidemill run {name}")
+
+
 def list_models() -> None:
-    """Show the models in Hugging Face's cache and in Ollama's store."""
+    """Show the models in Hugging Face's cache and in Ollama's store, and the aliases."""
+    from backends.offline.survey import first_model_advice
+
     models = stored_models()
     if not models:
-        typer.echo("There are no models yet. Get one with tidemill pull.")
+        typer.echo(f"There are no models yet. {first_model_advice()}")
         return
     width = max(len(model.name) for model in models)
 
@@ -46,17 +63,32 @@ def list_models() -> None:
 
 
 def rm(models: Annotated[list[str], typer.Argument(help="Names from tidemill list.")]) -> None:
-    """Delete models from Hugging Face's cache, which other programs share."""
+    """Delete aliases, or models from Hugging Face's cache, which other programs share."""
     for model in models:
-        if removal := remove_cached(model):
+        if remove_alias(model):
+            typer.echo(f"Removed the alias {model}")
+        elif find_manifest(model):
+            raise StartupError(f"{model} is Ollama's, whose store we only read; use ollama rm")
+        elif removal := remove_cached(_full_name(model)):
             typer.echo(f"Removed {model}, which frees {format_size(removal.freed_bytes)}:")
             for path in removal.files:
                 typer.echo(f"  {path}")
-        elif find_manifest(model):
-            raise StartupError(f"{model} is Ollama's, whose store we only read; use ollama rm")
         else:
             hint = suggestion(model, [stored.name for stored in stored_models()])
             raise StartupError(f"there is no model {model!r} on this machine{hint}")
+
+
+def _full_name(model: str) -> str:
+    """Return the one file that a short name stands for, and not its whole repository."""
+    known = short_name(model)
+    if known is None:
+        return model
+    prefix = f"{known.repository}:"
+    names = [stored.name for stored in cached_models() if stored.name.startswith(prefix)]
+    tag = usual_tag([name.removeprefix(prefix) for name in names])
+    if names and not tag:
+        raise StartupError(f"{model} has several files; name one of {', '.join(names)}")
+    return prefix + tag if tag else known.repository
 
 
 def _verdict(options: LocalOptions) -> str:
@@ -64,6 +96,8 @@ def _verdict(options: LocalOptions) -> str:
     from backends.offline.survey import outlook
 
     survey = outlook(options)
+    if survey.is_incomplete:
+        return "no: incomplete; finish it with tidemill pull"
     if survey.task is None:
         return f"no: {survey.cause}"
     speed = "fast, exact" if survey.exact else "slower, not exact"

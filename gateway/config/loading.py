@@ -74,7 +74,12 @@ def load_config(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Con
         state = store_state()
         # Every stored model is served, with these settings.
         pattern = _backend({"model": "any", "lazy": True, "download": False}, overrides, "settings")
-        return Config(server, limits, stored_backends(pattern), keys, state)
+        if server.allow_pull and pattern.options.trust_remote_code:
+            raise StartupError("allow_pull with trust_remote_code would let clients run any code")
+        stored = stored_backends(pattern, may_be_empty=server.allow_pull)
+        return Config(server, limits, stored, keys, state)
+    if server.allow_pull:
+        raise StartupError("allow_pull is for a server with no model or config, which offers all")
     tables = _backend_tables(document, overrides, where)
     backends = tuple(_backend(table, overrides, label) for label, table in tables.items())
     return Config(server, limits, backends, keys)

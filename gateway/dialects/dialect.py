@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -83,6 +83,10 @@ class Endpoint:
     def body(self) -> type[WireModel]:
         assert self.operation.body is not None
         return self.operation.body
+
+    def also_at(self, path: str) -> Endpoint:
+        """Return the same endpoint for another path, such as llama-server's without /v1."""
+        return replace(self, path=path, name=f"{self.name}_at{path.replace('/', '_')}")
 
 
 def parse_context(service: Service, state: RequestState) -> ParseContext:

@@ -13,6 +13,7 @@ NAMES = (
     "anthropic",
     "ollama",
     "rerank",
+    "llama_server",
 )
 
 

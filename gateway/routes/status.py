@@ -32,7 +32,7 @@ def _is_healthy(catalog: Catalog) -> bool:
         is_lazy = all(entry.lazy for entry in entries)
         if not is_lazy and _healthiest(entries).status not in ("ready", "idle"):
             return False
-    return any(entry.status != "failed" for entry in catalog.entries)
+    return not catalog.entries or any(entry.status != "failed" for entry in catalog.entries)
 
 
 def _model_health(entries: list[ModelEntry]) -> dict[str, Any]:
@@ -98,6 +98,7 @@ _HEALTH = Operation(
 )
 ROUTES = [
     DescribedRoute("/health", health, _HEALTH),
+    DescribedRoute("/v1/health", health, _HEALTH, name="health_at_v1_health"),
     DescribedRoute("/health/live", live, Operation()),
     DescribedRoute("/metrics", metrics, Operation(media_types=("text/plain",))),
     DescribedRoute("/v1/runtime", runtime, Operation()),

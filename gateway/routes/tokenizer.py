@@ -5,23 +5,17 @@ from __future__ import annotations
 from starlette.requests import Request
 from starlette.responses import Response
 
-from backends.contract.backend import Backend, PromptTemplate
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat
 from gateway.http.described import DescribedRoute, Operation
+from gateway.http.documents import Json
+from gateway.http.fields import agreed
 from gateway.http.responses import JsonResponse
 from gateway.routes.tokenizer_bodies import DetokenizeBody, TokenizeBody
 from gateway.serving.reading import read_fields
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
-from gateway.serving.tokenizing import as_read_by, encode_prompt, find_template, on_a_thread
-
-
-async def _require_template(service: Service, model: str | None) -> tuple[Backend, PromptTemplate]:
-    tokenizing = await find_template(service, model)
-    if tokenizing is None:
-        raise RequestError("this model's backend has no tokenizer", param="model")
-    return tokenizing
+from gateway.serving.tokenizing import as_read_by, encode_prompt, on_a_thread, require_template
 
 
 async def tokenize(request: Request) -> Response:
@@ -30,26 +24,39 @@ async def tokenize(request: Request) -> Response:
     state = RequestState.of(request.scope)
     with state.within_client_limits():
         body = await read_fields(request, TokenizeBody)
-        if (body.prompt is None) == (body.messages is None):
+        text = agreed(prompt=body.prompt, content=body.content)
+        if (text is None) == (body.messages is None):
             raise RequestError("give either prompt or messages", param="prompt")
         if body.tools and body.messages is None:
             raise RequestError("tools need messages, not a prompt", param="tools")
-        backend, template = await _require_template(service, body.model)
+        backend, template = await require_template(service, body.model)
 
         def prompt() -> str | Chat:
             if body.messages:
                 return as_read_by(backend, body.chat(body.messages), state)
-            return body.prompt or ""
+            return text or ""
 
         def reply() -> Response:
             names = template.token_names(ids) if body.return_token_strs else None
             sizes = {"count": len(ids), "max_model_len": backend.info().context_length}
-            return JsonResponse(sizes | {"tokens": ids, "token_strs": names})
+            tokens = _with_pieces(ids, template.token_bytes(ids)) if body.with_pieces else ids
+            return JsonResponse(sizes | {"tokens": tokens, "token_strs": names})
 
         ids = await encode_prompt(
-            service, state, template, prompt, add_special_tokens=body.add_special_tokens
+            service, state, template, prompt, add_special_tokens=body.adds_special_tokens()
         )
         return await on_a_thread(service, state, reply)
+
+
+def _with_pieces(ids: list[int], spellings: list[bytes]) -> list[Json]:
+    """Give each token its text or, if it is only a part of a character, its bytes."""
+    tokens: list[Json] = []
+    for token, spelling in zip(ids, spellings, strict=True):
+        try:
+            tokens.append({"id": token, "piece": spelling.decode()})
+        except UnicodeDecodeError:
+            tokens.append({"id": token, "piece": list(spelling)})
+    return tokens
 
 
 async def detokenize(request: Request) -> Response:
@@ -58,16 +65,19 @@ async def detokenize(request: Request) -> Response:
     state = RequestState.of(request.scope)
     with state.within_client_limits():
         body = await read_fields(request, DetokenizeBody)
-        _, template = await _require_template(service, body.model)
+        _, template = await require_template(service, body.model)
         state.charge(len(body.tokens))
-        return await on_a_thread(
-            service, state, lambda: JsonResponse({"prompt": template.decode(body.tokens)})
-        )
+
+        def reply() -> Response:
+            text = template.decode(body.tokens)
+            return JsonResponse({"prompt": text, "content": text})
+
+        return await on_a_thread(service, state, reply)
 
 
 async def tokenizer_info(request: Request) -> Response:
     """The tokenizer's special tokens and chat template."""
-    backend, template = await _require_template(
+    backend, template = await require_template(
         Service.of(request), request.query_params.get("model")
     )
     return JsonResponse({**template.describe(), "model_max_length": backend.info().context_length})
@@ -80,7 +90,10 @@ _TOKENIZE = Operation(
     example={"prompt": "A tide mill"},
 )
 _DETOKENIZE = Operation(
-    "Models", "The text, as `prompt`.", body=DetokenizeBody, example={"tokens": [50]}
+    "Models",
+    "The text, as `prompt` and as `content`.",
+    body=DetokenizeBody,
+    example={"tokens": [50]},
 )
 ROUTES = [
     DescribedRoute("/tokenize", tokenize, _TOKENIZE),

@@ -11,12 +11,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from backends.contract.errors import RequestError, UnavailableError
 from gateway.dialects.dialect import Dialects
 from gateway.server.middleware import route_path
-from gateway.server.origins import host_of, is_local_host, is_local_origin, is_loopback
+from gateway.server.origins import (
+    host_of,
+    is_local_host,
+    is_local_origin,
+    is_loopback,
+    origin_pattern,
+)
 from gateway.serving.keys import Client
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 
-_HEALTH = ("/health", "/health/live")
+_HEALTH = ("/health", "/v1/health", "/health/live")
 _PAGES = ("/", "/docs")
 _WHILE_DRAINING = ("/health", "/metrics", "/v1/streams/", "/v1/cancel/")
 
@@ -45,6 +51,7 @@ class AccessMiddleware:
         self._service = service
         self._options = service.config.server
         self._is_on_loopback = binds_loopback(self._options.host)
+        self._origins = origin_pattern(self._options.allowed_origins)
         self._hosts = {host.lower() for host in self._options.allowed_hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -103,6 +110,6 @@ class AccessMiddleware:
         if origin is None or is_local_origin(origin):
             return
         is_own = origin.lower().partition("://")[2] == authority
-        if not (is_own or {origin, "*"} & set(self._options.allowed_origins)):
+        if not (is_own or self._origins.fullmatch(origin)):
             message = "this Origin may not call the server; see --allowed-origins"
             raise ForbiddenError(message, code="origin_not_allowed")

@@ -18,11 +18,13 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 
 def banner(service: Service, url: str) -> str:
     entries = service.catalog.entries
+    lines = [f"tidemill {VERSION} is ready at {url}"]
+    if not entries:
+        return "\n".join([*lines, "  It has no model yet. Clients may pull one."])
     first = service.catalog.models[service.catalog.resolve(None)][0]
     task = first.tasks[0] if first.tasks else "generate"
     path, fields = _FIRST_REQUESTS[task]
     body = {"model": first.name, **fields}
-    lines = [f"tidemill {VERSION} is ready at {url}"]
     lines += [f"  {entry.name}: {_describe(entry)}" for entry in entries]
     key = ' -H "Authorization: Bearer $KEY"' if service.config.keys else ""
     lines += [f"  curl {url}{path}{key} --json {shlex.quote(json.dumps(body))}"]

@@ -22,7 +22,7 @@ log = logging.getLogger("tidemill.request")
 
 CLIENT_LEFT = 499
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_POLLED = ("/health", "/health/live", "/metrics")
+_POLLED = ("/health", "/v1/health", "/health/live", "/metrics")
 
 
 def route_path(scope: Scope) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 import ipaddress
+import re
 from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
@@ -46,6 +48,14 @@ def is_local_origin(origin: str) -> bool:
     return bool(separator) and scheme in _APP_SCHEMES
 
 
+def origin_pattern(allowed: Collection[str]) -> re.Pattern[str]:
+    """Return what matches these origins in full. As in Ollama, each may be a list, with stars."""
+    origins = [origin.strip() for listed in allowed for origin in listed.split(",")]
+    # An IPv6 address has brackets, and only the star is special.
+    patterns = [origin.replace("[", "[[]") for origin in origins]
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)", re.IGNORECASE)
+
+
 class CorsMiddleware(CORSMiddleware):
     """CORS for the configured origins, and for local ones while `trusts_local` says so."""
 
@@ -53,6 +63,7 @@ class CorsMiddleware(CORSMiddleware):
         self, app: ASGIApp, origins: Collection[str], trusts_local: Callable[[], bool]
     ) -> None:
         super().__init__(app, origins, _METHODS, ["*"], expose_headers=_EXPOSED)
+        self._allowed = origin_pattern(origins)
         self._trusts_local = trusts_local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,6 +74,6 @@ class CorsMiddleware(CORSMiddleware):
             await self.app(scope, receive, send)
 
     def is_allowed_origin(self, origin: str) -> bool:
-        if super().is_allowed_origin(origin):
+        if self._allowed.fullmatch(origin):
             return True
         return self._trusts_local() and is_local_origin(origin)

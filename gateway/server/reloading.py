@@ -81,7 +81,7 @@ async def reload_backends_when(
         asked.clear()
         try:
             config = await run_on_daemon_thread(source.read)
-            await gateway.service.replace_backends(config.backends)
+            await gateway.service.replace_backends(config)
         except Exception as error:
             _log_failure("The backends are not reloaded, and the old ones go on", error)
             continue

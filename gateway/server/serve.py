@@ -19,6 +19,7 @@ from backends.contract.errors import StartupError
 from gateway.config.loading import ConfigSource
 from gateway.config.schema import Config
 from gateway.server.access import binds_loopback
+from gateway.server.announcing import announced
 from gateway.server.banner import banner
 from gateway.server.gateway import Gateway
 from gateway.server.logs import configure_logging
@@ -57,7 +58,8 @@ def serve(source: ConfigSource) -> None:
     with _listen(config.server.host, config.server.port) as listener:
         if not (config.keys or binds_loopback(config.server.host)):
             log.warning("Anyone who can reach %s may use it: set --api-key", _url(listener))
-        uvloop.run(_run(config, listener, source))
+        with announced(_url(listener)):
+            uvloop.run(_run(config, listener, source))
 
 
 def _allow_many_connections() -> None:

@@ -8,6 +8,8 @@ from typing import TypeVar
 from unicodedata import normalize
 
 from backends.contract.errors import NotFoundError, StartupError
+from backends.weights.gguf_names import usual_tag
+from backends.weights.hub import without_address
 from backends.weights.store import suggestion
 from gateway.config.schema import BackendEntry
 from gateway.serving.loader import Loader
@@ -37,6 +39,8 @@ class Catalog:
 
         Without a name, that is the first model that is not known to be unfit for the task.
         """
+        if not self.entries:
+            raise NotFoundError("No model is served yet.", param="model", code="model_not_found")
         if name is None:
             able = [entry for entry in self.entries if entry.may_do(task)]
             return (able or self.entries)[0].name
@@ -48,9 +52,23 @@ class Catalog:
         for served in self.models:
             if len(name) <= 4 * len(served) and normalize("NFC", name) == normalize("NFC", served):
                 return served
+        if on_hub := self._from_the_hub(name):
+            return on_hub
         hint = suggestion(name, self.models) or "."
         message = f"The model {name!r:.200} does not exist{hint} Served: {', '.join(self.models)}"
         raise NotFoundError(message, param="model", code="model_not_found")
+
+    def _from_the_hub(self, name: str) -> str | None:
+        """Find a GGUF model as Ollama's users name it: hf.co/owner/repo, with or without a type."""
+        repository, _, tag = without_address(name).removesuffix(":latest").partition(":")
+        by_tag = {
+            served.rpartition(":")[2].upper(): served
+            for served in self.models
+            if "/" in served and served.rpartition(":")[0] == repository
+        }
+        if not tag and repository in self.models:
+            return repository
+        return by_tag.get(tag.upper() or usual_tag(by_tag) or "")
 
     async def with_entries(
         self, name: str | None, use: Callable[[list[ModelEntry]], Awaitable[T]]

@@ -7,7 +7,7 @@ import concurrent.futures
 import logging
 import math
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -67,15 +67,19 @@ class Loader:
         name: str,
         backend: Backend,
         abandoned: asyncio.Event,
-        outgoing: Collection[Resident] = (),
+        outgoing: Collection[Resident],
+        borrow: Callable[[], Awaitable[MemoryPlan | None]],
     ) -> MemoryPlan | None:
         """Load the backend and return its plan.
 
         Returns None if `abandoned` is set before the weights are read. `outgoing` are the models
-        that a reload replaces, which make way even if they are not evictable."""
+        that a reload replaces, which make way even if they are not evictable. `borrow` comes
+        first, and returns a plan if it has made the backend ready with a resident's weights."""
         async with self._one_load:
             if abandoned.is_set():
                 return None
+            if borrowed := await borrow():
+                return borrowed
             log.info("Loading %s", name)
             predecessors = [
                 resident.backend

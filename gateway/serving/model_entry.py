@@ -17,6 +17,7 @@ from backends.contract.errors import StartupError, UnavailableError, one_line
 from backends.contract.memory import MemoryPlan
 from gateway.config.schema import BackendEntry
 from gateway.serving.breaker import Breaker
+from gateway.serving.engine_share import EngineShare
 from gateway.serving.loader import Loader, run_on_daemon_thread
 from scheduler.stats import Stats
 
@@ -44,6 +45,7 @@ class ModelEntry:
         # Counted by the gateway; stands in for the scheduler's counts where a backend has none.
         self.observed = Stats()
         self._stats_of_earlier_loads: Stats | None = None
+        self._engine_share = EngineShare()
 
         self.backend = self._new_backend()
         self.loaded = False
@@ -134,7 +136,8 @@ class ModelEntry:
 
     def stats(self) -> Stats:
         """Return the backend's counts. Its totals go on from one load to the next."""
-        own = self.backend.stats() if self.loaded else None
+        of_engine = self.backend.stats() if self.loaded else None
+        own = self._engine_share.part_of(of_engine) if of_engine else None
         if self._stats_of_earlier_loads:
             return (own or Stats()).after(self._stats_of_earlier_loads)
         if not self.loaded:
@@ -188,20 +191,12 @@ class ModelEntry:
 
     async def adopt(self, predecessor: ModelEntry) -> None:
         """Become loaded with the predecessor's weights, if those are what this one would load."""
-        if not predecessor.loaded or predecessor.problem:
-            return
-        if predecessor.config.backend_class is not self.config.backend_class:
-            return
-        # Count as a user of it, so that it stays loaded meanwhile.
-        predecessor._count_user(self, 1, 0)
-        try:
-            with self._noting_failure():
-                if await run_on_daemon_thread(partial(self.backend.adopt, predecessor.backend)):
-                    log.info("%s has new settings, and keeps its weights", self.name)
-                    predecessor._successor = self
-                    self._note_loaded(predecessor.plan)
-        finally:
-            predecessor._count_user(self, -1, 0)
+        with self._noting_failure():
+            if await self._share_with(predecessor):
+                log.info("%s has new settings, and keeps its weights", self.name)
+                predecessor._successor = self
+                self._engine_share = predecessor._engine_share.held_again()
+                self._note_loaded(predecessor.plan)
 
     async def vacate(self) -> None:
         """Unload once those who use it are done. Others wait meanwhile, and then load it again."""
@@ -286,12 +281,39 @@ class ModelEntry:
     async def _load(self, outgoing: Collection[ModelEntry]) -> None:
         abandoned = self._unused if self.lazy else asyncio.Event()
         with self._noting_failure():
-            plan = await self._loader.load(self.name, self.backend, abandoned, outgoing)
+            plan = await self._loader.load(
+                self.name, self.backend, abandoned, outgoing, self._borrow
+            )
             if plan is not None:
                 self._note_loaded(plan)
         if not self.loaded:
             self.backend = self._new_backend()
         self._loading = None
+
+    async def _borrow(self) -> MemoryPlan | None:
+        """Share a loaded model that has the same files under another name, as an alias has."""
+        for lender in list(self._loader.residents):
+            assert isinstance(lender, ModelEntry)
+            # Two backends of one model are meant to be two engines.
+            is_another_name = lender.config.serving.model != self.config.serving.model
+            if self.config.is_local and is_another_name and await self._share_with(lender):
+                log.info("%s shares the weights of %s", self.name, lender.name)
+                self._engine_share = EngineShare(lender._engine_share)
+                return lender.plan
+        return None
+
+    async def _share_with(self, other: ModelEntry) -> bool:
+        """Get the backend ready with what another has loaded. Return whether that suits it."""
+        if not other.loaded or other.problem:
+            return False
+        if other.config.backend_class is not self.config.backend_class:
+            return False
+        # Count as a user of it, so that it stays loaded meanwhile.
+        other._count_user(self, 1, 0)
+        try:
+            return await run_on_daemon_thread(partial(self.backend.adopt, other.backend))
+        finally:
+            other._count_user(self, -1, 0)
 
     def _note_loaded(self, plan: MemoryPlan) -> None:
         self._last_info = self.backend.info()
@@ -309,8 +331,10 @@ class ModelEntry:
         if not self.loaded:
             return
         log.info("Unloading %s", self.name)
-        if self.backend.stats():
+        if of_engine := self.backend.stats():
             self._stats_of_earlier_loads = self.stats()
+            self._engine_share.leave(of_engine)
+            self._engine_share = EngineShare()
         self._loader.residents.discard(self)
         self._loader.unload(self.backend)
         self.backend = self._new_backend()

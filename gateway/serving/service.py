@@ -16,7 +16,7 @@ from starlette.requests import Request
 from backends.contract.errors import UnavailableError
 from backends.contract.sender import Sender
 from backends.isolation.shares import TenantPool
-from gateway.config.schema import BackendEntry, Config, KeyOptions
+from gateway.config.schema import Config, KeyOptions
 from gateway.http.documents import Json
 from gateway.http.fields import M, UnknownFieldLog, validate
 from gateway.serving.catalog import Catalog
@@ -51,6 +51,7 @@ class Service:
         self.metrics = Metrics(self.catalog.entries, self.memory)
         self.started_at = int(time.time())
         self.draining = False
+        self.one_download = asyncio.Lock()
         # Each with the number of `tracking` blocks that it is in.
         self.open_requests: Counter[RequestState] = Counter()
         self._request_numbers = itertools.count()
@@ -70,11 +71,11 @@ class Service:
         self.responses.client_ids = self.keyring.client_ids
         self.config = replace(self.config, keys=keys)
 
-    async def replace_backends(self, backends: tuple[BackendEntry, ...]) -> None:
-        """Take over these backends, or raise `StartupError` and keep the old ones."""
-        await self.catalog.replace(backends)
+    async def replace_backends(self, config: Config) -> None:
+        """Take over a config's backends, or raise `StartupError` and keep the old ones."""
+        await self.catalog.replace(config.backends)
         self.metrics.follow(self.catalog.entries)
-        self.config = replace(self.config, backends=backends)
+        self.config = replace(self.config, backends=config.backends, store_state=config.store_state)
 
     async def run_sized(self, state: RequestState, work: Callable[[], T]) -> T:
         """Do work that grows with all that a request holds: its body and its logprobs.

@@ -9,6 +9,7 @@ import anyio
 
 from backends.chat.messages.attachment_notes import with_attachment_notes
 from backends.contract.backend import Backend, PromptTemplate
+from backends.contract.errors import RequestError
 from backends.contract.request import Chat
 from gateway.serving.model_entry import ModelEntry
 from gateway.serving.request_state import RequestState
@@ -29,6 +30,13 @@ async def find_template(
 ) -> tuple[Backend, PromptTemplate] | None:
     """Return the first of a model's backends that has a tokenizer here, with its template."""
     return await service.catalog.with_entries(model, _first_template)
+
+
+async def require_template(service: Service, model: str | None) -> tuple[Backend, PromptTemplate]:
+    tokenizing = await find_template(service, model)
+    if tokenizing is None:
+        raise RequestError("this model's backend has no tokenizer", param="model")
+    return tokenizing
 
 
 async def _first_template(entries: list[ModelEntry]) -> tuple[Backend, PromptTemplate] | None:

@@ -73,7 +73,7 @@ class File:
         """`types` has the tensor types other than F32, by a part of the tensors' names."""
         writer = gguf.GGUFWriter(path, self.architecture)
         ends = {"tokenizer.ggml.eos_token_id": len(self.tokens) - 1}
-        for key, value in (self.keys | ends | {"tokenizer.ggml.tokens": self.tokens}).items():
+        for key, value in (ends | self.keys | {"tokenizer.ggml.tokens": self.tokens}).items():
             kind = gguf.GGUFValueType.get_type(value)
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else kind
             name = key if key.startswith("tokenizer.") else f"{self.architecture}.{key}"

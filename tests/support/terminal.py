@@ -11,8 +11,8 @@ _SIZE = 200, 100
 
 
 class Terminal:
-    def __init__(self, *arguments):
-        environment = environment_with({"TERM": "xterm"})
+    def __init__(self, *arguments, env=None):
+        environment = environment_with({"TERM": "xterm", **(env or {})})
         self.child = pexpect.spawn(
             TIDEMILL,
             list(map(str, arguments)),

@@ -1,4 +1,4 @@
-"""Renders messages and tools with one Jinja template, so that none of their text is lost."""
+"""Renders messages and tools with one template, so that none of their text is lost."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from backends.chat.messages.normalising import TemplateMessage, in_parts
 from backends.chat.templates.format_detection import declared_reasoning_format
+from backends.chat.templates.go.template import GoTemplate
 from backends.chat.templates.losses import TaggedConversation
 from backends.chat.templates.rewriting import RewrittenConversation
 from backends.chat.templates.samples import QUESTION
@@ -25,6 +26,7 @@ class Renderer:
     def __init__(self, source: str, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
         self._source = source
         self._pretrained = tokenizer.pretrained
+        self._added_bos = tokenizer.added_bos
         self._defaults = defaults
         added_tokens = {added.content for added in tokenizer.added.values()}
         traits = probe_traits(source, self._apply, added_tokens)
@@ -54,7 +56,7 @@ class Renderer:
         return rewritten.finish(rendered)
 
     def _render_tool(self, tool: Mapping[str, Any]) -> str:
-        return self._render_sample([QUESTION], tools=[tool])
+        return self._render_sample([QUESTION], tools=[tool], add_generation_prompt=True)
 
     def _default_system(self, variables: dict[str, Any]) -> str:
         """Return what the template writes in the place of a missing system message.
@@ -80,5 +82,10 @@ class Renderer:
             return ""
 
     def _apply(self, messages: Sequence[TemplateMessage], /, **variables: Any) -> str:
-        settings = {**self._defaults, **variables, "chat_template": self._source, "tokenize": False}
+        variables = {**self._defaults, **variables}
+        if isinstance(self._source, GoTemplate):
+            # Unlike a Jinja template, it may leave BOS to the tokenizer.
+            prompt = self._source.render(messages, **variables)
+            return self._added_bos + prompt.removeprefix(self._added_bos)
+        settings = {**variables, "chat_template": self._source, "tokenize": False}
         return str(self._pretrained.apply_chat_template(list(messages), **settings))

@@ -24,6 +24,7 @@ from backends.chat.templates.rewriting import RESULT_TAGS
 from backends.chat.templates.traits import SWITCHES, Traits
 from backends.contract.checks import check_token_ids
 from backends.contract.errors import RequestError, one_line
+from backends.contract.messages import Message
 from backends.contract.request import Chat
 from backends.text.control_tokens import ControlTokenGuard
 from backends.text.tokenizer import Tokenizer
@@ -45,7 +46,7 @@ class ChatTemplate:
     """A model's chat template, and the one for tools if it has a second.
 
     `defaults` are the server's variables for the template. A vision model has `part_types`: what
-    its template calls an image and a video.
+    its template calls an image and a video. `opening_messages` follow each chat's system prompt.
     """
 
     def __init__(
@@ -54,12 +55,14 @@ class ChatTemplate:
         defaults: Mapping[str, Any],
         part_types: Mapping[str, str] | None = None,
         system_prompt: str = "",
+        opening_messages: Sequence[Message] = (),
     ) -> None:
         self.tokenizer = tokenizer
         self._pretrained = tokenizer.pretrained
         self._defaults = defaults
         self._part_types = part_types or {}
         self._system_prompt = system_prompt
+        self._opening_messages = opening_messages
         self._for_chat = self._load("default")
         self._for_tools = self._for_chat
         second = self._load("tool_use")
@@ -81,6 +84,11 @@ class ChatTemplate:
             "tool_format": traits.tool_format.name if traits.tool_format else "generic",
             "thought_format": traits.reasoning_format.name if traits.reasoning_format else None,
         }
+
+    @property
+    def source(self) -> str:
+        """The text of the template for chats without tools, if there is one."""
+        return str(self._for_chat.traits.source) if self._for_chat else ""
 
     @property
     def marker_ids(self) -> frozenset[int]:
@@ -142,6 +150,12 @@ class ChatTemplate:
 
     def token_names(self, ids: Sequence[int]) -> list[str]:
         return list(map(self.tokenizer.fast.id_to_token, ids))
+
+    def token_bytes(self, ids: Sequence[int]) -> list[bytes]:
+        return list(map(self.tokenizer.token_bytes, ids))
+
+    def prompt_text(self, chat: Chat) -> str:
+        return self.guard.restore(self.render(chat).text)
 
     def describe(self) -> dict[str, Any]:
         """Return the tokenizer's class, its special tokens and the template's source."""
@@ -244,10 +258,14 @@ class ChatTemplate:
         """Return a chat's messages as templates read them, after any default system prompt."""
         part_type = partial(self._part_type, with_media=with_media)
         call_id = traits.tool_format_in_use.call_id
-        messages = [normalise_message(message, part_type, call_id) for message in chat.messages]
-        if self._system_prompt and messages[0]["role"] not in INSTRUCTION_ROLES:
-            messages.insert(0, {"role": "system", "content": self._system_prompt})
-        return messages
+        turns = list(chat.messages)
+        instructions: list[Message] = []
+        if turns[0]["role"] in INSTRUCTION_ROLES:
+            instructions.append(turns.pop(0))
+        elif self._system_prompt:
+            instructions.append({"role": "system", "content": self._system_prompt})
+        messages = (*instructions, *self._opening_messages, *turns)
+        return [normalise_message(message, part_type, call_id) for message in messages]
 
     def _variables(self, chat: Chat, traits: Traits, switch: bool | None) -> dict[str, Any]:
         """Return the template's variables that a request sets."""

@@ -68,7 +68,7 @@ def _embed(config: Any, weights: Weights, first_position: int) -> Op:
     def table(name: str, count: int, least: Precision = Precision.AS_STORED) -> Matrix:
         return weights.matrix(f"{name}_embeddings", count, config.hidden_size, least=least)
 
-    words = table("word", config.vocab_size, Precision.EIGHT_BITS)
+    words = table("word", config.vocab_size, Precision.HIGH)
     segments = table("token_type", config.type_vocab_size)
     positions = table("position", config.max_position_embeddings)
     # With only one kind of segment, both texts of a pair are of that kind.

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from backends.contract.errors import UnsupportedModelError
 from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, GgufLayout, less_one, text_config
+from backends.models.family import Family, GgufLayout, GgufSaving, less_one, plus_one, text_config
 from backends.models.gguf_settings import head_dim, rope_settings, window_settings
+from backends.models.gguf_statements import rope_keys, size_keys
 from backends.models.layers import SLIDING, DecoderBuilder, GatedMlp, layer_windows
 from backends.models.ops import Op, RmsNorm
 from backends.models.portable import inverse_root
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 
+FULL = "full_attention"
 ATTENTION_NORMS = ("input_layernorm", "post_attention_layernorm")
 MLP_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm")
 # llama.cpp knows the 27B model, which scales its scores in another way, by its depth.
@@ -65,7 +67,7 @@ def gemma_settings(keys: Keys) -> dict[str, Any]:
     sliding_theta = keys.optional("rope.freq_base_swa", float) or 1e4
     sliding_rope = {"rope_type": "default", "rope_theta": sliding_theta}
     return window_settings(keys, period=6) | {
-        "rope_parameters": {SLIDING: sliding_rope, "full_attention": rope_settings(keys)},
+        "rope_parameters": {SLIDING: sliding_rope, FULL: rope_settings(keys)},
         "final_logit_softcapping": keys.optional("final_logit_softcapping", float),
     }
 
@@ -81,4 +83,21 @@ def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     return less_one(tensor) if name.endswith("norm.weight") else tensor
 
 
-FAMILY = Family(build, GgufLayout("gemma3", _gguf_settings, _restore, suffix="_text"))
+def gemma_keys(config: Any, full_layer: Any) -> dict[str, Any]:
+    """Return the keys that Gemma 3 and 4 have alike, given the config of a layer with no window."""
+    ropes = config.rope_parameters
+    keys = size_keys(config, layer=full_layer) | rope_keys(ropes[FULL], full_layer.head_dim)
+    return keys | {
+        "rope.freq_base_swa": float(ropes[SLIDING]["rope_theta"]),
+        "attention.sliding_window": config.sliding_window,
+        "final_logit_softcapping": float(config.final_logit_softcapping or 0),
+    }
+
+
+def _store(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
+    return plus_one(tensor) if name.endswith("norm.weight") else tensor
+
+
+_SAVING = GgufSaving(lambda config: gemma_keys(config, config), _store)
+_GGUF = GgufLayout("gemma3", _gguf_settings, _restore, suffix="_text", saving=_SAVING)
+FAMILY = Family(build, _GGUF)

@@ -17,13 +17,16 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.families.gemma3 import (
     ATTENTION_NORMS,
+    FULL,
     MLP_NORMS,
     between_norms,
+    gemma_keys,
     gemma_settings,
 )
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, GgufLayout, text_config
+from backends.models.family import Family, GgufLayout, GgufSaving, text_config
 from backends.models.gguf_settings import expert_settings, head_dim
+from backends.models.gguf_statements import expert_keys, rope_divisors
 from backends.models.layers import (
     SLIDING,
     DecoderBuilder,
@@ -37,7 +40,7 @@ from backends.models.portable import inverse_root
 from backends.models.weights import Part, Weights
 from backends.weights.formats import KERNEL_FORMATS
 from backends.weights.quantising import Precision
-from backends.weights.tensors import from_floats
+from backends.weights.tensors import StoredTensor, from_floats
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
@@ -134,7 +137,7 @@ class _Block:
                 f"a layer's embedding of {size} splits the blocks of {stored.format}"
             )
         columns = body.quantiser.convert(
-            "embed_tokens_per_layer", stored.columns(own), Precision.EIGHT_BITS
+            f"{body.prefix}embed_tokens_per_layer.weight", stored.columns(own), Precision.HIGH
         )
         table = Matrix(f"{body.prefix}embed_tokens_per_layer[{part_name}]", (columns,))
 
@@ -188,10 +191,39 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     }
 
 
+def _layer_of_kind(config: Any, kind: str) -> Any:
+    return config.per_layer_config[config.layer_types.index(kind)]
+
+
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    layers = range(config.num_hidden_layers)
+    first_sharing = len(layers) - config.num_kv_shared_layers
+    is_wide = [config.use_double_wide_mlp and index >= first_sharing for index in layers]
+    kv_heads = [config.per_layer_config[index].num_key_value_heads for index in layers]
+    keys = gemma_keys(config, _layer_of_kind(config, FULL)) | {
+        "attention.head_count_kv": kv_heads,
+        "attention.sliding_window_pattern": [kind == SLIDING for kind in config.layer_types],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "embedding_length_per_layer_input": getattr(config, "hidden_size_per_layer_input", 0),
+        "feed_forward_length": [config.intermediate_size * (2 if wide else 1) for wide in is_wide],
+    }
+    for name in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        keys[f"{name}_swa"] = _layer_of_kind(config, SLIDING).head_dim
+    if getattr(config, "enable_moe_block", False):
+        keys |= expert_keys(config, config.top_k_experts)
+    return keys
+
+
+def _rope_divisors(config: Any) -> dict[str, StoredTensor]:
+    return rope_divisors(config.rope_parameters[FULL], _layer_of_kind(config, FULL).head_dim)
+
+
 _RENAMED = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "experts.gate_proj": "ffn_gate_exps",
     "experts.up_proj": "ffn_up_exps",
 }
-FAMILY = Family(build, GgufLayout("gemma4", _gguf_settings, renamed=_RENAMED, suffix="_text"))
+_SAVING = GgufSaving(_gguf_keys, more_tensors=_rope_divisors)
+_GGUF = GgufLayout("gemma4", _gguf_settings, renamed=_RENAMED, suffix="_text", saving=_SAVING)
+FAMILY = Family(build, _GGUF)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from backends.contract.errors import StartupError
 from backends.models.decoder import Decoder
-from backends.models.families.llama import unpermute
-from backends.models.family import Family, GgufLayout
+from backends.models.families.llama import permute, unpermute
+from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_settings import bias_settings, head_dim
+from backends.models.gguf_statements import decoder_keys
 from backends.models.layers import (
     DecoderBuilder,
     GatedMlp,
@@ -57,4 +58,14 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     }
 
 
-FAMILY = Family(build, GgufLayout("granite", _gguf_settings, unpermute))
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    return decoder_keys(config) | {
+        "attention.scale": float(config.attention_multiplier),
+        "embedding_scale": float(config.embedding_multiplier),
+        "residual_scale": float(config.residual_multiplier),
+        "logit_scale": float(config.logits_scaling),
+    }
+
+
+_SAVING = GgufSaving(_gguf_keys, permute)
+FAMILY = Family(build, GgufLayout("granite", _gguf_settings, unpermute, saving=_SAVING))

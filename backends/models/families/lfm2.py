@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from backends.models import ops
 from backends.models.decoder import Decoder
-from backends.models.family import Family, GgufLayout
+from backends.models.family import Family, GgufLayout, GgufSaving
+from backends.models.gguf_statements import decoder_keys
 from backends.models.layers import DecoderBuilder, GatedMlp, PreNormBlock, SelfAttention, taps_of
 from backends.models.ops import Linear, Op
 from backends.models.weights import Weights, parts_of
@@ -77,4 +78,14 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     }
 
 
-FAMILY = Family(build, GgufLayout("lfm2", _gguf_settings))
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    kv_heads = [0 if kind == "conv" else config.num_key_value_heads for kind in config.layer_types]
+    return decoder_keys(config) | {
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_rms_epsilon": float(config.norm_eps),
+        "feed_forward_length": _mlp_width(config),
+        "shortconv.l_cache": config.conv_L_cache,
+    }
+
+
+FAMILY = Family(build, GgufLayout("lfm2", _gguf_settings, saving=GgufSaving(_gguf_keys)))

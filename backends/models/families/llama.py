@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from backends.models.decoder import Decoder
-from backends.models.family import Family, GgufLayout
+from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_settings import bias_settings
+from backends.models.gguf_statements import head_size, rope_divisors
 from backends.models.layers import (
     GatedMlp,
     PreNormBlock,
@@ -45,4 +46,15 @@ def unpermute(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     return tensor.rows(pairs.transpose(0, 2, 1).ravel())
 
 
-FAMILY = Family(build, GgufLayout("llama", bias_settings, unpermute))
+def permute(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
+    if name.split(".")[-2] not in ("q_proj", "k_proj"):
+        return tensor
+    halves = np.arange(tensor.shape[0]).reshape(-1, 2, head_size(config) // 2)
+    return tensor.rows(halves.transpose(0, 2, 1).ravel())
+
+
+SAVING = GgufSaving(
+    store=permute,
+    more_tensors=lambda config: rope_divisors(config.rope_parameters, head_size(config)),
+)
+FAMILY = Family(build, GgufLayout("llama", bias_settings, unpermute, saving=SAVING))

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.families import mistral
-from backends.models.families.llama import unpermute
-from backends.models.family import Family, GgufLayout
+from backends.models.families.llama import permute, unpermute
+from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_settings import original_length, rope_settings
+from backends.models.gguf_statements import decoder_keys
 from backends.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -34,4 +35,10 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     return {"rope_parameters": rope}
 
 
-FAMILY = Family(build, GgufLayout("mistral3", _gguf_settings, unpermute))
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    rate = config.rope_parameters.get("llama_4_scaling_beta") or 0
+    return decoder_keys(config) | {"attention.temperature_scale": float(rate)}
+
+
+_SAVING = GgufSaving(_gguf_keys, permute)
+FAMILY = Family(build, GgufLayout("mistral3", _gguf_settings, unpermute, saving=_SAVING))

@@ -18,4 +18,4 @@ def build(config: Any, weights: Weights, growth: QueryGrowth | None = None) -> D
     return language_model(config, weights, [block] * config.num_hidden_layers)
 
 
-FAMILY = Family(build)
+FAMILY = Family(build, saved_as="llama")

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from backends.models.decoder import Decoder
-from backends.models.family import Family, GgufLayout
+from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_settings import original_length, rope_settings
+from backends.models.gguf_statements import decoder_keys, head_size
 from backends.models.layers import GatedMlp, PreNormBlock, SelfAttention, language_model
+from backends.models.rope import read_rope
 from backends.models.weights import Weights, parts_of
+from backends.weights.tensors import StoredTensor, from_floats
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
@@ -42,4 +47,23 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     return {"rope_parameters": rope, "original_max_position_embeddings": original}
 
 
-FAMILY = Family(build, GgufLayout("phi3", _gguf_settings, strips_after_special=True))
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    rope = read_rope(config, head_size(config), may_be_partial=True)
+    return decoder_keys(config) | {
+        "attention.sliding_window": config.sliding_window or 0,
+        "rope.scaling.original_context_length": config.original_max_position_embeddings,
+        "rope.scaling.attn_factor": float(rope.amplitude),
+    }
+
+
+def _rope_factors(config: Any) -> dict[str, StoredTensor]:
+    tensors = {}
+    for length in ("long", "short"):
+        if factors := config.rope_parameters.get(f"{length}_factor"):
+            tensors[f"rope_factors_{length}.weight"] = from_floats(np.array(factors, np.float32))
+    return tensors
+
+
+_SAVING = GgufSaving(_gguf_keys, more_tensors=_rope_factors)
+_GGUF = GgufLayout("phi3", _gguf_settings, strips_after_special=True, saving=_SAVING)
+FAMILY = Family(build, _GGUF)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from backends.models.decoder import Decoder
-from backends.models.family import Family, GgufLayout
+from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.layers import (
     GatedMlp,
     PreNormBlock,
@@ -27,4 +27,4 @@ def build(config: Any, weights: Weights) -> Decoder:
     return language_model(config, weights, blocks)
 
 
-FAMILY = Family(build, GgufLayout("qwen2"))
+FAMILY = Family(build, GgufLayout("qwen2", saving=GgufSaving()))

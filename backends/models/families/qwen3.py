@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from backends.models.decoder import Decoder
-from backends.models.family import Family, GgufLayout, RerankPrompt
+from backends.models.family import Family, GgufLayout, GgufSaving, RerankPrompt
 from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
     GatedMlp,
@@ -45,4 +45,5 @@ _RERANKING = RerankPrompt(
     "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
     "Given a web search query, retrieve relevant passages that answer the query",
 )
-FAMILY = Family(build, GgufLayout("qwen3", bias_settings), rerank_prompt=_RERANKING)
+_GGUF = GgufLayout("qwen3", bias_settings, saving=GgufSaving())
+FAMILY = Family(build, _GGUF, rerank_prompt=_RERANKING)

@@ -13,8 +13,17 @@ from backends.models import ops, portable
 from backends.models.decoder import Decoder, DraftHead
 from backends.models.families import qwen3_vl
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, GgufLayout, VisionSupport, less_one, text_config
+from backends.models.family import (
+    Family,
+    GgufLayout,
+    GgufSaving,
+    VisionSupport,
+    less_one,
+    plus_one,
+    text_config,
+)
 from backends.models.gguf_settings import bias_settings
+from backends.models.gguf_statements import decoder_keys
 from backends.models.layers import (
     GatedDeltaNet,
     GatedMlp,
@@ -31,6 +40,9 @@ from backends.weights.tensors import StoredTensor, from_floats
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
+
+# How many of the rope's pairs turn with time, with height and with width.
+_USUAL_SECTIONS = (11, 11, 10)
 
 
 def _gated(attention: SelfAttention, rows: Op, weights: Weights) -> Op:
@@ -106,16 +118,57 @@ def gguf_settings(keys: Keys) -> dict[str, Any]:
     }
 
 
+def _is_offset_norm(name: str) -> bool:
+    is_norm = name.endswith("norm.weight") or name.startswith("mtp.pre_fc_norm_")
+    return is_norm and not name.endswith("linear_attn.norm.weight")
+
+
 def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     if name.endswith("A_log"):
         return from_floats(portable.elementwise(portable.log, abs(tensor.floats())))
-    is_norm = name.endswith("norm.weight") or name.startswith("mtp.pre_fc_norm_")
-    is_offset = is_norm and not name.endswith("linear_attn.norm.weight")
-    return less_one(tensor) if is_offset else tensor
+    return less_one(tensor) if _is_offset_norm(name) else tensor
+
+
+def gguf_keys(config: Any) -> dict[str, Any]:
+    sections = config.rope_parameters.get("mrope_section") or _USUAL_SECTIONS
+    return decoder_keys(config) | {
+        "full_attention_interval": config.layer_types.index("full_attention") + 1,
+        "rope.dimension_sections": [*sections, 0],
+        "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        "ssm.state_size": config.linear_key_head_dim,
+        "ssm.inner_size": config.linear_value_head_dim * config.linear_num_value_heads,
+        "ssm.group_count": config.linear_num_key_heads,
+        "ssm.time_step_rank": config.linear_num_value_heads,
+    }
+
+
+def store(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
+    if _is_offset_norm(name):
+        return plus_one(tensor)
+    # Here the value heads of one key head lie side by side. In the file, the key heads take turns.
+    heads = np.arange(config.linear_num_value_heads).reshape(config.linear_num_key_heads, -1).T
+    size = config.linear_value_head_dim
+    channels = (heads.reshape(-1, 1) * size + np.arange(size)).ravel()
+    match name.partition(".linear_attn.")[2].removesuffix(".weight"):
+        case "A_log":
+            return from_floats(-portable.elementwise(portable.exp, tensor.floats()[heads.ravel()]))
+        case "dt_bias" | "in_proj_a" | "in_proj_b":
+            return tensor.rows(heads.ravel())
+        case "in_proj_qkv" | "conv1d" | "in_proj_z":
+            before_values = tensor.shape[0] - len(channels)
+            return tensor.rows(np.concatenate([np.arange(before_values), before_values + channels]))
+        case "out_proj":
+            return tensor.transposed().rows(channels).transposed()
+    return tensor
 
 
 GGUF = GgufLayout(
-    "qwen35", gguf_settings, _restore, {"linear_attn.dt_bias": "ssm_dt.bias"}, "_text"
+    "qwen35",
+    gguf_settings,
+    _restore,
+    {"linear_attn.dt_bias": "ssm_dt.bias"},
+    "_text",
+    saving=GgufSaving(gguf_keys, store),
 )
 VISION = VisionSupport(qwen3_vl.build_tower, qwen3_vl.PROCESSOR, is_optional=True)
 FAMILY = Family(build, GGUF, VISION, build_draft_head=build_draft_head)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from backends.models import ops
 from backends.models.decoder import Decoder, DraftHead
 from backends.models.families import qwen3_5
-from backends.models.family import text_config
+from backends.models.family import GgufSaving, text_config
 from backends.models.gguf_settings import expert_settings
+from backends.models.gguf_statements import expert_keys
 from backends.models.layers import GatedMlp, Layer, MixtureOfExperts
 from backends.models.ops import Linear, Op
 from backends.models.weights import Weights
@@ -53,5 +54,11 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     return qwen3_5.gguf_settings(keys) | expert_settings(keys) | shared
 
 
-GGUF = replace(qwen3_5.GGUF, architecture="qwen35moe", settings=_gguf_settings)
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    shared = {"expert_shared_feed_forward_length": config.shared_expert_intermediate_size}
+    return qwen3_5.gguf_keys(config) | expert_keys(config, config.num_experts_per_tok) | shared
+
+
+_SAVING = GgufSaving(_gguf_keys, qwen3_5.store)
+GGUF = replace(qwen3_5.GGUF, architecture="qwen35moe", settings=_gguf_settings, saving=_SAVING)
 FAMILY = replace(qwen3_5.FAMILY, build=build, gguf=GGUF, build_draft_head=build_draft_head)

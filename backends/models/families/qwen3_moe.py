@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, GgufLayout
+from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_settings import bias_settings, expert_settings
+from backends.models.gguf_statements import decoder_keys, expert_keys
 from backends.models.layers import GatedMlp, Layer, MixtureOfExperts, PreNormBlock, language_model
 from backends.models.weights import Weights
 
@@ -39,4 +40,8 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     return bias_settings(keys) | expert_settings(keys) | {"norm_topk_prob": True}
 
 
-FAMILY = Family(build, GgufLayout("qwen3moe", _gguf_settings))
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    return decoder_keys(config) | expert_keys(config, config.num_experts_per_tok)
+
+
+FAMILY = Family(build, GgufLayout("qwen3moe", _gguf_settings, saving=GgufSaving(_gguf_keys)))

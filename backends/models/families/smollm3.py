@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from backends.models.decoder import Decoder
-from backends.models.families.llama import unpermute
+from backends.models.families.llama import SAVING, unpermute
 from backends.models.family import Family, GgufLayout
 from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
@@ -42,4 +42,4 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     return bias_settings(keys) | {"no_rope_layer_interval": 4}
 
 
-FAMILY = Family(build, GgufLayout("smollm3", _gguf_settings, unpermute))
+FAMILY = Family(build, GgufLayout("smollm3", _gguf_settings, unpermute, saving=SAVING))

@@ -64,7 +64,7 @@ class DecoderBuilder:
         self._vocabulary_shape = (config.vocab_size, config.hidden_size)
         # The vocabulary's matrices lose the most from four bits.
         self.embedding = self.body.matrix(
-            "embed_tokens", *self._vocabulary_shape, least=Precision.EIGHT_BITS
+            "embed_tokens", *self._vocabulary_shape, least=Precision.HIGH
         )
 
     def embed(self, scale: float = 1.0) -> Op:
@@ -112,7 +112,7 @@ class DecoderBuilder:
             is_tied = self._equals_embedding(stored_name)
         if not is_tied:
             shape = self._vocabulary_shape
-            return weights.matrix(name, *shape, bias=has_bias, least=Precision.EIGHT_BITS)
+            return weights.matrix(name, *shape, bias=has_bias, least=Precision.HIGH)
         if not has_bias:
             return self.embedding
         bias = weights.tensor(f"{name}.bias", self._config.vocab_size)

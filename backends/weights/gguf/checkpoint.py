@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 
 import gguf
@@ -34,11 +35,7 @@ class GgufCheckpoint(Checkpoint):
         names: TensorNames,
         restore: Callable[[str, StoredTensor], StoredTensor],
     ) -> None:
-        tensors = {
-            name: StoredTensor(entry.format, entry.shape, entry.read)
-            for name, entry in file.tensors.items()
-        }
-        super().__init__(tensors)
+        super().__init__(file.tensors)
         self._file = file
         self._names = names
         self._restore = restore
@@ -69,7 +66,7 @@ def _readable(name: str, tensor: StoredTensor) -> StoredTensor:
     """Return a tensor in a format that kernels read, widened if need be."""
     if tensor.format in KERNEL_FORMATS:
         return tensor
-    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.format]]
+    _, block_bytes = _block_sizes(tensor)
     try:
         decode(np.zeros((1, block_bytes), np.uint8), tensor.format)
     except NotImplementedError:
@@ -79,12 +76,24 @@ def _readable(name: str, tensor: StoredTensor) -> StoredTensor:
     return tensor.convert(_WIDENED)
 
 
+def _block_sizes(tensor: StoredTensor) -> tuple[int, int]:
+    """Return the values and the bytes in a block of any type, also one that no kernel reads."""
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.format]]
+    return values, size
+
+
 def _report_widening(file: GgufFile) -> None:
-    if widened := [entry for entry in file.tensors.values() if entry.format not in KERNEL_FORMATS]:
-        log.warning(
-            "No kernel reads %s, so %d tensors are widened to float16: %s in place of %s",
-            ", ".join(sorted({entry.format for entry in widened})),
-            len(widened),
-            format_size(2 * sum(int(np.prod(entry.shape)) for entry in widened)),
-            format_size(sum(entry.nbytes for entry in widened)),
-        )
+    widened = [tensor for tensor in file.tensors.values() if tensor.format not in KERNEL_FORMATS]
+    if not widened:
+        return
+    stored_bytes = 0
+    for tensor in widened:
+        block_values, block_bytes = _block_sizes(tensor)
+        stored_bytes += math.prod(tensor.shape) // block_values * block_bytes
+    log.warning(
+        "No kernel reads %s, so %d tensors are widened to float16: %s in place of %s",
+        ", ".join(sorted({tensor.format for tensor in widened})),
+        len(widened),
+        format_size(2 * sum(math.prod(tensor.shape) for tensor in widened)),
+        format_size(stored_bytes),
+    )

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError
 from backends.weights.gguf.reader import GgufFile
-from backends.weights.tensors import StoredTensor
 
 log = logging.getLogger("tidemill.model")
 
@@ -93,8 +92,8 @@ class Keys:
 
     def values(self, tensor: str) -> NDArray[np.float32] | None:
         """Return a tensor as floats, or None if the file lacks it."""
-        entry = self.file.tensors.get(tensor)
-        return StoredTensor(entry.format, entry.shape, entry.read).floats() if entry else None
+        stored = self.file.tensors.get(tensor)
+        return stored.floats() if stored else None
 
     @property
     def layers(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,29 +11,21 @@ import gguf
 import numpy as np
 
 from backends.contract.errors import StartupError, one_line
+from backends.weights.gguf_names import part_names
 from backends.weights.open_files import OpenFile, OpenFiles
-from backends.weights.tensors import FileRows
+from backends.weights.tensors import FileRows, StoredTensor
 
 T = TypeVar("T")
-_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _FIRST_READ_BYTES = 1 << 20
 _ARRAY = gguf.GGUFValueType.ARRAY
 _STRING = gguf.GGUFValueType.STRING
 
 
 @dataclass(frozen=True)
-class TensorEntry:
-    format: str
-    shape: tuple[int, ...]
-    nbytes: int
-    read: FileRows
-
-
-@dataclass(frozen=True)
 class GgufFile:
     path: Path
     metadata: dict[str, Any]
-    tensors: dict[str, TensorEntry]
+    tensors: dict[str, StoredTensor]
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         value = self.metadata.get(key)
@@ -123,20 +114,11 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
         return values
 
 
-def parts_of(path: Path) -> list[Path]:
-    """Return all parts of a split file, given any one of them, or else the file alone."""
-    match = _PART.search(path.name)
-    if not match:
-        return [path]
-    endings = [f"-{part:05}-of-{match[1]}" for part in range(1, int(match[1]) + 1)]
-    return [path.with_name(_PART.sub(ending, path.name)) for ending in endings] or [path]
-
-
 def read_gguf(path: Path, opened: OpenFiles | None = None) -> GgufFile:
-    paths = parts_of(path)
+    paths = [path.with_name(name) for name in part_names(path.name)]
     opened = opened or OpenFiles()
     parts = [_read_part(opened.at(part_path)) for part_path in paths]
-    tensors = {name: entry for part in parts for name, entry in part.tensors.items()}
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     whole = GgufFile(paths[0], parts[0].metadata, tensors)
     count = whole.optional("split.count", int) or 1
     if count != len(parts):
@@ -144,10 +126,10 @@ def read_gguf(path: Path, opened: OpenFiles | None = None) -> GgufFile:
     return whole
 
 
-def _entry(file: OpenFile, tensor: Any) -> TensorEntry:
+def _stored(file: OpenFile, tensor: Any) -> StoredTensor:
     shape = tuple(reversed(tensor.shape.tolist()))
     rows = FileRows.of(file, tensor.data_offset, tensor.n_bytes, shape)
-    return TensorEntry(tensor.tensor_type.name, shape, tensor.n_bytes, rows)
+    return StoredTensor(tensor.tensor_type.name, shape, rows)
 
 
 def _read_part(file: OpenFile) -> GgufFile:
@@ -155,7 +137,7 @@ def _read_part(file: OpenFile) -> GgufFile:
     try:
         with np.errstate(all="raise"):
             reader = _Reader(file)
-        tensors = {tensor.name: _entry(file, tensor) for tensor in reader.tensors}
+        tensors = {tensor.name: _stored(file, tensor) for tensor in reader.tensors}
         return GgufFile(path, reader.metadata(), tensors)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error

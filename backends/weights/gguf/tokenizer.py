@@ -45,6 +45,7 @@ _SPLITS = {
     "gpt-2": [_GPT2],
     "default": [r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9]{3}"],
 }
+PRE_TOKENIZERS = tuple(_SPLITS)
 _ALIASES = {
     **dict.fromkeys(("llama3", "llama-v3", "lfm2", "pixtral", "falcon3"), "llama-bpe"),
     "dbrx": "smaug-bpe",
@@ -52,7 +53,7 @@ _ALIASES = {
     "deepseek-r1-qwen": "qwen2",
 }
 # These take a whole word from the vocabulary before they try any merge, and start with BOS.
-_WHOLE_WORDS_FIRST = ("llama-bpe", "tekken")
+WHOLE_WORDS_FIRST = ("llama-bpe", "tekken")
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\u2581"
@@ -149,13 +150,17 @@ def _byte_pairs(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
         known = ", ".join(_SPLITS)
         raise StartupError(f"{file.path} has the unknown pre-tokenizer {given!r}; known: {known}")
     fast = FastTokenizer(
-        models.BPE(_ids(tokens), _merges(file), ignore_merges=name in _WHOLE_WORDS_FIRST)
+        models.BPE(_ids(tokens), _merges(file), ignore_merges=name in WHOLE_WORDS_FIRST)
     )
+    fast.pre_tokenizer = pre_tokenizer_named(name)
+    fast.decoder = decoders.ByteLevel()
+    return fast, name in WHOLE_WORDS_FIRST
+
+
+def pre_tokenizer_named(name: str) -> Any:
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    fast.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    fast.decoder = decoders.ByteLevel()
-    return fast, name in _WHOLE_WORDS_FIRST
+    return pre_tokenizers.Sequence([*splits, to_bytes])
 
 
 def _merges(file: GgufFile) -> list[tuple[str, str]]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, GenerationRequest, Prompt, Tools
+from backends.weights.modelfile import RUNNER_PARAMETERS
 from gateway.config.schema import Limits
 from gateway.dialects.conversation import THINK_IF_ABLE, one_choice
 from gateway.dialects.limits import check_top_logprobs
@@ -20,24 +21,9 @@ from gateway.http.attachments import AttachmentField
 from gateway.http.fields import Counted, Integer, WireModel, check_counts
 from gateway.serving.job import Job
 
-_RUNNER_OPTIONS = (
-    "num_ctx",
-    "num_keep",
-    "num_batch",
-    "num_gpu",
-    "main_gpu",
-    "num_thread",
-    "use_mmap",
-    "use_mlock",
-    "numa",
-    "low_vram",
-    "f16_kv",
-    "draft_num_predict",
-)
-
 
 class RunnerOptions(WireModel):
-    reported_unless = dict.fromkeys(_RUNNER_OPTIONS, ())
+    reported_unless = dict.fromkeys(RUNNER_PARAMETERS, ())
 
 
 class OllamaOptions(SamplingFields):

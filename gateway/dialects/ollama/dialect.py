@@ -12,7 +12,7 @@ from gateway.dialects.ollama.bodies import (
     parse_generate,
 )
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
-from gateway.http.described import DescribedRoute, Operation
+from gateway.http.described import JSON, DescribedRoute, Operation
 from gateway.http.framing import JsonLines
 
 _LINES = "A line for each piece, the last with `done`; or with `stream` false, one object."
@@ -47,9 +47,15 @@ _EMBED_ONE = Operation(
 )
 _LISTING = Operation("Ollama")
 _SHOW = Operation("Ollama", body=routes.ShowBody)
+_PULL = Operation(
+    "Ollama",
+    "A line of progress now and then, the last with the `status` success.",
+    media_types=(JSON, JsonLines.media_type),
+    body=routes.PullBody,
+    example={"model": "qwen3.5:4b"},
+)
 _FIELD_NAMES = {THINKING_SWITCH: "think", "reasoning_effort": "think"}
 _STORE_ROUTES = {
-    "pull": "POST",
     "push": "POST",
     "create": "POST",
     "copy": "POST",
@@ -82,6 +88,7 @@ DIALECT = Dialect(
         DescribedRoute("/api/ps", routes.running, _LISTING),
         DescribedRoute("/api/version", routes.version, _LISTING),
         DescribedRoute("/api/show", routes.show, _SHOW),
+        DescribedRoute("/api/pull", routes.pull_model, _PULL),
         *(
             DescribedRoute(f"/api/{path}", routes.change_store, None, method=method)
             for path, method in _STORE_ROUTES.items()

@@ -43,7 +43,7 @@ class CompletionBody(GenerationBody):
             raise unsupported("best_of", ", unless it equals n")
         if self.logprobs is not None:
             check_top_logprobs("logprobs", self.logprobs, limits)
-        request = self._base_request(self._prompts(), limits)
+        request = self._base_request(prompts_in(self.prompt), limits)
         is_unlimited = self._max_tokens() == NO_LIMIT
         return replace(
             request,
@@ -61,17 +61,18 @@ class CompletionBody(GenerationBody):
             return self.prompt_logprobs
         return max(self.logprobs, self.prompt_logprobs or 0)
 
-    def _prompts(self) -> list[Prompt]:
-        given = self.prompt
-        if isinstance(given, str):
-            return [given]
-        is_batch = bool(given) and isinstance(given[0], str | list)
-        if not is_batch:
-            return [given]
-        if not all(isinstance(prompt, str | list) for prompt in given):
-            message = "prompt must be text, a list of token ids, or a list of either"
-            raise RequestError(message, param="prompt")
-        return given
+
+def prompts_in(given: str | list[Any]) -> list[Prompt]:
+    """Read the field `prompt`, which may have one prompt or several."""
+    if isinstance(given, str):
+        return [given]
+    is_batch = bool(given) and isinstance(given[0], str | list)
+    if not is_batch:
+        return [given]
+    if not all(isinstance(prompt, str | list) for prompt in given):
+        message = "prompt must be text, a list of token ids, or a list of either"
+        raise RequestError(message, param="prompt")
+    return given
 
 
 def parse_completion(body: CompletionBody, context: ParseContext) -> ParsedRequest:

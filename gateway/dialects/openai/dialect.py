@@ -37,15 +37,18 @@ _MODEL = Operation("Models", "OpenAI's model, with `max_model_len` and `exact`."
 # Anthropic's clients list models at the same path, with their own header.
 _ANTHROPICS_HEADER = Credential("anthropicKey", "x-api-key")
 _BEARER_TOKEN = Credential("apiKey", "Authorization", "Bearer", otherwise=_ANTHROPICS_HEADER)
+_CHATTING = Endpoint("/v1/chat/completions", "chat", _CHAT, parse_chat)
 
 DIALECT = Dialect(
     endpoints=[
-        Endpoint("/v1/chat/completions", "chat", _CHAT, parse_chat),
+        _CHATTING,
+        _CHATTING.also_at("/chat/completions"),
         Endpoint("/v1/completions", "completions", _COMPLETIONS, parse_completion),
         Endpoint("/v1/embeddings", "embeddings", _EMBEDDINGS, parse_embeddings, can_stream=False),
     ],
     routes=[
         DescribedRoute("/v1/models", list_models, _MODELS),
+        DescribedRoute("/models", list_models, _MODELS, name="list_models_at_models"),
         DescribedRoute("/v1/models/{name:path}", get_model, _MODEL),
     ],
     credential=_BEARER_TOKEN,

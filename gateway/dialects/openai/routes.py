@@ -55,7 +55,8 @@ async def list_models(request: Request) -> Response:
     service = Service.of(request)
     models = service.catalog.models.items()
     data = [_model_object(name, entries, service.started_at) for name, entries in models]
-    page = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+    names = [model["id"] for model in data] or [None]
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
     return JsonResponse({"object": "list", "data": data, **page})
 
 

@@ -24,12 +24,13 @@ def _render(error: RequestError) -> Json:
     return {"message": str(error), "detail": str(error), **OPENAI.errors.render(error)}
 
 
+_V1, _V2 = (
+    Endpoint(f"/{version}/rerank", f"rerank_{version}", _RERANK, parse_rerank, can_stream=False)
+    for version in ("v1", "v2")
+)
 DIALECT = replace(
     OPENAI,
-    endpoints=[
-        Endpoint(f"/{version}/rerank", f"rerank_{version}", _RERANK, parse_rerank, can_stream=False)
-        for version in ("v1", "v2")
-    ],
+    endpoints=[_V1, _V2, *map(_V1.also_at, ("/rerank", "/reranking", "/v1/reranking"))],
     routes=[],
     errors=replace(OPENAI.errors, render=_render),
 )

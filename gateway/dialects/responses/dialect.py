@@ -45,19 +45,18 @@ def _stream_error(error: RequestError, number: int) -> Json:
     return {"type": "error", "sequence_number": number, **fields, **OPENAI.errors.render(error)}
 
 
+_RESPONDING = Endpoint(
+    PATH,
+    "responses",
+    _CREATE,
+    parse_response,
+    repeats_output=True,
+    field_names=FIELD_NAMES,
+    history=ResponseHistory,
+)
 DIALECT = replace(
     OPENAI,
-    endpoints=[
-        Endpoint(
-            PATH,
-            "responses",
-            _CREATE,
-            parse_response,
-            repeats_output=True,
-            field_names=FIELD_NAMES,
-            history=ResponseHistory,
-        )
-    ],
+    endpoints=[_RESPONDING, _RESPONDING.also_at("/responses")],
     routes=[
         DescribedRoute(f"{PATH}/input_tokens", count_input_tokens, _COUNT),
         DescribedRoute(_STORED, get_response, Operation("Responses", "OpenAI's response.")),

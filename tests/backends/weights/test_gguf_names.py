@@ -1,12 +1,11 @@
 """`list`, `serve` and `rm` mean the same files by a name."""
 
-from unittest import mock
-
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
-from backends.weights.hub import MissingModelError, locate
+from backends.weights.hub import locate
 from backends.weights.hub_cache import cached_models, remove_cached
+from backends.weights.snapshots import MissingModelError
+from tests.support.hub import stand_in_hub, use_in_this_process
 from tests.support.stores import put_in_hub_cache
 
 REPOSITORY = "weir/mill-GGUF"
@@ -43,6 +42,13 @@ def snapshot(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def hub(monkeypatch):
+    with stand_in_hub() as running:
+        use_in_this_process(running, monkeypatch)
+        yield running
+
+
 def left_in(snapshot):
     return {path.read_text() for path in snapshot.rglob("*") if path.is_file()}
 
@@ -53,15 +59,16 @@ def test_list_shows_each_model_once(snapshot):
 
 
 @pytest.mark.parametrize(("tag", "files"), MODELS.items(), ids=list(MODELS))
-def test_a_name_downloads_serves_and_removes_only_its_files(snapshot, tag, files):
+def test_a_name_downloads_only_its_files(hub, tmp_path, monkeypatch, tag, files):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    hub.repositories[REPOSITORY] = {name: name.encode() for name in FILES}
+    assert locate(f"{REPOSITORY}:{tag}").read_text() == files[0]
+    assert sorted(hub.downloads) == files
+
+
+@pytest.mark.parametrize(("tag", "files"), MODELS.items(), ids=list(MODELS))
+def test_a_name_serves_and_removes_only_its_files(snapshot, tag, files):
     name = f"{REPOSITORY}:{tag}"
-    with (
-        mock.patch("huggingface_hub.list_repo_files", return_value=list(FILES)),
-        mock.patch("huggingface_hub.snapshot_download", return_value=snapshot) as download,
-    ):
-        assert locate(name) == snapshot / files[0]
-    patterns = download.call_args.kwargs["allow_patterns"]
-    assert sorted(filter_repo_objects(FILES, allow_patterns=patterns)) == files
     assert locate(name, download=False) == snapshot / files[0]
     assert remove_cached(name).files == files
     assert left_in(snapshot) == FILES - set(files)
@@ -77,8 +84,7 @@ def test_serve_takes_llama_cpps_short_name(snapshot):
     assert locate(f"{REPOSITORY}:Q4_K_XL", download=False).name == "Qwen3-8B-UD-Q4_K_XL.gguf"
 
 
-def test_without_the_hub_the_cache_serves(snapshot):
-    with mock.patch("huggingface_hub.list_repo_files", side_effect=OSError("no network")):
-        assert locate(f"{REPOSITORY}:F16").name == "Qwen3-8B-F16.gguf"
-        with pytest.raises(MissingModelError, match="no network"):
-            locate(f"{REPOSITORY}:Q2_K")
+def test_what_the_hub_has_lost_is_served_from_the_cache(snapshot, hub):
+    assert locate(f"{REPOSITORY}:F16").name == "Qwen3-8B-F16.gguf"
+    with pytest.raises(MissingModelError, match="the hub did not supply it"):
+        locate(f"{REPOSITORY}:Q2_K")

@@ -7,8 +7,7 @@ import gguf
 import pexpect
 import pytest
 
-from backends.contract.errors import StartupError
-from backends.contract.request import GenerationRequest
+from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sampling import SamplingParams
 from backends.weights.ollama_store import manifests
 from backends.weights.store import suggestion
@@ -53,7 +52,8 @@ def gguf_file(tmp_path_factory):
 def machine(tmp_path_factory, tiny_chat, gguf_file):
     folder = tmp_path_factory.mktemp("machine")
     write_random_model(folder / "other", "gemma2", head_dim=12, pad_token_id=None)
-    put_in_hub_cache(folder, "weir/other", (folder / "other").iterdir())
+    tokenizer = tiny_chat.glob("tokenizer*")
+    put_in_hub_cache(folder, "weir/other", [*(folder / "other").iterdir(), *tokenizer])
     put_in_hub_cache(folder, "weir/unfinished", [tiny_chat / "config.json"])
     put_in_hub_cache(folder, "weir/mill-GGUF", [gguf_file])
     put_in_hub_cache(folder, "weir/chatty", tiny_chat.iterdir())
@@ -84,7 +84,7 @@ def test_list_tells_sizes_and_how_each_model_runs(machine, gguf_file):
         "weir/chatty": ["Hugging Face", "fast, exact"],
         "weir/mill-GGUF:F32": ["Hugging Face", "fast, exact"],
         "weir/other": ["Hugging Face", "slower, not exact"],
-        "weir/unfinished": ["Hugging Face", "no: its weights have not been downloaded"],
+        "weir/unfinished": ["Hugging Face", "no: incomplete; finish it with tidemill pull"],
     }
     size, unit = rows["weir/mill-GGUF:F32"][0].split()
     assert (float(size), unit) == (pytest.approx(gguf_file.stat().st_size / 2**20, abs=0.05), "MiB")
@@ -149,16 +149,17 @@ def test_ollamas_stop_strings_apply_unless_the_request_has_its_own(ollamas):
         assert reply_of(model, stop=("never",), **only).text == "w41" * 40
 
 
-def test_a_template_that_would_be_dropped_is_refused(ollamas, tmp_path):
+def test_a_template_is_run_unless_the_files_own_does_the_same(ollamas, tmp_path):
     pirate = "Answer like a pirate. {{ .Prompt }}"
-    with pytest.raises(StartupError, match=r"TEMPLATE of its own.*'answer like a pirate'"):
-        ollamas(pirate)
-    (jinja := tmp_path / "pirate.jinja").write_text(
-        "Answer like a pirate. {{ messages[-1].content }}"
-    )
-    for settings in ((pirate, str(jinja)), ("{{ .System }}{{ .Prompt }}",)):
+    (jinja := tmp_path / "own.jinja").write_text("Ahoy. {{ messages[-1].content }}")
+    for settings, prompt in {
+        (pirate,): "Answer like a pirate. Tide?",
+        (pirate, str(jinja)): "Ahoy. Tide?",
+        ("{{ .System }}!{{ .Prompt }}",): "Tide?",
+    }.items():
         with ollamas(*settings) as model:
-            assert len(reply_of(model).tokens) == 40
+            chat = Chat([{"role": "user", "content": "Tide?"}])
+            assert model.builder.template.prompt_text(chat).removeprefix("<s>") == prompt
 
 
 def test_a_request_can_neither_download_nor_name_a_path(offering, machine, tiny_chat):

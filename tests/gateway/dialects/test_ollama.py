@@ -115,7 +115,10 @@ def test_models_are_listed_and_described_but_not_changed(quick, client):
     assert [(each.model, each.context_length) for each in client.ps().models] == [(QUICK, 8192)]
     assert client.show(QUICK).modelinfo["llama.context_length"] == 8192
     assert quick.http.get("/api/version").json()["version"] == "0.24.0"
-    for change in (client.pull, client.push, client.create, lambda name: client.copy(name, "b")):
+    assert client.pull(QUICK).status == "success"
+    with pytest.raises(ollama.ResponseError, match="--allow-pull"):
+        client.pull("qwen3.5:4b")
+    for change in (client.push, client.create, lambda name: client.copy(name, "b")):
         with pytest.raises(ollama.ResponseError, match="tidemill pull MODEL"):
             change(QUICK)
     with pytest.raises(ollama.ResponseError, match="tidemill pull MODEL"):

@@ -14,9 +14,9 @@ from tests.support.server import ASK, CHAT
 
 PAGES = {"/", "/docs", "/static/{name}", "/openapi.json", "/openapi.yaml"}
 APP = Gateway(load_config({"model": SMOL}, {})).app
-REFUSING = {
-    f"/api/{each}" for each in ("pull", "push", "create", "copy", "delete", "blobs/{digest}")
-}
+REFUSING = {f"/api/{each}" for each in ("push", "create", "copy", "delete", "blobs/{digest}")}
+# What their examples need, and the test server lacks.
+NEEDING_MORE = {"/infill": "fill-in-the-middle", "/api/pull": "--allow-pull"}
 ROUTES = [each for each in APP.routes if each.path_format not in PAGES | REFUSING]
 OPERATIONS = {each.path_format: each.operation for each in ROUTES}
 
@@ -72,7 +72,11 @@ def test_schemas_follow_the_request_models(spec):
 def test_the_examples_work(server, retriever, spec, path):
     example = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"]
     assert is_valid(spec, OPERATIONS[path].body.__name__, example)
-    (retriever(None) if OPERATIONS[path].tag == "Retrieval" else server).post(path, **example)
+    asked = retriever(None) if OPERATIONS[path].tag == "Retrieval" else server
+    if path in NEEDING_MORE:
+        assert NEEDING_MORE[path] in asked.send(path, **example).text
+    else:
+        asked.post(path, **example)
 
 
 @pytest.mark.parametrize(

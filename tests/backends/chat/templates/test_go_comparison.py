@@ -1,12 +1,8 @@
 """Which of Ollama's templates a GGUF file's own can stand in for."""
 
-import json
-
 import pytest
 
-from backends.weights.ollama_store import find_manifest, read_manifest
-from backends.weights.ollama_template import lost_from_template
-from tests.support.stores import put_in_ollama
+from backends.chat.templates.go.comparison import lost_from_template
 
 JINJA = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + eos_token }}"
@@ -41,15 +37,3 @@ def test_a_translation_may_word_its_tools_differently():
 )
 def test_what_a_modelfile_has_changed_is_named(template, loss):
     assert loss in lost_from_template(template, JINJA, "<|im_end|>")
-
-
-def test_a_template_does_not_count_beside_a_renderer(tmp_path, monkeypatch):
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
-    put_in_ollama(tmp_path, "mill", "latest", model=b"GGUF", template=b"{{ .Prompt }}")
-    manifest = find_manifest("mill")
-    assert read_manifest("mill", manifest).template == "{{ .Prompt }}"
-    (tmp_path / "ollama/blobs/sha256-c0").write_text('{"renderer": "qwen3.5"}')
-    manifest.write_text(
-        json.dumps(json.loads(manifest.read_text()) | {"config": {"digest": "sha256:c0"}})
-    )
-    assert read_manifest("mill", manifest).template is None

@@ -1,0 +1,81 @@
+"""Describes a local model from its files and its settings. No weight is read."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from backends.chat.templates.template import ChatTemplate
+from backends.contract.description import ModelDescription
+from backends.contract.errors import UnsupportedModelError
+from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
+from backends.local.defaults import sampling_defaults, system_prompt_of
+from backends.models.source import ModelSource
+from backends.runtime.files import ModelFiles
+from backends.runtime.opening import open_source
+from backends.runtime.options import LocalOptions
+from backends.runtime.remarks import without_remarks
+
+
+def describe_files(options: LocalOptions, files: ModelFiles) -> ModelDescription:
+    """Describe a model that is not loaded."""
+    with without_remarks():
+        source = open_source(options, files)
+        template = None
+        if source.tokenizer and not source.retrieval:
+            template = ChatTemplate(source.tokenizer, options.default_chat_template_kwargs)
+        longest = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+        with suppress(UnsupportedModelError):
+            longest = source.decoder.context_length
+        return describe(source, options, template, options.max_model_len or longest)
+
+
+def describe(
+    source: ModelSource,
+    options: LocalOptions,
+    template: ChatTemplate | None,
+    context_length: int | None,
+) -> ModelDescription:
+    task = source.retrieval.task if source.retrieval else "generate"
+    values = _values_by_format(source)
+    commonest = max(values, key=values.__getitem__, default="")
+    return ModelDescription(
+        architecture=source.config.model_type,
+        tasks=(task,),
+        context_length=context_length,
+        dimensions=source.config.get_text_config().hidden_size if task == "embed" else None,
+        reasons=bool(template and template.formats.get("thought_format")),
+        takes_images=source.vision is not None,
+        parameter_count=values.total(),
+        file_format="gguf" if source.path.is_file() else "safetensors",
+        weight_type=(source.quantization or source.file_type or commonest).upper(),
+        template=template.source if template else "",
+        system_prompt=system_prompt_of(source, options),
+        opening_messages=source.opening_messages,
+        parameters=_parameters(source, options) if task == "generate" else {},
+    )
+
+
+def _values_by_format(source: ModelSource) -> Counter[str]:
+    values: Counter[str] = Counter()
+    with suppress(UnsupportedModelError):
+        for tensor in source.open_weights().tensors.values():
+            values[tensor.format] += math.prod(tensor.shape)
+    return values
+
+
+def _parameters(source: ModelSource, options: LocalOptions) -> dict[str, Any]:
+    """Return the defaults that have an effect."""
+    defaults = sampling_defaults(source, options)
+    parameters = {}
+    for name in (*TUNING_FIELDS, "seed"):
+        value = getattr(defaults, name)
+        if value not in (None, getattr(NEUTRAL, name)):
+            parameters[name] = value
+    if defaults.stop:
+        parameters["stop"] = list(defaults.stop)
+    if most := source.generation_config.get("max_new_tokens"):
+        parameters["num_predict"] = most
+    return parameters

@@ -1,0 +1,104 @@
+"""Ollama's Modelfile: what it adds to a model's weights, and how it is written."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from backends.contract.errors import StartupError
+from backends.contract.messages import Message
+
+# Ollama's parameters that say how a model runs, and not what it answers.
+RUNNER_PARAMETERS = (
+    "num_ctx",
+    "num_keep",
+    "num_batch",
+    "num_gpu",
+    "main_gpu",
+    "num_thread",
+    "use_mmap",
+    "use_mlock",
+    "numa",
+    "low_vram",
+    "f16_kv",
+    "draft_num_predict",
+)
+_BLANK_OR_COMMENT = re.compile(r"(?:\s|#.*)*")
+_WORD = re.compile(r"(\w+)[ \t]+")
+# Quotes close only at the end of a line.
+_QUOTED = re.compile(r'("""|"(?!""))(.*?)\1[ \t]*$', re.DOTALL | re.MULTILINE)
+_UNQUOTED = re.compile(r'[^"\s].*')
+_WITH_A_KEY = ("parameter", "message")
+
+
+@dataclass(frozen=True)
+class Modelfile:
+    """The settings that an alias, or a model in Ollama's store, has beside its weights."""
+
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    system_prompt: str | None = None
+    # They open every chat.
+    messages: Sequence[Message] = ()
+    # In Go's language.
+    template: str | None = None
+    # Ollama's library often only translates the template that the GGUF file has.
+    may_be_a_translation: bool = False
+    # The code with which Ollama writes this model's prompts, in the place of a template.
+    renderer: str | None = None
+
+    def over(self, base: Modelfile | None) -> Modelfile:
+        """Return these settings, with those of the model that they start from filled in."""
+        if base is None:
+            return self
+        with_template = base if self.template is None else self
+        return Modelfile(
+            parameters={**base.parameters, **self.parameters},
+            system_prompt=base.system_prompt if self.system_prompt is None else self.system_prompt,
+            messages=self.messages or base.messages,
+            template=with_template.template,
+            may_be_a_translation=with_template.may_be_a_translation,
+            renderer=self.renderer or base.renderer,
+        )
+
+
+@dataclass(frozen=True)
+class Instruction:
+    line: int
+    # In lower case, as is the key.
+    name: str
+    # A parameter's name or a message's role. Other instructions have none.
+    key: str
+    value: str
+
+
+def instructions_in(text: str, where: str) -> Iterator[Instruction]:
+    """Parse the text of a Modelfile. `where` starts each error's message."""
+    position = 0
+    line = 1
+
+    def take(*patterns: re.Pattern[str], wanted: str) -> re.Match[str]:
+        nonlocal position, line
+        for pattern in patterns:
+            if found := pattern.match(text, position):
+                position = found.end()
+                line += found[0].count("\n")
+                return found
+        raise StartupError(f"{where}, line {line}: expected {wanted}")
+
+    while True:
+        take(_BLANK_OR_COMMENT, wanted="an instruction")
+        if position == len(text):
+            return
+        first_line = line
+        name = take(_WORD, wanted="an instruction and its value")[1].lower()
+        key = take(_WORD, wanted="a name and its value")[1].lower() if name in _WITH_A_KEY else ""
+        found = take(_QUOTED, _UNQUOTED, wanted="a value, with any quotes closed")
+        value = found[2] if found.re is _QUOTED else found[0].rstrip()
+        yield Instruction(first_line, name, key, value)
+
+
+def quoted(value: str) -> str:
+    """Return a value as a Modelfile writes it."""
+    return f'"""{value}"""' if '"' in value or "\n" in value else f'"{value}"'

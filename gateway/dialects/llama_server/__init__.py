@@ -1,0 +1,1 @@
+"""The API that llama.cpp's server has beside OpenAI's."""

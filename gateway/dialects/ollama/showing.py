@@ -1,0 +1,86 @@
+"""A model's description, in the shape of POST /api/show."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from backends.contract.description import ModelDescription
+from backends.weights.modelfile import quoted
+from gateway.http.documents import Json
+
+_MAGNITUDES = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K"))
+
+
+def shown(name: str, model: ModelDescription) -> Json:
+    family = model.architecture
+    model_info: Json = {"general.architecture": family, "general.basename": name}
+    sizes = {
+        "general.parameter_count": model.parameter_count,
+        f"{family}.context_length": model.context_length,
+        f"{family}.embedding_length": model.dimensions,
+    }
+    model_info |= {key: size for key, size in sizes.items() if size}
+    lines = [f"{key:30} {value}" for key, value in parameter_texts(model.parameters)]
+    return {
+        "modelfile": _modelfile(name, model),
+        "parameters": "\n".join(lines),
+        "template": model.template,
+        "system": model.system_prompt,
+        "messages": list(model.opening_messages),
+        "details": details(model),
+        "model_info": model_info,
+        "capabilities": _capabilities(model),
+    }
+
+
+def details(model: ModelDescription) -> Json:
+    family = model.architecture
+    return {
+        "parent_model": "",
+        "format": model.file_format,
+        "family": family,
+        "families": [family] if family else [],
+        "parameter_size": _short_count(model.parameter_count),
+        "quantization_level": model.weight_type,
+    }
+
+
+def parameter_texts(parameters: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each parameter's name and value. Each stop string is a parameter of its own."""
+    for name, given in parameters.items():
+        for value in given if isinstance(given, list) else [given]:
+            yield name, json.dumps(value, ensure_ascii=False)
+
+
+def _capabilities(model: ModelDescription) -> list[str]:
+    generates = "generate" in model.tasks
+    able = {
+        "completion": generates,
+        "tools": generates,
+        "thinking": model.reasons,
+        "vision": model.takes_images,
+        "embedding": "embed" in model.tasks,
+    }
+    return [name for name, has_it in able.items() if has_it]
+
+
+def _modelfile(name: str, model: ModelDescription) -> str:
+    """Return a Modelfile from which `tidemill create` makes the same model again."""
+    lines = [f"FROM {name}"]
+    if model.system_prompt:
+        lines.append(f"SYSTEM {quoted(model.system_prompt)}")
+    for key, given in model.parameters.items():
+        values = map(quoted, given) if isinstance(given, list) else [given]
+        lines += [f"PARAMETER {key} {value}" for value in values]
+    for message in model.opening_messages:
+        lines.append(f"MESSAGE {message['role']} {quoted(str(message['content']))}")
+    return "\n".join(lines) + "\n"
+
+
+def _short_count(count: int) -> str:
+    for magnitude, letter in _MAGNITUDES:
+        if count >= magnitude:
+            return f"{count / magnitude:.1f}{letter}"
+    return str(count or "")
