@@ -47,7 +47,7 @@ class RunAhead:
     def _is_predictable(self, sequence: Sequence, step: Mapping[Sequence, Slice]) -> bool:
         """Tell whether this step samples one token, and the next step needs nothing else."""
         current = step[sequence]
-        if current.sample_from != current.end - 1 or sequence.guide:
+        if current.sample_from != current.end - 1 or sequence.guide or not sequence.may_run_ahead:
             return False
         return not (sequence.drafted or sequence.awaits or sequence in self.wanting_drafts)
 

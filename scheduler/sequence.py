@@ -58,6 +58,7 @@ class Sequence:
         guide: Makes the masks, if a grammar or a budget restricts its tokens.
         lookup: Takes its tokens and a limit, and finds a draft in a text of the sequence's own.
         known: Tokens that an earlier run generated. They are computed like the prompt.
+        may_run_ahead: False if a step can be launched only once the last one's token is known.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Sequence:
         guide: Guide | None = None,
         lookup: Callable[[array[int], int], Match] | None = None,
         known: Iterable[int] = (),
+        may_run_ahead: bool = True,
     ) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
@@ -91,6 +93,7 @@ class Sequence:
         self.media_hashes = tuple(media_hashes)
         self.guide = guide
         self.lookup = lookup
+        self.may_run_ahead = may_run_ahead
         self.admitted = False
         self.finished = False
 

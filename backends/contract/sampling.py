@@ -9,6 +9,11 @@ from typing import Any
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
 
+# In tokens. DRY counts a longer repetition as one of this length, which bounds its cost.
+LONGEST_REPETITION = 64
+# In characters, as in llama.cpp.
+LONGEST_BREAKER = 40
+_MOST_BREAKERS = 256
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -17,10 +22,18 @@ _RANGES: dict[str, tuple[float, float]] = {
     "repeat_penalty": (0.01, 10),
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
+    "typical_p": (0, 1),
+    "top_n_sigma": (-1, 100),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 1),
+    "dry_multiplier": (0, 100),
+    "dry_base": (0, 100),
 }
 _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "top_k": (-1, 2**31 - 1),
     "repeat_last_n": (-1, 2**31 - 1),
+    "dry_allowed_length": (1, LONGEST_REPETITION),
+    "dry_penalty_last_n": (-1, 2**31 - 1),
     "seed": (-(2**63), 2**64 - 1),
     "max_tokens": (0, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
@@ -29,7 +42,20 @@ _ALL_RANGES = _RANGES | _INTEGER_RANGES
 # The value of `max_tokens` that asks for the rest of the context, and of `seed` for a random one.
 NO_LIMIT = -1
 # What a model's generation config or the operator may give a default for.
-TUNING_FIELDS = (*_RANGES, "top_k", "repeat_last_n")
+WHOLE_TUNING_FIELDS = ("top_k", "repeat_last_n", "dry_allowed_length", "dry_penalty_last_n")
+TUNING_FIELDS = (*_RANGES, *WHOLE_TUNING_FIELDS)
+# The samplers that come from llama.cpp: the field that turns each on, and those that tune it.
+LLAMA_CPP_SAMPLERS = {
+    "typical_p": (),
+    "top_n_sigma": (),
+    "xtc_probability": ("xtc_threshold",),
+    "dry_multiplier": (
+        "dry_base",
+        "dry_allowed_length",
+        "dry_penalty_last_n",
+        "dry_sequence_breakers",
+    ),
+}
 # The window of `repeat_penalty` in llama.cpp and Ollama, unless `repeat_last_n` gives another.
 REPEAT_LAST_N = 64
 _WHOLE_CONTEXT = 2**31 - 1
@@ -58,6 +84,16 @@ class SamplingParams:
     # llama.cpp's. With either, all penalties count the last tokens of prompt and reply alike.
     repeat_penalty: float | None = None
     repeat_last_n: int | None = None
+    # With any of these four samplers on, the temperature comes last, as it does in llama.cpp.
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _ALL_RANGES.items():
@@ -74,6 +110,7 @@ class SamplingParams:
         if len({self.repetition_penalty, self.repeat_penalty} - {None}) > 1:
             message = "repetition_penalty and repeat_penalty disagree"
             raise RequestError(message, param="repetition_penalty")
+        _check_breakers(self.dry_sequence_breakers or ())
 
     @property
     def repetition(self) -> float:
@@ -95,6 +132,17 @@ class SamplingParams:
         has_penalty = self.repetition != 1 or bool(self.frequency_penalty or self.presence_penalty)
         return has_penalty and self.penalty_window != 0
 
+    @property
+    def llama_cpp_samplers(self) -> list[str]:
+        """Those of `LLAMA_CPP_SAMPLERS` that are on."""
+        is_on = {
+            "typical_p": self.typical_p not in (None, 1),
+            "top_n_sigma": (self.top_n_sigma or 0) > 0,
+            "xtc_probability": bool(self.xtc_probability) and (self.xtc_threshold or 0) <= 0.5,
+            "dry_multiplier": bool(self.dry_multiplier) and self.dry_penalty_last_n != 0,
+        }
+        return [name for name in is_on if is_on[name]]
+
     @staticmethod
     def parse(
         *, stop: Any = (), stop_token_ids: Any = (), logit_bias: Any = None, **plain: Any
@@ -103,6 +151,11 @@ class SamplingParams:
         for name in ("seed", "max_tokens"):
             if plain.get(name) == NO_LIMIT:
                 del plain[name]
+        # Front ends send the settings of DRY while it is off, and then this one may be 0.
+        if plain.get("dry_allowed_length") == 0 and not plain.get("dry_multiplier"):
+            del plain["dry_allowed_length"]
+        if isinstance(breakers := plain.get("dry_sequence_breakers"), list):
+            plain["dry_sequence_breakers"] = tuple(breakers)
         if isinstance(stop, str):
             stop = [stop] if stop else []
         for name, value in (("stop", stop), ("stop_token_ids", stop_token_ids)):
@@ -128,6 +181,19 @@ class SamplingParams:
             unset -= {"repetition_penalty"}
         inherited = {name: getattr(defaults, name) for name in unset}
         return replace(self, **inherited, stop=self.stop or defaults.stop)
+
+
+def _check_breakers(breakers: object) -> None:
+    if (
+        not isinstance(breakers, tuple)
+        or len(breakers) > _MOST_BREAKERS
+        or not all(isinstance(text, str) and 0 < len(text) <= LONGEST_BREAKER for text in breakers)
+    ):
+        raise RequestError(
+            f"dry_sequence_breakers must list at most {_MOST_BREAKERS} texts, "
+            f"each of 1 to {LONGEST_BREAKER} characters",
+            param="dry_sequence_breakers",
+        )
 
 
 # What samplers do where neither the request nor the model sets a value.

@@ -15,6 +15,7 @@ from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.program import Buffer, Cost, Program
 from backends.cpu.rows import CountedRows, Rows
 from backends.cpu.weights import row_stride
+from backends.runtime.dry import NO_BIASES
 from backends.runtime.jobs import SamplingJob
 from backends.runtime.sequence_context import SequenceContext
 from scheduler.step import Token
@@ -33,6 +34,11 @@ class _KernelSettings:
             top_k=context.top_k(vocabulary),
             top_p=context.top_p,
             min_p=params.min_p or 0.0,
+            filters_early=int(context.filters_early),
+            top_n_sigma=params.top_n_sigma or 0.0,
+            typical_p=context.typical_p,
+            xtc_probability=params.xtc_probability or 0.0,
+            xtc_threshold=context.xtc_threshold,
             penalises=int(params.penalises),
             penalty_window=params.penalty_window or 0,
             repetition_penalty=params.repetition,
@@ -69,8 +75,8 @@ class Sampler(CountedRows):
         self._integers = results.reshape(capacity, -1)
         self._floats = self._integers.view(np.float32)
         self._probes: dict[int, array[float]] = {}
-        # The kernel has only their addresses, and a mask may be made anew for each token.
-        self._masks: list[object] = []
+        # Masks and biases of single tokens, of which the kernel has only the addresses.
+        self._in_use: list[object] = []
         self._settings: dict[SequenceContext, _KernelSettings] = {}
         self.scratch_bytes = sampling.SCRATCH_ROWS * row_stride(vocabulary)
 
@@ -105,7 +111,7 @@ class Sampler(CountedRows):
     def load(self, jobs: list[SamplingJob]) -> None:
         self.resize(len(jobs))
         self._probes.clear()
-        self._masks.clear()
+        self._in_use.clear()
         fields: list[int] = []
         for index, job in enumerate(jobs):
             self._source_rows[index] = job.row
@@ -127,7 +133,10 @@ class Sampler(CountedRows):
         allowed = None
         if sampled and context.allowed_tokens:
             allowed = context.allowed_tokens(position - slice_.sample_from)
-        self._masks.append(allowed)
+        dry = NO_BIASES
+        if sampled and context.dry:
+            dry = context.dry.biases(slice_.tokens, position + 1)
+        self._in_use += allowed, dry
         probe_output = 0
         if context.probe_ids:
             self._probes[index] = array("f", bytes(4 * len(context.probe_ids)))
@@ -140,6 +149,9 @@ class Sampler(CountedRows):
             top_logprobs=-1 if top is None else top,
             allowed_bits=0 if allowed is None else address(allowed),
             probe_output=probe_output,
+            dry_ids=address(dry.tokens) if context.dry else 0,
+            dry_values=address(dry.values) if context.dry else 0,
+            dry_count=len(dry.tokens),
         )
 
     def result(self, index: int, job: SamplingJob) -> Token:

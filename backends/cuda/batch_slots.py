@@ -46,6 +46,7 @@ class BatchSlots:
         # [token, bias], before `min_tokens` and from there on.
         self.biases: dict[int, tuple[NDArray[np.float64], NDArray[np.float64]]] = {}
         self.has_lists = np.zeros(count, bool)
+        self.has_dry = np.zeros(count, bool)
         # Of each token, for the penalties, over the first `_counted` tokens of the sequence.
         self.counts = torch.zeros(count, vocabulary, dtype=torch.int32, device=gpu.device)
         self._counted = np.full(count, _UNKNOWN)
@@ -123,13 +124,24 @@ class BatchSlots:
             jobs.PRESENCE: params.presence_penalty or 0,
             jobs.MASK: -1,
             jobs.PROBES: len(context.probe_ids),
+            jobs.FILTERS_EARLY: context.filters_early,
+            jobs.SIGMAS: params.top_n_sigma or 0,
+            jobs.EARLY_TOP_K: context.top_k(self._vocabulary) if context.filters_early else 0,
+            jobs.TYPICAL_P: context.typical_p,
+            jobs.EARLY_TOP_P: context.top_p,
+            jobs.EARLY_MIN_P: min_p,
+            jobs.XTC_PROBABILITY: params.xtc_probability or 0,
+            jobs.XTC_THRESHOLD: context.xtc_threshold,
         }
+        if context.filters_early:
+            fields |= {jobs.TOP_P: 1, jobs.MIN_P: 0, jobs.FLOOR: 0}
         self.jobs[slot, [field.value for field in fields]] = list(fields.values())
         self.keys[slot] = context.key % 2**64
         self._counted[slot] = _UNKNOWN
         asked = (context.prompt_logprobs, context.logprobs)
         self.tops[slot] = [-1 if count is None else count for count in asked]
         self.has_lists[slot] = bool(context.probe_ids or context.allowed_tokens)
+        self.has_dry[slot] = context.dry is not None
         biases = context.biases
         bans = dict.fromkeys(context.stop_ids, -math.inf) if params.min_tokens else {}
         if biases or bans:

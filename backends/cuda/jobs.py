@@ -59,6 +59,9 @@ class Jobs:
 
         self.table = slots.jobs[self._slot]
         self.table[:, fields.UNIFORM.value] = uniform(slots.keys[self._slot], self._positions + 1)
+        chances = uniform(slots.keys[self._slot], -1 - self._positions)
+        without_xtc = chances >= self.table[:, fields.XTC_PROBABILITY.value]
+        self.table[without_xtc, fields.XTC_THRESHOLD.value] = 1
         self.table[:, fields.TOP.value] = self.tops
         probes = self.table[:, fields.PROBES.value].astype(np.int64)
         sizes = np.where(self.tops < 0, 1, _HEAD + 2 * self.tops + probes)
@@ -92,6 +95,18 @@ class Jobs:
             entries.append(biases + np.array([row * self._vocabulary, 0]))
         return np.concatenate(entries)
 
+    def dry_biases(self, chunk: slice) -> NDArray[np.float64]:
+        """Return a chunk's DRY penalties, in the same form."""
+        entries = [np.zeros((0, 2))]
+        has_dry = self._slots.has_dry[self._slot[chunk]] & (self._drafted[chunk] >= 0)
+        for row in np.flatnonzero(has_dry).tolist():
+            slice_ = self._step[self._slice_indices[chunk][row]]
+            length = int(self._positions[chunk][row]) + 1
+            tokens, values = slice_.context.dry.biases(slice_.tokens, length)
+            places = tokens.astype(np.float64) + row * self._vocabulary
+            entries.append(np.stack([places, values], 1))
+        return np.concatenate(entries)
+
     def tokens(self, results: NDArray[np.float32]) -> list[list[Token]]:
         """Read the kernels' results back, as each slice's tokens."""
         ids = results[self._result_starts].astype(np.int64)
@@ -119,6 +134,7 @@ class Jobs:
         self.table[is_scored, fields.KNOWN_TOKEN.value] = known
         self.table[is_scored, fields.TOP_K.value] = 1
         self.table[is_scored, fields.PENALISES.value] = 0
+        self.table[is_scored, fields.FILTERS_EARLY.value] = 0
 
     def _describe_lists(self, job: int) -> None:
         slice_ = self._step[self._slice_indices[job]]

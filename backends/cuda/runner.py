@@ -74,12 +74,16 @@ class CudaRunner:
         self._graph_sizes: list[int] = []
         self._ahead: _LaunchedStep | None = None
 
-    def rehearse(self, rows: int) -> None:
-        """Run a step of `rows` rows that uses every kernel."""
+    def rehearse(self, rows: int, typical_p: float | None = None) -> None:
+        """Run a step of `rows` rows that uses every kernel, but for one order of the filters."""
         vocabulary = self._decoder.vocabulary
         length = self._bounds.context_length
         params = SamplingParams(
-            top_k=vocabulary // 8 + 2, top_p=0.5, presence_penalty=1, logit_bias={0: 1}
+            top_k=vocabulary // 8 + 2,
+            top_p=0.5,
+            presence_penalty=1,
+            logit_bias={0: 1},
+            typical_p=typical_p,
         )
         lengths = [min(length, rows - first) for first in range(0, rows, length)]
         step = []
@@ -110,6 +114,7 @@ class CudaRunner:
         dtype = self._launcher.dtype
         for rows in counts_with_new_kernels(matrices, dtype, most):
             self.rehearse(rows)
+        self.rehearse(1, typical_p=0.5)
 
     def allocate(self, sizes: Sizes, graphs: list[int]) -> None:
         """Make the cache, and capture a step for each number of rows in `graphs`."""

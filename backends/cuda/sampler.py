@@ -13,8 +13,8 @@ from triton import cdiv, next_power_of_2
 from backends.cuda.batch_slots import BatchSlots
 from backends.cuda.gpu import Gpu
 from backends.cuda.jobs import Jobs
+from backends.cuda.kernels import filters, penalties, ranking, sampling
 from backends.cuda.kernels import jobs as fields
-from backends.cuda.kernels import penalties, ranking, sampling
 from backends.cuda.kernels.launch import launch
 from scheduler.step import Slice, SliceResult
 
@@ -62,7 +62,8 @@ class Sampler:
             part = slice(first, first + self._chunk_size)
             chunk = _Chunk(jobs.table[part], table[part], lists, results)
             logits = self._head(hidden.index_select(0, rows[part])).contiguous()
-            self._draw(self._adjusted(logits, chunk, jobs.biases(part)), chunk)
+            biases = [jobs.biases(part), jobs.dry_biases(part)]
+            self._draw(self._adjusted(logits, chunk, biases), chunk)
             top = int(jobs.tops[part].max())
             if top >= 0:
                 self._score(logits, chunk, top)
@@ -70,22 +71,38 @@ class Sampler:
         return lambda: jobs.tokens(downloaded())
 
     def _adjusted(
-        self, logits: torch.Tensor, chunk: _Chunk, biases: NDArray[np.float64]
+        self, logits: torch.Tensor, chunk: _Chunk, biases: list[NDArray[np.float64]]
     ) -> torch.Tensor:
-        """Return the logits to draw from: the raw ones, or a copy with penalties and masks."""
+        """Return the logits to draw from: the raw ones, or a copy with penalties and bans."""
         is_masked = chunk.on_host[:, fields.MASK.value] >= 0
         penalises = chunk.on_host[:, fields.PENALISES.value]
-        if not (len(biases) or is_masked.any() or penalises.any()):
+        filters_early = chunk.on_host[:, fields.FILTERS_EARLY.value].any()
+        biases = [entries for entries in biases if len(entries)]
+        if not (biases or is_masked.any() or penalises.any() or filters_early):
             return logits
         adjusted = torch.empty_like(logits)
         launch(penalties.adjust, len(logits), cdiv(self._vocabulary, _TILE))(
             logits, chunk.table, self.slots.counts, chunk.lists, adjusted, self._vocabulary, _TILE
         )
-        if len(biases):
-            launch(penalties.add_biases, cdiv(len(biases), _TILE))(
-                self._gpu.upload(biases), adjusted, len(biases), _TILE
+        for entries in biases:
+            launch(penalties.add_biases, cdiv(len(entries), _TILE))(
+                self._gpu.upload(entries), adjusted, len(entries), _TILE
             )
+        if filters_early:
+            self._filter_early(adjusted, chunk)
         return adjusted
+
+    def _filter_early(self, logits: torch.Tensor, chunk: _Chunk) -> None:
+        best = self._largest(logits, int(chunk.on_host[:, fields.EARLY_TOP_K.value].max()))
+        launch(filters.filter_early, len(logits))(
+            logits,
+            best,
+            chunk.table,
+            ranked=best.shape[1],
+            vocabulary=self._vocabulary,
+            tile=_LONG_TILE,
+            num_warps=16,
+        )
 
     def _draw(self, logits: torch.Tensor, chunk: _Chunk) -> None:
         rows = len(logits)

@@ -31,6 +31,7 @@ from backends.local.prompts import (
 from backends.local.reply_text import ReplyText, TokenRoles
 from backends.models.generation_config import suppressed_tokens
 from backends.models.source import ModelSource
+from backends.runtime.dry import DryPenalty
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
 from scheduler.cache.hashing import hash_full_blocks
@@ -62,6 +63,7 @@ class _PreparedPrompt:
     token_roles: TokenRoles | None
     thinking_budget: int | None
     escaped: EscapedPrompt | None
+    dry: DryPenalty | None
 
 
 class SequenceBuilder:
@@ -179,6 +181,11 @@ class SequenceBuilder:
         if self.tokenizer and self._drafts_by_lookup and _escapes_strings(request, encoded.shape):
             escaped = EscapedPrompt(self.tokenizer, encoded.ids)
 
+        dry = None
+        if "dry_multiplier" in request.sampling.llama_cpp_samplers:
+            token_bytes = self.tokenizer.token_bytes if self.tokenizer else None
+            dry = DryPenalty(request.sampling, token_bytes)
+
         scope = request.cache_scope
         # Last, so that a request which is refused costs no encoding.
         if self.vision and encoded.tiles:
@@ -194,6 +201,7 @@ class SequenceBuilder:
             token_roles=self._token_roles(request.sampling, encoded, is_masked=grammar is not None),
             thinking_budget=prompt.thinking_budget if isinstance(prompt, Chat) else None,
             escaped=escaped,
+            dry=dry,
         )
 
     def _sequence(
@@ -221,6 +229,7 @@ class SequenceBuilder:
             allowed_tokens=guide.allowed if guide else None,
             media=encoded.media,
             suppressed_ids=self._suppressed_ids,
+            dry=prepared.dry,
         )
         known = self._known_tokens(request, index, prepared.max_tokens)
         score_from = _score_from(request, len(encoded.ids), known)
@@ -252,6 +261,7 @@ class SequenceBuilder:
             known=known,
             guide=guide,
             lookup=prepared.escaped.find if prepared.escaped else None,
+            may_run_ahead=prepared.dry is None,
         )
 
     def _stop_ids(self, params: SamplingParams, encoded: EncodedPrompt) -> tuple[int, ...]:

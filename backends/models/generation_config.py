@@ -14,6 +14,7 @@ _NEUTRAL: dict[str, Any] = {
     "penalty_alpha": 0,
     "dola_layers": None,
     "guidance_scale": 1,
+    # transformers applies it at another point than llama.cpp, and than we do.
     "typical_p": 1,
     "top_h": 1,
     "epsilon_cutoff": 0,
@@ -34,7 +35,6 @@ _NEUTRAL: dict[str, Any] = {
     "watermarking_config": None,
     "token_healing": False,
     # These come from GGUF files.
-    "xtc_probability": 0,
     "mirostat": 0,
     "sampler_sequence": "",
 }

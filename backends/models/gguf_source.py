@@ -50,6 +50,7 @@ _SAMPLING = {
     "penalty_repeat": "repeat_penalty",
     "penalty_last_n": "repeat_last_n",
     "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
     "mirostat": "mirostat",
     "sequence": "sampler_sequence",
 }

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from backends.contract.errors import RequestError, StartupError
 from backends.contract.messages import Message, Role
-from backends.contract.sampling import SamplingParams
+from backends.contract.sampling import WHOLE_TUNING_FIELDS, SamplingParams
 from backends.local.description import describe_files
 from backends.runtime.files import files_of_alias
 from backends.runtime.modelfile_settings import PARAMETERS
@@ -20,9 +20,9 @@ from backends.weights.modelfile import RUNNER_PARAMETERS, Instruction, Modelfile
 
 log = logging.getLogger("tidemill.model")
 
-_INTEGER_PARAMETERS = ("top_k", "repeat_last_n", "seed", "num_predict")
+_INTEGER_PARAMETERS = (*WHOLE_TUNING_FIELDS, "seed", "num_predict")
 # Samplers that we lack, each with the value at which it is off.
-_OFF = {"mirostat": 0, "tfs_z": 1, "typical_p": 1}
+_OFF = {"mirostat": 0, "tfs_z": 1}
 _WITHOUT_EFFECT = (*RUNNER_PARAMETERS, "mirostat_tau", "mirostat_eta")
 _ROLES = ("system", "user", "assistant")
 _TEXTS = ("from", "system", "template", "adapter", "renderer")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from backends.contract.sampling import SamplingParams
+from backends.runtime.dry import DryPenalty
 from backends.vision.features import Media
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 # Below this, dividing by the temperature overflows; the result is the best token anyway.
 GREEDY_BELOW = 1e-5
+# llama.cpp's default.
+_XTC_THRESHOLD = 0.1
 
 
 @dataclass(eq=False)
@@ -37,6 +40,7 @@ class SequenceContext:
     second_segment: int | None = None
     # Tokens that the model's files say it must never write.
     suppressed_ids: Collection[int] = ()
+    dry: DryPenalty | None = None
 
     @property
     def biases(self) -> dict[int, float]:
@@ -51,6 +55,19 @@ class SequenceContext:
     @property
     def top_p(self) -> float:
         return 1.0 if self.params.top_p is None else self.params.top_p
+
+    @property
+    def filters_early(self) -> bool:
+        """Whether all filters come before the temperature, in llama.cpp's order."""
+        return bool(self.params.llama_cpp_samplers)
+
+    @property
+    def typical_p(self) -> float:
+        return 1.0 if self.params.typical_p is None else self.params.typical_p
+
+    @property
+    def xtc_threshold(self) -> float:
+        return _XTC_THRESHOLD if self.params.xtc_threshold is None else self.params.xtc_threshold
 
     def top_k(self, vocabulary: int) -> int:
         """Return how many tokens are candidates, or 0 for all."""

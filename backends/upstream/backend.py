@@ -30,7 +30,7 @@ from backends.upstream.listing import ListedModel, find_model, valid_identity
 from backends.upstream.pooling import batches, pooling_request, read_vectors
 from backends.upstream.replies import read_deltas, upstream_error
 from backends.upstream.reply import UpstreamReply
-from backends.upstream.requests import WINDOW_FIELDS, resume_field, upstream_request
+from backends.upstream.requests import SAMPLER_FIELDS, WINDOW_FIELDS, resume_field, upstream_request
 from backends.upstream.silence import SilenceWatch, is_silence
 
 # A small compressed chunk could hold gigabytes.
@@ -39,7 +39,14 @@ _HEADERS = {"accept-encoding": "identity"}
 _EXTENSIONS: dict[str, tuple[str, ...] | None] = {
     "tidemill": None,
     "vllm": None,
-    "llamacpp": ("top_k", "min_p", "ignore_eos", "chat_template_kwargs", *WINDOW_FIELDS),
+    "llamacpp": (
+        "top_k",
+        "min_p",
+        "ignore_eos",
+        "chat_template_kwargs",
+        *WINDOW_FIELDS,
+        *SAMPLER_FIELDS,
+    ),
 }
 # These answer a probe while they compute. A simpler server may be silent because it is at work.
 _ALWAYS_ANSWERING = ("tidemill", "vllm", "llamacpp", "sglang")
@@ -157,12 +164,21 @@ class UpstreamBackend(Backend):
         listed = self._extensions() or self.options.extra_fields
         return self._listed.program == "tidemill" or any(name in listed for name in WINDOW_FIELDS)
 
+    def _samplers(self) -> Collection[str]:
+        """Return fields that the upstream honours, among them any of llama.cpp's samplers."""
+        if self._listed.program == "tidemill":
+            return SAMPLER_FIELDS
+        return self._extensions() or self.options.extra_fields
+
     def _outgoing(self, request: GenerationRequest) -> httpx.Request:
         if request.pooling:
             path, body = pooling_request(request, request.pooling, self._extensions())
         else:
             path, body = upstream_request(
-                request, self._extensions(), has_window=self._has_window()
+                request,
+                self._extensions(),
+                has_window=self._has_window(),
+                samplers=self._samplers(),
             )
             body |= {"stream": True, "stream_options": {"include_usage": True}}
             if self._listed.may_be_exact:

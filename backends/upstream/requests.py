@@ -8,7 +8,7 @@ from typing import Any
 
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, GenerationRequest, Tools
-from backends.contract.sampling import NO_LIMIT, SamplingParams
+from backends.contract.sampling import LLAMA_CPP_SAMPLERS, NO_LIMIT, SamplingParams
 
 _OPENAI_FIELDS = {
     "messages",
@@ -33,19 +33,28 @@ _OPENAI_FIELDS = {
     "suffix",
 }
 WINDOW_FIELDS = ("repeat_penalty", "repeat_last_n")
+SAMPLER_FIELDS = tuple(
+    name for switch, others in LLAMA_CPP_SAMPLERS.items() for name in (switch, *others)
+)
 
 
 def upstream_request(
-    request: GenerationRequest, extensions: Collection[str] | None, *, has_window: bool = False
+    request: GenerationRequest,
+    extensions: Collection[str] | None,
+    *,
+    has_window: bool = False,
+    samplers: Collection[str] = (),
 ) -> tuple[str, dict[str, Any]]:
     """Return the path and the body for a request.
 
     `extensions` are the fields beyond OpenAI's that the server honours, or None for all of vLLM's.
-    `has_window` says whether it honours the `WINDOW_FIELDS`.
+    `has_window` says whether it honours the `WINDOW_FIELDS`, and `samplers` lists which of the
+    `LLAMA_CPP_SAMPLERS` it has.
     """
     if request.needs_token_ids:
         raise RequestError("an upstream server gives no token ids or prompt_logprobs")
     sampling = request.sampling if has_window else _without_window(request.sampling)
+    sampling = _with_only(samplers, sampling)
     defaults = asdict(SamplingParams())
     body = {name: value for name, value in asdict(sampling).items() if value != defaults[name]}
     if request.n > 1:
@@ -97,6 +106,16 @@ def _without_window(params: SamplingParams) -> SamplingParams:
         message = f"the upstream server is not known to honour {name}; use repetition_penalty"
         raise RequestError(message, param=name, code="unsupported_parameter")
     return replace(plain, repetition_penalty=params.repetition_penalty or params.repeat_penalty)
+
+
+def _with_only(samplers: Collection[str], params: SamplingParams) -> SamplingParams:
+    """Leave out the settings of llama.cpp's other samplers, or refuse one that is on."""
+    refuse_unknown([name for name in params.llama_cpp_samplers if name not in samplers])
+    lacking: dict[str, Any] = {}
+    for switch, others in LLAMA_CPP_SAMPLERS.items():
+        if switch not in samplers:
+            lacking |= dict.fromkeys((switch, *others))
+    return replace(params, **lacking)
 
 
 def resume_field(request: GenerationRequest) -> dict[str, Any]:

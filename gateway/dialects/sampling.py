@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import orjson
+from pydantic import field_validator
+
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
 from gateway.http.fields import Counted, Integer, WireModel, agreed
 
-_PASSED_ON = (*TUNING_FIELDS, "ignore_eos", "skip_special_tokens")
+_PASSED_ON = (*TUNING_FIELDS, "dry_sequence_breakers", "ignore_eos", "skip_special_tokens")
 _ALIASES = {
     "seed": "sampling_seed",
     "min_tokens": "min_new_tokens",
@@ -18,13 +21,9 @@ _ALIASES = {
 
 class SamplingFields(WireModel):
     refused_unless: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "typical_p": (1,),
         "tfs_z": (1,),
         "top_a": (0,),
-        "top_n_sigma": (-1, 0),
-        "xtc_probability": (0,),
         "dynatemp_range": (0,),
-        "dry_multiplier": (0,),
         "mirostat": (0,),
         "mirostat_mode": (0,),
         "no_repeat_ngram_size": (0,),
@@ -61,6 +60,21 @@ class SamplingFields(WireModel):
     repeat_last_n: Integer | None = None
     sampling_seed: Integer | None = None
     no_stop_trim: bool | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: Integer | None = None
+    dry_penalty_last_n: Integer | None = None
+    dry_sequence_breakers: list[str] | None = None
+
+    @field_validator("dry_sequence_breakers", mode="before")
+    @classmethod
+    def _breakers_from_json(cls, given: Any) -> Any:
+        """Front ends for text-generation-webui send the list as JSON text."""
+        return orjson.loads(given or "[]") if isinstance(given, str) else given
 
     def sampling(self, max_tokens: int | None) -> SamplingParams:
         given = {name: getattr(self, name) for name in _PASSED_ON}

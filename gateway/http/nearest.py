@@ -10,15 +10,11 @@ _CHAT = "/v1/chat/completions"
 
 NEAREST = {
     # Sampling
-    "typical_p": _TRUNCATION_SAMPLERS,
     "tfs_z": _TRUNCATION_SAMPLERS,
     "top_a": _TRUNCATION_SAMPLERS,
-    "top_n_sigma": _TRUNCATION_SAMPLERS,
-    "xtc_probability": _TRUNCATION_SAMPLERS,
     "mirostat": _TRUNCATION_SAMPLERS,
     "mirostat_mode": _TRUNCATION_SAMPLERS,
     "dynatemp_range": "temperature",
-    "dry_multiplier": _WHOLE_CONTEXT_PENALTY,
     "no_repeat_ngram_size": _WHOLE_CONTEXT_PENALTY,
     "repetition_penalty_range": "repeat_last_n",
     "use_beam_search": _SEVERAL_CHOICES,

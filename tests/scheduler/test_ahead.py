@@ -31,7 +31,8 @@ def test_a_sequence_whose_next_token_depends_on_the_host_is_not_promised():
     guide = SimpleNamespace(look_ahead=lambda wanted: None, is_foreseeable=True)
     masked = sequence([0], 9, guide=guide)
     held = sequence([1], 9, awaits=lambda: None)
-    drain(scheduler, runner, masked, held, sequence([2], 9))
+    penalised = sequence([3], 9, may_run_ahead=False)
+    drain(scheduler, runner, masked, held, penalised, sequence([2], 9))
     assert runner.rows_ahead == 8
 
 

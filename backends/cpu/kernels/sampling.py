@@ -1,7 +1,8 @@
 """From a row of logits to a token and its raw logprobs.
 
-Order: penalties, bias and bans; temperature; top-k; top-p; min-p. The draw is a pure function
-of the sequence's key and the position.
+Order: penalties, bias and bans; temperature; top-k; top-p; min-p. With `filters_early` it is
+llama.cpp's: top-n-sigma; top-k; typical-p; top-p; min-p; XTC; temperature. The draw is a pure
+function of the sequence's key and the position.
 """
 
 from __future__ import annotations
@@ -11,6 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from backends.cpu.kernels.filters import (
+    deviation,
+    drop_below,
+    exclude_top_choices,
+    keep_typical,
+    nucleus_floor,
+    weigh,
+)
 from backends.cpu.kernels.jit import Kernel, Variant, helper, inlined_helper
 from backends.cpu.kernels.memory import float32s, int32s, read, round_up, share
 from backends.cpu.kernels.rowset import row_count
@@ -30,7 +39,6 @@ NO_TOKEN = -1
 SCRATCH_ROWS = 3
 _DRAW_CHUNK = 256
 _LOG_OF_TWO = 0.6931471805599453
-_ONE_AS_BITS = 0x3F800000
 _LARGEST_LOGIT = 1e30
 
 
@@ -42,6 +50,11 @@ class Settings(NamedTuple):
     top_k: int
     top_p: float
     min_p: float
+    filters_early: int
+    top_n_sigma: float
+    typical_p: float
+    xtc_probability: float
+    xtc_threshold: float
     penalises: int
     penalty_window: int  # 0 for none.
     repetition_penalty: float
@@ -68,6 +81,9 @@ class Draw(NamedTuple):
     top_logprobs: int  # Negative for no logprobs at all.
     allowed_bits: int
     probe_output: int
+    dry_ids: int
+    dry_values: int
+    dry_count: int
 
 
 DRAW_BYTES = 8 * len(Draw._fields)
@@ -134,7 +150,8 @@ def _penalise(settings: Settings, draw: Draw, row: int, counts_at: int) -> None:
 def _adjusted(settings: Settings, draw: Draw, row: int, count: int, copy: int, spare: int) -> int:
     """Return the row to sample from: the raw one, or a copy with penalties, biases and bans."""
     bans_stops = draw.length < settings.stops_banned_below
-    if not (settings.penalises or settings.bias_count or bans_stops or draw.allowed_bits):
+    bans = bans_stops or draw.allowed_bits != 0
+    if not (settings.penalises or settings.bias_count or bans or settings.filters_early):
         return row
     logits = float32s(copy)
     for token in range(count):
@@ -143,6 +160,8 @@ def _adjusted(settings: Settings, draw: Draw, row: int, count: int, copy: int, s
         _penalise(settings, draw, copy, spare)
     for index in range(settings.bias_count):
         logits[int32s(settings.bias_ids)[index]] += float32s(settings.bias_values)[index]
+    for index in range(draw.dry_count):
+        logits[int32s(draw.dry_ids)[index]] += float32s(draw.dry_values)[index]
     if bans_stops:
         for index in range(settings.stop_count):
             logits[int32s(settings.stop_ids)[index]] = -math.inf
@@ -156,17 +175,23 @@ def _adjusted(settings: Settings, draw: Draw, row: int, count: int, copy: int, s
 
 
 @inlined_helper
-def _nucleus_floor(tag: str, weights: int, count: int, mass: float) -> float:
-    """Find the largest floor that keeps `mass`, by bisection on its bits: no sort is needed."""
-    low = 0
-    high = _ONE_AS_BITS
-    while low < high:
-        middle = (low + high + 1) // 2
-        if mass_from(tag, weights, count, np.int32(middle).view(np.float32)) >= mass:
-            low = middle
-        else:
-            high = middle - 1
-    return float(np.int32(low).view(np.float32))
+def _filter_early(
+    tag: str, settings: Settings, draw: Draw, row: int, count: int, spread: float, weights: int
+) -> None:
+    """Apply llama.cpp's filters to the candidates. `spread` is the deviation of all logits."""
+    if settings.top_n_sigma > 0:
+        drop_below(row, row, count, row_peak(tag, row, count) - settings.top_n_sigma * spread)
+    if settings.typical_p < 1:
+        keep_typical(tag, row, weights, count, settings.typical_p)
+    total = weigh(tag, row, weights, count)
+    floor = settings.min_p
+    if settings.top_p < 1:
+        floor = max(floor, nucleus_floor(tag, weights, count, settings.top_p * total))
+    drop_below(row, weights, count, floor)
+    # No token's draw has a negative position.
+    if _uniform(settings.key, -draw.length) < settings.xtc_probability:
+        total = weigh(tag, row, weights, count)
+        exclude_top_choices(row, weights, count, settings.xtc_threshold * total)
 
 
 @inlined_helper
@@ -198,7 +223,9 @@ def _sample(
     tag: str, settings: Settings, draw: Draw, row: int, count: int, ids: int, weights: int
 ) -> int:
     """Draw a token from adjusted logits. `ids` and `weights` are rows of scratch memory."""
-    k = settings.top_k if settings.inverse_temperature else 1
+    is_greedy = not settings.inverse_temperature
+    k = 1 if is_greedy and not settings.filters_early else settings.top_k
+    spread = deviation(row, count) if settings.top_n_sigma > 0 else 0.0
     source = row
     candidates = count
     if k:
@@ -207,14 +234,23 @@ def _sample(
         candidates = round_up(k, ROW_LANES)
         for index in range(candidates):
             float32s(weights)[index] = float32s(row)[int32s(ids)[index]] if index < k else -math.inf
+    if settings.filters_early and math.isfinite(row_peak(tag, source, candidates)):
+        # The row is a copy then, and is free once its candidates have been gathered.
+        _filter_early(tag, settings, draw, source, candidates, spread, row if k else weights)
     peak = row_peak(tag, source, candidates)
     total = exponentiate(
         tag, source, weights, candidates, peak, settings.inverse_temperature or 1.0
     )
     floor = settings.min_p
-    if settings.top_p < 1:
-        floor = max(floor, _nucleus_floor(tag, weights, candidates, settings.top_p * total))
-    chosen = _draw_index(tag, weights, candidates, floor, _uniform(settings.key, draw.length))
+    uniform = _uniform(settings.key, draw.length)
+    if is_greedy:
+        floor = 1.0
+        uniform = 0.0
+    elif settings.filters_early:
+        floor = 0.0
+    elif settings.top_p < 1:
+        floor = max(floor, nucleus_floor(tag, weights, candidates, settings.top_p * total))
+    chosen = _draw_index(tag, weights, candidates, floor, uniform)
     token = int(int32s(ids)[chosen]) if k else chosen
     return token if math.isfinite(peak) else NO_TOKEN
 

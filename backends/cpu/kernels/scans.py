@@ -67,6 +67,25 @@ def mass_from(e: Emitter, variant: Variant, row: Pointer, count: Int, floor: Flo
 
 
 @microkernel
+def mass_within(
+    e: Emitter,
+    variant: Variant,
+    row: Pointer,
+    weights: Pointer,
+    count: Int,
+    centre: Float,
+    reach: Float,
+) -> Float:
+    """Return the sum of the weights whose logits lie within `reach` of `centre`."""
+    total = Variable(e.floats(0.0))
+    with e.loop(0, count, ROW_LANES) as index:
+        offsets = _at(row, index) - centre
+        is_near = offsets.at_least(offsets * -1.0).compare("<=", reach)
+        total.set(total.get() + _at(weights, index).where(is_near, 0.0))
+    return total.get().total()
+
+
+@microkernel
 def count_above(e: Emitter, variant: Variant, row: Pointer, count: Int, floor: Float) -> Int:
     total = Variable(e.lane_numbers() * 0)
     with e.loop(0, count, ROW_LANES) as index:

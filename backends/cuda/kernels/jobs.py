@@ -26,8 +26,17 @@ TOP = tl.constexpr(17)  # The number of top logprobs, or -1 for no logprobs at a
 RESULT = tl.constexpr(18)  # Where its result starts.
 # How many tokens the draft pushes out of the penalties' window. They follow it in its list.
 EXPIRED = tl.constexpr(19)
+# For llama.cpp's order, in which these filters come before the temperature.
+FILTERS_EARLY = tl.constexpr(20)
+SIGMAS = tl.constexpr(21)
+EARLY_TOP_K = tl.constexpr(22)
+TYPICAL_P = tl.constexpr(23)
+EARLY_TOP_P = tl.constexpr(24)
+EARLY_MIN_P = tl.constexpr(25)
+XTC_PROBABILITY = tl.constexpr(26)
+XTC_THRESHOLD = tl.constexpr(27)  # 1 where chance has left XTC out.
 # Even, so that every job is aligned alike.
-JOB_FIELDS = tl.constexpr(20)
+JOB_FIELDS = tl.constexpr(28)
 # A result is a token, its rank, its logprob, the top ids, the top logprobs and the probes.
 RESULT_HEAD = tl.constexpr(3)
 

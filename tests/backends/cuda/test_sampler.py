@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from backends.contract.sampling import SamplingParams
+from backends.runtime.dry import DryPenalty
 from backends.runtime.sequence_context import SequenceContext
+from tests.support.llama_cpp_samplers import SETTINGS, drawn_token, dry_penalties
 from tests.support.penalties import penalised
 from tests.support.slices import slice_of
 
@@ -94,6 +96,33 @@ def test_every_setting_follows_the_rules_in_one_batch(gpu):
     expected = [by_the_rules(each, odd if each.allowed_tokens else everything) for each in contexts]
     assert [token.id for token in sample(gpu, contexts)] == expected
     assert len(set(expected)) > 12
+
+
+def test_llama_cpps_filters_follow_its_rules_beside_a_plain_row(gpu):
+    from backends.cuda.jobs import uniform
+
+    logits = np.where(np.arange(VOCABULARY) % 7 == 3, -np.inf, LOGITS)
+    settings = [*SETTINGS, {"top_k": 5}]
+    contexts = [SequenceContext(SamplingParams(**each), key) for key, each in enumerate(settings)]
+    noises = uniform(np.arange(len(settings), dtype=np.uint64), np.array([5]))
+    expected = [drawn_token(logits, noises[key], **each) for key, each in enumerate(settings)]
+    assert [token.id for token in sample(gpu, contexts, logits)] == expected
+
+
+def test_dry_penalises_each_drafted_position_for_itself(gpu):
+    from backends.cuda.sampler import Sampler
+
+    params = SamplingParams(temperature=0, dry_multiplier=0.3, dry_sequence_breakers=())
+    context = SequenceContext(params, 0, dry=DryPenalty(params, None))
+    history = [BEST[0]]
+    while len(history) < 10:
+        history.append(int((LOGITS - dry_penalties(history, VOCABULARY, 0.3)).argmax()))
+    piece = slice_of(array("i", history[:9]), 1, 0, 9, 0, array("i"), context)
+    with gpu.current():
+        sampler = Sampler(gpu, lambda rows: rows, VOCABULARY, gpu.upload(np.zeros(1, np.int32)), 7)
+        [sampled] = sampler.launch([piece], gpu.upload(np.tile(LOGITS, (9, 1))))()
+    assert [token.id for token in sampled] == history[1:]
+    assert len(set(history)) > 1
 
 
 @pytest.mark.parametrize("last_n", [0, 1, 2, 5, -1])

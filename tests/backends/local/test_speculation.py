@@ -21,6 +21,12 @@ REQUESTS = [
         {"temperature": 1.0, "top_p": 0.9},
         {"temperature": 0.5, "frequency_penalty": 0.05, "repetition_penalty": 1.1},
         {"temperature": 0, "frequency_penalty": 0.05, "repeat_penalty": 1.1, "repeat_last_n": 3},
+        {
+            "dry_multiplier": 0.01,
+            "dry_base": 1.05,
+            "dry_sequence_breakers": (),
+            "xtc_probability": 0.1,
+        },
     )
 ]
 

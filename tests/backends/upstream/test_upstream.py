@@ -47,6 +47,10 @@ BELL = {"tools": [{"type": "function", "function": {"name": "ring"}}], "tool_cho
         (CHAT, {"messages": ASK, "parallel_tool_calls": False, "max_tokens": 60, **BELL}),
         (TEXT, {"prompt": [STORY, "a\u2028b"], "echo": True, "logprobs": 2, "stop": "."}),
         (TEXT, {"prompt": STORY, "repeat_penalty": 0.1, "repeat_last_n": 2}),
+        (
+            TEXT,
+            {"prompt": STORY, "dry_multiplier": 2, "dry_sequence_breakers": [], "typical_p": 0.5},
+        ),
         (TEXT, {"prompt": [5, 6], "structured_outputs": {"choice": ["x", "y"]}}),
     ],
 )
@@ -134,6 +138,17 @@ def test_health_follows_the_upstream(replica, tmp_path):
         only.process.kill()
         wait_until(lambda: front.status("/health") == 503)
         assert "unreachable" in front.refusal(TEXT, 503, prompt="a")["message"]
+
+
+def test_llama_cpps_samplers_go_only_where_they_are_honoured():
+    def sent(samplers, **sampling):
+        request = GenerationRequest(["a"], SamplingParams(**sampling))
+        return upstream_request(request, None, samplers=samplers)[1]
+
+    assert sent((), typical_p=1, dry_multiplier=0, dry_base=2) == sent(())
+    assert sent(["dry_multiplier"], dry_multiplier=1, dry_base=2)["dry_base"] == 2
+    with pytest.raises(RequestError, match="not known to honour top_n_sigma"):
+        sent(["dry_multiplier"], top_n_sigma=1)
 
 
 def test_a_window_is_translated_or_refused_where_the_upstream_has_none():

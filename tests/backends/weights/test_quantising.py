@@ -33,6 +33,12 @@ FOR_LLAMA_CPP = {
     "lfm2": {"conv_bias": False},
     "phi3": {"sliding_window": None, "rope_parameters": {"rope_type": "default"}},
 }
+# Rounding tips a router's near ties, so all experts take part where it differs.
+OTHER_SIZES = {
+    "qwen3.5 moe": {"num_experts_per_tok": 5},
+    "gemma4 with experts and keys as values": {"top_k_experts": 5},
+    "gemma4 with an embedding for each layer and shared keys": {"vocab_size_per_layer_input": 512},
+}
 MODELS = {
     "llama": ("llama", {"rope_parameters": LLAMA3}),
     "mistral": ("mistral", {"sliding_window": None}),
@@ -41,7 +47,7 @@ MODELS = {
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3 moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     **{
-        name: (family, settings | FOR_LLAMA_CPP.get(name, {}))
+        name: (family, settings | FOR_LLAMA_CPP.get(name, {}) | OTHER_SIZES.get(name, {}))
         for name, (family, settings) in FAMILIES.items()
         if name != "gpt-oss"
     },
@@ -113,7 +119,7 @@ def test_llama_cpp_runs_a_saved_model_alike(tmp_path, name):
     ("family", "settings", "cause"),
     [
         ("mistral", {"sliding_window": 20}, "window of Attention"),
-        ("llama", {"hidden_act": "gelu"}, "cannot state"),
+        ("llama", {"hidden_act": "gelu_new"}, "cannot state"),
         ("smollm3", SMOLLM3 | {"no_rope_layer_interval": 2}, "cannot state"),
         (*FAMILIES["gpt-oss"], "gpt_oss cannot be saved"),
     ],

@@ -121,7 +121,9 @@ def test_other_servers_names_are_honoured(tiny_server, theirs, ours):
     ("fields", "cause"),
     [
         ({"n_predict": 3, "max_tokens": 4}, "max_tokens and n_predict disagree"),
-        ({"dry_multiplier": 0.8}, "use repetition_penalty"),
+        ({"dry_multiplier": 0.8, "dry_base": 0.5}, "dry_base must be at least 1"),
+        ({"dry_sequence_breakers": '["a", ""]'}, "each of 1 to 40 characters"),
+        ({"dry_sequence_breakers": "[a"}, "dry_sequence_breakers"),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "disagree"),
         ({"no_repeat_ngram_size": 3}, "use repetition_penalty"),
         ({"repetition_penalty_range": 64}, "use repeat_last_n"),
