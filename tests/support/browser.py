@@ -44,21 +44,66 @@ def visit(browser, url, **options):
 
     with contextlib.closing(browser.new_context(**options)) as context:
         context.set_default_timeout(PATIENCE_MS)
+        context.on("weberror", lambda raised: faults.append(raised.error.stack))
+        context.on("console", note_message)
+        context.on("request", lambda sent: sent.url.startswith(origin) or faults.append(sent.url))
         page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", note_message)
-        page.on("request", lambda sent: sent.url.startswith(origin) or faults.append(sent.url))
         page.goto(url)
         yield page
     assert not faults
 
 
+def another_tab(page):
+    """A second tab of the same browser, under the same watch as the first."""
+    tab = page.context.new_page()
+    tab.goto(page.url)
+    return tab
+
+
+def message_box(page):
+    return page.get_by_label("Message", exact=True)
+
+
+def answer(page):
+    return page.locator(".answer").last
+
+
+def said(request):
+    return [each["content"] for each in request.post_data_json["messages"]]
+
+
+def hold(page, path="/v1/chat/completions"):
+    """Keep the page's requests for a path from the server, and return the list they land in."""
+    held = []
+    page.route(f"**{path}", lambda route: held.append(route))
+    return held
+
+
 def say(page, text):
     """Send a message, and return the request that the page made for it."""
-    page.get_by_label("Message", exact=True).fill(text)
+    message_box(page).fill(text)
     with page.expect_request("**/v1/chat/completions") as sent:
         page.keyboard.press("Enter")
     return sent.value
+
+
+def talk(page, text):
+    """Send a message, wait for the whole reply, and return the request."""
+    request = say(page, text)
+    last_turn(page)
+    return request
+
+
+def retry(page, turn=-1, name="Retry"):
+    """Press a turn's button that asks again, and return the request."""
+    with page.expect_request("**/v1/chat/completions") as sent:
+        click(page.locator(".turn").nth(turn), name)
+    return sent.value
+
+
+def delete_chat(page, title):
+    page.once("dialog", lambda dialog: dialog.accept())
+    click(page, f"Delete {title}")
 
 
 def last_turn(page, state="done"):

@@ -49,7 +49,7 @@ export class Api {
     if (response.ok) return response;
     const body = await response.json().catch(() => null);
     const error = body?.error ?? {};
-    throw new ApiError(error.message ?? `HTTP ${response.status}`, response.status, error);
+    throw new ApiError(error.message ?? `The server gave no reason (status ${response.status}).`, response.status, error);
   }
 }
 

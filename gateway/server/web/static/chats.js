@@ -1,109 +1,145 @@
-// The conversations that this browser keeps, and their list.
+// The chats that this browser keeps, in step with its storage and so with other tabs.
 
-import { byId, el, patch } from "./dom.js";
-import { randomId } from "./generation.js";
-import { openChat, savedChat, savedChatIds, savedTurns } from "./storage.js";
+import { titleOf } from "./chat.js";
+import { decode, encode, isOutdated } from "./format.js";
+import { merge } from "./merge.js";
+import { notify } from "./notices.js";
+import { savedChat, savedChatIds, savedTurns } from "./storage.js";
+import { fromTabTurns } from "./upgrade.js";
 
-const VERSION = 1;
-const TITLE_LENGTH = 80;
-
-/** A turn has a version for each time that it was sent, and shows one of them. */
-export function newChat(turns = []) {
-  const draft = { text: "", images: [], editing: false };
-  return { version: VERSION, id: randomId(), changed: Date.now(), turns, draft };
-}
-
-export const shownOf = (turn) => turn.versions[turn.shown];
+const NO_ROOM = "The browser cannot store your latest changes, so a reload would lose them. Deleting a chat may make room.";
 
 export class Chats {
   #handlers;
-  #current;
-  // As this tab last read or wrote it, so that an idle tab never overwrites a busy one's work.
-  #stored;
+  #byId = new Map();
+  #unsaved = new Set();
+  // If one of these is missing from storage, another tab has deleted it.
+  #storedIds = new Set();
+  // Deleted in this tab.
+  #deletedIds = new Set();
+  // Deleted in any tab. The end of a reply must not store one of these again.
+  #forgotten = new WeakSet();
 
-  /** `open` takes a chat. `leave` ends the open one's work, and returns whether that is stored. */
+  /**
+   * `merged` and `deleted` take a chat, and `listChanged` nothing.
+   * `isArriving` says whether this tab is receiving a reply.
+   */
   constructor(handlers) {
     this.#handlers = handlers;
-    addEventListener("storage", () => {
-      const theirs = savedChat(this.#current.id).read(null);
-      const wasChangedElsewhere = theirs && content(theirs) !== this.#stored;
-      if (wasChangedElsewhere && !handlers.isBusy()) this.#open(theirs);
-      this.#draw();
+    for (const id of savedChatIds()) this.#read(id);
+    addEventListener("storage", () => this.#catchUp());
+    // A page that comes back from the browser's history has missed its events.
+    addEventListener("pageshow", ({ persisted }) => {
+      if (persisted) this.#catchUp();
     });
+    // A phone may discard a hidden tab without any further event.
+    document.addEventListener("visibilitychange", () => this.save());
+    addEventListener("pagehide", () => this.save());
   }
 
-  restore() {
-    // An earlier release kept one conversation, in the tab.
-    const earlier = savedTurns.read([]).map((version) => ({ versions: [version], shown: 0 }));
-    const chat = savedChat(openChat.read("")).read(null) ?? newChat(earlier);
-    if (earlier.length && savedChat(chat.id).write(chat)) savedTurns.remove();
-    this.#open(chat);
+  get(id) {
+    return this.#byId.get(id);
   }
 
-  switchTo(chat) {
-    const isStored = this.#handlers.leave();
-    if (isStored || confirm("The browser cannot store this chat. Leave it all the same?")) this.#open(chat);
+  get newestFirst() {
+    return [...this.#byId.values()].filter(titleOf).sort((a, b) => b.changed - a.changed);
   }
 
-  /** Stores the open chat. Returns false if the browser has no room for it. */
-  save() {
-    const chat = this.#current;
-    if (content(chat) === this.#stored) return true;
-    const entry = savedChat(chat.id);
+  /** Takes over the conversation that an early release kept in this tab. Returns it, if any. */
+  adoptTabTurns() {
+    const turns = savedTurns.read([]);
+    if (!turns.length) return null;
+    const chat = fromTabTurns(turns);
+    this.touch(chat);
+    if (this.#write(chat)) savedTurns.remove();
+    return chat;
+  }
+
+  /** Notes a change, for the next `save`. */
+  touch(chat) {
+    if (this.#forgotten.has(chat)) return;
     chat.changed = Date.now();
-    const isEmpty = !titleOf(chat);
-    if (isEmpty) entry.remove();
-    else if (!entry.write(chat)) return false;
-    this.#stored = content(chat);
-    this.#draw();
+    this.#byId.set(chat.id, chat);
+    this.#unsaved.add(chat);
+  }
+
+  save() {
+    for (const chat of [...this.#unsaved]) {
+      this.#read(chat.id);
+      if (this.#unsaved.has(chat) && this.#write(chat)) this.#unsaved.delete(chat);
+    }
+    notify("storage", this.#unsaved.size ? NO_ROOM : "");
+    this.#handlers.listChanged();
+  }
+
+  delete(chat) {
+    this.#deletedIds.add(chat.id);
+    savedChat(chat.id).remove();
+    this.#forget(chat);
+    this.save();
+  }
+
+  #catchUp() {
+    for (const id of new Set([...savedChatIds(), ...this.#storedIds])) this.#read(id);
+    this.save();
+  }
+
+  /** Takes in what other tabs have done to a chat. */
+  #read(id) {
+    // Another tab may have written it before it heard of the deletion.
+    if (this.#deletedIds.has(id)) return savedChat(id).remove();
+    const ours = this.#byId.get(id);
+    const record = savedChat(id).read(null);
+    if (!record) {
+      if (this.#storedIds.has(id)) this.#forget(ours);
+      return;
+    }
+    const theirs = decode(record);
+    if (!theirs) return;
+    this.#storedIds.add(id);
+    if (!ours) {
+      this.#byId.set(id, theirs);
+      return;
+    }
+    const hasNews = merge(ours, theirs, this.#handlers.isArriving);
+    // Of two tabs that write at once, the one whose write was lost writes again.
+    if (merge(theirs, ours)) this.#unsaved.add(ours);
+    if (hasNews) this.#handlers.merged(ours);
+  }
+
+  /** Returns false if the chat could not be stored. */
+  #write(chat) {
+    const entry = savedChat(chat.id);
+    const record = entry.read(null);
+    const isUnreadable = record && !decode(record);
+    if (isUnreadable) return false;
+    if (!titleOf(chat)) {
+      entry.remove();
+      this.#storedIds.delete(chat.id);
+      return true;
+    }
+    if (!entry.write(encode(chat))) {
+      shrinkOutdatedChats();
+      if (!entry.write(encode(chat))) return false;
+    }
+    this.#storedIds.add(chat.id);
     return true;
   }
 
-  #open(chat) {
-    this.#current = chat;
-    this.#stored = content(chat);
-    openChat.write(chat.id);
-    this.#handlers.open(chat);
-    this.#draw();
-  }
-
-  #delete(chat) {
-    if (!confirm(`Delete "${titleOf(chat)}"?`)) return;
-    if (chat.id === this.#current.id) {
-      this.#handlers.leave();
-      this.#open(newChat());
-    }
-    savedChat(chat.id).remove();
-    this.#draw();
-  }
-
-  #draw() {
-    const chats = savedChatIds().map((id) => savedChat(id).read(null)).filter(Boolean);
-    chats.sort((a, b) => b.changed - a.changed);
-    patch(byId("chats"), chats.map((chat) => this.#listItem(chat)));
-  }
-
-  #listItem(chat) {
-    const title = titleOf(chat);
-    const isOpen = chat.id === this.#current.id;
-    const open = () => {
-      if (!isOpen) this.switchTo(savedChat(chat.id).read(chat));
-    };
-    const remove = () => this.#delete(chat);
-    return el(
-      "li",
-      { "data-id": chat.id },
-      el("button", { class: "quiet", "aria-current": isOpen, click: open }, el("span", { dir: "auto" }, title)),
-      el("button", { class: "quiet", "aria-label": `Delete ${title}`, click: remove }, "×"),
-    );
+  #forget(chat) {
+    this.#forgotten.add(chat);
+    this.#byId.delete(chat.id);
+    this.#storedIds.delete(chat.id);
+    this.#unsaved.delete(chat);
+    this.#handlers.deleted(chat);
   }
 }
 
-const content = ({ turns, draft }) => JSON.stringify([turns, draft]);
-
-function titleOf({ turns, draft }) {
-  const { text, images } = turns.length ? shownOf(turns[0]).message : draft;
-  const title = text.trim().slice(0, TITLE_LENGTH) || images[0]?.name;
-  if (title) return title;
-  return turns.length ? "Untitled" : "";
+/** Version 1 has a copy of a picture for each retry. A write replaces a record whole or not at all. */
+function shrinkOutdatedChats() {
+  for (const entry of savedChatIds().map(savedChat)) {
+    const record = entry.read(null);
+    const chat = isOutdated(record) && decode(record);
+    if (chat) entry.write(encode(chat));
+  }
 }

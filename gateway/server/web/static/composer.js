@@ -1,91 +1,111 @@
 // The message being written, with its images.
 
-import { byId, el, setText } from "./dom.js";
+import { emptyMessage } from "./chat.js";
+import { byId, el } from "./dom.js";
 import { readImage } from "./images.js";
+import { notify } from "./notices.js";
 
 export class Composer {
   #form = byId("composer");
   #field = byId("prompt");
-  #images = [];
+  // While there is an edit, the box shows that, and the draft waits.
+  #state = { draft: emptyMessage(), edit: null };
+  #shownImages;
+  #isBusy = false;
   #changed;
   #reading = Promise.resolve();
 
-  /** `send` takes a message and whether it replaces the last, and returns whether it went. */
+  /**
+   * `send` takes a message and the id of any version that it edits, and returns whether it went.
+   * `changed` takes the draft and the edit.
+   */
   constructor({ send, stop, changed }) {
     this.#changed = changed;
     this.#form.addEventListener("submit", (event) => {
       event.preventDefault();
       this.#submit(send);
     });
-    this.#field.addEventListener("input", () => {
-      this.#fitHeight();
-      changed();
-    });
+    this.#field.addEventListener("input", () => this.#revise({ text: this.#field.value }));
     this.#field.addEventListener("keydown", (event) => {
       if (event.isComposing || event.key !== "Enter" || event.shiftKey) return;
       event.preventDefault();
       this.#form.requestSubmit();
     });
-    document.addEventListener("keydown", (event) => {
-      if (event.key === "Escape" && !event.isComposing) stop();
-    });
     byId("stop").addEventListener("click", (event) => {
       // Stop takes Send's place between the two clicks of a double click.
       if (event.detail < 2) stop();
     });
-    byId("keep-last").addEventListener("click", () => {
-      this.draft = { ...this.draft, editing: false };
-    });
+    byId("cancel-edit").addEventListener("click", () => this.cancelEdit());
     this.#acceptFiles();
   }
 
-  set busy(busy) {
-    const shown = byId(busy ? "stop" : "send");
-    const gone = byId(busy ? "send" : "stop");
-    const hadFocus = document.activeElement === gone;
-    shown.hidden = false;
-    gone.hidden = true;
-    if (hadFocus) shown.focus();
+  set busy(isBusy) {
+    this.#isBusy = isBusy;
+    this.#drawButton();
   }
 
-  get draft() {
-    return { text: this.#field.value, images: this.#images, editing: !byId("editing").hidden };
-  }
-
-  set draft({ text, images, editing }) {
-    this.#field.value = text;
-    byId("editing").hidden = !editing;
+  show({ draft, edit }) {
+    this.#state = { draft, edit };
+    const { text, images } = this.#message;
+    if (this.#field.value !== text) this.#field.value = text;
+    byId("editing").hidden = !edit;
     this.#fitHeight();
-    this.#setImages(images);
+    this.#drawImages(images);
+    this.#drawButton();
   }
 
-  /** Puts a sent message back, ahead of whatever has been typed since. */
-  edit({ text, images }) {
-    const texts = [text, this.#field.value].filter(Boolean);
-    const together = { text: texts.join("\n"), images: [...images, ...this.#images], editing: true };
-    if (!this.draft.editing) this.draft = together;
+  /** Puts a sent message into the box. `edit` also has its version's id. */
+  edit(edit) {
+    const current = this.#state.edit;
+    const isAnother = current?.id !== edit.id;
+    const mayReplace = () => !current?.isRevised || confirm("Discard the edit that you have begun?");
+    if (isAnother && mayReplace()) this.#change({ edit });
     this.#field.focus();
   }
 
-  warn(text) {
-    byId("notice").hidden = !text;
-    setText(byId("notice"), text);
+  /** Brings the draft back. Returns whether there was an edit. */
+  cancelEdit() {
+    if (!this.#state.edit) return false;
+    this.#change({ edit: null });
+    this.#field.focus();
+    return true;
+  }
+
+  get #message() {
+    return this.#state.edit ?? this.#state.draft;
+  }
+
+  #change(changes) {
+    this.show({ ...this.#state, ...changes });
+    this.#changed(this.#state);
+  }
+
+  /** Changes the text or the images that are in the box. */
+  #revise(changes) {
+    const { draft, edit } = this.#state;
+    if (edit) this.#change({ edit: { ...edit, ...changes, isRevised: true } });
+    else this.#change({ draft: { ...draft, ...changes } });
   }
 
   async #submit(send) {
     await this.#reading;
-    const typed = this.#field.value;
-    const message = { text: typed.trim(), images: this.#images };
-    if (!message.text && !message.images.length) return;
-    this.warn("");
-    const wasSent = await send(message, this.draft.editing);
+    const { id: editedId, text: typed, images: attached } = this.#message;
+    const message = { text: typed.trim(), images: attached };
+    if (!message.text && !attached.length) return;
+    notify("attachment", "");
+    const wasSent = await send(message, editedId);
     if (!wasSent) return;
+    if (editedId) {
+      this.cancelEdit();
+      return;
+    }
     // More may have been typed while it waited for the server.
-    const { text, images } = this.draft;
-    this.draft = {
+    const { text, images } = this.#state.draft;
+    const draft = {
       text: text.startsWith(typed) ? text.slice(typed.length) : text,
-      images: images.filter((image) => !message.images.includes(image)),
+      images: images.filter((image) => !attached.includes(image)),
     };
+    this.#change({ draft });
   }
 
   #acceptFiles() {
@@ -109,27 +129,38 @@ export class Composer {
   }
 
   #attach(files) {
-    this.warn("");
+    notify("attachment", "");
     for (const file of files) {
       this.#reading = this.#reading
         .then(() => readImage(file))
-        .then((image) => this.#setImages([...this.#images, image]))
-        .catch(() => this.warn(`${file.name} is not an image that this browser can read.`));
+        .then((image) => this.#revise({ images: [...this.#message.images, image] }))
+        .catch(() => notify("attachment", `${file.name} is not an image that this browser can read.`));
     }
   }
 
-  #setImages(images) {
-    this.#images = images;
+  #drawButton() {
+    // An edit can be sent while a later turn's reply arrives.
+    const offersStop = this.#isBusy && !this.#state.edit;
+    const shown = byId(offersStop ? "stop" : "send");
+    const gone = byId(offersStop ? "send" : "stop");
+    const hadFocus = document.activeElement === gone;
+    shown.hidden = false;
+    gone.hidden = true;
+    if (hadFocus) shown.focus();
+  }
+
+  #drawImages(images) {
+    if (images === this.#shownImages) return;
+    this.#shownImages = images;
     const items = images.map((image) => {
       const click = () => {
-        this.#setImages(images.filter((other) => other !== image));
+        this.#revise({ images: images.filter((other) => other !== image) });
         this.#field.focus();
       };
       const remove = el("button", { type: "button", "aria-label": `Remove ${image.name}`, click }, "×");
       return el("li", {}, el("img", { src: image.url, alt: image.name }), remove);
     });
     byId("attachments").replaceChildren(...items);
-    this.#changed();
   }
 
   #fitHeight() {

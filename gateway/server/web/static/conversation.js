@@ -1,183 +1,229 @@
-// The open chat: what is shown, and how a message becomes a reply.
+// The open chat, and how a message becomes a reply.
 
-import { Chats, newChat, shownOf } from "./chats.js";
+import { assign, choose, newChat, shownVersions, START, versionById, versionsAfter, versionsBefore } from "./chat.js";
+import { drawChatList } from "./chat-list.js";
+import { Chats } from "./chats.js";
 import { byId } from "./dom.js";
-import { Generation, newReply } from "./generation.js";
-import { messagesFor } from "./history.js";
-import { TurnView } from "./turn.js";
+import { headlineOf, remediesFor } from "./errors.js";
+import { newReply, randomId } from "./generation.js";
+import { hasPictures, messagesFor } from "./history.js";
+import { notify } from "./notices.js";
+import { Replies } from "./replies.js";
+import { defaultSettings } from "./settings.js";
+import { busyChatIds, openChat } from "./storage.js";
+import { Transcript } from "./transcript.js";
 
-const NEAR_END_PX = 60;
-const SAVE_DRAFT_MS = 300;
+const SAVE_TYPING_MS = 300;
 
 export class Conversation {
-  #api;
   #settings;
   #composer;
   #monitor;
+  #onOpen;
   #chats;
+  #replies;
+  #transcript;
   #chat;
-  #list = byId("turns");
-  #scroller = byId("scroller");
-  #generation = null;
-  #draftTimer;
+  #isSending = false;
+  #saveTimer;
 
   constructor(api, settings, composer, monitor, onOpen) {
-    this.#api = api;
     this.#settings = settings;
     this.#composer = composer;
     this.#monitor = monitor;
-    this.#chats = new Chats({
-      open: (chat) => {
-        this.#open(chat);
-        onOpen();
-      },
-      leave: () => {
-        this.stop();
-        return this.#save();
-      },
-      isBusy: () => this.#generation !== null,
+    this.#onOpen = onOpen;
+    this.#replies = new Replies(api, (chat, version) => this.#replyChanged(chat, version));
+    this.#transcript = new Transcript({
+      retry: (version) => this.#retry(version),
+      edit: ({ id, message }) => composer.edit({ id, ...message }),
+      choose: (version) => this.#choose(version),
+      remedy: (version, remedy) => this.#applyRemedy(version, remedy),
     });
-    this.#chats.restore();
-    // A phone may discard a hidden tab without any further event.
-    document.addEventListener("visibilitychange", () => this.#save());
-    addEventListener("pagehide", () => this.#save());
+    this.#chats = new Chats({
+      merged: (chat) => {
+        this.#replies.dropReplaced(chat);
+        if (chat === this.#chat) this.#draw();
+      },
+      deleted: (chat) => this.#chatDeleted(chat),
+      listChanged: () => this.#drawList(),
+      isArriving: (reply) => this.#replies.isArriving(reply),
+    });
+    this.#restore();
   }
 
-  /** Returns whether the message was sent. With `replaces` it is a new version of the last turn. */
-  async send(message, replaces = false) {
+  /** Returns whether the message was sent. With an id it is a new version of that one's turn. */
+  send(message, editedId) {
     const chat = this.#chat;
-    if (this.#generation || !this.#settings.check()) return false;
-    if (!(await this.#isServerReady())) return false;
-    // Either may have changed during that wait.
-    if (this.#generation || chat !== this.#chat) return false;
-
-    if (!(replaces && chat.turns.length)) chat.turns.push({ versions: [] });
-    const turn = chat.turns.at(-1);
-    const before = shownOf(turn);
-    const retriesEmptyReply = before?.message === message && !before.reply.text && !before.reply.reasoning;
-    if (retriesEmptyReply) turn.versions.splice(turn.shown, 1);
-    // The earlier answer stays in view until the new one starts.
-    turn.standIn = before?.reply.text ? turn.shown : undefined;
-    turn.versions.push({ message, reply: newReply() });
-    turn.shown = turn.versions.length - 1;
-    this.#ask(turn);
-    return true;
+    return this.#whenReady(() => {
+      const edited = versionById(chat, editedId);
+      if (!edited && this.#isBusy) return false;
+      const parent = edited?.parent ?? shownVersions(chat).at(-1)?.id ?? START;
+      this.#ask(this.#addVersion(parent, message, edited));
+      return true;
+    });
   }
 
   stop() {
-    this.#generation?.stop();
+    for (const { reply } of shownVersions(this.#chat)) this.#replies.stop(reply);
   }
 
   startAnother() {
-    this.#chats.switchTo(newChat());
+    this.#open(newChat(defaultSettings()));
+    this.#onOpen();
   }
 
-  draftChanged() {
-    clearTimeout(this.#draftTimer);
-    this.#draftTimer = setTimeout(() => this.#save(), SAVE_DRAFT_MS);
+  composerChanged({ draft, edit }) {
+    assign(this.#chat, "composer", "draft", draft);
+    assign(this.#chat, "composer", "edit", edit);
+    this.#saveSoon();
   }
 
-  async #isServerReady() {
-    try {
-      await this.#monitor.listModels();
-      return true;
-    } catch (error) {
-      const needsKey = error.status === 401;
-      if (needsKey) this.#settings.point("key");
-      this.#composer.warn(needsKey ? this.#api.keyAdvice : "The server does not answer.");
-      return false;
-    }
+  settingChanged(name, value) {
+    assign(this.#chat, "settings", name, value);
+    this.#saveSoon();
+  }
+
+  get #isBusy() {
+    return shownVersions(this.#chat).some(({ reply }) => reply.state === "streaming");
+  }
+
+  #restore() {
+    const busyChats = busyChatIds.read([]).map((id) => this.#chats.get(id));
+    const earlier = this.#chats.adoptTabTurns();
+    this.#open(this.#chats.get(openChat.read("")) ?? earlier ?? newChat(defaultSettings()));
+    for (const chat of busyChats.filter(Boolean)) this.#replies.resume(chat);
   }
 
   #open(chat) {
     this.#chat = chat;
-    this.#composer.draft = chat.draft;
-    this.#composer.warn("");
-    this.#list.replaceChildren();
-    const views = chat.turns.map((turn) => this.#show(turn));
-    const last = chat.turns.at(-1);
-    if (last && shownOf(last).reply.state === "streaming") this.#follow(last, views.at(-1), null);
-    this.#changed();
-    this.#scrollToEnd();
+    openChat.write(chat.id);
+    notify("reply", "");
+    notify("attachment", "");
+    this.#draw();
+    this.#transcript.scrollToEnd();
+    this.#chats.save();
   }
 
-  #ask(turn) {
-    const { message, reply } = shownOf(turn);
-    const messages = messagesFor(this.#chat.turns.slice(0, -1), message);
-    const body = this.#settings.request(messages);
-    reply.model = body.model;
-    this.#follow(turn, this.#show(turn), body);
-    this.#changed();
-    this.#scrollToEnd();
+  #chatDeleted(chat) {
+    if (chat === this.#chat) this.#open(newChat(defaultSettings()));
+    for (const { reply } of chat.versions) this.#replies.stop(reply);
   }
 
-  /** Draws a turn, in the place of any earlier drawing of it. */
-  #show(turn) {
-    const retry = () => this.send(shownOf(turn).message, true);
-    const view = new TurnView(turn, {
-      retry,
-      edit: () => this.#composer.edit(shownOf(turn).message),
-      point: (name) => this.#settings.point(name),
-      truncate: () => {
-        this.#settings.turnOn("truncate");
-        retry();
-      },
-      choose: (index) => {
-        turn.shown = index;
-        this.#show(turn).node.querySelector(".versions button:enabled").focus();
-        this.#save();
-      },
+  /** Calls `send` and returns its result, or returns false if nothing can be sent now. */
+  async #whenReady(send) {
+    const chat = this.#chat;
+    if (this.#isSending || !this.#settings.check()) return false;
+    this.#isSending = true;
+    const isReady = await this.#monitor.isServerReady();
+    this.#isSending = false;
+    // Another chat may have been opened during that wait.
+    if (!isReady || chat !== this.#chat) return false;
+    return send();
+  }
+
+  #retry(version) {
+    this.#whenReady(() => {
+      const { parent, message, reply } = version;
+      if (reply.state === "streaming") return;
+      const isWorthKeeping = reply.text || reply.reasoning || versionsAfter(this.#chat, version.id).length;
+      if (isWorthKeeping) {
+        this.#ask(this.#addVersion(parent, message, version));
+      } else {
+        version.reply = { ...newReply(), attempt: (reply.attempt ?? 0) + 1 };
+        this.#ask(version);
+      }
     });
-    const drawn = this.#list.children[this.#chat.turns.indexOf(turn)];
-    if (drawn) drawn.replaceWith(view.node);
-    else this.#list.append(view.node);
-    return view;
   }
 
-  /** Streams a reply into its view. Without a body, it resumes the turn's stream. */
-  #follow(turn, view, body) {
-    const { reply } = shownOf(turn);
-    let frame = null;
-    const draw = () => {
-      frame = null;
-      const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
-      view.update();
-      if (scrollHeight - scrollTop - clientHeight < NEAR_END_PX) this.#scrollToEnd();
-    };
-    this.#generation = new Generation(this.#api, reply, () => {
-      frame ??= requestAnimationFrame(draw);
-      if (reply.state !== "streaming") this.#conclude(turn);
-    });
-    this.#generation.run(body);
+  #applyRemedy(version, { point, turnOn }) {
+    if (point) return this.#settings.point(point);
+    this.#settings.turnOn(turnOn);
+    this.#retry(version);
   }
 
-  #conclude(turn) {
-    const { reply } = shownOf(turn);
-    this.#generation = null;
+  #addVersion(parent, message, replaced) {
+    // The earlier answer stays in view until the new one starts.
+    const standIn = replaced?.reply.text ? replaced.id : undefined;
+    const version = { id: randomId(), parent, standIn, message, reply: newReply() };
+    this.#chat.versions.push(version);
+    return version;
+  }
+
+  #ask(version) {
+    const chat = this.#chat;
+    const earlier = versionsBefore(chat, version);
+    const leavesPicturesOut = Boolean(chat.settings.withoutPictures);
+    const body = this.#settings.request(messagesFor(earlier, version.message, leavesPicturesOut));
+    version.reply.model = body.model;
+    if (hasPictures(earlier)) {
+      version.reply.withoutPictures = leavesPicturesOut;
+      version.reply.hasEarlierPictures = !leavesPicturesOut;
+    }
+    // The chat keeps this model, also if it was only the first in the list.
+    assign(chat, "settings", "model", body.model);
+    this.#replies.receive(chat, version, body);
+    this.#show(version);
+    this.#transcript.scrollToEnd();
+  }
+
+  #choose(version) {
+    this.#show(version);
+    this.#transcript.focusArrows(version);
+  }
+
+  #show(version) {
+    notify("reply", "");
+    choose(this.#chat, version);
+    this.#draw();
+    this.#chats.touch(this.#chat);
+    this.#chats.save();
+  }
+
+  #replyChanged(chat, version) {
+    this.#chats.touch(chat);
+    if (chat === this.#chat) this.#transcript.update();
+    if (version.reply.state === "streaming") return;
+    if (chat === this.#chat && shownVersions(chat).includes(version)) this.#conclude(version);
+    this.#chats.save();
+  }
+
+  #conclude({ reply, standIn }) {
     // Read out once and whole, not token by token.
     byId("announcer").textContent = reply.state === "stopped" ? "Stopped" : reply.text;
-    if (!reply.text && turn.standIn !== undefined) {
-      turn.shown = turn.standIn;
-      this.#show(turn);
-      this.#composer.warn(`No new answer came, so the earlier one stays. ${reply.error?.detail ?? ""}`);
+    // A failure with a remedy stays in view, since its buttons are the way on.
+    if (standIn && !reply.text && !remediesFor(reply).length) {
+      choose(this.#chat, versionById(this.#chat, standIn));
+      const cause = reply.error ? `${headlineOf(reply.error)}. ${reply.error.detail}` : "";
+      notify("reply", `No new answer came, so the earlier one stays. ${cause}`);
     }
-    this.#changed();
+    this.#draw();
   }
 
-  #changed() {
-    byId("welcome").hidden = this.#chat.turns.length > 0;
-    this.#composer.busy = this.#generation !== null;
-    this.#save();
+  #draw() {
+    const chat = this.#chat;
+    this.#replies.resume(chat);
+    this.#transcript.draw(chat);
+    this.#settings.show(chat);
+    this.#composer.show(chat.composer);
+    this.#composer.busy = this.#isBusy;
   }
 
-  #save() {
-    this.#chat.draft = this.#composer.draft;
-    const isSaved = this.#chats.save();
-    if (!isSaved) this.#composer.warn("The browser cannot store this chat. Deleting others may make room.");
-    return isSaved;
+  #drawList() {
+    drawChatList(this.#chats.newestFirst, this.#chat, {
+      open: (id) => {
+        if (id !== this.#chat.id) this.#open(this.#chats.get(id));
+        this.#onOpen();
+      },
+      remove: (id) => {
+        // Another tab may have been quicker.
+        if (this.#chats.get(id)) this.#chats.delete(this.#chats.get(id));
+      },
+    });
   }
 
-  #scrollToEnd() {
-    this.#scroller.scrollTop = this.#scroller.scrollHeight;
+  #saveSoon() {
+    this.#chats.touch(this.#chat);
+    clearTimeout(this.#saveTimer);
+    this.#saveTimer = setTimeout(() => this.#chats.save(), SAVE_TYPING_MS);
   }
 }

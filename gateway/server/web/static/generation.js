@@ -22,6 +22,9 @@ export class Generation {
   #onChange;
   #abort = new AbortController();
   #opening;
+  #hasConnected = false;
+  #isOwnRequest = false;
+  #isDropped = false;
 
   constructor(api, reply, onChange) {
     this.#api = api;
@@ -29,10 +32,15 @@ export class Generation {
     this.#onChange = onChange;
   }
 
-  /** Without a body, joins the stream that an earlier visit to the page began. */
+  /** Until then, the tab that sent the message knows better how its reply fares. */
+  get hasOwnSource() {
+    return this.#isOwnRequest || this.#hasConnected;
+  }
+
+  /** Without a body, joins the stream that another tab, or an earlier visit, began. */
   async run(body) {
-    const reply = this.#reply;
-    for (let retries = 0; reply.state === "streaming"; retries++) {
+    this.#isOwnRequest = Boolean(body);
+    for (let retries = 0; this.#isRunning; retries++) {
       let cause = "The server does not answer.";
       try {
         this.#opening = this.#open(body);
@@ -45,13 +53,14 @@ export class Generation {
         }
       } catch (error) {
         const refused = error instanceof ApiError;
-        if (refused && (body || !SERVER_RESTARTING.includes(error.status))) {
-          const title = body ? "The server refused this message" : "The reply cannot be resumed";
-          return this.#fail(title, error.message, error);
+        if (refused && body) return this.#fail("The server refused this message", error.message, error);
+        if (refused && !this.#isPassing(error)) {
+          const detail = error.status === 404 ? "The server no longer has the rest of it." : error.message;
+          return this.#fail("The reply cannot be resumed", detail, error);
         }
         if (refused) cause = error.message;
       }
-      if (reply.state !== "streaming") return;
+      if (!this.#isRunning) return;
       if (retries >= MAX_RETRIES) return this.#fail("The reply broke off", cause);
       this.#update({ reconnecting: true });
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
@@ -61,6 +70,8 @@ export class Generation {
   /** Hanging up is not enough: the server keeps a resumable stream going. */
   async stop() {
     this.#update({ state: "stopped" });
+    // A browser has few connections to a server, and the other replies may hold the rest.
+    if (this.#hasConnected) this.#abort.abort();
     const path = `v1/cancel/${this.#reply.session}`;
     const cancel = () => this.#api.request(path, { method: "POST" }).catch(() => null);
     if (!(await cancel())) {
@@ -68,6 +79,22 @@ export class Generation {
       await this.#opening.then(cancel, () => null);
     }
     this.#abort.abort();
+  }
+
+  /** Hangs up, and leaves the reply as it is. */
+  drop() {
+    this.#isDropped = true;
+    this.#abort.abort();
+  }
+
+  get #isRunning() {
+    return this.#reply.state === "streaming" && !this.#isDropped;
+  }
+
+  #isPassing({ status }) {
+    // The other tab's request may still be on its way.
+    const mayBeEarly = status === 404 && !this.hasOwnSource && !this.#reply.lastEventId;
+    return mayBeEarly || SERVER_RESTARTING.includes(status);
   }
 
   #open(body) {
@@ -84,6 +111,7 @@ export class Generation {
   }
 
   #noteConnected(response) {
+    this.#hasConnected = true;
     const ignored = response.headers.get("X-Tidemill-Ignored")?.split(", ") ?? [];
     const withoutPictures = this.#reply.withoutPictures || ignored.includes("messages.image");
     this.#update({ reconnecting: false, withoutPictures });
@@ -98,7 +126,7 @@ export class Generation {
     if (error?.code === "cancelled") return this.#update({ state: "stopped" });
     // An error with no id is not part of the stream, which goes on once the server is back.
     if (error && !id && error.code !== "not_resumable") throw new ApiError(error.message, 503);
-    if (error) return this.#fail("The reply broke off", error.message);
+    if (error) return this.#fail("The reply broke off", error.message, { code: error.code });
     const { delta, logprobs, finish_reason } = choices[0] ?? {};
     for (const { token, logprob, bytes, top_logprobs } of logprobs?.content ?? []) {
       const top = top_logprobs.map((alternative) => [alternative.token, alternative.logprob]);
@@ -121,7 +149,7 @@ export class Generation {
   }
 
   #update(changes) {
-    if (this.#reply.state !== "streaming") return;
+    if (!this.#isRunning) return;
     Object.assign(this.#reply, changes);
     this.#onChange();
   }

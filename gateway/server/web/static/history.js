@@ -1,16 +1,19 @@
 // What the model is sent.
 
-import { shownOf } from "./chats.js";
-
 /** Unanswered turns stay out, or one refused message would get every later one refused. */
-export function messagesFor(turns, message) {
-  const earlier = turns.map(shownOf).filter(({ reply }) => reply.text);
-  const said = earlier.flatMap(({ message, reply }) => [
-    userMessage(message),
+const answered = (versions) => versions.filter(({ reply }) => reply.text);
+
+export const hasPictures = (earlier) => answered(earlier).some(({ message }) => message.images.length);
+
+export function messagesFor(earlier, message, leavesPicturesOut) {
+  const said = answered(earlier).flatMap(({ message, reply }) => [
+    userMessage(leavesPicturesOut ? textOnly(message) : message),
     { role: "assistant", content: reply.text },
   ]);
   return [...said, userMessage(message)];
 }
+
+const textOnly = ({ text }) => ({ text: text || "(a picture)", images: [] });
 
 function userMessage({ text, images }) {
   if (!images.length) return { role: "user", content: text };

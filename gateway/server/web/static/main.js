@@ -4,26 +4,33 @@ import { Conversation } from "./conversation.js";
 import { byId } from "./dom.js";
 import { Monitor } from "./monitor.js";
 import { Settings } from "./settings.js";
+import { closeAlternatives } from "./tokens.js";
 
 function showPanel(open) {
   document.body.classList.toggle("panel-open", open);
   byId("show-panel").setAttribute("aria-expanded", open);
 }
 
-const api = new Api(byId("key"), () => {
-  composer.warn("");
-  monitor.keyChanged();
+const api = new Api(byId("key"), () => monitor.keyChanged());
+const settings = new Settings({
+  reveal: () => showPanel(true),
+  changed: (name, value) => conversation.settingChanged(name, value),
 });
-const settings = new Settings(() => showPanel(true));
 const monitor = new Monitor(api, settings);
 const composer = new Composer({
-  send: (message, replaces) => conversation.send(message, replaces),
+  send: (message, editedId) => conversation.send(message, editedId),
   stop: () => conversation.stop(),
-  // Later, since the first change comes while the conversation is being made.
-  changed: () => queueMicrotask(() => conversation.draftChanged()),
+  changed: (state) => conversation.composerChanged(state),
 });
 const conversation = new Conversation(api, settings, composer, monitor, () => showPanel(false));
 
+// One press does one thing. Stopping comes last, since it cannot be undone.
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing || event.repeat) return;
+  if (closeAlternatives()) return;
+  if (composer.cancelEdit()) return;
+  conversation.stop();
+});
 byId("show-panel").addEventListener("click", () => {
   showPanel(!document.body.classList.contains("panel-open"));
 });

@@ -1,7 +1,9 @@
 // Polls the server for the status line, the charts and the list of models.
 
+import { ApiError } from "./api.js";
 import { Chart } from "./chart.js";
 import { byId, setText } from "./dom.js";
+import { notify } from "./notices.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 10_000;
@@ -34,10 +36,22 @@ export class Monitor {
   keyChanged() {
     this.#listing = null;
     this.#locked = false;
+    notify("server", "");
   }
 
-  /** Settles once the models can be chosen, or cannot be listed. */
-  listModels() {
+  /** Waits for the list of models. If there is none, it shows why. */
+  async isServerReady() {
+    try {
+      await this.#listModels();
+      return true;
+    } catch (error) {
+      this.#lost(error);
+      if (error.status === 401) this.#settings.point("key");
+      return false;
+    }
+  }
+
+  #listModels() {
     this.#listing ??= this.#list().catch((error) => {
       this.#listing = null;
       throw error;
@@ -55,27 +69,38 @@ export class Monitor {
 
   async #poll() {
     const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
-    await this.listModels();
+    await this.#listModels();
     const health = await this.#api.fetch("health", options);
     const { models } = await health.json();
     const names = Object.keys(models ?? {});
     if (names.length !== this.#served.length || names.some((name) => !this.#served.includes(name))) {
       this.#listing = null;
     }
-    const { status, error } = models?.[this.#settings.model] ?? {};
-    const metrics = await this.#api.request("metrics", options);
-    this.#draw(await metrics.text());
-    showStatus(STATUS_TEXT[status] ?? "Unavailable", error);
+    const metrics = await this.#api.fetch("metrics", options);
+    // The list of models is kept, so it is here that a withdrawn key shows.
+    if (metrics.status === 401) throw new ApiError(this.#api.keyAdvice, 401);
+    // A proxy may keep the metrics to itself, and the chat works without them.
+    if (metrics.ok) this.#draw(await metrics.text());
+    else this.#blankCharts();
+    const { model } = this.#settings;
+    const { status, error } = models?.[model] ?? {};
+    const failure = status === "failed" ? `The model ${model} does not work. ${error ?? ""}` : "";
+    showStatus(STATUS_TEXT[status] ?? "Unavailable", failure);
   }
 
   #lost(error) {
     // A refused key is not tried again every second.
     this.#locked = error.status === 401;
     this.#listing = null;
+    this.#blankCharts();
+    if (this.#locked) showStatus(this.#api.hasKey ? "Wrong key" : "Needs a key", this.#api.keyAdvice);
+    else if (error instanceof ApiError) showStatus("Offline", `The server cannot be used just now. ${error.message}`);
+    else showStatus("Offline", "The server does not answer.");
+  }
+
+  #blankCharts() {
     this.#previous = null;
     for (const chart of [this.#speed, this.#queue, this.#kv]) chart.unknown();
-    const locked = this.#api.hasKey ? "Wrong key" : "Needs a key";
-    showStatus(this.#locked ? locked : "Offline", error.message);
   }
 
   #draw(page) {
@@ -101,9 +126,9 @@ function samples(page, name) {
   return lines.map((line) => Number(line.slice(line.lastIndexOf(" "))));
 }
 
-function showStatus(text, detail = "") {
+function showStatus(text, problem) {
   const status = byId("status");
   setText(status, text);
-  status.title = detail;
+  notify("server", problem);
   status.dataset.ready = text === STATUS_TEXT.ready;
 }

@@ -1,28 +1,47 @@
 // The model and sampling controls. An empty field sends nothing, so the model's default applies.
 
-import { byId, el, setText } from "./dom.js";
-import { savedSettings } from "./storage.js";
+import { byId, el, patch, setText } from "./dom.js";
+import { savedDefaults, sharedSettings } from "./storage.js";
 
 const ALTERNATIVES = 5;
 
 const property = (field) => (field.type === "checkbox" ? "checked" : "value");
 
+/** Returns a new chat's settings: each as it was last set, in any chat and any tab. */
+export const defaultSettings = () => savedDefaults.read(null) ?? sharedSettings.read({});
+
 export class Settings {
   #form = byId("settings");
-  #saved = savedSettings.read({});
+  #chat;
+  // Null until the server has listed them.
+  #models = null;
   #reveal;
 
-  constructor(reveal) {
+  /** `changed` takes a field's name and its value. */
+  constructor({ reveal, changed }) {
     this.#reveal = reveal;
-    for (const field of this.#form.elements) {
-      if (field.name in this.#saved) field[property(field)] = this.#saved[field.name];
-    }
+    const { model, withoutPictures } = this.#form.elements;
     this.#form.addEventListener("input", ({ target }) => {
-      this.#saved[target.name] = target[property(target)];
-      savedSettings.write(this.#saved);
-      this.#showSystemPrompt();
+      const value = target[property(target)];
+      changed(target.name, value);
+      // Leaving pictures out is a remedy for one chat with one model.
+      if (target === model) changed(withoutPictures.name, false);
+      if (target !== withoutPictures) savedDefaults.write({ ...defaultSettings(), [target.name]: value });
+      this.show(this.#chat);
     });
     byId("system-note").addEventListener("click", () => this.point("system"));
+  }
+
+  /** Fills the fields with a chat's settings. */
+  show(chat) {
+    if (chat !== this.#chat) this.#form.reset();
+    this.#chat = chat;
+    for (const field of this.#form.querySelectorAll("input, textarea")) {
+      const value = chat.settings[field.name];
+      // Setting a field to the value that it has would disturb whoever types in it.
+      if (value !== undefined && value !== field[property(field)]) field[property(field)] = value;
+    }
+    this.#showModels();
     this.#showSystemPrompt();
   }
 
@@ -45,9 +64,20 @@ export class Settings {
   }
 
   set models(names) {
+    this.#models = names;
+    this.#showModels();
+  }
+
+  #showModels() {
+    if (!this.#models) return;
+    const wanted = this.#chat.settings.model;
+    const options = this.#models.map((name) => el("option", { value: name }, name));
+    // A chat that has begun never passes to another model unasked.
+    const isGone = wanted && !this.#models.includes(wanted) && this.#chat.versions.length > 0;
+    if (isGone) options.push(el("option", { value: wanted }, `${wanted} (not on this server)`));
     const { model } = this.#form.elements;
-    model.replaceChildren(...names.map((name) => el("option", { value: name }, name)));
-    if (names.includes(this.#saved.model)) model.value = this.#saved.model;
+    patch(model, options);
+    model.selectedIndex = Math.max(0, options.findIndex(({ value }) => value === wanted));
   }
 
   get model() {

@@ -28,7 +28,10 @@ function storedValue(area, name) {
   };
 }
 
-export const savedSettings = storedValue("localStorage", "settings");
+// What a new chat begins with.
+export const savedDefaults = storedValue("localStorage", "defaults");
+// Chats of version 1 had these in common. They are never written, so each of those keeps them.
+export const sharedSettings = storedValue("localStorage", "settings");
 // Apart, so that tabs do not overwrite each other's.
 export const savedChat = (id) => storedValue("localStorage", `chat.${id}`);
 
@@ -44,5 +47,6 @@ export function savedChatIds() {
 
 // These end with the tab.
 export const openChat = storedValue("sessionStorage", "chat");
+export const busyChatIds = storedValue("sessionStorage", "busy");
 export const savedTurns = storedValue("sessionStorage", "turns");
 export const savedKey = storedValue("sessionStorage", "key");

@@ -1,20 +1,27 @@
-// A reply as its tokens, shaded by how unlikely each was.
+// Tokens, shaded by how unlikely each was.
 
 import { byId, el } from "./dom.js";
 
 const STEPS = { ArrowLeft: -1, ArrowRight: 1 };
 const MARGIN = 8;
 
+// The view whose token has its alternatives shown.
+let openView = null;
+
+/** Returns whether any alternatives were in sight. */
+export function closeAlternatives() {
+  const wereShown = byId("alternatives").offsetHeight > 0;
+  openView?.close();
+  return wereShown;
+}
+
 export class TokenView {
-  #tokens;
-  // One for the whole reply, because a character's bytes can span tokens.
-  #decoder = new TextDecoder();
+  #tokens = [];
   #tip = byId("alternatives");
   #chosen = null;
   #text;
 
-  constructor(tokens) {
-    this.#tokens = tokens;
+  constructor() {
     this.#text = el("div", {
       class: "tokens",
       dir: "auto",
@@ -24,26 +31,39 @@ export class TokenView {
       "aria-describedby": "alternatives",
       pointerover: ({ target }) => this.#choose([...this.#text.children].indexOf(target)),
       pointerleave: ({ pointerType }) => {
-        if (pointerType === "mouse") this.#choose(-1);
+        if (pointerType === "mouse") this.close();
       },
-      blur: () => this.#choose(-1),
+      blur: () => this.close(),
       keydown: (event) => this.#step(event),
     });
     const legend = el("p", { class: "legend" }, "likely", el("i"), "unlikely");
     this.node = el("div", {}, this.#text, legend);
   }
 
-  update() {
-    for (const { token, bytes, logprob } of this.#tokens.slice(this.#text.childElementCount)) {
-      const text = bytes ? this.#decoder.decode(Uint8Array.from(bytes), { stream: true }) : token;
+  /** Takes tokens that each have their `text`, and draws those that are new. */
+  update(tokens) {
+    const hasOnlyGrown = tokens[0] === this.#tokens[0] && tokens.length >= this.#tokens.length;
+    if (!hasOnlyGrown) {
+      this.close();
+      this.#text.replaceChildren();
+    }
+    this.#tokens = tokens;
+    for (const { text, logprob } of tokens.slice(this.#text.childElementCount)) {
       const span = el("span", {}, text);
       span.style.setProperty("--doubt", (1 - Math.exp(logprob)).toFixed(3));
       this.#text.append(span);
     }
   }
 
+  close() {
+    if (openView !== this) return;
+    openView = null;
+    this.#text.querySelector(".chosen").classList.remove("chosen");
+    this.#chosen = null;
+    this.#tip.hidden = true;
+  }
+
   #step(event) {
-    if (event.key === "Escape") this.#choose(-1);
     if (!STEPS[event.key]) return;
     event.preventDefault();
     const next = (this.#chosen ?? -1) + STEPS[event.key];
@@ -53,11 +73,12 @@ export class TokenView {
 
   /** Shows the alternatives of the token at an index. -1 hides them. */
   #choose(index) {
-    const spans = this.#text.children;
-    this.#text.querySelector(".chosen")?.classList.remove("chosen");
-    this.#chosen = index < 0 ? null : index;
-    this.#tip.hidden = index < 0;
+    openView?.close();
     if (index < 0) return;
+    openView = this;
+    this.#chosen = index;
+    this.#tip.hidden = false;
+    const spans = this.#text.children;
     spans[index].classList.add("chosen");
     const { token, logprob, top } = this.#tokens[index];
     const shown = top.some(([name]) => name === token) ? top : [...top, [token, logprob]];

@@ -1,30 +1,38 @@
 // One message and its reply on the page.
 
-import { shownOf } from "./chats.js";
 import { copyButton, el, patch, problem, setText } from "./dom.js";
+import { headlineOf, remediesFor } from "./errors.js";
 import { markdown } from "./markdown.js";
+import { TokenSplitter } from "./thoughts.js";
 import { TokenView } from "./tokens.js";
 
 export class TurnView {
   #turn;
   #reply;
   #actions;
-  #tokens;
+  #splitter = new TokenSplitter();
+  #thoughtTokens = new TokenView();
+  #answerTokens = new TokenView();
   #asTokens = true;
   #asRaw = false;
   #reasoningText = el("div", { class: "prose" });
   #reasoning = el("details", { class: "reasoning" }, el("summary", {}, "Reasoning"), this.#reasoningText);
   #answer = el("div", { class: "prose answer" });
   #facts = el("span", { class: "facts" });
-  #footer = el("footer", {}, this.#facts);
+  #buttons = el("span");
+  #footer = el("footer", {}, this.#facts, this.#buttons);
 
-  /** `actions` has the handlers `edit`, `retry`, `choose`, `point` and `truncate`. */
-  constructor(turn, actions) {
-    const { message, reply } = shownOf(turn);
+  /**
+   * `turn` has all versions of the turn, of which `version` is shown.
+   * `actions` has the handlers `edit`, `retry`, `choose` and `remedy`, which take a version.
+   */
+  constructor(version, turn, actions) {
+    const { message, reply } = version;
+    this.version = version;
     this.#turn = turn;
     this.#reply = reply;
     this.#actions = actions;
-    this.#tokens = new TokenView(reply.tokens);
+    if (turn.length > 1) this.#buttons.append(this.#versions());
     const images = message.images.map(({ name, url }) => el("img", { src: url, alt: name }));
     this.node = el(
       "article",
@@ -32,33 +40,57 @@ export class TurnView {
       el("h2", { class: "unseen" }, "You"),
       el("div", { class: "question" }, images, el("p", { dir: "auto" }, message.text)),
       el("h2", { class: "unseen" }, "Reply"),
-      [this.#reasoning, this.#answer, this.#tokens.node, this.#footer],
+      [this.#reasoning, this.#answer, this.#answerTokens.node, this.#footer],
     );
     this.update();
   }
 
+  shows(version, turn) {
+    return version === this.version && version.reply === this.#reply && turn.length === this.#turn.length;
+  }
+
+  get isUnfinished() {
+    return this.node.dataset.state === "streaming";
+  }
+
   update() {
     const reply = this.#reply;
-    const isAwaited = reply.state === "streaming" && !reply.text;
-    const standIn = isAwaited ? this.#turn.versions[this.#turn.standIn]?.reply : null;
-    const { text } = standIn ?? reply;
-    this.#answer.classList.toggle("stand-in", Boolean(standIn));
-    this.#answer.hidden = this.#asTokens && reply.tokens.length > 0;
-    this.#tokens.node.hidden = !this.#answer.hidden;
-    if (this.#answer.hidden) this.#tokens.update();
-    else if (this.#asRaw) patch(this.#answer, [el("pre", { class: "raw" }, text)]);
-    else patch(this.#answer, markdown(text));
-    this.#reasoning.hidden = !reply.reasoning.trim();
-    patch(this.#reasoningText, markdown(reply.reasoning));
+    const { thoughts, answer } = this.#splitter.split(reply);
+    this.#drawReasoning(this.#asTokens ? thoughts : []);
+    this.#drawAnswer(this.#asTokens ? answer : []);
     setText(this.#facts, facts(reply).filter(Boolean).join(" · "));
     const changed = this.node.dataset.state !== reply.state;
     this.node.dataset.state = reply.state;
     if (changed && reply.state !== "streaming") this.#finish();
   }
 
+  #drawReasoning(tokens) {
+    const { reasoning } = this.#reply;
+    this.#reasoning.hidden = !reasoning.trim();
+    this.#reasoningText.hidden = tokens.length > 0;
+    const { node } = this.#thoughtTokens;
+    if (!tokens.length) node.remove();
+    else if (!node.parentNode) this.#reasoning.append(node);
+    this.#thoughtTokens.update(tokens);
+    patch(this.#reasoningText, tokens.length ? [] : markdown(reasoning));
+  }
+
+  #drawAnswer(tokens) {
+    const reply = this.#reply;
+    const isAwaited = reply.state === "streaming" && !reply.text;
+    const standIn = isAwaited ? this.#turn.find(({ id }) => id === this.version.standIn)?.reply : null;
+    const { text } = standIn ?? reply;
+    this.#answer.classList.toggle("stand-in", Boolean(standIn));
+    this.#answer.hidden = tokens.length > 0;
+    this.#answerTokens.node.hidden = tokens.length === 0;
+    this.#answerTokens.update(tokens);
+    if (tokens.length) return;
+    patch(this.#answer, this.#asRaw ? [el("pre", { class: "raw" }, text)] : markdown(text));
+  }
+
   #finish() {
     const { error, text, tokens } = this.#reply;
-    if (error) this.#footer.before(problem(error.title, error.detail, this.#remedies(error)));
+    if (error) this.#footer.before(problem(headlineOf(error), error.detail, this.#remedies()));
     const toggleTokens = ({ target }) => {
       this.#asTokens = !this.#asTokens;
       target.textContent = this.#asTokens ? "Show text" : "Show tokens";
@@ -70,22 +102,22 @@ export class TurnView {
       this.update();
     };
     const buttons = [];
-    if (this.#turn.versions.length > 1) buttons.push(this.#versions());
     if (tokens.length) {
       buttons.push(el("button", { class: "quiet", click: toggleTokens }, "Show text"));
     } else if (text) {
       buttons.push(el("button", { class: "quiet", "aria-pressed": false, click: toggleRaw }, "Raw"));
     }
     if (text) buttons.push(copyButton(text));
-    buttons.push(el("button", { class: "quiet last-only", click: this.#actions.edit }, "Edit"));
-    buttons.push(el("button", { class: "quiet last-only", click: this.#actions.retry }, "Retry"));
-    this.#footer.append(el("span", {}, buttons));
+    buttons.push(el("button", { class: "quiet", click: () => this.#actions.edit(this.version) }, "Edit"));
+    buttons.push(el("button", { class: "quiet", click: () => this.#actions.retry(this.version) }, "Retry"));
+    this.#buttons.append(...buttons.filter(Boolean));
   }
 
   #versions() {
-    const { versions, shown } = this.#turn;
+    const versions = this.#turn;
+    const shown = versions.indexOf(this.version);
     const step = (label, sign, index) => {
-      const click = () => this.#actions.choose(index);
+      const click = () => this.#actions.choose(versions[index]);
       const disabled = versions[index] ? null : "";
       return el("button", { class: "quiet", "aria-label": label, disabled, click }, sign);
     };
@@ -94,15 +126,11 @@ export class TurnView {
     return el("span", { class: "versions" }, earlier, `${shown + 1} of ${versions.length}`, later);
   }
 
-  #remedies({ status, code, param }) {
-    const { point, truncate } = this.#actions;
-    const buttons = [];
-    const offer = (label, click) => buttons.push(el("button", { class: "last-only", click }, label));
-    if (status === 401) offer("Enter a key", () => point("key"));
-    if (param === "max_tokens") offer("Change max tokens", () => point("max_tokens"));
-    if (code === "context_length_exceeded") offer("Drop old turns and retry", truncate);
-    if (code === "text_only" || code === "model_not_found") offer("Choose a model", () => point("model"));
-    return buttons;
+  #remedies() {
+    return remediesFor(this.#reply).map((remedy) => {
+      const click = () => this.#actions.remedy(this.version, remedy);
+      return el("button", { click }, remedy.label);
+    });
   }
 }
 
@@ -121,7 +149,7 @@ function facts({ state, model, reconnecting, text, reasoning, finish, usage, tim
     timings?.tokens_per_second && `${timings.tokens_per_second.toFixed(1)} tok/s`,
     timings?.first_token_seconds && `first in ${timings.first_token_seconds.toFixed(2)} s`,
     dropped && `${dropped} old messages left out`,
-    withoutPictures && "Earlier pictures left out: this model reads only text",
+    withoutPictures && "Earlier pictures left out",
     !text && "This message is left out of the conversation",
   ];
 }

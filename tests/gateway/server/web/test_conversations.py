@@ -5,26 +5,19 @@ import json
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.browser import ENDLESS, attach, click, last_turn, say, visit
+from tests.support.browser import (
+    ENDLESS,
+    answer,
+    attach,
+    click,
+    hold,
+    last_turn,
+    message_box,
+    said,
+    say,
+    visit,
+)
 from tests.support.server import CHAT
-
-
-def said(request):
-    return [each["content"] for each in request.post_data_json["messages"]]
-
-
-def hold(page, path=CHAT):
-    held = []
-    page.route(f"**{path}", lambda route: held.append(route))
-    return held
-
-
-def answer(page):
-    return page.locator(".answer").last
-
-
-def message_box(page):
-    return page.get_by_label("Message", exact=True)
 
 
 def test_earlier_pictures_are_left_out_for_a_text_model(page):
@@ -77,7 +70,8 @@ def test_an_answer_stays_until_its_replacement_arrives(parrot_page):
     expect(page.locator(".facts")).to_have_text("Reading")
     expect(answer(page)).to_have_text("first")
     held[0].fulfill(status=429, json={"error": {"message": "Too busy."}})
-    expect(page.get_by_role("alert")).to_contain_text("the earlier one stays. Too busy.")
+    expect(page.get_by_role("alert")).to_contain_text("the earlier one stays. The server is busy")
+    expect(page.get_by_role("alert")).to_contain_text("Too busy.")
     expect(answer(page)).to_have_text("first")
 
 

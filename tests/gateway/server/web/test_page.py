@@ -167,7 +167,7 @@ def test_the_charts_follow_the_server(page):
     for chart in (".chart.queue", ".chart.kv"):
         plot = page.locator(chart).get_by_role("img")
         expect(plot).to_have_accessible_name(re.compile(r"peak (?!0$)"))
-    click(page, "New chat")
+    page.keyboard.press("Escape")
     expect(page.locator(".chart.speed b")).to_have_text("0")
     expect(page.locator(".chart.kv b")).to_have_text("0.0%")
 
