@@ -129,13 +129,44 @@ def test_a_go_template_writes_ollamas_prompts(real, smol, tmp_path, template):
         assert ours.prompt(chat) == reply["_debug_info"]["rendered_template"]
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("phi3", "granite")])
+def rewrite_as_published(folder, family, settings):
+    """Ollama's converter knows these families only with the names that their publishers use."""
+    from safetensors.torch import load_file, save_file
+
+    config = json.loads((folder / "config.json").read_text()) | settings
+    config["architectures"] = [
+        re.sub(r"^(Qwen3_5\w*For)CausalLM", r"\1ConditionalGeneration", config["architectures"][0])
+    ]
+    if family == "gemma4_text":
+        config = {"architectures": ["Gemma4ForConditionalGeneration"], "text_config": config}
+        tensors = load_file(folder / "model.safetensors").items()
+        renamed = {name.replace("model.", "model.language_model.", 1): x for name, x in tensors}
+        (folder / "model.safetensors").unlink()
+        save_file(renamed, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+# Of gpt-oss it takes only MXFP4 weights and the real vocabulary.
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"phi3", "granite", "gpt-oss"}))
 def test_what_ollama_converts_is_the_same_model(real, tmp_path, monkeypatch, name):
     family, settings = FAMILIES[name]
-    write_stand_in(tmp_path)
+    vocabulary = len(write_stand_in(tmp_path))
+    settings = settings | {"vocab_size": vocabulary}
+    if family == "gemma4_text":
+        settings["vocab_size_per_layer_input"] = vocabulary
+        # Its router is stored in float32, which tips a near tie. So all experts take part.
+        settings["top_k_experts"] = settings.get("num_experts")
+    if family == "lfm2":
+        settings["conv_bias"] = False
+    if family == "gemma3_text":
+        # The file does not state the rope's factor, which the published models of this length have.
+        settings["max_position_embeddings"] = 131072
     write_random_model(tmp_path, family, **settings)
+    ids = random_ids(90)
+    with load(tmp_path, max_model_len=128) as original:
+        expected = all_logprobs(original, ids)
+    rewrite_as_published(tmp_path, family, settings)
     real.create("converted", f"FROM {tmp_path}")
     monkeypatch.setenv("OLLAMA_MODELS", str(real.store))
-    ids = random_ids(90)
-    with load("converted") as converted, load(tmp_path) as original:
-        assert np.abs(all_logprobs(converted, ids) - all_logprobs(original, ids)).max() < 0.02
+    with load("converted", max_model_len=128) as converted:
+        assert np.abs(all_logprobs(converted, ids) - expected).max() < 0.02

@@ -11,6 +11,9 @@ from backends.contract.errors import StartupError
 from backends.models.gguf_export import as_gguf
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
+from backends.weights.gguf.reader import GgufFile, read_gguf
+from backends.weights.gguf.tokenizer import gguf_tokenizer
+from backends.weights.gguf.vocabulary import vocabulary_keys
 from backends.weights.gguf.writer import write_gguf
 from backends.weights.quantising import Precision, Quantiser
 from backends.weights.tensors import decode, encode, from_floats
@@ -19,9 +22,10 @@ from tests.backends.weights.test_llama_cpp import largest_difference
 from tests.support.families import FAMILIES
 from tests.support.local import all_logprobs, load
 from tests.support.marks import sweep
-from tests.support.models import random_ids, write_random_model
+from tests.support.models import random_ids, reference_logprobs, write_random_model
 from tests.support.server import run_tidemill
 from tests.support.stand_in import CHATML, write_stand_in
+from tests.support.third_party import third_party_file
 
 IDS = random_ids(60)
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "vocab_size": 512}
@@ -156,3 +160,27 @@ def test_the_command_saves_the_tokenizer_the_template_and_the_defaults(tmp_path)
     assert source.tokenizer.pretrained.chat_template == CHATML
     assert (source.generation_config["temperature"], source.generation_config["top_k"]) == (0.5, 7)
     assert "exists" in run_tidemill("quantize", folder, "--out", out).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "llama-bpe", "qwen2", "gemma-4"])
+def test_a_real_vocabulary_is_saved_so_that_it_splits_text_alike(name):
+    path = third_party_file(f"gguf-vocab/ggml-vocab-{name}.gguf")
+    file = read_gguf(path)
+    original = gguf_tokenizer(file)
+    keys = vocabulary_keys(original, original.size, [], file.metadata["general.architecture"])
+    again = gguf_tokenizer(GgufFile(path, keys, {}))
+    text = Path(__file__).read_text() + "Größe 潮汐磨坊 🌊"
+    assert again.fast.encode(text).ids == original.fast.encode(text).ids
+
+
+@pytest.mark.slow
+def test_an_adapter_is_merged_into_the_file(tmp_path):
+    from tests.backends.weights.test_lora import train
+
+    write_stand_in(tmp_path / "base")
+    tuned = train(write_random_model(tmp_path / "base", "llama", **SIZES), tmp_path / "adapter")
+    expected = reference_logprobs(tuned, IDS)
+    with load(saved(tmp_path / "adapter", "q8_0")) as merged, load(tmp_path / "base") as base:
+        assert np.abs(all_logprobs(merged, IDS) - expected).mean() < 0.02
+        assert np.abs(all_logprobs(base, IDS) - expected).mean() > 0.2

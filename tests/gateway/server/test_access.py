@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+from gateway.server.origins import origin_pattern
 from tests.support.models import random_ids
 from tests.support.server import TEXT, Server, wait_until
 
@@ -126,6 +127,22 @@ def test_cors_allows_only_the_configured_origin(locked, server):
 )
 def test_without_a_key_other_sites_are_kept_out(server, headers, status):
     assert server.http.get("/v1/models", headers=headers).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("origin", "is_allowed"),
+    [
+        ("chrome-extension://abc", True),
+        ("https://a.example.org", True),
+        ("http://[::1]:80", True),
+        ("https://a.example.org.other.test", False),
+        ("https://aexample.org", False),
+        ("", False),
+    ],
+)
+def test_allowed_origins_take_the_value_of_ollama_origins(origin, is_allowed):
+    pattern = origin_pattern(["chrome-extension://*, https://*.example.org", "http://[::1]:80"])
+    assert bool(pattern.fullmatch(origin)) == is_allowed
 
 
 def preflight(server, origin):
