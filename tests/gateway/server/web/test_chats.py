@@ -1,5 +1,6 @@
 """Chats and tabs leave each other's replies, settings and deletions alone."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import (
@@ -51,6 +52,7 @@ def test_a_reply_goes_on_when_a_second_tab_leaves_its_chat(tab, script):
     expect(last_turn(second).locator(".answer")).to_have_text("Fine.")
 
 
+@pytest.mark.slow
 def test_a_second_tab_waits_for_a_request_that_is_on_its_way(tab):
     talk(tab, "tides")
     second = another_tab(tab)
@@ -96,6 +98,7 @@ def test_a_deleted_chat_stays_deleted(tab):
         expect(each.locator("#chats span")).to_have_text(["mills"])
 
 
+@pytest.mark.slow
 def test_deleting_a_chat_in_another_tab_ends_its_reply(tab, script):
     second = another_tab(tab)
     with script.held():
@@ -119,6 +122,7 @@ def test_tabs_keep_each_others_settings(tab):
     assert (body["seed"], body["temperature"]) == (7, 0.5)
 
 
+@pytest.mark.slow
 def test_a_tab_whose_write_was_overwritten_writes_again(tab):
     talk(tab, "one")
     before = tab.evaluate("({ ...localStorage })")

@@ -1,5 +1,6 @@
 """Errors say what happened, offer what helps, and go when their cause does."""
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -39,6 +40,7 @@ def test_pictures_can_be_left_out_for_an_upstream_that_refuses_them(tab):
     assert said(talk(tab, "again"))[0] == picture
 
 
+@pytest.mark.slow
 def test_a_chat_whose_model_is_gone_asks_for_another(tab):
     talk(tab, "tides")
     tab.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "sight"}]}))
@@ -52,6 +54,7 @@ def test_a_chat_whose_model_is_gone_asks_for_another(tab):
     expect(tab.get_by_label("Model")).to_be_focused()
 
 
+@pytest.mark.slow
 def test_a_proxys_error_page_is_put_into_words(tab):
     tab.route(f"**{CHAT}", lambda route: route.fulfill(status=504, body="<html>"), times=1)
     say(tab, "tides")
@@ -70,6 +73,7 @@ def test_a_lost_server_shows_on_a_phone_until_it_is_back(tab):
     expect(tab.get_by_role("alert")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_failed_model_shows_its_reason_until_another_is_chosen(tab):
     models = {name: {"status": "ready"} for name in ("sight", "blind")}
     models["scripted"] = {"status": "failed", "error": "out of memory"}

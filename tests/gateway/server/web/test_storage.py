@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -64,6 +65,7 @@ def test_a_photo_is_stored_once_however_often_it_is_retried(tab):
     assert "".join(stored(tab).values()).count(url) == 1
 
 
+@pytest.mark.slow
 def test_full_storage_is_reported_until_there_is_room(tab):
     talk(tab, "old " * 19 + "chat" + " words" * 300)
     click(tab, "New chat")
@@ -126,6 +128,7 @@ def test_an_upgrade_that_cannot_be_written_leaves_the_old_record(tab):
     expect_the_chat_with_pictures(tab)
 
 
+@pytest.mark.slow
 def test_copies_of_a_picture_in_version_1_give_way_when_storage_is_full(tab):
     large = "data:image/png;padding=" + "x" * 10_000 + ";"
     load(tab, {key: text.replace("data:image/png;", large) for key, text in VERSION_1.items()})
@@ -136,6 +139,7 @@ def test_copies_of_a_picture_in_version_1_give_way_when_storage_is_full(tab):
     expect_the_chat_with_pictures(tab)
 
 
+@pytest.mark.slow
 def test_records_that_cannot_be_read_are_left_alone(tab):
     unreadable = {"tidemill.chat.a": '{"version":3}', "tidemill.chat.b": '{"version":1}'}
     load(tab, unreadable)

@@ -1,5 +1,6 @@
 """Any turn can be edited and retried, and what followed it stays with its version."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import (
@@ -62,6 +63,7 @@ def test_a_draft_returns_after_an_edit(tab):
     expect(message_box(tab)).to_have_value("draft")
 
 
+@pytest.mark.slow
 def test_escape_cancels_an_edit_and_leaves_the_reply_alone(tab, script):
     talk(tab, "one")
     with script.held():
