@@ -68,7 +68,7 @@ def multiply(name, bits, rows, isa=None, compiler=compile_kernel, weights=None):
     weights = stored(name) if weights is None else weights
     rows = np.ascontiguousarray(rows, np.float32)
     arena = Arena()
-    tensor = StoredTensor(name, (OUTPUTS, rows.shape[1]), lambda: weights)
+    tensor = StoredTensor(name, (OUTPUTS, rows.shape[1]), lambda: weights.view(np.uint8))
     with ThreadPoolExecutor(1) as pool:
         loader = WeightLoader(isa, Precision(bits), arena, pool)
         matrix = loader.matrix(Matrix("weights", (tensor,)))

@@ -28,7 +28,7 @@ def parrots(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def weightless(tmp_path_factory):
     """Serves `scripted`, which follows the server's `script`, and an upstream's two models."""
     folder = tmp_path_factory.mktemp("weightless")
