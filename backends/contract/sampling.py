@@ -110,6 +110,8 @@ class SamplingParams:
         if len({self.repetition_penalty, self.repeat_penalty} - {None}) > 1:
             message = "repetition_penalty and repeat_penalty disagree"
             raise RequestError(message, param="repetition_penalty")
+        if self.dry_multiplier and self.dry_base is not None and self.dry_base < 1:
+            raise RequestError("dry_base must be at least 1", param="dry_base")
         _check_breakers(self.dry_sequence_breakers or ())
 
     @property

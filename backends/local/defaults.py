@@ -19,7 +19,7 @@ def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingPar
         own = SamplingParams.parse(stop=stops or (), seed=source.seed, **defaults)
         return SamplingParams(**options.sampling_overrides).with_defaults(own)
     except RequestError as error:
-        raise StartupError(f"in the model's generation config, {error}") from error
+        raise StartupError(f"in the model's generation config or Modelfile, {error}") from error
 
 
 def system_prompt_of(source: ModelSource, options: LocalOptions) -> str:

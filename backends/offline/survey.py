@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.contract.request import Task
+from backends.local.defaults import sampling_defaults
 from backends.models.source import ModelSource, quantization_settings
 from backends.runtime.machine import available_memory
 from backends.runtime.opening import open_source
@@ -37,6 +38,7 @@ def outlook(options: LocalOptions) -> Outlook:
             source = open_source(replace(options, download=False, skip_tokenizer_init=True))
             if not _has_vocabulary(source):
                 raise IncompleteModelError(options.model, "its tokenizer")
+            sampling_defaults(source, options)  # Refuses values that a start would.
             return _outlook_of(source)
     except StartupError as error:
         return Outlook(cause=one_line(error), is_incomplete=isinstance(error, IncompleteModelError))

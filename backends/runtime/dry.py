@@ -36,8 +36,6 @@ NO_BIASES = Biases(np.zeros(0, np.int32), np.zeros(0, np.float32))
 class DryPenalty:
     def __init__(self, params: SamplingParams, token_bytes: Callable[[int], bytes] | None) -> None:
         base = _BASE if params.dry_base is None else params.dry_base
-        if base < 1:
-            raise RequestError("dry_base must be at least 1", param="dry_base")
         allowed = params.dry_allowed_length
         self._allowed_length = _ALLOWED_LENGTH if allowed is None else allowed
         self._window = None if params.dry_penalty_last_n == NO_LIMIT else params.dry_penalty_last_n

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -60,8 +61,10 @@ def chat_template_of(source: ModelSource, modelfile: Modelfile) -> Any:
     assert source.tokenizer is not None
     pretrained = source.tokenizer.pretrained
     own = pretrained.chat_template
-    if modelfile.template is not None and not _stands_in(pretrained, modelfile):
-        return go_template(modelfile.template)
+    # Beside a renderer, Ollama keeps a template that it never runs.
+    template = None if modelfile.renderer else modelfile.template
+    if template is not None and not _stands_in(pretrained, modelfile):
+        return go_template(template)
     if own or not modelfile.renderer:
         return own
     # The small models of Gemma 4 are those with an embedding for each layer.
@@ -73,6 +76,8 @@ def chat_template_of(source: ModelSource, modelfile: Modelfile) -> Any:
 
 
 def go_template(source: str) -> GoTemplate:
+    if not re.search(r"\.(Prompt|Messages)\b", source):
+        raise StartupError("the TEMPLATE must be Go's, and write .Prompt or .Messages")
     try:
         return GoTemplate(source)
     except GoTemplateError as error:

@@ -67,9 +67,10 @@ def remove_cached(model: str) -> Removal | None:
         own_paths = _paths_tagged(repository, tag) if has_tag else _all_paths(repository)
         paths |= own_paths
         files += _files(repository, own_paths)
-    if has_tag:
-        if not files:
-            return None
+    if has_tag and not files:
+        return None
+    # An emptied repository would look like a download that has broken off.
+    if any(_all_paths(repository) - paths for repository in repositories):
         deletion = cache.delete_files(*files)
     else:
         revisions = [revision for repository in repositories for revision in repository.revisions]

@@ -27,8 +27,9 @@ RUNNER_PARAMETERS = (
 )
 _BLANK_OR_COMMENT = re.compile(r"(?:\s|#.*)*")
 _WORD = re.compile(r"(\w+)[ \t]+")
-# Quotes close only at the end of a line.
-_QUOTED = re.compile(r'("""|"(?!""))(.*?)\1[ \t]*$', re.DOTALL | re.MULTILINE)
+# Quotes close only at the end of a line. Only triple ones hold both quotes and line breaks.
+_TRIPLE_QUOTED = re.compile(r'"""(.*?)"""[ \t]*$', re.DOTALL | re.MULTILINE)
+_QUOTED = re.compile(r'"(?!"")([^"]*|.*)"[ \t]*$', re.MULTILINE)
 _UNQUOTED = re.compile(r'[^"\s].*')
 _WITH_A_KEY = ("parameter", "message")
 
@@ -59,7 +60,8 @@ class Modelfile:
             messages=self.messages or base.messages,
             template=with_template.template,
             may_be_a_translation=with_template.may_be_a_translation,
-            renderer=self.renderer or base.renderer,
+            # A template of its own is meant to be used, so it displaces an inherited renderer.
+            renderer=self.renderer or with_template.renderer,
         )
 
 
@@ -94,11 +96,28 @@ def instructions_in(text: str, where: str) -> Iterator[Instruction]:
         first_line = line
         name = take(_WORD, wanted="an instruction and its value")[1].lower()
         key = take(_WORD, wanted="a name and its value")[1].lower() if name in _WITH_A_KEY else ""
-        found = take(_QUOTED, _UNQUOTED, wanted="a value, with any quotes closed")
-        value = found[2] if found.re is _QUOTED else found[0].rstrip()
+        found = take(_TRIPLE_QUOTED, _QUOTED, _UNQUOTED, wanted="a value, with any quotes closed")
+        value = found[0].rstrip() if found.re is _UNQUOTED else found[1]
         yield Instruction(first_line, name, key, value)
 
 
-def quoted(value: str) -> str:
-    """Return a value as a Modelfile writes it."""
+def modelfile_text(model: str, modelfile: Modelfile, adapter: str | None = None) -> str:
+    """Return the lines from which `tidemill create` makes such an alias."""
+    lines = [f"FROM {model}"]
+    texts = {
+        "ADAPTER": adapter,
+        "RENDERER": modelfile.renderer,
+        "TEMPLATE": modelfile.template,
+        "SYSTEM": modelfile.system_prompt,
+    }
+    lines += [f"{name} {_quoted(text)}" for name, text in texts.items() if text is not None]
+    for key, given in modelfile.parameters.items():
+        values = map(_quoted, given) if isinstance(given, list) else [given]
+        lines += [f"PARAMETER {key} {value}" for value in values]
+    for message in modelfile.messages:
+        lines.append(f"MESSAGE {message['role']} {_quoted(str(message['content']))}")
+    return "\n".join(lines) + "\n"
+
+
+def _quoted(value: str) -> str:
     return f'"""{value}"""' if '"' in value or "\n" in value else f'"{value}"'

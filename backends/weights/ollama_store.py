@@ -86,12 +86,11 @@ def read_manifest(name: str, path: Path) -> tuple[Path, Modelfile]:
         if not blob.is_file():
             raise StartupError(f"Ollama's {name} lacks its file {blob}")
     parameters = read_json(blobs["params"]) if "params" in blobs else {}
-    uses_template = "template" in blobs and not manifest.renderer
     modelfile = Modelfile(
         parameters=_SAMPLING_DEFAULTS | parameters,
         system_prompt=read_text(blobs["system"]) if "system" in blobs else None,
         messages=read_json(blobs["messages"], tuple) if "messages" in blobs else (),
-        template=read_text(blobs["template"]) if uses_template else None,
+        template=read_text(blobs["template"]) if "template" in blobs else None,
         may_be_a_translation=True,
         renderer=manifest.renderer,
     )

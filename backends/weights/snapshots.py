@@ -160,7 +160,7 @@ def _not_supplied(repository: str, error: Exception) -> MissingModelError:
 
     kind = NoSuchRevisionError if isinstance(error, RevisionNotFoundError) else MissingModelError
     return kind(
-        f"the model {repository!r} is no local path, and the hub did not supply it "
+        f"the model {repository!r} is no local path or short name, and the hub did not supply it "
         f"(a gated one needs HF_TOKEN): {one_line(error)[:300]}"
     )
 

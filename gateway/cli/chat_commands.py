@@ -28,6 +28,7 @@ Text between """ may have several lines, and is never a command. Ctrl-C stops a 
 QUOTES = '"""'
 # A path, such as /etc/hosts, is no command.
 _COMMAND = re.compile(r"/[^\s/]*(\s|$)")
+_WORD = re.compile(r'"([^"]+)"|(\S+)')
 
 
 def is_command(line: str) -> bool:
@@ -63,6 +64,8 @@ class ChatCommands:
         elif command == "/clear":
             self.conversation.messages.clear()
             note("The conversation is forgotten.")
+            if self.describe()["messages"]:
+                note(f"The messages that were saved with {self.model} stay.")
         elif command == "/set":
             self._set(*_first_word(rest))
         elif command == "/show":
@@ -78,12 +81,23 @@ class ChatCommands:
         if setting == "system" and value:
             conversation.system_prompt = unquoted(value)
         elif setting == "parameter" and text:
-            set_parameter(conversation.parameters, name, text.strip('"'))
+            if not self._set_parameter(name, text):
+                return
         elif setting in ("think", "nothink") and not value:
             conversation.thinking = setting == "think"
         else:
             raise RequestError("/set takes system TEXT, parameter NAME VALUE, think or nothink.")
         note("Set.")
+
+    def _set_parameter(self, name: str, text: str) -> bool:
+        """Return whether the parameter has any effect."""
+        parameters = self.conversation.parameters
+        words = [quoted or plain for quoted, plain in _WORD.findall(text)]
+        if name == "stop":
+            parameters["stop"] = words
+        else:
+            set_parameter(parameters, name, " ".join(words))
+        return name in parameters
 
     def _shown(self, part: str) -> str:
         if part in ("", "info"):
@@ -105,6 +119,8 @@ class ChatCommands:
         modelfile = self.conversation.as_modelfile(self.describe()["messages"])
         create_alias(name, Alias(anchored(self.model, Path()), modelfile), download=False)
         note(f"Saved. Go on from here with: tidemill run {name}")
+        if self.conversation.thinking is not None:
+            note("An alias has no setting for reasoning, so add --think or --no-think.")
 
 
 def _first_word(text: str) -> tuple[str, str]:

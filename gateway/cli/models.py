@@ -12,6 +12,8 @@ from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
 from backends.runtime.files import find_files
 from backends.runtime.options import LocalOptions
+from backends.weights.aliases import find_alias
+from backends.weights.modelfile import modelfile_text
 from gateway.cli.running_server import ApiKey, Url, required_servers
 from gateway.cli.terminal import harmless
 from gateway.http.documents import Json
@@ -30,6 +32,10 @@ def show(
 
     options = LocalOptions(model, download=False)
     description = shown(model, describe_files(options, find_files(options)))
+    # A server's clients are told no paths, but here an alias is shown with its model.
+    if alias := find_alias(model):
+        description["modelfile"] = modelfile_text(alias.model, alias.modelfile, alias.adapter)
+        description["details"]["parent_model"] = alias.model
     parts = {
         "system": system,
         "parameters": parameters,
@@ -44,6 +50,7 @@ def summary(description: Json) -> str:
     """Lay out what /api/show says of a model."""
     details = description["details"]
     facts = {
+        "alias of": details["parent_model"],
         "architecture": details["family"],
         "parameters": details["parameter_size"],
         "context length": description["model_info"].get(f"{details['family']}.context_length"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,13 +13,15 @@ from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
 from backends.runtime.files import find_files
 from backends.runtime.options import LocalOptions
-from backends.weights.aliases import remove_alias
+from backends.weights.aliases import STORE as ALIAS_STORE
+from backends.weights.aliases import alias_files, find_alias, remove_alias
 from backends.weights.gguf_names import usual_tag
 from backends.weights.hub_cache import cached_models, remove_cached
 from backends.weights.ollama_store import find_manifest
 from backends.weights.short_names import short_name
 from backends.weights.store import stored_models, suggestion
 from gateway.cli.flags import given, with_setting_flags
+from gateway.cli.terminal import note
 
 
 @with_setting_flags(LocalOptions, only=("revision", "base_model", "trust_remote_code"))
@@ -39,7 +43,11 @@ def create(
     """Make an alias: a name for a model with a system prompt and defaults."""
     from backends.offline.creating import create_alias, read_modelfile
 
+    others = [model for model in stored_models() if model.store != ALIAS_STORE]
     create_alias(name, read_modelfile(file))
+    for model in others:
+        if model.name.lower() in (name.lower(), f"{name.lower()}:latest"):
+            note(f"It hides the model {model.name}, until you remove it with tidemill rm.")
     typer.echo(f"Created {name}. Try: tidemill run {name}")
 
 
@@ -73,9 +81,19 @@ def rm(models: Annotated[list[str], typer.Argument(help="Names from tidemill lis
             typer.echo(f"Removed {model}, which frees {format_size(removal.freed_bytes)}:")
             for path in removal.files:
                 typer.echo(f"  {path}")
+            for name in _aliases_of(model):
+                note(f"The alias {name} cannot run until you pull its model again.")
         else:
             hint = suggestion(model, [stored.name for stored in stored_models()])
             raise StartupError(f"there is no model {model!r} on this machine{hint}")
+
+
+def _aliases_of(model: str) -> Iterator[str]:
+    for name in alias_files():
+        with suppress(StartupError):  # A damaged one is for list to report.
+            alias = find_alias(name)
+            if alias and alias.model.lower() == model.lower():
+                yield name
 
 
 def _full_name(model: str) -> str:

@@ -48,10 +48,9 @@ class Catalog:
         for spelling in (name, name.removesuffix(":latest"), f"{name}:latest"):
             if spelling in self.models:
                 return spelling
-        # Editors and keyboards differ in whether an accent is part of its letter.
-        for served in self.models:
-            if len(name) <= 4 * len(served) and normalize("NFC", name) == normalize("NFC", served):
-                return served
+        alike = [served for served in self.models if _reads_alike(name, served)]
+        if len(alike) == 1:
+            return alike[0]
         if on_hub := self._from_the_hub(name):
             return on_hub
         hint = suggestion(name, self.models) or "."
@@ -184,3 +183,13 @@ def _raise_if_failed(entry: ModelEntry) -> None:
     # A lazy one that fails is reported, and tried again when it is asked for.
     if entry.load_error and not entry.lazy:
         raise StartupError(f"cannot serve {entry.name}: {entry.load_error}")
+
+
+def _reads_alike(asked: str, served: str) -> bool:
+    """Ollama ignores case, and editors differ in whether an accent is part of its letter."""
+
+    def plain(name: str) -> str:
+        return normalize("NFC", name).lower().removesuffix(":latest")
+
+    # A long text is never normalised.
+    return len(asked) <= 4 * len(f"{served}:latest") and plain(asked) == plain(served)

@@ -11,6 +11,7 @@ from functools import partial
 from backends.contract.errors import NotFoundError, RequestError, StartupError, one_line
 from backends.runtime.options import LocalOptions
 from backends.weights.hub import hub_name, locate_on_hub
+from backends.weights.hub_cache import cache_folder
 from backends.weights.snapshots import DownloadProgress
 from backends.weights.store import store_state
 from gateway.serving.loader import run_on_daemon_thread
@@ -67,7 +68,9 @@ async def _download_in_turn(service: Service, model: str, progress: DownloadProg
         try:
             await run_on_daemon_thread(partial(_download, model, progress))
         except StartupError as error:
-            raise RequestError(one_line(error), param="model") from error
+            # A client is told no path of this machine.
+            message = one_line(error).replace(f"{cache_folder()}/", "")
+            raise RequestError(message, param="model") from error
 
 
 def _download(model: str, progress: DownloadProgress) -> None:

@@ -40,7 +40,7 @@ _LONGEST_NAME = 512
 
 
 class ShowBody(GoBody):
-    reported_unless = {"verbose": (False,)}
+    reported_unless = {"verbose": (False,), "system": ("",), "template": ("",)}
 
     model: str | None = None
     name: str | None = None

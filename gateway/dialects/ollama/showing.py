@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from backends.contract.description import ModelDescription
-from backends.weights.modelfile import quoted
+from backends.weights.modelfile import Modelfile, modelfile_text
 from gateway.http.documents import Json
 
 _MAGNITUDES = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K"))
@@ -23,8 +23,9 @@ def shown(name: str, model: ModelDescription) -> Json:
     }
     model_info |= {key: size for key, size in sizes.items() if size}
     lines = [f"{key:30} {value}" for key, value in parameter_texts(model.parameters)]
+    settings = Modelfile(model.parameters, model.system_prompt or None, model.opening_messages)
     return {
-        "modelfile": _modelfile(name, model),
+        "modelfile": modelfile_text(name, settings),
         "parameters": "\n".join(lines),
         "template": model.template,
         "system": model.system_prompt,
@@ -64,19 +65,6 @@ def _capabilities(model: ModelDescription) -> list[str]:
         "embedding": "embed" in model.tasks,
     }
     return [name for name, has_it in able.items() if has_it]
-
-
-def _modelfile(name: str, model: ModelDescription) -> str:
-    """Return a Modelfile from which `tidemill create` makes the same model again."""
-    lines = [f"FROM {name}"]
-    if model.system_prompt:
-        lines.append(f"SYSTEM {quoted(model.system_prompt)}")
-    for key, given in model.parameters.items():
-        values = map(quoted, given) if isinstance(given, list) else [given]
-        lines += [f"PARAMETER {key} {value}" for value in values]
-    for message in model.opening_messages:
-        lines.append(f"MESSAGE {message['role']} {quoted(str(message['content']))}")
-    return "\n".join(lines) + "\n"
 
 
 def _short_count(count: int) -> str:

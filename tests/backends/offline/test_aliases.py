@@ -11,9 +11,10 @@ from backends.offline.creating import create_alias, read_modelfile
 from backends.runtime.files import find_files
 from backends.runtime.options import LocalOptions
 from backends.weights.aliases import alias_files, find_alias, remove_alias
+from backends.weights.modelfile import modelfile_text
 from gateway.dialects.ollama.showing import shown
 from tests.support.models import write_random_model
-from tests.support.stand_in import write_stand_in
+from tests.support.stand_in import CHATML, write_stand_in
 from tests.support.stores import use_empty_stores
 
 PIRATE = '''\
@@ -94,6 +95,20 @@ def test_an_alias_of_an_alias_outlives_it_and_its_modelfile_makes_it_again(creat
     assert create("calm", shown("calm", calm)["modelfile"]) == calm
 
 
+def test_an_alias_is_written_out_whole(create):
+    pirate = create("pirate", PIRATE + 'TEMPLATE "Q: {{ .Prompt }}\nA:"')
+    alias = find_alias("pirate")
+    assert remove_alias("pirate")
+    assert create("pirate", modelfile_text(alias.model, alias.modelfile)) == pirate
+    assert pirate.template == "Q: {{ .Prompt }}\nA:"
+
+
+def test_a_template_beside_a_renderer_is_not_used(create):
+    exported = "FROM ./base\nTEMPLATE {{ .Prompt }}\nRENDERER qwen3.5\nPARSER qwen3.5"
+    assert create("exported", exported).template == CHATML
+    assert create("own", "FROM exported\nTEMPLATE Q: {{ .Prompt }}").template == "Q: {{ .Prompt }}"
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -105,7 +120,10 @@ def test_an_alias_of_an_alias_outlives_it_and_its_modelfile_makes_it_again(creat
         ('SYSTEM """Never closed', "line 2: expected a value, with any quotes closed"),
         ("SYSTME Ahoy", "line 2: SYSTME is not an instruction"),
         ("MESSAGE parrot Hello", "line 2: a message's role"),
-        ("TEMPLATE {{ if .System }}", "cannot be read as Go's"),
+        ('SYSTEM "Yo" you say\nPARAMETER stop "END"', "line 2: expected a value, with any quotes"),
+        ("PARAMETER dry_base 0.5\nPARAMETER dry_multiplier 1", "line 3: dry_base must be at least"),
+        ("TEMPLATE {{ message.content }}", "write .Prompt or .Messages"),
+        ("TEMPLATE {{ if .Prompt }}", "cannot be read as Go's"),
         ("ADAPTER ./nowhere", "does not exist"),
     ],
 )

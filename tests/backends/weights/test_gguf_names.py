@@ -88,3 +88,11 @@ def test_what_the_hub_has_lost_is_served_from_the_cache(snapshot, hub):
     assert locate(f"{REPOSITORY}:F16").name == "Qwen3-8B-F16.gguf"
     with pytest.raises(MissingModelError, match="the hub did not supply it"):
         locate(f"{REPOSITORY}:Q2_K")
+
+
+def test_nothing_is_listed_once_the_only_file_is_removed(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    hub.repositories[REPOSITORY] = {name: name.encode() for name in FILES}
+    locate(f"{REPOSITORY}:F16")
+    assert remove_cached(f"{REPOSITORY}:F16").files == MODELS["F16"]
+    assert list(cached_models()) == []

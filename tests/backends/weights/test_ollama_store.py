@@ -75,9 +75,9 @@ def test_an_older_manifest_may_hold_on_to_the_newer_ones(tmp_path):
     assert opened("a:1b")[0] == b"weights"
 
 
-def test_a_template_does_not_count_beside_a_renderer(tmp_path):
+def test_the_renderer_is_read(tmp_path):
     layers = {"model": b"GGUF", "template": b"{{ .Prompt }}"}
     put_in_ollama(tmp_path, "plain", "latest", **layers)
     put_in_ollama(tmp_path, "coded", "latest", {"renderer": "qwen3.5"}, **layers)
     assert opened("plain")[1].template == "{{ .Prompt }}"
-    assert (opened("coded")[1].template, opened("coded")[1].renderer) == (None, "qwen3.5")
+    assert opened("coded")[1].renderer == "qwen3.5"

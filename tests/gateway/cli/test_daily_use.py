@@ -90,7 +90,7 @@ def test_a_pull_that_fails_says_why(served, name, cause):
 
 def test_show_loads_nothing(served):
     unload_all(served)
-    shown = served.post("/api/show", model="miller")
+    shown = served.post("/api/show", model="Miller:latest")
     assert (shown["system"], shown["parameters"].split()) == (SYSTEM, ["seed", "4"])
     assert shown["capabilities"] == ["completion", "tools"]
     assert served.ollama.ps().models == []
@@ -132,6 +132,7 @@ def test_the_commands_of_a_chat(served, tidemill, machine):
         lines = [
             '/set system """Be\rbrief."""',
             "/set parameter num_predict 3",
+            '/set parameter stop "a b" c',
             "/set parameter top_k many",
             "/sett nothink",
             '"""/two\rlines"""',
@@ -148,6 +149,8 @@ def test_the_commands_of_a_chat(served, tidemill, machine):
     assert re.search(r"\nnum_predict +3\n", text)
     modelfile = tidemill("show", "brief", "--modelfile")
     assert 'SYSTEM """Be\nbrief."""\nPARAMETER num_predict 3\n' in modelfile
+    assert modelfile.startswith(f"FROM {MODEL}\n")
+    assert 'PARAMETER stop "a b"\nPARAMETER stop "c"\n' in modelfile
     assert re.findall(r'MESSAGE user """(.*?)"""|MESSAGE user', modelfile, re.S) == ["/two\nlines"]
     tidemill("rm", "brief")
 
