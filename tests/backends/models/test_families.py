@@ -106,8 +106,14 @@ def test_only_a_familys_own_file_knows_its_name(pytestconfig):
         if isinstance(node, ast.Constant) and node.value in MODEL_TYPES
         if path.parent.name not in ("families", "formats")
     }
-    # It names a kind of GGUF vocabulary.
-    assert naming == {"backends/weights/gguf/tokenizer.py"}
+    assert naming == {
+        # These read and write the kinds of GGUF vocabulary, which are named after families.
+        "backends/weights/gguf/tokenizer.py",
+        "backends/weights/gguf/vocabulary.py",
+        # And these have Ollama's names for its layouts and its renderers.
+        "backends/weights/gguf/ollama_layouts.py",
+        "backends/chat/templates/built_in/__init__.py",
+    }
 
 
 def test_truncated_weights_are_named(tiny, tmp_path):
