@@ -22,7 +22,7 @@ def announced(url: str) -> Iterator[None]:
     path = _folder() / f"{os.getpid()}.json"
     with suppress(OSError):
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(0o700, exist_ok=True)
         path.write_text(json.dumps({"url": url, "started": psutil.Process().create_time()}))
     try:
         yield

@@ -21,7 +21,7 @@ from tests.support.local import all_logprobs, load
 from tests.support.models import random_ids, write_random_model
 from tests.support.namespace import loopback_only
 from tests.support.server import CHAT, Server, run_tidemill, wait_until
-from tests.support.stand_in import write_stand_in
+from tests.support.stand_in import write_small_tokenizer
 from tests.support.stores import empty_stores
 from tests.support.templates import Model, call, closed, says, tool
 
@@ -150,7 +150,7 @@ def rewrite_as_published(folder, family, settings):
 @pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"phi3", "granite", "gpt-oss"}))
 def test_what_ollama_converts_is_the_same_model(real, tmp_path, monkeypatch, name):
     family, settings = FAMILIES[name]
-    vocabulary = len(write_stand_in(tmp_path))
+    vocabulary = write_small_tokenizer(tmp_path)
     settings = settings | {"vocab_size": vocabulary}
     if family == "gemma4_text":
         settings["vocab_size_per_layer_input"] = vocabulary

@@ -71,6 +71,14 @@ def write_stand_in(folder, template=CHATML, markers=(), *, context=8192, script=
     return tokenizer
 
 
+def write_small_tokenizer(folder):
+    """Write only the stand-in's tokenizer, for a model that has weights. Return its size."""
+    tokenizer = write_stand_in(folder)
+    for name in (_MARK, "config.json", "model.safetensors"):
+        (folder / name).unlink()
+    return len(tokenizer)
+
+
 class BabblingRunner:
     """Draws words from logits that depend on the prompt, the position and the last token.
 

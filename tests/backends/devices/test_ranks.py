@@ -46,7 +46,8 @@ def test_ranks_match_transformers_and_keep_their_bits(tmp_path, family, settings
         context = {"logprobs": 3, "allowed_tokens": lambda _: only_odd}
         return request(ids, 7, context=context, max_tokens=8, presence_penalty=1)
 
-    with load(tmp_path, device="cpu", tensor_parallel_size=size) as model:
+    # Rounded activations would hide a small fault in the sharding.
+    with load(tmp_path, device="cpu", tensor_parallel_size=size, dtype="float32") as model:
         loaded = model.loaded
         got = distributions(loaded, ids, max_num_batched_tokens=50)
         [alone] = run_to_end(loaded, [own()])

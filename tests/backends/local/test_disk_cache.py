@@ -72,7 +72,7 @@ def test_nothing_crosses_to_other_weights_arithmetic_keys_or_salts(tmp_path):
     stretched = shutil.copytree(model, tmp_path / "stretched") / "config.json"
     stretched.write_text(stretched.read_text().replace("10000.0", "20000.0"))
     others = [ask(each, options=options) for each in (tuned, stretched.parent)]
-    for name, value in (("kv_cache_dtype", "int8"), ("dtype", "bfloat16")):
+    for name, value in (("kv_cache_dtype", "int8"), ("dtype", "float32")):
         others.append(ask(model, options=options | {name: value}))
     others += [ask(model, options=options, sender=Sender("x"))]
     others += [ask(model, options=options, cache_salt="x")]

@@ -14,7 +14,7 @@ from backends.weights.aliases import alias_files, find_alias, remove_alias
 from backends.weights.modelfile import modelfile_text
 from gateway.dialects.ollama.showing import shown
 from tests.support.models import write_random_model
-from tests.support.stand_in import CHATML, write_stand_in
+from tests.support.stand_in import CHATML, write_small_tokenizer
 from tests.support.stores import use_empty_stores
 
 PIRATE = '''\
@@ -53,7 +53,7 @@ VERSION_1 = {
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
-    write_random_model(folder, "llama", vocab_size=len(write_stand_in(folder)))
+    write_random_model(folder, "llama", vocab_size=write_small_tokenizer(folder))
     return folder
 
 

@@ -24,7 +24,7 @@ from tests.support.local import all_logprobs, load
 from tests.support.marks import sweep
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 from tests.support.server import run_tidemill
-from tests.support.stand_in import CHATML, write_stand_in
+from tests.support.stand_in import CHATML, write_small_tokenizer
 from tests.support.third_party import third_party_file
 
 IDS = random_ids(60)
@@ -59,7 +59,7 @@ MODELS = {
 
 
 def write_model(folder, family, settings):
-    write_stand_in(folder)
+    write_small_tokenizer(folder)
     write_random_model(folder, family, **SIZES | settings)
     return folder
 
@@ -178,7 +178,7 @@ def test_a_real_vocabulary_is_saved_so_that_it_splits_text_alike(name):
 def test_an_adapter_is_merged_into_the_file(tmp_path):
     from tests.backends.weights.test_lora import train
 
-    write_stand_in(tmp_path / "base")
+    write_small_tokenizer(tmp_path / "base")
     tuned = train(write_random_model(tmp_path / "base", "llama", **SIZES), tmp_path / "adapter")
     expected = reference_logprobs(tuned, IDS)
     with load(saved(tmp_path / "adapter", "q8_0")) as merged, load(tmp_path / "base") as base:

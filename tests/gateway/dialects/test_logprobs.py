@@ -88,7 +88,7 @@ def test_generate_takes_batches_and_streams(quick):
 def test_tokenizer_routes(server, smol_tokenizer):
     ids = server.post("/tokenize", prompt="héllo 🦉", add_special_tokens=False)["tokens"]
     assert ids == smol_tokenizer("héllo 🦉").input_ids
-    assert server.post("/detokenize", tokens=ids) == {"prompt": "héllo 🦉"}
+    assert server.post("/detokenize", tokens=ids) == {"prompt": "héllo 🦉", "content": "héllo 🦉"}
     assert server.refusal("/detokenize", tokens=[-1])["param"] == "tokens"
     assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
 

@@ -19,7 +19,7 @@ DAY = 86400
 
 
 def bytes_in(folder):
-    return b"".join(each.read_bytes() for each in folder.iterdir())
+    return b"".join(each.read_bytes() for each in folder.rglob("*") if each.is_file())
 
 
 @pytest.fixture
