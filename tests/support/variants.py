@@ -56,7 +56,7 @@ SETTING_CHANGES = {
     "context": "max_model_len = 400",
     "clamping": "clamp_max_tokens = false",
     "truncation": 'truncation = "auto"',
-    "arithmetic": 'dtype = "bfloat16"',
+    "arithmetic": 'dtype = "float32"',
 }
 
 

@@ -87,7 +87,11 @@ def test_a_draft_model_may_have_other_kinds_of_cache(tiny, tmp_path, plain, name
 def test_a_copy_in_four_bits_drafts_from_the_models_own_cache(tmp_path, name, monkeypatch):
     draft_without_lookup(monkeypatch)
     family, settings = FAMILIES[name]
-    write_random_model(tmp_path, family, **settings | {"hidden_size": 96, "intermediate_size": 96})
+    sizes = {"hidden_size": 96, "intermediate_size": 96}
+    if family == "phi3":
+        # Its rope has a factor for each pair of a head's channels.
+        sizes["num_attention_heads"] = 8
+    write_random_model(tmp_path, family, **settings | sizes)
     with load(tmp_path, speculation=False) as model:
         expected = [choice.tokens for choice in run(model, *REQUESTS)]
         regions = model.loaded.regions
