@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.file_server import file_server
-from tests.support.marks import slow
 from tests.support.pictures import disc, file_of, image_part, user
 from tests.support.qwen_vl import write_qwen_vl
 from tests.support.server import ASK, CHAT, TEXT, Server, sse_data, wait_until
@@ -171,30 +170,18 @@ def test_deleting_a_response_deletes_its_stream(restarted):
     wait_until(lambda: not is_on_disk())
 
 
-@pytest.mark.parametrize("temperature", [1.0, *slow(0.3)])
 @pytest.mark.slow
-def test_a_store_of_version_2_opens_whole(smol, tmp_path, temperature):
-    """Release 0.1.0 wrote it. The stream "cut" has 5 of its 8 tokens."""
+def test_a_store_of_version_2_opens_whole(smol, tmp_path):
+    """Release 0.1.0 wrote it. The stream "cut" has 5 of its 8 tokens, of another arithmetic."""
     with closing(sqlite3.connect(tmp_path / "s.db")) as store:
         store.executescript((Path(__file__).parent / "store_2.sql").read_text())
         rows = store.execute("SELECT id, number, data FROM events ORDER BY number").fetchall()
-        [[seed]] = store.execute("SELECT seed FROM streams WHERE id = 'cut'")
-    flags = (
-        "--session-db",
-        tmp_path / "s.db",
-        "--sampling",
-        json.dumps({"temperature": temperature}),
-    )
-    with Server(smol, *flags) as server:
+    with Server(smol, "--session-db", tmp_path / "s.db") as server:
         texts = {name: server.http.get(f"/v1/streams/{name}").text for name in ("whole", "cut")}
-        expected = server.complete("Once upon a time", max_tokens=8, seed=seed, temperature=1)
     for name, text in texts.items():
         stored = [
             f"id: {name}:{number}\n{data.decode()}" for of, number, data in rows if of == name
         ]
         assert text.startswith("".join(stored))
     chunks = sse_data(texts["cut"])
-    if temperature == 1:
-        assert "".join(each["choices"][0]["text"] for each in chunks) == expected["text"]
-    else:
-        assert (len(chunks), chunks[-1]["error"]["code"]) == (6, "not_resumable")
+    assert (len(chunks), chunks[-1]["error"]["code"]) == (6, "not_resumable")

@@ -259,7 +259,7 @@ def test_streams_continue_after_kill_9(tiny_chat, tmp_path):
         unseeded = read(server, "POST", CHAT, 200, session_id="unseeded", **long)
         seeded = read(server, "POST", CHAT, 200, session_id="seeded", seed=5, **long)
         server.process.kill()
-    with start("UTC0", 'dtype = "bfloat16"') as server:
+    with start("UTC0", 'dtype = "float32"') as server:
         *stored, (_, error), _ = read(server, "GET", "/v1/streams/seeded")
         assert json.loads(error)["error"]["code"] == "not_resumable"
         assert stored == (seeded + stored[200:])[: len(stored)]
@@ -296,7 +296,9 @@ def test_a_stream_that_a_shutdown_cut_short_continues(tiny_chat, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_stream_that_release_0_1_0_stored_continues(tiny_chat, tiny_server, tmp_path):
+def test_a_stream_of_the_first_arithmetic_is_replayed_and_not_continued(
+    tiny_chat, tiny_server, tmp_path
+):
     body = {"prompt": "a", "max_tokens": 9, "stream": True}
     whole = tiny_server("plain").stream(TEXT, prompt="a", max_tokens=9, seed=7)
     stored = VERSION_1.replace("7b7d", json.dumps(body).encode().hex())
@@ -304,7 +306,8 @@ def test_a_stream_that_release_0_1_0_stored_continues(tiny_chat, tiny_server, tm
     stored = stored.replace("'f'", "'tidemill-0.1.0-cpu-avx-vnni-bf16-tp1'").replace("5.0", "9e9")
     with Server(tiny_chat, "--session-db", database(tmp_path / "s.db", stored)) as server:
         resumed = sse_data(server.http.get("/v1/streams/s").text)
-    assert [each["choices"] for each in resumed] == [each["choices"] for each in whole]
+    first, last = resumed
+    assert (first, last["error"]["code"]) == (whole[0], "not_resumable")
 
 
 @pytest.mark.slow
