@@ -137,10 +137,12 @@ class SamplingParams:
     @property
     def llama_cpp_samplers(self) -> list[str]:
         """Those of `LLAMA_CPP_SAMPLERS` that are on."""
+        # Above one half, no two tokens can both reach the threshold.
+        xtc_can_act = (self.xtc_threshold or 0) <= 0.5
         is_on = {
             "typical_p": self.typical_p not in (None, 1),
             "top_n_sigma": (self.top_n_sigma or 0) > 0,
-            "xtc_probability": bool(self.xtc_probability) and (self.xtc_threshold or 0) <= 0.5,
+            "xtc_probability": bool(self.xtc_probability) and xtc_can_act,
             "dry_multiplier": bool(self.dry_multiplier) and self.dry_penalty_last_n != 0,
         }
         return [name for name in is_on if is_on[name]]
@@ -156,7 +158,8 @@ class SamplingParams:
         # Front ends send the settings of DRY while it is off, and then this one may be 0.
         if plain.get("dry_allowed_length") == 0 and not plain.get("dry_multiplier"):
             del plain["dry_allowed_length"]
-        if isinstance(breakers := plain.get("dry_sequence_breakers"), list):
+        breakers = plain.get("dry_sequence_breakers")
+        if isinstance(breakers, list):
             plain["dry_sequence_breakers"] = tuple(breakers)
         if isinstance(stop, str):
             stop = [stop] if stop else []

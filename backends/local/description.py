@@ -41,20 +41,23 @@ def describe(
     task = source.retrieval.task if source.retrieval else "generate"
     values = _values_by_format(source)
     commonest = max(values, key=values.__getitem__, default="")
+    weight_type = source.quantization or source.file_type or commonest
+    dimensions = source.config.get_text_config().hidden_size if task == "embed" else None
+    parameters = _parameters(source, options) if task == "generate" else {}
     return ModelDescription(
         architecture=source.config.model_type,
         tasks=(task,),
         context_length=context_length,
-        dimensions=source.config.get_text_config().hidden_size if task == "embed" else None,
+        dimensions=dimensions,
         reasons=bool(template and template.formats.get("thought_format")),
         takes_images=source.vision is not None,
         parameter_count=values.total(),
         file_format="gguf" if source.path.is_file() else "safetensors",
-        weight_type=(source.quantization or source.file_type or commonest).upper(),
+        weight_type=weight_type.upper(),
         template=template.source if template else "",
         system_prompt=system_prompt_of(source, options),
         opening_messages=source.opening_messages,
-        parameters=_parameters(source, options) if task == "generate" else {},
+        parameters=parameters,
     )
 
 

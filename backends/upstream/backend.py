@@ -159,26 +159,20 @@ class UpstreamBackend(Backend):
         known = _EXTENSIONS.get(self._listed.program, ())
         return None if known is None else (*known, *self.options.extra_fields)
 
-    def _has_window(self) -> bool:
-        """Return whether the upstream honours llama.cpp's window for penalties."""
-        listed = self._extensions() or self.options.extra_fields
-        return self._listed.program == "tidemill" or any(name in listed for name in WINDOW_FIELDS)
-
-    def _samplers(self) -> Collection[str]:
-        """Return fields that the upstream honours, among them any of llama.cpp's samplers."""
+    def _llama_cpp_fields(self) -> Collection[str]:
+        """Return fields that the upstream honours, among them any of llama.cpp's."""
         if self._listed.program == "tidemill":
-            return SAMPLER_FIELDS
+            return (*WINDOW_FIELDS, *SAMPLER_FIELDS)
         return self._extensions() or self.options.extra_fields
 
     def _outgoing(self, request: GenerationRequest) -> httpx.Request:
         if request.pooling:
             path, body = pooling_request(request, request.pooling, self._extensions())
         else:
+            honoured = self._llama_cpp_fields()
+            has_window = any(name in honoured for name in WINDOW_FIELDS)
             path, body = upstream_request(
-                request,
-                self._extensions(),
-                has_window=self._has_window(),
-                samplers=self._samplers(),
+                request, self._extensions(), has_window=has_window, samplers=honoured
             )
             body |= {"stream": True, "stream_options": {"include_usage": True}}
             if self._listed.may_be_exact:

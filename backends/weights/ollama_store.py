@@ -44,8 +44,9 @@ _SAMPLING_DEFAULTS = {
 def manifests() -> dict[str, Path]:
     """Return the path of each model's manifest, by the name that `ollama list` shows."""
     given = os.environ.get("OLLAMA_MODELS")
+    folders = (given,) if given else _FOLDERS
     by_name: dict[str, Path] = {}
-    for folder in (given,) if given else _FOLDERS:
+    for folder in folders:
         for tree in _TREES:
             root = Path(folder).expanduser() / tree
             with suppress(PermissionError):

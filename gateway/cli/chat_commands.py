@@ -13,7 +13,7 @@ from backends.offline.creating import anchored, create_alias, set_parameter
 from backends.weights.aliases import Alias
 from gateway.cli.models import summary
 from gateway.cli.terminal import note
-from gateway.dialects.ollama.showing import parameter_texts
+from gateway.dialects.ollama.showing import parameter_lines
 from gateway.http.documents import Json
 
 HELP = '''\
@@ -111,7 +111,7 @@ class ChatCommands:
         chosen = self.conversation.parameters
         lines = self.describe()["parameters"].splitlines()
         kept = [line for line in lines if line.split()[0] not in chosen]
-        return "\n".join([*kept, *(f"{name:30} {text}" for name, text in parameter_texts(chosen))])
+        return "\n".join([*kept, *parameter_lines(chosen)])
 
     def _save(self, name: str) -> None:
         if not name:

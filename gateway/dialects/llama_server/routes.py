@@ -58,6 +58,8 @@ async def properties(request: Request) -> Response:
 
 def _properties(name: str, info: BackendInfo, tokenizer: Json) -> Json:
     source = tokenizer.get("chat_template")
+    if isinstance(source, dict):
+        source = source.get("default")
     sampling = dict(info.default_sampling)
     return {
         "model_alias": name,
@@ -71,7 +73,7 @@ def _properties(name: str, info: BackendInfo, tokenizer: Json) -> Json:
         },
         "n_ctx": info.context_length,
         "total_slots": info.details.get("scheduler", {}).get("max_num_seqs", 1),
-        "chat_template": (source.get("default") if isinstance(source, dict) else source) or "",
+        "chat_template": source or "",
         "bos_token": tokenizer.get("bos_token") or "",
         "eos_token": tokenizer.get("eos_token") or "",
         "modalities": {"vision": bool(info.details.get("takes_images")), "audio": False},

@@ -22,11 +22,10 @@ def shown(name: str, model: ModelDescription) -> Json:
         f"{family}.embedding_length": model.dimensions,
     }
     model_info |= {key: size for key, size in sizes.items() if size}
-    lines = [f"{key:30} {value}" for key, value in parameter_texts(model.parameters)]
     settings = Modelfile(model.parameters, model.system_prompt or None, model.opening_messages)
     return {
         "modelfile": modelfile_text(name, settings),
-        "parameters": "\n".join(lines),
+        "parameters": "\n".join(parameter_lines(model.parameters)),
         "template": model.template,
         "system": model.system_prompt,
         "messages": list(model.opening_messages),
@@ -48,11 +47,12 @@ def details(model: ModelDescription) -> Json:
     }
 
 
-def parameter_texts(parameters: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield each parameter's name and value. Each stop string is a parameter of its own."""
+def parameter_lines(parameters: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a line for each parameter. Each stop string is a parameter of its own."""
     for name, given in parameters.items():
-        for value in given if isinstance(given, list) else [given]:
-            yield name, json.dumps(value, ensure_ascii=False)
+        values = given if isinstance(given, list) else [given]
+        for value in values:
+            yield f"{name:30} {json.dumps(value, ensure_ascii=False)}"
 
 
 def _capabilities(model: ModelDescription) -> list[str]:
