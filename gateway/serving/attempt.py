@@ -89,9 +89,10 @@ class Attempt:
             self._require_task(request)
             backend = await stack.enter_async_context(self.entry.used(self._state, request.choices))
             self._require_task(request)
+            # A busy event loop may hear of the admission only after the prompt is computed.
+            self._meter.note_handover()
             self.deltas = await stack.enter_async_context(backend.generate(request))
             self.info_source = self.deltas if isinstance(self.deltas, ReportsInfo) else backend
-            self._meter.note_admission()
             if waits_for_delta:
                 await self._wait_for_first(stack, self.deltas)
         except asyncio.CancelledError:

@@ -23,7 +23,7 @@ class Meter:
         self._choices_per_prompt = request.n
         self._unfinished = request.choices
         self._deltas_with_output = 0
-        self._admitted_at = state.progress.started
+        self._handed_over_at = state.progress.started
         # By choice: when its first and latest tokens came, and the tokens that it was charged.
         self._first_token_at: dict[int, float] = {}
         self._last_token_at: dict[int, float] = {}
@@ -38,9 +38,10 @@ class Meter:
         self._labels = labels_of(entry)
         self._inter_token = self._metrics.inter_token.labels(*self._labels)
 
-    def note_admission(self) -> None:
+    def note_handover(self) -> None:
+        """Note that a loaded backend is given the request. Its queue and its prefill follow."""
         if not self._first_token_at:
-            self._admitted_at = time.perf_counter()
+            self._handed_over_at = time.perf_counter()
 
     def note(self, delta: Delta) -> None:
         now = time.perf_counter()
@@ -95,7 +96,7 @@ class Meter:
         self._entry.observed.generation_tokens += usage.completion_tokens
 
         first_token_at = self._first_token_at.get(delta.index, now)
-        prefill_seconds = max(0, first_token_at - self._admitted_at - usage.queue_seconds)
+        prefill_seconds = max(0, first_token_at - self._handed_over_at - usage.queue_seconds)
         decode_seconds = now - first_token_at
         decoded = usage.completion_tokens - 1
         metrics = self._metrics
