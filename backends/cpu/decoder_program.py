@@ -72,6 +72,7 @@ class DecoderProgram:
         # Both have a row for each token of a step.
         self.inputs = {name: rows.as_array() for name, rows in recorder.inputs.items()}
         self.hidden = hidden.as_array()
+        self._ngrams = recorder.ngrams
         self._cache_writes_end = recorder.cache_writes_end
 
         self._reductions: Reductions | None = None
@@ -103,4 +104,7 @@ class DecoderProgram:
 
     def _load(self, step: list[Slice]) -> int:
         self._tables.fill_for(step)
-        return self._batch.load(step)
+        count = self._batch.load(step)
+        for table, rows in self._ngrams:
+            rows[:count] = table.embed(step)
+        return count

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.pages import PageFormat
 from backends.cpu.weights import row_stride
-from backends.models.ops.stateful import CacheSpec, KvSpec, Stateful, StateSpec
+from backends.models.ops.stateful import CacheSpec, IndexSpec, KvSpec, Stateful, StateSpec
 from backends.runtime.cache_layout import CacheLayout
 from backends.runtime.sizing import CacheCosts
 from scheduler.arithmetic import ceil_div
 from scheduler.cache.kinds import RECURRENT, CacheKind
 from scheduler.cache.offload import Region
-from scheduler.config import SchedulerConfig
+from scheduler.config import BLOCK_SIZE, SchedulerConfig
 
 _MEMORY_PAGE = 4096
 
@@ -28,7 +28,9 @@ class LayerPlace(NamedTuple):
 def _layer_bytes(spec: CacheSpec, bits: int) -> int:
     match spec:
         case KvSpec():
-            return spec.kv_heads * PageFormat(spec.head_dim, bits).page_bytes
+            return spec.kv_heads * PageFormat(spec.head_dim, bits, spec.latent_dim).page_bytes
+        case IndexSpec():
+            return row_stride(BLOCK_SIZE // spec.run * spec.head_dim)
         case StateSpec():
             return spec.rows * row_stride(spec.width)
 

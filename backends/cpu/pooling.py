@@ -7,6 +7,7 @@ import numpy as np
 from backends.cpu.arena import address
 from backends.cpu.kernels import pooling
 from backends.cpu.kernels.jit import Variant
+from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.ops.recorder import Recorder
 from backends.cpu.rows import CountedRows, Rows
 from backends.cpu.team import Team
@@ -24,35 +25,39 @@ class PoolingHead:
 
     def __init__(
         self,
-        mode: PoolingMode,
+        modes: tuple[PoolingMode, ...],
         recorder: Recorder,
         evaluation: DecoderEvaluation[Rows],
         hidden: Rows,
         max_prompts: int,
     ) -> None:
         program = recorder.program
-        self._mode = mode
+        self._modes = modes
         self._prompts = CountedRows(program, max_prompts)
-        self._ranges = program.arena.zeros(2 * max_prompts, np.int64)
+        self._records = program.arena.zeros(len(modes) * max_prompts * pooling.POOLED_BYTES)
 
         self._prompts.record_grouping(program, recorder.isa)
-        pooled = recorder.new(hidden.width, self._prompts.rowset)
-        arguments = pooling.AverageArguments(
+        pooled = recorder.new(len(modes) * hidden.width, self._prompts.rowset, fills_padding=False)
+        arguments = pooling.PoolArguments(
             rowset=pooled.rowset.address,
-            ranges=address(self._ranges),
+            records=address(self._records),
+            vectors=len(modes),
             source=hidden.address,
+            source_stride=hidden.stride,
+            width=hidden.width,
             output=pooled.address,
             stride=pooled.stride,
         )
-        recorder.row_by_row(pooling.average, Variant(recorder.isa), arguments, [hidden], pooled)
+        recorder.row_by_row(pooling.pool, Variant(recorder.isa), arguments, [hidden], pooled)
         self._vectors = evaluation.head(pooled).as_array()
         self._end = len(program.instructions)
 
     def run(self, team: Team, step: list[Slice], start: int) -> list[SliceResult]:
         """Run the program from instruction `start` to its end."""
-        ranges = pooled_rows(step, self._mode)
-        self._ranges[: 2 * len(ranges)] = np.ravel(ranges)
-        self._prompts.resize(len(ranges))
+        pooled = pooled_rows(step, self._modes)
+        records = b"".join(map(to_bytes, pooled))
+        self._records[: len(records)] = np.frombuffer(records, np.uint8)
+        self._prompts.resize(len(pooled) // len(self._modes))
         team.run(start, self._end)
         return pooled_results(step, self._vectors)
 

@@ -30,7 +30,7 @@ class Precision:
 
     def layout(self, stored_format: str) -> WeightFormat:
         """Return how a stored format is laid out at this precision."""
-        if self.widens_floats and stored_format in FLOAT_FORMATS:
+        if self.widens_floats and stored_format in (*FLOAT_FORMATS, "FP8"):
             return FORMATS["F32"]
         return FORMATS[stored_format].widened(self.least_activation_bits)
 
@@ -81,6 +81,8 @@ def choose_precision(decoder: Decoder, options: LocalOptions) -> Precision:
 
 def check_cache_bits(decoder: Decoder, precision: Precision, owner: str) -> None:
     for layer in decoder.ops_of_type(Attention):
+        if precision.cache_bits == 8 and layer.latent_dim:
+            raise StartupError(f"kv_cache_dtype int8 is not for the {owner}'s latent attention")
         if precision.cache_bits == 8 and layer.head_dim % ROW_LANES:
             raise StartupError(
                 f"kv_cache_dtype int8 needs heads whose size is a multiple of {ROW_LANES}, "

@@ -78,8 +78,8 @@ class Rows:
     width: int
     rowset: RowSet
     source_rows: Buffer | None = None
-    # The same rows as each kind of matmul reads them.
-    packed: dict[WeightFormat, Buffer] = field(default_factory=dict)
+    # The same rows as each kind of matmul reads them, by its format and its number of heads.
+    packed: dict[tuple[WeightFormat, int], Buffer] = field(default_factory=dict)
 
     @property
     def address(self) -> int:

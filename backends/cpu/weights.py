@@ -19,7 +19,7 @@ from backends.cpu.kernels.jit import Kernel, Variant, compile_kernel
 from backends.cpu.kernels.repack import RepackArguments, repack, stored_bytes
 from backends.cpu.precision import Precision
 from backends.models.matrix import Matrix
-from backends.weights.formats import KERNEL_FORMATS, Grid, grid_codes
+from backends.weights.grids import plain_rows
 from backends.weights.tensors import Bytes, StoredTensor
 from scheduler.arithmetic import ceil_div
 
@@ -122,11 +122,8 @@ class WeightLoader:
             for piece in _pieces(target, self._precision.converted(tensor))
         )
         kernel = compile_kernel(repack, Variant(self._isa, layout)).ctypes
-        # Here, and not in the jobs: two threads could each make a grid, and only one is kept.
-        has_grid = isinstance(KERNEL_FORMATS[layout.name].codes, Grid)
-        grid = address(grid_codes()) if has_grid else 0
         while job := list(islice(pieces, _BYTES_OF_A_JOB // _BYTES_AT_ONCE)):
-            self._jobs.append(self._pool.submit(self._fill, job, layout, kernel, grid))
+            self._jobs.append(self._pool.submit(self._fill, job, layout, kernel))
             self.wait(_MOST_JOBS)
         return PackedMatrix(
             layout=layout,
@@ -139,16 +136,14 @@ class WeightLoader:
             bias=self._keep_rows([matrix.bias.floats()]) if matrix.bias else None,
         )
 
-    def _fill(self, pieces: list[_Piece], layout: WeightFormat, kernel: Kernel, grid: int) -> None:
+    def _fill(self, pieces: list[_Piece], layout: WeightFormat, kernel: Kernel) -> None:
         """Repack each piece's rows. Missing rows and inputs become zeros."""
         width = self._isa.panel_width
         for panels, first, read_rows in pieces:
             row_bytes = panels.shape[1] * stored_bytes(layout)
             rows = read_rows(slice(first * width, (first + len(panels)) * width))
-            rows = _padded(rows, len(panels) * width, row_bytes)
-            arguments = RepackArguments(
-                address(rows), row_bytes, address(panels), len(panels), grid
-            )
+            rows = _padded(plain_rows(rows, layout.name), len(panels) * width, row_bytes)
+            arguments = RepackArguments(address(rows), row_bytes, address(panels), len(panels))
             record = np.array(arguments, np.int64)
             kernel(address(record), 0, 1, 0)
 

@@ -22,12 +22,22 @@ SPARE_ENTRIES = 8192
 _SPLIT = int(SPLIT.value)
 # A later item costs an entry for each token, so a span of many tokens prefers a long first item.
 _SPLITS_FOR_A_TOKEN = 4
+# Their sums of a latent must fit one program's registers.
+_MOST_HEADS_ON_A_LATENT = 16
+
+
+def head_groups(layer: Attention) -> int:
+    """Return how many tasks share a token's heads: one for each KV head, or more for a latent."""
+    if not layer.latent_dim:
+        return layer.kv_heads
+    sizes = range(1, _MOST_HEADS_ON_A_LATENT + 1)
+    return layer.heads // max(size for size in sizes if layer.heads % size == 0)
 
 
 def query_tile(layer: Attention) -> int:
     """Return how many query heads, of consecutive tokens, one task takes."""
     least = 64 if layer.head_dim <= 256 else 16
-    group = layer.heads // layer.kv_heads
+    group = layer.heads // head_groups(layer)
     return max(least, int(next_power_of_2(group)))
 
 
@@ -64,7 +74,8 @@ class AttentionShape:
         positions = starts[slices] + span_numbers * self.span_tokens
         tokens = np.minimum(self.span_tokens, ends[slices] - positions)
         oldest = np.maximum(0, positions + 1 - self.window)
-        stops = positions + tokens if self.causal else ends[slices]
+        ahead = 0 if self.causal else self.window - 1
+        stops = np.minimum(positions + tokens + ahead, ends[slices])
         first_splits = oldest // _SPLIT
         splits = (stops + _SPLIT - 1) // _SPLIT - first_splits
         leading_splits = self._splits_of_first_items(splits, tokens, programs)

@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 from backends.models.decoder import Decoder
-from backends.models.ops.stateful import CacheSpec, KvSpec, Stateful, StateSpec
+from backends.models.ops.stateful import CacheSpec, IndexSpec, KvSpec, Stateful, StateSpec
 from backends.runtime.cache_layout import CacheLayout
 from backends.runtime.sizing import CacheCosts
 from scheduler.cache.kinds import CacheKind
 from scheduler.config import BLOCK_SIZE, SchedulerConfig
 
 
-def _block_shape(spec: KvSpec) -> tuple[int, ...]:
+class Pages(NamedTuple):
+    keys: torch.Tensor
+    # None in latent attention.
+    values: torch.Tensor | None = None
+
+
+def _block_shape(spec: KvSpec | IndexSpec) -> tuple[int, ...]:
+    if isinstance(spec, IndexSpec):
+        return BLOCK_SIZE // spec.run, spec.head_dim
     return spec.kv_heads, BLOCK_SIZE, spec.head_dim
 
 
 def _layer_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
     match spec:
         case KvSpec():
-            return 2 * math.prod(_block_shape(spec)) * dtype.itemsize
+            copies = 1 if spec.latent_dim else 2
+            return copies * math.prod(_block_shape(spec)) * dtype.itemsize
+        case IndexSpec():
+            return math.prod(_block_shape(spec)) * torch.float32.itemsize
         case StateSpec():
             return spec.rows * spec.width * torch.float32.itemsize
 
@@ -41,8 +53,7 @@ class KvCache:
         self._dtype = dtype
         self._device = device
         self.layout = CacheLayout.for_config(decoder.ops_of_type(Stateful), config)
-        # An attention layer's keys, and its values.
-        self.pages: dict[Stateful, tuple[torch.Tensor, ...]] = {}
+        self.pages: dict[Stateful, Pages] = {}
         self.states: dict[Stateful, torch.Tensor] = {}
         self.allocate(dict.fromkeys(config.cache_groups, 1))
 
@@ -56,9 +67,13 @@ class KvCache:
         spec = layer.cache_spec
         match spec:
             case KvSpec():
-                shape = (2, count, *_block_shape(spec))
+                shape = (1 if spec.latent_dim else 2, count, *_block_shape(spec))
                 keys_and_values = torch.empty(shape, dtype=self._dtype, device=self._device)
-                self.pages[layer] = keys_and_values.unbind()
+                self.pages[layer] = Pages(*keys_and_values.unbind())
+            case IndexSpec():
+                self.pages[layer] = Pages(
+                    torch.empty(count, *_block_shape(spec), device=self._device)
+                )
             case StateSpec():
                 # Before the first slot lies the one that `NO_STATE` names, which stays zero.
                 values = spec.rows * spec.width

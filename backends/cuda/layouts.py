@@ -10,15 +10,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from backends.weights.formats import KERNEL_FORMATS, Grid, StoredFormat
+from backends.weights.formats import KERNEL_FORMATS, StoredFormat
 from scheduler.arithmetic import ceil_div
 
-ScaleType = Literal["byte", "two bytes", "half", "bfloat", "two halves"]
+ScaleType = Literal["byte", "two bytes", "half", "bfloat", "two halves", "float"]
 
 TILE_K = 64
+_TABLE_ZERO = 128
 # The K formats have a second level of scales, in a word for this many K tiles.
 K_TILES_IN_A_BLOCK = 4
-_SCALE_BITS = {"byte": 8, "two bytes": 16, "half": 16, "bfloat": 16, "two halves": 32}
+_SCALE_BITS = {"byte": 8, "two bytes": 16, "half": 16, "bfloat": 16, "two halves": 32, "float": 32}
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,14 @@ class Layout:
     low_bits: int
     high_bits: int
     # What a group of inputs has. Of two, the second is its offset. With a bfloat, codes are E2M1.
+    # With a float, they are a mantissa and a shift.
     scales: ScaleType
     group: int = 32
     zero: float = 0
+    # For the low bits. A high bit is then a sign.
     table: tuple[int, ...] = ()
+    # A constant factor on all scales.
+    unit: float = 1.0
 
     @property
     def scale_bits(self) -> int:
@@ -61,7 +66,7 @@ class Layout:
     @property
     def low_table(self) -> int:
         """The table's first eight entries as the bytes of one integer, or 0 without a table."""
-        return _as_word(self.table[:8])
+        return _as_word(self.table[:8]) if self.table else 0
 
     @property
     def high_table(self) -> int:
@@ -75,7 +80,8 @@ class Layout:
 
 
 def _as_word(entries: tuple[int, ...]) -> int:
-    return int.from_bytes(bytes(entry + 128 for entry in entries), "little", signed=True)
+    padded = (*entries, *[0] * (8 - len(entries)))
+    return int.from_bytes(bytes(entry + _TABLE_ZERO for entry in padded), "little", signed=True)
 
 
 def _layout_of(stored: StoredFormat) -> Layout:
@@ -83,17 +89,18 @@ def _layout_of(stored: StoredFormat) -> Layout:
     high_bits = sum(stored.code_bits[1:])
     if stored.scale_type == "e8m0":
         return Layout(low_bits, high_bits, "bfloat")
+    if stored.has_float_codes:
+        return Layout(low_bits, high_bits, "float")
     if stored.has_minimum:
         scales: ScaleType = "two bytes" if stored.group_scales else "two halves"
         return Layout(low_bits, high_bits, scales, stored.group_values)
     if not stored.group_scales:
         return Layout(low_bits, high_bits, "half", zero=stored.zero_point, table=stored.table)
     # A k_tile's scales must fill a word, so a group of 32 has its byte twice.
-    group = TILE_K // 4
-    if isinstance(stored.codes, Grid):
-        # Half of an odd number is its code less a constant, which needs no table.
-        return Layout(low_bits, high_bits, "byte", group, zero=stored.zero_point / 2)
-    return Layout(low_bits, high_bits, "byte", group, stored.zero_point, stored.table)
+    group = min(stored.group_values, TILE_K // 4)
+    zero = _TABLE_ZERO if stored.table else stored.zero_point
+    table = stored.table[: 1 << low_bits]
+    return Layout(low_bits, high_bits, "byte", group, zero, table, stored.scale_unit)
 
 
 LAYOUTS = {

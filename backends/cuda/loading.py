@@ -15,6 +15,7 @@ from backends.cuda.kv_cache import cache_costs
 from backends.cuda.runner import CudaRunner, graph_sizes
 from backends.cuda.weights import device_bytes
 from backends.models.decoder import Decoder
+from backends.models.ops import NgramEmbed
 from backends.runtime.group import ALONE, Group
 from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
 from backends.runtime.options import LocalOptions
@@ -94,8 +95,8 @@ def load_on_cuda(
     costs = cache_costs(decoder, longest_paged_window(options, decoder.context_length), dtype)
     with gpu.current():
         runner, sizes, graphs = _load(decoder, options, gpu, group, dtype, weight_bytes, costs)
-    # Ranks are told one step at a time.
-    if group.size == 1:
+    # Ranks are told one step at a time, and n-grams are looked up by tokens that the host knows.
+    if group.size == 1 and not decoder.ops_of_type(NgramEmbed):
         rows = 1 + weight_bytes // _WEIGHT_BYTES_PER_ROW_OF_PYTHON
         sizes = replace(sizes, scheduler=replace(sizes.scheduler, run_ahead_after=rows))
     quantised = [name for name in formats.split("+") if name.upper() not in FLOAT_FORMATS]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from triton import cdiv, next_power_of_2
 
-from backends.cuda.attention_plan import SPARE_ENTRIES, AttentionShape, query_tile
+from backends.cuda.attention_plan import SPARE_ENTRIES, AttentionShape, head_groups, query_tile
 from backends.cuda.batch import Batch
 from backends.cuda.gpu import Gpu
 from backends.cuda.kernels import attention, rope
@@ -19,23 +19,24 @@ from backends.models.ops import Attention
 from backends.weights.tensors import StoredTensor
 
 _MERGED_VALUES = 512
+_ROTATED_VALUES = 8192
 
 
 def shape_of(layer: Attention, cache: KvCache, context_length: int) -> AttentionShape:
     return AttentionShape(
-        span_tokens=query_tile(layer) * layer.kv_heads // layer.heads,
-        kv_heads=layer.kv_heads,
+        span_tokens=query_tile(layer) * head_groups(layer) // layer.heads,
+        kv_heads=head_groups(layer),
         window=layer.window or context_length,
         causal=layer.causal,
         table_index=cache.layout.table_index(layer),
     )
 
 
-def _head_tile(layer: Attention) -> int:
-    return int(max(16, next_power_of_2(layer.head_dim)))
+def tile_of(dimensions: int) -> int:
+    return int(max(16, next_power_of_2(dimensions)))
 
 
-def _positions_in_a_tile(head_bytes: int) -> int:
+def positions_in_a_tile(head_bytes: int) -> int:
     if head_bytes <= 128:
         return 64
     return 32 if head_bytes <= 512 else 16
@@ -80,16 +81,18 @@ class PagedAttention:
         layer: Attention,
         query_norm: StoredTensor | None,
         queries: torch.Tensor,
-        *keys_and_values: torch.Tensor,
+        keys: torch.Tensor | None = None,
+        values: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Write any keys and values to the cache, and return the queries that `attend` takes."""
         columns = self._batch.columns
         pages = self._cache.pages[layer]
-        keys, values = keys_and_values or (None, None)
-        output = queries.new_empty(queries.shape, dtype=pages[0].dtype)
+        output = queries.new_empty(queries.shape, dtype=pages.keys.dtype)
+        tile = tile_of(layer.head_dim)
+        head_tile = min(next_power_of_2(layer.heads), cdiv(_ROTATED_VALUES, tile))
         key_norm = layer.norms.key if layer.norms else None
         epsilon = layer.norms.epsilon if layer.norms else 0.0
-        launch(rope.rotate_and_cache, len(queries))(
+        launch(rope.rotate_and_cache, len(queries), cdiv(layer.heads, head_tile))(
             queries,
             keys,
             values,
@@ -113,9 +116,9 @@ class PagedAttention:
             head_dim=layer.head_dim,
             pairs=layer.rope.width // 2 if layer.rope else 0,
             gap=layer.rope.gap if layer.rope else 0,
-            head_tile=next_power_of_2(layer.heads),
+            head_tile=head_tile,
             kv_tile=next_power_of_2(layer.kv_heads),
-            tile=_head_tile(layer),
+            tile=tile,
             num_warps=8,
         )
         return output
@@ -123,11 +126,12 @@ class PagedAttention:
     def attend(self, layer: Attention, queries: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         batch = self._batch
         shape = self._shapes[layer]
-        tile = _head_tile(layer)
+        tile = tile_of(layer.value_dim)
+        lead = layer.head_dim - layer.value_dim
         plan = batch.plans[shape]
         head_bytes = tile * queries.dtype.itemsize
-        tasks = plan.item_count * layer.kv_heads
-        tile_kv = _positions_in_a_tile(head_bytes)
+        tasks = plan.item_count * shape.kv_heads
+        tile_kv = positions_in_a_tile(head_bytes)
         # Five stages keep three tiles of keys and values, since a table is read on the way.
         has_room = (6 * tile_kv + query_tile(layer)) * head_bytes < self._gpu.shared_bytes
         stages = 5 if has_room else 3
@@ -137,12 +141,17 @@ class PagedAttention:
             plan.head,
             batch.tables,
             *self._partials,
+            self._weights.vector(layer.bias.values) if layer.bias else None,
             shape.window,
             layer.scale * math.log2(math.e),
             causal=layer.causal,
-            kv_heads=layer.kv_heads,
-            group=layer.heads // layer.kv_heads,
-            head_dim=layer.head_dim,
+            cap=layer.cap,
+            reach=layer.bias.reach if layer.bias else 0,
+            lead=lead,
+            lead_tile=tile_of(lead),
+            kv_heads=shape.kv_heads,
+            group=layer.heads // shape.kv_heads,
+            head_dim=layer.value_dim,
             tile=tile,
             tile_q=query_tile(layer),
             tile_kv=tile_kv,
@@ -150,7 +159,7 @@ class PagedAttention:
             num_warps=4 if tile <= 128 else 8,
             num_stages=1 if queries.dtype == torch.float32 else stages,
         )
-        output = torch.empty_like(queries, dtype=dtype)
+        output = queries.new_empty((len(queries), layer.width), dtype=dtype)
         head_tile = cdiv(_MERGED_VALUES, tile)
         launch(attention.merge, len(queries), cdiv(layer.heads, head_tile))(
             *self._partials,
@@ -158,7 +167,7 @@ class PagedAttention:
             self._weights.vector(layer.sinks.scores if layer.sinks else None),
             output,
             heads=layer.heads,
-            head_dim=layer.head_dim,
+            head_dim=layer.value_dim,
             tile=tile,
             head_tile=head_tile,
         )

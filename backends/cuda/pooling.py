@@ -18,15 +18,20 @@ _TILE = 32
 
 
 def launch_pooling(
-    gpu: Gpu, head: Head, mode: PoolingMode, step: list[Slice], hidden: torch.Tensor
+    gpu: Gpu, head: Head, modes: tuple[PoolingMode, ...], step: list[Slice], hidden: torch.Tensor
 ) -> Pending:
     """Launch the pooling and the head for the prompts that end in this step."""
-    ranges = pooled_rows(step, mode)
+    records = pooled_rows(step, modes)
     width = hidden.shape[1]
-    pooled = hidden.new_empty(len(ranges), width)
-    if ranges:
-        launch(rowwise.average, len(ranges), cdiv(width, _TILE))(
-            hidden, gpu.upload(np.array(ranges, np.int32)), pooled, hidden.stride(0), width, _TILE
+    pooled = hidden.new_empty(len(records) // len(modes), len(modes) * width)
+    if records:
+        launch(rowwise.pool, len(records), cdiv(width, _TILE))(
+            hidden,
+            gpu.upload(np.array(records, np.float32)),
+            pooled,
+            hidden.stride(0),
+            width,
+            _TILE,
         )
         pooled = head(pooled)
     downloaded = gpu.download(pooled)

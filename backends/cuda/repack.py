@@ -10,19 +10,17 @@ from backends.cuda.layouts import K_TILES_IN_A_BLOCK, LAYOUTS, TILE_K, Layout
 from backends.weights.formats import (
     KERNEL_FORMATS,
     BitField,
-    Grid,
     SixBitPairs,
     StoredFormat,
-    grid_codes,
 )
 
 
 def repack(rows: Tensor, name: str, target: Tensor, height: int, first: int) -> None:
-    """Write stored `rows` into the words of a matrix of `height` rows, from row `first` on."""
+    """Write plain `rows` into the words of a matrix of `height` rows, from row `first` on."""
     stored = KERNEL_FORMATS[name]
     layout = LAYOUTS[name]
     count = len(rows)
-    blocks = rows.reshape(-1, stored.block_bytes)
+    blocks = rows.reshape(-1, stored.plain_bytes)
     block_factors = _block_factors(blocks, stored)
     scales = _group_factors(blocks, stored, layout) if layout.has_blocks else block_factors
 
@@ -72,11 +70,7 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 
 def _codes(blocks: Tensor, stored: StoredFormat) -> Tensor:
     """Return an unsigned code for each weight."""
-    if isinstance(stored.codes, Grid):
-        indices = _join_fields(blocks, stored.codes.indices, torch.int32)
-        codes = torch.tensor(grid_codes(), device=blocks.device)[indices].flatten(1)
-        return codes ^ (15 * _read_field(blocks, stored.codes.signs))
-    codes = _join_fields(blocks, stored.codes, torch.uint8)
+    codes = _join_fields(blocks, stored.codes)
     return codes ^ stored.zero_point if stored.code_bits == (8,) else codes
 
 
@@ -86,7 +80,8 @@ def _block_factors(blocks: Tensor, stored: StoredFormat) -> Tensor:
         exponents = blocks[:, stored.scale_at : stored.scale_at + 1]
         # Halved, since codes are decoded to twice their value.
         return torch.exp2(exponents.double() - 128).bfloat16().view(torch.uint8)
-    scale = blocks[:, stored.scale_at : stored.scale_at + 2]
+    size = 4 if stored.scale_type == "float32" else 2
+    scale = blocks[:, stored.scale_at : stored.scale_at + size]
     if stored.minimum_at is None:
         return scale
     return torch.cat([scale, blocks[:, stored.minimum_at : stored.minimum_at + 2]], 1)
@@ -96,13 +91,10 @@ def _group_factors(blocks: Tensor, stored: StoredFormat, layout: Layout) -> Tens
     """Return each group's scale as a signed byte, followed by any minimum."""
     if isinstance(stored.group_scales, SixBitPairs):
         return _six_bit_pairs(blocks, stored.group_scales)
-    numbers = _join_fields(blocks, stored.group_scales, torch.uint8)
+    numbers = _join_fields(blocks, stored.group_scales)
     if stored.has_minimum:
         return torch.stack(numbers.chunk(2, 1), 2).flatten(1)
     scales = numbers.view(torch.int8) * stored.group_scale_step + stored.group_scale_offset
-    if isinstance(stored.codes, Grid):
-        # Doubled, since its codes are decoded to half their value.
-        scales *= 2
     return scales.view(torch.uint8).repeat_interleave(stored.group_values // layout.group, 1)
 
 
@@ -113,12 +105,12 @@ def _six_bit_pairs(blocks: Tensor, pairs: SixBitPairs) -> Tensor:
     return torch.cat([first_four & 63, last_four], 2).transpose(1, 2).flatten(1)
 
 
-def _join_fields(blocks: Tensor, fields: tuple[BitField, ...], dtype: torch.dtype) -> Tensor:
+def _join_fields(blocks: Tensor, fields: tuple[BitField, ...]) -> Tensor:
     """Read numbers whose bits lie in several fields."""
-    numbers = _read_field(blocks, fields[0]).to(dtype)
+    numbers = _read_field(blocks, fields[0])
     shift = fields[0].bits
     for field in fields[1:]:
-        numbers |= _read_field(blocks, field).to(dtype) << shift
+        numbers |= _read_field(blocks, field) << shift
         shift += field.bits
     return numbers
 

@@ -8,7 +8,7 @@ import torch
 
 from backends.cuda.weights import Matrix, WeightLoader
 from backends.models.graph import Graph
-from backends.models.ops import Convolve, Op
+from backends.models.ops import Columns, Convolve, Op
 from backends.weights.tensors import StoredTensor
 
 
@@ -18,12 +18,15 @@ class ResidentWeights:
     def __init__(self, graph: Graph, loader: WeightLoader) -> None:
         self._loader = loader
         self.matrices: dict[Op, Matrix] = {}
+        self.orders: dict[Columns, torch.Tensor] = {}
         self._vectors: dict[tuple[int, ...], torch.Tensor] = {}
         # An embedding and a tied LM head share one matrix.
         load_matrix = functools.cache(loader.matrix)
         for op in graph.ops:
             if op.matrices:
                 self.matrices[op] = load_matrix(op.matrices)
+            elif isinstance(op, Columns):
+                self.orders[op] = loader.integers(op.order)
             elif isinstance(op, Convolve):
                 self._load_vector(*op.taps)
                 if op.bias:

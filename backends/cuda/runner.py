@@ -181,6 +181,8 @@ class CudaRunner:
     def _hidden_states(self, step: list[Slice], tokens: Integers | None) -> torch.Tensor:
         """Run the layers, by the smallest CUDA graph that fits if there is one."""
         rows = sum([slice_.end - slice_.start for slice_ in step])
+        for op, embedded in self._launcher.ngram_rows.items():
+            embedded[:rows] = self._gpu.upload(op.table.embed(step))
         index = bisect_left(self._graph_sizes, rows)
         if index == len(self._graph_sizes) or may_have_features(step):
             self._launcher.batch.load(step, 0, tokens)

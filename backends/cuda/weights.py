@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from backends.cuda.layouts import LAYOUTS, Layout
 from backends.cuda.repack import repack
 from backends.models import matrix as stored
+from backends.weights.grids import plain_rows
 from backends.weights.tensors import StoredTensor
 from scheduler.arithmetic import round_up
 
@@ -49,6 +51,9 @@ class WeightLoader:
     def vector(self, *parts: StoredTensor) -> torch.Tensor:
         return torch.tensor(np.concatenate([part.floats() for part in parts]), device=self._device)
 
+    def integers(self, values: NDArray[np.int32]) -> torch.Tensor:
+        return torch.tensor(values, device=self._device)
+
     def matrix(self, parts: Sequence[stored.Matrix]) -> Matrix:
         """Load one matrix with the outputs of all parts, which have one kind of format."""
         experts = len(parts[0].stack)
@@ -72,7 +77,7 @@ class WeightLoader:
         read_rows = tensor.row_reader()
         rows_at_once = max(1, _VALUES_AT_ONCE // matrix.width)
         for start in range(0, tensor.shape[0], rows_at_once):
-            chunk = read_rows(slice(start, start + rows_at_once))
+            chunk = plain_rows(read_rows(slice(start, start + rows_at_once)), tensor.format)
             rows = torch.from_numpy(np.require(chunk, requirements=["C", "W"])).to(self._device)
             row = first_row + start
             if matrix.layout:

@@ -81,7 +81,9 @@ class PoolingBuilder:
         if pooling.dimensions is not None:
             check_number("dimensions", pooling.dimensions, 1, self._width, whole=True)
         sender.allowance.hold_values(len(request.prompts) * (pooling.dimensions or self._width))
-        passage_of = self._passage_maker(pooling, sender.ignored)
+        prefix = self._prefix(pooling, sender.ignored)
+        passage_of = self._passage_maker(pooling, prefix)
+        prompt_tokens = self._unpooled_tokens(prefix)
         salt = request.cache_scope
         normalise = pooling.normalise or self._retrieval.normalises
         sequences = []
@@ -98,7 +100,12 @@ class PoolingBuilder:
                 ids,
                 max_tokens=0,
                 listener=_PoolingListener(delta, sink, pooling.dimensions, normalise),
-                context=SequenceContext(_NO_SAMPLING, 0, second_segment=passage.second_segment),
+                context=SequenceContext(
+                    _NO_SAMPLING,
+                    0,
+                    second_segment=passage.second_segment,
+                    pooled_from=prompt_tokens if isinstance(prompt, str) else 0,
+                ),
                 salt=salt,
                 tenant=sender.tenant,
                 request_id=sender.request_id,
@@ -106,9 +113,8 @@ class PoolingBuilder:
             sequences.append(sequence)
         return sequences
 
-    def _passage_maker(self, pooling: Pooling, ignored: IgnoredFields) -> Callable[[str], Passage]:
+    def _passage_maker(self, pooling: Pooling, prefix: str) -> Callable[[str], Passage]:
         """Return the function that tokenizes each text of a request. A query is read only once."""
-        prefix = self._prefix(pooling, ignored)
         plain = self._plain
         cased = str.lower if self._retrieval.lowercases else str
         if plain is None:
@@ -122,6 +128,13 @@ class PoolingBuilder:
             raise RequestError("this model takes no instruction", param="instruction")
         query = plain.ids(cased(prefix + pooling.query))
         return lambda text: plain.pair(query, cased(text))
+
+    def _unpooled_tokens(self, prefix: str) -> int:
+        """Return how many of a text's first tokens the pooling leaves out."""
+        if self._retrieval.pools_prompt or not prefix or self._plain is None:
+            return 0
+        alone = self._plain.single(prefix.lower() if self._retrieval.lowercases else prefix)
+        return len(alone.before) + len(alone.text)
 
     def _prefix(self, pooling: Pooling, ignored: IgnoredFields) -> str:
         """Return the model's own prompt for the request's `input_type`, or its default one."""

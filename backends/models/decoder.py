@@ -43,7 +43,7 @@ class Decoder(Graph):
     def needs_whole_prompts(self) -> bool:
         """Whether a prompt must be computed in one step."""
         sees_ahead = not all(op.causal for op in self.ops_of_type(Attention))
-        return sees_ahead or self.selection.pooling in ("first", "mean")
+        return sees_ahead or any(mode != "last" for mode in self.selection.pooling)
 
     def _with_outputs(self, outputs: Mapping[str, Op]) -> Self:
         return type(self)(outputs[self._result_name], self.context_length)

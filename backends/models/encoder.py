@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.models.graph import FloatRows, Graph
-from backends.models.ops import ApplyFeatures, Input, MergeRows, Op, Select
+from backends.models.ops import ApplyFeatures, Input, MergeRows, NgramEmbed, Op, Select
 from backends.models.ops.stateful import Stateful
 
 # float32 arrays of [row, width], by the names of a graph's inputs or outputs.
@@ -25,7 +25,7 @@ class Encoder(Graph):
         if not all(isinstance(kind, FloatRows) for kind in self.inputs.values()):
             raise ValueError("an encoder's inputs are float rows")
         for op in self.ops:
-            if isinstance(op, Stateful | ApplyFeatures | Select):
+            if isinstance(op, Stateful | ApplyFeatures | NgramEmbed | Select):
                 raise ValueError(f"{type(op).__name__} needs the sequences of a decoder")
         for output in outputs.values():
             if not all(isinstance(op, MergeRows) for op in output.row_origin):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from backends.models import portable
 from backends.models.decoder import Decoder, DraftHead
 from backends.models.encoder import Encoder
 from backends.models.gguf_statements import decoder_keys
@@ -45,6 +46,10 @@ class GgufLayout:
     # Whether a special token swallows the white space after it.
     strips_after_special: bool = False
     saving: GgufSaving | None = None
+    # An architecture with the same tensor names, for one that the gguf package does not know.
+    names_like: str | None = None
+    # Whether it takes the files of its architecture that have experts from another family.
+    is_for_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,12 @@ class Family:
     build_draft_head: Callable[[Any, Weights], DraftHead | None] = lambda config, weights: None
     # The `model_type` whose GGUF layout its files have, where it has none of its own.
     saved_as: str | None = None
+    # For its files of further architectures.
+    other_gguf: tuple[GgufLayout, ...] = ()
+
+    @property
+    def gguf_layouts(self) -> tuple[GgufLayout, ...]:
+        return (self.gguf, *self.other_gguf) if self.gguf else ()
 
 
 def text_config(config: Any) -> Any:
@@ -98,6 +109,22 @@ def text_config(config: Any) -> Any:
 
 def plus_one(tensor: StoredTensor) -> StoredTensor:
     return from_floats(tensor.floats() + 1)
+
+
+def flattened(tensor: StoredTensor) -> StoredTensor:
+    return from_floats(tensor.floats().ravel())
+
+
+def log_of_rates(tensor: StoredTensor) -> StoredTensor:
+    """Return a recurrence's `A_log`, for which a GGUF file has -exp(A_log)."""
+    return from_floats(portable.elementwise(portable.log, abs(tensor.floats().ravel())))
+
+
+def restore_mamba(name: str, tensor: StoredTensor) -> StoredTensor:
+    """Undo what llama.cpp's converter does to the tensors of Mamba 2."""
+    if name.endswith(".A_log"):
+        return log_of_rates(tensor)
+    return flattened(tensor) if name.endswith((".D", ".norm.weight")) else tensor
 
 
 def less_one(tensor: StoredTensor) -> StoredTensor:

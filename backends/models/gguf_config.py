@@ -21,7 +21,7 @@ def gguf_config(keys: Keys) -> tuple[Any, GgufLayout]:
     if not is_bidirectional(model_type):
         settings |= decoder_settings(keys)
     settings |= layout.settings(keys)
-    if "num_experts" not in settings and keys.optional("expert_count", int):
+    if "num_experts_per_tok" not in settings and keys.optional("expert_count", int):
         raise StartupError(f"{path} is a {keys.architecture} with experts, which is not supported")
     keys.finish()
     try:
@@ -31,14 +31,23 @@ def gguf_config(keys: Keys) -> tuple[Any, GgufLayout]:
 
 
 def _family(keys: Keys) -> tuple[str, GgufLayout]:
-    known = {}
-    for model_type in MODEL_TYPES:
-        layout = family_of(model_type).gguf
-        if layout:
-            known[layout.architecture] = (model_type, layout)
+    layouts = [
+        (model_type, layout)
+        for model_type in MODEL_TYPES
+        for layout in family_of(model_type).gguf_layouts
+    ]
+    known = {
+        layout.architecture: (model_type, layout)
+        for model_type, layout in layouts
+        if not layout.is_for_experts
+    }
     if keys.architecture not in known:
         raise StartupError(
             f"{keys.file.path} has the architecture {keys.architecture!r}; "
             f"GGUF files can be served for {', '.join(known)}"
         )
+    if keys.optional("expert_count", int):
+        for model_type, layout in layouts:
+            if layout.is_for_experts and layout.architecture == keys.architecture:
+                return model_type, layout
     return known[keys.architecture]

@@ -16,12 +16,13 @@ from backends.models.families import MODEL_TYPES, family_of
 from backends.models.family import GgufLayout, GgufSaving, text_config
 from backends.models.gguf_source import source_in
 from backends.models.graph_comparison import first_difference
-from backends.models.source import ModelSource
+from backends.models.source import ModelSource, quantization_settings
 from backends.models.weights import Weights
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.gguf.keys import Keys, TensorNames
 from backends.weights.gguf.reader import GgufFile
 from backends.weights.gguf.vocabulary import vocabulary_keys
+from backends.weights.packed_integers import is_packed
 from backends.weights.quantising import Quantiser
 from backends.weights.tensors import StoredTensor
 
@@ -60,6 +61,10 @@ def as_gguf(source: ModelSource, mix: str, path: Path) -> GgufFile:
     """Return the file for a model, or refuse one of which the file would say something else."""
     config = text_config(source.config)
     layout, saving = _layout_of(config.model_type)
+    if is_packed(quantization_settings(source.config)):
+        raise StartupError(
+            "its weights are integers already; quantise the model that they came from"
+        )
     assert source.tokenizer is not None
     keys = saving.keys(config)
     if source.draft_head:

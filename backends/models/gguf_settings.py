@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from gguf import ExpertGatingFuncType
+
 from backends.contract.errors import StartupError
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
+_SOFTMAX = ExpertGatingFuncType.SOFTMAX
+_SIGMOID = ExpertGatingFuncType.SIGMOID
+_GATINGS = {_SOFTMAX: "softmax", _SIGMOID: "sigmoid"}
 _YARN = {
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
@@ -122,18 +127,39 @@ def window_settings(keys: Keys, period: int = 0) -> dict[str, Any]:
     }
 
 
-def expert_settings(keys: Keys) -> dict[str, Any]:
+def expert_settings(keys: Keys, count_name: str = "num_experts") -> dict[str, Any]:
+    """Return the sizes of a mixture. Without a key of its own, an expert is as wide as an MLP."""
+    width_key = "expert_feed_forward_length"
+    if not keys.optional(width_key, object):
+        width_key = "feed_forward_length"
     return {
-        "num_experts": keys.size("expert_count", largest=1 << 16),
+        count_name: keys.size("expert_count", largest=1 << 16),
         "num_experts_per_tok": keys.size("expert_used_count"),
-        "moe_intermediate_size": keys.size("expert_feed_forward_length"),
+        "moe_intermediate_size": keys.size(width_key),
+    }
+
+
+def router_settings(keys: Keys) -> dict[str, Any]:
+    """Return the settings of a router like DeepSeek's, with those of its experts."""
+    has_bias = keys.has_tensor(".exp_probs_b.bias")
+    # Some early files lack the key. Only routers with a sigmoid have a bias.
+    gating = keys.optional("expert_gating_func", int) or (_SIGMOID if has_bias else _SOFTMAX)
+    if gating not in _GATINGS:
+        raise StartupError(f"{keys.file.path} has the unknown expert_gating_func {gating}")
+    groups = keys.optional("expert_group_count", int) or 1
+    return expert_settings(keys, "n_routed_experts") | {
+        "scoring_func": _GATINGS[gating],
+        "n_group": groups,
+        "topk_group": keys.optional("expert_group_used_count", int) or groups,
+        "n_shared_experts": keys.optional("expert_shared_count", int) or 0,
+        "norm_topk_prob": bool(keys.optional("expert_weights_norm", bool)),
+        "routed_scaling_factor": keys.optional("expert_weights_scale", float) or 1.0,
     }
 
 
 def bias_settings(keys: Keys) -> dict[str, Any]:
     """Return which layers have biases. Only the tensors tell."""
-
-    def has(ending: str) -> bool:
-        return any(name.endswith(ending) for name in keys.file.tensors)
-
-    return {"attention_bias": has(".attn_q.bias"), "mlp_bias": has(".ffn_up.bias")}
+    return {
+        "attention_bias": keys.has_tensor(".attn_q.bias"),
+        "mlp_bias": keys.has_tensor(".ffn_up.bias"),
+    }

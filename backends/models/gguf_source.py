@@ -10,13 +10,13 @@ from typing import Any
 from gguf import LlamaFileType, PoolingType, TokenType
 
 from backends.contract.errors import StartupError
-from backends.models.families import is_bidirectional
+from backends.models.families import is_encoder
 from backends.models.gguf_config import gguf_config
 from backends.models.ops import PoolingMode
-from backends.models.retrieval import Retrieval
+from backends.models.retrieval import Dense, Retrieval
 from backends.models.source import ModelSource
 from backends.weights.gguf.checkpoint import GgufCheckpoint
-from backends.weights.gguf.keys import Keys, TensorNames
+from backends.weights.gguf.keys import DENSE_NAMES, Keys, TensorNames
 from backends.weights.gguf.ollama_layouts import in_llama_cpp_layout
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
@@ -73,11 +73,11 @@ def source_in(file: GgufFile, *, with_tokenizer: bool, task: str) -> ModelSource
         tokenizer = gguf_tokenizer(file, strips_after_special=layout.strips_after_special)
     # Without the metadata, whose vocabulary would stay in memory for as long as this does.
     tensors = GgufFile(file.path, {}, file.tensors)
-    names = TensorNames(keys, layout.renamed)
+    names = TensorNames(keys, layout.renamed, layout.names_like)
     open_weights = partial(GgufCheckpoint, tensors, names, partial(layout.restore, config))
     retrieval = None
     if task != "generate":
-        retrieval = _retrieval(keys, task, is_bidirectional(config.model_type))
+        retrieval = _retrieval(keys, task, is_encoder(config))
     return ModelSource(
         file.path,
         config,
@@ -89,20 +89,27 @@ def source_in(file: GgufFile, *, with_tokenizer: bool, task: str) -> ModelSource
     )
 
 
-def _retrieval(keys: Keys, task: str, is_encoder: bool) -> Retrieval | None:
+def _retrieval(keys: Keys, task: str, sees_ahead: bool) -> Retrieval | None:
     """Return how the file's model embeds or reranks, or None if it generates."""
     kind = keys.optional("pooling_type", int) or PoolingType.NONE
     if "cls.output.weight" in keys.file.tensors:
-        return Retrieval("rerank", "first" if is_encoder else "last")
+        return Retrieval("rerank", ("first" if sees_ahead else "last",))
     if kind == PoolingType.RANK or task == "rerank":
         raise StartupError(f"{keys.file.path} cannot rerank: it lacks the tensor cls.output.weight")
     if kind not in (PoolingType.NONE, *_POOLINGS):
         raise StartupError(f"{keys.file.path} has the unknown pooling_type {kind}")
-    if kind == PoolingType.NONE and not is_encoder and task != "embed":
+    if kind == PoolingType.NONE and not sees_ahead and task != "embed":
         return None
-    usual: PoolingMode = "mean" if is_encoder else "last"
+    usual: PoolingMode = "mean" if sees_ahead else "last"
     # No key says whether to normalise; llama.cpp and Ollama always do.
-    return Retrieval("embed", _POOLINGS.get(kind, usual), normalises=True)
+    return Retrieval("embed", (_POOLINGS.get(kind, usual),), normalises=True, dense=_dense(keys))
+
+
+def _dense(keys: Keys) -> tuple[Dense, ...]:
+    """Return the linear layers that follow the pooling. No key gives them an activation."""
+    tensors = keys.file.tensors
+    names = [name for name in DENSE_NAMES if f"{name}.weight" in tensors]
+    return tuple(Dense(name, tensors[f"{name}.weight"].shape[0]) for name in names)
 
 
 def _end_tokens(file: GgufFile) -> list[int]:

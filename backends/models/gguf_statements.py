@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from backends.models.rope import context_length
+from backends.models.rope import context_length, head_size
 from backends.models.rope_types import ROPE_TYPES, RopeSettings
 from backends.weights.tensors import StoredTensor, from_floats
 
 # Gemma 4's pairs that never turn are divided by this.
 _HUGE = 1e30
-
-
-def head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
 def decoder_keys(config: Any) -> dict[str, Any]:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from backends.weights.tensors import StoredTensor
 
 
@@ -41,6 +44,8 @@ class Matrix:
     bias: StoredTensor | None = None
     outputs_by: Axis | None = None
     inputs_by: Axis | None = None
+    # The input that each of its columns meets, if they are stored in another order.
+    input_order: NDArray[np.int32] | None = None
 
     @property
     def outputs(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from backends.contract.errors import StartupError
 from backends.models.ops import PoolingMode
 from backends.text.files import read_json
-from backends.weights.hub import module_folders
+from backends.weights.weight_files import listed_modules
 
 _MODES: dict[str, PoolingMode] = {
     "cls": "first",
@@ -18,8 +18,35 @@ _MODES: dict[str, PoolingMode] = {
     "mean": "mean",
     "mean_tokens": "mean",
     "lasttoken": "last",
+    "max": "max",
+    "max_tokens": "max",
+    "mean_sqrt_len_tokens": "root_mean",
+    "weightedmean": "weighted_mean",
+    "weightedmean_tokens": "weighted_mean",
 }
-_MODULES = {"Transformer", "Pooling", "Normalize", "LogitScore"}
+# Older files have a flag for each mode. Their vectors lie side by side in this order.
+_FLAGS = (
+    "cls_token",
+    "max_tokens",
+    "mean_tokens",
+    "mean_sqrt_len_tokens",
+    "weightedmean_tokens",
+    "lasttoken",
+)
+# In the only order in which they may follow each other.
+_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "LogitScore")
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A linear layer after the pooling. Its tensors' names start with its own."""
+
+    name: str
+    outputs: int
+    has_bias: bool = False
+    # The name of a class in `torch.nn`.
+    activation: str = "Identity"
+    has_residual: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,7 +54,7 @@ class Retrieval:
     """How a model embeds or reranks. Its fields' names are hashed into the model's identity."""
 
     task: Literal["embed", "rerank"]
-    pooling: PoolingMode
+    pooling: tuple[PoolingMode, ...]
     normalises: bool = False
     applies_sigmoid: bool = True
     # A language model that reranks scores the first of these tokens against the second, if any.
@@ -38,24 +65,26 @@ class Retrieval:
     # Texts that go before an input, by name.
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
+    # Whether the tokens of such a text are pooled too.
+    pools_prompt: bool = True
+    dense: tuple[Dense, ...] = ()
 
 
 def read_retrieval(
-    folder: Path, config: Any, tokenizer: Any, task: str, *, is_bidirectional: bool
+    folder: Path, config: Any, tokenizer: Any, task: str, *, is_encoder: bool
 ) -> Retrieval | None:
     """Return how a model embeds or reranks, or None if it generates.
 
     `tokenizer` is transformers', or None.
     """
-    modules = module_folders(folder)
-    is_encoder = is_bidirectional and not config.is_decoder
+    listed = listed_modules(folder)
+    modules = dict(listed)
     classifies = any(name.endswith("SequenceClassification") for name in config.architectures or ())
     retrieves_by_default = bool(modules) or is_encoder or classifies
     if task == "generate" or (task == "auto" and not retrieves_by_default):
         return None
-    unknown = modules.keys() - _MODULES
-    if unknown:
-        raise StartupError(f"the model's modules.json has {min(unknown)}, which is not supported")
+    _check_modules([kind for kind, _ in listed])
+    dense = tuple(_dense(folder, path) for kind, path in listed if kind == "Dense")
     if not getattr(config, "is_causal", True) and not is_encoder:
         raise StartupError("a language model with is_causal off is not supported")
 
@@ -65,8 +94,11 @@ def read_retrieval(
     if task == "embed" or (task == "auto" and not reranks_by_default):
         if "Pooling" in modules:
             pooling = read_json(folder / modules["Pooling"] / "config.json")
-            embedder = replace(embedder, pooling=_pooling_mode(pooling, embedder.prompts))
-        return replace(embedder, normalises="Normalize" in modules)
+            pools_prompt = pooling.get("include_prompt") is not False
+            embedder = replace(embedder, pooling=_pooling_modes(pooling), pools_prompt=pools_prompt)
+        return replace(embedder, normalises="Normalize" in modules, dense=dense)
+    if dense:
+        raise StartupError("a model with Dense modules can only embed")
 
     if classifies and config.num_labels != 1:
         raise StartupError(f"a reranker gives one score, and this model {config.num_labels}")
@@ -76,7 +108,7 @@ def read_retrieval(
     return replace(
         embedder,
         task="rerank",
-        pooling="first" if is_encoder else "last",
+        pooling=("first" if is_encoder else "last",),
         applies_sigmoid=_applies_sigmoid(config, settings),
         answers=() if classifies or is_encoder else _answers(scoring, tokenizer),
     )
@@ -92,7 +124,7 @@ def _embedder(
     prompts = {name: text or "" for name, text in stored_prompts.items()}
     return Retrieval(
         "embed",
-        pooling,
+        (pooling,),
         longest=input_settings.get("max_seq_length") or tokenizer_limit,
         lowercases=bool(input_settings.get("do_lower_case")),
         prompts=prompts,
@@ -100,18 +132,38 @@ def _embedder(
     )
 
 
-def _pooling_mode(pooling: Mapping[str, Any], prompts: Mapping[str, str]) -> PoolingMode:
-    given = pooling.get("pooling_mode")
-    if not given:
-        # Older files have a flag for each mode.
-        flags = [key for key, value in pooling.items() if value is True and key != "include_prompt"]
-        given = [flag.removeprefix("pooling_mode_") for flag in flags] or ["mean"]
-    modes = [given] if isinstance(given, str) else given
-    if len(modes) > 1 or modes[0] not in _MODES:
-        raise StartupError(f"the pooling {given} is not supported; mean, cls and lasttoken are")
-    if any(prompts.values()) and pooling.get("include_prompt") is False:
-        raise StartupError("pooling that leaves the prompt out is not supported")
-    return _MODES[modes[0]]
+def _check_modules(kinds: list[str]) -> None:
+    for kind in kinds:
+        if kind not in _MODULES:
+            raise StartupError(f"the model's modules.json has {kind}, which is not supported")
+    if kinds != sorted(kinds, key=_MODULES.index):
+        raise StartupError(f"modules in the order {', '.join(kinds)} are not supported")
+
+
+def _pooling_modes(pooling: Mapping[str, Any]) -> tuple[PoolingMode, ...]:
+    flags = [flag for flag in _FLAGS if pooling.get(f"pooling_mode_{flag}")]
+    given = pooling.get("pooling_mode") or flags or "mean"
+    names = given if isinstance(given, list) else [given]
+    if not all(isinstance(name, str) and name in _MODES for name in names):
+        raise StartupError(f"the pooling {given} is not one of {', '.join(_MODES)}")
+    return tuple(_MODES[name] for name in names)
+
+
+def _dense(folder: Path, name: str) -> Dense:
+    path = folder / name / "config.json"
+    config = read_json(path)
+    if not isinstance(config.get("out_features"), int):
+        raise StartupError(f"{path} must give out_features")
+    ends = {config.get(f"module_{end}_name") for end in ("input", "output")}
+    if not ends <= {None, "sentence_embedding"}:
+        raise StartupError(f"{path} describes a layer for single tokens, which is not supported")
+    return Dense(
+        name,
+        config["out_features"],
+        has_bias=bool(config.get("bias", True)),
+        activation=str(config.get("activation_function", "Tanh")).rpartition(".")[2],
+        has_residual=bool(config.get("use_residual")),
+    )
 
 
 def _applies_sigmoid(config: Any, settings: Mapping[str, Any]) -> bool:

@@ -113,9 +113,13 @@ def axial_rope(vision_config: Any, head_dim: int) -> Rope:
     return Rope(2 * tuple(inverse_frequencies.tolist()))
 
 
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
 def context_length(config: Any) -> int:
     """Return the longest context that a config allows."""
-    rope = config.rope_parameters
+    rope = getattr(config, "rope_parameters", None) or {}
     length = int(config.max_position_embeddings)
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         # Model cards advise adding YaRN for long contexts, and leave the other setting alone.

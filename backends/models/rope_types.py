@@ -103,10 +103,12 @@ def _yarn(rope: RopeSettings) -> tuple[Floats, float]:
     return interpolated * (1 - kept) + extrapolated * kept, _yarn_amplitude(rope)
 
 
-def _yarn_amplitude(rope: RopeSettings) -> float:
-    def mscale(rate: float) -> float:
-        return 0.1 * rate * portable.log(max(rope.factor, 1)) + 1
+def yarn_mscale(factor: float, rate: float) -> float:
+    return 0.1 * rate * portable.log(max(factor, 1)) + 1
 
+
+def _yarn_amplitude(rope: RopeSettings) -> float:
+    mscale = partial(yarn_mscale, rope.factor)
     amplitude = rope.parameters.get("attention_factor")
     if amplitude is not None:
         return float(amplitude)

@@ -14,8 +14,9 @@ from backends.contract.errors import StartupError, UnsupportedModelError, one_li
 from backends.contract.messages import Message
 from backends.models.decoder import Decoder, DraftHead
 from backends.models.encoder import Encoder
-from backends.models.families import family_of, is_bidirectional, is_known
+from backends.models.families import family_of, is_encoder, is_known
 from backends.models.family import VisionSupport
+from backends.models.input_orders import with_inputs_in_order
 from backends.models.retrieval import Retrieval, read_retrieval
 from backends.models.weights import Weights
 from backends.text.files import read_json
@@ -24,6 +25,7 @@ from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import is_fp8
 from backends.weights.lora import AdaptedCheckpoint, Adapter
 from backends.weights.open_files import OpenFiles
+from backends.weights.packed_integers import is_packed
 from backends.weights.quantising import Quantiser
 from backends.weights.safetensors import open_safetensors
 
@@ -64,11 +66,12 @@ class ModelSource:
         family = family_of(self.config.model_type)
         settings = quantization_settings(self.config)
         is_mxfp4 = settings.get("quant_method") == "mxfp4"
-        if settings and not is_fp8(settings) and not is_mxfp4:
+        if settings and not (is_fp8(settings) or is_packed(settings) or is_mxfp4):
             raise UnsupportedModelError("the checkpoint is quantised in a transformers format")
         checkpoint = self.open_weights()
         quantiser = self._new_quantiser()
         decoder = family.build(self.config, Weights(checkpoint, quantiser, self.retrieval))
+        decoder = with_inputs_in_order(decoder)
         if self.retrieval and self.retrieval.longest:
             decoder.context_length = min(decoder.context_length, self.retrieval.longest)
         checkpoint.finish()
@@ -79,13 +82,15 @@ class ModelSource:
     def draft_head(self) -> DraftHead | None:
         """The graph of a prediction layer. It has the decoder's names for the matrices of both."""
         weights = Weights(self.open_weights(), self._new_quantiser())
-        return family_of(self.config.model_type).build_draft_head(self.config, weights)
+        head = family_of(self.config.model_type).build_draft_head(self.config, weights)
+        return head and with_inputs_in_order(head)
 
     @cached_property
     def vision_tower(self) -> Encoder:
         """The graph of a model that has `vision`. Its weights are never quantised on load."""
         assert self.vision is not None
-        return self.vision.build_tower(self.config, Weights(self.open_weights(), Quantiser(None)))
+        weights = Weights(self.open_weights(), Quantiser(None))
+        return with_inputs_in_order(self.vision.build_tower(self.config, weights))
 
     @cached_property
     def vision(self) -> VisionSupport | None:
@@ -161,8 +166,7 @@ def open_folder(
     files = opened or OpenFiles()
 
     def open_weights() -> Checkpoint:
-        fp8_block = quantization_settings(config).get("weight_block_size")
-        stored = open_safetensors(folder, files, fp8_block)
+        stored = open_safetensors(folder, files, quantization_settings(config))
         return AdaptedCheckpoint(stored, adapter) if adapter else stored
 
     tokenizer_folder = folder_with("tokenizer_config.json")
@@ -173,7 +177,7 @@ def open_folder(
         config,
         tokenizer.pretrained if tokenizer else None,
         task,
-        is_bidirectional=is_bidirectional(config.model_type),
+        is_encoder=is_encoder(config),
     )
     source = ModelSource(
         folder, config, generation, tokenizer, open_weights, retrieval=retrieval, adapter=adapter

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.contract.errors import StartupError
+from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.models.matrix import Axis, Matrix
 from backends.models.retrieval import Retrieval
 from backends.weights.checkpoint import Checkpoint
@@ -38,6 +38,15 @@ def parts_of(whole: str, **widths: int) -> dict[str, Part]:
         parts[name] = Part(whole, outputs, slice(start, start + width))
         start += width
     return parts
+
+
+def parts_by_head(whole: str, heads: int, **sizes: int) -> dict[str, Part]:
+    """Name the parts of a matrix that has one head's rows of all parts, and then the next one's."""
+    rows = np.arange(heads * sum(sizes.values())).reshape(heads, -1)
+    return {
+        name: Part(whole, rows.size, rows[:, part.rows].ravel())
+        for name, part in parts_of(whole, **sizes).items()
+    }
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,11 @@ class Weights:
         """Return a scope in which these names stand for parts of stored matrices."""
         return replace(self, _parts={**self._parts, **parts})
 
+    def split_if_fused(self, **parts: Part) -> Weights:
+        """Like `split`, for those parts that this scope does not store apart."""
+        fused = {name: part for name, part in parts.items() if (self / part.whole).has("weight")}
+        return self.split(**fused)
+
     def has(self, name: str) -> bool:
         """Return whether a tensor exists. Asking marks it as used."""
         return self.checkpoint.get(self.prefix + name) is not None
@@ -109,7 +123,8 @@ class Weights:
         stored_bias = find("bias") if bias else None
         tensor = self.quantiser.convert(f"{scope.prefix}weight", find("weight", inputs), least)
         full_name = f"{scope.name}[{name}]" if part else scope.name
-        return Matrix(full_name, (tensor,), stored_bias, outputs_by, inputs_by)
+        input_order = self.checkpoint.input_order(f"{scope.prefix}weight")
+        return Matrix(full_name, (tensor,), stored_bias, outputs_by, inputs_by, input_order)
 
     def experts(
         self,
@@ -123,6 +138,10 @@ class Weights:
         inputs_by: Axis | None = None,
     ) -> Matrix:
         """Return one projection of all experts of this scope, as a stack."""
+        # Where all experts are stored in one tensor, that has the usual name.
+        own_name = self._names.get(name, name)
+        if own_name != name and self.has(f"0.{own_name}.weight"):
+            name = own_name
 
         def find_all(kind: str, *shape: int) -> list[StoredTensor]:
             ending = f"{name}.{kind}"
@@ -133,6 +152,10 @@ class Weights:
             return tensors
 
         full_name = self.prefix + name
+        if self.checkpoint.input_order(f"{self.prefix}0.{name}.weight") is not None:
+            raise UnsupportedModelError(
+                "experts with reordered inputs (desc_act) are not supported"
+            )
         stack = tuple(
             self.quantiser.convert(full_name, stored, Precision.ANY)
             for stored in find_all("weight", outputs, inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from backends.models.ops.stateful import CacheSpec, KvSpec, Stateful, StateSpec
+from backends.models.ops.stateful import CacheSpec, IndexSpec, KvSpec, Stateful, StateSpec
 from scheduler.cache.kinds import PAGED, RECURRENT, CacheKind, Windowed
 from scheduler.config import SchedulerConfig
 
@@ -21,7 +21,7 @@ class CacheLayout:
             match layer.cache_spec:
                 case KvSpec(window=int(window)) if 0 < window <= longest_window:
                     windows[layer] = window
-                case KvSpec():
+                case KvSpec() | IndexSpec():
                     paged.append(layer)
                 case StateSpec():
                     recurrent.append(layer)

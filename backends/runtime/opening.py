@@ -7,12 +7,13 @@ from dataclasses import replace
 from backends.chat.templates.template_file import read_template
 from backends.contract.errors import StartupError
 from backends.models.generation_config import check_generation_config
-from backends.models.source import ModelSource, open_folder
+from backends.models.source import ModelSource, open_folder, quantization_settings
 from backends.runtime.deferred_torch import torch_deferred
 from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.modelfile_settings import chat_template_of, with_modelfile
 from backends.runtime.options import LocalOptions
 from backends.weights.lora import Adapter
+from backends.weights.packed_integers import is_packed
 
 
 def open_source(options: LocalOptions, files: ModelFiles | None = None) -> ModelSource:
@@ -52,4 +53,6 @@ def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
         adapter=Adapter(files.adapter, files.opened) if files.adapter else None,
         opened=files.opened,
     )
+    if options.quantization and is_packed(quantization_settings(source.config)):
+        raise StartupError("quantization is for weights in floats, and these are integers already")
     return replace(source, quantization=options.quantization)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +13,47 @@ from backends.models.ops import PoolingMode
 from scheduler.step import Pooled, Slice, SliceResult
 
 
-def pooled_rows(step: list[Slice], pooling: PoolingMode) -> list[tuple[int, int]]:
-    """Return the first row to average, and the end, for each prompt that ends in this step."""
-    ranges = []
+class PooledRows(NamedTuple):
+    """Rows that become one vector: their weighted sum over a divisor, or their largest."""
+
+    first: int
+    end: int
+    # The first row's weight, and how much more each next one weighs.
+    weight: int = 1
+    weight_step: int = 0
+    divisor: float = 1.0
+    takes_largest: int = 0
+
+
+def pooled_rows(step: list[Slice], modes: Sequence[PoolingMode]) -> list[PooledRows]:
+    """Return the rows of each mode, for each prompt that ends in this step."""
+    pooled = []
     end = 0
     for slice_ in step:
-        first = end
         end += slice_.end - slice_.start
         if _ends_prompt(slice_):
-            by_mode = {"first": (first, first + 1), "last": (end - 1, end), "mean": (first, end)}
-            ranges.append(by_mode[pooling])
-    return ranges
+            start = min(slice_.context.pooled_from, slice_.end - 1)
+            first = end - (slice_.end - start)
+            pooled += [_rows_of(mode, first, end, start) for mode in modes]
+    return pooled
+
+
+def _rows_of(mode: PoolingMode, first: int, end: int, first_position: int) -> PooledRows:
+    count = end - first
+    match mode:
+        case "first":
+            return PooledRows(first, first + 1)
+        case "last":
+            return PooledRows(end - 1, end)
+        case "max":
+            return PooledRows(first, end, takes_largest=1)
+        case "mean":
+            return PooledRows(first, end, divisor=count)
+        case "root_mean":
+            return PooledRows(first, end, divisor=math.sqrt(count))
+        case "weighted_mean":
+            weights = range(first_position + 1, first_position + 1 + count)
+            return PooledRows(first, end, weights[0], weight_step=1, divisor=sum(weights))
 
 
 def pooled_results(step: list[Slice], vectors: Iterable[NDArray[np.float32]]) -> list[SliceResult]:

@@ -38,6 +38,8 @@ class SequenceContext:
     media: Media | None = None
     # Where the second text of a pair starts, for a model that tells the two apart.
     second_segment: int | None = None
+    # The first position that a model pools.
+    pooled_from: int = 0
     # Tokens that the model's files say it must never write.
     suppressed_ids: Collection[int] = ()
     dry: DryPenalty | None = None

@@ -9,13 +9,20 @@ from dataclasses import replace
 from backends.contract.errors import StartupError
 from backends.models.decoder import Decoder
 from backends.models.matrix import Axis, Heads, Matrix
-from backends.models.ops import Attention, Linear, Op, Sinks
+from backends.models.ops import Attention, Columns, Linear, Op, Sinks
 from backends.weights.formats import KERNEL_FORMATS
 from backends.weights.tensors import from_floats
 
 
 def shard(decoder: Decoder, rank: int, size: int) -> Decoder:
     """Return one rank's decoder, and read no weights. Refuse a `size` that does not divide it."""
+    for op in decoder.ops_of_type(Linear):
+        if op.matrix.inputs_by and isinstance(op.source, Columns):
+            raise StartupError(
+                f"tensor_parallel_size {size} cannot split {op.matrix.name}, "
+                "whose inputs are reordered (desc_act)"
+            )
+
     # For each axis, the values that the formats of its matrices keep together.
     blocks: defaultdict[Axis | None, int] = defaultdict(lambda: 1)
     for matrix in (op.matrix for op in decoder.ops_of_type(Linear)):

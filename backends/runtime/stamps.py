@@ -12,7 +12,7 @@ from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.options import LocalOptions
 from backends.weights import lora
 from backends.weights.open_files import FileChangedError, OpenFiles
-from backends.weights.weight_files import weight_files
+from backends.weights.weight_files import all_weight_files
 
 # What a load may read in a model's folder, besides the weights. Logs and notes may lie there too.
 _METADATA_FILES = (
@@ -100,7 +100,7 @@ class FileStamps:
     def _paths(self) -> list[Path]:
         weights = self._files.weights
         adapter = self._files.adapter
-        paths = weight_files(weights)
+        paths = all_weight_files(weights)
         for folder in (weights, adapter):
             if folder and folder.is_dir():
                 for pattern in _METADATA_FILES:

@@ -140,7 +140,7 @@ def _dequantised(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.
     def values(name: str, index: int | None = None) -> torch.Tensor:
         tensor = checkpoint.get(name, index)
         assert tensor is not None
-        if tensor.format not in FLOAT_FORMATS:
+        if tensor.format not in (*FLOAT_FORMATS, "FP8"):
             raise StartupError(f"{name} is stored as {tensor.format}, which is not supported")
         return torch.from_numpy(np.array(tensor.floats())).to(dtype)
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
+from numpy.typing import NDArray
+
 from backends.weights.tensors import StoredTensor
 
 _GATE = "gate_proj.weight"
@@ -29,6 +32,14 @@ class Checkpoint:
         if len(tensor.shape) < 2 or index >= tensor.shape[0]:
             return None
         return tensor[index]
+
+    def as_stored(self, name: str) -> StoredTensor | None:
+        """Return a tensor in its file's own format, which may be one that no kernel reads."""
+        return Checkpoint.get(self, name)
+
+    def input_order(self, name: str) -> NDArray[np.int32] | None:
+        """Return the input that each column of a matrix meets, if `get` has reordered them."""
+        return None
 
     def expert(self, experts: str, index: int, name: str) -> StoredTensor | None:
         """Return one expert's tensor, which may be stored alone, in a stack, or fused."""

@@ -14,7 +14,7 @@ import platformdirs
 from backends.text.files import read_json
 from backends.weights import lora
 from backends.weights.open_files import OpenFile, OpenFiles
-from backends.weights.weight_files import weight_files
+from backends.weights.weight_files import all_weight_files
 
 # Chunks are hashed apart, so that threads can share one large file.
 _CHUNK_BYTES = 64 << 20
@@ -62,7 +62,7 @@ class WeightsDigest:
 
     def __init__(self, model: Path, adapter: Path | None, opened: OpenFiles, threads: int) -> None:
         self._configs = [model / "config.json"]
-        files = weight_files(model)
+        files = all_weight_files(model)
         if adapter:
             self._configs.append(adapter / lora.CONFIG)
             files.append(adapter / lora.WEIGHTS)

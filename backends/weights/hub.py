@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from backends.contract.errors import StartupError
-from backends.text.files import read_json
 from backends.weights import lora
 from backends.weights.gguf_names import (
     NO_MODEL,
@@ -27,7 +26,13 @@ from backends.weights.snapshots import (
     RemoteSnapshot,
     Snapshot,
 )
-from backends.weights.weight_files import LEADING_FILES, weight_names
+from backends.weights.weight_files import (
+    LEADING_FILES,
+    SINGLE_FILES,
+    listed_modules,
+    weight_names,
+    weighted_modules,
+)
 
 log = logging.getLogger("tidemill.model")
 
@@ -110,16 +115,6 @@ def locate_on_hub(
     return fetch(newest)
 
 
-def module_folders(folder: Path) -> dict[str, str]:
-    """Return the folders of a sentence-transformers model's modules, by their class names."""
-    path = folder / "modules.json"
-    try:
-        modules = read_json(path, list)
-        return {module["type"].rpartition(".")[2]: str(module["path"]) for module in modules}
-    except (LookupError, TypeError, AttributeError) as error:
-        raise StartupError(f"{path} must list modules, each with a type and a path") from error
-
-
 def _gguf_in(folder: Path) -> Path:
     """Return the one GGUF model in a folder, or the folder itself if it has none."""
     names = sorted(
@@ -147,7 +142,12 @@ def _fetch_model(snapshot: Snapshot, tag: str, *, with_code: bool) -> Path:
     endings = (*_DESCRIPTIONS, ".py") if with_code else _DESCRIPTIONS
     snapshot.fetch([path for path in snapshot.paths if _is_description(path, endings)])
     # Those files name the others.
-    modules = [f"{module}/config.json" for module in module_folders(snapshot.folder).values()]
+    modules = [f"{module}/config.json" for _, module in listed_modules(snapshot.folder)]
+    for module in weighted_modules(snapshot.folder):
+        in_module = [name for name in SINGLE_FILES if f"{module}/{name}" in snapshot.paths]
+        if not in_module:
+            raise IncompleteModelError(snapshot.repository, f"the weights of {module}")
+        modules.append(f"{module}/{in_module[0]}")
     optional = [path for path in (*modules, lora.WEIGHTS) if path in snapshot.paths]
     snapshot.fetch([*weight_names(snapshot.folder, snapshot.paths), *optional])
     return snapshot.folder

@@ -170,6 +170,10 @@ class Adapter:
         shape = (update.left.shape[0], update.right.shape[1])
         if shape != base.shape:
             raise StartupError(f"the adapter's {name} is {shape}, and its base's {base.shape}")
+        if base.format == "FP8":
+            return update.merged(base.convert("BF16"))
+        if base.format not in FLOAT_FORMATS:
+            raise StartupError("an adapter cannot be merged into a base that is quantised")
         return update.merged(base)
 
     def require(self, names: set[str]) -> None:
@@ -243,6 +247,12 @@ class AdaptedCheckpoint(Checkpoint):
             return None
         self._asked.add(plain)
         return self._adapter.applied(plain, tensor)
+
+    def as_stored(self, name: str) -> StoredTensor | None:
+        return self._base.as_stored(name)
+
+    def input_order(self, name: str) -> NDArray[np.int32] | None:
+        return self._base.input_order(name)
 
     def finish(self) -> None:
         self._base.finish()

@@ -60,6 +60,19 @@ class OpenFile:
             raise self._unreadable(error) from error
         return result
 
+    def read_pieces(self, offsets: list[int], size: int) -> NDArray[np.uint8]:
+        """Return [piece, bytes] from places that lie far apart."""
+        try:
+            # Told of all at once, a disk fetches them side by side.
+            if hasattr(os, "posix_fadvise"):
+                for offset in offsets:
+                    os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+            pieces = [os.pread(self._descriptor, size, offset) for offset in offsets]
+            self._check_unchanged()
+        except OSError as error:
+            raise self._unreadable(error) from error
+        return np.frombuffer(b"".join(pieces), np.uint8).reshape(len(offsets), size)
+
     def _check_unchanged(self) -> None:
         then = self._status
         now = os.fstat(self._descriptor)

@@ -53,7 +53,8 @@ class Quantiser:
             log.warning(message, len(names), names[0])
 
     def _format_for(self, name: str, matrix: StoredTensor, least: Precision) -> str | None:
-        if not self._mix or least is Precision.AS_STORED or matrix.format not in FLOAT_FORMATS:
+        is_floats = matrix.format in (*FLOAT_FORMATS, "FP8")
+        if not self._mix or least is Precision.AS_STORED or not is_floats:
             return None
         usual, high = MIXES[self._mix]
         wanted = high if least is Precision.HIGH or self._is_sensitive(name) else usual

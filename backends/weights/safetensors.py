@@ -5,17 +5,21 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.weights.checkpoint import Checkpoint
-from backends.weights.fp8 import SCALE_ENDINGS, dequantised
+from backends.weights.fp8 import SCALE_ENDINGS, with_scales
 from backends.weights.open_files import OpenFile, OpenFiles
+from backends.weights.packed_integers import IntegerMatrix, is_packed, packed_matrix
 from backends.weights.pickles import pickled_tensors
 from backends.weights.tensors import FP8_FORMATS, FileRows, StoredTensor
-from backends.weights.weight_files import LEADING_FILES, is_pickle, weight_files
+from backends.weights.weight_files import LEADING_FILES, is_pickle, weight_files, weighted_modules
 
 _LONGEST_HEADER = 100_000_000
 # Tables that follow from the config, and scales for activations and keys, which we keep wider.
@@ -36,19 +40,41 @@ WITHOUT_EFFECT = (
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    """The tensors of a folder. Those in FP8 are given with their scales applied."""
+    """The tensors of a folder. Quantised matrices are given in the formats that kernels read."""
 
     def __init__(
-        self, tensors: Mapping[str, StoredTensor], fp8_block: Sequence[int] | None
+        self, tensors: Mapping[str, StoredTensor], quantization: Mapping[str, Any]
     ) -> None:
         super().__init__(tensors)
-        self._fp8_block = fp8_block
+        self._quantization = quantization
 
     def get(self, name: str, index: int | None = None) -> StoredTensor | None:
+        if index is None and (integers := self._integer_matrix(name)):
+            return integers.tensor()
         tensor = super().get(name, index)
         if tensor is None or tensor.format not in FP8_FORMATS:
             return tensor
-        return dequantised(name, tensor, self._fp8_scale(name, index), self._fp8_block)
+        block = self._quantization.get("weight_block_size")
+        return with_scales(name, tensor, self._fp8_scale(name, index), block)
+
+    def input_order(self, name: str) -> NDArray[np.int32] | None:
+        integers = self._integer_matrix(name)
+        return integers.input_order() if integers else None
+
+    def _integer_matrix(self, name: str) -> IntegerMatrix | None:
+        module, _, kind = name.rpartition(".")
+        if kind != "weight" or not is_packed(self._quantization):
+            return None
+
+        def find(ending: str) -> StoredTensor | None:
+            return self.as_stored(f"{module}.{ending}")
+
+        integers = packed_matrix(module, find, self._quantization)
+        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
+        bias = self.tensors.get(f"{module}.bias")
+        if integers and bias and not bias.floats().any():
+            find("bias")
+        return integers
 
     def _fp8_scale(self, name: str, index: int | None) -> StoredTensor | None:
         for ending in SCALE_ENDINGS:
@@ -81,16 +107,24 @@ def _module(name: str) -> str:
 
 
 def open_safetensors(
-    folder: Path, opened: OpenFiles, fp8_block: Sequence[int] | None = None
+    folder: Path, opened: OpenFiles, quantization: Mapping[str, Any] | None = None
 ) -> Checkpoint:
-    tensors: dict[str, StoredTensor] = {}
-    paths = weight_files(folder)
-    if not paths:
+    """Open a model's tensors. Those of a sentence-transformers module have its folder's name."""
+    tensors = _tensors_of(folder, opened)
+    if not tensors:
         raise UnsupportedModelError(f"{folder} has none of {', '.join(LEADING_FILES)}")
-    for path in paths:
+    for module in weighted_modules(folder):
+        own = _tensors_of(folder / module, opened)
+        tensors |= {f"{module}.{name}": tensor for name, tensor in own.items()}
+    return SafetensorsCheckpoint(tensors, quantization or {})
+
+
+def _tensors_of(folder: Path, opened: OpenFiles) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path in weight_files(folder):
         read_tensors = pickled_tensors if is_pickle(path) else tensors_in
         tensors |= read_tensors(opened.at(path))
-    return SafetensorsCheckpoint(tensors, fp8_block)
+    return tensors
 
 
 def tensors_in(file: OpenFile) -> dict[str, StoredTensor]:

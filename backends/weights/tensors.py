@@ -60,6 +60,20 @@ class FileRows:
 
 
 @dataclass(frozen=True)
+class ComputedRows:
+    """Rows that a function makes, a run at a time. Calling it makes them."""
+
+    compute: Callable[[slice], Bytes]
+    rows: range
+
+    def __call__(self) -> Bytes:
+        return self.compute(slice(self.rows.start, self.rows.stop))
+
+    def part(self, chosen: slice) -> ComputedRows:
+        return replace(self, rows=self.rows[chosen])
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     """A tensor that has not been read yet. Slicing or converting it reads nothing either."""
 
@@ -77,13 +91,21 @@ class StoredTensor:
     def row_reader(self) -> Callable[[slice], Bytes]:
         """Return a function that gives runs of rows. A file's tensor is never held whole."""
         read = self.read
-        if isinstance(read, FileRows):
+        if isinstance(read, FileRows | ComputedRows):
             return lambda chosen: read.part(chosen)()
         all_rows = read()
         return lambda chosen: all_rows[chosen]
 
     def floats(self) -> NDArray[np.float32]:
         return decode(self.read(), self.format).reshape(self.shape)
+
+    def look_up(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Return a few rows of a matrix as floats. Of a file, nothing else is read."""
+        stored = self.read
+        if not isinstance(stored, FileRows):
+            return decode(stored()[rows], self.format)
+        offsets = stored.offset + rows * stored.row_bytes
+        return decode(stored.file.read_pieces(offsets.tolist(), stored.row_bytes), self.format)
 
     def rows(self, chosen: slice | NDArray[np.intp]) -> StoredTensor:
         """Return these rows of a matrix, or these values of a vector."""
@@ -103,7 +125,9 @@ class StoredTensor:
         return StoredTensor(self.format, shape, lambda: self.read()[:, part].copy())
 
     def transposed(self) -> StoredTensor:
-        """Of a matrix of floats."""
+        """A quantised matrix becomes floats, since its blocks lie along its rows."""
+        if KERNEL_FORMATS[self.format].is_quantised:
+            return self.convert("F16").transposed()
 
         def read() -> Bytes:
             values = self.read().view(f"u{KERNEL_FORMATS[self.format].block_bytes}")
@@ -118,8 +142,9 @@ class StoredTensor:
         return StoredTensor(self.format, self.shape[1:], self._reading(part))
 
     def _reading(self, chosen: slice | NDArray[np.intp]) -> Callable[[], Bytes]:
-        if isinstance(self.read, FileRows) and isinstance(chosen, slice) and chosen.step is None:
-            return self.read.part(chosen)
+        in_parts = self.read if isinstance(self.read, FileRows | ComputedRows) else None
+        if in_parts and isinstance(chosen, slice) and chosen.step is None:
+            return in_parts.part(chosen)
         return lambda: self.read()[chosen]
 
     def convert(self, target: str) -> StoredTensor:
@@ -150,6 +175,11 @@ def decode(rows: Bytes, source: str) -> NDArray[np.float32]:
         return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if source in ("F16", "F32"):
         return rows.view(np.float16 if source == "F16" else np.float32).astype(np.float32)
+    if source == "FP8":
+        blocks = np.ascontiguousarray(rows).reshape(-1, KERNEL_FORMATS[source].block_bytes)
+        codes = blocks[:, 4:].view(np.int8).astype(np.int16)
+        values = (codes >> 3 << (codes & 7)) * blocks[:, :4].copy().view(np.float32)
+        return np.asarray(values, np.float32).reshape(len(rows), -1)
     if source in FP8_FORMATS:
         import torch
 

@@ -33,11 +33,12 @@ def mixed(shares, values):
     return torch.cat(rounded, -1) @ (values / scales).round()
 
 
-def attend(queries, keys, values, scale, hidden, sinks=None):
+def attend(queries, keys, values, scale, hidden, sinks=None, cap=None):
     """All are [..., head, position, dimension]. `hidden` is added to the scores."""
     group = queries.shape[-3] // keys.shape[-3]
     keys, values = (each.repeat_interleave(group, -3) for each in (keys, values))
-    scores = bounded(queries) @ bounded(keys).mT * scale + hidden
+    scores = bounded(queries) @ bounded(keys).mT * scale
+    scores = (cap * (scores / cap).tanh() if cap else scores) + hidden
     if sinks is None:
         return mixed(scores.softmax(-1), values)
     with_sinks = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)

@@ -36,7 +36,11 @@ def write_random_model(folder, family, *, dtype="bfloat16", shard="1GB", **setti
     perturb(AutoModelForCausalLM.from_config(config)).to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size=shard
     )
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # The fused attention would leave a cap out.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation=attention
+    )
 
 
 def perturb(model):
@@ -58,6 +62,8 @@ def perturb(model):
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.6, 1.2)
+            elif name.endswith(("e_score_correction_bias", "expert_bias")):
+                buffer.normal_(0, 0.2)
     return model
 
 
@@ -72,8 +78,9 @@ def reference_logprobs(model, ids):
         hidden = torch.where(seen, 0.0, -torch.inf)
         return attend(queries, keys, values, scale or queries.shape[-1] ** -0.5, hidden)
 
-    def eager(module, queries, keys, values, mask, scaling, **_):
-        output = attend(queries, keys, values, scaling, mask, getattr(module, "sinks", None))
+    def eager(module, queries, keys, values, mask, scaling, softcap=None, **_):
+        sinks = getattr(module, "sinks", None)
+        output = attend(queries, keys, values, scaling, mask, sinks, softcap)
         return output.transpose(1, 2).contiguous(), None
 
     functional, family = torch.nn.functional, sys.modules[type(model.get_decoder()).__module__]

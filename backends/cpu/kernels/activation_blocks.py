@@ -19,7 +19,7 @@ def block_bytes(layout: WeightFormat) -> int:
     """Return the size of one block of activations, which for float weights are floats."""
     if not layout.is_integer:
         return 4 * QUANT_BLOCK
-    offsets = 0 if layout.bits == 16 else layout.scales_per_block
+    offsets = 0 if layout.has_short_weights else layout.scales_per_block
     return _OFFSETS_AT + 4 * offsets
 
 
@@ -48,7 +48,7 @@ class ActivationBlock:
     def write(self, source: Pointer) -> None:
         """Round 32 floats into this block."""
         values = source.load(F32, QUANT_BLOCK)
-        if self._layout.bits == 16:
+        if self._layout.has_short_weights:
             integers, scale = to_bounded_shorts(values)
             self._address.store(integers.convert("trunc", I16))
         else:

@@ -73,6 +73,9 @@ class PackArguments(NamedTuple):
     target: int
     target_row_bytes: int
     blocks: int
+    # Each head of a row has that many blocks, and is packed with the same head of the other rows.
+    heads: int
+    head_bytes: int
 
 
 def pack(variant: Variant) -> Kernel:
@@ -86,12 +89,16 @@ def pack(variant: Variant) -> Kernel:
         for group in range(group_count(args.rowset)):
             first, end, _ = group_at(args.rowset, group)
             tile_rows = even_tile_rows(end - first, limits)
+            is_lone = is_one_tile(end - first, limits)
             for row in range(max(first, start), min(end, stop)):
                 in_tile = (row - first) % tile_rows
                 tile = row - in_tile
                 target = args.target + tile * args.target_row_bytes + in_tile * piece_bytes
                 source = args.source + source_row(args.source_rows, row) * args.source_stride
                 stride = min(tile_rows, end - tile) * piece_bytes
-                pack_row(tag, source, target, args.blocks, stride, is_one_tile(end - first, limits))
+                for _ in range(args.heads):
+                    pack_row(tag, source, target, args.blocks, stride, is_lone)
+                    source += args.blocks * 4 * QUANT_BLOCK
+                    target += args.head_bytes
 
     return kernel

@@ -31,6 +31,7 @@ class AttentionArguments(NamedTuple):
     sections: int
     rows: int
     queries: int
+    query_stride: int
     output: int
     stride: int
     kv_heads: int
@@ -41,6 +42,9 @@ class AttentionArguments(NamedTuple):
     table_index: int
     sinks: int  # For each head, or 0.
     causal: int
+    cap: float
+    bias: int
+    bias_reach: int
     stages: int = SUMMARISE | MERGE
     pieces: int = 1  # Of a unit's chunks.
     # Between stages: the address of all units' summaries, and the size of one unit's.
@@ -65,19 +69,23 @@ def attention(variant: Variant) -> Kernel:
             section = read(Section, args.sections + section_number * SECTION_BYTES)
             row = read(Row, args.rows + section.first_row * ROW_BYTES)
             first_head = kv_head * args.group
-            offset = section.first_row * args.stride + first_head * space.head_bytes
+            queries = args.queries + section.first_row * args.query_stride
+            output = args.output + section.first_row * args.stride
+            sinks = args.sinks + 4 * first_head if args.sinks else 0
+            bias = args.bias + 4 * first_head * (2 * args.bias_reach + 1) if args.bias else 0
             summaries = args.summaries + unit * args.summaries_bytes
             staging = Staging(args.stages, piece, args.pieces, summaries)
             first, end = share(section.rows * args.group, part, parts)
             for first_query in range(first, end, most_queries):
                 bundle = Bundle(
-                    queries=args.queries + offset,
-                    output=args.output + offset,
+                    queries=queries + first_head * space.head_bytes,
+                    query_stride=args.query_stride,
+                    output=output + first_head * space.output_bytes,
                     stride=args.stride,
                     group=args.group,
                     first_query=first_query,
                     query_count=min(most_queries, end - first_query),
-                    sinks=args.sinks + 4 * first_head if args.sinks else 0,
+                    sinks=sinks,
                     first_position=row.position,
                     last_position=row.slice_end - 1,
                     causal=args.causal,
@@ -85,6 +93,10 @@ def attention(variant: Variant) -> Kernel:
                     cache=args.cache + kv_head * space.page_bytes,
                     block_table=int64s(row.block_tables)[args.table_index],
                     block_stride=args.block_stride,
+                    cap=args.cap,
+                    bias=bias,
+                    bias_reach=args.bias_reach,
+                    masks=0,
                 )
                 attend(tag, space, bundle, staging, scratch)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from backends.cpu.kernels.dot import LARGEST_SHORT, LARGEST_SUM
+from backends.cpu.kernels.elementwise import capped
 from backends.cpu.kernels.jit import Variant, microkernel
 from backends.cpu.kernels.pages import PageTable
 from backends.cpu.kernels.rounding import SMALLEST_STEP
@@ -39,7 +40,7 @@ from backends.cpu.kernels.workspace import (
 )
 from scheduler.config import BLOCK_SIZE
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 # Lower scores count for nothing. Their weights could become subnormal, which is slow.
 _LOWEST_SCORE = -48.0
 
@@ -69,10 +70,10 @@ def start_query(
     size = variant.head_dim
     integers, scale = variant.page_format.round_query(source.load(F32, size))
     query.store(variant.page_format.arrange(integers))
-    (query + 2 * size).store(scale * _LOG2_E)
-    (summary + PEAK_AT).store(sink * _LOG2_E)
+    (query + 2 * size).store(scale * LOG2_E)
+    (summary + PEAK_AT).store(sink * LOG2_E)
     (summary + TOTAL_AT).store(sink.match(1.0))
-    (summary + SUMS_AT).store(e.floats(0.0, size))
+    (summary + SUMS_AT).store(e.floats(0.0, variant.value_dim))
 
 
 @microkernel
@@ -151,6 +152,46 @@ def score_chunk(
                     dots = Value.joined([dot.get().convert("sitofp", F32) for dot in of_page])
                     query_scale = (head + 2 * variant.head_dim).load(F32)
                     (target + row * space.scores_bytes).store(dots * key_scales * query_scale)
+
+
+@microkernel
+def cap_scores(e: Emitter, variant: Variant, scores: Pointer, pages: Int, cap: Float) -> None:
+    with e.loop(0, pages * PAGE_FLOATS_BYTES, PAGE_FLOATS_BYTES) as at:
+        (scores + at).store(capped((scores + at).load(F32, BLOCK_SIZE), cap * LOG2_E))
+
+
+@microkernel
+def mask_scores(e: Emitter, variant: Variant, scores: Pointer, pages: Int, masks: Pointer) -> None:
+    """Hide the positions whose bit is not set in their page's mask."""
+    bits = e.integers([1 << position for position in range(BLOCK_SIZE)])
+    with e.loop(0, pages) as page:
+        is_seen = (bits & (masks + page * 4).load(I32)).compare("!=", 0)
+        address = scores + page * PAGE_FLOATS_BYTES
+        address.store(address.load(F32, BLOCK_SIZE).where(is_seen, -math.inf))
+
+
+@microkernel
+def lay_out_latent(
+    e: Emitter,
+    variant: Variant,
+    scratch: Pointer,
+    cache: Pointer,
+    blocks: Pointer,
+    block_stride: Int,
+    first_page: Int,
+    end_page: Int,
+) -> None:
+    """Write the values of a chunk's pages into the workspace, in latent attention."""
+    if variant.latent_dim:
+        table = PageTable(cache, blocks, block_stride, end_page)
+        with e.loop(first_page, end_page) as index:
+            target = _latent_values(variant, scratch, index)
+            variant.page_format.values_of_latent(table.page(index), target)
+
+
+def _latent_values(variant: Variant, scratch: Pointer, page: Int) -> Pointer:
+    space = workspace_of(variant)
+    return scratch + space.latent_at + (page & (CHUNK_PAGES - 1)) * space.latent_bytes
 
 
 def _hide_unseen(scores: Pointer, pages: Int, oldest: Int, newest: Int) -> None:
@@ -239,20 +280,25 @@ def mix_chunk(
     fetch_from, fetch_step = _share_to_prefetch(form.values_at, tile, tiles)
     words = BLOCK_SIZE // form.per_word
 
+    def values_of(page: Int) -> Pointer:
+        if variant.latent_dim:
+            return _latent_values(variant, scratch, page)
+        return table.page(page) + form.values_at
+
     def mix(rows: int, first: Int, dimensions: int) -> None:
         # A last vector may reach past the head. Its extra lanes are never used.
         offsets = range(0, 4 * dimensions, 4 * e.isa.lanes)
         sums = _zero_sums(e, rows, len(offsets))
         lines_before = first * (4 * words) / CACHE_LINE
         with e.loop(0, pages) as page:
-            values = table.page(first_page + page) + form.values_at + first * 4
+            values = values_of(first_page + page) + first * 4
             following = table.page(first_page + page + CHUNK_PAGES) + form.values_at
             ahead = Variable(following + fetch_from + lines_before * fetch_step)
             with e.loop(0, words) as word:
-                for _ in range(0, 4 * dimensions, CACHE_LINE):
+                for _ in range(0, 0 if variant.latent_dim else 4 * dimensions, CACHE_LINE):
                     e.prefetch(ahead.get(), near=False)
                     ahead.set(ahead.get() + fetch_step)
-                columns = [values + word * (4 * variant.head_dim) + at for at in offsets]
+                columns = [values + word * (4 * variant.value_dim) + at for at in offsets]
                 weights = scratch + space.weights_at + (page * words + word) * (2 * form.per_word)
                 form.add_products(
                     columns, [weights + row * WEIGHTS_BYTES for row in range(rows)], sums
@@ -266,8 +312,8 @@ def mix_chunk(
                 )
 
     at_once = e.isa.attention_vectors * BLOCK_SIZE
-    rest = variant.head_dim % at_once
-    in_whole_passes = variant.head_dim - rest
+    rest = variant.value_dim % at_once
+    in_whole_passes = variant.value_dim - rest
     for rows in e.cases(count, e.isa.attention_rows):
         if in_whole_passes:
             with e.loop(0, in_whole_passes, at_once) as first:
@@ -285,7 +331,7 @@ def merge_summaries(e: Emitter, variant: Variant, summary: Pointer, chunk: Point
     old_weight = _weight_of(old_peak - peak)
     chunk_weight = _weight_of(chunk_peak - peak)
     (summary + PEAK_AT).store(peak)
-    for at, lanes in ((TOTAL_AT, None), (SUMS_AT, variant.head_dim)):
+    for at, lanes in ((TOTAL_AT, None), (SUMS_AT, variant.value_dim)):
         earlier = (summary + at).load(F32, lanes) * old_weight
         (summary + at).store((chunk + at).load(F32, lanes).fma(chunk_weight, earlier))
 
@@ -293,4 +339,4 @@ def merge_summaries(e: Emitter, variant: Variant, summary: Pointer, chunk: Point
 @microkernel
 def finish_query(e: Emitter, variant: Variant, summary: Pointer, output: Pointer) -> None:
     total = (summary + TOTAL_AT).load(F32)
-    output.store((summary + SUMS_AT).load(F32, variant.head_dim) * (total.match(1.0) / total))
+    output.store((summary + SUMS_AT).load(F32, variant.value_dim) * (total.match(1.0) / total))

@@ -10,7 +10,11 @@ import math
 from typing import NamedTuple
 
 from backends.cpu.kernels.attention_stages import (
+    LOG2_E,
+    cap_scores,
     finish_query,
+    lay_out_latent,
+    mask_scores,
     merge_summaries,
     mix_chunk,
     prefetch_pages,
@@ -30,13 +34,14 @@ MERGE = 2
 class Bundle(NamedTuple):
     # Queries are numbered token by token, from the first token's first head of the group.
     queries: int
+    query_stride: int
     output: int
     stride: int
     group: int  # The query heads that share the KV head.
     first_query: int
     query_count: int
     sinks: int  # For each head of the group, or 0.
-    # A token sees `window` positions, up to its own, or if it is not causal up to the last.
+    # A token sees those less than `window` before it, and if it is not causal after it.
     first_position: int
     last_position: int
     causal: int
@@ -44,6 +49,11 @@ class Bundle(NamedTuple):
     cache: int  # The KV head's page in the first block.
     block_table: int
     block_stride: int
+    cap: float  # Or 0.
+    # For each head of the group, a value for each distance from -reach to reach; or 0.
+    bias: int
+    bias_reach: int
+    masks: int  # For each page, a bit for each position that is seen; or 0 for all.
 
 
 class Staging(NamedTuple):
@@ -59,11 +69,16 @@ UNSTAGED = Staging(SUMMARISE | MERGE, piece=0, pieces=1, summaries=0)
 
 
 @helper
+def _own_position(bundle: Bundle, query: int) -> int:
+    return bundle.first_position + (bundle.first_query + query) // bundle.group
+
+
+@helper
 def _positions_seen(bundle: Bundle, query: int) -> tuple[int, int]:
     """Return the oldest and the newest position that a query of the bundle sees."""
-    own_position = bundle.first_position + (bundle.first_query + query) // bundle.group
-    newest = own_position if bundle.causal else bundle.last_position
-    return max(0, newest + 1 - bundle.window), newest
+    own = _own_position(bundle, query)
+    newest = own if bundle.causal else min(own + bundle.window - 1, bundle.last_position)
+    return max(0, own + 1 - bundle.window), newest
 
 
 @helper
@@ -82,9 +97,21 @@ def _within(chunk: int, pages: tuple[int, int]) -> tuple[int, int]:
 
 
 @helper
-def _row_offset(space: Workspace, bundle: Bundle, query: int) -> int:
+def _row_offset(bundle: Bundle, query: int, stride: int, head_bytes: int) -> int:
     token, head = divmod(bundle.first_query + query, bundle.group)
-    return token * bundle.stride + head * space.head_bytes
+    return token * stride + head * head_bytes
+
+
+@helper
+def _add_bias(bundle: Bundle, query: int, scores: int, origin: int, count: int) -> None:
+    """Add the bias to a query's scores for `count` positions from `origin` on."""
+    reach = bundle.bias_reach
+    head = (bundle.first_query + query) % bundle.group
+    bias = float32s(bundle.bias + 4 * head * (2 * reach + 1))
+    first_distance = origin - _own_position(bundle, query)
+    for index in range(count):
+        distance = min(max(first_distance + index, -reach), reach)
+        float32s(scores)[index] += bias[distance + reach] * LOG2_E
 
 
 @helper
@@ -100,7 +127,7 @@ def attend(tag: str, space: Workspace, bundle: Bundle, staging: Staging, scratch
     for query in range(bundle.query_count):
         start_query(
             tag,
-            bundle.queries + _row_offset(space, bundle, query),
+            bundle.queries + _row_offset(bundle, query, bundle.query_stride, space.head_bytes),
             queries + query * space.query_bytes,
             summaries + query * space.summary_bytes,
             _sink(bundle, query),
@@ -122,6 +149,17 @@ def attend(tag: str, space: Workspace, bundle: Bundle, staging: Staging, scratch
         of_chunk = scratch + space.chunk_summaries_at
         if staging.summaries:
             of_chunk = staging.summaries + chunk * space.tile_rows * space.summary_bytes
+        if staging.stages & SUMMARISE:
+            first_page, end_page = _within(chunk, all_pages)
+            lay_out_latent(
+                tag,
+                scratch,
+                bundle.cache,
+                bundle.block_table,
+                bundle.block_stride,
+                first_page,
+                end_page,
+            )
         for tile in range(tiles):
             first, end = share(bundle.query_count, tile, tiles)
             if staging.stages & SUMMARISE:
@@ -133,7 +171,7 @@ def attend(tag: str, space: Workspace, bundle: Bundle, staging: Staging, scratch
 
     if staging.stages & MERGE:
         for query in range(bundle.query_count):
-            output = bundle.output + _row_offset(space, bundle, query)
+            output = bundle.output + _row_offset(bundle, query, bundle.stride, space.output_bytes)
             finish_query(tag, summaries + query * space.summary_bytes, output)
 
 
@@ -170,6 +208,13 @@ def _summarise(
     )
     origin = first_page * BLOCK_SIZE
     for row in range(count):
+        scores = scratch + row * space.scores_bytes
+        if bundle.cap:
+            cap_scores(tag, scores, pages, bundle.cap)
+        if bundle.bias:
+            _add_bias(bundle, first + row, scores, origin, pages * BLOCK_SIZE)
+        if bundle.masks:
+            mask_scores(tag, scores, pages, bundle.masks + 4 * first_page)
         oldest, newest = _positions_seen(bundle, first + row)
         summary = summaries + row * space.summary_bytes
         weigh_chunk(tag, row, scratch, pages, oldest - origin, newest - origin, summary)

@@ -34,7 +34,8 @@ def look_up(table: Sequence[int], quad: Value) -> Value:
         for index, entry in enumerate(table[1:], 1):
             result = indices.match(entry).where(indices.compare("==", index), result)
     else:
-        entries = Value(e, ir.Constant(indices.type, [*table] * (count // 16)))
+        padded = [*table] + [0] * (16 - len(table))
+        entries = Value(e, ir.Constant(indices.type, padded * (count // 16)))
         result = e.call(_TABLE_LOOKUPS[count], indices.type, entries, indices)
     return result.view(quad.type)
 

@@ -34,8 +34,13 @@ def _clamped(gate: Value, up: Value, slope: Value, limit: Value) -> Value:
     return _unless_broken(result, gate + up)
 
 
-def _capped(x: Value, cap: Value) -> Value:
+def capped(x: Value, cap: Value) -> Value:
     return _unless_broken(((x * 2.0 / cap).sigmoid() * 2.0 - 1.0) * cap, x)
+
+
+def _signed_root(x: Value, least: Value) -> Value:
+    root = x.apply("fabs").at_least(least).apply("sqrt").apply("copysign", x)
+    return _unless_broken(root.where(x.compare("!=", 0.0), 0.0), x)
 
 
 def _unless_broken(result: Value, source: Value) -> Value:
@@ -50,12 +55,15 @@ FUNCTIONS: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
     "identity": lambda left, right, factor, limit: left * right,
     "silu": lambda left, right, factor, limit: left.times_sigmoid(left) * right,
     "gelu": lambda left, right, factor, limit: _gelu(left) * right,
+    "erf_gelu": lambda left, right, factor, limit: _exact_gelu(left) * right,
+    "relu": lambda left, right, factor, limit: _unless_broken(left.at_least(0.0), left) * right,
     "sigmoid": lambda left, right, factor, limit: right.times_sigmoid(left),
     "clamped": _clamped,
     "tanh_gelu": lambda left, right, factor, limit: _gelu(left),
     "exact_gelu": lambda left, right, factor, limit: _exact_gelu(left),
     "scale": lambda left, right, factor, limit: left * factor,
-    "cap": lambda left, right, factor, limit: _capped(left, limit),
+    "cap": lambda left, right, factor, limit: capped(left, limit),
+    "signed_root": lambda left, right, factor, limit: _signed_root(left, limit),
 }
 
 
@@ -97,43 +105,6 @@ def pairwise(variant: Variant) -> Kernel:
         combine_values(
             tag, args.left + at, args.right + at, args.output + at, size, args.factor, args.limit
         )
-
-    return kernel
-
-
-@microkernel
-def gate_row(
-    e: Emitter, variant: Variant, source: Pointer, gate: Pointer, output: Pointer, size: Int
-) -> None:
-    weight = gate.load(F32).sigmoid()
-    with e.loop(0, size, 4 * ROW_LANES) as at:
-        (output + at).store((source + at).load(F32, ROW_LANES) * weight)
-
-
-class RowGateArguments(NamedTuple):
-    rowset: int
-    source: int
-    gates: int
-    gate_stride: int
-    output: int
-    stride: int
-
-
-def row_gate(variant: Variant) -> Kernel:
-    tag = str(variant)
-
-    def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        args = read(RowGateArguments, arguments)
-        start, stop = share(row_count(args.rowset), task, tasks)
-        for row in range(start, stop):
-            at = row * args.stride
-            gate_row(
-                tag,
-                args.source + at,
-                args.gates + row * args.gate_stride,
-                args.output + at,
-                args.stride,
-            )
 
     return kernel
 

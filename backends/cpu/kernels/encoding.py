@@ -79,6 +79,7 @@ def attend_to_all(variant: Variant) -> Kernel:
             first_query = number * most_queries
             bundle = Bundle(
                 queries=args.queries + head * space.head_bytes,
+                query_stride=args.stride,
                 output=args.output + head * space.head_bytes,
                 stride=args.stride,
                 group=1,
@@ -92,6 +93,10 @@ def attend_to_all(variant: Variant) -> Kernel:
                 cache=args.pages + head * args.page_count * space.page_bytes,
                 block_table=args.page_table,
                 block_stride=space.page_bytes,
+                cap=0.0,
+                bias=0,
+                bias_reach=0,
+                masks=0,
             )
             attend(tag, space, bundle, UNSTAGED, scratch)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from backends.cpu.kernels.jit import Kernel, Variant, microkernel
+import numpy as np
+
+from backends.cpu.kernels.jit import Kernel, Variant, helper, microkernel
 from backends.cpu.kernels.memory import float32s, int32s, int64s, read, round_up, share
 from backends.cpu.kernels.rowset import append_groups, row_count
 from backends.cpu.kernels.scans import exponentiate, row_peak
@@ -23,6 +25,44 @@ class RouteArguments(NamedTuple):
     scales: int  # Or 0.
     choices: int
     routing_weights: int
+    # These are for a router with a sigmoid.
+    bias: int = 0
+    groups: int = 1
+    kept_groups: int = 1
+    epsilon: float = 0.0
+
+
+@helper
+def _keep_best_groups(args: RouteArguments, row: int, scratch: int) -> None:
+    """Rule out the experts of all groups but those whose two best scores add up to the most."""
+    scores = float32s(row)
+    totals = float32s(scratch)
+    size = args.experts // args.groups
+    for group in range(args.groups):
+        best = second = np.float32(-math.inf)
+        for expert in range(group * size, (group + 1) * size):
+            second = max(second, min(best, scores[expert]))
+            best = max(best, scores[expert])
+        totals[group] = best + second
+    for group in range(args.groups):
+        rank = 0
+        for other in range(args.groups):
+            wins_tie = totals[other] == totals[group] and other < group
+            rank += totals[other] > totals[group] or wins_tie
+        if rank >= args.kept_groups:
+            for expert in range(group * size, (group + 1) * size):
+                scores[expert] = -math.inf
+
+
+@microkernel
+def add_sigmoids(
+    e: Emitter, variant: Variant, logits: Pointer, bias: Pointer, sigmoids: Pointer, count: Int
+) -> None:
+    """Write the sigmoid of each logit, and replace the logit by that plus its bias."""
+    with e.loop(0, count * 4, 4 * ROW_LANES) as at:
+        values = (logits + at).load(F32, ROW_LANES).sigmoid()
+        (sigmoids + at).store(values)
+        (logits + at).store(values + (bias + at).load(F32, ROW_LANES))
 
 
 def route(variant: Variant) -> Kernel:
@@ -37,14 +77,20 @@ def route(variant: Variant) -> Kernel:
         for row in range(start, stop):
             logits = args.logits + row * args.stride
             first = row * args.per_row
+            if args.bias:
+                add_sigmoids(tag, logits, args.bias, scratch, count)
+            if args.kept_groups < args.groups:
+                _keep_best_groups(args, logits, scratch + args.stride)
             for padding in range(args.experts, count):
                 float32s(logits)[padding] = -math.inf
             select_top(tag, logits, count, args.per_row, args.choices + 4 * first)
             chosen = int32s(args.choices + 4 * first)
-            peak = row_peak(tag, logits, count)
-            total = float(exponentiate(tag, logits, scratch, count, peak, 1.0))
+            total = 1.0
+            if not args.bias:
+                peak = row_peak(tag, logits, count)
+                total = float(exponentiate(tag, logits, scratch, count, peak, 1.0))
             if args.renormalise:
-                total = 0.0
+                total = args.epsilon
                 for index in range(args.per_row):
                     total += weights[chosen[index]]
             for index in range(args.per_row):

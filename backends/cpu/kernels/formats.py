@@ -8,15 +8,19 @@ are outputs, and nothing is ever summed across lanes.
     16-bit floats   an exponent, then words of two 16-bit integers
     quantised       scales, minimums, words of low bits (or whole bytes), words of high bits
     K-quants        a header of float16 factors before every eight blocks, whose scales are bytes
+    grid formats    as K-quants, but the smallest have their scales in nibbles or in their signs
+    8-bit floats    a float32 scale, then words of four codes in the order 0, 2, 1, 3
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
 
 from backends.cpu.kernels.dot import ShortDots, look_up, takes_signed_bytes
 from backends.cpu.kernels.isa import Isa
-from backends.cpu.kernels.vector import F32, I8, I16, I32, Value, vector
+from backends.cpu.kernels.vector import F32, I8, I16, I32, I64, Value, vector
 from backends.weights.formats import KERNEL_FORMATS, StoredFormat
 
 # The values that share a scale, in most weights and in 16-bit activations.
@@ -26,6 +30,18 @@ BLOCK_QUADS = QUANT_BLOCK // 4
 # The blocks that share a scale in 8-bit activations, and a header in a K-quant.
 SPAN_BLOCKS = 8
 SPAN_VALUES = SPAN_BLOCKS * QUANT_BLOCK
+# With a byte for each scale, these would take more than 1.5 times their stored size. IQ2_XXS has
+# no room even for nibbles. But any eight of its weights have an even number of minus signs, so an
+# odd number can stand for a bit of the scale: the first sign is then stored flipped.
+_SCALE_PLACES: dict[str, Literal["nibbles", "signs"]] = {
+    "IQ1_M": "nibbles",
+    "IQ2_S": "nibbles",
+    "IQ2_XS": "nibbles",
+    "IQ2_XXS": "signs",
+}
+# The word of a block with three bits that has the signs, and each first sign of eight in it.
+SIGNS_WORD = 2
+_FIRST_SIGNS = 0x55
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,17 @@ class WeightFormat:
     table: tuple[int, ...] = ()
     # Whether a scale is one byte, an exponent of two.
     scales_are_powers: bool = False
+    # Where integer scales lie. Any but bytes stand for `2 * stored + least_scale`.
+    scale_place: Literal["bytes", "nibbles", "signs"] = "bytes"
+    least_scale: int = 0
+    # A constant factor on a header's scale.
+    scale_unit: float = 1.0
+    has_float_codes: bool = False
+
+    @property
+    def has_short_weights(self) -> bool:
+        """Whether the dot product takes weights as 16-bit integers."""
+        return self.bits == 16 or self.has_float_codes
 
     @property
     def value_bits(self) -> int:
@@ -52,6 +79,8 @@ class WeightFormat:
     @property
     def factor_bytes(self) -> int:
         """The size of one scale or minimum in a block."""
+        if self.has_float_codes:
+            return 4
         return 1 if self.header_bytes or self.scales_are_powers else 2
 
     @property
@@ -96,6 +125,8 @@ class WeightFormat:
 
     @property
     def scale_bytes(self) -> int:
+        if self.scale_place != "bytes":
+            return self.scales_per_block // 2 if self.scale_place == "nibbles" else 0
         count = self.scales_per_block * self.factors_per_scale
         return count * self.factor_bytes if self.is_integer else 0
 
@@ -157,10 +188,29 @@ def _layout_of(stored: StoredFormat) -> WeightFormat:
         activation_bits=16 if bits == 8 else 8,
         table=stored.table,
         scales_are_powers=stored.scale_type == "e8m0",
+        scale_place=_SCALE_PLACES.get(stored.name, "bytes"),
+        least_scale=stored.group_scale_offset,
+        scale_unit=stored.scale_unit,
+        has_float_codes=stored.has_float_codes,
     )
 
 
 FORMATS = {name: _layout_of(stored) for name, stored in KERNEL_FORMATS.items()}
+
+
+def flips_for_scale(scale: Value) -> Value:
+    """Return the signs that are stored flipped, to stand for a scale of four bits."""
+    return (scale | (scale << 3)) & _FIRST_SIGNS
+
+
+def _float_codes(pairs: Value, byte: int) -> Value:
+    """Decode the low or the high byte of each 16-bit lane."""
+    mantissas = (pairs if byte else pairs << 8).shifted_with_sign(11)
+    shifts = (pairs >> 8 * byte) & 7
+    if pairs.e.isa.lanes != 8:
+        return mantissas << shifts
+    # AVX2 cannot shift each 16-bit lane by an amount of its own.
+    return mantissas * (look_up([1 << shift for shift in range(8)], shifts) & 0xFF)
 
 
 class BlockReader:
@@ -198,33 +248,51 @@ class BlockReader:
         if bits == 8:
             return self._shorts(index)
         low_bits = 4 if bits >= 4 else 2
-        low = self._plane(0, index, low_bits, 0)
-        if layout.table:
-            zero_point = layout.stored_zero_point(low.e.isa)
-            return look_up([value + zero_point for value in layout.table], low)
-        if bits == low_bits:
-            return low
-        return low | self._plane(low_bits, index, bits - low_bits, low_bits)
+        codes = self._plane(0, index, low_bits, 0)
+        if bits > low_bits:
+            codes |= self._plane(low_bits, index, bits - low_bits, low_bits)
+        if not layout.table:
+            return codes
+        zero_point = layout.stored_zero_point(codes.e.isa)
+        return look_up([value + zero_point for value in layout.table], codes)
 
     def operand(self, index: int) -> Value:
         """Load the weights that meet word `index` of 16-bit activations."""
         if self._layout.bits == 16:
             return self._shorts(index)
+        if self._layout.has_float_codes:
+            return _float_codes(self._shorts(index // 2), index % 2)
         return ShortDots.operand(self.quad(index // 2), index % 2)
+
+    @cached_property
+    def _signs_and_parities(self) -> tuple[Value, Value]:
+        """The word of signs without the scale in it, and the bits that were flipped for that."""
+        stored = self.word(SIGNS_WORD)
+        # A byte has a weight of each quad, and a bit has a quad.
+        folded = stored ^ (stored >> 16)
+        folded ^= folded >> 8
+        parities = (folded ^ (folded >> 1)) & _FIRST_SIGNS
+        return (stored ^ parities).view(vector(I16, 2 * self._lanes)), parities
 
     def _plane(self, first_word: int, quad: Value | int, bits: int, shift: int) -> Value:
         """Load a quad's `bits` from the words that start at `first_word`, moved up by `shift`."""
         per_word = 8 // bits
         mask: int = 0x0101 * (2**bits - 1) << shift
+        if first_word == SIGNS_WORD and self._layout.scale_place == "signs":
+            word, _ = self._signs_and_parities
+        else:
+            number = quad // per_word if isinstance(quad, int) else quad / per_word
+            word = self._shorts(number + first_word)
         if isinstance(quad, int):
-            word, place = divmod(quad, per_word)
-            return (self._shorts(first_word + word) << (shift - bits * place)) & mask
+            return (word << (shift - bits * (quad % per_word))) & mask
         lowest_bit = ((quad & (per_word - 1)) * bits).convert("trunc", I16)
-        return (self._shorts(quad / per_word + first_word) >> lowest_bit << shift) & mask
+        return (word >> lowest_bit << shift) & mask
 
     def scale(self, part: int) -> Value:
         if self._layout.has_integer_scales:
             return self.integer_scale(part).convert("sitofp", F32) * self.scale_factor()
+        if self._layout.has_float_codes:
+            return self._field(self._block, 0, 4).load(F32, self._lanes)
         if self._layout.scales_are_powers:
             exponent = self._field(self._block, 0, 1).load(I8, self._lanes).convert("zext", I32)
             return (exponent << 23).convert("bitcast", F32)
@@ -236,13 +304,27 @@ class BlockReader:
         return self._half(self._block, 1)
 
     def integer_scale(self, part: Value | int) -> Value:
-        return self._field(self._block, part, 1).load(I8, self._lanes).convert("sext", I32)
+        layout = self._layout
+        if layout.scale_place == "bytes":
+            return self._field(self._block, part, 1).load(I8, self._lanes).convert("sext", I32)
+        stored = self._nibble(part) if layout.scale_place == "nibbles" else self._scale_in_signs()
+        return stored + stored + layout.least_scale
+
+    def _nibble(self, part: Value | int) -> Value:
+        number = self._block.e.constant(I64, part) if isinstance(part, int) else part
+        pairs = self._field(self._block, number >> 1, 1).load(I8, self._lanes)
+        return (pairs.convert("zext", I32) >> ((number & 1) * 4).convert("trunc", I32)) & 15
+
+    def _scale_in_signs(self) -> Value:
+        _, parities = self._signs_and_parities
+        return (parities | (parities >> 3)) & 15
 
     def integer_minimum(self, part: int) -> Value:
         return self.integer_scale(self._layout.scales_per_block + part)
 
     def scale_factor(self) -> Value:
-        return self._half(self._header, 0)
+        factor = self._half(self._header, 0)
+        return factor if self._layout.scale_unit == 1 else factor * self._layout.scale_unit
 
     def minimum_factor(self) -> Value:
         return self._half(self._header, 1)

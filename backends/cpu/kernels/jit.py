@@ -27,7 +27,7 @@ Kernel: TypeAlias = Callable[[int, int, int, int], None]
 
 _NUMBA_TYPES = {"Pointer": types.int64, "Int": types.int64, "Float": types.float32}
 _LLVM_TYPES = {"Pointer": POINTER, "Int": I64, "Float": F32, "None": ir.VoidType()}
-_SIZES = ("head_dim", "cache_bits", "rotary_pairs", "taps", "strip_width")
+_SIZES = ("head_dim", "cache_bits", "rotary_pairs", "taps", "strip_width", "latent_dim")
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,16 @@ class Variant:
     taps: int = 0
     # The columns of a delta rule's state that are updated together.
     strip_width: int = 0
+    # In latent attention, the last dimensions of a key, which are its value.
+    latent_dim: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def page_format(self) -> PageFormat:
-        return PageFormat(self.head_dim, self.cache_bits)
+        return PageFormat(self.head_dim, self.cache_bits, self.latent_dim)
 
     def __str__(self) -> str:
         layout = self.layout

@@ -80,6 +80,9 @@ class MatmulArguments(NamedTuple):
     residual_stride: int
     expert_panels: int = 0  # From one expert's matrix to the next; 0 if all rows share one.
     expert_bias_bytes: int = 0
+    # If not 0, every so many panels are a head's, and the next head's activations lie this far on.
+    head_panels: int = 0
+    head_activation_bytes: int = 0
 
 
 class Unit(NamedTuple):
@@ -98,10 +101,12 @@ def unit_at(args: MatmulArguments, number: int, panel_width: int) -> Unit:
     group, panel = divmod(number, args.panels)
     first, end, matrix = group_at(args.rowset, group)
     column = 4 * panel * panel_width
+    head = panel // args.head_panels if args.head_panels else 0
+    activations = args.activations + head * args.head_activation_bytes
     return Unit(
         rows=end - first,
         weights=args.weights + (matrix * args.expert_panels + panel) * args.panel_bytes,
-        activations=args.activations + first * args.activation_row_bytes,
+        activations=activations + first * args.activation_row_bytes,
         bias=args.bias + matrix * args.expert_bias_bytes + column,
         output=args.output + first * args.stride + column,
         residual=args.residual + first * args.residual_stride + column,
@@ -117,7 +122,8 @@ def matmul(variant: Variant) -> Kernel:
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
         args = read(MatmulArguments, arguments)
         start, stop = share(group_count(args.rowset) * args.panels, task, tasks)
-        pairs = (stop - start) // 2 if row_count(args.rowset) == 1 else 0
+        has_one_input = row_count(args.rowset) == 1 and not args.head_panels
+        pairs = (stop - start) // 2 if has_one_input else 0
         for number in range(start, start + pairs):
             unit = unit_at(args, number, width)
             multiply_row(

@@ -4,6 +4,9 @@ It holds the keys as [word][position], then the values as [word][dimension], the
 key, and one for each value. A word of keys has neighbouring dimensions, and a word of values has
 neighbouring positions, so both products of attention are integer dot products within a lane.
 
+In latent attention a page has only the keys and their scales. `values_of_latent` lays the values
+out when they are needed.
+
 A page only ever holds finite numbers. So attention can run over whole pages, with a weight of zero
 on stale positions.
 """
@@ -56,20 +59,41 @@ def _rotated(values: Value) -> Value:
     return values
 
 
+def _zip_order(first: int, second: int, count: int) -> list[int]:
+    return [start + lane for lane in range(count) for start in (first, second)]
+
+
+def _zipped(vectors: list[Value]) -> list[Value]:
+    """Interleave the lanes of the first half of the vectors with those of the second half."""
+    half = len(vectors) // 2
+    lanes = vectors[0].lanes
+    return [
+        left.pick(_zip_order(start, lanes + start, lanes // 2), right)
+        for left, right in zip(vectors[:half], vectors[half:], strict=True)
+        for start in (0, lanes // 2)
+    ]
+
+
 class PageFormat:
     """Emits the code that writes pages, and that multiplies them by 16-bit numbers."""
 
-    def __init__(self, head_dim: int, bits: int) -> None:
+    def __init__(self, head_dim: int, bits: int, latent_dim: int = 0) -> None:
         self.head_dim = head_dim
+        self._latent_dim = latent_dim
         self._bits = bits
         self._integer = I8 if bits == 8 else I16
         # How many numbers a word holds.
         self.per_word = 32 // bits
         self.values_at = BLOCK_SIZE * head_dim * bits // 8
-        self.key_scales_at = 2 * self.values_at
-        self.value_scales_at = self.key_scales_at + 4 * BLOCK_SIZE
+        if latent_dim:
+            self.key_scales_at = self.values_at
+            self.value_scales_at = self.key_scales_at
+            self.largest_value = LARGEST_SHORT
+        else:
+            self.key_scales_at = 2 * self.values_at
+            self.value_scales_at = self.key_scales_at + 4 * BLOCK_SIZE
+            self.largest_value = LARGEST_BYTE if bits == 8 else _LARGEST_SHORT_VALUE
         self.page_bytes = self.value_scales_at + 4 * BLOCK_SIZE
-        self.largest_value = LARGEST_BYTE if bits == 8 else _LARGEST_SHORT_VALUE
 
     def round_query(self, query: Value) -> tuple[Value, Value]:
         """Return a query's integers and their scale. No product with a key can overflow."""
@@ -93,6 +117,8 @@ class PageFormat:
         for word in range(words.lanes):
             (page + position * 4 + 4 * BLOCK_SIZE * word).store(words.lane(word))
         (page + self.key_scales_at + position * 4).store(scale)
+        if self._latent_dim:
+            return
 
         integers, scale = to_integers(_finite(value), self.largest_value)
         numbers = integers.convert("trunc", self._integer)
@@ -102,6 +128,20 @@ class PageFormat:
         for dimension in range(self.head_dim):
             (first + 4 * dimension).store(numbers.lane(dimension))
         (page + self.value_scales_at + position * 4).store(scale)
+
+    def values_of_latent(self, page: Pointer, target: Pointer) -> None:
+        """Write the latent part of a page's keys in the layout of values."""
+        word_row = 4 * BLOCK_SIZE
+        latent = page + (self.head_dim - self._latent_dim) // 2 * word_row
+        # Sixteen dimensions at a time: eight words of each position become eight pairs of those.
+        with page.e.loop(0, self._latent_dim, 16) as first:
+            source = latent + first * (word_row // 2)
+            vectors = [(source + word * word_row).load(I32, BLOCK_SIZE) for word in range(8)]
+            for _ in range(3):
+                vectors = _zipped(vectors)
+            for pair, words in enumerate(vectors):
+                by_dimension = words.view(vector(I16, 32)).pick(_zip_order(0, 16, 16))
+                (target + pair * 4 * self._latent_dim + first * 4).store(by_dimension)
 
     def arrange(self, integers: Value) -> Value:
         """Return the integers of a query or of weights as `add_products` reads them."""

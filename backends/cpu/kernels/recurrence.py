@@ -7,16 +7,29 @@ the number of slices, and then the number of each slice's first run and of the r
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import int64s, read, share
-from backends.cpu.kernels.vector import CACHE_LINE, F32, ROW_LANES, Emitter, Int, Pointer, Variable
+from backends.cpu.kernels.vector import (
+    CACHE_LINE,
+    F32,
+    ROW_LANES,
+    Emitter,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+)
 
 CHANNELS_AT_ONCE = 128
-# For each row of a step, in scratch memory: a head's decay, strength, and query times key.
+# For each row of a step, in scratch memory: a head's decay, and two numbers that its rule needs.
 TOKEN_BYTES = 12
 _WIDEST_STRIP = 32
+# The rules by which a matrix is updated, as a variant's `function`.
+DELTA_RULE = "delta_rule"
+SELECTIVE_SCAN = "selective_scan"
 
 
 class Run(NamedTuple):
@@ -125,7 +138,12 @@ def prepare_token(
     token: Pointer,
 ) -> None:
     """Write the three numbers of a token that all of a head's strips need."""
-    token.store(((decay.load(F32) + bias.load(F32)).softplus() * rate.load(F32)).exp())
+    step = (decay.load(F32) + bias.load(F32)).softplus()
+    token.store((step * rate.load(F32)).exp())
+    if variant.function == SELECTIVE_SCAN:
+        (token + 4).store(step)
+        (token + 8).store(strength.load(F32))
+        return
     (token + 4).store(strength.load(F32).sigmoid())
     (token + 8).store((query.load(F32, variant.head_dim) * key.load(F32, variant.head_dim)).total())
 
@@ -143,35 +161,68 @@ def update_strip(
     following: Pointer,
     output: Pointer,
 ) -> None:
-    """Apply one token to one strip of a head's matrix, and write that part of the result.
+    """Apply one token to one strip of a head's matrix, and write that part of the result."""
+    rule = _scan if variant.function == SELECTIVE_SCAN else _delta_rule
+    output.store(rule(variant, query, key, value, token, _Strip(before, after, following)))
 
-    One pass over the old matrix gives both the value that the key recalls and most of the result.
-    """
+
+class _Strip(NamedTuple):
+    """Where a strip is read and written, and what to prefetch meanwhile."""
+
+    before: Pointer
+    after: Pointer
+    following: Pointer
+
+    def rows(self, variant: Variant, *, prefetches: bool) -> Iterator[tuple[Int, Int]]:
+        """Emit a loop over the rows, and yield each one's offset in a key and in the strip."""
+        e = self.before.e
+        row_bytes = 4 * variant.strip_width
+        together = 4 if variant.head_dim % 4 == 0 else 1
+        with e.loop(0, variant.head_dim, together) as first:
+            for unrolled in range(together):
+                at = (first + unrolled) * row_bytes
+                for line in range(0, row_bytes if prefetches else 0, CACHE_LINE):
+                    e.prefetch(self.following + at + line, near=False)
+                yield (first + unrolled) * 4, at
+
+
+def _scan(
+    variant: Variant, query: Pointer, key: Pointer, value: Pointer, token: Pointer, strip: _Strip
+) -> Value:
     width = variant.strip_width
-    size = variant.head_dim
-    together = 4 if size % 4 == 0 else 1
+    decay, step, skip = ((token + at).load(F32) for at in (0, 4, 8))
+    values = value.load(F32, width)
+    written = values * step
+    answered = Variable(values * skip)
+    for in_key, at in strip.rows(variant, prefetches=True):
+        row = (strip.before + at).load(F32, width).fma(decay, written * (key + in_key).load(F32))
+        (strip.after + at).store(row)
+        answered.add_product(row, (query + in_key).load(F32))
+    return answered.get()
+
+
+def _delta_rule(
+    variant: Variant, query: Pointer, key: Pointer, value: Pointer, token: Pointer, strip: _Strip
+) -> Value:
+    """One pass over the old matrix gives the value that the key recalls, and most of the result."""
+    e = query.e
+    width = variant.strip_width
     decay, strength, overlap = ((token + at).load(F32) for at in (0, 4, 8))
     recalled = Variable(e.floats(0.0, width))
     answered = Variable(e.floats(0.0, width))
-    with e.loop(0, size, together) as first:
-        for unrolled in range(together):
-            index = first + unrolled
-            row = (before + index * (4 * width)).load(F32, width)
-            recalled.add_product(row, (key + index * 4).load(F32))
-            answered.add_product(row, (query + index * 4).load(F32))
+    for in_key, at in strip.rows(variant, prefetches=False):
+        row = (strip.before + at).load(F32, width)
+        recalled.add_product(row, (key + in_key).load(F32))
+        answered.add_product(row, (query + in_key).load(F32))
+
     change = (value.load(F32, width) - recalled.get() * decay) * strength
-    output.store(answered.get().fma(decay, change * overlap))
-    with e.loop(0, size, together) as first:
-        for unrolled in range(together):
-            index = first + unrolled
-            at = index * (4 * width)
-            for line in range(0, 4 * width, CACHE_LINE):
-                e.prefetch(following + at + line, near=False)
-            learnt = change * (key + index * 4).load(F32)
-            (after + at).store((before + at).load(F32, width).fma(decay, learnt))
+    for in_key, at in strip.rows(variant, prefetches=True):
+        learnt = change * (key + in_key).load(F32)
+        (strip.after + at).store((strip.before + at).load(F32, width).fma(decay, learnt))
+    return answered.get().fma(decay, change * overlap)
 
 
-class DeltaArguments(NamedTuple):
+class MemoryArguments(NamedTuple):
     chains: int
     runs: int
     states: int
@@ -183,8 +234,10 @@ class DeltaArguments(NamedTuple):
     output: int
     stride: int
     decays: int
+    decay_stride: int
+    # In the scan these are the skips, with a stride of 0.
     strengths: int
-    gate_stride: int
+    strength_stride: int
     rates: int
     biases: int
     heads: int
@@ -193,15 +246,15 @@ class DeltaArguments(NamedTuple):
     strips: int
 
 
-def delta_rule(variant: Variant) -> Kernel:
-    """Build the kernel of the gated delta rule. The variant's `head_dim` is a key's."""
+def update_matrices(variant: Variant) -> Kernel:
+    """Build the kernel of either rule. The variant's `head_dim` is a key's."""
     tag = str(variant)
     key_bytes = 4 * variant.head_dim
     column_bytes = 4 * variant.strip_width
     strip_bytes = variant.head_dim * column_bytes
 
     def kernel(arguments: int, task: int, tasks: int, scratch: int) -> None:
-        args = read(DeltaArguments, arguments)
+        args = read(MemoryArguments, arguments)
         chains = int64s(args.chains)
         start, stop = share(chains[0] * args.heads * args.strips, task, tasks)
         for unit in range(start // args.strips, (stop + args.strips - 1) // args.strips):
@@ -214,13 +267,12 @@ def delta_rule(variant: Variant) -> Kernel:
             for number in range(chains[chain + 1], chains[chain + 2]):
                 run = read(Run, args.runs + number * RUN_BYTES)
                 for row in range(run.first_row, run.end_row):
-                    gate_at = row * args.gate_stride + 4 * head
                     prepare_token(
                         tag,
                         queries + row * args.key_stride,
                         keys + row * args.key_stride,
-                        args.decays + gate_at,
-                        args.strengths + gate_at,
+                        args.decays + row * args.decay_stride + 4 * head,
+                        args.strengths + row * args.strength_stride + 4 * head,
                         args.rates + 4 * head,
                         args.biases + 4 * head,
                         scratch + row * TOKEN_BYTES,

@@ -8,7 +8,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from backends.cpu.kernels.dot import LARGEST_SHORT
-from backends.cpu.kernels.formats import BLOCK_QUADS, QUANT_BLOCK, WeightFormat
+from backends.cpu.kernels.formats import (
+    BLOCK_QUADS,
+    QUANT_BLOCK,
+    SIGNS_WORD,
+    WeightFormat,
+    flips_for_scale,
+)
 from backends.cpu.kernels.jit import Kernel, Variant, microkernel
 from backends.cpu.kernels.memory import read, share
 from backends.cpu.kernels.rounding import bounded_step, nan_if_broken, rounded
@@ -17,14 +23,13 @@ from backends.cpu.kernels.vector import (
     I8,
     I16,
     I32,
-    I64,
     Emitter,
     Int,
     Pointer,
     Value,
     vector,
 )
-from backends.weights.formats import KERNEL_FORMATS, BitField, Grid, SixBitPairs, StoredFormat
+from backends.weights.formats import KERNEL_FORMATS, BitField, SixBitPairs, StoredFormat
 
 _EACH_BYTE = 0x01010101
 _HALF_SIGN = -0x8000
@@ -34,7 +39,7 @@ _MANTISSA_BITS = 23
 def stored_bytes(layout: WeightFormat) -> int:
     """Return how much of a stored row becomes one header with its blocks."""
     stored = KERNEL_FORMATS[layout.name]
-    return QUANT_BLOCK * layout.blocks_per_header // stored.block_values * stored.block_bytes
+    return QUANT_BLOCK * layout.blocks_per_header // stored.block_values * stored.plain_bytes
 
 
 def _either(values: Iterable[Value]) -> Value:
@@ -44,10 +49,9 @@ def _either(values: Iterable[Value]) -> Value:
 class _StoredBlock:
     """Emits loads from one block of a quantised format, as its file has it."""
 
-    def __init__(self, stored: StoredFormat, address: Pointer, grid: Pointer) -> None:
+    def __init__(self, stored: StoredFormat, address: Pointer) -> None:
         self._stored = stored
         self._address = address
-        self._grid = grid
 
     def _byte(self, offset: int) -> Value:
         return (self._address + offset).load(I8).convert("zext", I32)
@@ -80,12 +84,7 @@ class _StoredBlock:
 
     def quad(self, plane: int, index: int) -> Value:
         """Load the low bits of four codes, or from plane 1 their high bits."""
-        codes = self._stored.codes
-        if not isinstance(codes, Grid):
-            return self._four_numbers(codes[plane], index)
-        point = self._joined_number(codes.indices, index).convert("zext", I64)
-        negations = self._four_numbers(codes.signs, index) * 15
-        return (self._grid + point * 4).load(I32) ^ negations
+        return self._four_numbers(self._stored.codes[plane], index)
 
     def factors(self) -> list[Value]:
         """Load the block's scale, and any minimum."""
@@ -93,12 +92,19 @@ class _StoredBlock:
         if stored.scale_type == "e8m0":
             # The table has twice the values. The two smallest powers, below 1e-38, become zero.
             return [(self._byte(stored.scale_at) - 1).at_least(0).convert("trunc", I8)]
-        scale = (self._address + stored.scale_at).load(I16)
+        scale = (self._address + stored.scale_at).load(
+            I32 if stored.scale_type == "float32" else I16
+        )
         if stored.minimum_at is None:
             return [scale]
         minimum = (self._address + stored.minimum_at).load(I16)
         # The kernels subtract a minimum, as only the formats with groups do.
         return [scale, minimum if stored.group_scales else minimum ^ _HALF_SIGN]
+
+    def group_number(self, group: int) -> Value:
+        """Load the number that a group has for its scale."""
+        assert not isinstance(self._stored.group_scales, SixBitPairs)
+        return self._joined_number(self._stored.group_scales, group)
 
     def group_factor(self, group: int, *, is_minimum: bool) -> Value:
         """Load a group's integer scale or minimum, as a signed byte."""
@@ -108,7 +114,7 @@ class _StoredBlock:
         else:
             # The minimums follow all the scales.
             first = stored.block_values // stored.group_values if is_minimum else 0
-            number = self._joined_number(stored.group_scales, first + group)
+            number = self.group_number(first + group)
         return (number * stored.group_scale_step + stored.group_scale_offset).convert("trunc", I8)
 
     def _six_bits(self, start: int, group: int, *, is_minimum: bool) -> Value:
@@ -120,25 +126,41 @@ class _StoredBlock:
         return (nibbles >> 4 if is_minimum else nibbles & 0xF) | (byte >> 6) << 4
 
 
-def _quantised_fields(layout: WeightFormat, source: Pointer, grid: Pointer) -> list[Value]:
-    stored = KERNEL_FORMATS[layout.name]
-    block = _StoredBlock(stored, source, grid)
-    # Q8_0's codes are stored signed: flipping the top bit adds the zero point.
-    flipped = _EACH_BYTE * layout.stored_zero_point(source.e.isa) if layout.bits == 8 else 0
+def _quantised_fields(layout: WeightFormat, source: Pointer) -> list[Value]:
+    block = _StoredBlock(KERNEL_FORMATS[layout.name], source)
     fields = block.factors()
     for index in range(layout.blocks_per_header):
-        if layout.has_integer_scales:
-            groups = range(index * layout.scales_per_block, (index + 1) * layout.scales_per_block)
+        groups = range(index * layout.scales_per_block, (index + 1) * layout.scales_per_block)
+        words = _code_words(layout, block, index)
+        if layout.scale_place == "signs":
+            words[SIGNS_WORD] ^= flips_for_scale(block.group_number(index))
+        elif layout.scale_place == "nibbles":
+            for group in groups[::2]:
+                pair = block.group_number(group) | block.group_number(group + 1) << 4
+                fields.append(pair.convert("trunc", I8))
+        elif layout.has_integer_scales:
             fields += [block.group_factor(group, is_minimum=False) for group in groups]
             if layout.has_minimum:
                 fields += [block.group_factor(group, is_minimum=True) for group in groups]
-        for plane, bits in enumerate(stored.code_bits):
-            # Consecutive quads share the four bytes of a word, low bits first.
-            per_word = 8 // bits
-            for first in range(index * BLOCK_QUADS, (index + 1) * BLOCK_QUADS, per_word):
-                quads = (block.quad(plane, first + turn) << bits * turn for turn in range(per_word))
-                fields.append(_either(quads) ^ flipped)
+        fields += words
     return fields
+
+
+def _code_words(layout: WeightFormat, block: _StoredBlock, index: int) -> list[Value]:
+    """Return the words with the codes of one block of 32."""
+    words = []
+    for plane, bits in enumerate(KERNEL_FORMATS[layout.name].code_bits):
+        # Consecutive quads share the four bytes of a word, low bits first.
+        per_word = 8 // bits
+        for first in range(index * BLOCK_QUADS, (index + 1) * BLOCK_QUADS, per_word):
+            quads = (block.quad(plane, first + turn) << bits * turn for turn in range(per_word))
+            words.append(_either(quads))
+    if layout.has_float_codes:
+        return [word.view(vector(I8, 4)).pick([0, 2, 1, 3]).view(I32) for word in words]
+    if layout.bits == 8:
+        # Q8_0's codes are stored signed: flipping the top bit adds the zero point.
+        return [word ^ _EACH_BYTE * layout.stored_zero_point(word.e.isa) for word in words]
+    return words
 
 
 def _short_fields(layout: WeightFormat, source: Pointer) -> list[Value]:
@@ -159,7 +181,7 @@ def _short_fields(layout: WeightFormat, source: Pointer) -> list[Value]:
 
 @microkernel
 def repack_columns(
-    e: Emitter, variant: Variant, source: Pointer, row_bytes: Int, target: Pointer, grid: Pointer
+    e: Emitter, variant: Variant, source: Pointer, row_bytes: Int, target: Pointer
 ) -> None:
     """Write one header with its blocks, for all columns of a panel."""
     layout = variant.layout
@@ -170,7 +192,7 @@ def repack_columns(
         elif layout.bits == 16:
             fields = _short_fields(layout, row)
         else:
-            fields = _quantised_fields(layout, row, grid)
+            fields = _quantised_fields(layout, row)
         offset = 0
         for field in fields:
             size = field.type.width // 8
@@ -183,7 +205,6 @@ class RepackArguments(NamedTuple):
     row_bytes: int
     target: int
     panels: int
-    grid: int  # IQ3_S's `grid_codes`.
 
 
 def repack(variant: Variant) -> Kernel:
@@ -200,6 +221,6 @@ def repack(variant: Variant) -> Kernel:
             panel, header = divmod(index, headers)
             source = args.rows + panel * width * args.row_bytes + header * source_step
             target = args.target + index * target_step
-            repack_columns(tag, source, args.row_bytes, target, args.grid)
+            repack_columns(tag, source, args.row_bytes, target)
 
     return kernel

@@ -12,7 +12,6 @@ from backends.cpu.kernels.rowset import row_count, source_row
 from backends.cpu.kernels.vector import (
     F32,
     I8,
-    I16,
     I32,
     ROW_LANES,
     Emitter,
@@ -30,9 +29,8 @@ def _widen_block(reader: BlockReader, layout: WeightFormat, output: Pointer) -> 
         for index in range(QUANT_BLOCK):
             (output + 4 * index).store(reader.floats(index))
         return
-    if layout.bits == 16:
-        words = Value.joined([reader.word(index) for index in range(QUANT_BLOCK // 2)])
-        shorts = words.view(vector(I16, QUANT_BLOCK))
+    if layout.has_short_weights:
+        shorts = Value.joined([reader.operand(index) for index in range(QUANT_BLOCK // 2)])
         output.store(shorts.convert("sitofp", F32) * reader.scale(0).lane(0))
         return
     zero_point = layout.stored_zero_point(output.e.isa)

@@ -75,7 +75,7 @@ class Tile:
         has_offset = self.layout.stored_zero_point(self.e.isa) != 0
         start = row.zero_point_offset(group) if has_offset else self.e.constant(I32, 0)
         starts = [start.splat(self.lanes)] * len(self.columns)
-        return PairDots(starts) if self.layout.bits == 16 else ShortDots(starts)
+        return PairDots(starts) if self.layout.has_short_weights else ShortDots(starts)
 
     def write(self, output: Pointer, stride: Int, residual: Pointer, residual_stride: Int) -> None:
         """Store the finished sums plus the residual."""

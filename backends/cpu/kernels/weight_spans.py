@@ -16,7 +16,7 @@ from backends.cpu.kernels.formats import (
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.vector import F32, I16, I32, I64, Int, Pointer, Value
 
-_MOST_GROUPS = 16
+_MOST_GROUPS = 32
 # An unpacked span is a list of fields, each a word for every column. It starts with the quads.
 _SCALES = SPAN_VALUES // 4
 _COLUMN_TERMS = _SCALES + _MOST_GROUPS
@@ -41,8 +41,17 @@ class PackedSpan:
         self._layout = layout
         self._span = span
         self._column = column
+        # A reader keeps what all quads of its block need.
+        self._readers: dict[Int, BlockReader] = {}
 
     def _block(self, index: Int | int) -> BlockReader:
+        if isinstance(index, int):
+            return self._new_reader(index)
+        if index not in self._readers:
+            self._readers[index] = self._new_reader(index)
+        return self._readers[index]
+
+    def _new_reader(self, index: Int | int) -> BlockReader:
         e = self._span.e
         number = e.constant(I64, index) if isinstance(index, int) else index
         # The mask changes nothing, but tells LLVM that no division is needed.

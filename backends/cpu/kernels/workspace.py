@@ -33,6 +33,9 @@ class Workspace(NamedTuple):
     tile_rows: int
     page_bytes: int
     head_bytes: int
+    output_bytes: int
+    # The size of a page's values, in latent attention. Otherwise 0.
+    latent_bytes: int
     scores_bytes: int
     summary_bytes: int
     query_bytes: int
@@ -43,6 +46,8 @@ class Workspace(NamedTuple):
     # For each query of a bundle: its integers with their scale, and the summary of all chunks.
     queries_at: int
     summaries_at: int
+    # The values of one chunk, in latent attention.
+    latent_at: int
     size: int
 
 
@@ -50,17 +55,21 @@ def workspace_of(variant: Variant) -> Workspace:
     rows = variant.isa.attention_rows
     # Pages are scored several at a time, which may run past the end of the chunk.
     scores_bytes = (CHUNK_PAGES + variant.isa.attention_vectors) * PAGE_FLOATS_BYTES
-    summary_bytes = SUMS_AT + round_up(4 * variant.head_dim, CACHE_LINE)
+    summary_bytes = SUMS_AT + round_up(4 * variant.value_dim, CACHE_LINE)
     query_bytes = round_up(2 * variant.head_dim + 4, CACHE_LINE)
     value_scales_at = rows * scores_bytes
     weights_at = value_scales_at + scores_bytes
     chunk_summaries_at = weights_at + rows * WEIGHTS_BYTES
     queries_at = chunk_summaries_at + rows * summary_bytes
     summaries_at = queries_at + BUNDLE_TILES * rows * query_bytes
+    latent_at = summaries_at + BUNDLE_TILES * rows * summary_bytes
+    latent_bytes = 2 * BLOCK_SIZE * variant.latent_dim
     return Workspace(
         tile_rows=rows,
         page_bytes=variant.page_format.page_bytes,
         head_bytes=4 * variant.head_dim,
+        output_bytes=4 * variant.value_dim,
+        latent_bytes=latent_bytes,
         scores_bytes=scores_bytes,
         summary_bytes=summary_bytes,
         query_bytes=query_bytes,
@@ -69,5 +78,6 @@ def workspace_of(variant: Variant) -> Workspace:
         chunk_summaries_at=chunk_summaries_at,
         queries_at=queries_at,
         summaries_at=summaries_at,
-        size=summaries_at + BUNDLE_TILES * rows * summary_bytes,
+        latent_at=latent_at,
+        size=latent_at + CHUNK_PAGES * latent_bytes,
     )

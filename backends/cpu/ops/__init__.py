@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from functools import partial
 
-from backends.cpu.ops import attention, elementwise, encoding, experts, linear, recurrent, rowwise
+from backends.cpu.ops import (
+    attention,
+    elementwise,
+    encoding,
+    experts,
+    indexer,
+    linear,
+    parts,
+    recurrent,
+    rowwise,
+)
 from backends.cpu.ops.recorder import DecoderRecorder, Recorder
 from backends.cpu.rows import Rows
 from backends.models import ops
@@ -23,7 +33,14 @@ _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Scale: elementwise.scale,
     ops.Sigmoid: elementwise.sigmoid,
     ops.SoftCap: elementwise.cap,
-    ops.RowGate: elementwise.row_gate,
+    ops.SignedRoot: elementwise.signed_root,
+    ops.AddParts: parts.add_parts,
+    ops.Columns: parts.columns,
+    ops.Concat: parts.concat,
+    ops.HeadLinear: linear.linear,
+    ops.PartNorm: parts.part_norm,
+    ops.PartTotals: parts.part_totals,
+    ops.RowGate: parts.row_gate,
 }
 _IN_A_DECODER: Handlers[Rows] = {
     **_IN_ANY_GRAPH,
@@ -33,6 +50,9 @@ _IN_A_DECODER: Handlers[Rows] = {
     ops.DeltaRule: recurrent.delta_rule,
     ops.Embed: rowwise.embed,
     ops.Input: rowwise.given_rows,
+    ops.NgramEmbed: rowwise.embed_ngrams,
+    ops.PickRuns: indexer.pick_runs,
+    ops.SelectiveScan: recurrent.selective_scan,
     ops.SharedAttention: attention.attend_again,
     ops.SumOverRanks: rowwise.sum_over_ranks,
 }

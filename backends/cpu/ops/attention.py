@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from backends.cpu.kernels import attention, rope
 from backends.cpu.kernels.bundles import MERGE, SUMMARISE
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.kernels.workspace import CHUNK_POSITIONS, workspace_of
+from backends.cpu.ops.indexer import attend_to_picks
 from backends.cpu.ops.recorder import VALUES_PER_NS, DecoderRecorder
 from backends.cpu.program import Cost
 from backends.cpu.rows import Rows
@@ -17,10 +19,17 @@ from scheduler.arithmetic import ceil_div
 
 
 def attend(
-    recorder: DecoderRecorder, op: ops.Attention, queries: Rows, keys: Rows, values: Rows
+    recorder: DecoderRecorder,
+    op: ops.Attention,
+    queries: Rows,
+    keys: Rows,
+    values: Rows | None = None,
+    picks: Rows | None = None,
 ) -> Rows:
     queries = recorder.writable(op.queries, queries)
     keys = recorder.writable(op.keys, keys)
+    # Latent attention writes no values.
+    values = values or keys
     query_norm = op.norms.query if op.norms else None
     arguments = _rope_arguments(recorder, op, queries, query_norm)._replace(
         keys=keys.address,
@@ -31,6 +40,8 @@ def attend(
     )
     _rotate(recorder, op, arguments, values, [queries, keys])
     recorder.note_cache_write()
+    if picks:
+        return attend_to_picks(recorder, op, queries, picks)
     return _from_cache(recorder, op, queries)
 
 
@@ -42,6 +53,11 @@ def attend_again(
     # Reading the earlier result puts this after the writes to the cache.
     _rotate(recorder, op.earlier, arguments, earlier, [queries])
     return _from_cache(recorder, op.earlier, queries)
+
+
+def _variant(recorder: DecoderRecorder, op: ops.Attention) -> Variant:
+    bits = recorder.cache.bits
+    return Variant(recorder.isa, head_dim=op.head_dim, cache_bits=bits, latent_dim=op.latent_dim)
 
 
 def _rope_arguments(
@@ -82,9 +98,7 @@ def _rotate(
     pairs = (op.rope.width if op.rope else op.head_dim) // 2
     recorder.program.call(
         rope.rope,
-        Variant(
-            recorder.isa, head_dim=op.head_dim, rotary_pairs=pairs, cache_bits=recorder.cache.bits
-        ),
+        replace(_variant(recorder, op), rotary_pairs=pairs),
         arguments,
         read.rowset.units,
         Cost(op.width / VALUES_PER_NS + arguments.kv_heads * op.head_dim),
@@ -103,6 +117,7 @@ def _from_cache(recorder: DecoderRecorder, op: ops.Attention, queries: Rows) -> 
         sections=batch.sections.address,
         rows=batch.rows.address,
         queries=queries.address,
+        query_stride=queries.stride,
         output=output.address,
         stride=output.stride,
         kv_heads=op.kv_heads,
@@ -113,8 +128,11 @@ def _from_cache(recorder: DecoderRecorder, op: ops.Attention, queries: Rows) -> 
         table_index=recorder.cache.table_indexes[op],
         sinks=recorder.weights.vector(op.sinks.scores) if op.sinks else 0,
         causal=op.causal,
+        cap=op.cap or 0.0,
+        bias=recorder.weights.vector(op.bias.values) if op.bias else 0,
+        bias_reach=op.bias.reach if op.bias else 0,
     )
-    variant = Variant(recorder.isa, head_dim=op.head_dim, cache_bits=recorder.cache.bits)
+    variant = _variant(recorder, op)
     recorder.need_scratch(workspace_of(variant).size)
     recorder.program.call(
         attention.attention,

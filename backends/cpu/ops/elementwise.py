@@ -40,21 +40,8 @@ def cap(recorder: Recorder, op: ops.SoftCap, source: Rows) -> Rows:
     return _pairwise(recorder, "cap", [source], limit=op.cap)
 
 
-def row_gate(recorder: Recorder, op: ops.RowGate, source: Rows, gate: Rows) -> Rows:
-    source = recorder.in_order(source)
-    gate = recorder.in_order(gate)
-    output = recorder.new(op.width, source.rowset)
-    arguments = kernels.RowGateArguments(
-        source.rowset.address,
-        source.address,
-        gate.address,
-        gate.stride,
-        output.address,
-        output.stride,
-    )
-    return recorder.row_by_row(
-        kernels.row_gate, Variant(recorder.isa), arguments, [source, gate], output
-    )
+def signed_root(recorder: Recorder, op: ops.SignedRoot, source: Rows) -> Rows:
+    return _pairwise(recorder, "signed_root", [source], limit=op.least)
 
 
 def _pairwise(

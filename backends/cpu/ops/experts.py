@@ -77,6 +77,13 @@ def _route(
         choices=choices.address,
         routing_weights=routing_weights.address,
     )
+    if routing := op.sigmoid:
+        arguments = arguments._replace(
+            bias=recorder.weights.vector(routing.bias),
+            groups=routing.groups,
+            kept_groups=routing.kept_groups,
+            epsilon=routing.epsilon,
+        )
     recorder.need_scratch(2 * scores.stride)
     recorder.program.call(
         kernels.route,

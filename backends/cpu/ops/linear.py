@@ -14,22 +14,28 @@ from backends.models import ops
 _PRODUCTS_PER_NS = 100
 
 
-def linear(recorder: Recorder, op: ops.Linear, source: Rows, addend: Rows | None = None) -> Rows:
+def linear(
+    recorder: Recorder, op: ops.Linear | ops.HeadLinear, source: Rows, addend: Rows | None = None
+) -> Rows:
     matrix = recorder.weights.matrix(op.matrix)
     copies = source.rowset.copies
     addend = recorder.in_order(addend) if addend else None
-    packed = _packed(recorder, source, matrix.layout, matrix.blocks)
+    heads = op.heads if isinstance(op, ops.HeadLinear) else 1
+    packed = _packed(recorder, source, matrix.layout, matrix.blocks, heads)
+    row_bytes = activations.packed_row_bytes(matrix.layout, matrix.blocks)
+    # The matrices of all heads lie one after another, like the panels of one.
+    panels = heads * matrix.panels
     output = recorder.new(op.width, source.rowset)
-    is_stacked = len(op.matrix.stack) > 1
+    is_stacked = len(op.matrix.stack) > heads
     has_expert_biases = op.matrix.bias and len(op.matrix.bias.shape) > 1
     arguments = matmul.MatmulArguments(
         rowset=source.rowset.address,
         weights=matrix.address,
-        panels=matrix.panels,
+        panels=panels,
         panel_bytes=matrix.panel_bytes,
         blocks=matrix.blocks,
         activations=packed.address,
-        activation_row_bytes=activations.packed_row_bytes(matrix.layout, matrix.blocks),
+        activation_row_bytes=row_bytes,
         bias=matrix.bias or recorder.zeros,
         output=output.address,
         stride=output.stride,
@@ -37,11 +43,13 @@ def linear(recorder: Recorder, op: ops.Linear, source: Rows, addend: Rows | None
         residual_stride=addend.stride if addend else 0,
         expert_panels=matrix.panels if is_stacked else 0,
         expert_bias_bytes=output.stride if has_expert_biases else 0,
+        head_panels=matrix.panels if heads > 1 else 0,
+        head_activation_bytes=source.rowset.capacity * row_bytes,
     )
     cost = Cost(
-        unit_ns=copies * matrix.outputs * matrix.inputs / _PRODUCTS_PER_NS,
-        tasks_per_unit=copies * matrix.panels,
-        fixed_ns=copies * matrix.panels * matrix.panel_bytes / BYTES_PER_NS,
+        unit_ns=copies * op.width * matrix.inputs / _PRODUCTS_PER_NS,
+        tasks_per_unit=copies * panels,
+        fixed_ns=copies * panels * matrix.panel_bytes / BYTES_PER_NS,
     )
     variant = Variant(recorder.isa, matrix.layout)
     takes_spans = matrix.layout.activation_bits == 8
@@ -59,11 +67,14 @@ def linear(recorder: Recorder, op: ops.Linear, source: Rows, addend: Rows | None
     return output
 
 
-def _packed(recorder: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -> Buffer:
+def _packed(
+    recorder: Recorder, rows: Rows, layout: WeightFormat, blocks: int, heads: int
+) -> Buffer:
     """Return the rows as this format's matmul reads them. Products of one input share them."""
-    if layout not in rows.packed:
+    if (layout, heads) not in rows.packed:
         row_bytes = activations.packed_row_bytes(layout, blocks)
-        target = recorder.program.buffer(rows.rowset.capacity * row_bytes)
+        head_bytes = rows.rowset.capacity * row_bytes
+        target = recorder.program.buffer(heads * head_bytes)
         arguments = activations.PackArguments(
             rowset=rows.rowset.address,
             source=rows.address,
@@ -72,6 +83,8 @@ def _packed(recorder: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -
             target=target.address,
             target_row_bytes=row_bytes,
             blocks=blocks,
+            heads=heads,
+            head_bytes=head_bytes,
         )
         recorder.program.call(
             activations.pack,
@@ -82,5 +95,5 @@ def _packed(recorder: Recorder, rows: Rows, layout: WeightFormat, blocks: int) -
             reads=rows.buffers,
             writes=[target],
         )
-        rows.packed[layout] = target
-    return rows.packed[layout]
+        rows.packed[layout, heads] = target
+    return rows.packed[layout, heads]

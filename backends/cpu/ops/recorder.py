@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from backends.cpu.batch import Batch
 from backends.cpu.kernels import rowwise
 from backends.cpu.kernels.isa import Isa
@@ -17,6 +20,7 @@ from backends.cpu.rows import Rows, RowSet
 from backends.cpu.weights import WeightLoader, row_stride
 from backends.models.decoder import Decoder
 from backends.models.graph import Graph
+from backends.models.ngrams import NgramTable
 from backends.models.ops import Op
 
 BYTES_PER_NS = 20
@@ -113,6 +117,8 @@ class DecoderRecorder(Recorder):
         self.reductions: list[Reduction] = []
         # The rows that Python fills before each run, by name.
         self.inputs: dict[str, Rows] = {}
+        # The tables whose rows Python looks up before each run, and where it puts them.
+        self.ngrams: list[tuple[NgramTable, NDArray[np.float32]]] = []
         # From this instruction on, the cache is only read.
         self.cache_writes_end = 0
 

@@ -40,11 +40,20 @@ def embed(recorder: DecoderRecorder, op: ops.Embed) -> Rows:
 
 
 def given_rows(recorder: DecoderRecorder, op: ops.Input) -> Rows:
+    recorder.inputs[op.name] = _filled_by_python(recorder, op)
+    return recorder.inputs[op.name]
+
+
+def embed_ngrams(recorder: DecoderRecorder, op: ops.NgramEmbed) -> Rows:
+    rows = _filled_by_python(recorder, op)
+    recorder.ngrams.append((op.table, rows.as_array()))
+    return rows
+
+
+def _filled_by_python(recorder: DecoderRecorder, op: ops.Op) -> Rows:
     rowset = recorder.batch.rowset
     buffer = recorder.program.buffer(rowset.capacity * row_stride(op.width), reusable=False)
-    rows = Rows(buffer, op.width, rowset)
-    recorder.inputs[op.name] = rows
-    return rows
+    return Rows(buffer, op.width, rowset)
 
 
 def apply_features(recorder: DecoderRecorder, op: ops.ApplyFeatures, source: Rows) -> Rows:

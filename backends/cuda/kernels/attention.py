@@ -49,6 +49,21 @@ def _load_heads(heads, dimension, head_dim: tl.constexpr):
     return loaded
 
 
+@triton.jit
+def _adjusted(scores, distance, head, present, bias, cap: tl.constexpr, reach: tl.constexpr):
+    """Apply any cap and any bias to scores in base 2. `distance` is back from the query."""
+    if cap is not None:
+        scores = cap * _LOG2_E * (2 * tl.sigmoid(scores * (2 / (cap * _LOG2_E))) - 1)
+    if bias is not None:
+        at = (
+            head[:, None] * (2 * reach + 1)
+            + reach
+            - tl.minimum(tl.maximum(distance, -reach), reach)
+        )
+        scores += tl.load(bias + at, present[:, None], other=0.0) * _LOG2_E
+    return scores
+
+
 @triton.jit(do_not_specialize=["window"])
 def attend(
     queries,
@@ -58,9 +73,14 @@ def attend(
     tables,
     partial_totals,
     partial_scales,
+    bias,
     window,
     scale,
     causal: tl.constexpr,
+    cap: tl.constexpr,
+    reach: tl.constexpr,
+    lead: tl.constexpr,
+    lead_tile: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     head_dim: tl.constexpr,
@@ -71,6 +91,9 @@ def attend(
     """Compute the partial results of all work items. A task is one item and one KV head.
 
     `plan` has the number of items, and where among the `tables` they start.
+
+    In latent attention there are no `values`. Queries and keys have `lead` dimensions before
+    their `head_dim`, and all `kv_heads` stand for the one key that the cache has.
     """
     tasks = tl.load(plan) * kv_heads
     items = tables + tl.load(plan + 1)
@@ -83,15 +106,17 @@ def attend(
         head = kv_head * group + lane % group
         present = token < tl.load(item + TOKENS)
         row = tl.load(item + ROW).to(tl.int64) + token
-        offset = (row * (kv_heads * group) + head)[:, None] * head_dim
+        own = queries + (row * (kv_heads * group) + head)[:, None] * (lead + head_dim)
         query = tl.load(
-            queries + offset + dimension, mask=present[:, None] & (dimension < head_dim), other=0.0
+            own + lead + dimension, present[:, None] & (dimension < head_dim), other=0.0
         )
+        if values is None:
+            leading = tl.arange(0, lead_tile)[None, :]
+            lead_query = tl.load(own + leading, present[:, None] & (leading < lead), other=0.0)
         position = tl.load(item + POSITION) + token
         table = tables + tl.load(item + TABLE)
         begin = tl.load(item + BEGIN)
         end = tl.load(item + END)
-        last = position if causal else tl.zeros_like(position) + end - 1
 
         all_peak, all_mass, all_total = _empty_result(tile_q, tile)
         for split in range(begin // SPLIT * SPLIT, end, SPLIT):
@@ -102,13 +127,22 @@ def attend(
                 # A position that is not this item's has no weight, but must be finite.
                 read = tl.minimum(tl.maximum(key_positions, begin), end - 1).to(tl.uint32)
                 block = tl.load(table + read // PAGE).to(tl.int64)
-                cached = (((block * kv_heads + kv_head) * PAGE + read % PAGE) * head_dim)[:, None]
-                key = _load_heads(keys + cached, dimension, head_dim)
-                value = _load_heads(values + cached, dimension, head_dim)
-                # Later positions become very distant ones.
-                distance = (last[:, None] - key_positions[None, :]).to(tl.uint32, bitcast=True)
-                scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-                scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
+                page = block if values is None else block * kv_heads + kv_head
+                cached = ((page * PAGE + read % PAGE) * (lead + head_dim))[:, None]
+                key = _load_heads(keys + cached + lead, dimension, head_dim)
+                value = key if values is None else _load_heads(values + cached, dimension, head_dim)
+                scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+                if values is None:
+                    lead_key = _load_heads(keys + cached, leading, lead)
+                    scores = tl.dot(lead_query, tl.trans(lead_key), scores, input_precision="ieee")
+                distance = position[:, None] - key_positions[None, :]
+                scores = _adjusted(scores * scale, distance, head, present, bias, cap, reach)
+                if causal:
+                    # Later positions become very distant ones.
+                    is_seen = distance.to(tl.uint32, bitcast=True) < window.to(tl.uint32)
+                else:
+                    is_seen = (tl.abs(distance) < window) & (key_positions < end)[None, :]
+                scores = tl.where(is_seen, scores, float("-inf"))
                 highest = tl.maximum(peak, tl.max(scores, 1))
                 weights = tl.exp2(scores - highest[:, None])
                 old = tl.exp2(peak - highest)

@@ -14,8 +14,13 @@ def _one_input(x, function: tl.constexpr, factor, limit):
         x *= tl.sigmoid(x)
     elif function == "gelu":
         x *= tl.sigmoid((x + 0.044715 * x * x * x) * _TWICE_ROOT_TWO_OVER_PI)
-    elif function == "exact gelu":
+    elif function == "erf_gelu":
         x *= 0.5 * (1 + tl.erf(x * _ROOT_HALF))
+    elif function == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif function == "signed_root":
+        root = tl.sqrt_rn(tl.maximum(tl.abs(x), limit))
+        x = tl.where(x > 0, root, tl.where(x < 0, -root, x))
     elif function == "sigmoid":
         x = tl.sigmoid(x)
     elif function == "scale":
@@ -38,6 +43,7 @@ def elementwise(
     width: tl.constexpr,
     left_stride: tl.constexpr,
     right_stride: tl.constexpr,
+    right_width: tl.constexpr,
     tile: tl.constexpr,
 ):
     """Apply a function to `left`. Most are then multiplied by `right`, if there is one."""
@@ -46,7 +52,9 @@ def elementwise(
     mask = columns < width
     x = tl.load(left + row * left_stride + columns, mask=mask, other=0.0)
     if function == "row_gate":
-        x *= tl.sigmoid(tl.load(right + row * right_stride))
+        x *= tl.sigmoid(
+            tl.load(right + row * right_stride + columns // (width // right_width), mask)
+        )
     elif right is None:
         x = _one_input(x, function, factor, limit)
     else:

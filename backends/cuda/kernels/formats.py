@@ -33,9 +33,12 @@ def _code(words, at: tl.constexpr, layout: tl.constexpr, high: tl.constexpr):
         code = _subnormal(words, at, layout.high_bits, 0.0)
     elif layout.scales == "bfloat":
         code = (words << (28 - at) >> 6 & _SIGN_AND_E2M1).to(tl.float32, bitcast=True) * 2.0**127
+    elif layout.scales == "float":
+        code = ((words << (24 - at) >> 27) << (words >> at & 7)).to(tl.float32)
     elif layout.low_table != 0:
-        table = tl.where(words >> at & 8 == 0, layout.low_table, layout.high_table)
-        code = _subnormal((table >> (words >> at & 7) * 8).to(tl.int32), 0, 8, zero)
+        index = words >> at & (1 << layout.low_bits) - 1
+        table = tl.where(index < 8, layout.low_table, layout.high_table)
+        code = _subnormal((table >> (index & 7) * 8).to(tl.int32), 0, 8, zero)
     else:
         code = _subnormal(words, at, layout.low_bits, zero)
     return code
@@ -89,8 +92,10 @@ def _scale(first, second, block, group: tl.constexpr, layout: tl.constexpr):
     offset = tl.zeros(first.shape, tl.float32)
     if layout.scales == "bfloat":
         factor = (bits << 16).to(tl.float32, bitcast=True)
+    elif layout.scales == "float":
+        factor = bits.to(tl.float32, bitcast=True)
     elif layout.has_blocks:
-        factor = _half(block) * (1 / _UNIT) * _byte(bits)
+        factor = _half(block) * (layout.unit / _UNIT) * _byte(bits)
     else:
         factor = _half(bits) * (1 / _UNIT)
     if layout.scales == "two bytes":
@@ -119,7 +124,10 @@ def _decoded(weights, rows, start, height: tl.constexpr, width: tl.constexpr, la
     codes = _codes(k_tile, rows, layout.low_bits, layout, False)
     if layout.high_bits != 0:
         high = _codes(k_tile + height * layout.low_words, rows, layout.high_bits, layout, True)
-        codes = tl.fma(high, 2.0**layout.low_bits, codes)
+        if layout.low_table != 0:
+            codes = tl.where(high == 0, codes, -codes)
+        else:
+            codes = tl.fma(high, 2.0**layout.low_bits, codes)
 
     first = tl.load(k_tile + height * layout.code_words + rows)
     second = first

@@ -81,12 +81,13 @@ def _softplus(x):
 
 
 @triton.jit
-def delta_rule(
+def update_matrices(
     queries,
     keys,
     values,
     decays,
     strengths,
+    skips,
     rates,
     biases,
     states,
@@ -106,7 +107,10 @@ def delta_rule(
     key_tile: tl.constexpr,
     strip: tl.constexpr,
 ):
-    """Take `strip` values' part of one head's state, as [value, key], through a slice."""
+    """Take `strip` values' part of one head's state, as [value, key], through a slice.
+
+    It applies the delta rule if there are `strengths`, and the selective scan if there are `skips`.
+    """
     place = tl.load(runs + tl.program_id(0))
     head = tl.program_id(1)
     if place >= 0:
@@ -133,12 +137,17 @@ def delta_rule(
                 query = tl.load(queries + row * query_stride + key_at, has_key, other=0.0)
                 key = tl.load(keys + row * key_stride + key_at, has_key, other=0.0)
                 value = tl.load(values + row * value_stride + value_at, has_value, other=0.0)
-                strength = tl.sigmoid(tl.load(strengths + row * strength_stride + head))
-                decay = tl.load(decays + row * decay_stride + head)
-                state *= tl.exp(rate * _softplus(decay + bias))
-                change = strength * (value - tl.sum(state * key, 1)[:, None])
+                step = _softplus(tl.load(decays + row * decay_stride + head) + bias)
+                state *= tl.exp(rate * step)
+                if strengths is None:
+                    change = step * value
+                else:
+                    strength = tl.sigmoid(tl.load(strengths + row * strength_stride + head))
+                    change = strength * (value - tl.sum(state * key, 1)[:, None])
                 state = tl.fma(change, key, state)
                 result = tl.sum(state * query, 1)[:, None]
+                if skips is not None:
+                    result += value * tl.load(skips + head)
                 tl.store(output + row * (heads * value_dim) + value_at, result, has_value)
             tl.store(cells + tl.load(run + _STOPS + 2 * stop + 1).to(tl.int64) * size, state, mask)
             begin = end

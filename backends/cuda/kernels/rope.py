@@ -82,7 +82,7 @@ def rotate_and_cache(
     kv_tile: tl.constexpr,
     tile: tl.constexpr,
 ):
-    """Prepare a row's queries, and write its keys and values to the cache.
+    """Prepare some of a row's queries. Its first program also caches its keys and values.
 
     Without `keys`, the cache has them already. A row that only pads the step has no block table.
     """
@@ -93,7 +93,7 @@ def rotate_and_cache(
     if angle_table is not None:
         angles = angle_table + tl.load(angle_rows + row).to(tl.int64) * (2 * pairs)
 
-    head = tl.arange(0, head_tile)[:, None]
+    head = tl.program_id(1) * head_tile + tl.arange(0, head_tile)[:, None]
     mask = (head < heads) & (dimension < head_dim)
     source = queries + row * query_stride + head * head_dim
     query = _rotated(source, mask, query_norm, angles, epsilon, head_dim, pairs, gap, tile)
@@ -105,11 +105,13 @@ def rotate_and_cache(
         kv_head = tl.arange(0, kv_tile)[:, None]
         table = tl.load(table_of_row + row)
         kv_mask = (kv_head < kv_heads) & (dimension < head_dim) & (table >= 0)
+        kv_mask &= tl.program_id(1) == 0
         key_source = keys + row * key_stride + kv_head * head_dim
         key = _rotated(key_source, kv_mask, key_norm, angles, epsilon, head_dim, pairs, gap, tile)
-        value_source = values + row * value_stride + kv_head * head_dim
-        value = tl.load(value_source + dimension, mask=kv_mask, other=0.0)
         block = tl.load(tables + table + position // PAGE, mask=table >= 0, other=0).to(tl.int64)
         at = ((block * kv_heads + kv_head) * PAGE + position % PAGE) * head_dim + dimension
         tl.store(cached_keys + at, _finite(key, largest), mask=kv_mask)
-        tl.store(cached_values + at, _finite(value, largest), mask=kv_mask)
+        if values is not None:
+            value_source = values + row * value_stride + kv_head * head_dim
+            value = tl.load(value_source + dimension, mask=kv_mask, other=0.0)
+            tl.store(cached_values + at, _finite(value, largest), mask=kv_mask)

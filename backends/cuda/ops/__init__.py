@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from backends.cuda.merging import Part, Products
-from backends.cuda.ops import encoding, products, rowwise, stateful
+from backends.cuda.ops import encoding, indexer, parts, products, rowwise, stateful
 from backends.cuda.ops.launcher import DecoderLauncher, Launcher, Rows
 from backends.models import ops
 from backends.runtime.evaluation import Handlers
@@ -24,6 +24,13 @@ _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Sigmoid: rowwise.sigmoid,
     ops.SoftCap: rowwise.soft_cap,
     ops.RowGate: rowwise.row_gate,
+    ops.SignedRoot: rowwise.signed_root,
+    ops.AddParts: parts.add_parts,
+    ops.Columns: parts.columns,
+    ops.Concat: parts.concat,
+    ops.HeadLinear: products.head_linear,
+    ops.PartNorm: rowwise.norm,
+    ops.PartTotals: parts.part_totals,
     Part: products.part,
     Products: products.linear,
 }
@@ -32,8 +39,11 @@ _IN_A_DECODER: Handlers[Rows] = {
     ops.ApplyFeatures: rowwise.apply_features,
     ops.Attention: stateful.attend,
     ops.Convolve: stateful.convolve,
-    ops.DeltaRule: stateful.delta_rule,
+    ops.DeltaRule: stateful.update_matrices,
     ops.Embed: rowwise.embed,
+    ops.NgramEmbed: rowwise.embed_ngrams,
+    ops.PickRuns: indexer.pick_runs,
+    ops.SelectiveScan: stateful.update_matrices,
     ops.SharedAttention: stateful.attend_again,
     ops.SumOverRanks: rowwise.sum_over_ranks,
 }

@@ -78,15 +78,17 @@ class DecoderLauncher(Launcher):
         self.group = group
         config = sizes.scheduler
         length = sizes.context_length
+        self.context_length = length
         max_rows = config.max_num_batched_tokens
         slots = min(config.max_num_seqs, max_rows)
         self.cache = KvCache(decoder, config, dtype, gpu.device)
         layers = decoder.ops_of_type(ops.Attention)
         shapes = {layer: shape_of(layer, self.cache, length) for layer in layers}
+        ropes = {layer.rope for layer in layers if layer.rope}
         self.batch = Batch(
             gpu,
             shapes=set(shapes.values()),
-            ropes={layer.rope for layer in layers if layer.rope},
+            ropes=ropes | {op.rope for op in decoder.ops_of_type(ops.PickRuns)},
             context_length=length,
             max_rows=max_rows,
             max_slices=slots,
@@ -103,6 +105,11 @@ class DecoderLauncher(Launcher):
         )
         # The token that was last drawn in each batch slot.
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=gpu.device)
+        # The host fills these before each step.
+        self.ngram_rows = {
+            op: torch.zeros(max_rows, op.width, device=gpu.device)
+            for op in decoder.ops_of_type(ops.NgramEmbed)
+        }
 
 
 def _read_as_floats(graph: Graph) -> set[ops.Op]:

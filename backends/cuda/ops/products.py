@@ -28,6 +28,19 @@ def linear(
     return replace(source, values=output if added is None else output + added)
 
 
+def head_linear(launcher: Launcher, op: ops.HeadLinear, source: Rows) -> Rows:
+    """Multiply as if each head were an expert, which has its part of every row."""
+    count = len(source.values)
+    heads = source.values.to(launcher.dtype).contiguous().view(count * op.heads, -1)
+    numbers = torch.arange(len(heads), dtype=torch.int32, device=heads.device)
+    members = numbers.view(count, op.heads).T.contiguous()
+    routing = Routing(
+        members, numbers.new_full([op.heads], count), heads.new_empty(count, op.heads)
+    )
+    output = launcher.multiply.by_experts(heads, launcher.weights.matrices[op], routing)
+    return Rows(output.view(count, op.width))
+
+
 def part(launcher: Launcher, op: Part, source: Rows) -> Rows:
     return replace(source, values=source.values.narrow(1, op.start, op.width))
 
@@ -41,12 +54,16 @@ def dispatch(launcher: Launcher, op: ops.ExpertDispatch, source: Rows, scores: R
     launch(experts.route, count)(
         logits,
         launcher.weights.vector(op.scales),
+        launcher.weights.vector(op.sigmoid.bias) if op.sigmoid else None,
         choices,
         routing_weights,
         stride=logits.stride(0),
         experts=expert_count,
         per_row=per_row,
         renormalise=op.renormalise,
+        groups=op.sigmoid.groups if op.sigmoid else 1,
+        kept_groups=op.sigmoid.kept_groups if op.sigmoid else 1,
+        epsilon=op.sigmoid.epsilon if op.sigmoid else 0.0,
         tile=next_power_of_2(expert_count),
         num_warps=1,
     )

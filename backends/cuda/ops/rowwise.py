@@ -35,6 +35,10 @@ def embed(launcher: DecoderLauncher, op: ops.Embed) -> Rows:
     return Rows(output)
 
 
+def embed_ngrams(launcher: DecoderLauncher, op: ops.NgramEmbed) -> Rows:
+    return Rows(launcher.ngram_rows[op][: launcher.batch.rows])
+
+
 def apply_features(launcher: DecoderLauncher, op: ops.ApplyFeatures, source: Rows) -> Rows:
     rows = launcher.writable(op.source, source)
     for places, values in launcher.batch.media.features:
@@ -49,8 +53,8 @@ def sum_over_ranks(launcher: DecoderLauncher, op: ops.SumOverRanks, source: Rows
 
 def norm(launcher: Launcher, op: ops.RmsNorm | ops.HeadNorm | ops.LayerNorm, source: Rows) -> Rows:
     rows = source.spread()
-    [size] = op.weight.shape
-    heads = op.width // size
+    heads = op.parts if isinstance(op, ops.PartNorm) else op.width // op.weight.shape[0]
+    size = op.width // heads
     tile = next_power_of_2(size)
     output = launcher.new(op, rows)
     head_tile = min(next_power_of_2(heads), cdiv(TILE, tile))
@@ -63,6 +67,7 @@ def norm(launcher: Launcher, op: ops.RmsNorm | ops.HeadNorm | ops.LayerNorm, sou
         stride=rows.stride(0),
         heads=heads,
         size=size,
+        weight_size=op.weight.shape[0],
         head_tile=head_tile,
         tile=tile,
         num_warps=8,
@@ -93,6 +98,7 @@ def _elementwise(
         width=op.width,
         left_stride=left.stride(0),
         right_stride=0 if right is None else right.stride(0),
+        right_width=0 if right is None else right.shape[1],
         tile=TILE,
     )
     return replace(source, values=output)
@@ -110,7 +116,7 @@ def gate(launcher: Launcher, op: ops.Gate, gate: Rows, up: Rows) -> Rows:
 
 
 def gelu(launcher: Launcher, op: ops.Gelu, source: Rows) -> Rows:
-    return _elementwise(launcher, op, "gelu" if op.approximate else "exact gelu", source)
+    return _elementwise(launcher, op, "gelu" if op.approximate else "erf_gelu", source)
 
 
 def row_gate(launcher: Launcher, op: ops.RowGate, source: Rows, gate: Rows) -> Rows:
@@ -119,6 +125,10 @@ def row_gate(launcher: Launcher, op: ops.RowGate, source: Rows, gate: Rows) -> R
 
 def sigmoid(launcher: Launcher, op: ops.Sigmoid, source: Rows) -> Rows:
     return _elementwise(launcher, op, "sigmoid", source)
+
+
+def signed_root(launcher: Launcher, op: ops.SignedRoot, source: Rows) -> Rows:
+    return _elementwise(launcher, op, "signed_root", source, limit=op.least)
 
 
 def scale(launcher: Launcher, op: ops.Scale, source: Rows) -> Rows:

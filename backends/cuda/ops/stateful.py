@@ -1,4 +1,4 @@
-"""The ops with a state: attention, the convolution and the delta rule."""
+"""The ops with a state: attention, the convolution and the recurrences of matrices."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from triton import cdiv, next_power_of_2
 
 from backends.cuda.kernels import recurrence
 from backends.cuda.kernels.launch import launch
+from backends.cuda.ops.indexer import attend_to_picks
 from backends.cuda.ops.launcher import TILE, DecoderLauncher, Rows
 from backends.models import ops
 
@@ -14,10 +15,19 @@ _STRIP = 16
 
 
 def attend(
-    launcher: DecoderLauncher, op: ops.Attention, queries: Rows, keys: Rows, values: Rows
+    launcher: DecoderLauncher,
+    op: ops.Attention,
+    queries: Rows,
+    keys: Rows,
+    values: Rows | None = None,
+    picks: Rows | None = None,
 ) -> Rows:
     norm = op.norms.query if op.norms else None
-    rotated = launcher.attention.rotate(op, norm, queries.values, keys.values, values.values)
+    rotated = launcher.attention.rotate(
+        op, norm, queries.values, keys.values, values.values if values else None
+    )
+    if picks:
+        return Rows(attend_to_picks(launcher, op, rotated, picks.values))
     return Rows(launcher.attention.attend(op, rotated, launcher.type_of(op)))
 
 
@@ -48,11 +58,19 @@ def convolve(launcher: DecoderLauncher, op: ops.Convolve, source: Rows) -> Rows:
     return Rows(output)
 
 
-def delta_rule(launcher: DecoderLauncher, op: ops.DeltaRule, **inputs: Rows) -> Rows:
+def update_matrices(
+    launcher: DecoderLauncher,
+    op: ops.DeltaRule | ops.SelectiveScan,
+    strengths: Rows | None = None,
+    **inputs: Rows,
+) -> Rows:
     rows = [source.values for source in inputs.values()]
     output = launcher.new(op, rows[0])
-    launch(recurrence.delta_rule, launcher.batch.slices, op.heads, cdiv(op.value_dim, _STRIP))(
+    strips = cdiv(op.value_dim, _STRIP)
+    launch(recurrence.update_matrices, launcher.batch.slices, op.heads, strips)(
         *rows,
+        strengths.values if strengths else None,
+        launcher.weights.vector(op.skips) if isinstance(op, ops.SelectiveScan) else None,
         launcher.weights.vector(op.rates),
         launcher.weights.vector(op.biases),
         launcher.cache.states[op],
@@ -60,9 +78,10 @@ def delta_rule(launcher: DecoderLauncher, op: ops.DeltaRule, **inputs: Rows) -> 
         launcher.batch.tables,
         output,
         *(tensor.stride(0) for tensor in rows),
+        strength_stride=strengths.values.stride(0) if strengths else 0,
         heads=op.heads,
         key_heads=op.key_heads,
-        tiled=op.tiled,
+        tiled=isinstance(op, ops.DeltaRule) and op.tiled,
         key_dim=op.key_dim,
         value_dim=op.value_dim,
         key_tile=next_power_of_2(op.key_dim),

@@ -11,7 +11,7 @@ from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
-from backends.models.layers import dense, is_approximate_gelu, layer_norm
+from backends.models.layers import dense, is_approximate_gelu, layer_norm, pool, retrieval_of
 from backends.models.layers.scoring import score
 from backends.models.matrix import Matrix
 from backends.models.ops import Op
@@ -26,24 +26,26 @@ if TYPE_CHECKING:
 def build(config: Any, weights: Weights, first_position: int = 0) -> Decoder:
     if config.is_decoder:
         raise UnsupportedModelError("BERT as a decoder is not supported")
-    retrieval = weights.retrieval
-    if retrieval is None:
-        raise StartupError("an encoder can only embed or rerank")
     positions = getattr(config, "position_embedding_type", "absolute")
     if positions != "absolute":
         raise UnsupportedModelError(f"BERT with {positions} positions is not supported")
-    if config.hidden_size % config.num_attention_heads:
-        raise StartupError("the attention heads do not add up to the model's width")
-
-    body = _find_body(weights)
-    rows = _embed(config, body / "embeddings", first_position)
+    body = find_body(weights, "bert", "roberta")
+    embeddings = body / "embeddings"
+    rows = embed_words(config, embeddings) + embed_segments(config, embeddings)
+    rows += embed_positions(config, embeddings, first_position)
+    rows = layer_norm(rows, embeddings / "LayerNorm", config.layer_norm_eps)
     for index in range(config.num_hidden_layers):
-        rows = _block(config, rows, body / f"encoder.layer.{index}")
-    pooled = ops.Select(rows, retrieval.pooling)
+        rows = block(config, rows, body / f"encoder.layer.{index}")
     length = config.max_position_embeddings - first_position
-    if retrieval.task == "embed":
-        return Decoder(pooled, length)
+    return Decoder(finish(rows, weights, body), length)
 
+
+def finish(rows: Op, weights: Weights, body: Weights) -> Op:
+    """Return each text's embedding, or a reranker's score."""
+    retrieval = retrieval_of(weights)
+    pooled = pool(rows, weights)
+    if retrieval.task == "embed":
+        return pooled
     # RoBERTa's classifier has two layers of its own. BERT's has one, after the pooler.
     if weights.has("classifier.out_proj.weight"):
         first_layer = weights / "classifier"
@@ -54,58 +56,67 @@ def build(config: Any, weights: Weights, first_position: int = 0) -> Decoder:
     # With a cap of 1, this is tanh.
     hidden = ops.SoftCap(dense(pooled, first_layer, "dense", rows.width), 1.0)
     head = weights.matrix(last_name, 1, rows.width, bias=True)
-    return Decoder(score(hidden, head, (0,), retrieval), length)
+    return score(hidden, head, (0,), retrieval)
 
 
-def _find_body(weights: Weights) -> Weights:
-    for name in ("bert", "roberta"):
+def find_body(weights: Weights, *names: str) -> Weights:
+    """Return the encoder's scope, which in a model with a head has one of these names."""
+    for name in names:
         if (weights / name).has("embeddings.word_embeddings.weight"):
             return weights / name
     return weights
 
 
-def _embed(config: Any, weights: Weights, first_position: int) -> Op:
-    def table(name: str, count: int, least: Precision = Precision.AS_STORED) -> Matrix:
-        return weights.matrix(f"{name}_embeddings", count, config.hidden_size, least=least)
+def _table(config: Any, weights: Weights, name: str, count: int) -> Matrix:
+    shape = count, config.hidden_size
+    return weights.matrix(f"{name}_embeddings", *shape, least=Precision.AS_STORED)
 
-    words = table("word", config.vocab_size, Precision.HIGH)
-    segments = table("token_type", config.type_vocab_size)
-    positions = table("position", config.max_position_embeddings)
+
+def embed_words(config: Any, weights: Weights) -> Op:
+    shape = config.vocab_size, config.hidden_size
+    return ops.Embed(weights.matrix("word_embeddings", *shape, least=Precision.HIGH))
+
+
+def embed_segments(config: Any, weights: Weights) -> Op:
+    table = _table(config, weights, "token_type", config.type_vocab_size)
     # With only one kind of segment, both texts of a pair are of that kind.
     kinds = np.array([0, min(1, config.type_vocab_size - 1)])
-    segments = replace(segments, stack=(segments.stack[0].rows(kinds),))
-    positions = replace(positions, stack=(positions.stack[0].rows(slice(first_position, None)),))
-    rows = ops.Embed(words) + ops.Embed(segments, "segment") + ops.Embed(positions, "position")
-    return layer_norm(rows, weights / "LayerNorm", config.layer_norm_eps)
+    return ops.Embed(replace(table, stack=(table.stack[0].rows(kinds),)), "segment")
 
 
-def _block(config: Any, rows: Op, weights: Weights) -> Op:
+def embed_positions(config: Any, weights: Weights, first_position: int) -> Op:
+    table = _table(config, weights, "position", config.max_position_embeddings)
+    used = table.stack[0].rows(slice(first_position, None))
+    return ops.Embed(replace(table, stack=(used,)), "position")
+
+
+def block(config: Any, rows: Op, weights: Weights, bias: ops.DistanceBias | None = None) -> Op:
+    if rows.width % config.num_attention_heads:
+        raise StartupError("the attention heads do not add up to the model's width")
     head_dim = rows.width // config.num_attention_heads
-    attention = weights / "attention.self"
-    queries = dense(rows, attention, "query", rows.width)
-    keys = dense(rows, attention, "key", rows.width)
-    values = dense(rows, attention, "value", rows.width)
-    scale = inverse_root(head_dim)
-    attended = ops.Attention(queries, keys, values, head_dim, scale, rope=None, causal=False)
-    rows = _add_and_norm(config, rows, attended, weights / "attention.output")
+    attention = weights / "attention"
+    queries = dense(rows, attention / "self", "query", rows.width)
+    keys = dense(rows, attention / "self", "key", rows.width)
+    values = dense(rows, attention / "self", "value", rows.width)
+    attended = ops.Attention(
+        queries, keys, values, head_dim, inverse_root(head_dim), rope=None, causal=False, bias=bias
+    )
+    rows += dense(attended, attention, "output.dense", rows.width)
+    rows = layer_norm(rows, attention / "output.LayerNorm", config.layer_norm_eps)
 
     wide = dense(rows, weights, "intermediate.dense", config.intermediate_size)
     activated = ops.Gelu(wide, is_approximate_gelu(config.hidden_act))
-    return _add_and_norm(config, rows, activated, weights / "output")
+    rows += dense(activated, weights / "output", "dense", rows.width)
+    return layer_norm(rows, weights / "output" / "LayerNorm", config.layer_norm_eps)
 
 
-def _add_and_norm(config: Any, residual: Op, rows: Op, weights: Weights) -> Op:
-    total = residual + dense(rows, weights, "dense", residual.width)
-    return layer_norm(total, weights / "LayerNorm", config.layer_norm_eps)
-
-
-def _gguf_settings(keys: Keys) -> dict[str, Any]:
+def gguf_settings(keys: Keys) -> dict[str, Any]:
     if keys.optional("attention.causal", bool):
-        raise StartupError(f"{keys.file.path} is a causal BERT, which is not supported")
+        raise StartupError(f"{keys.file.path} is a causal encoder, which is not supported")
     return {
         "layer_norm_eps": keys.required("attention.layer_norm_epsilon", float),
         "type_vocab_size": keys.file.optional("tokenizer.ggml.token_type_count", int) or 1,
     }
 
 
-FAMILY = Family(build, GgufLayout("bert", _gguf_settings), is_bidirectional=True)
+FAMILY = Family(build, GgufLayout("bert", gguf_settings), is_bidirectional=True)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from backends.contract.errors import UnsupportedModelError
@@ -14,8 +12,16 @@ from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, GgufSaving, less_one, plus_one, text_config
 from backends.models.gguf_settings import head_dim, rope_settings, window_settings
 from backends.models.gguf_statements import rope_keys, size_keys
-from backends.models.layers import SLIDING, DecoderBuilder, GatedMlp, layer_windows
-from backends.models.ops import Op, RmsNorm
+from backends.models.layers import (
+    FULL,
+    SLIDING,
+    DecoderBuilder,
+    GatedMlp,
+    SandwichBlock,
+    SelfAttention,
+    layer_windows,
+    retrieval_of,
+)
 from backends.models.portable import inverse_root
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor
@@ -24,42 +30,43 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 
-FULL = "full_attention"
-ATTENTION_NORMS = ("input_layernorm", "post_attention_layernorm")
-MLP_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm")
-# llama.cpp knows the 27B model, which scales its scores in another way, by its depth.
 _LAYERS_OF_27B = 62
-
-
-def between_norms(
-    layer: Callable[[Op], Op], rows: Op, weights: Weights, epsilon: float, names: tuple[str, str]
-) -> Op:
-    """Return norm(layer(norm(rows))), with the weights of these two names."""
-    before, after = (weights.norm(name, rows.width) for name in names)
-    return RmsNorm(layer(RmsNorm(rows, before, epsilon)), after, epsilon)
 
 
 def build(config: Any, weights: Weights) -> Decoder:
     text = text_config(config)
-    weights = replace(weights, norm_offset=1)
-    if text.use_bidirectional_attention or text.attn_logit_softcapping:
-        raise UnsupportedModelError("attention that is capped or bidirectional is not supported")
-    epsilon = text.rms_norm_eps
-    scale = inverse_root(text.query_pre_attn_scalar)
-    mlp = GatedMlp(text.intermediate_size, text.hidden_activation)
+    if text.attn_logit_softcapping:
+        raise UnsupportedModelError("Gemma 3 with capped attention is not supported")
+    # EmbeddingGemma attends both ways. Its config has the distance that a window reaches.
+    causal = not text.use_bidirectional_attention
+    if not causal:
+        retrieval_of(weights)
 
-    def block(kind: str, window: int | None, rows: Op, weights: Weights) -> Op:
-        attention = normed_attention(text, weights, layer_type=kind, window=window, scale=scale)
-        attend = partial(attention, weights=weights / "self_attn")
-        rows += between_norms(attend, rows, weights, epsilon, ATTENTION_NORMS)
-        transform = partial(mlp, weights=weights / "mlp")
-        return rows + between_norms(transform, rows, weights, epsilon, MLP_NORMS)
+    def attention(kind: str, window: int | None) -> SelfAttention:
+        if window and not causal:
+            window += 1
+        return normed_attention(text, weights, layer_type=kind, window=window, causal=causal)
 
     layers = zip(text.layer_types, layer_windows(text), strict=True)
-    blocks = [partial(block, kind, window) for kind, window in layers]
-    builder = DecoderBuilder(text, weights)
-    rows = builder.apply_blocks(builder.embed(math.sqrt(text.hidden_size)), blocks)
-    return builder.finish(rows, epsilon, cap=text.final_logit_softcapping)
+    return gemma(text, weights, [attention(kind, window) for kind, window in layers])
+
+
+def gemma(config: Any, weights: Weights, attentions: list[SelfAttention]) -> Decoder:
+    """Return the decoder that Gemma 2 and 3 have alike, given each layer's attention."""
+    epsilon = config.rms_norm_eps
+    scale = inverse_root(config.query_pre_attn_scalar)
+    mlp = GatedMlp(config.intermediate_size, config.hidden_activation)
+    blocks = [SandwichBlock(replace(each, scale=scale), mlp, epsilon) for each in attentions]
+    builder = DecoderBuilder(config, replace(weights, norm_offset=1))
+    rows = builder.apply_blocks(builder.embed(math.sqrt(config.hidden_size)), blocks)
+    return builder.finish(rows, epsilon, cap=config.final_logit_softcapping)
+
+
+def scores_divisor(keys: Keys, layers_of_27b: int) -> int:
+    """Return `query_pre_attn_scalar`, which no key gives. llama.cpp knows the 27B by its depth."""
+    if keys.layers == layers_of_27b:
+        return keys.size("embedding_length") // keys.size("attention.head_count")
+    return head_dim(keys)
 
 
 def gemma_settings(keys: Keys) -> dict[str, Any]:
@@ -73,13 +80,15 @@ def gemma_settings(keys: Keys) -> dict[str, Any]:
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    # No key gives the scale of the scores.
-    width_per_head = keys.size("embedding_length") // keys.size("attention.head_count")
-    scalar = width_per_head if keys.layers == _LAYERS_OF_27B else head_dim(keys)
-    return gemma_settings(keys) | {"query_pre_attn_scalar": scalar}
+    return gemma_settings(keys) | {"query_pre_attn_scalar": scores_divisor(keys, _LAYERS_OF_27B)}
 
 
-def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
+def _embedder_settings(keys: Keys) -> dict[str, Any]:
+    keys.optional("attention.causal", bool)  # llama.cpp attends both ways whatever it says.
+    return _gguf_settings(keys) | {"use_bidirectional_attention": True}
+
+
+def restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     return less_one(tensor) if name.endswith("norm.weight") else tensor
 
 
@@ -94,10 +103,11 @@ def gemma_keys(config: Any, full_layer: Any) -> dict[str, Any]:
     }
 
 
-def _store(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
+def store(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     return plus_one(tensor) if name.endswith("norm.weight") else tensor
 
 
-_SAVING = GgufSaving(lambda config: gemma_keys(config, config), _store)
-_GGUF = GgufLayout("gemma3", _gguf_settings, _restore, suffix="_text", saving=_SAVING)
-FAMILY = Family(build, _GGUF)
+_SAVING = GgufSaving(lambda config: gemma_keys(config, config), store)
+_GGUF = GgufLayout("gemma3", _gguf_settings, restore, suffix="_text", saving=_SAVING)
+_EMBEDDER_GGUF = GgufLayout("gemma-embedding", _embedder_settings, restore, suffix="_text")
+FAMILY = Family(build, _GGUF, other_gguf=(_EMBEDDER_GGUF,))

@@ -15,25 +15,20 @@ import numpy as np
 from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.models import ops
 from backends.models.decoder import Decoder
-from backends.models.families.gemma3 import (
-    ATTENTION_NORMS,
-    FULL,
-    MLP_NORMS,
-    between_norms,
-    gemma_keys,
-    gemma_settings,
-)
+from backends.models.families.gemma3 import gemma_keys, gemma_settings
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, GgufSaving, text_config
 from backends.models.gguf_settings import expert_settings, head_dim
 from backends.models.gguf_statements import expert_keys, rope_divisors
 from backends.models.layers import (
+    FULL,
     SLIDING,
     DecoderBuilder,
     GatedMlp,
     MixtureOfExperts,
     activation_of,
 )
+from backends.models.layers.blocks import ATTENTION_NORMS, MLP_NORMS, between_norms
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Op, RmsNorm
 from backends.models.portable import inverse_root

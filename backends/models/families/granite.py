@@ -14,6 +14,7 @@ from backends.models.gguf_statements import decoder_keys
 from backends.models.layers import (
     DecoderBuilder,
     GatedMlp,
+    Layer,
     PreNormBlock,
     SelfAttention,
     layer_windows,
@@ -25,30 +26,44 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 
-def build(config: Any, weights: Weights) -> Decoder:
+def attention_of(config: Any, weights: Weights, *, rotates: bool = True) -> SelfAttention:
     bias = config.attention_bias
     scale = config.attention_multiplier
-    epsilon = config.rms_norm_eps
-    attention = SelfAttention.of(config, weights, qkv_bias=bias, output_bias=bias, scale=scale)
-    mlp = GatedMlp(config.intermediate_size, config.hidden_act, config.mlp_bias)
-    blocks = (
-        PreNormBlock(
-            replace(attention, window=window),
-            mlp,
-            epsilon,
-            residual_scale=config.residual_multiplier,
-        )
-        for window in layer_windows(config)
+    return SelfAttention.of(
+        config, weights, rotates=rotates, qkv_bias=bias, output_bias=bias, scale=scale
     )
+
+
+def block_of(config: Any, mixer: Layer, mlp: Layer, mixer_name: str = "self_attn") -> Layer:
+    return PreNormBlock(mixer, mlp, config.rms_norm_eps, mixer_name, config.residual_multiplier)
+
+
+def decoder_of(config: Any, weights: Weights, blocks: list[Layer]) -> Decoder:
     builder = DecoderBuilder(config, weights)
     rows = builder.apply_blocks(builder.embed(config.embedding_multiplier), blocks)
-    return builder.finish(rows, epsilon, scale=1 / config.logits_scaling)
+    return builder.finish(rows, config.rms_norm_eps, scale=1 / config.logits_scaling)
 
 
-def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    # For this architecture, llama.cpp takes the key to say whether there is a rope at all.
-    if keys.optional("rope.scaling.finetuned", bool) is False:
+def build(config: Any, weights: Weights) -> Decoder:
+    attention = attention_of(config, weights)
+    mlp = GatedMlp(config.intermediate_size, config.hidden_act, config.mlp_bias)
+    windows = layer_windows(config)
+    blocks = [block_of(config, replace(attention, window=window), mlp) for window in windows]
+    return decoder_of(config, weights, blocks)
+
+
+def has_rope(keys: Keys) -> bool:
+    # For Granite's architectures, llama.cpp takes the key to say whether there is a rope at all.
+    return keys.optional("rope.scaling.finetuned", bool) is not False
+
+
+def gguf_settings(keys: Keys) -> dict[str, Any]:
+    if not has_rope(keys):
         raise StartupError(f"{keys.file.path} is a Granite without a rope, which is not supported")
+    return factor_settings(keys)
+
+
+def factor_settings(keys: Keys) -> dict[str, Any]:
     scale = keys.optional("attention.scale", float) or inverse_root(head_dim(keys))
     return bias_settings(keys) | {
         "attention_multiplier": scale,
@@ -58,7 +73,7 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     }
 
 
-def _gguf_keys(config: Any) -> dict[str, Any]:
+def gguf_keys(config: Any) -> dict[str, Any]:
     return decoder_keys(config) | {
         "attention.scale": float(config.attention_multiplier),
         "embedding_scale": float(config.embedding_multiplier),
@@ -67,5 +82,5 @@ def _gguf_keys(config: Any) -> dict[str, Any]:
     }
 
 
-_SAVING = GgufSaving(_gguf_keys, permute)
-FAMILY = Family(build, GgufLayout("granite", _gguf_settings, unpermute, saving=_SAVING))
+_SAVING = GgufSaving(gguf_keys, permute)
+FAMILY = Family(build, GgufLayout("granite", gguf_settings, unpermute, saving=_SAVING))

@@ -9,7 +9,14 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_statements import decoder_keys
-from backends.models.layers import DecoderBuilder, GatedMlp, PreNormBlock, SelfAttention, taps_of
+from backends.models.layers import (
+    DecoderBuilder,
+    GatedMlp,
+    Layer,
+    PreNormBlock,
+    SelfAttention,
+    taps_of,
+)
 from backends.models.ops import Linear, Op
 from backends.models.weights import Weights, parts_of
 from scheduler.arithmetic import round_up
@@ -18,7 +25,7 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 
-_NAMES = {
+NAMES = {
     "input_layernorm": "operator_norm",
     "post_attention_layernorm": "ffn_norm",
     "mlp": "feed_forward",
@@ -30,10 +37,9 @@ _NAMES = {
     "o_proj": "out_proj",
     "norm": "embedding_norm",
 }
-_PRODUCT = ops.Activation("identity")
 
 
-def _convolution(config: Any, rows: Op, weights: Weights) -> Op:
+def convolution(config: Any, rows: Op, weights: Weights) -> Op:
     width = rows.width
     has_bias = config.conv_bias
     parts = parts_of("in_proj", before=width, after=width, signal=width)
@@ -43,8 +49,8 @@ def _convolution(config: Any, rows: Op, weights: Weights) -> Op:
     )
     taps = taps_of(weights.tensor("conv.weight", width, config.conv_L_cache))
     bias = weights.tensor("conv.bias", width) if has_bias else None
-    convolved = ops.Convolve(ops.Gate(before, signal, _PRODUCT), taps, bias)
-    mixed = ops.Gate(after, convolved, _PRODUCT)
+    convolved = ops.Convolve(ops.Gate(before, signal, ops.PRODUCT), taps, bias)
+    mixed = ops.Gate(after, convolved, ops.PRODUCT)
     return Linear(mixed, weights.matrix("out_proj", width, width, bias=has_bias))
 
 
@@ -58,17 +64,27 @@ def _mlp_width(config: Any) -> int:
     return round_up(int(factor * width), int(config.block_multiple_of))
 
 
-def build(config: Any, weights: Weights) -> Decoder:
+def decoder_of(config: Any, weights: Weights, mlps: list[Layer]) -> Decoder:
+    """Return the decoder whose blocks have these MLPs."""
     epsilon = config.norm_eps
-    mlp = GatedMlp(_mlp_width(config), "silu")
-    attending = PreNormBlock(SelfAttention.of(config, weights, norm_epsilon=epsilon), mlp, epsilon)
-    convolving = PreNormBlock(partial(_convolution, config), mlp, epsilon, "conv")
-    blocks = (convolving if kind == "conv" else attending for kind in config.layer_types)
-    builder = DecoderBuilder(config, weights.renamed(**_NAMES))
+    attention = SelfAttention.of(config, weights, norm_epsilon=epsilon)
+
+    def block(kind: str, mlp: Layer) -> Layer:
+        if kind == "conv":
+            return PreNormBlock(partial(convolution, config), mlp, epsilon, "conv")
+        return PreNormBlock(attention, mlp, epsilon)
+
+    blocks = [block(kind, mlp) for kind, mlp in zip(config.layer_types, mlps, strict=True)]
+    builder = DecoderBuilder(config, weights.renamed(**NAMES))
     return builder.finish(builder.apply_blocks(builder.embed(), blocks), epsilon)
 
 
-def _gguf_settings(keys: Keys) -> dict[str, Any]:
+def build(config: Any, weights: Weights) -> Decoder:
+    mlp: Layer = GatedMlp(_mlp_width(config), "silu")
+    return decoder_of(config, weights, [mlp] * len(config.layer_types))
+
+
+def gguf_settings(keys: Keys) -> dict[str, Any]:
     kv_heads = keys.sizes("attention.head_count_kv")
     return {
         "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
@@ -88,4 +104,4 @@ def _gguf_keys(config: Any) -> dict[str, Any]:
     }
 
 
-FAMILY = Family(build, GgufLayout("lfm2", _gguf_settings, saving=GgufSaving(_gguf_keys)))
+FAMILY = Family(build, GgufLayout("lfm2", gguf_settings, saving=GgufSaving(_gguf_keys)))

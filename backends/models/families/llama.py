@@ -10,7 +10,7 @@ import numpy as np
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_settings import bias_settings
-from backends.models.gguf_statements import head_size, rope_divisors
+from backends.models.gguf_statements import rope_divisors
 from backends.models.layers import (
     GatedMlp,
     PreNormBlock,
@@ -18,6 +18,7 @@ from backends.models.layers import (
     language_model,
     layer_windows,
 )
+from backends.models.rope import head_size
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor
 

@@ -9,9 +9,9 @@ import numpy as np
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_settings import original_length, rope_settings
-from backends.models.gguf_statements import decoder_keys, head_size
+from backends.models.gguf_statements import decoder_keys
 from backends.models.layers import GatedMlp, PreNormBlock, SelfAttention, language_model
-from backends.models.rope import read_rope
+from backends.models.rope import head_size, read_rope
 from backends.models.weights import Weights, parts_of
 from backends.weights.tensors import StoredTensor, from_floats
 

@@ -19,6 +19,7 @@ from backends.models.family import (
     GgufSaving,
     VisionSupport,
     less_one,
+    log_of_rates,
     plus_one,
     text_config,
 )
@@ -35,7 +36,7 @@ from backends.models.layers import (
     prediction_layer,
 )
 from backends.models.ops import Op
-from backends.models.weights import Part, Weights
+from backends.models.weights import Weights, parts_by_head
 from backends.weights.tensors import StoredTensor, from_floats
 
 if TYPE_CHECKING:
@@ -45,40 +46,41 @@ if TYPE_CHECKING:
 _USUAL_SECTIONS = (11, 11, 10)
 
 
-def _gated(attention: SelfAttention, rows: Op, weights: Weights) -> Op:
+def gated(
+    attention: SelfAttention, rows: Op, weights: Weights, picks: ops.PickRuns | None = None
+) -> Op:
     """Attend, with a sigmoid gate on the result. `q_proj` has each head's query, then its gate."""
-    outputs = 2 * attention.heads * attention.head_dim
-    stored_rows = np.arange(outputs).reshape(attention.heads, 2, attention.head_dim)
-    queries = Part("q_proj", outputs, stored_rows[:, 0].ravel())
-    gates = Part("q_proj", outputs, stored_rows[:, 1].ravel())
-    weights = weights.split(q_proj=queries, gates=gates)
+    size = attention.head_dim
+    weights = weights.split(**parts_by_head("q_proj", attention.heads, q_proj=size, gates=size))
     gate = attention.project(rows, weights, "gates", attention.heads)
-    gated = ops.Gate(gate, attention.attend_to_rows(rows, weights), ops.Activation("sigmoid"))
-    return attention.output(gated, rows.width, weights)
+    attended = attention.attend_to_rows(rows, weights, picks)
+    return attention.output(ops.Gate(gate, attended, ops.SIGMOID), rows.width, weights)
 
 
-def _full_block(config: Any, weights: Weights, mlp: Layer) -> Layer:
-    attention = normed_attention(config, weights, partial_rope=True)
-    return PreNormBlock(partial(_gated, attention), mlp, config.rms_norm_eps)
-
-
-def hybrid(config: Any, weights: Weights, mlp: Layer) -> Decoder:
-    """Return the decoder with this MLP, which is dense or a mixture of experts."""
+def delta_net(config: Any) -> GatedDeltaNet:
     if activation_of(config.hidden_act) != ops.SILU:
         raise UnsupportedModelError(
             f"the convolution's activation {config.hidden_act!r} is not SiLU"
         )
-    epsilon = config.rms_norm_eps
-    delta = GatedDeltaNet(
+    return GatedDeltaNet(
         config.linear_num_key_heads,
         config.linear_num_value_heads,
         config.linear_key_head_dim,
         config.linear_value_head_dim,
         config.linear_conv_kernel_dim,
-        epsilon,
+        config.rms_norm_eps,
         tiled=getattr(config, "tiled_value_heads", False),
     )
-    linear = PreNormBlock(delta, mlp, epsilon, "linear_attn")
+
+
+def _full_block(config: Any, weights: Weights, mlp: Layer) -> Layer:
+    attention = normed_attention(config, weights, partial_rope=True)
+    return PreNormBlock(partial(gated, attention), mlp, config.rms_norm_eps)
+
+
+def hybrid(config: Any, weights: Weights, mlp: Layer) -> Decoder:
+    """Return the decoder with this MLP, which is dense or a mixture of experts."""
+    linear = PreNormBlock(delta_net(config), mlp, config.rms_norm_eps, "linear_attn")
     full = _full_block(config, weights, mlp)
     blocks = (linear if kind == "linear_attention" else full for kind in config.layer_types)
     return language_model(config, replace(weights, norm_offset=1), blocks)
@@ -125,7 +127,7 @@ def _is_offset_norm(name: str) -> bool:
 
 def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     if name.endswith("A_log"):
-        return from_floats(portable.elementwise(portable.log, abs(tensor.floats())))
+        return log_of_rates(tensor)
     return less_one(tensor) if _is_offset_norm(name) else tensor
 
 

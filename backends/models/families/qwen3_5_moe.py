@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 
-def _mlp(text: Any) -> Layer:
+def mixture(text: Any, *, renormalise: bool = True) -> Layer:
     shared = GatedMlp(text.shared_expert_intermediate_size, text.hidden_act)
     routed = MixtureOfExperts(
         text.num_experts,
         text.num_experts_per_tok,
         text.moe_intermediate_size,
         text.hidden_act,
-        renormalise=True,
+        renormalise,
     )
 
     def mlp(rows: Op, weights: Weights) -> Op:
@@ -41,15 +41,15 @@ def _mlp(text: Any) -> Layer:
 
 def build(config: Any, weights: Weights) -> Decoder:
     text = text_config(config)
-    return qwen3_5.hybrid(text, weights, _mlp(text))
+    return qwen3_5.hybrid(text, weights, mixture(text))
 
 
 def build_draft_head(config: Any, weights: Weights) -> DraftHead | None:
     text = text_config(config)
-    return qwen3_5.draft_head(text, weights, _mlp(text))
+    return qwen3_5.draft_head(text, weights, mixture(text))
 
 
-def _gguf_settings(keys: Keys) -> dict[str, Any]:
+def gguf_settings(keys: Keys) -> dict[str, Any]:
     shared = {"shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length")}
     return qwen3_5.gguf_settings(keys) | expert_settings(keys) | shared
 
@@ -60,5 +60,5 @@ def _gguf_keys(config: Any) -> dict[str, Any]:
 
 
 _SAVING = GgufSaving(_gguf_keys, qwen3_5.store)
-GGUF = replace(qwen3_5.GGUF, architecture="qwen35moe", settings=_gguf_settings, saving=_SAVING)
+GGUF = replace(qwen3_5.GGUF, architecture="qwen35moe", settings=gguf_settings, saving=_SAVING)
 FAMILY = replace(qwen3_5.FAMILY, build=build, gguf=GGUF, build_draft_head=build_draft_head)

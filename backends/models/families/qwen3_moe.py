@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 
-def build(config: Any, weights: Weights) -> Decoder:
+def blocks_of(config: Any, weights: Weights, *, renormalise: bool) -> list[Layer]:
     attention = replace(normed_attention(config, weights), window=config.sliding_window)
     dense = GatedMlp(config.intermediate_size, config.hidden_act)
     sparse = MixtureOfExperts(
@@ -25,7 +25,7 @@ def build(config: Any, weights: Weights) -> Decoder:
         config.num_experts_per_tok,
         config.moe_intermediate_size,
         config.hidden_act,
-        config.norm_topk_prob,
+        renormalise,
     )
 
     def block(index: int) -> Layer:
@@ -33,10 +33,15 @@ def build(config: Any, weights: Weights) -> Decoder:
         is_dense = is_between_sparse or index in (config.mlp_only_layers or ())
         return PreNormBlock(attention, dense if is_dense else sparse, config.rms_norm_eps)
 
-    return language_model(config, weights, map(block, range(config.num_hidden_layers)))
+    return list(map(block, range(config.num_hidden_layers)))
 
 
-def _gguf_settings(keys: Keys) -> dict[str, Any]:
+def build(config: Any, weights: Weights) -> Decoder:
+    blocks = blocks_of(config, weights, renormalise=config.norm_topk_prob)
+    return language_model(config, weights, blocks)
+
+
+def gguf_settings(keys: Keys) -> dict[str, Any]:
     return bias_settings(keys) | expert_settings(keys) | {"norm_topk_prob": True}
 
 
@@ -44,4 +49,4 @@ def _gguf_keys(config: Any) -> dict[str, Any]:
     return decoder_keys(config) | expert_keys(config, config.num_experts_per_tok)
 
 
-FAMILY = Family(build, GgufLayout("qwen3moe", _gguf_settings, saving=GgufSaving(_gguf_keys)))
+FAMILY = Family(build, GgufLayout("qwen3moe", gguf_settings, saving=GgufSaving(_gguf_keys)))

@@ -14,7 +14,8 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.encoder import Encoder
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, VisionSupport, text_config
+from backends.models.family import Family, GgufLayout, VisionSupport, text_config
+from backends.models.gguf_settings import bias_settings
 from backends.models.layers import (
     GatedMlp,
     Layer,
@@ -45,14 +46,20 @@ def build(config: Any, weights: Weights) -> Decoder:
     text = text_config(config)
     mlp = GatedMlp(text.intermediate_size, text.hidden_act)
     block = PreNormBlock(normed_attention(text, weights), mlp, text.rms_norm_eps)
+    return with_deepstack(config, weights, [block] * text.num_hidden_layers)
 
-    def with_features(level: int, rows: Op, weights: Weights) -> Op:
+
+def with_deepstack(config: Any, weights: Weights, blocks: list[Layer]) -> Decoder:
+    """Return the decoder of these blocks, with features added after its first ones."""
+
+    def with_features(level: int, block: Layer, rows: Op, weights: Weights) -> Op:
         return ops.ApplyFeatures(block(rows, weights), level)
 
-    blocks: list[Layer] = [block] * text.num_hidden_layers
-    for index in range(len(_deepstack_layers(config))):
-        blocks[index] = partial(with_features, index + 1)
-    return language_model(text, weights, blocks)
+    levels = len(_deepstack_layers(config))
+    first = [
+        partial(with_features, index + 1, block) for index, block in enumerate(blocks[:levels])
+    ]
+    return language_model(text_config(config), weights, [*first, *blocks[levels:]])
 
 
 def _deepstack_layers(config: Any) -> list[int]:
@@ -106,4 +113,5 @@ def _build_tower_with_deepstack(config: Any, weights: Weights) -> Encoder:
     return build_tower(config, weights, _deepstack_layers(config))
 
 
-FAMILY = Family(build, vision=VisionSupport(_build_tower_with_deepstack, PROCESSOR))
+VISION = VisionSupport(_build_tower_with_deepstack, PROCESSOR)
+FAMILY = Family(build, GgufLayout("qwen3vl", bias_settings, suffix="_text"), VISION)

@@ -11,6 +11,7 @@ import numpy as np
 from backends.contract.errors import StartupError
 from backends.models import ops
 from backends.models.decoder import Decoder
+from backends.models.layers.pooling import pool
 from backends.models.layers.scoring import score
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Op, RmsNorm
@@ -28,10 +29,13 @@ _BODIES = (
     "model.text_model",
     "language_model.model",
     "language_model",
+    "backbone",
     "",
 )
 _LM_HEADS = ("lm_head", "language_model.lm_head")
 _ROWS_AT_ONCE = 256
+ATTENTION_NORMS = ("input_layernorm", "post_attention_layernorm")
+MLP_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm")
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,34 @@ class PreNormBlock:
     def _add(self, layer: Layer, name: str, norm_name: str, rows: Op, weights: Weights) -> Op:
         normed = RmsNorm(rows, weights.norm(norm_name, rows.width), self.epsilon)
         return rows + ops.scaled(layer(normed, weights / name), self.residual_scale)
+
+
+@dataclass(frozen=True)
+class SandwichBlock:
+    """A mixer of tokens and then an MLP, each between two norms, under Gemma's names."""
+
+    mixer: Layer
+    mlp: Layer
+    epsilon: float
+    mixer_name: str = "self_attn"
+
+    def __call__(self, rows: Op, weights: Weights) -> Op:
+        def mix(normed: Op) -> Op:
+            return self.mixer(normed, weights / self.mixer_name)
+
+        def transform(normed: Op) -> Op:
+            return self.mlp(normed, weights / "mlp")
+
+        rows += between_norms(mix, rows, weights, self.epsilon, ATTENTION_NORMS)
+        return rows + between_norms(transform, rows, weights, self.epsilon, MLP_NORMS)
+
+
+def between_norms(
+    layer: Callable[[Op], Op], rows: Op, weights: Weights, epsilon: float, names: tuple[str, str]
+) -> Op:
+    """Return norm(layer(norm(rows))), with the weights of these two names."""
+    before, after = (weights.norm(name, rows.width) for name in names)
+    return RmsNorm(layer(RmsNorm(rows, before, epsilon)), after, epsilon)
 
 
 class DecoderBuilder:
@@ -81,6 +113,9 @@ class DecoderBuilder:
     ) -> Decoder:
         """Add the final norm, and the LM head or the pooling. `scale` and `cap` are for logits."""
         normed = RmsNorm(rows, self.body.norm("norm", rows.width), epsilon)
+        return self.finish_normed(normed, scale=scale, cap=cap)
+
+    def finish_normed(self, normed: Op, *, scale: float = 1.0, cap: float | None = None) -> Decoder:
         length = context_length(self._config)
         retrieval = self._weights.retrieval
         if retrieval is None:
@@ -88,7 +123,7 @@ class DecoderBuilder:
             return Decoder(ops.SoftCap(logits, cap) if cap else logits, length)
         if retrieval.answers and (cap or scale != 1):
             raise StartupError("a model with scaled or capped logits cannot rerank")
-        pooled = ops.Select(normed, retrieval.pooling)
+        pooled = pool(normed, self._weights)
         if retrieval.task == "embed":
             return Decoder(pooled, length)
         return Decoder(self._score(pooled, retrieval), length)
@@ -120,7 +155,7 @@ class DecoderBuilder:
 
     def _equals_embedding(self, name: str) -> bool:
         head = self._weights.tensor(f"{name}.weight", *self._vocabulary_shape)
-        embedding = self.body.tensor("embed_tokens.weight", *self._vocabulary_shape)
+        embedding = (self.body / "embed_tokens").tensor("weight", *self._vocabulary_shape)
         if head.format != embedding.format:
             return False
         read_head = head.row_reader()
@@ -134,7 +169,7 @@ class DecoderBuilder:
 
 def _find_body(weights: Weights) -> Weights:
     for name in _BODIES:
-        if (weights / name).has("embed_tokens.weight"):
+        if (weights / name / "embed_tokens").has("weight"):
             return weights / name
     return weights / _BODIES[0]
 

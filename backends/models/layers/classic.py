@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from backends.contract.errors import UnsupportedModelError
 from backends.models.ops import LayerNorm, Linear, Op
 from backends.models.weights import Weights
+from backends.weights.tensors import from_floats
 
 _IS_APPROXIMATE = {"gelu": False, "gelu_new": True, "gelu_pytorch_tanh": True}
 
@@ -14,11 +17,13 @@ def dense(rows: Op, weights: Weights, name: str, outputs: int) -> Op:
     return Linear(rows, weights.matrix(name, outputs, rows.width, bias=True))
 
 
-def layer_norm(rows: Op, weights: Weights, epsilon: float) -> Op:
+def layer_norm(rows: Op, weights: Weights, epsilon: float, *, has_bias: bool = True) -> Op:
     # The oldest checkpoints have TensorFlow's names.
-    names = ("gamma", "beta") if weights.has("gamma") else ("weight", "bias")
-    weight, bias = (weights.tensor(name, rows.width) for name in names)
-    return LayerNorm(rows, weight, bias, epsilon)
+    weight_name, bias_name = ("gamma", "beta") if weights.has("gamma") else ("weight", "bias")
+    weight = weights.tensor(weight_name, rows.width)
+    if not has_bias:
+        return LayerNorm(rows, weight, from_floats(np.zeros(rows.width, np.float32)), epsilon)
+    return LayerNorm(rows, weight, weights.tensor(bias_name, rows.width), epsilon)
 
 
 def is_approximate_gelu(activation: str) -> bool:

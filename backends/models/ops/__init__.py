@@ -5,12 +5,29 @@ way. An op stands for its result, which is float rows of one width. Any op takes
 What has no meaning, such as a sum of two widths, raises `ValueError` where it is written.
 """
 
-from backends.models.ops.attention import Attention, HeadNorms, QueryGrowth, SharedAttention, Sinks
+from backends.models.ops.attention import (
+    Attention,
+    DistanceBias,
+    HeadNorms,
+    PickRuns,
+    QueryGrowth,
+    SharedAttention,
+    Sinks,
+)
 from backends.models.ops.base import Add, Op, PoolingMode, Select, Shape, SumOverRanks
+from backends.models.ops.columns import AddParts, Columns, Concat, PartTotals, repeated
 from backends.models.ops.encoding import FullAttention, Input, MergeRows
-from backends.models.ops.products import Combine, ExpertDispatch, Linear
-from backends.models.ops.recurrent import Convolve, DeltaRule, Recurrent
+from backends.models.ops.products import Combine, ExpertDispatch, HeadLinear, Linear, SigmoidRouting
+from backends.models.ops.recurrent import (
+    Convolve,
+    DeltaRule,
+    MatrixMemory,
+    Recurrent,
+    SelectiveScan,
+)
 from backends.models.ops.rowwise import (
+    PRODUCT,
+    SIGMOID,
     SILU,
     Activation,
     ApplyFeatures,
@@ -19,36 +36,51 @@ from backends.models.ops.rowwise import (
     Gelu,
     HeadNorm,
     LayerNorm,
+    NgramEmbed,
+    PartNorm,
     RmsNorm,
     RowGate,
     Scale,
     Sigmoid,
+    SignedRoot,
     SoftCap,
     scaled,
 )
 from backends.models.ops.stateful import Stateful
 
 __all__ = [
+    "PRODUCT",
+    "SIGMOID",
     "SILU",
     "Activation",
     "Add",
+    "AddParts",
     "ApplyFeatures",
     "Attention",
+    "Columns",
     "Combine",
+    "Concat",
     "Convolve",
     "DeltaRule",
+    "DistanceBias",
     "Embed",
     "ExpertDispatch",
     "FullAttention",
     "Gate",
     "Gelu",
+    "HeadLinear",
     "HeadNorm",
     "HeadNorms",
     "Input",
     "LayerNorm",
     "Linear",
+    "MatrixMemory",
     "MergeRows",
+    "NgramEmbed",
     "Op",
+    "PartNorm",
+    "PartTotals",
+    "PickRuns",
     "PoolingMode",
     "QueryGrowth",
     "Recurrent",
@@ -56,12 +88,16 @@ __all__ = [
     "RowGate",
     "Scale",
     "Select",
+    "SelectiveScan",
     "Shape",
     "SharedAttention",
     "Sigmoid",
+    "SigmoidRouting",
+    "SignedRoot",
     "Sinks",
     "SoftCap",
     "Stateful",
     "SumOverRanks",
+    "repeated",
     "scaled",
 ]

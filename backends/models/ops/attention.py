@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from backends.models.matrix import Heads
 from backends.models.ops.base import Op, Shape
-from backends.models.ops.stateful import KvSpec, Stateful
+from backends.models.ops.stateful import IndexSpec, KvSpec, Stateful
 from backends.models.portable import log
 from backends.models.rope import Rope
 from backends.weights.tensors import StoredTensor
+from scheduler.config import BLOCK_SIZE
 
 
 @dataclass(frozen=True)
@@ -45,41 +46,111 @@ class Sinks:
     axis: Heads | None = None
 
 
-@dataclass(eq=False, repr=False)
-class Attention(Stateful):
-    """Attention whose keys and values are kept in the KV cache.
+@dataclass(frozen=True)
+class DistanceBias:
+    """What each head adds to a score, by how far the key lies after the query."""
 
-    Queries and keys are normed and then rotated, if it has `norms` and a `rope`.
+    # Each head has a value for each distance from -reach to reach. Further ones count as those.
+    values: StoredTensor
+    reach: int
+
+
+@dataclass(eq=False, repr=False)
+class PickRuns(Stateful):
+    """An indexer: picks the `count` runs of `run` positions that each token attends to.
+
+    A run's key is that of its last token, rotated for its first position. Its score is the sum of
+    its positive products with the query's heads. Only whole runs are picked, and of equal ones the
+    first. The result has their numbers, in any order, and -1 where there are too few.
     """
 
     queries: Op
     keys: Op
-    values: Op
+    rope: Rope
+    run: int
+    count: int
+
+    def _shape(self) -> Shape:
+        self._require_input_rows()
+        self._require(self.queries.width % self.head_dim == 0, "whole heads")
+        self._require(
+            self.rope.width <= self.head_dim and not self.rope.gap, "a rope within a head"
+        )
+        self._require(BLOCK_SIZE % self.run == 0, "runs that fill the cache's blocks")
+        return self.count, ()
+
+    @property
+    def cache_spec(self) -> IndexSpec:
+        return IndexSpec(self.run, self.head_dim)
+
+    @property
+    def head_dim(self) -> int:
+        return self.keys.width
+
+    @property
+    def heads(self) -> int:
+        return self.queries.width // self.head_dim
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Stateful):
+    """Attention whose keys and values are kept in the KV cache.
+
+    Queries and keys are normed and then rotated, if it has `norms` and a `rope`. Scores are capped
+    and then biased, if it has a `cap` and a `bias`.
+    """
+
+    queries: Op
+    keys: Op
+    # None if it has a `latent_dim`.
+    values: Op | None
     head_dim: int
     scale: float
     rope: Rope | None
-    # How many positions a query sees, its own among them.
+    # A query sees the positions that are fewer than this many away.
     window: int | None = None
     norms: HeadNorms | None = None
     sinks: Sinks | None = None
     growth: QueryGrowth | None = None
     # If not, queries also see later positions, and so a step must hold a whole prompt.
     causal: bool = True
+    cap: float | None = None
+    bias: DistanceBias | None = None
+    # In latent attention there is one key, and its last so many dimensions are the value.
+    latent_dim: int = 0
+    # If set, a query sees only these runs, and the one that it has not finished.
+    picks: PickRuns | None = None
 
     def _shape(self) -> Shape:
-        self._require(self.causal or not self.window, "no window, unless it is causal")
         self._require_input_rows()
-        self._require(self.keys.width == self.values.width, "keys and values of one width")
         self._require(self.keys.width % self.head_dim == 0, "whole heads")
         self._require(self.queries.width % self.keys.width == 0, "as many queries for each key")
         self._require(not self.rope or self.rope.reach <= self.head_dim, "a rope within a head")
+        if self.values:
+            self._require(self.keys.width == self.values.width, "keys and values of one width")
+        self._require(bool(self.values) != bool(self.latent_dim), "values or else a latent")
+        if self.latent_dim:
+            self._require(self.kv_heads == 1, "one key for a latent")
+            self._require(self.latent_dim < self.head_dim, "a latent within the key")
+            self._require(self.latent_dim % BLOCK_SIZE == 0, "a latent of whole vectors")
         if self.sinks:
             self._require(self.sinks.scores.shape == (self.heads,), "a sink for each head")
-        return self.queries.shape
+        if self.bias:
+            size = self.heads * (2 * self.bias.reach + 1)
+            self._require(self.bias.values.shape == (size,), "a bias for each head and distance")
+        if self.picks:
+            is_plain = not (self.window or self.sinks or self.cap or self.bias or self.latent_dim)
+            self._require(self.causal and is_plain, "plain, causal scores beside an indexer")
+        return self.heads * self.value_dim, ()
 
     @property
     def cache_spec(self) -> KvSpec:
-        return KvSpec(self.kv_heads, self.head_dim, self.window)
+        window = self.window if self.causal else None
+        return KvSpec(self.kv_heads, self.head_dim, window, self.latent_dim)
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def heads(self) -> int:
@@ -92,7 +163,9 @@ class Attention(Stateful):
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
         norms = (self.norms.query, self.norms.key) if self.norms else ()
-        return (*norms, self.sinks.scores) if self.sinks else norms
+        sinks = (self.sinks.scores,) if self.sinks else ()
+        bias = (self.bias.values,) if self.bias else ()
+        return (*norms, *sinks, *bias)
 
 
 @dataclass(eq=False, repr=False)
@@ -106,6 +179,7 @@ class SharedAttention(Op):
 
     def _shape(self) -> Shape:
         self._require(bool(self.query_norm) == bool(self.earlier.norms), "the earlier op's norms")
+        self._require(not self.earlier.picks, "an earlier op that sees all positions")
         return super()._shape()
 
     @property

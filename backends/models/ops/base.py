@@ -10,7 +10,8 @@ from typing import Any, Literal, Self
 from backends.models.matrix import Matrix
 from backends.weights.tensors import StoredTensor
 
-PoolingMode = Literal["first", "last", "mean"]
+# `root_mean` divides the sum by the root of the count. `weighted_mean` weighs rows by 1, 2, 3, ...
+PoolingMode = Literal["first", "last", "mean", "max", "root_mean", "weighted_mean"]
 
 _serials = itertools.count()
 
@@ -38,6 +39,9 @@ class Op:
     def _require_input_rows(self) -> None:
         has_other_rows = any(source.row_origin for source in self.inputs.values())
         self._require(not has_other_rows, "a row for each token")
+
+    def _require_parts(self, parts: int, *sources: Op) -> None:
+        self._require(all(source.width % parts == 0 for source in sources), "parts of one width")
 
     @property
     def shape(self) -> Shape:
@@ -88,9 +92,9 @@ class Select(Op):
     """Picks the rows whose logits are wanted. The ops after it may run several times a step."""
 
     source: Op
-    # If set, each prompt gives one row instead, and the decoder's result is a pooled vector.
-    pooling: PoolingMode | None = None
+    # With any, each prompt gives one row instead, in which these vectors lie side by side.
+    pooling: tuple[PoolingMode, ...] = ()
 
     def _shape(self) -> Shape:
         self._require_input_rows()
-        return self.source.width, (self,)
+        return self.source.width * max(1, len(self.pooling)), (self,)

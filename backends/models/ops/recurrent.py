@@ -40,30 +40,23 @@ class Convolve(Recurrent):
 
 
 @dataclass(eq=False, repr=False)
-class DeltaRule(Recurrent):
-    """The gated delta rule. Each value head has a matrix S, and for each token:
-
-    S *= exp(rate * softplus(decay + bias))
-    S += outer(key, sigmoid(strength) * (value - key @ S))
-    result = query @ S
-    """
+class MatrixMemory(Recurrent):
+    """Each value head has a matrix S of [key, value], which decays and which keys write to."""
 
     queries: Op
     keys: Op
     values: Op
+    # One for each value head, like the `rates` and the `biases`.
     decays: Op
-    strengths: Op
     key_dim: int
     rates: StoredTensor
     biases: StoredTensor
-    # Whether neighbouring value heads have different key heads, and not the same one.
-    tiled: bool = False
 
     def _shape(self) -> Shape:
         self._require_input_rows()
         self._require(self.queries.width == self.keys.width, "queries and keys of one width")
-        head_shapes = {self.rates.shape, self.biases.shape, (self.strengths.width,)}
-        self._require(head_shapes == {(self.heads,)}, "a rate, a bias and a strength for each head")
+        shapes = {tensor.shape for tensor in self.tensors}
+        self._require(shapes == {(self.heads,)}, "weights with a value for each head")
         self._require(self.keys.width % self.key_dim == 0, "whole key heads")
         self._require(self.values.width % self.heads == 0, "whole value heads")
         self._require(self.heads % self.key_heads == 0, "as many value heads for each key head")
@@ -88,3 +81,37 @@ class DeltaRule(Recurrent):
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
         return self.rates, self.biases
+
+
+@dataclass(eq=False, repr=False)
+class DeltaRule(MatrixMemory):
+    """The gated delta rule. For each token:
+
+    S *= exp(rate * softplus(decay + bias))
+    S += outer(key, sigmoid(strength) * (value - key @ S))
+    result = query @ S
+    """
+
+    strengths: Op
+    # Whether neighbouring value heads have different key heads, and not the same one.
+    tiled: bool = False
+
+    def _shape(self) -> Shape:
+        self._require(self.strengths.width == self.heads, "a strength for each head")
+        return super()._shape()
+
+
+@dataclass(eq=False, repr=False)
+class SelectiveScan(MatrixMemory):
+    """Mamba 2's scan. For each token:
+
+    step = softplus(decay + bias)
+    S = S * exp(rate * step) + outer(key, step * value)
+    result = query @ S + skip * value
+    """
+
+    skips: StoredTensor
+
+    @property
+    def tensors(self) -> tuple[StoredTensor, ...]:
+        return *super().tensors, self.skips

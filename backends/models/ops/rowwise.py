@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from backends.models.matrix import Matrix
+from backends.models.ngrams import NgramTable
 from backends.models.ops.base import Op, Shape
 from backends.weights.tensors import StoredTensor
 
@@ -24,6 +25,16 @@ class Embed(Op):
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         return (self.table,)
+
+
+@dataclass(eq=False, repr=False)
+class NgramEmbed(Op):
+    """Looks up the n-grams that end in each token. The host reads their rows from the disk."""
+
+    table: NgramTable
+
+    def _shape(self) -> Shape:
+        return self.table.width, ()
 
 
 @dataclass(eq=False, repr=False)
@@ -53,6 +64,17 @@ class RmsNorm(Op):
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
         return (self.weight,)
+
+
+@dataclass(eq=False, repr=False)
+class PartNorm(RmsNorm):
+    """The RMS norm of each of a row's equal parts. Each has its own part of the weight."""
+
+    parts: int
+
+    def _shape(self) -> Shape:
+        self._require_parts(self.parts, self.source)
+        return super()._shape()
 
 
 @dataclass(eq=False, repr=False)
@@ -99,12 +121,14 @@ class Activation:
     `limit`, and `up` is cut off at `limit` both ways.
     """
 
-    name: Literal["silu", "gelu", "sigmoid", "identity", "clamped"]
+    name: Literal["silu", "gelu", "erf_gelu", "relu", "sigmoid", "identity", "clamped"]
     slope: float = 1.0
     limit: float = math.inf
 
 
 SILU = Activation("silu")
+SIGMOID = Activation("sigmoid")
+PRODUCT = Activation("identity")
 
 
 @dataclass(eq=False, repr=False)
@@ -130,14 +154,23 @@ class Sigmoid(Op):
 
 
 @dataclass(eq=False, repr=False)
+class SignedRoot(Op):
+    """The square root of each value's magnitude, or of `least` if that is more, with its sign."""
+
+    source: Op
+    least: float
+
+
+@dataclass(eq=False, repr=False)
 class RowGate(Op):
-    """Multiplies each row by the sigmoid of its one value in `gate`."""
+    """Cuts each row into a part for each value of `gate`, and scales it by the value's sigmoid."""
 
     source: Op
     gate: Op
 
     def _shape(self) -> Shape:
-        self._require(self.gate.shape == (1, self.source.row_origin), "one value for each row")
+        self._require(self.gate.row_origin == self.source.row_origin, "a gate for each row")
+        self._require_parts(self.gate.width, self.source)
         return self.source.shape
 
 

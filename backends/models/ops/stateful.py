@@ -19,6 +19,16 @@ class KvSpec:
     head_dim: int
     # If set, only the last `window` positions are ever read.
     window: int | None
+    # If set, the value is the last so many dimensions of the key, and is not kept again.
+    latent_dim: int = 0
+
+
+@dataclass(frozen=True)
+class IndexSpec:
+    """A key of floats for every `run` positions."""
+
+    run: int
+    head_dim: int
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,7 @@ class StateSpec:
     width: int
 
 
-CacheSpec: TypeAlias = KvSpec | StateSpec
+CacheSpec: TypeAlias = KvSpec | IndexSpec | StateSpec
 
 
 @dataclass(eq=False, repr=False)

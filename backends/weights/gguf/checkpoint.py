@@ -43,13 +43,18 @@ class GgufCheckpoint(Checkpoint):
             del self.unused[name]
 
     def get(self, name: str, index: int | None = None) -> StoredTensor | None:
-        gguf_name = self._names.in_file(name) or ""
-        if gguf_name not in self.tensors:
-            gguf_name += ".weight"
+        gguf_name = self._in_file(name)
         tensor = super().get(gguf_name, index)
         if tensor is None:
             return None
         return self._restore(name, _readable(gguf_name, tensor))
+
+    def as_stored(self, name: str) -> StoredTensor | None:
+        return super().get(self._in_file(name))
+
+    def _in_file(self, name: str) -> str:
+        gguf_name = self._names.in_file(name) or ""
+        return gguf_name if gguf_name in self.tensors else f"{gguf_name}.weight"
 
     def rope_divisors(self) -> StoredTensor | None:
         return super().get(_ROPE_DIVISORS)

@@ -17,6 +17,8 @@ from backends.weights.gguf.reader import GgufFile
 log = logging.getLogger("tidemill.model")
 
 _LARGEST_SIZE = 1 << 24
+# The linear layers after an embedder's pooling.
+DENSE_NAMES = ("dense_2", "dense_3")
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 # Settings that change results, each with the value at which it does not.
 _NEUTRAL = {
@@ -32,6 +34,7 @@ _NEUTRAL = {
 _WITHOUT_EFFECT = re.compile(
     r"vocab_size|attention\.value_length.*|rope\.dimension_sections|rope\.scaling\.finetuned"
     r"|rope\.scaling\.original_context_length|pooling_type|(vision|audio|mm)\..*"
+    r"|dense_\d_feat_(in|out)|n_deepstack_layers|ple\.image_token_id"
     # These are read wherever they apply.
     r"|rope\.scale_linear|rope\.scaling\.yarn_(beta_.*|attn_factor|log_multiplier)"
 )
@@ -90,6 +93,9 @@ class Keys:
         self._unread.pop(name, None)
         return self.file.optional(f"{self.architecture}.{name}", kind)
 
+    def has_tensor(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.file.tensors)
+
     def values(self, tensor: str) -> NDArray[np.float32] | None:
         """Return a tensor as floats, or None if the file lacks it."""
         stored = self.file.tensors.get(tensor)
@@ -136,12 +142,13 @@ class Keys:
 class TensorNames:
     """Translates transformers' tensor names into GGUF's.
 
-    `renamed` has the names within a layer that the gguf package does not translate.
+    `renamed` has the names that the gguf package does not translate, those of a layer without
+    their prefix. `like` is an architecture that the package knows, if it lacks the file's own.
     """
 
-    def __init__(self, keys: Keys, renamed: Mapping[str, str]) -> None:
+    def __init__(self, keys: Keys, renamed: Mapping[str, str], like: str | None = None) -> None:
         blocks = keys.size("block_count")
-        self._map = gguf.get_tensor_name_map(_ARCHITECTURES[keys.architecture], blocks)
+        self._map = gguf.get_tensor_name_map(_ARCHITECTURES[like or keys.architecture], blocks)
         self._layers = keys.layers
         self._renamed = renamed
         drafting = range(keys.layers, blocks)
@@ -151,14 +158,29 @@ class TensorNames:
     def in_file(self, name: str) -> str | None:
         if name == "score.weight":
             return "cls.output.weight"
+        if name.partition(".")[0] in DENSE_NAMES:
+            return name.replace(".linear.", ".")
         if name in _PREDICTION_TENSORS:
             return f"blk.{self._layers}.{_PREDICTION_TENSORS[name]}"
         name = name.replace("mtp.layers.0.", f"model.layers.{self._layers}.")
-        parts = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
-        if parts and parts[2] in self._renamed:
-            return f"blk.{parts[1]}.{self._renamed[parts[2]]}"
+        if own_name := self._own_name(name):
+            return own_name
+        in_layer = re.fullmatch(r"(?:\w+\.)?layers\.(\d+)\.(.+)", name)
+        if in_layer and (own_name := self._own_name(in_layer[2])):
+            # A tensor that the file has outside its blocks starts with a slash.
+            is_outside = own_name.startswith("/")
+            return own_name[1:] if is_outside else f"blk.{in_layer[1]}.{own_name}"
         gguf_name: str | None = self._map.get_name(name, (".weight", ".bias"))
         return gguf_name
+
+    def _own_name(self, name: str) -> str | None:
+        """Look a tensor up in `renamed`, by its own name or by its module's."""
+        if name in self._renamed:
+            return self._renamed[name]
+        module, _, kind = name.rpartition(".")
+        if module in self._renamed and kind in ("weight", "bias"):
+            return f"{self._renamed[module]}.{kind}"
+        return None
 
     def is_spare(self, in_file: str) -> bool:
         """Tell whether a tensor of the file may stay unused."""

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.triton
 # What one block may use on sm_86 and sm_89, which have the least, and on sm_90.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 MULTIPROCESSORS = 132
-HEAVY = "matmul", "grouped_matmul", "attend", "merge", "delta_rule"
+HEAVY = "matmul", "grouped_matmul", "attend", "merge", "update_matrices"
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_real_shapes_fill_the_gpu_without_spills(launches, shape, options, archi
     assert len(variants(launches, "attend")) == 1
     [instructions] = {*map(tensor_core_instructions, variants(launches, "matmul"))}
     assert instructions
-    for name in ("matmul", "attend", "delta_rule"):
+    for name in ("matmul", "attend", "update_matrices"):
         assert all(blocks >= MULTIPROCESSORS for _, blocks in launches[name]), name
 
 

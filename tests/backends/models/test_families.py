@@ -9,7 +9,17 @@ import pytest
 
 from backends.contract.errors import StartupError
 from backends.models.families import MODEL_TYPES
-from tests.support.families import DELTA, FAMILIES, GEMMA4
+from tests.support.families import (
+    DELTA,
+    FAMILIES,
+    GEMMA4,
+    GROUPED_EXPERTS,
+    LATENT,
+    NEMOTRON,
+    NGRAMS,
+    QWEN4,
+    SHARED_EXPERT,
+)
 from tests.support.local import all_logprobs, load
 from tests.support.models import random_ids, reference_logprobs, write_random_model
 
@@ -31,6 +41,24 @@ SMOLLM3 = {"num_hidden_layers": 5, "pad_token_id": None}
 CASES = FAMILIES | {
     "gemma4 unified": ("gemma4_unified_text", GEMMA4),
     "qwen3.5 with wider values than keys": ("qwen3_5_text", DELTA | {"linear_value_head_dim": 50}),
+    "granite 4 with a rope and no experts": (
+        "granitemoehybrid",
+        FAMILIES["granite 4"][1]
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
+    ),
+    "deepseek v3 with plain queries": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    ),
+    "nemotron-h with narrow experts": (
+        "nemotron_h",
+        NEMOTRON | GROUPED_EXPERTS | {"moe_latent_size": 20, "norm_topk_prob": False},
+    ),
+    "lfm3 without gates or further norms": (
+        "lfm3",
+        FAMILIES["lfm3"][1] | {"use_sandwich_norm": False, "use_attention_gate": False},
+    ),
+    "qwen4 moe": ("qwen4_moe_text", QWEN4 | SHARED_EXPERT | NGRAMS | {"indexer_compress_ratio": 2}),
     "llama": ("llama", {}),
     "llama tied fp16": ("llama", {"tie_word_embeddings": True, "dtype": "float16"}),
     "llama sharded fp32": ("llama", {"dtype": "float32", "shard": "100KB"}),

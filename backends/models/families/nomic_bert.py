@@ -1,0 +1,75 @@
+"""Nomic's BERT: a rope in place of learned positions, a gated MLP, and no biases but the norms'."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from backends.contract.errors import StartupError
+from backends.models.decoder import Decoder
+from backends.models.families import bert
+from backends.models.family import Family, GgufLayout
+from backends.models.gguf_settings import rope_settings
+from backends.models.layers import GatedMlp, SelfAttention, layer_norm
+from backends.models.rope import context_length
+from backends.models.weights import Weights, parts_of
+
+if TYPE_CHECKING:
+    from backends.weights.gguf.keys import Keys
+
+# The checkpoints' own names, which transformers changes as it loads them.
+_PUBLISHED_NAMES = {
+    "embeddings.LayerNorm": "emb_ln",
+    "layers": "encoder.layers",
+    "self_attn": "attn",
+    "o_proj": "out_proj",
+    "up_proj": "fc11",
+    "gate_proj": "fc12",
+    "down_proj": "fc2",
+    "post_attention_layernorm": "norm1",
+    "post_mlp_layernorm": "norm2",
+}
+# Their configs have keys that transformers does not read. These values are what it assumes.
+_ASSUMED = {
+    "prenorm": False,
+    "moe_every_n_layers": 0,
+    "rotary_emb_fraction": 1,
+    "rotary_emb_interleaved": False,
+    "activation_function": "swiglu",
+}
+
+
+def _check_published_keys(config: Any) -> None:
+    assumed = _ASSUMED | {"rotary_emb_base": config.rope_parameters["rope_theta"]}
+    for key, value in assumed.items():
+        if getattr(config, key, None) not in (None, value):
+            raise StartupError(f"a nomic_bert whose {key} is not {value} is not supported")
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    _check_published_keys(config)
+    attention = SelfAttention.of(config, weights, causal=False)
+    mlp = GatedMlp(config.intermediate_size, config.hidden_act)
+    epsilon = config.layer_norm_eps
+    body = bert.find_body(weights, "nomic_bert", "bert")
+    if body.has("emb_ln.weight"):
+        width = attention.heads * attention.head_dim
+        fused = parts_of("Wqkv", q_proj=width, k_proj=width, v_proj=width)
+        body = body.renamed(**_PUBLISHED_NAMES).split(**fused)
+
+    embeddings = body / "embeddings"
+    rows = bert.embed_words(config, embeddings) + bert.embed_segments(config, embeddings)
+    rows = layer_norm(rows, body / "embeddings.LayerNorm", epsilon)
+    for index in range(config.num_hidden_layers):
+        block = body / "layers" / str(index)
+        rows += attention(rows, block / "self_attn")
+        rows = layer_norm(rows, block / "post_attention_layernorm", epsilon)
+        rows += mlp(rows, block / "mlp")
+        rows = layer_norm(rows, block / "post_mlp_layernorm", epsilon)
+    return Decoder(bert.finish(rows, weights, body), context_length(config))
+
+
+def _gguf_settings(keys: Keys) -> dict[str, Any]:
+    return bert.gguf_settings(keys) | {"rope_parameters": rope_settings(keys)}
+
+
+FAMILY = Family(build, GgufLayout("nomic-bert", _gguf_settings), is_bidirectional=True)
