@@ -52,11 +52,19 @@ def decoder_settings(keys: Keys) -> dict[str, Any]:
     return window_settings(keys) | {
         "num_key_value_heads": max(keys.sizes("attention.head_count_kv", _head_count(keys))),
         "head_dim": head_dim(keys),
-        "rms_norm_eps": keys.required("attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": norm_epsilon(keys),
         "rope_parameters": rope_settings(keys),
         "rope_amplitude": keys.optional("rope.scaling.attn_factor", float) or 1.0,
         "tie_word_embeddings": "output.weight" not in keys.file.tensors,
     }
+
+
+def norm_epsilon(keys: Keys) -> float:
+    """Return the RMS norms' epsilon. Some files have it under the key of layer norms."""
+    name = "attention.layer_norm_rms_epsilon"
+    if keys.optional(name, float) is None and keys.optional("attention.layer_norm_epsilon", float):
+        name = "attention.layer_norm_epsilon"
+    return float(keys.required(name, float))
 
 
 def _head_count(keys: Keys) -> int:

@@ -17,6 +17,7 @@ from backends.models.retrieval import Dense, Retrieval
 from backends.models.source import ModelSource
 from backends.weights.gguf.checkpoint import GgufCheckpoint
 from backends.weights.gguf.keys import DENSE_NAMES, Keys, TensorNames
+from backends.weights.gguf.merged import unmerged
 from backends.weights.gguf.ollama_layouts import in_llama_cpp_layout
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
@@ -60,7 +61,7 @@ def open_gguf(
     path: Path, *, with_tokenizer: bool, task: str = "auto", opened: OpenFiles | None = None
 ) -> ModelSource:
     """Read a file's metadata, and none of its weights."""
-    file = in_llama_cpp_layout(read_gguf(path, opened))
+    file = unmerged(in_llama_cpp_layout(read_gguf(path, opened)))
     return replace(source_in(file, with_tokenizer=with_tokenizer, task=task), path=path)
 
 

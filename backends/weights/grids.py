@@ -85,7 +85,7 @@ def _iq2_xs(blocks: Bytes) -> _Parts:
 
 def _iq2_s(blocks: Bytes) -> _Parts:
     indices = _indices(blocks[:, 2:34], _fields(blocks[:, 66:74], 2, 4))
-    planes = [_points("IQ2_S")[indices], blocks[:, 34:66]]
+    planes: list[Numbers] = [_points("IQ2_S")[indices], blocks[:, 34:66]]
     return _Parts(planes, blocks[:, :2], _fields(blocks[:, 74:], 4, 2))
 
 

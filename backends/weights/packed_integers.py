@@ -87,7 +87,8 @@ class IntegerMatrix:
         codes = codes.reshape(self.shape[0], -1, _BLOCK_VALUES)
         packed = codes ^ 0x80 if self.bits == 8 else _nibble_pairs(codes)
         factors = np.repeat(self._factors(), codes.shape[1] // self.groups, 1)
-        return np.concatenate([factors.view(np.uint8), packed], 2).reshape(self.shape[0], -1)
+        blocks: Bytes = np.concatenate([factors.view(np.uint8), packed], 2)
+        return blocks.reshape(self.shape[0], -1)
 
     def _factors(self) -> NDArray[np.float16]:
         """Return [output, group, its scale and any minimum]."""

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.families import DELTA, FAMILIES
-from tests.support.gguf_files import FACTORS, Type, finish
+from tests.support.gguf_files import FACTORS, Type, finish, set_factors
 from tests.support.models import AWKWARD_SIZES
 from tests.support.towers import SMALL_TOWERS, config_of
 
@@ -98,7 +98,7 @@ def random_rows(name, shape, kind):
     def scaled(exponent):
         for at, weight in (FACTORS | _SIMPLE)[kind].items():
             factors = (1 + np.arange(len(blocks)) % 7 / 8) * weight * 2.0**exponent
-            blocks[:, at : at + 2] = factors.astype(np.float16)[:, None].view(np.uint8)
+            set_factors(blocks, kind, at, factors)
         if kind == Type.MXFP4:
             blocks[:, 0] = 127 + exponent + np.arange(len(blocks)) % 2
         return blocks.reshape(shape[0], -1)

@@ -1,88 +1,9 @@
 """Random GGUF files, spelled out in llama.cpp's own keys and tensor names. They owe nothing to our
 mapping, and llama.cpp refuses a file that has a tensor too few or too many."""
 
-import shutil
-
-import gguf
 import numpy as np
-import pytest
-from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.support.gguf_files import Type, finish
-
-TOKENS = [*sorted(ByteLevel.alphabet()), "ab", "<1>", "<2>", "<3>", "<|endoftext|>"]
-WIDTH, MLP, HEADS, KV_HEADS, HEAD, EXPERTS = 64, 96, 4, 2, 32, 5
-
-
-def llama_cpp(program):
-    if not (path := shutil.which(program)):
-        pytest.skip(f"llama.cpp's {program} is not on the PATH")
-    return path
-
-
-class File:
-    def __init__(self, architecture, layers):
-        self.architecture, self.layers = architecture, [f"blk.{at}." for at in range(layers)]
-        self.tokens, self.tensors, self._numbers = list(TOKENS), {}, np.random.default_rng(0)
-        self.keys = {
-            "block_count": layers,
-            "context_length": 512,
-            "embedding_length": WIDTH,
-            "feed_forward_length": MLP,
-            "attention.head_count": HEADS,
-            "attention.head_count_kv": KV_HEADS,
-            "attention.key_length": HEAD,
-            "attention.value_length": HEAD,
-            "attention.layer_norm_rms_epsilon": 1e-5,
-            "rope.freq_base": 5e4,
-            "tokenizer.ggml.model": "gpt2",
-            "tokenizer.ggml.pre": "gpt-2",
-            "tokenizer.ggml.merges": ["a b"],
-        }
-        self.matrix("token_embd", len(TOKENS), WIDTH)
-        self.norms("", "output_norm")
-
-    def values(self, name, *shape, mean=0.0, spread=0.2):
-        self.tensors[name] = self._numbers.normal(mean, spread, shape).astype(np.float32)
-
-    def matrix(self, name, *shape, bias=False):
-        self.values(f"{name}.weight", *shape, spread=shape[-1] ** -0.5)
-        if bias:
-            self.values(f"{name}.bias", *shape[:-1])
-
-    def norms(self, layer, names, width=WIDTH, mean=1.0):
-        for name in names.split():
-            self.values(f"{layer}{name}.weight", width, mean=mean, spread=0.2 * mean)
-
-    def attention(self, layer, head=HEAD, kv_heads=KV_HEADS, *, bias=False, gated=False):
-        for name, heads in (("q", HEADS * (1 + gated)), ("k", kv_heads), ("v", kv_heads)):
-            self.matrix(f"{layer}attn_{name}", heads * head, WIDTH, bias=bias)
-        self.matrix(f"{layer}attn_output", WIDTH, HEADS * head)
-
-    def mlp(self, layer, ending="", *stack, width=MLP, bias=False):
-        for name, shape in (("gate", 1), ("up", 1), ("down", -1)):
-            self.matrix(f"{layer}ffn_{name}{ending}", *stack, *(width, WIDTH)[::shape], bias=bias)
-
-    def experts(self, layer, *, bias=False):
-        self.keys |= {"expert_count": EXPERTS, "expert_used_count": 2}
-        self.keys["expert_feed_forward_length"] = 32
-        self.matrix(f"{layer}ffn_gate_inp", EXPERTS, WIDTH, bias=bias)
-        self.mlp(layer, "_exps", EXPERTS, width=32, bias=bias)
-
-    def write(self, path, types=None):
-        """`types` has the tensor types other than F32, by a part of the tensors' names."""
-        writer = gguf.GGUFWriter(path, self.architecture)
-        ends = {"tokenizer.ggml.eos_token_id": len(self.tokens) - 1}
-        for key, value in (ends | self.keys | {"tokenizer.ggml.tokens": self.tokens}).items():
-            kind = gguf.GGUFValueType.get_type(value)
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else kind
-            name = key if key.startswith("tokenizer.") else f"{self.architecture}.{key}"
-            writer.add_key_value(name, value, kind)
-        for name, values in self.tensors.items():
-            form = next((kind for part, kind in (types or {}).items() if part in name), Type.F32)
-            writer.add_tensor(name, gguf.quantize(values, form), raw_dtype=form)
-        finish(writer)
-        return path
+from tests.support.gguf_parts import EXPERTS, HEAD, HEADS, KV_HEADS, MLP, TOKENS, WIDTH, File
 
 
 def plain(architecture, keys=None, *, bias=False, head_norms=False, layers=4):
@@ -205,8 +126,7 @@ def gemma4(*, experts):
             file.norms(layer, "post_norm")
         if experts:
             file.experts(layer)
-            halves = [file.tensors.pop(f"{layer}ffn_{name}_exps.weight") for name in ("gate", "up")]
-            file.tensors[f"{layer}ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
+            file.stack("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
             file.values(f"{layer}ffn_gate_inp.scale", WIDTH, mean=8.0)
             file.values(f"{layer}ffn_down_exps.scale", EXPERTS, mean=1.0)
             file.norms(layer, "pre_ffw_norm_2 post_ffw_norm_1 post_ffw_norm_2")
@@ -241,15 +161,14 @@ def phi3():
     file.values("rope_factors_short.weight", 6, mean=1.0)
     for layer in file.layers:
         file.norms(layer, "attn_norm ffn_norm")
-        parts = [file.tensors.pop(f"{layer}attn_{name}.weight") for name in "qkv"]
-        file.tensors[f"{layer}attn_qkv.weight"] = np.concatenate(parts)
         file.matrix(f"{layer}ffn_up", 2 * MLP, WIDTH)
         file.matrix(f"{layer}ffn_down", WIDTH, MLP)
+    file.stack("attn_qkv", "attn_q", "attn_k", "attn_v")
     return file
 
 
-def lfm2():
-    file, kv_heads = File("lfm2", 4), [0, 0, KV_HEADS, 0]
+def lfm2(architecture="lfm2"):
+    file, kv_heads = File(architecture, 4), [0, 0, KV_HEADS, 0]
     size = WIDTH // HEADS
     file.keys |= {"attention.head_count_kv": kv_heads, "shortconv.l_cache": 3}
     file.keys |= {"attention.key_length": size, "attention.value_length": size}
@@ -267,6 +186,232 @@ def lfm2():
     return file
 
 
+def qwen3next():
+    file = qwen35("qwen3next")
+    del file.keys["rope.dimension_sections"]
+    for layer in file.layers[:3]:
+        file.matrix(f"{layer}ssm_ba", 12, WIDTH)
+    file.drop("ssm_alpha")
+    file.drop("ssm_beta")
+    return file
+
+
+def merged(file):
+    """As newer converters write the matrices that share their input."""
+    file.stack("attn_qkv_gate", "attn_qkv", "attn_gate")
+    file.stack("ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+    for part in ("attn", "ffn"):
+        file.stack(f"hc_{part}_down_inject", f"hc_{part}_down", f"hc_{part}_inject")
+    return file
+
+
+def qwen4exp():
+    file, streams, rank = qwen35("qwen4exp"), 4, 32
+    wide = streams * WIDTH
+    file.keys |= {
+        "hyper_connection.count": streams,
+        "hyper_connection.low_rank": rank,
+        "attention.indexer.head_count": 8,
+        "attention.indexer.key_length": HEAD,
+        "attention.indexer.top_k": 64,
+        "attention.compress_ratios": [0, 0, 0, 4],
+        "embedding_length_per_layer_input": 32,
+        "ple.layers": [1],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": 1,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": 171,
+        "ple.layer_multipliers": np.array([2**54 + 1, 3**33, 7**19], np.uint64),
+        "ple.head_offsets": np.array([0, 53], np.uint64),
+        "ple.head_vocab_sizes": np.array([53, 59], np.uint64),
+    }
+    for name in ("output_norm", "attn_norm", "post_attention_norm"):
+        file.drop(name)
+    mixers = [f"{layer}hc_{part}" for layer in file.layers for part in ("attn", "ffn")]
+    for name in [*mixers, "output_hc"]:
+        file.norms(name, "_norm", wide)
+        file.matrix(f"{name}_down", rank, wide)
+        file.matrix(f"{name}_up", wide, rank)
+    for name in mixers:
+        file.matrix(f"{name}_inject", streams, wide)
+    file.matrix("per_layer_token_embd", 112, 32)
+    file.matrix("blk.1.ple_key", wide, 64)
+    file.matrix("blk.1.ple_value", WIDTH, 64)
+    file.matrix("blk.1.ple_conv1d", wide, 4)
+    file.norms("blk.1.", "ple_norm_key ple_norm_query ple_norm_conv", wide)
+    file.matrix("blk.3.indexer.q_proj", 8 * HEAD, WIDTH)
+    file.matrix("blk.3.indexer.k_proj", HEAD, WIDTH)
+    file.norms("blk.3.", "indexer.q_norm indexer.k_norm", HEAD)
+    return merged(file)
+
+
+def olmo2():
+    file = narrow_heads(plain("olmo2"))
+    file.drop("attn_norm")
+    file.drop("ffn_norm")
+    file.matrix("output", len(TOKENS), WIDTH)
+    for layer in file.layers:
+        file.norms(layer, "post_attention_norm post_ffw_norm attn_q_norm")
+        file.norms(layer, "attn_k_norm", WIDTH // HEADS * KV_HEADS)
+    return file
+
+
+def gemma2():
+    caps = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
+    file = plain("gemma2", caps | {"attention.sliding_window": 21})
+    for layer in file.layers:
+        file.norms(layer, "post_attention_norm post_ffw_norm")
+    return file
+
+
+def with_experts(file):
+    """For architectures whose experts are as wide as their MLPs would be."""
+    for layer in file.layers:
+        file.experts(layer)
+    for name in ("gate", "up", "down"):
+        file.drop(f"ffn_{name}.")
+    file.keys["feed_forward_length"] = file.keys.pop("expert_feed_forward_length")
+    return file
+
+
+def lfm2moe():
+    file = lfm2("lfm2moe")
+    file.keys["leading_dense_block_count"] = 1
+    for layer in file.layers[1:]:
+        for name in ("gate", "up", "down"):
+            file.drop(f"{layer}ffn_{name}.")
+        file.sigmoid_experts(layer)
+    return file
+
+
+def lfm3():
+    file = lfm2("lfm3")
+    size = WIDTH // HEADS
+    file.keys |= {
+        "attention.head_count_kv": [0, KV_HEADS, KV_HEADS, 0],
+        "attention.sliding_window": 21,
+        "attention.sliding_window_pattern": [False, True, False, False],
+        "rope.freq_base_swa": 2e3,
+    }
+    file.tensors["output_norm.weight"] = file.tensors.pop("token_embd_norm.weight")
+    file.tensors["rope_freqs.weight"] = np.array([1] * 4 + [1e30] * 4, np.float32)
+    file.drop("blk.1.shortconv")
+    file.attention("blk.1.", size)
+    file.norms("blk.1.", "attn_q_norm attn_k_norm", size)
+    for layer in file.layers:
+        file.norms(layer, "post_attention_norm post_ffw_norm")
+    for layer in file.layers[1:3]:
+        file.matrix(f"{layer}attn_gate", HEADS, WIDTH)
+    return file
+
+
+def with_shared_experts(file):
+    """As DeepSeek V3 has them, after one dense layer."""
+    file.keys |= {"leading_dense_block_count": 1, "expert_shared_count": 1} | ROUTER_WEIGHTS
+    file.mlp(file.layers[0])
+    for layer in file.layers[1:]:
+        file.sigmoid_experts(layer, groups=3)
+        file.mlp(layer, "_shexp", width=32)
+    return file
+
+
+def glm4moe():
+    file = File("glm4moe", 3)
+    file.keys["rope.dimension_count"] = HEAD // 2
+    for layer in file.layers:
+        file.norms(layer, "attn_norm post_attention_norm")
+        file.attention(layer, bias=True)
+        file.norms(layer, "attn_q_norm attn_k_norm", HEAD)
+    return with_shared_experts(file)
+
+
+def deepseek2(keys=None, value_head=64):
+    file, latent, rotary, rank = File("deepseek2", 3), 96, 16, 40
+    file.keys |= {
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": rank,
+        "attention.kv_lora_rank": latent,
+        "attention.key_length": latent + rotary,
+        "attention.value_length": latent,
+        "attention.key_length_mla": HEAD + rotary,
+        "attention.value_length_mla": value_head,
+        "rope.dimension_count": rotary,
+    } | (keys or {})
+    for layer in file.layers:
+        file.norms(layer, "attn_norm ffn_norm")
+        file.norms(layer, "attn_q_a_norm", rank)
+        file.norms(layer, "attn_kv_a_norm", latent)
+        file.matrix(f"{layer}attn_q_a", rank, WIDTH)
+        file.matrix(f"{layer}attn_q_b", HEADS * (HEAD + rotary), rank)
+        file.matrix(f"{layer}attn_kv_a_mqa", latent + rotary, WIDTH)
+        file.values(f"{layer}attn_k_b.weight", HEADS, latent, HEAD, spread=latent**-0.5)
+        file.matrix(f"{layer}attn_v_b", HEADS, value_head, latent)
+        file.matrix(f"{layer}attn_output", WIDTH, HEADS * value_head)
+    return with_shared_experts(file)
+
+
+def add_mamba(file, layer):
+    heads, groups, state, inner = 8, 2, 16, 2 * WIDTH
+    channels = inner + 2 * groups * state
+    file.keys |= {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": state,
+        "ssm.group_count": groups,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": inner,
+        "rope.scaling.finetuned": False,
+    }
+    file.matrix(f"{layer}ssm_in", inner + channels + heads, WIDTH)
+    file.matrix(f"{layer}ssm_conv1d", channels, 4, bias=True)
+    file.values(f"{layer}ssm_dt.bias", heads)
+    file.values(f"{layer}ssm_a", heads, 1, mean=-0.15, spread=0.03)
+    file.values(f"{layer}ssm_d", heads, 1, mean=1.0)
+    file.values(f"{layer}ssm_norm.weight", groups, inner // groups, mean=1.0)
+    file.matrix(f"{layer}ssm_out", WIDTH, inner)
+
+
+def granitehybrid(*, experts):
+    file = plain("granitehybrid", GRANITE, layers=3)
+    file.keys["attention.head_count_kv"] = [0, KV_HEADS, 0]
+    for layer in file.layers[::2]:
+        for name in ("q", "k", "v", "output"):
+            file.drop(f"{layer}attn_{name}.")
+        add_mamba(file, layer)
+    if experts:
+        with_experts(file).keys["expert_shared_feed_forward_length"] = 40
+        for layer in file.layers:
+            file.mlp(layer, "_shexp", width=40)
+    return file
+
+
+def nemotron_h(*, experts, latent=None):
+    file = File("nemotron_h_moe" if experts else "nemotron_h", 4)
+    file.keys["attention.head_count_kv"] = [0, 0, KV_HEADS, 0]
+    file.keys["feed_forward_length"] = [0, 32, 0, 32]
+    for layer in file.layers:
+        file.norms(layer, "attn_norm")
+    add_mamba(file, "blk.0.")
+    file.attention("blk.2.")
+    for layer in file.layers[1::2]:
+        if not experts:
+            file.mlp(layer, width=32)
+            continue
+        file.sigmoid_experts(layer)
+        file.mlp(layer, "_shexp", width=40)
+        file.keys |= ROUTER_WEIGHTS | {"expert_shared_feed_forward_length": 40}
+        if latent:
+            file.keys["moe_latent_size"] = latent
+            file.matrix(f"{layer}ffn_latent_down", latent, WIDTH)
+            file.matrix(f"{layer}ffn_latent_up", WIDTH, latent)
+            file.matrix(f"{layer}ffn_up_exps", 6, 32, latent)
+            file.matrix(f"{layer}ffn_down_exps", 6, latent, 32)
+    for name in ("ffn_gate.", "ffn_gate_exps", "ffn_gate_shexp"):
+        file.drop(name)
+    return file
+
+
+ROUTER_WEIGHTS = {"expert_weights_norm": True, "expert_weights_scale": 1.5}
+SECTIONS = {"rope.dimension_sections": [6, 5, 5, 0]}
 GRANITE = {
     "attention.scale": 0.1,
     "embedding_scale": 3.0,
@@ -295,4 +440,26 @@ ARCHITECTURES = {
         "mistral3",
         yarn(yarn_log_multiplier=1.0, yarn_beta_fast=4.0) | {"attention.temperature_scale": 0.4},
     ),
+    "granitemoe": lambda: with_experts(plain("granitemoe", GRANITE)),
+    "granitehybrid": lambda: granitehybrid(experts=False),
+    "granitehybrid with experts": lambda: granitehybrid(experts=True),
+    "olmo2": olmo2,
+    "gemma2": gemma2,
+    "llama with experts": lambda: with_experts(plain("llama")),
+    "qwen3next": qwen3next,
+    "qwen3vl": lambda: plain("qwen3vl", SECTIONS, head_norms=True),
+    "qwen3vlmoe": lambda: plain("qwen3vlmoe", SECTIONS, head_norms=True),
+    "lfm2moe": lfm2moe,
+    "glm4moe": glm4moe,
+    "deepseek2": deepseek2,
+    "deepseek2 with yarn": lambda: deepseek2(yarn(yarn_log_multiplier=0.1)),
+    "nemotron_h": lambda: nemotron_h(experts=False),
+    "nemotron_h_moe": lambda: nemotron_h(experts=True),
+    "nemotron_h_moe with narrow experts": lambda: nemotron_h(experts=True, latent=48),
+}
+# The llama.cpp that `make test-slow` installs is too old for these.
+NEWER_ARCHITECTURES = {
+    "qwen35 with merged matrices": lambda: merged(qwen35()),
+    "lfm3": lfm3,
+    "qwen4exp": qwen4exp,
 }

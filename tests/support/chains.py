@@ -14,16 +14,20 @@ from backends.weights.tensors import from_floats
 
 VOCABULARY, WIDTH, EXPERTS, HEAD_DIM = 50, 24, 3, 12
 KINDS = ("features", "norm", "linear", "add", "gate", "attention", "experts", "sum")
-# The first eight take any rows.
+# These take any rows.
+ROW_KINDS = (
+    *("head_norm", "other_gate", "weigh", "scale", "cap", "layer_norm", "gelu", "other_experts"),
+    *("columns", "parts", "sigmoid_experts"),
+)
 OTHER_KINDS = (
-    *("head_norm", "other_gate", "weigh", "scale", "cap", "layer_norm", "gelu"),
-    *("other_experts", "other_attention", "shared_attention", "convolve", "delta_rule"),
-    "sigmoid",
+    *ROW_KINDS,
+    *("other_attention", "shared_attention", "latent_attention", "picking_attention"),
+    *("convolve", "recurrence", "sigmoid"),
 )
 ALL_KINDS = KINDS + OTHER_KINDS
 ENCODER_KINDS = (
     *("norm", "linear", "add", "gate", "experts", "sum", "sigmoid", "full_attention"),
-    *OTHER_KINDS[:8],
+    *ROW_KINDS,
 )
 
 
@@ -116,12 +120,23 @@ class Chain:
         return ops.HeadNorm(rows, self._tensor(self.draw.choice([6, 12]), mean=1, spread=0.2), 0.1)
 
     def other_gate(self, rows):
-        name = self.draw.choice(["gelu", "sigmoid", "identity", "clamped"])
+        name = self.draw.choice(["gelu", "erf_gelu", "relu", "sigmoid", "identity", "clamped"])
         activation = ops.Activation(name, 1.7, 0.8)
         return ops.Gate(*self.draw.sample([rows, self._operand(rows)], 2), activation)
 
     def weigh(self, rows):
-        return ops.RowGate(rows, ops.Linear(rows, self._matrix(1)))
+        return ops.RowGate(rows, ops.Linear(rows, self._matrix(self.draw.choice([1, 4]))))
+
+    def columns(self, rows):
+        joined = ops.Concat(rows, self._operand(rows), self.draw.choice([1, 3]))
+        return ops.Columns(joined, self._numbers.integers(2 * WIDTH, size=WIDTH, dtype=np.int32))
+
+    def parts(self, rows):
+        normed = ops.PartNorm(rows, self._tensor(WIDTH, mean=1, spread=0.2), 0.1, 3)
+        # The root jumps at zero, where a rounding could change its sign.
+        totals = ops.Scale(ops.PartTotals(ops.Sigmoid(rows), 2), self.draw.choice([-0.1, 0.1]))
+        copies = ops.RowGate(ops.repeated(normed, 2), ops.SignedRoot(totals, 0.5))
+        return ops.AddParts(copies, 2)
 
     def sigmoid(self, rows):
         return ops.Sigmoid(rows)
@@ -148,6 +163,23 @@ class Chain:
         )
         return ops.Combine(ops.Linear(copies, matrix), copies)
 
+    def sigmoid_experts(self, rows):
+        routing = ops.SigmoidRouting(self._tensor(6), *self.draw.choice([(1, 1), (3, 2)]))
+        scores = ops.Linear(rows, self._matrix(6))
+        copies = ops.ExpertDispatch(rows, scores, 2, self.draw.random() < 0.5, sigmoid=routing)
+        return ops.Combine(ops.Linear(copies, self._matrix(count=6)), copies)
+
+    def latent_attention(self, rows):
+        queries, keys = (ops.Linear(rows, self._matrix(heads * 44)) for heads in (2, 1))
+        latents = ops.Attention(queries, keys, None, 44, 0.1, Rope((0.9, 0.2)), latent_dim=32)
+        values = ops.HeadLinear(latents, self._matrix(32, 32, count=2))
+        return ops.Linear(values, self._matrix(inputs=64))
+
+    def picking_attention(self, rows):
+        keys = ops.Linear(rows, self._matrix(6))
+        picks = ops.PickRuns(rows, keys, Rope((0.9, 0.2)), run=2, count=3)
+        return ops.Attention(rows, self._operand(rows), rows, HEAD_DIM, 0.1, None, picks=picks)
+
     def other_attention(self, rows):
         plain = self.attention(rows)
         return plain.with_inputs(
@@ -155,6 +187,8 @@ class Chain:
             rope=Rope((0.9, 0.2), gap=self.draw.choice([0, 4])),
             sinks=ops.Sinks(self._tensor(plain.heads)),
             growth=ops.QueryGrowth(0.5, 4),
+            cap=self.draw.choice([None, 1.5]),
+            bias=self.draw.choice([None, ops.DistanceBias(self._tensor(plain.heads * 5), 2)]),
         )
 
     def shared_attention(self, rows):
@@ -167,13 +201,16 @@ class Chain:
         bias = self.draw.choice([None, self._tensor(WIDTH)])
         return ops.Convolve(rows, taps, bias, self.draw.random() < 0.5)
 
-    def delta_rule(self, rows):
+    def recurrence(self, rows):
         # Keys of unit length keep the state bounded.
         unit = from_floats(np.full(6, 6**-0.5))
         queries, keys = (ops.HeadNorm(ops.Linear(rows, self._matrix(12)), unit, 0.1) for _ in "qk")
-        gates = (ops.Linear(rows, self._matrix(4)) for _ in range(2))
-        rates, tiled = self._tensor(4, mean=-0.3, spread=0.1), self.draw.random() < 0.5
-        return ops.DeltaRule(queries, keys, rows, *gates, 6, rates, self._tensor(4), tiled)
+        decays, strengths = (ops.Linear(rows, self._matrix(4)) for _ in range(2))
+        rates = self._tensor(4, mean=-0.3, spread=0.1)
+        common = queries, keys, rows, decays, 6, rates, self._tensor(4)
+        if self.draw.random() < 0.5:
+            return ops.SelectiveScan(*common, self._tensor(4))
+        return ops.DeltaRule(*common, strengths, tiled=self.draw.random() < 0.5)
 
 
 def after_each_kind(first, kinds=KINDS):

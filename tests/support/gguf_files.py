@@ -13,8 +13,18 @@ FACTORS = {
     Type.Q4_K: {0: 1, 2: 7.5},
     Type.Q5_K: {0: 1, 2: 15.5},
     Type.Q6_K: {208: 1},
-    **{kind: {0: 1} for kind in (Type.IQ2_S, Type.IQ3_S, Type.IQ4_NL, Type.IQ4_XS)},
+    **{kind: {0: 1} for kind in Type if kind.name.startswith("IQ")},
 }
+
+
+def set_factors(blocks, kind, at, factors):
+    bits = np.asarray(factors, np.float16).reshape(-1, 1)
+    if kind != Type.IQ1_M:
+        blocks[:, at : at + 2] = bits.view(np.uint8)
+        return
+    # Here the factor is spread over the top nibbles of the last four words.
+    nibbles = bits.view(np.uint16) >> np.arange(0, 16, 4) & 15
+    blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
 
 
 def stored_rows(values, kind):
@@ -27,7 +37,7 @@ def stored_rows(values, kind):
 
     def with_factor(factor):
         for at, weight in FACTORS[kind].items():
-            blocks[:, at : at + 2] = np.array([factor * weight], np.float16).view(np.uint8)
+            set_factors(blocks, kind, at, factor * weight)
         return blocks.reshape(*values.shape[:-1], -1)
 
     return with_factor(values.std() / gguf.dequantize(with_factor(1), kind).std())

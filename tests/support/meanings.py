@@ -38,8 +38,12 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         bias = bias[routes[op.row_origin[-1]][1]] if op.matrix.bias and len(stack) > 1 else bias
         return (matrices @ rows[..., None])[..., 0] + bias
 
-    def rotated(rope, heads):
-        angles = at[:, None] * torch.tensor(rope.inverse_frequencies).double()
+    def head_linear(op, rows):
+        stack = torch.stack([values(each) for each in op.matrix.stack])
+        return (stack @ rows.unflatten(1, (op.heads, -1, 1))).flatten(1)
+
+    def rotated(rope, heads, positions=at):
+        angles = positions[:, None] * torch.tensor(rope.inverse_frequencies).double()
         first = torch.arange(len(rope.inverse_frequencies))
         second, heads = first + len(first) + rope.gap, heads.clone()
         turned = torch.complex(heads[..., first], heads[..., second])
@@ -47,7 +51,29 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         heads[..., first], heads[..., second] = turned.real, turned.imag
         return heads
 
-    def attention(op, *qkv, query_norm=None):
+    def pick_runs(op, queries, keys):
+        """Return which positions each token sees."""
+        ends = at[op.run - 1 :: op.run]
+        heads = rotated(op.rope, queries.unflatten(1, (op.heads, -1)).transpose(0, 1))
+        scores = (heads @ rotated(op.rope, keys[ends], ends + 1 - op.run).T).relu().sum(0)
+        scores = scores.masked_fill(ends > at[:, None], -1)
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, : op.count]
+        is_picked = (best[..., None] == at // op.run).any(1)
+        return is_picked | (at >= (at[:, None] + 1) // op.run * op.run)
+
+    def hidden_scores(op):
+        """Return what is added to the scores."""
+        visible = (at <= at[:, None]) & (at > at[:, None] - (op.window or len(ids)))
+        if op.picks:
+            visible &= results[op.picks]
+        hidden = torch.where(visible, 0.0, -torch.inf)
+        if bias := op.bias:
+            distances = (at - at[:, None]).clamp(-bias.reach, bias.reach) + bias.reach
+            return hidden + values(bias.values).view(op.heads, -1)[:, distances]
+        return hidden
+
+    def attention(op, queries, *_, query_norm=None):
+        qkv = queries, results[op.keys], results[op.values or op.keys]
         q, k, v = (each.unflatten(1, (-1, op.head_dim)).transpose(0, 1) for each in qkv)
         if norms := op.norms:
             q = normed(q, query_norm or norms.query, norms.epsilon)
@@ -56,16 +82,16 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
             q, k = rotated(op.rope, q), rotated(op.rope, k)
         if op.growth:
             q = q * (1 + op.growth.rate * (at // op.growth.period).log1p())[:, None]
-        visible = (at <= at[:, None]) & (at > at[:, None] - (op.window or len(ids)))
+        v = v[..., -op.value_dim :]
+        sinks = values(op.sinks.scores) if op.sinks else torch.full([len(q)], -torch.inf)
         if cache_type == "int16":
-            sinks = values(op.sinks.scores) if op.sinks else None
-            hidden = torch.where(visible, 0.0, -torch.inf)
-            return cpu_attention.attend(q, k, v, op.scale, hidden, sinks).transpose(0, 1).flatten(1)
+            mixed = cpu_attention.attend(q, k, v, op.scale, hidden_scores(op), sinks, op.cap)
+            return mixed.transpose(0, 1).flatten(1)
         k, v = (
             each.to(cache_type).double().repeat_interleave(len(q) // len(k), 0) for each in (k, v)
         )
-        scores = (q @ k.mT * op.scale).masked_fill(~visible, -torch.inf)
-        sinks = values(op.sinks.scores) if op.sinks else torch.full([len(q)], -torch.inf)
+        scores = q @ k.mT * op.scale
+        scores = (op.cap * (scores / op.cap).tanh() if op.cap else scores) + hidden_scores(op)
         shares = torch.cat([scores, sinks[:, None, None].expand(-1, len(ids), 1)], -1).softmax(-1)
         return (shares[..., :-1] @ v).transpose(0, 1).flatten(1)
 
@@ -81,8 +107,7 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         return ((q @ k.mT * op.scale).softmax(-1) @ v).transpose(0, 1).flatten(1)
 
     def shared_attention(op, queries, _):
-        keys, kept = results[op.earlier.keys], results[op.earlier.values]
-        return attention(op.earlier, queries, keys, kept, query_norm=op.query_norm)
+        return attention(op.earlier, queries, query_norm=op.query_norm)
 
     def gate(op, left, up):
         slope, limit = op.activation.slope, op.activation.limit
@@ -91,6 +116,7 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
             return low * (slope * low).sigmoid() * (up.clamp(-limit, limit) + 1)
         gelu = functional.gelu(left, approximate="tanh")
         forms = {"silu": functional.silu(left), "gelu": gelu, "sigmoid": left.sigmoid()}
+        forms |= {"erf_gelu": functional.gelu(left), "relu": left.relu()}
         return forms.get(op.activation.name, left) * up
 
     def head_norm(op, rows):
@@ -117,8 +143,43 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
             answers.append((q[t] @ state).flatten())
         return torch.stack(answers)
 
+    def selective_scan(op, q, k, v, decays):
+        own = torch.arange(op.heads) // (op.heads // op.key_heads)
+        q, k = (each.unflatten(1, (-1, 1, op.key_dim))[:, own] for each in (q, k))
+        v = v.unflatten(1, (op.heads, 1, -1))
+        steps = functional.softplus(decays + values(op.biases))[..., None, None]
+        rates, skips = (values(each)[:, None, None] for each in (op.rates, op.skips))
+        state, answers = 0, []
+        for t in at:
+            state = state * (rates * steps[t]).exp() + k[t].mT @ (steps[t] * v[t])
+            answers.append((q[t] @ state + skips * v[t]).flatten())
+        return torch.stack(answers)
+
+    def in_parts(rows, count):
+        return rows.unflatten(-1, (count, -1))
+
+    def part_norm(op, rows):
+        parts = in_parts(rows, op.parts)
+        parts = functional.rms_norm(parts, parts.shape[-1:], eps=op.epsilon)
+        return parts.flatten(-2) * values(op.weight)
+
+    def concat(op, left, right):
+        return torch.cat([in_parts(left, op.parts), in_parts(right, op.parts)], -1).flatten(-2)
+
+    def row_gate(op, rows, gates):
+        return (in_parts(rows, op.gate.width) * gates.sigmoid()[..., None]).flatten(-2)
+
+    def sigmoid_choice(routing, scores, count):
+        ranks = in_parts(scores.sigmoid() + values(routing.bias), routing.groups)
+        kept = ranks.topk(2).values.sum(-1).topk(routing.kept_groups).indices
+        is_kept = functional.one_hot(kept, routing.groups).any(-2)
+        experts = ranks.masked_fill(~is_kept[..., None], -torch.inf).flatten(-2).topk(count).indices
+        return scores.sigmoid().gather(-1, experts), experts
+
     def dispatch(op, rows, scores):
         shares, experts = scores.softmax(-1).topk(op.per_row)
+        if op.sigmoid:
+            shares, experts = sigmoid_choice(op.sigmoid, scores, op.per_row)
         shares = shares / shares.sum(-1, True) if op.renormalise else shares
         routes[op] = shares * (values(op.scales)[experts] if op.scales else 1), experts
         return rows[..., None, :].expand(*experts.shape, -1)
@@ -146,7 +207,16 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         ops.Gelu: lambda op, rows: functional.gelu(
             rows, approximate="tanh" if op.approximate else "none"
         ),
-        ops.RowGate: lambda op, rows, weight: rows * weight.sigmoid(),
+        ops.RowGate: row_gate,
+        ops.Columns: lambda op, rows: rows[..., op.order],
+        ops.Concat: concat,
+        ops.AddParts: lambda op, rows: in_parts(rows, op.parts).sum(-2),
+        ops.PartTotals: lambda op, rows: in_parts(rows, op.parts).sum(-1),
+        ops.PartNorm: part_norm,
+        ops.SignedRoot: lambda op, rows: rows.abs().clamp(min=op.least).sqrt() * rows.sign(),
+        ops.HeadLinear: head_linear,
+        ops.PickRuns: pick_runs,
+        ops.SelectiveScan: selective_scan,
         ops.Sigmoid: lambda op, rows: rows.sigmoid(),
         ops.Scale: lambda op, rows: rows * op.factor,
         ops.SoftCap: lambda op, rows: op.cap * (rows / op.cap).tanh(),

@@ -10,7 +10,7 @@ from backends.contract.errors import UnsupportedModelError
 from backends.models.decoder import Decoder
 from backends.models.families.deepseek_v3 import routed_experts
 from backends.models.family import Family, GgufLayout, restore_mamba
-from backends.models.gguf_settings import router_settings
+from backends.models.gguf_settings import norm_epsilon, router_settings
 from backends.models.layers import (
     FULL,
     SQUARED_RELU,
@@ -97,7 +97,7 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     settings = {
         "layers_block_type": _layer_types(keys),
         "intermediate_size": max(keys.sizes("feed_forward_length")),
-        "layer_norm_epsilon": keys.required("attention.layer_norm_rms_epsilon", float),
+        "layer_norm_epsilon": norm_epsilon(keys),
         "mlp_bias": keys.has_tensor(".ffn_up.bias"),
         "mamba_num_heads": heads,
         "mamba_head_dim": keys.size("ssm.inner_size") // heads,
@@ -122,11 +122,31 @@ def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     return restore_mamba(name, tensor)
 
 
-_NAMES = {
-    "mixer.dt_bias": "ssm_dt.bias",
-    "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
-    "mixer.experts.up_proj": "ffn_up_exps",
-    "mixer.experts.down_proj": "ffn_down_exps",
+_MIXER_NAMES = {
+    "in_proj": "ssm_in",
+    "conv1d": "ssm_conv1d",
+    "dt_bias": "ssm_dt.bias",
+    "A_log": "ssm_a",
+    "D": "ssm_d",
+    "norm": "ssm_norm",
+    "out_proj": "ssm_out",
+    **{f"{role}_proj": f"attn_{role}" for role in "qkv"},
+    "o_proj": "attn_output",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+    "gate": "ffn_gate_inp",
+    "gate.e_score_correction_bias": "exp_probs_b.bias",
+    "experts.up_proj": "ffn_up_exps",
+    "experts.down_proj": "ffn_down_exps",
+    "shared_experts.up_proj": "ffn_up_shexp",
+    "shared_experts.down_proj": "ffn_down_shexp",
+    "fc1_latent_proj": "ffn_latent_down",
+    "fc2_latent_proj": "ffn_latent_up",
+}
+_NAMES = {f"mixer.{name}": in_file for name, in_file in _MIXER_NAMES.items()} | {
+    "norm": "attn_norm",
+    "model.embeddings": "token_embd",
+    "model.norm_f": "output_norm",
 }
 _GGUF = GgufLayout("nemotron_h", _gguf_settings, _restore, _NAMES)
 FAMILY = Family(build, _GGUF, other_gguf=(replace(_GGUF, architecture="nemotron_h_moe"),))

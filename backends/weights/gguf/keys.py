@@ -34,7 +34,7 @@ _NEUTRAL = {
 _WITHOUT_EFFECT = re.compile(
     r"vocab_size|attention\.value_length.*|rope\.dimension_sections|rope\.scaling\.finetuned"
     r"|rope\.scaling\.original_context_length|pooling_type|(vision|audio|mm)\..*"
-    r"|dense_\d_feat_(in|out)|n_deepstack_layers|ple\.image_token_id"
+    r"|dense_\d_feat_(in|out)|n_deepstack_layers|ple\.image_token_id|normalize_embeddings"
     # These are read wherever they apply.
     r"|rope\.scale_linear|rope\.scaling\.yarn_(beta_.*|attn_factor|log_multiplier)"
 )

@@ -57,6 +57,13 @@ class _Translation:
         for key in keys:
             self.metadata.pop(self._prefix + key, None)
 
+    def expect(self, key: str, *, usual: bool) -> None:
+        """Drop a flag that llama.cpp lacks, and refuse the value that it could not follow."""
+        if self.get(key) not in (None, usual):
+            value = str(self.get(key)).lower()
+            raise StartupError(f"{self.path} sets {key} to {value}, which is not supported")
+        self.drop(key)
+
     def rename_keys(self, renamed: dict[str, str]) -> None:
         for old, new in renamed.items():
             if self.get(old) is not None:
@@ -97,6 +104,8 @@ def _llama(file: _Translation) -> None:
 
 
 def _gemma3(file: _Translation) -> None:
+    if "dense.0.weight" in file.tensors:
+        _embedding_gemma(file)
     has_nested_keys = file.get("rope.local.freq_base") or file.get("rope.global.freq_base")
     has_epsilon = file.get("attention.layer_norm_rms_epsilon")
     if has_epsilon and not (has_nested_keys or file.had_media):
@@ -117,12 +126,28 @@ def _gemma3(file: _Translation) -> None:
             file.metadata[key] = file.metadata[key][: embedding.shape[0]]
 
 
+def _embedding_gemma(file: _Translation) -> None:
+    file.rename_architecture("gemma-embedding")
+    file.drop("attention.sliding_window_pattern")
+    file.rename_tensors(r"^dense\.0\.", "dense_2.")
+    file.rename_tensors(r"^dense\.1\.", "dense_3.")
+    file.rename_tensors(r"^norm\.", "output_norm.")
+
+
 def _gemma4(file: _Translation) -> None:
     file.rename_tensors(r"ffn_gate_inp\.per_expert_scale$", "ffn_down_exps.scale")
     if file.metadata.get("tokenizer.ggml.model") == "llama":
         file.metadata["tokenizer.ggml.model"] = "gemma4"
         # Ollama's renderer writes it instead.
         file.metadata["tokenizer.ggml.add_bos_token"] = True
+
+
+def _glm4_moe_lite(file: _Translation) -> None:
+    file.rename_architecture("deepseek2")
+    # A head's keys and values are equally wide. The keys that should say so may be wrong.
+    for key in ("attention.key_length_mla", "attention.value_length_mla"):
+        file.set(key, file.get("attention.key_length"))
+    file.metadata[_PRE_TOKENIZER] = "glm4"
 
 
 def _gpt_oss(file: _Translation) -> None:
@@ -155,14 +180,43 @@ def _mistral3(file: _Translation) -> None:
     file.name_pre_tokenizer("tekken")
 
 
-def _qwen35(file: _Translation) -> None:
-    for key in ("ssm.v_head_reordered", "norm_top_k_prob"):
-        if file.get(key) is False:
-            raise StartupError(f"{file.path} sets {key} to false, which is not supported")
-        file.drop(key)
+def _nemotron_h(file: _Translation) -> None:
+    file.rename_tensors(r"\.ffn_latent_in\.", ".ffn_latent_down.")
+    file.rename_tensors(r"\.ffn_latent_out\.", ".ffn_latent_up.")
+    for name, tensor in list(file.tensors.items()):
+        if name.endswith(".ffn_latent_down.weight"):
+            file.set_default("moe_latent_size", tensor.shape[0])
+        elif name.startswith("mtp."):
+            del file.tensors[name]
+    file.name_pre_tokenizer("tekken")
+
+
+def _qwen3(file: _Translation) -> None:
+    file.expect("norm_top_k_prob", usual=True)
     # These concern pictures.
     file.drop("mrope_sections", "rope.mrope_section", "rope.mrope_interleaved")
     file.drop("image_token_id", "vision_start_token_id", "vision_end_token_id")
+    if file.get("rope.scaling.type") in ("default", "mrope"):
+        file.drop("rope.scaling.type")
+
+
+def _qwen3_vl(file: _Translation) -> None:
+    _qwen3(file)
+    file.name_pre_tokenizer("qwen2")
+
+
+def _qwen3_next(file: _Translation) -> None:
+    file.expect("ssm.v_head_reordered", usual=False)
+    _qwen_hybrid(file)
+
+
+def _qwen35(file: _Translation) -> None:
+    file.expect("ssm.v_head_reordered", usual=True)
+    _qwen_hybrid(file)
+
+
+def _qwen_hybrid(file: _Translation) -> None:
+    _qwen3(file)
     kv_heads = file.get("attention.head_count_kv")
     if isinstance(kv_heads, list) and 0 in kv_heads:
         file.set_default("attention.recurrent_layers", [count == 0 for count in kv_heads])
@@ -199,10 +253,16 @@ def _move_prediction_layer(file: _Translation) -> None:
 _TRANSLATORS: dict[str, Callable[[_Translation], None]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "glm4moelite": _glm4_moe_lite,
     "gptoss": _gpt_oss,
     "lfm2": _lfm2,
     "llama": _llama,
     "mistral3": _mistral3,
+    "nemotron_h": _nemotron_h,
+    "nemotron_h_moe": _nemotron_h,
+    "qwen3next": _qwen3_next,
+    "qwen3vl": _qwen3_vl,
+    "qwen3vlmoe": _qwen3_vl,
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
 }

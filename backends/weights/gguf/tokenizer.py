@@ -34,6 +34,13 @@ def _by_case(ending: str, digits: str) -> str:
 _SPLITS = {
     "llama-bpe": [_THREE_DIGITS],
     "smaug-bpe": [_THREE_DIGITS],
+    "glm4": [_THREE_DIGITS],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+        rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_BLANKS}",
+    ],
     "qwen2": [rf"{_WORDS}|\p{{N}}|{_REST}"],
     "qwen35": [
         rf"{_CONTRACTIONS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
@@ -47,13 +54,17 @@ _SPLITS = {
 }
 PRE_TOKENIZERS = tuple(_SPLITS)
 _ALIASES = {
-    **dict.fromkeys(("llama3", "llama-v3", "lfm2", "pixtral", "falcon3"), "llama-bpe"),
-    "dbrx": "smaug-bpe",
+    **dict.fromkeys(("llama3", "llama-v3", "lfm2", "falcon3"), "llama-bpe"),
+    **dict.fromkeys(("dbrx", "chatglm-bpe"), "smaug-bpe"),
+    **dict.fromkeys(("modern-bert", "olmo"), "gpt-2"),
     **dict.fromkeys(("refact", "starcoder", "command-r"), "smollm"),
     "deepseek-r1-qwen": "qwen2",
+    "glm5": "glm4",
+    "pixtral": "tekken",
 }
-# These take a whole word from the vocabulary before they try any merge, and start with BOS.
-WHOLE_WORDS_FIRST = ("llama-bpe", "tekken")
+# These take a whole word from the vocabulary before they try any merge.
+WHOLE_WORDS_FIRST = ("llama-bpe", "tekken", "glm4")
+_STARTING_WITH_BOS = ("llama-bpe", "tekken")
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\u2581"
@@ -154,7 +165,7 @@ def _byte_pairs(file: GgufFile, tokens: list[str]) -> tuple[Any, bool]:
     )
     fast.pre_tokenizer = pre_tokenizer_named(name)
     fast.decoder = decoders.ByteLevel()
-    return fast, name in WHOLE_WORDS_FIRST
+    return fast, name in _STARTING_WITH_BOS
 
 
 def pre_tokenizer_named(name: str) -> Any:

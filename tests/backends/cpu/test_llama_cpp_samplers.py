@@ -12,7 +12,7 @@ from backends.contract.sampling import SamplingParams
 from backends.cpu.kernels.sampling import _uniform
 from backends.runtime.dry import DryPenalty
 from backends.runtime.sequence_context import noise_key
-from tests.support.architectures import llama_cpp
+from tests.support.gguf_parts import llama_cpp
 from tests.support.llama_cpp_samplers import SETTINGS, drawn_token, dry_penalties, kept_tokens
 from tests.support.local import all_logprobs, generate, load
 from tests.support.models import random_ids

@@ -24,7 +24,7 @@ OPTIONS = LocalOptions(
 )
 DECODERS = [
     *((partial(chains.after_each_kind, kinds=chains.ALL_KINDS), kind) for kind in chains.ALL_KINDS),
-    *((partial(chains.inside_experts, more=chains.OTHER_KINDS[:8]), seed) for seed in range(10)),
+    *((partial(chains.inside_experts, more=chains.ROW_KINDS), seed) for seed in range(10)),
     *((chains.random_decoder, seed) for seed in range(10)),
 ]
 MORE_DECODERS = [

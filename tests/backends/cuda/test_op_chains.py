@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 IDS, MEDIA = random_ids(4 if INTERPRETED else 19, below=chains.VOCABULARY), chains.features_for([2])
 DECODERS = [
     *((partial(chains.after_each_kind, kinds=chains.ALL_KINDS), kind) for kind in chains.ALL_KINDS),
-    *((partial(chains.inside_experts, more=chains.OTHER_KINDS[:8]), seed) for seed in range(3)),
+    *((partial(chains.inside_experts, more=chains.ROW_KINDS), seed) for seed in range(3)),
     *((chains.random_decoder, seed) for seed in range(3)),
 ]
 

@@ -112,7 +112,7 @@ def test_weights_that_are_read_later_are_the_old_ones_or_none(tmp_path, form):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
 def test_a_model_on_transformers_does_not_follow_its_file(tmp_path, name):
-    write_random_model(tmp_path, "olmo2", pad_token_id=None)
+    write_random_model(tmp_path, "olmo", pad_token_id=None)
     ids = random_ids(9)
     with load(tmp_path) as model:
         expected = all_logprobs(model, ids)

@@ -13,8 +13,8 @@ from tests.support.penalties import penalised, reference_logits
 from tests.support.runs import run_to_end
 
 FAMILIES = {
-    "gemma2": {"head_dim": 12, "sliding_window": 8},
-    "olmo2": {"pad_token_id": None},
+    "cohere2": {"head_dim": 12, "sliding_window": 8},
+    "olmo": {"pad_token_id": None},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
     | {"num_experts_per_tok": 1, "use_mamba_kernels": False},
     "mamba": {},
@@ -38,7 +38,7 @@ def test_other_architectures_run_on_transformers(tmp_path, family):
 
 
 def test_a_cache_goes_when_its_sequence_ends_or_is_preempted(tmp_path, monkeypatch):
-    write_random_model(tmp_path, "olmo2", **FAMILIES["olmo2"])
+    write_random_model(tmp_path, "olmo", **FAMILIES["olmo"])
     requests = [request(random_ids(20, seed), max_tokens=30) for seed in range(3)]
     caches, most = weakref.WeakSet(), []
     with load(tmp_path) as model:
@@ -60,7 +60,7 @@ def test_a_cache_goes_when_its_sequence_ends_or_is_preempted(tmp_path, monkeypat
 
 
 def test_penalties_have_their_window(tmp_path):
-    write_random_model(tmp_path, "olmo2", **FAMILIES["olmo2"])
+    write_random_model(tmp_path, "olmo", **FAMILIES["olmo"])
     history = random_ids(9)
     with load(tmp_path, dtype="float32") as model:
         settings = {"temperature": 0, "repeat_penalty": 0.2, "repeat_last_n": 3}
@@ -72,14 +72,14 @@ def test_penalties_have_their_window(tmp_path):
 
 
 def test_the_cpu_kind_does_not_fall_back(tmp_path):
-    write_random_model(tmp_path, "gemma2", **FAMILIES["gemma2"])
+    write_random_model(tmp_path, "cohere2", **FAMILIES["cohere2"])
     with pytest.raises(StartupError, match="architecture 'gemma2'"):
         load(tmp_path, "cpu")
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", "float32"])
 def test_weights_keep_their_stored_width(tmp_path, stored):
-    write_random_model(tmp_path, "olmo2", dtype=stored, **FAMILIES["olmo2"])
+    write_random_model(tmp_path, "olmo", dtype=stored, **FAMILIES["olmo"])
     with load(tmp_path) as model:
         assert model.info.details["dtype"] == stored
         assert {each.dtype for each in model.loaded.runner._model.parameters()} == {

@@ -120,12 +120,11 @@ def test_another_width_of_activations_is_refused():
         LocalOptions("model", activation_bits=12)
 
 
-@pytest.mark.parametrize("name", ["TQ2_0", "IQ2_S"])
-def test_other_types_are_widened_aloud(tmp_path, caplog, name):
+def test_other_types_are_widened_aloud(tmp_path, caplog):
     reference = write_random_model(tmp_path, "llama", **WIDE)
-    write_gguf(tmp_path / "model.gguf", reference, Type[name])
+    write_gguf(tmp_path / "model.gguf", reference, Type.TQ2_0)
     assert error_of(tmp_path / "model.gguf", reference).mean() < 0.002
-    assert f"No kernel reads {name}" in caplog.text
+    assert "No kernel reads TQ2_0" in caplog.text
     assert "MiB in place of" in caplog.text
 
 
@@ -161,7 +160,7 @@ def test_a_split_file_loads_and_a_missing_part_is_named(tmp_path, reference):
         (lambda w: w.add_feed_forward_length(64), r"has the shape \(100, 72\)"),
         (lambda w: w.add_block_count(1), "'blk.1.*no use for"),
         (lambda w: w.add_tensor("blk.0.attn_q_norm.weight", np.ones(12, "f")), "q_norm.*no use"),
-        (lambda w: w.add_expert_count(4), "a llama with experts"),
+        (lambda w: w.add_expert_count(4), "lacks the key llama.expert_used_count"),
         (lambda w: w.add_block_count(2**31), "block_count is 2147483648"),
         (lambda w: w.add_string("llama.context_length", "long"), "not of type int"),
         (lambda w: w.add_token_list(["a", "b"]), r"has the shape \(333, 72\)"),

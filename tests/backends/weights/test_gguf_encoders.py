@@ -11,8 +11,9 @@ from tokenizers import Tokenizer
 
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
-from tests.support.architectures import HEADS, MLP, WIDTH, File, llama_cpp, plain
+from tests.support.architectures import plain
 from tests.support.gguf_files import Type
+from tests.support.gguf_parts import HEADS, MLP, WIDTH, File, llama_cpp
 from tests.support.third_party import third_party_file
 from tidemill import Engine, StartupError
 

@@ -14,7 +14,8 @@ from backends.runtime.options import LocalOptions
 from backends.text.detokenizer import Detokenizer
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
-from tests.support.architectures import llama_cpp, plain
+from tests.support.architectures import plain
+from tests.support.gguf_parts import llama_cpp
 from tests.support.third_party import third_party_file
 
 NORMAL, CONTROL, BYTE = (int(gguf.TokenType[name]) for name in ("NORMAL", "CONTROL", "BYTE"))
@@ -47,6 +48,8 @@ def with_pre_tokenizer(name):
     [
         ("llama-bpe", "I|'M| |123|45| $|x|.\n"),
         ("smaug-bpe", "I|'M| |123|45| $|x|.\n"),
+        ("glm4", "I|'M| |123|45| $|x|.\n"),
+        ("deepseek-v3", "I|'M| |123|45| $|x|(y|.\n|你好|é"),
         ("qwen2", "I|'M| |1|2|3|4|5| $|x|.\n"),
         ("qwen35", "I|'M| |1|2|3|4|5| e\u0301x|.\n"),
         ("gpt-4o", "I'M| |123|45| camel|Case| नमस्ते|./\n"),
@@ -110,6 +113,7 @@ TEXTS = [
     "I'M don't  they'LL camelCaseWord HTTPServer 1234567 3.14 a/b//\n\n\n  x\t\ty \r\n",
     "你好，世界 ÜBER Straße 🙂🙂 <b>$5</b>   ",
 ]
+USUAL_SPLITS = ("qwen35", "qwen2", "lfm2", "smollm", "glm4", "deepseek-v3", "modern-bert")
 WITH_MARKS = "नमस्ते दुनिया สวัสดีชาวโลก e\u0301cole"
 
 
@@ -130,7 +134,7 @@ def trained_vocabulary(pre):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pre", ["qwen35", "qwen2", "gpt-4o", "tekken", "lfm2", "smollm", "gemma4"])
+@pytest.mark.parametrize("pre", [*USUAL_SPLITS, "gpt-4o", "tekken", "gemma4"])
 def test_text_is_split_as_llama_cpp_splits_it(tmp_path, pre):
     program, file = llama_cpp("llama-tokenize"), plain("llama")
     file.tokens, merges = trained_vocabulary(pre)

@@ -121,7 +121,7 @@ def test_half_a_download_is_incomplete_until_it_is_pulled(hub, tmp_path, name, f
 @pytest.mark.parametrize(
     "settings",
     [
-        {"quantization_config": {"quant_method": "awq", "bits": 4, "version": "gemm"}},
+        {"quantization_config": {"quant_method": "awq", "bits": 4, "version": "gemv"}},
         {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}},
         {key: {"group_size": 64, "bits": 4} for key in ("quantization", "quantization_config")},
     ],

@@ -9,13 +9,15 @@ import pytest
 
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
-from tests.support.architectures import ARCHITECTURES, TOKENS, gpt_oss, llama_cpp
+from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, gpt_oss
 from tests.support.gguf_files import Type
+from tests.support.gguf_parts import TOKENS, llama_cpp
 from tests.support.local import all_logprobs, load
 from tests.support.models import random_ids
 from tests.support.server import free_port, wait_until
 
 IDS = random_ids(150, below=len(TOKENS) - 1)
+FILES = ARCHITECTURES | NEWER_ARCHITECTURES
 LENGTHS = (1, 2, 5, 22, 40, 70, 150)
 
 
@@ -57,9 +59,9 @@ def largest_difference(path):
     return np.abs(differences).max()
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", FILES)
 def test_every_key_and_tensor_is_used(tmp_path, caplog, name):
-    source = open_source(LocalOptions(str(ARCHITECTURES[name]().write(tmp_path / "model.gguf"))))
+    source = open_source(LocalOptions(str(FILES[name]().write(tmp_path / "model.gguf"))))
     assert source.decoder.vocabulary == len(TOKENS)
     assert not caplog.text
 

@@ -36,7 +36,7 @@ CASES = {
     "biases": ("qwen2", {}, {"bias": "all"}),
     "a tied embedding": ("llama", TIED, {"target_modules": ["embed_tokens", "k_proj"]}),
     "a tied head, whole": ("llama", TIED, {"modules_to_save": ["lm_head"]}),
-    "the transformers kind": ("gemma2", {"head_dim": 12, "pad_token_id": None}, {}),
+    "the transformers kind": ("gemma", {"head_dim": 12, "pad_token_id": None}, {}),
 }
 
 

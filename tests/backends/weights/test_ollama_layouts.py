@@ -9,7 +9,8 @@ from backends.models.graph_comparison import first_difference
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from tests.support import architectures
-from tests.support.architectures import ARCHITECTURES, TOKENS
+from tests.support.architectures import ARCHITECTURES
+from tests.support.gguf_parts import TOKENS
 from tests.support.local import all_logprobs, load
 from tests.support.marks import sweep
 from tests.support.models import random_ids
@@ -109,7 +110,48 @@ def mistral3():
     return twin, file
 
 
+def glm4moelite():
+    twin = architectures.deepseek2(value_head=48)
+    twin.keys[PRE] = "glm4"
+    file = copy.deepcopy(twin)
+    file.architecture = "glm4moelite"
+    file.keys |= {PRE: "default", "attention.head_count_kv": 4}
+    file.keys |= {"attention.key_length": 48, "attention.value_length": 48}
+    file.keys |= {"attention.key_length_mla": 112, "attention.value_length_mla": 96}
+    return twin, file
+
+
+def nemotron_h_moe():
+    twin = architectures.nemotron_h(experts=True, latent=48)
+    file = copy.deepcopy(twin)
+    del file.keys["moe_latent_size"]
+    renamed(file.tensors, {"latent_down": "latent_in", "latent_up": "latent_out"})
+    file.matrix("mtp.layers.0.eh_proj", 8, 8)
+    return twin, file
+
+
+def qwen3next():
+    twin = architectures.qwen3next()
+    file = copy.deepcopy(twin)
+    renamed(file.tensors, {"ssm_dt.bias": "ssm_dt"})
+    file.keys |= {"attention.head_count_kv": [0, 0, 0, 2], "norm_top_k_prob": True}
+    return twin, file
+
+
+def qwen3vlmoe():
+    twin = ARCHITECTURES["qwen3vlmoe"]()
+    file = copy.deepcopy(twin)
+    with_a_tower(file)
+    file.keys["rope.mrope_section"] = file.keys.pop("rope.dimension_sections")[:3]
+    file.keys["norm_top_k_prob"] = True
+    return twin, file
+
+
 TWINS = {
+    "glm4moelite": glm4moelite,
+    "nemotron_h_moe": nemotron_h_moe,
+    "qwen3next": qwen3next,
+    "qwen3vlmoe": qwen3vlmoe,
     "qwen35": lambda: qwen35(drafting=1),
     "qwen35moe": lambda: qwen35("qwen35moe"),
     "gemma3": gemma3,
@@ -139,6 +181,12 @@ def test_the_model_and_the_tokenizer_are_the_twins(tmp_path, caplog, name):
         assert_same_graph(ollamas.draft_head, twin.draft_head)
     assert ollamas.tokenizer.fast.to_str() == twin.tokenizer.fast.to_str()
     assert not caplog.text
+
+
+def test_merged_matrices_are_those_of_the_twin(tmp_path):
+    twin = architectures.qwen35().write(tmp_path / "twin.gguf")
+    merged = architectures.merged(architectures.qwen35()).write(tmp_path / "merged.gguf")
+    assert_same_graph(*(open_source(LocalOptions(str(path))).decoder for path in (merged, twin)))
 
 
 @pytest.mark.parametrize("name", sweep(list(TWINS), quick=["mistral3"]))

@@ -87,7 +87,7 @@ def in_fp8(reference, block, ending):
     return change
 
 
-@pytest.mark.parametrize(("family", "kind"), [("llama", "cpu"), ("olmo2", "transformers")])
+@pytest.mark.parametrize(("family", "kind"), [("llama", "cpu"), ("olmo", "transformers")])
 @pytest.mark.parametrize(
     ("block", "ending", "settings"),
     [
@@ -150,7 +150,7 @@ def test_a_head_that_is_a_copy_is_not_loaded_twice(tmp_path):
         assert model.info.details["weight_bytes"] == alone
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "olmo"])
 @pytest.mark.parametrize("spare", ["weight_scale", "bias"])
 def test_a_tensor_that_would_be_lost_is_named(tmp_path, family, spare):
     write_random_model(tmp_path, family, pad_token_id=None)

@@ -51,7 +51,7 @@ def gguf_file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory, tiny_chat, gguf_file):
     folder = tmp_path_factory.mktemp("machine")
-    write_random_model(folder / "other", "gemma2", head_dim=12, pad_token_id=None)
+    write_random_model(folder / "other", "olmo", pad_token_id=None)
     tokenizer = tiny_chat.glob("tokenizer*")
     put_in_hub_cache(folder, "weir/other", [*(folder / "other").iterdir(), *tokenizer])
     put_in_hub_cache(folder, "weir/unfinished", [tiny_chat / "config.json"])
