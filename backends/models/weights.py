@@ -76,7 +76,7 @@ class Weights:
         """The name of the module whose tensors these are."""
         return self.prefix.removesuffix(".")
 
-    def renamed(self, **names: str) -> Weights:
+    def renamed(self, /, **names: str) -> Weights:
         """Return a scope in which the names that shared layers ask for stand for a family's own."""
         return replace(self, _names={**self._names, **names})
 

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tests.support.encoders import ENCODER_SETTINGS
 from tests.support.families import DELTA, FAMILIES
 from tests.support.gguf_files import FACTORS, Type, finish, set_factors
-from tests.support.models import AWKWARD_SIZES
+from tests.support.models import AWKWARD_SIZES, rewrite
 from tests.support.towers import SMALL_TOWERS, config_of
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
@@ -29,6 +30,10 @@ FOLDERS = {name: (*each, {}) for name, each in FAMILIES.items()} | {
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "pad_token_id": None}, {}),
     "bert": ("bert", {}, {"task": "embed"}),
     "xlm-roberta": ("xlm-roberta", {}, {"task": "embed"}),
+    **{
+        name: (name, settings, {"task": "embed"})
+        for name, settings in ({"nomic_bert": {}, "mpnet": {}} | ENCODER_SETTINGS).items()
+    },
     "quantised to q8_0": ("llama", WIDE, {"quantization": "q8_0"}),
     "quantised to q4_0": ("qwen3_5_text", DELTA | WIDE, {"quantization": "q4_0"}),
     "16-bit activations": ("llama", WIDE, {"quantization": "q4_0", "activation_bits": 16}),
@@ -42,6 +47,7 @@ SEEING_FOLDERS = {
         {"size": {"longest_edge": 44}, "max_image_size": {"longest_edge": 24}},
     ),
     "qwen3_vl picture": ("qwen3_vl", {"size": {"shortest_edge": 64, "longest_edge": 4000}}),
+    "qwen3_vl_moe picture": ("qwen3_vl_moe", {"size": {"shortest_edge": 64, "longest_edge": 900}}),
 }
 SMALL_PICTURE = {"size": [37, 83], "detail": "high", "before": [5, 6], "after": [7, 8, 9]}
 # Where the simple types have their float16 factors, as in `FACTORS`.
@@ -82,11 +88,21 @@ def write_seeing_folder(folder, family, processor):
 
 def write_weights(folder, model):
     model.save_pretrained(folder)
-    shapes = {name: each.shape for name, each in load_file(folder / "model.safetensors").items()}
-    tensors = {name: torch.from_numpy(random_floats(name, shapes[name])) for name in shapes}
-    save_file(
-        {name: each.bfloat16() for name, each in tensors.items()}, folder / "model.safetensors"
-    )
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point():
+            tensors[name] = torch.from_numpy(random_floats(name, tensor.shape)).bfloat16()
+    save_file(tensors, folder / "model.safetensors")
+
+
+def write_fp8_folder(folder):
+    def in_eight_bits(tensors):
+        names = [name for name in tensors if name.endswith("_proj.weight")]
+        scales = {f"{name}_scale": torch.tensor(0.3) for name in names}
+        return scales | {name: (4 * tensors[name]).to(torch.float8_e4m3fn) for name in names}
+
+    write_folder(folder, "llama", WIDE, {})
+    rewrite(folder, in_eight_bits, quantization_config={"quant_method": "fp8"})
 
 
 def random_rows(name, shape, kind):
@@ -136,7 +152,10 @@ def write_models(root, tensor_types):
         write_seeing_folder(root / name, family, processor)
         cases[name] = {"model": str(root / name), "picture": SMALL_PICTURE}
     for name in tensor_types:
-        write_file(path := root / f"{name}.gguf", Type[name])
+        if name == "FP8":
+            write_fp8_folder(path := root / name)
+        else:
+            write_file(path := root / f"{name}.gguf", Type[name])
         cases[name] = {"model": str(path)}
     (root / "cases.json").write_text(json.dumps(cases))
     return cases

@@ -325,8 +325,8 @@ def glm4moe():
     return with_shared_experts(file)
 
 
-def deepseek2(keys=None, value_head=64):
-    file, latent, rotary, rank = File("deepseek2", 3), 96, 16, 40
+def deepseek2(keys=None, rotary=16):
+    file, latent, value_head, rank = File("deepseek2", 3), 96, 64, 40
     file.keys |= {
         "attention.head_count_kv": 1,
         "attention.q_lora_rank": rank,

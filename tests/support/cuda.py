@@ -27,15 +27,16 @@ SERVER_PACKAGES = (
 )
 # Where each quantised format keeps its float16 scales.
 SCALES_AT = {
-    **{name: [0] for name in ("Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "IQ4_XS", "IQ3_S")},
+    **{name: [0] for name in ("Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS")},
+    **{name: [0] for name in ("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S")},
     **{name: [0, 2] for name in ("Q4_K", "Q5_K", "Q4_1", "Q5_1")},
     "Q6_K": [208],
     "Q3_K": [108],
     "Q2_K": [80, 82],
-    "MXFP4": [],
+    **{name: [] for name in ("MXFP4", "IQ1_M", "FP8")},
 }
-# IQ3_S's table comes from the gguf package, which a GPU's machine may lack.
-FORMATS = [name for name in SCALES_AT if name != "IQ3_S" or find_spec("gguf")]
+# The grids come from the gguf package, which a GPU's machine may lack.
+FORMATS = [name for name in SCALES_AT if find_spec("gguf") or not KERNEL_FORMATS[name].has_grid]
 # SHA-256 of `random_blocks(format, 40, 768)` as the gguf package decodes it; a test checks them.
 DECODED_DIGESTS = {
     "Q8_0": "b5b4a036537e8481d2bd31bad3146e58fe5ef8d6713f41a340b77b78a89cc354",
@@ -52,6 +53,13 @@ DECODED_DIGESTS = {
     "Q3_K": "3bb6a264af7c31c86961027852211b1dd003be4cdc03917ed4db9f9627123087",
     "Q2_K": "bc71fc50657db50ae061fa773789c9a265cea6ca1672f445c277da4e89404208",
     "MXFP4": "928e75740335a993994481871551c86ca5266405b92a3bda4305c0e85c6c57b7",
+    "IQ3_XXS": "1a6c2fa9dbae58a998d732e9fb0aafa2c3bc5e1330e9cf86dba4f51574a730d8",
+    "IQ2_S": "b772105bb7346f5bb0fc183a4262afb90654c9d5a6f587bc16378b214013b756",
+    "IQ2_XS": "62cdd068db9d2eb1ea348acc06ea7f784bbb7509be9ee96b15e32940ac6ed353",
+    "IQ2_XXS": "e0cd4939bb57b04d74c38b02e36f3d0490918e36b036c8b6490a74e2690011e7",
+    "IQ1_S": "d659cc6044ec12c73596eae2fe4a2b304a3f42a48228d2ee1c8da1f76329f2c6",
+    "IQ1_M": "1f74daf85ef7adeef45838fd6f2534541725e54773c5ddd72582fbb5c9cf8ee8",
+    "FP8": "eded8e9846b9fe4a5719f6fa7b05e1cb9475644d00af826723f36204ec6ed13b",
 }
 
 
@@ -130,6 +138,11 @@ def random_blocks(layout, outputs, width, name=""):
         blocks[:, at : at + 2] = scales.view(np.uint8)
     if layout == "MXFP4":
         blocks[:, 0] = draw.choice([0, 1, 2, *range(115, 123)], len(blocks))
+    if layout == "IQ1_M":
+        # The last byte has the top of the scale.
+        blocks[:, -1] &= 0x9F
+    if layout == "FP8":
+        blocks[:, :4] = draw.uniform(-1e-4, 1e-4, (len(blocks), 1)).astype("f").view(np.uint8)
     return StoredTensor(layout, (outputs, width), lambda: blocks.reshape(outputs, -1))
 
 

@@ -11,6 +11,14 @@ FOLDER_OF = {
     "Dense": "2_Dense",
 }
 
+# Settings of small encoders that use all that their families can do.
+_TWO_WAY_WINDOW = {"num_hidden_layers": 3, "pad_token_id": None}
+ENCODER_SETTINGS = {
+    "modernbert": _TWO_WAY_WINDOW | {"local_attention": 14, "cls_token_id": 1, "sep_token_id": 2},
+    "gemma3_text": _TWO_WAY_WINDOW
+    | {"use_bidirectional_attention": True, "sliding_window": 14, "sliding_window_pattern": 2},
+}
+
 
 def describe(folder, settings=None, **modules):
     """Writes sentence-transformers' files. Each module comes with its config."""
@@ -28,7 +36,8 @@ def write_model(folder, kind, family, **settings):
     from transformers import AutoConfig
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **AWKWARD_SIZES | {"head_dim": 12} | settings)
+    usual = ENCODER_SETTINGS.get(family, {})
+    config = AutoConfig.for_model(family, **AWKWARD_SIZES | {"head_dim": 12} | usual | settings)
     model = perturb(kind.from_config(config)).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():

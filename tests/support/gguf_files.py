@@ -4,6 +4,9 @@ import gguf
 import numpy as np
 import torch
 
+from backends.weights.fp8 import with_scales
+from backends.weights.tensors import StoredTensor
+
 Type = gguf.GGMLQuantizationType
 # For the types that the gguf package cannot quantise to: where float16 factors lie in a block.
 # A second one is for the minimums, and its weight centres the values.
@@ -41,6 +44,15 @@ def stored_rows(values, kind):
         return blocks.reshape(*values.shape[:-1], -1)
 
     return with_factor(values.std() / gguf.dequantize(with_factor(1), kind).std())
+
+
+def quantised_rows(values, name):
+    """As `stored_rows`, for any format that kernels read."""
+    if name != "FP8":
+        return stored_rows(values, Type[name])
+    eight_bits = torch.from_numpy(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    matrix = StoredTensor("F8_E4M3", values.shape, lambda: eight_bits)
+    return with_scales("matrix", matrix, None, None).read()
 
 
 def write_gguf(path, model, kind=Type.F32, *, split=0, change=None):

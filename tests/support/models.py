@@ -1,6 +1,7 @@
 """Small random models, and transformers as the oracle."""
 
 import copy
+import json
 import random
 import sys
 from unittest import mock
@@ -43,6 +44,17 @@ def write_random_model(folder, family, *, dtype="bfloat16", shard="1GB", **setti
     )
 
 
+def rewrite(folder, change, **config):
+    """Add the tensors that `change` returns, given the saved ones, and these keys of the config."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    tensors.update(change(tensors))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+
+
 def perturb(model):
     import torch
 
@@ -71,17 +83,25 @@ def reference_logprobs(model, ids):
     """[position, token], with attention rounded as the CPU's is."""
     import torch
 
-    from tests.support.cpu_attention import attend
+    from tests.support.cpu_attention import attend, attend_to_latent
+
+    expanded = []
 
     def fused(queries, keys, values, attn_mask=None, scale=None, **_):
         seen = torch.ones(len(ids), len(ids)).tril().bool() if attn_mask is None else attn_mask
         hidden = torch.where(seen, 0.0, -torch.inf)
+        if expanded:
+            return attend_to_latent(queries, keys, *expanded.pop(), scale, hidden)
         return attend(queries, keys, values, scale or queries.shape[-1] ** -0.5, hidden)
 
     def eager(module, queries, keys, values, mask, scaling, softcap=None, **_):
         sinks = getattr(module, "sinks", None)
         output = attend(queries, keys, values, scaling, mask, sinks, softcap)
         return output.transpose(1, 2).contiguous(), None
+
+    for name, module in model.named_modules():
+        if name.endswith("kv_b_proj"):
+            module.register_forward_hook(lambda own, given, _: expanded.append((own, *given)))
 
     functional, family = torch.nn.functional, sys.modules[type(model.get_decoder()).__module__]
     with (

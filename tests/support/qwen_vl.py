@@ -3,7 +3,7 @@
 import copy
 import json
 
-from tests.support.families import DELTA
+from tests.support.families import DELTA, EXPERTS
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
@@ -30,7 +30,7 @@ def write_qwen_vl(folder, tokenizer, family="qwen3_vl"):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
-    is_hybrid = family != "qwen3_vl"
+    is_hybrid = not family.startswith("qwen3_vl")
     rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5} if is_hybrid else {}
     config = AutoConfig.for_model(
         family,
@@ -45,6 +45,7 @@ def write_qwen_vl(folder, tokenizer, family="qwen3_vl"):
             "max_position_embeddings": 4096,
             "rope_parameters": rope,
             **(DELTA if is_hybrid else {}),
+            **(EXPERTS if family.endswith("moe") else {}),
         },
         vision_config={
             "depth": 3,

@@ -9,6 +9,7 @@ from backends.models.weights import Weights
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.quantising import Quantiser
 from backends.weights.tensors import from_floats
+from tests.support.families import EXPERTS
 
 _TEXT = {
     "vocab_size": 333,
@@ -56,6 +57,8 @@ SMALL_TOWERS = {
         "video_token_id": 2,
     },
 }
+SMALL_TOWERS["qwen3_vl_moe"] = copy.deepcopy(SMALL_TOWERS["qwen3_vl"])
+SMALL_TOWERS["qwen3_vl_moe"]["text_config"] |= EXPERTS
 
 
 def config_of(family, settings):

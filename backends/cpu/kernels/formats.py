@@ -112,7 +112,8 @@ class WeightFormat:
     @property
     def has_narrow_dots(self) -> bool:
         """Whether 8-bit activations are rounded so that a group's dot product fits 16 bits."""
-        return self.has_integer_scales and self.value_bits < 8
+        # With seven bits, that would cost the activations up to two of theirs.
+        return self.has_integer_scales and self.value_bits < 7
 
     @property
     def is_integer(self) -> bool:

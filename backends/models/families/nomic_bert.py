@@ -69,7 +69,7 @@ def build(config: Any, weights: Weights) -> Decoder:
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    return bert.gguf_settings(keys) | {"rope_parameters": rope_settings(keys)}
+    return bert.gguf_settings(keys) | {"rope_parameters": rope_settings(keys), "pad_token_id": 0}
 
 
 FAMILY = Family(build, GgufLayout("nomic-bert", _gguf_settings), is_bidirectional=True)

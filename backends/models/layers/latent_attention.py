@@ -73,7 +73,7 @@ class LatentAttention:
         norm = weights.norm("kv_a_layernorm", self.latent_dim).floats()
         # The key has one scale in the cache, which would leave few bits to a latent with a small
         # norm. So this power of two is taken out of the norm, and put back elsewhere.
-        _, exponent = math.frexp(float(np.median(np.abs(norm))))
+        _, exponent = math.frexp(float(np.median(np.abs(norm))) * 0.75)
         magnitude = math.ldexp(1.0, exponent)
 
         plain_queries, rotary_queries = self._queries(rows, weights)

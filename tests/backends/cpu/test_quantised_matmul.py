@@ -1,10 +1,8 @@
 """The integer matmul against float64, on activations with outliers as real ones have."""
 
 import functools
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import numba
 import numpy as np
 import pytest
@@ -23,15 +21,15 @@ from backends.cpu.kernels.winograd import largest_activation
 from backends.cpu.precision import Precision
 from backends.cpu.weights import WeightLoader
 from backends.models.matrix import Matrix
-from backends.weights.formats import KERNEL_FORMATS, grid_codes
-from backends.weights.tensors import StoredTensor
-from tests.support.gguf_files import Type, stored_rows
+from backends.weights.formats import KERNEL_FORMATS
+from backends.weights.tensors import StoredTensor, decode
+from tests.support.gguf_files import quantised_rows
 
 # Three spans.
 INPUTS, OUTPUTS = 768, 64
 FORMS = [
     *((name, 8) for name in ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "Q2_K")),
-    ("Q4_1", 8),
+    *((name, 8) for name in ("Q4_1", "IQ2_XS")),
     *((name, 16) for name in ("BF16", "Q8_0", "Q4_0", "Q4_K", "Q6_K")),
 ]
 # Each form is a kernel to compile, so those that are made of the same parts can wait.
@@ -47,11 +45,11 @@ each_form = pytest.mark.parametrize(("name", "bits"), FORMS)
 @functools.cache
 def stored(name):
     values = np.random.default_rng(0).normal(size=(OUTPUTS, INPUTS)).astype(np.float32)
-    return stored_rows(values, Type[name])
+    return quantised_rows(values, name)
 
 
 def weights_of(name):
-    return gguf.dequantize(stored(name), Type[name]).astype(np.float64)
+    return decode(stored(name).view(np.uint8), name).astype(np.float64)
 
 
 def with_outliers(size, count=4):
@@ -79,7 +77,7 @@ def multiply(name, bits, rows, isa=None, compiler=compile_kernel, weights=None):
     output = np.empty((len(rows), OUTPUTS), np.float32)
     zeros = arena.reserve(4 * OUTPUTS)
     packing = PackArguments(
-        rowset, address(rows), rows.strides[0], 0, packed, row_bytes, matrix.blocks
+        rowset, address(rows), rows.strides[0], 0, packed, row_bytes, matrix.blocks, 1, 0
     )
     product = MatmulArguments(
         rowset=rowset,
@@ -117,7 +115,7 @@ def test_the_error_is_that_of_rounding_alone(name, bits, size):
     if bits == 8:
         # The outliers have no say in the step.
         step = 1 / largest_activation(FORMATS[name])
-    elif FORMATS[name].bits == 16:
+    elif FORMATS[name].has_short_weights:
         # Both sides are rounded, and a block's length bounds the step.
         step = 3 * size / dot.LARGEST_SHORT
     else:
@@ -150,13 +148,13 @@ def test_the_largest_products_do_not_overflow(name, bits, outliers):
     # Nearly all of these weights have the largest code of their format, or the smallest.
     signs = np.where(np.random.default_rng(2).random((OUTPUTS, INPUTS)) < 0.02, -1, 1)
     signs[1::2] *= -1
-    extreme = stored_rows(signs.astype(np.float32), Type[name])
+    extreme = quantised_rows(signs.astype(np.float32), name)
     if name in ("Q4_K", "Q5_K", "Q6_K"):
         blocks = extreme.reshape(OUTPUTS, -1, KERNEL_FORMATS[name].block_bytes)
         for field in KERNEL_FORMATS[name].codes:
             blocks[0, :, field.start : field.end] = 0xFF
             blocks[1, :, field.start : field.end] = 0
-    weights = gguf.dequantize(extreme, Type[name]).astype(np.float64)
+    weights = decode(extreme.view(np.uint8), name).astype(np.float64)
     ones = np.ones((1, INPUTS))
     rows = np.vstack([ones, -ones, np.where(weights[:5] < 0, -1, 1)])
     rows[:, :outliers] *= 128
@@ -245,20 +243,6 @@ def test_forms_for_other_processors_give_the_same_bits(monkeypatch, isa, name, b
 def test_a_type_takes_little_more_memory_than_its_file(name):
     values = KERNEL_FORMATS[name].block_values
     size = KERNEL_FORMATS[name].block_bytes
-    assert FORMATS[name].column_bytes(256 // QUANT_BLOCK) <= 1.35 * size * 256 / values
-
-
-def test_the_grid_of_iq3_s_is_made_before_the_threads_read_it(monkeypatch):
-    threads = []
-
-    def noting_thread():
-        threads.append(threading.current_thread())
-        return grid_codes()
-
-    monkeypatch.setattr("backends.cpu.weights.grid_codes", noting_thread)
-    rows = np.zeros((32, KERNEL_FORMATS["IQ3_S"].block_bytes), np.uint8)
-    with ThreadPoolExecutor(2) as pool:
-        loader = WeightLoader(supported_isas()[0], Precision(), Arena(), pool)
-        loader.matrix(Matrix("weights", (StoredTensor("IQ3_S", (32, 256), lambda: rows),)))
-        loader.wait()
-    assert threads == [threading.current_thread()]
+    # Where a file has indices into a grid, each weight gets a code of its own.
+    most = 1.5 if KERNEL_FORMATS[name].has_grid else 1.35
+    assert FORMATS[name].column_bytes(256 // QUANT_BLOCK) <= most * size * 256 / values

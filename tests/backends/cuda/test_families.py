@@ -21,14 +21,16 @@ CASES = FAMILIES | {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral window": ("mistral", {"sliding_window": 7, "num_key_value_heads": 6}),
     "smollm3": ("smollm3", {"no_rope_layers": [0, 1], "pad_token_id": None}),
+    "qwen4 moe": ("qwen4_moe_text", FAMILIES["qwen4 with experts and n-grams"][1]),
     "qwen2": ("qwen2", {}),
     "qwen3 tied": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
     "qwen3 experts": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     "qwen3 experts as routed": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
 }
 ENCODERS = {"bert": "mean", "roberta": "cls", "xlm-roberta": "cls", "qwen3": "lasttoken"}
+ENCODERS |= {"nomic_bert": "mean", "modernbert": "max", "mpnet": "mean", "gemma3_text": "mean"}
 # These put a vision tower before the language model of another family.
-WRAPPERS = {"idefics3", "mistral3", "qwen3_vl"}
+WRAPPERS = {"idefics3", "mistral3", "qwen3_vl", "qwen3_vl_moe"}
 MEAN_ERRORS = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
 SHORT = DTYPES[-1]
 # Windows get blocks of their own only if a step is much shorter than the context.
@@ -127,6 +129,7 @@ def test_embeddings_match_transformers_and_keep_their_bits(torch, family, tmp_pa
     prompts = [random_ids(length, length) for length in (1, 9, 35 if INTERPRETED else 300)]
     rows = [model(torch.tensor([ids])).last_hidden_state[0].detach() for ids in prompts]
     pool = {"mean": lambda own: own.mean(0), "cls": lambda own: own[0]}
+    pool["max"] = lambda own: own.amax(0)
     wanted = list(map(pool.get(ENCODERS[family], lambda own: own[-1]), rows))
     with on_gpu(tmp_path, dtype="float32") as loaded:
         together = pooled(loaded, prompts)

@@ -50,6 +50,20 @@ def _no_gradients():
             lambda rows: rows[-1],
         ),
         ("qwen3", {}, {"pooling_mode": "mean"}, lambda rows: rows.mean(0)),
+        ("nomic_bert", {}, {"pooling_mode": "mean"}, lambda rows: rows.mean(0)),
+        ("gemma3_text", {}, {"pooling_mode": "max"}, lambda rows: rows.amax(0)),
+        (
+            "modernbert",
+            {},
+            {"pooling_mode_mean_sqrt_len_tokens": True, "pooling_mode_cls_token": True},
+            lambda rows: torch.cat([rows[0], rows.sum(0) / len(rows) ** 0.5]),
+        ),
+        (
+            "mpnet",
+            {},
+            {"pooling_mode": "weightedmean"},
+            lambda rows: torch.tensor(np.average(rows, 0, range(1, len(rows) + 1))),
+        ),
     ],
 )
 def test_random_embedders_match_and_keep_their_bits(tmp_path, family, settings, pooling, pool):
@@ -67,7 +81,7 @@ def test_random_embedders_match_and_keep_their_bits(tmp_path, family, settings, 
         np.testing.assert_array_equal(engine.embed(IDS[::-1] * 9)[-5:], together[::-1])
 
 
-@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert"])
 def test_random_cross_encoders_match(tmp_path, family):
     tokenizer = AutoTokenizer.from_pretrained(
         RERANKER if family == "bert" else "FacebookAI/roberta-base"
@@ -156,9 +170,10 @@ def test_a_language_model_reranks_by_yes_against_no(tmp_path, qwen, smol_tokeniz
 @pytest.mark.parametrize(
     ("modules", "options", "words"),
     [
-        ({"Pooling": {"pooling_mode": "max"}}, {}, "pooling max"),
-        ({"Pooling": {"pooling_mode": ["cls", "mean"]}}, {}, "pooling"),
-        ({"Pooling": {}, "Dense": {}}, {}, "Dense"),
+        ({"Pooling": {"pooling_mode": "median"}}, {}, "pooling median"),
+        ({"Pooling": {}, "Dense": {}}, {}, "2_Dense/config.json must give out_features"),
+        ({"Pooling": {}, "Dense": {"out_features": 8}}, {}, "2_Dense"),
+        ({"Normalize": {}, "Pooling": {}}, {}, "in the order"),
         ({}, {"task": "generate"}, "only embed or rerank"),
         ({}, {"task": "rerank"}, "classifier"),
         ({}, {"tensor_parallel_size": 2}, "one process"),
@@ -172,6 +187,32 @@ def test_what_cannot_be_honoured_stops_the_start(tmp_path, modules, options, wor
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_modules_mean_what_they_do_in_sentence_transformers(tmp_path, include_prompt):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    tokenizer = AutoTokenizer.from_pretrained(RERANKER)
+    write_model(tmp_path / "base", AutoModel, "bert", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(tmp_path / "base")
+    modes = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+    layers = [
+        modules.Transformer(str(tmp_path / "base")),
+        modules.Pooling(72, modes, include_prompt=include_prompt),
+        modules.Dense(72 * len(modes), 40),
+        modules.Dense(40, 20, bias=False, activation_function=torch.nn.Identity()),
+        modules.Normalize(),
+    ]
+    reference = SentenceTransformer(modules=layers, prompts={"query": "Find the answer: "})
+    reference.save(str(tmp_path / "model"), create_model_card=False)
+    with Engine(tmp_path / "model") as engine:
+        for name in (None, "query"):
+            wanted = reference.encode(TEXTS[:2] + TEXTS[3:], prompt_name=name)
+            got = engine.embed(TEXTS[:2] + TEXTS[3:], input_type=name)
+            np.testing.assert_allclose(got, wanted, atol=0.001)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "revision", "limit"),
     [
@@ -180,6 +221,7 @@ def test_what_cannot_be_honoured_stops_the_start(tmp_path, modules, options, wor
         ("intfloat/e5-small-v2", "ffb93f3bd4047442299a41ebb6fa998a38507c52", 0.001),
         # Its vectors are not normalised, and about 19 long.
         ("FacebookAI/xlm-roberta-base", "e73636d4f797dec63c3081bb6ed5c7b0bb3f2089", 0.005),
+        ("sentence-transformers/all-mpnet-base-v2", None, 0.001),
         (RERANKER, None, 0.01),
     ],
 )

@@ -73,7 +73,7 @@ def test_penalties_have_their_window(tmp_path):
 
 def test_the_cpu_kind_does_not_fall_back(tmp_path):
     write_random_model(tmp_path, "cohere2", **FAMILIES["cohere2"])
-    with pytest.raises(StartupError, match="architecture 'gemma2'"):
+    with pytest.raises(StartupError, match="architecture 'cohere2'"):
         load(tmp_path, "cpu")
 
 

@@ -126,8 +126,9 @@ def test_patches_and_features_as_transformers(folder, model, size):
     np.testing.assert_allclose(features, expected, atol=2e-3)
 
 
-def test_qwen3_5_sees_through_the_same_tower(tmp_path, smol_tokenizer):
-    folder = write_qwen_vl(tmp_path, smol_tokenizer, "qwen3_5")
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl_moe"])
+def test_others_see_through_the_same_tower(tmp_path, smol_tokenizer, family):
+    folder = write_qwen_vl(tmp_path, smol_tokenizer, family)
     with load(folder, skip_tokenizer_init=False, dtype="float32") as model:
         test_images_as_transformers(folder, model)
         [cold], [warm], [other] = (run(model, ask(user(image_part(noise(n))))) for n in (4, 4, 5))

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
-from tests.support.architectures import plain
+from tests.support.architectures import gemma3, plain
 from tests.support.gguf_files import Type
 from tests.support.gguf_parts import HEADS, MLP, WIDTH, File, llama_cpp
 from tests.support.third_party import third_party_file
@@ -58,6 +58,41 @@ def bert(pooling):
     return file
 
 
+def nomic_bert():
+    file = bert(MEAN)
+    file.architecture = "nomic-bert"
+    file.keys["rope.freq_base"] = 1000.0
+    for part in ("position_embd", "attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_output.bias"):
+        file.drop(part)
+    file.drop("ffn_")
+    for layer in file.layers:
+        file.mlp(layer)
+    file.stack("attn_qkv", "attn_q", "attn_k", "attn_v")
+    return file
+
+
+def modern_bert():
+    file = nomic_bert()
+    file.architecture = "modern-bert"
+    file.keys |= {"attention.sliding_window": 4, "attention.sliding_window_pattern": 2}
+    file.keys |= {"rope.freq_base_swa": 50.0, "attention.layer_norm_epsilon": 1e-5}
+    for part in ("token_types", "output_norm", ".bias"):
+        file.drop(part)
+    file.norms("", "output_norm blk.0.ffn_norm blk.1.ffn_norm blk.1.attn_norm")
+    file.stack("ffn_up", "ffn_gate", "ffn_up")
+    return file
+
+
+def gemma_embedding():
+    file = gemma3()
+    file.architecture = "gemma-embedding"
+    file.keys |= {"pooling_type": MEAN, "attention.sliding_window": 8}
+    for name, inputs, outputs in (("dense_2", WIDTH, 128), ("dense_3", 128, WIDTH)):
+        file.matrix(name, outputs, inputs)
+        file.keys |= {f"{name}_feat_in": inputs, f"{name}_feat_out": outputs}
+    return file
+
+
 def by_llama_cpp(path, text, *flags):
     command = [llama_cpp("llama-embedding"), "--model", path, "--prompt", text, *flags]
     printed = subprocess.check_output(
@@ -73,12 +108,27 @@ def by_llama_cpp(path, text, *flags):
         (lambda: bert(MEAN), Type.F32),
         (lambda: bert(CLS), Type.Q8_0),
         (lambda: plain("qwen3", {"pooling_type": LAST}, head_norms=True), Type.F32),
+        (nomic_bert, Type.F32),
+        (modern_bert, Type.F32),
+        (gemma_embedding, Type.F32),
     ],
 )
 def test_embeddings_are_llama_cpps(tmp_path, build, kind):
     path = build().write(tmp_path / "model.gguf", {"ffn_up.weight": kind})
     with Engine(path) as engine:
         np.testing.assert_allclose(engine.embed(TEXT), by_llama_cpp(path, TEXT), atol=0.002)
+
+
+def test_ollamas_embedding_gemma_is_llama_cpps(tmp_path):
+    twin, file = gemma_embedding(), gemma_embedding()
+    file.architecture = "gemma3"
+    file.keys["attention.causal"] = False
+    for old, new in (("dense_2", "dense.0"), ("dense_3", "dense.1"), ("output_norm", "norm")):
+        file.tensors[f"{new}.weight"] = file.tensors.pop(f"{old}.weight")
+    with Engine(twin.write(tmp_path / "twin.gguf")) as engine:
+        wanted = engine.embed(TEXT)
+    with Engine(file.write(tmp_path / "ollama.gguf")) as engine:
+        np.testing.assert_array_equal(engine.embed(TEXT), wanted)
 
 
 def test_a_berts_file_embeds_unless_its_keys_say_that_it_reranks(tmp_path):

@@ -111,13 +111,13 @@ def mistral3():
 
 
 def glm4moelite():
-    twin = architectures.deepseek2(value_head=48)
+    twin = architectures.deepseek2(rotary=32)
     twin.keys[PRE] = "glm4"
     file = copy.deepcopy(twin)
     file.architecture = "glm4moelite"
     file.keys |= {PRE: "default", "attention.head_count_kv": 4}
-    file.keys |= {"attention.key_length": 48, "attention.value_length": 48}
-    file.keys |= {"attention.key_length_mla": 112, "attention.value_length_mla": 96}
+    file.keys |= {"attention.key_length": 64, "attention.value_length": 64}
+    file.keys |= {"attention.key_length_mla": 128, "attention.value_length_mla": 96}
     return twin, file
 
 

@@ -1,12 +1,10 @@
 """Checkpoints as they are published. Whatever changes results is used, or the start is refused."""
 
 import copy
-import json
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -18,6 +16,7 @@ from tests.support.models import (
     perturb,
     random_ids,
     reference_logprobs,
+    rewrite,
     write_random_model,
 )
 
@@ -28,18 +27,11 @@ QWEN_TOWER = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 
 WRAPPED = {
     "qwen3_5": ("qwen3.5", QWEN_TOWER),
     "qwen3_5_moe": ("qwen3.5 moe", QWEN_TOWER),
+    "qwen4_exp": ("qwen4 with experts and n-grams", QWEN_TOWER),
     "gemma3": ("gemma3", TOWER),
     "gemma4": ("gemma4 with an embedding for each layer and shared keys", TOWER),
     "mistral3": ("ministral3", TOWER | {"model_type": "pixtral"}),
 }
-
-
-def rewrite(folder, change, **config):
-    tensors = load_file(folder / "model.safetensors")
-    tensors.update(change(tensors))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
 
 
 def assert_runs_as(folder, reference, kind="cpu", **options):
@@ -65,7 +57,7 @@ def test_text_beside_a_vision_tower_and_drafting_layers(tmp_path, caplog, wrappe
     assert "Serving text only" in caplog.text
 
 
-def in_fp8(reference, block, ending):
+def in_fp8(reference, block, ending, widened=torch.bfloat16):
     """Also overwrites the reference with what the file holds."""
 
     def change(tensors):
@@ -81,7 +73,7 @@ def in_fp8(reference, block, ending):
             changed[name] = (weight.data / each).to(torch.float8_e4m3fn)
             changed[name + ending] = scales if any(block) else scales[0, 0]
             changed[name.replace("weight", "input_scale")] = torch.tensor(0.1)
-            weight.data = (changed[name].float() * each).bfloat16().float()
+            weight.data = (changed[name].float() * each).to(widened).float()
         return changed
 
     return change
@@ -107,6 +99,21 @@ def test_fp8_keeps_its_scales(tmp_path, family, kind, block, ending, settings):
     with load(tmp_path, dtype="float32") as model, torch.inference_mode():
         expected = reference(torch.tensor([IDS])).logits[0].log_softmax(-1)
         np.testing.assert_allclose(all_logprobs(model, IDS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("block", [(0, 0), (1, 0), (32, 64)], ids=["tensor", "rows", "blocks"])
+def test_fp8_in_whole_blocks_stays_at_eight_bits(tmp_path, block):
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
+    reference = write_random_model(tmp_path, "llama", **sizes)
+    with load(tmp_path) as model:
+        wide = model.info.details["weight_bytes"]
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 64]}
+    change = in_fp8(reference, block, "_scale_inv", torch.float32)
+    rewrite(tmp_path, change, quantization_config=settings)
+    with load(tmp_path) as model:
+        assert model.info.details["weight_bytes"] < 0.7 * wide
+        error = np.abs(all_logprobs(model, IDS) - reference_logprobs(reference, IDS))
+    assert error.max() < 0.005
 
 
 def test_mxfp4_experts_keep_their_width(tmp_path):
