@@ -46,6 +46,10 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("deepseek-v3", "think"),
     "deepseek-ai-DeepSeek-V3.2": ("deepseek-v3.2", "think"),
     "deepseek-ai-DeepSeek-V4": ("deepseek-v4", "think"),
+    "LFM3": ("qwen-xml", "think"),
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": ("qwen-xml", "think"),
+    "NVIDIA-Nemotron-Nano-v2": ("nemotron", "think"),
+    "ibm-granite-granite-4.0": ("hermes", None),
 }
 _MARKER = re.compile(
     r'<[|｜][\w▁"]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_calls?|arg_key|arg_value)>'

@@ -75,6 +75,8 @@ class ToolFormat:
     bare: bool = False
     # Whether a head is a tag, which models also write without the marker.
     head_is_tag: bool = False
+    # What some models write in the marker's place, though their templates do not.
+    other_markers: tuple[str, ...] = ()
     # Turns a client's call id into one that the model's templates accept.
     call_id: Callable[[str], str] = str
 
@@ -120,7 +122,8 @@ class ToolFormat:
             # Any word counts as a name, so that the grammar can lead a wrong one to a tool's.
             start_of_name = one_of(["[A-Za-z0-9_]", name])
             opening = layout_pattern(list(map(_opening, self.first_heads)), start_of_name)
-            triggers.append(Trigger(self.marker, opening, self.first_heads))
+            for marker in (self.marker, *self.other_markers):
+                triggers.append(Trigger(marker, opening, self.first_heads))
         if self.head_is_tag:
             start, _, end = self.heads[0].partition(NAME)
             triggers.append(Trigger(start, name + escaped(end + "\n"), (NAME + end,)))

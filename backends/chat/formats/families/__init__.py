@@ -21,6 +21,7 @@ NAMES = (
     "harmony",
     "cohere",
     "apriel",
+    "nemotron",
     "lfm2",
     "llama3",
 )

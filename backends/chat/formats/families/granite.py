@@ -11,6 +11,7 @@ FORMAT = ToolFormat(
     tails=("}",),
     between=", ",
     after="]",
+    other_markers=("<tool_call>",),
 )
 REASONING = ReasoningFormat(
     "granite", "<think>", "</think>", answer_opens=("<response>",), answer_close="</response>"

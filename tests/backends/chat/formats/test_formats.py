@@ -53,6 +53,7 @@ TURN_ENDS = (
         "<|end_of_text|>",
         "</s>",
         "<seed:eos>",
+        "<SPECIAL_12>",
     ),
 )
 
@@ -170,7 +171,8 @@ def test_the_grammar_refuses_what_the_schema_or_the_choice_does(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Coder", "GLM-4.7", "gemma-4", "LFM2", "gpt-oss", "3.2-3B", "Nemo", "DeepSeek-V4"]
+    "name",
+    ["Coder", "GLM-4.7", "gemma-4", "LFM2", "gpt-oss", "3.2-3B", "Mistral-Nemo", "DeepSeek-V4"],
 )
 def test_whatever_the_grammar_admits_parses_into_valid_arguments(name):
     schema = closed(
@@ -234,9 +236,10 @@ HARMONY_CALL = (
             "<|tool_call_start|>[tide(city='it\\'s \"a\"', exact=True)]<|tool_call_end|>",
             [("tide", {"city": 'it\'s "a"', "exact": True})],
         ),
-        ("granite", '<|tool_call|>[{"name": "tide", "arguments": {"city": "Brest"}}]', BREST),
-        ("granite", "<think>Hm.</think><response>At four.</response>", ("Hm.", "At four.")),
-        ("granite", "<response>Some XML</response>", ("<response>Some XML</response>",)),
+        ("granite-3", '<|tool_call|>[{"name": "tide", "arguments": {"city": "Brest"}}]', BREST),
+        ("granite-3", '<tool_call>[{"name": "tide", "arguments": {"city": "Brest"}}]', BREST),
+        ("granite-3", "<think>Hm.</think><response>At four.</response>", ("Hm.", "At four.")),
+        ("granite-3", "<response>Some XML</response>", ("<response>Some XML</response>",)),
         ("Ministral", '[THINK]Hm.[/THINK][TOOL_CALLS]tide[ARGS]{"city": "Brest"}', ("Hm.", *BREST)),
         ("gemma-4", "<|channel>thought\nHm.<channel|>At four.", ("Hm.", "At four.")),
         ("Qwen2.5", f"{HERMES_CALL}{HERMES_CALL}\n", BREST * 2),

@@ -120,13 +120,13 @@ def test_a_loss_that_no_probe_showed_is_refused():
 
 
 def test_text_beside_calls_stands_where_the_model_wrote_it():
-    prompt = model_of("Nemo").prompt(Chat(round_trip("{}", "Wait.")))
+    prompt = model_of("Mistral-Nemo").prompt(Chat(round_trip("{}", "Wait.")))
     assert '[/INST]Wait.[TOOL_CALLS][{"name": "tide"' in prompt
 
 
 def test_mistral_takes_any_call_id():
     messages = json.loads(json.dumps(round_trip("{}")).replace("abcDEF000", "call_0123456789"))
-    assert "[TOOL_RESULTS]" in model_of("Nemo").prompt(Chat(messages))
+    assert "[TOOL_RESULTS]" in model_of("Mistral-Nemo").prompt(Chat(messages))
 
 
 @pytest.mark.parametrize(("system", "kept"), [([], "You are Tidy."), ([RULE], "Be brief.")])
@@ -215,7 +215,7 @@ def test_each_switch_for_thinking_works(name):
 
 
 def test_a_switch_reaches_the_templates_own_variable():
-    model = model_of("granite")
+    model = model_of("granite-3")
     assert model.prompt(Chat(ASK, thinking=True)) == model.written(
         ASK, thinking=True, add_generation_prompt=True
     )
