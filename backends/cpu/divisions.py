@@ -26,6 +26,7 @@ class _LayerShape(NamedTuple):
     # The query heads that share a KV head.
     group: int
     may_stage: bool
+    is_latent: bool
 
 
 class Divisions:
@@ -49,7 +50,8 @@ class Divisions:
 
     def address(self, op: Attention, field: str = "sections") -> int:
         """Return the address of a field of the layer's `Division`, by default the first."""
-        shape = _LayerShape(op.kv_heads, op.heads // op.kv_heads, self.may_stage(op))
+        group = op.heads // op.kv_heads
+        shape = _LayerShape(op.kv_heads, group, self.may_stage(op), bool(op.latent_dim))
         if shape not in self._records:
             self._records[shape] = self._arena.zeros(len(Division._fields), np.int64)
         return address(self._records[shape]) + 8 * Division._fields.index(field)
@@ -64,7 +66,9 @@ class Divisions:
             return Division(sections, parts=1, whole_units=sections, staged_units=0)
         section_tokens = min(SECTION_TOKENS, max(slice_.end - slice_.start for slice_ in step))
         tiles = ceil_div(section_tokens * shape.group, self._tile_rows)
-        parts = min(tiles, ceil_div(self.enough_tasks, sections * shape.kv_heads))
+        # Each part lays the whole latent out again, so there are no more than the threads need.
+        tasks = self.threads if shape.is_latent else self.enough_tasks
+        parts = min(tiles, ceil_div(tasks, sections * shape.kv_heads))
         units = sections * parts
         is_deep = max(slice_.end for slice_ in step) >= _DEEP
         if shape.may_stage and is_deep and self.leaves_idle(units * shape.kv_heads):

@@ -41,6 +41,19 @@ def group_at(rowset: int, group: int) -> tuple[int, int, int]:
 
 
 @helper
+def group_of(rowset: int, row: int) -> int:
+    """Return the group that has a row."""
+    low, high = 0, group_count(rowset)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if group_at(rowset, middle)[0] <= row:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@helper
 def is_one_tile(rows: int, limits: tuple[int, int]) -> bool:
     return rows <= limits[1]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from backends.cpu.kernels import activations, matmul, span_matmul
 from backends.cpu.kernels.formats import WeightFormat
 from backends.cpu.kernels.jit import Variant
+from backends.cpu.ops.experts import Dispatched
 from backends.cpu.ops.recorder import BYTES_PER_NS, Recorder, rowwise_cost
 from backends.cpu.program import Buffer, Cost
 from backends.cpu.rows import Rows
@@ -79,20 +80,27 @@ def _packed(
             rowset=rows.rowset.address,
             source=rows.address,
             source_stride=rows.stride,
-            source_rows=rows.order,
             target=target.address,
             target_row_bytes=row_bytes,
             blocks=blocks,
             heads=heads,
             head_bytes=head_bytes,
         )
+        kernel = activations.pack
+        reads = list(rows.buffers)
+        if isinstance(rows, Dispatched):
+            kernel = activations.pack_copies
+            copies = rows.rowset.copies // rows.origin.copies
+            arguments = arguments._replace(copies=copies, places=rows.places.address)
+            reads.append(rows.places)
+            recorder.need_scratch(row_bytes)
         recorder.program.call(
-            activations.pack,
+            kernel,
             Variant(recorder.isa, layout),
             arguments,
             rows.rowset.units,
             rowwise_cost(rows),
-            reads=rows.buffers,
+            reads=reads,
             writes=[target],
         )
         rows.packed[layout, heads] = target

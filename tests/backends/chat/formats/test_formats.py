@@ -43,6 +43,8 @@ PARAMETERS = {
 }
 TOOLS = [tool("tide", PARAMETERS), tool("tide_now", closed())]
 WITH_CALLS = [name for name, (form, _) in TEMPLATES.items() if form != "generic"]
+# This one writes a last turn as the start of a thought, so it cannot show us a whole reply.
+WITH_CALLS.remove("NVIDIA-Nemotron-Nano-v2")
 # Where a turn ends, the model writes its end token.
 TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "\n<|end|>\n</s>", "<turn|>"),
@@ -53,7 +55,6 @@ TURN_ENDS = (
         "<|end_of_text|>",
         "</s>",
         "<seed:eos>",
-        "<SPECIAL_12>",
     ),
 )
 
@@ -238,6 +239,11 @@ HARMONY_CALL = (
         ),
         ("granite-3", '<|tool_call|>[{"name": "tide", "arguments": {"city": "Brest"}}]', BREST),
         ("granite-3", '<tool_call>[{"name": "tide", "arguments": {"city": "Brest"}}]', BREST),
+        (
+            "Nano-v2",
+            'Hm.</think><TOOLCALL>[{"name": "tide", "arguments": {"city": "Brest"}}]</TOOLCALL>',
+            ("Hm.", *BREST),
+        ),
         ("granite-3", "<think>Hm.</think><response>At four.</response>", ("Hm.", "At four.")),
         ("granite-3", "<response>Some XML</response>", ("<response>Some XML</response>",)),
         ("Ministral", '[THINK]Hm.[/THINK][TOOL_CALLS]tide[ARGS]{"city": "Brest"}', ("Hm.", *BREST)),
