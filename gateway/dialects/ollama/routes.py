@@ -57,6 +57,8 @@ class PullBody(GoBody):
 def _description_in(info: BackendInfo, template: PromptTemplate | None = None) -> ModelDescription:
     """Describe a model by what its backend says when it is loaded."""
     source = template.describe()["chat_template"] if template else None
+    if isinstance(source, dict):
+        source = source.get("default")
     return ModelDescription(
         architecture=str(info.details.get("architecture", "")),
         tasks=info.tasks,
