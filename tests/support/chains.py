@@ -240,6 +240,19 @@ def inside_experts(seed, more=()):
     return Decoder(ops.Linear(ops.Select(rows), chain._matrix(VOCABULARY)), 64)
 
 
+def among_equal_scores(seed):
+    """Routers and an indexer whose scores are all zeros, of either sign."""
+    chain = Chain(seed)
+    [rows] = chain.made
+    zeros = ops.Scale(rows, 0.0)
+    picks = ops.PickRuns(zeros, ops.Linear(rows, chain._matrix(6)), Rope((0.9,)), run=1, count=2)
+    rows = ops.Attention(rows, rows, rows, HEAD_DIM, 0.1, None, picks=picks)
+    for routing in (None, ops.SigmoidRouting(from_floats(np.ones(WIDTH)), 6, 2)):
+        copies = ops.ExpertDispatch(rows, zeros, 5, True, sigmoid=routing)
+        rows = ops.Combine(ops.Linear(copies, chain._matrix(count=WIDTH)), copies)
+    return Decoder(ops.Linear(ops.Select(rows), chain._matrix(VOCABULARY)), 64)
+
+
 def encoder_after_each_kind(first):
     """As `after_each_kind`, with further outputs whose rows are merged once and twice."""
     chain = Chain(ENCODER_KINDS.index(first), ops.Input("rows", WIDTH))

@@ -57,8 +57,8 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         heads = rotated(op.rope, queries.unflatten(1, (op.heads, -1)).transpose(0, 1))
         scores = (heads @ rotated(op.rope, keys[ends], ends + 1 - op.run).T).relu().sum(0)
         scores = scores.masked_fill(ends > at[:, None], -1)
-        best = scores.argsort(dim=1, descending=True, stable=True)[:, : op.count]
-        is_picked = (best[..., None] == at // op.run).any(1)
+        picked = best(scores, op.count)
+        is_picked = (picked[..., None] == at // op.run).any(1)
         return is_picked | (at >= (at[:, None] + 1) // op.run * op.run)
 
     def hidden_scores(op):
@@ -169,15 +169,20 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
     def row_gate(op, rows, gates):
         return (in_parts(rows, op.gate.width) * gates.sigmoid()[..., None]).flatten(-2)
 
+    def best(scores, count):
+        """Of equal scores, the first wins."""
+        return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
     def sigmoid_choice(routing, scores, count):
         ranks = in_parts(scores.sigmoid() + values(routing.bias), routing.groups)
-        kept = ranks.topk(2).values.sum(-1).topk(routing.kept_groups).indices
+        kept = best(ranks.topk(2).values.sum(-1), routing.kept_groups)
         is_kept = functional.one_hot(kept, routing.groups).any(-2)
-        experts = ranks.masked_fill(~is_kept[..., None], -torch.inf).flatten(-2).topk(count).indices
+        experts = best(ranks.masked_fill(~is_kept[..., None], -torch.inf).flatten(-2), count)
         return scores.sigmoid().gather(-1, experts), experts
 
     def dispatch(op, rows, scores):
-        shares, experts = scores.softmax(-1).topk(op.per_row)
+        experts = best(scores, op.per_row)
+        shares = scores.softmax(-1).gather(-1, experts)
         if op.sigmoid:
             shares, experts = sigmoid_choice(op.sigmoid, scores, op.per_row)
         shares = shares / shares.sum(-1, True) if op.renormalise else shares

@@ -19,6 +19,7 @@ from backends.cpu.kernels.rowset import (
     group_of,
     is_one_tile,
     row_count,
+    source_row,
 )
 from backends.cpu.kernels.vector import F32, I32, Emitter, Int, Pointer
 from scheduler.arithmetic import ceil_div
@@ -78,6 +79,7 @@ class PackArguments(NamedTuple):
     rowset: int
     source: int
     source_stride: int
+    source_rows: int  # For each row the source row to take, or 0 to take them in order.
     target: int
     target_row_bytes: int
     blocks: int
@@ -113,7 +115,7 @@ def pack(variant: Variant) -> Kernel:
         for row in range(start, stop):
             group = group_of(args.rowset, row)
             target, stride, is_lone = _place_in_tile(args, row, group, limits, piece_bytes)
-            source = args.source + row * args.source_stride
+            source = args.source + source_row(args.source_rows, row) * args.source_stride
             for _ in range(args.heads):
                 pack_row(tag, source, target, args.blocks, stride, is_lone)
                 source += args.blocks * 4 * QUANT_BLOCK

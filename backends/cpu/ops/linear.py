@@ -80,6 +80,7 @@ def _packed(
             rowset=rows.rowset.address,
             source=rows.address,
             source_stride=rows.stride,
+            source_rows=rows.order,
             target=target.address,
             target_row_bytes=row_bytes,
             blocks=blocks,

@@ -39,7 +39,12 @@ _ASSUMED = {
 
 
 def _check_published_keys(config: Any) -> None:
-    assumed = _ASSUMED | {"rotary_emb_base": config.rope_parameters["rope_theta"]}
+    assumed = _ASSUMED | {
+        "rotary_emb_base": config.rope_parameters["rope_theta"],
+        "n_head": config.num_attention_heads,
+        "n_layer": config.num_hidden_layers,
+        "layer_norm_epsilon": config.layer_norm_eps,
+    }
     for key, value in assumed.items():
         if getattr(config, key, None) not in (None, value):
             raise StartupError(f"a nomic_bert whose {key} is not {value} is not supported")

@@ -16,6 +16,8 @@ from backends.models.weights import Part, Weights, parts_by_head, parts_of
 from backends.weights.quantising import Precision
 from backends.weights.tensors import StoredTensor, from_floats
 
+# Configs write infinity as a number that is at least so large.
+_NO_LIMIT = 1e20
 _L2_EPSILON = 1e-6
 
 
@@ -156,5 +158,6 @@ def check_mamba(activation: str, step_limits: Sequence[float] | None) -> None:
     """Refuse the settings of a config that `Mamba2` lacks."""
     if activation not in ("silu", "swish"):
         raise UnsupportedModelError(f"the convolution's activation {activation!r} is not SiLU")
-    if step_limits and tuple(step_limits) != (0, math.inf):
+    least, most = step_limits or (0, math.inf)
+    if least > 0 or most < _NO_LIMIT:
         raise UnsupportedModelError(f"the time_step_limit {step_limits} is not supported")

@@ -3,12 +3,13 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pytest
 
+from backends.cpu.kernels.isa import supported_isas
 from backends.cpu.loading import load_on_cpu
 from backends.runtime.group import ALONE, Group
 from backends.runtime.options import LocalOptions
@@ -25,6 +26,7 @@ OPTIONS = LocalOptions(
 DECODERS = [
     *((partial(chains.after_each_kind, kinds=chains.ALL_KINDS), kind) for kind in chains.ALL_KINDS),
     *((partial(chains.inside_experts, more=chains.ROW_KINDS), seed) for seed in range(10)),
+    (chains.among_equal_scores, 0),
     *((chains.random_decoder, seed) for seed in range(10)),
 ]
 MORE_DECODERS = [
@@ -47,8 +49,8 @@ class ThreadGroup(Group):
         return partial
 
 
-def logprobs(decoder, group=ALONE):
-    loaded = load_on_cpu(decoder, OPTIONS, group)
+def logprobs(decoder, group=ALONE, options=OPTIONS):
+    loaded = load_on_cpu(decoder, options, group)
     with contextlib.closing(loaded.runner):
         return distributions(loaded, IDS, MEDIA)
 
@@ -63,6 +65,13 @@ def assert_right(got, decoder):
 def test_a_chain_matches_torch(build, case):
     decoder = build(case)
     assert_right(logprobs(decoder), decoder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", [isa.name for isa in supported_isas()])
+def test_every_instruction_set_takes_the_first_of_equal_scores(isa):
+    decoder = chains.among_equal_scores(0)
+    assert_right(logprobs(decoder, options=replace(OPTIONS, instruction_set=isa)), decoder)
 
 
 @pytest.mark.parametrize(("build", "case"), DECODERS)

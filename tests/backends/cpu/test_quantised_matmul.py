@@ -77,7 +77,7 @@ def multiply(name, bits, rows, isa=None, compiler=compile_kernel, weights=None):
     output = np.empty((len(rows), OUTPUTS), np.float32)
     zeros = arena.reserve(4 * OUTPUTS)
     packing = PackArguments(
-        rowset, address(rows), rows.strides[0], packed, row_bytes, matrix.blocks
+        rowset, address(rows), rows.strides[0], 0, packed, row_bytes, matrix.blocks
     )
     product = MatmulArguments(
         rowset=rowset,

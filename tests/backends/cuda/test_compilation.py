@@ -209,6 +209,28 @@ def test_every_kernel_compiles(launches, dtype, architecture, tmp_path):
     assert_no_spills(variants(launches, *HEAVY) if dtype == "bfloat16" else (), tmp_path)
 
 
+WIDE_HEADS = {
+    "glm4 moe lite": {"num_attention_heads": 20, "num_key_value_heads": 20, "hidden_size": 320}
+    | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 192, "v_head_dim": 256},
+    "nemotron-h": {"mamba_head_dim": 64, "ssm_state_size": 128, "n_routed_experts": 128},
+    "qwen4": {"head_dim": 256, "indexer_head_dim": 128, "indexer_budget": 2048},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("name", WIDE_HEADS)
+def test_heads_of_real_sizes_fit_the_shared_memory(launches, name, architecture, tmp_path):
+    from backends.models.source import open_folder
+    from tests.support.models import write_random_model
+
+    family, settings = FAMILIES[name]
+    write_random_model(tmp_path, family, **settings | WIDE_HEADS[name])
+    source = open_folder(tmp_path, trust_remote_code=False, with_tokenizer=False)
+    load(source.decoder, architecture, dtype="bfloat16")
+    assert "attend" in launches or "attend_to_picks" in launches
+
+
 def instructions_in_the_main_loop(listing):
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", listing)]
     jumps = [(int(text.split()[-1], 16), at) for at, text in lines if re.search(r"BRA.* 0x", text)]

@@ -17,6 +17,7 @@ IDS, MEDIA = random_ids(4 if INTERPRETED else 19, below=chains.VOCABULARY), chai
 DECODERS = [
     *((partial(chains.after_each_kind, kinds=chains.ALL_KINDS), kind) for kind in chains.ALL_KINDS),
     *((partial(chains.inside_experts, more=chains.ROW_KINDS), seed) for seed in range(3)),
+    (chains.among_equal_scores, 0),
     *((chains.random_decoder, seed) for seed in range(3)),
 ]
 

@@ -1,6 +1,7 @@
 """Checkpoints as they are published. Whatever changes results is used, or the start is refused."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -55,6 +56,27 @@ def test_text_beside_a_vision_tower_and_drafting_layers(tmp_path, caplog, wrappe
     rewrite(tmp_path, lambda _: {name: torch.ones(8, 8) for name in drafting})
     assert_runs_as(tmp_path, reference)
     assert "Serving text only" in caplog.text
+
+
+# Keys of the published configs, which transformers drops or renames when it saves one.
+PUBLISHED_KEYS = {
+    "deepseek v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
+    "glm4 moe lite": {"first_k_dense_replace": 1, "rope_scaling": None, "rope_theta": 1e4},
+    "granite 4": {"normalization_function": "rmsnorm", "rope_scaling": None},
+    "nemotron-h": {"norm_eps": 1e-5, "time_step_limit": [0.0, 1e308], "partial_rotary_factor": 1.0},
+    "qwen3 next": {"full_attention_interval": 4, "partial_rotary_factor": 0.25},
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED_KEYS)
+def test_a_config_as_published_and_a_last_layer_that_drafts(tmp_path, name):
+    family, settings = FAMILIES[name]
+    reference = write_random_model(tmp_path, family, dtype="float32", **settings)
+    config = AWKWARD_SIZES | settings | PUBLISHED_KEYS[name] | {"model_type": family}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    drafting = f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"
+    rewrite(tmp_path, lambda _: {drafting: torch.ones(8, 8)}, num_nextn_predict_layers=1)
+    assert_runs_as(tmp_path, reference)
 
 
 def in_fp8(reference, block, ending, widened=torch.bfloat16):

@@ -1,6 +1,11 @@
+import asyncio
+import contextlib
+
 import pytest
 
+from backends.local.backend import LocalBackend
 from tests.support.families import FAMILIES
+from tests.support.in_process import InProcessServer
 from tests.support.models import random_ids, write_random_model
 from tests.support.server import TEXT, Server, wait_until
 
@@ -41,6 +46,26 @@ def test_state_is_counted_while_it_is_held(two_kinds, name, gauge, most):
     assert has_snapshots == (name == "recurrent")
     usage = server.post(TEXT, prompt=[*prompt, 7, 8], max_tokens=1)["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] >= 1984
+
+
+def test_prefill_is_counted_though_a_busy_loop_hears_of_the_admission_late(
+    tiny, tmp_path, monkeypatch
+):
+    generate = LocalBackend.generate
+
+    @contextlib.asynccontextmanager
+    async def heard_of_late(backend, request):
+        async with generate(backend, request) as deltas:
+            await asyncio.sleep(0.3)
+            yield deltas
+
+    monkeypatch.setattr(LocalBackend, "generate", heard_of_late)
+    config = tmp_path / "tidemill.toml"
+    config.write_text(f'[[backends]]\nmodel = "{tiny}"\nskip_tokenizer_init = true\n')
+    with InProcessServer(config) as server:
+        server.complete([5], max_tokens=2)
+        waited = server.metric("vllm:request_queue_time_seconds_sum")
+        assert waited + server.metric("vllm:request_prefill_time_seconds_sum") > 0.29
 
 
 def test_prefill_and_decode_times_add_up(two_kinds):
