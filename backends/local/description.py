@@ -17,6 +17,7 @@ from backends.runtime.files import ModelFiles
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.remarks import without_remarks
+from backends.weights.packed_integers import packed_modules
 
 
 def describe_files(options: LocalOptions, files: ModelFiles) -> ModelDescription:
@@ -42,7 +43,9 @@ def describe(
     values = _values_by_format(source)
     commonest = max(values, key=values.__getitem__, default="")
     weight_type = source.quantization or source.file_type or commonest
-    dimensions = source.config.get_text_config().hidden_size if task == "embed" else None
+    dimensions = None
+    if source.retrieval and task == "embed":
+        dimensions = source.retrieval.dimensions(source.config.get_text_config().hidden_size)
     parameters = _parameters(source, options) if task == "generate" else {}
     return ModelDescription(
         architecture=source.config.model_type,
@@ -64,7 +67,13 @@ def describe(
 def _values_by_format(source: ModelSource) -> Counter[str]:
     values: Counter[str] = Counter()
     with suppress(UnsupportedModelError):
-        for tensor in source.open_weights().tensors.values():
+        checkpoint = source.open_weights()
+        packed = packed_modules(checkpoint.tensors)
+        tensors = [checkpoint.get(f"{module}.weight") for module in sorted(packed)]
+        for name, stored in checkpoint.tensors.items():
+            if name.rpartition(".")[0] not in packed:
+                tensors.append(stored)
+        for tensor in filter(None, tensors):
             values[tensor.format] += math.prod(tensor.shape)
     return values
 

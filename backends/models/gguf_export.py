@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from backends.models.gguf_source import source_in
 from backends.models.graph_comparison import first_difference
 from backends.models.source import ModelSource, quantization_settings
 from backends.models.weights import Weights
-from backends.weights.checkpoint import Checkpoint
+from backends.weights.checkpoint import Checkpoint, ExpertFinder
 from backends.weights.gguf.keys import Keys, TensorNames
 from backends.weights.gguf.reader import GgufFile
 from backends.weights.gguf.vocabulary import vocabulary_keys
@@ -40,7 +39,7 @@ class _Recording(Checkpoint):
         super().__init__(checkpoint.tensors)
         self._checkpoint = checkpoint
         self.used: dict[str, StoredTensor] = {}
-        self.stacks: defaultdict[str, list[StoredTensor]] = defaultdict(list)
+        self.stacks: dict[str, list[StoredTensor]] = {}
 
     def get(self, name: str, index: int | None = None) -> StoredTensor | None:
         tensor = self._checkpoint.get(name, index)
@@ -48,13 +47,12 @@ class _Recording(Checkpoint):
             self.used[name] = tensor
         return tensor
 
-    def find_expert(
-        self, _: Checkpoint, experts: str, index: int, name: str
-    ) -> StoredTensor | None:
-        tensor = self._checkpoint.expert(experts, index, name)
-        if tensor:
-            self.stacks[f"{experts}.{name.removesuffix('.weight')}"].append(tensor)
-        return tensor
+    def stack(
+        self, find: ExpertFinder, experts: str, count: int, name: str
+    ) -> list[StoredTensor | None]:
+        tensors = self._checkpoint.stack(find, experts, count, name)
+        self.stacks[f"{experts}.{name.removesuffix('.weight')}"] = list(filter(None, tensors))
+        return tensors
 
 
 def as_gguf(source: ModelSource, mix: str, path: Path) -> GgufFile:
@@ -122,7 +120,7 @@ def _quantised_tensors(
     config = text_config(source.config)
     recording = _Recording(source.open_weights())
     quantiser = Quantiser(mix, config.num_hidden_layers)
-    weights = Weights(recording, quantiser, find_expert=recording.find_expert)
+    weights = Weights(recording, quantiser)
     family = family_of(source.config.model_type)
     family.build(source.config, weights)
     family.build_draft_head(source.config, weights)

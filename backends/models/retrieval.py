@@ -69,6 +69,10 @@ class Retrieval:
     pools_prompt: bool = True
     dense: tuple[Dense, ...] = ()
 
+    def dimensions(self, hidden_size: int) -> int:
+        """Return the length of an embedder's vectors."""
+        return self.dense[-1].outputs if self.dense else hidden_size * len(self.pooling)
+
 
 def read_retrieval(
     folder: Path, config: Any, tokenizer: Any, task: str, *, is_encoder: bool

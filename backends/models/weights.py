@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,13 +11,10 @@ from numpy.typing import NDArray
 from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.models.matrix import Axis, Matrix
 from backends.models.retrieval import Retrieval
-from backends.weights.checkpoint import Checkpoint
+from backends.weights.checkpoint import Checkpoint, ExpertFinder
 from backends.weights.formats import KERNEL_FORMATS
 from backends.weights.quantising import Precision, Quantiser
 from backends.weights.tensors import StoredTensor, from_floats
-
-# Takes the experts' name, an expert's number and a name such as `up_proj.weight`.
-ExpertFinder = Callable[[Checkpoint, str, int, str], StoredTensor | None]
 
 
 @dataclass(frozen=True)
@@ -145,14 +142,15 @@ class Weights:
 
         def find_all(kind: str, *shape: int) -> list[StoredTensor]:
             ending = f"{name}.{kind}"
-            tensors = []
-            for expert in range(count):
-                tensor = self.find_expert(self.checkpoint, self.name, expert, ending)
-                tensors.append(_checked(f"{self.name}.{expert}.{ending}", tensor, shape))
-            return tensors
+            found = self.checkpoint.stack(self.find_expert, self.name, count, ending)
+            return [
+                _checked(f"{self.name}.{expert}.{ending}", tensor, shape)
+                for expert, tensor in enumerate(found)
+            ]
 
         full_name = self.prefix + name
-        if self.checkpoint.input_order(f"{self.prefix}0.{name}.weight") is not None:
+        names = (f"{self.prefix}{expert}.{name}.weight" for expert in range(count))
+        if any(self.checkpoint.input_order(each) is not None for each in names):
             raise UnsupportedModelError(
                 "experts with reordered inputs (desc_act) are not supported"
             )

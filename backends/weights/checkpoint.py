@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from backends.weights.tensors import StoredTensor
 
+# Takes the experts' name, an expert's number and a name such as `up_proj.weight`.
+ExpertFinder: TypeAlias = Callable[["Checkpoint", str, int, str], StoredTensor | None]
 _GATE = "gate_proj.weight"
 _UP = "up_proj.weight"
 
@@ -33,6 +36,10 @@ class Checkpoint:
             return None
         return tensor[index]
 
+    def pass_over(self, name: str) -> None:
+        """Count a tensor as used, if there is one. It must have no effect."""
+        self.as_stored(name)
+
     def as_stored(self, name: str) -> StoredTensor | None:
         """Return a tensor in its file's own format, which may be one that no kernel reads."""
         return Checkpoint.get(self, name)
@@ -54,6 +61,12 @@ class Checkpoint:
             return None
         half = fused.shape[0] // 2
         return fused.rows(slice(0, half) if name == _GATE else slice(half, None))
+
+    def stack(
+        self, find: ExpertFinder, experts: str, count: int, name: str
+    ) -> list[StoredTensor | None]:
+        """Return one tensor of each expert, as a family's `find` gives it."""
+        return [find(self, experts, index, name) for index in range(count)]
 
     def rope_divisors(self) -> StoredTensor | None:
         """Return the divisors of the inverse frequencies, which only GGUF files have."""

@@ -56,7 +56,15 @@ _KNOWN_SETTINGS = {
 _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 # The same module has these in its name or not, depending on the class that was trained.
-_WRAPPERS = {"base_model", "model", "language_model", "text_model", "transformer", "base_layer"}
+_WRAPPERS = {
+    "backbone",
+    "base_layer",
+    "base_model",
+    "language_model",
+    "model",
+    "text_model",
+    "transformer",
+}
 _EMBEDDING = "embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
 _VALUES_AT_ONCE = 1 << 21

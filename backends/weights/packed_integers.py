@@ -6,7 +6,7 @@ output's inputs. They differ in how they pack those into 32-bit words.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -105,6 +105,12 @@ def _nibble_pairs(blocks: Bytes) -> Bytes:
     """Pack codes as GGML does: a byte has one from each half of the block."""
     half = _BLOCK_VALUES // 2
     return np.asarray(blocks[..., :half] | blocks[..., half:] << 4)
+
+
+def packed_modules(tensor_names: Iterable[str]) -> set[str]:
+    """Return the modules whose matrices are packed."""
+    parts = (name.rpartition(".") for name in tensor_names)
+    return {module for module, _, ending in parts if ending in ("weight_packed", "qweight")}
 
 
 def packed_matrix(name: str, find: Finder, settings: Mapping[str, Any]) -> IntegerMatrix | None:

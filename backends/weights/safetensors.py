@@ -73,7 +73,7 @@ class SafetensorsCheckpoint(Checkpoint):
         # AutoGPTQ gives every layer a bias, of zeros where the model has none.
         bias = self.tensors.get(f"{module}.bias")
         if integers and bias and not bias.floats().any():
-            find("bias")
+            self.pass_over(f"{module}.bias")
         return integers
 
     def _fp8_scale(self, name: str, index: int | None) -> StoredTensor | None:

@@ -25,6 +25,8 @@ from tests.support.stand_in import write_small_tokenizer
 from tests.support.stores import empty_stores
 from tests.support.templates import Model, call, closed, says, tool
 
+# The cases whose families its converter knows.
+CONVERTED = ("qwen3.5", "gemma3", "gemma4", "ministral3")
 pytestmark = pytest.mark.clients
 
 OLLAMA = Path(__file__).parents[2] / ".venv/ollama/bin/ollama"
@@ -147,7 +149,9 @@ def rewrite_as_published(folder, family, settings):
 
 
 # Of gpt-oss it takes only MXFP4 weights and the real vocabulary.
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"phi3", "granite", "gpt-oss"}))
+@pytest.mark.parametrize(
+    "name", ["lfm2", *(name for name in FAMILIES if name.startswith(CONVERTED))]
+)
 def test_what_ollama_converts_is_the_same_model(real, tmp_path, monkeypatch, name):
     family, settings = FAMILIES[name]
     vocabulary = write_small_tokenizer(tmp_path)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from backends.contract.errors import UnsupportedModelError
+from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
 from backends.models.gguf_settings import rope_settings, router_settings
@@ -30,7 +30,10 @@ _LOG_MULTIPLIER_UNIT = 0.1
 def routed_experts(config: Any, activation: str) -> MixtureOfExperts:
     """Return the mixture whose settings several families have taken from this one."""
     router = None
-    if getattr(config, "scoring_func", "sigmoid") == "sigmoid":
+    scoring = getattr(config, "scoring_func", "sigmoid")
+    if scoring not in ("sigmoid", "softmax"):
+        raise StartupError(f"the scoring_func {scoring!r} is not supported")
+    if scoring == "sigmoid":
         router = SigmoidRouter(groups=config.n_group or 1, kept_groups=config.topk_group or 1)
     elif (config.n_group or 1) > (config.topk_group or 1):
         raise UnsupportedModelError("groups of experts under a softmax are not supported")

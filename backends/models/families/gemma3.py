@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from backends.contract.errors import UnsupportedModelError
+from backends.contract.errors import StartupError, UnsupportedModelError
 from backends.models.decoder import Decoder
 from backends.models.families.qwen3 import normed_attention
 from backends.models.family import Family, GgufLayout, GgufSaving, less_one, plus_one, text_config
@@ -54,6 +54,8 @@ def build(config: Any, weights: Weights) -> Decoder:
 def gemma(config: Any, weights: Weights, attentions: list[SelfAttention]) -> Decoder:
     """Return the decoder that Gemma 2 and 3 have alike, given each layer's attention."""
     epsilon = config.rms_norm_eps
+    if config.query_pre_attn_scalar <= 0:
+        raise StartupError("query_pre_attn_scalar must be positive")
     scale = inverse_root(config.query_pre_attn_scalar)
     mlp = GatedMlp(config.intermediate_size, config.hidden_activation)
     blocks = [SandwichBlock(replace(each, scale=scale), mlp, epsilon) for each in attentions]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from backends.contract.errors import StartupError
@@ -16,6 +17,7 @@ from backends.models.weights import Weights, parts_of
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
+_TRAINED_LENGTH = 2048
 # The checkpoints' own names, which transformers changes as it loads them.
 _PUBLISHED_NAMES = {
     "embeddings.LayerNorm": "emb_ln",
@@ -31,6 +33,10 @@ _PUBLISHED_NAMES = {
 # Their configs have keys that transformers does not read. These values are what it assumes.
 _ASSUMED = {
     "prenorm": False,
+    "causal": False,
+    "parallel_block": False,
+    "use_rms_norm": False,
+    "rotary_emb_scale_base": None,
     "moe_every_n_layers": 0,
     "rotary_emb_fraction": 1,
     "rotary_emb_interleaved": False,
@@ -50,8 +56,21 @@ def _check_published_keys(config: Any) -> None:
             raise StartupError(f"a nomic_bert whose {key} is not {value} is not supported")
 
 
+def _within_trained_length(config: Any) -> Any:
+    """Past that length, a scaled rope depends on the length of each text. We stop there."""
+    rope = config.rope_parameters
+    if rope["rope_type"] != "dynamic" and not getattr(config, "rotary_scaling_factor", None):
+        return config
+    plain = copy.copy(config)
+    plain.rope_parameters = rope | {"rope_type": "default"}
+    trained = getattr(config, "max_trained_positions", _TRAINED_LENGTH)
+    plain.max_position_embeddings = min(config.max_position_embeddings, trained)
+    return plain
+
+
 def build(config: Any, weights: Weights) -> Decoder:
     _check_published_keys(config)
+    config = _within_trained_length(config)
     attention = SelfAttention.of(config, weights, causal=False)
     mlp = GatedMlp(config.intermediate_size, config.hidden_act)
     epsilon = config.layer_norm_eps

@@ -126,7 +126,7 @@ class LatentAttention:
         heads = range(self.heads)
         if weights.has("k_b_proj.weight"):
             # GGUF files have them ready. Some have the whole matrix too.
-            weights.has("kv_b_proj.weight")
+            weights.checkpoint.pass_over(f"{weights.prefix}kv_b_proj.weight")
             keys = weights.tensor("k_b_proj.weight", self.heads, self.latent_dim, self.plain_dim)
             values = weights.tensor("v_b_proj.weight", self.heads, self.value_dim, self.latent_dim)
             of_keys = [keys[head] for head in heads]

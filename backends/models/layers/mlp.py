@@ -47,7 +47,7 @@ def _widened(project: Callable[[str], Op], activation: str | ops.Activation) -> 
 
 @dataclass(frozen=True)
 class GatedMlp:
-    """down(activation(gate(rows)) * up(rows)), as in Llama."""
+    """down(activation(gate(rows)) * up(rows)), as in Llama. A squared ReLU is its own gate."""
 
     width: int
     activation: str

@@ -119,7 +119,7 @@ class Mamba2:
     has_convolution_bias: bool
 
     def __call__(self, rows: Op, weights: Weights) -> Op:
-        if self.heads % self.groups:
+        if self.groups < 1 or self.heads % self.groups:
             raise StartupError(f"{self.heads} Mamba heads cannot form {self.groups} groups")
         width = self.heads * self.head_dim
         key_width = self.groups * self.state_dim

@@ -5,11 +5,15 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from backends.local.description import describe_files
+from backends.runtime.files import find_files
+from backends.runtime.options import LocalOptions
 from tests.support.encoders import describe, write_model
 from tests.support.models import (
     EMBEDDER,
     RERANKER,
     random_ids,
+    rewrite,
     write_random_model,
 )
 from tidemill import Engine, RequestError, StartupError
@@ -74,6 +78,8 @@ def test_random_embedders_match_and_keep_their_bits(tmp_path, family, settings, 
         together = engine.embed(IDS)
         np.testing.assert_array_equal([engine.embed([ids])[0] for ids in IDS], together)
     np.testing.assert_allclose(together, torch.stack(wanted), atol=0.003)
+    options = LocalOptions(str(tmp_path), skip_tokenizer_init=True)
+    assert describe_files(options, find_files(options)).dimensions == len(wanted[0])
     rows = 7 if "pooling_mode_lasttoken" in pooling else 512
     with Engine(
         tmp_path, skip_tokenizer_init=True, threads=3, max_num_batched_tokens=rows
@@ -98,6 +104,23 @@ def test_random_cross_encoders_match(tmp_path, family):
         np.testing.assert_allclose(
             scores_of(engine, TEXTS), model(**pairs).logits[:, 0].sigmoid(), atol=3e-4
         )
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rotary_scaling_factor": 2},
+        {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1000.0, "factor": 2.0}},
+    ],
+)
+def test_nomic_stops_where_its_rope_would_be_scaled(tmp_path, scaling):
+    model = write_model(tmp_path, AutoModel, "nomic_bert")
+    rewrite(tmp_path, lambda _: {}, max_trained_positions=100, **scaling)
+    wanted = model(torch.tensor([IDS[3]])).last_hidden_state[0].mean(0)
+    with Engine(tmp_path, skip_tokenizer_init=True) as engine:
+        np.testing.assert_allclose(engine.embed([IDS[3]])[0], wanted, atol=0.003)
+        with pytest.raises(RequestError, match="100"):
+            engine.embed([IDS[4]])
 
 
 def test_real_models_match():

@@ -33,6 +33,12 @@ CASES = {
     "dora": ("llama", {}, {"use_dora": True}),
     "fused matrices": (*FAMILIES["phi3"], {}),
     "a recurrent family": (*FAMILIES["qwen3.5"], {}),
+    "a body of another name": (*FAMILIES["nemotron-h"], {"target_modules": ["in_proj", "q_proj"]}),
+    "matrices that are stored by head": (
+        "qwen3_next",
+        FAMILIES["qwen3 next"][1] | {"num_experts_per_tok": 5},
+        {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]},
+    ),
     "biases": ("qwen2", {}, {"bias": "all"}),
     "a tied embedding": ("llama", TIED, {"target_modules": ["embed_tokens", "k_proj"]}),
     "a tied head, whole": ("llama", TIED, {"modules_to_save": ["lm_head"]}),

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from backends.contract.errors import StartupError
+from backends.local.description import describe_files
+from backends.runtime.files import find_files
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from tests.support.local import all_logprobs, load
@@ -113,3 +115,28 @@ def test_parts_that_do_not_fit_are_named(tmp_path, ending, tensor, cause):
     rewrite(tmp_path, lambda _: {f"model.layers.1.mlp.up_proj.{ending}": tensor})
     with pytest.raises(StartupError, match=cause):
         load(tmp_path, "cpu")
+
+
+def test_reordered_inputs_of_any_expert_are_refused(tmp_path):
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    write_random_model(tmp_path, "qwen3_moe", **SIZES, **experts)
+
+    def pack_one(tensors):
+        module = "model.layers.1.mlp.experts.2.up_proj"
+        codes = np.zeros(tensors.pop(f"{module}.weight").shape, int)
+        groups = torch.arange(128, dtype=torch.int32) % 2
+        parts = gptq(codes, np.full((64, 2), 8), torch.ones(64, 2), groups, 4)
+        return {f"{module}.{ending}": part.contiguous() for ending, part in parts.items()}
+
+    rewrite(tmp_path, pack_one, quantization_config=GPTQ)
+    with pytest.raises(StartupError, match="experts with reordered inputs"):
+        load(tmp_path, "cpu")
+
+
+def test_a_description_counts_weights_and_not_words(tmp_path):
+    reference = write_random_model(tmp_path, "llama", **SIZES)
+    pack_model(tmp_path, reference, awq, AWQ)
+    options = LocalOptions(str(tmp_path), skip_tokenizer_init=True)
+    described = describe_files(options, find_files(options))
+    assert described.parameter_count == reference.num_parameters()
+    assert described.weight_type == "Q4_1"

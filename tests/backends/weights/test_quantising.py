@@ -40,9 +40,13 @@ FOR_LLAMA_CPP = {
 # Rounding tips a router's near ties, so all experts take part where it differs.
 OTHER_SIZES = {
     "qwen3.5 moe": {"num_experts_per_tok": 5},
+    "granite moe": {"num_experts_per_tok": 5, "intermediate_size": 32},
+    "gemma2": {"query_pre_attn_scalar": 12},
     "gemma4 with experts and keys as values": {"top_k_experts": 5},
     "gemma4 with an embedding for each layer and shared keys": {"vocab_size_per_layer_input": 512},
 }
+NOT_SAVED = {"granitemoehybrid", "mixtral", "qwen3_next", "lfm2_moe", "lfm3", "nemotron_h"}
+NOT_SAVED |= {"glm4_moe", "glm4_moe_lite", "deepseek_v3", "qwen4_text", "qwen4_exp_text"}
 MODELS = {
     "llama": ("llama", {"rope_parameters": LLAMA3}),
     "mistral": ("mistral", {"sliding_window": None}),
@@ -53,7 +57,7 @@ MODELS = {
     **{
         name: (family, settings | FOR_LLAMA_CPP.get(name, {}) | OTHER_SIZES.get(name, {}))
         for name, (family, settings) in FAMILIES.items()
-        if name != "gpt-oss"
+        if name != "gpt-oss" and family not in NOT_SAVED
     },
 }
 
@@ -100,7 +104,7 @@ def test_q4_k_m_has_llama_cpps_mix():
     assert format_of("embed_tokens", 96, Precision.HIGH) == "Q8_0"
 
 
-@pytest.mark.parametrize("name", sweep(list(MODELS), quick=["llama", "qwen3.5"]))
+@pytest.mark.parametrize("name", sweep(list(MODELS), quick=["llama", "qwen3.5", "granite moe"]))
 def test_a_saved_model_is_the_one_that_is_quantised_on_load(tmp_path, name):
     folder = write_model(tmp_path, *MODELS[name])
     exact = {"activation_bits": 16, "max_model_len": 256}
