@@ -162,7 +162,8 @@ class CudaRunner:
 
         # The GPU works on these while this step's tokens are handed on.
         ahead = [slice_.ahead for slice_ in step if slice_.ahead]
-        if ahead:
+        # The host cannot look n-grams up before it knows the tokens.
+        if ahead and not self._launcher.ngram_rows:
             # A negative id stands for the token that was last drawn in a batch slot.
             self._ahead = self._launch(ahead, -1 - self._sampler.slots.of(ahead))
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from gguf import ExpertGatingFuncType
-
 from backends.contract.errors import StartupError
 
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
-_SOFTMAX = ExpertGatingFuncType.SOFTMAX
-_SIGMOID = ExpertGatingFuncType.SIGMOID
+# The values of `expert_gating_func`. Families must import without the gguf package.
+_SOFTMAX = 1
+_SIGMOID = 2
 _GATINGS = {_SOFTMAX: "softmax", _SIGMOID: "sigmoid"}
 _YARN = {
     "yarn_beta_fast": "beta_fast",

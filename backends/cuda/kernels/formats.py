@@ -15,6 +15,7 @@ _K_TILES_IN_A_BLOCK = tl.constexpr(layouts.K_TILES_IN_A_BLOCK)
 # Bits in a float's low end are a subnormal number, so one product converts them. Its factor must
 # be a float too, which leaves codes in this unit.
 _UNIT = tl.constexpr(2.0**-23)
+_SIGN = tl.constexpr(-(2**31))
 _SIGN_AND_E2M1 = tl.constexpr(0x81C00000 - 2**32)
 
 
@@ -29,7 +30,9 @@ def _subnormal(words, at: tl.constexpr, bits: tl.constexpr, start):
 @triton.jit
 def _code(words, at: tl.constexpr, layout: tl.constexpr, high: tl.constexpr):
     zero: tl.constexpr = -layout.zero * _UNIT
-    if high:
+    if high and layout.low_table != 0:
+        code = (words << (31 - at) & _SIGN).to(tl.float32, bitcast=True)
+    elif high:
         code = _subnormal(words, at, layout.high_bits, 0.0)
     elif layout.scales == "bfloat":
         code = (words << (28 - at) >> 6 & _SIGN_AND_E2M1).to(tl.float32, bitcast=True) * 2.0**127
@@ -125,7 +128,8 @@ def _decoded(weights, rows, start, height: tl.constexpr, width: tl.constexpr, la
     if layout.high_bits != 0:
         high = _codes(k_tile + height * layout.low_words, rows, layout.high_bits, layout, True)
         if layout.low_table != 0:
-            codes = tl.where(high == 0, codes, -codes)
+            signed = codes.to(tl.int32, bitcast=True) ^ high.to(tl.int32, bitcast=True)
+            codes = signed.to(tl.float32, bitcast=True)
         else:
             codes = tl.fma(high, 2.0**layout.low_bits, codes)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from gguf import PoolingType
-
 from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
@@ -29,6 +27,7 @@ if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
 _FULL_EVERY = 3
+_GGUF_CLS_POOLING = 2
 
 
 def _norm(config: Any, rows: Op, weights: Weights) -> Op:
@@ -94,7 +93,7 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
         "local_attention": window,
         "layer_types": [SLIDING if index % period else FULL for index in range(keys.layers)],
         "rope_parameters": {SLIDING: sliding_rope, FULL: rope_settings(keys)},
-        "classifier_pooling": "cls" if pooling == PoolingType.CLS else "mean",
+        "classifier_pooling": "cls" if pooling == _GGUF_CLS_POOLING else "mean",
         "cls_token_id": None,
         "sep_token_id": None,
     }

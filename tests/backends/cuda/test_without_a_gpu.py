@@ -40,8 +40,9 @@ def test_the_gpu_tests_pass_and_none_is_skipped(tmp_path, chosen):
 
 
 @pytest.mark.slow
-def test_the_format_that_needs_the_gguf_package(tmp_path):
-    assert count_passed(tmp_path, "IQ3_S", hidden=()) == 2
+def test_the_formats_that_need_the_gguf_package(tmp_path):
+    names = [name for name, stored in KERNEL_FORMATS.items() if stored.has_grid]
+    assert count_passed(tmp_path, " or ".join(names), hidden=()) == 2 * len(names)
 
 
 def lines_of(path):
