@@ -16,7 +16,7 @@ from backends.weights.open_files import OpenFile
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-FP8_FORMATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+FP8_FORMATS = ("F8_E4M3", "F8_E5M2", "F8_E8M0")
 _VALUES_AT_ONCE = 1 << 21
 _BYTES_AT_ONCE = 1 << 19
 
@@ -181,13 +181,24 @@ def decode(rows: Bytes, source: str) -> NDArray[np.float32]:
         values = (codes >> 3 << (codes & 7)) * blocks[:, :4].copy().view(np.float32)
         return np.asarray(values, np.float32).reshape(len(rows), -1)
     if source in FP8_FORMATS:
-        import torch
-
-        each_byte = torch.arange(256, dtype=torch.uint8).view(getattr(torch, FP8_FORMATS[source]))
-        return np.asarray(each_byte.float().numpy()[rows])
+        return _eight_bit_floats(source)[rows]
     import gguf
 
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[source]), np.float32)
+
+
+def _eight_bit_floats(source: str) -> NDArray[np.float32]:
+    """Return the value of each byte. NumPy has no such types, and torch is slow to import."""
+    codes = np.arange(256, dtype=np.uint16)
+    if source == "F8_E8M0":
+        return np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
+    if source == "F8_E5M2":
+        return (codes << 8).view(np.float16).astype(np.float32)
+    # As a float16, E4M3's exponent is eight too low.
+    halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16)
+    values = halves.astype(np.float32) * np.float32(256)
+    values[[0x7F, 0xFF]] = np.nan
+    return values
 
 
 def encode(values: NDArray[np.float32], target: str) -> Bytes:

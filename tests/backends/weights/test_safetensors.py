@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from backends.contract.errors import StartupError
+from backends.weights.tensors import decode
 from tests.support.families import FAMILIES
 from tests.support.local import all_logprobs, load
 from tests.support.models import (
@@ -77,6 +78,16 @@ def test_a_config_as_published_and_a_last_layer_that_drafts(tmp_path, name):
     drafting = f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"
     rewrite(tmp_path, lambda _: {drafting: torch.ones(8, 8)}, num_nextn_predict_layers=1)
     assert_runs_as(tmp_path, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("F8_E4M3", "float8_e4m3fn"), ("F8_E5M2", "float8_e5m2"), ("F8_E8M0", "float8_e8m0fnu")],
+)
+def test_each_eight_bit_float_is_torchs(name, kind):
+    codes = torch.arange(256, dtype=torch.uint8)
+    wanted = codes.view(getattr(torch, kind)).float()
+    np.testing.assert_array_equal(decode(codes.numpy(), name), wanted)
 
 
 def in_fp8(reference, block, ending, widened=torch.bfloat16):
