@@ -14,7 +14,7 @@ from backends.models.weights import Weights
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
-EXPERT_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_EXPERT_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def build(config: Any, weights: Weights) -> Decoder:
@@ -26,7 +26,7 @@ def build(config: Any, weights: Weights) -> Decoder:
         config.hidden_act,
         renormalise=True,
     )
-    weights = weights.renamed(**EXPERT_NAMES)
+    weights = weights.renamed(**_EXPERT_NAMES)
     if weights.has("model.layers.0.block_sparse_moe.experts.0.w1.weight"):
         weights = weights.renamed(mlp="block_sparse_moe")
     block = PreNormBlock(attention, mixture, config.rms_norm_eps)

@@ -87,11 +87,12 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     pooling = keys.optional("classifier.pooling_type", int)
     sliding_theta = keys.optional("rope.freq_base_swa", float) or 1e4
     sliding_rope = {"rope_type": "default", "rope_theta": sliding_theta}
+    layer_types = [SLIDING if index % period else FULL for index in range(keys.layers)]
     return {
         "norm_eps": keys.required("attention.layer_norm_epsilon", float),
         "hidden_activation": keys.optional("hidden_activation", str) or "gelu",
         "local_attention": window,
-        "layer_types": [SLIDING if index % period else FULL for index in range(keys.layers)],
+        "layer_types": layer_types,
         "rope_parameters": {SLIDING: sliding_rope, FULL: rope_settings(keys)},
         "classifier_pooling": "cls" if pooling == _GGUF_CLS_POOLING else "mean",
         "cls_token_id": None,
