@@ -10,7 +10,6 @@ from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.local.defaults import sampling_defaults, system_prompt_of
 from backends.models.source import ModelSource
 from backends.runtime.options import LocalOptions
-from backends.text.files import read_json
 from backends.text.tokenizer import Tokenizer
 
 # Raise it when the same files and settings come to give another prompt, mask or parsed reply.
@@ -130,11 +129,10 @@ def _generation(source: ModelSource, options: LocalOptions) -> dict[str, Any]:
 
 
 def _images(source: ModelSource, options: LocalOptions, tower_fingerprint: str) -> dict[str, Any]:
-    files = source.path.glob("*processor_config.json")
     media = options.media
     return {
         "tower": tower_fingerprint,
-        "processors": {path.name: read_json(path) for path in files},
+        "processors": source.processor_configs,
         # They decide which frames are seen, and which turns a truncated chat keeps.
         "limits": [media.video_frames, media.images, media.videos],
     }

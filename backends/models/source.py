@@ -108,6 +108,17 @@ class ModelSource:
             return None
         return support
 
+    @cached_property
+    def processor_configs(self) -> Mapping[str, Mapping[str, Any]]:
+        """The settings with which pictures are prepared, by the names of transformers' files."""
+        return {path.name: read_json(path) for path in self.path.glob("*processor_config.json")}
+
+    @property
+    def image_settings(self) -> Mapping[str, Any] | None:
+        """The image processor's config, from whichever of those files has it."""
+        nested = self.processor_configs.get("processor_config.json", {}).get("image_processor")
+        return self.processor_configs.get("preprocessor_config.json") if nested is None else nested
+
     def _new_quantiser(self) -> Quantiser:
         return Quantiser(self.quantization, self.config.get_text_config().num_hidden_layers)
 

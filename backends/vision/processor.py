@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError, one_line
 from backends.models.encoder import NamedRows
-from backends.text.files import read_json
+from backends.models.source import ModelSource
 from backends.vision.features import Features, Media
 from backends.vision.resizing import Filter
 from backends.vision.tiles import Clip, Pixels, Tile, Visual
@@ -43,20 +42,20 @@ class Processor(Protocol):
 
 
 @contextlib.contextmanager
-def processor_settings(folder: Path, defaults: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def processor_settings(
+    source: ModelSource, defaults: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
     """Read the image processor's config. A bad value that is met in the block refuses the model."""
-    stored = read_json(folder / "processor_config.json").get("image_processor")
+    stored = source.image_settings
     if stored is None:
-        path = folder / "preprocessor_config.json"
-        if not path.exists():
-            raise StartupError(f"cannot load the image processor: {folder} has no {path.name}")
-        stored = read_json(path)
+        cause = f"{source.path} has no preprocessor_config.json"
+        raise StartupError(f"cannot load the image processor: {cause}")
     try:
         given = {key: value for key, value in stored.items() if value is not None}
         yield {**defaults, **given}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = one_line(error)[:300]
-        raise StartupError(f"cannot load the image processor in {folder}: {cause}") from error
+        raise StartupError(f"cannot load the image processor in {source.path}: {cause}") from error
 
 
 def read_filter(settings: Mapping[str, Any]) -> Filter:

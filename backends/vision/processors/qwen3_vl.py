@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from backends.models.encoder import NamedRows
 from backends.models.ops import Attention, DeltaRule
 from backends.models.rope import axial_rope
 from backends.models.source import ModelSource
-from backends.text.files import read_json
 from backends.vision.features import Features, Media
 from backends.vision.processor import (
     Normaliser,
@@ -51,11 +49,11 @@ class Qwen3VlProcessor:
         vision = config.vision_config
         self.part_types = {"image": "image", "video": "video"}
         self.placeholder_ids = frozenset([config.image_token_id, config.video_token_id])
-        with processor_settings(source.path, _DEFAULTS) as settings:
+        with processor_settings(source, _DEFAULTS) as settings:
             self._normalise = Normaliser(settings)
             self._filter = read_filter(settings)
             self._image_pixels = _image_pixels(settings)
-        self._video_pixels = _video_pixels(source.path)
+        self._video_pixels = _video_pixels(source)
         self._patch_size: int = vision.patch_size
         self._merge: int = vision.spatial_merge_size
         self._token_edge = self._patch_size * self._merge
@@ -173,13 +171,13 @@ def _image_pixels(settings: dict[str, Any]) -> tuple[int, int]:
     return int(least), int(most)
 
 
-def _video_pixels(folder: Path) -> tuple[int, int]:
+def _video_pixels(source: ModelSource) -> tuple[int, int]:
     """Return the least and the most pixels of all of a video's frames together."""
-    alone = read_json(folder / "video_preprocessor_config.json")
-    nested = read_json(folder / "processor_config.json").get("video_processor", {})
+    alone = source.processor_configs.get("video_preprocessor_config.json", {})
+    nested = source.processor_configs.get("processor_config.json", {}).get("video_processor", {})
     try:
         size = _DEFAULT_VIDEO_SIZE | alone.get("size", {}) | nested.get("size", {})
         return int(size["shortest_edge"]), int(size["longest_edge"])
     except (ValueError, TypeError, AttributeError) as error:
-        message = f"the video settings in {folder} are malformed: {one_line(error)}"
+        message = f"the video settings in {source.path} are malformed: {one_line(error)}"
         raise StartupError(message) from error

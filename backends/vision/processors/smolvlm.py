@@ -47,7 +47,7 @@ class SmolVlmProcessor:
         self._merge: int = config.scale_factor
         # The tower has learned a square of positions with this side.
         self._learned_side: int = config.vision_config.image_size // self._patch_size
-        with processor_settings(source.path, _DEFAULTS) as settings:
+        with processor_settings(source, _DEFAULTS) as settings:
             self._normalise = Normaliser(settings)
             self._filter = read_filter(settings)
             self._scales_first = bool(settings["do_resize"])
