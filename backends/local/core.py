@@ -90,6 +90,7 @@ class ModelCore:
             self.loaded = loaded
             resources.callback(loaded.runner.close)
             self.weights_digest = opened.weights_digest()
+            self.projector_digest = opened.projector_digest()
             speculation = _speculation(opened, loaded)
             self.scheduler = Scheduler(loaded.sizes.scheduler, speculation, loaded.runner.release)
             self.engine = EngineThread(self.scheduler, loaded.runner, after_step)

@@ -46,6 +46,7 @@ _COUNTED_ELSEWHERE = {
     "model",
     "revision",
     "base_model",
+    "mmproj",
     "task",
     "skip_tokenizer_init",
     "max_model_len",
@@ -71,6 +72,7 @@ def identity_parts(
     wanted_context_length: int,
     weights_digest: str,
     tower_fingerprint: str | None = None,
+    projector_digest: str | None = None,
 ) -> dict[str, str]:
     """Return a digest for each part, so that an operator can see where two models differ."""
     parts: dict[str, Any] = {
@@ -91,6 +93,8 @@ def identity_parts(
         parts["opening_messages"] = source.opening_messages
     if tower_fingerprint:
         parts["images"] = _images(source, options, tower_fingerprint)
+    if projector_digest:
+        parts["projector"] = projector_digest
     return {WEIGHTS: weights_digest} | {name: digest_of(part) for name, part in parts.items()}
 
 

@@ -78,6 +78,7 @@ class LocalModel:
             core.loaded.sizes.wanted_context_length,
             core.weights_digest,
             core.tower.fingerprint if core.tower else None,
+            core.projector_digest,
         )
         self.default_sampling: dict[str, float] = {}
         # None once the model is closed.

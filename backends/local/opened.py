@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -19,6 +19,7 @@ from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
 from backends.weights.digest import WeightsDigest
+from backends.weights.projector_files import NONE
 
 if TYPE_CHECKING:
     from backends.cpu.packed_weights import PackedWeights
@@ -68,6 +69,9 @@ class OpenedModel:
             self.source = source
             # Ranks and a later fallback must find the very files that were opened here.
             pinned = replace(options, **files.as_settings)
+            if files.weights.is_file():
+                mmproj = str(source.projector.path) if source.projector else NONE
+                pinned = replace(pinned, mmproj=mmproj)
             earlier_caches = [predecessor.cache_bytes_for(options) for predecessor in predecessors]
             pinned = replace(pinned, earlier_cache_bytes=max(earlier_caches, default=0))
             self.placement = choose_placement(source, pinned, kind, kept.packed if kept else None)
@@ -89,6 +93,16 @@ class OpenedModel:
                 f"the model does not fit: it needs {needs}, "
                 f"and {format_size(free)} of memory is available"
             )
+
+    def projector_digest(self) -> str | None:
+        """Hash the mmproj file, if the model has one."""
+        projector = self.source.projector
+        if not (self.tower and projector) or projector.path == self.files.weights:
+            return None
+        with closing(
+            WeightsDigest(projector.path, None, self.files.opened, self.threads)
+        ) as digest:
+            return digest.result()
 
     def close(self) -> None:
         self._resources.close()

@@ -97,6 +97,7 @@ class SequenceBuilder:
                 self.vision.part_types if self.vision else None,
                 system_prompt_of(source, options),
                 source.opening_messages,
+                source.projector.markers if source.projector else None,
             )
             self._marker_ids = self.template.marker_ids
             self._grammars = GrammarCompiler(

@@ -16,7 +16,7 @@ def gguf_config(keys: Keys) -> tuple[Any, GgufLayout]:
     from transformers import AutoConfig
 
     path = keys.file.path
-    model_type, layout = _family(keys)
+    model_type, layout = gguf_family(keys)
     settings = size_settings(keys)
     if not is_bidirectional(model_type):
         settings |= decoder_settings(keys)
@@ -30,7 +30,8 @@ def gguf_config(keys: Keys) -> tuple[Any, GgufLayout]:
         raise StartupError(f"the keys of {path} do not fit: {one_line(error)}") from error
 
 
-def _family(keys: Keys) -> tuple[str, GgufLayout]:
+def gguf_family(keys: Keys) -> tuple[str, GgufLayout]:
+    """Return the `model_type` of a file's architecture, and its layout."""
     layouts = [
         (model_type, layout)
         for model_type in MODEL_TYPES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,18 @@ from gguf import GGML_QUANT_VERSION, LlamaFileType
 from backends.contract.errors import StartupError
 from backends.models.families import MODEL_TYPES, family_of
 from backends.models.family import GgufLayout, GgufSaving, text_config
+from backends.models.gguf_projector import with_projector
 from backends.models.gguf_source import source_in
 from backends.models.graph_comparison import first_difference
+from backends.models.projector_export import as_mmproj, check_statement, projector_layout
 from backends.models.source import ModelSource, quantization_settings
 from backends.models.weights import Weights
-from backends.weights.checkpoint import Checkpoint, ExpertFinder
+from backends.weights.checkpoint import RecordingCheckpoint
 from backends.weights.gguf.keys import Keys, TensorNames
 from backends.weights.gguf.reader import GgufFile
 from backends.weights.gguf.vocabulary import vocabulary_keys
 from backends.weights.packed_integers import is_packed
+from backends.weights.projector_files import projector_name
 from backends.weights.quantising import Quantiser
 from backends.weights.tensors import StoredTensor
 
@@ -32,31 +35,51 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"}
 _MAY_DIFFER = ("tiled",)
 
 
-class _Recording(Checkpoint):
-    """Notes the tensors that a family asks a checkpoint for."""
+@dataclass(frozen=True)
+class GgufPair:
+    """The files for a model."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint.tensors)
-        self._checkpoint = checkpoint
-        self.used: dict[str, StoredTensor] = {}
-        self.stacks: dict[str, list[StoredTensor]] = {}
+    model: GgufFile
+    projector: GgufFile | None = None
+    # Why a model that has a vision tower gets no projector.
+    text_only_cause: str | None = None
 
-    def get(self, name: str, index: int | None = None) -> StoredTensor | None:
-        tensor = self._checkpoint.get(name, index)
-        if tensor:
-            self.used[name] = tensor
-        return tensor
 
-    def stack(
-        self, find: ExpertFinder, experts: str, count: int, name: str
-    ) -> list[StoredTensor | None]:
-        tensors = self._checkpoint.stack(find, experts, count, name)
-        self.stacks[f"{experts}.{name.removesuffix('.weight')}"] = list(filter(None, tensors))
-        return tensors
+def as_gguf_pair(source: ModelSource, mix: str, path: Path) -> GgufPair:
+    """Return the file for a model, with an mmproj file beside it if the model sees."""
+    if getattr(source.config, "vision_config", None) is None:
+        return GgufPair(as_gguf(source, mix, path))
+    try:
+        return _seeing_pair(source, mix, path)
+    except StartupError as error:
+        return GgufPair(as_gguf(source, mix, path), text_only_cause=str(error))
 
 
 def as_gguf(source: ModelSource, mix: str, path: Path) -> GgufFile:
     """Return the file for a model, or refuse one of which the file would say something else."""
+    file = _model_file(source, mix, path, {})
+    _check_decoder(source, source_in(file, task="generate"))
+    return file
+
+
+def _seeing_pair(source: ModelSource, mix: str, path: Path) -> GgufPair:
+    if source.vision is None:
+        raise StartupError("the model is served for text only")
+    layout = projector_layout(source)
+    projector = as_mmproj(source, layout, path.with_name(projector_name(path.name)))
+    model = _model_file(source, mix, path, layout.model_keys(source.config))
+    stated = with_projector(source_in(model, task="generate"), model, projector)
+    _check_decoder(source, stated)
+    check_statement(source, stated)
+    return GgufPair(model, projector)
+
+
+def _check_decoder(source: ModelSource, stated: ModelSource) -> None:
+    if difference := first_difference(source.decoder, stated.decoder, _MAY_DIFFER):
+        raise StartupError(f"a GGUF file cannot state this model's {difference}")
+
+
+def _model_file(source: ModelSource, mix: str, path: Path, more_keys: dict[str, Any]) -> GgufFile:
     config = text_config(source.config)
     layout, saving = _layout_of(config.model_type)
     if is_packed(quantization_settings(source.config)):
@@ -64,7 +87,7 @@ def as_gguf(source: ModelSource, mix: str, path: Path) -> GgufFile:
             "its weights are integers already; quantise the model that they came from"
         )
     assert source.tokenizer is not None
-    keys = saving.keys(config)
+    keys = saving.keys(config) | more_keys
     if source.draft_head:
         keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
     metadata = _general_keys(source, layout.architecture, mix)
@@ -75,12 +98,7 @@ def as_gguf(source: ModelSource, mix: str, path: Path) -> GgufFile:
     tensors = _quantised_tensors(source, saving, mix)
     names = TensorNames(Keys(GgufFile(path, metadata, tensors)), layout.renamed)
     named = {_name_in_file(names, name): tensor for name, tensor in tensors.items()}
-    file = GgufFile(path, metadata, named | saving.more_tensors(config))
-
-    stated = source_in(file, with_tokenizer=False, task="generate")
-    if difference := first_difference(source.decoder, stated.decoder, _MAY_DIFFER):
-        raise StartupError(f"a GGUF file cannot state this model's {difference}")
-    return file
+    return GgufFile(path, metadata, named | saving.more_tensors(config))
 
 
 def _layout_of(model_type: str) -> tuple[GgufLayout, GgufSaving]:
@@ -118,7 +136,7 @@ def _quantised_tensors(
 ) -> dict[str, StoredTensor]:
     """Return the tensors that the model uses, as the file has them, by their names here."""
     config = text_config(source.config)
-    recording = _Recording(source.open_weights())
+    recording = RecordingCheckpoint(source.open_weights())
     quantiser = Quantiser(mix, config.num_hidden_layers)
     weights = Weights(recording, quantiser)
     family = family_of(source.config.model_type)

@@ -11,7 +11,8 @@ from gguf import LlamaFileType, PoolingType, TokenType
 
 from backends.contract.errors import StartupError
 from backends.models.families import is_encoder
-from backends.models.gguf_config import gguf_config
+from backends.models.gguf_config import gguf_config, gguf_family
+from backends.models.gguf_projector import with_best_projector, with_picture_tokens
 from backends.models.ops import PoolingMode
 from backends.models.retrieval import Dense, Retrieval
 from backends.models.source import ModelSource
@@ -19,9 +20,11 @@ from backends.weights.gguf.checkpoint import GgufCheckpoint
 from backends.weights.gguf.keys import DENSE_NAMES, Keys, TensorNames
 from backends.weights.gguf.merged import unmerged
 from backends.weights.gguf.ollama_layouts import in_llama_cpp_layout
+from backends.weights.gguf.ollama_projectors import PROJECTOR_ARCHITECTURE
 from backends.weights.gguf.reader import GgufFile, read_gguf
 from backends.weights.gguf.tokenizer import gguf_tokenizer
 from backends.weights.open_files import OpenFiles
+from backends.weights.projector_files import ProjectorFiles
 
 # A file names one EOS token, though many chat models have several. llama.cpp stops at these too.
 _END_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
@@ -58,20 +61,35 @@ _SAMPLING = {
 
 
 def open_gguf(
-    path: Path, *, with_tokenizer: bool, task: str = "auto", opened: OpenFiles | None = None
+    path: Path,
+    *,
+    with_tokenizer: bool,
+    task: str,
+    opened: OpenFiles,
+    projectors: ProjectorFiles | None,
 ) -> ModelSource:
-    """Read a file's metadata, and none of its weights."""
-    file = unmerged(in_llama_cpp_layout(read_gguf(path, opened)))
-    return replace(source_in(file, with_tokenizer=with_tokenizer, task=task), path=path)
+    """Read a file's metadata, and none of its weights. Without `projectors`, it takes only text."""
+    stored = read_gguf(path, opened)
+    if stored.metadata.get("general.architecture") == PROJECTOR_ARCHITECTURE:
+        raise StartupError(f"{path} is a projector; name its model, and this file with --mmproj")
+    file = unmerged(in_llama_cpp_layout(stored))
+    source = replace(source_in(file, task=task), path=path)
+    if projectors and (projectors.is_named or not source.retrieval):
+        source = with_best_projector(source, file, stored, projectors, opened)
+    if not with_tokenizer:
+        return source
+    if source.projector:
+        file = with_picture_tokens(file, source.projector)
+    _, layout = gguf_family(Keys(file))
+    tokenizer = gguf_tokenizer(file, strips_after_special=layout.strips_after_special)
+    return replace(source, tokenizer=tokenizer)
 
 
-def source_in(file: GgufFile, *, with_tokenizer: bool, task: str) -> ModelSource:
+def source_in(file: GgufFile, *, task: str) -> ModelSource:
+    """Return the language model in a file, without its tokenizer."""
     keys = Keys(file)
     config, layout = gguf_config(keys)
     generation_config = _generation_config(file)
-    tokenizer = None
-    if with_tokenizer:
-        tokenizer = gguf_tokenizer(file, strips_after_special=layout.strips_after_special)
     # Without the metadata, whose vocabulary would stay in memory for as long as this does.
     tensors = GgufFile(file.path, {}, file.tensors)
     names = TensorNames(keys, layout.renamed, layout.names_like)
@@ -83,8 +101,8 @@ def source_in(file: GgufFile, *, with_tokenizer: bool, task: str) -> ModelSource
         file.path,
         config,
         generation_config,
-        tokenizer,
-        open_weights,
+        tokenizer=None,
+        open_weights=open_weights,
         retrieval=retrieval,
         file_type=_FILE_TYPES.get(file.optional("general.file_type", int)),
     )

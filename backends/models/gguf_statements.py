@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,12 @@ def rope_keys(rope: Mapping[str, Any], head_dim: int) -> dict[str, Any]:
         if rope.get(name):
             keys[f"rope.scaling.yarn_{key}"] = float(rope[name])
     return keys
+
+
+def section_keys(config: Any, usual: Sequence[int]) -> dict[str, Any]:
+    """State how many of the rope's pairs turn with time, with height and with width."""
+    sections = config.rope_parameters.get("mrope_section") or usual
+    return {"rope.dimension_sections": [*sections, 0]}
 
 
 def rope_divisors(rope: Mapping[str, Any], head_dim: int) -> dict[str, StoredTensor]:

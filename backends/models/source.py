@@ -36,6 +36,28 @@ def quantization_settings(config: Any) -> Mapping[str, Any]:
     return getattr(config, "quantization_config", None) or {}
 
 
+def why_no_decoders() -> str | None:
+    """Say what is missing to decode pictures, if anything."""
+    if find_spec("PIL") and find_spec("av"):
+        return None
+    return "images need Pillow and PyAV, which the extra `vision` installs"
+
+
+@dataclass(frozen=True)
+class Projector:
+    """The vision tower of a GGUF model."""
+
+    # An mmproj file, or the model's own.
+    path: Path
+    open_weights: Callable[[], Checkpoint]
+    # What `processor_config.json` would have.
+    processor_config: Mapping[str, Any]
+    # What stands for each type of part in a prompt, before the processor expands it.
+    markers: Mapping[str, str]
+    # The control tokens of pictures.
+    token_ids: Mapping[str, int]
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """A model's settings and its graphs: the `decoder`, and any `vision_tower` and `draft_head`."""
@@ -52,6 +74,9 @@ class ModelSource:
     adapter: Adapter | None = None
     # What a GGUF file calls its mix of types, such as Q4_K_M.
     file_type: str | None = None
+    projector: Projector | None = None
+    # Whether the user has asked to leave any vision tower out.
+    is_text_only: bool = False
     # These come from a Modelfile. The first two are for requests that have none of their own.
     system_prompt: str = ""
     seed: int | None = None
@@ -89,12 +114,17 @@ class ModelSource:
     def vision_tower(self) -> Encoder:
         """The graph of a model that has `vision`. Its weights are never quantised on load."""
         assert self.vision is not None
-        weights = Weights(self.open_weights(), Quantiser(None))
-        return with_inputs_in_order(self.vision.build_tower(self.config, weights))
+        checkpoint = (self.projector or self).open_weights()
+        tower = self.vision.build_tower(self.config, Weights(checkpoint, Quantiser(None)))
+        if self.projector:
+            checkpoint.finish()
+        return with_inputs_in_order(tower)
 
     @cached_property
     def vision(self) -> VisionSupport | None:
         """How the model takes pictures, or None if it is served for text alone."""
+        if self.is_text_only:
+            return None
         has_tower = getattr(self.config, "vision_config", None) is not None
         if self.retrieval or not has_tower or not is_known(self.config.model_type):
             return None
@@ -102,7 +132,7 @@ class ModelSource:
         if support is None:
             log.warning("Serving text only: this family's vision tower is not supported")
             return None
-        reason = self._why_no_images() if support.is_optional else None
+        reason = self._why_no_images() if support.is_optional and not self.projector else None
         if reason:
             log.warning("Serving text only: %s", reason)
             return None
@@ -111,6 +141,8 @@ class ModelSource:
     @cached_property
     def processor_configs(self) -> Mapping[str, Mapping[str, Any]]:
         """The settings with which pictures are prepared, by the names of transformers' files."""
+        if self.projector:
+            return {"processor_config.json": self.projector.processor_config}
         return {path.name: read_json(path) for path in self.path.glob("*processor_config.json")}
 
     @property
@@ -123,8 +155,8 @@ class ModelSource:
         return Quantiser(self.quantization, self.config.get_text_config().num_hidden_layers)
 
     def _why_no_images(self) -> str | None:
-        if not (find_spec("PIL") and find_spec("av")):
-            return "images need Pillow and PyAV, which the extra `vision` installs"
+        if cause := why_no_decoders():
+            return cause
         if not any(self.path.glob("*processor_config.json")):
             return f"{self.path} has no preprocessor_config.json"
         has_tower = any(".visual." in name for name in self.open_weights().tensors)

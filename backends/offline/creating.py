@@ -17,6 +17,7 @@ from backends.runtime.options import LocalOptions
 from backends.text.files import read_text
 from backends.weights.aliases import Alias, check_alias_name, find_alias, save_alias
 from backends.weights.modelfile import RUNNER_PARAMETERS, Instruction, Modelfile, instructions_in
+from backends.weights.projector_files import is_projector
 
 log = logging.getLogger("tidemill.model")
 
@@ -35,7 +36,9 @@ def create_alias(name: str, alias: Alias, *, download: bool = True) -> None:
     check_alias_name(name)
     if base := find_alias(alias.model):
         modelfile = alias.modelfile.over(base.modelfile)
-        alias = Alias(base.model, modelfile, alias.adapter or base.adapter)
+        alias = Alias(
+            base.model, modelfile, alias.adapter or base.adapter, alias.projector or base.projector
+        )
     options = LocalOptions(name, download=download)
     describe_files(options, files_of_alias(alias, options))
     save_alias(name, alias)
@@ -52,7 +55,7 @@ def read_modelfile(path: Path) -> Alias:
             elif instruction.name == "message":
                 messages.append(_message(instruction))
             elif instruction.name == "from" and "from" in texts:
-                log.warning("Not using %s: pictures need safetensors", instruction.value)
+                texts["projector"] = instruction.value
             elif instruction.name in _TEXTS:
                 texts[instruction.name] = instruction.value
             elif instruction.name not in _SKIPPED:
@@ -69,7 +72,12 @@ def read_modelfile(path: Path) -> Alias:
         renderer=texts.get("renderer"),
     )
     adapter = anchored(texts["adapter"], path.parent) if "adapter" in texts else None
-    return Alias(anchored(texts["from"], path.parent), modelfile, adapter)
+    model = anchored(texts["from"], path.parent)
+    projector = anchored(texts["projector"], path.parent) if "projector" in texts else None
+    # Ollama takes the two FROM lines in either order.
+    if projector and is_projector(model):
+        model, projector = projector, model
+    return Alias(model, modelfile, adapter, projector)
 
 
 def anchored(model: str, folder: Path) -> str:

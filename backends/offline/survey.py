@@ -29,6 +29,7 @@ class Outlook:
     # Whether the cause is a download that has not finished.
     is_incomplete: bool = False
     context_length: int | None = None
+    takes_images: bool = False
 
 
 def outlook(options: LocalOptions) -> Outlook:
@@ -75,4 +76,4 @@ def _outlook_of(source: ModelSource) -> Outlook:
         longest = getattr(config.get_text_config(), "max_position_embeddings", None)
         return Outlook("generate", context_length=longest)
     task = source.retrieval.task if source.retrieval else "generate"
-    return Outlook(task, exact=True, context_length=context)
+    return Outlook(task, exact=True, context_length=context, takes_images=source.vision is not None)

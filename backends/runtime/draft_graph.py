@@ -11,6 +11,7 @@ from backends.models.decoder import Decoder
 from backends.models.source import ModelSource
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
+from backends.weights.projector_files import NONE
 from backends.weights.tensors import StoredTensor
 
 log = logging.getLogger("tidemill.model")
@@ -47,6 +48,7 @@ def draft_model_options(options: LocalOptions) -> LocalOptions | None:
         trust_remote_code=options.trust_remote_code,
         skip_tokenizer_init=options.skip_tokenizer_init,
         download=options.download,
+        mmproj=NONE,
     )
 
 

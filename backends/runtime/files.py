@@ -12,8 +12,9 @@ from backends.weights import lora
 from backends.weights.aliases import Alias, find_alias
 from backends.weights.hub import locate
 from backends.weights.modelfile import Modelfile
-from backends.weights.ollama_store import find_manifest, read_manifest
+from backends.weights.ollama_store import find_manifest, projector_layers, read_manifest
 from backends.weights.open_files import OpenFiles
+from backends.weights.projector_files import NONE, ProjectorFiles, projectors_beside
 from backends.weights.short_names import short_names
 from backends.weights.snapshots import IncompleteModelError, MissingModelError
 from backends.weights.store import stored_models, suggestion
@@ -25,6 +26,8 @@ class ModelFiles:
     weights: Path
     adapter: Path | None = None
     modelfile: Modelfile | None = None
+    # None if the model is to take only text.
+    projectors: ProjectorFiles | None = field(default_factory=ProjectorFiles)
     # The digest and the loader both read the weights through these.
     opened: OpenFiles = field(default_factory=OpenFiles, compare=False)
 
@@ -38,14 +41,28 @@ class ModelFiles:
 def find_files(options: LocalOptions) -> ModelFiles:
     """Find a model as a path, an alias, one of Ollama's, a short name or a hub name, in turn."""
     alias = find_alias(options.model) if _may_be_stored(options) else None
-    return files_of_alias(alias, options) if alias else _files_of_model(options)
+    files = files_of_alias(alias, options) if alias else _files_of_model(options)
+    return _with_named_projector(files, options.mmproj) if options.mmproj else files
 
 
 def files_of_alias(alias: Alias, options: LocalOptions) -> ModelFiles:
     base_model = alias.model if alias.adapter else None
     model = alias.adapter or alias.model
     files = _files_of_model(replace(options, model=model, base_model=base_model))
+    if alias.projector:
+        files = replace(files, projectors=ProjectorFiles((Path(alias.projector),)))
     return replace(files, modelfile=alias.modelfile.over(files.modelfile))
+
+
+def _with_named_projector(files: ModelFiles, name: str) -> ModelFiles:
+    if name.lower() == NONE:
+        return replace(files, projectors=None)
+    if not files.weights.is_file():
+        raise StartupError(f"mmproj is for a GGUF model, and {files.weights} is none")
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise StartupError(f"mmproj must be a file or {NONE}, and there is no file {name}")
+    return replace(files, projectors=ProjectorFiles((path,), is_named=True))
 
 
 def _may_be_stored(options: LocalOptions) -> bool:
@@ -59,12 +76,14 @@ def _files_of_model(options: LocalOptions) -> ModelFiles:
     manifest = find_manifest(name) if _may_be_stored(options) else None
     if manifest:
         weights, modelfile = read_manifest(name, manifest)
-        return ModelFiles(weights, modelfile=modelfile)
+        projectors = ProjectorFiles(projector_layers(manifest))
+        return ModelFiles(weights, modelfile=modelfile, projectors=projectors)
     path = _locate(name, options.revision, options)
     if not (path / lora.CONFIG).exists():
         if options.base_model:
             raise StartupError(f"base_model is for an adapter, and {name} has no {lora.CONFIG}")
-        return ModelFiles(path)
+        beside = projectors_beside(path) if path.is_file() else ()
+        return ModelFiles(path, projectors=ProjectorFiles(beside))
     return ModelFiles(_find_base(path, options), adapter=path)
 
 
@@ -96,6 +115,7 @@ def _locate(name: str, revision: str | None, options: LocalOptions) -> Path:
             trust_remote_code=options.trust_remote_code,
             revision=revision,
             download=options.download,
+            with_projector=not options.mmproj,
         )
     except IncompleteModelError:
         raise

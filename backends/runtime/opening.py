@@ -43,7 +43,11 @@ def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
         if options.quantization:
             raise StartupError("quantization is for safetensors; a GGUF file is served as it is")
         return open_gguf(
-            files.weights, with_tokenizer=with_tokenizer, task=task, opened=files.opened
+            files.weights,
+            with_tokenizer=with_tokenizer,
+            task=task,
+            opened=files.opened,
+            projectors=files.projectors,
         )
     source = open_folder(
         files.weights,
@@ -55,4 +59,4 @@ def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
     )
     if options.quantization and is_packed(quantization_settings(source.config)):
         raise StartupError("quantization is for weights in floats, and these are integers already")
-    return replace(source, quantization=options.quantization)
+    return replace(source, quantization=options.quantization, is_text_only=files.projectors is None)

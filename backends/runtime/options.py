@@ -68,6 +68,7 @@ class LocalOptions:
     base_model: str | None = setting(None, "An adapter's base. Default: the one that it names.")
     system_prompt: str | None = setting(None, "For chats that come without one.")
     download: bool = setting(True, "Fetch a model from the hub if it is missing or has changed.")
+    mmproj: str | None = setting(None, "A GGUF model's projector, or none to serve only text.")
     # No setting: the size of the cache that this model had before a reload.
     earlier_cache_bytes: int = field(default=0, metadata={"is_internal": True})
 

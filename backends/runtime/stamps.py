@@ -101,6 +101,8 @@ class FileStamps:
         weights = self._files.weights
         adapter = self._files.adapter
         paths = all_weight_files(weights)
+        if self._files.projectors:
+            paths += self._files.projectors.paths
         for folder in (weights, adapter):
             if folder and folder.is_dir():
                 for pattern in _METADATA_FILES:

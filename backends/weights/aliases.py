@@ -28,6 +28,8 @@ class Alias:
     modelfile: Modelfile
     # A LoRA adapter to merge into the model.
     adapter: str | None = None
+    # The absolute path of an mmproj file.
+    projector: str | None = None
 
 
 def alias_files() -> dict[str, Path]:
@@ -59,7 +61,9 @@ def check_alias_name(name: str) -> None:
 def save_alias(name: str, alias: Alias) -> None:
     """Store an alias, in the place of any other of that name."""
     check_alias_name(name)
-    text = json.dumps({"version": _VERSION, **asdict(alias)}, indent=2)
+    # An earlier release can read an alias that has none of the keys that came later.
+    given = {key: value for key, value in asdict(alias).items() if value is not None}
+    text = json.dumps({"version": _VERSION, **given}, indent=2)
     folder = _folder()
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

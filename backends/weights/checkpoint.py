@@ -74,3 +74,26 @@ class Checkpoint:
 
     def finish(self) -> None:
         """Check the unused tensors, once a family has asked for all that it needs."""
+
+
+class RecordingCheckpoint(Checkpoint):
+    """Notes the tensors that a family asks a checkpoint for."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.tensors)
+        self._checkpoint = checkpoint
+        self.used: dict[str, StoredTensor] = {}
+        self.stacks: dict[str, list[StoredTensor]] = {}
+
+    def get(self, name: str, index: int | None = None) -> StoredTensor | None:
+        tensor = self._checkpoint.get(name, index)
+        if tensor:
+            self.used[name] = tensor
+        return tensor
+
+    def stack(
+        self, find: ExpertFinder, experts: str, count: int, name: str
+    ) -> list[StoredTensor | None]:
+        tensors = self._checkpoint.stack(find, experts, count, name)
+        self.stacks[f"{experts}.{name.removesuffix('.weight')}"] = list(filter(None, tensors))
+        return tensors

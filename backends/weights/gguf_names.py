@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 # A vision tower, layers that draft, an importance matrix, or a later part of a split file.
 NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|^\.|-(?!00001)\d{5}-of-\d{5}\.", re.IGNORECASE)
-_PART = re.compile(r"-\d{5}(-of-\d{5})(?=\.gguf$)", re.IGNORECASE)
-_TYPE = re.compile(
+PART = re.compile(r"-\d{5}(-of-\d{5})(?=\.gguf$)", re.IGNORECASE)
+TYPE = re.compile(
     r"""
     (?<![a-z0-9])
     (?:(?:ud|mtp)[-._])*  # Unsloth's dynamic mix; a file that includes the draft layers.
@@ -46,12 +46,12 @@ def gguf_models(paths: Iterable[str]) -> list[GgufModel]:
     """
     parts: defaultdict[str, list[str]] = defaultdict(list)
     for path in sorted(paths):
-        first = _PART.sub(r"-00001\1", path)
+        first = PART.sub(r"-00001\1", path)
         if first.lower().endswith(".gguf") and not NO_MODEL.search(_file_name(first)):
             parts[first].append(path)
     models: dict[str, GgufModel] = {}
     for first in sorted(parts, key=lambda path: (len(_file_name(path)), len(path), path)):
-        types = _TYPE.findall(first)
+        types = TYPE.findall(first)
         tag = types[-1].upper() if types else _long_tag(first)
         if tag in models:
             tag = _long_tag(first)
@@ -61,9 +61,9 @@ def gguf_models(paths: Iterable[str]) -> list[GgufModel]:
 
 def part_names(path: str) -> list[str]:
     """Return all parts of a split file, given any one of them, or else the file alone."""
-    match = _PART.search(path)
+    match = PART.search(path)
     count = int(match[1][len("-of-") :]) if match else 0
-    return [_PART.sub(rf"-{part:05}\1", path) for part in range(1, count + 1)] or [path]
+    return [PART.sub(rf"-{part:05}\1", path) for part in range(1, count + 1)] or [path]
 
 
 def usual_tag(tags: Collection[str]) -> str | None:

@@ -17,6 +17,7 @@ from backends.weights.gguf_names import (
     model_named,
     usual_model,
 )
+from backends.weights.projector_files import projectors_for
 from backends.weights.short_names import short_name
 from backends.weights.snapshots import (
     DownloadProgress,
@@ -65,12 +66,17 @@ def locate(
     trust_remote_code: bool = False,
     revision: str | None = None,
     download: bool = True,
+    with_projector: bool = True,
 ) -> Path:
     """Return a model's folder, in transformers' or PEFT's layout, or its GGUF file."""
     path = Path(model).expanduser()
     if not path.exists():
         return locate_on_hub(
-            model, trust_remote_code=trust_remote_code, revision=revision, download=download
+            model,
+            trust_remote_code=trust_remote_code,
+            revision=revision,
+            download=download,
+            with_projector=with_projector,
         )
     if revision:
         raise StartupError(f"revision is for a model on the hub, and {model} is a local path")
@@ -84,6 +90,7 @@ def locate_on_hub(
     trust_remote_code: bool = False,
     revision: str | None = None,
     download: bool = True,
+    with_projector: bool = True,
     progress: DownloadProgress | None = None,
 ) -> Path:
     """Return a model's folder or GGUF file in the cache. With `download`, bring it up to date."""
@@ -95,7 +102,9 @@ def locate_on_hub(
     repository, _, tag = name.partition(":")
     if tag and not re.fullmatch(r"[\w.-]+", tag):
         raise StartupError(f"{tag!r} is not a GGUF type such as Q4_K_M")
-    fetch = partial(_fetch_model, tag=tag, with_code=trust_remote_code)
+    fetch = partial(
+        _fetch_model, tag=tag, with_code=trust_remote_code, with_projector=with_projector
+    )
     try:
         copy = fetch(Snapshot.cached(repository, revision))
     except MissingModelError:
@@ -127,11 +136,11 @@ def _gguf_in(folder: Path) -> Path:
     return folder / names[0] if names else folder
 
 
-def _fetch_model(snapshot: Snapshot, tag: str, *, with_code: bool) -> Path:
+def _fetch_model(snapshot: Snapshot, tag: str, *, with_code: bool, with_projector: bool) -> Path:
     has_checkpoint = any(name in snapshot.paths for name in CHECKPOINT_FILES)
     models = gguf_models(snapshot.paths)
     if tag or (models and not has_checkpoint):
-        return _fetch_gguf(snapshot, _chosen(snapshot.repository, tag, models))
+        return _fetch_gguf(snapshot, _chosen(snapshot.repository, tag, models), with_projector)
     if not has_checkpoint and not isinstance(snapshot, RemoteSnapshot):
         raise IncompleteModelError(snapshot.repository, "its weights")
     if not has_checkpoint:
@@ -166,6 +175,12 @@ def _chosen(repository: str, tag: str, models: list[GgufModel]) -> GgufModel:
     return model
 
 
-def _fetch_gguf(snapshot: Snapshot, model: GgufModel) -> Path:
-    snapshot.fetch(model.all_parts)
+def _fetch_gguf(snapshot: Snapshot, model: GgufModel, with_projector: bool) -> Path:
+    projectors = projectors_for(model.files[0], snapshot.paths) if with_projector else []
+    try:
+        snapshot.fetch([*model.all_parts, *projectors[:1]])
+    except MissingModelError as error:
+        if not snapshot.can_do_with(model.all_parts):
+            raise
+        log.warning("%s has not been downloaded: %s", projectors[0], error.__cause__)
     return snapshot.folder / model.all_parts[0]

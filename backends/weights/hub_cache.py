@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from backends.contract.errors import StartupError
 from backends.weights.gguf_names import gguf_models, model_named
 from backends.weights.hub import CHECKPOINT_FILES, DESCRIBING_FILES, without_address
+from backends.weights.projector_files import projectors_for
 from backends.weights.stored import StoredModel
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def cached_models() -> Iterator[StoredModel]:
         name = repository.repo_id
         paths = _paths(main)
         for model in gguf_models(paths):
-            files = _files(repository, model.files)
+            files = _files(repository, [*model.files, *projectors_for(model.files[0], paths)[:1]])
             modified = max(file.blob_last_modified for file in files)
             yield StoredModel(f"{name}:{model.tag}", STORE, _size(files), modified)
         has_checkpoint = any(file in paths for file in CHECKPOINT_FILES)
@@ -48,8 +49,7 @@ def cached_models() -> Iterator[StoredModel]:
         # The download of its only model may have broken off.
         is_empty = not paths
         if has_checkpoint or ((is_described or is_empty) and not gguf_models(paths)):
-            models = gguf_models(_all_paths(repository))
-            ggufs = _files(repository, [path for model in models for path in model.files])
+            ggufs = _files(repository, _with_projectors(_all_paths(repository)))
             size = repository.size_on_disk - _size(ggufs)
             yield StoredModel(name, STORE, size, main.last_modified)
 
@@ -109,8 +109,17 @@ def _paths_tagged(repository: CachedRepoInfo, tag: str) -> set[str]:
     for paths in (listed, _all_paths(repository) - listed):
         model = model_named(tag, gguf_models(paths))
         if model:
-            return set(model.files)
+            # A projector goes with the last model that may use it.
+            everything = _all_paths(repository)
+            return _with_projectors(everything) - _with_projectors(everything - set(model.files))
     return set()
+
+
+def _with_projectors(paths: set[str]) -> set[str]:
+    """Return the files of all GGUF models among these, with those that may be their projectors."""
+    models = gguf_models(paths)
+    projectors = (projectors_for(model.files[0], paths) for model in models)
+    return set().union(*(model.files for model in models), *projectors)
 
 
 def _paths(revision: CachedRevisionInfo) -> dict[str, CachedFileInfo]:

@@ -98,6 +98,11 @@ def read_manifest(name: str, path: Path) -> tuple[Path, Modelfile]:
     return blobs["model"], modelfile
 
 
+def projector_layers(path: Path) -> tuple[Path, ...]:
+    """Return a model's mmproj files."""
+    return tuple(blob for kind, blob in _Manifest(path).layers if kind == "projector")
+
+
 class _Manifest:
     """One model's files. Of a list of manifests, it is the one that suits us best."""
 

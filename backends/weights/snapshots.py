@@ -59,6 +59,10 @@ class Snapshot:
         if missing := [path for path in paths if path not in self.paths]:
             raise IncompleteModelError(self.repository, missing[0])
 
+    def can_do_with(self, paths: Collection[str]) -> bool:
+        """Tell, after `fetch` has failed, whether to go on with these of its files."""
+        return False
+
 
 class RemoteSnapshot(Snapshot):
     """All files of a revision, which are downloaded when they are asked for."""
@@ -106,6 +110,10 @@ class RemoteSnapshot(Snapshot):
             raise _not_supplied(self.repository, error) from error
         self.folder = Path(folder)
         self._is_cached = True
+
+    def can_do_with(self, paths: Collection[str]) -> bool:
+        # Whoever watches a download has asked for it, and must hear that it failed.
+        return self._progress is None and all(map(self._has, paths))
 
     def _has(self, path: str) -> bool:
         return self._is_cached and (self.folder / path).exists()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -167,6 +167,25 @@ class StoredTensor:
 def from_floats(values: NDArray[np.float32]) -> StoredTensor:
     rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
     return StoredTensor("F32", values.shape, lambda: rows.view(np.uint8))
+
+
+def computed(shape: tuple[int, ...], compute: Callable[[], NDArray[np.float32]]) -> StoredTensor:
+    """Return a tensor whose floats are computed only when it is read."""
+    return StoredTensor("F32", shape, lambda: from_floats(compute().reshape(shape)).read())
+
+
+def concatenated(parts: Sequence[StoredTensor]) -> StoredTensor:
+    """Join vectors, or put matrices one above the other. Mixed formats become F16."""
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    if any(part.shape[1:] != shape[1:] for part in parts):
+        raise ValueError(f"tensors of {[part.shape for part in parts]} cannot be joined")
+    if len(shape) == 1:
+        return computed(shape, lambda: np.concatenate([part.floats() for part in parts]))
+    if len({part.format for part in parts}) > 1:
+        parts = [part.convert("F16") for part in parts]
+    return StoredTensor(
+        parts[0].format, shape, lambda: np.concatenate([part.read() for part in parts])
+    )
 
 
 def decode(rows: Bytes, source: str) -> NDArray[np.float32]:

@@ -14,6 +14,7 @@ GROUPS = {
         "revision",
         "download",
         "base_model",
+        "mmproj",
         "task",
         "quantization",
         "trust_remote_code",

@@ -26,6 +26,7 @@ _ALIASES = {
     "max_num_batched_tokens": ("-ub", "--ubatch-size"),
     "max_num_seqs": ("-np", "--parallel"),
     "max_tokens_cap": ("-n", "--n-predict", "--predict"),
+    "mmproj": ("-mm",),
     "quantization": ("-q",),
     "sampling": ("--override-generation-config",),
     "served_model_name": ("-a", "--alias"),

@@ -87,6 +87,8 @@ def _translate(word: str, remaining: deque[str], options: Mapping[str, TyperOpti
         return [] if our_value is None else [flag, our_value]
     if flag in _TASKS and not equals:
         return ["--task", _TASKS[flag]]
+    if flag == "--no-mmproj" and not equals:
+        return ["--mmproj", "none"]
     if flag in _MODEL_FLAGS:
         return [take_value()]
     if flag in _GGUF_FLAGS:

@@ -119,4 +119,6 @@ def _verdict(options: LocalOptions) -> str:
     if survey.task is None:
         return f"no: {survey.cause}"
     speed = "fast, exact" if survey.exact else "slower, not exact"
+    if survey.takes_images:
+        return f"{speed} (pictures)"
     return speed if survey.task == "generate" else f"{speed} ({survey.task})"

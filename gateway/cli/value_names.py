@@ -9,7 +9,7 @@ _NAMES = {
     "N": ("max_model_len", "max_num_batched_tokens", "max_tokens_cap"),
     "SIZE": ("kv_cache_memory", "kv_cache_dir_size", "memory_limit"),
     "JSON": ("sampling", "default_chat_template_kwargs"),
-    "FILE": ("config", "chat_template", "session_db"),
+    "FILE": ("config", "chat_template", "mmproj", "session_db"),
     "TEXT": ("system_prompt",),
     "TIME": ("keep_alive",),
     "TYPE": ("quantization",),

@@ -83,6 +83,13 @@ def in_parts(messages: Sequence[TemplateMessage]) -> list[TemplateMessage]:
     return [message | {"content": _as_parts(message["content"])} for message in messages]
 
 
+def with_markers(message: TemplateMessage, markers: Mapping[str, str]) -> TemplateMessage:
+    """Return the message as one text, in which a marker stands for each image or video."""
+    parts = _as_parts(message["content"])
+    texts = (part["text"] if part["type"] == "text" else markers[part["type"]] for part in parts)
+    return message | {"content": "".join(texts)}
+
+
 def _as_parts(content: Content) -> Sequence[ContentPart]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]

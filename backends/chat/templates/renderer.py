@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from backends.chat.messages.normalising import TemplateMessage, in_parts
+from backends.chat.messages.normalising import TemplateMessage, in_parts, with_markers
 from backends.chat.templates.format_detection import declared_reasoning_format
 from backends.chat.templates.go.template import GoTemplate
 from backends.chat.templates.losses import TaggedConversation
@@ -21,9 +21,18 @@ _SAMPLE_SYSTEM_TEXT = "A probing system message."
 
 
 class Renderer:
-    """One of a model's templates, with its traits. `defaults` are the server's variables."""
+    """One of a model's templates, with its traits. `defaults` are the server's variables.
 
-    def __init__(self, source: str, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
+    `markers` has the text for each type of media part, in case the template takes only text.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        defaults: Mapping[str, Any],
+        markers: Mapping[str, str] | None = None,
+    ) -> None:
         self._source = source
         self._pretrained = tokenizer.pretrained
         self._added_bos = tokenizer.added_bos
@@ -34,18 +43,25 @@ class Renderer:
             response_template = getattr(self._pretrained, "response_template", None)
             traits = replace(traits, reasoning_format=declared_reasoning_format(response_template))
         self.traits = traits
+        self._markers = markers if markers and not self._shows_images(markers["image"]) else None
 
     def render(
         self, messages: list[TemplateMessage], tools: list[Any], variables: dict[str, Any]
     ) -> str:
         """Return the prompt, or refuse a conversation of which the template would lose text."""
         traits = self.traits
+        if self._markers:
+            messages = [with_markers(message, self._markers) for message in messages]
         if traits.tool_format and traits.shows_tools and not traits.shows_whole_schemas:
             tools = [fully_shown(tool, self._render_tool) for tool in tools]
         prompt = self._render_rewritten(messages, tools, variables)
         tagged = TaggedConversation(messages, tools)
         tagged.check(self._render_rewritten(tagged.messages, tagged.tools, variables))
         return prompt
+
+    def _shows_images(self, marker: str) -> bool:
+        question: TemplateMessage = {"role": "user", "content": [{"type": "image"}]}
+        return marker in self._render_sample([question], add_generation_prompt=True)
 
     def _render_rewritten(
         self, messages: list[TemplateMessage], tools: list[Any], variables: dict[str, Any]

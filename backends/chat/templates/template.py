@@ -47,6 +47,7 @@ class ChatTemplate:
 
     `defaults` are the server's variables for the template. A vision model has `part_types`: what
     its template calls an image and a video. `opening_messages` follow each chat's system prompt.
+    `markers` are written for those parts where a template cannot, as Ollama's cannot.
     """
 
     def __init__(
@@ -56,11 +57,13 @@ class ChatTemplate:
         part_types: Mapping[str, str] | None = None,
         system_prompt: str = "",
         opening_messages: Sequence[Message] = (),
+        markers: Mapping[str, str] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self._pretrained = tokenizer.pretrained
         self._defaults = defaults
         self._part_types = part_types or {}
+        self._markers = markers
         self._system_prompt = system_prompt
         self._opening_messages = opening_messages
         self._for_chat = self._load("default")
@@ -168,7 +171,7 @@ class ChatTemplate:
         if not isinstance(sources, dict):
             sources = {"default": sources}
         source = sources.get(name)
-        return Renderer(source, self.tokenizer, self._defaults) if source else None
+        return Renderer(source, self.tokenizer, self._defaults, self._markers) if source else None
 
     def _all_traits(self) -> list[Traits]:
         return [renderer.traits for renderer in (self._for_chat, self._for_tools) if renderer]

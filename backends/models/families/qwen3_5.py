@@ -24,7 +24,7 @@ from backends.models.family import (
     text_config,
 )
 from backends.models.gguf_settings import bias_settings
-from backends.models.gguf_statements import decoder_keys
+from backends.models.gguf_statements import decoder_keys, section_keys
 from backends.models.layers import (
     GatedDeltaNet,
     GatedMlp,
@@ -42,7 +42,6 @@ from backends.weights.tensors import StoredTensor, from_floats
 if TYPE_CHECKING:
     from backends.weights.gguf.keys import Keys
 
-# How many of the rope's pairs turn with time, with height and with width.
 _USUAL_SECTIONS = (11, 11, 10)
 
 
@@ -132,10 +131,9 @@ def _restore(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
 
 
 def gguf_keys(config: Any) -> dict[str, Any]:
-    sections = config.rope_parameters.get("mrope_section") or _USUAL_SECTIONS
-    return decoder_keys(config) | {
+    keys = decoder_keys(config) | section_keys(config, _USUAL_SECTIONS)
+    return keys | {
         "full_attention_interval": config.layer_types.index("full_attention") + 1,
-        "rope.dimension_sections": [*sections, 0],
         "ssm.conv_kernel": config.linear_conv_kernel_dim,
         "ssm.state_size": config.linear_key_head_dim,
         "ssm.inner_size": config.linear_value_head_dim * config.linear_num_value_heads,

@@ -14,8 +14,9 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.encoder import Encoder
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, GgufLayout, VisionSupport, text_config
+from backends.models.family import Family, GgufLayout, GgufSaving, VisionSupport, text_config
 from backends.models.gguf_settings import bias_settings
+from backends.models.gguf_statements import decoder_keys, section_keys
 from backends.models.layers import (
     GatedMlp,
     Layer,
@@ -31,6 +32,7 @@ from backends.models.ops import Op
 from backends.models.weights import Weights, parts_of
 
 PROCESSOR = "qwen3_vl:Qwen3VlProcessor"
+_USUAL_SECTIONS = (24, 20, 20)
 _TOWER_EPSILON = 1e-6
 _TOWER_NAMES = {
     "layer_norm1": "norm1",
@@ -113,5 +115,10 @@ def _build_tower_with_deepstack(config: Any, weights: Weights) -> Encoder:
     return build_tower(config, weights, _deepstack_layers(config))
 
 
+def gguf_keys(config: Any) -> dict[str, Any]:
+    return decoder_keys(config) | section_keys(config, _USUAL_SECTIONS)
+
+
+_GGUF = GgufLayout("qwen3vl", bias_settings, suffix="_text", saving=GgufSaving(gguf_keys))
 VISION = VisionSupport(_build_tower_with_deepstack, PROCESSOR)
-FAMILY = Family(build, GgufLayout("qwen3vl", bias_settings, suffix="_text"), VISION)
+FAMILY = Family(build, _GGUF, VISION)

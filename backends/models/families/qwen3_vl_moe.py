@@ -8,7 +8,8 @@ from typing import Any
 
 from backends.models.decoder import Decoder
 from backends.models.families import qwen3_moe, qwen3_vl
-from backends.models.family import Family, GgufLayout, text_config
+from backends.models.family import Family, GgufLayout, GgufSaving, text_config
+from backends.models.gguf_statements import expert_keys
 from backends.models.weights import Weights
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.tensors import StoredTensor
@@ -37,5 +38,10 @@ def build(config: Any, weights: Weights) -> Decoder:
     return qwen3_vl.with_deepstack(config, weights, blocks)
 
 
-_GGUF = GgufLayout("qwen3vlmoe", qwen3_moe.gguf_settings, suffix="_text")
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    return qwen3_vl.gguf_keys(config) | expert_keys(config, config.num_experts_per_tok)
+
+
+_SAVING = GgufSaving(_gguf_keys)
+_GGUF = GgufLayout("qwen3vlmoe", qwen3_moe.gguf_settings, suffix="_text", saving=_SAVING)
 FAMILY = Family(build, _GGUF, qwen3_vl.VISION)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 import gguf
 import numpy as np
@@ -13,7 +14,6 @@ from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.formats import KERNEL_FORMATS
-from backends.weights.gguf.keys import TensorNames
 from backends.weights.gguf.reader import GgufFile
 from backends.weights.tensors import StoredTensor, decode
 
@@ -21,6 +21,14 @@ log = logging.getLogger("tidemill.model")
 
 _ROPE_DIVISORS = gguf.TENSOR_NAMES[gguf.MODEL_TENSOR.ROPE_FREQS] + ".weight"
 _WIDENED = "F16"
+
+
+class NameMap(Protocol):
+    def in_file(self, name: str) -> str | None:
+        """Return the file's name for one of transformers' tensors."""
+
+    def is_spare(self, in_file: str) -> bool:
+        """Tell whether a tensor of the file may stay unused."""
 
 
 class GgufCheckpoint(Checkpoint):
@@ -32,7 +40,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(
         self,
         file: GgufFile,
-        names: TensorNames,
+        names: NameMap,
         restore: Callable[[str, StoredTensor], StoredTensor],
     ) -> None:
         super().__init__(file.tensors)

@@ -22,6 +22,7 @@ _YARN_KEYS = {
     "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
     "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
 }
+_SECTION_KEYS = ("mrope_sections", "rope.mrope_section")
 _PRE_TOKENIZER = "tokenizer.ggml.pre"
 # The models of Gemma 3 that have this context got it by scaling their rope, linearly.
 _GEMMA3_LONG_CONTEXT = 131072
@@ -194,7 +195,8 @@ def _nemotron_h(file: _Translation) -> None:
 def _qwen3(file: _Translation) -> None:
     file.expect("norm_top_k_prob", usual=True)
     # These concern pictures.
-    file.drop("mrope_sections", "rope.mrope_section", "rope.mrope_interleaved")
+    file.rename_keys(dict.fromkeys(_SECTION_KEYS, "rope.dimension_sections"))
+    file.drop("rope.mrope_interleaved")
     file.drop("image_token_id", "vision_start_token_id", "vision_end_token_id")
     if file.get("rope.scaling.type") in ("default", "mrope"):
         file.drop("rope.scaling.type")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,15 @@ import numpy as np
 from backends.contract.errors import StartupError
 from backends.contract.sizes import format_size
 from backends.weights.gguf.reader import GgufFile
+
+
+def write_all(files: Iterable[GgufFile], on_written: Callable[[int], object]) -> None:
+    """Write several files in turn. If one fails, none stays."""
+    with ExitStack() as on_failure:
+        for file in files:
+            write_gguf(file, on_written)
+            on_failure.callback(file.path.unlink)
+        on_failure.pop_all()
 
 
 def write_gguf(file: GgufFile, on_written: Callable[[int], object]) -> None:

@@ -26,7 +26,8 @@ MODELS = {
     "Qwen3-8B-F16-00001-of-00002": [f"Qwen3-8B-F16-0000{part}-of-00002.gguf" for part in (1, 2)],
     "plain": ["plain.gguf"],
 }
-FILES = {"mmproj-F16.gguf", "README.md"}.union(*MODELS.values())
+PROJECTOR = "mmproj-F16.gguf"
+FILES = {PROJECTOR, "README.md"}.union(*MODELS.values())
 
 
 @pytest.fixture
@@ -49,12 +50,18 @@ def hub(monkeypatch):
         yield running
 
 
+def with_projector(files):
+    """The projector is for the models beside it, and for those in the folder of a type."""
+    return files if files[0].startswith("old/") else sorted([*files, PROJECTOR])
+
+
 def left_in(snapshot):
     return {path.read_text() for path in snapshot.rglob("*") if path.is_file()}
 
 
 def test_list_shows_each_model_once(snapshot):
-    sizes = {f"{REPOSITORY}:{tag}": len("".join(files)) for tag, files in MODELS.items()}
+    listed = {f"{REPOSITORY}:{tag}": with_projector(files) for tag, files in MODELS.items()}
+    sizes = {name: len("".join(files)) for name, files in listed.items()}
     assert {model.name: model.size for model in cached_models()} == sizes
 
 
@@ -63,7 +70,7 @@ def test_a_name_downloads_only_its_files(hub, tmp_path, monkeypatch, tag, files)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     hub.repositories[REPOSITORY] = {name: name.encode() for name in FILES}
     assert locate(f"{REPOSITORY}:{tag}").read_text() == files[0]
-    assert sorted(hub.downloads) == files
+    assert sorted(hub.downloads) == with_projector(files)
 
 
 @pytest.mark.parametrize(("tag", "files"), MODELS.items(), ids=list(MODELS))
@@ -94,5 +101,5 @@ def test_nothing_is_listed_once_the_only_file_is_removed(hub, tmp_path, monkeypa
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     hub.repositories[REPOSITORY] = {name: name.encode() for name in FILES}
     locate(f"{REPOSITORY}:F16")
-    assert remove_cached(f"{REPOSITORY}:F16").files == MODELS["F16"]
+    assert remove_cached(f"{REPOSITORY}:F16").files == with_projector(MODELS["F16"])
     assert list(cached_models()) == []

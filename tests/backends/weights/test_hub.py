@@ -41,7 +41,7 @@ def test_a_hub_name_picks_the_file_of_its_type(hub):
     hub.repositories["owner/repo"] = named(*names, "config.json")
     found = [locate(f"owner/repo{kind}") for kind in (":q4_k_m", ":Q4_K", ":F16", ":Q8_0", "")]
     assert [path.read_text() for path in found] == [names[index] for index in (0, 1, 3, 5, 0)]
-    assert sorted(hub.downloads) == sorted(names[index] for index in (0, 1, 3, 5, 6))
+    assert sorted(hub.downloads) == sorted(names[index] for index in (0, 1, 3, 4, 5, 6))
     with pytest.raises(StartupError, match="no GGUF file of the type Q2_K"):
         locate("owner/repo:Q2_K")
 

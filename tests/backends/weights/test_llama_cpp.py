@@ -22,10 +22,11 @@ LENGTHS = (1, 2, 5, 22, 40, 70, 150)
 
 
 @contextlib.contextmanager
-def llama_server(path):
+def llama_server(path, *more_flags):
     port, log = free_port(), path.with_suffix(".log")
     flags = f"--host 127.0.0.1 --port {port} --ctx-size 512 --parallel 1 --threads 1 --no-warmup"
     command = [llama_cpp("llama-server"), "--model", path, "--log-file", log, *flags.split()]
+    command += more_flags
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         subprocess.Popen(command, **quiet) as process,

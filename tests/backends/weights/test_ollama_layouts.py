@@ -180,7 +180,8 @@ def test_the_model_and_the_tokenizer_are_the_twins(tmp_path, caplog, name):
     if name == "qwen35":
         assert_same_graph(ollamas.draft_head, twin.draft_head)
     assert ollamas.tokenizer.fast.to_str() == twin.tokenizer.fast.to_str()
-    assert not caplog.text
+    # These files have only a stub of a tower.
+    assert all(message.startswith("Serving text only") for message in caplog.messages)
 
 
 def test_merged_matrices_are_those_of_the_twin(tmp_path):

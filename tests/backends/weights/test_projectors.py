@@ -1,0 +1,63 @@
+"""A GGUF pair sees as the safetensors that it was made of, here and in llama.cpp."""
+
+import base64
+import re
+
+import numpy as np
+import pytest
+
+from tests.backends.weights.test_llama_cpp import llama_server
+from tests.support.marks import sweep
+from tests.support.pictures import file_of, user, video_of, video_part
+from tests.support.projectors import (
+    CASES,
+    answer,
+    blotches,
+    in_floats,
+    load_seeing,
+    pair_of,
+    question,
+    write_file,
+    write_pair,
+    write_safetensors,
+)
+
+# What llama.cpp writes for a picture by itself, as a pattern of our prompt's text.
+QWEN_PICTURE = r"<\|vision_start\|>.*<\|vision_end\|>"
+PICTURES = {"idefics3": r"<fake_token_around_image>.*<fake_token_around_image>"}
+
+
+@pytest.mark.parametrize("name", sweep(list(CASES), quick=["qwen3_vl"]))
+def test_a_pair_sees_as_its_safetensors(tmp_path, name):
+    folder = write_safetensors(tmp_path / "model", name)
+    path, _ = write_pair(folder, tmp_path / "model.gguf")
+    video = user(video_part(video_of([blotches((64, 48), seed) for seed in range(3)])), "What?")
+    with load_seeing(path) as pair, load_seeing(folder, quantization="q8_0") as original:
+        for message in (video, question(name)):
+            ids, logprobs = answer(pair, message)
+            expected_ids, expected = answer(original, message)
+            assert ids == expected_ids
+            assert np.abs(logprobs - expected).max() < 0.01
+        assert np.abs(answer(pair, question(name, seed=1))[1] - expected).max() > 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_llama_cpp_sees_alike_with_a_pair(tmp_path, name):
+    pair = pair_of(write_safetensors(tmp_path / "model", name), tmp_path / "model.gguf")
+    path = in_floats(pair.model)
+    projector = write_file(pair.projector.path, pair.projector.metadata, pair.projector.tensors)
+    with load_seeing(path) as model:
+        ids, ours = answer(model, question(name))
+        text = model.tokenizer.fast.decode(ids, skip_special_tokens=False)
+    with llama_server(path, "--mmproj", projector, "--flash-attn", "off") as client:
+        marker = client.get("/props").json()["media_marker"]
+        prompt = {
+            "prompt_string": re.sub(PICTURES.get(name, QWEN_PICTURE), marker, text, flags=re.S),
+            "multimodal_data": [base64.b64encode(file_of(blotches(CASES[name].size))).decode()],
+        }
+        body = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "grammar": 'root ::= "a"'}
+        reply = client.post("/completion", json=body).json()
+    top = reply["completion_probabilities"][0]["top_logprobs"]
+    assert (reply["tokens_evaluated"], len(top)) == (len(ids), 20)
+    assert max(abs(ours[each["id"]] - each["logprob"]) for each in top) < 0.03
