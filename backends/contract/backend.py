@@ -12,6 +12,7 @@ from backends.contract.description import ModelDescription
 from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest, Task
+from backends.contract.sender import Sender
 from scheduler.stats import Stats
 
 
@@ -168,3 +169,7 @@ class Backend(abc.ABC):
     def template(self) -> PromptTemplate | None:
         """Return the chat template with its tokenizer, if the backend has them in this process."""
         return None
+
+    async def with_files_read(self, chat: Chat, sender: Sender) -> Chat:
+        """Return a chat with what `generate` would make of its files, for use with `template`."""
+        return chat

@@ -21,7 +21,9 @@ class MediaUrl(TypedDict):
 
 class FileContent(TypedDict, total=False):
     filename: str
+    # A URL, or bare base64.
     file_data: str
+    detail: str
 
 
 class ContentPart(TypedDict, total=False):

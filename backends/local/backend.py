@@ -6,13 +6,14 @@ import asyncio
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 import anyio
 
+from backends.chat.messages.files import has_files
 from backends.chat.messages.parts import media_parts
 from backends.contract.backend import Backend, BackendInfo
 from backends.contract.description import ModelDescription
@@ -21,6 +22,7 @@ from backends.contract.identity import identity_of
 from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
+from backends.contract.sender import Sender
 from backends.isolation.shares import Places, TenantPool
 from backends.local.relay import DeltaRelay, Inbox
 from backends.runtime.machine import return_free_memory
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from backends.local.model import LocalModel
     from backends.local.opened import OpenedModel
     from backends.runtime.stamps import FileStamps
+
+T = TypeVar("T")
 
 # Each kind of preparing has its own threads, so that a slow kind holds up no other. Those for
 # grammars and media mostly wait: for a process, a download or the vision tower.
@@ -151,6 +155,15 @@ class LocalBackend(Backend):
     def template(self) -> ChatTemplate | None:
         return self.model.builder.template
 
+    async def with_files_read(self, chat: Chat, sender: Sender) -> Chat:
+        from backends.local.sequences import SequenceBuilder
+
+        builder = self.model.builder
+        if not isinstance(builder, SequenceBuilder):
+            return chat
+        read = partial(builder.with_pdfs_read, chat, GenerationRequest([chat], sender=sender))
+        return await self._run_on("media", sender.tenant, read)
+
     @contextlib.asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         self._relay.loop = asyncio.get_running_loop()
@@ -184,8 +197,13 @@ class LocalBackend(Backend):
     async def _build_sequences(self, request: GenerationRequest, inbox: Inbox) -> list[Sequence]:
         """Render, tokenize and compile on a thread of the pool for such requests."""
         builder = self.model.builder
-        tenant = request.sender.tenant
         pool = _pool_for(request, takes_images=builder.vision is not None)
+        sink = partial(self._relay.post, inbox)
+        build = partial(builder.sequences, request, sink)
+        return await self._run_on(pool, request.sender.tenant, build)
+
+    async def _run_on(self, pool: str, tenant: str, work: Callable[[Callable[[], None]], T]) -> T:
+        """Do work on a pool's thread, and give it a check that raises once its client has left."""
         has_left = threading.Event()
 
         def raise_if_cancelled() -> None:
@@ -194,13 +212,12 @@ class LocalBackend(Backend):
             if pool != "media":
                 anyio.from_thread.check_cancelled()
 
-        sink = partial(self._relay.post, inbox)
-        build = partial(builder.sequences, request, sink, raise_if_cancelled)
+        run = partial(work, raise_if_cancelled)
         try:
             if pool != "media":
-                return await self._pools[pool].run(tenant, build)
+                return await self._pools[pool].run(tenant, run)
             with self._media_places.taken(tenant):
-                return await self._pools[pool].run(tenant, build, abandon=True)
+                return await self._pools[pool].run(tenant, run, abandon=True)
         finally:
             has_left.set()
 
@@ -239,6 +256,8 @@ class TransformersBackend(LocalBackend):
 def _pool_for(request: GenerationRequest, *, takes_images: bool) -> str:
     """Return the key in `_THREADS` for the slowest kind of work that the request needs."""
     chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
+    if any(has_files(chat.messages) for chat in chats):
+        return "media"
     if takes_images and any(any(media_parts(chat.messages)) for chat in chats):
         return "media"
     if request.constraint or any(chat.tools for chat in chats):

@@ -89,6 +89,7 @@ def identity_parts(
     else:
         parts["generation"] = _generation(source, options)
         parts["system_prompt"] = system_prompt_of(source, options)
+        parts["pdfs"] = _pdf_limits(options)
     if source.opening_messages:
         parts["opening_messages"] = source.opening_messages
     if tower_fingerprint:
@@ -130,6 +131,12 @@ def _generation(source: ModelSource, options: LocalOptions) -> dict[str, Any]:
         "end_tokens": sorted(source.eos_ids),
         "others": {key: value for key, value in config.items() if key not in resolved},
     }
+
+
+def _pdf_limits(options: LocalOptions) -> list[int]:
+    """Return the limits that decide which of a history's PDFs become notes."""
+    media = options.media
+    return [media.pdfs, media.pdf_bytes, media.pdf_pages, media.pdf_text_bytes]
 
 
 def _images(source: ModelSource, options: LocalOptions, tower_fingerprint: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from backends.chat.grammars.compiler import GrammarCompiler
 from backends.chat.grammars.free_input import raw_ending
 from backends.chat.grammars.masks import Grammar
 from backends.chat.messages.attachment_notes import with_attachment_notes
+from backends.chat.messages.files import has_files
 from backends.chat.parsing.shape import ReplyShape
 from backends.chat.templates.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
@@ -31,6 +32,8 @@ from backends.local.prompts import (
 from backends.local.reply_text import ReplyText, TokenRoles
 from backends.models.generation_config import suppressed_tokens
 from backends.models.source import ModelSource
+from backends.pdf.inlining import PdfInliner
+from backends.pdf.reader import PdfReader
 from backends.runtime.dry import DryPenalty
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
@@ -79,6 +82,7 @@ class SequenceBuilder:
     ) -> None:
         self.tokenizer = source.tokenizer
         self.vision = _open_vision(tower, options) if tower else None
+        self._pdfs = PdfReader(options.media, options.allowed_local_media_path)
         self.template: ChatTemplate | None = None
         self._grammars: GrammarCompiler | None = None
         self._marker_ids: frozenset[int] = frozenset()
@@ -113,6 +117,7 @@ class SequenceBuilder:
         )
 
     def close(self) -> None:
+        self._pdfs.close()
         if self.vision:
             self.vision.close()
         if self._grammars:
@@ -147,6 +152,16 @@ class SequenceBuilder:
                 sequences.append(sequence)
         return sequences
 
+    def with_pdfs_read(
+        self, chat: Chat, request: GenerationRequest, raise_if_cancelled: Callable[[], None]
+    ) -> Chat:
+        """Return one of a request's chats with the pages of its PDFs in their place."""
+        if not has_files(chat.messages):
+            return chat
+        takes_images = self.vision is not None
+        inliner = PdfInliner(self._pdfs, request, raise_if_cancelled, takes_images=takes_images)
+        return inliner.inline(chat)
+
     def _prepare(
         self, request: GenerationRequest, prompt_index: int, raise_if_cancelled: Callable[[], None]
     ) -> _PreparedPrompt:
@@ -154,6 +169,7 @@ class SequenceBuilder:
         prompt = request.prompts[prompt_index]
         ignored = request.sender.ignored
         if isinstance(prompt, Chat):
+            prompt = self.with_pdfs_read(prompt, request, raise_if_cancelled)
             takes_images = self.vision is not None
             prompt = with_attachment_notes(prompt, takes_images=takes_images, ignored=ignored)
         encoded = self.preparer.encode(

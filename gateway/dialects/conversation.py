@@ -73,12 +73,14 @@ def image_part(source: str, detail: str | None = None) -> ContentPart:
     return {"type": "image_url", "image_url": image_url}
 
 
-def file_part(filename: str | None, data: str | None) -> ContentPart:
+def file_part(filename: str | None, data: str | None, detail: str = "auto") -> ContentPart:
     file: FileContent = {}
     if filename:
         file["filename"] = filename
     if data:
         file["file_data"] = data
+    if detail != "auto":
+        file["detail"] = detail
     return {"type": "file", "file": file}
 
 

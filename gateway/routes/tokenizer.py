@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -30,11 +32,10 @@ async def tokenize(request: Request) -> Response:
         if body.tools and body.messages is None:
             raise RequestError("tools need messages, not a prompt", param="tools")
         backend, template = await require_template(service, body.model)
-
-        def prompt() -> str | Chat:
-            if body.messages:
-                return as_read_by(backend, body.chat(body.messages), state)
-            return text or ""
+        prompt: str | Chat = text or ""
+        if body.messages:
+            chat = await service.run_sized(state, partial(body.chat, body.messages))
+            prompt = await as_read_by(service, state, backend, chat)
 
         def reply() -> Response:
             names = template.token_names(ids) if body.return_token_strs else None

@@ -16,7 +16,7 @@ from gateway.serving.admission import admit
 from gateway.serving.job import Job
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
-from gateway.serving.tokenizing import as_read_by, encode_prompt, find_template
+from gateway.serving.tokenizing import as_read_by, encode_prompt, find_template, on_a_thread
 
 
 def count_response(
@@ -48,10 +48,10 @@ async def _count_by_tokenizing(
     if tokenizing is None or chat.truncate:
         return None
     backend, template = tokenizing
-    readable = await service.run_sized(state, lambda: as_read_by(backend, chat, state))
-    if await service.run_sized(state, lambda: any(media_parts(readable.messages))):
+    readable = await as_read_by(service, state, backend, chat)
+    if await on_a_thread(service, state, lambda: any(media_parts(readable.messages))):
         return None
-    return len(await encode_prompt(service, state, template, lambda: readable))
+    return len(await encode_prompt(service, state, template, readable))
 
 
 async def _count_by_generating(

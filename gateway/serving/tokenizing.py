@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import anyio
 
 from backends.chat.messages.attachment_notes import with_attachment_notes
+from backends.chat.messages.files import has_files
 from backends.contract.backend import Backend, PromptTemplate
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat
@@ -47,26 +49,29 @@ async def _first_template(entries: list[ModelEntry]) -> tuple[Backend, PromptTem
     return None
 
 
-def as_read_by(backend: Backend, chat: Chat, state: RequestState) -> Chat:
-    """Return the chat with the notes that this backend would put in the place of attachments."""
+async def as_read_by(service: Service, state: RequestState, backend: Backend, chat: Chat) -> Chat:
+    """Return the chat with this backend's text for PDFs, and its notes for other attachments."""
+    if await service.run_sized(state, lambda: has_files(chat.messages)):
+        chat = await backend.with_files_read(chat, service.sender_of(state))
     takes_images = bool(backend.info().details.get("takes_images"))
-    return with_attachment_notes(chat, takes_images=takes_images, ignored=state.ignored)
+    add_notes = partial(with_attachment_notes, takes_images=takes_images, ignored=state.ignored)
+    return await on_a_thread(service, state, lambda: add_notes(chat))
 
 
 async def encode_prompt(
     service: Service,
     state: RequestState,
     template: PromptTemplate,
-    prompt: Callable[[], str | Chat],
+    prompt: str | Chat,
     *,
     add_special_tokens: bool = True,
 ) -> list[int]:
-    """Tokenize the prompt that `prompt` makes, and charge the client for it."""
+    """Tokenize a prompt, and charge the client for it."""
     most = service.limits.prompt_tokens
     ids = await on_a_thread(
         service,
         state,
-        lambda: template.encode(prompt(), most, add_special_tokens=add_special_tokens),
+        lambda: template.encode(prompt, most, add_special_tokens=add_special_tokens),
     )
     count = most + 1 if ids is None else len(ids)
     state.charge(count)

@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 from tests.support.namespace import loopback_only
+from tests.support.pdfs import pdf_of
 from tests.support.scripted import scripted_server, xml_call
 from tests.support.server import wait_until
 
@@ -194,12 +195,26 @@ def test_aider_applies_an_edit_and_goes_on(served, tmp_path):
     assert not conversation.failed_requests
 
 
-@pytest.mark.parametrize(
-    ("name", "file"),
-    [("Claude Code", "chart.png"), ("Claude Code", "chart.pdf"), ("Codex", "chart.png")],
-)
-def test_the_conversation_outlives_reading_a_picture(served, tmp_path, name, file):
+@pytest.mark.parametrize("name", ["Claude Code", "opencode"])
+def test_the_model_gets_the_text_of_a_pdf_that_the_agent_reads(served, tmp_path, name):
+    conversation = Conversation(name, served, tmp_path)
+    (conversation.project / "tides.pdf").write_bytes(pdf_of("Springs reach 7.4 metres."))
+    replies = {
+        "(?s)Springs reach 7.4 metres.*And neaps": "The file does not say.",
+        "Springs reach 7.4 metres": "Over seven metres.",
+        "<tool_response>": "No text came.",
+        "<tools>": conversation.reading("tides.pdf"),
+    }
+    served.script.says("Tides", when=replies)
+    assert "Over seven metres." in conversation.say("How high are the springs?")
+    assert "The file does not say." in conversation.say("And neaps?")
+    assert not conversation.failed_requests
+
+
+@pytest.mark.parametrize("name", ["Claude Code", "Codex"])
+def test_the_conversation_outlives_reading_a_picture(served, tmp_path, name):
     """The other agents send none to a model that their settings do not call a vision model."""
+    file = "chart.png"
     conversation = Conversation(name, served, tmp_path)
     Image.new("RGB", (64, 64), "blue").save(conversation.project / file)
     call = xml_call("view_image", path=file) if name == "Codex" else conversation.reading(file)

@@ -6,15 +6,14 @@ would refuse every later turn too.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from backends.chat.messages.files import file_of
 from backends.chat.messages.parts import KIND_OF_PART, KIND_OF_UNREADABLE_PART
 from backends.contract.messages import ContentPart, Message, parts_of
 from backends.contract.request import Chat
 from backends.contract.sender import IgnoredFields
-
-_LONGEST_NAME = 100
 
 
 def with_attachment_notes(chat: Chat, *, takes_images: bool, ignored: IgnoredFields) -> Chat:
@@ -27,10 +26,13 @@ def with_attachment_notes(chat: Chat, *, takes_images: bool, ignored: IgnoredFie
         part_type = part.get("type")
         if not isinstance(part_type, str) or part_type not in unreadable:
             return part
-        ignored.add(f"messages.{unreadable[part_type]}")
-        return {"type": "text", "text": _note(unreadable[part_type], part)}
+        kind = unreadable[part_type]
+        ignored.add(f"messages.{kind}")
+        if kind == "file":
+            return note_for(file_of(part).description, "only those of users and tools are read")
+        return note_for(kind, "this model cannot read it")
 
-    newest = _users_newest_turn(chat.messages)
+    newest = users_newest_turn(chat.messages)
     messages = list(chat.messages)
     for index, message in enumerate(messages):
         parts = parts_of(message)
@@ -39,7 +41,7 @@ def with_attachment_notes(chat: Chat, *, takes_images: bool, ignored: IgnoredFie
     return replace(chat, messages=messages)
 
 
-def _users_newest_turn(messages: Sequence[Message]) -> int | None:
+def users_newest_turn(messages: Sequence[Message]) -> int | None:
     """Find the index of the last user message, unless it follows a tool's result.
 
     OpenAI's tool messages hold only text, so agents send what a tool read in a user message next.
@@ -54,8 +56,6 @@ def _users_newest_turn(messages: Sequence[Message]) -> int | None:
     return newest
 
 
-def _note(kind: str, part: ContentPart) -> str:
-    file = part.get("file")
-    name = file.get("filename") if isinstance(file, Mapping) else part.get("filename")
-    what = f"{kind} {name[:_LONGEST_NAME]}" if isinstance(name, str) and name else kind
-    return f"[Attached {what} left out: this model cannot read it.]"
+def note_for(what: str, cause: str) -> ContentPart:
+    """Return the part that tells the model of an attachment which it does not get."""
+    return {"type": "text", "text": f"[Attached {what} left out: {cause}.]"}

@@ -17,7 +17,7 @@ KIND_OF_PART = {
     "video_url": "video",
     "input_video": "video",
 }
-# No model here reads these.
+# No template takes these. Files become text and pictures before they reach one.
 KIND_OF_UNREADABLE_PART = {
     "file": "file",
     "input_file": "file",
@@ -46,10 +46,11 @@ def refusal(message: str) -> RequestError:
     return RequestError(message, param="messages")
 
 
-def media_parts(messages: Sequence[Message]) -> Iterator[ContentPart]:
-    """Yield the parts that are images or videos, in order."""
+def media_parts(messages: Sequence[Message], only: str | None = None) -> Iterator[ContentPart]:
+    """Yield the parts that are images or videos, or `only` one of those kinds, in order."""
+    types = [name for name, kind in KIND_OF_PART.items() if only in (None, kind)]
     for message in messages:
-        yield from (part for part in parts_of(message) if part.get("type") in KIND_OF_PART)
+        yield from (part for part in parts_of(message) if part.get("type") in types)
 
 
 def _holder(part: Mapping[str, Any]) -> Any:
@@ -67,15 +68,6 @@ def source_of(part: Mapping[str, Any]) -> str | None:
     if isinstance(source, Mapping):
         source = source.get("url") or source.get("data")
     return source if isinstance(source, str) else None
-
-
-def unreadable_data_of(part: Mapping[str, Any]) -> str | None:
-    """Return the one string of a file or of audio that holds its data."""
-    holder = part.get(part["type"], part)
-    if not isinstance(holder, Mapping):
-        return None
-    data = holder.get("file_data") or holder.get("data") or holder.get("url")
-    return data if isinstance(data, str) else None
 
 
 def attachment_of(part: Mapping[str, Any]) -> Attachment:

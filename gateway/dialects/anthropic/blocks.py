@@ -100,9 +100,9 @@ class DocumentBlock(Block):
             return [text_part(source.data)] if source.data else []
         if isinstance(source, BlocksSource):
             return _parts(source.content)
-        if isinstance(source, InlineSource):
-            return [file_part(self.title or "document.pdf", source.url)]
-        return [file_part(source.url if isinstance(source, UrlSource) else source.file_id, None)]
+        if isinstance(source, UploadSource):
+            return [file_part(source.file_id, None)]
+        return [file_part(self.title or "document.pdf", source.url)]
 
 
 class SearchResultBlock(Block):

@@ -33,9 +33,10 @@ async def apply_template(request: Request) -> Response:
         body = await read_fields(request, ApplyTemplateBody)
         backend, template = await require_template(service, body.model)
         state.charge(state.estimated_tokens)
+        given = await service.run_sized(state, lambda: body.chat(body.messages))
+        chat = await as_read_by(service, state, backend, given)
 
         def reply() -> Response:
-            chat = as_read_by(backend, body.chat(body.messages), state)
             return JsonResponse({"prompt": template.prompt_text(chat)})
 
         return await on_a_thread(service, state, reply)

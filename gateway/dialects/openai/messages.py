@@ -7,6 +7,7 @@ from typing import Any, Literal, cast
 
 from pydantic import model_validator
 
+from backends.chat.messages.files import FILE_KEYS, FILE_PARTS, SOURCE_KEYS
 from backends.chat.messages.parts import (
     KIND_OF_PART,
     KIND_OF_UNREADABLE_PART,
@@ -23,8 +24,7 @@ from gateway.http.fields import Counted, WireModel
 def _data_paths(part_type: str) -> list[str]:
     """Return the paths at which a part of this type may have its URL or its data."""
     if part_type in KIND_OF_UNREADABLE_PART:
-        keys = ["file_data", "data", "url"]
-        return [f"{part_type}.{key}" for key in keys] + keys
+        return [*(f"{part_type}.{key}" for key in SOURCE_KEYS), *SOURCE_KEYS]
     kind = KIND_OF_PART[part_type]
     paths = []
     for holder in (part_type, f"{kind}_url", kind, "url", "data"):
@@ -51,10 +51,14 @@ class ContentPart(WireModel):
         return self
 
     def unknown_fields(self) -> Iterator[str]:
-        if self.type in KIND_OF_UNREADABLE_PART:
+        known: tuple[str, ...] = ("reasoning",)
+        if self.type in FILE_PARTS:
+            known = FILE_KEYS
+        elif self.type in KIND_OF_PART:
+            known = PART_KEYS
+        elif self.type in KIND_OF_UNREADABLE_PART:
             # The backend refuses or reports the whole part.
             return
-        known = PART_KEYS if self.type in KIND_OF_PART else ("reasoning",)
         for name in super().unknown_fields():
             if name not in known:
                 yield name

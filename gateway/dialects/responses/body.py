@@ -27,6 +27,7 @@ FIELD_NAMES = {
     "messages": "input",
     "messages.image": "input.input_image",
     "messages.file": "input.input_file",
+    "messages.file.pages": "input.input_file.pages",
     "max_tokens": "max_output_tokens",
     "reasoning_effort": "reasoning.effort",
 }

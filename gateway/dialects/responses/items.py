@@ -70,15 +70,19 @@ class ImagePart(Part):
 
 
 class FilePart(Part):
-    """A file, which no model here reads. In a history, the model gets a note in its place."""
+    """A PDF. The model gets its text and, if it sees, pictures of the pages that have none."""
 
     type: Literal["input_file"]
     filename: str | None = Field(None, description="The file's name.")
-    file_data: str | None = Field(None, description="The file, as a data URL.")
-    file_url: str | None = Field(None, description="The file's address, which is not fetched.")
+    file_data: str | None = Field(None, description="The file, as a data URL or bare base64.")
+    file_url: str | None = Field(None, description="The file's address.")
+    file_id: str | None = Field(None, description="An upload, which this server cannot read.")
+    detail: Literal["auto", "low", "high"] = Field("auto", description="Of scanned pages.")
 
     def content_part(self) -> ContentPart:
-        return file_part(self.filename or self.file_url, self.file_data)
+        return file_part(
+            self.filename or self.file_id, self.file_data or self.file_url, self.detail
+        )
 
 
 class VideoPart(Part):

@@ -35,7 +35,7 @@ MEANINGS = {
     "title": "Shown to the model above the content.",
     "url": "A data URL, or an `http` or `https` address.",
     "image_url": "The picture: a data URL, or an `http` or `https` address.",
-    "images": "Pictures, in base64.",
+    "images": "Pictures or PDFs, in base64.",
     "media_type": "Such as `image/png`.",
     "data": "The content itself; for a picture, in base64.",
     "input": "A text, or a list of them.",

@@ -11,6 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.dialects import by_chat, ignored
 from tests.support.file_server import file_server
+from tests.support.pdfs import pdf_of, pdf_part, scan_of
 from tests.support.pictures import (
     SMOL_VLM,
     disc,
@@ -186,6 +187,16 @@ def test_an_earlier_picture_is_seen_and_an_earlier_file_is_reported(seer):
     response = seer.send(CHAT, messages=[*earlier, user(COLOUR)], temperature=0, max_tokens=20)
     assert ignored(response) == {"messages.file"}
     assert "red" in response.json()["choices"][0]["message"]["content"].lower()
+
+
+@pytest.mark.slow
+def test_a_pdfs_scanned_page_is_seen(seer):
+    for colour in ("red", "blue"):
+        pdf = pdf_part(scan_of(disc(colour)), detail="low")
+        assert colour in ask(seer, pdf, COLOUR)["choices"][0]["message"]["content"].lower()
+    letter = pdf_part(pdf_of("Dear miller,", lettering("SLUICE 47")), detail="low")
+    reply = ask(seer, letter, "What number follows the word SLUICE?")
+    assert "47" in reply["choices"][0]["message"]["content"]
 
 
 def test_a_text_model_refuses_media(server):

@@ -13,6 +13,8 @@ from gateway.cli.batch.output import failure_of, opened_output, result_of
 from gateway.cli.batch.rows import read_rows
 from gateway.config.loading import load_config
 from gateway.config.schema import Limits
+from tests.support.pdfs import pdf_of, pdf_part
+from tests.support.pictures import user
 from tests.support.server import CHAT, TEXT, TIDEMILL, run_tidemill, wait_until
 from tests.support.variants import tune
 
@@ -113,6 +115,18 @@ def test_a_job_stores_no_response(tiny_chat, tmp_path, monkeypatch):
     run(tiny_chat, write_rows(tmp_path / "in.jsonl", [line]), tmp_path / "out.jsonl")
     assert json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["store"] is False
     assert not list(tmp_path.rglob("responses.db"))
+
+
+@pytest.mark.slow
+def test_a_row_with_a_pdf_gets_the_reply_of_its_text(tiny_chat, tmp_path):
+    text = "[Start of the file tides.pdf]\n[Page 1]\nEbb\n[End of the file tides.pdf]"
+    lines = [
+        row(number, body={"messages": [user(part)], "seed": 1, "max_tokens": 5, "logprobs": True})
+        for number, part in enumerate([pdf_part(pdf_of("Ebb")), text])
+    ]
+    run(tiny_chat, write_rows(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl")
+    of_pdf, of_text = (each["response"]["body"] for each in replies(tmp_path / "out.jsonl"))
+    assert of_pdf["choices"] == of_text["choices"]
 
 
 def test_failed_rows_are_retried_in_their_places(tiny_chat, tmp_path):

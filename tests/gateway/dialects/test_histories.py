@@ -77,10 +77,12 @@ def test_an_attachment_in_the_history_becomes_a_note(scripted, path, kind, repor
         # The user goes on after a refusal.
         [from_user(path, part), *ASK],
     ]
-    what = "image" if kind == "image" else "file a.pdf"
+    note = "image left out: this model cannot read it"
+    if kind == "file":
+        note = "file a.pdf left out: it is no PDF, and other files are not read"
     for turns in histories:
         assert ignored(send(model, path, turns)) == {reported}
-        assert f"[Attached {what} left out: this model cannot read it.]" in model.script.prompt
+        assert f"[Attached {note}.]" in model.script.prompt
         assert "QUJD" not in model.script.prompt
 
 
@@ -88,9 +90,10 @@ def test_an_attachment_in_the_history_becomes_a_note(scripted, path, kind, repor
 def test_one_in_the_users_newest_turn_is_refused(scripted, path, kind):
     part = attachment(path, kind)
     newest = from_user(path, part)
+    cause = "text only" if kind == "image" else "a.pdf: it is no PDF"
     for turns in ([newest], [*from_tool(path, part), ANSWER, newest]):
         response = send(scripted("coder"), path, turns)
-        assert (response.status_code, "text only" in response.text) == (400, True)
+        assert (response.status_code, cause in response.text) == (400, True)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_a_hosted_tool_is_reported_if_offered_and_refused_if_forced(quick):
         ({"background": True}, "background", "use stream"),
         ({"conversation": "conv_1"}, "conversation", "use previous_response_id"),
         ({"input": [*ASK, {"type": "compaction_trigger"}]}, "input", "compaction_trigger"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "not 'file'"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "no data"),
         ({"input": "sea " * 9000}, "input", "maximum context length"),
         ({"input": [], "instructions": None}, "input", "at least one"),
     ],

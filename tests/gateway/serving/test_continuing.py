@@ -13,6 +13,7 @@ from backends.cpu.kernels.isa import supported_isas
 from tests.support.cable import Cable
 from tests.support.file_server import file_server
 from tests.support.marks import sweep
+from tests.support.pdfs import pdf_of, pdf_part
 from tests.support.pictures import disc, file_of, image_part, user
 from tests.support.qwen_vl import write_qwen_vl
 from tests.support.server import ASK, CHAT, STORY, TEXT, Server, sse_data, wait_until
@@ -178,6 +179,18 @@ def test_a_twin_goes_on_only_with_the_same_image(smol_tokenizer, tmp_path):
         cable.cut_after(5)
         assert steady(front.send(CHAT, **body).text) == steady(whole)
         site.coming = [site.content, file_of(disc("blue"))]
+        cable.cut_after(5)
+        *chunks, last = sse_data(front.send(CHAT, **body).text)
+        assert (len(chunks), "error" in last, site.coming) == (5, True, [])
+
+        # A PDF's text is among the prompt's ids, which the twin is given. Its scans are not.
+        messages[0] = user(pdf_part(f"{site.url}/file"))
+        site.content = pdf_of("ebb", disc("red"))
+        whole = front.send(CHAT, **body).text
+        site.coming = [site.content, pdf_of("flood", disc("red"))]
+        cable.cut_after(5)
+        assert steady(front.send(CHAT, **body).text) == steady(whole)
+        site.coming = [site.content, pdf_of("flood", disc("blue"))]
         cable.cut_after(5)
         *chunks, last = sse_data(front.send(CHAT, **body).text)
         assert (len(chunks), "error" in last, site.coming) == (5, True, [])
