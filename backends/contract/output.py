@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from backends.contract.speech import Speech, join_speech
+
 
 @dataclass(slots=True)
 class TokenInfo:
@@ -85,6 +87,8 @@ class Delta:
     media_digest: str | None = None
     # Little-endian float32 values, for a request with `pooling`.
     vector: bytes = b""
+    # For a request with a `transcription`.
+    speech: Speech | None = None
 
     @property
     def scores(self) -> int:
@@ -116,6 +120,7 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
     last = deltas[-1]
     tokens = [token for delta in deltas for token in delta.tokens]
     fragments = [fragment for delta in deltas for fragment in delta.tool_calls]
+    speech = [delta.speech for delta in deltas if delta.speech]
     return Delta(
         index=last.index,
         text="".join(delta.text for delta in deltas),
@@ -130,4 +135,5 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         prompt_ids=first.prompt_ids,
         media_digest=first.media_digest,
         vector=last.vector,
+        speech=join_speech(speech) if speech else None,
     )

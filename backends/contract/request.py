@@ -15,6 +15,7 @@ from backends.contract.json_text import parse_json_text
 from backends.contract.messages import Message
 from backends.contract.sampling import SamplingParams
 from backends.contract.sender import Sender
+from backends.contract.speech import Transcription
 
 MAX_TOP_LOGPROBS = 20
 TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
@@ -133,7 +134,7 @@ class SourceFile:
 
 
 Prompt: TypeAlias = str | Sequence[int] | Chat
-Task: TypeAlias = Literal["generate", "embed", "rerank"]
+Task: TypeAlias = Literal["generate", "embed", "rerank", "transcribe"]
 
 
 @dataclass(frozen=True)
@@ -200,10 +201,14 @@ class GenerationRequest:
     always_infills: bool = False
     # What the model may read before the file that has the gap.
     other_files: Sequence[SourceFile] = ()
+    # Only a backend whose `tasks` have "transcribe" gets such a request.
+    transcription: Transcription | None = None
     sender: Sender = field(default_factory=Sender, compare=False, kw_only=True)
 
     @property
     def task(self) -> Task:
+        if self.transcription:
+            return "transcribe"
         if self.pooling is None:
             return "generate"
         return "embed" if self.pooling.query is None else "rerank"

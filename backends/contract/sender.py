@@ -11,6 +11,9 @@ class Allowance:
     Any thread may use it. Past a limit, a method raises `RequestError`. This base has no limits.
     """
 
+    def hold(self, size: int) -> None:
+        """Count bytes, such as those of a decoded recording."""
+
     def hold_tokens(self, count: int) -> None:
         """Count the tokens of a prompt."""
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from backends.cpu.arena import Arena
 from backends.cpu.batch import Batch
+from backends.cpu.cross_cache import CpuCrossCache, CrossBatch
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kv_cache import KvCache
 from backends.cpu.ops import decoder_handlers
@@ -41,6 +42,7 @@ class ProgramSetup:
     buffers: Arena
     cache: KvCache
     tables: PositionTables
+    cross_cache: CpuCrossCache | None = None
 
 
 class DecoderProgram:
@@ -52,8 +54,11 @@ class DecoderProgram:
         table_count = setup.cache.layout.table_count
         self._batch = Batch(program, setup.isa, max_rows, setup.threads, table_count)
         self._tables = setup.tables
+        self._cross_batch: CrossBatch | None = None
+        if setup.cross_cache:
+            self._cross_batch = CrossBatch(setup.cross_cache, setup.buffers, max_rows)
         recorder = DecoderRecorder(
-            decoder, program, setup.isa, loader, self._batch, setup.cache, setup.tables
+            decoder, program, setup.isa, loader, self._batch, setup.cache, setup.tables, self._cross_batch
         )
 
         # Walking the decoder's ops records them, and loads their weights.
@@ -88,7 +93,10 @@ class DecoderProgram:
         rows = self._load(step)
         start = self._reductions.run(self._team, rows) if self._reductions else 0
         # The head runs the rest of the recorded program: all layers, and then its own part.
-        return self._head.run(self._team, step, start)
+        results = self._head.run(self._team, step, start)
+        if self._cross_batch:
+            self._cross_batch.copy_queries(step)
+        return results
 
     def fill_cache(self, step: list[Slice]) -> None:
         """Run a step only as far as its last write to the cache."""
@@ -105,6 +113,8 @@ class DecoderProgram:
     def _load(self, step: list[Slice]) -> int:
         self._tables.fill_for(step)
         count = self._batch.load(step)
+        if self._cross_batch:
+            self._cross_batch.load(step)
         for table, rows in self._ngrams:
             rows[:count] = table.embed(step)
         return count

@@ -8,13 +8,14 @@ from backends.contract.errors import StartupError
 from backends.contract.fingerprint import fingerprint_of
 from backends.contract.memory import ModelPart
 from backends.contract.settings import check_choice
+from backends.cpu.cross_cache import slot_bytes
 from backends.cpu.kernels.isa import Isa, lacks_fma, supported_isas
 from backends.cpu.kv_cache import cache_costs
 from backends.cpu.packed_weights import PackedWeights
 from backends.cpu.precision import DRAFT_PRECISION, Precision, check_cache_bits, choose_precision
 from backends.cpu.runner import CpuRunner, cached_layers
 from backends.models.decoder import Decoder
-from backends.models.ops import ExpertDispatch
+from backends.models.ops import CrossAttention, ExpertDispatch
 from backends.runtime.draft_graph import DraftGraph
 from backends.runtime.group import ALONE, Group
 from backends.runtime.ledger import LEDGER
@@ -25,6 +26,7 @@ from backends.runtime.sizing import (
     CacheCosts,
     Sizes,
     choose_sizes,
+    for_cross_attention,
     for_whole_prompts,
     longest_paged_window,
     plan_parts,
@@ -52,6 +54,7 @@ class _Needs:
     precision: Precision
     weight_bytes: int
     draft_bytes: int
+    cross_bytes: int
     costs: CacheCosts
 
 
@@ -60,7 +63,10 @@ def _needs_of(decoder: Decoder, draft: DraftGraph | None, options: LocalOptions)
     check_cache_bits(decoder, precision, "model")
     if draft:
         check_cache_bits(draft.decoder, precision, draft.kind.value)
-    if decoder.needs_whole_prompts:
+    crossing = decoder.ops_of_type(CrossAttention)
+    if crossing:
+        options = for_cross_attention(options, decoder.context_length)
+    elif decoder.needs_whole_prompts:
         options = for_whole_prompts(options, decoder.context_length)
     elif decoder.ops_of_type(ExpertDispatch) and options.enable_chunked_prefill:
         rows = options.max_num_batched_tokens or max(
@@ -73,6 +79,7 @@ def _needs_of(decoder: Decoder, draft: DraftGraph | None, options: LocalOptions)
         precision,
         weight_bytes=precision.weight_bytes(decoder.tensors),
         draft_bytes=DRAFT_PRECISION.weight_bytes(draft.tensors) if draft else 0,
+        cross_bytes=options.media.audio_windows * slot_bytes(crossing, precision.cache_bits),
         costs=cache_costs(cached_layers(decoder, draft), window, precision.cache_bits),
     )
 
@@ -102,6 +109,8 @@ def plan_on_cpu(
     parts = [replace(weights, is_loaded=is_kept), cache]
     if draft:
         parts.append(ModelPart(draft.kind.value, needs.draft_bytes, LEDGER))
+    if needs.cross_bytes:
+        parts.append(ModelPart("windows (media.audio_windows)", needs.cross_bytes, LEDGER))
     return parts
 
 
@@ -124,7 +133,7 @@ def load_on_cpu(
         available += needs.weight_bytes
     all_weight_bytes = needs.weight_bytes + needs.draft_bytes
     require_memory(all_weight_bytes, available)
-    spare = group.least(available - all_weight_bytes)
+    spare = group.least(available - all_weight_bytes - needs.cross_bytes)
     sizes = choose_sizes(options, decoder.context_length, costs, spare)
     if draft:
         _require_same_rope(decoder, sizes, draft)
@@ -139,8 +148,9 @@ def load_on_cpu(
         group=group,
         kept=kept,
         draft=draft,
+        cross_slots=options.media.audio_windows,
     )
-    cache_bytes = total_bytes(costs, sizes.scheduler.cache_groups)
+    cache_bytes = total_bytes(costs, sizes.scheduler.cache_groups) + needs.cross_bytes
     LEDGER.book(runner, cache_bytes + needs.draft_bytes, runner.untouched_bytes)
     formats = weight_formats(decoder.tensors)
     rounding = precision.name(decoder) + rope_form(decoder, sizes)
@@ -155,6 +165,7 @@ def load_on_cpu(
         exact=True,
         regions=runner.regions,
         drafter=runner.drafter,
+        cross_cache=runner.cross_cache,
         details={
             "device": "cpu",
             "instruction_set": isa.name,

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from backends.cpu.arena import Arena
+from backends.cpu.cross_cache import CpuCrossCache
 from backends.cpu.decoder_program import DecoderProgram, ProgramSetup
 from backends.cpu.drafter import CpuDrafter
 from backends.cpu.kernels.isa import Isa
@@ -17,7 +18,7 @@ from backends.cpu.position_tables import PositionTables
 from backends.cpu.precision import DRAFT_PRECISION, Precision
 from backends.cpu.weights import WeightLoader
 from backends.models.decoder import Decoder
-from backends.models.ops import Stateful
+from backends.models.ops import CrossAttention, Stateful
 from backends.runtime.draft_graph import DraftGraph, DraftKind
 from backends.runtime.fusion import fuse
 from backends.runtime.group import ALONE, Group
@@ -51,6 +52,7 @@ class CpuRunner:
         group: Group = ALONE,
         kept: PackedWeights | None = None,
         draft: DraftGraph | None = None,
+        cross_slots: int = 0,
     ) -> None:
         """`kept` are this decoder's weights at this `isa` and `precision`, held by the caller."""
         decoder = fuse(decoder, group)
@@ -65,9 +67,13 @@ class CpuRunner:
         self.regions = cache.regions
         if draft and draft.kind is DraftKind.COPY:
             cache.share(layers, draft.decoder.ops_of_type(Stateful))
+        self.cross_cache: CpuCrossCache | None = None
+        if crossing := decoder.ops_of_type(CrossAttention):
+            bits = precision.cache_bits
+            self.cross_cache = CpuCrossCache(crossing, cross_slots, isa, bits, cache_arena)
         tables = PositionTables(buffers, sizes.context_length)
         setup = ProgramSetup(
-            isa, threads, group, sizes.scheduler, logits_chunk_size, buffers, cache, tables
+            isa, threads, group, sizes.scheduler, logits_chunk_size, buffers, cache, tables, self.cross_cache
         )
 
         self.drafter: CpuDrafter | None = None
@@ -89,7 +95,8 @@ class CpuRunner:
         self._is_closed = False
         # A step without logits only fills the cache, unless something else reads its hidden states.
         has_head = draft is not None and draft.kind is DraftKind.HEAD
-        self._may_stop_early = not (has_head or decoder.selection.pooling or group.size > 1)
+        is_read = has_head or decoder.selection.pooling or self.cross_cache
+        self._may_stop_early = not (is_read or group.size > 1)
 
     def execute(self, step: list[Slice]) -> Sequence[SliceResult]:
         results: Sequence[SliceResult]
@@ -108,7 +115,10 @@ class CpuRunner:
             self.drafter.release(context)
 
     def untouched_bytes(self) -> int:
-        return sum(untouched_bytes(region.memory) for region in self.regions.values())
+        memories = [region.memory for region in self.regions.values()]
+        if self.cross_cache:
+            memories.append(self.cross_cache.memory.data)
+        return sum(map(untouched_bytes, memories))
 
     def close(self) -> None:
         if self._is_closed:

@@ -53,6 +53,7 @@ class _KernelSettings:
             stops_banned_below=prompt_length + params.min_tokens,
             probe_ids=self._keep(array("i", context.probe_ids)),
             probe_count=len(context.probe_ids),
+            first_timestamp=context.first_timestamp,
         )
         self.address = self._keep(array("q", to_bytes(record)))
 

@@ -47,6 +47,8 @@ def choose_placement(
 
     `kept` are the model's weights, if they are still loaded on the CPU from before a reload.
     """
+    if source.speech:
+        return _place_speech_decoder(source, options, kind, kept)
     if source.retrieval:
         if kind == "transformers" or options.tensor_parallel_size > 1:
             raise StartupError("embedding and reranking run in one process, on our own kernels")
@@ -79,6 +81,15 @@ def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placem
         load=partial(load_on_transformers, source, options, device, sampler),
         encoder_device=None,
     )
+
+
+def _place_speech_decoder(
+    source: ModelSource, options: LocalOptions, kind: str, kept: PackedWeights | None
+) -> Placement:
+    asks_for_gpu = "cuda" in (kind, options.device.lower()) and not options.cpu_fallback
+    if kind == "transformers" or asks_for_gpu or options.tensor_parallel_size > 1:
+        raise StartupError("a speech model runs in one process, on our CPU kernels")
+    return _Loader(source, source.decoder, options, kept).on_cpu("speech runs only on the CPU")
 
 
 def _place_decoder(

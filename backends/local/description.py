@@ -25,7 +25,7 @@ def describe_files(options: LocalOptions, files: ModelFiles) -> ModelDescription
     with without_remarks():
         source = open_source(options, files)
         template = None
-        if source.tokenizer and not source.retrieval:
+        if source.tokenizer and source.task == "generate":
             template = ChatTemplate(source.tokenizer, options.default_chat_template_kwargs)
         longest = getattr(source.config.get_text_config(), "max_position_embeddings", None)
         with suppress(UnsupportedModelError):
@@ -39,7 +39,7 @@ def describe(
     template: ChatTemplate | None,
     context_length: int | None,
 ) -> ModelDescription:
-    task = source.retrieval.task if source.retrieval else "generate"
+    task = source.task
     values = _values_by_format(source)
     commonest = max(values, key=values.__getitem__, default="")
     weight_type = source.quantization or source.file_type or commonest

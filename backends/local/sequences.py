@@ -352,7 +352,7 @@ class SequenceBuilder:
     def _check(self, request: GenerationRequest) -> None:
         """Refuse what this model cannot do with any prompt."""
         params = request.sampling
-        if request.pooling:
+        if request.task != "generate":
             raise WrongTaskError(request.task)
         check_token_ids(params.logit_bias, self._vocabulary, "logit_bias")
         check_token_ids(params.stop_token_ids, self._vocabulary, "stop_token_ids")

@@ -74,6 +74,15 @@ class VisionSupport:
 
 
 @dataclass(frozen=True)
+class SpeechSupport:
+    """How a family takes sound. Its decoder has `CrossAttention` to the encoder's outputs."""
+
+    build_encoder: Callable[[Any, Weights], Encoder]
+    # The encoder's input `positions`, which is the same for each run.
+    encoder_positions: Callable[[Any, Weights], StoredTensor]
+
+
+@dataclass(frozen=True)
 class Family:
     """All that tidemill knows about one `model_type`."""
 
@@ -91,6 +100,7 @@ class Family:
     saved_as: str | None = None
     # For its files of further architectures.
     other_gguf: tuple[GgufLayout, ...] = ()
+    speech: SpeechSupport | None = None
 
     @property
     def gguf_layouts(self) -> tuple[GgufLayout, ...]:

@@ -48,6 +48,31 @@ def elementwise(
     return np.array(list(map(function, values.tolist())), np.float32)
 
 
+def logs(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the logarithms of positive values, by the series of 2 artanh."""
+    fractions, exponents = np.frexp(values)
+    is_low = fractions < 0.75
+    fractions = np.where(is_low, 2 * fractions, fractions)
+    ratios = (fractions - 1) / (fractions + 1)
+    squares = ratios * ratios
+    total = np.zeros_like(values)
+    for term in reversed(range(_SERIES_TERMS)):
+        total *= squares
+        total += 2 / (2 * term + 1)
+    return np.asarray(total * ratios + (exponents - is_low) * log(2))
+
+
+def exps(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return e to the power of each finite value, to nine digits."""
+    exponents = np.rint(values / log(2))
+    rest = values - exponents * log(2)
+    total = np.zeros_like(values)
+    for term in reversed(range(_SERIES_TERMS)):
+        total *= rest
+        total += 1 / math.factorial(term)
+    return np.asarray(np.ldexp(total, exponents.astype(np.int32)))
+
+
 def cos_and_sin(angles: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Return the cosines and the sines of angles below 2**27."""
     quarter_turns = np.rint(angles * (2 / math.pi))

@@ -85,7 +85,7 @@ def read_retrieval(
     modules = dict(listed)
     classifies = any(name.endswith("SequenceClassification") for name in config.architectures or ())
     retrieves_by_default = bool(modules) or is_encoder or classifies
-    if task == "generate" or (task == "auto" and not retrieves_by_default):
+    if task in ("generate", "transcribe") or (task == "auto" and not retrieves_by_default):
         return None
     _check_modules([kind for kind, _ in listed])
     dense = tuple(_dense(folder, path) for kind, path in listed if kind == "Dense")

@@ -12,10 +12,11 @@ from typing import Any
 
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.contract.messages import Message
+from backends.contract.request import Task
 from backends.models.decoder import Decoder, DraftHead
 from backends.models.encoder import Encoder
 from backends.models.families import family_of, is_encoder, is_known
-from backends.models.family import VisionSupport
+from backends.models.family import SpeechSupport, VisionSupport
 from backends.models.input_orders import with_inputs_in_order
 from backends.models.retrieval import Retrieval, read_retrieval
 from backends.models.weights import Weights
@@ -28,6 +29,7 @@ from backends.weights.open_files import OpenFiles
 from backends.weights.packed_integers import is_packed
 from backends.weights.quantising import Quantiser
 from backends.weights.safetensors import open_safetensors
+from backends.weights.tensors import StoredTensor
 
 log = logging.getLogger("tidemill.model")
 
@@ -81,6 +83,12 @@ class ModelSource:
     system_prompt: str = ""
     seed: int | None = None
     opening_messages: Sequence[Message] = ()
+
+    @property
+    def task(self) -> Task:
+        if self.speech:
+            return "transcribe"
+        return self.retrieval.task if self.retrieval else "generate"
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -150,6 +158,23 @@ class ModelSource:
         """The image processor's config, from whichever of those files has it."""
         nested = self.processor_configs.get("processor_config.json", {}).get("image_processor")
         return self.processor_configs.get("preprocessor_config.json") if nested is None else nested
+    @property
+    def speech(self) -> SpeechSupport | None:
+        model_type = self.config.model_type
+        return family_of(model_type).speech if is_known(model_type) else None
+
+    @cached_property
+    def audio_encoder(self) -> Encoder:
+        """The graph of a model that has `speech`. It is quantised as the decoder is."""
+        assert self.speech is not None
+        weights = Weights(self.open_weights(), self._new_quantiser())
+        return self.speech.build_encoder(self.config, weights)
+
+    @property
+    def audio_positions(self) -> StoredTensor:
+        assert self.speech is not None
+        weights = Weights(self.open_weights(), Quantiser(None))
+        return self.speech.encoder_positions(self.config, weights)
 
     def _new_quantiser(self) -> Quantiser:
         return Quantiser(self.quantization, self.config.get_text_config().num_hidden_layers)

@@ -75,5 +75,5 @@ def _outlook_of(source: ModelSource) -> Outlook:
             check_quantization(config)
         longest = getattr(config.get_text_config(), "max_position_embeddings", None)
         return Outlook("generate", context_length=longest)
-    task = source.retrieval.task if source.retrieval else "generate"
-    return Outlook(task, exact=True, context_length=context, takes_images=source.vision is not None)
+    takes_images = source.vision is not None
+    return Outlook(source.task, exact=True, context_length=context, takes_images=takes_images)

@@ -54,7 +54,7 @@ def draft_model_options(options: LocalOptions) -> LocalOptions | None:
 
 def open_draft_graph(source: ModelSource, options: LocalOptions) -> DraftGraph | None:
     """Return what drafts for a model on the CPU, or None if only lookup does."""
-    if not options.speculation or source.retrieval:
+    if not options.speculation or source.task != "generate":
         return None
     if options.tensor_parallel_size > 1:
         if options.draft_model:
@@ -73,7 +73,7 @@ def _other_model(source: ModelSource, options: LocalOptions) -> DraftGraph:
         decoder = draft.decoder
     except StartupError as error:
         raise StartupError(f"cannot use the draft model {options.model}: {error}") from error
-    if draft.retrieval:
+    if draft.task != "generate":
         raise StartupError(f"the draft model {options.model} does not generate text")
     ours = source.tokenizer
     theirs = draft.tokenizer

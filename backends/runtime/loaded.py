@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from backends.contract.backend import BackendInfo
 from backends.models.decoder import Decoder
 from backends.models.ops import Attention
+from backends.runtime.cross_cache import CrossCache
 from backends.runtime.sizing import Sizes
 from backends.weights.tensors import StoredTensor
 from scheduler.cache.offload import Region
@@ -41,6 +42,7 @@ class LoadedRunner:
     # The memory of the cache, where this process can read and write it.
     regions: Mapping[str, Region] = field(default_factory=dict)
     drafter: Drafter | None = None
+    cross_cache: CrossCache | None = None
 
     @cached_property
     def info(self) -> BackendInfo:

@@ -22,7 +22,7 @@ def open_source(options: LocalOptions, files: ModelFiles | None = None) -> Model
     files = files or find_files(options)
     with torch_deferred():
         source = _open_files(options, files)
-    task = source.retrieval.task if source.retrieval else "generate"
+    task = source.task
     if options.task.lower() not in ("auto", task):
         raise StartupError(f"task is {options.task}, but this model can only {task}")
     if task == "generate":
@@ -59,4 +59,13 @@ def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
     )
     if options.quantization and is_packed(quantization_settings(source.config)):
         raise StartupError("quantization is for weights in floats, and these are integers already")
-    return replace(source, quantization=options.quantization, is_text_only=files.projectors is None)
+    quantization = options.quantization or _float_format(source, options)
+    return replace(source, quantization=quantization, is_text_only=files.projectors is None)
+
+
+def _float_format(source: ModelSource, options: LocalOptions) -> str | None:
+    """Return the format that a speech model's matrices get when they are not quantised."""
+    if not source.speech:
+        return None
+    # Whisper's files are in float32, but hold the values of float16, which is much faster.
+    return "F32" if options.dtype.lower() == "float32" else "F16"

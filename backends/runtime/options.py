@@ -51,7 +51,7 @@ class LocalOptions:
     grammar_seconds: float = limit(5.0, 0.001)
     watchdog_seconds: float = setting(120.0, "Fail health if a step takes longer.", at_least=0.1)
     revision: str | None = setting(None, "A branch, tag or commit of a model on the hub.")
-    task: str = setting("auto", "generate, embed or rerank. Default: what the model's files say.")
+    task: str = setting("auto", "generate, embed, rerank or transcribe. Default: the model's.")
     kv_cache_dtype: str = setting("auto", "On a CPU, int8 halves the cache, and rounds it more.")
     instruction_set: str | None = setting(
         None, "Such as avx2. Default: the best that this CPU has."
@@ -75,7 +75,7 @@ class LocalOptions:
     def __post_init__(self) -> None:
         check_minimums(self)
         check_choice("device", self.device, DEVICES)
-        check_choice("task", self.task, ("auto", "generate", "embed", "rerank"))
+        check_choice("task", self.task, ("auto", "generate", "embed", "rerank", "transcribe"))
         check_choice("truncation", self.truncation, ("auto", "disabled"))
         check_choice("dtype", self.dtype, DTYPES)
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "int8"))

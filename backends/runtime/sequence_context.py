@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from backends.contract.sampling import SamplingParams
+from backends.runtime.cross_cache import CrossSource
 from backends.runtime.dry import DryPenalty
 from backends.vision.features import Media
 
@@ -43,6 +44,10 @@ class SequenceContext:
     # Tokens that the model's files say it must never write.
     suppressed_ids: Collection[int] = ()
     dry: DryPenalty | None = None
+    cross_source: CrossSource | None = None
+    # Whisper's rule: the tokens from this one on are timestamps, and one is due whenever together
+    # they are likelier than any other token. Sampled tokens are then scored after all masks.
+    first_timestamp: int = 0
 
     @property
     def biases(self) -> dict[int, float]:

@@ -80,6 +80,18 @@ def for_whole_prompts(
     )
 
 
+def for_cross_attention(options: LocalOptions, model_context: int) -> LocalOptions:
+    """Return the options for a decoder whose every sequence attends to a window of sound."""
+    return replace(
+        options,
+        # Equal tokens have other keys for another sound.
+        enable_prefix_caching=False,
+        # A context that a lack of memory had shortened would change the text.
+        max_model_len=options.max_model_len or model_context,
+        max_num_seqs=min(options.max_num_seqs, options.media.audio_windows),
+    )
+
+
 def longest_paged_window(options: LocalOptions, model_context: int) -> int:
     """Return the longest sliding window for which a cache group of its own saves memory."""
     context = options.max_model_len or model_context

@@ -37,6 +37,9 @@ class MediaLimits:
     requests: int = limit(64)
     cache_bytes: int = limit(256 << 20, 0)
     ocr_seconds: float = limit(30.0, 0.001)
+    # `docs/speech.md` explains these two.
+    audio_seconds: int = limit(2 * 3600)
+    audio_windows: int = limit(16)
 
     def __post_init__(self) -> None:
         check_minimums(self)

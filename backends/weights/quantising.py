@@ -17,6 +17,8 @@ MIXES = {
     "Q6_K": ("Q6_K", "Q6_K"),
     "Q4_K_M": ("Q4_K", "Q6_K"),
     "Q4_0": ("Q4_0", "Q8_0"),
+    "F16": ("F16", "F16"),
+    "F32": ("F32", "F32"),
 }
 # For a matrix whose width is no multiple of 256.
 _WITH_SMALL_BLOCKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
@@ -44,7 +46,7 @@ class Quantiser:
     def convert(self, name: str, matrix: StoredTensor, least: Precision) -> StoredTensor:
         target = self._format_for(name, matrix, least)
         self.formats[name] = target
-        return matrix.convert(target) if target else matrix
+        return matrix.convert(target) if target and target != matrix.format else matrix
 
     def report(self) -> None:
         """Warn of the matrices that could not be quantised."""

@@ -46,7 +46,7 @@ def quantize(
     if files.modelfile:
         note(f"The file will not have the settings of the alias {model}.")
     source = open_source(options, replace(files, modelfile=None))
-    if source.retrieval:
+    if source.task != "generate":
         raise StartupError("only a model that generates can be saved as GGUF")
     pair = as_gguf_pair(source, mix, out)
     if pair.text_only_cause:

@@ -69,6 +69,7 @@ class Settings(NamedTuple):
     stops_banned_below: int
     probe_ids: int
     probe_count: int
+    first_timestamp: int  # 0 for none. Otherwise every draw has `allowed_bits`.
 
 
 class Draw(NamedTuple):
@@ -172,6 +173,21 @@ def _adjusted(settings: Settings, draw: Draw, row: int, count: int, copy: int, s
                 token = 32 * word + bit
                 logits[token] = logits[token] if bits >> bit & 1 else -math.inf
     return copy
+
+
+@inlined_helper
+def _prefer_timestamps(tag: str, first: int, row: int, count: int, spare: int) -> None:
+    """Ban the tokens before `first` if those from there on are together likelier than each."""
+    logits = float32s(row)
+    best_other = logits[0]
+    for token in range(first):
+        best_other = max(best_other, logits[token])
+    timestamps = round_up(count - first, ROW_LANES)
+    for index in range(timestamps):
+        float32s(spare)[index] = logits[first + index] if first + index < count else -math.inf
+    if exponentiate(tag, spare, spare, timestamps, best_other, 1.0) > 1:
+        for token in range(first):
+            logits[token] = -math.inf
 
 
 @inlined_helper
@@ -312,6 +328,10 @@ def sample(variant: Variant) -> Kernel:
                 token = NO_TOKEN
             elif token == NO_TOKEN:
                 adjusted = _adjusted(settings, draw, row, count, scratch, ids)
+                if settings.first_timestamp:
+                    _prefer_timestamps(tag, settings.first_timestamp, adjusted, count, weights)
+                    row = adjusted
+                    peak = row_peak(tag, row, count)
                 token = _sample(tag, settings, draw, adjusted, count, ids, weights)
             int32s(result)[TOKEN] = token
             if draw.top_logprobs >= 0 and token != NO_TOKEN:

@@ -6,6 +6,7 @@ from functools import partial
 
 from backends.cpu.ops import (
     attention,
+    cross_attention,
     elementwise,
     encoding,
     experts,
@@ -47,6 +48,7 @@ _IN_A_DECODER: Handlers[Rows] = {
     ops.ApplyFeatures: rowwise.apply_features,
     ops.Attention: attention.attend,
     ops.Convolve: recurrent.convolve,
+    ops.CrossAttention: cross_attention.attend,
     ops.DeltaRule: recurrent.delta_rule,
     ops.Embed: rowwise.embed,
     ops.Input: rowwise.given_rows,

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.cpu.batch import Batch
+from backends.cpu.cross_cache import CrossBatch
 from backends.cpu.kernels import rowwise
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Kernel, Variant
@@ -109,11 +110,13 @@ class DecoderRecorder(Recorder):
         batch: Batch,
         cache: KvCache,
         tables: PositionTables,
+        cross_batch: CrossBatch | None = None,
     ) -> None:
         super().__init__(decoder, program, isa, weights)
         self.batch = batch
         self.cache = cache
         self.tables = tables
+        self.cross_batch = cross_batch
         self.reductions: list[Reduction] = []
         # The rows that Python fills before each run, by name.
         self.inputs: dict[str, Rows] = {}

@@ -49,6 +49,7 @@ MODEL_TYPES = (
     "qwen4_moe",
     "roberta",
     "smollm3",
+    "whisper",
     "xlm_roberta",
 )
 # A dense decoder with the usual parts, for a check of a device.

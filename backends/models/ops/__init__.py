@@ -7,6 +7,7 @@ What has no meaning, such as a sum of two widths, raises `ValueError` where it i
 
 from backends.models.ops.attention import (
     Attention,
+    CrossAttention,
     DistanceBias,
     HeadNorms,
     PickRuns,
@@ -58,6 +59,7 @@ __all__ = [
     "ApplyFeatures",
     "Attention",
     "Columns",
+    "CrossAttention",
     "Combine",
     "Concat",
     "Convolve",

@@ -185,3 +185,31 @@ class SharedAttention(Op):
     @property
     def tensors(self) -> tuple[StoredTensor, ...]:
         return (self.query_norm,) if self.query_norm else ()
+
+
+@dataclass(eq=False, repr=False)
+class CrossAttention(Op):
+    """Attends to all `length` rows of an encoder's output. The queries come scaled.
+
+    A sequence's `CrossSource` says where in the cross cache their keys and values are.
+    """
+
+    queries: Op
+    head_dim: int
+    length: int
+    # Its number among the decoder's cross-attention layers.
+    index: int
+
+    def _shape(self) -> Shape:
+        self._require_input_rows()
+        self._require(self.queries.width % self.head_dim == 0, "whole heads")
+        return self.queries.shape
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_dim
+
+    @staticmethod
+    def source_names(index: int) -> tuple[str, str]:
+        """Name the encoder's outputs that are a layer's keys and values."""
+        return f"keys.{index}", f"values.{index}"

@@ -1,0 +1,126 @@
+"""Turns one recording into deltas: one for each window, and a last one."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from backends.contract.output import Delta, TokenInfo, Usage, join_deltas
+from backends.contract.request import GenerationRequest
+from backends.contract.speech import SAMPLE_RATE, Segment, Speech
+from backends.speech.encoder import AudioEncoder
+from backends.speech.loudness import TICKS_PER_SECOND
+from backends.speech.reader import WindowReader, WindowResult
+from backends.speech.vocabulary import language_name
+from backends.speech.windows import Window, windows_of
+
+if TYPE_CHECKING:
+    from backends.speech.audio_files import Samples
+
+# More windows in a step save little, since each reads keys and values of its own.
+_LARGEST_BATCH = 8
+
+
+class Recording:
+    """A transcription under way. Between two batches it holds no slot and no thread."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        request: GenerationRequest,
+        reader: WindowReader,
+        encoder: AudioEncoder,
+        raise_if_cancelled: Callable[[], None],
+    ) -> None:
+        assert request.transcription is not None
+        self.duration = len(samples) / SAMPLE_RATE
+        self.is_finished = False
+        self._reader = reader
+        self._encoder = encoder
+        self._raise_if_cancelled = raise_if_cancelled
+        self._sender = request.sender
+        self._needs_logprobs = request.logprobs is not None
+        self._uncut = windows_of(samples, encoder.window_ticks)
+        self._waiting: deque[Window] = deque()
+        self._batch_size = 1 if request.transcription.is_streamed else _LARGEST_BATCH
+        self._usage = Usage()
+        self._language = ""
+        self._has_text = False
+
+    def tokens_worked(self) -> int:
+        return self._reader.tokens_worked
+
+    def advance(self) -> list[Delta]:
+        """Transcribe the next batch of windows, and return their deltas. It blocks."""
+        waiting = self._waiting
+        waiting.extend(islice(self._uncut, self._batch_size - len(waiting)))
+        if not waiting:
+            self.is_finished = True
+            speech = Speech(self.duration, self.duration, self._language)
+            return [Delta(finish_reason="stop", usage=replace(self._usage), speech=speech)]
+        client = self._sender.tenant or self._sender.request_id
+        with self._encoder.slots(client, len(waiting), self._raise_if_cancelled) as slots:
+            results = self._reader.read([waiting.popleft() for _ in slots], slots)
+        self._batch_size = min(2 * self._batch_size, _LARGEST_BATCH)
+        return [self._delta_with_rest(result) for result in results]
+
+    def _delta_with_rest(self, result: WindowResult) -> Delta:
+        deltas = [self._delta(result)]
+        while result.rest:
+            result = result.rest
+            deltas.append(self._delta(result))
+        return join_deltas(deltas)
+
+    def _delta(self, result: WindowResult) -> Delta:
+        self._usage.prompt_tokens += result.usage.prompt_tokens
+        self._usage.completion_tokens += result.usage.completion_tokens
+        segments = _segments(result)
+        text = "".join(segment.text for segment in segments)
+        if not self._has_text:
+            text = text.lstrip()
+        if text:
+            self._has_text = True
+            self._language = language_name(result.language)
+        tokens = _text_tokens(result) if self._needs_logprobs else []
+        self._sender.allowance.hold_scores(len(tokens))
+        position = result.window.end_seconds
+        speech = Speech(self.duration, position, self._language, segments, result.words)
+        return Delta(text=text, tokens=tokens, usage=replace(self._usage), speech=speech)
+
+
+def _segments(result: WindowResult) -> list[Segment]:
+    reading = result.reading
+    if reading is None:
+        return []
+    window = result.window
+    segments = []
+    for phrase in result.phrases:
+        segment = Segment(
+            seek=window.start * 100 // TICKS_PER_SECOND,
+            start=window.seconds_at(phrase.start),
+            end=window.seconds_at(phrase.end),
+            text=reading.vocabulary.text_of(phrase.ids),
+            tokens=phrase.ids,
+            temperature=reading.temperature,
+            avg_logprob=reading.avg_logprob,
+            compression_ratio=reading.compression_ratio,
+            no_speech_prob=result.no_speech_prob,
+        )
+        if segment.text.strip():
+            segments.append(segment)
+    return segments
+
+
+def _text_tokens(result: WindowResult) -> list[TokenInfo]:
+    if result.reading is None:
+        return []
+    vocabulary = result.reading.vocabulary
+    return [
+        TokenInfo(token.id, vocabulary.tokenizer.token_bytes(token.id), token.logprob)
+        for phrase in result.phrases
+        for token in phrase.tokens
+        if token.id < vocabulary.end
+    ]
