@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
-_DOING = {"generate": "generate text", "embed": "make embeddings", "rerank": "rerank", "transcribe": "transcribe speech",}
+_DOING = {
+    "generate": "generate text",
+    "embed": "make embeddings",
+    "rerank": "rerank",
+    "transcribe": "transcribe speech",
+}
 
 
 class StartupError(Exception):

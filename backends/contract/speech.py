@@ -42,10 +42,11 @@ class Segment:
     end: float
     text: str
     tokens: Sequence[int]
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
-    no_speech_prob: float
+    # A remote server may not tell these.
+    temperature: float | None
+    avg_logprob: float | None
+    compression_ratio: float | None
+    no_speech_prob: float | None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,11 @@ def as_text(result: Delta, text_format: str) -> str:
     return _subrip(segments) if text_format == "srt" else _web_vtt(segments)
 
 
+def as_verbose_json(result: Delta, *, with_words: bool) -> dict[str, Any]:
+    assert result.speech is not None
+    return {"text": result.text, **verbose_fields(result.speech, with_words=with_words)}
+
+
 def verbose_fields(speech: Speech, *, with_words: bool, first_id: int = 0) -> dict[str, Any]:
     """Return what `verbose_json` has beside the text."""
     numbered = enumerate(speech.segments, first_id)

@@ -43,6 +43,10 @@ class CpuCrossCache:
         self._layers = layers
         self._isa = isa
         self._bits = bits
+        self._write_kernels = {
+            layer: compile_kernel(kernels.write_pages, self.variant(layer)).ctypes
+            for layer in layers
+        }
 
     def variant(self, layer: CrossAttention) -> Variant:
         return Variant(self._isa, head_dim=layer.head_dim, cache_bits=self._bits)
@@ -68,8 +72,7 @@ class CpuCrossCache:
                 page_count=page_count(layer),
             )
             record = np.array(arguments, np.int64)
-            kernel = compile_kernel(kernels.write_pages, self.variant(layer)).ctypes
-            kernel(address(record), 0, 1, 0)
+            self._write_kernels[layer](address(record), 0, 1, 0)
 
 
 class CrossBatch:

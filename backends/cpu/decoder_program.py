@@ -58,7 +58,14 @@ class DecoderProgram:
         if setup.cross_cache:
             self._cross_batch = CrossBatch(setup.cross_cache, setup.buffers, max_rows)
         recorder = DecoderRecorder(
-            decoder, program, setup.isa, loader, self._batch, setup.cache, setup.tables, self._cross_batch
+            decoder,
+            program,
+            setup.isa,
+            loader,
+            self._batch,
+            setup.cache,
+            setup.tables,
+            self._cross_batch,
         )
 
         # Walking the decoder's ops records them, and loads their weights.

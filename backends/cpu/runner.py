@@ -73,7 +73,15 @@ class CpuRunner:
             self.cross_cache = CpuCrossCache(crossing, cross_slots, isa, bits, cache_arena)
         tables = PositionTables(buffers, sizes.context_length)
         setup = ProgramSetup(
-            isa, threads, group, sizes.scheduler, logits_chunk_size, buffers, cache, tables, self.cross_cache
+            isa,
+            threads,
+            group,
+            sizes.scheduler,
+            logits_chunk_size,
+            buffers,
+            cache,
+            tables,
+            self.cross_cache,
         )
 
         self.drafter: CpuDrafter | None = None

@@ -7,6 +7,7 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
@@ -25,6 +26,7 @@ from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sender import Sender
 from backends.isolation.shares import Places, TenantPool
 from backends.local.relay import DeltaRelay, Inbox
+from backends.local.speech_deltas import SpeechDeltas
 from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from scheduler.sequence import Sequence
@@ -40,8 +42,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Each kind of preparing has its own threads, so that a slow kind holds up no other. Those for
-# grammars and media mostly wait: for a process, a download or the vision tower.
-_THREADS = {"small": 4, "large": 2, "grammar": 8, "media": 8, "disk": 2}
+# grammars, media and speech mostly wait: for a process, a download, an encoder or the engine.
+_THREADS = {"small": 4, "large": 2, "grammar": 8, "media": 8, "disk": 2, "speech": 16}
 
 
 class LocalBackend(Backend):
@@ -164,8 +166,30 @@ class LocalBackend(Backend):
         read = partial(builder.with_pdfs_read, chat, GenerationRequest([chat], sender=sender))
         return await self._run_on("media", sender.tenant, read)
 
+    def generate(
+        self, request: GenerationRequest
+    ) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
+        return self._transcribe(request) if request.transcription else self._generate(request)
+
     @contextlib.asynccontextmanager
-    async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
+    async def _transcribe(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
+        tenant = request.sender.tenant
+        has_left = threading.Event()
+
+        def raise_if_cancelled() -> None:
+            if has_left.is_set():
+                raise RequestError("the request was cancelled")
+
+        start = partial(self.model.transcriber.start, request, raise_if_cancelled)
+        try:
+            with self._media_places.taken(tenant):
+                recording = await self._pools["media"].run(tenant, start, abandon=True)
+                yield SpeechDeltas(recording, self._pools["speech"], tenant)
+        finally:
+            has_left.set()
+
+    @contextlib.asynccontextmanager
+    async def _generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         self._relay.loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
         places = request.choices

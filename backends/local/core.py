@@ -89,6 +89,9 @@ class ModelCore:
             loaded = opened.placement.load()
             self.loaded = loaded
             resources.callback(loaded.runner.close)
+            self.audio_encoder = None
+            if opened.audio and loaded.cross_cache:
+                self.audio_encoder = opened.audio.load(loaded.cross_cache, resources)
             self.weights_digest = opened.weights_digest()
             self.projector_digest = opened.projector_digest()
             speculation = _speculation(opened, loaded)
@@ -107,6 +110,8 @@ class ModelCore:
         if self._changed_settings(options):
             return False
         if self.tower and options.media.cache_bytes != self._options.media.cache_bytes:
+            return False
+        if self.audio_encoder and options.media.audio_windows != self._options.media.audio_windows:
             return False
         return stamps.has_weights_of(self._stamps)
 
@@ -176,7 +181,7 @@ def _load_tower(opened: OpenedModel, resources: ExitStack) -> Tower:
 
 def _speculation(opened: OpenedModel, loaded: LoadedRunner) -> Speculation | None:
     options = opened.options
-    may_speculate = options.speculation and loaded.exact and not opened.source.retrieval
+    may_speculate = options.speculation and loaded.exact and opened.source.task == "generate"
     if options.draft_model and not may_speculate:
         raise StartupError("a draft model needs a model that generates on our own kernels")
     if options.draft_model and loaded.details["device"] != "cpu":

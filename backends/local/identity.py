@@ -86,6 +86,8 @@ def identity_parts(
         parts["template"] = _template(source.tokenizer, options)
     if source.retrieval:
         parts["retrieval"] = asdict(source.retrieval)
+    elif source.speech:
+        parts["speech"] = source.generation_config
     else:
         parts["generation"] = _generation(source, options)
         parts["system_prompt"] = system_prompt_of(source, options)

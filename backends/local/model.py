@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 
 from backends.contract.backend import BackendInfo
-from backends.contract.errors import OverloadedError, RequestError, StartupError, UnavailableError
+from backends.contract.errors import (
+    OverloadedError,
+    RequestError,
+    StartupError,
+    UnavailableError,
+    WrongTaskError,
+)
 from backends.contract.output import Delta
 from backends.contract.request import Task
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
@@ -18,12 +24,14 @@ from backends.local.identity import identity_parts
 from backends.local.opened import OpenedModel
 from backends.local.pooling import PoolingBuilder
 from backends.local.sequences import SequenceBuilder
+from backends.local.speech import Transcriber
 from backends.models.source import ModelSource
 from backends.runtime.files import find_files
 from backends.runtime.machine import return_free_memory
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
+from backends.speech.model import SpeechModel
 from backends.text.tokenizer import Tokenizer
 from scheduler.sequence import Sequence
 from scheduler.stats import Stats
@@ -64,7 +72,7 @@ class LocalModel:
         self._watchdog_seconds = options.watchdog_seconds
         vocabulary = core.loaded.vocabulary
         context_length = core.loaded.sizes.context_length
-        self.task: Task = source.retrieval.task if source.retrieval else "generate"
+        self.task: Task = source.task
         # Its additions to `BackendInfo.details`.
         self.traits = {
             "architecture": source.config.model_type,
@@ -82,8 +90,11 @@ class LocalModel:
         )
         self.default_sampling: dict[str, float] = {}
         # None once the model is closed.
-        self._builder: SequenceBuilder | PoolingBuilder | None
-        if source.retrieval:
+        self._builder: SequenceBuilder | PoolingBuilder | Transcriber | None
+        if core.audio_encoder:
+            speech = SpeechModel(source, context_length, core.audio_encoder, core.engine)
+            self._builder = Transcriber(speech, options.media.audio_seconds)
+        elif source.retrieval:
             self._builder = PoolingBuilder(source, vocabulary, context_length)
         else:
             self.default_sampling = _default_sampling(source, options)
@@ -105,10 +116,16 @@ class LocalModel:
         return model
 
     @property
-    def builder(self) -> SequenceBuilder | PoolingBuilder:
+    def builder(self) -> SequenceBuilder | PoolingBuilder | Transcriber:
         if self._builder is None:
             raise UnavailableError("the engine has stopped")
         return self._builder
+
+    @property
+    def transcriber(self) -> Transcriber:
+        if not isinstance(self.builder, Transcriber):
+            raise WrongTaskError("transcribe")
+        return self.builder
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -157,6 +174,9 @@ class LocalModel:
 
     def warm_up(self) -> None:
         """Compute a token, before any request has come."""
+        if isinstance(self.builder, Transcriber):
+            # Loading its encoder has run the kernels.
+            return
         events: queue.SimpleQueue[Delta | RequestError] = queue.SimpleQueue()
         self.submit(self.builder.sequences(self.builder.warm_up_request(), events.put))
         while True:

@@ -23,6 +23,7 @@ from backends.weights.projector_files import NONE
 
 if TYPE_CHECKING:
     from backends.cpu.packed_weights import PackedWeights
+    from backends.local.speech import AudioPlacement
 
 
 @dataclass(frozen=True)
@@ -77,12 +78,14 @@ class OpenedModel:
             self.placement = choose_placement(source, pinned, kind, kept.packed if kept else None)
             self.tower = self._place_tower()
             self.vision_parts = self._plan_vision()
-            self.plan = MemoryPlan((*self.placement.plan(), *self.vision_parts))
+            self.audio = self._place_audio()
+            audio_parts = [self.audio.weights] if self.audio else []
+            self.plan = MemoryPlan((*self.placement.plan(), *self.vision_parts, *audio_parts))
             self._resources = resources.pop_all()
 
     def require_room(self) -> None:
         """Refuse a model of several parts before the first is read. A runner checks its own."""
-        if not self.vision_parts:
+        if not (self.vision_parts or self.audio):
             return
         new = (part for part in self.plan.parts if part.memory is LEDGER and not part.is_loaded)
         parts = [part for part in new if not part.can_shrink]
@@ -106,6 +109,13 @@ class OpenedModel:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _place_audio(self) -> AudioPlacement | None:
+        if not self.source.speech:
+            return None
+        from backends.local.speech import AudioPlacement
+
+        return AudioPlacement(self.source, self.options)
 
     def _place_tower(self) -> EncoderPlacement | None:
         device = self.placement.encoder_device

@@ -4,33 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import NoReturn
 
-import numpy as np
-
-from backends.contract.errors import WrongTaskError
+from backends.contract.errors import StartupError, WrongTaskError
 from backends.contract.memory import ModelPart
 from backends.contract.request import GenerationRequest
-from backends.contract.sampling import SamplingParams
-from backends.contract.speech import SAMPLE_RATE, Transcription
 from backends.devices.encoders import place_encoder
 from backends.models.source import ModelSource
 from backends.runtime.cross_cache import CrossCache
 from backends.runtime.ledger import LEDGER
 from backends.runtime.options import LocalOptions
-from backends.speech.audio_files import AudioDecoder
 from backends.speech.encoder import AudioEncoder
 from backends.speech.model import SpeechModel
 from backends.speech.reader import WindowReader
 from backends.speech.recording import Recording
 from backends.speech.spectrogram import mel_graph
-from backends.speech.windows import Window
 
 
 class AudioPlacement:
     """The runners that have been chosen for the audio encoder, with nothing loaded yet."""
 
     def __init__(self, source: ModelSource, options: LocalOptions) -> None:
+        if not find_spec("av"):
+            raise StartupError("a speech model needs PyAV, which the extra `speech` installs")
         self._source = source
         self._encoder = place_encoder("audio encoder", source.audio_encoder, options, "cpu")
         spectrogram = mel_graph(source.config.num_mel_bins)
@@ -53,6 +50,8 @@ class Transcriber:
     vision = None
 
     def __init__(self, model: SpeechModel, most_seconds: int) -> None:
+        from backends.speech.audio_files import AudioDecoder
+
         self.tokenizer = model.vocabulary.tokenizer
         self._model = model
         self._files = AudioDecoder(most_seconds)

@@ -158,6 +158,7 @@ class ModelSource:
         """The image processor's config, from whichever of those files has it."""
         nested = self.processor_configs.get("processor_config.json", {}).get("image_processor")
         return self.processor_configs.get("preprocessor_config.json") if nested is None else nested
+
     @property
     def speech(self) -> SpeechSupport | None:
         model_type = self.config.model_type

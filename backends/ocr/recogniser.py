@@ -49,7 +49,7 @@ class Recogniser:
         self._places = Places(limits.requests, "waiting images (media.requests)")
 
     def require_installed(self) -> None:
-        if not all(map(find_spec, ("rapidocr", "onnxruntime", "PIL", "python_multipart"))):
+        if not all(map(find_spec, ("rapidocr", "onnxruntime", "PIL"))):
             raise OcrMissingError('OCR needs RapidOCR: run pip install ".[ocr]" in a clone')
 
     async def recognise(self, image: bytes | str, tenant: str = "") -> dict[str, Any]:

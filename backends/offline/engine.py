@@ -18,8 +18,9 @@ from tqdm import tqdm
 from backends.chat.messages.normalising import check_messages
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError, StartupError, naming_prompt
-from backends.contract.output import Delta
+from backends.contract.output import Delta, join_deltas
 from backends.contract.request import Chat, GenerationRequest, Pooling, Tools
+from backends.contract.sampling import SamplingParams
 from backends.contract.sender import IgnoredFields, Sender
 from backends.contract.sglang import (
     DEFAULT_MAX_NEW_TOKENS,
@@ -27,7 +28,10 @@ from backends.contract.sglang import (
     sglang_prompts,
     sglang_result,
 )
+from backends.contract.speech import Transcription
+from backends.contract.speech_formats import as_verbose_json
 from backends.contract.vectors import FLOATS, ranking
+from backends.offline.transcribing import Audio, audio_file, transcribe
 from backends.runtime.options import LocalOptions
 
 OnResult: TypeAlias = Callable[[int, dict[str, Any]], object]
@@ -163,6 +167,37 @@ class Engine:
         check_number("top_n", 1 if top_n is None else top_n, 1, 2**31 - 1, whole=True)
         pooling = Pooling(query, instruction, truncate=truncate)
         return ranking(self._pool(documents, pooling, progress), top_n)
+
+    def transcribe(
+        self,
+        audio: Audio,
+        *,
+        language: str | None = None,
+        prompt: str = "",
+        translate: bool = False,
+        word_timestamps: bool = False,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        progress: bool = True,
+    ) -> dict[str, Any]:
+        """Return what is said in a recording, with the fields of OpenAI's `verbose_json`.
+
+        `audio` is a path, the bytes of a file, or one channel of floats at 16 kHz.
+        """
+        if not (isinstance(prompt, str) and isinstance(language, str | None)):
+            raise RequestError("prompt and language must be text")
+        transcription = Transcription(
+            audio_file(audio),
+            translates=translate,
+            languages=(language,) if language else (),
+            needs_words=word_timestamps,
+        )
+        sampling = SamplingParams(temperature=temperature, seed=seed)
+        request = GenerationRequest([prompt], sampling, transcription=transcription)
+        if temperature:
+            request = self._seeded(request)
+        result = join_deltas(list(transcribe(self._model, request, progress=progress)))
+        return as_verbose_json(result, with_words=word_timestamps)
 
     def shutdown(self) -> None:
         """Give back the model's memory and threads."""

@@ -6,19 +6,15 @@ import io
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import av
 import numpy as np
-from numpy.typing import NDArray
 
 from backends.contract.errors import RequestError
 from backends.contract.speech import SAMPLE_RATE
 from backends.isolation.forker import ChildEndedError, Forker
-
-# One channel, at `SAMPLE_RATE`.
-Samples: TypeAlias = NDArray[np.int16]
-FULL_SCALE = 1 << 15
+from backends.speech.samples import Samples, to_samples
 
 # FFmpeg also knows playlists, which would have it open files and URLs of the client's choice.
 _CONTAINERS = {
@@ -103,8 +99,7 @@ def _samples(container: Any, most_seconds: int) -> bytes:
     def append(frame: Any) -> None:
         for resampled in resampler.resample(frame):
             by_channel = resampled.to_ndarray().reshape(resampled.samples, -1)
-            mixed = np.nan_to_num(by_channel.mean(axis=1)) * FULL_SCALE
-            samples.extend(np.rint(mixed).clip(-FULL_SCALE, FULL_SCALE - 1).astype(np.int16).data)
+            samples.extend(to_samples(by_channel.mean(axis=1)).data)
         # Packets may hold more than they say.
         _check_duration(len(samples) / (2 * SAMPLE_RATE), most_seconds)
 

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,9 @@ from backends.contract.errors import UnavailableError
 from backends.models.encoder import EncoderRunner, NamedRows
 from backends.runtime.cross_cache import CrossCache
 from backends.speech.loudness import TICK_SAMPLES
+from backends.speech.samples import Samples
 from backends.speech.spectrogram import HOP_SAMPLES, convolution_inputs, log_mel
 from scheduler.shares import Shares, share_of
-
-if TYPE_CHECKING:
-    from backends.speech.audio_files import Samples
 
 T = TypeVar("T")
 POLL_SECONDS = 0.05

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import NDArray
 
 from backends.contract.speech import SAMPLE_RATE
-
-if TYPE_CHECKING:
-    from backends.speech.audio_files import Samples
+from backends.speech.samples import Samples
 
 # A tick is the time from one of the encoder's rows, or one timestamp, to the next.
 TICKS_PER_SECOND = 50

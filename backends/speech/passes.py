@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from backends.contract.errors import GenerationError
+from backends.contract.errors import GenerationError, UnavailableError
 from backends.contract.sender import Sender
 from backends.runtime.sequence_context import SequenceContext
 from backends.speech.encoder import POLL_SECONDS
 from scheduler import sequence as scheduled
 from scheduler.step import Pooled, Token
-from scheduler.thread import EngineThread
+from scheduler.thread import EngineStoppedError, EngineThread
 
 
 @dataclass(eq=False)
@@ -73,12 +73,14 @@ def run_passes(
             may_run_ahead=False,
         )
         sequences.append(sequence)
-    engine.submit(sequences)
     try:
+        engine.submit(sequences)
         for each in passes:
             while not each.finished.wait(POLL_SECONDS):
                 raise_if_cancelled()
             if each.error:
                 raise each.error
+    except EngineStoppedError as error:
+        raise UnavailableError(str(error)) from error
     finally:
         engine.abort(sequences)

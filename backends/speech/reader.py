@@ -68,7 +68,7 @@ class WindowReader:
             message = "this model names no alignment_heads, so it can time only segments"
             raise RequestError(message, param="timestamp_granularities")
         self._model = model
-        self._vocabulary = model.vocabulary
+        self.vocabulary = model.vocabulary
         self._settings = settings
         self._sender = request.sender
         self._raise_if_cancelled = raise_if_cancelled
@@ -114,7 +114,7 @@ class WindowReader:
 
     def _listen(self, batch: Sequence[WindowResult]) -> None:
         """Find out whether each window has speech, and in which language: both follow `start`."""
-        vocabulary = self._vocabulary
+        vocabulary = self.vocabulary
         language_ids = tuple(vocabulary.languages[code] for code in self._languages)
         passes = {}
         for result in batch:
@@ -153,7 +153,7 @@ class WindowReader:
             self._run(passes)
             pending = []
             for result, finished in passes.items():
-                reading = Reading(self._vocabulary, finished.tokens, temperature)
+                reading = Reading(self.vocabulary, finished.tokens, temperature)
                 readings[result].append(reading)
                 if result.may_be_silent and reading.is_unsure:
                     del readings[result]
@@ -167,7 +167,7 @@ class WindowReader:
                 result.rest = WindowResult(rest, result.slot, language=result.language)
 
     def _reading_pass(self, result: WindowResult, temperature: float) -> Pass:
-        vocabulary = self._vocabulary
+        vocabulary = self.vocabulary
         prompt = [*self._hint, *self._opening(result)]
         context = SequenceContext(
             replace(self._sampling, temperature=temperature),
@@ -183,7 +183,7 @@ class WindowReader:
 
     def _time_words(self, batch: Sequence[WindowResult]) -> None:
         """Pass over each window's text without timestamps, and follow the model's attention."""
-        vocabulary = self._vocabulary
+        vocabulary = self.vocabulary
         heads = self._model.alignment_heads
         passes = {}
         for result in batch:
@@ -206,7 +206,7 @@ class WindowReader:
             result.words = timed_words(vocabulary, written, result.window, result.phrases, starts)
 
     def _opening(self, result: WindowResult) -> list[int]:
-        return self._vocabulary.opening(result.language, translates=self._settings.translates)
+        return self.vocabulary.opening(result.language, translates=self._settings.translates)
 
     def _run(self, passes: dict[WindowResult, Pass]) -> None:
         if not passes:

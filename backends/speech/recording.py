@@ -1,4 +1,4 @@
-"""Turns one recording into deltas: one for each window, and a last one."""
+"""Turns one recording into deltas: a first, one for each window, and a last one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from backends.contract.output import Delta, TokenInfo, Usage, join_deltas
 from backends.contract.request import GenerationRequest
@@ -14,11 +13,8 @@ from backends.contract.speech import SAMPLE_RATE, Segment, Speech
 from backends.speech.encoder import AudioEncoder
 from backends.speech.loudness import TICKS_PER_SECOND
 from backends.speech.reader import WindowReader, WindowResult
-from backends.speech.vocabulary import language_name
+from backends.speech.samples import Samples
 from backends.speech.windows import Window, windows_of
-
-if TYPE_CHECKING:
-    from backends.speech.audio_files import Samples
 
 # More windows in a step save little, since each reads keys and values of its own.
 _LARGEST_BATCH = 8
@@ -53,6 +49,10 @@ class Recording:
     def tokens_worked(self) -> int:
         return self._reader.tokens_worked
 
+    def first_delta(self) -> Delta:
+        """Return a delta that tells only the duration, so that progress can be shown."""
+        return Delta(speech=Speech(self.duration, position=0.0))
+
     def advance(self) -> list[Delta]:
         """Transcribe the next batch of windows, and return their deltas. It blocks."""
         waiting = self._waiting
@@ -83,7 +83,7 @@ class Recording:
             text = text.lstrip()
         if text:
             self._has_text = True
-            self._language = language_name(result.language)
+            self._language = self._reader.vocabulary.language_names[result.language]
         tokens = _text_tokens(result) if self._needs_logprobs else []
         self._sender.allowance.hold_scores(len(tokens))
         position = result.window.end_seconds

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,12 +16,9 @@ from backends.contract.speech import SAMPLE_RATE
 from backends.models import ops, portable
 from backends.models.encoder import Encoder, EncoderRunner, NamedRows
 from backends.models.matrix import Matrix
-from backends.speech.audio_files import FULL_SCALE
+from backends.speech.samples import FULL_SCALE, Samples
 from backends.weights.tensors import from_floats
 from scheduler.arithmetic import ceil_div
-
-if TYPE_CHECKING:
-    from backends.speech.audio_files import Samples
 
 FRAME_SAMPLES = 400
 HOP_SAMPLES = 160
@@ -57,7 +53,7 @@ def log_mel(
     decades = np.full((frames, power.shape[1]), -np.inf)
     decades[:with_sound] = portable.logs(np.maximum(power, _LEAST_POWER)) / portable.log(10)
     floor = max(decades.max() - _DECADES_KEPT, portable.log(_LEAST_POWER) / portable.log(10))
-    return ((np.maximum(decades, floor) + 4) / 4).astype(np.float32)
+    return np.asarray((np.maximum(decades, floor) + 4) / 4, np.float32)
 
 
 def convolution_inputs(mel: NDArray[np.float32]) -> NamedRows:
@@ -76,7 +72,7 @@ def _matrix(name: str, values: NDArray[np.float64]) -> Matrix:
 def _windowed_fourier() -> NDArray[np.float64]:
     """Return the rows of the cosines and then of the sines, each under a Hann window."""
     times = np.arange(FRAME_SAMPLES)
-    cos, sin = portable.cos_and_sin(times * (2 * math.pi / FRAME_SAMPLES))
+    cos, sin = portable.cos_and_sin(times.astype(np.float64) * (2 * math.pi / FRAME_SAMPLES))
     phases = np.outer(np.arange(_FREQUENCIES), times) % FRAME_SAMPLES
     return np.asarray(np.vstack([cos[phases], sin[phases]]) * ((1 - cos) / 2))
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
-
 from backends.contract.errors import RequestError, StartupError
 from backends.text.tokenizer import Tokenizer
 
@@ -19,6 +17,10 @@ class Vocabulary:
     """Text tokens come first, then `end` and the other control tokens, then the timestamps."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, generation: Mapping[str, Any]) -> None:
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+        self.language_names: Mapping[str, str] = LANGUAGES
+        self._codes_by_name: Mapping[str, str] = TO_LANGUAGE_CODE
         self.tokenizer = tokenizer
         self.size = size
         self.end = self._control("endoftext")
@@ -76,7 +78,7 @@ class Vocabulary:
     def _code_of(self, language: str) -> str:
         name = language.strip().lower()
         # Browsers and phones give a region too, as in en-US.
-        code: str = TO_LANGUAGE_CODE.get(name, name.replace("_", "-").partition("-")[0])
+        code = self._codes_by_name.get(name, name.replace("_", "-").partition("-")[0])
         if code not in self.languages:
             known = ", ".join(sorted(self.languages))
             message = f"this model does not know the language {language!r:.40}; it knows {known}"
@@ -88,7 +90,3 @@ class Vocabulary:
         if token is None:
             raise StartupError(f"the tokenizer lacks Whisper's token <|{name}|>")
         return token
-
-
-def language_name(code: str) -> str:
-    return str(LANGUAGES[code])

@@ -9,16 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from backends.contract.speech import SAMPLE_RATE
 from backends.speech.loudness import TICK_SAMPLES, TICKS_PER_SECOND, Loudness, energies, smoothed
+from backends.speech.samples import Samples
 from scheduler.arithmetic import ceil_div
-
-if TYPE_CHECKING:
-    from backends.speech.audio_files import Samples
 
 # Longer than the closure of a consonant, and no longer than a breath.
 _PAUSE_TICKS = 15

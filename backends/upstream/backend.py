@@ -32,6 +32,7 @@ from backends.upstream.replies import read_deltas, upstream_error
 from backends.upstream.reply import UpstreamReply
 from backends.upstream.requests import SAMPLER_FIELDS, WINDOW_FIELDS, resume_field, upstream_request
 from backends.upstream.silence import SilenceWatch, is_silence
+from backends.upstream.speech import read_stream, read_whole, speech_form
 
 # A small compressed chunk could hold gigabytes.
 _HEADERS = {"accept-encoding": "identity"}
@@ -166,6 +167,13 @@ class UpstreamBackend(Backend):
         return self._extensions() or self.options.extra_fields
 
     def _outgoing(self, request: GenerationRequest) -> httpx.Request:
+        if request.transcription:
+            is_tidemill = self._listed.program == "tidemill"
+            form = speech_form(request, self._extensions(), is_tidemill=is_tidemill)
+            fields = {**form.fields, "model": self._listed.name}
+            return self._client.build_request(
+                "POST", form.path, data=fields, files={"file": form.file}
+            )
         if request.pooling:
             path, body = pooling_request(request, request.pooling, self._extensions())
         else:
@@ -187,6 +195,10 @@ class UpstreamBackend(Backend):
     async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         reply = UpstreamReply(self._listed)
         async with contextlib.AsyncExitStack() as stack:
+            if request.transcription:
+                reply.deltas = await stack.enter_async_context(self._transcribed(request, reply))
+                yield reply
+                return
             if request.pooling:
                 pooled = self._pooled(request, request.pooling, reply)
                 reply.deltas = await stack.enter_async_context(contextlib.aclosing(pooled))
@@ -220,6 +232,27 @@ class UpstreamBackend(Backend):
                     raise refusal from None
                 raise
             yield chunks
+
+    @contextlib.asynccontextmanager
+    async def _transcribed(
+        self, request: GenerationRequest, reply: UpstreamReply
+    ) -> AsyncIterator[AsyncIterator[Delta]]:
+        is_streamed = self._listed.program == "tidemill"
+
+        async def deltas(chunks: AsyncIterator[bytes]) -> AsyncGenerator[Delta]:
+            if not is_streamed:
+                read = partial(read_whole, await whole_body(chunks), request)
+                yield await self._large_requests.run(request.sender.tenant, read)
+                return
+            async with contextlib.aclosing(event_data(chunks)) as events:
+                async for delta in read_stream(events):
+                    yield delta
+
+        async with (
+            self._exchange(request, reply) as chunks,
+            contextlib.aclosing(deltas(chunks)) as transcribed,
+        ):
+            yield transcribed
 
     async def _pooled(
         self, request: GenerationRequest, pooling: Pooling, reply: UpstreamReply

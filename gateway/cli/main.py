@@ -20,6 +20,7 @@ from gateway.cli.preflight.arguments import preflight
 from gateway.cli.quantize import quantize
 from gateway.cli.run import run
 from gateway.cli.serve import serve
+from gateway.cli.transcribe import transcribe
 from gateway.cli.value_names import name_values
 from gateway.server.logs import configure_logging
 
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 for command in (serve, run, run_batch):
     app.command(cls=SettingsCommand)(command)
+app.command()(transcribe)
 app.command()(store.pull)
 app.command("list")(store.list_models)
 app.command("ls", hidden=True)(store.list_models)

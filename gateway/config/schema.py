@@ -79,6 +79,7 @@ class Limits:
     """The table [limits], which docs/limits.md explains."""
 
     body_bytes: int = limit(32 * MIB)
+    audio_bytes: int = limit(128 * MIB)
     body_seconds: float = limit(60.0, 0.1)
     text_bytes: int = limit(4 * MIB)
     messages: int = limit(4096)

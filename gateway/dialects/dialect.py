@@ -84,6 +84,11 @@ class Endpoint:
         assert self.operation.body is not None
         return self.operation.body
 
+    @property
+    def is_resumable(self) -> bool:
+        """Whether its streams may have a session. A stored stream keeps its body as JSON."""
+        return self.can_stream and not self.operation.is_form
+
     def also_at(self, path: str) -> Endpoint:
         """Return the same endpoint for another path, such as llama-server's without /v1."""
         return replace(self, path=path, name=f"{self.name}_at{path.replace('/', '_')}")

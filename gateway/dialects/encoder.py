@@ -6,11 +6,18 @@ import abc
 import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from gateway.serving.progress import Progress
+
+
+class PlainText(NamedTuple):
+    """A whole reply that is no JSON."""
+
+    text: str
+    media_type: str
 
 
 class Encoder(abc.ABC):
@@ -35,7 +42,7 @@ class Encoder(abc.ABC):
 
     @abc.abstractmethod
     def whole(self, choices: list[Delta]) -> Any:
-        """Return a reply that is not streamed, from one joined delta for each choice."""
+        """Return a reply's JSON or `PlainText`, from one joined delta for each choice."""
 
     def first_events(self) -> Iterable[Any]:
         """Return the events to send once the request is admitted, before its prompt is computed."""

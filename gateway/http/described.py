@@ -26,6 +26,8 @@ class Operation:
     example: Mapping[str, Any] = field(default_factory=dict)
     # The name of the file field, where a multipart form may stand in for the JSON body.
     upload: str | None = None
+    # Whether the body is a multipart form, and never JSON.
+    is_form: bool = False
     # The names of headers and query parameters.
     parameters: tuple[str, ...] = ()
     # Replies other than 200 that are not in the shape of an error.

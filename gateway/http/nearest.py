@@ -65,6 +65,10 @@ NEAREST = {
     "documents": "the text of a message",
     "file_id": "a URL or base64 data",
     "prompt": "instructions",
+    # Speech
+    "chunking_strategy": "auto, which cuts in pauses",
+    **dict.fromkeys(("keywords", "hotwords"), "prompt"),
+    "beam_size": "1",
     # Other routes
     "echo": "/v1/completions",
     "input_prefix": "/infill",

@@ -17,18 +17,20 @@ from backends.contract.errors import GenerationError, RequestError
 log = logging.getLogger("tidemill.http")
 
 
-class JsonResponse(Response):
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return orjson.dumps(content)
-
+class WholeResponse(Response):
     async def send_to(self, send: Send) -> None:
         """Send the response from inside `WhileConnected`."""
         await send(
             {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
         )
         await send({"type": "http.response.body", "body": self.body})
+
+
+class JsonResponse(WholeResponse):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return orjson.dumps(content)
 
 
 def as_request_error(error: Exception) -> RequestError:

@@ -9,9 +9,10 @@ from typing import Any
 
 from backends.contract.output import Delta, join_deltas
 from gateway.dialects.dialect import Endpoint
+from gateway.dialects.encoder import PlainText
 from gateway.dialects.parsing import ParsedRequest
 from gateway.http.documents import Json
-from gateway.http.responses import JsonResponse
+from gateway.http.responses import JsonResponse, WholeResponse
 from gateway.pipeline.cost import StreamCost, has_long_echo, is_heavy_reply
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
@@ -59,8 +60,8 @@ class ReplyWriter:
         """Return the encoder's ping, or None if one cannot come at this point of the stream."""
         return self._encoder.ping_event() if self._awaits_delta else None
 
-    async def whole(self, deltas: list[Delta]) -> JsonResponse:
-        """Encode all deltas of a reply as one JSON response."""
+    async def whole(self, deltas: list[Delta]) -> WholeResponse:
+        """Encode all deltas of a reply as one response."""
         is_heavy = is_heavy_reply(deltas, self._allowance.scores, self._state.body_bytes)
 
         def encode() -> Any:
@@ -68,6 +69,8 @@ class ReplyWriter:
             return self._encoder.whole(_whole_choices(shown))
 
         document = await self._service.run_if_heavy(self._state, encode, is_heavy=is_heavy)
+        if isinstance(document, PlainText):
+            return WholeResponse(document.text, media_type=document.media_type)
         if changed := await self._save():
             document = document | changed
         serialise = partial(JsonResponse, document)

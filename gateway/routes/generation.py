@@ -13,13 +13,14 @@ from backends.contract.errors import RequestError
 from gateway.dialects.dialect import Dialect, Endpoint
 from gateway.dialects.encoder import Encoder
 from gateway.dialects.parsing import ParsedRequest
-from gateway.http.described import JSON, DescribedRoute
+from gateway.http.body import AUDIO
+from gateway.http.described import DescribedRoute
 from gateway.http.framing import event_stream
 from gateway.http.responses import WhileConnected, as_request_error
 from gateway.pipeline.parsing import parse_request
 from gateway.pipeline.writer import ReplyWriter
 from gateway.serving.admission import admit, shed_load
-from gateway.serving.reading import read_document
+from gateway.serving.reading import read_document, read_form
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 from gateway.streams.resuming import RESUMING_PARAMETERS, Responder, session_id_of, start_or_resume
@@ -32,11 +33,11 @@ _PINGS_HELD_BACK = 3
 def route_of(dialect: Dialect, endpoint: Endpoint) -> DescribedRoute:
     operation = endpoint.operation
     if endpoint.can_stream:
-        operation = replace(
-            operation,
-            media_types=(JSON, dialect.framing.media_type),
-            parameters=(*operation.parameters, "X-Session-Id", *RESUMING_PARAMETERS),
-        )
+        media_types = (*operation.media_types, dialect.framing.media_type)
+        operation = replace(operation, media_types=media_types)
+    if endpoint.is_resumable:
+        parameters = (*operation.parameters, "X-Session-Id", *RESUMING_PARAMETERS)
+        operation = replace(operation, parameters=parameters)
     handler = partial(handle, dialect, endpoint)
     return DescribedRoute(endpoint.path, handler, operation, name=endpoint.name)
 
@@ -46,14 +47,17 @@ async def handle(dialect: Dialect, endpoint: Endpoint, request: Request) -> Resp
     service = Service.of(request)
     state = RequestState.of(request.scope)
 
-    document = await read_document(request, endpoint.body)
+    if endpoint.operation.is_form:
+        document = endpoint.body.respelled(await read_form(request, AUDIO))
+    else:
+        document = await read_document(request, endpoint.body)
     # A session may be resuming, which needs no place in the queue.
     if "session_id" not in document and "x-session-id" not in request.headers:
         shed_load(service, state, document.get("model"))
 
     parsed = await parse_request(service, state, endpoint, document)
 
-    session_id = session_id_of(request, parsed.session_id) if endpoint.can_stream else None
+    session_id = session_id_of(request, parsed.session_id) if endpoint.is_resumable else None
     ping_seconds = service.config.server.ping_seconds
     if parsed.streams and ping_seconds:
         state.longest_silence = _PINGS_HELD_BACK * ping_seconds

@@ -23,12 +23,19 @@ def banner(service: Service, url: str) -> str:
         return "\n".join([*lines, "  It has no model yet. Clients may pull one."])
     first = service.catalog.models[service.catalog.resolve(None)][0]
     task = first.tasks[0] if first.tasks else "generate"
-    path, fields = _FIRST_REQUESTS[task]
-    body = {"model": first.name, **fields}
+    path, arguments = _first_request(task, first.name)
     lines += [f"  {entry.name}: {_describe(entry)}" for entry in entries]
     key = ' -H "Authorization: Bearer $KEY"' if service.config.keys else ""
-    lines += [f"  curl {url}{path}{key} --json {shlex.quote(json.dumps(body))}"]
+    lines += [f"  curl {url}{path}{key} {shlex.join(arguments)}"]
     return "\n".join(lines)
+
+
+def _first_request(task: str, model: str) -> tuple[str, list[str]]:
+    """Return a path, and curl's arguments for its body."""
+    if task == "transcribe":
+        return "/v1/audio/transcriptions", ["-F", f"model={model}", "-F", "file=@recording.mp3"]
+    path, fields = _FIRST_REQUESTS[task]
+    return path, ["--json", json.dumps({"model": model, **fields})]
 
 
 def _describe(entry: ModelEntry) -> str:

@@ -20,6 +20,7 @@ _EXAMPLES = {
     "generate": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "transcribe": "openai/whisper-base",
 }
 
 

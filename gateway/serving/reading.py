@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from starlette.requests import Request
 
+from backends.contract.errors import RequestError
 from gateway.http.attachments import find_attachments
-from gateway.http.body import read_body
+from gateway.http.body import ANY_BODY, SizeLimit, body_chunks, read_body
 from gateway.http.documents import Json, count_values, measure_text, parse_object
 from gateway.http.fields import M, WireModel
+from gateway.http.forms import FORM, is_form, parse_form
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 
@@ -21,6 +25,17 @@ async def read_bytes(request: Request) -> bytes:
     body = await read_body(request, service.limits, service.allowance_of(state).hold_body)
     state.body_bytes = len(body)
     return body
+
+
+async def read_form(request: Request, size_limit: SizeLimit = ANY_BODY) -> Json:
+    """Read the body as a multipart form. Its fields are not validated yet."""
+    if not is_form(request.headers):
+        raise RequestError(f"the body must be {FORM}, as from curl's -F file=@PATH")
+    service = Service.of(request)
+    state = RequestState.of(request.scope)
+    hold = partial(count_as_body, service, state)
+    async with body_chunks(request, service.limits, hold, size_limit) as chunks:
+        return await parse_form(request.headers, chunks)
 
 
 async def read_document(request: Request, body_type: type[WireModel]) -> Json:

@@ -23,6 +23,8 @@ from backends.weights.tensors import StoredTensor, from_floats
 _EPSILON = 1e-5
 # Of each convolution.
 _TAPS = 3
+# Tensors of cross-attention that are part of the encoder's graph.
+_IN_THE_ENCODER = ("k_proj.weight", "v_proj.weight", "v_proj.bias")
 
 
 def build(config: Any, weights: Weights) -> Decoder:
@@ -47,6 +49,8 @@ def build(config: Any, weights: Weights) -> Decoder:
         queries = ops.scaled(dense(normed, layer / "encoder_attn", "q_proj", width), scale)
         attended = ops.CrossAttention(queries, head_dim, config.max_source_positions, index)
         rows += dense(attended, layer / "encoder_attn", "out_proj", width)
+        for name in _IN_THE_ENCODER:
+            weights.checkpoint.pass_over(f"{layer.name}.encoder_attn.{name}")
 
         rows += _mlp(config, rows, layer, config.decoder_ffn_dim)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from backends.contract.output import PromptInfo, TokenInfo
@@ -18,13 +19,13 @@ def token_name(token: TokenInfo, as_id: bool) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.bytes)
 
 
+def token_logprob(token: TokenInfo, as_id: bool) -> dict[str, Any]:
+    return {"token": token_name(token, as_id), "logprob": token.logprob, "bytes": list(token.bytes)}
+
+
 def chat_logprobs(tokens: Sequence[TokenInfo], as_ids: bool) -> dict[str, Any]:
     """Return a chat choice's `logprobs`."""
-
-    def entry(token: TokenInfo) -> dict[str, Any]:
-        name = token_name(token, as_ids)
-        return {"token": name, "logprob": token.logprob, "bytes": list(token.bytes)}
-
+    entry = partial(token_logprob, as_id=as_ids)
     content = [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens]
     return {"content": content, "refusal": None}
 

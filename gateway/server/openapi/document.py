@@ -12,6 +12,7 @@ from starlette.routing import BaseRoute, Route
 from backends.contract.version import VERSION
 from gateway.dialects.dialect import Credential, Dialects, ErrorShape
 from gateway.http.described import JSON, DescribedRoute, Operation
+from gateway.http.forms import FORM
 from gateway.server.openapi.meanings import PARAMETERS
 from gateway.server.openapi.schemas import component_schemas, reference
 
@@ -98,11 +99,12 @@ def _request_body(operation: Operation) -> dict[str, Any] | None:
     if operation.body is None:
         return None
     schema = {"$ref": reference(operation.body.__name__)}
-    content: dict[str, Any] = {JSON: {"schema": schema, "example": operation.example}}
+    media_type = FORM if operation.is_form else JSON
+    content: dict[str, Any] = {media_type: {"schema": schema, "example": operation.example}}
     if operation.upload:
         fields = {operation.upload: {"type": "string", "format": "binary"}}
         form = {"type": "object", "properties": fields, "required": [operation.upload]}
-        content["multipart/form-data"] = {"schema": form}
+        content[FORM] = {"schema": form}
     return {"required": True, "content": content}
 
 
