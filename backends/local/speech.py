@@ -26,8 +26,6 @@ class AudioPlacement:
     """The runners that have been chosen for the audio encoder, with nothing loaded yet."""
 
     def __init__(self, source: ModelSource, options: LocalOptions) -> None:
-        if not find_spec("av"):
-            raise StartupError("a speech model needs PyAV, which the extra `speech` installs")
         self._source = source
         self._encoder = place_encoder("audio encoder", source.audio_encoder, options, "cpu")
         spectrogram = mel_graph(source.config.num_mel_bins)
@@ -50,6 +48,8 @@ class Transcriber:
     vision = None
 
     def __init__(self, model: SpeechModel, most_seconds: int) -> None:
+        if not find_spec("av"):
+            raise StartupError("a speech model needs PyAV, which the extra `speech` installs")
         from backends.speech.audio_files import AudioDecoder
 
         self.tokenizer = model.vocabulary.tokenizer

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from backends.contract.speech import Word
 from backends.models import portable
+from backends.speech.loudness import PAUSE_TICKS
 from backends.speech.readings import Phrase
 from backends.speech.vocabulary import Vocabulary
 from backends.speech.windows import Window
@@ -113,14 +114,22 @@ def timed_words(
         for spelling in _spellings(vocabulary, ids, is_spaced=language not in _UNSPACED_LANGUAGES):
             start = starts[first_token + spelling.spoken[0]]
             end = starts[first_token + spelling.spoken[-1] + 1]
-            # The path gives each pause to the word after it.
-            within = loud[(start <= loud) & (loud < end)]
-            if len(within):
-                start = int(within[0])
+            start, end = _without_pauses(start, end, loud)
             text = spelling.text.strip()
             words.append(Word(text, window.seconds_at(start), window.seconds_at(end)))
         first_token += len(ids)
     return words
+
+
+def _without_pauses(start: int, end: int, loud: NDArray[np.intp]) -> tuple[int, int]:
+    """Narrow a word's ticks to its longest sound, since the path gives each pause to some word."""
+    within = loud[(start <= loud) & (loud < end)]
+    if not len(within):
+        return start, end
+    sounds = np.split(within, np.flatnonzero(np.diff(within) > PAUSE_TICKS) + 1)
+    longest = max(sounds, key=len)
+    sound_end = int(longest[-1]) + 1
+    return int(longest[0]), sound_end if end - sound_end > PAUSE_TICKS else end
 
 
 def _spellings(vocabulary: Vocabulary, ids: Sequence[int], *, is_spaced: bool) -> list[_Spelling]:

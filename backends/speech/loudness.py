@@ -11,6 +11,8 @@ from backends.speech.samples import Samples
 # A tick is the time from one of the encoder's rows, or one timestamp, to the next.
 TICKS_PER_SECOND = 50
 TICK_SAMPLES = SAMPLE_RATE // TICKS_PER_SECOND
+# Longer than the closure of a consonant, and no longer than a breath.
+PAUSE_TICKS = 15
 # The difference of two samples this far apart favours 1 kHz, and has little hum or rumble.
 _LAG = 8
 # The energy of a tick whose samples move by one step, as dither does.
@@ -48,7 +50,7 @@ class Loudness:
 
     def audible_ticks(self) -> NDArray[np.intp]:
         """List all ticks but those that surely have no speech, however soft."""
-        silence = min(2 * self._floor, self._peak // 1000)
+        silence = min(2 * self._floor, self._peak // 100)
         return np.flatnonzero(self._energy > max(silence, _FAINTEST))
 
     def loud_ticks(self) -> NDArray[np.intp]:

@@ -24,7 +24,14 @@ from backends.runtime.sequence_context import SequenceContext, noise_key
 from backends.speech.alignment import timed_words, token_starts
 from backends.speech.model import SpeechModel
 from backends.speech.passes import Pass, run_passes
-from backends.speech.readings import NO_SPEECH_THRESHOLD, TEMPERATURES, Phrase, Reading, best_of
+from backends.speech.readings import (
+    NO_SPEECH_THRESHOLD,
+    TEMPERATURES,
+    Phrase,
+    Reading,
+    best_of,
+    is_noise,
+)
 from backends.speech.windows import Window
 
 
@@ -49,6 +56,10 @@ class WindowResult:
     @property
     def may_be_silent(self) -> bool:
         return self.no_speech_prob > NO_SPEECH_THRESHOLD
+
+    @property
+    def is_noise(self) -> bool:
+        return is_noise(self.window, self.no_speech_prob)
 
 
 class WindowReader:
@@ -137,17 +148,13 @@ class WindowReader:
             logprobs = dict(token.probed)
             scores = {code: logprobs[vocabulary.languages[code]] for code in self._languages}
             result.language = max(scores, key=scores.__getitem__)
-            if not result.may_be_silent:
+            if not (result.may_be_silent or result.is_noise):
                 self._languages = [result.language]
 
     def _write_down(self, batch: Sequence[WindowResult]) -> None:
         """Read each window at rising temperatures, until it has a good reading or none is due."""
-        readings: dict[WindowResult, list[Reading]] = {}
-        for result in batch:
-            # The model is often sure of the words that it invents for noise.
-            if not (result.may_be_silent and result.window.loudness.is_steady):
-                readings[result] = []
-        pending = list(readings)
+        pending = [result for result in batch if not result.is_noise]
+        readings: dict[WindowResult, list[Reading]] = {result: [] for result in pending}
         for temperature in self._temperatures:
             passes = {result: self._reading_pass(result, temperature) for result in pending}
             self._run(passes)

@@ -16,6 +16,9 @@ from scheduler.step import Token
 # A window is read at each of these in turn, until a reading is good.
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 NO_SPEECH_THRESHOLD = 0.6
+# For a window whose loudness does not change. The model rates speech far lower.
+_NO_SPEECH_THRESHOLD_IF_STEADY = 0.1
+_LOUD_TICKS_OF_A_WORD = TICKS_PER_SECOND // 5
 _LOWEST_AVG_LOGPROB = -1.0
 _HIGHEST_COMPRESSION_RATIO = 2.4
 # The loud ticks after the last segment that are worth a window of their own. Where the model
@@ -92,6 +95,14 @@ class Reading:
 
     def _tick(self, timestamp: Token, window: Window) -> int:
         return min(timestamp.id - self.vocabulary.first_timestamp, window.ticks)
+
+
+def is_noise(window: Window, no_speech_prob: float) -> bool:
+    """Tell hiss, hum or a click before it is read: the model is often sure of words for those."""
+    if window.loudness.is_steady:
+        return no_speech_prob > _NO_SPEECH_THRESHOLD_IF_STEADY
+    is_brief = len(window.loudness.loud_ticks()) < _LOUD_TICKS_OF_A_WORD
+    return is_brief and no_speech_prob > NO_SPEECH_THRESHOLD
 
 
 def best_of(readings: Sequence[Reading]) -> Reading:

@@ -13,12 +13,10 @@ from functools import cached_property
 import numpy as np
 
 from backends.contract.speech import SAMPLE_RATE
-from backends.speech.loudness import TICK_SAMPLES, TICKS_PER_SECOND, Loudness, energies, smoothed
+from backends.speech.loudness import PAUSE_TICKS, TICK_SAMPLES, TICKS_PER_SECOND, Loudness, energies, smoothed
 from backends.speech.samples import Samples
 from scheduler.arithmetic import ceil_div
 
-# Longer than the closure of a consonant, and no longer than a breath.
-_PAUSE_TICKS = 15
 # A pause counts as the deepest if it is within this part of the way from that to the median.
 _PAUSE_TOLERANCE = 100
 # Whisper invents words for a scrap of sound.
@@ -73,13 +71,13 @@ def _last_pause(rest: Window, most_ticks: int) -> int:
     """Return the middle of a pause in the second half of a full window: a deep and late one."""
     first = most_ticks // 2
     end = max(first + 1, min(most_ticks, rest.ticks - _SHORTEST_LAST_TICKS))
-    around = rest.part(0, most_ticks + _PAUSE_TICKS)
-    energy = smoothed(energies(around.samples), _PAUSE_TICKS)[first:end]
+    around = rest.part(0, most_ticks + PAUSE_TICKS)
+    energy = smoothed(energies(around.samples), PAUSE_TICKS)[first:end]
     deepest = int(energy.min())
     median = int(np.sort(energy)[len(energy) // 2])
     last = np.flatnonzero(energy <= deepest + (median - deepest) // _PAUSE_TOLERANCE)[-1]
     # That is where the pause ends, and its quietest tick lies a little earlier.
-    near = max(0, int(last) - _PAUSE_TICKS)
+    near = max(0, int(last) - PAUSE_TICKS)
     return first + near + int(energy[near : last + 1].argmin())
 
 

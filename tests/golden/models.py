@@ -8,7 +8,13 @@ import gguf
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSpeechSeq2Seq,
+)
 
 from tests.support.encoders import ENCODER_SETTINGS
 from tests.support.families import DELTA, FAMILIES
@@ -49,6 +55,10 @@ SEEING_FOLDERS = {
     "qwen3_vl picture": ("qwen3_vl", {"size": {"shortest_edge": 64, "longest_edge": 4000}}),
     "qwen3_vl_moe picture": ("qwen3_vl_moe", {"size": {"shortest_edge": 64, "longest_edge": 900}}),
 }
+WHISPER = {"d_model": 48, "encoder_ffn_dim": 100, "decoder_ffn_dim": 72, "vocab_size": 333}
+WHISPER |= {"encoder_layers": 2, "decoder_layers": 2, "max_source_positions": 275}
+WHISPER |= {"encoder_attention_heads": 4, "decoder_attention_heads": 2, "pad_token_id": 0}
+HEARING_FOLDERS = {"whisper sound": ("whisper", WHISPER)}
 SMALL_PICTURE = {"size": [37, 83], "detail": "high", "before": [5, 6], "after": [7, 8, 9]}
 # Where the simple types have their float16 factors, as in `FACTORS`.
 _SIMPLE = {kind: {0: 1} for kind in (Type.Q8_0, Type.Q5_0, Type.Q4_0)}
@@ -151,6 +161,10 @@ def write_models(root, tensor_types):
     for name, (family, processor) in SEEING_FOLDERS.items():
         write_seeing_folder(root / name, family, processor)
         cases[name] = {"model": str(root / name), "picture": SMALL_PICTURE}
+    for name, (family, settings) in HEARING_FOLDERS.items():
+        config = AutoConfig.for_model(family, **settings)
+        write_weights(root / name, AutoModelForSpeechSeq2Seq.from_config(config))
+        cases[name] = {"model": str(root / name), "sound": True}
     for name in tensor_types:
         if name == "FP8":
             write_fp8_folder(path := root / name)

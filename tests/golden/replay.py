@@ -19,6 +19,7 @@ from scheduler.cache.hashing import hash_full_blocks
 from scheduler.policy import Scheduler
 from scheduler.sequence import Sequence
 from tests.golden.pictures import prompt_about
+from tests.golden.sound import hear
 from tests.support.runs import Recorder, run_to_end
 
 SAMPLINGS = (
@@ -45,7 +46,18 @@ def hashes_of(case, instruction_set=None):
     if "picture" in settings:
         picture = settings.pop("picture")
         return picture_hashes(options_of(settings, instruction_set), picture)
+    if settings.pop("sound", False):
+        return sound_hashes(options_of(settings, instruction_set))
     return text_hashes(options_of(settings, instruction_set))
+
+
+def sound_hashes(options):
+    """Of the tokens, logprobs and times, and of the encoder's keys and values."""
+    outputs, replies, ticks = hear(open_source(options), options)
+    tokens = [astuple(token) for reply in replies for token in reply.tokens]
+    assert all(token[0] >= 0 for token in tokens), "the logits are not finite"
+    features = b"".join(rows.tobytes() for rows in outputs.values())
+    return {"results": digest_of([tokens, ticks]), "features": sha256(features).hexdigest()[:16]}
 
 
 def picture_hashes(options, picture):

@@ -19,7 +19,7 @@ from backends.cpu.kernels.isa import ISAS, lacks_fma, supported_isas
 from backends.models.families import MODEL_TYPES
 from backends.runtime import cache_files
 from backends.weights.formats import KERNEL_FORMATS
-from tests.golden.models import FOLDERS, SEEING_FOLDERS, write_models
+from tests.golden.models import FOLDERS, HEARING_FOLDERS, SEEING_FOLDERS, write_models
 from tests.golden.replay import hashes_of
 from tests.support.pictures import SMOL_VLM, SMOL_VLM_COMMIT
 
@@ -73,10 +73,10 @@ def test_the_hashes_cannot_change_unless_a_version_does():
 
 
 def test_every_family_and_tensor_type_has_a_hash():
-    cases = [*FOLDERS.values(), *SEEING_FOLDERS.values()]
+    cases = [*FOLDERS.values(), *SEEING_FOLDERS.values(), *HEARING_FOLDERS.values()]
     families = {family.removesuffix("_text").replace("-", "_") for family, *_ in cases}
     assert families == set(MODEL_TYPES) - ALIASES
-    assert GOLDEN.keys() == {*FOLDERS, *SEEING_FOLDERS, *KERNEL_FORMATS, REAL}
+    assert GOLDEN.keys() == {*FOLDERS, *SEEING_FOLDERS, *HEARING_FOLDERS, *KERNEL_FORMATS, REAL}
     assert len({each["results"] for each in GOLDEN.values()}) >= len(GOLDEN) - 2
 
 

@@ -23,6 +23,17 @@ OF_PARTS = {
         "choice": "The reply is one of these texts.",
     },
     "Reasoning": {"enabled": "Turns thinking on or off.", "exclude": "Leave the thoughts out."},
+    "AudioBody": {
+        "file": "A recording: WAV, MP3, M4A, FLAC, Ogg or WebM.",
+        "language": "The spoken language, such as `en`. Without it, it is detected.",
+        "languages": "The languages to detect among.",
+        "to_language": "Only `en`, for a translation.",
+        "prompt": "Text that guides the spelling and the style.",
+        "response_format": "`verbose_json`, `srt` and `vtt` have times.",
+        "timestamp_granularities": "With `word`, `verbose_json` also times each word.",
+        "include": "With `logprobs`, the reply has the logprob of each token of its text.",
+        "temperature": "With 0, a window is sampled only if its greedy text is a loop or unsure.",
+    },
     "DetokenizeBody": {"tokens": "Token ids."},
     "GenerateBody": {"text": "The prompt, or a list of prompts."},
     "EmbeddingsBody": {

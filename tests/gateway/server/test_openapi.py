@@ -68,7 +68,9 @@ def test_schemas_follow_the_request_models(spec):
     assert MEANINGS.keys() <= fields
 
 
-@pytest.mark.parametrize("path", [path for path, known in OPERATIONS.items() if known.body])
+@pytest.mark.parametrize(
+    "path", [path for path, known in OPERATIONS.items() if known.body and not known.is_form]
+)
 def test_the_examples_work(server, retriever, spec, path):
     example = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"]
     assert is_valid(spec, OPERATIONS[path].body.__name__, example)
