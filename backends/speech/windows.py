@@ -13,7 +13,14 @@ from functools import cached_property
 import numpy as np
 
 from backends.contract.speech import SAMPLE_RATE
-from backends.speech.loudness import PAUSE_TICKS, TICK_SAMPLES, TICKS_PER_SECOND, Loudness, energies, smoothed
+from backends.speech.loudness import (
+    PAUSE_TICKS,
+    TICK_SAMPLES,
+    TICKS_PER_SECOND,
+    Loudness,
+    energies,
+    smoothed,
+)
 from backends.speech.samples import Samples
 from scheduler.arithmetic import ceil_div
 

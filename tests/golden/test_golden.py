@@ -28,7 +28,7 @@ GOLDEN = json.loads((ROOT / "tests/golden/hashes.json").read_text())
 # The hash of the first so many cases. A new version gets a line, and new cases a further seal.
 SEALS = {
     (1, 1): {40: "39315d39062da44a", 43: "87af8faef572b4b1"},
-    (2, 1): {43: "42243e26e39f4ca0", 69: "ef5273bb692184c0"},
+    (2, 1): {43: "42243e26e39f4ca0", 69: "ef5273bb692184c0", 70: "977147b223dcfc72"},
 }
 REAL = "SmolVLM-256M-Instruct"
 RANDOM = {name: hashes for name, hashes in GOLDEN.items() if name != REAL}
