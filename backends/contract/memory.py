@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Protocol
 
+from backends.contract.errors import UnavailableError
+
 GPU_MEMORY = "GPU memory"
 
 
@@ -32,6 +34,8 @@ class ModelPart:
     can_shrink: bool = False
     # It is taken over from a predecessor, and needs no new room.
     is_loaded: bool = False
+    # It loads only once a request needs it, and no model makes way for it until then.
+    is_deferred: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ class MemoryPlan:
         There are none if the model would not fit even then. It may block."""
         parts_in: defaultdict[Memory, list[ModelPart]] = defaultdict(list)
         for part in self.parts:
-            parts_in[part.memory].append(part)
+            if not part.is_deferred:
+                parts_in[part.memory].append(part)
         short = set()
         for memory, parts in parts_in.items():
             least = sum(part.size for part in parts if not part.can_shrink)
@@ -60,3 +65,11 @@ class MemoryPlan:
             if needed > memory.free():
                 short.add(memory.name)
         return short
+
+
+class NoRoomError(UnavailableError):
+    """A request needs deferred parts of a model, and the memory for them is taken."""
+
+    def __init__(self, message: str, plan: MemoryPlan) -> None:
+        super().__init__(message)
+        self.plan = plan

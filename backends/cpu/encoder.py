@@ -30,11 +30,15 @@ _PRECISION = Precision(least_activation_bits=16)
 _INSTRUCTIONS_AT_ONCE = 16
 
 
+def cpu_fingerprint(encoder: Encoder) -> str:
+    return fingerprint_of("cpu", weight_formats(encoder.tensors))
+
+
 class CpuEncoder:
     """Only the weights stay in memory. Each run records a program for its own number of rows."""
 
     def __init__(self, encoder: Encoder, isa: Isa, threads: int) -> None:
-        self.fingerprint = fingerprint_of("cpu", weight_formats(encoder.tensors))
+        self.fingerprint = cpu_fingerprint(encoder)
         self._encoder = fuse(encoder, ALONE)
         self._isa = isa
         self._threads = threads

@@ -33,13 +33,17 @@ def plan_encoder_on_cuda(name: str, encoder: Encoder, gpu: Gpu, asked_dtype: str
     return ModelPart(name, size, GpuShare(gpu, capacity))
 
 
+def cuda_fingerprint(encoder: Encoder, gpu: Gpu, asked_dtype: str) -> str:
+    formats = weight_formats(encoder.tensors)
+    return fingerprint_of("cuda", f"{formats}-{choose_dtype(gpu, asked_dtype, formats)}")
+
+
 class CudaEncoder:
     """Its launches go on the decoder's stream, so they queue between the decoder's steps."""
 
     def __init__(self, encoder: Encoder, gpu: Gpu, asked_dtype: str) -> None:
-        formats = weight_formats(encoder.tensors)
-        dtype_name = choose_dtype(gpu, asked_dtype, formats)
-        self.fingerprint = fingerprint_of("cuda", f"{formats}-{dtype_name}")
+        dtype_name = choose_dtype(gpu, asked_dtype, weight_formats(encoder.tensors))
+        self.fingerprint = cuda_fingerprint(encoder, gpu, asked_dtype)
         self._gpu = gpu
         self._encoder = merge_products(fuse(encoder, ALONE))
         with gpu.current():

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from backends.contract.errors import StartupError
 from backends.contract.identity import WEIGHTS
 from backends.local.disk_cache import DiskCache
+from backends.local.lazy_tower import LazyRunner, leaving_room_for_tower, why_no_room
 from backends.local.opened import KeptWeights, OpenedModel
 from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner
@@ -84,9 +85,9 @@ class ModelCore:
         _log_start(opened)
         with ExitStack() as resources:
             resources.callback(return_free_memory)
-            # The KV cache takes its size from what the other parts leave.
-            self.tower = _load_tower(opened, resources) if opened.vision_parts else None
-            loaded = opened.placement.load()
+            self.tower = _open_tower(opened, resources) if opened.vision_parts else None
+            with LEDGER.allotting, leaving_room_for_tower(opened.plan, options):
+                loaded = opened.placement.load()
             self.loaded = loaded
             resources.callback(loaded.runner.close)
             self.audio_encoder = None
@@ -103,6 +104,8 @@ class ModelCore:
                 parts = {WEIGHTS: self.weights_digest}
                 self.disk = DiskCache(options, loaded, parts, self.scheduler, self.engine)
                 resources.callback(self.disk.close)
+            if cause := why_no_room(opened.vision_parts):
+                log.warning("As memory stands, pictures would be refused: %s", cause)
             self._resources = resources.pop_all()
 
     def suits(self, options: LocalOptions, stamps: FileStamps) -> bool:
@@ -164,18 +167,16 @@ def _log_start(opened: OpenedModel) -> None:
     log.info("Reading the weights, and compiling any kernels that are not cached")
 
 
-def _load_tower(opened: OpenedModel, resources: ExitStack) -> Tower:
+def _open_tower(opened: OpenedModel, resources: ExitStack) -> Tower:
     from backends.vision.loading import check_servable, open_processor
     from backends.vision.tower import Tower
 
     assert opened.tower is not None
     processor = open_processor(opened.source)
     check_servable(opened.source, processor)
-    tower = Tower(processor, opened.tower.load(), opened.options.media.cache_bytes)
+    runner = LazyRunner(opened.tower, opened.vision_parts, lambda: tower.unused_cache_bytes())
+    tower: Tower = Tower(processor, runner, opened.options.media.cache_bytes)
     resources.callback(tower.close)
-    size = sum(part.size for part in opened.vision_parts if part.memory is LEDGER)
-    LEDGER.book(tower, size, tower.unused_cache_bytes)
-    resources.callback(LEDGER.release, tower)
     return tower
 
 

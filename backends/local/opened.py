@@ -88,7 +88,7 @@ class OpenedModel:
         if not (self.vision_parts or self.audio):
             return
         new = (part for part in self.plan.parts if part.memory is LEDGER and not part.is_loaded)
-        parts = [part for part in new if not part.can_shrink]
+        parts = [part for part in new if not (part.can_shrink or part.is_deferred)]
         free = LEDGER.free()
         if sum(part.size for part in parts) >= free:
             needs = ", ".join(f"{format_size(part.size)} for its {part.name}" for part in parts)
@@ -127,4 +127,4 @@ class OpenedModel:
         if self.tower is None:
             return []
         cache = ModelPart("image cache (media.cache_bytes)", self.options.media.cache_bytes, LEDGER)
-        return [self.tower.weights, cache]
+        return [replace(part, is_deferred=True) for part in (self.tower.weights, cache)]

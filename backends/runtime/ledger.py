@@ -24,6 +24,8 @@ class Ledger:
     def __init__(self) -> None:
         # The `memory_limit` setting, for weights and caches together.
         self.limit: int | None = None
+        # Held from asking what is free until booking some of it.
+        self.allotting = threading.Lock()
         self._bookings: dict[object, _Booking] = {}
         self._lock = threading.Lock()
 

@@ -6,8 +6,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
-from backends.contract.backend import ReportsInfo
+from backends.contract.backend import Backend, ReportsInfo
 from backends.contract.errors import RequestError, WrongTaskError
+from backends.contract.memory import NoRoomError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
 from gateway.http.responses import as_request_error
@@ -91,7 +92,7 @@ class Attempt:
             self._require_task(request)
             # A busy event loop may hear of the admission only after the prompt is computed.
             self._meter.note_handover()
-            self.deltas = await stack.enter_async_context(backend.generate(request))
+            self.deltas = await self._generate(stack, backend, request)
             self.info_source = self.deltas if isinstance(self.deltas, ReportsInfo) else backend
             if waits_for_delta:
                 await self._wait_for_first(stack, self.deltas)
@@ -105,6 +106,16 @@ class Attempt:
             raise
         except Exception as failure:
             raise as_request_error(failure) from failure
+
+    async def _generate(
+        self, stack: AsyncExitStack, backend: Backend, request: GenerationRequest
+    ) -> AsyncIterator[Delta]:
+        try:
+            return await stack.enter_async_context(backend.generate(request))
+        except NoRoomError as error:
+            if not await self.entry.make_room(error.plan):
+                raise
+        return await stack.enter_async_context(backend.generate(request))
 
     async def _wait_for_first(self, stack: AsyncExitStack, deltas: AsyncIterator[Delta]) -> None:
         first = asyncio.ensure_future(anext(deltas))

@@ -99,6 +99,20 @@ class Loader:
             await run_on_daemon_thread(backend.load)
             return plan
 
+    async def evict_idle(self, plan: MemoryPlan) -> bool:
+        """Evict idle models while the plan does not fit. Return whether no shortage is left.
+
+        It waits for no busy model, which may in turn be waiting for the one that asks."""
+        while True:
+            await self.settled()
+            shortages = await run_on_daemon_thread(plan.shortages)
+            if shortages and self._closing:
+                continue
+            resident = self._next_to_evict(shortages, ())
+            if resident is None or math.isinf(resident.idle_since):
+                return not shortages
+            await resident.vacate()
+
     def unload(self, backend: Backend) -> None:
         task = asyncio.create_task(_close(backend))
         self._closing.add(task)

@@ -186,6 +186,10 @@ class ModelEntry:
             self._loading = asyncio.create_task(self._load(outgoing))
         await asyncio.shield(self._loading)
 
+    async def make_room(self, deferred: MemoryPlan) -> bool:
+        """Unload idle models for parts that load late. Return whether those may fit now."""
+        return await self._loader.evict_idle(deferred)
+
     async def files_changed(self) -> bool:
         return self.loaded and await run_on_daemon_thread(self.backend.files_changed)
 
