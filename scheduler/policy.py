@@ -155,7 +155,9 @@ class Scheduler:
     def retry_smaller(self, error: Exception) -> None:
         """Undo a step that did not fit in memory, and halve the steps until the engine idles."""
         rows = sum(self._scheduled.values())
-        if rows == 1 or not self.config.enable_chunked_prefill:
+        # A step beyond the budget is one whole run.
+        cannot_shrink = rows == 1 or rows > self._token_budget
+        if cannot_shrink or not self.config.enable_chunked_prefill:
             self.fail(error)
             return
         self._undo_step()
@@ -220,15 +222,29 @@ class Scheduler:
         if has_streams and self.config.enable_chunked_prefill:
             budget = min(budget, self._paced_chunk)
         prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        # A whole run may never fit a share, so the oldest prompt that has reached one goes first.
+        for sequence in [sequence for sequence in prompts if sequence.least_slice > 1]:
+            if not self._has_room_for(sequence.least_slice):
+                # No prompt goes on until enough decodes have ended.
+                return 0
+            count = _chunk(sequence, budget // len(prompts)) or sequence.least_slice
+            prompts.remove(sequence)
+            if self._schedule_or_preempt(sequence, count):
+                budget = max(0, budget - count)
+                break
         prompts += self._admit_short_prompts(prompts, budget)
         # The shortest go first, so that what they leave of their share goes to the longer ones.
         prompts.sort(key=lambda sequence: sequence.uncomputed)
         for index, sequence in enumerate(prompts):
             even_share = budget // (len(prompts) - index)
-            count = min(sequence.uncomputed, even_share)
+            count = _chunk(sequence, even_share)
             if count and self._schedule_or_preempt(sequence, count):
                 budget -= count
         return budget
+
+    def _has_room_for(self, count: int) -> bool:
+        """Tell whether a run fits the step. Alone, it may pass a budget that has been lowered."""
+        return not self._scheduled or sum(self._scheduled.values()) + count <= self._token_budget
 
     def _admit_short_prompts(self, under_way: list[Sequence], budget: int) -> list[Sequence]:
         """Let much shorter prompts share the steps of a long one.
@@ -262,14 +278,17 @@ class Scheduler:
 
     def _admit_waiting(self, budget: int) -> None:
         admission = self._admission()
-        while budget:
+        while budget > 0:
             candidate = admission.next_to_start()
             if candidate is None:
                 break
             if candidate.uncomputed > budget and not self.config.enable_chunked_prefill:
                 break
+            least = len(candidate.sequence.whole_runs.around(candidate.prefix.length))
+            if least > budget and not self._has_room_for(least):
+                break
             sequence = self._admit(candidate)
-            count = min(candidate.uncomputed, budget)
+            count = _chunk(sequence, budget) or least
             self._reserve(sequence, count)
             self.cache.publish(sequence, sequence.computed + count)
             budget -= count
@@ -390,6 +409,11 @@ class Scheduler:
                 # The following tokens may have been sampled under the wrong mask.
                 return count, False
         return len(tokens), False
+
+
+def _chunk(sequence: Sequence, share: int) -> int:
+    """Return how many tokens of a prompt fit its share of a step."""
+    return sequence.whole_runs.fit(sequence.computed, min(sequence.uncomputed, share))
 
 
 def _deliver_prompt_scores(sequence: Sequence, results: list[Token]) -> list[Token]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from scheduler.guide import Guide
 from scheduler.step import Pooled, Token
+from scheduler.whole_runs import WholeRuns
 
 
 class Finish(enum.StrEnum):
@@ -54,6 +55,7 @@ class Sequence:
         salt: Only sequences with the same salt share cached blocks.
         media_hashes: The first position and the hash of each image, whose token ids say nothing
             about its content.
+        whole_runs: Ranges of the prompt that no step may cut. Each must fit a step.
         score_from: The index of the first given token whose logprob is wanted.
         guide: Makes the masks, if a grammar or a budget restricts its tokens.
         lookup: Takes its tokens and a limit, and finds a draft in a text of the sequence's own.
@@ -73,6 +75,7 @@ class Sequence:
         awaits: Callable[[], Future[Any] | None] | None = None,
         salt: bytes = b"",
         media_hashes: Iterable[tuple[int, bytes]] = (),
+        whole_runs: Iterable[range] = (),
         score_from: int | None = None,
         guide: Guide | None = None,
         lookup: Callable[[array[int], int], Match] | None = None,
@@ -91,6 +94,7 @@ class Sequence:
         self.awaits = awaits
         self.salt = salt
         self.media_hashes = tuple(media_hashes)
+        self.whole_runs = WholeRuns(whole_runs)
         self.guide = guide
         self.lookup = lookup
         self.may_run_ahead = may_run_ahead
@@ -137,6 +141,11 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def least_slice(self) -> int:
+        """The fewest tokens that its next slice can have."""
+        return len(self.whole_runs.around(self.computed))
 
     @property
     def first_logits_position(self) -> int:

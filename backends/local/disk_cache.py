@@ -76,7 +76,7 @@ class DiskCache:
             hashes = reusable_hashes(sequence, self._block_size)
             if hashes and hashes[-1] not in restored:
                 restored.add(hashes[-1])
-                blocks = self._offloader.restore(hashes, seconds_per_block)
+                blocks = self._offloader.restore(hashes, seconds_per_block, sequence.whole_runs)
                 self._restored_tokens += blocks * self._block_size
 
     def added_to(self, stats: Stats) -> Stats:

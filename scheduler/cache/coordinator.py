@@ -15,6 +15,7 @@ from scheduler.cache.recurrent import RecurrentManager
 from scheduler.config import SchedulerConfig
 from scheduler.sequence import Sequence
 from scheduler.step import Slice, StatePath
+from scheduler.whole_runs import WholeRuns
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,7 @@ class Cache:
         self.managers.append(manager)
 
     def match(
-        self, hashes: list[bytes], lookup_for: Callable[[CacheManager], Lookup]
+        self, hashes: list[bytes], runs: WholeRuns, lookup_for: Callable[[CacheManager], Lookup]
     ) -> PrefixMatch:
         """Find how much of a prompt is cached. `lookup_for` says where to look for each group."""
         has_block = lookup_for(self.paged[0])
@@ -65,6 +66,7 @@ class Cache:
         while matched < len(hashes) and has_block(hashes[matched]):
             matched += 1
         counts: Iterable[int] = range(matched, 0, -1)
+        counts = (count for count in counts if not runs.cuts(count * self._block_size))
         for manager in self.managers:
             counts = manager.resume_points(hashes[:matched], counts, lookup_for(manager))
         return PrefixMatch(matched, resumable=next(iter(counts), 0))
@@ -82,7 +84,7 @@ class Cache:
         hashes = []
         if self._config.enable_prefix_caching:
             hashes = reusable_hashes(sequence, self._block_size)
-        match = self.match(hashes, lambda manager: manager.will_hold)
+        match = self.match(hashes, sequence.whole_runs, lambda manager: manager.will_hold)
         cached = {}
         for manager in self.managers:
             reused = manager.hashes_to_reuse(hashes, match)
@@ -98,7 +100,9 @@ class Cache:
         next_turn = (sequence.prompt_length // size - 1) * size
         # Where this prompt parts from an earlier one, others may too: after a system prompt, say.
         matched_length = len(prefix.cached[self.paged[0]]) * size
-        sequence.likely_branches = (prefix.length, min(matched_length, next_turn), next_turn)
+        branches = (prefix.length, min(matched_length, next_turn), next_turn)
+        runs = sequence.whole_runs
+        sequence.likely_branches = tuple(runs.block_edge(branch, size) for branch in branches)
         sequence.computed = prefix.length
         sequence.block_tables = tuple(array("i") for _ in self.paged)
         for manager in self.managers:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from scheduler.cache.coordinator import Cache
 from scheduler.cache.manager import CacheKey, CacheManager, Lookup
+from scheduler.whole_runs import NO_RUNS, WholeRuns
 
 # The engine copies about so much between two steps.
 _BATCH_BYTES = 32 << 20
@@ -80,14 +81,16 @@ class Offloader:
                 if content is not None and not self._store.write(key, content, rank):
                     return
 
-    def restore(self, hashes: list[bytes], seconds_per_block: float) -> int:
+    def restore(
+        self, hashes: list[bytes], seconds_per_block: float, runs: WholeRuns = NO_RUNS
+    ) -> int:
         """Read a prefix back into the cache, and return how many blocks that saves computing.
 
         Nothing is read if computing is faster. `seconds_per_block` is its speed, or 0 if unknown.
         """
-        in_memory = self._resumable_in_memory(hashes)
+        in_memory = self._resumable_in_memory(hashes, runs)
         for _ in range(_ATTEMPTS):
-            match = self._cache.match(hashes, self._lookup_anywhere)
+            match = self._cache.match(hashes, runs, self._lookup_anywhere)
             if match.resumable <= in_memory:
                 break
             keys = self._cache.keys_to_reuse(hashes, match)
@@ -98,7 +101,7 @@ class Offloader:
                 break
             if self._load(keys):
                 break
-        return max(0, self._resumable_in_memory(hashes) - in_memory)
+        return max(0, self._resumable_in_memory(hashes, runs) - in_memory)
 
     def _copy(self, key: CacheKey) -> bytes | None:
         """Copy an item out of the cache. Return None if the engine reuses it meanwhile."""
@@ -112,8 +115,8 @@ class Offloader:
     def _is_in_memory(self, key: CacheKey) -> bool:
         return self._pools[key.group].holds(key.digest)
 
-    def _resumable_in_memory(self, hashes: list[bytes]) -> int:
-        return self._cache.match(hashes, lambda manager: manager.pool.holds).resumable
+    def _resumable_in_memory(self, hashes: list[bytes], runs: WholeRuns) -> int:
+        return self._cache.match(hashes, runs, lambda manager: manager.pool.holds).resumable
 
     def _lookup_anywhere(self, manager: CacheManager) -> Lookup:
         def is_cached(digest: bytes) -> bool:
