@@ -33,11 +33,16 @@ class _MediaTables:
         for tile in media.features:
             offsets = np.arange(len(tile.positions)) * tile.values[0].nbytes
             self._features[list(tile.positions)] = address(tile.values) + offsets
+        self._run_lasts = np.arange(prompt_length, dtype=np.int64)
+        for run in media.whole_runs:
+            self._run_lasts[run.start : run.stop] = run[-1]
         record = kernels.MediaRecord(
             prompt_length=prompt_length,
             features=address(self._features),
             angles=0 if media.angles is None else address(media.angles),
             position_offset=media.position_offset,
+            run_lasts=address(self._run_lasts),
+            stand_in=-1 if media.stand_in is None else media.stand_in,
         )
         self.record = np.frombuffer(to_bytes(record), np.int64)
 

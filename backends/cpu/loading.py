@@ -26,6 +26,7 @@ from backends.runtime.sizing import (
     CacheCosts,
     Sizes,
     choose_sizes,
+    default_step_tokens,
     for_cross_attention,
     for_whole_prompts,
     longest_paged_window,
@@ -69,8 +70,8 @@ def _needs_of(decoder: Decoder, draft: DraftGraph | None, options: LocalOptions)
     elif decoder.needs_whole_prompts:
         options = for_whole_prompts(options, decoder.context_length)
     elif decoder.ops_of_type(ExpertDispatch) and options.enable_chunked_prefill:
-        rows = options.max_num_batched_tokens or max(
-            _STEP_TOKENS_WITH_EXPERTS, options.max_num_seqs
+        rows = options.max_num_batched_tokens or default_step_tokens(
+            options, _STEP_TOKENS_WITH_EXPERTS
         )
         options = replace(options, max_num_batched_tokens=rows)
     window = longest_paged_window(options, decoder.context_length)

@@ -60,13 +60,20 @@ class AttentionShape:
     window: int
     causal: bool
     table_index: int
+    sees_whole_runs: bool = False
 
     def plan(
-        self, starts: Integers, ends: Integers, tables: Integers, programs: int
+        self,
+        starts: Integers,
+        ends: Integers,
+        tables: Integers,
+        programs: int,
+        run_lasts: NDArray[np.int32] | None = None,
     ) -> tuple[Integers, Integers]:
         """Return the work items as [item, field], and the number of entries of each row.
 
         `starts`, `ends` and `tables` have each slice's positions, and where its block table lies.
+        `run_lasts` has the last position of each row's whole run.
         """
         # From here on, each array has a value for each span.
         span_counts = (ends - starts + self.span_tokens - 1) // self.span_tokens
@@ -76,6 +83,8 @@ class AttentionShape:
         oldest = np.maximum(0, positions + 1 - self.window)
         ahead = 0 if self.causal else self.window - 1
         stops = np.minimum(positions + tokens + ahead, ends[slices])
+        if self.sees_whole_runs and run_lasts is not None:
+            stops = run_lasts[np.cumsum(tokens) - 1].astype(np.int64) + 1
         first_splits = oldest // _SPLIT
         splits = (stops + _SPLIT - 1) // _SPLIT - first_splits
         leading_splits = self._splits_of_first_items(splits, tokens, programs)

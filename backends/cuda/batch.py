@@ -22,7 +22,15 @@ from scheduler.step import NO_STATE, Slice
 
 # Each column has a value for each row, but `runs` has one for each slice.
 # These are the values of the rows that only pad a captured graph.
-_PADDING = {"token": 0, "position": 0, "segment": 0, "angle_row": 0, "run": -1, "runs": -1}
+_PADDING = {
+    "token": 0,
+    "position": 0,
+    "segment": 0,
+    "angle_row": 0,
+    "run_last": 0,
+    "run": -1,
+    "runs": -1,
+}
 _NO_TABLE = -1
 _MOST_RUN_VALUES_FOR_A_ROW = 5
 
@@ -122,7 +130,8 @@ class Batch:
             columns["token"][:rows] = tokens
         columns["position"][:rows] = positions
         columns["angle_row"][:rows] = positions
-        self.media.load(step, columns["angle_row"])
+        columns["run_last"][:rows] = positions
+        self.media.load(step, columns)
         second_segments = [slice_.context.second_segment or slice_.end for slice_ in step]
         columns["segment"][:rows] = positions >= np.array(second_segments, np.int64)[slice_of_row]
 
@@ -137,7 +146,9 @@ class Batch:
 
         for (shape, plan), (head, entry_ends) in zip(self.plans.items(), host.plans, strict=True):
             tables = table_starts[shape.table_index]
-            items, entries = shape.plan(starts, ends, tables, self._gpu.programs)
+            items, entries = shape.plan(
+                starts, ends, tables, self._gpu.programs, columns["run_last"]
+            )
             plan.item_count = len(items)
             head[0] = len(items)
             head[1] = lists.add(items)

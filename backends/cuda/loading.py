@@ -23,6 +23,7 @@ from backends.runtime.sizing import (
     CacheCosts,
     Sizes,
     choose_sizes,
+    default_step_tokens,
     for_whole_prompts,
     longest_paged_window,
     require_memory,
@@ -129,7 +130,7 @@ def _with_step_tokens(options: LocalOptions, decoder: Decoder) -> LocalOptions:
     if decoder.needs_whole_prompts:
         return for_whole_prompts(options, decoder.context_length, STEP_TOKENS)
     if options.enable_chunked_prefill and not options.max_num_batched_tokens:
-        return replace(options, max_num_batched_tokens=max(STEP_TOKENS, options.max_num_seqs))
+        return replace(options, max_num_batched_tokens=default_step_tokens(options, STEP_TOKENS))
     return options
 
 

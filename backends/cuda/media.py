@@ -1,9 +1,9 @@
-"""What the pictures in a step's prompts change: some rows' values, and the angles of rows."""
+"""What the pictures in a step's prompts change: rows' values, their angles and what they see."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -43,18 +43,21 @@ class MediaRows:
             if context_length <= rope.short_length:
                 table[:context_length] = torch.from_numpy(rope.table(context_length))
 
-    def load(self, step: list[Slice], angle_rows: NDArray[np.int32]) -> None:
-        """Upload a step's media. `angle_rows` has positions, and gets rows of the rope tables."""
+    def load(self, step: list[Slice], columns: Mapping[str, NDArray[np.int32]]) -> None:
+        """Upload a step's media, and change the batch's `columns`, which are those of text."""
         self.features = []
         row = 0
         for slice_ in step:
             media = slice_.context.media
             if media is not None:
-                self._load_features(media, slice_, row)
-                self._load_angles(media, slice_, row, angle_rows)
+                self._load_features(media, slice_, row, columns["token"])
+                self._load_angles(media, slice_, row, columns["angle_row"])
+                _mark_runs(media, slice_, columns["run_last"][row:])
             row += slice_.end - slice_.start
 
-    def _load_features(self, media: Media, slice_: Slice, row: int) -> None:
+    def _load_features(
+        self, media: Media, slice_: Slice, row: int, tokens: NDArray[np.int32]
+    ) -> None:
         for tile in media.features:
             first = bisect_left(tile.positions, slice_.start)
             end = bisect_left(tile.positions, slice_.end)
@@ -62,6 +65,8 @@ class MediaRows:
                 rows = np.array(tile.positions[first:end], np.int64) + (row - slice_.start)
                 values = np.array(tile.values[first:end])
                 self.features.append((self._gpu.upload(rows), self._gpu.upload(values)))
+                if media.stand_in is not None:
+                    tokens[rows] = media.stand_in
 
     def _load_angles(
         self, media: Media, slice_: Slice, row: int, angle_rows: NDArray[np.int32]
@@ -74,3 +79,10 @@ class MediaRows:
             for table in self.angles.values():
                 table[first : first + in_prompt] = self._gpu.upload(np.array(angles))
             angle_rows[row : row + in_prompt] = np.arange(first, first + in_prompt)
+
+
+def _mark_runs(media: Media, slice_: Slice, run_lasts: NDArray[np.int32]) -> None:
+    """Give each of a slice's rows that is in a whole run the run's last position."""
+    for run in media.whole_runs:
+        if slice_.start <= run.start < slice_.end:
+            run_lasts[run.start - slice_.start : run.stop - slice_.start] = run[-1]

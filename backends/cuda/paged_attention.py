@@ -29,6 +29,7 @@ def shape_of(layer: Attention, cache: KvCache, context_length: int) -> Attention
         window=layer.window or context_length,
         causal=layer.causal,
         table_index=cache.layout.table_index(layer),
+        sees_whole_runs=layer.sees_whole_runs,
     )
 
 
@@ -142,6 +143,7 @@ class PagedAttention:
             batch.tables,
             *self._partials,
             self._weights.vector(layer.bias.values) if layer.bias else None,
+            batch.columns["run_last"] if layer.sees_whole_runs else None,
             shape.window,
             layer.scale * math.log2(math.e),
             causal=layer.causal,

@@ -95,6 +95,8 @@ def _place_speech_decoder(
 def _place_decoder(
     source: ModelSource, options: LocalOptions, kind: str, kept: PackedWeights | None
 ) -> Placement:
+    if source.vision:
+        options = replace(options, longest_run=source.vision.longest_run(source.config))
     loader = _Loader(source, source.decoder, options, kept)
     device = options.device.lower()
     if device == "auto" and kind in ("cpu", "cuda"):

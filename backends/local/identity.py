@@ -40,6 +40,7 @@ _CHANGES_NO_REPLY = {
     "allowed_local_media_path",
     "trust_remote_code",
     "earlier_cache_bytes",
+    "longest_run",
 }
 # These count by what they resolve to, in the fingerprint or in a part of their own.
 _COUNTED_ELSEWHERE = {

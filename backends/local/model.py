@@ -98,7 +98,10 @@ class LocalModel:
             self._builder = PoolingBuilder(source, vocabulary, context_length)
         else:
             self.default_sampling = _default_sampling(source, options)
-            self._builder = SequenceBuilder(source, options, vocabulary, context_length, core.tower)
+            step_tokens = core.loaded.sizes.scheduler.max_num_batched_tokens
+            self._builder = SequenceBuilder(
+                source, options, vocabulary, context_length, core.tower, step_tokens
+            )
         self.description = describe(source, options, self._builder.template, context_length)
         core.hold()
 

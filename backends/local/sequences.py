@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -43,6 +43,7 @@ from scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
     from backends.vision.model import Vision
+    from backends.vision.tiles import Tile
     from backends.vision.tower import Tower
 
 
@@ -79,10 +80,14 @@ class SequenceBuilder:
         vocabulary: int,
         context_length: int,
         tower: Tower | None,
+        step_tokens: int,
     ) -> None:
         self.tokenizer = source.tokenizer
         self.vision = _open_vision(tower, options) if tower else None
         self._pdfs = PdfReader(options.media, options.allowed_local_media_path)
+        has_whole_runs = source.vision and source.vision.longest_run(source.config)
+        # The most tokens of a tile, if no step may cut one.
+        self._most_tile_tokens = step_tokens if has_whole_runs else None
         self.template: ChatTemplate | None = None
         self._grammars: GrammarCompiler | None = None
         self._marker_ids: frozenset[int] = frozenset()
@@ -206,8 +211,13 @@ class SequenceBuilder:
         scope = request.cache_scope
         # Last, so that a request which is refused costs no encoding.
         if self.vision and encoded.tiles:
+            self._check_tiles(encoded.tiles)
             media = self.vision.encode(encoded.ids, encoded.tiles, scope, raise_if_cancelled)
             encoded = replace(encoded, media=media, tiles=())
+            if media.position_offset > 0:
+                # A long video takes more of the context's positions than it has tokens.
+                length = len(encoded.ids) + media.position_offset
+                max_tokens = self._lengths.max_tokens(request, length, "messages")
         return _PreparedPrompt(
             encoded=encoded,
             max_tokens=max_tokens,
@@ -220,6 +230,15 @@ class SequenceBuilder:
             escaped=escaped,
             dry=dry,
         )
+
+    def _check_tiles(self, tiles: Iterable[Tile]) -> None:
+        tokens = max(tile.tokens for tile in tiles)
+        if self._most_tile_tokens and tokens > self._most_tile_tokens:
+            raise RequestError(
+                f"this model computes a picture's {tokens} tokens in one step, and a step has "
+                f"at most {self._most_tile_tokens} (max_num_batched_tokens)",
+                param="messages",
+            )
 
     def _sequence(
         self,
@@ -274,6 +293,7 @@ class SequenceBuilder:
             awaits=mask.awaited if mask else None,
             salt=prepared.cache_scope,
             media_hashes=[(image.positions[0], image.digest) for image in features],
+            whole_runs=encoded.media.whole_runs if encoded.media else (),
             score_from=score_from,
             known=known,
             guide=guide,

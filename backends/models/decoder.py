@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Self
 
 from backends.models.graph import FloatRows, Graph
-from backends.models.ops import Attention, FullAttention, MergeRows, Op, Select
+from backends.models.ops import Attention, FullAttention, LookUp, MergeRows, Op, Select
 
 
 class Decoder(Graph):
@@ -33,6 +33,8 @@ class Decoder(Graph):
         for op in self.ops:
             if isinstance(op, FullAttention | MergeRows):
                 raise ValueError(f"{type(op).__name__} would mix the sequences of a step")
+            if isinstance(op, LookUp):
+                raise ValueError("a decoder looks rows up with Embed")
 
     @property
     def vocabulary(self) -> int:

@@ -71,6 +71,8 @@ class VisionSupport:
     processor: str
     # Whether the model is served for text alone where its tower cannot be loaded.
     is_optional: bool = False
+    # Takes the config. Gives the most tokens of a tile if they see each other, and else 0.
+    longest_run: Callable[[Any], int] = lambda config: 0
 
 
 @dataclass(frozen=True)

@@ -103,11 +103,17 @@ def _without_still_pairs(rope: Rope) -> Rope:
     return Rope(rope.inverse_frequencies[:turning], gap=pairs - turning)
 
 
-def axial_rope(vision_config: Any, head_dim: int) -> Rope:
-    """Return a vision tower's rope, with the same frequencies for rows and then for columns."""
+def axial_rope(vision_config: Any, head_dim: int, *, in_turns: bool = False) -> Rope:
+    """Return a vision tower's rope, with the frequencies of one axis and then of the other.
+
+    They are the same for both, unless the axes take those of a whole head `in_turns`.
+    """
     settings = vision_config.rope_parameters
     if settings["rope_type"] != "axial" or head_dim % 4:
         raise UnsupportedModelError(f"the vision tower's rope {settings} is not supported")
+    if in_turns:
+        both, _ = ROPE_TYPES["default"](RopeSettings(settings, head_dim, model_context=0))
+        return Rope((*both[::2].tolist(), *both[1::2].tolist()))
     one_axis = RopeSettings(settings, head_dim // 2, model_context=0)
     inverse_frequencies, _ = ROPE_TYPES["default"](one_axis)
     return Rope(2 * tuple(inverse_frequencies.tolist()))

@@ -140,7 +140,9 @@ class ModelSource:
         if support is None:
             log.warning("Serving text only: this family's vision tower is not supported")
             return None
-        reason = self._why_no_images() if support.is_optional and not self.projector else None
+        reason = (
+            self._why_no_images(support) if support.is_optional and not self.projector else None
+        )
         if reason:
             log.warning("Serving text only: %s", reason)
             return None
@@ -180,13 +182,16 @@ class ModelSource:
     def _new_quantiser(self) -> Quantiser:
         return Quantiser(self.quantization, self.config.get_text_config().num_hidden_layers)
 
-    def _why_no_images(self) -> str | None:
+    def _why_no_images(self, support: VisionSupport) -> str | None:
         if cause := why_no_decoders():
             return cause
         if not any(self.path.glob("*processor_config.json")):
             return f"{self.path} has no preprocessor_config.json"
-        has_tower = any(".visual." in name for name in self.open_weights().tensors)
-        return None if has_tower else "the weights have no vision tower"
+        try:
+            support.build_tower(self.config, Weights(self.open_weights(), Quantiser(None)))
+        except StartupError as error:
+            return f"the weights have no vision tower that can be used: {error}"
+        return None
 
     @property
     def eos_ids(self) -> frozenset[int]:

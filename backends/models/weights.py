@@ -93,6 +93,13 @@ class Weights:
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         return _checked(self.prefix + name, self.checkpoint.get(self.prefix + name), shape)
 
+    def number(self, name: str) -> float:
+        """Read a tensor of one value, which may have no axis at all."""
+        stored = self.checkpoint.get(self.prefix + name)
+        if stored is not None and not stored.shape:
+            stored = replace(stored, shape=(1,))
+        return float(_checked(self.prefix + name, stored, (1,)).floats().item())
+
     def norm(self, name: str, size: int) -> StoredTensor:
         """Return a norm's weight, as it multiplies the rows."""
         stored = (self / name).tensor("weight", size)

@@ -71,6 +71,8 @@ class LocalOptions:
     mmproj: str | None = setting(None, "A GGUF model's projector, or none to serve only text.")
     # No setting: the size of the cache that this model had before a reload.
     earlier_cache_bytes: int = field(default=0, metadata={"is_internal": True})
+    # Nor is this: the most tokens of a picture that the model must compute in one step.
+    longest_run: int = field(default=0, metadata={"is_internal": True})
 
     def __post_init__(self) -> None:
         check_minimums(self)

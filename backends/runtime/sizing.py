@@ -92,6 +92,11 @@ def for_cross_attention(options: LocalOptions, model_context: int) -> LocalOptio
     )
 
 
+def default_step_tokens(options: LocalOptions, usual: int) -> int:
+    """Return a step's usual size, or what a picture needs beside a token of every sequence."""
+    return max(usual, options.max_num_seqs + options.longest_run)
+
+
 def longest_paged_window(options: LocalOptions, model_context: int) -> int:
     """Return the longest sliding window for which a cache group of its own saves memory."""
     context = options.max_model_len or model_context
@@ -224,7 +229,7 @@ def _step_tokens(options: LocalOptions, context: int) -> int:
     if options.max_num_batched_tokens:
         return options.max_num_batched_tokens
     default = DEFAULT_STEP_TOKENS if options.enable_chunked_prefill else context
-    return max(default, options.max_num_seqs)
+    return default_step_tokens(options, default)
 
 
 def _checked_step_tokens(options: LocalOptions, context: int) -> int:

@@ -35,6 +35,10 @@ class Media:
     angles: NDArray[np.float32] | None = None
     # Added to the rotary position of each token after the prompt.
     position_offset: int = 0
+    # Ranges of positions whose tokens see each other, in the layers that allow it.
+    whole_runs: Sequence[range] = ()
+    # The token that embeddings look up in place of those that have features, if not their own.
+    stand_in: int | None = None
 
     @property
     def digest(self) -> str:

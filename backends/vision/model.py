@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import accumulate, pairwise
 
 from backends.chat.messages.parts import Attachment, refusal
 from backends.contract.errors import RequestError, UnavailableError
@@ -78,30 +78,23 @@ class Vision:
         raise_if_cancelled: Callable[[], None],
     ) -> Media:
         """Run the tower, and return its features at the prompt's placeholders."""
-        runs = self._placeholder_runs(ids)
-        if [len(run) for run in runs] != [tile.tokens for tile in tiles]:
+        placeholders = self._processor.placeholder_ids
+        positions = [index for index, token in enumerate(ids) if token in placeholders]
+        bounds = list(accumulate((tile.tokens for tile in tiles), initial=0))
+        if len(positions) != bounds[-1]:
             raise refusal("the prompt's placeholders do not agree with its images and videos")
         encoded = self._tower.encode(tiles, salt, raise_if_cancelled)
         features = [
-            Features(run, values, _digest(tile, values))
-            for run, values, tile in zip(runs, encoded, tiles, strict=True)
+            Features(positions[start:end], values, _digest(tile, values))
+            for (start, end), values, tile in zip(pairwise(bounds), encoded, tiles, strict=True)
         ]
         return self._processor.media(len(ids), tiles, features)
-
-    def _placeholder_runs(self, ids: Sequence[int]) -> list[range]:
-        placeholders = self._processor.placeholder_ids
-        runs = []
-        start = 0
-        for is_placeholder, run in groupby(ids, lambda token: token in placeholders):
-            end = start + len(list(run))
-            if is_placeholder:
-                runs.append(range(start, end))
-            start = end
-        return runs
 
 
 def _digest(tile: Tile, values: FeatureValues) -> bytes:
     """Hash the features too, which the processor's settings and the tower's device also decide."""
     digest = hashlib.sha256(tile.digest)
     digest.update(values.data)
+    if tile.time:
+        digest.update(str(tile.time).encode())
     return digest.digest()

@@ -14,12 +14,19 @@ from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError, one_line
 from backends.models.encoder import NamedRows
+from backends.models.rope import Rope
 from backends.models.source import ModelSource
 from backends.vision.features import Features, Media
 from backends.vision.resizing import Filter
 from backends.vision.tiles import Clip, Pixels, Tile, Visual
 
 CHANNELS = 3
+# The defaults of the processors that come from CLIP's.
+CLIP_COLOURS = {
+    "resample": Filter.BICUBIC,
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
 
 
 class Processor(Protocol):
@@ -56,6 +63,34 @@ def processor_settings(
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = one_line(error)[:300]
         raise StartupError(f"cannot load the image processor in {source.path}: {cause}") from error
+
+
+@contextlib.contextmanager
+def video_settings(source: ModelSource) -> Iterator[dict[str, Any]]:
+    """Read the video processor's config, if there is one. Errors are as in `processor_settings`."""
+    alone = source.processor_configs.get("video_preprocessor_config.json", {})
+    nested = source.processor_configs.get("processor_config.json", {}).get("video_processor", {})
+    try:
+        yield {key: value for key, value in {**alone, **nested}.items() if value is not None}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        message = f"the video settings in {source.path} are malformed: {one_line(error)}"
+        raise StartupError(message) from error
+
+
+def require_settings(settings: Mapping[str, Any], **needed: Any) -> None:
+    """Refuse settings that differ from these. Pictures must be resized, and never cropped."""
+    for name, value in ({"do_resize": True, "do_center_crop": False} | needed).items():
+        if settings.get(name, value) != value:
+            raise ValueError(f"{name} is {settings[name]}, and only {value} is supported")
+
+
+def require_same_colours(video: Mapping[str, Any], image: Mapping[str, Any]) -> None:
+    """Refuse video settings that would filter or normalise frames in another way than images."""
+    own = {**image, **video}
+    levels = np.arange(256, dtype=np.uint8)[:, None]
+    is_alike = np.allclose(Normaliser(own)(levels), Normaliser(image)(levels))
+    if not is_alike or read_filter(own) != read_filter(image):
+        raise ValueError("frames must be filtered and normalised as images are")
 
 
 def read_filter(settings: Mapping[str, Any]) -> Filter:
@@ -104,3 +139,44 @@ def cut_patches(
     cut = covered.reshape(len(frames), down, patch_size, across, patch_size, CHANNELS)
     by_place = cut.transpose(1, 3, 5, 0, 2, 4)
     return by_place[patch_places(grid, merge)].reshape(down * across, -1)
+
+
+def learned_positions(
+    rows: NDArray[np.intp], columns: NDArray[np.intp], side: int
+) -> NDArray[np.float32]:
+    """Return the input `positions` for patches that each take one place of a learned square."""
+    positions = np.zeros((len(rows), side * side), np.float32)
+    positions[np.arange(len(rows)), rows * side + columns] = 1
+    return positions
+
+
+def axial_angles(
+    rope: Rope, first: NDArray[np.intp], second: NDArray[np.intp]
+) -> NDArray[np.float32]:
+    """Return the input `angles`. Each patch's place on an axis turns half of a head's pairs."""
+    pairs_per_axis = len(rope.inverse_frequencies) // 2
+    return rope.rows(np.repeat(np.stack([first, second], axis=1), pairs_per_axis, axis=1))
+
+
+def whole_runs(features: Sequence[Features]) -> list[range]:
+    """Return the positions of each tile, for a model in which a tile's tokens see each other."""
+    return [range(tile.positions[0], tile.positions[0] + len(tile.positions)) for tile in features]
+
+
+def clock_time(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes:02}:{rest:02}"
+
+
+def labelled_frames(processor: Processor, clip: Clip) -> Visual:
+    """Show a video as a series of images, to a model that has no video input of its own.
+
+    The labels are SmolVLM2's, without its introduction, which SmolVLM repeats.
+    """
+    text = ""
+    tiles: list[Tile] = []
+    for frame, time in zip(clip.frames, clip.times, strict=True):
+        visual = processor.image(frame, "low")
+        text += f"\nFrame from {clock_time(time)}:{visual.text}"
+        tiles += visual.tiles
+    return Visual(text + "\n\n", tiles)

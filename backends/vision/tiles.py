@@ -32,6 +32,8 @@ class Tile:
     pixels: NDArray[np.uint8]
     # The rows and columns of the tokens that it becomes.
     grid: tuple[int, int]
+    # Its position on a rope's axis of time, counted from the first tile of its video.
+    time: int = 0
 
     @property
     def tokens(self) -> int:
@@ -46,6 +48,6 @@ class Tile:
 class Visual:
     """An image or a video as the prompt holds it."""
 
-    # Stands for it in the prompt, with a run of placeholder tokens for each tile.
+    # Stands for it in the prompt, with a placeholder for each token of its tiles.
     text: str
     tiles: Sequence[Tile]

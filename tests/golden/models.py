@@ -54,6 +54,14 @@ SEEING_FOLDERS = {
     ),
     "qwen3_vl picture": ("qwen3_vl", {"size": {"shortest_edge": 64, "longest_edge": 4000}}),
     "qwen3_vl_moe picture": ("qwen3_vl_moe", {"size": {"shortest_edge": 64, "longest_edge": 900}}),
+    "gemma3 picture": (
+        "gemma3",
+        {"size": {"height": 48, "width": 48}, "pan_and_scan_min_crop_size": 30},
+    ),
+    "gemma4 picture": ("gemma4", {"max_soft_tokens": 70}),
+    "gemma4_unified picture": ("gemma4_unified", {"max_soft_tokens": 70}),
+    "mistral3 picture": ("mistral3", {"size": {"longest_edge": 60}}),
+    "qwen2_5_vl picture": ("qwen2_5_vl", {"min_pixels": 64, "max_pixels": 4000}),
 }
 WHISPER = {"d_model": 48, "encoder_ffn_dim": 100, "decoder_ffn_dim": 72, "vocab_size": 333}
 WHISPER |= {"encoder_layers": 2, "decoder_layers": 2, "max_source_positions": 275}
@@ -78,6 +86,8 @@ def random_bytes(name, count):
 def random_floats(name, shape):
     """Each is exact in every format. A matrix keeps the size of its input."""
     steps = random_bytes(name, math.prod(shape)).view(np.int8).reshape(shape).astype(np.float32)
+    if name.endswith(("_min", "_max")):
+        return np.asarray((1 + abs(steps) / 128) * (-1 if name.endswith("_min") else 1), "f")
     if len(shape) > 1:
         return steps / 2 ** (6 + shape[-1].bit_length() // 2)
     is_factor = "norm" in name.lower() and "bias" not in name
@@ -160,7 +170,9 @@ def write_models(root, tensor_types):
         cases[name] = {"model": str(root / name), **options}
     for name, (family, processor) in SEEING_FOLDERS.items():
         write_seeing_folder(root / name, family, processor)
-        cases[name] = {"model": str(root / name), "picture": SMALL_PICTURE}
+        # To Gemma 4, high detail is a thousand tokens however small the picture is.
+        detail = {"detail": "auto"} if "max_soft_tokens" in processor else {}
+        cases[name] = {"model": str(root / name), "picture": SMALL_PICTURE | detail}
     for name, (family, settings) in HEARING_FOLDERS.items():
         config = AutoConfig.for_model(family, **settings)
         write_weights(root / name, AutoModelForSpeechSeq2Seq.from_config(config))

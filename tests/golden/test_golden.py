@@ -28,14 +28,19 @@ GOLDEN = json.loads((ROOT / "tests/golden/hashes.json").read_text())
 # The hash of the first so many cases. A new version gets a line, and new cases a further seal.
 SEALS = {
     (1, 1): {40: "39315d39062da44a", 43: "87af8faef572b4b1"},
-    (2, 1): {43: "42243e26e39f4ca0", 69: "ef5273bb692184c0", 70: "977147b223dcfc72"},
+    (2, 1): {
+        43: "42243e26e39f4ca0",
+        69: "ef5273bb692184c0",
+        70: "977147b223dcfc72",
+        75: "8b826c064102cf0c",
+    },
 }
 REAL = "SmolVLM-256M-Instruct"
 RANDOM = {name: hashes for name, hashes in GOLDEN.items() if name != REAL}
 # Between them, these reach floats, both kinds of integer products, a recurrence and a tower.
 FEW = ("Q4_K", "Q8_0", "qwen3.5 moe", "qwen3_vl picture")
 # These only wrap or rename another family's language model.
-ALIASES = {"gemma4_unified", "mistral3", "qwen4_moe", "roberta"}
+ALIASES = {"qwen4_moe", "roberta"}
 
 pytestmark = pytest.mark.skipif(lacks_fma(), reason="this processor has an arithmetic of its own")
 

@@ -17,7 +17,7 @@ KINDS = ("features", "norm", "linear", "add", "gate", "attention", "experts", "s
 # These take any rows.
 ROW_KINDS = (
     *("head_norm", "other_gate", "weigh", "scale", "cap", "layer_norm", "gelu", "other_experts"),
-    *("columns", "parts", "sigmoid_experts"),
+    *("columns", "parts", "sigmoid_experts", "clamp"),
 )
 OTHER_KINDS = (
     *ROW_KINDS,
@@ -147,6 +147,9 @@ class Chain:
     def cap(self, rows):
         return ops.SoftCap(rows, 1.5)
 
+    def clamp(self, rows):
+        return ops.Clamp(ops.Standardise(rows, self._tensor(WIDTH), self._tensor(WIDTH)), -0.6, 1.1)
+
     def layer_norm(self, rows):
         return ops.LayerNorm(
             rows, self._tensor(WIDTH, mean=1, spread=0.2), self._tensor(WIDTH), 0.1
@@ -268,7 +271,14 @@ def encoder_after_each_kind(first):
 def random_inputs(encoder, rows):
     numbers = np.random.default_rng(0)
     shapes = {name: (rows, kind.width) for name, kind in encoder.inputs.items()}
-    return {name: numbers.uniform(-1, 1, shape).astype("f") for name, shape in shapes.items()}
+    inputs = {name: numbers.uniform(-1, 1, shape) for name, shape in shapes.items()}
+    for op in encoder.ops_of_type(ops.LookUp):
+        inputs[op.numbers.name] = numbers.integers(op.table.outputs, size=(rows, 1))
+    if "windows" in inputs:
+        # Their edges are those of no tile of queries or keys.
+        firsts = np.arange(rows) // 27 * 27
+        inputs["windows"] = np.stack([firsts, np.minimum(firsts + 27, rows) - 1], 1)
+    return {name: values.astype("f") for name, values in inputs.items()}
 
 
 def features_for(places):

@@ -63,7 +63,10 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
 
     def hidden_scores(op):
         """Return what is added to the scores."""
-        visible = (at <= at[:, None]) & (at > at[:, None] - (op.window or len(ids)))
+        newest = at.clone()
+        for run in media.whole_runs if media and op.sees_whole_runs else ():
+            newest[run] = run[-1]
+        visible = (at <= newest[:, None]) & (at > at[:, None] - (op.window or len(ids)))
         if op.picks:
             visible &= results[op.picks]
         hidden = torch.where(visible, 0.0, -torch.inf)
@@ -95,16 +98,21 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         shares = torch.cat([scores, sinks[:, None, None].expand(-1, len(ids), 1)], -1).softmax(-1)
         return (shares[..., :-1] @ v).transpose(0, 1).flatten(1)
 
-    def full_attention(op, q, k, v, angles=None):
+    def full_attention(op, q, k, v, *_):
+        angles, rows = results.get(op.angles), torch.arange(len(q))
+        hidden = 0.0
+        if op.windows:
+            first, last = results[op.windows].chunk(2, -1)
+            hidden = torch.where((first <= rows) & (rows <= last), 0.0, -torch.inf)
         q, k, v = (each.unflatten(1, (-1, op.head_dim)).transpose(0, 1) for each in (q, k, v))
         if angles is not None:
             turn = torch.complex(*angles.chunk(2, -1))
             q, k = (torch.complex(*each.chunk(2, -1)) * turn for each in (q, k))
             q, k = (torch.cat([each.real, each.imag], -1) for each in (q, k))
         if cache_type == "int16":
-            return cpu_attention.attend(q, k, v, op.scale, 0.0).transpose(0, 1).flatten(1)
+            return cpu_attention.attend(q, k, v, op.scale, hidden).transpose(0, 1).flatten(1)
         k, v = (each.to(cache_type).double() for each in (k, v))
-        return ((q @ k.mT * op.scale).softmax(-1) @ v).transpose(0, 1).flatten(1)
+        return ((q @ k.mT * op.scale + hidden).softmax(-1) @ v).transpose(0, 1).flatten(1)
 
     def shared_attention(op, queries, _):
         return attention(op.earlier, queries, query_norm=op.query_norm)
@@ -200,6 +208,9 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
         ops.Input: lambda op: torch.tensor(inputs[op.name]).double(),
         ops.FullAttention: full_attention,
         ops.MergeRows: lambda op, rows: rows.reshape(-1, op.width),
+        ops.LookUp: lambda op, rows: values(op.table.stack[0])[rows[:, 0].long()],
+        ops.Standardise: lambda op, rows: (rows - values(op.mean)) * values(op.scale),
+        ops.Clamp: lambda op, rows: rows.clamp(op.low, op.high),
         ops.ApplyFeatures: features,
         ops.RmsNorm: lambda op, rows: normed(rows, op.weight, op.epsilon),
         ops.Linear: linear,

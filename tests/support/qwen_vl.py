@@ -5,15 +5,16 @@ import json
 
 from tests.support.families import DELTA, EXPERTS
 
+MARKER = "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
     "{% for part in message.content %}"
     "{% if part.type == 'text' %}{{ part.text }}"
-    "{% elif message.role == 'user' %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
+    f"{{% elif message.role == 'user' %}}{MARKER}"
     "{% endif %}{% endfor %}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
 )
-_TOKENS = {
+TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
     "vision_start_token_id": "<|vision_start|>",
@@ -26,7 +27,7 @@ def write_qwen_vl(folder, tokenizer, family="qwen3_vl"):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.add_tokens(list(_TOKENS.values()), special_tokens=True)
+    tokenizer.add_tokens(list(TOKENS.values()), special_tokens=True)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
@@ -57,7 +58,7 @@ def write_qwen_vl(folder, tokenizer, family="qwen3_vl"):
             "deepstack_visual_indexes": [] if is_hybrid else [0, 1],
         },
         tie_word_embeddings=True,
-        **{name: tokenizer.convert_tokens_to_ids(text) for name, text in _TOKENS.items()},
+        **{name: tokenizer.convert_tokens_to_ids(text) for name, text in TOKENS.items()},
     )
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)

@@ -54,6 +54,7 @@ def run_to_end(
             context.params.max_tokens or 1,
             recorder,
             context=context,
+            whole_runs=context.media.whole_runs if context.media else (),
             score_from=None if context.prompt_logprobs is None else 0,
         )
         scheduler.add(sequence)

@@ -45,6 +45,7 @@ class AttentionArguments(NamedTuple):
     cap: float
     bias: int
     bias_reach: int
+    sees_whole_runs: int = 0
     stages: int = SUMMARISE | MERGE
     pieces: int = 1  # Of a unit's chunks.
     # Between stages: the address of all units' summaries, and the size of one unit's.
@@ -67,7 +68,9 @@ def attention(variant: Variant) -> Kernel:
             head_and_section, part = divmod(unit, parts)
             kv_head, section_number = divmod(head_and_section, sections)
             section = read(Section, args.sections + section_number * SECTION_BYTES)
-            row = read(Row, args.rows + section.first_row * ROW_BYTES)
+            rows = args.rows + section.first_row * ROW_BYTES
+            row = read(Row, rows)
+            rows_of_runs = rows if args.sees_whole_runs else 0
             first_head = kv_head * args.group
             queries = args.queries + section.first_row * args.query_stride
             output = args.output + section.first_row * args.stride
@@ -97,6 +100,8 @@ def attention(variant: Variant) -> Kernel:
                     bias=bias,
                     bias_reach=args.bias_reach,
                     masks=0,
+                    rows=rows_of_runs,
+                    earliest=0,
                 )
                 attend(tag, space, bundle, staging, scratch)
 

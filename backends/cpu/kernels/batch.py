@@ -30,6 +30,8 @@ class MediaRecord(NamedTuple):
     features: int  # For each prompt position, the address of its features or 0.
     angles: int
     position_offset: int
+    run_lasts: int  # For each prompt position, its `Row.run_last`.
+    stand_in: int  # Or -1.
 
 
 class Row(NamedTuple):
@@ -43,6 +45,7 @@ class Row(NamedTuple):
     features: int
     segment: int
     slice_end: int
+    run_last: int  # The last position of the token's whole run, or else its own.
 
 
 class Section(NamedTuple):
@@ -66,6 +69,8 @@ class ExpandArguments(NamedTuple):
 
 @helper
 def _write_row(address: int, slice_: SliceRecord, position: int) -> None:
+    token = int32s(slice_.tokens)[position]
+    run_last = position
     rope_position = position
     angles = 0
     features = 0
@@ -74,10 +79,13 @@ def _write_row(address: int, slice_: SliceRecord, position: int) -> None:
         if position < media.prompt_length:
             angles = media.angles
             features = int64s(media.features)[position]
+            run_last = int64s(media.run_lasts)[position]
+            if features and media.stand_in >= 0:
+                token = media.stand_in
         else:
             rope_position += media.position_offset
     fields = int64s(address)
-    fields[0] = int32s(slice_.tokens)[position]
+    fields[0] = token
     fields[1] = position
     fields[2] = slice_.block_tables
     fields[3] = rope_position
@@ -85,6 +93,7 @@ def _write_row(address: int, slice_: SliceRecord, position: int) -> None:
     fields[5] = features
     fields[6] = 1 if position >= slice_.second_segment else 0
     fields[7] = slice_.end
+    fields[8] = run_last
 
 
 def expand(variant: Variant) -> Kernel:

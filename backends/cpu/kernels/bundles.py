@@ -22,8 +22,9 @@ from backends.cpu.kernels.attention_stages import (
     start_query,
     weigh_chunk,
 )
+from backends.cpu.kernels.batch import ROW_BYTES, Row
 from backends.cpu.kernels.jit import helper, inlined_helper
-from backends.cpu.kernels.memory import float32s, share
+from backends.cpu.kernels.memory import float32s, read, share
 from backends.cpu.kernels.workspace import CHUNK_PAGES, Workspace
 from scheduler.config import BLOCK_SIZE
 
@@ -54,6 +55,8 @@ class Bundle(NamedTuple):
     bias: int
     bias_reach: int
     masks: int  # For each page, a bit for each position that is seen; or 0 for all.
+    rows: int  # If tokens see the rest of their runs, the first token's `Row`; or 0.
+    earliest: int  # No token sees a position before this one.
 
 
 class Staging(NamedTuple):
@@ -78,7 +81,9 @@ def _positions_seen(bundle: Bundle, query: int) -> tuple[int, int]:
     """Return the oldest and the newest position that a query of the bundle sees."""
     own = _own_position(bundle, query)
     newest = own if bundle.causal else min(own + bundle.window - 1, bundle.last_position)
-    return max(0, own + 1 - bundle.window), newest
+    if bundle.rows:
+        newest = read(Row, bundle.rows + (own - bundle.first_position) * ROW_BYTES).run_last
+    return max(bundle.earliest, own + 1 - bundle.window), newest
 
 
 @helper

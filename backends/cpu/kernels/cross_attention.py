@@ -98,6 +98,8 @@ def cross_attention(variant: Variant) -> Kernel:
                     bias=0,
                     bias_reach=0,
                     masks=0,
+                    rows=0,
+                    earliest=0,
                 )
                 attend(tag, space, bundle, UNSTAGED, scratch)
 

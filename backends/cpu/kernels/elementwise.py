@@ -43,6 +43,10 @@ def _signed_root(x: Value, least: Value) -> Value:
     return _unless_broken(root.where(x.compare("!=", 0.0), 0.0), x)
 
 
+def _cut_off(x: Value, low: Value, high: Value) -> Value:
+    return _unless_broken(x.at_least(low).at_most(high), x)
+
+
 def _unless_broken(result: Value, source: Value) -> Value:
     """Return the result, or NaN where the source is not finite, which clamping would hide."""
     return source.fma(0.0, result)
@@ -63,6 +67,7 @@ FUNCTIONS: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
     "exact_gelu": lambda left, right, factor, limit: _exact_gelu(left),
     "scale": lambda left, right, factor, limit: left * factor,
     "cap": lambda left, right, factor, limit: capped(left, limit),
+    "clamp": lambda left, right, factor, limit: _cut_off(left, factor, limit),
     "signed_root": lambda left, right, factor, limit: _signed_root(left, limit),
 }
 

@@ -193,6 +193,8 @@ def attend_to_picks(variant: Variant) -> Kernel:
                     bias=0,
                     bias_reach=0,
                     masks=masks,
+                    rows=0,
+                    earliest=0,
                 )
                 attend(tag, space, bundle, UNSTAGED, scratch)
 

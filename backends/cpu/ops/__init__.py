@@ -23,6 +23,7 @@ from backends.runtime.evaluation import Handlers
 
 _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Add: elementwise.add,
+    ops.Clamp: elementwise.clamp,
     ops.Combine: experts.combine,
     ops.ExpertDispatch: experts.dispatch,
     ops.Gate: elementwise.gate,
@@ -35,6 +36,7 @@ _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Sigmoid: elementwise.sigmoid,
     ops.SoftCap: elementwise.cap,
     ops.SignedRoot: elementwise.signed_root,
+    ops.Standardise: encoding.standardise,
     ops.AddParts: parts.add_parts,
     ops.Columns: parts.columns,
     ops.Concat: parts.concat,
@@ -61,6 +63,7 @@ _IN_A_DECODER: Handlers[Rows] = {
 _IN_AN_ENCODER: Handlers[Rows] = {
     **_IN_ANY_GRAPH,
     ops.FullAttention: encoding.attend,
+    ops.LookUp: encoding.look_up,
     ops.MergeRows: encoding.merge_rows,
 }
 

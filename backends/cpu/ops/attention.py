@@ -131,6 +131,7 @@ def _from_cache(recorder: DecoderRecorder, op: ops.Attention, queries: Rows) -> 
         cap=op.cap or 0.0,
         bias=recorder.weights.vector(op.bias.values) if op.bias else 0,
         bias_reach=op.bias.reach if op.bias else 0,
+        sees_whole_runs=op.sees_whole_runs,
     )
     variant = _variant(recorder, op)
     recorder.need_scratch(workspace_of(variant).size)

@@ -40,6 +40,10 @@ def cap(recorder: Recorder, op: ops.SoftCap, source: Rows) -> Rows:
     return _pairwise(recorder, "cap", [source], limit=op.cap)
 
 
+def clamp(recorder: Recorder, op: ops.Clamp, source: Rows) -> Rows:
+    return _pairwise(recorder, "clamp", [source], factor=op.low, limit=op.high)
+
+
 def signed_root(recorder: Recorder, op: ops.SignedRoot, source: Rows) -> Rows:
     return _pairwise(recorder, "signed_root", [source], limit=op.least)
 

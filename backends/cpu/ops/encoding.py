@@ -24,6 +24,7 @@ def attend(
     keys: Rows,
     values: Rows,
     angles: Rows | None = None,
+    windows: Rows | None = None,
 ) -> Rows:
     queries = recorder.writable(op.queries, queries)
     keys = recorder.writable(op.keys, keys)
@@ -48,6 +49,8 @@ def attend(
         page_count=page_count,
         page_table=recorder.program.arena.keep(np.arange(page_count, dtype=np.int32).tobytes()),
         zeros=recorder.zeros,
+        windows=windows.address if windows else 0,
+        window_stride=windows.stride if windows else 0,
     )
     recorder.program.call(
         kernels.fill_pages,
@@ -66,7 +69,7 @@ def attend(
         arguments,
         rowset.units,
         Cost(unit_ns=products_per_row / _PRODUCTS_PER_NS, tasks_per_unit=op.heads),
-        reads=[queries.buffer, pages],
+        reads=[queries.buffer, pages, *(windows.buffers if windows else ())],
         writes=[output.buffer],
     )
     return output
@@ -86,4 +89,38 @@ def merge_rows(recorder: Recorder, op: ops.MergeRows, source: Rows) -> Rows:
     )
     return recorder.row_by_row(
         kernels.merge_rows, Variant(recorder.isa), arguments, [source], output
+    )
+
+
+def look_up(recorder: Recorder, op: ops.LookUp, numbers: Rows) -> Rows:
+    table = recorder.weights.matrix(op.table)
+    output = recorder.new(op.width, numbers.rowset)
+    arguments = kernels.LookUpArguments(
+        rowset=numbers.rowset.address,
+        numbers=numbers.address,
+        number_stride=numbers.stride,
+        last=table.outputs - 1,
+        weights=table.address,
+        panel_bytes=table.panel_bytes,
+        blocks=table.blocks,
+        output=output.address,
+        stride=output.stride,
+    )
+    variant = Variant(recorder.isa, table.layout)
+    return recorder.row_by_row(kernels.look_up, variant, arguments, [numbers], output)
+
+
+def standardise(recorder: Recorder, op: ops.Standardise, source: Rows) -> Rows:
+    source = recorder.in_order(source)
+    output = recorder.new(op.width, source.rowset)
+    arguments = kernels.StandardiseArguments(
+        rowset=source.rowset.address,
+        source=source.address,
+        output=output.address,
+        stride=output.stride,
+        mean=recorder.weights.vector(op.mean),
+        scale=recorder.weights.vector(op.scale),
+    )
+    return recorder.row_by_row(
+        kernels.standardise, Variant(recorder.isa), arguments, [source], output
     )

@@ -74,6 +74,7 @@ def attend(
     partial_totals,
     partial_scales,
     bias,
+    run_lasts,
     window,
     scale,
     causal: tl.constexpr,
@@ -90,7 +91,8 @@ def attend(
 ):
     """Compute the partial results of all work items. A task is one item and one KV head.
 
-    `plan` has the number of items, and where among the `tables` they start.
+    `plan` has the number of items, and where among the `tables` they start. With `run_lasts`, each
+    row sees as far ahead as the position that it has there.
 
     In latent attention there are no `values`. Queries and keys have `lead` dimensions before
     their `head_dim`, and all `kv_heads` stand for the one key that the cache has.
@@ -114,6 +116,8 @@ def attend(
             leading = tl.arange(0, lead_tile)[None, :]
             lead_query = tl.load(own + leading, present[:, None] & (leading < lead), other=0.0)
         position = tl.load(item + POSITION) + token
+        if run_lasts is not None:
+            run_last = tl.load(run_lasts + row, present, other=0)
         table = tables + tl.load(item + TABLE)
         begin = tl.load(item + BEGIN)
         end = tl.load(item + END)
@@ -137,7 +141,9 @@ def attend(
                     scores = tl.dot(lead_query, tl.trans(lead_key), scores, input_precision="ieee")
                 distance = position[:, None] - key_positions[None, :]
                 scores = _adjusted(scores * scale, distance, head, present, bias, cap, reach)
-                if causal:
+                if run_lasts is not None:
+                    is_seen = (distance < window) & (key_positions[None, :] <= run_last[:, None])
+                elif causal:
                     # Later positions become very distant ones.
                     is_seen = distance.to(tl.uint32, bitcast=True) < window.to(tl.uint32)
                 else:

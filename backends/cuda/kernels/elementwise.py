@@ -25,6 +25,8 @@ def _one_input(x, function: tl.constexpr, factor, limit):
         x = tl.sigmoid(x)
     elif function == "scale":
         x *= factor
+    elif function == "clamp":
+        x = tl.where(x < factor, factor, tl.where(x > limit, limit, x))
     elif function == "cap":
         x = limit * (2 * tl.sigmoid(2 * x / limit) - 1)
     else:

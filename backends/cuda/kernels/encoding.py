@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""An encoder's attention, in which every row sees all rows and nothing is cached."""
+"""An encoder's attention, in which every row sees all rows or its window, and nothing is cached."""
 
 import triton
 import triton.language as tl
@@ -38,6 +38,7 @@ def attend_to_all(
     queries,
     keys,
     values,
+    windows,
     output,
     count,
     scale,
@@ -47,7 +48,7 @@ def attend_to_all(
     tile_q: tl.constexpr,
     tile_kv: tl.constexpr,
 ):
-    """Take a tile of one head's queries over all keys, with a running softmax in base 2."""
+    """Take a tile of one head's queries over their keys, with a running softmax in base 2."""
     head = tl.program_id(1)
     dimension = tl.arange(0, tile)[None, :]
     query_rows = tl.program_id(0) * tile_q + tl.arange(0, tile_q)[:, None]
@@ -55,10 +56,20 @@ def attend_to_all(
     query_mask = (query_rows < count) & (dimension < head_dim)
     query = tl.load(queries + query_offsets, mask=query_mask, other=0.0)
 
-    peak = tl.full((tile_q,), float("-inf"), tl.float32)
+    begin = 0
+    end = count
+    if windows is not None:
+        bounds = windows + 2 * tl.minimum(query_rows, count - 1)
+        earliest = tl.load(bounds)
+        last = tl.load(bounds + 1)
+        begin = tl.maximum(tl.min(earliest), 0) // tile_kv * tile_kv
+        end = tl.minimum(tl.max(last) + 1, count)
+
+    # Finite, since a query may see none of a tile's keys.
+    peak = tl.full((tile_q,), -1e30, tl.float32)
     mass = tl.zeros((tile_q,), tl.float32)
     total = tl.zeros((tile_q, tile), tl.float32)
-    for first in range(0, count, tile_kv):
+    for first in range(begin, end, tile_kv):
         key_rows = first + tl.arange(0, tile_kv)
         is_present = key_rows < count
         offsets = (key_rows[:, None].to(tl.int64) * heads + head) * head_dim + dimension
@@ -66,7 +77,10 @@ def attend_to_all(
         key = tl.load(keys + offsets, mask=mask, other=0.0)
         value = tl.load(values + offsets, mask=mask, other=0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        scores = tl.where(is_present[None, :], scores, float("-inf"))
+        is_seen = is_present[None, :]
+        if windows is not None:
+            is_seen = is_seen & (earliest <= key_rows[None, :]) & (key_rows[None, :] <= last)
+        scores = tl.where(is_seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         rescale = tl.exp2(peak - new_peak)

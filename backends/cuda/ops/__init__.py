@@ -12,6 +12,7 @@ from backends.runtime.evaluation import Handlers
 
 _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.Add: rowwise.add,
+    ops.Clamp: rowwise.clamp,
     ops.Combine: products.combine,
     ops.ExpertDispatch: products.dispatch,
     ops.Gate: rowwise.gate,
@@ -25,6 +26,7 @@ _IN_ANY_GRAPH: Handlers[Rows] = {
     ops.SoftCap: rowwise.soft_cap,
     ops.RowGate: rowwise.row_gate,
     ops.SignedRoot: rowwise.signed_root,
+    ops.Standardise: encoding.standardise,
     ops.AddParts: parts.add_parts,
     ops.Columns: parts.columns,
     ops.Concat: parts.concat,
@@ -50,6 +52,7 @@ _IN_A_DECODER: Handlers[Rows] = {
 _IN_AN_ENCODER: Handlers[Rows] = {
     **_IN_ANY_GRAPH,
     ops.FullAttention: encoding.attend,
+    ops.LookUp: encoding.look_up,
     ops.MergeRows: encoding.merge_rows,
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from triton import cdiv, next_power_of_2
@@ -10,6 +11,7 @@ from triton import cdiv, next_power_of_2
 from backends.cuda.kernels import encoding as kernels
 from backends.cuda.kernels.launch import launch
 from backends.cuda.ops.launcher import Launcher, Rows
+from backends.cuda.ops.rowwise import look_up_rows
 from backends.models import ops
 
 _QUERIES_IN_A_TILE = 64
@@ -25,6 +27,7 @@ def attend(
     keys: Rows,
     values: Rows,
     angles: Rows | None = None,
+    windows: Rows | None = None,
 ) -> Rows:
     count = len(queries.values)
     output = launcher.new(op, queries.values)
@@ -32,6 +35,7 @@ def attend(
         _prepare_heads(launcher, op, queries, angles),
         _prepare_heads(launcher, op, keys, angles),
         _prepare_heads(launcher, op, values, None),
+        windows.values.to(torch.int32).contiguous() if windows else None,
         output,
         count,
         op.scale * math.log2(math.e),
@@ -65,3 +69,17 @@ def _prepare_heads(
 
 def merge_rows(launcher: Launcher, op: ops.MergeRows, source: Rows) -> Rows:
     return Rows(source.values.reshape(-1, op.width))
+
+
+def look_up(launcher: Launcher, op: ops.LookUp, numbers: Rows) -> Rows:
+    ids = numbers.values[:, 0].clamp(0, op.table.outputs - 1).to(torch.int32).contiguous()
+    return look_up_rows(launcher, op, ids, last_tokens=ids)
+
+
+def standardise(launcher: Launcher, op: ops.Standardise, source: Rows) -> Rows:
+    mean = launcher.weights.vector(op.mean)
+    scale = launcher.weights.vector(op.scale)
+    assert mean is not None
+    assert scale is not None
+    values = (source.spread() - mean) * scale
+    return replace(source, values=values.to(launcher.type_of(op)))

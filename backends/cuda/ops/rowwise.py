@@ -18,12 +18,20 @@ _EMBEDDED_ROWS = 16
 
 
 def embed(launcher: DecoderLauncher, op: ops.Embed) -> Rows:
+    ids = launcher.batch.columns[op.by][: launcher.batch.rows]
+    return look_up_rows(launcher, op, ids, launcher.last_tokens)
+
+
+def look_up_rows(
+    launcher: Launcher, op: ops.Op, ids: torch.Tensor, last_tokens: torch.Tensor
+) -> Rows:
+    """Return rows of an op's table. Only a negative id reads `last_tokens`."""
     table = launcher.weights.matrices[op]
-    count = launcher.batch.rows
+    count = len(ids)
     output = table.values.new_empty((count, op.width), dtype=torch.float32)
     launch(rowwise.embed, cdiv(count, _EMBEDDED_ROWS), cdiv(op.width, TILE_K))(
-        launcher.batch.columns[op.by],
-        launcher.last_tokens,
+        ids,
+        last_tokens,
         table.values,
         output,
         count,
@@ -137,3 +145,7 @@ def scale(launcher: Launcher, op: ops.Scale, source: Rows) -> Rows:
 
 def soft_cap(launcher: Launcher, op: ops.SoftCap, source: Rows) -> Rows:
     return _elementwise(launcher, op, "cap", source, limit=op.cap)
+
+
+def clamp(launcher: Launcher, op: ops.Clamp, source: Rows) -> Rows:
+    return _elementwise(launcher, op, "clamp", source, factor=op.low, limit=op.high)

@@ -37,6 +37,7 @@ MODEL_TYPES = (
     "olmo2",
     "phi3",
     "qwen2",
+    "qwen2_5_vl",
     "qwen3",
     "qwen3_5",
     "qwen3_5_moe",

@@ -1,4 +1,7 @@
-"""Gemma 3's text: a norm on both sides of each layer, and windows with a rope of their own."""
+"""Gemma 3: a norm on both sides of each layer, and windows with a rope of their own.
+
+Its vision tower is SigLIP. The tokens of a picture see each other in every layer.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,19 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from backends.contract.errors import StartupError, UnsupportedModelError
+from backends.models import ops
 from backends.models.decoder import Decoder
+from backends.models.encoder import Encoder
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, GgufLayout, GgufSaving, less_one, plus_one, text_config
+from backends.models.family import (
+    Family,
+    GgufLayout,
+    GgufSaving,
+    VisionSupport,
+    less_one,
+    plus_one,
+    text_config,
+)
 from backends.models.gguf_settings import head_dim, rope_settings, window_settings
 from backends.models.gguf_statements import rope_keys, size_keys
 from backends.models.layers import (
@@ -19,9 +32,13 @@ from backends.models.layers import (
     GatedMlp,
     SandwichBlock,
     SelfAttention,
+    average_rows,
+    find_scope,
     layer_windows,
     retrieval_of,
+    siglip,
 )
+from backends.models.matrix import Matrix
 from backends.models.portable import inverse_root
 from backends.models.weights import Weights
 from backends.weights.tensors import StoredTensor
@@ -31,6 +48,7 @@ if TYPE_CHECKING:
 
 
 _LAYERS_OF_27B = 62
+_PROJECTION = "mm_input_projection_weight"
 
 
 def build(config: Any, weights: Weights) -> Decoder:
@@ -45,7 +63,8 @@ def build(config: Any, weights: Weights) -> Decoder:
     def attention(kind: str, window: int | None) -> SelfAttention:
         if window and not causal:
             window += 1
-        return normed_attention(text, weights, layer_type=kind, window=window, causal=causal)
+        layer = normed_attention(text, weights, layer_type=kind, window=window, causal=causal)
+        return replace(layer, sees_whole_runs=causal)
 
     layers = zip(text.layer_types, layer_windows(text), strict=True)
     return gemma(text, weights, [attention(kind, window) for kind, window in layers])
@@ -62,6 +81,30 @@ def gemma(config: Any, weights: Weights, attentions: list[SelfAttention]) -> Dec
     builder = DecoderBuilder(config, replace(weights, norm_offset=1))
     rows = builder.apply_blocks(builder.embed(math.sqrt(config.hidden_size)), blocks)
     return builder.finish(rows, epsilon, cap=config.final_logit_softcapping)
+
+
+def _patches_per_token_side(config: Any) -> int:
+    """Return the side of the square of patches that is averaged into one token."""
+    patches = int(config.vision_config.image_size // config.vision_config.patch_size)
+    tokens = math.isqrt(config.mm_tokens_per_image)
+    if not tokens or tokens**2 != config.mm_tokens_per_image or patches % tokens:
+        message = f"{patches} by {patches} patches cannot make {config.mm_tokens_per_image} tokens"
+        raise StartupError(message)
+    return patches // tokens
+
+
+def build_tower(config: Any, weights: Weights) -> Encoder:
+    vision = config.vision_config
+    names = ("vision_tower.vision_model", "vision_tower")
+    rows = siglip(vision, find_scope(weights, names, "post_layernorm.weight"))
+    tokens = average_rows(rows, _patches_per_token_side(config) ** 2)
+
+    projector = find_scope(weights, ["multi_modal_projector"], _PROJECTION)
+    norm = replace(projector, norm_offset=1).norm("mm_soft_emb_norm", tokens.width)
+    normed = ops.RmsNorm(tokens, norm, vision.layer_norm_eps)
+    stored = projector.tensor(_PROJECTION, tokens.width, config.text_config.hidden_size)
+    projection = Matrix(projector.prefix + _PROJECTION, (stored.transposed(),))
+    return Encoder({"features": ops.Linear(normed, projection)})
 
 
 def scores_divisor(keys: Keys, layers_of_27b: int) -> int:
@@ -112,4 +155,10 @@ def store(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
 _SAVING = GgufSaving(lambda config: gemma_keys(config, config), store)
 _GGUF = GgufLayout("gemma3", _gguf_settings, restore, suffix="_text", saving=_SAVING)
 _EMBEDDER_GGUF = GgufLayout("gemma-embedding", _embedder_settings, restore, suffix="_text")
-FAMILY = Family(build, _GGUF, other_gguf=(_EMBEDDER_GGUF,))
+_VISION = VisionSupport(
+    build_tower,
+    "gemma3:Gemma3Processor",
+    is_optional=True,
+    longest_run=lambda config: config.mm_tokens_per_image,
+)
+FAMILY = Family(build, _GGUF, _VISION, other_gguf=(_EMBEDDER_GGUF,))

@@ -1,4 +1,4 @@
-"""Gemma 4's text.
+"""Gemma 4. Its vision tower is in `layers/gemma4_vision.py`.
 
 Beyond Gemma 3 it may have an embedding for each layer, layers that attend to an earlier one's keys,
 wider heads where there is no window, and experts beside the MLP.
@@ -7,6 +7,7 @@ wider heads where there is no window, and experts beside the MLP.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.families.gemma3 import gemma_keys, gemma_settings
 from backends.models.families.qwen3 import normed_attention
-from backends.models.family import Family, GgufLayout, GgufSaving, text_config
+from backends.models.family import Family, GgufLayout, GgufSaving, VisionSupport, text_config
 from backends.models.gguf_settings import expert_settings, head_dim
 from backends.models.gguf_statements import expert_keys, rope_divisors
 from backends.models.layers import (
@@ -29,6 +30,7 @@ from backends.models.layers import (
     activation_of,
 )
 from backends.models.layers.blocks import ATTENTION_NORMS, MLP_NORMS, between_norms
+from backends.models.layers.gemma4_vision import build_tower, longest_run
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Op, RmsNorm
 from backends.models.portable import inverse_root
@@ -76,6 +78,8 @@ class _Block:
         kind = self._config.layer_types[index]
         window = config.sliding_window if kind == SLIDING else None
         layer = normed_attention(config, weights, layer_type=kind, window=window, scale=1.0)
+        # Layers without a window are causal within a picture too.
+        layer = replace(layer, sees_whole_runs=kind == SLIDING)
         queries = layer.project(rows, weights, "q_proj", layer.heads)
         if index >= self._first_sharing:
             if kind not in self._last_of_kind:
@@ -221,4 +225,7 @@ _RENAMED = {
 }
 _SAVING = GgufSaving(_gguf_keys, more_tensors=_rope_divisors)
 _GGUF = GgufLayout("gemma4", _gguf_settings, renamed=_RENAMED, suffix="_text", saving=_SAVING)
-FAMILY = Family(build, _GGUF)
+_VISION = VisionSupport(
+    build_tower, "gemma4:Gemma4Processor", is_optional=True, longest_run=longest_run
+)
+FAMILY = Family(build, _GGUF, _VISION)

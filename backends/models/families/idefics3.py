@@ -9,7 +9,7 @@ from backends.models.decoder import Decoder
 from backends.models.encoder import Encoder
 from backends.models.families import family_of
 from backends.models.family import Family, VisionSupport, text_config
-from backends.models.layers import VisionBlock, embed_patches, embed_positions, layer_norm
+from backends.models.layers import siglip
 from backends.models.weights import Weights
 
 
@@ -19,25 +19,7 @@ def build(config: Any, weights: Weights) -> Decoder:
 
 
 def build_tower(config: Any, weights: Weights) -> Encoder:
-    vision = config.vision_config
-    width = vision.hidden_size
-    tower = weights / "model.vision_model"
-
-    patch_shape = (vision.num_channels, vision.patch_size, vision.patch_size)
-    positions = (vision.image_size // vision.patch_size) ** 2
-    rows = embed_patches(tower, "embeddings.patch_embedding", width, *patch_shape)
-    rows = rows + embed_positions(tower, "embeddings.position_embedding", width, positions)
-
-    block = VisionBlock(
-        heads=vision.num_attention_heads,
-        mlp_width=vision.intermediate_size,
-        activation=vision.hidden_act,
-        epsilon=vision.layer_norm_eps,
-    )
-    for index in range(vision.num_hidden_layers):
-        rows = block(rows, tower / f"encoder.layers.{index}")
-    rows = layer_norm(rows, tower / "post_layernorm", vision.layer_norm_eps)
-
+    rows = siglip(config.vision_config, weights / "model.vision_model")
     # The pixel shuffle.
     tokens = ops.MergeRows(rows, config.scale_factor**2)
     connector = weights / "model.connector.modality_projection"

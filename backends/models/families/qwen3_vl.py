@@ -33,12 +33,10 @@ from backends.models.weights import Weights, parts_of
 
 PROCESSOR = "qwen3_vl:Qwen3VlProcessor"
 _USUAL_SECTIONS = (24, 20, 20)
-_TOWER_EPSILON = 1e-6
+TOWER_EPSILON = 1e-6
 _TOWER_NAMES = {
     "layer_norm1": "norm1",
     "layer_norm2": "norm2",
-    "self_attn": "attn",
-    "out_proj": "proj",
     "fc1": "linear_fc1",
     "fc2": "linear_fc2",
 }
@@ -75,8 +73,7 @@ def _deepstack_layers(config: Any) -> list[int]:
 def build_tower(config: Any, weights: Weights, deepstack_layers: Sequence[int] = ()) -> Encoder:
     vision = config.vision_config
     width = vision.hidden_size
-    qkv = parts_of("qkv", q_proj=width, k_proj=width, v_proj=width)
-    tower = weights.renamed(**_TOWER_NAMES).split(**qkv) / "model.visual"
+    tower = with_fused_qkv(weights / "model.visual", width).renamed(**_TOWER_NAMES)
 
     size = vision.patch_size
     patch_shape = (vision.in_channels, vision.temporal_patch_size, size, size)
@@ -87,7 +84,7 @@ def build_tower(config: Any, weights: Weights, deepstack_layers: Sequence[int] =
         heads=vision.num_heads,
         mlp_width=vision.intermediate_size,
         activation=vision.hidden_act,
-        epsilon=_TOWER_EPSILON,
+        epsilon=TOWER_EPSILON,
         angles=ops.Input("angles", width // vision.num_heads),
     )
     patches_per_token = vision.spatial_merge_size**2
@@ -98,16 +95,22 @@ def build_tower(config: Any, weights: Weights, deepstack_layers: Sequence[int] =
             number = vision.deepstack_visual_indexes.index(index)
             merger = tower / f"deepstack_merger_list.{number}"
             merged = ops.MergeRows(rows, patches_per_token)
-            normed = layer_norm(merged, merger / "norm", _TOWER_EPSILON)
-            deepstack[f"deepstack.{number}"] = _project(normed, merger, vision.out_hidden_size)
+            normed = layer_norm(merged, merger / "norm", TOWER_EPSILON)
+            deepstack[f"deepstack.{number}"] = merger_mlp(normed, merger, vision.out_hidden_size)
 
     # Unlike those, the last merger norms each patch before it merges them.
     merger = tower / "merger"
-    merged = ops.MergeRows(layer_norm(rows, merger / "norm", _TOWER_EPSILON), patches_per_token)
-    return Encoder({"features": _project(merged, merger, vision.out_hidden_size), **deepstack})
+    merged = ops.MergeRows(layer_norm(rows, merger / "norm", TOWER_EPSILON), patches_per_token)
+    return Encoder({"features": merger_mlp(merged, merger, vision.out_hidden_size), **deepstack})
 
 
-def _project(tokens: Op, weights: Weights, width: int) -> Op:
+def with_fused_qkv(tower: Weights, width: int) -> Weights:
+    """Return a tower's scope with the names that Qwen gives its attention."""
+    qkv = parts_of("qkv", q_proj=width, k_proj=width, v_proj=width)
+    return tower.renamed(self_attn="attn", out_proj="proj").split(**qkv)
+
+
+def merger_mlp(tokens: Op, weights: Weights, width: int) -> Op:
     return dense(ops.Gelu(dense(tokens, weights, "fc1", tokens.width)), weights, "fc2", width)
 
 

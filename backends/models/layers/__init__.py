@@ -25,7 +25,15 @@ from backends.models.layers.pooling import pool, retrieval_of
 from backends.models.layers.prediction import prediction_layer
 from backends.models.layers.recurrent import GatedDeltaNet, Mamba2, check_mamba, taps_of
 from backends.models.layers.streams import NgramMemory, Streams
-from backends.models.layers.vision import VisionBlock, embed_patches, embed_positions
+from backends.models.layers.vision import (
+    VisionAttention,
+    VisionBlock,
+    average_rows,
+    embed_patches,
+    embed_positions,
+    find_scope,
+    siglip,
+)
 
 __all__ = [
     "FULL",
@@ -44,13 +52,16 @@ __all__ = [
     "SelfAttention",
     "SigmoidRouter",
     "Streams",
+    "VisionAttention",
     "VisionBlock",
     "WithSharedExpert",
     "activation_of",
+    "average_rows",
     "check_mamba",
     "dense",
     "embed_patches",
     "embed_positions",
+    "find_scope",
     "is_approximate_gelu",
     "language_model",
     "layer_norm",
@@ -58,5 +69,6 @@ __all__ = [
     "pool",
     "prediction_layer",
     "retrieval_of",
+    "siglip",
     "taps_of",
 ]

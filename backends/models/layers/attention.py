@@ -36,6 +36,7 @@ class SelfAttention:
     sinks: bool = False
     cap: float | None = None
     causal: bool = True
+    sees_whole_runs: bool = False
     # If not, each tensor-parallel rank computes all heads.
     is_split: bool = True
 
@@ -109,6 +110,7 @@ class SelfAttention:
             causal=self.causal,
             cap=self.cap,
             picks=picks,
+            sees_whole_runs=self.sees_whole_runs,
         )
 
     def output(self, attended: Op, width: int, weights: Weights) -> Op:

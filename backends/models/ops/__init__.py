@@ -17,7 +17,7 @@ from backends.models.ops.attention import (
 )
 from backends.models.ops.base import Add, Op, PoolingMode, Select, Shape, SumOverRanks
 from backends.models.ops.columns import AddParts, Columns, Concat, PartTotals, repeated
-from backends.models.ops.encoding import FullAttention, Input, MergeRows
+from backends.models.ops.encoding import FullAttention, Input, LookUp, MergeRows, Standardise
 from backends.models.ops.products import Combine, ExpertDispatch, HeadLinear, Linear, SigmoidRouting
 from backends.models.ops.recurrent import (
     Convolve,
@@ -32,6 +32,7 @@ from backends.models.ops.rowwise import (
     SILU,
     Activation,
     ApplyFeatures,
+    Clamp,
     Embed,
     Gate,
     Gelu,
@@ -58,6 +59,7 @@ __all__ = [
     "AddParts",
     "ApplyFeatures",
     "Attention",
+    "Clamp",
     "Columns",
     "Combine",
     "Concat",
@@ -76,6 +78,7 @@ __all__ = [
     "Input",
     "LayerNorm",
     "Linear",
+    "LookUp",
     "MatrixMemory",
     "MergeRows",
     "NgramEmbed",
@@ -98,6 +101,7 @@ __all__ = [
     "SignedRoot",
     "Sinks",
     "SoftCap",
+    "Standardise",
     "Stateful",
     "SumOverRanks",
     "repeated",

@@ -120,6 +120,8 @@ class Attention(Stateful):
     latent_dim: int = 0
     # If set, a query sees only these runs, and the one that it has not finished.
     picks: PickRuns | None = None
+    # If set, a query in one of its prompt's `Media.whole_runs` also sees the rest of that run.
+    sees_whole_runs: bool = False
 
     def _shape(self) -> Shape:
         self._require_input_rows()
@@ -141,6 +143,8 @@ class Attention(Stateful):
         if self.picks:
             is_plain = not (self.window or self.sinks or self.cap or self.bias or self.latent_dim)
             self._require(self.causal and is_plain, "plain, causal scores beside an indexer")
+        if self.sees_whole_runs:
+            self._require(self.causal and not self.picks, "plain causality outside of runs")
         return self.heads * self.value_dim, ()
 
     @property

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from backends.models.matrix import Matrix
 from backends.models.ops.base import Op, Shape
+from backends.weights.tensors import StoredTensor
 
 
 @dataclass(eq=False, repr=False)
@@ -21,7 +23,7 @@ class Input(Op):
 
 @dataclass(eq=False, repr=False)
 class FullAttention(Op):
-    """Attention in which every row sees all rows. It has no cache."""
+    """Attention in which every row sees all rows, or all of its window. It has no cache."""
 
     queries: Op
     keys: Op
@@ -30,6 +32,8 @@ class FullAttention(Op):
     scale: float
     # Each row's cosines and then sines, which turn dimension i of a head with i + head_dim / 2.
     angles: Op | None = None
+    # The first and the last row of each row's window. Windows follow each other and leave no gap.
+    windows: Op | None = None
 
     def _shape(self) -> Shape:
         self._require_input_rows()
@@ -39,6 +43,8 @@ class FullAttention(Op):
         self._require(self.head_dim % 2 == 0, "heads of an even size")
         if self.angles:
             self._require(self.angles.width == self.head_dim, "angles as wide as a head")
+        if self.windows:
+            self._require(self.windows.width == 2, "two bounds for a window")
         return self.queries.shape
 
     @property
@@ -62,3 +68,38 @@ class MergeRows(Op):
     def input_rows_per_row(self) -> int:
         """How many of the graph's input rows one merged row stands for."""
         return math.prod(op.count for op in self.row_origin if isinstance(op, MergeRows))
+
+
+@dataclass(eq=False, repr=False)
+class LookUp(Op):
+    """Takes the row of `table` whose number a row holds. A number beyond it takes the nearest."""
+
+    numbers: Op
+    table: Matrix
+
+    def _shape(self) -> Shape:
+        self._require_input_rows()
+        self._require(self.numbers.width == 1, "one number in a row")
+        return self.table.inputs, ()
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.table,)
+
+
+@dataclass(eq=False, repr=False)
+class Standardise(Op):
+    """Subtracts each column's `mean`, and then multiplies it by its `scale`."""
+
+    source: Op
+    mean: StoredTensor
+    scale: StoredTensor
+
+    def _shape(self) -> Shape:
+        fits = self.mean.shape == self.scale.shape == (self.source.width,)
+        self._require(fits, "a mean and a scale as wide as its input")
+        return self.source.shape
+
+    @property
+    def tensors(self) -> tuple[StoredTensor, ...]:
+        return self.mean, self.scale

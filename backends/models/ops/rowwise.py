@@ -191,3 +191,17 @@ class SoftCap(Op):
 
     source: Op
     cap: float
+
+
+@dataclass(eq=False, repr=False)
+class Clamp(Op):
+    """Cuts each value off at `low` and at `high`."""
+
+    source: Op
+    low: float
+    high: float
+
+    def _shape(self) -> Shape:
+        # Kernels pad rows with zeros, which must stay.
+        self._require(self.low <= 0 <= self.high, "bounds on both sides of zero")
+        return self.source.shape

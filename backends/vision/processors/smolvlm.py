@@ -13,6 +13,8 @@ from backends.vision.features import Features, Media
 from backends.vision.processor import (
     Normaliser,
     cut_patches,
+    labelled_frames,
+    learned_positions,
     patch_places,
     processor_settings,
     read_filter,
@@ -82,24 +84,15 @@ class SmolVlmProcessor:
         return Visual(f"{text}\n{overview_text}", [*tiles, overview])
 
     def video(self, clip: Clip) -> Visual:
-        """Label each frame as SmolVLM2 does, without its introduction, which SmolVLM repeats."""
-        text = ""
-        tiles: list[Tile] = []
-        for frame, time in zip(clip.frames, clip.times, strict=True):
-            visual = self.image(frame, "low")
-            minutes, seconds = divmod(int(time), 60)
-            text += f"\nFrame from {minutes:02}:{seconds:02}:{visual.text}"
-            tiles += visual.tiles
-        return Visual(text + "\n\n", tiles)
+        return labelled_frames(self, clip)
 
     def tower_inputs(self, tile: Tile) -> NamedRows:
         frames = self._normalise(tile.pixels)
         patches = cut_patches(frames, tile.grid, self._merge, self._patch_size)
         rows, columns = patch_places(tile.grid, self._merge)
         learned = _learned_places(self._tile_edge // self._patch_size, self._learned_side)
-        positions = np.zeros((len(patches), self._learned_side, self._learned_side), np.float32)
-        positions[np.arange(len(patches)), learned[rows], learned[columns]] = 1
-        return {"patches": patches, "positions": positions.reshape(len(patches), -1)}
+        positions = learned_positions(learned[rows], learned[columns], self._learned_side)
+        return {"patches": patches, "positions": positions}
 
     def media(self, length: int, tiles: Sequence[Tile], features: Sequence[Features]) -> Media:
         return Media(features)

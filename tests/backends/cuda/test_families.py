@@ -30,7 +30,7 @@ CASES = FAMILIES | {
 ENCODERS = {"bert": "mean", "roberta": "cls", "xlm-roberta": "cls", "qwen3": "lasttoken"}
 ENCODERS |= {"nomic_bert": "mean", "modernbert": "max", "mpnet": "mean", "gemma3_text": "mean"}
 # These put a vision tower before the language model of another family.
-WRAPPERS = {"idefics3", "mistral3", "qwen3_vl", "qwen3_vl_moe"}
+WRAPPERS = {"idefics3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
 CPU_ONLY = {"whisper"}
 MEAN_ERRORS = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
 SHORT = DTYPES[-1]

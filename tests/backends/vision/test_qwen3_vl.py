@@ -20,8 +20,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from backends.contract.errors import OverloadedError, RequestError, StartupError
-from backends.contract.request import Chat, GenerationRequest
-from backends.contract.sampling import SamplingParams
+from backends.contract.request import Chat
 from backends.local.backend import LocalBackend
 from backends.runtime.options import LocalOptions
 from backends.vision.limits import MediaLimits
@@ -30,31 +29,12 @@ from tests.support.cuda import ROOT
 from tests.support.local import load, run
 from tests.support.pictures import data_url, file_of, image_part, user, video_of, video_part
 from tests.support.qwen_vl import write_qwen_vl
-
-PROBED = tuple(range(0, 49000, 97))
-
-
-def noise(seed, width=200, height=130):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), "u1"))
-
-
-def ask(*messages, salt="", max_tokens=12, n=1, **chat):
-    sampling = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
-    settings = {"logprobs": 0, "probe_ids": PROBED, "return_prompt": True, "cache_salt": salt}
-    return GenerationRequest([Chat(messages, **chat)], sampling, n, **settings)
+from tests.support.seeing import PROBED, ask, noise, prompt_ids, scores
 
 
 async def answer(backend, request):
     async with backend.generate(request) as deltas:
         return sum([len(delta.tokens) async for delta in deltas])
-
-
-def prompt_ids(choice):
-    return [token.id for token in choice.prompt.tokens]
-
-
-def scores(choice):
-    return [[each.logprob for each in token.probed] for token in choice.tokens]
 
 
 @pytest.fixture(scope="module")
