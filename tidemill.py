@@ -11,6 +11,7 @@ from backends.contract.errors import (
 from backends.contract.output import Delta, PromptInfo, TokenInfo, ToolCall, Usage
 from backends.contract.request import Chat, Constraint, GenerationRequest, Pooling, Tools
 from backends.contract.sampling import SamplingParams
+from backends.contract.speech import Segment, Speech, Transcription, Word
 from backends.contract.version import VERSION
 from backends.offline.engine import Engine
 
@@ -29,12 +30,16 @@ __all__ = [
     "PromptInfo",
     "RequestError",
     "SamplingParams",
+    "Segment",
+    "Speech",
     "StartupError",
     "TokenInfo",
     "ToolCall",
     "Tools",
+    "Transcription",
     "UnavailableError",
     "Usage",
+    "Word",
 ]
 
 if __name__ == "__main__":

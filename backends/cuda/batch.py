@@ -28,6 +28,7 @@ _PADDING = {
     "segment": 0,
     "angle_row": 0,
     "run_last": 0,
+    "cross_slot": 0,
     "run": -1,
     "runs": -1,
 }
@@ -134,6 +135,12 @@ class Batch:
         self.media.load(step, columns)
         second_segments = [slice_.context.second_segment or slice_.end for slice_ in step]
         columns["segment"][:rows] = positions >= np.array(second_segments, np.int64)[slice_of_row]
+
+        sources = [slice_.context.cross_source for slice_ in step]
+        if any(sources):
+            columns["cross_slot"][:rows] = np.array([source.slot for source in sources])[
+                slice_of_row
+            ]
 
         table_starts = []
         for index, column in enumerate(host.table_columns):

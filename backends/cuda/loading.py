@@ -15,7 +15,7 @@ from backends.cuda.kv_cache import cache_costs
 from backends.cuda.runner import CudaRunner, graph_sizes
 from backends.cuda.weights import device_bytes
 from backends.models.decoder import Decoder
-from backends.models.ops import NgramEmbed
+from backends.models.ops import CrossAttention, NgramEmbed
 from backends.runtime.group import ALONE, Group
 from backends.runtime.loaded import LoadedRunner, rope_form, weight_formats
 from backends.runtime.options import LocalOptions
@@ -24,6 +24,7 @@ from backends.runtime.sizing import (
     Sizes,
     choose_sizes,
     default_step_tokens,
+    for_cross_attention,
     for_whole_prompts,
     longest_paged_window,
     require_memory,
@@ -92,6 +93,8 @@ def load_on_cuda(
     dtype_name = choose_dtype(gpu, options.dtype.lower(), formats)
     dtype: torch.dtype = getattr(torch, dtype_name)
     weight_bytes = sum(device_bytes(tensor, dtype) for tensor in tensors)
+    if decoder.ops_of_type(CrossAttention):
+        options = for_cross_attention(options, decoder.context_length)
     options = _with_step_tokens(options, decoder)
     costs = cache_costs(decoder, longest_paged_window(options, decoder.context_length), dtype)
     with gpu.current():
@@ -111,6 +114,7 @@ def load_on_cuda(
         description=f"cuda ({gpu.name}, {types})",
         fingerprint=fingerprint_of("cuda", forms),
         exact=gpu.exact,
+        cross_cache=runner.cross_cache,
         details={
             "device": "cuda",
             "device_name": gpu.name,
@@ -159,6 +163,7 @@ def _load(
         dtype=dtype,
         bounds=bounds,
         logits_chunk_size=options.logits_chunk_size,
+        cross_slots=options.media.audio_windows,
     )
     step_bytes = gpu.profile(runner.compile_kernels, lambda: runner.rehearse(rows))
     # Graphs keep their results, and memory in proportion to the largest one's rows.

@@ -12,6 +12,7 @@ import torch
 from backends.contract.errors import one_line
 from backends.contract.sampling import SamplingParams
 from backends.cuda.attention_plan import Integers
+from backends.cuda.cross_cache import wants_queries
 from backends.cuda.gpu import Gpu
 from backends.cuda.media import may_have_features
 from backends.cuda.merging import merge_products
@@ -60,12 +61,14 @@ class CudaRunner:
         dtype: torch.dtype,
         bounds: Sizes,
         logits_chunk_size: int,
+        cross_slots: int = 0,
     ) -> None:
         self._gpu = gpu
         self._bounds = bounds
         self._chunk_size = logits_chunk_size
         self._decoder = decoder = merge_products(fuse(decoder, group))
-        self._launcher = launcher = DecoderLauncher(decoder, gpu, group, dtype, bounds)
+        self._launcher = launcher = DecoderLauncher(decoder, gpu, group, dtype, bounds, cross_slots)
+        self.cross_cache = launcher.cross_cache
         self._evaluation = DecoderEvaluation(decoder, decoder_handlers(launcher))
         self._sampler = Sampler(
             gpu, self._head, decoder.vocabulary, launcher.last_tokens, logits_chunk_size
@@ -85,6 +88,7 @@ class CudaRunner:
             logit_bias={0: 1},
             typical_p=typical_p,
         )
+        first_timestamp = vocabulary // 2 if self.cross_cache.memory else 0
         lengths = [min(length, rows - first) for first in range(0, rows, length)]
         step = []
         for end in lengths[: self._launcher.batch.max_slices]:
@@ -99,7 +103,7 @@ class CudaRunner:
                 logits_end=end,
                 sample_from=first_logits,
                 block_tables=(table,) * self._launcher.cache.layout.table_count,
-                context=SequenceContext(params, 0, logprobs=1),
+                context=SequenceContext(params, 0, logprobs=1, first_timestamp=first_timestamp),
                 states=((0, NO_STATE), (end, 0)),
             )
             step.append(prompt)
@@ -145,6 +149,7 @@ class CudaRunner:
 
     def close(self) -> None:
         self._graphs.clear()
+        self.cross_cache.memory.clear()
         del self._ahead, self._evaluation, self._launcher, self._sampler
         self._gpu.release()
 
@@ -184,6 +189,10 @@ class CudaRunner:
         rows = sum([slice_.end - slice_.start for slice_ in step])
         for op, embedded in self._launcher.ngram_rows.items():
             embedded[:rows] = self._gpu.upload(op.table.embed(step))
+        if wants_queries(step):
+            self._launcher.batch.load(step, 0, tokens)
+            with self.cross_cache.copying_queries(step):
+                return self._forward()
         index = bisect_left(self._graph_sizes, rows)
         if index == len(self._graph_sizes) or may_have_features(step):
             self._launcher.batch.load(step, 0, tokens)

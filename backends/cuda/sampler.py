@@ -88,6 +88,10 @@ class Sampler:
             launch(penalties.add_biases, cdiv(len(entries), _TILE))(
                 self._gpu.upload(entries), adjusted, len(entries), _TILE
             )
+        if chunk.on_host[:, fields.FIRST_TIMESTAMP.value].any():
+            launch(penalties.prefer_timestamps, len(logits))(
+                adjusted, logits, chunk.table, self._vocabulary, _LONG_TILE, num_warps=16
+            )
         if filters_early:
             self._filter_early(adjusted, chunk)
         return adjusted

@@ -36,7 +36,7 @@ class Placement:
 
     plan: Callable[[], list[ModelPart]]
     load: Callable[[], LoadedRunner]
-    # Where a vision tower runs beside it, or None if it takes no features of pictures.
+    # Where a vision tower or an audio encoder runs beside it, or None if it can have neither.
     encoder_device: str | None = "cpu"
 
 
@@ -86,10 +86,13 @@ def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placem
 def _place_speech_decoder(
     source: ModelSource, options: LocalOptions, kind: str, kept: PackedWeights | None
 ) -> Placement:
-    asks_for_gpu = "cuda" in (kind, options.device.lower()) and not options.cpu_fallback
-    if kind == "transformers" or asks_for_gpu or options.tensor_parallel_size > 1:
-        raise StartupError("a speech model runs in one process, on our CPU kernels")
-    return _Loader(source, source.decoder, options, kept).on_cpu("speech runs only on the CPU")
+    if kind == "transformers" or options.tensor_parallel_size > 1:
+        raise StartupError("a speech model runs in one process, on our own kernels")
+    if options.cpu_fallback:
+        # The encoded windows would be lost with the GPU.
+        reason = "a speech model cannot move from a GPU, as cpu_fallback asks"
+        return _Loader(source, source.decoder, options, kept).on_cpu(reason, say_why=True)
+    return _place_decoder(source, options, kind, kept)
 
 
 def _place_decoder(

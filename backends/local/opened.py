@@ -111,11 +111,12 @@ class OpenedModel:
         self._resources.close()
 
     def _place_audio(self) -> AudioPlacement | None:
-        if not self.source.speech:
+        device = self.placement.encoder_device
+        if not (device and self.source.speech):
             return None
         from backends.local.speech import AudioPlacement
 
-        return AudioPlacement(self.source, self.options)
+        return AudioPlacement(self.source, self.options, device)
 
     def _place_tower(self) -> EncoderPlacement | None:
         device = self.placement.encoder_device

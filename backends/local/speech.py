@@ -25,9 +25,10 @@ from backends.speech.spectrogram import mel_graph
 class AudioPlacement:
     """The runners that have been chosen for the audio encoder, with nothing loaded yet."""
 
-    def __init__(self, source: ModelSource, options: LocalOptions) -> None:
+    def __init__(self, source: ModelSource, options: LocalOptions, device: str) -> None:
         self._source = source
-        self._encoder = place_encoder("audio encoder", source.audio_encoder, options, "cpu")
+        self._encoder = place_encoder("audio encoder", source.audio_encoder, options, device)
+        # It needs float32, and takes milliseconds.
         spectrogram = mel_graph(source.config.num_mel_bins)
         self._spectrogram = place_encoder("spectrogram", spectrogram, options, "cpu")
         self.weights: ModelPart = self._encoder.weights
@@ -36,8 +37,9 @@ class AudioPlacement:
         positions = self._source.audio_positions.floats()
         encoder = AudioEncoder(self._spectrogram.load(), self._encoder.load(), positions, cache)
         resources.callback(encoder.close)
-        LEDGER.book(encoder, self.weights.size, untouched=lambda: 0)
-        resources.callback(LEDGER.release, encoder)
+        if self.weights.memory is LEDGER:
+            LEDGER.book(encoder, self.weights.size, untouched=lambda: 0)
+            resources.callback(LEDGER.release, encoder)
         return encoder
 
 

@@ -46,7 +46,8 @@ class SequenceContext:
     dry: DryPenalty | None = None
     cross_source: CrossSource | None = None
     # Whisper's rule: the tokens from this one on are timestamps, and one is due whenever together
-    # they are likelier than any other token. Sampled tokens are then scored after all masks.
+    # they are likelier than any other token. It needs `allowed_tokens`, and sampled tokens are
+    # then scored after all masks.
     first_timestamp: int = 0
 
     @property

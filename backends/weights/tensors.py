@@ -222,6 +222,8 @@ def _eight_bit_floats(source: str) -> NDArray[np.float32]:
 
 def encode(values: NDArray[np.float32], target: str) -> Bytes:
     """Return floats as rows of bytes in the format `target`."""
+    if target in ("F16", "F32"):
+        return values.astype(np.float16 if target == "F16" else np.float32, "C").view(np.uint8)
     if target in ("Q4_K", "Q6_K"):
         return quantise_k(values, target)
     import gguf

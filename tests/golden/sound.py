@@ -27,7 +27,7 @@ def hear(source, options):
     config = source.config
     loaded = load_on_cpu(source.decoder, options)
     with contextlib.closing(loaded.runner), contextlib.ExitStack() as resources:
-        encoder = AudioPlacement(source, options).load(loaded.cross_cache, resources)
+        encoder = AudioPlacement(source, options, "cpu").load(loaded.cross_cache, resources)
         outputs = encoder.encode(sound(config.max_source_positions * 300), 1, dict, lambda: None)
         queries = np.zeros((len(PROMPT) + TOKENS - 1, config.d_model), np.float32)
         all_allowed = np.full(config.vocab_size // 32 + 1, -1, np.int32)

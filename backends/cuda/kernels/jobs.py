@@ -35,8 +35,9 @@ EARLY_TOP_P = tl.constexpr(24)
 EARLY_MIN_P = tl.constexpr(25)
 XTC_PROBABILITY = tl.constexpr(26)
 XTC_THRESHOLD = tl.constexpr(27)  # 1 where chance has left XTC out.
+FIRST_TIMESTAMP = tl.constexpr(28)  # 0 for none.
 # Even, so that every job is aligned alike.
-JOB_FIELDS = tl.constexpr(28)
+JOB_FIELDS = tl.constexpr(30)
 # A result is a token, its rank, its logprob, the top ids, the top logprobs and the probes.
 RESULT_HEAD = tl.constexpr(3)
 

@@ -15,8 +15,10 @@ from backends.cuda.kernels.jobs import (
     DRAFTED,
     EXPIRED,
     FIRST_DRAFTED,
+    FIRST_TIMESTAMP,
     FREQUENCY,
     JOB_FIELDS,
+    KNOWN_TOKEN,
     MASK,
     PENALISES,
     PRESENCE,
@@ -91,3 +93,34 @@ def add_biases(entries, adjusted, length, tile: tl.constexpr):
     logit = tl.load(at)
     biased = tl.where(logit < float("inf"), logit + tl.load(entry + 1).to(tl.float32), logit)
     tl.store(at, biased, mask=index < length)
+
+
+@triton.jit
+def prefer_timestamps(adjusted, logits, jobs, vocabulary: tl.constexpr, tile: tl.constexpr):
+    """Ban a row's other tokens if its timestamps are together likelier than each of those.
+
+    The row also replaces the raw `logits`, since its token is scored after all masks.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    job = jobs + row * JOB_FIELDS
+    own = adjusted + row * vocabulary
+    first_timestamp = int_field(job, FIRST_TIMESTAMP)
+    lane = tl.arange(0, tile)
+    if (first_timestamp > 0) & (int_field(job, KNOWN_TOKEN) < 0):
+        others = tl.full((tile,), -_LARGEST_LOGIT, tl.float32)
+        for first in range(0, first_timestamp, tile):
+            is_other = first + lane < first_timestamp
+            logit = tl.load(own + first + lane, mask=is_other, other=float("-inf"))
+            others = tl.maximum(others, logit)
+        best_other = tl.max(others)
+        mass = tl.zeros((tile,), tl.float32)
+        for first in range(first_timestamp, vocabulary, tile):
+            logit = tl.load(own + first + lane, mask=first + lane < vocabulary, other=float("-inf"))
+            mass += tl.exp(logit - best_other)
+        banned_below = tl.where(tl.sum(mass) > 1, first_timestamp, 0)
+        for first in range(0, vocabulary, tile):
+            token = first + lane
+            logit = tl.load(own + token, mask=token < vocabulary, other=0.0)
+            logit = tl.where(token < banned_below, float("-inf"), logit)
+            tl.store(own + token, logit, mask=token < vocabulary)
+            tl.store(logits + row * vocabulary + token, logit, mask=token < vocabulary)

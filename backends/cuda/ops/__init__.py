@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from backends.cuda.merging import Part, Products
-from backends.cuda.ops import encoding, indexer, parts, products, rowwise, stateful
+from backends.cuda.ops import cross_attention, encoding, indexer, parts, products, rowwise, stateful
 from backends.cuda.ops.launcher import DecoderLauncher, Launcher, Rows
 from backends.models import ops
 from backends.runtime.evaluation import Handlers
@@ -41,6 +41,7 @@ _IN_A_DECODER: Handlers[Rows] = {
     ops.ApplyFeatures: rowwise.apply_features,
     ops.Attention: stateful.attend,
     ops.Convolve: stateful.convolve,
+    ops.CrossAttention: cross_attention.attend,
     ops.DeltaRule: stateful.update_matrices,
     ops.Embed: rowwise.embed,
     ops.NgramEmbed: rowwise.embed_ngrams,

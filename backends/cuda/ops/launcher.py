@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from backends.cuda.batch import Batch
+from backends.cuda.cross_cache import CudaCrossCache
 from backends.cuda.gpu import Gpu
 from backends.cuda.kv_cache import KvCache
 from backends.cuda.merging import Products
@@ -72,7 +73,13 @@ class DecoderLauncher(Launcher):
     """Also has what a decoder's ops read: the step's batch, the cache and the other ranks."""
 
     def __init__(
-        self, decoder: Decoder, gpu: Gpu, group: Group, dtype: torch.dtype, sizes: Sizes
+        self,
+        decoder: Decoder,
+        gpu: Gpu,
+        group: Group,
+        dtype: torch.dtype,
+        sizes: Sizes,
+        cross_slots: int = 0,
     ) -> None:
         super().__init__(decoder, gpu, dtype)
         self.group = group
@@ -82,6 +89,8 @@ class DecoderLauncher(Launcher):
         max_rows = config.max_num_batched_tokens
         slots = min(config.max_num_seqs, max_rows)
         self.cache = KvCache(decoder, config, dtype, gpu.device)
+        crossing = decoder.ops_of_type(ops.CrossAttention)
+        self.cross_cache = CudaCrossCache(crossing, cross_slots, gpu, dtype)
         layers = decoder.ops_of_type(ops.Attention)
         shapes = {layer: shape_of(layer, self.cache, length) for layer in layers}
         ropes = {layer.rope for layer in layers if layer.rope}

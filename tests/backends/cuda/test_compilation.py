@@ -24,7 +24,7 @@ pytestmark = pytest.mark.triton
 # What one block may use on sm_86 and sm_89, which have the least, and on sm_90.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 MULTIPROCESSORS = 132
-HEAVY = "matmul", "grouped_matmul", "attend", "merge", "update_matrices"
+HEAVY = "matmul", "grouped_matmul", "attend", "merge", "update_matrices", "attend_across"
 
 
 @pytest.fixture
@@ -194,12 +194,15 @@ def test_every_kernel_compiles(launches, dtype, architecture, tmp_path):
     from tests.support import chains
     from tests.support.encoders import describe, write_model
     from tests.support.models import write_random_model
+    from tests.support.whisper import write_random_whisper
 
     write_model(tmp_path / "bert", AutoModel, "bert")
     describe(tmp_path / "bert", Pooling={"pooling_mode": "mean"})
     family, settings = FAMILIES["gemma4 with experts and keys as values"]
     # Its widest heads.
     write_random_model(tmp_path / "gemma", family, **settings | {"global_head_dim": 512})
+    heads_of_64 = {"d_model": 128, "max_source_positions": 1500}
+    write_random_whisper(tmp_path / "whisper", **heads_of_64)
     for folder in tmp_path.iterdir():
         source = open_folder(folder, trust_remote_code=False, with_tokenizer=False)
         load(source.decoder, architecture, dtype=dtype)

@@ -31,7 +31,8 @@ ENCODERS = {"bert": "mean", "roberta": "cls", "xlm-roberta": "cls", "qwen3": "la
 ENCODERS |= {"nomic_bert": "mean", "modernbert": "max", "mpnet": "mean", "gemma3_text": "mean"}
 # These put a vision tower before the language model of another family.
 WRAPPERS = {"idefics3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
-CPU_ONLY = {"whisper"}
+# test_speech.py has it.
+HEARING = {"whisper"}
 MEAN_ERRORS = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
 SHORT = DTYPES[-1]
 # Windows get blocks of their own only if a step is much shorter than the context.
@@ -43,7 +44,7 @@ def test_no_family_is_left_out():
     tested = [*(family for family, _ in CASES.values()), *ENCODERS]
     assert {name.removesuffix("_text").replace("-", "_") for name in tested} == {
         *MODEL_TYPES
-    } - WRAPPERS - CPU_ONLY
+    } - WRAPPERS - HEARING
 
 
 @pytest.mark.parametrize(
