@@ -18,6 +18,7 @@ _LAG = 8
 # The energy of a tick whose samples move by one step, as dither does.
 _FAINTEST = 4 * TICK_SAMPLES
 _SYLLABLE_TICKS = 5
+_WORD_TICKS = 10
 
 
 def energies(samples: Samples) -> NDArray[np.int64]:
@@ -57,3 +58,10 @@ class Loudness:
         """List the ticks that stand out of the background, as the vowels of speech do."""
         background = max(4 * self._floor, self._peak // 300)
         return np.flatnonzero(self._energy > max(background, _FAINTEST))
+
+    def loud_ticks_from(self, tick: int) -> int:
+        return int((self.loud_ticks() >= tick).sum())
+
+    def has_word_from(self, tick: int) -> bool:
+        """Tell whether enough is loud from a tick on to make a short word."""
+        return self.loud_ticks_from(tick) >= _WORD_TICKS

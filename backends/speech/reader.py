@@ -164,7 +164,7 @@ class WindowReader:
                 readings[result].append(reading)
                 if result.may_be_silent and reading.is_unsure:
                     del readings[result]
-                elif reading.is_loop or reading.is_unsure:
+                elif not reading.is_good:
                     pending.append(result)
 
         for result, tried in readings.items():
@@ -185,7 +185,9 @@ class WindowReader:
             cross_source=CrossSource(result.slot),
         )
         reading = Pass(prompt, context, self._model.context_length - len(prompt))
-        context.allowed_tokens = lambda drafted: self._model.rules.allowed_after(reading.ids)
+        rules = self._model.rules
+        loudness = result.window.loudness
+        context.allowed_tokens = lambda drafted: rules.allowed_after(reading.ids, loudness)
         return reading
 
     def _time_words(self, batch: Sequence[WindowResult]) -> None:

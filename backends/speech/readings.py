@@ -18,13 +18,12 @@ TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 NO_SPEECH_THRESHOLD = 0.6
 # For a window whose loudness does not change. The model rates speech far lower.
 _NO_SPEECH_THRESHOLD_IF_STEADY = 0.1
-_LOUD_TICKS_OF_A_WORD = TICKS_PER_SECOND // 5
 _LOWEST_AVG_LOGPROB = -1.0
 _HIGHEST_COMPRESSION_RATIO = 2.4
-# The loud ticks after the last segment that are worth a window of their own. Where the model
-# says that nothing follows there must be more, since a timestamp may come a little early.
-_LOUD_TICKS_IF_CUT_SHORT = TICKS_PER_SECOND // 5
-_LOUD_TICKS_IF_COMPLETE = TICKS_PER_SECOND
+# Repeats are the speaker's own if a good reading is about as long.
+_MOST_EXCESS = 1.1
+# Where the model says that nothing follows, fewer than these are a timestamp that came early.
+_LOUD_TICKS_MISSED = TICKS_PER_SECOND
 # Each further window starts at least this much later, which bounds their number.
 _LEAST_PROGRESS_TICKS = TICKS_PER_SECOND
 
@@ -55,9 +54,12 @@ class Reading:
         return math.fsum(token.logprob or 0.0 for token in self.tokens) / len(self.tokens)
 
     @cached_property
+    def text(self) -> bytes:
+        return self.vocabulary.text_of([token.id for token in self.tokens]).strip().encode()
+
+    @cached_property
     def compression_ratio(self) -> float:
-        text = self.vocabulary.text_of([token.id for token in self.tokens]).strip().encode()
-        return len(text) / len(zlib.compress(text))
+        return len(self.text) / len(zlib.compress(self.text))
 
     @property
     def is_loop(self) -> bool:
@@ -67,14 +69,21 @@ class Reading:
     def is_unsure(self) -> bool:
         return self.avg_logprob < _LOWEST_AVG_LOGPROB
 
+    @property
+    def is_good(self) -> bool:
+        return not (self.is_loop or self.is_unsure)
+
     def phrases(self, window: Window) -> tuple[list[Phrase], Window | None]:
         """Split the tokens into segments. Also return any rest of the window that they miss."""
         phrases, unfinished = self._split(window)
         reached = phrases[-1].end if phrases else 0
-        loud_ticks_left = (window.loudness.loud_ticks() >= reached).sum()
-        needed = _LOUD_TICKS_IF_CUT_SHORT if unfinished else _LOUD_TICKS_IF_COMPLETE
-        if reached >= _LEAST_PROGRESS_TICKS and loud_ticks_left >= needed:
-            return phrases, window.part(reached, window.ticks)
+        if unfinished:
+            stops_short = window.loudness.has_word_from(reached)
+        else:
+            stops_short = window.loudness.loud_ticks_from(reached) >= _LOUD_TICKS_MISSED
+        if stops_short and reached >= _LEAST_PROGRESS_TICKS:
+            kept = _up_to_a_pause(phrases, window)
+            return kept, window.part(kept[-1].end, window.ticks)
         if unfinished:
             phrases.append(Phrase(unfinished, self._tick(unfinished[0], window), window.ticks))
         return phrases, None
@@ -97,14 +106,29 @@ class Reading:
         return min(timestamp.id - self.vocabulary.first_timestamp, window.ticks)
 
 
+def _up_to_a_pause(phrases: list[Phrase], window: Window) -> list[Phrase]:
+    """Drop the phrases after the last that ends in a pause: elsewhere a cut may lose a word."""
+    loud = window.loudness.loud_ticks()
+    for count in range(len(phrases), 0, -1):
+        end = phrases[count - 1].end
+        if end >= _LEAST_PROGRESS_TICKS and end not in loud:
+            return phrases[:count]
+    return phrases
+
+
 def is_noise(window: Window, no_speech_prob: float) -> bool:
     """Tell hiss, hum or a click before it is read: the model is often sure of words for those."""
     if window.loudness.is_steady:
         return no_speech_prob > _NO_SPEECH_THRESHOLD_IF_STEADY
-    is_brief = len(window.loudness.loud_ticks()) < _LOUD_TICKS_OF_A_WORD
-    return is_brief and no_speech_prob > NO_SPEECH_THRESHOLD
+    return no_speech_prob > NO_SPEECH_THRESHOLD and not window.loudness.has_word_from(0)
 
 
 def best_of(readings: Sequence[Reading]) -> Reading:
     """Return the likeliest reading, but a loop only if all are loops."""
-    return max(readings, key=lambda reading: (not reading.is_loop, reading.avg_logprob))
+    good_length = max((len(reading.text) for reading in readings if reading.is_good), default=0)
+
+    def merit(reading: Reading) -> tuple[bool, float]:
+        is_borne_out = len(reading.text) <= _MOST_EXCESS * good_length
+        return is_borne_out or not reading.is_loop, reading.avg_logprob
+
+    return max(readings, key=merit)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.speech.loudness import TICKS_PER_SECOND
+from backends.speech.loudness import TICKS_PER_SECOND, Loudness
 from backends.speech.vocabulary import Vocabulary
 from scheduler.arithmetic import round_up
 
@@ -29,7 +29,7 @@ class TimestampRules:
         suppressed = generation.get("suppress_tokens") or ()
         self._ever_allowed[[token for token in suppressed if 0 <= token < self._end]] = False
 
-    def allowed_after(self, tokens: Sequence[int]) -> NDArray[np.int32]:
+    def allowed_after(self, tokens: Sequence[int], loudness: Loudness) -> NDArray[np.int32]:
         """Return a bit for each token that may follow those that a window has so far."""
         first = self._first_timestamp
         allowed = self._ever_allowed.copy()
@@ -42,6 +42,9 @@ class TimestampRules:
         elif len(tokens) == 1 or tokens[-2] >= first:
             # A segment has begun.
             allowed[first:] = False
+            # Whisper leaves one that it takes for cut off to the next window. Ours end in pauses.
+            if len(tokens) > 1 and loudness.has_word_from(tokens[-1] - first):
+                allowed[self._end] = False
         else:
             # A segment has ended, and the next cannot start before that.
             allowed[: self._end] = False

@@ -48,9 +48,11 @@ def reading(vocabulary, *parts, logprob=-0.1):
 
 
 def window(loud_ticks):
+    """It is loud from the start, but for a pause around the tick 720."""
     samples = np.zeros(1500 * TICK_SAMPLES, np.int16)
     loud = loud_ticks * TICK_SAMPLES
     samples[:loud] = np.random.default_rng(0).integers(-3000, 3000, loud)
+    samples[705 * TICK_SAMPLES : 735 * TICK_SAMPLES] = 0
     return Window(100, samples)
 
 
@@ -62,6 +64,7 @@ def test_the_masks_are_those_of_transformers(source, vocabulary):
     theirs = WhisperTimeStampLogitsProcessor(settings, 1, _detect_timestamp_from_logprob=False)
     rules = TimestampRules(vocabulary, source.generation_config)
     draw = random.Random(0)
+    silence = window(0).loudness
     tokens = []
     for _ in range(40):
         scores = theirs(
@@ -71,7 +74,7 @@ def test_the_masks_are_those_of_transformers(source, vocabulary):
         expected[settings.suppress_tokens] = False
         # We also keep the control tokens out of the text.
         expected[vocabulary.end + 1 : vocabulary.first_timestamp] = False
-        bits = np.unpackbits(rules.allowed_after(tokens).view(np.uint8), bitorder="little")
+        bits = np.unpackbits(rules.allowed_after(tokens, silence).view(np.uint8), bitorder="little")
         assert np.flatnonzero(bits).tolist() == np.flatnonzero(expected).tolist()
         allowed = np.flatnonzero(bits)
         timestamps = allowed[allowed >= vocabulary.first_timestamp][:9]
@@ -87,6 +90,7 @@ def test_the_masks_are_those_of_transformers(source, vocabulary):
         ((0, " One.", 200, 200), 230, [(0, 200)], 300),
         ((0, " One.", 200, 200, " Tw"), 700, [(0, 200)], 300),
         ((0, " One.", 200, 200, " Two."), 200, [(0, 200), (200, 1500)], None),
+        ((0, " One.", 720, 720, " Two", 900, 900), 1000, [(0, 720)], 820),
         ((0, " One and two"), 700, [(0, 1500)], None),
     ],
 )
@@ -96,6 +100,26 @@ def test_sound_that_the_text_stops_short_of_gets_a_window_of_its_own(
     phrases, rest = reading(vocabulary, *parts).phrases(window(loud_ticks))
     assert [(each.start, each.end) for each in phrases] == spans
     assert (rest and rest.start) == rest_from
+
+
+@pytest.mark.parametrize(("loud_ticks", "may_end"), [(200, True), (260, False)])
+def test_a_segment_that_has_begun_before_more_sound_must_be_written(
+    source, vocabulary, loud_ticks, may_end
+):
+    tokens = [token.id for token in reading(vocabulary, 0, " One.", 200, 200).tokens[:-1]]
+    rules = TimestampRules(vocabulary, source.generation_config)
+    bits = rules.allowed_after(tokens, window(loud_ticks).loudness).view(np.uint8)
+    assert np.unpackbits(bits, bitorder="little")[vocabulary.end] == may_end
+
+
+def test_repeats_that_a_good_reading_bears_out_are_no_loop(vocabulary):
+    chorus = reading(vocabulary, 0, " Row your boat gently." * 4, 900)
+    varied = (
+        " Row your boat gently. Roe yore bote gent Lee! Rho ewer both, jointly? So you vote, Ben"
+    )
+    good = reading(vocabulary, 0, varied, 900, logprob=-0.5)
+    assert (chorus.is_loop, good.is_good) == (True, True)
+    assert best_of([chorus, good]) is chorus
 
 
 def test_a_loop_loses_to_any_other_reading(vocabulary):

@@ -147,11 +147,11 @@ def test_a_loop_is_read_again_at_a_higher_temperature(tiny, monkeypatch):
     allowed_after = TimestampRules.allowed_after
     readings = []
 
-    def looping_at_first(rules, tokens):
+    def looping_at_first(rules, tokens, loudness):
         if not tokens:
             readings.append(None)
         if len(readings) > 1 or not tokens:
-            return allowed_after(rules, tokens)
+            return allowed_after(rules, tokens, loudness)
         word, end = 293, 50257
         only = np.arange(52_000) == (word if len(tokens) < 40 else end)
         return np.packbits(only, bitorder="little").view(np.int32)
