@@ -110,8 +110,8 @@ def _paired(source: ModelSource, model: GgufFile, file: GgufFile) -> ModelSource
     )
     paired = replace(source, config=config, projector=projector)
     # Building the graph checks every tensor.
-    if paired.vision is None or not paired.vision_tower.ops:
-        raise StartupError("this family's vision tower is not supported")
+    for features in paired.vision_tower.outputs.values():
+        _check_width(features.width, model_keys)
     return paired
 
 
@@ -128,8 +128,12 @@ def _check_fit(layout: ProjectorLayout, keys: Keys, model_keys: Keys) -> None:
     if model_keys.architecture not in layout.model_types:
         wanted = " or ".join(layout.model_types)
         raise StartupError(f"it is for a {wanted}, and the model is a {model_keys.architecture}")
+    if projected := keys.optional("vision.projection_dim", int):
+        _check_width(projected, model_keys)
+
+
+def _check_width(projected: int, model_keys: Keys) -> None:
     width = model_keys.size("embedding_length")
-    projected = keys.size("vision.projection_dim", width)
     if projected != width:
         raise StartupError(f"it is for a model of width {projected}, and this one has {width}")
 
@@ -142,8 +146,8 @@ def _whole_config(model_type: str, text: Any, settings: dict[str, Any]) -> Any:
         config = AutoConfig.for_model(model_type, tie_word_embeddings=is_tied, **settings)
     except Exception as error:
         raise StartupError(f"its keys do not fit: {one_line(error)}") from error
-    # Given as a setting, it could be rebuilt as the family's usual language model.
-    config.text_config = text
+    # Past the checks of transformers: one architecture may stand for several of its classes.
+    vars(config)["text_config"] = text
     return config
 
 

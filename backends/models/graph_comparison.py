@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
+
 from backends.models.graph import Graph
 from backends.models.matrix import Channels, Matrix
 from backends.models.ops import Op
@@ -39,6 +41,8 @@ def _are_alike(value: Any, other: Any) -> bool:
         return bool(value.shape == other.shape)
     if isinstance(value, Matrix):
         return _are_alike((value.stack, value.bias), (other.stack, other.bias))
+    if isinstance(value, np.ndarray):
+        return np.array_equal(value, other)
     if is_dataclass(value):
         return _are_alike(tuple(vars(value).values()), tuple(vars(other).values()))
     if isinstance(value, tuple):

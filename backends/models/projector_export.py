@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,9 @@ from backends.models.projectors.layout import ProjectorLayout
 from backends.models.source import ModelSource
 from backends.models.weights import Weights
 from backends.weights.checkpoint import RecordingCheckpoint
-from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.gguf.reader import GgufFile
 from backends.weights.quantising import Quantiser
-from backends.weights.tensors import StoredTensor
+from backends.weights.tensors import StoredTensor, from_floats
 
 
 def projector_layout(source: ModelSource) -> ProjectorLayout:
@@ -31,7 +31,7 @@ def projector_layout(source: ModelSource) -> ProjectorLayout:
 
 
 def as_mmproj(source: ModelSource, layout: ProjectorLayout, path: Path) -> GgufFile:
-    """Return the file for a model's tower, whose matrices keep the width that they have."""
+    """Return the file for a model's tower."""
     config = source.config
     try:
         keys = layout.keys(config, source.image_settings or {})
@@ -45,7 +45,7 @@ def as_mmproj(source: ModelSource, layout: ProjectorLayout, path: Path) -> GgufF
     metadata = {"general.architecture": "clip", "general.type": "mmproj"}
     metadata |= {f"clip.{key}": value for key, value in keys.items()}
     tensors = layout.store(config, _used_tensors(source, layout))
-    tensors |= layout.more_tensors(config, source.decoder.ops_of_type(Embed)[0].tensors[0])
+    tensors |= {name: _embedding_of(source, token) for name, token in layout.embeddings.items()}
     return GgufFile(path, metadata, {name: _stored(name, each) for name, each in tensors.items()})
 
 
@@ -53,6 +53,10 @@ def check_statement(source: ModelSource, stated: ModelSource) -> None:
     """Refuse a projector with which pictures would be treated otherwise than in `source`."""
     if difference := first_difference(source.vision_tower, stated.vision_tower):
         raise StartupError(f"an mmproj file cannot state this tower's {difference}")
+    assert source.vision
+    assert stated.vision
+    if source.vision.longest_run(source.config) != stated.vision.longest_run(stated.config):
+        raise StartupError("a GGUF file cannot state which of a picture's tokens see each other")
     given = source.image_settings or {}
     for name, value in (stated.image_settings or {}).items():
         if given.get(name) is not None and not _is_close(given[name], value):
@@ -74,12 +78,20 @@ def _used_tensors(source: ModelSource, layout: ProjectorLayout) -> dict[str, Sto
         in_file = layout.in_file(name)
         if in_file is None:
             raise StartupError(f"an mmproj file has no name for the tensor {name}")
-        tensors[in_file] = tensor
+        # A file has no tensor without an axis.
+        tensors[in_file] = tensor if tensor.shape else replace(tensor, shape=(1,))
     return tensors
 
 
+def _embedding_of(source: ModelSource, text: str) -> StoredTensor:
+    token = source.tokenizer.fast.token_to_id(text) if source.tokenizer else None
+    if token is None:
+        raise StartupError(f"the model's vocabulary lacks the token {text}")
+    [table] = source.decoder.ops_of_type(Embed)[0].table.stack
+    return from_floats(table.look_up(np.array([token]))[0])
+
+
 def _stored(name: str, tensor: StoredTensor) -> StoredTensor:
-    """Give a tensor a type that llama.cpp computes with: float32, for all but plain matrices."""
-    if len(tensor.shape) != 2 or name == "v.position_embd.weight":
-        return tensor.convert("F32")
-    return tensor if tensor.format in FLOAT_FORMATS else tensor.convert("F16")
+    """Give a tensor the type that it has in llama.cpp's F16 files. BF16 is slow there."""
+    is_plain_matrix = len(tensor.shape) == 2 and not name.startswith("v.position_embd")
+    return tensor.convert("F16" if is_plain_matrix else "F32")

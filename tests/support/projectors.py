@@ -1,7 +1,7 @@
 """Small models that see, in sizes that llama.cpp takes, and their GGUF pairs."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from PIL import Image
@@ -11,10 +11,11 @@ from backends.contract.sampling import SamplingParams
 from backends.models.gguf_export import as_gguf_pair
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
+from backends.vision.processor import CLIP_COLOURS
 from backends.weights.gguf.reader import GgufFile
 from backends.weights.gguf.writer import write_all, write_gguf
 from backends.weights.tensors import from_floats
-from tests.support.families import DELTA
+from tests.support.families import DELTA, FULL, SLIDING
 from tests.support.local import load, run
 from tests.support.models import perturb
 from tests.support.pictures import image_part, user
@@ -95,7 +96,73 @@ _HYBRID |= _rope(3, 3, 2, partial_rotary_factor=0.5) | {"linear_num_value_heads"
 _SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 32}
 _DEEPSTACK = {"num_position_embeddings": 144, "deepstack_visual_indexes": [1, 2]}
 _NO_DEEPSTACK = _DEEPSTACK | {"deepstack_visual_indexes": []}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0}
+_YARN |= {"original_max_position_embeddings": 1024}
+# llama.cpp lets a picture's tokens see each other in every layer, and transformers only in those
+# with a window. In the last layer that makes no difference.
+_GEMMA = {"sliding_window": 512, "layer_types": [SLIDING] * 5 + [FULL], "num_hidden_layers": 6}
+_GEMMA4 = Case(
+    "gemma4",
+    _GEMMA
+    | {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "pad_token_id": 0}
+    | {"use_bidirectional_attention": "vision"},
+    _TOWER
+    | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    | {"position_embedding_size": 3360, "use_clipped_linears": True, "standardize": True},
+    {"patch_size": 4, "do_normalize": False},
+    {"image_token_id": "<|image|>", "video_token_id": "<|video|>"},
+    ("<|image>", "<image|>"),
+    "<|{{ part.type }}|>",
+    (240, 168),
+)
+_MISTRAL = Case(
+    "mistral3",
+    {"model_type": "mistral", "sliding_window": None},
+    _SIGLIP | {"model_type": "pixtral", "hidden_act": "silu", "image_size": 96},
+    CLIP_COLOURS | {"size": {"longest_edge": 96}},
+    {"image_token_index": "[IMG]"},
+    ("[IMG_BREAK]", "[IMG_END]"),
+    "[IMG]",
+    (48, 32),
+)
+_QWEN25_TOWER = {"patch_size": 14, "fullatt_block_indexes": [1], "tokens_per_second": 2}
 CASES = {
+    "gemma3": Case(
+        "gemma3",
+        _GEMMA | {"query_pre_attn_scalar": 32},
+        _SIGLIP | {"vision_use_head": False},
+        {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"height": 32, "width": 32}},
+        {"image_token_index": "<image_soft_token>"},
+        ("<start_of_image>", "<end_of_image>"),
+        "<start_of_image>",
+        (32, 32),
+        {"mm_tokens_per_image": 16},
+    ),
+    "gemma4": _GEMMA4,
+    "gemma4 with an embedding for each layer": replace(
+        _GEMMA4,
+        text=_GEMMA4.text
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
+        | {"use_bidirectional_attention": None},
+        vision=_GEMMA4.vision | {"use_clipped_linears": False, "standardize": False},
+    ),
+    "gemma4_unified": replace(
+        _GEMMA4,
+        model_type="gemma4_unified",
+        vision={"patch_size": 4, "mm_embed_dim": 96, "output_proj_dims": 96},
+    ),
+    "mistral3": _MISTRAL,
+    "ministral3": replace(
+        _MISTRAL,
+        text={"model_type": "ministral3", "rope_parameters": _YARN, "sliding_window": None},
+        settings={"multimodal_projector_bias": True},
+    ),
+    "qwen2_5_vl": replace(
+        _qwen("qwen2_5_vl", _rope(4, 6, 6), _QWEN25_TOWER),
+        processor=CLIP_COLOURS | {"min_pixels": 3136, "max_pixels": 12845056},
+        size=(168, 140),
+        video_processor={},
+    ),
     "idefics3": Case(
         "idefics3",
         {"model_type": "llama"},
@@ -132,6 +199,16 @@ def write_safetensors(folder, name, seed=0):
     config = config_of(case.model_type, settings | case.settings | ids)
     torch.manual_seed(seed)
     model = perturb(AutoModelForImageTextToText.from_config(config))
+    for name, buffer in model.named_buffers():
+        # llama.cpp clips an input in place, so all layers that read one must clip it alike.
+        if name.endswith(("input_min", "input_max")):
+            buffer.fill_(-1.5 if name.endswith("_min") else 1.25)
+        elif name.endswith(("_min", "_max", "std_bias", "std_scale")):
+            buffer.uniform_(1, 2).mul_(-1 if name.endswith("_min") else 1)
+    for name, weight in model.named_parameters():
+        # llama.cpp b9222 norms after Gemma 4's projection. With a rotation, that is the same.
+        if name.endswith("embedding_projection.weight"):
+            torch.nn.init.orthogonal_(weight)
     model.to(torch.bfloat16).save_pretrained(folder)
     processor = {"image_processor": case.processor, "video_processor": case.video_processor}
     (folder / "processor_config.json").write_text(json.dumps(processor))

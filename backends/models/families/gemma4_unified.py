@@ -40,4 +40,4 @@ def build_embedder(config: Any, weights: Weights) -> Encoder:
 _VISION = VisionSupport(
     build_embedder, "gemma4:Gemma4UnifiedProcessor", is_optional=True, longest_run=longest_run
 )
-FAMILY = Family(build, vision=_VISION)
+FAMILY = Family(build, vision=_VISION, saved_as="gemma4")

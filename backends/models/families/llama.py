@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout, GgufSaving
 from backends.models.gguf_settings import bias_settings
@@ -20,6 +18,7 @@ from backends.models.layers import (
 )
 from backends.models.rope import head_size
 from backends.models.weights import Weights
+from backends.weights.gguf.rope_order import half_a_head_apart, side_by_side
 from backends.weights.tensors import StoredTensor
 
 
@@ -37,21 +36,18 @@ def build(config: Any, weights: Weights) -> Decoder:
 def unpermute(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     """Undo llama.cpp's order of the rows of queries and keys.
 
-    A GGUF file has the two dimensions that rotate together side by side, and we keep them half a
-    head apart. A tensor of a wrong shape is left for the check of shapes to name.
+    A tensor of a wrong shape is left for the check of shapes to name.
     """
     rotated = name.split(".")[-2] in ("q_proj", "k_proj")
     if not rotated or len(tensor.shape) > 2 or tensor.shape[0] % config.head_dim:
         return tensor
-    pairs = np.arange(tensor.shape[0]).reshape(-1, config.head_dim // 2, 2)
-    return tensor.rows(pairs.transpose(0, 2, 1).ravel())
+    return half_a_head_apart(tensor, config.head_dim)
 
 
 def permute(config: Any, name: str, tensor: StoredTensor) -> StoredTensor:
     if name.split(".")[-2] not in ("q_proj", "k_proj"):
         return tensor
-    halves = np.arange(tensor.shape[0]).reshape(-1, 2, head_size(config) // 2)
-    return tensor.rows(halves.transpose(0, 2, 1).ravel())
+    return side_by_side(tensor, head_size(config))
 
 
 SAVING = GgufSaving(

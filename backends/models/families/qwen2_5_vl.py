@@ -12,7 +12,8 @@ from backends.models.decoder import Decoder
 from backends.models.encoder import Encoder
 from backends.models.families import qwen2
 from backends.models.families.qwen3_vl import TOWER_EPSILON, merger_mlp, with_fused_qkv
-from backends.models.family import Family, VisionSupport, text_config
+from backends.models.family import Family, GgufLayout, GgufSaving, VisionSupport, text_config
+from backends.models.gguf_statements import decoder_keys, section_keys
 from backends.models.layers import (
     GatedMlp,
     PreNormBlock,
@@ -22,6 +23,7 @@ from backends.models.layers import (
 )
 from backends.models.weights import Weights
 
+_USUAL_SECTIONS = (16, 24, 24)
 _TOWER_NAMES = {
     "input_layernorm": "norm1",
     "post_attention_layernorm": "norm2",
@@ -58,5 +60,10 @@ def build_tower(config: Any, weights: Weights) -> Encoder:
     return Encoder({"features": merger_mlp(tokens, merger, vision.out_hidden_size)})
 
 
+def _gguf_keys(config: Any) -> dict[str, Any]:
+    return decoder_keys(config) | section_keys(config, _USUAL_SECTIONS)
+
+
+_GGUF = GgufLayout("qwen2vl", suffix="_text", saving=GgufSaving(_gguf_keys))
 _VISION = VisionSupport(build_tower, "qwen2_5_vl:Qwen25VlProcessor", is_optional=True)
-FAMILY = Family(build, vision=_VISION)
+FAMILY = Family(build, _GGUF, _VISION)

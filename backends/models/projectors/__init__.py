@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from backends.models.projectors import idefics3, qwen
+from backends.models.projectors import gemma3, gemma4, idefics3, pixtral, qwen
 from backends.models.projectors.layout import ProjectorLayout
 
-LAYOUTS: tuple[ProjectorLayout, ...] = (*idefics3.LAYOUTS, *qwen.LAYOUTS)
+_MODULES = (gemma3, gemma4, idefics3, pixtral, qwen)
+LAYOUTS: list[ProjectorLayout] = [layout for module in _MODULES for layout in module.LAYOUTS]

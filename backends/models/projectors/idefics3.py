@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from backends.models.projectors.layout import (
+    LANCZOS,
     SIGLIP_NAMES,
     ProjectorLayout,
     Settings,
@@ -19,7 +20,6 @@ from backends.weights.gguf.keys import Keys
 
 # Older files do not say how far a picture is scaled. All published models have this many tiles.
 _TILES_ACROSS = 4
-_LANCZOS = 1
 
 
 def _settings(keys: Keys) -> Settings:
@@ -34,7 +34,7 @@ def _processor(keys: Keys) -> Settings:
         "size": {"longest_edge": longest_edge},
         "max_image_size": {"longest_edge": tile_edge},
         "do_resize": True,
-        "resample": _LANCZOS,
+        "resample": LANCZOS,
     }
     return {"image_processor": colour_settings(keys) | image}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from backends.contract.errors import StartupError
@@ -28,7 +28,11 @@ SIGLIP_NAMES = {
     "layers.{}.mlp.fc2": "v.blk.{}.ffn_down",
     "post_layernorm": "v.post_ln",
 }
-_CHANNELS = 3
+CHANNELS = 3
+# The values of a processor's `resample`.
+LANCZOS = 1
+BILINEAR = 2
+BICUBIC = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +65,8 @@ class ProjectorLayout:
     # The keys that the model's own file gains, under its architecture.
     model_keys: Callable[[Any], Settings] = lambda config: {}
     store: Callable[[Any, Tensors], Tensors] = lambda config, tensors: tensors
-    # Those that llama.cpp wants beside the tower's, from the config and the token embedding.
-    more_tensors: Callable[[Any, StoredTensor], Tensors] = lambda config, embedding: {}
+    # The tokens whose embedding llama.cpp wants in the file, by the name of that tensor.
+    embeddings: Mapping[str, str] = field(default_factory=dict)
 
     def in_file(self, name: str) -> str | None:
         """Return the file's name for one of transformers' tensors."""
@@ -114,13 +118,14 @@ def siglip_settings(keys: Keys) -> Settings:
 
 def colour_settings(keys: Keys) -> Settings:
     """Return the mean and the spread by which a processor normalises each colour."""
-    settings: Settings = {"do_rescale": True, "do_normalize": True, "rescale_factor": 1 / 255}
+    settings: Settings = {"do_rescale": True, "rescale_factor": 1 / 255}
     for name in ("image_mean", "image_std"):
         values = keys.required(f"vision.{name}", list)
-        if list(map(type, values)) != [float] * _CHANNELS:
+        if list(map(type, values)) != [float] * CHANNELS:
             raise StartupError(f"in {keys.file.path}, {name} lacks a number for each colour")
         settings[name] = values
-    return settings
+    is_plain = not any(settings["image_mean"]) and set(settings["image_std"]) == {1}
+    return settings | {"do_normalize": not is_plain}
 
 
 def tower_keys(vision: Any, image_size: int, epsilon: float) -> Settings:
@@ -141,7 +146,7 @@ def tower_keys(vision: Any, image_size: int, epsilon: float) -> Settings:
 def colour_keys(image: Mapping[str, Any]) -> Settings:
     keys = {}
     for name in ("image_mean", "image_std"):
-        values = image[name] if isinstance(image[name], list) else [image[name]] * _CHANNELS
+        values = image[name] if isinstance(image[name], list) else [image[name]] * CHANNELS
         keys[f"vision.{name}"] = list(map(float, values))
     return keys
 

@@ -1,4 +1,4 @@
-"""The projector of Qwen3-VL and Qwen3.5."""
+"""The projectors of Qwen2.5-VL, and of Qwen3-VL and Qwen3.5."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from backends.contract.errors import StartupError
 from backends.models.projectors.layout import (
+    BICUBIC,
     ProjectorLayout,
     Settings,
     Tensors,
@@ -20,6 +21,7 @@ from backends.models.projectors.layout import (
     shape_of,
     tower_keys,
     tower_settings,
+    with_mlps_in_order,
 )
 from backends.weights.gguf.keys import Keys
 from backends.weights.tensors import StoredTensor, computed, concatenated
@@ -27,10 +29,14 @@ from backends.weights.tensors import StoredTensor, computed, concatenated
 # The convolution over two frames is stored as one for each.
 _FRAME_KERNELS = ("v.patch_embd.weight", "v.patch_embd.weight.1")
 _EPSILON = 1e-6
-_BICUBIC = 3
-# The least and the most pixels in the published processors. Few files state the first pair.
+# The least and the most pixels in the published processors. Few files state those of images.
+_QWEN25_IMAGE_PIXELS = (56 * 56, 28 * 28 * 16384)
 _QWEN3_IMAGE_PIXELS = (1 << 16, 1 << 24)
 _QWEN3_VIDEO_PIXELS = {"shortest_edge": 1 << 12, "longest_edge": 3 << 23}
+_QWEN25_WINDOW = 112
+_QWEN25_POSITIONS_PER_SECOND = 2
+# llama.cpp needs the key, and has no use for it.
+_QWEN25_IMAGE_SIZE = 560
 _PLACEHOLDERS = {"image_token_id": "<|image_pad|>", "video_token_id": "<|video_pad|>"}
 _DELIMITERS = ("<|vision_start|>", "<|vision_end|>")
 _MARKERS = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
@@ -40,6 +46,13 @@ _SHARED_NAMES = {
     "blocks.{}.attn.qkv": "v.blk.{}.attn_qkv",
     "blocks.{}.attn.proj": "v.blk.{}.attn_out",
     "blocks.{}.norm2": "v.blk.{}.ln2",
+}
+_QWEN25_NAMES = _SHARED_NAMES | {
+    "blocks.{}.mlp.gate_proj": "v.blk.{}.ffn_gate",
+    "blocks.{}.mlp.up_proj": "v.blk.{}.ffn_up",
+    "blocks.{}.mlp.down_proj": "v.blk.{}.ffn_down",
+    "merger.ln_q": "v.post_ln",
+    "merger.mlp.{}": "mm.{}",
 }
 _QWEN3_NAMES = _SHARED_NAMES | {
     "pos_embed": "v.position_embd",
@@ -69,7 +82,7 @@ def _image_settings(keys: Keys, usual_pixels: tuple[int, int]) -> Settings:
     least = keys.size("vision.image_min_pixels", usual_pixels[0])
     most = keys.size("vision.image_max_pixels", usual_pixels[1], largest=1 << 32)
     size = {"shortest_edge": least, "longest_edge": most}
-    return colour_settings(keys) | {"size": size, "resample": _BICUBIC}
+    return colour_settings(keys) | {"size": size, "resample": BICUBIC}
 
 
 def _image_keys(config: Any, image: Mapping[str, Any], image_size: int) -> Settings:
@@ -117,6 +130,43 @@ def _with_a_kernel_for_each_frame(tensors: Tensors) -> Tensors:
         return computed(shape, lambda: kernel.floats()[:, :, frame])
 
     return tensors | {name: of_frame(frame) for frame, name in enumerate(_FRAME_KERNELS)}
+
+
+def _qwen25_settings(keys: Keys) -> Settings:
+    vision = _vision_settings(keys)
+    # Ollama lists the layers without a window, and llama.cpp gives their period.
+    full_layers = keys.optional("vision.fullatt_block_indexes", list)
+    if not full_layers:
+        period = keys.size("vision.n_wa_pattern")
+        full_layers = list(range(period - 1, vision["depth"], period))
+    vision |= {
+        "fullatt_block_indexes": full_layers,
+        "window_size": keys.size("vision.window_size", _QWEN25_WINDOW),
+        "tokens_per_second": keys.size("vision.tokens_per_second", _QWEN25_POSITIONS_PER_SECOND),
+    }
+    return {"vision_config": vision}
+
+
+def _qwen25_keys(config: Any, image: Mapping[str, Any]) -> Settings:
+    vision = config.vision_config
+    return _image_keys(config, image, _QWEN25_IMAGE_SIZE) | {
+        "use_silu": True,
+        "vision.n_wa_pattern": min(vision.fullatt_block_indexes, default=vision.depth) + 1,
+        "vision.window_size": vision.window_size,
+        # This key is ours.
+        "vision.tokens_per_second": vision.tokens_per_second,
+    }
+
+
+def _qwen25_store(config: Any, tensors: Tensors) -> Tensors:
+    stored = _with_a_kernel_for_each_frame(tensors)
+    width = config.vision_config.hidden_size
+    for name in [name for name in stored if ".attn_qkv." in name]:
+        fused = stored.pop(name)
+        for index, kind in enumerate("qkv"):
+            rows = slice(index * width, (index + 1) * width)
+            stored[name.replace("attn_qkv", f"attn_{kind}")] = fused.rows(rows)
+    return stored
 
 
 def _qwen3_settings(keys: Keys) -> Settings:
@@ -192,4 +242,18 @@ _QWEN3 = ProjectorLayout(
     model_keys=_qwen3_model_keys,
     store=_qwen3_store,
 )
-LAYOUTS = (_QWEN3,)
+_QWEN25 = ProjectorLayout(
+    projector_type="qwen2.5vl_merger",
+    model_types={"qwen2vl": "qwen2_5_vl"},
+    names=_QWEN25_NAMES,
+    placeholders=_PLACEHOLDERS,
+    delimiters=_DELIMITERS,
+    markers=_MARKERS,
+    settings=_qwen25_settings,
+    processor=lambda keys: {"image_processor": _image_settings(keys, _QWEN25_IMAGE_PIXELS)},
+    adjust_text=_with_sections,
+    restore=lambda config, tensors: _joined(with_mlps_in_order(config, tensors)),
+    keys=_qwen25_keys,
+    store=_qwen25_store,
+)
+LAYOUTS = (_QWEN25, _QWEN3)

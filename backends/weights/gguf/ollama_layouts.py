@@ -207,6 +207,11 @@ def _qwen3_vl(file: _Translation) -> None:
     file.name_pre_tokenizer("qwen2")
 
 
+def _qwen25_vl(file: _Translation) -> None:
+    file.rename_architecture("qwen2vl")
+    _qwen3_vl(file)
+
+
 def _qwen3_next(file: _Translation) -> None:
     file.expect("ssm.v_head_reordered", usual=False)
     _qwen_hybrid(file)
@@ -262,6 +267,7 @@ _TRANSLATORS: dict[str, Callable[[_Translation], None]] = {
     "mistral3": _mistral3,
     "nemotron_h": _nemotron_h,
     "nemotron_h_moe": _nemotron_h,
+    "qwen25vl": _qwen25_vl,
     "qwen3next": _qwen3_next,
     "qwen3vl": _qwen3_vl,
     "qwen3vlmoe": _qwen3_vl,

@@ -23,8 +23,14 @@ from tests.support.projectors import (
 )
 
 # What llama.cpp writes for a picture by itself, as a pattern of our prompt's text.
-QWEN_PICTURE = r"<\|vision_start\|>.*<\|vision_end\|>"
-PICTURES = {"idefics3": r"<fake_token_around_image>.*<fake_token_around_image>"}
+PICTURE = re.compile(
+    r"<\|vision_start\|>.*<\|vision_end\|>|<fake_token_around_image>.*<fake_token_around_image>"
+    r"|<start_of_image>.*<end_of_image>|<\|image>.*<image\|>|\[IMG\].*\[IMG_END\]",
+    re.DOTALL,
+)
+
+# b9222 lacks the first, and lets the tokens of a picture see each other in the second.
+BEYOND_LLAMA_CPP = ("gemma4_unified", "gemma4 with an embedding for each layer")
 
 
 @pytest.mark.parametrize("name", sweep(list(CASES), quick=["qwen3_vl"]))
@@ -42,7 +48,7 @@ def test_a_pair_sees_as_its_safetensors(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in BEYOND_LLAMA_CPP])
 def test_llama_cpp_sees_alike_with_a_pair(tmp_path, name):
     pair = pair_of(write_safetensors(tmp_path / "model", name), tmp_path / "model.gguf")
     path = in_floats(pair.model)
@@ -53,7 +59,7 @@ def test_llama_cpp_sees_alike_with_a_pair(tmp_path, name):
     with llama_server(path, "--mmproj", projector, "--flash-attn", "off") as client:
         marker = client.get("/props").json()["media_marker"]
         prompt = {
-            "prompt_string": re.sub(PICTURES.get(name, QWEN_PICTURE), marker, text, flags=re.S),
+            "prompt_string": PICTURE.sub(marker, text),
             "multimodal_data": [base64.b64encode(file_of(blotches(CASES[name].size))).decode()],
         }
         body = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "grammar": 'root ::= "a"'}
