@@ -257,9 +257,11 @@ def open_folder(
         folder, config, generation, tokenizer, open_weights, retrieval=retrieval, adapter=adapter
     )
     if tokenizer and source.vision:
-        # The processor's template is the one that knows images.
-        template = read_json(tokenizer_folder / "chat_template.json").get("chat_template")
-        tokenizer.pretrained.chat_template = template or tokenizer.pretrained.chat_template
+        # The processor's template knows images. So may the tokenizer's, which text has to keep.
+        own = tokenizer.pretrained.chat_template
+        if not (source.vision.is_optional and "image" in str(own)):
+            template = read_json(tokenizer_folder / "chat_template.json").get("chat_template")
+            tokenizer.pretrained.chat_template = template or own
     return source
 
 

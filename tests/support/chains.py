@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 
@@ -286,3 +287,16 @@ def features_for(places):
 
     values = np.random.default_rng(0).normal(size=(len(places), 2, WIDTH)).astype(np.float32)
     return Media([Features(places, values, b"")])
+
+
+def with_whole_runs(window):
+    """A decoder whose two layers see whole runs, and media with one across position 256."""
+    chain = Chain(0)
+    [embedded] = chain.made
+    # The sum shows which token is looked up for a row that has features.
+    rows = ops.ApplyFeatures(embedded, 0) + embedded
+    first = ops.Attention(rows, rows, rows, HEAD_DIM, 0.1, None, window, sees_whole_runs=True)
+    logits = ops.Linear(ops.Select(ops.SharedAttention(first, first)), chain._matrix(VOCABULARY))
+    runs = [range(3, 9), range(220, 270)]
+    media = features_for([position for run in runs for position in run])
+    return Decoder(logits, 288), replace(media, whole_runs=runs, stand_in=1)

@@ -24,6 +24,9 @@ def _evaluate(graph, cache_type, *, ids=(), media=None, inputs=None):
     from tests.support import cpu_attention
 
     at = torch.arange(len(ids))
+    if media and media.stand_in is not None:
+        ids = torch.tensor(ids)
+        ids[media.features[0].positions] = media.stand_in
 
     def values(tensor):
         return torch.tensor(tensor.floats()).double()

@@ -41,7 +41,8 @@ def build_tower(config: Any, weights: Weights) -> Encoder:
     patches = ops.Input("patches", 3 * vision.patch_size**2)
     rows: Op = Linear(patches, embedder.matrix("input_proj", width, patches.width))
     tables = embedder.tensor(_POSITIONS, 2, vision.position_embedding_size, width)
-    rows = rows + embed_places(embedder.prefix + _POSITIONS, [tables[0], tables[1]])
+    places = [tables[0], tables[1]]
+    rows = rows + embed_places(embedder.prefix + _POSITIONS, places, vision.pooling_kernel_size)
 
     layers = _Layers(vision, ops.Input("angles", vision.head_dim))
     block = SandwichBlock(layers.attention, layers.mlp, vision.rms_norm_eps)
@@ -55,8 +56,13 @@ def build_tower(config: Any, weights: Weights) -> Encoder:
     return project_tokens(config, weights, tokens)
 
 
-def embed_places(name: str, tables: Sequence[StoredTensor]) -> Op:
-    """Add up the embeddings of the inputs `column` and `row`, which have a table each."""
+def embed_places(name: str, tables: Sequence[StoredTensor], per_token: int = 1) -> Op:
+    """Add up the embeddings of the inputs `column` and `row`, which have a table each.
+
+    A token is `per_token` places wide.
+    """
+    if tables[0].shape[0] < max(TOKEN_BUDGETS) * per_token:
+        raise UnsupportedModelError(f"{name} has too few places for a long picture")
     by_column, by_row = (
         ops.LookUp(ops.Input(axis, 1), Matrix(f"{name}[{axis}]", (table,)))
         for axis, table in zip(("column", "row"), tables, strict=True)

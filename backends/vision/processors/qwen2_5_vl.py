@@ -32,6 +32,7 @@ class Qwen25VlProcessor(QwenVlProcessor):
         vision = source.config.vision_config
         self._positions_per_second: float = vision.tokens_per_second
         self._window_tokens: int = max(1, vision.window_size // self._token_edge)
+        self._has_windows = not set(range(vision.depth)) <= set(vision.fullatt_block_indexes)
         sizes = {"patch_size": self._patch_size, "merge_size": self._merge}
         with processor_settings(source, DEFAULTS) as settings:
             require_settings(settings, **sizes)
@@ -55,6 +56,8 @@ class Qwen25VlProcessor(QwenVlProcessor):
         windows = np.repeat(self._windows(tile), self._merge**2)
         order = np.argsort(windows, kind="stable")
         inputs = {name: rows[order] for name, rows in super().tower_inputs(tile).items()}
+        if not self._has_windows:
+            return inputs
         in_order = windows[order]
         firsts = np.searchsorted(in_order, in_order, side="left")
         lasts = np.searchsorted(in_order, in_order, side="right") - 1

@@ -81,3 +81,16 @@ def test_a_chain_on_two_ranks_matches_torch(build, case):
     with ThreadPoolExecutor(2) as pool:
         got, _ = pool.map(logprobs, shares, [ThreadGroup(rank, 2, *shared) for rank in range(2)])
     assert_right(got, decoder)
+
+
+@pytest.mark.parametrize("window", [None, 21])
+def test_whole_runs_match_torch_in_steps_of_any_size(window):
+    decoder, media = chains.with_whole_runs(window)
+    ids = random_ids(274, below=chains.VOCABULARY)
+    loaded = load_on_cpu(decoder, LocalOptions("chain", kv_cache_memory="2MiB"))
+    with contextlib.closing(loaded.runner):
+        got = distributions(loaded, ids, media)
+        in_chunks = distributions(loaded, ids, media, max_num_batched_tokens=53)
+    np.testing.assert_array_equal(in_chunks, got)
+    expected = meanings.reference_logprobs(decoder, ids, media, "int16")
+    np.testing.assert_allclose(got, expected, atol=2e-3)

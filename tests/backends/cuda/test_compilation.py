@@ -24,6 +24,7 @@ pytestmark = pytest.mark.triton
 # What one block may use on sm_86 and sm_89, which have the least, and on sm_90.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 MULTIPROCESSORS = 132
+WINDOWED_TOWER = {"hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
 HEAVY = "matmul", "grouped_matmul", "attend", "merge", "update_matrices", "attend_across"
 
 
@@ -132,6 +133,7 @@ def test_real_shapes_fill_the_gpu_without_spills(launches, shape, options, archi
         ("qwen3_vl", {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}, 90),
         *slow(("qwen3_vl", {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}, 80)),
         *slow(("idefics3", {"hidden_size": 768, "num_attention_heads": 12}, 90)),
+        *slow(*(("qwen2_5_vl", WINDOWED_TOWER, each) for each in (80, 90))),
     ],
     ids=str,
 )

@@ -8,7 +8,7 @@ import pytest
 
 from backends.runtime.options import LocalOptions
 from tests.support import chains, meanings
-from tests.support.cuda import DTYPES, INTERPRETED, distributions
+from tests.support.cuda import DTYPES, INTERPRETED, distributions, running
 from tests.support.models import random_ids
 
 pytestmark = pytest.mark.gpu
@@ -52,3 +52,15 @@ def test_ops_take_results_of_either_type(gpu, kind, dtype):
     """What only products read has the compute type, and all else is float32."""
     error = error_of(chains.after_each_kind(kind), gpu, dtype)
     assert np.median(error) < {"float16": 0.002, "bfloat16": 0.02}[dtype]
+
+
+@pytest.mark.parametrize("window", [None, 21])
+def test_whole_runs_match_torch_in_steps_of_any_size(torch, window):
+    decoder, media = chains.with_whole_runs(window)
+    ids = random_ids(274, below=chains.VOCABULARY)
+    with running(decoder, dtype="float32") as loaded:
+        got = distributions(loaded, ids, media)
+        in_chunks = distributions(loaded, ids, media, max_num_batched_tokens=53)
+    np.testing.assert_array_equal(in_chunks, got)
+    expected = meanings.reference_logprobs(decoder, ids, media, torch.float32)
+    np.testing.assert_allclose(got, expected, atol=1e-4)

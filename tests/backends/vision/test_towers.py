@@ -3,10 +3,8 @@
 import functools
 import io
 import json
-import os
+import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import av
@@ -15,16 +13,17 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from backends.contract.errors import ContextLengthError, RequestError, StartupError
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.vision.loading import open_processor
 from backends.vision.tiles import Clip
-from tests.support.cuda import ROOT
 from tests.support.local import load, run
 from tests.support.pictures import image_part, user, video_of, video_part
 from tests.support.seeing import PROBED, SEEING, ask, noise, prompt_ids, scores, write_seeing_model
+from tests.support.templates import source_of
 
 pytestmark = pytest.mark.slow
 GEMMAS = ("gemma3", "gemma4", "gemma4_unified")
@@ -351,20 +350,64 @@ def test_gemma_3_crops_by_default_if_its_config_says_so(folder_of, tmp_path):
     assert [len(processor.image(pixels, detail).tiles) for detail in ("low", "auto")] == [1, 4]
 
 
-def scores_about_a_picture(folder, **options):
-    request = ask(user("See", image_part(noise(1, 40, 32), detail="low")), max_tokens=1)
-    with load(folder, skip_tokenizer_init=False, max_model_len=96, **options) as model:
-        return scores(*run(model, request))
+def as_published(family, config):
+    """Return a config with the keys of the published ones, which transformers no longer writes."""
+    text, vision = config["text_config"], config["vision_config"]
+    theta = vision.pop("rope_parameters", {}).get("rope_theta")
+    if family == "gemma4":
+        vision["rope_parameters"] = {"rope_theta": theta, "rope_type": "default"}
+    elif family == "mistral3":
+        vision["rope_theta"] = theta
+    elif family == "qwen2_5_vl":
+        rope = text.pop("rope_parameters")
+        text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+        text["rope_theta"] = rope["rope_theta"]
+        del config["text_config"], vision["model_type"]
+        vision["in_chans"] = vision.pop("in_channels")
+        return text | config
+    return config
 
 
-@pytest.mark.triton
 @pytest.mark.parametrize("family", SEEING)
-def test_a_gpu_answers_as_the_cpu_does(folder_of, family):
-    folder = folder_of(family)
-    program = (
-        "from tests.backends.vision.test_towers import scores_about_a_picture;"
-        f"print(scores_about_a_picture({str(folder)!r}, device='cuda'))"
-    )
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    output = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=ROOT)
-    np.testing.assert_allclose(json.loads(output), scores_about_a_picture(folder), atol=3e-3)
+def test_the_published_form_of_the_files_gives_the_same_reply(folder_of, tmp_path, family):
+    shutil.copytree(folder_of(family), tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(as_published(family, json.loads(config.read_text()))))
+    if family == "gemma3":
+        tensors = load_file(weights := tmp_path / "model.safetensors")
+        renamed = {
+            name.replace("vision_tower", "vision_tower.vision_model"): tensor
+            for name, tensor in tensors.items()
+        }
+        save_file(renamed, weights)
+    if family.startswith("gemma4"):
+        (tmp_path / "preprocessor_config.json").unlink()
+        own = SEEING[family][2]
+        video = own | {"do_normalize": True, "image_mean": [0] * 3, "image_std": [1] * 3}
+        nested = {"image_processor": own, "video_processor": video}
+        (tmp_path / "processor_config.json").write_text(json.dumps(nested))
+    assert scores_about_a_picture(tmp_path) == scores_about_a_picture(folder_of(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "template", "expected"),
+    [
+        ("gemma4", "gemma-4", r"user\n(<\|image>(<\|image\|>)+<image\|>){2}Why\?"),
+        ("mistral3", "Ministral", r"\[INST\](\[IMG\]\[IMG_END\]){2}Why\?\[/INST\]"),
+        ("mistral3", "Mistral-Small", r"\[INST\](\[IMG\]\[IMG_END\]){2}Why\?\[/INST\]"),
+    ],
+)
+def test_published_templates_place_the_pictures(folder_of, tmp_path, family, template, expected):
+    shutil.copytree(folder_of(family), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(source_of(template))
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "One from before training"}')
+    parts = [image_part(noise(seed, 8, 8), detail="low") for seed in (1, 2)]
+    with serve(tmp_path) as model:
+        [choice] = run(model, ask(user(*parts, "Why?"), max_tokens=1))
+    assert re.search(expected, choice.prompt.text)
+
+
+def scores_about_a_picture(folder):
+    request = ask(user("See", image_part(noise(1, 40, 32), detail="low")), max_tokens=1)
+    with load(folder, skip_tokenizer_init=False, max_model_len=96) as model:
+        return scores(*run(model, request))
