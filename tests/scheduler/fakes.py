@@ -13,6 +13,7 @@ from scheduler.speculation import Speculation
 from scheduler.step import NO_STATE, Token
 
 VOCABULARY = 3
+FAULTS = ("fail", "oom", "lost")
 
 
 def next_token(history):
@@ -163,6 +164,19 @@ def sequence(prompt, max_tokens, stop_at=None, **options):
 def step(scheduler, runner):
     scheduler.commit(runner.execute(scheduler.schedule()))
     scheduler.look_ahead()
+
+
+def fail_a_step(scheduler, runner, fault, blocks_left):
+    """`blocks_left` is the size of the cache that replaces a lost one."""
+    slices = scheduler.schedule()
+    if fault == "fail":
+        scheduler.fail(RuntimeError())
+    elif fault == "lost":
+        runner.cells.clear()
+        smaller = scheduler.config.cache_groups | {PAGED: blocks_left}
+        scheduler.restart(replace(scheduler.config, cache_groups=smaller))
+    elif slices:
+        scheduler.retry_smaller(MemoryError())
 
 
 def drain(scheduler, runner, *arrivals):

@@ -1,15 +1,23 @@
 import zlib
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler.cache.kinds import PAGED, Windowed
+from scheduler.cache.kinds import Windowed
 from scheduler.lookup import PromptLookup
 from scheduler.sequence import Finish
-from tests.scheduler.fakes import Guesser, continuation, drain, make, sequence, step
+from tests.scheduler.fakes import (
+    FAULTS,
+    Guesser,
+    continuation,
+    drain,
+    fail_a_step,
+    make,
+    sequence,
+    step,
+)
 
 requests = st.fixed_dictionaries(
     {
@@ -75,17 +83,8 @@ def test_any_schedule_gives_each_sequence_its_own_result(
             awaited |= {number: Future() for number in list(decoding)[::2]}
         elif event == "free":
             awaited.clear()
-        elif event == "fail":
-            scheduler.schedule()
-            scheduler.fail(RuntimeError())
-        elif event == "oom":
-            if scheduler.schedule():
-                scheduler.retry_smaller(MemoryError())
-        elif event == "lost":
-            scheduler.schedule()
-            runner.cells.clear()
-            smaller = scheduler.config.cache_groups | {PAGED: 10}
-            scheduler.restart(replace(scheduler.config, cache_groups=smaller))
+        elif event in FAULTS:
+            fail_a_step(scheduler, runner, event, blocks_left=10)
         elif added:
             scheduler.finish(added[len(added) // 2][1], Finish.ABORT)
     awaited.clear()

@@ -1,15 +1,13 @@
 """No schedule may cut a run of tokens that see each other."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from scheduler.cache.kinds import PAGED, Windowed
+from scheduler.cache.kinds import Windowed
 from scheduler.lookup import PromptLookup
 from scheduler.sequence import Finish
-from tests.scheduler.fakes import continuation, drain, make, sequence, step
+from tests.scheduler.fakes import FAULTS, continuation, drain, fail_a_step, make, sequence, step
 
 LONGEST_RUN = 9
 # A picture is a run of this token, and text is of the others.
@@ -89,17 +87,8 @@ def test_no_schedule_cuts_a_run(script, blocks, budget, seats, lookup, window, a
             scheduler.add(added[-1])
         elif event == "step":
             step(scheduler, runner)
-        elif event == "fail":
-            scheduler.schedule()
-            scheduler.fail(RuntimeError())
-        elif event == "oom":
-            if scheduler.schedule():
-                scheduler.retry_smaller(MemoryError())
-        elif event == "lost":
-            scheduler.schedule()
-            runner.cells.clear()
-            smaller = scheduler.config.cache_groups | {PAGED: 14}
-            scheduler.restart(replace(scheduler.config, cache_groups=smaller))
+        elif event in FAULTS:
+            fail_a_step(scheduler, runner, event, blocks_left=14)
         elif added:
             scheduler.finish(added[len(added) // 2], Finish.ABORT)
     drain(scheduler, runner)

@@ -109,9 +109,11 @@ class Gemma4UnifiedProcessor:
         columns = math.floor(growth * width / edge)
         # A sliver becomes one line of tokens.
         if not rows:
-            rows, columns = 1, min(width // height, budget)
+            rows = 1
+            columns = min(width // height, budget)
         elif not columns:
-            rows, columns = min(height // width, budget), 1
+            rows = min(height // width, budget)
+            columns = 1
         resized = resize(pixels, rows * edge, columns * edge, self._filter)
         return Tile(resized[None], (rows, columns))
 
