@@ -20,14 +20,15 @@ _NO_BACKGROUND_NETWORKING = [
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(*flags):
     """Playwright runs an event loop meanwhile, so leave before any async test begins."""
     found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
     if not (path := next(found, None)):
         pytest.skip("Chromium is not on PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=_NO_BACKGROUND_NETWORKING)
+        arguments = [*_NO_BACKGROUND_NETWORKING, *flags]
+        browser = playwright.chromium.launch(executable_path=path, args=arguments)
         with contextlib.closing(browser):
             yield browser
 
@@ -122,9 +123,13 @@ def click(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
+def pick(page, name, media_type, data):
+    with page.expect_file_chooser() as chooser:
+        click(page, "Attach files")
+    chooser.value.set_files({"name": name, "mimeType": media_type, "buffer": data})
+
+
 def attach(page, image, name="picture.png"):
     image.save(encoded := io.BytesIO(), "PNG")
-    with page.expect_file_chooser() as chooser:
-        click(page, "Attach images")
-    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": encoded.getvalue()})
+    pick(page, name, "image/png", encoded.getvalue())
     expect(page.get_by_role("img", name=name)).to_be_visible()

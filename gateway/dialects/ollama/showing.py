@@ -63,6 +63,7 @@ def _capabilities(model: ModelDescription) -> list[str]:
         "thinking": model.reasons,
         "vision": model.takes_images,
         "embedding": "embed" in model.tasks,
+        "audio": "transcribe" in model.tasks,
     }
     return [name for name, has_it in able.items() if has_it]
 

@@ -39,7 +39,7 @@ export class Api {
   /** Paths are relative, so that the page works under a proxy's prefix. */
   async fetch(path, options = {}) {
     const headers = { ...options.headers, ...this.keyHeaders() };
-    if (options.body) headers["Content-Type"] = "application/json";
+    if (typeof options.body === "string") headers["Content-Type"] = "application/json";
     return fetch(path, { cache: "no-store", ...options, headers });
   }
 

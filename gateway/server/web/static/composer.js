@@ -1,8 +1,9 @@
-// The message being written, with its images.
+// The message being written, with its attachments.
 
 import { emptyMessage } from "./chat.js";
-import { byId, el } from "./dom.js";
-import { readImage } from "./images.js";
+import { hasSound } from "./dictation.js";
+import { byId, copy, el } from "./dom.js";
+import { previewOf, readAttachment } from "./images.js";
 import { notify } from "./notices.js";
 
 export class Composer {
@@ -12,14 +13,18 @@ export class Composer {
   #state = { draft: emptyMessage(), edit: null };
   #shownImages;
   #isBusy = false;
+  #hears = false;
+  #isSpeechOnly = false;
   #changed;
+  #transcribe;
   #reading = Promise.resolve();
 
   /**
    * `send` takes a message and the id of any version that it edits, and returns whether it went.
-   * `changed` takes the draft and the edit.
+   * `changed` takes the draft and the edit. `transcribe` takes an audio file.
    */
-  constructor({ send, stop, changed }) {
+  constructor({ send, stop, changed, transcribe }) {
+    this.#transcribe = transcribe;
     this.#changed = changed;
     this.#form.addEventListener("submit", (event) => {
       event.preventDefault();
@@ -27,7 +32,7 @@ export class Composer {
     });
     this.#field.addEventListener("input", () => this.#revise({ text: this.#field.value }));
     this.#field.addEventListener("keydown", (event) => {
-      if (event.isComposing || event.key !== "Enter" || event.shiftKey) return;
+      if (event.isComposing || event.key !== "Enter" || event.shiftKey || this.#isSpeechOnly) return;
       event.preventDefault();
       this.#form.requestSubmit();
     });
@@ -36,7 +41,29 @@ export class Composer {
       if (event.detail < 2) stop();
     });
     byId("cancel-edit").addEventListener("click", () => this.cancelEdit());
+    byId("copy").addEventListener("click", ({ target }) => copy(this.#field.value, target));
     this.#acceptFiles();
+  }
+
+  /** Shows the controls that the server's models have a use for. */
+  offer({ chats, hears }) {
+    this.#hears = hears;
+    this.#isSpeechOnly = hears && !chats;
+    document.body.classList.toggle("speech-only", this.#isSpeechOnly);
+    byId("record").hidden = !hears;
+    byId("copy").hidden = !(this.#isSpeechOnly && navigator.clipboard);
+    const accepted = [!this.#isSpeechOnly && "image/*,.pdf", hears && "audio/*,.webm,.mp4"];
+    byId("files").accept = accepted.filter(Boolean).join(",");
+    this.#field.placeholder = this.#isSpeechOnly ? "The transcript" : "Write a message";
+  }
+
+  /** Adds a transcript to what is in the box. */
+  append(transcript) {
+    const { text } = this.#message;
+    const gap = this.#isSpeechOnly ? "\n\n" : " ";
+    this.#revise({ text: /\S$/.test(text) ? text + gap + transcript : text + transcript });
+    // Whoever is filling in another field keeps it.
+    if (!document.activeElement.matches("input, select, textarea")) this.#field.focus();
   }
 
   set busy(isBusy) {
@@ -131,11 +158,17 @@ export class Composer {
   #attach(files) {
     notify("attachment", "");
     for (const file of files) {
-      this.#reading = this.#reading
-        .then(() => readImage(file))
-        .then((image) => this.#revise({ images: [...this.#message.images, image] }))
-        .catch(() => notify("attachment", `${file.name} is not an image that this browser can read.`));
+      if (!this.#isSpeechOnly && !hasSound(file)) this.#read(file);
+      else if (this.#hears) this.#transcribe(file);
+      else notify("attachment", `This server has no speech model to transcribe ${file.name}.`);
     }
+  }
+
+  #read(file) {
+    this.#reading = this.#reading
+      .then(() => readAttachment(file))
+      .then((image) => this.#revise({ images: [...this.#message.images, image] }))
+      .catch((error) => notify("attachment", error.message));
   }
 
   #drawButton() {
@@ -158,7 +191,7 @@ export class Composer {
         this.#field.focus();
       };
       const remove = el("button", { type: "button", "aria-label": `Remove ${image.name}`, click }, "×");
-      return el("li", {}, el("img", { src: image.url, alt: image.name }), remove);
+      return el("li", {}, previewOf(image), remove);
     });
     byId("attachments").replaceChildren(...items);
   }

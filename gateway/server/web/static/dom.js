@@ -44,11 +44,13 @@ export function problem(title, detail, buttons = []) {
 /** Returns a button that copies a text, or null without a clipboard, as on plain HTTP. */
 export function copyButton(text) {
   if (!navigator.clipboard) return null;
-  const click = async () => {
-    const copied = navigator.clipboard.writeText(text);
-    button.textContent = await copied.then(() => "Copied", () => "Not allowed");
-    setTimeout(() => setText(button, "Copy"), 1500);
-  };
-  const button = el("button", { type: "button", class: "quiet", click }, "Copy");
+  const button = el("button", { type: "button", class: "quiet", click: () => copy(text, button) }, "Copy");
   return button;
+}
+
+/** Copies a text, and has the button say for a moment how that went. */
+export async function copy(text, button) {
+  const copied = navigator.clipboard.writeText(text);
+  button.textContent = await copied.then(() => "Copied", () => "Not allowed");
+  setTimeout(() => setText(button, "Copy"), 1500);
 }

@@ -114,7 +114,8 @@ export class Generation {
     this.#hasConnected = true;
     const ignored = response.headers.get("X-Tidemill-Ignored")?.split(", ") ?? [];
     const withoutPictures = this.#reply.withoutPictures || ignored.includes("messages.image");
-    this.#update({ reconnecting: false, withoutPictures });
+    const withoutPages = this.#reply.withoutPages || ignored.some((name) => name.startsWith("messages.file"));
+    this.#update({ reconnecting: false, withoutPictures, withoutPages });
   }
 
   /** Adds one server-sent event to the reply. */

@@ -1,12 +1,34 @@
 // A file as a data URL that is small enough to keep for a reload and to send with every turn.
+// A message's `images` are its PDFs too.
+
+import { el } from "./dom.js";
 
 const SENT_AS_IS = ["image/png", "image/jpeg", "image/webp"];
 const MAX_BYTES = 400_000;
 const LONGEST_SIDE = 1536;
+const PDF = "application/pdf";
+// In base64, it still fits the server's default limit on a body.
+const MAX_PDF_MEGABYTES = 20;
 
-/** Rejects if the browser cannot decode the file. */
-export async function readImage(file) {
-  const bitmap = await createImageBitmap(file);
+export const isPdf = ({ url }) => url.startsWith(`data:${PDF};`);
+
+export function previewOf(attachment) {
+  const { name, url } = attachment;
+  return isPdf(attachment) ? el("span", { class: "pdf", title: name }, name) : el("img", { src: url, alt: name });
+}
+
+/** Rejects with a message for the user if the file cannot be sent. */
+export const readAttachment = (file) => (file.type === PDF ? readPdf(file) : readImage(file));
+
+async function readPdf(file) {
+  if (file.size > MAX_PDF_MEGABYTES * 1e6) throw new Error(`${file.name} is over ${MAX_PDF_MEGABYTES} MB.`);
+  return { name: file.name, url: await dataUrl(file) };
+}
+
+async function readImage(file) {
+  const bitmap = await createImageBitmap(file).catch(() => {
+    throw new Error(`${file.name} is not an image that this browser can read, nor a PDF.`);
+  });
   const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
   const small = scale === 1 && file.size <= MAX_BYTES && SENT_AS_IS.includes(file.type);
   const url = small ? await dataUrl(file) : asJpeg(bitmap, scale);

@@ -1,7 +1,9 @@
 import { Api } from "./api.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
+import { Dictation } from "./dictation.js";
 import { byId } from "./dom.js";
+import { Models } from "./models.js";
 import { Monitor } from "./monitor.js";
 import { Settings } from "./settings.js";
 import { closeAlternatives } from "./tokens.js";
@@ -16,10 +18,16 @@ const settings = new Settings({
   reveal: () => showPanel(true),
   changed: (name, value) => conversation.settingChanged(name, value),
 });
-const monitor = new Monitor(api, settings);
+const models = new Models(api, ({ chat, speech }) => {
+  settings.offer(chat, speech);
+  composer.offer({ chats: chat.length > 0, hears: speech.length > 0 });
+});
+const monitor = new Monitor(api, settings, models);
+const dictation = new Dictation(api, settings, (text) => composer.append(text));
 const composer = new Composer({
   send: (message, editedId) => conversation.send(message, editedId),
   stop: () => conversation.stop(),
+  transcribe: (file) => dictation.add(file),
   changed: (state) => conversation.composerChanged(state),
 });
 const conversation = new Conversation(api, settings, composer, monitor, () => showPanel(false));
@@ -28,6 +36,7 @@ const conversation = new Conversation(api, settings, composer, monitor, () => sh
 document.addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || event.isComposing || event.repeat) return;
   if (closeAlternatives()) return;
+  if (dictation.cancel()) return;
   if (composer.cancelEdit()) return;
   conversation.stop();
 });

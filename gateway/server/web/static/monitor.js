@@ -12,15 +12,16 @@ const STATUS_TEXT = { ready: "Ready", idle: "Ready", loading: "Loading", failed:
 export class Monitor {
   #api;
   #settings;
+  #models;
   #speed = new Chart("speed", "Tokens a second", 10);
   #queue = new Chart("queue", "Queue", 2);
   #kv = new Chart("kv", "KV cache in use", 1);
   #previous = null;
   #listing = null;
-  #served;
   #locked = false;
 
-  constructor(api, settings) {
+  constructor(api, settings, models) {
+    this.#models = models;
     this.#api = api;
     this.#settings = settings;
     byId("charts").append(this.#speed.node, this.#queue.node, this.#kv.node);
@@ -52,19 +53,11 @@ export class Monitor {
   }
 
   #listModels() {
-    this.#listing ??= this.#list().catch((error) => {
+    this.#listing ??= this.#models.list(AbortSignal.timeout(PATIENCE_MS)).catch((error) => {
       this.#listing = null;
       throw error;
     });
     return this.#listing;
-  }
-
-  async #list() {
-    const response = await this.#api.request("v1/models", { signal: AbortSignal.timeout(PATIENCE_MS) });
-    const { data } = await response.json();
-    const chatting = data.filter(({ tasks }) => tasks?.includes("generate") ?? true);
-    this.#settings.models = (chatting.length ? chatting : data).map(({ id }) => id);
-    this.#served = data.map(({ id }) => id);
   }
 
   async #poll() {
@@ -72,17 +65,14 @@ export class Monitor {
     await this.#listModels();
     const health = await this.#api.fetch("health", options);
     const { models } = await health.json();
-    const names = Object.keys(models ?? {});
-    if (names.length !== this.#served.length || names.some((name) => !this.#served.includes(name))) {
-      this.#listing = null;
-    }
+    if (this.#models.isOutdated(models ?? {})) this.#listing = null;
     const metrics = await this.#api.fetch("metrics", options);
     // The list of models is kept, so it is here that a withdrawn key shows.
     if (metrics.status === 401) throw new ApiError(this.#api.keyAdvice, 401);
     // A proxy may keep the metrics to itself, and the chat works without them.
     if (metrics.ok) this.#draw(await metrics.text());
     else this.#blankCharts();
-    const { model } = this.#settings;
+    const model = this.#settings.model || this.#settings.transcription.model;
     const { status, error } = models?.[model] ?? {};
     const failure = status === "failed" ? `The model ${model} does not work. ${error ?? ""}` : "";
     showStatus(STATUS_TEXT[status] ?? "Unavailable", failure);

@@ -15,6 +15,7 @@ export class Settings {
   #chat;
   // Null until the server has listed them.
   #models = null;
+  #speechModels = [];
   #reveal;
 
   /** `changed` takes a field's name and its value. */
@@ -63,13 +64,15 @@ export class Settings {
     setText(byId("system-note").firstChild, `System prompt: ${text}`);
   }
 
-  set models(names) {
-    this.#models = names;
+  offer(chatModels, speechModels) {
+    this.#models = chatModels;
+    this.#speechModels = speechModels;
     this.#showModels();
   }
 
   #showModels() {
     if (!this.#models) return;
+    this.#showSpeechModels();
     const wanted = this.#chat.settings.model;
     const options = this.#models.map((name) => el("option", { value: name }, name));
     // A chat that has begun never passes to another model unasked.
@@ -78,6 +81,21 @@ export class Settings {
     const { model } = this.#form.elements;
     patch(model, options);
     model.selectedIndex = Math.max(0, options.findIndex(({ value }) => value === wanted));
+  }
+
+  #showSpeechModels() {
+    const names = this.#speechModels;
+    const { transcriber } = this.#form.elements;
+    byId("speech-settings").hidden = names.length === 0;
+    patch(transcriber, names.map((name) => el("option", { value: name }, name)));
+    transcriber.selectedIndex = Math.max(0, names.indexOf(this.#chat.settings.transcriber));
+  }
+
+  /** The fields of a request for a transcript. */
+  get transcription() {
+    const { transcriber, language } = this.#form.elements;
+    const code = language.value.trim().toLowerCase();
+    return code ? { model: transcriber.value, language: code } : { model: transcriber.value };
   }
 
   get model() {

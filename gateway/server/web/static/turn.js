@@ -2,6 +2,7 @@
 
 import { copyButton, el, patch, problem, setText } from "./dom.js";
 import { headlineOf, remediesFor } from "./errors.js";
+import { previewOf } from "./images.js";
 import { markdown } from "./markdown.js";
 import { TokenSplitter } from "./thoughts.js";
 import { TokenView } from "./tokens.js";
@@ -33,7 +34,7 @@ export class TurnView {
     this.#reply = reply;
     this.#actions = actions;
     if (turn.length > 1) this.#buttons.append(this.#versions());
-    const images = message.images.map(({ name, url }) => el("img", { src: url, alt: name }));
+    const images = message.images.map(previewOf);
     this.node = el(
       "article",
       { class: "turn" },
@@ -135,7 +136,8 @@ export class TurnView {
 }
 
 /** Returns the notes under a reply. Those that do not apply are falsy. */
-function facts({ state, model, reconnecting, text, reasoning, finish, usage, timings, dropped, withoutPictures }) {
+function facts(reply) {
+  const { state, model, reconnecting, text, reasoning, finish, usage, timings, dropped } = reply;
   if (state === "streaming") {
     if (reconnecting) return ["Reconnecting"];
     if (text) return ["Writing"];
@@ -149,7 +151,8 @@ function facts({ state, model, reconnecting, text, reasoning, finish, usage, tim
     timings?.tokens_per_second && `${timings.tokens_per_second.toFixed(1)} tok/s`,
     timings?.first_token_seconds && `first in ${timings.first_token_seconds.toFixed(2)} s`,
     dropped && `${dropped} old messages left out`,
-    withoutPictures && "Earlier pictures left out",
+    reply.withoutPictures && "Earlier pictures left out",
+    reply.withoutPages && "Some PDF pages left out",
     !text && "This message is left out of the conversation",
   ];
 }
