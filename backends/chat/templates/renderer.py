@@ -12,12 +12,15 @@ from backends.chat.templates.format_detection import declared_reasoning_format
 from backends.chat.templates.go.template import GoTemplate
 from backends.chat.templates.losses import TaggedConversation
 from backends.chat.templates.rewriting import RewrittenConversation
-from backends.chat.templates.samples import QUESTION
+from backends.chat.templates.samples import QUESTION, RESULT, TOOLS, tool_call_message
 from backends.chat.templates.tool_listing import fully_shown
 from backends.chat.templates.traits import probe_traits
+from backends.contract.messages import ContentPart
 from backends.text.tokenizer import Tokenizer
 
 _SAMPLE_SYSTEM_TEXT = "A probing system message."
+_BEFORE_MEDIA = "Probing before."
+_AFTER_MEDIA = "Probing after."
 
 
 class Renderer:
@@ -44,6 +47,7 @@ class Renderer:
             traits = replace(traits, reasoning_format=declared_reasoning_format(response_template))
         self.traits = traits
         self._markers = markers if markers and not self._shows_images(markers["image"]) else None
+        self._result_markers: dict[str, str] = {}
 
     def render(
         self, messages: list[TemplateMessage], tools: list[Any], variables: dict[str, Any]
@@ -52,6 +56,8 @@ class Renderer:
         traits = self.traits
         if self._markers:
             messages = [with_markers(message, self._markers) for message in messages]
+        elif traits.tool_format and traits.shows_results:
+            messages = [self._with_results_media(message) for message in messages]
         if traits.tool_format and traits.shows_tools and not traits.shows_whole_schemas:
             tools = [fully_shown(tool, self._render_tool) for tool in tools]
         prompt = self._render_rewritten(messages, tools, variables)
@@ -62,6 +68,31 @@ class Renderer:
     def _shows_images(self, marker: str) -> bool:
         question: TemplateMessage = {"role": "user", "content": [{"type": "image"}]}
         return marker in self._render_sample([question], add_generation_prompt=True)
+
+    def _with_results_media(self, message: TemplateMessage) -> TemplateMessage:
+        """Write the markers of a tool result's media, where the template would drop them."""
+        content = message["content"]
+        if message["role"] != "tool" or isinstance(content, str):
+            return message
+        types = {part["type"] for part in content} - {"text"}
+        for part_type in types - self._result_markers.keys():
+            self._result_markers[part_type] = self._marker_that_results_lack(part_type)
+        if not all(self._result_markers[part_type] for part_type in types):
+            return message
+        return with_markers(message, self._result_markers)
+
+    def _marker_that_results_lack(self, part_type: str) -> str:
+        """Return the template's marker for a user's part, or "" if a tool's part gets it too."""
+        content: list[ContentPart] = [
+            {"type": "text", "text": _BEFORE_MEDIA},
+            {"type": part_type},
+            {"type": "text", "text": _AFTER_MEDIA},
+        ]
+        from_user = self._render_sample([QUESTION | {"content": content}])
+        marker = from_user.partition(_BEFORE_MEDIA)[2].partition(_AFTER_MEDIA)[0].strip()
+        call = tool_call_message(as_text=self.traits.needs_arguments_as_text)
+        messages = [QUESTION, call, RESULT | {"content": content}]
+        return "" if marker in self._render_sample(messages, tools=TOOLS) else marker
 
     def _render_rewritten(
         self, messages: list[TemplateMessage], tools: list[Any], variables: dict[str, Any]
