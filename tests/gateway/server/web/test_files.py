@@ -1,10 +1,13 @@
 """Attachments other than pictures, on a server with no speech model."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import last_turn, pick, talk
 from tests.support.pdfs import pdf_of
 from tests.support.pictures import disc
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_pdf_is_read_in_each_turn_and_outlives_a_reload(tab, script):
