@@ -13,7 +13,7 @@ from backends.runtime.options import LocalOptions
 from backends.text.tokenizer import Tokenizer
 
 # Raise it when the same files and settings come to give another prompt, mask or parsed reply.
-RULES_VERSION = 1
+RULES_VERSION = 2
 
 # A setting counts unless it is listed here, so a new one cannot be forgotten.
 _CHANGES_NO_REPLY = {

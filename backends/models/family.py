@@ -73,6 +73,8 @@ class VisionSupport:
     is_optional: bool = False
     # Takes the config. Gives the most tokens of a tile if they see each other, and else 0.
     longest_run: Callable[[Any], int] = lambda config: 0
+    # The decoder's `mrope_section`, for a config that has none.
+    usual_sections: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from backends.models.rope import context_length, head_size
+from backends.models.rope import context_length, head_size, rope_sections
 from backends.models.rope_types import ROPE_TYPES, RopeSettings
 from backends.weights.tensors import StoredTensor, from_floats
 
@@ -61,9 +61,7 @@ def rope_keys(rope: Mapping[str, Any], head_dim: int) -> dict[str, Any]:
 
 
 def section_keys(config: Any, usual: Sequence[int]) -> dict[str, Any]:
-    """State how many of the rope's pairs turn with time, with height and with width."""
-    sections = config.rope_parameters.get("mrope_section") or usual
-    return {"rope.dimension_sections": [*sections, 0]}
+    return {"rope.dimension_sections": [*rope_sections(config, usual), 0]}
 
 
 def rope_divisors(rope: Mapping[str, Any], head_dim: int) -> dict[str, StoredTensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,6 +102,11 @@ def _without_still_pairs(rope: Rope) -> Rope:
     while turning > 1 and rope.inverse_frequencies[turning - 1] < _STILL:
         turning -= 1
     return Rope(rope.inverse_frequencies[:turning], gap=pairs - turning)
+
+
+def rope_sections(config: Any, usual: Sequence[int]) -> Sequence[int]:
+    """Return how many of the rope's pairs turn with time, with height and with width."""
+    return config.rope_parameters.get("mrope_section") or usual
 
 
 def axial_rope(vision_config: Any, head_dim: int, *, in_turns: bool = False) -> Rope:

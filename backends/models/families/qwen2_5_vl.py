@@ -65,5 +65,7 @@ def _gguf_keys(config: Any) -> dict[str, Any]:
 
 
 _GGUF = GgufLayout("qwen2vl", suffix="_text", saving=GgufSaving(_gguf_keys))
-_VISION = VisionSupport(build_tower, "qwen2_5_vl:Qwen25VlProcessor", is_optional=True)
+_VISION = VisionSupport(
+    build_tower, "qwen2_5_vl:Qwen25VlProcessor", is_optional=True, usual_sections=_USUAL_SECTIONS
+)
 FAMILY = Family(build, _GGUF, _VISION)

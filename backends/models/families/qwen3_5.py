@@ -170,5 +170,7 @@ GGUF = GgufLayout(
     "_text",
     saving=GgufSaving(gguf_keys, store),
 )
-VISION = VisionSupport(qwen3_vl.build_tower, qwen3_vl.PROCESSOR, is_optional=True)
+VISION = VisionSupport(
+    qwen3_vl.build_tower, qwen3_vl.PROCESSOR, is_optional=True, usual_sections=_USUAL_SECTIONS
+)
 FAMILY = Family(build, GGUF, VISION, build_draft_head=build_draft_head)

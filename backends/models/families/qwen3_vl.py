@@ -123,5 +123,5 @@ def gguf_keys(config: Any) -> dict[str, Any]:
 
 
 _GGUF = GgufLayout("qwen3vl", bias_settings, suffix="_text", saving=GgufSaving(gguf_keys))
-VISION = VisionSupport(_build_tower_with_deepstack, PROCESSOR)
+VISION = VisionSupport(_build_tower_with_deepstack, PROCESSOR, usual_sections=_USUAL_SECTIONS)
 FAMILY = Family(build, _GGUF, VISION)

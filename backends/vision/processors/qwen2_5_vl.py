@@ -21,7 +21,6 @@ from backends.vision.processor import (
 from backends.vision.processors.qwen_vl import DEFAULTS, QwenVlProcessor, pixel_bounds
 from backends.vision.tiles import Clip, Tile, Visual
 
-_DEFAULT_SECTIONS = (16, 24, 24)
 # So that a time which is a whole position but for its rounding counts as that.
 _ROUNDING = 1e-6
 
@@ -76,9 +75,7 @@ class Qwen25VlProcessor(QwenVlProcessor):
         rows, columns = np.indices(tile.grid).reshape(2, -1) // self._window_tokens
         return np.asarray(rows * tile.grid[1] + columns)
 
-    def _read_axes(self, source: ModelSource, pairs: int) -> NDArray[np.intp]:
-        rope = source.config.text_config.rope_parameters
-        sections = rope.get("mrope_section", _DEFAULT_SECTIONS)
+    def _axes_of(self, sections: Sequence[int], pairs: int) -> NDArray[np.intp]:
         if sum(sections) != pairs:
             raise StartupError(
                 f"mrope_section {sections} does not add up to a head's {pairs} pairs"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from backends.models.encoder import NamedRows
-from backends.models.ops import DeltaRule
 from backends.models.source import ModelSource
 from backends.vision.processor import (
     patch_places,
@@ -46,10 +46,7 @@ class Qwen3VlProcessor(QwenVlProcessor):
         positions = by_row[:, :, None] * by_column[:, None, :]
         return {**super().tower_inputs(tile), "positions": positions.reshape(len(positions), -1)}
 
-    def _read_axes(self, source: ModelSource, pairs: int) -> NDArray[np.intp]:
-        is_hybrid = bool(source.decoder.ops_of_type(DeltaRule))
-        usual = (11, 11, 10) if is_hybrid else (24, 20, 20)
-        sections = source.config.text_config.rope_parameters.get("mrope_section", usual)
+    def _axes_of(self, sections: Sequence[int], pairs: int) -> NDArray[np.intp]:
         axes = np.zeros(pairs, np.intp)
         for axis in (1, 2):
             axes[axis : 3 * sections[axis] : 3] = axis

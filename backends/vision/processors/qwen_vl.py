@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from backends.contract.errors import RequestError
 from backends.models.encoder import NamedRows
 from backends.models.ops import Attention
-from backends.models.rope import axial_rope
+from backends.models.rope import axial_rope, rope_sections
 from backends.models.source import ModelSource
 from backends.vision.features import Features, Media
 from backends.vision.processor import (
@@ -56,10 +56,12 @@ class QwenVlProcessor(ABC):
         decoder_rope = source.decoder.ops_of_type(Attention)[0].rope
         assert decoder_rope is not None
         self._decoder_rope = decoder_rope
-        self._decoder_axes = self._read_axes(source, len(decoder_rope.inverse_frequencies))
+        assert source.vision is not None
+        sections = rope_sections(source.config.text_config, source.vision.usual_sections)
+        self._decoder_axes = self._axes_of(sections, len(decoder_rope.inverse_frequencies))
 
     @abstractmethod
-    def _read_axes(self, source: ModelSource, pairs: int) -> NDArray[np.intp]:
+    def _axes_of(self, sections: Sequence[int], pairs: int) -> NDArray[np.intp]:
         """Return whether time (0), row (1) or column (2) turns each pair of a decoder's head."""
 
     def image(self, pixels: Pixels, detail: str) -> Visual:
