@@ -85,10 +85,10 @@ class OpenedModel:
 
     def require_room(self) -> None:
         """Refuse a model of several parts before the first is read. A runner checks its own."""
-        if not (self.vision_parts or self.audio):
+        if not self.audio:
             return
         new = (part for part in self.plan.parts if part.memory is LEDGER and not part.is_loaded)
-        parts = [part for part in new if not (part.can_shrink or part.is_deferred)]
+        parts = [part for part in new if not part.can_shrink]
         free = LEDGER.free()
         if sum(part.size for part in parts) >= free:
             needs = ", ".join(f"{format_size(part.size)} for its {part.name}" for part in parts)

@@ -68,7 +68,7 @@ def chat_template_of(source: ModelSource, modelfile: Modelfile) -> Any:
     if own or not modelfile.renderer:
         return own
     # The small models of Gemma 4 are those with an embedding for each layer.
-    is_large = not getattr(source.config, "hidden_size_per_layer_input", 0)
+    is_large = not getattr(source.config.get_text_config(), "hidden_size_per_layer_input", 0)
     template = built_in_template(modelfile.renderer, is_large=is_large)
     if template is None:
         log.warning("Chats need --chat-template: we lack Ollama's renderer %s", modelfile.renderer)

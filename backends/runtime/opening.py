@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 
 from backends.chat.templates.template_file import read_template
@@ -15,6 +16,8 @@ from backends.runtime.options import LocalOptions
 from backends.weights.lora import Adapter
 from backends.weights.packed_integers import is_packed
 
+log = logging.getLogger("tidemill.model")
+
 
 def open_source(options: LocalOptions, files: ModelFiles | None = None) -> ModelSource:
     """Read a model's config, tokenizer and template. Its weights are read later."""
@@ -22,6 +25,8 @@ def open_source(options: LocalOptions, files: ModelFiles | None = None) -> Model
     files = files or find_files(options)
     with torch_deferred():
         source = _open_files(options, files)
+        if source.projector and source.tokenizer and not options.mmproj and not _can_see(source):
+            source = _open_files(options, replace(files, projectors=None))
     task = source.task
     if options.task.lower() not in ("auto", task):
         raise StartupError(f"task is {options.task}, but this model can only {task}")
@@ -32,6 +37,18 @@ def open_source(options: LocalOptions, files: ModelFiles | None = None) -> Model
     elif files.modelfile and source.tokenizer and task == "generate":
         source.tokenizer.pretrained.chat_template = chat_template_of(source, files.modelfile)
     return with_modelfile(source, files.modelfile) if files.modelfile else source
+
+
+def _can_see(source: ModelSource) -> bool:
+    """Tell whether a projector that was merely found gives settings that its processor takes."""
+    from backends.vision.loading import open_processor
+
+    try:
+        open_processor(source)
+    except StartupError as error:
+        log.warning("Serving text only: %s", error)
+        return False
+    return True
 
 
 def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:

@@ -37,13 +37,11 @@ def projector_name(model_name: str) -> str:
 
 
 def projectors_beside(model: Path) -> tuple[Path, ...]:
-    folders = {model.parent}
-    if _is_in_folder_of_its_type(PurePosixPath(model)):
-        folders.add(model.parent.parent)
     paths: list[str] = []
-    for folder in folders:
+    for folder in _folders_near(PurePosixPath(model)):
         with suppress(OSError):
-            paths += [path.as_posix() for path in folder.iterdir() if path.is_file()]
+            files = Path(folder).glob("*.[gG][gG][uU][fF]")
+            paths += [path.as_posix() for path in files if path.is_file()]
     return tuple(map(Path, projectors_for(model.as_posix(), paths)))
 
 
@@ -54,11 +52,11 @@ def projectors_for(model: str, paths: Iterable[str]) -> list[str]:
     Failing that, they are those that no other model has such a claim to.
     """
     place = PurePosixPath(model)
-    folders = [place.parent, *([place.parent.parent] if _is_in_folder_of_its_type(place) else [])]
+    folders = _folders_near(place)
     near = [path for path in paths if PurePosixPath(path).parent in folders]
     projectors = list(filter(is_projector, near))
     chosen = [path for path in projectors if _is_named_for(model, path)]
-    if not chosen:
+    if projectors and not chosen:
         others = [other.files[0] for other in gguf_models(near)]
         chosen = [path for path in projectors if not any(_is_named_for(o, path) for o in others)]
 
@@ -80,9 +78,10 @@ def are_rivals(model: Path, projector: Path, other: Path) -> bool:
     )
 
 
-def _is_in_folder_of_its_type(model: PurePosixPath) -> bool:
-    """Repositories keep a split model in a folder such as Q4_K_M, and its projector above it."""
-    return TYPE.search(model.parent.name) is not None
+def _folders_near(model: PurePosixPath) -> list[PurePosixPath]:
+    """Return the model's folder. If that is named for a type such as Q8_0, its parent follows."""
+    folder = model.parent
+    return [folder, folder.parent] if TYPE.search(folder.name) else [folder]
 
 
 def _is_named_for(model: str, projector: str) -> bool:

@@ -24,7 +24,7 @@ from gateway.cli.flags import given, with_setting_flags
 from gateway.cli.terminal import note
 
 
-@with_setting_flags(LocalOptions, only=("revision", "base_model", "trust_remote_code"))
+@with_setting_flags(LocalOptions, only=("revision", "base_model", "mmproj", "trust_remote_code"))
 def pull(
     model: Annotated[str, typer.Argument(help="A short name, a hub name, or owner/repo:Q4_K_M.")],
     **flags: Any,

@@ -28,8 +28,8 @@ _TEXT = {
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 3,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
     "head_dim": 32,
     "max_position_embeddings": 2048,
     "bos_token_id": None,
@@ -233,8 +233,8 @@ def write_file(path, metadata, tensors):
     """Write a GGUF file whose tensors are given as they are stored, or as arrays."""
     arrays = {name: each for name, each in tensors.items() if isinstance(each, np.ndarray)}
     tensors = tensors | {name: from_floats(each) for name, each in arrays.items()}
-    # The writer of the gguf package takes no empty list.
-    metadata = {key: value for key, value in metadata.items() if value != []}
+    # The reader gives the header's own fields as keys too.
+    metadata = {key: value for key, value in metadata.items() if not key.startswith("GGUF.")}
     write_gguf(GgufFile(path, metadata, tensors), lambda size: None)
     return path
 

@@ -15,7 +15,7 @@ from backends.weights.gguf.reader import GgufFile
 from backends.weights.tensors import from_floats
 
 # Ollama keeps the vision tower, the audio encoder and their projectors in the same file.
-_MEDIA_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.")
+MEDIA_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.")
 _YARN_KEYS = {
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
     "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
@@ -39,7 +39,7 @@ class _Translation:
         self.tensors = {
             name: tensor
             for name, tensor in file.tensors.items()
-            if not name.startswith(_MEDIA_TENSORS)
+            if not name.startswith(MEDIA_TENSORS)
         }
         self.had_media = len(self.tensors) < len(file.tensors)
         self._prefix = f"{architecture}."

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from backends.contract.errors import StartupError
+from backends.weights.gguf.ollama_layouts import MEDIA_TENSORS
 from backends.weights.gguf.reader import GgufFile
 from backends.weights.gguf.rope_order import side_by_side
 
@@ -72,7 +73,7 @@ class _Tower:
             if key.startswith(prefix) and value and not key.startswith(f"{prefix}rope.")
         }
         self.tensors = {
-            name: tensor for name, tensor in file.tensors.items() if name.startswith(("v.", "mm."))
+            name: tensor for name, tensor in file.tensors.items() if name.startswith(MEDIA_TENSORS)
         }
 
     def rename_keys(self, renamed: dict[str, str]) -> None:
@@ -117,6 +118,8 @@ def _gemma3(tower: _Tower) -> None:
 
 def _gemma4(tower: _Tower) -> None:
     tower.describe("gemma4v", [0.0, 0.0, 0.0], [1.0, 1.0, 1.0])
+    # Some files have the tensors that standardise under their names in transformers.
+    tower.rename_tensors({r"^model\.vision_tower\.": "v."})
     # A second copy of the ranges for clipping.
     tower.tensors.pop("v.clamp_data", None)
 

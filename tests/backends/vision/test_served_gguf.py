@@ -7,9 +7,10 @@ import psutil
 import pytest
 from PIL import Image
 
+from backends.weights.gguf.reader import read_gguf
 from tests.backends.weights.test_llama_cpp import llama_server
 from tests.support.pictures import SMOL_VLM, image_part, lettering, user
-from tests.support.projectors import question, write_pair, write_safetensors
+from tests.support.projectors import question, write_file, write_pair, write_safetensors
 from tests.support.server import CHAT, Server, run_tidemill
 
 pytestmark = pytest.mark.slow
@@ -65,13 +66,9 @@ def test_the_pair_answers_as_the_safetensors_and_loads_its_tower_late(pair, ques
 
 
 def test_llama_cpp_answers_alike_with_the_pair(pair, questions, tmp_path):
-    # Otherwise it would scale each picture up to 17 tiles.
-    from backends.weights.gguf.reader import read_gguf
-    from tests.support.projectors import write_file
-
     file = read_gguf(pair[1])
-    keys = {key: value for key, value in file.metadata.items() if key.startswith(("clip", "gen"))}
-    keys["clip.vision.preproc_image_size"] = 512
+    # Otherwise it would scale each picture up to 17 tiles.
+    keys = file.metadata | {"clip.vision.preproc_image_size": 512}
     projector = write_file(tmp_path / "mmproj.gguf", keys, file.tensors)
     with llama_server(pair[0], "--mmproj", projector, "--jinja") as client:
         for word, message in questions.items():

@@ -23,6 +23,7 @@ from tests.support.projectors import (
     GO_TEMPLATE,
     answer,
     load_seeing,
+    pair_of,
     question,
     write_file,
     write_pair,
@@ -61,8 +62,7 @@ def hub(alone, monkeypatch):
 def changed(pair, path, keys=None, tensors=None):
     """Write the projector with other keys and tensors. None removes one."""
     file = read_gguf(pair[1])
-    metadata = {key: value for key, value in file.metadata.items() if not key.startswith("GGUF.")}
-    headers = (metadata | (keys or {}), file.tensors | (tensors or {}))
+    headers = (file.metadata | (keys or {}), file.tensors | (tensors or {}))
     kept = ({name: each for name, each in part.items() if each is not None} for part in headers)
     return write_file(path, *kept)
 
@@ -136,6 +136,17 @@ def test_an_unfit_projector_leaves_text_served_unless_it_is_named(pair, alone, c
     assert projector_of(alone) == fitting
 
 
+@pytest.mark.slow
+def test_a_projector_whose_processor_would_fail_leaves_text_served(tmp_path, caplog):
+    path = tmp_path / "model.gguf"
+    pair = pair_of(write_safetensors(tmp_path / "model", "qwen2_5_vl"), path)
+    sections = {"qwen2vl.rope.dimension_sections": [1, 1, 1, 0]}
+    write_file(path, pair.model.metadata | sections, pair.model.tensors)
+    write_file(pair.projector.path, pair.projector.metadata, pair.projector.tensors)
+    assert projector_of(path) is None
+    assert "Serving text only: mrope_section" in caplog.text
+
+
 def test_of_two_other_models_projectors_neither_is_guessed(pair, alone, caplog):
     first = shutil.copy(pair[1], alone.with_name("mmproj-ebb.gguf"))
     assert projector_of(alone) == first
@@ -166,6 +177,7 @@ def test_an_older_file_has_the_names_of_its_mlps_swapped(pair, alone):
         assert (tensor.read() == other.read()).all()
 
 
+@pytest.mark.slow
 def test_the_projector_counts_in_the_identity_the_plan_and_a_reload(pair, alone):
     options = LocalOptions(str(alone))
     stamps = FileStamps(options, find_files(options))
@@ -211,6 +223,7 @@ def test_a_cached_model_is_served_though_its_projector_cannot_be_fetched(hub, mo
     assert "mmproj-F16.gguf has not been downloaded: the disk is full" in caplog.text
 
 
+@pytest.mark.slow
 def test_ollamas_projector_layer_sees_through_its_go_template(pair, alone):
     layers = {"model": pair[0].read_bytes(), "projector": pair[1].read_bytes()}
     # It differs from the file's own, which would otherwise stand in.

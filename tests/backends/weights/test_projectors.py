@@ -33,7 +33,7 @@ PICTURE = re.compile(
 BEYOND_LLAMA_CPP = ("gemma4_unified", "gemma4 with an embedding for each layer")
 
 
-@pytest.mark.parametrize("name", sweep(list(CASES), quick=["qwen3_vl"]))
+@pytest.mark.parametrize("name", sweep(list(CASES), quick=["idefics3"]))
 def test_a_pair_sees_as_its_safetensors(tmp_path, name):
     folder = write_safetensors(tmp_path / "model", name)
     path, _ = write_pair(folder, tmp_path / "model.gguf")
@@ -45,6 +45,22 @@ def test_a_pair_sees_as_its_safetensors(tmp_path, name):
             assert ids == expected_ids
             assert np.abs(logprobs - expected).max() < 0.01
         assert np.abs(answer(pair, question(name, seed=1))[1] - expected).max() > 0.2
+
+
+@pytest.mark.slow
+def test_a_quantised_projector_sees_alike_beside_two_ranks(tmp_path):
+    pair = pair_of(write_safetensors(tmp_path / "model", "qwen3_vl"), tmp_path / "model.gguf")
+    path = in_floats(pair.model)
+    tensors = {
+        name: tensor.convert("Q8_0") if tensor.format == "F16" else tensor
+        for name, tensor in pair.projector.tensors.items()
+    }
+    quantised = write_file(tmp_path / "tower", pair.projector.metadata, tensors)
+    in_floats(pair.projector)
+    with load_seeing(path) as model:
+        _, expected = answer(model, question("qwen3_vl"))
+    with load_seeing(path, mmproj=str(quantised), tensor_parallel_size=2) as model:
+        assert np.abs(answer(model, question("qwen3_vl"))[1] - expected).max() < 0.2
 
 
 @pytest.mark.slow

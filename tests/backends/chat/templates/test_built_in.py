@@ -60,6 +60,16 @@ def test_the_prompt_and_the_formats_are_the_publishers(renderer, chat):
     assert ours.template.formats == theirs.template.formats
 
 
+@pytest.mark.parametrize("chat", [CHATS[0], *CHATS[3:6]])
+def test_qwen3_vl_writes_what_qwen3_does_and_opens_its_thought(chat):
+    qwen3 = Model(third_party_file("chat-templates/Qwen-Qwen3-0.6B.jinja").read_text())
+    thinking = Model(built_in_template("qwen3-vl-thinking"))
+    assert thinking.prompt(chat) == qwen3.prompt(chat) + "<think>\n"
+    assert thinking.template.formats == qwen3.template.formats
+    if not chat.thinking:
+        assert Model(built_in_template("qwen3-vl-instruct")).prompt(chat) == qwen3.prompt(chat)
+
+
 def test_a_small_gemma_gets_no_empty_thought():
     small = Model(built_in_template("gemma4-small", is_large=False))
     assert small.prompt(CHATS[0]).endswith("Tide?<turn|>\n<|turn>model\n")
