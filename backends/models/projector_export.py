@@ -92,6 +92,6 @@ def _embedding_of(source: ModelSource, text: str) -> StoredTensor:
 
 
 def _stored(name: str, tensor: StoredTensor) -> StoredTensor:
-    """Give a tensor the type that it has in llama.cpp's F16 files. BF16 is slow there."""
+    """Give a tensor the type that it has in llama.cpp's F16 files."""
     is_plain_matrix = len(tensor.shape) == 2 and not name.startswith("v.position_embd")
     return tensor.convert("F16" if is_plain_matrix else "F32")

@@ -158,7 +158,7 @@ CASES = {
         settings={"multimodal_projector_bias": True},
     ),
     "qwen2_5_vl": replace(
-        _qwen("qwen2_5_vl", _rope(4, 6, 6), _QWEN25_TOWER),
+        _qwen("qwen2_5_vl", _rope(2, 3, 3) | {"head_dim": 16}, _QWEN25_TOWER),
         processor=CLIP_COLOURS | {"min_pixels": 3136, "max_pixels": 12845056},
         size=(168, 140),
         video_processor={},

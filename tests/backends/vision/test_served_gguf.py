@@ -2,6 +2,7 @@
 
 import io
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ from PIL import Image
 from backends.weights.gguf.reader import read_gguf
 from tests.backends.weights.test_llama_cpp import llama_server
 from tests.support.pictures import SMOL_VLM, image_part, lettering, user
-from tests.support.projectors import question, write_file, write_pair, write_safetensors
+from tests.support.projectors import in_floats, question, write_pair, write_safetensors
 from tests.support.server import CHAT, Server, run_tidemill
 
 pytestmark = pytest.mark.slow
@@ -66,15 +67,15 @@ def test_the_pair_answers_as_the_safetensors_and_loads_its_tower_late(pair, ques
 
 
 def test_llama_cpp_answers_alike_with_the_pair(pair, questions, tmp_path):
+    # It would scale the picture up to 17 tiles, and this build takes minutes for one in F16.
     file = read_gguf(pair[1])
-    # Otherwise it would scale each picture up to 17 tiles.
     keys = file.metadata | {"clip.vision.preproc_image_size": 512}
-    projector = write_file(tmp_path / "mmproj.gguf", keys, file.tensors)
-    with llama_server(pair[0], "--mmproj", projector, "--jinja") as client:
-        for word, message in questions.items():
-            body = {"messages": [message], "temperature": 0, "max_tokens": 12}
-            [choice] = client.post(CHAT, json=body, timeout=300).json()["choices"]
-            assert word in choice["message"]["content"].lower()
+    projector = in_floats(replace(file, path=tmp_path / "mmproj.gguf", metadata=keys))
+    flags = ("--mmproj", projector, "--jinja", "--flash-attn", "off", "--threads", "2")
+    with llama_server(pair[0], *flags) as client:
+        body = {"messages": [questions["tide mill"]], "temperature": 0, "max_tokens": 12}
+        [choice] = client.post(CHAT, json=body, timeout=300).json()["choices"]
+    assert "tide mill" in choice["message"]["content"].lower()
 
 
 def test_an_idle_model_makes_way_for_a_tower_that_can_fit(tmp_path):
