@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 SAMPLE_RATE = 16_000
+# Among the ignored fields, it says that parts of a file could not be decoded.
+DAMAGED_PACKETS = "file.damaged_packets"
 
 
 @dataclass(frozen=True)

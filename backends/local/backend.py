@@ -24,6 +24,7 @@ from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
 from backends.contract.sender import Sender
+from backends.isolation.cancelling import cancelled_on_leaving
 from backends.isolation.shares import Places, TenantPool
 from backends.local.relay import DeltaRelay, Inbox
 from backends.local.speech_deltas import SpeechDeltas
@@ -174,19 +175,10 @@ class LocalBackend(Backend):
     @contextlib.asynccontextmanager
     async def _transcribe(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         tenant = request.sender.tenant
-        has_left = threading.Event()
-
-        def raise_if_cancelled() -> None:
-            if has_left.is_set():
-                raise RequestError("the request was cancelled")
-
-        start = partial(self.model.transcriber.start, request, raise_if_cancelled)
-        try:
-            with self._media_places.taken(tenant):
-                recording = await self._pools["media"].run(tenant, start, abandon=True)
-                yield SpeechDeltas(recording, self._pools["speech"], tenant)
-        finally:
-            has_left.set()
+        with cancelled_on_leaving() as raise_if_cancelled, self._media_places.taken(tenant):
+            start = partial(self.model.transcriber.start, request, raise_if_cancelled)
+            recording = await self._pools["media"].run(tenant, start, abandon=True)
+            yield SpeechDeltas(recording, self._pools["speech"], tenant)
 
     @contextlib.asynccontextmanager
     async def _generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
@@ -228,22 +220,14 @@ class LocalBackend(Backend):
 
     async def _run_on(self, pool: str, tenant: str, work: Callable[[Callable[[], None]], T]) -> T:
         """Do work on a pool's thread, and give it a check that raises once its client has left."""
-        has_left = threading.Event()
-
-        def raise_if_cancelled() -> None:
-            if has_left.is_set():
-                raise RequestError("the request was cancelled")
-            if pool != "media":
-                anyio.from_thread.check_cancelled()
-
-        run = partial(work, raise_if_cancelled)
-        try:
-            if pool != "media":
-                return await self._pools[pool].run(tenant, run)
-            with self._media_places.taken(tenant):
-                return await self._pools[pool].run(tenant, run, abandon=True)
-        finally:
-            has_left.set()
+        if pool != "media":
+            return await self._pools[pool].run(
+                tenant, partial(work, anyio.from_thread.check_cancelled)
+            )
+        with cancelled_on_leaving() as raise_if_cancelled, self._media_places.taken(tenant):
+            return await self._pools[pool].run(
+                tenant, partial(work, raise_if_cancelled), abandon=True
+            )
 
     async def _restore_from_disk(self, sequences: list[Sequence], tenant: str) -> None:
         disk = self.model.disk

@@ -10,6 +10,7 @@ from typing import NoReturn
 from backends.contract.errors import StartupError, WrongTaskError
 from backends.contract.memory import ModelPart
 from backends.contract.request import GenerationRequest
+from backends.contract.speech import DAMAGED_PACKETS
 from backends.devices.encoders import place_encoder
 from backends.models.source import ModelSource
 from backends.runtime.cross_cache import CrossCache
@@ -64,7 +65,9 @@ class Transcriber:
         """Check a request, and decode its file. It blocks."""
         assert request.transcription is not None
         reader = WindowReader(self._model, request, raise_if_cancelled)
-        samples = self._files.decode(request.transcription.audio, raise_if_cancelled)
+        samples, is_damaged = self._files.decode(request.transcription.audio, raise_if_cancelled)
+        if is_damaged:
+            request.sender.ignored.add(DAMAGED_PACKETS)
         request.sender.allowance.hold(samples.nbytes)
         return Recording(samples, request, reader, self._model.encoder, raise_if_cancelled)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import wave
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,19 +17,26 @@ from tqdm import tqdm
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest
-from backends.contract.speech import SAMPLE_RATE
+from backends.contract.speech import DAMAGED_PACKETS, SAMPLE_RATE
+from backends.isolation.cancelling import cancelled_on_leaving
 from backends.speech.samples import to_samples
 
 if TYPE_CHECKING:
     from backends.local.model import LocalModel
 
-Audio: TypeAlias = str | os.PathLike[str] | bytes | ArrayLike
+log = logging.getLogger("tidemill.model")
+
+Audio: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | ArrayLike
+# Filters may overshoot the full scale of one, but not by so much.
+_LOUDEST = 8
 _PROGRESS_AFTER_SECONDS = 2
 _BAR = "{percentage:3.0f}%|{bar}| {n:.0f} of {total:.0f} s of sound [{elapsed}<{remaining}]"
 
 
 def audio_file(audio: Audio) -> bytes:
-    """Return the bytes of a file, given those, its path, or floats at `SAMPLE_RATE`."""
+    """Return a file's bytes, given those, its path, the open file, or floats at 16 kHz."""
+    if isinstance(audio, io.BufferedIOBase):
+        return audio.read()
     if isinstance(audio, bytes):
         return audio
     if isinstance(audio, str | os.PathLike):
@@ -40,10 +48,9 @@ def audio_file(audio: Audio) -> bytes:
 
 
 def _wav_of(values: np.ndarray[Any, Any]) -> bytes:
-    if values.ndim != 1 or values.dtype.kind != "f" or not np.isfinite(values).all():
-        message = (
-            f"audio must be a path, a file's bytes, or one channel of floats at {SAMPLE_RATE} Hz"
-        )
+    if values.ndim != 1 or values.dtype.kind != "f" or not (np.abs(values) <= _LOUDEST).all():
+        floats = f"one channel of floats from -1 to 1, at {SAMPLE_RATE} Hz"
+        message = f"audio must be a path, a binary file or its bytes, or {floats}"
         raise RequestError(message, param="file")
     file = io.BytesIO()
     with wave.open(file, "wb") as wav:
@@ -56,24 +63,18 @@ def _wav_of(values: np.ndarray[Any, Any]) -> bytes:
 
 def transcribe(model: LocalModel, request: GenerationRequest, *, progress: bool) -> Iterator[Delta]:
     """Yield a transcription's deltas. With `progress`, a long one shows a bar."""
-    stopped = False
+    # After Ctrl-C, leaving stops the encoder's thread.
+    with cancelled_on_leaving() as raise_if_cancelled:
+        recording = model.transcriber.start(request, raise_if_cancelled)
+        if DAMAGED_PACKETS in request.sender.ignored.names:
+            log.warning("Parts of the recording are damaged, and count as silence")
+        with _progress_bar(recording.duration, is_shown=progress) as bar:
+            while not recording.is_finished:
+                for delta in recording.advance():
+                    assert delta.speech is not None
+                    bar.update(delta.speech.position - bar.n)
+                    yield delta
 
-    def raise_if_cancelled() -> None:
-        if stopped:
-            raise RequestError("the transcription was cancelled")
 
-    recording = model.transcriber.start(request, raise_if_cancelled)
-    hidden = not progress
-    bar = tqdm(
-        total=recording.duration, delay=_PROGRESS_AFTER_SECONDS, disable=hidden, bar_format=_BAR
-    )
-    try:
-        while not recording.is_finished:
-            for delta in recording.advance():
-                assert delta.speech is not None
-                bar.update(min(delta.speech.position, recording.duration) - bar.n)
-                yield delta
-    finally:
-        # After Ctrl-C, this stops the encoder's thread.
-        stopped = True
-        bar.close()
+def _progress_bar(seconds: float, *, is_shown: bool) -> tqdm[Any]:
+    return tqdm(total=seconds, delay=_PROGRESS_AFTER_SECONDS, disable=not is_shown, bar_format=_BAR)

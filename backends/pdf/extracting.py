@@ -22,6 +22,8 @@ _LONGER_SIDE = 1536
 _THUMBNAIL_SIDE = 256
 # A scan may have this much text all the same, such as a page number or the scanner's stamp.
 _STAMP_CHARACTERS = 100
+# Rules and frames around such text. More lines and shapes are a drawing.
+_DECORATING_PATHS = 8
 # What PDFium puts for a hyphen and the line break after it.
 _HYPHEN_AT_BREAK = "\x02"
 # Control and private codes, which is what a font with no map to Unicode often yields.
@@ -111,13 +113,15 @@ def _string(getter: Callable[..., int], *arguments: Any) -> str:
 
 
 def _needs_picture(page: Any, text: str) -> bool:
-    """Tell whether a page is a scan, or has no text and yet is not blank."""
+    """Tell whether a page is a scan or a drawing, or has no text and yet is not blank."""
     if len(text) > _STAMP_CHARACTERS:
         return False
     images = list(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
     if text:
         width, height = page.get_size()
-        return bool(sum(map(_area, images)) > width * height / 2)
+        is_scan = bool(sum(map(_area, images)) > width * height / 2)
+        paths = sum(1 for _ in page.get_objects([raw.FPDF_PAGEOBJ_PATH]))
+        return is_scan or paths > _DECORATING_PATHS
     if images:
         return True
     thumbnail = page.render(_THUMBNAIL_SIDE / max(page.get_size()), grayscale=True)

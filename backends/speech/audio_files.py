@@ -6,7 +6,7 @@ import io
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -18,27 +18,36 @@ from backends.speech.samples import Samples, to_samples
 
 # FFmpeg also knows playlists, which would have it open files and URLs of the client's choice.
 _CONTAINERS = {
-    "format_whitelist": "wav,aiff,mp3,aac,mov,flac,ogg,matroska,mpeg",
+    "format_whitelist": "wav,aiff,caf,amr,mp3,aac,flac,ogg,mov,matroska,mpeg,mpegts,avi,flv,asf",
     "protocol_whitelist": "none",
 }
+_MOST_DAMAGED = 0.1
+_SHORTEST_GAP_SECONDS = 0.1
+_BYTES_OF_A_SECOND = 2 * SAMPLE_RATE
 _AT_ONCE = 2
 # A child's limits: a base, and a part for each second that a recording may last.
 _BASE_BYTES = 2 << 30
-_BYTES_PER_SECOND = 4 * 2 * SAMPLE_RATE
+_MEMORY_PER_SECOND = 4 * _BYTES_OF_A_SECOND
 _BASE_CPU_SECONDS = 10
 _CPU_SECONDS_PER_SECOND = 0.02
+
+
+class DecodedAudio(NamedTuple):
+    samples: Samples
+    # Whether some packets could not be decoded.
+    is_damaged: bool
 
 
 class AudioDecoder:
     """Forks a child for each file, with limits on its memory and CPU time."""
 
     def __init__(self, most_seconds: int) -> None:
-        memory = _BASE_BYTES + _BYTES_PER_SECOND * most_seconds
+        memory = _BASE_BYTES + _MEMORY_PER_SECOND * most_seconds
         self._forker = Forker(__name__, lambda: most_seconds, memory)
         self._cpu_seconds = _BASE_CPU_SECONDS + _CPU_SECONDS_PER_SECOND * most_seconds
         self._turns = threading.Semaphore(_AT_ONCE)
 
-    def decode(self, data: bytes, raise_if_cancelled: Callable[[], None]) -> Samples:
+    def decode(self, data: bytes, raise_if_cancelled: Callable[[], None]) -> DecodedAudio:
         with self._turns:
             raise_if_cancelled()
             child = self._forker.fork()
@@ -49,10 +58,14 @@ class AudioDecoder:
                 raise RequestError(f"decoding the file {cause}", param="file") from None
             finally:
                 child.close()
-        return np.frombuffer(reply, np.int16)
+        return unpack(reply)
 
     def close(self) -> None:
         self._forker.close()
+
+
+def unpack(reply: bytes) -> DecodedAudio:
+    return DecodedAudio(np.frombuffer(reply, np.int16, len(reply) // 2), bool(reply[-1]))
 
 
 def prepare(most_seconds: int) -> Callable[[bytes], bytes]:
@@ -61,7 +74,7 @@ def prepare(most_seconds: int) -> Callable[[bytes], bytes]:
 
 
 def decode_audio(data: bytes, most_seconds: int) -> bytes:
-    """Return the `Samples` of a file's first audio stream, as bytes."""
+    """Return the `Samples` of a file's first audio stream, and then a byte for `is_damaged`."""
     try:
         with _open(data) as container:
             if not container.streams.audio:
@@ -92,20 +105,61 @@ def _seconds_of_packets(container: Any) -> float:
 
 
 def _samples(container: Any, most_seconds: int) -> bytes:
-    # FFmpeg's own downmix needs to know where each loudspeaker stands, so we take the mean.
-    resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
-    samples = bytearray()
-
-    def append(frame: Any) -> None:
-        for resampled in resampler.resample(frame):
-            by_channel = resampled.to_ndarray().reshape(resampled.samples, -1)
-            samples.extend(to_samples(by_channel.mean(axis=1)).data)
-        # Packets may hold more than they say.
-        _check_duration(len(samples) / (2 * SAMPLE_RATE), most_seconds)
-
-    for frame in container.decode(audio=0):
-        append(frame)
-    append(None)
-    if not samples:
+    """Decode a stream as a player would: a damaged packet is silence, and sound keeps its time."""
+    mixer = _Mixer(most_seconds)
+    start = (container.start_time or 0) / av.time_base
+    packets = 0
+    damaged = 0
+    for packet in container.demux(container.streams.audio[0]):
+        packets += 1
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            damaged += 1
+            continue
+        for frame in frames:
+            mixer.add(frame, 0 if frame.time is None else frame.time - start)
+    mixer.flush()
+    if damaged > packets * _MOST_DAMAGED:
+        raise RequestError(
+            f"the file is broken in {damaged} of its {packets} packets", param="file"
+        )
+    if not mixer.samples:
         raise RequestError("the file has no sound", param="file")
-    return bytes(samples)
+    mixer.samples.append(damaged > 0)
+    return bytes(mixer.samples)
+
+
+class _Mixer:
+    """Collects frames of any rate and any channels as `Samples`."""
+
+    def __init__(self, most_seconds: int) -> None:
+        self.samples = bytearray()
+        self._most_seconds = most_seconds
+        self._form: tuple[object, ...] = ()
+        self._resampler = av.AudioResampler()
+
+    def add(self, frame: Any, seconds: float) -> None:
+        """Append a frame, after silence if its time is well past the end so far."""
+        form = (frame.format.name, frame.layout.name, frame.sample_rate)
+        if form != self._form:
+            # Files that have been joined may change it.
+            self.flush()
+            self._form = form
+            self._resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
+        gap = seconds - len(self.samples) / _BYTES_OF_A_SECOND
+        if gap > _SHORTEST_GAP_SECONDS:
+            _check_duration(seconds, self._most_seconds)
+            self.samples += np.zeros(round(gap * SAMPLE_RATE), np.int16).data
+        self._append(frame)
+
+    def flush(self) -> None:
+        self._append(None)
+
+    def _append(self, frame: Any) -> None:
+        for resampled in self._resampler.resample(frame):
+            # FFmpeg's own downmix needs to know where each loudspeaker stands.
+            by_channel = resampled.to_ndarray().reshape(resampled.samples, -1)
+            self.samples += to_samples(by_channel.mean(axis=1)).data
+        # Packets may hold more than they say.
+        _check_duration(len(self.samples) / _BYTES_OF_A_SECOND, self._most_seconds)

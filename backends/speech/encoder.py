@@ -100,4 +100,7 @@ class AudioEncoder:
     def _room_for(self, client: str) -> int:
         held = self._shares.held_by(client)
         held_by_others = self._shares.total - held
-        return share_of(self._shares.capacity, held_by_others, is_shared=True) - held
+        room = share_of(self._shares.capacity, held_by_others, is_shared=True) - held
+        # While many are free, a key's short recording need not wait for a batch of its long one.
+        has_plenty = self._shares.free > self._shares.capacity // 4
+        return max(room, 1) if has_plenty else room

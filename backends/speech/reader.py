@@ -5,6 +5,7 @@ A window's result depends on its samples and on the recording's language, never 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -34,6 +35,10 @@ from backends.speech.readings import (
 )
 from backends.speech.windows import Window
 
+_SURE_OF_LANGUAGE = 0.8
+# It bounds what one window can cost.
+_MOST_RESTS = 2
+
 
 @dataclass(eq=False)
 class WindowResult:
@@ -46,12 +51,15 @@ class WindowResult:
     keys: Sequence[NDArray[np.float32]] = ()
     no_speech_prob: float = 0.0
     language: str = ""
+    language_prob: float = 0.0
     # None if it has no speech.
     reading: Reading | None = None
     phrases: Sequence[Phrase] = ()
     words: Sequence[Word] = ()
     # For the end of the window, if the phrases stop short of that.
     rest: WindowResult | None = None
+    # How many times in a row its sound has been such a rest.
+    depth: int = 0
 
     @property
     def may_be_silent(self) -> bool:
@@ -60,6 +68,13 @@ class WindowResult:
     @property
     def is_noise(self) -> bool:
         return is_noise(self.window, self.no_speech_prob)
+
+    @property
+    def is_clear_speech(self) -> bool:
+        """Whether it can vouch for its language, as music or a ringing tone cannot."""
+        if self.reading is None or self.may_be_silent:
+            return False
+        return self.reading.is_good and self.language_prob >= _SURE_OF_LANGUAGE
 
 
 class WindowReader:
@@ -84,7 +99,7 @@ class WindowReader:
         self._sender = request.sender
         self._raise_if_cancelled = raise_if_cancelled
         self._hint = model.vocabulary.hint(prompt, model.context_length // 2 - 1)
-        # The first window with speech leaves only one.
+        # The first window of clear speech leaves only one.
         self._languages = model.vocabulary.candidates(settings.languages)
         self._sampling = request.sampling.with_defaults(NEUTRAL)
         temperature = request.sampling.temperature
@@ -101,6 +116,8 @@ class WindowReader:
                 self._encode(result)
             self._listen(batch)
             self._write_down(batch)
+            if batch is results:
+                self._write_down(self._settle_language(batch))
             if self._settings.needs_words:
                 self._time_words([result for result in batch if result.phrases])
             batch = [result.rest for result in batch if result.rest]
@@ -148,8 +165,23 @@ class WindowReader:
             logprobs = dict(token.probed)
             scores = {code: logprobs[vocabulary.languages[code]] for code in self._languages}
             result.language = max(scores, key=scores.__getitem__)
-            if not (result.may_be_silent or result.is_noise):
-                self._languages = [result.language]
+            odds = (portable.exp(score - scores[result.language]) for score in scores.values())
+            result.language_prob = 1 / math.fsum(odds)
+
+    def _settle_language(self, batch: Sequence[WindowResult]) -> list[WindowResult]:
+        """Let the first window of clear speech decide. Return later ones that took another."""
+        misheard = []
+        for result in batch:
+            if len(self._languages) > 1:
+                if result.is_clear_speech:
+                    self._languages = [result.language]
+            elif [result.language] != self._languages:
+                [result.language] = self._languages
+                result.reading = None
+                result.phrases = ()
+                result.rest = None
+                misheard.append(result)
+        return misheard
 
     def _write_down(self, batch: Sequence[WindowResult]) -> None:
         """Read each window at rising temperatures, until it has a good reading or none is due."""
@@ -169,9 +201,14 @@ class WindowReader:
 
         for result, tried in readings.items():
             result.reading = best_of(tried)
-            result.phrases, rest = result.reading.phrases(result.window)
+            may_leave_rest = result.depth < _MOST_RESTS and not result.reading.is_unsure
+            result.phrases, rest = result.reading.phrases(
+                result.window, may_leave_rest=may_leave_rest
+            )
             if rest:
-                result.rest = WindowResult(rest, result.slot, language=result.language)
+                result.rest = WindowResult(
+                    rest, result.slot, language=result.language, depth=result.depth + 1
+                )
 
     def _reading_pass(self, result: WindowResult, temperature: float) -> Pass:
         vocabulary = self.vocabulary

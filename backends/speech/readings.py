@@ -24,7 +24,7 @@ _HIGHEST_COMPRESSION_RATIO = 2.4
 _MOST_EXCESS = 1.1
 # Where the model says that nothing follows, fewer than these are a timestamp that came early.
 _LOUD_TICKS_MISSED = TICKS_PER_SECOND
-# Each further window starts at least this much later, which bounds their number.
+# A rest starts at least this far into its window.
 _LEAST_PROGRESS_TICKS = TICKS_PER_SECOND
 
 
@@ -73,7 +73,9 @@ class Reading:
     def is_good(self) -> bool:
         return not (self.is_loop or self.is_unsure)
 
-    def phrases(self, window: Window) -> tuple[list[Phrase], Window | None]:
+    def phrases(
+        self, window: Window, *, may_leave_rest: bool = True
+    ) -> tuple[list[Phrase], Window | None]:
         """Split the tokens into segments. Also return any rest of the window that they miss."""
         phrases, unfinished = self._split(window)
         reached = phrases[-1].end if phrases else 0
@@ -81,7 +83,7 @@ class Reading:
             stops_short = window.loudness.has_word_from(reached)
         else:
             stops_short = window.loudness.loud_ticks_from(reached) >= _LOUD_TICKS_MISSED
-        if stops_short and reached >= _LEAST_PROGRESS_TICKS:
+        if stops_short and may_leave_rest and reached >= _LEAST_PROGRESS_TICKS:
             kept = _up_to_a_pause(phrases, window)
             return kept, window.part(kept[-1].end, window.ticks)
         if unfinished:

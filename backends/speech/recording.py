@@ -11,8 +11,9 @@ from backends.contract.output import Delta, TokenInfo, Usage, join_deltas
 from backends.contract.request import GenerationRequest
 from backends.contract.speech import SAMPLE_RATE, Segment, Speech
 from backends.speech.encoder import AudioEncoder
-from backends.speech.loudness import TICKS_PER_SECOND
+from backends.speech.loudness import PAUSE_TICKS, TICKS_PER_SECOND
 from backends.speech.reader import WindowReader, WindowResult
+from backends.speech.readings import Phrase
 from backends.speech.samples import Samples
 from backends.speech.windows import Window, windows_of
 
@@ -100,7 +101,7 @@ def _segments(result: WindowResult) -> list[Segment]:
     for phrase in result.phrases:
         segment = Segment(
             seek=window.start * 100 // TICKS_PER_SECOND,
-            start=window.seconds_at(phrase.start),
+            start=window.seconds_at(_start_of(phrase, window)),
             end=window.seconds_at(phrase.end),
             text=reading.vocabulary.text_of(phrase.ids),
             tokens=phrase.ids,
@@ -112,6 +113,15 @@ def _segments(result: WindowResult) -> list[Segment]:
         if segment.text.strip():
             segments.append(segment)
     return segments
+
+
+def _start_of(phrase: Phrase, window: Window) -> int:
+    """Move a start past a long quiet: the model must put a window's first within a second."""
+    loud = window.loudness.loud_ticks()
+    within = loud[(phrase.start <= loud) & (loud < phrase.end)]
+    if len(within) and within[0] - phrase.start > TICKS_PER_SECOND:
+        return int(within[0]) - PAUSE_TICKS
+    return phrase.start
 
 
 def _text_tokens(result: WindowResult) -> list[TokenInfo]:

@@ -9,6 +9,8 @@ from backends.contract.errors import RequestError, StartupError
 from backends.text.tokenizer import Tokenizer
 
 _ENGLISH = "en"
+# Whisper's codes for those that locales use.
+_OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}
 # The English models have one token fewer.
 _LEAST_MULTILINGUAL_SIZE = 51865
 
@@ -78,7 +80,8 @@ class Vocabulary:
     def _code_of(self, language: str) -> str:
         name = language.strip().lower()
         # Browsers and phones give a region too, as in en-US.
-        code = self._codes_by_name.get(name, name.replace("_", "-").partition("-")[0])
+        without_region = name.replace("_", "-").partition("-")[0]
+        code = self._codes_by_name.get(name) or _OTHER_CODES.get(without_region, without_region)
         if code not in self.languages:
             known = ", ".join(sorted(self.languages))
             message = f"this model does not know the language {language!r:.40}; it knows {known}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,10 @@ from backends.upstream.lines import DONE
 from backends.upstream.replies import upstream_error
 from backends.upstream.requests import refuse_unknown, without_nulls
 
+# As our own encoder counts them.
+_TOKENS_PER_SECOND = 50
+# That of an MP3, for a server that does not tell the duration.
+_USUAL_BYTES_PER_SECOND = 16_000
 _MALFORMED = "the upstream server sent a malformed transcription"
 # OpenAI tells formats by a file's name. These are by the bytes at the start, or after its size.
 _ENDINGS = {
@@ -86,6 +91,9 @@ def read_whole(body: bytes, request: GenerationRequest) -> Delta:
     for name, is_wanted in wanted.items():
         if is_wanted and delta.text.strip() and not reply.get(name):
             raise BadGatewayError(f"the upstream server gave no {name}")
+    assert delta.speech is not None
+    seconds = delta.speech.duration or len(settings.audio) / _USUAL_BYTES_PER_SECOND
+    delta.usage = _usage_of(seconds)
     delta.finish_reason = "stop"
     return delta
 
@@ -106,8 +114,15 @@ async def read_stream(events: AsyncIterator[bytes]) -> AsyncGenerator[Delta]:
             last = _delta(event, field(event, "delta", str))
         except ValueError as error:
             raise BadGatewayError(_MALFORMED) from error
+        assert last.speech is not None
+        # Until the last event tells, so that a client who leaves has paid.
+        last.usage = _usage_of(last.speech.position)
         yield last
     raise BadGatewayError("the upstream server's stream ended before the transcription did")
+
+
+def _usage_of(seconds: float) -> Usage:
+    return Usage(prompt_tokens=round(seconds * _TOKENS_PER_SECOND))
 
 
 def _ended(last: Delta) -> Speech:
@@ -125,9 +140,12 @@ def _delta(node: Any, text: str) -> Delta:
     # vLLM writes the duration as text.
     given = node.get("duration") or field(node, "usage", dict).get("seconds") or 0
     duration = checked(float(given) if isinstance(given, str) else given, float)
+    position = field(node, "position", float)
+    if not (0 <= duration < math.inf and 0 <= position < math.inf):
+        raise ValueError("a time is out of range")
     speech = Speech(
         duration,
-        position=field(node, "position", float),
+        position=position,
         language=field(node, "language", str),
         segments=[_segment(entry) for entry in field(node, "segments", list)],
         words=[_word(entry) for entry in field(node, "words", list)],

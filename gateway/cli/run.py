@@ -118,7 +118,8 @@ def _load(options: LocalOptions, resources: ExitStack) -> tuple[Replier, Callabl
 
     loaded = resources.enter_context(closing(load_model(options)))
     if loaded.task != "generate":
-        raise WrongTaskError("generate")
+        advice = "use tidemill transcribe" if loaded.task == "transcribe" else ""
+        raise WrongTaskError("generate", advice)
     return partial(local_reply, loaded), partial(shown, options.model, loaded.description)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import re
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from starlette.datastructures import Headers, UploadFile
@@ -12,6 +14,7 @@ from backends.contract.errors import RequestError
 from gateway.http.documents import Json
 
 FORM = "multipart/form-data"
+_LIST_ENDING = re.compile(r"\[\d{0,9}\]$")
 _MOST_FIELDS = 128
 _FIELD_BYTES = 64 << 10
 _PARSED_AT_ONCE = 8 << 10
@@ -22,7 +25,7 @@ def is_form(headers: Headers) -> bool:
 
 
 async def parse_form(headers: Headers, chunks: AsyncIterator[bytes]) -> Json:
-    """Return the fields as text and the file as bytes. `name[]`, or a repeated name, is a list."""
+    """Return fields as text and the file as bytes. `name[]`, `name[0]` or repeats make a list."""
 
     async def pieces() -> AsyncGenerator[bytes]:
         # The parser is Python, and its time depends on the bytes.
@@ -40,12 +43,14 @@ async def parse_form(headers: Headers, chunks: AsyncIterator[bytes]) -> Json:
     except (MultiPartException, ValueError) as error:
         raise RequestError(f"the form is malformed: {error!s:.200}") from None
     try:
-        fields: Json = {}
-        for name in form:
-            values = [await _value(part) for part in form.getlist(name)]
-            is_list = name.endswith("[]") or len(values) > 1
-            fields[name.removesuffix("[]")] = values if is_list else values[0]
-        return fields
+        values: defaultdict[str, list[bytes | str]] = defaultdict(list)
+        for name, part in form.multi_items():
+            values[_LIST_ENDING.sub("", name)].append(await _value(part))
+        # A list that was sent with brackets has a name that the form itself lacks.
+        return {
+            name: parts[0] if len(parts) == 1 and name in form else parts
+            for name, parts in values.items()
+        }
     finally:
         await form.close()
 

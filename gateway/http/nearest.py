@@ -69,6 +69,9 @@ NEAREST = {
     "chunking_strategy": "auto, which cuts in pauses",
     **dict.fromkeys(("keywords", "hotwords"), "prompt"),
     "beam_size": "1",
+    **dict.fromkeys(("translate", "task"), "/v1/audio/translations"),
+    **dict.fromkeys(("offset_t", "duration"), "a file with only that part"),
+    "word_timestamps": "timestamp_granularities[]",
     # Other routes
     "echo": "/v1/completions",
     "input_prefix": "/infill",

@@ -52,6 +52,13 @@ class AudioBody(WireModel):
         "use_beam_search": _OFF,
         "length_penalty": ("1", "1.0"),
         "vllm_xargs": (),
+        "max_tokens": (),
+        # Of whisper.cpp's and faster-whisper's servers.
+        "translate": _OFF,
+        "task": ("transcribe",),
+        "word_timestamps": _OFF,
+        "offset_t": ("0",),
+        "duration": ("0",),
     }
     reported_unless = {"stream_include_usage": (), "stream_continuous_usage_stats": ()}
 

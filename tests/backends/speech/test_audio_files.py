@@ -2,11 +2,12 @@ import io
 import random
 import wave
 
+import av
 import numpy as np
 import pytest
 
 from backends.contract.errors import RequestError
-from backends.speech.audio_files import AudioDecoder, decode_audio
+from backends.speech.audio_files import AudioDecoder, decode_audio, unpack
 from tests.support.speech import RATE, encoded, wav_of
 
 TONE = (8000 * np.sin(np.arange(2 * RATE) * (2 * np.pi * 440 / RATE))).astype(np.int16)
@@ -24,7 +25,7 @@ FILES = [
 
 
 def decoded(data, most_seconds=60):
-    return np.frombuffer(decode_audio(data, most_seconds), np.int16)
+    return unpack(decode_audio(data, most_seconds)).samples
 
 
 def test_samples_at_the_models_rate_are_unchanged():
@@ -38,6 +39,33 @@ def test_each_format_rate_and_layout_gives_the_same_sound(form):
     assert len(samples) == pytest.approx(len(TONE), abs=RATE // 20)
     spectrum = np.abs(np.fft.rfft(samples[RATE // 2 :][:RATE]))
     assert spectrum.argmax() == 440
+
+
+def test_joined_padded_and_cut_off_files_keep_their_sound():
+    mp3 = encoded(TONE, "mp3", "libmp3lame", 44100)
+    other = encoded(TONE, "mp3", "libmp3lame", 22050, "stereo")
+    aac = encoded(TONE, "adts", "aac", 48000)
+    for data, seconds in (
+        (mp3 + mp3, 4),
+        (mp3 + other, 4),
+        (mp3 + bytes(3000), 2),
+        (aac[:-300], 2),
+    ):
+        assert len(decoded(data)) / RATE == pytest.approx(seconds, abs=0.25)
+    assert unpack(decode_audio(aac[:-300], 60)).is_damaged
+    assert not unpack(decode_audio(aac, 60)).is_damaged
+
+
+def test_sound_keeps_its_time_across_a_gap():
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska") as output:
+        stream = output.add_stream("pcm_s16le", rate=RATE, layout="mono")
+        for second in (0, 5):
+            frame = av.AudioFrame.from_ndarray(TONE[None], format="s16", layout="mono")
+            frame.sample_rate = RATE
+            frame.pts = second * RATE
+            output.mux(stream.encode(frame))
+    assert decoded(file.getvalue()).tolist() == [*TONE, *[0] * (3 * RATE), *TONE]
 
 
 @pytest.mark.parametrize("channels", [2, 3, 11])
@@ -78,7 +106,7 @@ def test_a_damaged_file_is_read_or_refused_and_a_long_one_is_refused():
             for _ in range(30):
                 data[draw.randrange(min(len(data), 1500))] = draw.randrange(256)
             try:
-                outcomes.add(len(decoder.decode(bytes(data), lambda: None)) > 0)
+                outcomes.add(len(decoder.decode(bytes(data), lambda: None).samples) > 0)
             except RequestError as error:
                 outcomes.add(error.status)
         with pytest.raises(RequestError, match=r"3 seconds \(media.audio_seconds\)"):

@@ -171,7 +171,7 @@ def test_a_prompts_control_tokens_stay_text_and_a_long_one_is_refused(vocabulary
 
 
 def test_a_language_may_be_a_code_a_name_or_a_locale(vocabulary):
-    assert vocabulary.candidates(["DE", "German", "pt_BR", "en-US"]) == ["de", "pt", "en"]
+    assert vocabulary.candidates(["DE", "German", "pt_BR", "nb-NO"]) == ["de", "pt", "no"]
     assert len(vocabulary.candidates([])) == 99
     with pytest.raises(RequestError, match="does not know the language 'elvish'"):
         vocabulary.candidates(["elvish"])

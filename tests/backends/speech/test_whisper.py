@@ -162,6 +162,50 @@ def test_a_loop_is_read_again_at_a_higher_temperature(tiny, monkeypatch):
     assert word_errors(SHORT_WORDS, segment.text) <= 2
 
 
+def melody(seconds):
+    pitches = np.repeat(
+        220 * 2 ** (np.random.default_rng(0).integers(0, 24, 3 * seconds) / 12), RATE // 3
+    )
+    time = np.arange(len(pitches))
+    return 6000 * np.sin(2 * np.pi * pitches * time / RATE) * np.exp(-(time % (RATE // 3)) / 1500)
+
+
+@pytest.mark.slow
+def test_music_decides_no_language_and_has_a_bounded_cost(tiny):
+    speech, words = long_recording(20)
+    samples = np.concatenate([melody(29), np.zeros(RATE), speech])
+    before = tiny.stats().generation_tokens
+    result = hear(tiny, samples)
+    assert tiny.stats().generation_tokens - before < 3 * 6 * 448
+    spoken = "".join(each.text for each in result.speech.segments if each.start > 29)
+    assert result.speech.language == "english"
+    assert word_errors(words, spoken) < 0.2 * len(words.split())
+    assert hear(tiny, samples, is_streamed=True) == result
+
+
+@pytest.mark.slow
+def test_a_segment_starts_with_its_speech_and_not_with_the_room(tiny):
+    samples = samples_of(clip_path())
+    swell = 1.5 + np.sin(np.arange(len(NOISE)) / 5000)
+    [segment] = hear(tiny, np.concatenate([10 * NOISE * swell, samples])).speech.segments
+    assert 7.5 < segment.start < 8.3
+
+
+@pytest.mark.slow
+def test_a_key_that_has_its_share_of_the_slots_still_gets_one_while_many_are_free(tiny):
+    def never_wait():
+        raise AssertionError("it had to wait")
+
+    slots = tiny.core.audio_encoder.slots
+    with (
+        slots("a", 99, never_wait) as long,
+        slots("a", 99, never_wait) as short,
+        slots("b", 99, never_wait) as other,
+    ):
+        assert list(map(len, (long, short, other))) == [8, 1, 4]
+        assert len({*long, *short, *other}) == 13
+
+
 @pytest.mark.slow
 def test_a_prompt_a_language_and_a_seed_each_have_their_effect(tiny):
     samples = samples_of(clip_path("0870.wav"))
@@ -277,10 +321,12 @@ def test_the_engine_takes_a_path_bytes_or_floats():
         result = engine.transcribe(path, word_timestamps=True)
         assert words_of(result["text"]) == SHORT_WORDS.split()
         assert (result["language"], result["duration"]) == ("english", 2.99)
-        assert engine.transcribe(path.read_bytes(), word_timestamps=True) == result
+        with path.open("rb") as file:
+            assert engine.transcribe(file, word_timestamps=True) == result
         assert engine.transcribe(samples_of(path) / 32768, word_timestamps=True) == result
         for wrong, cause in (
             (samples_of(path), "floats"),
+            (samples_of(path) * 1.0, "from -1 to 1"),
             (path.with_name("no.wav"), "cannot read"),
         ):
             with pytest.raises(RequestError, match=cause):

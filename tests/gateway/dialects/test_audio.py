@@ -106,6 +106,8 @@ def test_a_translation_is_in_english(hearing):
         ({"chunking_strategy[type]": "server_vad"}, "chunking_strategy", "use auto"),
         ({"keywords[]": "tide"}, "keywords", "use prompt"),
         ({"known_speaker_names[]": "Ann"}, "known_speaker_names", "not supported"),
+        ({"translate": "true"}, "translate", "/v1/audio/translations"),
+        ({"languages[0]": "elvish", "languages[1]": "en"}, "language", "elvish"),
         ({"to_language": "de"}, "to_language", "/v1/audio/translations"),
         ({"model": "chat"}, "model", "cannot transcribe speech; use ears"),
     ],
