@@ -447,6 +447,9 @@ ARCHITECTURES = {
     "gemma2": gemma2,
     "llama with experts": lambda: with_experts(plain("llama")),
     "qwen3next": qwen3next,
+    "qwen2vl": lambda: narrow_heads(
+        plain("qwen2vl", {"rope.dimension_sections": [2, 3, 3, 0]}, bias=True)
+    ),
     "qwen3vl": lambda: plain("qwen3vl", SECTIONS, head_norms=True),
     "qwen3vlmoe": lambda: plain("qwen3vlmoe", SECTIONS, head_norms=True),
     "lfm2moe": lfm2moe,

@@ -92,12 +92,14 @@ def test_the_cache_leaves_room_for_the_tower(seeing, allow):
         assert LEDGER.booked <= LEDGER.limit
 
 
+@pytest.mark.slow
 def test_a_tower_loads_from_files_that_have_been_removed(seeing, tmp_path):
     with load(shutil.copytree(seeing, tmp_path / "model"), **SEEING) as model:
         shutil.rmtree(tmp_path / "model")
         assert look(model)
 
 
+@pytest.mark.slow
 def test_a_tower_whose_file_has_changed_is_not_loaded(seeing, tmp_path):
     folder = shutil.copytree(seeing, tmp_path / "model")
     with load(folder, **SEEING) as model:

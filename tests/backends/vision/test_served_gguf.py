@@ -78,6 +78,15 @@ def test_llama_cpp_answers_alike_with_the_pair(pair, questions, tmp_path):
     assert "tide mill" in choice["message"]["content"].lower()
 
 
+@pytest.mark.parametrize(("flag", "status"), [("-mm", 200), ("--no-mmproj", 400)])
+def test_llama_servers_flags_choose_the_projector(tmp_path, flag, status):
+    folder = write_safetensors(tmp_path / "model", "idefics3")
+    model, projector = write_pair(folder, tmp_path / "m.gguf")
+    named = [projector.rename(tmp_path / "tower.bin")] if flag == "-mm" else []
+    with Server(model, flag, *named) as server:
+        assert server.send(CHAT, messages=[question("idefics3")], **GREEDY).status_code == status
+
+
 def test_an_idle_model_makes_way_for_a_tower_that_can_fit(tmp_path):
     model, _ = write_pair(write_safetensors(tmp_path / "model", "qwen3_vl"), tmp_path / "m.gguf")
     other = tmp_path / "other"
