@@ -11,7 +11,7 @@ def stored(name):
 
 
 def pdf_of(*pages):
-    """Have matplotlib write a page for each text, image, or pair of an image and its stamp."""
+    """Have matplotlib write a page for each text, image, list of bars, or tuple of those."""
     import matplotlib
     from matplotlib.backends.backend_pdf import PdfPages
     from matplotlib.figure import Figure
@@ -25,6 +25,10 @@ def pdf_of(*pages):
             for content in page if isinstance(page, tuple) else [page]:
                 if isinstance(content, str):
                     figure.text(0.05, 0.5, content, fontsize=6)
+                elif isinstance(content, list):
+                    axes = figure.add_axes((0, 0, 1, 1))
+                    axes.set_axis_off()
+                    axes.bar(range(len(content)), content)
                 else:
                     axes = figure.add_axes((0, 0, 1, 1))
                     axes.set_axis_off()

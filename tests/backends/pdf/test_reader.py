@@ -54,6 +54,11 @@ def test_scans_are_told_from_text_and_from_blank_pages(reader):
     assert not pages[4].needs_picture
 
 
+def test_a_drawing_with_a_page_number_needs_a_picture_and_a_title_with_a_rule_does_not(reader):
+    pages = pages_of(reader, pdf_of(([*range(1, 20)], "3"), ([1], "Tides")))
+    assert pages == [Page("3", needs_picture=True), Page("Tides", needs_picture=False)]
+
+
 def test_a_page_is_drawn_in_its_colours_and_its_shape(reader):
     scan = scan_of(disc("red"), disc("blue", (200, 400)))
     file = reader.fetch(base64_of(scan), b"", never_cancelled)
