@@ -4,6 +4,8 @@ import json
 import random
 from urllib.parse import quote
 
+JSON = "application/json"
+FORM = "multipart/form-data"
 NUMBERS = (0, 1, -1, 2, 20, 21, 128, 129, 2**31, 2**63, 2**64 - 1, -(2**63), 0.5, 1e-300, 1e308)
 TEXTS = (
     *("", "a", " ", "\0", "\n", "🌊水", "<|im_end|>", "{{ 1 }}", "-1", "5", "9" * 5000, "/", "%"),
@@ -22,8 +24,9 @@ TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 
 class Fuzzer:
-    def __init__(self, document, seed):
+    def __init__(self, document, seed, upload=b"RIFF"):
         self._schemas, self.draw = document["components"]["schemas"], random.Random(seed)
+        self._upload = upload
 
     def request(self, path, method, operation):
         """Arguments for `httpx.Client.request`."""
@@ -35,9 +38,21 @@ class Fuzzer:
             elif self.draw.random() < 0.15:
                 (headers if parameter["in"] == "header" else query)[parameter["name"]] = text
         arguments = {"method": method, "url": path, "headers": headers, "params": query}
-        if described := operation.get("requestBody"):
-            arguments["content"] = json.dumps(self._body(described["content"]["application/json"]))
+        content = operation.get("requestBody", {}).get("content", {})
+        if JSON in content:
+            arguments["content"] = json.dumps(self._body(content[JSON]))
+        elif FORM in content:
+            arguments["files"] = self._form(content[FORM])
         return arguments
+
+    def _form(self, described):
+        """The upload, the example's fields and a few others."""
+        body = self._body(described | {"example": described.get("example") or {}})
+        parts = [] if "file" in body else [("file", ("upload", self._upload))]
+        for name, value in body.items():
+            for each in value[:200] if isinstance(value, list) else [value]:
+                parts.append((name, (None, each if isinstance(each, str) else json.dumps(each))))
+        return parts
 
     def _body(self, described):
         """Few changes to the example, so that most requests get past validation."""

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
 
+from tests.support.fuzzing import FORM, Fuzzer
 from tests.support.server import ASK, CHAT, Server, run_tidemill, sse_data, wait_until
 from tests.support.speech import (
     RATE,
@@ -136,6 +138,21 @@ def test_unknown_fields_are_reported_and_empty_ones_are_absent(hearing):
     response = post(hearing, headers={"x-session-id": "an agent's"}, **fields)
     assert response.headers["x-tidemill-ignored"] == "colour"
     assert sse_data(response.text)[-1]["text"] == ""
+
+
+@pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.slow)])
+def test_no_form_gets_a_5xx(hearing, rounds):
+    document, statuses = hearing.http.get("/openapi.json").json(), Counter()
+    operation = document["paths"][ROUTE]["post"]
+    operation["requestBody"]["content"][FORM]["example"] = {"model": "ears"}
+    fuzzer = Fuzzer(document, rounds, upload=SILENCE)
+    for _ in range(rounds):
+        sent = fuzzer.request(ROUTE, "post", operation)
+        reply = hearing.http.request(**sent)
+        assert reply.status_code < 500, f"{reply.text:.300} {sent['files'][1:]!s:.900}"
+        statuses[reply.status_code] += 1
+    assert min(statuses[200], statuses[400]) > rounds / 20, statuses
+    assert "Traceback" not in hearing.log
 
 
 def test_it_is_listed_and_counted(hearing):

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.fuzzing import Fuzzer, random_grammar, random_regex, random_schema
+from tests.support.fuzzing import JSON, Fuzzer, random_grammar, random_regex, random_schema
 from tests.support.hostile import constrained
 from tests.support.server import ASK, CHAT, TEXT
 
@@ -39,8 +39,8 @@ def test_no_request_of_any_route_gets_a_5xx(target, retriever, rounds):
         for method, operation in operations.items():
             is_generating = operation["tags"] != ["Retrieval"]
             server = target if is_generating else retriever(None)
-            if body := operation.get("requestBody"):
-                fields = body["content"]["application/json"]
+            body = operation.get("requestBody")
+            if body and (fields := body["content"].get(JSON)):
                 name = fields["schema"]["$ref"].rpartition("/")[2]
                 if (
                     is_generating
