@@ -132,7 +132,7 @@ def test_only_a_familys_own_file_knows_its_name(pytestconfig):
         for path in (root / package).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and node.value in MODEL_TYPES
-        if path.parent.name not in ("families", "formats")
+        if path.parent.name not in ("families", "formats", "projectors")
     }
     assert naming == {
         # These read and write the kinds of GGUF vocabulary, which are named after families.
@@ -140,6 +140,7 @@ def test_only_a_familys_own_file_knows_its_name(pytestconfig):
         "backends/weights/gguf/vocabulary.py",
         # And these have Ollama's names for its layouts and its renderers.
         "backends/weights/gguf/ollama_layouts.py",
+        "backends/weights/gguf/ollama_projectors.py",
         "backends/chat/templates/built_in/__init__.py",
     }
 
