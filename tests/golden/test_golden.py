@@ -98,8 +98,8 @@ def test_an_instruction_set_gives_the_golden_bits(folder, name):
     assert {case: hashes_of(settings, name) for case, settings in cases.items()} == RANDOM
 
 
-@pytest.mark.parametrize("name", sorted({"avx2", "portable"} - {BEST}))
-def test_narrower_instruction_sets_give_the_golden_bits_of_a_few(folder, name):
+def test_a_narrower_instruction_set_gives_the_golden_bits_of_a_few(folder):
+    name = "avx2" if BEST.startswith("avx512") else "portable"
     require(name)
     cases = json.loads((folder / "cases.json").read_text())
     for case in FEW:

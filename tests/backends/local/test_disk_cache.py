@@ -34,10 +34,9 @@ def ask(model, prompt=PROMPT, *, options=None, **fields):
     "case",
     [
         "qwen3.5",
-        "gemma3",
         *(
             pytest.param(each, marks=pytest.mark.slow)
-            for each in ("gpt-oss", "lfm2", "phi3", "granite")
+            for each in ("gemma3", "gpt-oss", "lfm2", "phi3", "granite")
         ),
     ],
 )

@@ -39,6 +39,7 @@ def frozen(server):
         server.process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_only_a_frozen_replica_is_given_up(tmp_path):
     # Each word takes longer than the probes that tell a frozen replica.
     (tmp_path / "c.toml").write_text('[[backends]]\nkind = "parrot"\nmodel = "m"\npause = 3')

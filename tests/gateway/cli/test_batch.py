@@ -92,6 +92,7 @@ def keep_rows(path, count):
     return kept
 
 
+@pytest.mark.slow
 def test_a_job_does_not_go_on_with_another_model_of_the_same_name(tiny_chat, tmp_path):
     model = shutil.copytree(tiny_chat, tmp_path / "model")
     source = write_rows(tmp_path / "in.jsonl", map(row, range(3)))

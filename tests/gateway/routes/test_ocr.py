@@ -59,6 +59,7 @@ def test_each_way_of_sending_an_image(reader):
     assert [reply["text"] for reply in replies] == ["\n".join(LINES)] * 4
 
 
+@pytest.mark.slow
 def test_boxes_are_in_the_pixels_of_a_large_image(reader):
     page = Image.new("RGB", (4000, 100), "white")
     page.paste(lettering(LINES[0]), (3000, 0))
@@ -89,6 +90,7 @@ def test_bad_requests_name_their_cause(reader):
         assert cause in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_client_that_leaves_stops_the_work_and_its_answer_reaches_nobody(reader):
     upload(reader, PAGE)
     [child] = children(reader)
@@ -100,6 +102,7 @@ def test_a_client_that_leaves_stops_the_work_and_its_answer_reaches_nobody(reade
     assert upload(reader, file_of(lettering("Low water"))).json()["text"] == "Low water"
 
 
+@pytest.mark.slow
 def test_a_child_that_is_lost_is_replaced(reader):
     upload(reader, PAGE)
     [child] = children(reader)

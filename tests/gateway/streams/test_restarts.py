@@ -155,6 +155,7 @@ def test_a_stream_goes_on_only_with_the_same_image(restarted):
     assert "images or videos are no longer the same" in error
 
 
+@pytest.mark.slow
 def test_deleting_a_response_deletes_its_stream(restarted):
     server, _ = restarted
     body = {"model": "same", "input": "a fleeting secret", "max_output_tokens": 16, "stream": True}
