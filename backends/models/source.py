@@ -150,7 +150,7 @@ class ModelSource:
 
     @cached_property
     def processor_configs(self) -> Mapping[str, Mapping[str, Any]]:
-        """The settings with which pictures are prepared, by the names of transformers' files."""
+        """The settings that prepare pictures or sound, by the names of transformers' files."""
         if self.projector:
             return {"processor_config.json": self.projector.processor_config}
         return {path.name: read_json(path) for path in self.path.glob("*processor_config.json")}

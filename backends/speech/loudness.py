@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from backends.contract.speech import SAMPLE_RATE
 from backends.speech.samples import Samples
+from scheduler.arithmetic import round_up
 
 # A tick is the time from one of the encoder's rows, or one timestamp, to the next.
 TICKS_PER_SECOND = 50
@@ -24,7 +25,7 @@ _WORD_TICKS = 10
 def energies(samples: Samples) -> NDArray[np.int64]:
     """Return the energy of each tick, the last of which may be incomplete."""
     wide = samples.astype(np.int64)
-    changes = np.zeros(len(wide) + -len(wide) % TICK_SAMPLES, np.int64)
+    changes = np.zeros(round_up(len(wide), TICK_SAMPLES), np.int64)
     changes[_LAG : len(wide)] = wide[_LAG:] - wide[:-_LAG]
     return np.asarray((changes * changes).reshape(-1, TICK_SAMPLES).sum(axis=1))
 

@@ -14,7 +14,6 @@ from backends.speech.encoder import AudioEncoder
 from backends.speech.rules import TimestampRules
 from backends.speech.spectrogram import FRAME_SAMPLES, HOP_SAMPLES
 from backends.speech.vocabulary import Vocabulary
-from backends.text.files import read_json
 from scheduler.thread import EngineThread
 
 _PREPROCESSING = {
@@ -40,7 +39,7 @@ class SpeechModel:
     ) -> None:
         if source.tokenizer is None:
             raise StartupError("a speech model needs its tokenizer")
-        _check_preprocessing(read_json(source.path / "preprocessor_config.json"))
+        _check_preprocessing(source.processor_configs.get("preprocessor_config.json", {}))
         # Older checkpoints have these settings in their config.
         generation = {**source.config.to_dict(), **source.generation_config}
         layers = source.decoder.ops_of_type(CrossAttention)
