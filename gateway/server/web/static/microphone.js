@@ -6,6 +6,8 @@ const CAUSES = {
   NotReadableError: "The microphone cannot be opened. Another program may be using it.",
 };
 const INSECURE = "Browsers offer the microphone only over HTTPS or on localhost. An audio file works here too.";
+// A browser's filters are made for calls, and cost a speech model words that it would have heard.
+const UNFILTERED = { echoCancellation: false, noiseSuppression: false };
 
 /**
  * Starts to record, or throws an error whose message is for the user.
@@ -16,7 +18,7 @@ export async function record() {
   let stream;
   const release = () => stream?.getTracks().forEach((track) => track.stop());
   try {
-    stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+    stream = await navigator.mediaDevices.getUserMedia({ audio: UNFILTERED });
     const recorder = new MediaRecorder(stream);
     const file = new Promise((resolve) => {
       recorder.ondataavailable = ({ data }) => {
