@@ -24,7 +24,8 @@ from backends.text.files import read_json
 from backends.text.tokenizer import Tokenizer
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import is_fp8
-from backends.weights.lora import AdaptedCheckpoint, Adapter
+from backends.weights.lora.adapter import Adapter
+from backends.weights.lora.merging import AdaptedCheckpoint
 from backends.weights.open_files import OpenFiles
 from backends.weights.packed_integers import is_packed
 from backends.weights.quantising import Quantiser
@@ -233,7 +234,7 @@ def open_folder(
 
     def folder_with(name: str) -> Path:
         # Training may have changed the tokens, the chat template and the defaults.
-        if adapter and (adapter.folder / name).exists():
+        if adapter and adapter.folder and (adapter.folder / name).exists():
             return adapter.folder
         return folder
 

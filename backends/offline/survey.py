@@ -54,7 +54,9 @@ def first_model_advice() -> str:
 
 
 def _has_vocabulary(source: ModelSource) -> bool:
-    folders = [source.path, *([source.adapter.folder] if source.adapter else [])]
+    folders = [source.path]
+    if source.adapter and source.adapter.folder:
+        folders.append(source.adapter.folder)
     found = (any(folder.glob(pattern)) for folder in folders for pattern in _VOCABULARY_FILES)
     return source.path.is_file() or any(found)
 

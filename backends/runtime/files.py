@@ -11,6 +11,7 @@ from backends.runtime.options import LocalOptions
 from backends.weights import lora
 from backends.weights.aliases import Alias, find_alias
 from backends.weights.hub import locate
+from backends.weights.lora.settings import read_settings
 from backends.weights.modelfile import Modelfile
 from backends.weights.ollama_store import find_manifest, projector_layers, read_manifest
 from backends.weights.open_files import OpenFiles
@@ -89,7 +90,7 @@ def _files_of_model(options: LocalOptions) -> ModelFiles:
 
 def _find_base(adapter: Path, options: LocalOptions) -> Path:
     """Return the folder of the model to which an adapter applies."""
-    settings = lora.read_settings(adapter)
+    settings = read_settings(adapter)
     if options.base_model:
         name = options.base_model
         revision = None

@@ -13,7 +13,7 @@ from backends.runtime.deferred_torch import torch_deferred
 from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.modelfile_settings import chat_template_of, with_modelfile
 from backends.runtime.options import LocalOptions
-from backends.weights.lora import Adapter
+from backends.weights.lora.adapter import open_adapter
 from backends.weights.packed_integers import is_packed
 
 log = logging.getLogger("tidemill.model")
@@ -71,7 +71,7 @@ def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
         trust_remote_code=options.trust_remote_code,
         with_tokenizer=with_tokenizer,
         task=task,
-        adapter=Adapter(files.adapter, files.opened) if files.adapter else None,
+        adapter=open_adapter(files.adapter, files.opened) if files.adapter else None,
         opened=files.opened,
     )
     if options.quantization and is_packed(quantization_settings(source.config)):

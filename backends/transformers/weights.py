@@ -17,7 +17,8 @@ from backends.models.source import ModelSource, quantization_settings
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.fp8 import SCALE_ENDINGS, is_fp8
-from backends.weights.lora import Adapter, plain_name
+from backends.weights.lora.adapter import Adapter
+from backends.weights.lora.names import plain_name
 from backends.weights.safetensors import WITHOUT_EFFECT
 from backends.weights.tensors import FP8_FORMATS, from_floats
 from backends.weights.weight_files import is_pickle, weight_files

@@ -1,0 +1,66 @@
+"""Reads an adapter's config, and refuses what we cannot honour."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from backends.contract.errors import StartupError
+from backends.text.files import read_json
+from backends.weights.lora import CONFIG, WEIGHTS
+
+# Those that we act on, that only steer training, or that the tensors' names repeat.
+_KNOWN_SETTINGS = {
+    "peft_type",
+    "base_model_name_or_path",
+    "revision",
+    "init_lora_weights",
+    "fan_in_fan_out",
+    "r",
+    "rank_pattern",
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    "use_dora",
+    "task_type",
+    "auto_mapping",
+    "peft_version",
+    "inference_mode",
+    "lora_dropout",
+    "bias",
+    "target_modules",
+    "exclude_modules",
+    "modules_to_save",
+    "layers_to_transform",
+    "layers_pattern",
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+    "runtime_config",
+}
+# Other initialisations, such as PiSSA, change the base's weights too.
+_PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Read and check the config of the adapter in a folder."""
+    settings: dict[str, Any] = read_json(folder / CONFIG)
+    check_settings(settings, str(folder / CONFIG))
+    if not (folder / WEIGHTS).is_file():
+        raise StartupError(f"{folder} has {CONFIG} but no {WEIGHTS}")
+    return settings
+
+
+def check_settings(settings: Mapping[str, Any], where: str) -> None:
+    """Refuse settings that cannot be merged. The message calls their source `where`."""
+    unusable = [name for name, value in settings.items() if value and name not in _KNOWN_SETTINGS]
+    if settings.get("peft_type") != "LORA":
+        unusable.append("peft_type")
+    if settings.get("init_lora_weights") not in _PLAIN_INITIALISATIONS:
+        unusable.append("init_lora_weights")
+    if unusable:
+        raise StartupError(
+            f"{where} sets {unusable[0]} to {settings.get(unusable[0])!r:.60}, which we cannot "
+            "merge; serve the result of peft's merge_and_unload()"
+        )
