@@ -12,6 +12,17 @@ from backends.cpu.kernels.memory import to_bytes
 from backends.cpu.program import Program
 from scheduler.arithmetic import ceil_div
 
+_WAKE_WRITERS: set[int] = set()
+
+
+def _close_inherited_writers() -> None:
+    """Helpers end when their pipe closes, so a forked child must not keep it open."""
+    while _WAKE_WRITERS:
+        os.close(_WAKE_WRITERS.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited_writers)
+
 
 class Team:
     """The threads of one program. The caller of `run` is one; only one may call it at a time."""
@@ -22,6 +33,7 @@ class Team:
         self._lead = compile_kernel(executor.lead, Variant(isa)).ctypes
         self._assist_kernel = compile_kernel(executor.assist, Variant(isa)).ctypes
         self._wake_reader, self._wake_writer = os.pipe()
+        _WAKE_WRITERS.add(self._wake_writer)
         queues = ceil_div(threads, executor.THREADS_PER_QUEUE)
         first_tickets = [
             queue.to_bytes(executor.COUNTER_BYTES, "little") for queue in range(queues)
@@ -60,6 +72,7 @@ class Team:
         self._lead(self._state, start, stop, self._scratch)
 
     def close(self) -> None:
+        _WAKE_WRITERS.discard(self._wake_writer)
         os.close(self._wake_writer)
         for helper in self._helpers:
             helper.join()

@@ -131,6 +131,10 @@ class _Zygote:
         if not self.is_alive:
             kill(self._process)
         with self._talking():
+            # Closing alone would go unnoticed while a fork of this process has a copy.
+            link = socket.socket(fileno=os.dup(self._connection.fileno()))
+            with link, contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
             self._connection.close()
             self._process.wait()
 
