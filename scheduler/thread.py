@@ -46,8 +46,9 @@ class EngineThread:
         self._runner = runner
         self._after_step = after_step
 
-        # This guards the messages from other threads, which follow.
-        self._inbox = threading.Condition(threading.Lock())
+        # This guards the messages from other threads, which follow. It is reentrant, since the
+        # garbage collector may close a stream, and so abort, on a thread that holds it.
+        self._inbox = threading.Condition(threading.RLock())
         self._arrivals: list[Sequence] = []
         self._aborts: list[Sequence] = []
         self._tasks: list[tuple[Callable[[], bool], Future[bool]]] = []

@@ -135,21 +135,30 @@ class _PromptArguments:
         )
 
 
-def sglang_prompts(text: Any, input_ids: Any) -> tuple[list[Prompt], bool]:
+def sglang_prompts(
+    text: Any, input_ids: Any, *, may_be_empty: bool = False
+) -> tuple[list[Prompt], bool]:
     """Return the prompts, and whether they came as a batch."""
     if (text is None) == (input_ids is None):
         raise RequestError("give either text or input_ids", param="text")
     if text is None:
-        return _as_batch("input_ids", input_ids, (list, tuple))
-    return _as_batch("text", text, (str,))
+        return _as_batch("input_ids", input_ids, (list, tuple), may_be_empty)
+    return _as_batch("text", text, (str,), may_be_empty)
 
 
-def _as_batch(name: str, given: Any, prompt_types: tuple[type, ...]) -> tuple[list[Prompt], bool]:
+def _as_batch(
+    name: str, given: Any, prompt_types: tuple[type, ...], may_be_empty: bool
+) -> tuple[list[Prompt], bool]:
     is_list = isinstance(given, list | tuple)
     is_batch = is_list and (not given or isinstance(given[0], prompt_types))
     prompts = list(given) if is_batch else [given]
-    if not prompts or not all(isinstance(prompt, prompt_types) for prompt in prompts):
-        raise RequestError(f"{name} must be one prompt or a list of prompts", param=name)
+    refusal = f"{name} must be one prompt or a list of prompts"
+    if not (prompts or may_be_empty):
+        raise RequestError(refusal, param=name)
+    for index, prompt in enumerate(prompts):
+        if not isinstance(prompt, prompt_types):
+            with naming_prompt(index, len(prompts)):
+                raise RequestError(refusal, param=name)
     return prompts, is_batch
 
 

@@ -2,141 +2,197 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-import random
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
-from itertools import accumulate
-from typing import Any, Self, TypeAlias
+from contextlib import closing
+from dataclasses import fields
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
-from backends.chat.messages.normalising import check_messages
 from backends.contract.checks import check_number
-from backends.contract.errors import RequestError, StartupError, naming_prompt
+from backends.contract.errors import RequestError, StartupError
 from backends.contract.output import Delta, join_deltas
-from backends.contract.request import Chat, GenerationRequest, Pooling, Tools
+from backends.contract.request import GenerationRequest, Pooling
 from backends.contract.sampling import SamplingParams
-from backends.contract.sender import IgnoredFields, Sender
-from backends.contract.sglang import (
-    DEFAULT_MAX_NEW_TOKENS,
-    SglangArguments,
-    sglang_prompts,
-    sglang_result,
-)
 from backends.contract.speech import Transcription
 from backends.contract.speech_formats import as_verbose_json
 from backends.contract.vectors import FLOATS, ranking
+from backends.offline.arguments import Work, chat_work, completion_work, pooling_request
+from backends.offline.arrays import Array, plain
+from backends.offline.batch import Batch, check_process
+from backends.offline.call import Call, OnResult, progress_bar
+from backends.offline.seeds import Seeds
 from backends.offline.transcribing import Audio, audio_file, transcribe
 from backends.runtime.options import LocalOptions
 
-OnResult: TypeAlias = Callable[[int, dict[str, Any]], object]
-_PROGRESS_AFTER_SECONDS = 2
+if TYPE_CHECKING:
+    from backends.local.model import LocalModel
 
-
-class _NoIgnoring(IgnoredFields):
-    """Refuses what a server would report in a header."""
-
-    def add(self, name: str) -> None:
-        raise RequestError(f"this model has no prompt for that {name}", param=name)
+Texts: TypeAlias = str | Sequence[str] | Array
+Ids: TypeAlias = Sequence[int] | Array
+Sampling: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | Array
 
 
 class Engine:
-    """A model in this process.
+    """A model in this process. Calls from several threads or tasks share its steps.
 
-    `options` are a backend's config keys. With `random_seed`, requests that have no seed of their
-    own repeat from one run of a program to the next.
+    `model` is vLLM's name for `model_path`, and `options` are a backend's config keys. With
+    `random_seed`, requests that have no seed of their own repeat from one run of a program to the
+    next.
     """
 
     def __init__(
-        self, model_path: str | os.PathLike[str], *, random_seed: int | None = None, **options: Any
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        *,
+        model: str | os.PathLike[str] | None = None,
+        random_seed: int | None = None,
+        **options: Any,
     ) -> None:
         from backends.local.model import load_model
 
+        paths = [path for path in (model_path, model) if path is not None]
+        if len(paths) != 1:
+            raise StartupError("Engine needs either model_path or model")
         unknown = options.keys() - {setting.name for setting in fields(LocalOptions)}
         if unknown:
             raise StartupError(f"Engine has no option {min(unknown)!r}")
-        self._model = load_model(LocalOptions(os.fspath(model_path), **options))
-        self._seeds = random.Random(random_seed)
-        # `on_result` may start a batch of its own.
-        self._one_batch = threading.RLock()
-        self._close = weakref.finalize(self, self._model.close)
+        self._seeds = Seeds(plain(random_seed))
+        self._pid = os.getpid()
+        self._model = load_model(LocalOptions(os.fspath(paths[0]), **options))
+        self._close = weakref.finalize(self, _close_unless_forked, self._model.close, self._pid)
 
     @property
     def fingerprint(self) -> str | None:
-        return self._model.info.fingerprint
+        return self._current_model().info.fingerprint
 
     def generate(
         self,
-        prompt: str | Sequence[str] | None = None,
-        sampling_params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
-        return_logprob: bool | Sequence[bool] = False,
-        logprob_start_len: int | Sequence[int] | None = None,
-        top_logprobs_num: int | Sequence[int] | None = None,
-        token_ids_logprob: Sequence[int] | Sequence[Sequence[int] | None] | None = None,
+        prompt: Texts | None = None,
+        sampling_params: Sampling | None = None,
+        input_ids: Ids | Sequence[Ids] | None = None,
+        return_logprob: bool | Sequence[bool] | Array = False,
+        logprob_start_len: int | Sequence[int] | Array | None = None,
+        top_logprobs_num: int | Sequence[int] | Array | None = None,
+        token_ids_logprob: Ids | Sequence[Ids | None] | None = None,
         *,
-        text: str | Sequence[str] | None = None,
+        text: Texts | None = None,
+        stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
     ) -> Any:
         """Complete prompts, as POST /generate does.
 
         One prompt gives one result, and several give a list in their order. `on_result` is called
-        with each result's place in that list and the result, as it finishes.
+        with each result's place in that list and the result, as it finishes. With `stream`, an
+        iterator gives the results so far as they grow, each with its place as `index`.
         """
-        prompts, batched = sglang_prompts(text if prompt is None else prompt, input_ids)
-        arguments = SglangArguments(
-            prompts,
-            sampling_params,
-            return_logprob,
-            logprob_start_len,
-            top_logprobs_num,
-            token_ids_logprob,
+        read = partial(
+            completion_work,
+            text if prompt is None else prompt,
+            input_ids,
+            sampling_params=sampling_params,
+            return_logprob=return_logprob,
+            logprob_start_len=logprob_start_len,
+            top_logprobs_num=top_logprobs_num,
+            token_ids_logprob=token_ids_logprob,
         )
-        return self._run(arguments.requests(DEFAULT_MAX_NEW_TOKENS), batched, progress, on_result)
+        return self._run(read, stream=stream, progress=progress, on_result=on_result)
+
+    async def async_generate(
+        self,
+        prompt: Texts | None = None,
+        sampling_params: Sampling | None = None,
+        input_ids: Ids | Sequence[Ids] | None = None,
+        return_logprob: bool | Sequence[bool] | Array = False,
+        logprob_start_len: int | Sequence[int] | Array | None = None,
+        top_logprobs_num: int | Sequence[int] | Array | None = None,
+        token_ids_logprob: Ids | Sequence[Ids | None] | None = None,
+        *,
+        text: Texts | None = None,
+        stream: bool = False,
+        progress: bool = True,
+        on_result: OnResult | None = None,
+    ) -> Any:
+        """Do as `generate`, without blocking the event loop. A stream is an async iterator."""
+        read = partial(
+            completion_work,
+            text if prompt is None else prompt,
+            input_ids,
+            sampling_params=sampling_params,
+            return_logprob=return_logprob,
+            logprob_start_len=logprob_start_len,
+            top_logprobs_num=top_logprobs_num,
+            token_ids_logprob=token_ids_logprob,
+        )
+        return await self._async_run(read, stream=stream, progress=progress, on_result=on_result)
 
     def chat(
         self,
-        messages: Sequence[Any],
-        sampling_params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        messages: Sequence[Any] | Array,
+        sampling_params: Sampling | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Mapping[str, Any]] | Array | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         thinking_budget: int | None = None,
+        stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
         **logprob_arguments: Any,
     ) -> Any:
         """Answer one conversation or a list of them. Otherwise like `generate`."""
-        batched = bool(messages) and isinstance(messages[0], list | tuple)
-        conversations = messages if batched else [messages]
-        for index, conversation in enumerate(conversations):
-            with naming_prompt(index, len(conversations)):
-                check_messages(conversation)
-        check_number("thinking_budget", thinking_budget or 0, 0, 2**31 - 1, whole=True)
-        chosen = Tools.chosen(tools or [], tool_choice, parallel_tool_calls)
-        chats = [
-            Chat(
-                conversation,
-                chat_template_kwargs or {},
-                tools=chosen,
-                thinking_budget=thinking_budget,
-            )
-            for conversation in conversations
-        ]
-        arguments = SglangArguments(chats, sampling_params, **logprob_arguments)
-        return self._run(arguments.requests(None), batched, progress, on_result)
+        read = partial(
+            chat_work,
+            messages,
+            chat_template_kwargs,
+            tools,
+            tool_choice,
+            parallel_tool_calls,
+            thinking_budget,
+            sampling_params=sampling_params,
+            **logprob_arguments,
+        )
+        return self._run(read, stream=stream, progress=progress, on_result=on_result)
+
+    async def async_chat(
+        self,
+        messages: Sequence[Any] | Array,
+        sampling_params: Sampling | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | Array | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        thinking_budget: int | None = None,
+        stream: bool = False,
+        progress: bool = True,
+        on_result: OnResult | None = None,
+        **logprob_arguments: Any,
+    ) -> Any:
+        """Do as `chat`, without blocking the event loop. A stream is an async iterator."""
+        read = partial(
+            chat_work,
+            messages,
+            chat_template_kwargs,
+            tools,
+            tool_choice,
+            parallel_tool_calls,
+            thinking_budget,
+            sampling_params=sampling_params,
+            **logprob_arguments,
+        )
+        return await self._async_run(read, stream=stream, progress=progress, on_result=on_result)
 
     def embed(
         self,
-        texts: str | Sequence[str] | Sequence[Sequence[int]],
+        texts: Texts | Sequence[Ids],
         *,
         dimensions: int | None = None,
         input_type: str | None = None,
@@ -144,15 +200,19 @@ class Engine:
         progress: bool = True,
     ) -> NDArray[np.float32]:
         """Return one vector for one text, or else a row for each text or list of token ids."""
-        pooling = Pooling(input_type=input_type, dimensions=dimensions, truncate=truncate)
-        results = self._pool([texts] if isinstance(texts, str) else texts, pooling, progress)
+        model = self._current_model()
+        texts = plain(texts)
+        pooling = Pooling(input_type=input_type, dimensions=plain(dimensions), truncate=truncate)
+        results = _pool(model, [texts] if isinstance(texts, str) else texts, pooling, progress)
+        if not results:
+            return np.empty((0, pooling.dimensions or model.loaded.vocabulary), np.float32)
         rows = np.stack([np.frombuffer(result.vector, FLOATS) for result in results])
         return rows[0] if isinstance(texts, str) else rows
 
     def rerank(
         self,
         query: str,
-        documents: Sequence[str],
+        documents: Sequence[str] | Array,
         *,
         top_n: int | None = None,
         instruction: str | None = None,
@@ -160,13 +220,16 @@ class Engine:
         progress: bool = True,
     ) -> list[dict[str, Any]]:
         """Return each document's `index` and `relevance_score`, the best first."""
-        if isinstance(documents, str) or not all(
+        model = self._current_model()
+        documents = plain(documents)
+        top_n = plain(top_n)
+        if not isinstance(documents, list) or not all(
             isinstance(text, str) for text in (query, *documents)
         ):
             raise RequestError("rerank takes a text and a list of texts", param="documents")
         check_number("top_n", 1 if top_n is None else top_n, 1, 2**31 - 1, whole=True)
-        pooling = Pooling(query, instruction, truncate=truncate)
-        return ranking(self._pool(documents, pooling, progress), top_n)
+        pooling = Pooling(plain(query), instruction, truncate=truncate)
+        return ranking(_pool(model, documents, pooling, progress), top_n)
 
     def transcribe(
         self,
@@ -184,6 +247,7 @@ class Engine:
 
         `audio` is a path, the bytes of a file, or one channel of floats at 16 kHz.
         """
+        model = self._current_model()
         if not (isinstance(prompt, str) and isinstance(language, str | None)):
             raise RequestError("prompt and language must be text")
         transcription = Transcription(
@@ -192,11 +256,12 @@ class Engine:
             languages=(language,) if language else (),
             needs_words=word_timestamps,
         )
-        sampling = SamplingParams(temperature=temperature, seed=seed)
+        sampling = SamplingParams(temperature=plain(temperature), seed=plain(seed))
         request = GenerationRequest([prompt], sampling, transcription=transcription)
         if temperature:
-            request = self._seeded(request)
-        result = join_deltas(list(transcribe(self._model, request, progress=progress)))
+            seeded = self._seeds.reserve(partial(Work, [request]))
+            [request] = seeded().requests
+        result = join_deltas(list(transcribe(model, request, progress=progress)))
         return as_verbose_json(result, with_words=word_timestamps)
 
     def shutdown(self) -> None:
@@ -209,60 +274,38 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _run(
-        self,
-        requests: list[GenerationRequest],
-        batched: bool,
-        progress: bool,
-        on_result: OnResult | None,
-    ) -> Any:
-        """Generate, and return the results in SGLang's shape: a flat list, or the only one."""
-        *first_places, total = accumulate((request.choices for request in requests), initial=0)
-        results: list[Any] = [None] * total
-        with_text = self._model.tokenizer is not None
+    def _current_model(self) -> LocalModel:
+        """Return the model for a call that is starting, which keeps it to its end."""
+        check_process(self._pid)
+        return self._model
 
-        def on_choice(number: int, choice: Delta) -> None:
-            place = first_places[number] + choice.index
-            results[place] = sglang_result(requests[number], choice, with_text=with_text)
-            if on_result:
-                on_result(place, results[place])
+    def _run(self, read: Callable[[], Work], **delivery: Any) -> Any:
+        model = self._current_model()
+        seeded = self._seeds.reserve(read)
+        return Call(self, model, seeded(), **delivery).run()
 
-        self._finish(requests, progress, on_choice)
-        return results if batched or total > 1 else results[0]
+    async def _async_run(self, read: Callable[[], Work], **delivery: Any) -> Any:
+        model = self._current_model()
+        seeded = self._seeds.reserve(read)
+        work = await asyncio.to_thread(seeded)
+        return await Call(self, model, work, **delivery).async_run()
 
-    def _pool(self, inputs: Sequence[Any], pooling: Pooling, progress: bool) -> list[Delta]:
-        prompts = list(inputs)
-        if not prompts or not all(isinstance(prompt, str | list | tuple) for prompt in prompts):
-            raise RequestError("give at least one text, or list of token ids", param="input")
-        request = GenerationRequest(prompts, pooling=pooling, sender=Sender(ignored=_NoIgnoring()))
-        return self._finish([request], progress)[0]
 
-    def _finish(
-        self,
-        requests: list[GenerationRequest],
-        progress: bool,
-        on_choice: Callable[[int, Delta], object] | None = None,
-    ) -> list[list[Delta]]:
-        """Run requests to their end, with a progress bar, and return each one's choices."""
-        from backends.offline.batch import run_batch
+def _pool(model: LocalModel, inputs: Any, pooling: Pooling, progress: bool) -> list[Delta]:
+    """Return the delta with each input's vector."""
+    request = pooling_request(inputs, pooling)
+    results = [Delta()] * request.choices
+    with (
+        progress_bar(request.choices, is_shown=progress) as bar,
+        closing(Batch(model, [request]).updates()) as updates,
+    ):
+        for _, result in updates:
+            results[result.index] = result
+            bar.update()
+    return results
 
-        total = sum(request.choices for request in requests)
-        hidden = not progress or total == 1
-        with (
-            self._one_batch,
-            tqdm(total=total, delay=_PROGRESS_AFTER_SECONDS, disable=hidden) as bar,
-        ):
 
-            def on_finished(number: int, choice: Delta) -> None:
-                bar.update()
-                if on_choice:
-                    on_choice(number, choice)
-
-            seeded = [self._seeded(request) for request in requests]
-            return run_batch(self._model, seeded, on_finished)
-
-    def _seeded(self, request: GenerationRequest) -> GenerationRequest:
-        if request.sampling.seed is not None:
-            return request
-        sampling = replace(request.sampling, seed=self._seeds.getrandbits(63))
-        return replace(request, sampling=sampling)
+def _close_unless_forked(close: Callable[[], None], owner_pid: int) -> None:
+    # A forked child shares the parent's helper processes and files, and has none of its threads.
+    if os.getpid() == owner_pid:
+        close()

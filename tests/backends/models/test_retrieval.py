@@ -77,6 +77,8 @@ def test_random_embedders_match_and_keep_their_bits(tmp_path, family, settings, 
     with Engine(tmp_path, skip_tokenizer_init=True) as engine:
         together = engine.embed(IDS)
         np.testing.assert_array_equal([engine.embed([ids])[0] for ids in IDS], together)
+        np.testing.assert_array_equal(engine.embed([np.array(ids) for ids in IDS]), together)
+        assert engine.embed([]).shape == (0, together.shape[1])
     np.testing.assert_allclose(together, torch.stack(wanted), atol=0.003)
     options = LocalOptions(str(tmp_path), skip_tokenizer_init=True)
     assert describe_files(options, find_files(options)).dimensions == len(wanted[0])
@@ -104,6 +106,8 @@ def test_random_cross_encoders_match(tmp_path, family):
         np.testing.assert_allclose(
             scores_of(engine, TEXTS), model(**pairs).logits[:, 0].sigmoid(), atol=3e-4
         )
+        assert engine.rerank(QUERY, np.array(TEXTS)) == engine.rerank(QUERY, TEXTS)
+        assert engine.rerank(QUERY, []) == []
 
 
 @pytest.mark.parametrize(
