@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from backends.contract.errors import StartupError
 from backends.runtime.options import LocalOptions
+from backends.text.files import read_json
 from backends.weights import lora
 from backends.weights.aliases import Alias, find_alias
 from backends.weights.hub import locate
@@ -99,17 +103,42 @@ def _find_base(adapter: Path, options: LocalOptions) -> Path:
     else:
         name = str(settings.get("base_model_name_or_path"))
         revision = settings.get("revision")
+    check = partial(_refuse_bitsandbytes, name)
     try:
-        base = _locate(name, revision, options)
+        base = _locate(name, revision, options, check)
     except MissingModelError as error:
         raise StartupError(f"the adapter needs --base-model: {error}") from error
     is_another_adapter = base != adapter and (base / lora.CONFIG).exists()
     if base.is_file() or is_another_adapter:
         raise StartupError(f"an adapter's base must be plain safetensors, unlike {name}")
+    if base != adapter:
+        check(base)
     return base
 
 
-def _locate(name: str, revision: str | None, options: LocalOptions) -> Path:
+def _refuse_bitsandbytes(name: str, base: Path) -> None:
+    """Refuse the base that an adapter from QLoRA names. It fits the unquantised model too."""
+    settings = read_json(base / "config.json").get("quantization_config")
+    if not isinstance(settings, dict):
+        return
+    # Older configs name no method.
+    is_loaded_in_bits = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    if settings.get("quant_method") != "bitsandbytes" and not is_loaded_in_bits:
+        return
+    original = re.sub(r"(-unsloth)?-bnb-[48]bit$", "", name)
+    guess = f", probably {original}" if original != name else ""
+    raise StartupError(
+        f"the adapter's base {name} is quantised with bitsandbytes; "
+        f"name the unquantised one with --base-model{guess}"
+    )
+
+
+def _locate(
+    name: str,
+    revision: str | None,
+    options: LocalOptions,
+    check: Callable[[Path], None] | None = None,
+) -> Path:
     try:
         return locate(
             name,
@@ -117,6 +146,7 @@ def _locate(name: str, revision: str | None, options: LocalOptions) -> Path:
             revision=revision,
             download=options.download,
             with_projector=not options.mmproj,
+            check=check,
         )
     except IncompleteModelError:
         raise

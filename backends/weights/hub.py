@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -67,8 +68,12 @@ def locate(
     revision: str | None = None,
     download: bool = True,
     with_projector: bool = True,
+    check: Callable[[Path], None] | None = None,
 ) -> Path:
-    """Return a model's folder, in transformers' or PEFT's layout, or its GGUF file."""
+    """Return a model's folder, in transformers' or PEFT's layout, or its GGUF file.
+
+    `check` sees the folder of a model on the hub with its configs, before any weights are fetched.
+    """
     path = Path(model).expanduser()
     if not path.exists():
         return locate_on_hub(
@@ -77,6 +82,7 @@ def locate(
             revision=revision,
             download=download,
             with_projector=with_projector,
+            check=check,
         )
     if revision:
         raise StartupError(f"revision is for a model on the hub, and {model} is a local path")
@@ -92,6 +98,7 @@ def locate_on_hub(
     download: bool = True,
     with_projector: bool = True,
     progress: DownloadProgress | None = None,
+    check: Callable[[Path], None] | None = None,
 ) -> Path:
     """Return a model's folder or GGUF file in the cache. With `download`, bring it up to date."""
     from huggingface_hub import constants
@@ -103,7 +110,11 @@ def locate_on_hub(
     if tag and not re.fullmatch(r"[\w.-]+", tag):
         raise StartupError(f"{tag!r} is not a GGUF type such as Q4_K_M")
     fetch = partial(
-        _fetch_model, tag=tag, with_code=trust_remote_code, with_projector=with_projector
+        _fetch_model,
+        tag=tag,
+        with_code=trust_remote_code,
+        with_projector=with_projector,
+        check=check,
     )
     try:
         copy = fetch(Snapshot.cached(repository, revision))
@@ -136,7 +147,14 @@ def _gguf_in(folder: Path) -> Path:
     return folder / names[0] if names else folder
 
 
-def _fetch_model(snapshot: Snapshot, tag: str, *, with_code: bool, with_projector: bool) -> Path:
+def _fetch_model(
+    snapshot: Snapshot,
+    tag: str,
+    *,
+    with_code: bool,
+    with_projector: bool,
+    check: Callable[[Path], None] | None,
+) -> Path:
     has_checkpoint = any(name in snapshot.paths for name in CHECKPOINT_FILES)
     models = gguf_models(snapshot.paths)
     if tag or (models and not has_checkpoint):
@@ -150,6 +168,8 @@ def _fetch_model(snapshot: Snapshot, tag: str, *, with_code: bool, with_projecto
         raise MissingModelError(f"{snapshot.repository} has no config.json")
     endings = (*_DESCRIPTIONS, ".py") if with_code else _DESCRIPTIONS
     snapshot.fetch([path for path in snapshot.paths if _is_description(path, endings)])
+    if check:
+        check(snapshot.folder)
     # Those files name the others.
     modules = [f"{module}/config.json" for _, module in listed_modules(snapshot.folder)]
     for module in weighted_modules(snapshot.folder):
