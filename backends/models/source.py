@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from backends.models.family import SpeechSupport, VisionSupport
 from backends.models.input_orders import with_inputs_in_order
 from backends.models.retrieval import Retrieval, read_retrieval
 from backends.models.weights import Weights
-from backends.text.files import read_json
+from backends.text.files import read_json, read_text
 from backends.text.tokenizer import Tokenizer
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.fp8 import is_fp8
@@ -33,6 +34,8 @@ from backends.weights.safetensors import open_safetensors
 from backends.weights.tensors import StoredTensor
 
 log = logging.getLogger("tidemill.model")
+
+_TEMPLATE = "chat_template.jinja"
 
 
 def quantization_settings(config: Any) -> Mapping[str, Any]:
@@ -75,6 +78,8 @@ class ModelSource:
     retrieval: Retrieval | None = None
     # Already merged into what `open_weights` gives.
     adapter: Adapter | None = None
+    # The config as its file has it, before an adapter has changed it.
+    base_config: Any = None
     # What a GGUF file calls its mix of types, such as Q4_K_M.
     file_type: str | None = None
     projector: Projector | None = None
@@ -229,6 +234,7 @@ def open_folder(
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise StartupError(f"cannot use {folder / 'config.json'}: {_cause(error)}") from error
+    base_config = copy.deepcopy(config) if adapter else None
     if adapter:
         adapter.adjust(config)
 
@@ -255,7 +261,14 @@ def open_folder(
         is_encoder=is_encoder(config),
     )
     source = ModelSource(
-        folder, config, generation, tokenizer, open_weights, retrieval=retrieval, adapter=adapter
+        folder,
+        config,
+        generation,
+        tokenizer,
+        open_weights,
+        retrieval=retrieval,
+        adapter=adapter,
+        base_config=base_config,
     )
     if tokenizer and source.vision:
         # The processor's template knows images. So may the tokenizer's, which text has to keep.
@@ -263,7 +276,18 @@ def open_folder(
         if not (source.vision.is_optional and "image" in str(own)):
             template = read_json(tokenizer_folder / "chat_template.json").get("chat_template")
             tokenizer.pretrained.chat_template = template or own
+    template_folder = folder_with(_TEMPLATE)
+    if tokenizer and template_folder not in (folder, tokenizer_folder):
+        tokenizer.pretrained.chat_template = _templates_in(template_folder)
     return source
+
+
+def _templates_in(folder: Path) -> str | dict[str, str]:
+    """Read a folder's chat template, with any others by their names, as a tokenizer would."""
+    default = read_text(folder / _TEMPLATE)
+    others = sorted(folder.glob("additional_chat_templates/*.jinja"))
+    named = {path.stem: read_text(path) for path in others}
+    return {"default": default, **named} if named else default
 
 
 def _cause(error: Exception) -> str:

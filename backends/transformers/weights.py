@@ -14,13 +14,14 @@ from transformers.quantizers import AutoHfQuantizer
 
 from backends.contract.errors import StartupError, one_line
 from backends.models.source import ModelSource, quantization_settings
+from backends.transformers.merging import merge
 from backends.weights.checkpoint import Checkpoint
 from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.fp8 import SCALE_ENDINGS, is_fp8
-from backends.weights.lora.adapter import Adapter
-from backends.weights.lora.names import plain_name
+from backends.weights.lora.merging import AdaptedCheckpoint
+from backends.weights.lora.update import QUANTISED_BASE
 from backends.weights.safetensors import WITHOUT_EFFECT
-from backends.weights.tensors import FP8_FORMATS, from_floats
+from backends.weights.tensors import FP8_FORMATS
 from backends.weights.weight_files import is_pickle, weight_files
 
 
@@ -53,13 +54,12 @@ def load_weights(
     """Return the model with its weights, and with any adapter merged into them."""
     quantization = quantization_settings(source.config)
     model, report = _from_pretrained(source, model_class, dtype, trusts_code)
-    # The checkpoint applies an adapter to FP8 weights. With peft installed, transformers itself
-    # applies one that lies beside the weights.
-    has_adapter_applied = is_fp8(quantization) or getattr(model, "peft_config", None)
-    if source.adapter and not has_adapter_applied:
-        if quantization:
-            raise StartupError("an adapter cannot be merged into a base that is quantised")
-        _merge(model, source.adapter)
+    # With peft installed, transformers itself applies an adapter that lies beside the weights.
+    if source.adapter and not getattr(model, "peft_config", None):
+        if quantization and not is_fp8(quantization):
+            raise StartupError(QUANTISED_BASE)
+        stored = _base_checkpoint(source) if quantization else None
+        merge(model, source.adapter, source.config.get_text_config().vocab_size, stored)
     _check_report(model, report)
     return model
 
@@ -69,17 +69,21 @@ def _from_pretrained(
 ) -> Any:
     """Return the model, and transformers' report of missing and unexpected tensors."""
     quantization = quantization_settings(source.config)
+    config = source.base_config or source.config
     if is_fp8(quantization):
-        config = copy.deepcopy(source.config)
+        config = copy.deepcopy(config)
         del config.quantization_config
-        tensors = _dequantised(source.open_weights(), dtype)
+        tensors = _dequantised(_base_checkpoint(source), dtype)
         return _from_tensors(model_class, config, tensors, dtype)
     check_quantization(source.config)
+    if not quantization and _is_misread_beside(source):
+        tensors = _dequantised(_base_checkpoint(source), dtype)
+        return _from_tensors(model_class, config, tensors, dtype)
     if pickles := _pickles(source.path):
         tensors = {}
         for path in pickles:
             tensors |= build(torch.load, path, map_location="cpu", weights_only=True)
-        return _from_tensors(model_class, source.config, tensors, dtype)
+        return _from_tensors(model_class, config, tensors, dtype)
     return build(
         AutoModelForCausalLM.from_pretrained,
         source.path,
@@ -89,6 +93,23 @@ def _from_pretrained(
         # Mapped weights would follow their file when it is overwritten, or end in SIGBUS.
         disable_mmap=True,
     )
+
+
+def _is_misread_beside(source: ModelSource) -> bool:
+    """Tell whether transformers would find the adapter by itself, and might apply it wrongly.
+
+    It adds no tokens, and takes experts' factors to lie as the installed peft has them.
+    """
+    adapter = source.adapter
+    if adapter is None or adapter.folder != source.path:
+        return False
+    size = source.config.get_text_config().vocab_size
+    return bool(adapter.experts) or size != source.base_config.get_text_config().vocab_size
+
+
+def _base_checkpoint(source: ModelSource) -> Checkpoint:
+    checkpoint = source.open_weights()
+    return checkpoint.base if isinstance(checkpoint, AdaptedCheckpoint) else checkpoint
 
 
 def _from_tensors(
@@ -123,18 +144,6 @@ def _module_name(parameter_name: str) -> str:
 def _pickles(folder: Path) -> list[Path]:
     """List the weight files in torch's own format, which transformers would always map."""
     return [path for path in weight_files(folder) if is_pickle(path)]
-
-
-def _merge(model: Any, adapter: Adapter) -> None:
-    names = {plain_name(name): name for name, _ in model.named_parameters(remove_duplicate=False)}
-    adapter.require(set(names))
-    for plain in adapter.names:
-        base = model.get_parameter(names[plain])
-        module, _, attribute = names[plain].rpartition(".")
-        merged = adapter.applied(plain, from_floats(base.detach().float().numpy())).floats()
-        # A new parameter, since another may be tied to the old one.
-        weight = torch.nn.Parameter(torch.from_numpy(merged).to(base.dtype), requires_grad=False)
-        setattr(model.get_submodule(module), attribute, weight)
 
 
 def _dequantised(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:

@@ -8,8 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError
+from backends.weights.formats import FLOAT_FORMATS
 from backends.weights.tensors import Bytes, StoredTensor, decode
 
+QUANTISED_BASE = (
+    "an adapter cannot be merged into a base that is quantised; "
+    "name the unquantised one with --base-model"
+)
 _VALUES_AT_ONCE = 1 << 21
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 _DROPPED_BITS = 13
@@ -23,6 +28,10 @@ class Update:
     right: StoredTensor
     scale: float
     lengths: StoredTensor | None
+
+    def transposed(self) -> Update:
+        """Return the update of the transposed weight. It must have no `lengths`."""
+        return Update(self.right.transposed(), self.left.transposed(), self.scale, None)
 
     def merged(self, base: StoredTensor) -> StoredTensor:
         # bfloat16 would round most of a small update away. float16 is as fast, and 8 times finer.
@@ -47,6 +56,15 @@ class Update:
             return result.view(np.uint8)
 
         return StoredTensor("F32" if is_float32 else "F16", base.shape, read)
+
+
+def in_floats(base: StoredTensor) -> StoredTensor:
+    """Return a matrix in a format into which an adapter can be merged, or refuse it."""
+    if base.format == "FP8":
+        return base.convert("BF16")
+    if base.format not in FLOAT_FORMATS:
+        raise StartupError(QUANTISED_BASE)
+    return base
 
 
 def _dithered(values: NDArray[np.float64], first_row: int) -> NDArray[np.float32]:

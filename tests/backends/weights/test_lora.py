@@ -12,12 +12,17 @@ from transformers import AutoModelForCausalLM
 from backends.contract.errors import StartupError
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
+from backends.runtime.files import find_files
+from backends.runtime.opening import open_source
+from backends.runtime.options import LocalOptions
 from backends.weights.digest import WeightsDigest
 from backends.weights.open_files import OpenFiles
 from tests.support.families import FAMILIES
+from tests.support.hub import stand_in_hub, use_in_this_process
 from tests.support.local import all_logprobs, load, run
 from tests.support.marks import sweep
 from tests.support.models import random_ids, reference_logprobs, write_random_model
+from tests.support.stores import use_empty_stores
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -115,6 +120,38 @@ def test_a_base_that_has_moved_is_named(trained, tmp_path):
     with pytest.raises(StartupError, match=r"needs --base-model.*somewhere/else"):
         logprobs(moved)
     assert np.array_equal(logprobs(moved, base_model=str(base)), logprobs(adapter))
+
+
+def test_a_base_in_bitsandbytes_is_refused_before_its_download(trained, tmp_path, monkeypatch):
+    name = "owner/model-unsloth-bnb-4bit"
+    adapter = changed(trained[1], tmp_path, base_model_name_or_path=name)
+    config = json.dumps({"quantization_config": {"quant_method": "bitsandbytes"}}).encode()
+    use_empty_stores(tmp_path, monkeypatch)
+    with stand_in_hub() as hub:
+        use_in_this_process(hub, monkeypatch)
+        hub.repositories[name] = {"config.json": config, "model.safetensors": b"weights"}
+        with pytest.raises(StartupError, match=r"--base-model, probably owner/model$"):
+            find_files(LocalOptions(str(adapter)))
+        assert hub.downloads == ["config.json"]
+    assert find_files(LocalOptions(str(adapter), base_model=str(trained[0]))).weights == trained[0]
+    (tmp_path / "config.json").write_bytes(config)
+    with pytest.raises(StartupError, match="quantised with bitsandbytes"):
+        find_files(LocalOptions(str(adapter), base_model=str(tmp_path)))
+
+
+@pytest.mark.slow
+def test_an_adapters_own_chat_template_is_used(trained, smol, tmp_path):
+    adapter = changed(trained[1], tmp_path, base_model_name_or_path=str(smol))
+
+    def template():
+        return open_source(LocalOptions(str(adapter))).tokenizer.pretrained.chat_template
+
+    assert "<|im_start|>" in template()
+    (adapter / "chat_template.jinja").write_text("plain")
+    assert template() == "plain"
+    (adapter / "additional_chat_templates").mkdir()
+    (adapter / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    assert template() == {"default": "plain", "tool_use": "tools"}
 
 
 def test_each_adapter_has_its_own_digest(trained, tmp_path):
