@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 
 from backends.contract.speech import Speech, join_speech
 
+# What vLLM and OpenAI write for a token that cannot be drawn, since JSON has no infinity.
+_LEAST_IN_JSON = -9999.0
+
 
 @dataclass(slots=True)
 class TokenInfo:
-    """A token, and its raw logprobs if they were asked for. `offset` is its place in the text."""
+    """A token, and its logprobs if they were asked for. `offset` is its place in the text."""
 
     id: int
     bytes: bytes
@@ -23,6 +26,11 @@ class TokenInfo:
     @property
     def text(self) -> str:
         return self.bytes.decode(errors="replace")
+
+
+def json_logprob(token: TokenInfo) -> float | None:
+    """Return a token's logprob as a number that JSON can hold."""
+    return None if token.logprob is None else max(token.logprob, _LEAST_IN_JSON)
 
 
 @dataclass(slots=True)

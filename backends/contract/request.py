@@ -17,7 +17,7 @@ from backends.contract.sampling import SamplingParams
 from backends.contract.sender import Sender
 from backends.contract.speech import Transcription
 
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 128
 TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
 # The one argument of a tool that takes free text.
 FREE_INPUT = "input"

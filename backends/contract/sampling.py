@@ -59,6 +59,10 @@ LLAMA_CPP_SAMPLERS = {
 # The window of `repeat_penalty` in llama.cpp and Ollama, unless `repeat_last_n` gives another.
 REPEAT_LAST_N = 64
 _WHOLE_CONTEXT = 2**31 - 1
+# vLLM's names for the model's own distribution, and for the one that a token is drawn from.
+RAW_LOGPROBS = "raw_logprobs"
+PROCESSED_LOGPROBS = "processed_logprobs"
+LOGPROBS_MODES = (RAW_LOGPROBS, PROCESSED_LOGPROBS)
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ class SamplingParams:
     dry_allowed_length: int | None = None
     dry_penalty_last_n: int | None = None
     dry_sequence_breakers: tuple[str, ...] | None = None
+    # One of `LOGPROBS_MODES`. A prompt's logprobs are raw in both.
+    logprobs_mode: str | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _ALL_RANGES.items():
@@ -113,6 +119,10 @@ class SamplingParams:
         if self.dry_multiplier and self.dry_base is not None and self.dry_base < 1:
             raise RequestError("dry_base must be at least 1", param="dry_base")
         _check_breakers(self.dry_sequence_breakers or ())
+        if self.logprobs_mode not in (None, *LOGPROBS_MODES):
+            modes = " or ".join(LOGPROBS_MODES)
+            message = f"logprobs_mode must be {modes}, not {self.logprobs_mode!r:.40}"
+            raise RequestError(f"{message}; logits are not returned", param="logprobs_mode")
 
     @property
     def repetition(self) -> float:

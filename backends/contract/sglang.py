@@ -5,11 +5,12 @@ from __future__ import annotations
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError, naming_prompt
-from backends.contract.output import Delta, TokenInfo, ToolCall, Usage
+from backends.contract.output import Delta, TokenInfo, ToolCall, Usage, json_logprob
 from backends.contract.request import Constraint, GenerationRequest, Prompt
 from backends.contract.sampling import NO_LIMIT, SamplingParams
 from backends.contract.sender import IgnoredFields
@@ -182,7 +183,9 @@ def _refuse_or_report(name: str, value: Any, ignored: IgnoredFields | None) -> N
         raise RequestError(refusal, param="sampling_params")
 
 
-def sglang_result(request: GenerationRequest, choice: Delta, *, with_text: bool) -> dict[str, Any]:
+def sglang_result(
+    request: GenerationRequest, choice: Delta, *, with_text: bool, for_json: bool = False
+) -> dict[str, Any]:
     """Return SGLang's result for a choice. `with_text` spells out the tokens in its logprobs."""
     usage = choice.usage or Usage()
     meta_info = {
@@ -194,8 +197,8 @@ def sglang_result(request: GenerationRequest, choice: Delta, *, with_text: bool)
     }
     if request.logprobs is not None:
         prompt = choice.prompt.tokens[request.score_from - 1 :] if choice.prompt else []
-        meta_info |= _logprobs("input", prompt, request, with_text)
-        meta_info |= _logprobs("output", choice.tokens, request, with_text)
+        meta_info |= _logprobs("input", prompt, request, with_text, for_json)
+        meta_info |= _logprobs("output", choice.tokens, request, with_text, for_json)
     output_ids = [token.id for token in choice.tokens]
     result = {"text": choice.text, "output_ids": output_ids, "meta_info": meta_info}
     if choice.reasoning:
@@ -219,12 +222,17 @@ def _tool_call(tool_call: ToolCall) -> dict[str, Any]:
 
 
 def _logprobs(
-    side: str, tokens: Sequence[TokenInfo], request: GenerationRequest, with_text: bool
+    side: str,
+    tokens: Sequence[TokenInfo],
+    request: GenerationRequest,
+    with_text: bool,
+    for_json: bool,
 ) -> dict[str, Any]:
     """Return the logprob fields of `meta_info` for one `side`: "input" or "output"."""
+    logprob = json_logprob if for_json else attrgetter("logprob")
 
     def entries(listed: Sequence[TokenInfo]) -> list[tuple[float | None, int, str | None]]:
-        return [(token.logprob, token.id, token.text if with_text else None) for token in listed]
+        return [(logprob(token), token.id, token.text if with_text else None) for token in listed]
 
     top = [None if token.logprob is None else entries(token.top) for token in tokens]
     fields: dict[str, Any] = {

@@ -54,6 +54,7 @@ class _KernelSettings:
             probe_ids=self._keep(array("i", context.probe_ids)),
             probe_count=len(context.probe_ids),
             first_timestamp=context.first_timestamp,
+            processes_logprobs=int(context.processes_logprobs),
         )
         self.address = self._keep(array("q", to_bytes(record)))
 
@@ -160,13 +161,12 @@ class Sampler(CountedRows):
         top = job.top
         if top is None:
             return Token(token)
-        integers = self._integers[index].tolist()
-        floats = self._floats[index].tolist()
-        ids = integers[sampling.TOP_IDS : sampling.TOP_IDS + top]
+        ids = self._integers[index, sampling.TOP_IDS : sampling.TOP_IDS + top].tolist()
+        logprobs = self._floats[index, sampling.TOP_LOGPROBS : sampling.TOP_LOGPROBS + top].tolist()
         return Token(
             token,
-            floats[sampling.LOGPROB],
-            integers[sampling.RANK],
-            tuple(zip(ids, floats[sampling.TOP_LOGPROBS :], strict=False)),
+            self._floats.item(index, sampling.LOGPROB),
+            self._integers.item(index, sampling.RANK),
+            tuple(zip(ids, logprobs, strict=True)),
             tuple(zip(job.slice_.context.probe_ids, self._probes.get(index, ()), strict=True)),
         )

@@ -133,6 +133,7 @@ class BatchSlots:
             jobs.XTC_PROBABILITY: params.xtc_probability or 0,
             jobs.XTC_THRESHOLD: context.xtc_threshold,
             jobs.FIRST_TIMESTAMP: context.first_timestamp,
+            jobs.PROCESSES_LOGPROBS: context.processes_logprobs,
         }
         if context.filters_early:
             fields |= {jobs.TOP_P: 1, jobs.MIN_P: 0, jobs.FLOOR: 0}

@@ -135,6 +135,7 @@ class Jobs:
         self.table[is_scored, fields.TOP_K.value] = 1
         self.table[is_scored, fields.PENALISES.value] = 0
         self.table[is_scored, fields.FILTERS_EARLY.value] = 0
+        self.table[is_scored, fields.PROCESSES_LOGPROBS.value] = 0
 
     def _describe_lists(self, job: int) -> None:
         slice_ = self._step[self._slice_indices[job]]

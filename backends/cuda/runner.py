@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from backends.contract.errors import one_line
-from backends.contract.sampling import SamplingParams
+from backends.contract.sampling import PROCESSED_LOGPROBS, SamplingParams
 from backends.cuda.attention_plan import Integers
 from backends.cuda.cross_cache import wants_queries
 from backends.cuda.gpu import Gpu
@@ -87,6 +87,7 @@ class CudaRunner:
             presence_penalty=1,
             logit_bias={0: 1},
             typical_p=typical_p,
+            logprobs_mode=PROCESSED_LOGPROBS,
         )
         first_timestamp = vocabulary // 2 if self.cross_cache.memory else 0
         lengths = [min(length, rows - first) for first in range(0, rows, length)]

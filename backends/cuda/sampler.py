@@ -63,7 +63,7 @@ class Sampler:
             chunk = _Chunk(jobs.table[part], table[part], lists, results)
             logits = self._head(hidden.index_select(0, rows[part])).contiguous()
             biases = [jobs.biases(part), jobs.dry_biases(part)]
-            self._draw(self._adjusted(logits, chunk, biases), chunk)
+            self._draw(self._adjusted(logits, chunk, biases), chunk, raw=logits)
             top = int(jobs.tops[part].max())
             if top >= 0:
                 self._score(logits, chunk, top)
@@ -108,7 +108,8 @@ class Sampler:
             num_warps=16,
         )
 
-    def _draw(self, logits: torch.Tensor, chunk: _Chunk) -> None:
+    def _draw(self, logits: torch.Tensor, chunk: _Chunk, raw: torch.Tensor) -> None:
+        """Draw each row's token. A row with processed logprobs leaves what to score in `raw`."""
         rows = len(logits)
         top_ks = chunk.on_host[:, fields.TOP_K.value]
         best = self._largest(logits, int(top_ks.max()))
@@ -148,6 +149,10 @@ class Sampler:
             **sizes,
             chunks=parts_tile,
         )
+        if chunk.on_host[:, fields.PROCESSES_LOGPROBS.value].any():
+            launch(sampling.keep_drawable, rows)(
+                logits, weights, best, chunk.table, raw, **sizes, tile=_LONG_TILE, num_warps=16
+            )
 
     def _score(self, logits: torch.Tensor, chunk: _Chunk, top: int) -> None:
         best = self._largest(logits, top)

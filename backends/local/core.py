@@ -34,6 +34,7 @@ _STOP_SECONDS = 3.0
 # A setting needs a core of its own unless it is listed here, so a new one cannot be dropped.
 _REQUEST_SETTINGS = {
     "sampling",
+    "logprobs_mode",
     "system_prompt",
     "max_tokens_cap",
     "clamp_max_tokens",

@@ -17,7 +17,8 @@ def sampling_defaults(source: ModelSource, options: LocalOptions) -> SamplingPar
     stops = given.get("stop_strings") if source.tokenizer else None
     try:
         own = SamplingParams.parse(stop=stops or (), seed=source.seed, **defaults)
-        return SamplingParams(**options.sampling_overrides).with_defaults(own)
+        mode = options.logprobs_mode.lower()
+        return SamplingParams(**options.sampling_overrides, logprobs_mode=mode).with_defaults(own)
     except RequestError as error:
         raise StartupError(f"in the model's generation config or Modelfile, {error}") from error
 

@@ -268,6 +268,9 @@ class SequenceBuilder:
             dry=prepared.dry,
         )
         known = self._known_tokens(request, index, prepared.max_tokens)
+        if context.processes_logprobs:
+            # Given tokens are scored like a prompt's, which is raw. The seed draws them again.
+            known = []
         score_from = _score_from(request, len(encoded.ids), known)
         listener = Choice(
             index,

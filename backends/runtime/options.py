@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from backends.contract.errors import RequestError, StartupError
-from backends.contract.sampling import TUNING_FIELDS, SamplingParams
+from backends.contract.sampling import LOGPROBS_MODES, RAW_LOGPROBS, TUNING_FIELDS, SamplingParams
 from backends.contract.settings import check_choice, check_minimums, limit, naming_setting, setting
 from backends.contract.sizes import parse_size
 from backends.vision.limits import MediaLimits
@@ -69,6 +69,7 @@ class LocalOptions:
     system_prompt: str | None = setting(None, "For chats that come without one.")
     download: bool = setting(True, "Fetch a model from the hub if it is missing or has changed.")
     mmproj: str | None = setting(None, "A GGUF model's projector, or none to serve only text.")
+    logprobs_mode: str = setting(RAW_LOGPROBS, "Or processed_logprobs: those after all samplers.")
     # No setting: the size of the cache that this model had before a reload.
     earlier_cache_bytes: int = field(default=0, metadata={"is_internal": True})
     # Nor is this: the most tokens of a picture that the model must compute in one step.
@@ -83,6 +84,7 @@ class LocalOptions:
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "int8"))
         check_choice("quantization", self.quantization, QUANTIZATIONS)
         check_choice("activation_bits", str(self.activation_bits), ("8", "16"))
+        check_choice("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         if self.gpu_memory_utilization > 1:
             raise StartupError("gpu_memory_utilization must be at most 1")
         if self.draft_model and not self.speculation:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from backends.contract.sampling import SamplingParams
+from backends.contract.sampling import PROCESSED_LOGPROBS, SamplingParams
 from backends.runtime.cross_cache import CrossSource
 from backends.runtime.dry import DryPenalty
 from backends.vision.features import Media
@@ -59,6 +59,11 @@ class SequenceContext:
         """One over the temperature, or 0 for greedy decoding."""
         temperature = 1.0 if self.params.temperature is None else self.params.temperature
         return 0.0 if temperature < GREEDY_BELOW else 1 / temperature
+
+    @property
+    def processes_logprobs(self) -> bool:
+        """Whether a drawn token is scored in the distribution that it was drawn from."""
+        return self.logprobs is not None and self.params.logprobs_mode == PROCESSED_LOGPROBS
 
     @property
     def top_p(self) -> float:

@@ -160,10 +160,10 @@ class UpstreamBackend(Backend):
         known = _EXTENSIONS.get(self._listed.program, ())
         return None if known is None else (*known, *self.options.extra_fields)
 
-    def _llama_cpp_fields(self) -> Collection[str]:
-        """Return fields that the upstream honours, among them any of llama.cpp's."""
+    def _fields_beyond_vllms(self) -> Collection[str]:
+        """Return fields that the upstream honours, among them any that vLLM lacks."""
         if self._listed.program == "tidemill":
-            return (*WINDOW_FIELDS, *SAMPLER_FIELDS)
+            return (*WINDOW_FIELDS, *SAMPLER_FIELDS, "logprobs_mode")
         return self._extensions() or self.options.extra_fields
 
     def _outgoing(self, request: GenerationRequest) -> httpx.Request:
@@ -177,10 +177,14 @@ class UpstreamBackend(Backend):
         if request.pooling:
             path, body = pooling_request(request, request.pooling, self._extensions())
         else:
-            honoured = self._llama_cpp_fields()
+            honoured = self._fields_beyond_vllms()
             has_window = any(name in honoured for name in WINDOW_FIELDS)
             path, body = upstream_request(
-                request, self._extensions(), has_window=has_window, samplers=honoured
+                request,
+                self._extensions(),
+                has_window=has_window,
+                samplers=honoured,
+                has_logprobs_mode="logprobs_mode" in honoured,
             )
             body |= {"stream": True, "stream_options": {"include_usage": True}}
             if self._listed.may_be_exact:

@@ -8,7 +8,12 @@ from typing import Any
 
 from backends.contract.errors import RequestError
 from backends.contract.request import Chat, Constraint, GenerationRequest, Tools
-from backends.contract.sampling import LLAMA_CPP_SAMPLERS, NO_LIMIT, SamplingParams
+from backends.contract.sampling import (
+    LLAMA_CPP_SAMPLERS,
+    NO_LIMIT,
+    PROCESSED_LOGPROBS,
+    SamplingParams,
+)
 
 _OPENAI_FIELDS = {
     "messages",
@@ -44,17 +49,22 @@ def upstream_request(
     *,
     has_window: bool = False,
     samplers: Collection[str] = (),
+    has_logprobs_mode: bool = False,
 ) -> tuple[str, dict[str, Any]]:
     """Return the path and the body for a request.
 
     `extensions` are the fields beyond OpenAI's that the server honours, or None for all of vLLM's.
     `has_window` says whether it honours the `WINDOW_FIELDS`, and `samplers` lists which of the
-    `LLAMA_CPP_SAMPLERS` it has.
+    `LLAMA_CPP_SAMPLERS` it has. vLLM has `logprobs_mode` only as a flag, and would drop the field.
     """
     if request.needs_token_ids:
         raise RequestError("an upstream server gives no token ids or prompt_logprobs")
     sampling = request.sampling if has_window else _without_window(request.sampling)
     sampling = _with_only(samplers, sampling)
+    if request.logprobs is None:
+        sampling = replace(sampling, logprobs_mode=None)
+    elif not has_logprobs_mode:
+        sampling = _without_logprobs_mode(sampling)
     defaults = asdict(SamplingParams())
     body = {name: value for name, value in asdict(sampling).items() if value != defaults[name]}
     if request.n > 1:
@@ -106,6 +116,13 @@ def _without_window(params: SamplingParams) -> SamplingParams:
         message = f"the upstream server is not known to honour {name}; use repetition_penalty"
         raise RequestError(message, param=name, code="unsupported_parameter")
     return replace(plain, repetition_penalty=params.repetition_penalty or params.repeat_penalty)
+
+
+def _without_logprobs_mode(params: SamplingParams) -> SamplingParams:
+    """Leave out the mode that other servers have by default, and refuse the other."""
+    if params.logprobs_mode == PROCESSED_LOGPROBS:
+        refuse_unknown(["logprobs_mode"])
+    return replace(params, logprobs_mode=None)
 
 
 def _with_only(samplers: Collection[str], params: SamplingParams) -> SamplingParams:

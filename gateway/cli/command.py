@@ -27,6 +27,8 @@ GROUPS = {
         "clamp_max_tokens",
         "truncation",
         "sampling",
+        "logprobs_mode",
+        "top_logprobs",
         "system_prompt",
         "chat_template",
         "default_chat_template_kwargs",

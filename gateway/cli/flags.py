@@ -33,6 +33,7 @@ _ALIASES = {
     "system_prompt": ("--system",),
     "tensor_parallel_size": ("-tp", "--tp", "--tp-size"),
     "threads": ("-t",),
+    "top_logprobs": ("--max-logprobs",),
 }
 
 

@@ -34,6 +34,7 @@ _FOR_MANY_CLIENTS = (
     "task",
     "max_tokens_cap",
     "clamp_max_tokens",
+    "logprobs_mode",
     "allowed_local_media_path",
 )
 

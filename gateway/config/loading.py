@@ -35,7 +35,7 @@ _OF_ONE_MODEL = ("model", "served_model_name")
 
 def flag_fields(*kinds: type[Any]) -> Iterator[tuple[type[Any], Field[Any]]]:
     """Yield each setting that is also a flag, with its class. By default, those of `serve`."""
-    for kind in kinds or (ServerOptions, ServingOptions, LocalOptions):
+    for kind in kinds or (ServerOptions, Limits, ServingOptions, LocalOptions):
         for setting in fields(kind):
             if "help" in setting.metadata:
                 yield kind, setting
@@ -69,7 +69,7 @@ def load_config(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Con
     where = f"{path}: " if path else ""
     server = _section(document, "server", ServerOptions, overrides, where)
     keys = _keys(server, _tables(document, "keys", where))
-    limits = _section(document, "limits", Limits, {}, where)
+    limits = _section(document, "limits", Limits, overrides, where)
     if not path and "model" not in overrides:
         state = store_state()
         # Every stored model is served, with these settings.

@@ -9,6 +9,7 @@ from typing import Any
 from backends.contract.backend import Backend, BackendInfo
 from backends.contract.durations import parse_keep_alive
 from backends.contract.errors import StartupError
+from backends.contract.request import MAX_TOP_LOGPROBS
 from backends.contract.settings import check_choice, check_minimums, limit, naming_setting, setting
 from backends.contract.sizes import parse_size
 from backends.runtime.options import LocalOptions
@@ -94,7 +95,7 @@ class Limits:
     inputs: int = limit(4096)
     input_bytes: int = limit(16 * MIB)
     input_tokens: int = limit(1 << 22)
-    top_logprobs: int = limit(20, 0)
+    top_logprobs: int = setting(20, "The most alternatives for a token, up to 128.", at_least=0)
     stop_strings: int = limit(32, 0)
     stop_string_length: int = limit(256)
     bias_entries: int = limit(1024, 0)
@@ -104,6 +105,9 @@ class Limits:
 
     def __post_init__(self) -> None:
         check_minimums(self)
+        if self.top_logprobs > MAX_TOP_LOGPROBS:
+            most = f"at most {MAX_TOP_LOGPROBS}"
+            raise StartupError(f"top_logprobs must be {most}, not {self.top_logprobs}")
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,18 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import orjson
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from backends.contract.sampling import TUNING_FIELDS, SamplingParams
 from gateway.http.fields import Counted, Integer, WireModel, agreed
 
-_PASSED_ON = (*TUNING_FIELDS, "dry_sequence_breakers", "ignore_eos", "skip_special_tokens")
+_PASSED_ON = (
+    *TUNING_FIELDS,
+    "dry_sequence_breakers",
+    "ignore_eos",
+    "skip_special_tokens",
+    "logprobs_mode",
+)
 _ALIASES = {
     "seed": "sampling_seed",
     "min_tokens": "min_new_tokens",
@@ -28,7 +34,6 @@ class SamplingFields(WireModel):
         "mirostat_mode": (0,),
         "no_repeat_ngram_size": (0,),
         "repetition_penalty_range": (0,),
-        "logprobs_mode": ("raw_logprobs",),
         "logprob_token_ids": ([],),
         "lora_request": (),
         "return_hidden_states": (False,),
@@ -54,6 +59,9 @@ class SamplingFields(WireModel):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool = True
     logit_bias: dict[str, float] = {}
+    logprobs_mode: str | None = Field(
+        default=None, description="raw_logprobs, or processed_logprobs: those after all samplers."
+    )
     # llama.cpp's and SGLang's names.
     min_new_tokens: Integer | None = None
     repeat_penalty: float | None = None

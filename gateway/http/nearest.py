@@ -28,7 +28,6 @@ NEAREST = {
     "n_indent": "stop",
     "samplers": "the values that turn single samplers off",
     "min_keep": "top_k",
-    "post_sampling_probs": "n_probs, which gives the model's raw logprobs",
     "penalize_nl": "logit_bias",
     "penalty_prompt": "repeat_last_n",
     **dict.fromkeys(("banned_strings", "banned_regex", "banned_regex_case_insensitive"), _BIAS),
@@ -36,7 +35,6 @@ NEAREST = {
     # Logprobs and vectors
     "n_probs": "logprobs",
     "return_hidden_states": "logprobs",
-    "logprobs_mode": "logprobs, which are the model's raw ones",
     "logprob_token_ids": "token_ids_logprob in /generate",
     "normalize": _MODELS_OWN,
     "use_activation": _MODELS_OWN,

@@ -52,6 +52,7 @@ SETTING_CHANGES = {
     "sampling": "sampling = { temperature = 0.3 }",
     "variables": "default_chat_template_kwargs = { enable_thinking = false }",
     "system_prompt": 'system_prompt = "Be brief."',
+    "logprobs": 'logprobs_mode = "processed_logprobs"',
     "cap": "max_tokens_cap = 30",
     "context": "max_model_len = 400",
     "clamping": "clamp_max_tokens = false",

@@ -1,8 +1,12 @@
-"""From a row of logits to a token and its raw logprobs.
+"""From a row of logits to a token and its logprobs.
 
 Order: penalties, bias and bans; temperature; top-k; top-p; min-p. With `filters_early` it is
 llama.cpp's: top-n-sigma; top-k; typical-p; top-p; min-p; XTC; temperature. The draw is a pure
 function of the sequence's key and the position.
+
+Logprobs are raw, or else processed: those of the distribution that the token was drawn from. As in
+vLLM, a greedy token's processed ones have a temperature of 1 and no top-k, top-p or min-p, unless
+`filters_early` has applied those.
 """
 
 from __future__ import annotations
@@ -27,7 +31,7 @@ from backends.cpu.kernels.scans import count_above, exponentiate, mass_from, row
 from backends.cpu.kernels.selection import select_top
 from backends.cpu.kernels.vector import ROW_LANES
 
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 128
 # A result is 32-bit fields: token, rank, logprob, the top ids, the top logprobs.
 TOKEN = 0
 RANK = 1
@@ -36,7 +40,7 @@ TOP_IDS = 3
 TOP_LOGPROBS = TOP_IDS + MAX_TOP_LOGPROBS
 RESULT_FIELDS = TOP_LOGPROBS + MAX_TOP_LOGPROBS
 NO_TOKEN = -1
-SCRATCH_ROWS = 3
+SCRATCH_ROWS = 4
 _DRAW_CHUNK = 256
 _LOG_OF_TWO = 0.6931471805599453
 _LARGEST_LOGIT = 1e30
@@ -70,6 +74,7 @@ class Settings(NamedTuple):
     probe_ids: int
     probe_count: int
     first_timestamp: int  # 0 for none. Otherwise every draw has `allowed_bits`.
+    processes_logprobs: int
 
 
 class Draw(NamedTuple):
@@ -85,6 +90,15 @@ class Draw(NamedTuple):
     dry_ids: int
     dry_values: int
     dry_count: int
+
+
+class Scratch(NamedTuple):
+    """A thread's rows of scratch memory."""
+
+    adjusted: int
+    ids: int
+    weights: int
+    top_k_logits: int
 
 
 DRAW_BYTES = 8 * len(Draw._fields)
@@ -234,11 +248,29 @@ def _draw_index(tag: str, weights: int, count: int, floor: float, uniform: float
     return chosen
 
 
+@helper
+def _keep_drawable(source: int, k: int, floor: float, count: int, scratch: Scratch) -> None:
+    """Fill the adjusted row with the logits of candidates whose weight reaches `floor`, and -inf.
+
+    The candidates in `source` are `k` tokens with the scratch row's ids, or all if that is 0.
+    """
+    logits = float32s(scratch.adjusted)
+    if k:
+        for token in range(count):
+            logits[token] = -math.inf
+    for index in range(k if k else count):
+        token = int32s(scratch.ids)[index] if k else index
+        is_kept = float32s(scratch.weights)[index] >= np.float32(floor)
+        logits[token] = float32s(source)[index] if is_kept else -math.inf
+
+
 @inlined_helper
 def _sample(
-    tag: str, settings: Settings, draw: Draw, row: int, count: int, ids: int, weights: int
+    tag: str, settings: Settings, draw: Draw, row: int, count: int, scratch: Scratch
 ) -> int:
-    """Draw a token from adjusted logits. `ids` and `weights` are rows of scratch memory."""
+    """Draw a token from adjusted logits. Those for processed logprobs are left in that row."""
+    ids = scratch.ids
+    weights = scratch.weights
     is_greedy = not settings.inverse_temperature
     k = 1 if is_greedy and not settings.filters_early else settings.top_k
     spread = deviation(row, count) if settings.top_n_sigma > 0 else 0.0
@@ -246,13 +278,12 @@ def _sample(
     candidates = count
     if k:
         select_top(tag, row, count, k, ids)
-        source = weights
+        source = scratch.top_k_logits
         candidates = round_up(k, ROW_LANES)
         for index in range(candidates):
-            float32s(weights)[index] = float32s(row)[int32s(ids)[index]] if index < k else -math.inf
+            float32s(source)[index] = float32s(row)[int32s(ids)[index]] if index < k else -math.inf
     if settings.filters_early and math.isfinite(row_peak(tag, source, candidates)):
-        # The row is a copy then, and is free once its candidates have been gathered.
-        _filter_early(tag, settings, draw, source, candidates, spread, row if k else weights)
+        _filter_early(tag, settings, draw, source, candidates, spread, weights)
     peak = row_peak(tag, source, candidates)
     total = exponentiate(
         tag, source, weights, candidates, peak, settings.inverse_temperature or 1.0
@@ -268,6 +299,8 @@ def _sample(
         floor = max(floor, nucleus_floor(tag, weights, candidates, settings.top_p * total))
     chosen = _draw_index(tag, weights, candidates, floor, uniform)
     token = int(int32s(ids)[chosen]) if k else chosen
+    if settings.processes_logprobs and (settings.filters_early or not is_greedy):
+        _keep_drawable(source, k, 0.0 if is_greedy else floor, count, scratch)
     return token if math.isfinite(peak) else NO_TOKEN
 
 
@@ -279,22 +312,28 @@ def _score(
     row: int,
     count: int,
     peak: float,
+    scale: float,
     result: int,
     spare: int,
 ) -> None:
-    """Write the logprob and rank of the result's token, the top logprobs and the probes."""
+    """Write the logprob and rank of the result's token, the top logprobs and the probes.
+
+    They are those of the row times `scale`.
+    """
     logits = float32s(row)
     integers = int32s(result)
     floats = float32s(result)
-    normaliser = peak + _log(np.float64(exponentiate(tag, row, spare, count, peak, 1.0)))
-    floats[LOGPROB] = logits[integers[TOKEN]] - normaliser
+    mass = np.float64(exponentiate(tag, row, spare, count, peak, scale))
+    normaliser = peak * scale + _log(mass)
+    floats[LOGPROB] = logits[integers[TOKEN]] * scale - normaliser
     integers[RANK] = 1 + count_above(tag, row, count, logits[integers[TOKEN]])
     if draw.top_logprobs:
         select_top(tag, row, count, draw.top_logprobs, result + 4 * TOP_IDS)
     for index in range(draw.top_logprobs):
-        floats[TOP_LOGPROBS + index] = logits[integers[TOP_IDS + index]] - normaliser
+        floats[TOP_LOGPROBS + index] = logits[integers[TOP_IDS + index]] * scale - normaliser
     for index in range(settings.probe_count):
-        float32s(draw.probe_output)[index] = logits[int32s(settings.probe_ids)[index]] - normaliser
+        probed = logits[int32s(settings.probe_ids)[index]]
+        float32s(draw.probe_output)[index] = probed * scale - normaliser
 
 
 class SampleArguments(NamedTuple):
@@ -315,6 +354,7 @@ def sample(variant: Variant) -> Kernel:
         count = round_up(args.vocabulary, ROW_LANES)
         ids = scratch + args.stride
         weights = scratch + 2 * args.stride
+        rows = Scratch(scratch, ids, weights, scratch + 3 * args.stride)
         for index in range(start, stop):
             draw = read(Draw, args.draws + index * DRAW_BYTES)
             settings = read(Settings, draw.settings)
@@ -323,6 +363,7 @@ def sample(variant: Variant) -> Kernel:
             for padding in range(args.vocabulary, count):
                 float32s(row)[padding] = -math.inf
             peak = row_peak(tag, row, count)
+            scale = 1.0
             token = draw.known_token
             if not math.isfinite(peak):
                 token = NO_TOKEN
@@ -332,9 +373,13 @@ def sample(variant: Variant) -> Kernel:
                     _prefer_timestamps(tag, settings.first_timestamp, adjusted, count, weights)
                     row = adjusted
                     peak = row_peak(tag, row, count)
-                token = _sample(tag, settings, draw, adjusted, count, ids, weights)
+                token = _sample(tag, settings, draw, adjusted, count, rows)
+                if settings.processes_logprobs:
+                    row = rows.adjusted if settings.inverse_temperature else adjusted
+                    peak = row_peak(tag, row, count)
+                    scale = settings.inverse_temperature or 1.0
             int32s(result)[TOKEN] = token
             if draw.top_logprobs >= 0 and token != NO_TOKEN:
-                _score(tag, settings, draw, row, count, peak, result, weights)
+                _score(tag, settings, draw, row, count, peak, scale, result, weights)
 
     return kernel

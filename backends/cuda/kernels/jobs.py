@@ -36,6 +36,7 @@ EARLY_MIN_P = tl.constexpr(25)
 XTC_PROBABILITY = tl.constexpr(26)
 XTC_THRESHOLD = tl.constexpr(27)  # 1 where chance has left XTC out.
 FIRST_TIMESTAMP = tl.constexpr(28)  # 0 for none.
+PROCESSES_LOGPROBS = tl.constexpr(29)
 # Even, so that every job is aligned alike.
 JOB_FIELDS = tl.constexpr(30)
 # A result is a token, its rank, its logprob, the top ids, the top logprobs and the probes.

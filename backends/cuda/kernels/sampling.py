@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""From rows of logits to tokens and raw logprobs, by the same rules as on a CPU.
+"""From rows of logits to tokens and logprobs, by the same rules as on a CPU.
 
 A row's candidates are its best keys in order if it has a top-k, and else all tokens by their ids.
 `best` holds each row's `ranked` largest keys.
@@ -16,6 +16,7 @@ from backends.cuda.kernels.jobs import (
     KNOWN_TOKEN,
     MIN_P,
     PROBES,
+    PROCESSES_LOGPROBS,
     RESULT,
     RESULT_HEAD,
     SLOT,
@@ -160,35 +161,68 @@ def draw(
 
 
 @triton.jit(do_not_specialize=["ranked"])
-def score(logits, best, jobs, lists, results, ranked, vocabulary: tl.constexpr, tile: tl.constexpr):
-    """Write a row's rank and logprobs. `best` holds the largest keys of the raw logits."""
+def keep_drawable(
+    adjusted, weights, best, jobs, logits, ranked, vocabulary: tl.constexpr, tile: tl.constexpr
+):
+    """For processed logprobs, replace a row of raw `logits` with what its token was drawn from."""
     row = tl.program_id(0).to(tl.int64)
     lane = tl.arange(0, tile)
     job = jobs + row * JOB_FIELDS
-    raw = logits + row * vocabulary
+    start = row * vocabulary
+    if int_field(job, PROCESSES_LOGPROBS) != 0:
+        is_random = tl.load(job + INVERSE_TEMPERATURE) > 0
+        top_k = tl.where(is_random, int_field(job, TOP_K), 0)
+        # A top-k of 1 has no weights. Without a floor, a weight of zero has only underflowed.
+        has_floor = is_random & (top_k != 1) & (float_field(job, FLOOR) > 0)
+        by_id = tl.where(top_k == 0, vocabulary, 0)
+        weighed = tl.where(has_floor, tl.where(top_k > 0, top_k, vocabulary), 0)
+        for first in range(0, vocabulary, tile):
+            token = first + lane
+            logit = tl.load(adjusted + start + token, mask=token < by_id, other=float("-inf"))
+            weight = tl.load(weights + start + token, mask=token < weighed, other=1.0)
+            logit = tl.where(weight > 0, logit, float("-inf"))
+            tl.store(logits + start + token, logit, mask=token < vocabulary)
+        tl.debug_barrier()
+        for first in range(0, top_k, tile):
+            index = first + lane
+            is_listed = index < top_k
+            key = tl.load(best + row * ranked + index, mask=is_listed, other=0)
+            weight = tl.load(weights + start + index, mask=index < weighed, other=1.0)
+            tl.store(logits + start + token_of(key), logit_of(key), mask=is_listed & (weight > 0))
+
+
+@triton.jit(do_not_specialize=["ranked"])
+def score(logits, best, jobs, lists, results, ranked, vocabulary: tl.constexpr, tile: tl.constexpr):
+    """Write a row's rank and logprobs. `best` holds the largest keys of these logits."""
+    row = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, tile)
+    job = jobs + row * JOB_FIELDS
+    scored = logits + row * vocabulary
     top = int_field(job, TOP)
     result = results + int_field(job, RESULT)
     token = tl.load(result).to(tl.int32)
     if (top >= 0) & (token >= 0):
         peak = logit_of(tl.load(best + row * ranked))
-        own = tl.load(raw + token)
+        inverse = float_field(job, INVERSE_TEMPERATURE)
+        scale = tl.where((int_field(job, PROCESSES_LOGPROBS) != 0) & (inverse > 0), inverse, 1.0)
+        own = tl.load(scored + token)
         mass = tl.zeros((tile,), tl.float32)
         above = tl.zeros((tile,), tl.int32)
         for first in range(0, vocabulary, tile):
             index = first + lane
-            values = tl.load(raw + index, mask=index < vocabulary, other=float("-inf"))
-            mass += tl.exp(values - peak)
+            values = tl.load(scored + index, mask=index < vocabulary, other=float("-inf"))
+            mass += tl.exp((values - peak) * scale)
             above += (values > own).to(tl.int32)
         log_mass = tl.log(tl.sum(mass))
         tl.store(result + 1, (1 + tl.sum(above)).to(tl.float32))
-        tl.store(result + 2, own - peak - log_mass)
+        tl.store(result + 2, (own - peak) * scale - log_mass)
         key = tl.load(best + row * ranked + lane, mask=lane < top)
         tail = result + RESULT_HEAD
         tl.store(tail + lane, token_of(key).to(tl.float32), mask=lane < top)
-        tl.store(tail + top + lane, logit_of(key) - peak - log_mass, mask=lane < top)
+        tl.store(tail + top + lane, (logit_of(key) - peak) * scale - log_mass, mask=lane < top)
         count = int_field(job, PROBES)
         ids = lists + int_field(job, FIRST_PROBE)
         for first in range(0, count, tile):
             index = first + lane
-            probed = tl.load(raw + tl.load(ids + index, mask=index < count, other=0))
-            tl.store(tail + 2 * top + index, probed - peak - log_mass, mask=index < count)
+            probed = tl.load(scored + tl.load(ids + index, mask=index < count, other=0))
+            tl.store(tail + 2 * top + index, (probed - peak) * scale - log_mass, mask=index < count)

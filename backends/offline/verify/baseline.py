@@ -9,12 +9,14 @@ from typing import Any
 
 from backends.contract.errors import StartupError, one_line
 from backends.contract.output import Delta
-from backends.contract.request import MAX_TOP_LOGPROBS, GenerationRequest
+from backends.contract.request import GenerationRequest
 from backends.contract.sampling import SamplingParams
 from backends.text.files import read_text
 
 FORMAT = "tidemill-verify"
 VERSION = 1
+# Part of the format.
+_TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Sample:
             max_tokens=self.new_tokens,
             ignore_eos=True,
         )
-        top = MAX_TOP_LOGPROBS if scored else None
+        top = _TOP_LOGPROBS if scored else None
         return GenerationRequest(
             [self.prompt],
             params,

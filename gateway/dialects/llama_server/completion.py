@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 
 from backends.contract.errors import RequestError
 from backends.contract.request import GenerationRequest, Prompt, SourceFile
+from backends.contract.sampling import PROCESSED_LOGPROBS, RAW_LOGPROBS
 from gateway.config.schema import Limits
 from gateway.dialects.limits import check_limits, check_top_logprobs
 from gateway.dialects.llama_server.encoder import NativeEncoder
@@ -29,7 +30,6 @@ class NativeFields(SamplingFields, ConstraintFields):
         "samplers": (),
         "min_keep": (0, 1),
         "n_indent": (0,),
-        "post_sampling_probs": (False,),
         "penalize_nl": (True,),
         "penalty_prompt": ("", []),
         "system_prompt": ("",),
@@ -59,6 +59,9 @@ class NativeFields(SamplingFields, ConstraintFields):
     max_tokens: Integer | None = None
     n_cmpl: Integer = Field(1, description="Choices for each prompt.")
     n_probs: Integer = Field(0, description="Alternatives to list for each token, with logprobs.")
+    post_sampling_probs: bool | None = Field(
+        None, description="Give `n_probs` as probabilities after all samplers."
+    )
     return_tokens: bool = Field(False, description="Add the reply's token ids, as `tokens`.")
     response_fields: list[str] = Field(
         [], max_length=64, description="The only fields to return, such as `timings/prompt_n`."
@@ -77,9 +80,14 @@ class NativeFields(SamplingFields, ConstraintFields):
 
     def request(self, prompts: Sequence[Prompt], limits: Limits) -> GenerationRequest:
         check_top_logprobs("n_probs", self.n_probs, limits)
+        sampling = self.sampling(agreed(n_predict=self.n_predict, max_tokens=self.max_tokens))
+        if self.post_sampling_probs is not None:
+            implied = PROCESSED_LOGPROBS if self.post_sampling_probs else RAW_LOGPROBS
+            mode = agreed(post_sampling_probs=implied, logprobs_mode=self.logprobs_mode)
+            sampling = replace(sampling, logprobs_mode=mode)
         request = GenerationRequest(
             prompts,
-            self.sampling(agreed(n_predict=self.n_predict, max_tokens=self.max_tokens)),
+            sampling,
             self.n_cmpl,
             logprobs=self.n_probs or None,
             constraint=self.constraint(),
@@ -94,6 +102,7 @@ class NativeFields(SamplingFields, ConstraintFields):
             request,
             context.progress,
             with_tokens=self.return_tokens or self.stream,
+            as_probs=bool(self.post_sampling_probs),
             only_fields=self.response_fields,
         )
         return ParsedRequest(Job(self.model, [request]), encoder, self.stream)

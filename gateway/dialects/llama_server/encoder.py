@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from backends.contract.output import Delta, TokenInfo, Usage
+from backends.contract.output import Delta, TokenInfo, Usage, json_logprob
 from backends.contract.request import GenerationRequest
 from backends.contract.sampling import TUNING_FIELDS
+from backends.models import portable
 from gateway.dialects.encoder import Encoder
 from gateway.http.documents import Json
 from gateway.serving.progress import Progress
@@ -24,11 +25,13 @@ class NativeEncoder(Encoder):
         progress: Progress,
         *,
         with_tokens: bool,
+        as_probs: bool,
         only_fields: Sequence[str],
     ) -> None:
         super().__init__(progress)
         self._request = request
         self._with_tokens = with_tokens
+        self._as_probs = as_probs
         self._only_fields = only_fields
 
     def whole(self, choices: list[Delta]) -> Any:
@@ -45,10 +48,8 @@ class NativeEncoder(Encoder):
         ids = [token.id for token in delta.tokens] if self._with_tokens else []
         output: Json = {"index": delta.index, "content": delta.text, "tokens": ids}
         if self._request.logprobs and delta.tokens:
-            output["completion_probabilities"] = [
-                _scored(token) | {"top_logprobs": list(map(_scored, token.top))}
-                for token in delta.tokens
-            ]
+            entry = _with_probs if self._as_probs else _with_logprobs
+            output["completion_probabilities"] = list(map(entry, delta.tokens))
         return output
 
     def _result(self, choice: Delta) -> Json:
@@ -107,13 +108,25 @@ def _stop_type(choice: Delta) -> str:
     return "word" if isinstance(choice.stop_reason, str) else "eos"
 
 
-def _scored(token: TokenInfo) -> Json:
-    return {
-        "id": token.id,
-        "token": token.text,
-        "bytes": list(token.bytes),
-        "logprob": token.logprob,
-    }
+def _with_logprobs(token: TokenInfo) -> Json:
+    best = [_named(other) | {"logprob": json_logprob(other)} for other in token.top]
+    return _named(token) | {"logprob": json_logprob(token), "top_logprobs": best}
+
+
+def _with_probs(token: TokenInfo) -> Json:
+    """Return the shape for `post_sampling_probs`, which lists only tokens that could be drawn."""
+    best = [_named(other) | {"prob": _prob(other)} for other in token.top]
+    drawable = [entry for entry in best if entry["prob"] > 0]
+    return _named(token) | {"prob": _prob(token), "top_probs": drawable}
+
+
+def _prob(token: TokenInfo) -> float:
+    assert token.logprob is not None
+    return portable.exp(token.logprob)
+
+
+def _named(token: TokenInfo) -> Json:
+    return {"id": token.id, "token": token.text, "bytes": list(token.bytes)}
 
 
 def _rates(phase: str, tokens: int, seconds: float) -> Json:

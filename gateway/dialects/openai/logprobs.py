@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from backends.contract.output import PromptInfo, TokenInfo
+from backends.contract.output import PromptInfo, TokenInfo, json_logprob
 
 
 def token_name(token: TokenInfo, as_id: bool) -> str:
@@ -20,7 +20,8 @@ def token_name(token: TokenInfo, as_id: bool) -> str:
 
 
 def token_logprob(token: TokenInfo, as_id: bool) -> dict[str, Any]:
-    return {"token": token_name(token, as_id), "logprob": token.logprob, "bytes": list(token.bytes)}
+    name = token_name(token, as_id)
+    return {"token": name, "logprob": json_logprob(token), "bytes": list(token.bytes)}
 
 
 def chat_logprobs(tokens: Sequence[TokenInfo], as_ids: bool) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def completion_logprobs(
             return None
         best_first: dict[str, float | None] = {}
         for candidate in (*token.top, token):
-            best_first.setdefault(token_name(candidate, as_ids), candidate.logprob)
+            best_first.setdefault(token_name(candidate, as_ids), json_logprob(candidate))
         return best_first
 
     tokens = [*echoed, *generated]
@@ -48,7 +49,7 @@ def completion_logprobs(
     offsets += [echo_length + token.offset for token in generated]
     return {
         "tokens": [token_name(token, as_ids) for token in tokens],
-        "token_logprobs": [token.logprob for token in tokens],
+        "token_logprobs": [json_logprob(token) for token in tokens],
         "top_logprobs": [alternatives(token) for token in tokens],
         "text_offset": offsets,
     }

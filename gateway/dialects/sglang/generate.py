@@ -136,6 +136,6 @@ class GenerateEncoder(Encoder):
 
     def _result(self, choice: Delta) -> dict[str, Any]:
         request = self._request_of_choice[choice.index]
-        result = sglang_result(request, choice, with_text=self._with_text)
+        result = sglang_result(request, choice, with_text=self._with_text, for_json=True)
         result["meta_info"] |= self.progress.provenance()
         return result

@@ -46,6 +46,7 @@ BELL = {"tools": [{"type": "function", "function": {"name": "ring"}}], "tool_cho
         (CHAT, {"messages": ASK, "n": 2, "top_k": 5, "logprobs": True, "top_logprobs": 2}),
         (CHAT, {"messages": ASK, "parallel_tool_calls": False, "max_tokens": 60, **BELL}),
         (TEXT, {"prompt": [STORY, "a\u2028b"], "echo": True, "logprobs": 2, "stop": "."}),
+        (TEXT, {"prompt": STORY, "logprobs": 3, "top_k": 2, "logprobs_mode": "processed_logprobs"}),
         (TEXT, {"prompt": STORY, "repeat_penalty": 0.1, "repeat_last_n": 2}),
         (
             TEXT,
@@ -149,6 +150,17 @@ def test_llama_cpps_samplers_go_only_where_they_are_honoured():
     assert sent(["dry_multiplier"], dry_multiplier=1, dry_base=2)["dry_base"] == 2
     with pytest.raises(RequestError, match="not known to honour top_n_sigma"):
         sent(["dry_multiplier"], top_n_sigma=1)
+
+
+def test_processed_logprobs_are_refused_where_the_field_would_be_dropped():
+    def sent(mode, logprobs=1):
+        request = GenerationRequest(["a"], SamplingParams(logprobs_mode=mode), logprobs=logprobs)
+        return upstream_request(request, None)[1]
+
+    assert sent("raw_logprobs") == sent(None)
+    assert sent("processed_logprobs", None) == sent(None, None)
+    with pytest.raises(RequestError, match="not known to honour logprobs_mode"):
+        sent("processed_logprobs")
 
 
 def test_a_window_is_translated_or_refused_where_the_upstream_has_none():

@@ -61,7 +61,7 @@ def test_a_full_context_is_called_truncated(variants):
         {"prompt": [1, "a"]},
         {"samplers": ["top_k"]},
         {"n_indent": 4},
-        {"post_sampling_probs": True},
+        {"logprobs_mode": "raw_logits"},
         {"input_suffix": "a"},
         {"logit_bias": [["Hello", 1]]},
         {"n_probs": 21},
