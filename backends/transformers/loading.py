@@ -128,7 +128,12 @@ def _dtype_name(config: Any, options: LocalOptions, device: str) -> str:
 
 def _cached_values_per_token(config: Any) -> int:
     """Estimate a token's cached values from above, as if no layer had a window."""
+    layers = range(config.num_hidden_layers)
+    return sum(_cached_values_of_layer(config.per_layer_config[index]) for index in layers)
+
+
+def _cached_values_of_layer(config: Any) -> int:
     heads = getattr(config, "num_attention_heads", None) or 1
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return int(2 * config.num_hidden_layers * kv_heads * head_dim)
+    return int(2 * kv_heads * head_dim)

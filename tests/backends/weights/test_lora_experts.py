@@ -87,9 +87,7 @@ def trained_on(base, folder, lora):
 @pytest.mark.parametrize("case", CASES)
 def test_experts_give_pefts_logprobs(tmp_path, case):
     expected = trained(tmp_path, *CASES[case])
-    # The transformers kind cannot size a cache whose heads differ between layers.
-    is_gemma4 = CASES[case][0][0] == "gemma4_text"
-    assert_gives(expected, tmp_path / "adapter", IDS, ["cpu"] if is_gemma4 else KINDS)
+    assert_gives(expected, tmp_path / "adapter", IDS, KINDS)
 
 
 def in_the_older_layout(adapter, folder, count=5):
