@@ -78,6 +78,8 @@ class BackendInfo:
     identity: str | None = None
     # The digests that the identity is made of, by the name of the part.
     identity_parts: Mapping[str, str] = field(default_factory=dict)
+    # The reply fields `weight_version` and `adapter_version`, as far as the model has them.
+    versions: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def exact_identity(self) -> str | None:

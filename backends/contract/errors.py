@@ -59,6 +59,10 @@ class WrongTaskError(RequestError):
         self.task = task
 
 
+class ForbiddenError(RequestError):
+    status = 403
+
+
 class NotFoundError(RequestError):
     status = 404
 

@@ -85,6 +85,7 @@ class DecoderProgram:
         self.inputs = {name: rows.as_array() for name, rows in recorder.inputs.items()}
         self.hidden = hidden.as_array()
         self._ngrams = recorder.ngrams
+        self._adapters = recorder.adapters
         self._cache_writes_end = recorder.cache_writes_end
 
         self._reductions: Reductions | None = None
@@ -120,6 +121,7 @@ class DecoderProgram:
     def _load(self, step: list[Slice]) -> int:
         self._tables.fill_for(step)
         count = self._batch.load(step)
+        self._adapters.load(step)
         if self._cross_batch:
             self._cross_batch.load(step)
         for table, rows in self._ngrams:

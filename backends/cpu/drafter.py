@@ -58,8 +58,14 @@ class CpuDrafter:
         if context not in self._contexts:
             # Features of pictures fit the served model alone.
             media = None if self._kind is DraftKind.MODEL else context.media
+            adapter = context.adapter if self._kind is DraftKind.COPY else None
             # With the same noise, the two models agree as often as their distributions allow.
             self._contexts[context] = replace(
-                context, logprobs=None, probe_ids=(), allowed_tokens=None, media=media
+                context,
+                logprobs=None,
+                probe_ids=(),
+                allowed_tokens=None,
+                media=media,
+                adapter=adapter,
             )
         return self._contexts[context]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
-
 from backends.cpu.arena import Arena
 from backends.cpu.weights import PackedMatrix
+from backends.runtime.holders import Holders
 from backends.runtime.ledger import LEDGER
 
 
@@ -15,22 +14,14 @@ class PackedWeights:
     def __init__(self, arena: Arena, matrices: dict[str, PackedMatrix], size: int) -> None:
         self.matrices = matrices
         self._arena = arena
-        self._holders = 1
-        self._lock = threading.Lock()
+        self._holders = Holders()
         LEDGER.book(self, size, lambda: 0)
 
     def hold(self) -> bool:
         """Keep the weights in memory, or return False if they have been freed."""
-        with self._lock:
-            if not self._holders:
-                return False
-            self._holders += 1
-            return True
+        return self._holders.add()
 
     def close(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if self._holders:
-                return
-        LEDGER.release(self)
-        self._arena.close()
+        if self._holders.remove():
+            LEDGER.release(self)
+            self._arena.close()

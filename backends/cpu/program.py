@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from backends.cpu.arena import Arena
+import numpy as np
+
+from backends.cpu.arena import Arena, address
 from backends.cpu.kernels.executor import LONGEST_TASK_NS, Instruction
 from backends.cpu.kernels.jit import Kernel, Variant, compile_kernel
 from backends.cpu.kernels.memory import to_bytes
@@ -37,6 +39,26 @@ class Cost(NamedTuple):
 ONE_TASK = Cost(0, tasks_per_unit=0)
 
 
+class _Stage:
+    """The buffers that the calls since the last barrier use."""
+
+    def __init__(self) -> None:
+        self._read: set[int] = set()
+        self._written: set[int] = set()
+
+    def add(self, read: set[int], written: set[int]) -> bool:
+        """Add a call's buffers. If they clash, start a new stage, and return True."""
+        needs_earlier_result = bool(read & self._written)
+        overwrites = bool(written & (self._read | self._written))
+        clashes = needs_earlier_result or overwrites
+        if clashes:
+            self._read = set()
+            self._written = set()
+        self._read |= read
+        self._written |= written
+        return clashes
+
+
 class Program:
     """A list of kernel calls, in stages. The calls of one stage may run side by side."""
 
@@ -44,8 +66,11 @@ class Program:
         self.arena = arena
         self.instructions: list[Instruction] = []
         self._spare: defaultdict[int, list[int]] = defaultdict(list)
-        self._read: set[int] = set()
-        self._written: set[int] = set()
+        # The units of the calls for adapters. While there are none, those calls add no barrier.
+        self.adapted_rows = arena.zeros(1, np.int64)
+        self._adapted_units = address(self.adapted_rows)
+        self._stage = _Stage()
+        self._adapted_stage = _Stage()
 
     def buffer(self, size: int, *, reusable: bool = True) -> Buffer:
         """Return memory for an intermediate result. Once it is dropped, later calls reuse it."""
@@ -73,14 +98,7 @@ class Program:
         """
         read = {buffer.address for buffer in reads}
         written = {buffer.address for buffer in writes}
-        needs_earlier_result = bool(read & self._written)
-        overwrites = bool(written & (self._read | self._written))
-        clashes = needs_earlier_result or overwrites
-        if clashes:
-            self._read = set()
-            self._written = set()
-        self._read |= read
-        self._written |= written
+        is_for_adapters = units == self._adapted_units
         self.instructions.append(
             Instruction(
                 kernel=compile_kernel(kernel, variant).address,
@@ -89,6 +107,7 @@ class Program:
                 tasks_per_unit=cost.tasks_per_unit,
                 fixed_ns=int(cost.fixed_ns),
                 unit_ns=int(cost.unit_ns),
-                starts_stage=clashes,
+                starts_stage=not is_for_adapters and self._stage.add(read, written),
+                starts_adapted_stage=self._adapted_stage.add(read, written),
             )
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 
+from backends.cpu.arena import address
 from backends.cpu.kernels import executor
 from backends.cpu.kernels.isa import Isa
 from backends.cpu.kernels.jit import Variant, compile_kernel
@@ -47,6 +48,7 @@ class Team:
             queues=queues,
             wake_reader=self._wake_reader,
             wake_writer=self._wake_writer,
+            adapted_rows=address(program.adapted_rows),
         )
         self._state = arena.keep(to_bytes(state))
         self._scratch = arena.reserve(scratch_bytes)

@@ -11,6 +11,7 @@ import torch
 
 from backends.contract.errors import one_line
 from backends.contract.sampling import PROCESSED_LOGPROBS, SamplingParams
+from backends.cuda.adapters import has_adapters
 from backends.cuda.attention_plan import Integers
 from backends.cuda.cross_cache import wants_queries
 from backends.cuda.gpu import Gpu
@@ -142,6 +143,7 @@ class CudaRunner:
             # Outside the handler, whose traceback holds the failed step's tensors.
             self._ahead = None
             self._sampler.slots.forget_counts()
+            self._launcher.adapters.forget()
             self._gpu.release()
             raise StepTooLargeError(cause)
 
@@ -193,6 +195,10 @@ class CudaRunner:
         if wants_queries(step):
             self._launcher.batch.load(step, 0, tokens)
             with self.cross_cache.copying_queries(step):
+                return self._forward()
+        if has_adapters(step):
+            self._launcher.batch.load(step, 0, tokens)
+            with self._launcher.adapters.applied_to(step):
                 return self._forward()
         index = bisect_left(self._graph_sizes, rows)
         if index == len(self._graph_sizes) or may_have_features(step):

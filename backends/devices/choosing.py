@@ -38,6 +38,7 @@ class Placement:
     load: Callable[[], LoadedRunner]
     # Where a vision tower or an audio encoder runs beside it, or None if it can have neither.
     encoder_device: str | None = "cpu"
+    runs_own_kernels: bool = True
 
 
 def choose_placement(
@@ -80,6 +81,7 @@ def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placem
         plan=partial(plan_on_transformers, source, options, device),
         load=partial(load_on_transformers, source, options, device, sampler),
         encoder_device=None,
+        runs_own_kernels=False,
     )
 
 

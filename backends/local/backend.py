@@ -102,10 +102,7 @@ class LocalBackend(Backend):
         model = predecessor.model.with_settings(replace(self.options, download=False))
         if model is None:
             return False
-        # One engine has one queue, and wakes one relay.
-        self._relay = predecessor._relay
-        self._preparing = predecessor._preparing
-        self._serve(model)
+        self._serve_beside(predecessor, model)
         return True
 
     async def close(self) -> None:
@@ -124,6 +121,7 @@ class LocalBackend(Backend):
                 default_sampling=self.model.default_sampling,
                 identity=identity_of(runner_info.fingerprint or "", parts),
                 identity_parts=parts,
+                versions=self.model.versions,
             )
             self._runner_info = runner_info
         return self._info
@@ -241,6 +239,12 @@ class LocalBackend(Backend):
             cores = [predecessor.model.core for predecessor in predecessors]
             self._opened = OpenedModel(replace(self.options, download=False), self.kind, cores)
         return self._opened
+
+    def _serve_beside(self, other: LocalBackend, model: LocalModel) -> None:
+        # One engine has one queue, and wakes one relay.
+        self._relay = other._relay
+        self._preparing = other._preparing
+        self._serve(model)
 
     def _serve(self, model: LocalModel) -> None:
         self.model = model

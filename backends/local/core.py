@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields
@@ -14,6 +13,8 @@ from backends.contract.identity import WEIGHTS
 from backends.local.disk_cache import DiskCache
 from backends.local.lazy_tower import LazyRunner, leaving_room_for_tower, why_no_room
 from backends.local.opened import KeptWeights, OpenedModel
+from backends.models.adapting import AdapterTargets
+from backends.runtime.holders import Holders
 from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
@@ -48,6 +49,7 @@ _REQUEST_SETTINGS = {
     "watchdog_seconds",
     "allowed_local_media_path",
     "media",
+    "weight_version",
 }
 # These need a new core, which can take over the weights of the old one.
 _ENGINE_SETTINGS = {
@@ -67,7 +69,7 @@ _ENGINE_SETTINGS = {
     "draft_model",
 }
 # These count by the files that they lead to.
-_FILE_SETTINGS = {"model", "revision", "base_model", "download"}
+_FILE_SETTINGS = {"model", "revision", "base_model", "download", "updated_weights"}
 
 
 class ModelCore:
@@ -80,8 +82,8 @@ class ModelCore:
         options = opened.options
         self._options = options
         self._stamps = opened.stamps
-        self._holders = 1
-        self._lock = threading.Lock()
+        self._is_from_files = opened.is_from_files
+        self._holders = Holders()
         opened.require_room()
         _log_start(opened)
         with ExitStack() as resources:
@@ -91,6 +93,9 @@ class ModelCore:
                 loaded = opened.placement.load()
             self.loaded = loaded
             resources.callback(loaded.runner.close)
+            self._adapter_targets = None
+            if opened.runs_here and not opened.audio:
+                self._adapter_targets = AdapterTargets(opened.source)
             self.audio_encoder = None
             if opened.audio and loaded.cross_cache:
                 self.audio_encoder = opened.audio.load(loaded.cross_cache, resources)
@@ -109,6 +114,15 @@ class ModelCore:
                 log.warning("As memory stands, pictures would be refused: %s", cause)
             self._resources = resources.pop_all()
 
+    @property
+    def adapter_targets(self) -> AdapterTargets:
+        if self._adapter_targets is None:
+            raise StartupError(
+                "adapters run beside a language model that is on our own kernels, in one process; "
+                "serve the adapter as the model, which merges it"
+            )
+        return self._adapter_targets
+
     def suits(self, options: LocalOptions, stamps: FileStamps) -> bool:
         """Return whether these settings and files would load to the same core."""
         if self._changed_settings(options):
@@ -117,13 +131,13 @@ class ModelCore:
             return False
         if self.audio_encoder and options.media.audio_windows != self._options.media.audio_windows:
             return False
-        return stamps.has_weights_of(self._stamps)
+        return self._has_weights_in(stamps)
 
     def lend_weights(self, options: LocalOptions, stamps: FileStamps) -> KeptWeights | None:
         """Hold the weights for a core with these settings and files, if it would load the same."""
         if self._changed_settings(options) - _ENGINE_SETTINGS:
             return None
-        if not stamps.has_weights_of(self._stamps):
+        if not self._has_weights_in(stamps):
             return None
         from backends.cpu.runner import CpuRunner
 
@@ -139,19 +153,19 @@ class ModelCore:
         return int(self.loaded.details.get("kv_cache_bytes", 0))
 
     def hold(self) -> None:
-        with self._lock:
-            self._holders += 1
+        self._holders.add()
 
     def close(self) -> None:
         """Let go of the core. This is due once for making it, and once for each `hold`."""
-        with self._lock:
-            self._holders -= 1
-            if self._holders:
-                return
+        if not self._holders.remove():
+            return
         # The memory of a step that hangs cannot be freed under it.
         if self.engine.stop(_STOP_SECONDS):
             self.tower = None
             self._resources.close()
+
+    def _has_weights_in(self, stamps: FileStamps) -> bool:
+        return self._is_from_files and stamps.has_weights_of(self._stamps)
 
     def _changed_settings(self, options: LocalOptions) -> set[str]:
         """Name the settings that differ from ours and concern a core."""

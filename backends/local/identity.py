@@ -41,12 +41,14 @@ _CHANGES_NO_REPLY = {
     "trust_remote_code",
     "earlier_cache_bytes",
     "longest_run",
+    "weight_version",
 }
 # These count by what they resolve to, in the fingerprint or in a part of their own.
 _COUNTED_ELSEWHERE = {
     "model",
     "revision",
     "base_model",
+    "updated_weights",
     "mmproj",
     "task",
     "skip_tokenizer_init",

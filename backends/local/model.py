@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import queue
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 from backends.contract.backend import BackendInfo
 from backends.contract.errors import (
@@ -14,12 +16,15 @@ from backends.contract.errors import (
     UnavailableError,
     WrongTaskError,
 )
+from backends.contract.identity import WEIGHTS
 from backends.contract.output import Delta
 from backends.contract.request import Task
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
+from backends.local.adapters import AdapterSettings, LoadedAdapter
 from backends.local.core import ModelCore
 from backends.local.defaults import sampling_defaults
 from backends.local.description import describe
+from backends.local.disk_cache import DiskCache
 from backends.local.identity import identity_parts
 from backends.local.opened import OpenedModel
 from backends.local.pooling import PoolingBuilder
@@ -27,15 +32,19 @@ from backends.local.sequences import SequenceBuilder
 from backends.local.speech import Transcriber
 from backends.models.source import ModelSource
 from backends.runtime.files import find_files
+from backends.runtime.holders import Holders
+from backends.runtime.ledger import LEDGER
+from backends.runtime.loaded import LoadedRunner
 from backends.runtime.machine import return_free_memory
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
 from backends.speech.model import SpeechModel
 from backends.text.tokenizer import Tokenizer
+from backends.weights.in_memory import LentTensors
 from scheduler.sequence import Sequence
 from scheduler.stats import Stats
-from scheduler.thread import EngineStoppedError, QueueFullError
+from scheduler.thread import EngineStoppedError, EngineThread, QueueFullError
 
 
 def load_model(options: LocalOptions, kind: str = "auto") -> LocalModel:
@@ -45,11 +54,20 @@ def load_model(options: LocalOptions, kind: str = "auto") -> LocalModel:
     return model
 
 
-def load_opened(opened: OpenedModel, after_step: Callable[[], None] = lambda: None) -> LocalModel:
-    """Load a model whose files are open, and warm it up. `after_step` follows each step."""
+def load_opened(
+    opened: OpenedModel,
+    after_step: Callable[[], None] = lambda: None,
+    *,
+    like: LocalModel | None = None,
+) -> LocalModel:
+    """Load a model whose files are open, and warm it up. `after_step` follows each step.
+
+    It may be `like` a loaded model in all but its weights.
+    """
     with ExitStack() as on_failure, closing(opened), opened.stamps.explaining_failures():
         with closing(ModelCore(opened, after_step)) as core:
-            model = LocalModel(core, opened.source, opened.options, opened.stamps)
+            model = like and like._on_core(core, opened)
+            model = model or LocalModel(core, opened.source, opened.options, opened.stamps)
         on_failure.callback(model.close)
         model.warm_up()
         opened.stamps.check()
@@ -64,12 +82,9 @@ class LocalModel:
         self, core: ModelCore, source: ModelSource, options: LocalOptions, stamps: FileStamps
     ) -> None:
         self.core = core
-        self.loaded = core.loaded
-        self.engine = core.engine
-        self.disk = core.disk
-        self.weights_digest = core.weights_digest
+        self.options = options
         self.stamps = stamps
-        self._watchdog_seconds = options.watchdog_seconds
+        self.adapter: LoadedAdapter | None = None
         vocabulary = core.loaded.vocabulary
         context_length = core.loaded.sizes.context_length
         self.task: Task = source.task
@@ -103,6 +118,8 @@ class LocalModel:
                 source, options, vocabulary, context_length, core.tower, step_tokens
             )
         self.description = describe(source, options, self._builder.template, context_length)
+        # Models that differ only in their weights share the builder's processes.
+        self._builder_holders = Holders()
         core.hold()
 
     def with_settings(self, options: LocalOptions) -> LocalModel | None:
@@ -117,6 +134,82 @@ class LocalModel:
             stamps.check()
             on_failure.pop_all()
         return model
+
+    def with_weights(self, options: LocalOptions, lent: LentTensors | None = None) -> LocalModel:
+        """Load the same model with the `updated_weights` of these options, or with tensors."""
+        # A retrieval model's settings are read together with its tokenizer.
+        tokenizer = self.tokenizer if self.task == "generate" else None
+        opened = OpenedModel(options, "auto", [self.core], tokenizer=tokenizer, lent=lent)
+        return load_opened(opened, like=self)
+
+    def with_adapter(self, adapter: LoadedAdapter) -> LocalModel:
+        """Make a model on the same core, whose sequences have this adapter."""
+        model = self._with_settings_of(adapter.settings) or self._sharing_builder(self.core)
+        assert not isinstance(model.builder, Transcriber)
+        model.adapter = adapter
+        model.builder.adapter = adapter.packed
+        model.identity_parts = model.identity_parts | {"adapter": adapter.packed.digest.hex()}
+        LEDGER.book(model, adapter.packed.size, lambda: 0)
+        return model
+
+    def _with_settings_of(self, settings: AdapterSettings) -> LocalModel | None:
+        """Make a model with an adapter's template and defaults, if it has any of its own."""
+        if self.task != "generate":
+            return None
+        if self.options.chat_template:
+            settings = replace(settings, chat_template=None)
+        tokenizer = self.tokenizer and settings.applied(self.tokenizer)
+        if tokenizer is self.tokenizer and not settings.generation_config:
+            return None
+        source = open_source(replace(self.options, download=False), tokenizer=tokenizer)
+        generation_config = settings.generation_config or source.generation_config
+        source = replace(source, generation_config=generation_config)
+        return LocalModel(self.core, source, self.options, self.stamps)
+
+    def _on_core(self, core: ModelCore, opened: OpenedModel) -> LocalModel | None:
+        """Make the same model on a core with other weights, if the builder suits that."""
+        sizes = core.loaded.sizes
+        if core.tower or core.audio_encoder or sizes.context_length != self.info.context_length:
+            return None
+        model = self._sharing_builder(core)
+        model.options = opened.options
+        model.stamps = opened.stamps
+        model.identity_parts = self.identity_parts | {WEIGHTS: core.weights_digest}
+        return model
+
+    def _sharing_builder(self, core: ModelCore) -> LocalModel:
+        model = copy.copy(self)
+        model._builder = copy.copy(self.builder)
+        model._builder_holders.add()
+        model.core = core
+        core.hold()
+        return model
+
+    @property
+    def loaded(self) -> LoadedRunner:
+        return self.core.loaded
+
+    @property
+    def engine(self) -> EngineThread:
+        return self.core.engine
+
+    @property
+    def disk(self) -> DiskCache | None:
+        return self.core.disk
+
+    @property
+    def weights_digest(self) -> str:
+        return self.core.weights_digest
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The fields by which a reply tells which weights made it."""
+        versions = {}
+        if self.options.weight_version is not None:
+            versions["weight_version"] = self.options.weight_version
+        if self.adapter:
+            versions["adapter_version"] = self.adapter.version
+        return versions
 
     @property
     def builder(self) -> SequenceBuilder | PoolingBuilder | Transcriber:
@@ -144,7 +237,7 @@ class LocalModel:
 
     def problem(self) -> str | None:
         stalled = self.engine.stalled_seconds()
-        if stalled > self._watchdog_seconds:
+        if stalled > self.options.watchdog_seconds:
             return f"no step has finished for {stalled:.0f} seconds"
         return self.loaded.problem() if self.engine.alive else "the engine has stopped"
 
@@ -171,7 +264,10 @@ class LocalModel:
         if builder is None:
             return
         self.core.close()
-        builder.close()
+        if self._builder_holders.remove():
+            builder.close()
+        LEDGER.release(self)
+        self.adapter = None
         del builder
         return_free_memory()
 

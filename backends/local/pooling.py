@@ -29,6 +29,7 @@ from backends.local.prompts import never_cancelled
 from backends.models.families import family_of
 from backends.models.source import ModelSource
 from backends.runtime.sequence_context import SequenceContext
+from backends.weights.lora.factors import PackedAdapter, with_digest
 from scheduler.sequence import Finish, Sequence
 from scheduler.step import Pooled, Token
 
@@ -50,6 +51,7 @@ class PoolingBuilder:
         assert source.retrieval is not None
         tokenizer = source.tokenizer
         self.tokenizer = tokenizer
+        self.adapter: PackedAdapter | None = None
         self._retrieval = source.retrieval
         self._vocabulary: int = source.config.get_text_config().vocab_size
         self._width = width
@@ -84,7 +86,7 @@ class PoolingBuilder:
         prefix = self._prefix(pooling, sender.ignored)
         passage_of = self._passage_maker(pooling, prefix)
         prompt_tokens = self._unpooled_tokens(prefix)
-        salt = request.cache_scope
+        salt = with_digest(request.cache_scope, self.adapter)
         normalise = pooling.normalise or self._retrieval.normalises
         sequences = []
         for index, prompt in enumerate(request.prompts):
@@ -103,6 +105,7 @@ class PoolingBuilder:
                 context=SequenceContext(
                     _NO_SAMPLING,
                     0,
+                    adapter=self.adapter,
                     second_segment=passage.second_segment,
                     pooled_from=prompt_tokens if isinstance(prompt, str) else 0,
                 ),

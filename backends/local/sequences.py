@@ -37,6 +37,7 @@ from backends.pdf.reader import PdfReader
 from backends.runtime.dry import DryPenalty
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
+from backends.weights.lora.factors import PackedAdapter, with_digest
 from scheduler.cache.hashing import hash_full_blocks
 from scheduler.config import BLOCK_SIZE
 from scheduler.sequence import Sequence
@@ -83,6 +84,7 @@ class SequenceBuilder:
         step_tokens: int,
     ) -> None:
         self.tokenizer = source.tokenizer
+        self.adapter: PackedAdapter | None = None
         self.vision = _open_vision(tower, options) if tower else None
         self._pdfs = PdfReader(options.media, options.allowed_local_media_path)
         has_whole_runs = source.vision and source.vision.longest_run(source.config)
@@ -222,7 +224,7 @@ class SequenceBuilder:
             encoded=encoded,
             max_tokens=max_tokens,
             seed=request.seed_of(prompt_index),
-            cache_scope=scope,
+            cache_scope=with_digest(scope, self.adapter),
             stop_ids=self._stop_ids(request.sampling, encoded),
             grammar=grammar,
             token_roles=self._token_roles(request.sampling, encoded, is_masked=grammar is not None),
@@ -264,6 +266,7 @@ class SequenceBuilder:
             probe_ids=request.probe_ids,
             allowed_tokens=guide.allowed if guide else None,
             media=encoded.media,
+            adapter=self.adapter,
             suppressed_ids=self._suppressed_ids,
             dry=prepared.dry,
         )

@@ -96,7 +96,7 @@ def _model_file(source: ModelSource, mix: str, path: Path, more_keys: dict[str, 
         source.tokenizer, config.vocab_size, source.eos_ids, layout.architecture
     )
     tensors = _quantised_tensors(source, saving, mix)
-    names = TensorNames(Keys(GgufFile(path, metadata, tensors)), layout.renamed)
+    names = TensorNames.of(Keys(GgufFile(path, metadata, tensors)), layout.renamed)
     named = {_name_in_file(names, name): tensor for name, tensor in tensors.items()}
     return GgufFile(path, metadata, named | saving.more_tensors(config))
 

@@ -92,7 +92,7 @@ def source_in(file: GgufFile, *, task: str) -> ModelSource:
     generation_config = _generation_config(file)
     # Without the metadata, whose vocabulary would stay in memory for as long as this does.
     tensors = GgufFile(file.path, {}, file.tensors)
-    names = TensorNames(keys, layout.renamed, layout.names_like)
+    names = TensorNames.of(keys, layout.renamed, layout.names_like)
     open_weights = partial(GgufCheckpoint, tensors, names, partial(layout.restore, config))
     retrieval = None
     if task != "generate":

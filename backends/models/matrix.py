@@ -30,6 +30,16 @@ Axis = Heads | Channels
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """The stored matrix that a matrix is cut from, which is what an adapter knows."""
+
+    module: str
+    shape: tuple[int, int]
+    rows: slice | NDArray[np.intp]
+    columns: NDArray[np.int32] | None
+
+
+@dataclass(frozen=True, eq=False)
 class Matrix:
     """Weights of [outputs, inputs], or a stack of those with one for each expert.
 
@@ -46,6 +56,7 @@ class Matrix:
     inputs_by: Axis | None = None
     # The input that each of its columns meets, if they are stored in another order.
     input_order: NDArray[np.int32] | None = None
+    origin: Origin | None = None
 
     @property
     def outputs(self) -> int:

@@ -226,14 +226,7 @@ def open_folder(
     opened: OpenFiles | None = None,
 ) -> ModelSource:
     """Open a transformers checkpoint. An adapter's own files come before its base's."""
-    from transformers import AutoConfig
-
-    if not (folder / "config.json").is_file():
-        raise StartupError(f"{folder} is not a model: it has no config.json")
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise StartupError(f"cannot use {folder / 'config.json'}: {_cause(error)}") from error
+    config = read_config(folder, trust_remote_code=trust_remote_code)
     base_config = copy.deepcopy(config) if adapter else None
     if adapter:
         adapter.adjust(config)
@@ -278,16 +271,27 @@ def open_folder(
             tokenizer.pretrained.chat_template = template or own
     template_folder = folder_with(_TEMPLATE)
     if tokenizer and template_folder not in (folder, tokenizer_folder):
-        tokenizer.pretrained.chat_template = _templates_in(template_folder)
+        tokenizer.pretrained.chat_template = templates_in(template_folder)
     return source
 
 
-def _templates_in(folder: Path) -> str | dict[str, str]:
+def templates_in(folder: Path) -> str | dict[str, str]:
     """Read a folder's chat template, with any others by their names, as a tokenizer would."""
     default = read_text(folder / _TEMPLATE)
     others = sorted(folder.glob("additional_chat_templates/*.jinja"))
     named = {path.stem: read_text(path) for path in others}
     return {"default": default, **named} if named else default
+
+
+def read_config(folder: Path, *, trust_remote_code: bool) -> Any:
+    from transformers import AutoConfig
+
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{folder} is not a model: it has no config.json")
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise StartupError(f"cannot use {folder / 'config.json'}: {_cause(error)}") from error
 
 
 def _cause(error: Exception) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.contract.errors import StartupError, UnsupportedModelError
-from backends.models.matrix import Axis, Matrix
+from backends.models.matrix import Axis, Matrix, Origin
 from backends.models.retrieval import Retrieval
 from backends.weights.checkpoint import Checkpoint, ExpertFinder
 from backends.weights.formats import KERNEL_FORMATS
@@ -119,16 +119,19 @@ class Weights:
         """Return a linear layer's weights, quantised as far as was asked and `least` allows."""
         part = self._parts.get(name)
         scope = self / (part.whole if part else name)
+        stored_outputs = part.outputs if part else outputs
 
         def find(kind: str, *shape: int) -> StoredTensor:
-            stored = scope.tensor(kind, part.outputs if part else outputs, *shape)
+            stored = scope.tensor(kind, stored_outputs, *shape)
             return stored.rows(part.rows) if part else stored
 
         stored_bias = find("bias") if bias else None
         tensor = self.quantiser.convert(f"{scope.prefix}weight", find("weight", inputs), least)
         full_name = f"{scope.name}[{name}]" if part else scope.name
         input_order = self.checkpoint.input_order(f"{scope.prefix}weight")
-        return Matrix(full_name, (tensor,), stored_bias, outputs_by, inputs_by, input_order)
+        rows = part.rows if part else slice(None)
+        origin = Origin(scope.name, (stored_outputs, inputs), rows, input_order)
+        return Matrix(full_name, (tensor,), stored_bias, outputs_by, inputs_by, input_order, origin)
 
     def experts(
         self,

@@ -14,7 +14,7 @@ from backends.offline.arguments import Work
 from backends.offline.batch import Batch, Update
 
 if TYPE_CHECKING:
-    from backends.local.model import LocalModel
+    from backends.offline.versions import Version
 
 Result: TypeAlias = dict[str, Any]
 OnResult: TypeAlias = Callable[[int, Result], object]
@@ -31,7 +31,7 @@ class Call:
     def __init__(
         self,
         engine: object,
-        model: LocalModel,
+        version: Version,
         work: Work,
         *,
         stream: bool,
@@ -40,6 +40,8 @@ class Call:
     ) -> None:
         # An engine that nothing refers to shuts down, and a stream may be the last that does.
         self._engine = engine
+        self._version = version
+        model = version.model
         self._work = work
         self._streams = stream
         self._shows_progress = progress
@@ -89,6 +91,7 @@ class Call:
         """Return a choice's place in the flat list of results, and its result."""
         number, choice = update
         result = sglang_result(self._work.requests[number], choice, with_text=self._with_text)
+        result["meta_info"] |= self._version.model.versions
         return self._first_places[number] + choice.index, result
 
     def _hand_over(self, place: int, result: Result) -> None:

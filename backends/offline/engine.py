@@ -28,10 +28,11 @@ from backends.offline.batch import Batch, check_process
 from backends.offline.call import Call, OnResult, progress_bar
 from backends.offline.seeds import Seeds
 from backends.offline.transcribing import Audio, audio_file, transcribe
-from backends.runtime.options import LocalOptions
+from backends.runtime.options import FIRST_WEIGHT_VERSION, LocalOptions
 
 if TYPE_CHECKING:
     from backends.local.model import LocalModel
+    from backends.offline.versions import Version, Weights
 
 Texts: TypeAlias = str | Sequence[str] | Array
 Ids: TypeAlias = Sequence[int] | Array
@@ -55,6 +56,7 @@ class Engine:
         **options: Any,
     ) -> None:
         from backends.local.model import load_model
+        from backends.offline.versions import Versions
 
         paths = [path for path in (model_path, model) if path is not None]
         if len(paths) != 1:
@@ -64,12 +66,13 @@ class Engine:
             raise StartupError(f"Engine has no option {min(unknown)!r}")
         self._seeds = Seeds(plain(random_seed))
         self._pid = os.getpid()
-        self._model = load_model(LocalOptions(os.fspath(paths[0]), **options))
-        self._close = weakref.finalize(self, _close_unless_forked, self._model.close, self._pid)
+        options.setdefault("weight_version", FIRST_WEIGHT_VERSION)
+        self._versions = Versions(load_model(LocalOptions(os.fspath(paths[0]), **options)))
+        self._close = weakref.finalize(self, _close_unless_forked, self._versions.close, self._pid)
 
     @property
     def fingerprint(self) -> str | None:
-        return self._current_model().info.fingerprint
+        return self._current().model.info.fingerprint
 
     def generate(
         self,
@@ -82,6 +85,7 @@ class Engine:
         token_ids_logprob: Ids | Sequence[Ids | None] | None = None,
         *,
         text: Texts | None = None,
+        adapter: str | None = None,
         stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
@@ -102,7 +106,7 @@ class Engine:
             top_logprobs_num=top_logprobs_num,
             token_ids_logprob=token_ids_logprob,
         )
-        return self._run(read, stream=stream, progress=progress, on_result=on_result)
+        return self._run(read, adapter, stream=stream, progress=progress, on_result=on_result)
 
     async def async_generate(
         self,
@@ -115,6 +119,7 @@ class Engine:
         token_ids_logprob: Ids | Sequence[Ids | None] | None = None,
         *,
         text: Texts | None = None,
+        adapter: str | None = None,
         stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
@@ -130,7 +135,9 @@ class Engine:
             top_logprobs_num=top_logprobs_num,
             token_ids_logprob=token_ids_logprob,
         )
-        return await self._async_run(read, stream=stream, progress=progress, on_result=on_result)
+        return await self._async_run(
+            read, adapter, stream=stream, progress=progress, on_result=on_result
+        )
 
     def chat(
         self,
@@ -142,6 +149,7 @@ class Engine:
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         thinking_budget: int | None = None,
+        adapter: str | None = None,
         stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
@@ -159,7 +167,7 @@ class Engine:
             sampling_params=sampling_params,
             **logprob_arguments,
         )
-        return self._run(read, stream=stream, progress=progress, on_result=on_result)
+        return self._run(read, adapter, stream=stream, progress=progress, on_result=on_result)
 
     async def async_chat(
         self,
@@ -171,6 +179,7 @@ class Engine:
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         thinking_budget: int | None = None,
+        adapter: str | None = None,
         stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
@@ -188,7 +197,9 @@ class Engine:
             sampling_params=sampling_params,
             **logprob_arguments,
         )
-        return await self._async_run(read, stream=stream, progress=progress, on_result=on_result)
+        return await self._async_run(
+            read, adapter, stream=stream, progress=progress, on_result=on_result
+        )
 
     def embed(
         self,
@@ -197,10 +208,12 @@ class Engine:
         dimensions: int | None = None,
         input_type: str | None = None,
         truncate: bool = False,
+        adapter: str | None = None,
         progress: bool = True,
     ) -> NDArray[np.float32]:
         """Return one vector for one text, or else a row for each text or list of token ids."""
-        model = self._current_model()
+        version = self._current(adapter)
+        model = version.model
         texts = plain(texts)
         pooling = Pooling(input_type=input_type, dimensions=plain(dimensions), truncate=truncate)
         results = _pool(model, [texts] if isinstance(texts, str) else texts, pooling, progress)
@@ -217,10 +230,11 @@ class Engine:
         top_n: int | None = None,
         instruction: str | None = None,
         truncate: bool = False,
+        adapter: str | None = None,
         progress: bool = True,
     ) -> list[dict[str, Any]]:
         """Return each document's `index` and `relevance_score`, the best first."""
-        model = self._current_model()
+        version = self._current(adapter)
         documents = plain(documents)
         top_n = plain(top_n)
         if not isinstance(documents, list) or not all(
@@ -229,7 +243,7 @@ class Engine:
             raise RequestError("rerank takes a text and a list of texts", param="documents")
         check_number("top_n", 1 if top_n is None else top_n, 1, 2**31 - 1, whole=True)
         pooling = Pooling(plain(query), instruction, truncate=truncate)
-        return ranking(_pool(model, documents, pooling, progress), top_n)
+        return ranking(_pool(version.model, documents, pooling, progress), top_n)
 
     def transcribe(
         self,
@@ -247,7 +261,7 @@ class Engine:
 
         `audio` is a path, the bytes of a file, or one channel of floats at 16 kHz.
         """
-        model = self._current_model()
+        version = self._current()
         if not (isinstance(prompt, str) and isinstance(language, str | None)):
             raise RequestError("prompt and language must be text")
         transcription = Transcription(
@@ -261,8 +275,30 @@ class Engine:
         if temperature:
             seeded = self._seeds.reserve(partial(Work, [request]))
             [request] = seeded().requests
-        result = join_deltas(list(transcribe(model, request, progress=progress)))
+        result = join_deltas(list(transcribe(version.model, request, progress=progress)))
         return as_verbose_json(result, with_words=word_timestamps)
+
+    def update_weights(self, weights: Weights, *, weight_version: str | None = None) -> str:
+        """Switch to new weights, and return the `weight_version` that results then have.
+
+        `weights` is a folder from `save_pretrained`, or tensors as `named_parameters` gives them.
+        Calls that have started end on the old weights, and after an error those stay.
+        """
+        check_process(self._pid)
+        return self._versions.update_weights(weights, weight_version)
+
+    def load_adapter(self, name: str, weights: Weights, config: Any = None) -> str:
+        """Load or replace the LoRA adapter that calls name as `adapter`; return its version.
+
+        `weights` is PEFT's folder or a GGUF file. Or it is what `get_peft_model_state_dict` gives,
+        and `config` is the `LoraConfig`.
+        """
+        check_process(self._pid)
+        return self._versions.load_adapter(name, weights, config)
+
+    def unload_adapter(self, name: str) -> None:
+        check_process(self._pid)
+        self._versions.unload_adapter(name)
 
     def shutdown(self) -> None:
         """Give back the model's memory and threads."""
@@ -274,21 +310,23 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _current_model(self) -> LocalModel:
+    def _current(self, adapter: str | None = None) -> Version:
         """Return the model for a call that is starting, which keeps it to its end."""
         check_process(self._pid)
-        return self._model
+        return self._versions.current(adapter)
 
-    def _run(self, read: Callable[[], Work], **delivery: Any) -> Any:
-        model = self._current_model()
+    def _run(self, read: Callable[[], Work], adapter: str | None, **delivery: Any) -> Any:
+        version = self._current(adapter)
         seeded = self._seeds.reserve(read)
-        return Call(self, model, seeded(), **delivery).run()
+        return Call(self, version, seeded(), **delivery).run()
 
-    async def _async_run(self, read: Callable[[], Work], **delivery: Any) -> Any:
-        model = self._current_model()
+    async def _async_run(
+        self, read: Callable[[], Work], adapter: str | None, **delivery: Any
+    ) -> Any:
+        version = self._current(adapter)
         seeded = self._seeds.reserve(read)
         work = await asyncio.to_thread(seeded)
-        return await Call(self, model, work, **delivery).async_run()
+        return await Call(self, version, work, **delivery).async_run()
 
 
 def _pool(model: LocalModel, inputs: Any, pooling: Pooling, progress: bool) -> list[Delta]:

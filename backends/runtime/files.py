@@ -31,10 +31,17 @@ class ModelFiles:
     weights: Path
     adapter: Path | None = None
     modelfile: Modelfile | None = None
+    # A folder whose weights replace those in `weights`.
+    updated: Path | None = None
     # None if the model is to take only text.
     projectors: ProjectorFiles | None = field(default_factory=ProjectorFiles)
     # The digest and the loader both read the weights through these.
     opened: OpenFiles = field(default_factory=OpenFiles, compare=False)
+
+    @property
+    def sources(self) -> tuple[Path | None, ...]:
+        """The paths that decide the decoder's weights."""
+        return self.weights, self.adapter, self.updated
 
     @property
     def as_settings(self) -> dict[str, Any]:
@@ -47,6 +54,8 @@ def find_files(options: LocalOptions) -> ModelFiles:
     """Find a model as a path, an alias, one of Ollama's, a short name or a hub name, in turn."""
     alias = find_alias(options.model) if _may_be_stored(options) else None
     files = files_of_alias(alias, options) if alias else _files_of_model(options)
+    if options.updated_weights:
+        files = replace(files, updated=Path(options.updated_weights))
     return _with_named_projector(files, options.mmproj) if options.mmproj else files
 
 

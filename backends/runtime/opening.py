@@ -9,24 +9,33 @@ from backends.chat.templates.template_file import read_template
 from backends.contract.errors import StartupError
 from backends.models.generation_config import check_generation_config
 from backends.models.source import ModelSource, open_folder, quantization_settings
+from backends.models.updating import with_weights_in
 from backends.runtime.deferred_torch import torch_deferred
 from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.modelfile_settings import chat_template_of, with_modelfile
 from backends.runtime.options import LocalOptions
+from backends.text.tokenizer import Tokenizer
 from backends.weights.lora.adapter import open_adapter
 from backends.weights.packed_integers import is_packed
 
 log = logging.getLogger("tidemill.model")
 
 
-def open_source(options: LocalOptions, files: ModelFiles | None = None) -> ModelSource:
-    """Read a model's config, tokenizer and template. Its weights are read later."""
-    template = read_template(options.chat_template) if options.chat_template else None
+def open_source(
+    options: LocalOptions, files: ModelFiles | None = None, tokenizer: Tokenizer | None = None
+) -> ModelSource:
+    """Read a model's config, tokenizer and template. Its weights are read later.
+
+    A `tokenizer` is that of an earlier load, and keeps its template.
+    """
+    template = None
+    if options.chat_template and not tokenizer:
+        template = read_template(options.chat_template)
     files = files or find_files(options)
     with torch_deferred():
-        source = _open_files(options, files)
+        source = _open_files(options, files, tokenizer)
         if source.projector and source.tokenizer and not options.mmproj and not _can_see(source):
-            source = _open_files(options, replace(files, projectors=None))
+            source = _open_files(options, replace(files, projectors=None), tokenizer)
     task = source.task
     if options.task.lower() not in ("auto", task):
         raise StartupError(f"task is {options.task}, but this model can only {task}")
@@ -34,7 +43,7 @@ def open_source(options: LocalOptions, files: ModelFiles | None = None) -> Model
         check_generation_config(source.generation_config)
     if template and source.tokenizer:
         source.tokenizer.pretrained.chat_template = template
-    elif files.modelfile and source.tokenizer and task == "generate":
+    elif files.modelfile and source.tokenizer and not tokenizer and task == "generate":
         source.tokenizer.pretrained.chat_template = chat_template_of(source, files.modelfile)
     return with_modelfile(source, files.modelfile) if files.modelfile else source
 
@@ -51,8 +60,20 @@ def _can_see(source: ModelSource) -> bool:
     return True
 
 
-def _open_files(options: LocalOptions, files: ModelFiles) -> ModelSource:
-    with_tokenizer = not options.skip_tokenizer_init
+def _open_files(
+    options: LocalOptions, files: ModelFiles, tokenizer: Tokenizer | None
+) -> ModelSource:
+    with_tokenizer = not (options.skip_tokenizer_init or tokenizer)
+    source = _open_format(options, files, with_tokenizer=with_tokenizer)
+    if tokenizer:
+        source = replace(source, tokenizer=tokenizer)
+    if files.updated:
+        trusted = options.trust_remote_code
+        source = with_weights_in(source, files.updated, files.opened, trust_remote_code=trusted)
+    return source
+
+
+def _open_format(options: LocalOptions, files: ModelFiles, *, with_tokenizer: bool) -> ModelSource:
     task = options.task.lower()
     if files.weights.is_file():
         from backends.models.gguf_source import open_gguf

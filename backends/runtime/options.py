@@ -11,6 +11,7 @@ from backends.contract.settings import check_choice, check_minimums, limit, nami
 from backends.contract.sizes import parse_size
 from backends.vision.limits import MediaLimits
 
+FIRST_WEIGHT_VERSION = "0"
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 QUANTIZATIONS = ("q8_0", "q6_k", "q4_k_m", "q4_0")
@@ -70,10 +71,13 @@ class LocalOptions:
     download: bool = setting(True, "Fetch a model from the hub if it is missing or has changed.")
     mmproj: str | None = setting(None, "A GGUF model's projector, or none to serve only text.")
     logprobs_mode: str = setting(RAW_LOGPROBS, "Or processed_logprobs: those after all samplers.")
+    weight_version: str | None = setting(None, "A name for the weights, which replies then give.")
     # No setting: the size of the cache that this model had before a reload.
     earlier_cache_bytes: int = field(default=0, metadata={"is_internal": True})
     # Nor is this: the most tokens of a picture that the model must compute in one step.
     longest_run: int = field(default=0, metadata={"is_internal": True})
+    # Nor this: a folder whose weights have replaced the model's own.
+    updated_weights: str | None = field(default=None, metadata={"is_internal": True})
 
     def __post_init__(self) -> None:
         check_minimums(self)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from backends.weights.lora.factors import PackedAdapter
+
 # Below this, dividing by the temperature overflows; the result is the best token anyway.
 GREEDY_BELOW = 1e-5
 # llama.cpp's default.
@@ -37,6 +39,7 @@ class SequenceContext:
     # if all may.
     allowed_tokens: Callable[[int], NDArray[np.int32] | None] | None = None
     media: Media | None = None
+    adapter: PackedAdapter | None = None
     # Where the second text of a pair starts, for a model that tells the two apart.
     second_segment: int | None = None
     # The first position that a model pools.

@@ -78,10 +78,7 @@ class FileStamps:
 
     def has_weights_of(self, other: FileStamps) -> bool:
         """Tell whether the two differ at most in chat templates and generation configs."""
-        if (
-            self._files.weights != other._files.weights
-            or self._files.adapter != other._files.adapter
-        ):
+        if self._files.sources != other._files.sources:
             return False
         return self._weight_stamps() == other._weight_stamps()
 
@@ -101,6 +98,8 @@ class FileStamps:
         weights = self._files.weights
         adapter = self._files.adapter
         paths = all_weight_files(weights)
+        if updated := self._files.updated:
+            paths += all_weight_files(updated)
         if self._files.projectors:
             paths += self._files.projectors.paths
         for folder in (weights, adapter):
@@ -112,6 +111,11 @@ class FileStamps:
         if self._options.chat_template:
             paths.append(Path(self._options.chat_template).expanduser())
         return paths
+
+
+def stamps_in(path: Path) -> dict[Path, _Stamp | None]:
+    """Return the state of a file, or of those in a folder."""
+    return {each: _stamp(each) for each in (list(path.glob("*")) or [path])}
 
 
 def _stamp(path: Path) -> _Stamp | None:

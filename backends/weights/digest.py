@@ -13,6 +13,7 @@ import platformdirs
 
 from backends.text.files import read_json
 from backends.weights import lora
+from backends.weights.in_memory import LentTensors
 from backends.weights.open_files import OpenFile, OpenFiles
 from backends.weights.weight_files import all_weight_files
 
@@ -60,7 +61,14 @@ class _ChunkHashes:
 class WeightsDigest:
     """Hashes a model's files on threads of its own, while it loads. Names do not count."""
 
-    def __init__(self, model: Path, adapter: Path | None, opened: OpenFiles, threads: int) -> None:
+    def __init__(
+        self,
+        model: Path,
+        adapter: Path | None,
+        opened: OpenFiles,
+        threads: int,
+        lent: LentTensors | None = None,
+    ) -> None:
         self._configs = [model / "config.json"]
         files = all_weight_files(model)
         if adapter:
@@ -70,6 +78,7 @@ class WeightsDigest:
         present = [opened.at(path) for path in files if path.is_file()]
         self._pool = ThreadPoolExecutor(threads, "tidemill-digest")
         self._files = [_ChunkHashes(file, self._pool) for file in present]
+        self._tensors = lent.hashes(self._pool) if lent else []
 
     def result(self) -> str:
         """Wait for the digest. It covers the config too, which says how the weights are used."""
@@ -77,6 +86,8 @@ class WeightsDigest:
         digest = sha256(sha256(config.encode()).digest())
         for chunk_hashes in self._files:
             digest.update(chunk_hashes.result())
+        for tensor_hash in self._tensors:
+            digest.update(tensor_hash.result())
         return digest.hexdigest()
 
     def close(self) -> None:

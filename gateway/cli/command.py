@@ -21,6 +21,7 @@ GROUPS = {
         "allowed_local_media_path",
         "embed_token_ids",
     ),
+    "Adapters and training": ("lora_modules", "lora_dir", "weight_version"),
     "Replies": (
         "max_model_len",
         "max_tokens_cap",

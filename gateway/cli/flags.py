@@ -22,6 +22,7 @@ _ALIASES = {
     "draft_model": ("-md", "--model-draft"),
     "enable_log_requests": (" /--disable-log-requests",),
     "kv_cache_memory": ("--kv-cache-memory-bytes",),
+    "lora_modules": ("--lora-paths",),
     "max_model_len": ("-c", "--ctx-size", "--context-length"),
     "max_num_batched_tokens": ("-ub", "--ubatch-size"),
     "max_num_seqs": ("-np", "--parallel"),

@@ -5,6 +5,7 @@ Plain aliases are in `flags.py`, and the option parser takes those.
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 
@@ -19,12 +20,15 @@ _TASKS = {
     "--rerank": "rerank",
     "--reranking": "rerank",
 }
+# NAME=PATH, or vLLM's JSON.
+_ADAPTER = re.compile(r"(?!-).+=|\{")
 _MODEL_FLAGS = ("-m", "--model", "--model-path")
 _GGUF_FLAGS = ("-hf", "-hfr", "--hf-repo")
 _GPU_LAYER_FLAGS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 # Each with the reason why it is not needed.
 _NEEDLESS_SWITCHES = {
     "--enable-auto-tool-choice": "tools are always on",
+    "--enable-lora": "--lora-modules and --lora-dir are enough",
     "--jinja": "the model's chat template is always used",
     "--metrics": "/metrics is always on",
     **dict.fromkeys(("-cb", "--cont-batching"), "batching is always continuous"),
@@ -36,11 +40,15 @@ _NEEDLESS_OPTIONS = {
         "the format is found from the model's chat template",
     ),
     **dict.fromkeys(("-b", "--batch-size"), "--max-num-batched-tokens sets a step's size"),
+    **dict.fromkeys(
+        ("--max-loras", "--max-cpu-loras", "--max-loras-per-batch", "--max-lora-rank"),
+        "a step takes any number of adapters, of ranks up to 512",
+    ),
     **dict.fromkeys(_GPU_LAYER_FLAGS, "a GPU takes the whole model, or none of it"),
 }
 # Each with what to do instead.
 _REFUSED = {
-    **dict.fromkeys(("--lora", "--lora-modules", "--enable-lora"), "serve the adapter's folder"),
+    **dict.fromkeys(("--lora", "--lora-scaled"), "use --lora-modules NAME=PATH"),
     **dict.fromkeys(("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"), "use --kv-cache-dtype"),
     **dict.fromkeys(
         ("--temp", "--top-k", "--top-p", "--min-p", "--repeat-penalty"),
@@ -83,6 +91,8 @@ def _translate(word: str, remaining: deque[str], options: Mapping[str, TyperOpti
         if option.is_flag:
             return [flag + equals + attached_value]
         value = take_value()
+        if option.name == "lora_modules":
+            return [flag, value, *_more_adapters(flag, remaining)]
         our_value = _VALUES.get(option.name, {}).get(value, value)
         return [] if our_value is None else [flag, our_value]
     if flag in _TASKS and not equals:
@@ -109,6 +119,14 @@ def _translate(word: str, remaining: deque[str], options: Mapping[str, TyperOpti
         _report_needless(flag, _NEEDLESS_SWITCHES[flag])
         return []
     return [word]
+
+
+def _more_adapters(flag: str, remaining: deque[str]) -> list[str]:
+    """Take the further adapters that follow one flag, and give each its own."""
+    words: list[str] = []
+    while remaining and _ADAPTER.match(remaining[0]):
+        words += flag, remaining.popleft()
+    return words
 
 
 def _report_needless(flag: str, reason: str) -> None:

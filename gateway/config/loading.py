@@ -30,7 +30,7 @@ log = logging.getLogger("tidemill.config")
 
 PREFIX = "TIDEMILL_"
 _SECTIONS = ("server", "limits", "backends", "keys")
-_OF_ONE_MODEL = ("model", "served_model_name")
+_OF_ONE_MODEL = ("model", "served_model_name", "lora_modules")
 
 
 def flag_fields(*kinds: type[Any]) -> Iterator[tuple[type[Any], Field[Any]]]:
@@ -197,4 +197,6 @@ def _backend(table: dict[str, Any], overrides: Mapping[str, Any], where: str) ->
     entry = BackendEntry(serving, kind, options)
     if not all(entry.names):
         raise StartupError(f"{where} needs a model or a served_model_name")
+    if serving.lora_modules and not entry.is_local:
+        raise StartupError(f"{where}: lora_modules are for a model that runs here")
     return entry

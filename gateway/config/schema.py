@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +46,7 @@ class ServerOptions:
     response_total_bytes: int = setting(1024 * MIB, "Room for all stored responses.", at_least=1)
     thought_secret: str | None = setting(None, "Seals thoughts; give all replicas the same.")
     memory_limit: int | str | None = setting(None, "For all models' weights and caches, as 12GiB.")
+    lora_dir: str | None = setting(None, "Let clients load adapters and weights from this folder.")
 
     def __post_init__(self) -> None:
         check_minimums(self)
@@ -54,6 +57,8 @@ class ServerOptions:
             raise StartupError(f"thought_secret must have at least {_SHORTEST_SECRET} characters")
         with naming_setting("memory_limit"):
             parse_size(self.memory_limit or 0)
+        if self.lora_dir is not None and not os.path.isdir(os.path.expanduser(self.lora_dir)):
+            raise StartupError(f"lora_dir must be a folder, and {self.lora_dir!r} is none")
 
     @property
     def memory_limit_bytes(self) -> int | None:
@@ -68,6 +73,8 @@ class KeyOptions:
     name: str | None = None
     max_concurrency: int | None = field(default=None, metadata={"at_least": 1})
     tokens_per_minute: int | None = field(default=None, metadata={"at_least": 1})
+    # Whether it may load adapters and weights, and pause the server.
+    admin: bool = False
 
     def __post_init__(self) -> None:
         check_minimums(self)
@@ -126,6 +133,7 @@ class ServingOptions:
     breaker_failures: int = limit(3)
     breaker_seconds: float = limit(10.0, 0)
     embed_token_ids: bool = setting(False, "Let /v1/embeddings take the model's own token ids.")
+    lora_modules: tuple[str, ...] = setting((), "Adapters to serve beside it, each as NAME=PATH.")
 
     def __post_init__(self) -> None:
         check_minimums(self)
@@ -135,6 +143,13 @@ class ServingOptions:
             raise StartupError("keep_alive is for a lazy model")
         with naming_setting("keep_alive"):
             parse_keep_alive(self.keep_alive or 0)
+        if len(self.adapters) < len(self.lora_modules):
+            raise StartupError("two lora_modules have the same name")
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The path of each of the `lora_modules`, by its name."""
+        return dict(map(_name_and_path, self.lora_modules))
 
     @property
     def is_lazy(self) -> bool:
@@ -146,6 +161,20 @@ class ServingOptions:
         if self.keep_alive is not None:
             return parse_keep_alive(self.keep_alive)
         return parse_keep_alive("5m" if self.lazy else -1)
+
+
+def _name_and_path(module: str) -> tuple[str, str]:
+    """Read NAME=PATH, or vLLM's JSON object."""
+    name, _, path = module.partition("=")
+    if module.lstrip().startswith("{"):
+        try:
+            given = json.loads(module)
+            name, path = given["name"], given["path"]
+        except (ValueError, KeyError):
+            path = ""
+    if not (isinstance(name, str) and isinstance(path, str) and name and path):
+        raise StartupError(f"each of lora_modules must be NAME=PATH, unlike {module!r:.100}")
+    return name, path
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ def stored_backends(pattern: BackendEntry, *, may_be_empty: bool) -> tuple[Backe
 
     if pattern.serving.served_model_name:
         raise StartupError("served_model_name needs a model")
+    if pattern.serving.lora_modules:
+        raise StartupError("lora_modules need a model")
     trusted = pattern.options.trust_remote_code
     entries: dict[str, BackendEntry] = {}
     for model in sorted(stored_models(), key=_newest_first):

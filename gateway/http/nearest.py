@@ -5,7 +5,7 @@ _WHOLE_CONTEXT_PENALTY = "repetition_penalty, which counts the whole context"
 _SEVERAL_CHOICES = "n, and choose among the replies"
 _BIAS = "logit_bias or a constraint"
 _MODELS_OWN = "the values as the model's own files define them"
-_MERGED_ADAPTER = "model, with the adapter merged in"
+_ADAPTER_NAME = "model, with the name that --lora-modules gives the adapter"
 _CHAT = "/v1/chat/completions"
 
 NEAREST = {
@@ -40,9 +40,9 @@ NEAREST = {
     "use_activation": _MODELS_OWN,
     "embd_normalize": "normalize",
     # Adapters
-    "lora": _MERGED_ADAPTER,
-    "lora_path": _MERGED_ADAPTER,
-    "lora_request": _MERGED_ADAPTER,
+    "lora": _ADAPTER_NAME,
+    "lora_path": _ADAPTER_NAME,
+    "lora_request": _ADAPTER_NAME,
     # Tools and constraints
     "structural_tag": "a grammar",
     "whitespace_pattern": "a grammar",

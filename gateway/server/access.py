@@ -8,7 +8,7 @@ import socket
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from backends.contract.errors import RequestError, UnavailableError
+from backends.contract.errors import ForbiddenError, RequestError, UnavailableError
 from gateway.dialects.dialect import Dialects
 from gateway.server.middleware import route_path
 from gateway.server.origins import (
@@ -29,10 +29,6 @@ _WHILE_DRAINING = ("/health", "/metrics", "/v1/streams/", "/v1/cancel/")
 
 class UnauthorizedError(RequestError):
     status = 401
-
-
-class ForbiddenError(RequestError):
-    status = 403
 
 
 def binds_loopback(host: str) -> bool:

@@ -12,7 +12,7 @@ from starlette.routing import Route
 from backends.contract.errors import RequestError
 from backends.ocr.recogniser import Recogniser
 from gateway.dialects.dialect import Dialects
-from gateway.routes import ocr, status, tokenizer
+from gateway.routes import ocr, status, tokenizer, training
 from gateway.routes import streams as stream_routes
 from gateway.routes.generation import route_of
 from gateway.server.access import AccessMiddleware, binds_loopback
@@ -44,6 +44,8 @@ def create_app(
         routes += dialect.routes
     for module in (stream_routes, tokenizer, ocr, status, web):
         routes += module.ROUTES
+    if options.lora_dir:
+        routes += training.ROUTES
     app = Starlette(
         routes=routes, middleware=middleware, exception_handlers={HTTPException: _routing_error}
     )

@@ -64,6 +64,7 @@ async def admit(
     async with AsyncExitStack() as stack:
         stack.enter_context(service.tracking(state))
         stack.enter_context(state.within_client_limits())
+        await stack.enter_async_context(service.pause.running(state))
         if job.requests:
             start = partial(_start_all, service, state, job.requests, transcripts, stack)
         else:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import count
 from typing import TypeVar
 from unicodedata import normalize
 
 from backends.contract.errors import NotFoundError, StartupError
+from backends.local.adapter_backend import AdapterLocation
 from backends.weights.gguf_names import usual_tag
 from backends.weights.hub import without_address
 from backends.weights.store import suggestion
 from gateway.config.schema import BackendEntry
+from gateway.serving.adapter_entry import AdapterEntry, AdapterSpec
 from gateway.serving.loader import Loader
 from gateway.serving.model_entry import ModelEntry, ReplacedError
 
@@ -25,15 +28,25 @@ _EXAMPLES = {
 
 
 class Catalog:
-    """A model entry for each configured backend. Several may serve one name."""
+    """A model entry for each configured backend, and then for each adapter on one of those.
+
+    Several may serve one name.
+    """
 
     def __init__(self, configs: Sequence[BackendEntry], unload_seconds: float) -> None:
         self.entries: list[ModelEntry] = []
         self.models: dict[str, list[ModelEntry]] = {}
         self._loader = Loader(unload_seconds)
-        self._serve(
-            [ModelEntry(index, config, self._loader) for index, config in enumerate(configs)]
-        )
+        bases = [ModelEntry(index, config, self._loader) for index, config in enumerate(configs)]
+        self._serve(bases, self._adapters_of(bases, _free_indices(bases)))
+
+    @property
+    def bases(self) -> list[ModelEntry]:
+        return [entry for entry in self.entries if not entry.parent_name]
+
+    @property
+    def adapters(self) -> list[AdapterEntry]:
+        return [entry for entry in self.entries if isinstance(entry, AdapterEntry)]
 
     def resolve(self, name: str | None, task: str = "generate") -> str:
         """Return the served name that a request means, or raise `NotFoundError`.
@@ -98,43 +111,83 @@ class Catalog:
         return f"nor can any other here. Serve one such as {_EXAMPLES[task]}"
 
     async def load(self) -> None:
-        await _prepare(self.entries)
+        await _prepare(self.bases)
+        await _prepare_adapters(self.adapters)
 
-    async def replace(self, configs: Sequence[BackendEntry]) -> None:
-        """Serve these backends, keeping the unchanged. If a new one fails, the old ones go on."""
-        kept = await self._unchanged(configs)
-        outgoing = [entry for entry in self.entries if entry not in kept.values()]
+    async def replace(self, configs: Sequence[BackendEntry], *, only: str | None = None) -> None:
+        """Serve these backends, keeping the unchanged. If a new one fails, the old ones go on.
+
+        If `only` one model has new weights, those load now even if it is lazy, and no other
+        model's files are looked at.
+        """
+        kept = await self._unchanged(configs, only)
+        outgoing = [entry for entry in self.bases if entry not in kept.values()]
+        kept_adapters = [
+            adapter
+            for adapter in self.adapters
+            if adapter.base in kept.values() and (only or not await _is_outdated(adapter))
+        ]
         # Metrics carry a backend's index, so it keeps that wherever it moves in the file.
-        taken_indices = {entry.index for entry in kept.values()}
-        free_indices = (index for index in count() if index not in taken_indices)
+        free_indices = _free_indices([*kept.values(), *kept_adapters])
         entries = [
             kept.get(position) or ModelEntry(next(free_indices), config, self._loader)
             for position, config in enumerate(configs)
         ]
         new = [entry for entry in entries if entry not in self.entries]
+        adapters = self._adapters_of(entries, free_indices, kept_adapters)
+        new_adapters = [adapter for adapter in adapters if adapter not in kept_adapters]
         failed = [entry for entry in kept.values() if entry.load_error]
         try:
-            await _prepare([*new, *failed], outgoing)
+            if only:
+                for entry in new:
+                    await entry.load_now(outgoing)
+            else:
+                await _prepare([*new, *failed], outgoing)
+                await _prepare_adapters(new_adapters)
         except BaseException as error:
-            for entry in new:
+            for entry in (*new_adapters, *new):
                 entry.close()
             # Otherwise the server is shutting down.
             if isinstance(error, Exception):
                 for entry in outgoing:
                     await entry.stay()
             raise
-        self._serve(entries)
-        for entry in outgoing:
-            entry.retire()
+        self._serve(entries, adapters)
+
+    async def add_adapter(self, spec: AdapterSpec, bases: Sequence[ModelEntry]) -> None:
+        """Load an adapter beside each of a model's backends. It replaces any of its name."""
+        _check_adapter_name(spec.name, self.bases)
+        replaced = [adapter for adapter in self.adapters if adapter.name == spec.name]
+        others = [adapter for adapter in self.adapters if adapter not in replaced]
+        free_indices = _free_indices([*self.bases, *others])
+        new = [AdapterEntry(next(free_indices), spec, base, self._loader) for base in bases]
+        with ExitStack() as on_failure:
+            for adapter in new:
+                on_failure.callback(adapter.close)
+                await adapter.load_now()
+            on_failure.pop_all()
+        self._serve(self.bases, [*others, *new])
+
+    def remove_adapter(self, name: str) -> None:
+        others = [adapter for adapter in self.adapters if adapter.name != name]
+        if len(others) == len(self.adapters):
+            message = f"there is no adapter named {name!r:.200}"
+            raise NotFoundError(message, param="lora_name", code="model_not_found")
+        self._serve(self.bases, others)
 
     async def close(self) -> None:
         for entry in (*self.entries, *self._loader.residents):
             entry.close()
         await self._loader.settled()
 
-    async def _unchanged(self, configs: Sequence[BackendEntry]) -> dict[int, ModelEntry]:
+    async def _unchanged(
+        self, configs: Sequence[BackendEntry], only: str | None
+    ) -> dict[int, ModelEntry]:
         """Find the entries whose settings and files are as before, by position in `configs`."""
-        unmatched = [entry for entry in self.entries if not await entry.files_changed()]
+        if only:
+            unmatched = [entry for entry in self.bases if entry.name != only]
+        else:
+            unmatched = [entry for entry in self.bases if not await entry.files_changed()]
         kept = {}
         for position, config in enumerate(configs):
             matches = [entry for entry in unmatched if entry.config == config]
@@ -143,12 +196,68 @@ class Catalog:
                 unmatched.remove(matches[0])
         return kept
 
-    def _serve(self, entries: list[ModelEntry]) -> None:
-        self.entries = entries
+    def _adapters_of(
+        self,
+        bases: Sequence[ModelEntry],
+        indices: Iterator[int],
+        kept: Sequence[AdapterEntry] = (),
+    ) -> list[AdapterEntry]:
+        """Return entries for the adapters in the bases' configs, and for those of clients."""
+        existing = {(adapter.base, adapter.spec): adapter for adapter in kept}
+        adapters = []
+        for base in bases:
+            specs = {
+                name: AdapterSpec(name, AdapterLocation(path))
+                for name, path in base.config.serving.adapters.items()
+            }
+            for adapter in self.adapters:
+                is_clients = adapter.spec.location.within is not None
+                if is_clients and adapter.parent_name == base.name and base.config.is_local:
+                    specs[adapter.name] = adapter.spec
+            for spec in specs.values():
+                _check_adapter_name(spec.name, bases)
+                entry = existing.get((base, spec))
+                adapters.append(entry or AdapterEntry(next(indices), spec, base, self._loader))
+        return adapters
+
+    def _serve(self, bases: Sequence[ModelEntry], adapters: Sequence[AdapterEntry]) -> None:
+        """Serve these entries. All others are unloaded once their requests have ended."""
+        earlier = self.entries
+        self.entries = [*bases, *adapters]
         self.models = {}
-        for entry in entries:
+        for entry in self.entries:
             for name in entry.names:
                 self.models.setdefault(name, []).append(entry)
+        for entry in earlier:
+            if entry not in self.entries:
+                entry.retire()
+
+
+def _free_indices(entries: Sequence[ModelEntry]) -> Iterator[int]:
+    taken = {entry.index for entry in entries}
+    return (index for index in count() if index not in taken)
+
+
+def _check_adapter_name(name: str, bases: Sequence[ModelEntry]) -> None:
+    if any(_reads_alike(name, served) for base in bases for served in base.names):
+        raise StartupError(f"the adapter {name!r} has the name of a model")
+
+
+async def _is_outdated(adapter: AdapterEntry) -> bool:
+    """A reload reads the config's adapters again. A client's stays until a client replaces it."""
+    return not adapter.spec.location.within and await adapter.files_changed()
+
+
+async def _prepare_adapters(adapters: Sequence[AdapterEntry]) -> None:
+    """Fetch the config's adapters, and load those whose base is loaded, which checks them."""
+    for adapter in adapters:
+        if adapter.spec.location.within:
+            continue
+        await adapter.fetch()
+        if adapter.load_error:
+            raise StartupError(f"cannot serve {adapter.name}: {adapter.load_error}")
+        if adapter.base.loaded:
+            await adapter.load_now()
 
 
 async def _prepare(entries: Sequence[ModelEntry], outgoing: Sequence[ModelEntry] = ()) -> None:

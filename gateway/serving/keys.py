@@ -34,6 +34,7 @@ class Client:
 
     def configure(self, options: KeyOptions, number: int) -> None:
         self.name = options.name or f"key-{number}"
+        self.is_admin = options.admin
         self._max_concurrency = options.max_concurrency
         self._tokens_per_minute = options.tokens_per_minute
 

@@ -60,6 +60,7 @@ class Loader:
         self.residents: set[Resident] = set()
         self._unload_seconds = unload_seconds
         self._one_load = asyncio.Lock()
+        self._one_adapter = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
 
     async def load(
@@ -96,6 +97,16 @@ class Loader:
             if not has_room:
                 log.info("Not loading %s: no request waits for it any more", name)
                 return None
+            await run_on_daemon_thread(backend.load)
+            return plan
+
+    async def load_adapter(self, backend: Backend) -> MemoryPlan:
+        """Load an adapter, and return its plan. Only idle models make way for it.
+
+        It does not queue behind a model's load, which may be waiting for its base to be unused."""
+        async with self._one_adapter:
+            plan = await run_on_daemon_thread(backend.plan)
+            await self.evict_idle(plan)
             await run_on_daemon_thread(backend.load)
             return plan
 

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from weakref import WeakSet
 
 from backends.contract.backend import Backend, BackendInfo
 from backends.contract.errors import StartupError, UnavailableError, one_line
@@ -71,6 +72,8 @@ class ModelEntry:
         self._hands_over = False
         # The successor that shares its weights.
         self._successor: ModelEntry | None = None
+        # Its adapters, which run on its engine and so are unloaded with it.
+        self.dependants = WeakSet[ModelEntry]()
 
     @property
     def info(self) -> BackendInfo:
@@ -80,6 +83,11 @@ class ModelEntry:
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def parent_name(self) -> str | None:
+        """The name of the base, if this is an adapter."""
+        return None
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -186,6 +194,13 @@ class ModelEntry:
             self._loading = asyncio.create_task(self._load(outgoing))
         await asyncio.shield(self._loading)
 
+    async def load_now(self, outgoing: Collection[ModelEntry] = ()) -> None:
+        """Load it even if it is lazy, or raise `StartupError`."""
+        with self._held_by(self):
+            await self.load(outgoing)
+        if self.load_error:
+            raise StartupError(f"cannot serve {self.name}: {self.load_error}")
+
     async def make_room(self, deferred: MemoryPlan) -> bool:
         """Unload idle models for parts that load late. Return whether those may fit now."""
         return await self._loader.evict_idle(deferred)
@@ -258,6 +273,15 @@ class ModelEntry:
         finally:
             self.awaiting_load -= 1
 
+    @contextlib.contextmanager
+    def _held_by(self, user: object) -> Iterator[None]:
+        """Count a user, so that it stays loaded meanwhile."""
+        self._count_user(user, 1, 0)
+        try:
+            yield
+        finally:
+            self._count_user(user, -1, 0)
+
     def _new_backend(self) -> Backend:
         return self.config.backend_class(self.config.options)
 
@@ -300,7 +324,8 @@ class ModelEntry:
             assert isinstance(lender, ModelEntry)
             # Two backends of one model are meant to be two engines.
             is_another_name = lender.config.serving.model != self.config.serving.model
-            if self.config.is_local and is_another_name and await self._share_with(lender):
+            may_share = self.config.is_local and is_another_name and not lender.parent_name
+            if may_share and await self._share_with(lender):
                 log.info("%s shares the weights of %s", self.name, lender.name)
                 self._engine_share = EngineShare(lender._engine_share)
                 return lender.plan
@@ -312,12 +337,8 @@ class ModelEntry:
             return False
         if other.config.backend_class is not self.config.backend_class:
             return False
-        # Count as a user of it, so that it stays loaded meanwhile.
-        other._count_user(self, 1, 0)
-        try:
+        with other._held_by(self):
             return await run_on_daemon_thread(partial(self.backend.adopt, other.backend))
-        finally:
-            other._count_user(self, -1, 0)
 
     def _note_loaded(self, plan: MemoryPlan) -> None:
         self._last_info = self.backend.info()
@@ -334,6 +355,8 @@ class ModelEntry:
     def _unload(self) -> None:
         if not self.loaded:
             return
+        for dependant in list(self.dependants):
+            dependant._unload()
         log.info("Unloading %s", self.name)
         if of_engine := self.backend.stats():
             self._stats_of_earlier_loads = self.stats()

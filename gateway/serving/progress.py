@@ -48,9 +48,9 @@ class Progress:
         return total
 
     def provenance(self) -> dict[str, str]:
-        """Return the reply fields that name the arithmetic and any fallback."""
+        """Return the reply fields that name the weights, the arithmetic and any fallback."""
         info = self.backend_info()
-        fields = {}
+        fields = dict(info.versions)
         if info.fingerprint:
             fields["system_fingerprint"] = info.fingerprint
         if info.fallback_reason:

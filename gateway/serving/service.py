@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -23,9 +23,12 @@ from gateway.serving.catalog import Catalog
 from gateway.serving.keys import Keyring
 from gateway.serving.memory import RequestAllowance, RequestMemory
 from gateway.serving.metrics import Metrics
+from gateway.serving.model_entry import ModelEntry
+from gateway.serving.pause import Pause
 from gateway.serving.request_state import RequestState
 from gateway.serving.response_store import ResponseStore
 from gateway.serving.seal import Seal
+from gateway.serving.weight_updates import WeightUpdates
 
 T = TypeVar("T")
 # Tokens or logprobs that take about a millisecond to write, which the event loop can afford.
@@ -44,7 +47,9 @@ class Service:
         self.config = config
         self.limits = config.limits
         self.seal = Seal(config.server)
-        self.catalog = Catalog(config.backends, config.limits.unload_seconds)
+        self._updates = WeightUpdates(are_expected=config.server.lora_dir is not None)
+        self.catalog = Catalog(self._updates.applied(config.backends), config.limits.unload_seconds)
+        self.pause = Pause()
         self.keyring = Keyring(config.keys)
         self.responses = ResponseStore(config.server, self.keyring.client_ids)
         self.memory = RequestMemory(config.limits.request_memory)
@@ -54,6 +59,7 @@ class Service:
         self.one_download = asyncio.Lock()
         # Each with the number of `tracking` blocks that it is in.
         self.open_requests: Counter[RequestState] = Counter()
+        self._one_change = asyncio.Lock()
         self._request_numbers = itertools.count()
         self._unknown_fields = UnknownFieldLog()
         # Apart, so that seconds of one kind of work do not hold up milliseconds of another.
@@ -73,9 +79,23 @@ class Service:
 
     async def replace_backends(self, config: Config) -> None:
         """Take over a config's backends, or raise `StartupError` and keep the old ones."""
-        await self.catalog.replace(config.backends)
-        self.metrics.follow(self.catalog.entries)
-        self.config = replace(self.config, backends=config.backends, store_state=config.store_state)
+        async with self.changing_models():
+            await self.catalog.replace(self._updates.applied(config.backends))
+            state = config.store_state
+            self.config = replace(self.config, backends=config.backends, store_state=state)
+
+    async def update_weights(self, entry: ModelEntry, folder: str, version: str | None) -> None:
+        """Serve a model with a folder's weights, or raise `StartupError` and keep the old ones."""
+        updates = self._updates.plus(entry.config, folder, version)
+        await self.catalog.replace(updates.applied(self.config.backends), only=entry.name)
+        self._updates = updates
+
+    @contextlib.asynccontextmanager
+    async def changing_models(self) -> AsyncIterator[None]:
+        """Be alone in changing the catalog."""
+        async with self._one_change:
+            yield
+            self.metrics.follow(self.catalog.entries)
 
     async def run_sized(self, state: RequestState, work: Callable[[], T]) -> T:
         """Do work that grows with all that a request holds: its body and its logprobs.

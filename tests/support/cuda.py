@@ -116,10 +116,11 @@ def request(prompt, key=0, *, context=None, **sampling):
     )
 
 
-def distributions(loaded, ids, media=None, **scheduling):
+def distributions(loaded, ids, media=None, adapter=None, **scheduling):
     """The whole distribution at each position, as [position, token]."""
     everything = tuple(range(loaded.vocabulary))
     context = {"logprobs": 0, "prompt_logprobs": 0, "probe_ids": everything, "media": media}
+    context["adapter"] = adapter
     [result] = run_to_end(loaded, [request(ids, context=context)], **scheduling)
     return np.array(
         [[p for _, p in token.probed] for token in result.prompt_scores + result.tokens]

@@ -45,6 +45,7 @@ class Instruction(NamedTuple):
     fixed_ns: int
     unit_ns: int
     starts_stage: int  # Whether it depends on the instructions just before it.
+    starts_adapted_stage: int  # The same, in a run in which the calls for adapters have work.
 
 
 class Tickets(NamedTuple):
@@ -64,6 +65,7 @@ class TeamState(NamedTuple):
     queues: int
     wake_reader: int
     wake_writer: int
+    adapted_rows: int  # The address of their number.
 
 
 INSTRUCTION_BYTES = 8 * len(Instruction._fields)
@@ -86,9 +88,10 @@ def task_count(instruction: Instruction, threads: int) -> int:
 def _plan(team: TeamState, start: int, stop: int) -> int:
     """Give out tickets to instructions `start` to `stop`, and return the end of the last."""
     ticket = ready_at = atomic_load(team.counters + LIMIT)
+    is_adapted = int64s(team.adapted_rows)[0] > 0
     for index in range(team.instruction_count):
         instruction = read(Instruction, team.instructions + index * INSTRUCTION_BYTES)
-        if instruction.starts_stage:
+        if instruction.starts_adapted_stage if is_adapted else instruction.starts_stage:
             ready_at = ticket
         fields = int64s(team.tickets + index * TICKETS_BYTES)
         fields[0] = ready_at

@@ -20,6 +20,7 @@ from backends.cpu.kernels.isa import ISAS, Isa
 from backends.cpu.kernels.pages import PageFormat
 from backends.cpu.kernels.vector import F32, I64, POINTER, Emitter, Value
 from backends.weights.formats import StoredFormat
+from backends.weights.lora.factors import Factors
 
 F = TypeVar("F", bound=Callable[..., Any])
 # (address of the arguments, task, number of tasks, address of this thread's scratch memory)
@@ -133,7 +134,7 @@ def inlined_helper(function: F) -> F:
 def _source_digest() -> str:
     """Hash the files that a kernel's code is made from."""
     sources = sorted(Path(__file__).parent.glob("*.py"))
-    sources.append(Path(inspect.getfile(StoredFormat)))
+    sources += [Path(inspect.getfile(layout)) for layout in (StoredFormat, Factors)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

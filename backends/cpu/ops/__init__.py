@@ -54,6 +54,7 @@ _IN_A_DECODER: Handlers[Rows] = {
     ops.DeltaRule: recurrent.delta_rule,
     ops.Embed: rowwise.embed,
     ops.Input: rowwise.given_rows,
+    ops.Linear: linear.adapted_linear,
     ops.NgramEmbed: rowwise.embed_ngrams,
     ops.PickRuns: indexer.pick_runs,
     ops.SelectiveScan: recurrent.selective_scan,

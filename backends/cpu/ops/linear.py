@@ -6,7 +6,7 @@ from backends.cpu.kernels import activations, matmul, span_matmul
 from backends.cpu.kernels.formats import WeightFormat
 from backends.cpu.kernels.jit import Variant
 from backends.cpu.ops.experts import Dispatched
-from backends.cpu.ops.recorder import BYTES_PER_NS, Recorder, rowwise_cost
+from backends.cpu.ops.recorder import BYTES_PER_NS, DecoderRecorder, Recorder, rowwise_cost
 from backends.cpu.program import Buffer, Cost
 from backends.cpu.rows import Rows
 from backends.models import ops
@@ -65,6 +65,16 @@ def linear(
         reads=[packed, addend.buffer] if addend else [packed],
         writes=[output.buffer],
     )
+    return output
+
+
+def adapted_linear(
+    recorder: DecoderRecorder, op: ops.Linear, source: Rows, addend: Rows | None = None
+) -> Rows:
+    """Record a product, and what the adapters of a step's rows add to it."""
+    output = linear(recorder, op, source, addend)
+    if op.is_adaptable:
+        recorder.adapters.record(op.matrix.name, source, output)
     return output
 
 

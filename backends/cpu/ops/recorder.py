@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from backends.cpu.adapters import AdapterBatch
 from backends.cpu.batch import Batch
 from backends.cpu.cross_cache import CrossBatch
 from backends.cpu.kernels import rowwise
@@ -117,6 +118,7 @@ class DecoderRecorder(Recorder):
         self.cache = cache
         self.tables = tables
         self.cross_batch = cross_batch
+        self.adapters = AdapterBatch(program, isa, batch.rowset.capacity)
         self.reductions: list[Reduction] = []
         # The rows that Python fills before each run, by name.
         self.inputs: dict[str, Rows] = {}

@@ -44,11 +44,13 @@ _IN_A_DECODER: Handlers[Rows] = {
     ops.CrossAttention: cross_attention.attend,
     ops.DeltaRule: stateful.update_matrices,
     ops.Embed: rowwise.embed,
+    ops.Linear: products.adapted_linear,
     ops.NgramEmbed: rowwise.embed_ngrams,
     ops.PickRuns: indexer.pick_runs,
     ops.SelectiveScan: stateful.update_matrices,
     ops.SharedAttention: stateful.attend_again,
     ops.SumOverRanks: rowwise.sum_over_ranks,
+    Products: products.adapted_linear,
 }
 _IN_AN_ENCODER: Handlers[Rows] = {
     **_IN_ANY_GRAPH,

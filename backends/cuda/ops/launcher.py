@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from backends.cuda.adapters import CudaAdapters
 from backends.cuda.batch import Batch
 from backends.cuda.cross_cache import CudaCrossCache
 from backends.cuda.gpu import Gpu
@@ -83,6 +84,7 @@ class DecoderLauncher(Launcher):
     ) -> None:
         super().__init__(decoder, gpu, dtype)
         self.group = group
+        self.adapters = CudaAdapters(gpu, decoder.matrices)
         config = sizes.scheduler
         length = sizes.context_length
         self.context_length = length

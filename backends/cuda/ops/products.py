@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 from backends.cuda.kernels import experts
 from backends.cuda.kernels.launch import launch
 from backends.cuda.merging import Part, Products
-from backends.cuda.ops.launcher import TILE, Launcher, Rows
+from backends.cuda.ops.launcher import TILE, DecoderLauncher, Launcher, Rows
 from backends.cuda.products import Routing
 from backends.models import ops
 
@@ -26,6 +26,18 @@ def linear(
     rows = source.values.to(launcher.dtype).contiguous()
     output = launcher.multiply.by_experts(rows, matrix, source.routings[-1])
     return replace(source, values=output if added is None else output + added)
+
+
+def adapted_linear(
+    launcher: DecoderLauncher, op: ops.Linear | Products, source: Rows, addend: Rows | None = None
+) -> Rows:
+    """Multiply, and add what the adapters of a step's rows add."""
+    if op.row_origin:
+        return linear(launcher, op, source, addend)
+    rows = source.values.to(launcher.dtype).contiguous()
+    output = linear(launcher, op, Rows(rows), addend)
+    launcher.adapters.add(op.matrices, rows, output.values)
+    return output
 
 
 def head_linear(launcher: Launcher, op: ops.HeadLinear, source: Rows) -> Rows:

@@ -30,6 +30,11 @@ class Linear(Op):
         return self.matrix.outputs, origin
 
     @property
+    def is_adaptable(self) -> bool:
+        """Whether a request's adapter can add to it. Neither experts nor the LM head are."""
+        return self.matrix.origin is not None and not self.row_origin
+
+    @property
     def matrices(self) -> tuple[Matrix, ...]:
         return (self.matrix,)
 

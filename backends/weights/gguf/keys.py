@@ -143,17 +143,25 @@ class TensorNames:
     """Translates transformers' tensor names into GGUF's.
 
     `renamed` has the names that the gguf package does not translate, those of a layer without
-    their prefix. `like` is an architecture that the package knows, if it lacks the file's own.
+    their prefix. The `blocks` past the `layers` draft tokens.
     """
 
-    def __init__(self, keys: Keys, renamed: Mapping[str, str], like: str | None = None) -> None:
-        blocks = keys.size("block_count")
-        self._map = gguf.get_tensor_name_map(_ARCHITECTURES[like or keys.architecture], blocks)
-        self._layers = keys.layers
+    def __init__(
+        self, architecture: str, layers: int, blocks: int, renamed: Mapping[str, str]
+    ) -> None:
+        self._map = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], blocks)
+        self._layers = layers
         self._renamed = renamed
-        drafting = range(keys.layers, blocks)
+        drafting = range(layers, blocks)
         # LongRoPE's factors are read into the config.
         self._spare = ("rope_factors_", *(f"blk.{index}." for index in drafting))
+
+    @staticmethod
+    def of(keys: Keys, renamed: Mapping[str, str], like: str | None = None) -> TensorNames:
+        """`like` is an architecture that the package knows, if it lacks the file's own."""
+        return TensorNames(
+            like or keys.architecture, keys.layers, keys.size("block_count"), renamed
+        )
 
     def in_file(self, name: str) -> str | None:
         if name == "score.weight":

@@ -15,6 +15,7 @@ _WRAPPERS = {
 # Releases of transformers differ in these, and checkpoints keep the old ones.
 _OLD_NAMES = {
     ".block_sparse_moe.": ".mlp.",
+    ".self_attn.gate_proj.": ".self_attn.g_proj.",
     ".router.layer.": ".router.",
     "vision_tower.vision_model.": "vision_tower.",
 }

@@ -11,11 +11,13 @@ import typer
 from backends.runtime.options import LocalOptions
 from gateway.cli.flags import flag_names, given, with_setting_flags
 from gateway.config.loading import load_config
+from gateway.config.schema import ServingOptions
 
 # 1 says that the job could not run, and 2 that its command line is wrong.
 _SOME_ROWS_FAILED = 3
 
 
+@with_setting_flags(ServingOptions, only=("lora_modules",))
 @with_setting_flags(LocalOptions)
 def run_batch(
     input_file: Annotated[Path, typer.Option("--input-file", "-i", help="Requests, as JSONL.")],

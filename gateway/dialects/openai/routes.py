@@ -22,6 +22,8 @@ def _anthropic_fields(name: str, created: int) -> dict[str, Any]:
 def _model_object(name: str, entries: list[ModelEntry], created: int) -> dict[str, Any]:
     model: dict[str, Any] = {"id": name, "object": "model", "created": created}
     model["owned_by"] = "tidemill"
+    if parent := entries[0].parent_name:
+        model["parent"] = parent
     model |= _anthropic_fields(name, created)
     tasks = dict.fromkeys(task for entry in entries for task in entry.tasks)
     if tasks:

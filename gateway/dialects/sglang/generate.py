@@ -36,7 +36,6 @@ class GenerateBody(WireModel):
         "audio_data": ([],),
         "video_data": ([],),
         "lora_request": (),
-        "lora_path": ("", []),
         "custom_logit_processor": (),
         "session_params": (),
         "return_hidden_states": (False,),
@@ -44,6 +43,8 @@ class GenerateBody(WireModel):
     reported_unless = {"priority": (0,), "rid": (), "log_metrics": (True,)}
 
     model: str | None = None
+    # An adapter's name, in place of `model`.
+    lora_path: str | None = None
     text: str | list[str] | None = None
     input_ids: list[Any] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any] | None] | None = None
@@ -77,7 +78,7 @@ def parse_generate(body: GenerateBody, context: ParseContext) -> ParsedRequest:
         as_list=is_batch or requests[0].n > 1,
         with_text=body.return_text_in_logprobs,
     )
-    return ParsedRequest(Job(body.model, requests), encoder, body.stream)
+    return ParsedRequest(Job(body.lora_path or body.model, requests), encoder, body.stream)
 
 
 def _check_lists(request: GenerationRequest, limits: Limits) -> None:

@@ -7,6 +7,7 @@ from llvmlite import ir
 from backends.cpu.kernels import (
     activations,
     elementwise,
+    low_rank,
     matmul,
     recurrence,
     repack,
@@ -58,6 +59,8 @@ def test_micro_kernels_compile_to_self_contained_code(name, triple, processor, i
         rowwise.layer_norm_row,
         scans.next_vector_above,
         recurrence.prepare_token,
+        low_rank.shrink_ranks,
+        low_rank.expand_tiles,
     ):
         define(kernel.emit, Variant(ISAS[name], head_dim=64), module)
     for kernel in shared:

@@ -194,6 +194,7 @@ def test_every_kernel_compiles(launches, dtype, architecture, tmp_path):
 
     from backends.models.source import open_folder
     from tests.support import chains
+    from tests.support.adapters import packed, source_of, write_adapter
     from tests.support.encoders import describe, write_model
     from tests.support.models import write_random_model
     from tests.support.whisper import write_random_whisper
@@ -208,6 +209,10 @@ def test_every_kernel_compiles(launches, dtype, architecture, tmp_path):
     for folder in tmp_path.iterdir():
         source = open_folder(folder, trust_remote_code=False, with_tokenizer=False)
         load(source.decoder, architecture, dtype=dtype)
+    base = tmp_path / "gemma"
+    adapter = packed(write_adapter(tmp_path / "adapter", base, 0), base)
+    loaded = load(source_of(base).decoder, architecture, dtype=dtype)
+    run_to_end(loaded, [request([1], context={"adapter": adapter})])
     load(chains.after_each_kind("norm", chains.ALL_KINDS), architecture, dtype=dtype)
     encode(chains.encoder_after_each_kind("norm"), 6, architecture, dtype)
     assert set(launches) == launchable_kernels()

@@ -33,6 +33,10 @@ def understood(line):
         ("-hf a/b:Q8_0 --embedding -a e", "a/b:Q8_0 --task embed --served-model-name e"),
         ("a/b --offline --disable-log-requests", "a/b --no-download --no-enable-log-requests"),
         ("a/b --ctx_size=8 -n=5 -ub 32", "a/b -c 8 --max-tokens-cap 5 --max-num-batched-tokens 32"),
+        (
+            "--enable-lora --lora-modules x=p y=q a/b --max-lora-rank 64",
+            "a/b --lora-modules x=p --lora-modules y=q",
+        ),
         ("a/b --dtype half --api-key -m", "a/b --dtype float16 --api-key=-m"),
     ],
 )

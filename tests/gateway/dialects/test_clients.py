@@ -129,7 +129,7 @@ def test_other_servers_names_are_honoured(tiny_server, theirs, ours):
         ({"repetition_penalty_range": 64}, "use repeat_last_n"),
         ({"logprobs_mode": "processed_logits"}, "raw"),
         ({"logprob_token_ids": [5]}, "use token_ids_logprob"),
-        ({"lora_request": {"lora_name": "a"}}, "adapter merged in"),
+        ({"lora_request": {"lora_name": "a"}}, "--lora-modules"),
         ({"return_hidden_states": True}, "use logprobs"),
         ({"repeat_last_n": -2}, "repeat_last_n must be"),
         ({"guided_regex": "a", "grammar": 'root ::= "a"'}, "only one"),

@@ -1,0 +1,81 @@
+"""Eight adapters against their base: python -m benchmarks.adapters FOLDER [FLAGS]
+
+FOLDER is a model in safetensors. The adapters have rank 16, on all of its linear layers.
+"""
+
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tests.support.adapters import write_adapter
+from tests.support.server import TEXT, Server
+
+ADAPTERS = [f"adapter-{number}" for number in range(8)]
+TOKENS = 64
+PAIRS = 5
+
+
+def token_times(server, model, number):
+    """Stream a reply, and return the time at which each event came."""
+    body = {"model": model, "prompt": f"Story {number}:", "max_tokens": TOKENS, "stream": True}
+    with server.http.stream("POST", TEXT, json=body | {"ignore_eos": True}) as response:
+        return [time.perf_counter() for line in response.iter_lines() if line]
+
+
+def rate(server, models):
+    started = time.perf_counter()
+    with ThreadPoolExecutor(len(models)) as pool:
+        list(pool.map(token_times, [server] * len(models), models, range(len(models))))
+    return len(models) * TOKENS / (time.perf_counter() - started)
+
+
+def compare(server, adapters):
+    base = ["base"] * len(adapters)
+    pairs = [(rate(server, base), rate(server, adapters)) for _ in range(PAIRS)]
+    ratio = median(adapted / plain for plain, adapted in pairs)
+    plain, adapted = map(median, zip(*pairs, strict=True))
+    print(f"{len(adapters)} streams: {adapted:.1f} against {plain:.1f} tokens/s, ratio {ratio:.2f}")
+
+
+def longest_pause_while_loading(server):
+    """Load all adapters while a stream runs. Return its longest and its usual gap."""
+    gaps = []
+    for name in ADAPTERS:
+        with ThreadPoolExecutor(1) as pool:
+            stream = pool.submit(token_times, server, "base", 0)
+            time.sleep(0.3)
+            server.post("/load_lora_adapter", lora_name=name, lora_path=name)
+            assert not stream.done(), "the stream ended before the load"
+        gaps += [later - earlier for earlier, later in pairwise(stream.result())]
+    return max(gaps), median(gaps)
+
+
+def main(model, *flags):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for seed, name in enumerate(ADAPTERS):
+            write_adapter(folder / name, model, seed, rank=16, spread=0.02)
+        file_bytes = sum(path.stat().st_size for path in folder.glob("*/*"))
+        # Drafts would depend on what each adapter happens to write.
+        flags = "-a", "base", "--lora-dir", folder, "--no-speculation", *flags
+        with Server(model, *flags) as server:
+            process = psutil.Process(server.process.pid)
+            rate(server, ["base"] * len(ADAPTERS))
+            before = process.memory_info().rss
+            longest, usual = longest_pause_while_loading(server)
+            print(f"while loading: a gap of {longest:.3f} s at most, and usually {usual:.3f} s")
+            rate(server, ADAPTERS)
+            growth = process.memory_info().rss - before
+            print(f"memory: {growth >> 20} MiB more, for files of {file_bytes >> 20} MiB")
+            compare(server, ADAPTERS)
+            compare(server, ADAPTERS[:1])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
