@@ -38,7 +38,7 @@ class Placement:
     load: Callable[[], LoadedRunner]
     # Where a vision tower or an audio encoder runs beside it, or None if it can have neither.
     encoder_device: str | None = "cpu"
-    runs_own_kernels: bool = True
+    runs_own_kernels: bool = False
 
 
 def choose_placement(
@@ -81,7 +81,6 @@ def _place_on_transformers(source: ModelSource, options: LocalOptions) -> Placem
         plan=partial(plan_on_transformers, source, options, device),
         load=partial(load_on_transformers, source, options, device, sampler),
         encoder_device=None,
-        runs_own_kernels=False,
     )
 
 
@@ -162,7 +161,7 @@ class _Loader:
         if setting := _first_changed(self.options, _GPU_SETTINGS):
             raise StartupError(f"{setting} is for a GPU, and this model runs on the CPU: {reason}")
         plan = partial(self._plan, "cpu", self.options, self.kept)
-        return Placement(plan, partial(self._load_on_cpu, reason))
+        return Placement(plan, partial(self._load_on_cpu, reason), runs_own_kernels=True)
 
     def on_gpu(self) -> Placement:
         setting = _first_changed(self.options, _CPU_SETTINGS)
@@ -176,11 +175,12 @@ class _Loader:
             return self.fall_back(describe(error))
         # On the CPU, a tower outlasts a failure of the GPU, and needs no rank's process.
         is_alone = self.options.tensor_parallel_size == 1 and not self.options.cpu_fallback
-        return Placement(lambda: parts, self._load_on_gpu, "cuda" if is_alone else "cpu")
+        encoder_device = "cuda" if is_alone else "cpu"
+        return Placement(lambda: parts, self._load_on_gpu, encoder_device, runs_own_kernels=True)
 
     def fall_back(self, cause: str) -> Placement:
         plan = partial(self._plan, "cpu", self._fallback_options(None))
-        return Placement(plan, partial(self._start_on_fallback, cause))
+        return Placement(plan, partial(self._start_on_fallback, cause), runs_own_kernels=True)
 
     def _load_on_cpu(self, reason: str) -> LoadedRunner:
         loaded = self._load("cpu", self.options, self._draft, self.kept)

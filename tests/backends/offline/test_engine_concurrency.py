@@ -28,7 +28,7 @@ def outputs(results):
 
 
 def stats(engine):
-    return engine._current_model().stats()
+    return engine._current().model.stats()
 
 
 def steps_when_idle(engine):
