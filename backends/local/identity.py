@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from backends.contract.identity import WEIGHTS, digest_of
-from backends.contract.sampling import NEUTRAL, RAW_LOGPROBS, TUNING_FIELDS
+from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.local.defaults import sampling_defaults, system_prompt_of
 from backends.models.source import ModelSource
 from backends.runtime.options import LocalOptions
@@ -130,9 +130,6 @@ def _generation(source: ModelSource, options: LocalOptions) -> dict[str, Any]:
     resolved = (*TUNING_FIELDS, "do_sample", "stop_strings", "eos_token_id", *_PROVENANCE)
     config = source.generation_config
     sampling = asdict(sampling_defaults(source, options).with_defaults(NEUTRAL))
-    if sampling["logprobs_mode"] == RAW_LOGPROBS:
-        # So that what a release without this setting has stored can go on.
-        del sampling["logprobs_mode"]
     # A temperature of 1 is one of 1.0.
     numbers = {name: float(sampling[name]) for name in TUNING_FIELDS if sampling[name] is not None}
     return {
