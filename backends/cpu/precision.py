@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Precision:
         """Return how a stored format is laid out at this precision."""
         if self.widens_floats and stored_format in (*FLOAT_FORMATS, "FP8"):
             return FORMATS["F32"]
-        return FORMATS[stored_format].widened(self.least_activation_bits)
+        return _widened(stored_format, self.least_activation_bits)
 
     def converted(self, tensor: StoredTensor) -> StoredTensor:
         """Return a matrix in the format that it is packed from."""
@@ -61,6 +62,11 @@ class Precision:
         if self.cache_bits == 8:
             name += "-kv8"
         return name
+
+
+@functools.cache
+def _widened(stored_format: str, bits: int) -> WeightFormat:
+    return FORMATS[stored_format].widened(bits)
 
 
 # No reply depends on how a draft is rounded, so the options do not apply.

@@ -17,7 +17,6 @@ from backends.models.adapting import AdapterTargets
 from backends.runtime.holders import Holders
 from backends.runtime.ledger import LEDGER
 from backends.runtime.loaded import LoadedRunner
-from backends.runtime.machine import return_free_memory
 from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
 from scheduler.lookup import PromptLookup
@@ -87,7 +86,6 @@ class ModelCore:
         opened.require_room()
         _log_start(opened)
         with ExitStack() as resources:
-            resources.callback(return_free_memory)
             self.tower = _open_tower(opened, resources) if opened.vision_parts else None
             with LEDGER.allotting, leaving_room_for_tower(opened.plan, options):
                 loaded = opened.placement.load()

@@ -49,9 +49,10 @@ from scheduler.thread import EngineStoppedError, EngineThread, QueueFullError
 
 def load_model(options: LocalOptions, kind: str = "auto") -> LocalModel:
     """Load a model into the memory that is free."""
-    model = load_opened(OpenedModel(options, kind))
-    return_free_memory()
-    return model
+    try:
+        return load_opened(OpenedModel(options, kind))
+    finally:
+        return_free_memory()
 
 
 def load_opened(
@@ -264,12 +265,13 @@ class LocalModel:
         if builder is None:
             return
         self.core.close()
-        if self._builder_holders.remove():
-            builder.close()
         LEDGER.release(self)
         self.adapter = None
-        del builder
-        return_free_memory()
+        # Collecting garbage halts all threads for longer than a step, so only the last does it.
+        if self._builder_holders.remove():
+            builder.close()
+            del builder
+            return_free_memory()
 
     def warm_up(self) -> None:
         """Compute a token, before any request has come."""
