@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from backends.contract.errors import StartupError
+from gateway.batches.output import failure_of, opened_output, result_of
+from gateway.batches.rows import read_rows
 from gateway.cli.batch.job import run_job
-from gateway.cli.batch.output import failure_of, opened_output, result_of
-from gateway.cli.batch.rows import read_rows
 from gateway.config.loading import load_config
 from gateway.config.schema import Limits
 from tests.support.pdfs import pdf_of, pdf_part

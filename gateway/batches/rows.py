@@ -18,6 +18,14 @@ from backends.text.files import open_text
 from gateway.config.schema import Limits
 from gateway.http.documents import count_values, parse_object
 
+# The routes that a row may name.
+URLS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/v1/rerank",
+)
 ID_PREFIX = "batch_req_"
 _KEYS = {"custom_id", "method", "url", "body"}
 

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, Literal
 import orjson
 
 from backends.contract.errors import StartupError
-from gateway.cli.batch.origins import Origin
-from gateway.cli.batch.rows import ID_PREFIX, Row
+from gateway.batches.origins import Origin
+from gateway.batches.rows import ID_PREFIX, Row
 
 # Rows of version 1 have no key `tidemill`, and so do not say what made them.
 VERSION = 2
