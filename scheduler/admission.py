@@ -91,6 +91,6 @@ class Admission:
             blocks_needed = {}
             for group in self.cache.paged:
                 shared = group.pool.count_in_use(prefix.cached[group])
-                blocks_needed[group] = group.blocks_needed(sequence, prefix.length) - shared
+                blocks_needed[group] = group.blocks_needed(sequence, prefix.shared_length) - shared
             uncomputed = len(sequence.tokens) - prefix.length
             yield Candidate(sequence, prefix, uncomputed, blocks_needed)

@@ -9,7 +9,7 @@ from typing import Any
 from scheduler.admission import Admission, Candidate
 from scheduler.ahead import RunAhead
 from scheduler.awaiting import Awaiting
-from scheduler.cache.coordinator import Cache
+from scheduler.cache.coordinator import Cache, CopyBlock
 from scheduler.config import SchedulerConfig
 from scheduler.guide import NO_DRAFT
 from scheduler.running import RunningSet
@@ -36,10 +36,14 @@ class Scheduler:
         config: SchedulerConfig,
         speculation: Speculation | None = None,
         release: Callable[[Any], None] | None = None,
+        copy_block: CopyBlock | None = None,
     ) -> None:
-        """`release` gets the context of each sequence that stops running."""
+        """`release` gets the context of each sequence that stops running.
+
+        Without `copy_block`, prompts that fork inside a block each compute that block's start.
+        """
         self.config = config
-        self.cache = Cache(config)
+        self.cache = Cache(config, copy_block)
         self.stats = Stats()
         self.waiting = WaitingQueue()
         self.running = RunningSet()

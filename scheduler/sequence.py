@@ -27,6 +27,14 @@ class Match(NamedTuple):
     draft: array[int]
 
 
+class Fork(NamedTuple):
+    """Where a prompt parts from its siblings, such as other questions about the same input."""
+
+    position: int
+    # The hash of an earlier sibling's block around that position, whose start may be copied.
+    block_hash: bytes | None = None
+
+
 class Listener(Protocol):
     """Follows one sequence. It is called on the engine thread, so it must not block."""
 
@@ -112,6 +120,7 @@ class Sequence:
         self.block_hashes: list[bytes] = []
         # Positions at which later prompts are likely to part from this one.
         self.likely_branches: tuple[int, ...] = ()
+        self.fork: Fork | None = None
 
         # During a step, the number of drafted tokens at the end of `tokens`.
         self.drafted = 0

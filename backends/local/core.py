@@ -100,7 +100,9 @@ class ModelCore:
             self.weights_digest = opened.weights_digest()
             self.projector_digest = opened.projector_digest()
             speculation = _speculation(opened, loaded)
-            self.scheduler = Scheduler(loaded.sizes.scheduler, speculation, loaded.runner.release)
+            self.scheduler = Scheduler(
+                loaded.sizes.scheduler, speculation, loaded.runner.release, loaded.copy_block
+            )
             self.engine = EngineThread(self.scheduler, loaded.runner, after_step)
             resources.callback(self.engine.stop)
             self.disk: DiskCache | None = None

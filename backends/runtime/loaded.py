@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from backends.contract.backend import BackendInfo
@@ -14,6 +14,7 @@ from backends.models.ops import Attention
 from backends.runtime.cross_cache import CrossCache
 from backends.runtime.sizing import Sizes
 from backends.weights.tensors import StoredTensor
+from scheduler.cache.coordinator import CopyBlock
 from scheduler.cache.offload import Region
 from scheduler.step import Drafter, Runner
 
@@ -44,6 +45,11 @@ class LoadedRunner:
     drafter: Drafter | None = None
     cross_cache: CrossCache | None = None
 
+    @property
+    def copy_block(self) -> CopyBlock | None:
+        """The function that copies a block, if this process can reach the cache's memory."""
+        return partial(_copy_block, self.regions) if self.regions else None
+
     @cached_property
     def info(self) -> BackendInfo:
         scheduler = self.sizes.scheduler
@@ -62,6 +68,10 @@ class LoadedRunner:
                 "scheduler": limits | {"blocks": scheduler.blocks, "cache_groups": groups},
             },
         )
+
+
+def _copy_block(regions: Mapping[str, Region], group: str, source: int, target: int) -> None:
+    regions[group][target][:] = regions[group][source]
 
 
 def weight_formats(tensors: Iterable[StoredTensor]) -> str:

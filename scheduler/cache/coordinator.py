@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import assert_never
+from dataclasses import dataclass, field
+from typing import TypeAlias, assert_never
 
 from scheduler.cache.hashing import reusable_hashes
 from scheduler.cache.kinds import Paged, Recurrent, Windowed
@@ -15,22 +15,34 @@ from scheduler.cache.recurrent import RecurrentManager
 from scheduler.config import SchedulerConfig
 from scheduler.sequence import Sequence
 from scheduler.step import Slice, StatePath
-from scheduler.whole_runs import WholeRuns
+from scheduler.whole_runs import NO_RUNS, WholeRuns
+
+# Takes a cache group's name, the source and the target. It is called between steps.
+CopyBlock: TypeAlias = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
     """What the prefix cache has of a sequence."""
 
-    # Computing goes on from this position.
-    length: int
+    # The positions in whole blocks.
+    shared_length: int
     # The blocks or the snapshot that the sequence reuses in each group.
     cached: dict[CacheManager, list[int]]
+    # A sibling's block in each group, whose first `copied_length` positions come after those.
+    copied: dict[PagedManager, int] = field(default_factory=dict)
+    copied_length: int = 0
+
+    @property
+    def length(self) -> int:
+        """The position from which computing goes on."""
+        return self.shared_length + self.copied_length
 
 
 class Cache:
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, copy_block: CopyBlock | None = None) -> None:
         self._config = config
+        self._copy_block = copy_block
         self._block_size = config.block_size
         self.managers: list[CacheManager] = []
         # The managers that give a sequence a block table, in the order of those tables.
@@ -85,13 +97,38 @@ class Cache:
         if self._config.enable_prefix_caching:
             hashes = reusable_hashes(sequence, self._block_size)
         match = self.match(hashes, sequence.whole_runs, lambda manager: manager.will_hold)
+        copied: dict[PagedManager, int] = {}
+        copied_length = 0
+        if sequence.fork and (siblings := self._siblings_blocks(sequence)):
+            count, rest = divmod(sequence.fork.position, self._block_size)
+            # The copy brings the end of any run that the last block's edge cuts.
+            at_fork = self.match(hashes[:count], NO_RUNS, lambda manager: manager.will_hold)
+            if match.resumable <= count == at_fork.resumable:
+                if any(group.is_being_written(block) for group, block in siblings.items()):
+                    return None
+                match = at_fork
+                copied = siblings
+                copied_length = rest
         cached = {}
         for manager in self.managers:
             reused = manager.hashes_to_reuse(hashes, match)
             if not manager.can_start(reused):
                 return None
             cached[manager] = manager.pool.find_all(reused)
-        return Prefix(match.resumable * self._block_size, cached)
+        return Prefix(match.resumable * self._block_size, cached, copied, copied_length)
+
+    def _siblings_blocks(self, sequence: Sequence) -> dict[PagedManager, int]:
+        """Return each group's block to copy at a sequence's fork, or none unless all have one."""
+        assert sequence.fork is not None
+        position, digest = sequence.fork
+        # A recurrent state is only cached at the edges of blocks.
+        if self._copy_block is None or self.recurrent or digest is None:
+            return {}
+        if position > sequence.first_logits_position or sequence.whole_runs.cuts(position):
+            return {}
+        if not all(group.pool.holds(digest) for group in self.paged):
+            return {}
+        return {group: group.pool.find_all([digest])[0] for group in self.paged}
 
     def start(self, sequence: Sequence, prefix: Prefix) -> None:
         """Give a newly admitted sequence its cached prefix."""
@@ -100,13 +137,20 @@ class Cache:
         next_turn = (sequence.prompt_length // size - 1) * size
         # Where this prompt parts from an earlier one, others may too: after a system prompt, say.
         matched_length = len(prefix.cached[self.paged[0]]) * size
-        branches = (prefix.length, min(matched_length, next_turn), next_turn)
+        branches = [prefix.shared_length, min(matched_length, next_turn), next_turn]
+        if sequence.fork:
+            branches.append(sequence.fork.position // size * size)
         runs = sequence.whole_runs
         sequence.likely_branches = tuple(runs.block_edge(branch, size) for branch in branches)
-        sequence.computed = prefix.length
+        sequence.computed = prefix.shared_length
         sequence.block_tables = tuple(array("i") for _ in self.paged)
         for manager in self.managers:
             manager.start(sequence, prefix.cached[manager])
+        for group, source in prefix.copied.items():
+            assert self._copy_block is not None
+            self._copy_block(group.name, source, group.append_block(sequence))
+            group.advance(sequence, prefix.length, accepted=0)
+        sequence.computed = prefix.length
 
     def short_of_blocks(self, sequence: Sequence, length: int) -> PagedManager | None:
         """Return a group with too few free blocks for the sequence to reach this length."""

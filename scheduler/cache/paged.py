@@ -58,6 +58,15 @@ class PagedManager(CacheManager):
         self.pool.share(cached)
         self._table(sequence).extend(cached)
 
+    def is_being_written(self, block: int) -> bool:
+        """Tell whether a cached block is only filled by the step that is being planned."""
+        return block in self._published_in_step
+
+    def append_block(self, sequence: Sequence) -> int:
+        block = self.pool.allocate()
+        self._table(sequence).append(block)
+        return block
+
     def room_for_drafts(self, sequence: Sequence) -> int:
         return self.reachable_length(sequence) - len(sequence.tokens)
 

@@ -38,6 +38,11 @@ class PagedRunner:
     def _cell(self, table, position):
         return table[position // self.block_size], position % self.block_size
 
+    def copy_block(self, group, source, target):
+        cells = self.cells if group == PAGED.name else self.window_cells
+        for offset in range(self.block_size):
+            cells[target, offset] = cells[source, offset]
+
     def execute(self, step):
         """Slices `ahead` are computed at once, and never again."""
         self.steps.append([piece.end - piece.start for piece in step])
@@ -134,7 +139,8 @@ def make(lookup=None, *, is_wrong=None, blocks=64, window=0, window_blocks=0, st
     config = SchedulerConfig(groups, **{"block_size": 4} | limits)
     runner = PagedRunner(config.block_size, window)
     runner.drafter = is_wrong and PagedDrafter(runner, is_wrong)
-    return Scheduler(config, lookup and Speculation(lookup, runner.drafter)), runner
+    speculation = lookup and Speculation(lookup, runner.drafter)
+    return Scheduler(config, speculation, copy_block=runner.copy_block), runner
 
 
 class Recorder:

@@ -10,6 +10,7 @@ from backends.cpu.loading import load_on_cpu
 from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
+from scheduler.cache.forks import mark_forks
 from scheduler.cache.kinds import PAGED
 from scheduler.policy import Scheduler
 from scheduler.sequence import Match, Sequence
@@ -40,14 +41,19 @@ def loaded(request, tmp_path_factory):
 
 def scheduler_of(loaded, speculation=None, **changes):
     config = replace(loaded.sizes.scheduler, snapshot_interval=48, **changes)
-    return Scheduler(config, speculation, loaded.runner.release)
+    return Scheduler(config, speculation, loaded.runner.release, loaded.copy_block)
 
 
-def replies(loaded, scheduler, *prompts):
+def replies(loaded, scheduler, *prompts, forked=False):
     transcripts = [Recorder() for _ in prompts]
+    sequences = []
     for prompt, transcript in zip(prompts, transcripts, strict=True):
         context = SequenceContext(SamplingParams(temperature=1), key=7, logprobs=20)
-        scheduler.add(Sequence(prompt, REPLY, transcript, context=context))
+        sequences.append(Sequence(prompt, REPLY, transcript, context=context))
+    if forked:
+        mark_forks(sequences, scheduler.config.block_size)
+    for sequence in sequences:
+        scheduler.add(sequence)
     while step := scheduler.schedule():
         scheduler.commit(loaded.runner.execute(step))
         scheduler.look_ahead()
@@ -78,6 +84,13 @@ def test_from_a_warm_cache(loaded, alone, shared, least_cached):
     replies(loaded, scheduler, PROMPT[:shared] + random_ids(130 - shared, seed=1))
     assert replies(loaded, scheduler, PROMPT) == [alone]
     assert scheduler.stats.prefix_cache_hits >= least_cached
+
+
+def test_from_a_siblings_block(loaded, alone):
+    scheduler = scheduler_of(loaded)
+    sibling = PROMPT[:75] + random_ids(55, seed=1)
+    assert replies(loaded, scheduler, sibling, PROMPT, forked=True)[1] == alone
+    assert scheduler.stats.prefix_cache_hits == (64 if scheduler.cache.recurrent else 75)
 
 
 @pytest.mark.parametrize("caching", [True, False])
