@@ -7,21 +7,17 @@ The column `owner` holds a client's id.
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
-import os
-import sqlite3
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from gateway.serving.database import empty_log, number, open_database, transaction
 from scheduler.shares import share_of
 
 APPLICATION_ID = 0x74696472
 VERSION = 1
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE responses (
     owner TEXT NOT NULL, id TEXT NOT NULL, parent TEXT, expires_at REAL NOT NULL,
     is_hidden INTEGER NOT NULL, size INTEGER NOT NULL, input BLOB NOT NULL, response BLOB NOT NULL,
@@ -38,14 +34,9 @@ END;
 CREATE TRIGGER removed AFTER DELETE ON responses BEGIN
     UPDATE usage SET size = size - old.size WHERE owner = old.owner;
 END;
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {VERSION};
-COMMIT;
 """
 # What a row takes beside its texts.
 _OVERHEAD_BYTES = 512
-# How long to wait for another server's transaction.
-_BUSY_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -75,18 +66,7 @@ class ResponseRows:
 
     def __init__(self, path: Path, keep_seconds: float) -> None:
         self._keep_seconds = keep_seconds
-        # It holds prompts, so it is made private before SQLite can make it otherwise.
-        with contextlib.suppress(FileExistsError):
-            path.touch(0o600, exist_ok=False)
-        self._database = sqlite3.connect(
-            path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
-        try:
-            with _locked(path.parent):
-                self._prepare()
-        except BaseException:
-            self._database.close()
-            raise
+        self._database = open_database(path, _SCHEMA, APPLICATION_ID, VERSION)
 
     def close(self) -> None:
         self._database.close()
@@ -102,7 +82,7 @@ class ResponseRows:
     def conversation(self, client_id: str, response_id: str) -> list[Turn]:
         """Return the turns up to this response, oldest first, or none if it is unknown."""
         turns = []
-        with self._transaction("DEFERRED"):
+        with transaction(self._database, "DEFERRED"):
             parent = response_id if self.find(client_id, response_id) else None
             while parent is not None:
                 query = "SELECT parent, input, response FROM responses WHERE owner = ? AND id = ?"
@@ -127,7 +107,7 @@ class ResponseRows:
         """
         size = turn.size + _OVERHEAD_BYTES
         expires_at = time.time() + self._keep_seconds
-        with self._transaction("IMMEDIATE"):
+        with transaction(self._database, "IMMEDIATE"):
             if parent is not None and not self._has_row(client_id, parent):
                 raise ParentGoneError
             self._database.execute(
@@ -145,31 +125,20 @@ class ResponseRows:
 
     def delete(self, client_id: str, response_id: str) -> bool:
         """Delete a response, and return whether there was one."""
-        with self._transaction("IMMEDIATE"):
+        with transaction(self._database, "IMMEDIATE"):
             if self.find(client_id, response_id) is None:
                 return False
             self._hide(client_id, response_id)
-        self._empty_log()
+        empty_log(self._database)
         return True
 
     def expire(self) -> None:
         query = "SELECT owner, id FROM responses WHERE NOT is_hidden AND expires_at <= ?"
-        with self._transaction("IMMEDIATE"):
+        with transaction(self._database, "IMMEDIATE"):
             expired = self._database.execute(query, (time.time(),)).fetchall()
             for client_id, response_id in expired:
                 self._hide(client_id, response_id)
-        self._empty_log()
-
-    def _prepare(self) -> None:
-        if not self._value("SELECT count(*) FROM sqlite_master"):
-            self._database.executescript(_SCHEMA)
-        if self._value("PRAGMA application_id") != APPLICATION_ID:
-            raise sqlite3.DatabaseError("it belongs to another program")
-        version = self._value("PRAGMA user_version")
-        if version != VERSION:
-            raise sqlite3.DatabaseError(f"it has version {version}; this release reads {VERSION}")
-        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "secure_delete = ON"):
-            self._database.execute(f"PRAGMA {pragma}")
+        empty_log(self._database)
 
     def _hide(self, client_id: str, response_id: str) -> None:
         """Hide a response, and delete the rows that nothing continues any more."""
@@ -184,15 +153,6 @@ class ResponseRows:
                 "DELETE FROM responses WHERE owner = ? AND id = ?", (client_id, response_id)
             )
             response_id = row[0]
-
-    def _empty_log(self) -> None:
-        """Empty the write-ahead log, which still has the text of deleted rows."""
-        deadline = time.monotonic() + _BUSY_SECONDS
-        # SQLite does not wait for another server that is doing the same.
-        while self._value("PRAGMA wal_checkpoint(TRUNCATE)"):
-            if time.monotonic() > deadline:
-                raise sqlite3.OperationalError("another program keeps its log from being emptied")
-            time.sleep(0.01)
 
     def _usage(self) -> dict[str, int]:
         """Return the bytes that each client has stored."""
@@ -214,24 +174,4 @@ class ResponseRows:
 
     def _has_row(self, client_id: str, response_id: str) -> bool:
         query = "SELECT count(*) FROM responses WHERE owner = ? AND id = ?"
-        return self._value(query, client_id, response_id) > 0
-
-    def _value(self, query: str, *parameters: str) -> int:
-        return int(self._database.execute(query, parameters).fetchone()[0])
-
-    @contextlib.contextmanager
-    def _transaction(self, kind: str) -> Iterator[None]:
-        self._database.execute(f"BEGIN {kind}")
-        with self._database:
-            yield
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lock out other servers. SQLite does not while it makes tables or turns its log on."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+        return number(self._database, query, client_id, response_id) > 0
