@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import httpx
 import orjson
 
-from backends.contract.errors import StartupError
 from backends.runtime.options import LocalOptions
 from gateway.batches.origins import Origins
 from gateway.batches.output import failure_of, result_of
@@ -20,7 +20,22 @@ from gateway.config.schema import Config
 # The finished rows that may wait for a slow earlier one, as a multiple of those that run.
 _LOOKAHEAD = 8
 _HELD_BYTES = 128 << 20
-_RETRY_SECONDS = 0.1
+
+T = TypeVar("T")
+
+
+class Offload(Protocol):
+    """Does work that grows with a row: reading, parsing and writing."""
+
+    async def __call__(self, work: Callable[[], T], /) -> T: ...
+
+
+async def _in_place(work: Callable[[], T]) -> T:
+    return work()
+
+
+def _tell_nobody() -> None:
+    pass
 
 
 def rows_at_once(config: Config) -> int:
@@ -35,17 +50,18 @@ class BatchJob:
 
     def __init__(
         self,
-        client: httpx.AsyncClient,
+        ask: Callable[[Row], Awaitable[httpx.Response]],
         origins: Origins,
         at_once: int,
-        on_answer: Callable[[], object],
+        on_answer: Callable[[], object] = _tell_nobody,
+        offload: Offload = _in_place,
     ) -> None:
-        self._client = client
+        self._ask = ask
         self._origins = origins
         self._at_once = at_once
         self._on_answer = on_answer
         self._turns = asyncio.Semaphore(at_once)
-        self._in_flight = 0
+        self._offload = offload
         self._held_bytes = 0
 
     async def run(self, rows: Iterator[Row], write: Callable[[dict[str, Any]], None]) -> None:
@@ -53,7 +69,7 @@ class BatchJob:
         try:
             while True:
                 while self._has_room(len(unwritten)):
-                    row = next(rows, None)
+                    row = await self._offload(lambda: next(rows, None))
                     if row is None:
                         break
                     self._held_bytes += len(row.body)
@@ -61,7 +77,7 @@ class BatchJob:
                 if not unwritten:
                     return
                 result, size = await unwritten[0]
-                write(result)
+                await self._offload(partial(write, result))
                 unwritten.popleft()
                 self._held_bytes -= size
         finally:
@@ -79,25 +95,11 @@ class BatchJob:
             return failure_of(row, row.fault, "invalid_row"), 0
         async with self._turns:
             reply = await self._ask(row)
-            # While others run, a full queue will have room again.
-            while reply.status_code == 429 and self._in_flight:
-                await asyncio.sleep(_RETRY_SECONDS)
-                reply = await self._ask(row)
-        body = orjson.loads(reply.content)
-        if reply.status_code in (429, 502, 503):
-            # No fault of the row's, so a later run is to try it again.
-            raise StartupError(f"stopped at line {row.line}: {body['error']['message']}")
         self._held_bytes += len(reply.content)
         self._on_answer()
         ignored = reply.headers.get("x-tidemill-ignored")
         backend_name = reply.headers.get("x-tidemill-backend")
         origin = self._origins.of_reply(backend_name, reply.headers.get("x-tidemill-identity"))
+        body = await self._offload(lambda: orjson.loads(reply.content))
         result = result_of(row, reply.status_code, body, ignored, origin)
         return result, len(row.body) + len(reply.content)
-
-    async def _ask(self, row: Row) -> httpx.Response:
-        self._in_flight += 1
-        try:
-            return await self._client.post(row.url, content=row.body)
-        finally:
-            self._in_flight -= 1

@@ -21,6 +21,14 @@ class Origin:
     context_length: int | None
 
 
+class ModelChangedError(StartupError):
+    """A job's model is no longer the one that made its earlier replies."""
+
+    def __init__(self, model: str, difference: str) -> None:
+        self.change = f"the output has replies that {model} made with {difference}"
+        super().__init__(f"{self.change}; go on as the job began, or name another output")
+
+
 def _origin_of(entry: ModelEntry) -> Origin:
     info = entry.info
     return Origin(entry.name, info.identity or info.exact_identity, info.context_length)
@@ -42,7 +50,7 @@ class Origins:
                         pass
                 except UnavailableError as error:
                     raise StartupError(str(error)) from error
-            self._check(model)
+            self._check(model, self._used)
 
     def of_reply(self, backend_name: str | None, identity: str | None) -> Origin | None:
         """Return and check a reply's origin, which a reload or an upstream may have changed."""
@@ -52,7 +60,9 @@ class Origins:
                 # The reply's own header counts, since an upstream may have been reloaded after it.
                 origin = replace(origin, identity=identity or origin.identity)
                 if origin not in self._used:
-                    self._check(origin.model)
+                    # A second origin must be present too: a replaced model's reply may come late.
+                    if any(used.model == origin.model for used in self._used):
+                        self._check(origin.model, [*self._used, origin])
                     self._used.add(origin)
                 return origin
         return None
@@ -62,19 +72,15 @@ class Origins:
         entries = list(self._catalog.entries)
         return [entry for entry in entries if model in entry.names] or entries
 
-    def _check(self, model: str) -> None:
+    def _check(self, model: str, origins: Iterable[Origin]) -> None:
         present = [_origin_of(entry) for entry in self._entries_of(model)]
         identities = {origin.identity for origin in present}
-        for origin in self._used:
+        for origin in origins:
             if origin.model == model and origin.identity not in identities:
-                raise StartupError(_refusal(origin, present))
+                raise ModelChangedError(model, _difference(origin, present))
 
 
-def _refusal(earlier: Origin, present: list[Origin]) -> str:
-    difference = "other weights, templates, defaults or arithmetic"
+def _difference(earlier: Origin, present: list[Origin]) -> str:
     if all(origin.context_length != earlier.context_length for origin in present):
-        difference = f"a context length of {earlier.context_length} (max_model_len)"
-    return (
-        f"the output has replies that {earlier.model} made with {difference}; "
-        "go on as the job began, or name another output"
-    )
+        return f"a context length of {earlier.context_length} (max_model_len)"
+    return "other weights, templates, defaults or arithmetic"

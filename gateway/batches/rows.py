@@ -27,6 +27,8 @@ URLS = (
     "/v1/rerank",
 )
 ID_PREFIX = "batch_req_"
+# More than any served name has.
+_LONGEST_MODEL = 4096
 _KEYS = {"custom_id", "method", "url", "body"}
 
 
@@ -40,6 +42,7 @@ class Row:
     custom_id: str | None = None
     url: str = ""
     body: bytes = b""
+    model: str | None = None
     fault: str | None = None
 
 
@@ -64,7 +67,9 @@ def lines_of(path: Path, longest: int) -> Iterator[tuple[int, str]]:
         raise StartupError(f"{path} is not text; save it as UTF-8") from error
 
 
-def read_rows(path: Path, job: str, urls: Collection[str], limits: Limits) -> Generator[Row]:
+def read_rows(
+    path: Path, job: str, urls: Collection[str], limits: Limits, default_model: str | None = None
+) -> Generator[Row]:
     """Yield a file's rows. `job` names what else the replies depend on."""
     # On disk, so that memory does not grow with the file.
     with closing(sqlite3.connect("")) as seen:
@@ -79,7 +84,10 @@ def read_rows(path: Path, job: str, urls: Collection[str], limits: Limits) -> Ge
                 if not insertion.rowcount:
                     raise RequestError("an earlier row has the same custom_id")
                 _check(document, urls)
-                row = replace(row, url=document["url"], body=orjson.dumps(document["body"]))
+                body = document["body"]
+                if default_model and body.get("model") is None:
+                    body["model"] = default_model
+                row = replace(row, url=document["url"], body=orjson.dumps(body), model=_model(body))
             except (RequestError, orjson.JSONEncodeError) as error:
                 row = replace(row, fault=str(error))
             yield row
@@ -102,6 +110,11 @@ def _custom_id(document: dict[str, Any]) -> str:
     if not isinstance(custom_id, str):
         raise RequestError("custom_id must be a string")
     return custom_id
+
+
+def _model(body: dict[str, Any]) -> str | None:
+    model = body.get("model")
+    return model[:_LONGEST_MODEL] if isinstance(model, str) else None
 
 
 def _check(document: dict[str, Any], urls: Collection[str]) -> None:

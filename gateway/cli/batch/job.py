@@ -24,6 +24,8 @@ from gateway.server.gateway import Gateway
 
 log = logging.getLogger("tidemill.batch")
 
+_RETRY_SECONDS = 0.1
+
 
 def run_job(config: Config, source: Path, target: Path, *, retries: bool = False) -> Tally:
     """Answer the rows of `source` that `target` lacks. With `retries`, those that failed too."""
@@ -75,10 +77,36 @@ async def _run(
         transport = httpx.ASGITransport(gateway.app)
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             with tqdm(total=total, initial=done, unit="row") as bar:
-                job = BatchJob(client, origins, rows_at_once(config), bar.update)
+                job = BatchJob(_Sender(client).ask, origins, rows_at_once(config), bar.update)
                 if failed:
                     with output.replacing_failures() as replace_next:
                         await job.run(failed, replace_next)
                 await job.run(rows, output.write)
     finally:
         await gateway.close()
+
+
+class _Sender:
+    """Sends rows, and stops the job at a failure that is no fault of a row's."""
+
+    def __init__(self, client: httpx.AsyncClient) -> None:
+        self._client = client
+        self._in_flight = 0
+
+    async def ask(self, row: Row) -> httpx.Response:
+        reply = await self._send(row)
+        # While others run, a full queue will have room again.
+        while reply.status_code == 429 and self._in_flight:
+            await asyncio.sleep(_RETRY_SECONDS)
+            reply = await self._send(row)
+        if reply.status_code in (429, 502, 503):
+            # So that a later run tries it again.
+            raise StartupError(f"stopped at line {row.line}: {reply.json()['error']['message']}")
+        return reply
+
+    async def _send(self, row: Row) -> httpx.Response:
+        self._in_flight += 1
+        try:
+            return await self._client.post(row.url, content=row.body)
+        finally:
+            self._in_flight -= 1
