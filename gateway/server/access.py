@@ -73,6 +73,9 @@ class AccessMiddleware:
     def _check_access(self, scope: Scope, path: str) -> None:
         headers = Headers(scope=scope)
         state = RequestState.of(scope)
+        # Its key was checked when the batch was made, and is not stored.
+        if state.is_batch_row:
+            return
         clients = self._service.keyring.clients
         if not clients and self._is_on_loopback:
             self._check_site(headers)

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.dialects.dialect import Dialect, Dialects
 from gateway.http.responses import as_request_error
-from gateway.serving.request_state import RequestState
+from gateway.serving.request_state import BATCH_ROW, RequestState
 from gateway.serving.service import Service
 
 log = logging.getLogger("tidemill.request")
@@ -40,8 +40,7 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        given_id = Headers(scope=scope).get("x-request-id", "")
-        state = RequestState(given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex)
+        state = scope.get(BATCH_ROW) or _new_state(scope)
         state.attach_to(scope)
         status = None
         is_complete = False
@@ -94,6 +93,11 @@ class RequestMiddleware:
         fields["error"] = state.failure
         known = {name: value for name, value in fields.items() if value is not None}
         log.info("request", extra={"fields": known})
+
+
+def _new_state(scope: Scope) -> RequestState:
+    given_id = Headers(scope=scope).get("x-request-id", "")
+    return RequestState(given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex)
 
 
 def _error_response(state: RequestState, dialect: Dialect, failure: Exception) -> Response:

@@ -63,6 +63,8 @@ async def admit(
 
     async with AsyncExitStack() as stack:
         stack.enter_context(service.tracking(state))
+        sequences = sum(request.choices for request in job.requests)
+        await stack.enter_async_context(service.right_of_way.taken_by(state, sequences))
         stack.enter_context(state.within_client_limits())
         await stack.enter_async_context(service.pause.running(state))
         if job.requests:

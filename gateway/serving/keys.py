@@ -12,6 +12,9 @@ from contextlib import contextmanager
 from backends.contract.errors import OverloadedError
 from gateway.config.schema import KeyOptions
 
+# What a batch's running row is taken to cost, since it is charged only when it ends.
+_ROW_TOKENS = 2048
+
 
 def _digest(api_key: str) -> bytes:
     return hashlib.sha256(api_key.encode()).digest()
@@ -38,6 +41,25 @@ class Client:
         self._max_concurrency = options.max_concurrency
         self._tokens_per_minute = options.tokens_per_minute
 
+    @property
+    def is_full(self) -> bool:
+        """Whether it runs as many requests as it may."""
+        return self._max_concurrency is not None and self._running_requests >= self._max_concurrency
+
+    def can_spare_a_row(self, rows: int) -> bool:
+        """Return whether a batch may add to its `rows` that run.
+
+        It leaves live requests one place, if there are several, and about half of the tokens.
+        """
+        if self._max_concurrency and rows >= max(1, self._max_concurrency - 1):
+            return False
+        # This repays what is due.
+        self.charge(0)
+        expected_debt = self._debt + rows * _ROW_TOKENS
+        if self._tokens_per_minute and expected_debt >= self._tokens_per_minute / 2:
+            return False
+        return not self.is_full
+
     def charge(self, tokens: int) -> None:
         if not self._tokens_per_minute:
             return
@@ -58,7 +80,7 @@ class Client:
             self._running_requests -= 1
 
     def _check_concurrency(self) -> None:
-        if self._max_concurrency and self._running_requests >= self._max_concurrency:
+        if self.is_full:
             message = f"this key is at its limit of {self._max_concurrency} concurrent requests"
             raise OverloadedError(f"{message} (max_concurrency)", code="rate_limit_exceeded")
 

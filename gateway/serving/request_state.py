@@ -16,6 +16,8 @@ from gateway.serving.memory import RequestAllowance
 from gateway.serving.progress import Progress
 
 LARGE_BODY_BYTES = 16 << 10
+# The key under which a batch puts a row's state into the ASGI scope. No client can set it.
+BATCH_ROW = "tidemill.batch_row"
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class RequestState:
     tenant: str = ""
     # Whether it passed the checks of access, which `/health` does not insist on.
     has_access: bool = False
+    is_batch_row: bool = False
 
     body_bytes: int = 0
     # A guess at its prompts' tokens, for backends that do not say.

@@ -27,6 +27,7 @@ from gateway.serving.model_entry import ModelEntry
 from gateway.serving.pause import Pause
 from gateway.serving.request_state import RequestState
 from gateway.serving.response_store import ResponseStore
+from gateway.serving.right_of_way import RightOfWay
 from gateway.serving.seal import Seal
 from gateway.serving.weight_updates import WeightUpdates
 
@@ -50,6 +51,7 @@ class Service:
         self._updates = WeightUpdates(are_expected=config.server.lora_dir is not None)
         self.catalog = Catalog(self._updates.applied(config.backends), config.limits.unload_seconds)
         self.pause = Pause()
+        self.right_of_way = RightOfWay()
         self.keyring = Keyring(config.keys)
         self.responses = ResponseStore(config.server, self.keyring.client_ids)
         self.memory = RequestMemory(config.limits.request_memory)
