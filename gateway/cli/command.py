@@ -86,6 +86,7 @@ GROUPS = {
         "store_responses",
         "response_keep_days",
         "response_total_bytes",
+        "file_total_bytes",
         "thought_secret",
     ),
     "Operations": ("enable_log_requests", "log_format", "drain_seconds", "watchdog_seconds"),

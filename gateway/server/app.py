@@ -12,7 +12,7 @@ from starlette.routing import Route
 from backends.contract.errors import RequestError
 from backends.ocr.recogniser import Recogniser
 from gateway.dialects.dialect import Dialects
-from gateway.routes import ocr, status, tokenizer, training
+from gateway.routes import batches, files, ocr, status, tokenizer, training
 from gateway.routes import streams as stream_routes
 from gateway.routes.generation import route_of
 from gateway.server.access import AccessMiddleware, binds_loopback
@@ -42,7 +42,7 @@ def create_app(
     for dialect in dialects.all:
         routes += [route_of(dialect, endpoint) for endpoint in dialect.endpoints]
         routes += dialect.routes
-    for module in (stream_routes, tokenizer, ocr, status, web):
+    for module in (stream_routes, tokenizer, ocr, files, batches, status, web):
         routes += module.ROUTES
     if options.lora_dir:
         routes += training.ROUTES

@@ -9,6 +9,7 @@ import gc
 from backends.ocr.recogniser import Recogniser
 from backends.runtime.ledger import LEDGER
 from backends.runtime.options import LocalOptions
+from gateway.batches.service import open_batches
 from gateway.config.schema import Config, KeyOptions
 from gateway.dialects.dialect import Dialects
 from gateway.dialects.served import served_dialects
@@ -37,6 +38,8 @@ class Gateway:
         service.metrics.registry.register(StreamMetrics(streams))
         self.dialects = Dialects(served_dialects())
         self.app = create_app(service, streams, recogniser, self.dialects)
+        self._batches = open_batches(self.app, service)
+        self.app.state.batches = self._batches
         self._resources = contextlib.AsyncExitStack()
         for close in (
             service.responses.close,
@@ -45,10 +48,14 @@ class Gateway:
             streams.close,
         ):
             self._resources.push_async_callback(close)
+        if self._batches:
+            self._resources.push_async_callback(self._batches.close)
 
     async def load(self) -> None:
         self.service.responses.start()
         await self.service.catalog.load()
+        if self._batches:
+            self._batches.runner.start()
         # A full collection over everything imported would pause all streams for 0.2 s.
         gc.freeze()
 
@@ -57,6 +64,10 @@ class Gateway:
         self._streams.is_shared = len(keys) > 1
 
     async def drain(self, hurry: asyncio.Event) -> None:
+        # Before the wait for the batches, so that no request slips in meanwhile.
+        self.service.draining = True
+        if self._batches:
+            await self._batches.runner.stop()
         await self.service.drain(hurry)
 
     async def close(self) -> None:

@@ -16,9 +16,15 @@ PAGES = {"/", "/docs", "/static/{name}", "/openapi.json", "/openapi.yaml"}
 APP = Gateway(load_config({"model": SMOL}, {})).app
 REFUSING = {f"/api/{each}" for each in ("push", "create", "copy", "delete", "blobs/{digest}")}
 # What their examples need, and the test server lacks.
-NEEDING_MORE = {"/infill": "fill-in-the-middle", "/api/pull": "--allow-pull"}
+NEEDING_MORE = {
+    "/infill": "fill-in-the-middle",
+    "/api/pull": "--allow-pull",
+    "/v1/batches": "no file has the id",
+}
 ROUTES = [each for each in APP.routes if each.path_format not in PAGES | REFUSING]
 OPERATIONS = {each.path_format: each.operation for each in ROUTES}
+# Where a path also lists, the operation that has a body.
+OPERATIONS |= {each.path_format: each.operation for each in ROUTES if each.operation.body}
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,119 @@
+import pytest
+
+from tests.support.batches import (
+    answered,
+    echoes,
+    ended,
+    error_codes,
+    parrot,
+    row,
+    submit,
+    texts,
+)
+from tests.support.models import QUICK
+from tests.support.plugin import install_parrot
+from tests.support.server import CHAT, Server, wait_until
+
+pytestmark = pytest.mark.slow
+
+STUCK = [row(0), row(1, "tide " * 20_000), row(2)]
+
+
+def replies_made(server):
+    return server.metric("tidemill_http_responses_total", route=CHAT, status="200")
+
+
+def test_a_batch_that_is_killed_and_shut_down_equals_one_that_is_not(tiny_chat, tmp_path):
+    rows = [row(number, seed=number, max_tokens=1 + number % 40) for number in range(400)]
+    arguments = (tiny_chat, "--max-num-seqs", 4, "--state-dir", tmp_path)
+    with Server(*arguments) as server:
+        whole = texts(server.client, ended(server.client, submit(server.client, rows)))
+        batch = submit(server.client, rows)
+        wait_until(lambda: answered(server.client, batch) >= 50)
+        server.process.kill()
+    # As if it had died in the middle of a line, and of an upload.
+    with (tmp_path / "batches/work" / batch.id / "replies.jsonl").open("ab") as replies:
+        replies.write(b'{"id":"batch_req_12')
+    (tmp_path / "batches/work/file-torn").mkdir()
+    (tmp_path / "batches/files/file-orphan").touch()
+
+    with Server(*arguments) as server:
+        wait_until(lambda: answered(server.client, batch) >= 150)
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        assert "Traceback" not in server.log
+
+    with Server(*arguments) as server:
+        batch = ended(server.client, batch)
+        assert 0 < replies_made(server) <= 250
+        assert (batch.status, batch.error_file_id) == ("completed", None)
+        assert batch.request_counts.completed == 400
+        assert texts(server.client, batch) == whole
+        assert [name for name, _ in whole] == [each["custom_id"] for each in rows]
+        listed = {file.id for file in server.client.files.list()}
+    assert {path.name for path in (tmp_path / "batches").glob("*/*")} == listed
+
+
+def test_two_servers_share_a_store_and_one_takes_over_from_the_other(tmp_path):
+    (config := tmp_path / "c.toml").write_text(parrot(0.02))
+    arguments = ("--config", config, "--state-dir", tmp_path / "state")
+    env = install_parrot(tmp_path)
+    rows = [row(number, f"{number}" + " tide" * 30) for number in range(600)]
+    with Server(*arguments, env=env) as first, Server(*arguments, env=env) as second:
+        stuck = submit(first.client, STUCK)
+        wait_until(lambda: answered(second.client, stuck) == 1)
+        second.client.batches.cancel(stuck.id)
+        assert texts(second.client, ended(second.client, stuck)) == echoes(STUCK[:1])
+
+        batch = submit(first.client, rows)
+        wait_until(lambda: answered(second.client, batch) >= 200)
+        assert batch.id not in second.log
+        first.process.kill()
+        batch = ended(second.client, batch)
+        assert 0 < replies_made(second) <= 400
+        assert (texts(second.client, batch), batch.error_file_id) == (echoes(rows), None)
+
+
+def test_a_batch_waits_for_a_server_with_its_key_and_its_model(serve):
+    def key(name):
+        return f'[[keys]]\nkey = "{name}"\n'
+
+    with serve(parrot(0.01) + key("none")) as server:
+        batch = submit(server.client, STUCK)
+        wait_until(lambda: answered(server.client, batch) == 1)
+    with (
+        serve(parrot() + key("other")) as without_key,
+        serve(parrot(name="other") + key("none")) as without_model,
+    ):
+        # Each has looked at the store by the time that it has run a batch of its own.
+        for client in (without_key.client.with_options(api_key="other"), without_model.client):
+            assert ended(client, submit(client, [row(0)])).status == "completed"
+        assert answered(without_model.client, batch) == 1
+        with serve(parrot() + key("none")) as server:
+            assert texts(server.client, ended(server.client, batch)) == echoes(STUCK)
+
+
+def test_a_batch_does_not_mix_the_replies_of_two_models(serve, quick_backend):
+    rows = [row(0, max_tokens=1), *(row(number, max_tokens=500) for number in range(1, 50))]
+    with serve(quick_backend(QUICK, "max_num_seqs = 1")) as server:
+        batch = submit(server.client, rows)
+        wait_until(lambda: answered(server.client, batch))
+    with serve(quick_backend(QUICK, "max_num_seqs = 1\nmax_model_len = 1024")) as server:
+        batch = ended(server.client, batch)
+        [error] = batch.errors.data
+        assert (batch.status, error.code) == ("failed", "model_changed")
+        assert "max_model_len" in error.message
+        kept = [name for name, _ in texts(server.client, batch)]
+        failed = [name for name, _ in error_codes(server.client, batch)]
+        assert kept + failed == [each["custom_id"] for each in rows]
+
+
+def test_a_batch_whose_input_is_lost_ends_with_the_replies_that_it_has(serve, tmp_path):
+    with serve(parrot(0.01)) as server:
+        batch = submit(server.client, STUCK)
+        wait_until(lambda: answered(server.client, batch) == 1)
+    (tmp_path / "state/batches/files" / batch.input_file_id).unlink()
+    with serve(parrot()) as server:
+        batch = ended(server.client, batch)
+        assert (batch.status, batch.errors.data[0].code) == ("failed", "server_error")
+        assert texts(server.client, batch) == echoes(STUCK[:1])
