@@ -67,6 +67,7 @@ class Sequence:
         score_from: The index of the first given token whose logprob is wanted.
         guide: Makes the masks, if a grammar or a budget restricts its tokens.
         lookup: Takes its tokens and a limit, and finds a draft in a text of the sequence's own.
+        expected: The same, for a text that it is all but sure to write. Its drafts are taken whole.
         known: Tokens that an earlier run generated. They are computed like the prompt.
         may_run_ahead: False if a step can be launched only once the last one's token is known.
     """
@@ -87,6 +88,7 @@ class Sequence:
         score_from: int | None = None,
         guide: Guide | None = None,
         lookup: Callable[[array[int], int], Match] | None = None,
+        expected: Callable[[array[int], int], array[int]] | None = None,
         known: Iterable[int] = (),
         may_run_ahead: bool = True,
     ) -> None:
@@ -105,6 +107,7 @@ class Sequence:
         self.whole_runs = WholeRuns(whole_runs)
         self.guide = guide
         self.lookup = lookup
+        self.expected = expected
         self.may_run_ahead = may_run_ahead
         self.admitted = False
         self.finished = False

@@ -27,6 +27,8 @@ log = logging.getLogger("tidemill.engine")
 # With more, looking for drafts would itself take a noticeable part of a GPU's step.
 MOST_SEQUENCES = MOST_ROWS // 2
 _LONGEST_DRAFT = 31
+# Such a step is about as quick for each row as a prompt's, and a wrong token wastes little.
+_LONGEST_EXPECTED = 47
 _MOST_PASSES = 7
 # A draft grows while its masks have taken less than this share of a step, or than the least time.
 MASKS_SHARE = 0.05
@@ -58,7 +60,12 @@ class Speculation:
         offers = {}
         for sequence in sequences:
             try:
-                offers[sequence] = self._offer(sequence, cache)
+                if sequence.expected:
+                    room = min(_tokens_left(sequence), cache.room_for_drafts(sequence))
+                    limit = max(0, min(room, _LONGEST_EXPECTED))
+                    sequence.guess = sequence.expected(sequence.tokens, limit)
+                else:
+                    offers[sequence] = self._offer(sequence, cache)
             except Exception as error:
                 log.exception("Looking for a draft failed; its sequence ends with an error")
                 errors[sequence] = error
@@ -109,8 +116,12 @@ def wanted_of_guide(sequence: Sequence, decodes: int, step_seconds: float) -> Dr
 
 
 def _longest_draft(sequence: Sequence) -> int:
+    return min(_tokens_left(sequence), _LONGEST_DRAFT)
+
+
+def _tokens_left(sequence: Sequence) -> int:
     # The step samples one token more.
-    return min(sequence.max_tokens - sequence.generated - 1, _LONGEST_DRAFT)
+    return sequence.max_tokens - sequence.generated - 1
 
 
 def count_accepted(draft: array[int], sampled: list[Token]) -> int:

@@ -63,6 +63,10 @@ class ForbiddenError(RequestError):
     status = 403
 
 
+class ConflictError(RequestError):
+    status = 409
+
+
 class NotFoundError(RequestError):
     status = 404
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from backends.contract.receipt import Receipt
 from backends.contract.speech import Speech, join_speech
 
 # What vLLM and OpenAI write for a token that cannot be drawn, since JSON has no infinity.
@@ -97,6 +98,8 @@ class Delta:
     vector: bytes = b""
     # For a request with a `transcription`.
     speech: Speech | None = None
+    # With a choice's last delta, from a backend that gives any.
+    receipt: Receipt | None = None
 
     @property
     def scores(self) -> int:
@@ -144,4 +147,5 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         media_digest=first.media_digest,
         vector=last.vector,
         speech=join_speech(speech) if speech else None,
+        receipt=last.receipt,
     )

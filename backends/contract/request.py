@@ -8,11 +8,13 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
+from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
 from backends.contract.errors import RequestError
 from backends.contract.json_text import parse_json_text
 from backends.contract.messages import Message
+from backends.contract.receipt import Receipt
 from backends.contract.sampling import SamplingParams
 from backends.contract.sender import Sender
 from backends.contract.speech import Transcription
@@ -125,6 +127,8 @@ class Chat:
     pinned_ids: Sequence[int] | None = None
     # The most tokens that the model may think for.
     thinking_budget: int | None = None
+    # The local time that the template sees, in ISO 8601. By default, the present.
+    date: str | None = None
 
 
 @dataclass(frozen=True)
@@ -203,6 +207,10 @@ class GenerationRequest:
     other_files: Sequence[SourceFile] = ()
     # Only a backend whose `tasks` have "transcribe" gets such a request.
     transcription: Transcription | None = None
+    # For each chat's `date`.
+    date: str | None = None
+    # For each choice, texts that it will probably write. They only serve as its draft.
+    expected_texts: Sequence[Sequence[str]] = ()
     sender: Sender = field(default_factory=Sender, compare=False, kw_only=True)
 
     @property
@@ -228,7 +236,7 @@ class GenerationRequest:
             return self.sampling.seed
         if self.fallback_seed is not None:
             return self.fallback_seed + prompt_index
-        return secrets.randbits(64)
+        return new_seed()
 
     def sent_by(self, sender: Sender) -> GenerationRequest:
         return replace(self, sender=sender, tenant=sender.tenant)
@@ -241,3 +249,23 @@ class GenerationRequest:
         if prompt_ids and isinstance(first, Chat):
             first = replace(first, pinned_ids=prompt_ids)
         return replace(self, prompts=[first, *others], known_tokens=known_tokens)
+
+
+def new_seed() -> int:
+    """Return a random seed that survives JSON in any language."""
+    return secrets.randbits(52)
+
+
+def as_on_receipts(
+    requests: Sequence[GenerationRequest], receipts: Sequence[Receipt]
+) -> list[GenerationRequest]:
+    """Give requests what their first run settled, from one receipt or one for each choice."""
+    *firsts, choices = accumulate((request.choices for request in requests), initial=0)
+    if len(receipts) not in (1, choices):
+        message = f"there are {len(receipts)} receipts for {choices} results"
+        raise RequestError(message, param="receipt")
+    of_requests = (receipts[min(first, len(receipts) - 1)] for first in firsts)
+    return [
+        replace(request, fallback_seed=receipt.seed or 0, date=receipt.date)
+        for request, receipt in zip(requests, of_requests, strict=True)
+    ]

@@ -199,6 +199,8 @@ def sglang_result(
         prompt = choice.prompt.tokens[request.score_from - 1 :] if choice.prompt else []
         meta_info |= _logprobs("input", prompt, request, with_text, for_json)
         meta_info |= _logprobs("output", choice.tokens, request, with_text, for_json)
+    if choice.receipt:
+        meta_info["receipt"] = choice.receipt.as_json()
     output_ids = [token.id for token in choice.tokens]
     result = {"text": choice.text, "output_ids": output_ids, "meta_info": meta_info}
     if choice.reasoning:

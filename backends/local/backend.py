@@ -19,7 +19,6 @@ from backends.chat.messages.parts import media_parts
 from backends.contract.backend import Backend, BackendInfo
 from backends.contract.description import ModelDescription
 from backends.contract.errors import RequestError
-from backends.contract.identity import identity_of
 from backends.contract.memory import MemoryPlan
 from backends.contract.output import Delta
 from backends.contract.request import Chat, GenerationRequest
@@ -112,15 +111,14 @@ class LocalBackend(Backend):
         # It changes when the CPU takes over from a GPU.
         runner_info = self.model.info
         if runner_info is not self._runner_info:
-            parts = self.model.identity_parts
             self._info = replace(
                 runner_info,
                 details={**runner_info.details, **self._traits},
                 tasks=(self.model.task,),
                 weights_digest=self.model.weights_digest,
                 default_sampling=self.model.default_sampling,
-                identity=identity_of(runner_info.fingerprint or "", parts),
-                identity_parts=parts,
+                identity=self.model.identity,
+                identity_parts=self.model.identity_parts,
                 versions=self.model.versions,
             )
             self._runner_info = runner_info
@@ -174,9 +172,9 @@ class LocalBackend(Backend):
     async def _transcribe(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
         tenant = request.sender.tenant
         with cancelled_on_leaving() as raise_if_cancelled, self._media_places.taken(tenant):
-            start = partial(self.model.transcriber.start, request, raise_if_cancelled)
-            recording = await self._pools["media"].run(tenant, start, abandon=True)
-            yield SpeechDeltas(recording, self._pools["speech"], tenant)
+            start = partial(self.model.start_transcription, request, raise_if_cancelled)
+            recording, receipts = await self._pools["media"].run(tenant, start, abandon=True)
+            yield SpeechDeltas(recording, receipts.stamped, self._pools["speech"], tenant)
 
     @contextlib.asynccontextmanager
     async def _generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
@@ -213,7 +211,7 @@ class LocalBackend(Backend):
         builder = self.model.builder
         pool = _pool_for(request, takes_images=builder.vision is not None)
         sink = partial(self._relay.post, inbox)
-        build = partial(builder.sequences, request, sink)
+        build = partial(self.model.sequences, request, sink)
         return await self._run_on(pool, request.sender.tenant, build)
 
     async def _run_on(self, pool: str, tenant: str, work: Callable[[Callable[[], None]], T]) -> T:

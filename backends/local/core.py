@@ -98,6 +98,7 @@ class ModelCore:
             if opened.audio and loaded.cross_cache:
                 self.audio_encoder = opened.audio.load(loaded.cross_cache, resources)
             self.weights_digest = opened.weights_digest()
+            self.revision = opened.files.revision if opened.is_from_files else None
             self.projector_digest = opened.projector_digest()
             speculation = _speculation(opened, loaded)
             self.scheduler = Scheduler(

@@ -16,11 +16,12 @@ from backends.contract.errors import (
     UnavailableError,
     WrongTaskError,
 )
-from backends.contract.identity import WEIGHTS
+from backends.contract.identity import WEIGHTS, identity_of
 from backends.contract.output import Delta
-from backends.contract.request import Task
+from backends.contract.request import GenerationRequest, Task
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.local.adapters import AdapterSettings, LoadedAdapter
+from backends.local.choice import Sink
 from backends.local.core import ModelCore
 from backends.local.defaults import sampling_defaults
 from backends.local.description import describe
@@ -28,6 +29,8 @@ from backends.local.disk_cache import DiskCache
 from backends.local.identity import identity_parts
 from backends.local.opened import OpenedModel
 from backends.local.pooling import PoolingBuilder
+from backends.local.prompts import never_cancelled
+from backends.local.receipts import ReceiptWriter
 from backends.local.sequences import SequenceBuilder
 from backends.local.speech import Transcriber
 from backends.models.source import ModelSource
@@ -40,6 +43,7 @@ from backends.runtime.opening import open_source
 from backends.runtime.options import LocalOptions
 from backends.runtime.stamps import FileStamps
 from backends.speech.model import SpeechModel
+from backends.speech.recording import Recording
 from backends.text.tokenizer import Tokenizer
 from backends.weights.in_memory import LentTensors
 from scheduler.sequence import Sequence
@@ -232,6 +236,10 @@ class LocalModel:
     def info(self) -> BackendInfo:
         return (self.loaded.successor() or self.loaded).info
 
+    @property
+    def identity(self) -> str:
+        return identity_of(self.info.fingerprint or "", self.identity_parts)
+
     def stats(self) -> Stats:
         stats = self.engine.stats()
         return self.disk.added_to(stats) if self.disk else stats
@@ -241,6 +249,29 @@ class LocalModel:
         if stalled > self.options.watchdog_seconds:
             return f"no step has finished for {stalled:.0f} seconds"
         return self.loaded.problem() if self.engine.alive else "the engine has stopped"
+
+    def sequences(
+        self,
+        request: GenerationRequest,
+        sink: Sink,
+        raise_if_cancelled: Callable[[], None] = never_cancelled,
+    ) -> list[Sequence]:
+        """Return a request's sequences. Their deltas go to `sink`, each last one with a receipt."""
+        writer = ReceiptWriter(self, request)
+        sequences = self.builder.sequences(
+            writer.request, writer.stamping(sink), raise_if_cancelled
+        )
+        writer.note_sequences(sequences)
+        return sequences
+
+    def start_transcription(
+        self, request: GenerationRequest, raise_if_cancelled: Callable[[], None]
+    ) -> tuple[Recording, ReceiptWriter]:
+        """Check a request, and decode its file. It blocks."""
+        writer = ReceiptWriter(self, request)
+        recording = self.transcriber.start(writer.request, raise_if_cancelled)
+        writer.note_recording()
+        return recording, writer
 
     def check_room(
         self, choices: int, tenant: str, preparing: Mapping[str, int] | None = None

@@ -21,6 +21,7 @@ from backends.local.budget import ThinkingBudget
 from backends.local.choice import Choice, Sink
 from backends.local.defaults import sampling_defaults, system_prompt_of
 from backends.local.escaped_prompt import EscapedPrompt
+from backends.local.expected_reply import ExpectedReply
 from backends.local.guide import ReplyGuide
 from backends.local.lengths import LengthRules
 from backends.local.prompts import (
@@ -288,6 +289,10 @@ class SequenceBuilder:
             guide=guide,
         )
         listener.catch_up(known, raise_if_cancelled)
+        expected = None
+        if self.tokenizer and index < len(request.expected_texts):
+            texts = request.expected_texts[index]
+            expected = ExpectedReply(self.tokenizer, texts, len(encoded.ids)).draft
         features = encoded.media.features if encoded.media else ()
         return Sequence(
             encoded.ids,
@@ -304,6 +309,7 @@ class SequenceBuilder:
             known=known,
             guide=guide,
             lookup=prepared.escaped.find if prepared.escaped else None,
+            expected=expected,
             may_run_ahead=prepared.dry is None,
         )
 

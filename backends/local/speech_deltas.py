@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
 from backends.contract.output import Delta
@@ -16,8 +16,15 @@ if TYPE_CHECKING:
 class SpeechDeltas(AsyncIterator[Delta]):
     """Each batch of windows waits for a thread anew, so a long recording holds up no short one."""
 
-    def __init__(self, recording: Recording, threads: TenantPool, tenant: str) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        stamped: Callable[[Delta], Delta],
+        threads: TenantPool,
+        tenant: str,
+    ) -> None:
         self._recording = recording
+        self._stamped = stamped
         self._threads = threads
         self._tenant = tenant
         self._ready = deque([recording.first_delta()])
@@ -29,7 +36,7 @@ class SpeechDeltas(AsyncIterator[Delta]):
             )
         if not self._ready:
             raise StopAsyncIteration
-        return self._ready.popleft()
+        return self._stamped(self._ready.popleft())
 
     def tokens_worked(self) -> int:
         return self._recording.tokens_worked()

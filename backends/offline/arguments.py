@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from backends.chat.messages.normalising import check_messages
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError, naming_prompt
-from backends.contract.request import Chat, GenerationRequest, Pooling, Tools
+from backends.contract.receipt import Receipt, parse_receipts
+from backends.contract.request import Chat, GenerationRequest, Pooling, Tools, as_on_receipts
 from backends.contract.sender import IgnoredFields, Sender
 from backends.contract.sglang import DEFAULT_MAX_NEW_TOKENS, SglangArguments, sglang_prompts
 from backends.offline.arrays import plain
@@ -24,12 +25,14 @@ class Work:
     requests: list[GenerationRequest]
     # Whether the prompts came as a list, so that even one result is returned in a list.
     is_batch: bool = True
+    # For each result, that of the earlier one which it must repeat.
+    receipts: Sequence[Receipt] = ()
 
 
-def completion_work(text: Any, input_ids: Any, **sglang_arguments: Any) -> Work:
+def completion_work(text: Any, input_ids: Any, receipt: Any, **sglang_arguments: Any) -> Work:
     prompts, is_batch = sglang_prompts(plain(text), plain(input_ids), may_be_empty=True)
     arguments = SglangArguments(prompts, **plain(sglang_arguments))
-    return Work(arguments.requests(DEFAULT_MAX_NEW_TOKENS), is_batch)
+    return _work(arguments.requests(DEFAULT_MAX_NEW_TOKENS), is_batch, receipt)
 
 
 def chat_work(
@@ -39,6 +42,7 @@ def chat_work(
     tool_choice: Any,
     parallel_tool_calls: bool,
     thinking_budget: Any,
+    receipt: Any,
     **sglang_arguments: Any,
 ) -> Work:
     messages = plain(messages)
@@ -55,7 +59,17 @@ def chat_work(
         for conversation in conversations
     ]
     arguments = SglangArguments(chats, **plain(sglang_arguments))
-    return Work(arguments.requests(None), is_batch)
+    return _work(arguments.requests(None), is_batch, receipt)
+
+
+def _work(requests: list[GenerationRequest], is_batch: bool, receipt: Any) -> Work:
+    if receipt is None:
+        return Work(requests, is_batch)
+    receipts = parse_receipts(plain(receipt))
+    results = sum(request.choices for request in requests)
+    if len(receipts) != results:
+        raise RequestError(f"give a receipt for each of the {results} results", param="receipt")
+    return Work(as_on_receipts(requests, receipts), is_batch, receipts)
 
 
 class _NoIgnoring(IgnoredFields):

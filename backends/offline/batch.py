@@ -171,7 +171,7 @@ class Batch:
         request = request.sent_by(replace(request.sender, request_id=self._id))
         with naming_prompt(number, len(self._requests)):
             sink = partial(self._post, number)
-            return self._model.builder.sequences(request, sink, self._raise_if_aborted)
+            return self._model.sequences(request, sink, self._raise_if_aborted)
 
     def _post(self, number: int, event: Delta | RequestError) -> None:
         self._events.put((number, event))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tqdm import tqdm
 
+from backends.contract.receipt import conflict
 from backends.contract.sglang import sglang_result
 from backends.offline.arguments import Work
 from backends.offline.batch import Batch, Update
@@ -49,6 +50,9 @@ class Call:
         self._with_text = model.tokenizer is not None
         counts = (request.choices for request in work.requests)
         *self._first_places, self._total = accumulate(counts, initial=0)
+        for receipt in work.receipts:
+            if causes := receipt.model_differences(model.identity, model.identity_parts):
+                raise conflict(causes)
         self._batch = Batch(model, work.requests, streams=stream)
 
     def run(self) -> Any:
@@ -92,7 +96,12 @@ class Call:
         number, choice = update
         result = sglang_result(self._work.requests[number], choice, with_text=self._with_text)
         result["meta_info"] |= self._version.model.versions
-        return self._first_places[number] + choice.index, result
+        place = self._first_places[number] + choice.index
+        if self._work.receipts and choice.receipt:
+            causes = self._work.receipts[place].differences(choice.receipt)
+            if causes:
+                raise conflict(causes)
+        return place, result
 
     def _hand_over(self, place: int, result: Result) -> None:
         if self._on_result and result["meta_info"]["finish_reason"]:

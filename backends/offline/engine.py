@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 Texts: TypeAlias = str | Sequence[str] | Array
 Ids: TypeAlias = Sequence[int] | Array
+Receipts: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | Array
 Sampling: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | Array
 
 
@@ -86,6 +87,7 @@ class Engine:
         *,
         text: Texts | None = None,
         adapter: str | None = None,
+        receipt: Receipts | None = None,
         stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
@@ -100,6 +102,7 @@ class Engine:
             completion_work,
             text if prompt is None else prompt,
             input_ids,
+            receipt,
             sampling_params=sampling_params,
             return_logprob=return_logprob,
             logprob_start_len=logprob_start_len,
@@ -120,6 +123,7 @@ class Engine:
         *,
         text: Texts | None = None,
         adapter: str | None = None,
+        receipt: Receipts | None = None,
         stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
@@ -129,6 +133,7 @@ class Engine:
             completion_work,
             text if prompt is None else prompt,
             input_ids,
+            receipt,
             sampling_params=sampling_params,
             return_logprob=return_logprob,
             logprob_start_len=logprob_start_len,
@@ -150,6 +155,7 @@ class Engine:
         parallel_tool_calls: bool = True,
         thinking_budget: int | None = None,
         adapter: str | None = None,
+        receipt: Receipts | None = None,
         stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
@@ -164,6 +170,7 @@ class Engine:
             tool_choice,
             parallel_tool_calls,
             thinking_budget,
+            receipt,
             sampling_params=sampling_params,
             **logprob_arguments,
         )
@@ -180,6 +187,7 @@ class Engine:
         parallel_tool_calls: bool = True,
         thinking_budget: int | None = None,
         adapter: str | None = None,
+        receipt: Receipts | None = None,
         stream: bool = False,
         progress: bool = True,
         on_result: OnResult | None = None,
@@ -194,6 +202,7 @@ class Engine:
             tool_choice,
             parallel_tool_calls,
             thinking_budget,
+            receipt,
             sampling_params=sampling_params,
             **logprob_arguments,
         )
@@ -276,7 +285,9 @@ class Engine:
             seeded = self._seeds.reserve(partial(Work, [request]))
             [request] = seeded().requests
         result = join_deltas(list(transcribe(version.model, request, progress=progress)))
-        return as_verbose_json(result, with_words=word_timestamps)
+        assert result.receipt is not None
+        fields = as_verbose_json(result, with_words=word_timestamps)
+        return fields | {"receipt": result.receipt.as_json()}
 
     def update_weights(self, weights: Weights, *, weight_version: str | None = None) -> str:
         """Switch to new weights, and return the `weight_version` that results then have.

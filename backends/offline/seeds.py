@@ -49,7 +49,7 @@ class Seeds:
         return wanted.result()
 
     def _seeded(self, request: GenerationRequest) -> GenerationRequest:
-        if request.sampling.seed is not None:
+        if request.sampling.seed is not None or request.fallback_seed is not None:
             return request
         sampling = replace(request.sampling, seed=self._random.getrandbits(63))
         return replace(request, sampling=sampling)

@@ -65,7 +65,7 @@ def transcribe(model: LocalModel, request: GenerationRequest, *, progress: bool)
     """Yield a transcription's deltas. With `progress`, a long one shows a bar."""
     # After Ctrl-C, leaving stops the encoder's thread.
     with cancelled_on_leaving() as raise_if_cancelled:
-        recording = model.transcriber.start(request, raise_if_cancelled)
+        recording, receipts = model.start_transcription(request, raise_if_cancelled)
         if DAMAGED_PACKETS in request.sender.ignored.names:
             log.warning("Parts of the recording are damaged, and count as silence")
         with _progress_bar(recording.duration, is_shown=progress) as bar:
@@ -73,7 +73,7 @@ def transcribe(model: LocalModel, request: GenerationRequest, *, progress: bool)
                 for delta in recording.advance():
                     assert delta.speech is not None
                     bar.update(delta.speech.position - bar.n)
-                    yield delta
+                    yield receipts.stamped(delta)
 
 
 def _progress_bar(seconds: float, *, is_shown: bool) -> tqdm[Any]:

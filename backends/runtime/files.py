@@ -24,6 +24,8 @@ from backends.weights.short_names import short_names
 from backends.weights.snapshots import IncompleteModelError, MissingModelError
 from backends.weights.store import stored_models, suggestion
 
+_SNAPSHOT = re.compile(r"/models--[^/]+/snapshots/([0-9a-f]{40})(/|$)")
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -42,6 +44,12 @@ class ModelFiles:
     def sources(self) -> tuple[Path | None, ...]:
         """The paths that decide the decoder's weights."""
         return self.weights, self.adapter, self.updated
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of the weights, if they lie in the hub's cache."""
+        commit = _SNAPSHOT.search((self.updated or self.weights).as_posix())
+        return commit[1] if commit else None
 
     @property
     def as_settings(self) -> dict[str, Any]:

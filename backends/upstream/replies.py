@@ -11,6 +11,7 @@ import anyio
 from backends.contract.errors import CONTEXT_LENGTH_EXCEEDED, BadGatewayError, RequestError
 from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta, TokenInfo, ToolCall, Usage
+from backends.contract.receipt import Receipt
 from backends.contract.request import GenerationRequest
 from backends.upstream.json_values import checked, field, optional
 from backends.upstream.lines import DONE
@@ -64,6 +65,7 @@ async def read_deltas(
     # Usage comes after the last choice has finished, so the finishes wait for it.
     finishes: dict[int, Delta] = {}
     usage: Usage | None = None
+    receipt: Receipt | None = None
     choices = request.choices
     has_text = False
     has_scores = False
@@ -71,10 +73,13 @@ async def read_deltas(
         if data == DONE:
             continue
         if len(data) < _READ_ON_THE_LOOP_BELOW:
-            deltas, new_usage = _read_event(data, request)
+            deltas, new_usage, new_receipt = _read_event(data, request)
         else:
-            deltas, new_usage = await anyio.to_thread.run_sync(_read_event, data, request)
+            deltas, new_usage, new_receipt = await anyio.to_thread.run_sync(
+                _read_event, data, request
+            )
         usage = new_usage or usage
+        receipt = new_receipt or receipt
         for delta in deltas:
             if delta.index >= choices:
                 raise BadGatewayError("the upstream server sent a choice that was not asked for")
@@ -93,7 +98,9 @@ async def read_deltas(
         raise BadGatewayError(f"the upstream server finished {len(finishes)} of {choices} choices")
     if request.logprobs is not None and has_text and not has_scores:
         raise BadGatewayError("the upstream server ignored logprobs")
+    # Both are for all choices together.
     finishes[0].usage = usage
+    finishes[choices - 1].receipt = receipt
     for index in range(choices):
         yield finishes[index]
 
@@ -103,7 +110,9 @@ def _is_scored(delta: Delta) -> bool:
     return any(token.id < 0 or token.logprob is not None for token in delta.tokens)
 
 
-def _read_event(data: bytes, request: GenerationRequest) -> tuple[list[Delta], Usage | None]:
+def _read_event(
+    data: bytes, request: GenerationRequest
+) -> tuple[list[Delta], Usage | None, Receipt | None]:
     try:
         chunk = checked(parse_json_text(data), dict)
         if "error" in chunk:
@@ -117,7 +126,15 @@ def _read_event(data: bytes, request: GenerationRequest) -> tuple[list[Delta], U
         for token in delta.tokens:
             token.top = token.top[: request.logprobs]
         request.sender.allowance.hold_scores(delta.scores)
-    return deltas, usage
+    return deltas, usage, _receipt(chunk)
+
+
+def _receipt(chunk: Json) -> Receipt | None:
+    """Return a tidemill's receipt. Another program may mean something else by that name."""
+    try:
+        return Receipt.parse(chunk["receipt"]) if "receipt" in chunk else None
+    except RequestError:
+        return None
 
 
 def _usage(usage: Json) -> Usage:

@@ -140,6 +140,7 @@ def resume_field(request: GenerationRequest) -> dict[str, Any]:
     first = request.prompts[0]
     resume = {
         "seed": request.seed_of(0),
+        "date": request.date,
         "prompt_token_ids": first.pinned_ids if isinstance(first, Chat) else None,
         "token_ids": request.known_tokens,
     }

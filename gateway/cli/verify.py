@@ -1,4 +1,4 @@
-"""tidemill verify record, and tidemill verify check"""
+"""tidemill verify record, check and replies"""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from backends.contract.errors import StartupError
+from backends.contract.errors import StartupError, one_line
 from backends.contract.fingerprint import in_present_form
 from backends.offline.verify.baseline import Baseline
 from backends.offline.verify.corpus import read_corpus
 from backends.runtime.options import LocalOptions
+from gateway.cli.command import SettingsCommand
 from gateway.cli.flags import given, with_setting_flags
+from gateway.config.loading import load_config
+from gateway.config.schema import ServingOptions
 
 app = typer.Typer(help="Prove that results do not depend on load, settings or code changes.")
 
@@ -32,6 +35,8 @@ _model_flags = with_setting_flags(
         "trust_remote_code",
     ),
 )
+_FALSE = 1
+_NOT_CHECKED = 2
 _ROW = "{:>11} {:>12} {:>7} {:>5} {:>9} {:>9} {:>9} {:>7}  {}"
 
 
@@ -106,3 +111,31 @@ def check(
         typer.echo("Nothing was compared.")
     typer.echo("Every bit is the same." if passed else "The check failed.")
     raise typer.Exit(0 if passed else 1)
+
+
+@app.command(cls=SettingsCommand)
+@with_setting_flags(ServingOptions, only=("served_model_name", "lora_modules"))
+@with_setting_flags(LocalOptions)
+def replies(
+    requests: Annotated[Path, typer.Option(help="Requests, as for run-batch.")],
+    replies: Annotated[Path, typer.Option(help="Their replies, as run-batch writes them.")],
+    model: Annotated[str | None, typer.Argument(help="As for tidemill serve.")] = None,
+    config: Annotated[str | None, typer.Option(help="A TOML file that lists backends.")] = None,
+    **flags: Any,
+) -> None:
+    """Check that a model wrote saved replies. Exits 1 if any is false, 2 if it cannot tell."""
+    from gateway.batches.verifying import Outcome
+    from gateway.cli.verify_replies import verify_file
+
+    try:
+        settings = load_config(given(model=model, config=config, **flags), os.environ)
+        outcomes = verify_file(settings, requests, replies)
+    except Exception as error:
+        # Whatever went wrong, it must not pass for a false reply.
+        typer.echo(f"tidemill: cannot check: {one_line(error)}", err=True)
+        raise typer.Exit(_NOT_CHECKED) from error
+    false = outcomes[Outcome.FALSE]
+    unchecked = outcomes[Outcome.UNCHECKED]
+    typer.echo(f"{outcomes[Outcome.TRUE]} true, {false} false, {unchecked} not checked.")
+    if false or unchecked:
+        raise typer.Exit(_FALSE if false else _NOT_CHECKED)

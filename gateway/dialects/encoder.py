@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -33,7 +32,7 @@ class Encoder(abc.ABC):
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
         self.id = self.id_prefix + uuid.uuid4().hex
-        self.created = int(time.time())
+        self.created = int(progress.created)
         self.is_resumable = False
 
     def filtered(self, delta: Delta) -> Delta:
@@ -72,11 +71,14 @@ class Encoder(abc.ABC):
         """Write the events of a stored stream, which keeps its id and time across restarts."""
         self.id = reply_id
         self.created = created
+        self.progress.created = created
         self.is_resumable = True
 
     def is_same_event(self, stored: Any, event: Any) -> bool:
         """Return whether an event that was made again after a restart says what the stored did."""
-        return bool(_without(self.varying_keys, stored) == _without(self.varying_keys, event))
+        # The tokens have been compared, and a stream that an earlier release stored has no receipt.
+        keys = (*self.varying_keys, "receipt")
+        return bool(_without(keys, stored) == _without(keys, event))
 
 
 def _without(keys: Collection[str], value: Any) -> Any:

@@ -30,6 +30,7 @@ class ReplyWriter:
         self._service = service
         self._state = state
         self._encoder = parsed.encoder
+        self._choices = parsed.job.choices
         self._history = parsed.history
         self._allowance = service.allowance_of(state)
         self._repeats_output = endpoint.repeats_output
@@ -65,7 +66,7 @@ class ReplyWriter:
         is_heavy = is_heavy_reply(deltas, self._allowance.scores, self._state.body_bytes)
 
         def encode() -> Any:
-            shown = [self._encoder.filtered(delta) for delta in deltas]
+            shown = list(map(self._shown, deltas))
             return self._encoder.whole(_whole_choices(shown))
 
         document = await self._service.run_if_heavy(self._state, encode, is_heavy=is_heavy)
@@ -76,6 +77,11 @@ class ReplyWriter:
         serialise = partial(JsonResponse, document)
         return await self._service.run_if_heavy(self._state, serialise, is_heavy=is_heavy)
 
+    def _shown(self, delta: Delta) -> Delta:
+        if delta.finish_reason:
+            self._state.progress.note_ending(delta, self._choices)
+        return self._encoder.filtered(delta)
+
     async def _delta_events(self, delta: Delta, frame: Frame) -> list[bytes]:
         if has_long_echo(delta):
             scores = await self._service.run_if_heavy(
@@ -85,7 +91,7 @@ class ReplyWriter:
             scores = delta.scores
 
         def encode() -> list[bytes]:
-            shown = self._encoder.filtered(delta)
+            shown = self._shown(delta)
             return [frame(payload) for payload in self._encoder.events(shown)]
 
         is_heavy = self._cost.is_heavy(delta, scores)

@@ -10,10 +10,10 @@ from functools import partial
 
 from backends.contract.errors import RequestError, WrongTaskError
 from backends.contract.output import Delta
-from backends.contract.request import GenerationRequest
 from gateway.serving.dispatch import Dispatch
 from gateway.serving.job import Job
 from gateway.serving.model_entry import ModelEntry
+from gateway.serving.repeating import checked, with_identity
 from gateway.serving.request_state import RequestState
 from gateway.serving.service import Service
 from gateway.serving.transcript import Transcript
@@ -54,6 +54,7 @@ async def admit(
     With `transcripts`, each request's reply goes on from its own, and is kept in it.
     """
     catalog = service.catalog
+    job = job.dated(state.progress.created)
     model = catalog.resolve(job.model, job.task)
     state.progress.model = model
     _check_token_inputs(job, catalog.models[model])
@@ -68,7 +69,7 @@ async def admit(
         stack.enter_context(state.within_client_limits())
         await stack.enter_async_context(service.pause.running(state))
         if job.requests:
-            start = partial(_start_all, service, state, job.requests, transcripts, stack)
+            start = partial(_start_all, service, state, job, transcripts, stack)
         else:
             start = partial(_load_or_unload, state, job.keep_seconds, stack)
         try:
@@ -77,6 +78,9 @@ async def admit(
             raise WrongTaskError(error.task, catalog.advice(error.task)) from None
         if job.keep_seconds is not None:
             catalog.keep_loaded(model, job.keep_seconds)
+        if job.receipts:
+            repeated = await checked(deltas, job.receipts, state.progress.backend_info())
+            deltas = await stack.enter_async_context(aclosing(repeated))
         yield deltas
 
 
@@ -90,16 +94,18 @@ def _check_token_inputs(job: Job, entries: list[ModelEntry]) -> None:
 async def _start_all(
     service: Service,
     state: RequestState,
-    requests: Sequence[GenerationRequest],
+    job: Job,
     transcripts: Sequence[Transcript] | None,
     cleanup: AsyncExitStack,
     entries: list[ModelEntry],
 ) -> AsyncIterator[Delta]:
     """Start each request at a backend. If one is refused, those before it are aborted."""
     sender = service.sender_of(state)
+    if job.receipts:
+        entries = with_identity(entries, job.receipts[0])
     dispatches = []
     async with AsyncExitStack() as started:
-        for number, request in enumerate(requests):
+        for number, request in enumerate(job.requests):
             transcript = transcripts[number] if transcripts else None
             dispatch = Dispatch(
                 state, entries, request.sent_by(sender), service.metrics, transcript

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from backends.contract.receipt import Receipt, date_at
 from backends.contract.request import GenerationRequest, Task
 
 
@@ -17,7 +18,19 @@ class Job:
     requests: Sequence[GenerationRequest]
     # How long a lazy model stays loaded afterwards, if not as configured.
     keep_seconds: float | None = None
+    # Those of an earlier reply that this one must repeat: one in all, or one for each choice.
+    receipts: Sequence[Receipt] = ()
 
     @property
     def task(self) -> Task:
         return self.requests[0].task if self.requests else "generate"
+
+    @property
+    def choices(self) -> int:
+        return sum(request.choices for request in self.requests)
+
+    def dated(self, seconds: float) -> Job:
+        """Return the job with this time for its templates, so that any replica sees the same."""
+        date = date_at(seconds)
+        requests = [replace(request, date=request.date or date) for request in self.requests]
+        return replace(self, requests=requests)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from backends.contract.backend import BackendInfo, ReportsInfo
-from backends.contract.output import Usage
+from backends.contract.output import Delta, Usage
+from backends.contract.receipt import Receipt, joined
 
 
 @dataclass(slots=True)
@@ -25,10 +26,24 @@ class Progress:
     started: float = field(default_factory=time.perf_counter)
     first_token_at: float | None = None
     last_token_at: float | None = None
+    # In seconds since the epoch. A stored stream keeps it across restarts.
+    created: float = field(default_factory=time.time)
     model: str | None = None
     backend: ReportsInfo | None = None
     # The latest usage of each choice.
     usages: dict[object, ChoiceUsage] = field(default_factory=dict)
+    # Of the whole reply, once all its choices have ended.
+    receipt: Receipt | None = None
+    _endings: dict[int, Receipt | None] = field(default_factory=dict)
+
+    def note_ending(self, delta: Delta, choices: int) -> None:
+        """Take the last delta of one of the reply's `choices`, just before it is encoded."""
+        self._endings[delta.index] = delta.receipt
+        if len(self._endings) == choices:
+            receipts = [self._endings[index] for index in sorted(self._endings)]
+            # An upstream gives one for all.
+            if given := list(filter(None, receipts)):
+                self.receipt = joined(given)
 
     def backend_info(self) -> BackendInfo:
         """Ask the backend anew, because it may fall back to the CPU in mid-stream."""
@@ -47,7 +62,11 @@ class Progress:
                 total.cached_tokens += usage.cached_tokens
         return total
 
-    def provenance(self) -> dict[str, str]:
+    def provenance(self) -> dict[str, Any]:
+        """Return the reply fields that say what made it. The receipt comes only at the end."""
+        return self.model_fields() | self.receipt_field()
+
+    def model_fields(self) -> dict[str, str]:
         """Return the reply fields that name the weights, the arithmetic and any fallback."""
         info = self.backend_info()
         fields = dict(info.versions)
@@ -56,6 +75,9 @@ class Progress:
         if info.fallback_reason:
             fields["compute_mode"] = "cpu-fallback"
         return fields
+
+    def receipt_field(self) -> dict[str, Any]:
+        return {"receipt": self.receipt.as_json()} if self.receipt else {}
 
     def timings(self) -> dict[str, Any]:
         """Return the reply's `timings` field."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from functools import partial
 
 from backends.contract.errors import BadGatewayError
 from backends.contract.output import Delta
-from backends.contract.request import Chat, GenerationRequest
+from backends.contract.request import Chat, GenerationRequest, new_seed
 
 
 class CannotContinueError(BadGatewayError):
@@ -28,7 +27,7 @@ class Resolution:
     """What decides a reply besides the request's own fields. Its first run settles these."""
 
     # For a request that has none.
-    seed: int = field(default_factory=lambda: secrets.randbits(62))
+    seed: int = field(default_factory=new_seed)
     # Of the backend, and so of its weights, template and defaults. None unless that is exact.
     identity: str | None = None
     # A chat's, since a template may show the date.

@@ -14,7 +14,13 @@ import orjson
 from starlette.requests import Request
 from starlette.types import Send
 
-from backends.contract.errors import NotFoundError, OverloadedError, RequestError, UnavailableError
+from backends.contract.errors import (
+    ConflictError,
+    NotFoundError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
 from gateway.dialects.dialect import Dialects
 from gateway.dialects.parsing import ParsedRequest
 from gateway.http.documents import Json
@@ -32,10 +38,6 @@ Responder = Callable[[Send], Awaitable[None]]
 
 RESUMING_PARAMETERS = ("Last-Event-ID", "last_event_id")
 _PLAIN_ID = re.compile("[!-~]{1,128}")
-
-
-class ConflictError(RequestError):
-    status = 409
 
 
 def unknown_stream() -> NotFoundError:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from backends.chat.messages.normalising import TemplateMessage, in_parts, with_markers
+from backends.chat.templates.clock import NOW, stopped_at
 from backends.chat.templates.format_detection import declared_reasoning_format
 from backends.chat.templates.go.template import GoTemplate
 from backends.chat.templates.losses import TaggedConversation
@@ -130,9 +131,13 @@ class Renderer:
 
     def _apply(self, messages: Sequence[TemplateMessage], /, **variables: Any) -> str:
         variables = {**self._defaults, **variables}
-        if isinstance(self._source, GoTemplate):
+        source = self._source
+        now = variables.pop(NOW, None)
+        if isinstance(source, GoTemplate):
             # Unlike a Jinja template, it may leave BOS to the tokenizer.
-            prompt = self._source.render(messages, **variables)
+            prompt = source.render(messages, now, **variables)
             return self._added_bos + prompt.removeprefix(self._added_bos)
-        settings = {**variables, "chat_template": self._source, "tokenize": False}
+        if now:
+            source, variables[NOW] = stopped_at(now, source)
+        settings = {**variables, "chat_template": source, "tokenize": False}
         return str(self._pretrained.apply_chat_template(list(messages), **settings))

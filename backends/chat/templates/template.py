@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from datetime import datetime
+from functools import cached_property, partial
 from typing import Any, cast
 
 from backends.chat.messages.normalising import (
@@ -16,6 +17,7 @@ from backends.chat.messages.normalising import (
 )
 from backends.chat.messages.parts import KIND_OF_PART, refusal
 from backends.chat.parsing.shape import ReasoningState, ReplyShape
+from backends.chat.templates.clock import NOW, reads_clock
 from backends.chat.templates.continuation import PartialReply, partial_reply
 from backends.chat.templates.instructions import INSTRUCTION_ROLES
 from backends.chat.templates.reasoning import reasoning_state, switched_off, wanted_switch
@@ -75,7 +77,7 @@ class ChatTemplate:
         self.guard = ControlTokenGuard(tokenizer, self._tag_ids())
         # These would reach transformers' own arguments, among them the template itself.
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
-        self._reserved = {*arguments, "self", "messages", "conversations"}
+        self._reserved = {*arguments, "self", "messages", "conversations", NOW}
 
     @property
     def formats(self) -> dict[str, str | None]:
@@ -92,6 +94,11 @@ class ChatTemplate:
     def source(self) -> str:
         """The text of the template for chats without tools, if there is one."""
         return str(self._for_chat.traits.source) if self._for_chat else ""
+
+    @cached_property
+    def reads_clock(self) -> bool:
+        """Whether a prompt may depend on the time."""
+        return any(reads_clock(traits.source) for traits in self._all_traits())
 
     @property
     def marker_ids(self) -> frozenset[int]:
@@ -283,6 +290,8 @@ class ChatTemplate:
             variables |= dict.fromkeys(traits.switches, switch)
         if chat.reasoning_effort in traits.efforts:
             variables["reasoning_effort"] = chat.reasoning_effort
+        if chat.date:
+            variables[NOW] = datetime.fromisoformat(chat.date)
         return variables
 
     def _part_type(self, given: Any, *, with_media: bool) -> str:

@@ -27,8 +27,8 @@ log = logging.getLogger("tidemill.batch")
 _RETRY_SECONDS = 0.1
 
 
-def run_job(config: Config, source: Path, target: Path, *, retries: bool = False) -> Tally:
-    """Answer the rows of `source` that `target` lacks. With `retries`, those that failed too."""
+def for_a_job(config: Config) -> Config:
+    """Return the config of a server that only this process asks."""
     if config.store_state is not None:
         raise StartupError("no model: name one, or give --config")
     # The output file is all that a job keeps.
@@ -39,7 +39,12 @@ def run_job(config: Config, source: Path, target: Path, *, retries: bool = False
         state_dir=config.server.state_dir,
         thought_secret=config.server.thought_secret,
     )
-    config = replace(config, server=server, keys=())
+    return replace(config, server=server, keys=())
+
+
+def run_job(config: Config, source: Path, target: Path, *, retries: bool = False) -> Tally:
+    """Answer the rows of `source` that `target` lacks. With `retries`, those that failed too."""
+    config = for_a_job(config)
     total = sum(1 for _ in lines_of(source, config.limits.body_bytes))
     if target.exists() and target.samefile(source):
         raise StartupError("the output must be another file than the input")

@@ -29,7 +29,8 @@ class MessageEncoder(SegmentEncoder):
         yield from super().events(delta)
 
     def last_events(self) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
+        ending = {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
+        yield ending | self.progress.receipt_field()
         yield {"type": "message_stop"}
 
     def start_events(self, segment: Segment) -> Iterator[Json]:

@@ -70,8 +70,10 @@ class NativeEncoder(Encoder):
             "tokens_cached": usage.cached_tokens,
             "generation_settings": self._settings(),
             "timings": self._timings(usage),
-            **self.progress.provenance(),
+            **self.progress.model_fields(),
         }
+        if choice.receipt:
+            result["receipt"] = choice.receipt.as_json()
         return _only(self._only_fields, result) if self._only_fields else result
 
     def _settings(self) -> Json:

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
+from backends.contract.receipt import is_date
 from backends.contract.request import GenerationRequest, Prompt
 from backends.contract.sampling import NO_LIMIT
 from gateway.config.schema import Limits
@@ -31,6 +32,7 @@ class Resume(WireModel):
     """How a router has a reply go on that another replica began. It asks for token ids too."""
 
     seed: Integer = Field(description="Stands in for a missing `seed`.")
+    date: str | None = Field(None, description="The time that the chat template is to see.")
     prompt_token_ids: list[int] = Field([], description="The ids that the chat had before.")
     token_ids: list[list[int]] = Field([], description="For each choice, its tokens so far.")
 
@@ -99,7 +101,9 @@ class GenerationBody(SamplingFields, ConstraintFields):
             return request
         if len(self.resume.token_ids) > request.choices:
             raise RequestError("resume has tokens for more choices than there are", param="resume")
-        seeded = replace(request, fallback_seed=self.resume.seed)
+        if self.resume.date is not None and not is_date(self.resume.date):
+            raise RequestError("resume.date must be a time in ISO 8601", param="resume")
+        seeded = replace(request, fallback_seed=self.resume.seed, date=self.resume.date)
         return seeded.resumed(self.resume.prompt_token_ids, self.resume.token_ids)
 
     @property

@@ -138,5 +138,5 @@ class GenerateEncoder(Encoder):
     def _result(self, choice: Delta) -> dict[str, Any]:
         request = self._request_of_choice[choice.index]
         result = sglang_result(request, choice, with_text=self._with_text, for_json=True)
-        result["meta_info"] |= self.progress.provenance()
+        result["meta_info"] |= self.progress.model_fields()
         return result

@@ -20,6 +20,8 @@ _ABOUT = (
     "An OpenAI-compatible API. A field that is null counts as absent. A known field that cannot be"
     " honoured gets a 400; hints and unknown fields are named in the reply header"
     " `X-Tidemill-Ignored`. If the server has API keys, send one as `Authorization: Bearer KEY`."
+    " A model's reply has a `receipt`. Add that field to the same request, in any API, to get the"
+    " same reply again, or a 409 that names what differs."
 )
 
 

@@ -9,7 +9,6 @@ import json
 import operator
 import re
 from collections.abc import Callable, Mapping
-from datetime import date, timedelta
 from typing import Any
 
 _TYPESCRIPT_TYPES = {
@@ -78,6 +77,8 @@ def _typescript_type(schema: Any) -> str:
     return " | ".join(_TYPESCRIPT_TYPES.get(name, "any") for name in names)
 
 
+# The functions that give a date.
+DAYS_AGO = {"currentDate": 0, "yesterdayDate": 1}
 # `and` and `or` are the interpreter's, since they evaluate only the arguments that they need.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": operator.not_,
@@ -93,7 +94,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "print": _print,
     "printf": _printf,
     "json": _json,
-    "currentDate": lambda *_: date.today().isoformat(),
-    "yesterdayDate": lambda *_: (date.today() - timedelta(days=1)).isoformat(),
     "toTypeScriptType": _typescript_type,
 }

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping
+from datetime import date, timedelta
 from typing import Any, TypeAlias
 
-from backends.chat.templates.go.functions import FUNCTIONS, as_text
+from backends.chat.templates.go.functions import DAYS_AGO, FUNCTIONS, as_text
 from backends.chat.templates.go.syntax import (
     Block,
     Call,
@@ -19,15 +20,17 @@ from backends.chat.templates.go.syntax import (
     Pipeline,
 )
 
-FUNCTION_NAMES = frozenset({*FUNCTIONS, "and", "or"})
+FUNCTION_NAMES = frozenset({*FUNCTIONS, *DAYS_AGO, "and", "or"})
 # The variables of a block and of those around it. The dot is among them, with no name.
 Scope: TypeAlias = ChainMap[str, Any]
 _DOT = ""
+# No variable can have this name.
+_TODAY = "today"
 
 
-def execute(nodes: list[Node], values: Mapping[str, Any]) -> str:
+def execute(nodes: list[Node], values: Mapping[str, Any], today: date) -> str:
     output: list[str] = []
-    _run(nodes, ChainMap({_DOT: values, "$": values}), output)
+    _run(nodes, ChainMap({_DOT: values, "$": values, _TODAY: today}), output)
     return "".join(output)
 
 
@@ -97,6 +100,8 @@ def _value_of(operand: Operand, scope: Scope) -> Any:
     if isinstance(operand, Fields):
         return _field_value(operand, scope)
     arguments = (_value_of(argument, scope) for argument in operand.arguments)
+    if operand.function in DAYS_AGO:
+        return (scope[_TODAY] - timedelta(DAYS_AGO[operand.function])).isoformat()
     if operand.function in FUNCTIONS:
         return FUNCTIONS[operand.function](*arguments)
     # `or` stops at the first argument that is true, and `and` at the first that is not.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import date, datetime
 from typing import Any
 
 from backends.chat.messages.normalising import TemplateMessage
@@ -36,13 +37,15 @@ class GoTemplate(str):
     def render(
         self,
         messages: Sequence[TemplateMessage],
+        now: datetime | None = None,
+        /,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         **variables: Any,
     ) -> str:
-        """Take the arguments of transformers' `apply_chat_template`."""
+        """Take the time to show, and the arguments of transformers' `apply_chat_template`."""
         turns = _merged(_as_go_messages(messages))
         # The template opens a reply after any message but a reply, which it leaves open.
         ends_in_reply = turns[-1]["Role"] == "assistant"
@@ -53,12 +56,13 @@ class GoTemplate(str):
         elif not (add_generation_prompt or ends_in_reply):
             raise GoTemplateError("it always adds the generation prompt")
         thinking = self._thinking(variables)
+        today = (now or datetime.now()).date()
         if self._reads_messages:
             system = "\n\n".join(turn["Content"] for turn in turns if turn["Role"] == "system")
             values = {"System": system, "Messages": turns, "Tools": tools}
-            prompt = execute(self._nodes, values | thinking)
+            prompt = execute(self._nodes, values | thinking, today)
         else:
-            prompt = self._render_each_exchange(turns, thinking)
+            prompt = self._render_each_exchange(turns, thinking, today)
         return prompt.rpartition(_END_OF_REPLY)[0] if continue_final_message else prompt
 
     def _thinking(self, variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,12 +73,14 @@ class GoTemplate(str):
             switch = True if level else None
         return {"IsThinkSet": switch is not None, "Think": bool(switch), "ThinkLevel": level}
 
-    def _render_each_exchange(self, turns: list[dict[str, Any]], thinking: dict[str, Any]) -> str:
+    def _render_each_exchange(
+        self, turns: list[dict[str, Any]], thinking: dict[str, Any], today: date
+    ) -> str:
         """Run a template of the older kind, which sees one prompt and its response at a time."""
         *earlier, last = _exchanges(turns)
-        texts = [execute(self._nodes, exchange | thinking) for exchange in earlier]
+        texts = [execute(self._nodes, exchange | thinking, today) for exchange in earlier]
         opening, _ = _up_to_response(self._nodes)
-        return "".join(texts) + execute(opening, last | thinking)
+        return "".join(texts) + execute(opening, last | thinking, today)
 
 
 def _reads(field: str, source: str) -> bool:

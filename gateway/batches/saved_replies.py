@@ -1,0 +1,95 @@
+"""Reads the bodies of saved replies, and finds where two of them part. Any JSON may come."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from backends.contract.output import Delta
+from gateway.http.documents import Json
+
+# The keys of the texts that a model has written, in the order in which it writes them.
+_TEXT_KEYS = ("reasoning", "content", "text", "name", "arguments", "input")
+# These depend on the server's state and settings, or are compared apart.
+_VARYING_KEYS = {
+    "created",
+    "created_at",
+    "completed_at",
+    "model",
+    "timings",
+    "cached_tokens",
+    "store",
+    "encrypted_content",
+    "system_fingerprint",
+    "compute_mode",
+    "weight_version",
+    "receipt",
+}
+_SHOWN_CHARACTERS = 30
+
+
+def texts_in(body: Json) -> list[list[str]]:
+    """Return the reasoning, the answer and the calls of each choice."""
+    choices = body.get("choices")
+    if not isinstance(choices, list):
+        choices = [body.get("output")]
+    return [list(_texts(choice)) for choice in choices]
+
+
+def _texts(node: Any) -> Iterator[str]:
+    if isinstance(node, list):
+        for item in node:
+            yield from _texts(item)
+    elif isinstance(node, dict):
+        yield from (node[key] for key in _TEXT_KEYS if isinstance(node.get(key), str))
+        for key, item in node.items():
+            if key != "logprobs":
+                yield from _texts(item)
+
+
+def first_other_token(saved: Json, made: Json, deltas: Sequence[Delta]) -> str | None:
+    """Describe the first token whose text a saved reply lacks, if there is one."""
+    choices = zip(texts_in(saved), texts_in(made), strict=False)
+    for index, (saved_texts, made_texts) in enumerate(choices):
+        theirs = "".join(saved_texts)
+        ours = "".join(made_texts)
+        if theirs != ours:
+            same = _common_length(theirs, ours)
+            own = [delta for delta in deltas if delta.index == index]
+            number = _token_at(len(ours) - same, own)
+            ahead = slice(same, same + _SHOWN_CHARACTERS)
+            where = f"token {number} of choice {index}"
+            return f"at {where} it has {theirs[ahead]!r}, and the model {ours[ahead]!r}"
+    return None
+
+
+def _common_length(first: str, second: str) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def _token_at(characters: int, deltas: Sequence[Delta]) -> int:
+    """Return the number of the token that lies so many characters before a choice's end.
+
+    The start would not do, since an echo may come before the reply.
+    """
+    number = sum(len(delta.tokens) for delta in deltas)
+    for delta in reversed(deltas):
+        calls = (f"{call.name or ''}{call.arguments}" for call in delta.tool_calls)
+        characters -= len(delta.reasoning) + len(delta.text) + sum(map(len, calls))
+        if characters <= 0:
+            break
+        number -= len(delta.tokens)
+    return max(1, number)
+
+
+def first_difference(saved: Any, made: Any, path: str = "body") -> str | None:
+    """Name the first field in which two replies differ, if there is one."""
+    if isinstance(saved, dict) and isinstance(made, dict):
+        keys = [key for key in saved | made if key not in _VARYING_KEYS]
+        pairs = [(saved.get(key), made.get(key), f"{path}.{key:.60}") for key in keys]
+    elif isinstance(saved, list) and isinstance(made, list) and len(saved) == len(made):
+        pairs = [(item, made[index], f"{path}[{index}]") for index, item in enumerate(saved)]
+    else:
+        return None if saved == made else f"{path!r} is {saved!r:.60}, and the model's {made!r:.60}"
+    return next(filter(None, (first_difference(*pair) for pair in pairs)), None)
