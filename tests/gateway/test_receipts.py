@@ -6,9 +6,9 @@ import re
 import shutil
 import subprocess
 import sys
+from datetime import datetime
 from functools import partial
 from pathlib import Path
-from datetime import datetime
 
 import numpy as np
 import pytest

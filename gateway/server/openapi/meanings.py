@@ -7,6 +7,7 @@ MEANINGS = {
         '`content` a list of parts: `[{"type": "image_url", "image_url": {"url": '
         '"data:image/png;base64,..."}}, {"type": "text", "text": "What is this?"}]`.'
     ),
+    "lora_path": "The name of an adapter that is served, in the place of `model`.",
     "type": "Which kind of object this is.",
     "role": "Who speaks.",
     "content": "Text, or a list of parts.",
