@@ -185,5 +185,7 @@ def test_the_manuals_fixture_keeps_a_reply_and_names_a_change(server, tmp_path):
     run = partial(subprocess.run, command, cwd=tmp_path, env=environment, capture_output=True)
     first, second = (re.search(rb"<['\"].*>", run(check=True).stdout)[0] for _ in range(2))
     assert first == second
-    (tmp_path / "conftest.py").write_text(conftest.replace("max_tokens=40", "top_k=2"))
-    assert b"what differs: top_k" in run().stdout
+    (tmp_path / "conftest.py").write_text(
+        conftest.replace("max_tokens=40", "max_tokens=40, top_p=0.5")
+    )
+    assert b"what differs: top_p" in run().stdout
