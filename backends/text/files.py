@@ -9,6 +9,9 @@ from typing import Any, TextIO
 
 from backends.contract.errors import StartupError, one_line
 
+# A thread that lets go of the GIL for many short reads can keep all others from getting it.
+_BUFFER_BYTES = 1 << 20
+
 
 def read_text(path: Path | str) -> str:
     """Read UTF-8 or, with a byte order mark, UTF-16. All line ends become newlines."""
@@ -37,7 +40,8 @@ def open_text(path: Path) -> TextIO:
     """Open a file that is too large for `read_text`. Invalid bytes become surrogates."""
     try:
         with path.open("rb") as file:
-            return path.open(encoding=_encoding(file.read(2)), errors="surrogateescape")
+            encoding = _encoding(file.read(2))
+        return path.open(buffering=_BUFFER_BYTES, encoding=encoding, errors="surrogateescape")
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
 

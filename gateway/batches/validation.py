@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from backends.contract.errors import NotFoundError, StartupError
+from backends.text.files import open_text
 from gateway.batches.records import Batch, batch_error
 from gateway.batches.rows import Row, read_rows
 from gateway.config.schema import Limits
@@ -18,6 +20,8 @@ from gateway.serving.catalog import Catalog
 
 _MOST_ERRORS = 100
 _MOST_MODELS = 64
+# Blank lines take time too, and a file could have hundreds of millions.
+_LINES_PER_ROW = 10
 # The most that the report of an unanswered row takes, beside its `custom_id`.
 _REPORT_BYTES = 256
 
@@ -45,24 +49,16 @@ def only_model(catalog: Catalog) -> str | None:
 
 def survey(batch: Batch, path: Path, limits: Limits) -> Survey:
     """Read a batch's file. This takes long, and is for a thread."""
-    found = Survey()
+    most_lines = _LINES_PER_ROW * limits.batch_rows
     try:
+        if _count_lines(path) > most_lines:
+            limit = f"{most_lines} lines ({_LINES_PER_ROW} times limits.batch_rows)"
+            return _refusal("too_many_rows", f"the file has over {limit}, blank ones included")
         with closing(rows_of(batch, path, limits)) as rows:
-            for row in rows:
-                if found.rows == limits.batch_rows:
-                    message = f"the file has over {limits.batch_rows} rows (limits.batch_rows)"
-                    found.errors.append(batch_error("too_many_rows", message, row.line))
-                    break
-                _note(found, row)
-                if len(found.errors) == _MOST_ERRORS:
-                    break
-    except StartupError:
+            return _survey_rows(rows, limits.batch_rows)
+    except (StartupError, UnicodeError):
         # Its own message has the server's path.
-        message = "the file cannot be read as text; save it as UTF-8"
-        found.errors.append(batch_error("invalid_file", message))
-    if not (found.rows or found.errors):
-        found.errors.append(batch_error("empty_file", "the file has no rows"))
-    return found
+        return _refusal("invalid_file", "the file cannot be read as text; save it as UTF-8")
 
 
 def conclude(batch: Batch, found: Survey, catalog: Catalog) -> None:
@@ -82,6 +78,29 @@ def conclude(batch: Batch, found: Survey, catalog: Catalog) -> None:
     batch.total = found.rows
     batch.reserved_bytes = found.reserved_bytes
     batch.reach("in_progress")
+
+
+def _refusal(code: str, message: str) -> Survey:
+    return Survey(errors=[batch_error(code, message)])
+
+
+def _count_lines(path: Path) -> int:
+    with open_text(path) as file:
+        return sum(piece.count("\n") for piece in iter(partial(file.read, 1 << 20), ""))
+
+
+def _survey_rows(rows: Iterable[Row], most_rows: int) -> Survey:
+    found = Survey()
+    for row in rows:
+        if found.rows == most_rows:
+            message = f"the file has over {most_rows} rows (limits.batch_rows)"
+            return _refusal("too_many_rows", message)
+        _note(found, row)
+        if len(found.errors) == _MOST_ERRORS:
+            break
+    if not found.rows:
+        return _refusal("empty_file", "the file has no rows")
+    return found
 
 
 def _note(found: Survey, row: Row) -> None:

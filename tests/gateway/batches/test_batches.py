@@ -121,8 +121,13 @@ def test_malformed_rows_fail_a_batch_at_once_and_each_is_named(serve):
             assert cause in error.message
 
         too_many = jsonl(row(number, model="polly") for number in range(21))
-        whole_files = {b"\r\n": "empty_file", b"\xff\xfe\x00": "invalid_file"}
-        for content, code in (whole_files | {too_many: "too_many_rows"}).items():
+        whole_files = {
+            b"\r\n" * 200: "empty_file",
+            b"\r\n" * 201: "too_many_rows",
+            too_many: "too_many_rows",
+            b"\xff\xfe\x00": "invalid_file",
+        }
+        for content, code in whole_files.items():
             assert [error.code for error in submit(client, content).errors.data] == [code]
 
 
