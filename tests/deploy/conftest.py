@@ -6,6 +6,7 @@ REPLICA = """
 [server]
 open_metrics = true
 session_db = "{folder}/{name}.db"
+state_dir = "{folder}/{name}"
 allowed_hosts = ["llm.example.com"]
 
 [[backends]]

@@ -6,8 +6,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import openai
 import pytest
 
+from tests.support.batches import echoes, ended, row, submit, texts, upload
 from tests.support.server import STORY, TEXT, free_port, sse_data, wait_until
 from tests.support.stack import name_server, nginx, nginx_for_compose
 
@@ -178,3 +180,15 @@ def test_a_stored_response_is_found_on_whichever_replica_has_it(proxy):
         served.add(response.headers[REPLICA])
         assert proxy.get(f"/v1/responses/{name}").json() == response.json()
     assert len(served) == 1
+
+
+def test_a_keys_batches_keep_to_one_replica_and_are_found_on_any(proxy, replicas):
+    rows = [row(0, model="polly")]
+    with openai.OpenAI(base_url=f"{proxy.base_url}/v1", api_key="a", max_retries=0) as client:
+        large = upload(client, bytes(33 << 20))
+        batches = [submit(client, rows) for _ in range(4)]
+        assert [batch.id for batch in client.batches.list()] == [each.id for each in batches[::-1]]
+        assert client.files.delete(large.id).deleted
+        for replica in replicas.values():
+            batch = ended(client, submit(replica.client, rows))
+            assert texts(client, batch) == echoes(rows)
