@@ -1,5 +1,6 @@
 import json
 import time
+from pathlib import Path
 
 import openai
 import pytest
@@ -248,3 +249,26 @@ def test_another_keys_upload_does_not_fail_a_running_batch(serve):
         upload(bob, bytes(250_000))
         assert answered(ann, batch) == 0
         assert texts(ann, ended(ann, batch)) == echoes(rows)
+
+
+@pytest.mark.slow
+def test_a_key_has_a_limit_of_unfinished_batches(serve):
+    with serve(parrot(0.01)) as server:
+        first, *_ = [submit(server.client, [row(0, "tide " * 5000)]) for _ in range(64)]
+        with pytest.raises(openai.RateLimitError, match="64 unfinished batches"):
+            submit(server.client, [row(0)])
+        ended(server.client, server.client.batches.cancel(first.id))
+        assert submit(server.client, [row(0)]).status == "in_progress"
+
+
+@pytest.mark.slow
+def test_the_manuals_example_runs(quick, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[3] / "docs/commands.md").read_text()
+    example = manual.partition("## Batches over HTTP")[2].split("```")[1].removeprefix("python")
+    example = example.replace("http://localhost:8000", quick.url).replace("sleep(5)", "sleep(0.1)")
+    monkeypatch.chdir(tmp_path)
+    Path("requests.jsonl").write_bytes(jsonl([row(0, max_tokens=3)]))
+    names = {}
+    exec(example, names)
+    names["client"].close()
+    assert json.loads(Path("replies.jsonl").read_text())["response"]["status_code"] == 200

@@ -1,3 +1,8 @@
+import contextlib
+import shutil
+import sqlite3
+from pathlib import Path
+
 import pytest
 
 from tests.support.batches import (
@@ -6,6 +11,7 @@ from tests.support.batches import (
     ended,
     error_codes,
     parrot,
+    results,
     row,
     submit,
     texts,
@@ -117,3 +123,48 @@ def test_a_batch_whose_input_is_lost_ends_with_the_replies_that_it_has(serve, tm
         batch = ended(server.client, batch)
         assert (batch.status, batch.errors.data[0].code) == ("failed", "server_error")
         assert texts(server.client, batch) == echoes(STUCK[:1])
+
+
+def test_a_store_of_version_1_opens_whole_and_its_batch_goes_on(serve, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("store_1"), tmp_path / "state/batches")
+    with contextlib.closing(sqlite3.connect(folder / "index.db")) as database:
+        database.executescript((folder / "index.sql").read_text())
+    with serve(parrot()) as server:
+        client = server.client
+        second, first = client.batches.list()
+        assert (first.metadata, texts(client, first)) == ({"run": "first"}, [("row-0", "ebb ")])
+        second = ended(client, second)
+        assert texts(client, second) == [("row-1", "flow "), ("row-2", "slack water at noon ")]
+        assert replies_made(server) == 1
+
+
+def test_a_reload_stops_a_batch_without_its_key_and_fails_one_with_another_model(
+    tiny_chat, tmp_path
+):
+    def configure(key, context):
+        backend = f'[[backends]]\nmodel = "{tiny_chat}"\nmax_num_seqs = 2\n'
+        config.write_text(f'{backend}max_model_len = {context}\n[[keys]]\nkey = "{key}"\n')
+
+    config = tmp_path / "c.toml"
+    configure("none", 512)
+    rows = [row(number, max_tokens=20) for number in range(5000)]
+    with Server("--config", config, "--state-dir", tmp_path) as server:
+        batch = submit(server.client, rows)
+        wait_until(lambda: answered(server.client, batch))
+        configure("other", 512)
+        server.reload()
+        wait_until(lambda: f"{batch.id} waits for a server" in server.log)
+
+        configure("none", 512)
+        server.reload()
+        earlier = answered(server.client, batch)
+        wait_until(lambda: answered(server.client, batch) > earlier)
+
+        configure("none", 256)
+        server.reload()
+        batch = ended(server.client, batch)
+        assert (batch.status, batch.errors.data[0].code) == ("failed", "model_changed")
+        kept = results(server.client, batch.output_file_id)
+        assert {each["tidemill"]["context_length"] for each in kept} == {512}
+        unanswered = [(each["custom_id"], "batch_failed") for each in rows[len(kept) :]]
+        assert error_codes(server.client, batch) == unanswered
