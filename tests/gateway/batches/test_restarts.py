@@ -18,7 +18,7 @@ from tests.support.batches import (
 )
 from tests.support.models import QUICK
 from tests.support.plugin import install_parrot
-from tests.support.server import CHAT, Server, wait_until
+from tests.support.server import CHAT, Server, run_tidemill, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -168,3 +168,25 @@ def test_a_reload_stops_a_batch_without_its_key_and_fails_one_with_another_model
         assert {each["tidemill"]["context_length"] for each in kept} == {512}
         unanswered = [(each["custom_id"], "batch_failed") for each in rows[len(kept) :]]
         assert error_codes(server.client, batch) == unanswered
+
+
+def test_the_downloaded_replies_verify_after_live_traffic_and_a_crash(smol, tmp_path):
+    rows = [row(number, "Name some boats.", max_tokens=30, ignore_eos=True) for number in range(24)]
+    rows.append(row("hot", temperature=-1))
+    arguments = (smol, "--max-num-seqs", 4, "--state-dir", tmp_path)
+    with Server(*arguments) as server:
+        batch = submit(server.client, rows)
+        wait_until(lambda: answered(server.client, batch))
+        server.complete(max_tokens=2)
+        server.process.kill()
+    requests = tmp_path / "in.jsonl"
+    replies = tmp_path / "out.jsonl"
+    with Server(*arguments) as server:
+        batch = ended(server.client, batch)
+        assert 0 < replies_made(server) < 24
+        server.client.files.content(batch.input_file_id).write_to_file(requests)
+        server.client.files.content(batch.output_file_id).write_to_file(replies)
+        # No row has a seed, so only their receipts can bring these back.
+        assert len({text for _, text in texts(server.client, batch)}) > 1
+    done = run_tidemill("verify", "replies", smol, "--requests", requests, "--replies", replies)
+    assert (done.returncode, done.stdout) == (0, "24 true, 0 false, 0 not checked.\n"), done.stderr
