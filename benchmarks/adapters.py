@@ -12,6 +12,9 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from tests.support.adapters import write_adapter
 from tests.support.server import TEXT, Server
@@ -56,6 +59,25 @@ def longest_pause_while_loading(server):
     return max(gaps), median(gaps)
 
 
+def distance_from_peft(server, model, folder, name):
+    """Have an adapter write. Return how far its logprobs are from PEFT's, and from the base's."""
+    sampling = {"max_new_tokens": TOKENS, "ignore_eos": True, "seed": 0}
+    fields = {"sampling_params": sampling, "return_logprob": True, "logprob_start_len": 0}
+    meta = server.post("/generate", model=name, text="The tide", **fields)["meta_info"]
+    entries = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+    ids = torch.tensor([token for _, token, _ in entries])
+    ours = torch.tensor([logprob for logprob, _, _ in entries[1:]])
+
+    def distance(reference):
+        with torch.no_grad():
+            logprobs = reference(ids[None]).logits[0, :-1].log_softmax(-1)
+        return (logprobs[range(len(ours)), ids[1:]] - ours).abs().max().item()
+
+    base = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+    from_base = distance(base)
+    return distance(PeftModel.from_pretrained(base, folder / name)), from_base
+
+
 def main(model, *flags):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -75,6 +97,9 @@ def main(model, *flags):
             print(f"memory: {growth >> 20} MiB more, for files of {file_bytes >> 20} MiB")
             compare(server, ADAPTERS)
             compare(server, ADAPTERS[:1])
+            distances = [distance_from_peft(server, model, folder, name) for name in ADAPTERS]
+            from_peft, from_base = map(max, zip(*distances, strict=True))
+            print(f"logprobs: within {from_peft:.4f} of PEFT's, and {from_base:.1f} of the base's")
 
 
 if __name__ == "__main__":
