@@ -11,6 +11,11 @@ _DOING = {
     "embed": "make embeddings",
     "rerank": "rerank",
     "transcribe": "transcribe speech",
+    "decide": "answer questions",
+    "score": "score pairs of texts",
+    "classify": "classify texts",
+    "token_classify": "classify tokens",
+    "pool": "embed or classify",
 }
 
 

@@ -94,8 +94,12 @@ class Delta:
     prompt_ids: Sequence[int] = ()
     # Of what the prompt's images and videos have become, if it has any.
     media_digest: str | None = None
-    # Little-endian float32 values, for a request with `pooling`.
+    # Little-endian float32 values, for a request with `pooling` or a `decision`.
     vector: bytes = b""
+    # From a classifier: the text's likeliest label. From one of tokens: each token with its own,
+    # and the vector has a row for each.
+    label: str | None = None
+    labelled_tokens: Sequence[tuple[str, str]] = ()
     # For a request with a `transcription`.
     speech: Speech | None = None
     # With a choice's last delta, from a backend that gives any.
@@ -146,6 +150,8 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         prompt_ids=first.prompt_ids,
         media_digest=first.media_digest,
         vector=last.vector,
+        label=last.label,
+        labelled_tokens=last.labelled_tokens,
         speech=join_speech(speech) if speech else None,
         receipt=last.receipt,
     )

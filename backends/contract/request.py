@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 from backends.contract.errors import RequestError
 from backends.contract.json_text import parse_json_text
 from backends.contract.messages import Message
+from backends.contract.questions import Decision, message_of
 from backends.contract.receipt import Receipt
 from backends.contract.sampling import SamplingParams
 from backends.contract.sender import Sender
@@ -138,7 +139,8 @@ class SourceFile:
 
 
 Prompt: TypeAlias = str | Sequence[int] | Chat
-Task: TypeAlias = Literal["generate", "embed", "rerank", "transcribe"]
+PoolingTask: TypeAlias = Literal["score", "classify", "token_classify", "pool"]
+Task: TypeAlias = Literal["generate", "embed", "rerank", "transcribe", "decide", PoolingTask]
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,16 @@ class Pooling:
     most_tokens: int | None = None
     # Whether an `input_type` that the model has no prompt for is refused, and not only reported.
     needs_prompt: bool = False
+    # For anything but embedding and reranking. Only a backend whose `tasks` have it gets one.
+    task: PoolingTask | None = None
+    # For the task "score": one query for all prompts, or one for each.
+    queries: Sequence[str] = ()
+    # With a `task`, False asks for logits in place of probabilities.
+    uses_activation: bool = True
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.query is not None or bool(self.queries)
 
 
 @dataclass(frozen=True)
@@ -211,14 +223,20 @@ class GenerationRequest:
     date: str | None = None
     # For each choice, texts that it will probably write. They only serve as its draft.
     expected_texts: Sequence[Sequence[str]] = ()
+    # Only a backend whose `tasks` have "decide" gets such a request.
+    decision: Decision | None = None
     sender: Sender = field(default_factory=Sender, compare=False, kw_only=True)
 
     @property
     def task(self) -> Task:
         if self.transcription:
             return "transcribe"
+        if self.decision:
+            return "decide"
         if self.pooling is None:
             return "generate"
+        if self.pooling.task:
+            return self.pooling.task
         return "embed" if self.pooling.query is None else "rerank"
 
     @property
@@ -237,6 +255,13 @@ class GenerationRequest:
         if self.fallback_seed is not None:
             return self.fallback_seed + prompt_index
         return new_seed()
+
+    @staticmethod
+    def deciding(decision: Decision, messages: Sequence[Message] = ()) -> GenerationRequest:
+        """Return the request for questions about a conversation, or else about their `state`."""
+        if decision.state is not None:
+            messages = [message_of(decision.state, decision.images)]
+        return GenerationRequest([Chat(messages)], n=len(decision.questions), decision=decision)
 
     def sent_by(self, sender: Sender) -> GenerationRequest:
         return replace(self, sender=sender, tenant=sender.tenant)

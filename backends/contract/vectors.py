@@ -1,4 +1,4 @@
-"""Embeddings and scores, as a delta holds them."""
+"""Embeddings, scores and probabilities, as a delta holds them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.contract.output import Delta
+from backends.contract.questions import Decision
 
 FLOATS = np.dtype("<f4")
 
@@ -26,6 +27,28 @@ def packed(values: NDArray[Any], *, normalise: bool) -> bytes:
     if normalise:
         divisor = length_of(values) or 1.0
     return (values.astype(np.float64) / divisor).astype(FLOATS).tobytes()
+
+
+def values_of(choice: Delta) -> NDArray[np.float32]:
+    """Return a choice's vector, or a row for each of its labelled tokens."""
+    values = np.frombuffer(choice.vector, FLOATS)
+    return values.reshape(len(choice.labelled_tokens), -1) if choice.labelled_tokens else values
+
+
+def label_fields(choice: Delta) -> dict[str, Any]:
+    """Return the likeliest `label` of a text, or its `tokens` and their `labels`, if known."""
+    if choice.label is not None:
+        return {"label": choice.label}
+    labels = [label for _, label in choice.labelled_tokens]
+    if not any(labels):
+        return {}
+    return {"tokens": [token for token, _ in choice.labelled_tokens], "labels": labels}
+
+
+def answers(decision: Decision, choices: Sequence[Delta]) -> list[dict[str, Any]]:
+    """Return the answer to each question, from the choices in order."""
+    pairs = zip(decision.questions, choices, strict=True)
+    return [question.answer(values_of(choice).tolist()) for question, choice in pairs]
 
 
 def ranking(choices: Sequence[Delta], top_n: int | None) -> list[dict[str, Any]]:

@@ -74,9 +74,8 @@ class DecoderProgram:
         hidden = evaluation.hidden_states()
         self._head: PoolingHead | SamplingHead
         if pooling := decoder.selection.pooling:
-            self._head = PoolingHead(
-                pooling, recorder, evaluation, hidden, setup.config.max_num_seqs
-            )
+            max_vectors = max_rows if "each" in pooling else setup.config.max_num_seqs
+            self._head = PoolingHead(pooling, recorder, evaluation, hidden, max_vectors)
         else:
             chunk_size = min(setup.logits_chunk_size, max_rows)
             self._head = SamplingHead(decoder, recorder, evaluation, hidden, chunk_size)

@@ -19,7 +19,7 @@ from scheduler.step import Slice, SliceResult
 
 
 class PoolingHead:
-    """Records what follows the layers, and runs the program. Each prompt gives one vector."""
+    """Records what follows the layers, and runs the program, which gives the prompts' vectors."""
 
     scratch_bytes = 0
 
@@ -29,12 +29,12 @@ class PoolingHead:
         recorder: Recorder,
         evaluation: DecoderEvaluation[Rows],
         hidden: Rows,
-        max_prompts: int,
+        max_vectors: int,
     ) -> None:
         program = recorder.program
         self._modes = modes
-        self._prompts = CountedRows(program, max_prompts)
-        self._records = program.arena.zeros(len(modes) * max_prompts * pooling.POOLED_BYTES)
+        self._prompts = CountedRows(program, max_vectors)
+        self._records = program.arena.zeros(len(modes) * max_vectors * pooling.POOLED_BYTES)
 
         self._prompts.record_grouping(program, recorder.isa)
         pooled = recorder.new(len(modes) * hidden.width, self._prompts.rowset, fills_padding=False)
@@ -59,7 +59,7 @@ class PoolingHead:
         self._records[: len(records)] = np.frombuffer(records, np.uint8)
         self._prompts.resize(len(pooled) // len(self._modes))
         team.run(start, self._end)
-        return pooled_results(step, self._vectors)
+        return pooled_results(step, self._modes, self._vectors)
 
     def release(self, context: SequenceContext) -> None:
         """Do nothing: it keeps nothing for a sequence."""

@@ -35,4 +35,4 @@ def launch_pooling(
         )
         pooled = head(pooled)
     downloaded = gpu.download(pooled)
-    return lambda: pooled_results(step, downloaded())
+    return lambda: pooled_results(step, modes, downloaded())

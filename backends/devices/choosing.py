@@ -52,7 +52,9 @@ def choose_placement(
         return _place_speech_decoder(source, options, kind, kept)
     if source.retrieval:
         if kind == "transformers" or options.tensor_parallel_size > 1:
-            raise StartupError("embedding and reranking run in one process, on our own kernels")
+            raise StartupError(
+                "models that pool or classify run in one process, on our own kernels"
+            )
         return _place_decoder(source, options, kind, kept)
     if kind != "transformers":
         try:

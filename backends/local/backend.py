@@ -64,7 +64,7 @@ class LocalBackend(Backend):
         )
         # Each tenant's choices that are on their way to the engine's queue.
         self._preparing: Counter[str] = Counter()
-        # Thousands of texts to embed wait in the queue this many at a time.
+        # Texts to embed and questions wait in the queue this many at a time.
         self._places_for_pooling = max(1, options.max_waiting // 8)
         # Each streamed chunk asks for `info`, so it is kept with what it was made from.
         self._info = BackendInfo()
@@ -114,7 +114,7 @@ class LocalBackend(Backend):
             self._info = replace(
                 runner_info,
                 details={**runner_info.details, **self._traits},
-                tasks=(self.model.task,),
+                tasks=self.model.tasks,
                 weights_digest=self.model.weights_digest,
                 default_sampling=self.model.default_sampling,
                 identity=self.model.identity,
@@ -181,7 +181,7 @@ class LocalBackend(Backend):
         self._relay.loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
         places = request.choices
-        if request.pooling:
+        if request.pooling or request.decision:
             places = min(places, self._places_for_pooling)
         elif request.sender.tenant:
             # More than a key's largest share of the queue could never be admitted at once.

@@ -96,6 +96,8 @@ def identity_parts(
         parts["generation"] = _generation(source, options)
         parts["system_prompt"] = system_prompt_of(source, options)
         parts["pdfs"] = _pdf_limits(options)
+    if source.decisions:
+        parts["decisions"] = asdict(source.decisions)
     if source.opening_messages:
         parts["opening_messages"] = source.opening_messages
     if tower_fingerprint:

@@ -20,6 +20,7 @@ from backends.contract.identity import WEIGHTS, identity_of
 from backends.contract.output import Delta
 from backends.contract.request import GenerationRequest, Task
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
+from backends.contract.tasks import TASKS_OF_KIND
 from backends.local.adapters import AdapterSettings, LoadedAdapter
 from backends.local.choice import Sink
 from backends.local.core import ModelCore
@@ -93,6 +94,7 @@ class LocalModel:
         vocabulary = core.loaded.vocabulary
         context_length = core.loaded.sizes.context_length
         self.task: Task = source.task
+        self.tasks = TASKS_OF_KIND[self.task]
         # Its additions to `BackendInfo.details`.
         self.traits = {
             "architecture": source.config.model_type,
@@ -115,12 +117,12 @@ class LocalModel:
             speech = SpeechModel(source, context_length, core.audio_encoder, core.engine)
             self._builder = Transcriber(speech, options.media.audio_seconds)
         elif source.retrieval:
-            self._builder = PoolingBuilder(source, vocabulary, context_length)
+            self._builder = PoolingBuilder(source, options, vocabulary, context_length)
+            self.tasks = self._builder.tasks
         else:
             self.default_sampling = _default_sampling(source, options)
-            step_tokens = core.loaded.sizes.scheduler.max_num_batched_tokens
             self._builder = SequenceBuilder(
-                source, options, vocabulary, context_length, core.tower, step_tokens
+                source, options, vocabulary, context_length, core.tower, core.loaded.sizes.scheduler
             )
         self.description = describe(source, options, self._builder.template, context_length)
         # Models that differ only in their weights share the builder's processes.

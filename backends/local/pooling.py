@@ -1,33 +1,38 @@
-"""Checks a request for embeddings or scores, and turns it into sequences for the scheduler."""
+"""Checks a request for embeddings, scores or labels, and turns it into sequences."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from backends.chat.templates.template import ChatTemplate
 from backends.contract.checks import check_number, check_token_ids
 from backends.contract.errors import (
     ContextLengthError,
     GenerationError,
     RequestError,
+    StartupError,
     WrongTaskError,
     naming_prompt,
 )
 from backends.contract.output import Delta, Usage
-from backends.contract.request import Chat, GenerationRequest, Pooling, Prompt
+from backends.contract.request import Chat, GenerationRequest, Pooling, Prompt, Task
 from backends.contract.sampling import SamplingParams
 from backends.contract.sender import IgnoredFields
+from backends.contract.tasks import TASKS_OF_KIND
 from backends.contract.vectors import packed
 from backends.local.choice import Sink, error_for_client
+from backends.local.classifier import Classifier
 from backends.local.passages import Passage, PlainPassages, PromptedPairs
 from backends.local.prompts import never_cancelled
 from backends.models.families import family_of
 from backends.models.source import ModelSource
+from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext
 from backends.weights.lora.factors import PackedAdapter, with_digest
 from scheduler.sequence import Finish, Sequence
@@ -41,13 +46,13 @@ _OTHER_IDS = (
 
 
 class PoolingBuilder:
-    """Builds the sequences of requests to a model that embeds or reranks."""
+    """Builds the sequences of requests to a model that embeds, reranks or classifies."""
 
-    # It has neither a chat template nor images.
-    template = None
     vision = None
 
-    def __init__(self, source: ModelSource, width: int, context_length: int) -> None:
+    def __init__(
+        self, source: ModelSource, options: LocalOptions, width: int, context_length: int
+    ) -> None:
         assert source.retrieval is not None
         tokenizer = source.tokenizer
         self.tokenizer = tokenizer
@@ -59,15 +64,34 @@ class PoolingBuilder:
         self._plain = PlainPassages(tokenizer) if tokenizer else None
         self._prompted: PromptedPairs | None = None
         family = family_of(source.config.model_type)
+        lacking: set[Task] = set()
+        self._classifier: Classifier | None = None
+        if self._retrieval.task != "embed":
+            self._classifier = Classifier(source.config, self._retrieval)
+        # A language model that reranks by its logits means nothing without its prompt.
+        has_head = self._classifier is not None and not self._retrieval.answers
+        if self._retrieval.answers:
+            lacking = {"classify", "pool"}
         if tokenizer and self._retrieval.task == "rerank" and not family.is_bidirectional:
-            self._prompted = PromptedPairs(tokenizer, family.rerank_prompt)
+            try:
+                self._prompted = PromptedPairs(tokenizer, family.rerank_prompt)
+            except StartupError:
+                if not has_head:
+                    raise
+                # A reward model, whose template knows only conversations.
+                lacking = {"rerank", "score"}
+        usual = TASKS_OF_KIND[self._retrieval.task]
+        self.tasks = tuple(task for task in usual if task not in lacking)
+        self.template: ChatTemplate | None = None
+        if has_head and tokenizer and tokenizer.pretrained.chat_template:
+            self.template = ChatTemplate(tokenizer, options.default_chat_template_kwargs)
 
     def close(self) -> None:
         """It holds no process."""
 
     def warm_up_request(self) -> GenerationRequest:
-        query = "" if self._retrieval.task == "rerank" else None
-        return GenerationRequest([[0]], pooling=Pooling(query))
+        pooling = Pooling(task="pool") if "pool" in self.tasks else Pooling(query="")
+        return GenerationRequest([[0]], pooling=pooling)
 
     def sequences(
         self,
@@ -78,30 +102,33 @@ class PoolingBuilder:
         """Return a sequence for each input, whose one delta will go to `sink`."""
         pooling = request.pooling
         sender = request.sender
-        if pooling is None or request.task != self._retrieval.task:
+        if pooling is None or request.task not in self.tasks:
             raise WrongTaskError(request.task)
-        if pooling.dimensions is not None:
-            check_number("dimensions", pooling.dimensions, 1, self._width, whole=True)
-        sender.allowance.hold_values(len(request.prompts) * (pooling.dimensions or self._width))
+        self._check(pooling)
         prefix = self._prefix(pooling, sender.ignored)
-        passage_of = self._passage_maker(pooling, prefix)
+        queries = pooling.queries
+        passage_of = self._passage_maker(pooling, queries[0] if queries else pooling.query, prefix)
         prompt_tokens = self._unpooled_tokens(prefix)
         salt = with_digest(request.cache_scope, self.adapter)
-        normalise = pooling.normalise or self._retrieval.normalises
         sequences = []
         for index, prompt in enumerate(request.prompts):
             raise_if_cancelled()
             with naming_prompt(index, len(request.prompts)):
-                passage = passage_of(prompt) if isinstance(prompt, str) else self._of_ids(prompt)
+                if 0 < index < len(queries):
+                    passage_of = self._passage_maker(pooling, queries[index], prefix)
+                passage = self._passage(prompt, passage_of, sender.ignored)
                 kept = self._tokens_to_keep(passage, pooling)
             ids = [*passage.before, *passage.text[:kept], *passage.after]
             sender.allowance.hold_input_tokens(len(ids))
+            token_names = self._token_names(ids)
+            vectors = max(1, len(token_names))
+            sender.allowance.hold_values(vectors * (pooling.dimensions or self._width))
             finish_reason = "length" if kept < len(passage.text) else "stop"
             delta = Delta(index, finish_reason=finish_reason, usage=Usage(len(ids)))
             sequence = Sequence(
                 ids,
                 max_tokens=0,
-                listener=_PoolingListener(delta, sink, pooling.dimensions, normalise),
+                listener=_PoolingListener(delta, sink, partial(self._fill, pooling, token_names)),
                 context=SequenceContext(
                     _NO_SAMPLING,
                     0,
@@ -116,21 +143,75 @@ class PoolingBuilder:
             sequences.append(sequence)
         return sequences
 
-    def _passage_maker(self, pooling: Pooling, prefix: str) -> Callable[[str], Passage]:
-        """Return the function that tokenizes each text of a request. A query is read only once."""
+    def _check(self, pooling: Pooling) -> None:
+        """Refuse the settings that are for another kind of model."""
+        if self._classifier and pooling.dimensions is not None:
+            raise RequestError("dimensions is for embeddings, not for labels", param="dimensions")
+        if pooling.dimensions is not None:
+            check_number("dimensions", pooling.dimensions, 1, self._width, whole=True)
+        if not (self._classifier or pooling.uses_activation):
+            message = "use_activation must be true: embeddings are as the model's files define them"
+            raise RequestError(message, param="use_activation", code="unsupported_parameter")
+
+    def _fill(
+        self, pooling: Pooling, token_names: list[str], delta: Delta, values: NDArray[np.float32]
+    ) -> None:
+        """Put the graph's result for one input into its delta."""
+        if self._classifier is None:
+            normalise = pooling.normalise or self._retrieval.normalises
+            delta.vector = packed(values[: pooling.dimensions], normalise=normalise)
+        elif pooling.has_pairs:
+            score = values[:1] if pooling.uses_activation else values[-1:]
+            delta.vector = packed(score, normalise=False)
+        else:
+            outputs = self._classifier.outputs(values, uses_activation=pooling.uses_activation)
+            delta.vector = packed(outputs, normalise=False)
+            labels = self._classifier.best_labels(values)
+            if token_names:
+                delta.labelled_tokens = list(zip(token_names, labels, strict=True))
+            else:
+                [delta.label] = labels
+
+    def _token_names(self, ids: list[int]) -> list[str]:
+        """Return the name of each token that the model labels."""
+        if self._retrieval.task != "token_classify":
+            return []
+        if self.tokenizer is None:
+            return list(map(str, ids))
+        return [self.tokenizer.fast.id_to_token(token) or "" for token in ids]
+
+    def _passage(
+        self, prompt: Prompt, of_text: Callable[[str], Passage], ignored: IgnoredFields
+    ) -> Passage:
+        if isinstance(prompt, str):
+            return of_text(prompt)
+        if not isinstance(prompt, Chat):
+            return self._of_ids(prompt)
+        if self.template is None:
+            message = "only a classifier with a chat template takes messages; use input"
+            raise RequestError(message, param="messages")
+        rendered = self.template.render(prompt).text
+        for name in self.template.ignored(prompt):
+            ignored.add(name)
+        return Passage((), self.template.guard.encode(rendered), ())
+
+    def _passage_maker(
+        self, pooling: Pooling, query: str | None, prefix: str
+    ) -> Callable[[str], Passage]:
+        """Return the function that tokenizes each text that has this query, which is read once."""
         plain = self._plain
         cased = str.lower if self._retrieval.lowercases else str
         if plain is None:
             return _refuse_text
-        if pooling.query is None:
+        if query is None:
             return lambda text: plain.single(cased(prefix + text))
         if self._prompted:
-            before, after = self._prompted.frame(pooling.query, pooling.instruction or prefix)
+            before, after = self._prompted.frame(query, pooling.instruction or prefix)
             return partial(self._prompted.pair, before, after)
         if pooling.instruction:
             raise RequestError("this model takes no instruction", param="instruction")
-        query = plain.ids(cased(prefix + pooling.query))
-        return lambda text: plain.pair(query, cased(text))
+        query_ids = plain.ids(cased(prefix + query))
+        return lambda text: plain.pair(query_ids, cased(text))
 
     def _unpooled_tokens(self, prefix: str) -> int:
         """Return how many of a text's first tokens the pooling leaves out."""
@@ -150,8 +231,7 @@ class PoolingBuilder:
             ignored.add("input_type")
         return prompts.get(pooling.input_type or "", self._retrieval.default_prompt)
 
-    def _of_ids(self, ids: Prompt) -> Passage:
-        assert not isinstance(ids, str | Chat)
+    def _of_ids(self, ids: Collection[int]) -> Passage:
         try:
             check_token_ids(ids, self._vocabulary, "input")
         except RequestError as error:
@@ -160,7 +240,7 @@ class PoolingBuilder:
 
     def _tokens_to_keep(self, passage: Passage, pooling: Pooling) -> int:
         """Return how many tokens of a passage's text are used, or refuse it."""
-        param = "input" if pooling.query is None else "documents"
+        param = "documents" if pooling.has_pairs else "input"
         fixed = len(passage.before) + len(passage.after)
         length = len(passage.text)
         room = self._context_length - fixed
@@ -186,8 +266,7 @@ class _PoolingListener:
 
     delta: Delta
     sink: Sink
-    dimensions: int | None
-    normalise: bool
+    fill: Callable[[Delta, NDArray[np.float32]], None]
     created: float = field(default_factory=time.perf_counter)
     values: NDArray[np.float32] | None = None
 
@@ -214,5 +293,5 @@ class _PoolingListener:
         elif values is not None and not np.isfinite(values).all():
             self.sink(GenerationError("the model's result is not finite"))
         elif values is not None:
-            self.delta.vector = packed(values[: self.dimensions], normalise=self.normalise)
+            self.fill(self.delta, values)
             self.sink(self.delta)

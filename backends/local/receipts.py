@@ -39,6 +39,8 @@ class ReceiptWriter:
         if request.fallback_seed is None:
             request = replace(request, fallback_seed=new_seed())
         self.request = request
+        # Each question of a decision has a prompt of its own.
+        self._choices_per_prompt = 1 if request.decision else request.n
         # For each prompt, its receipt as far as that is known before the reply.
         self._drafts: list[Receipt] = []
         self._replies = defaultdict[int, Any](sha256)
@@ -46,12 +48,12 @@ class ReceiptWriter:
     def note_sequences(self, sequences: list[Sequence]) -> None:
         """Describe the prompts of the request's sequences, before any is submitted."""
         request = self.request
-        for index, sequence in enumerate(sequences[:: request.n]):
+        for index, sequence in enumerate(sequences[:: self._choices_per_prompt]):
             prompt = sha256(sequence.tokens[: sequence.prompt_length])
             for _, digest in sequence.media_hashes:
                 prompt.update(digest)
             draft = Receipt("", prompt.hexdigest()[:HASH_DIGITS], "", date=self._date)
-            if not request.pooling:
+            if not (request.pooling or request.decision):
                 draft = self._with_sampling(draft, index, sequence.context)
             self._drafts.append(draft)
 
@@ -79,7 +81,7 @@ class ReceiptWriter:
             model = self._model
             # Only now, since a CPU may have taken over from a GPU.
             delta.receipt = replace(
-                self._drafts[delta.index // self.request.n],
+                self._drafts[delta.index // self._choices_per_prompt],
                 identity=model.identity,
                 parts=starts_of(model.identity_parts),
                 revision=model.core.revision,

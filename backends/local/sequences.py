@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from backends.chat.grammars.compiler import GrammarCompiler
@@ -19,6 +20,7 @@ from backends.contract.request import MAX_TOP_LOGPROBS, Chat, GenerationRequest,
 from backends.contract.sampling import SamplingParams
 from backends.local.budget import ThinkingBudget
 from backends.local.choice import Choice, Sink
+from backends.local.decisions import DecisionBuilder
 from backends.local.defaults import sampling_defaults, system_prompt_of
 from backends.local.escaped_prompt import EscapedPrompt
 from backends.local.expected_reply import ExpectedReply
@@ -31,6 +33,7 @@ from backends.local.prompts import (
     prompt_field,
 )
 from backends.local.reply_text import ReplyText, TokenRoles
+from backends.models.decision_settings import DecisionSettings
 from backends.models.generation_config import suppressed_tokens
 from backends.models.source import ModelSource
 from backends.pdf.inlining import PdfInliner
@@ -38,9 +41,10 @@ from backends.pdf.reader import PdfReader
 from backends.runtime.dry import DryPenalty
 from backends.runtime.options import LocalOptions
 from backends.runtime.sequence_context import SequenceContext, noise_key
+from backends.vision.features import Media
 from backends.weights.lora.factors import PackedAdapter, with_digest
 from scheduler.cache.hashing import hash_full_blocks
-from scheduler.config import BLOCK_SIZE
+from scheduler.config import BLOCK_SIZE, SchedulerConfig
 from scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -82,7 +86,7 @@ class SequenceBuilder:
         vocabulary: int,
         context_length: int,
         tower: Tower | None,
-        step_tokens: int,
+        scheduling: SchedulerConfig,
     ) -> None:
         self.tokenizer = source.tokenizer
         self.adapter: PackedAdapter | None = None
@@ -90,7 +94,7 @@ class SequenceBuilder:
         self._pdfs = PdfReader(options.media, options.allowed_local_media_path)
         has_whole_runs = source.vision and source.vision.longest_run(source.config)
         # The most tokens of a tile, if no step may cut one.
-        self._most_tile_tokens = step_tokens if has_whole_runs else None
+        self._most_tile_tokens = scheduling.max_num_batched_tokens if has_whole_runs else None
         self.template: ChatTemplate | None = None
         self._grammars: GrammarCompiler | None = None
         self._marker_ids: frozenset[int] = frozenset()
@@ -123,6 +127,16 @@ class SequenceBuilder:
         self.preparer = PromptPreparer(
             self.tokenizer, self.template, vocabulary, context_length, self.vision
         )
+        self._decisions: DecisionBuilder | None = None
+        if self.template:
+            self._decisions = DecisionBuilder(
+                self.template,
+                self.preparer,
+                source.decisions or DecisionSettings(),
+                vocabulary=vocabulary,
+                context_length=context_length,
+                shares_prefixes=scheduling.enable_prefix_caching,
+            )
 
     def close(self) -> None:
         self._pdfs.close()
@@ -144,6 +158,8 @@ class SequenceBuilder:
 
         Slow work runs `raise_if_cancelled` often, which raises if the client has left.
         """
+        if request.decision:
+            return self._questions(request, sink, raise_if_cancelled)
         self._check(request)
         request = replace(request, sampling=request.sampling.with_defaults(self._defaults))
         sequences = []
@@ -169,6 +185,19 @@ class SequenceBuilder:
         takes_images = self.vision is not None
         inliner = PdfInliner(self._pdfs, request, raise_if_cancelled, takes_images=takes_images)
         return inliner.inline(chat)
+
+    def _questions(
+        self, request: GenerationRequest, sink: Sink, raise_if_cancelled: Callable[[], None]
+    ) -> list[Sequence]:
+        if self._decisions is None:
+            raise RequestError("questions need a tokenizer")
+        [chat] = request.prompts
+        assert isinstance(chat, Chat)
+        chat = self.with_pdfs_read(chat, request, raise_if_cancelled)
+        encode_media = partial(self._media, request, raise_if_cancelled)
+        return self._decisions.sequences(
+            request, chat, self.adapter, encode_media, sink, raise_if_cancelled
+        )
 
     def _prepare(
         self, request: GenerationRequest, prompt_index: int, raise_if_cancelled: Callable[[], None]
@@ -211,11 +240,9 @@ class SequenceBuilder:
             token_bytes = self.tokenizer.token_bytes if self.tokenizer else None
             dry = DryPenalty(request.sampling, token_bytes)
 
-        scope = request.cache_scope
         # Last, so that a request which is refused costs no encoding.
-        if self.vision and encoded.tiles:
-            self._check_tiles(encoded.tiles)
-            media = self.vision.encode(encoded.ids, encoded.tiles, scope, raise_if_cancelled)
+        if encoded.tiles:
+            media = self._media(request, raise_if_cancelled, encoded)
             encoded = replace(encoded, media=media, tiles=())
             if media.position_offset > 0:
                 # A long video takes more of the context's positions than it has tokens.
@@ -225,7 +252,7 @@ class SequenceBuilder:
             encoded=encoded,
             max_tokens=max_tokens,
             seed=request.seed_of(prompt_index),
-            cache_scope=with_digest(scope, self.adapter),
+            cache_scope=with_digest(request.cache_scope, self.adapter),
             stop_ids=self._stop_ids(request.sampling, encoded),
             grammar=grammar,
             token_roles=self._token_roles(request.sampling, encoded, is_masked=grammar is not None),
@@ -233,6 +260,18 @@ class SequenceBuilder:
             escaped=escaped,
             dry=dry,
         )
+
+    def _media(
+        self,
+        request: GenerationRequest,
+        raise_if_cancelled: Callable[[], None],
+        encoded: EncodedPrompt,
+    ) -> Media:
+        """Run the tower on a prompt's tiles."""
+        assert self.vision is not None
+        self._check_tiles(encoded.tiles)
+        scope = request.cache_scope
+        return self.vision.encode(encoded.ids, encoded.tiles, scope, raise_if_cancelled)
 
     def _check_tiles(self, tiles: Iterable[Tile]) -> None:
         tokens = max(tile.tokens for tile in tiles)

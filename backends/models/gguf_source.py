@@ -10,6 +10,7 @@ from typing import Any
 from gguf import LlamaFileType, PoolingType, TokenType
 
 from backends.contract.errors import StartupError
+from backends.models.decision_settings import DecisionSettings
 from backends.models.families import is_encoder
 from backends.models.gguf_config import gguf_config, gguf_family
 from backends.models.gguf_projector import with_best_projector, with_picture_tokens
@@ -104,8 +105,15 @@ def source_in(file: GgufFile, *, task: str) -> ModelSource:
         tokenizer=None,
         open_weights=open_weights,
         retrieval=retrieval,
+        decisions=_decisions(keys),
         file_type=_FILE_TYPES.get(file.optional("general.file_type", int)),
     )
+
+
+def _decisions(keys: Keys) -> DecisionSettings | None:
+    if keys.optional("decision.type", object) is None:
+        return None
+    return DecisionSettings(obstacle="the decision settings in its GGUF file are not supported")
 
 
 def _retrieval(keys: Keys, task: str, sees_ahead: bool) -> Retrieval | None:

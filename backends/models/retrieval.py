@@ -1,4 +1,4 @@
-"""What a model's files say of how it embeds or reranks. The layout is sentence-transformers'."""
+"""What a model's files say of how it pools. The layout is mostly sentence-transformers'."""
 
 from __future__ import annotations
 
@@ -35,6 +35,10 @@ _FLAGS = (
 )
 # In the only order in which they may follow each other.
 _MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "LogitScore")
+# How the names of architectures end.
+_TEXT_HEAD = "SequenceClassification"
+_TOKEN_HEAD = "TokenClassification"
+_OTHER_HEADS = ("QuestionAnswering", "MultipleChoice", "RewardModel")
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,9 @@ class Dense:
 
 @dataclass(frozen=True)
 class Retrieval:
-    """How a model embeds or reranks. Its fields' names are hashed into the model's identity."""
+    """How a model pools. Its fields' names are hashed into the model's identity."""
 
-    task: Literal["embed", "rerank"]
+    task: Literal["embed", "rerank", "classify", "token_classify"]
     pooling: tuple[PoolingMode, ...]
     normalises: bool = False
     applies_sigmoid: bool = True
@@ -77,13 +81,15 @@ class Retrieval:
 def read_retrieval(
     folder: Path, config: Any, tokenizer: Any, task: str, *, is_encoder: bool
 ) -> Retrieval | None:
-    """Return how a model embeds or reranks, or None if it generates.
+    """Return how a model embeds, reranks or classifies, or None if it generates.
 
     `tokenizer` is transformers', or None.
     """
     listed = listed_modules(folder)
     modules = dict(listed)
-    classifies = any(name.endswith("SequenceClassification") for name in config.architectures or ())
+    classifies = _has_head(config, _TEXT_HEAD)
+    if task == "auto" and "Pooling" not in modules:
+        task = _task_of_head(config)
     retrieves_by_default = bool(modules) or is_encoder or classifies
     if task in ("generate", "transcribe") or (task == "auto" and not retrieves_by_default):
         return None
@@ -103,6 +109,13 @@ def read_retrieval(
         return replace(embedder, normalises="Normalize" in modules, dense=dense)
     if dense:
         raise StartupError("a model with Dense modules can only embed")
+    if task == "token_classify":
+        _require_head(config, _TOKEN_HEAD, task)
+        return replace(embedder, task="token_classify", pooling=("each",))
+    position: PoolingMode = "first" if is_encoder else "last"
+    if task == "classify":
+        _require_head(config, _TEXT_HEAD, task)
+        return replace(embedder, task="classify", pooling=(position,))
 
     if classifies and config.num_labels != 1:
         raise StartupError(f"a reranker gives one score, and this model {config.num_labels}")
@@ -112,10 +125,31 @@ def read_retrieval(
     return replace(
         embedder,
         task="rerank",
-        pooling=("first" if is_encoder else "last",),
+        pooling=(position,),
         applies_sigmoid=_applies_sigmoid(config, settings),
         answers=() if classifies or is_encoder else _answers(scoring, tokenizer),
     )
+
+
+def _has_head(config: Any, *endings: str) -> bool:
+    return any(name.endswith(endings) for name in config.architectures or ())
+
+
+def _task_of_head(config: Any) -> str:
+    """Return the task that a model's head settles, or "auto". One with a single label reranks."""
+    if _has_head(config, *_OTHER_HEADS):
+        raise StartupError(
+            f"the head of {config.architectures[0]} is not supported; "
+            "--task embed serves the model without it"
+        )
+    if _has_head(config, _TOKEN_HEAD):
+        return "token_classify"
+    return "classify" if _has_head(config, _TEXT_HEAD) and config.num_labels > 1 else "auto"
+
+
+def _require_head(config: Any, ending: str, task: str) -> None:
+    if not _has_head(config, ending):
+        raise StartupError(f"task is {task}, but the model's architecture is not For{ending}")
 
 
 def _embedder(

@@ -14,6 +14,11 @@ from typing import Any
 from backends.contract.errors import StartupError, UnsupportedModelError, one_line
 from backends.contract.messages import Message
 from backends.contract.request import Task
+from backends.models.decision_settings import (
+    SETTINGS_FILE,
+    DecisionSettings,
+    read_decision_settings,
+)
 from backends.models.decoder import Decoder, DraftHead
 from backends.models.encoder import Encoder
 from backends.models.families import family_of, is_encoder, is_known
@@ -89,6 +94,8 @@ class ModelSource:
     system_prompt: str = ""
     seed: int | None = None
     opening_messages: Sequence[Message] = ()
+    # None unless the model's files say how it answers questions.
+    decisions: DecisionSettings | None = None
 
     @property
     def task(self) -> Task:
@@ -262,6 +269,7 @@ def open_folder(
         retrieval=retrieval,
         adapter=adapter,
         base_config=base_config,
+        decisions=read_decision_settings(folder_with(SETTINGS_FILE)),
     )
     if tokenizer and source.vision:
         # The processor's template knows images. So may the tokenizer's, which text has to keep.

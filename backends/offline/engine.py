@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError, StartupError
 from backends.contract.output import Delta, join_deltas
-from backends.contract.request import GenerationRequest, Pooling
+from backends.contract.questions import Data
+from backends.contract.request import GenerationRequest, Pooling, PoolingTask
 from backends.contract.sampling import SamplingParams
 from backends.contract.speech import Transcription
 from backends.contract.speech_formats import as_verbose_json
@@ -26,6 +27,12 @@ from backends.offline.arguments import Work, chat_work, completion_work, pooling
 from backends.offline.arrays import Array, plain
 from backends.offline.batch import Batch, check_process
 from backends.offline.call import Call, OnResult, progress_bar
+from backends.offline.deciding import (
+    classification,
+    classifying_request,
+    decision_request,
+    decision_result,
+)
 from backends.offline.seeds import Seeds
 from backends.offline.transcribing import Audio, audio_file, transcribe
 from backends.runtime.options import FIRST_WEIGHT_VERSION, LocalOptions
@@ -254,6 +261,46 @@ class Engine:
         pooling = Pooling(plain(query), instruction, truncate=truncate)
         return ranking(_pool(version.model, documents, pooling, progress), top_n)
 
+    def decide(
+        self,
+        state: Data,
+        questions: Mapping[str, Mapping[str, Any]],
+        *,
+        images: Sequence[str | bytes] = (),
+        adapter: str | None = None,
+        progress: bool = True,
+    ) -> dict[str, Any]:
+        """Give probabilities for typed questions about a state, as POST /v1/systemone does."""
+        version = self._current(adapter)
+        model = version.model
+        request = decision_request(state, questions, images)
+        assert request.decision is not None
+        choices = _choices(model, request, progress)
+        return decision_result(request.decision, choices) | model.versions
+
+    def classify(
+        self,
+        inputs: Texts | Sequence[Any],
+        *,
+        use_activation: bool = True,
+        truncate: bool = False,
+        adapter: str | None = None,
+        progress: bool = True,
+    ) -> Any:
+        """Return the `label` and `probs` of a text or a conversation, or of each in a list.
+
+        A classifier of tokens gives `tokens`, their `labels` and a row of `probs` for each.
+        Without `use_activation`, `probs` are the logits.
+        """
+        version = self._current(adapter)
+        model = version.model
+        task: PoolingTask = "token_classify" if model.task == "token_classify" else "classify"
+        pooling = Pooling(truncate=truncate, task=task, uses_activation=use_activation)
+        request, is_batch = classifying_request(inputs, pooling)
+        choices = _choices(model, request, progress)
+        results = [classification(choice) | model.versions for choice in choices]
+        return results if is_batch else results[0]
+
     def transcribe(
         self,
         audio: Audio,
@@ -342,7 +389,11 @@ class Engine:
 
 def _pool(model: LocalModel, inputs: Any, pooling: Pooling, progress: bool) -> list[Delta]:
     """Return the delta with each input's vector."""
-    request = pooling_request(inputs, pooling)
+    return _choices(model, pooling_request(inputs, pooling), progress)
+
+
+def _choices(model: LocalModel, request: GenerationRequest, progress: bool) -> list[Delta]:
+    """Run a request whose choices have one delta each."""
     results = [Delta()] * request.choices
     with (
         progress_bar(request.choices, is_shown=progress) as bar,

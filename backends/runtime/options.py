@@ -9,6 +9,7 @@ from backends.contract.errors import RequestError, StartupError
 from backends.contract.sampling import LOGPROBS_MODES, RAW_LOGPROBS, TUNING_FIELDS, SamplingParams
 from backends.contract.settings import check_choice, check_minimums, limit, naming_setting, setting
 from backends.contract.sizes import parse_size
+from backends.contract.tasks import TASKS_OF_KIND
 from backends.vision.limits import MediaLimits
 
 FIRST_WEIGHT_VERSION = "0"
@@ -52,7 +53,7 @@ class LocalOptions:
     grammar_seconds: float = limit(5.0, 0.001)
     watchdog_seconds: float = setting(120.0, "Fail health if a step takes longer.", at_least=0.1)
     revision: str | None = setting(None, "A branch, tag or commit of a model on the hub.")
-    task: str = setting("auto", "generate, embed, rerank or transcribe. Default: the model's.")
+    task: str = setting("auto", "Such as embed, rerank or classify. Default: the model's.")
     kv_cache_dtype: str = setting("auto", "On a CPU, int8 halves the cache, and rounds it more.")
     instruction_set: str | None = setting(
         None, "Such as avx2. Default: the best that this CPU has."
@@ -82,7 +83,7 @@ class LocalOptions:
     def __post_init__(self) -> None:
         check_minimums(self)
         check_choice("device", self.device, DEVICES)
-        check_choice("task", self.task, ("auto", "generate", "embed", "rerank", "transcribe"))
+        check_choice("task", self.task, ("auto", *TASKS_OF_KIND))
         check_choice("truncation", self.truncation, ("auto", "disabled"))
         check_choice("dtype", self.dtype, DTYPES)
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "int8"))

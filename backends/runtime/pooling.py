@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,32 +34,50 @@ def pooled_rows(step: list[Slice], modes: Sequence[PoolingMode]) -> list[PooledR
         if _ends_prompt(slice_):
             start = min(slice_.context.pooled_from, slice_.end - 1)
             first = end - (slice_.end - start)
-            pooled += [_rows_of(mode, first, end, start) for mode in modes]
+            for mode in modes:
+                pooled += _rows_of(mode, first, end, start)
     return pooled
 
 
-def _rows_of(mode: PoolingMode, first: int, end: int, first_position: int) -> PooledRows:
+def _rows_of(mode: PoolingMode, first: int, end: int, first_position: int) -> list[PooledRows]:
     count = end - first
     match mode:
         case "first":
-            return PooledRows(first, first + 1)
+            return [PooledRows(first, first + 1)]
         case "last":
-            return PooledRows(end - 1, end)
+            return [PooledRows(end - 1, end)]
         case "max":
-            return PooledRows(first, end, takes_largest=1)
+            return [PooledRows(first, end, takes_largest=1)]
         case "mean":
-            return PooledRows(first, end, divisor=count)
+            return [PooledRows(first, end, divisor=count)]
         case "root_mean":
-            return PooledRows(first, end, divisor=math.sqrt(count))
+            return [PooledRows(first, end, divisor=math.sqrt(count))]
         case "weighted_mean":
             weights = range(first_position + 1, first_position + 1 + count)
-            return PooledRows(first, end, weights[0], weight_step=1, divisor=sum(weights))
+            return [PooledRows(first, end, weights[0], weight_step=1, divisor=sum(weights))]
+        case "each":
+            return [PooledRows(row, row + 1) for row in range(first, end)]
 
 
-def pooled_results(step: list[Slice], vectors: Iterable[NDArray[np.float32]]) -> list[SliceResult]:
-    """Give a copy of each vector to its slice. `vectors` are in the order of `pooled_rows`."""
-    remaining = iter(vectors)
-    return [Pooled(next(remaining).copy()) if _ends_prompt(slice_) else [] for slice_ in step]
+def pooled_results(
+    step: list[Slice], modes: Sequence[PoolingMode], vectors: NDArray[np.float32]
+) -> list[SliceResult]:
+    """Give each slice a copy of its vector, or of those of its tokens.
+
+    `vectors` are in the order of `pooled_rows`.
+    """
+    results: list[SliceResult] = []
+    row = 0
+    for slice_ in step:
+        if not _ends_prompt(slice_):
+            results.append([])
+        elif "each" in modes:
+            results.append(Pooled(vectors[row : row + slice_.prompt_length].copy()))
+            row += slice_.prompt_length
+        else:
+            results.append(Pooled(vectors[row].copy()))
+            row += 1
+    return results
 
 
 def _ends_prompt(slice_: Slice) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from backends.contract.errors import StartupError
+from backends.models.decision_settings import DECISION_FILES
 from backends.runtime.files import ModelFiles, find_files
 from backends.runtime.options import LocalOptions
 from backends.weights import lora
@@ -29,9 +30,15 @@ _METADATA_FILES = (
     "*tokens*.json",
     "chat_template*",
     "additional_chat_templates/*",
+    *DECISION_FILES,
 )
 # Of those, the ones that decide only how a request is treated.
-_REQUEST_FILES = ("generation_config.json", "chat_template*", "additional_chat_templates/*")
+_REQUEST_FILES = (
+    "generation_config.json",
+    "chat_template*",
+    "additional_chat_templates/*",
+    *DECISION_FILES,
+)
 
 
 @dataclass(frozen=True)

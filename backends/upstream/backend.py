@@ -22,9 +22,11 @@ from backends.contract.errors import (
     StartupError,
 )
 from backends.contract.output import Delta
+from backends.contract.questions import Decision
 from backends.contract.request import GenerationRequest, Pooling
 from backends.contract.settings import check_minimums, limit
 from backends.isolation.shares import TenantPool
+from backends.upstream.decisions import decision_request, read_answers
 from backends.upstream.lines import event_data, extend, whole_body
 from backends.upstream.listing import ListedModel, find_model, valid_identity
 from backends.upstream.pooling import batches, pooling_request, read_vectors
@@ -174,7 +176,12 @@ class UpstreamBackend(Backend):
             return self._client.build_request(
                 "POST", form.path, data=fields, files={"file": form.file}
             )
-        if request.pooling:
+        if request.decision:
+            is_tidemill = self._listed.program == "tidemill"
+            path, body = decision_request(
+                request, request.decision, self._extensions(), is_tidemill=is_tidemill
+            )
+        elif request.pooling:
             path, body = pooling_request(request, request.pooling, self._extensions())
         else:
             honoured = self._fields_beyond_vllms()
@@ -201,6 +208,11 @@ class UpstreamBackend(Backend):
         async with contextlib.AsyncExitStack() as stack:
             if request.transcription:
                 reply.deltas = await stack.enter_async_context(self._transcribed(request, reply))
+                yield reply
+                return
+            if request.decision:
+                decided = self._decided(request, request.decision, reply)
+                reply.deltas = await stack.enter_async_context(contextlib.aclosing(decided))
                 yield reply
                 return
             if request.pooling:
@@ -267,6 +279,15 @@ class UpstreamBackend(Backend):
             read = partial(read_vectors, body, batch, pooling, first)
             for delta in await self._large_requests.run(request.sender.tenant, read):
                 yield delta
+
+    async def _decided(
+        self, request: GenerationRequest, decision: Decision, reply: UpstreamReply
+    ) -> AsyncGenerator[Delta]:
+        async with self._exchange(request, reply) as chunks:
+            body = await whole_body(chunks)
+        read = partial(read_answers, body, decision)
+        for delta in await self._large_requests.run(request.sender.tenant, read):
+            yield delta
 
     @contextlib.asynccontextmanager
     async def _exchange(

@@ -13,6 +13,7 @@ from backends.contract.json_text import parse_json_text
 from backends.contract.output import Delta, Usage
 from backends.contract.request import GenerationRequest, Pooling
 from backends.contract.vectors import FLOATS, length_of, packed
+from backends.upstream.classifying import classifying_request, read_item
 from backends.upstream.json_values import checked, field
 from backends.upstream.requests import refuse_unknown, without_nulls
 
@@ -23,13 +24,19 @@ _INPUTS_AT_ONCE = 128
 def batches(request: GenerationRequest) -> Iterator[tuple[int, GenerationRequest]]:
     """Cut a request into smaller ones, and yield each with the index of its first prompt."""
     for first in range(0, len(request.prompts), _INPUTS_AT_ONCE):
-        yield first, replace(request, prompts=request.prompts[first : first + _INPUTS_AT_ONCE])
+        part = slice(first, first + _INPUTS_AT_ONCE)
+        pooling = request.pooling
+        if pooling and len(pooling.queries) > 1:
+            pooling = replace(pooling, queries=pooling.queries[part])
+        yield first, replace(request, prompts=request.prompts[part], pooling=pooling)
 
 
 def pooling_request(
     request: GenerationRequest, pooling: Pooling, extensions: Collection[str] | None
 ) -> tuple[str, dict[str, Any]]:
     """Return the path and the body. A server that is not asked to cut may refuse instead."""
+    if pooling.task:
+        return classifying_request(request, pooling, extensions)
     prompt_field = "prompt_name" if pooling.needs_prompt else "input_type"
     extra: dict[str, Any] = {prompt_field: pooling.input_type, "instruction": pooling.instruction}
     body: dict[str, Any]
@@ -56,27 +63,32 @@ def read_vectors(
     try:
         reply = parse_json_text(body)
         listed = field(reply, "data" if pooling.query is None else "results", list)
-        vectors = {field(entry, "index", int): _vector(entry, pooling) for entry in listed}
+        items = {field(entry, "index", int): _item(entry, pooling) for entry in listed}
         cut = {checked(index, int) for index in field(reply, "truncated", list)}
         usage = field(reply, "usage", dict)
         tokens = field(usage, "prompt_tokens", int) or field(usage, "total_tokens", int)
     except ValueError as error:
         raise BadGatewayError("the upstream server sent a malformed reply") from error
-    if sorted(vectors) != list(range(len(request.prompts))):
+    if sorted(items) != list(range(len(request.prompts))):
         raise BadGatewayError(
-            f"the upstream server answered {len(vectors)} of {request.choices} inputs"
+            f"the upstream server answered {len(items)} of {request.choices} inputs"
         )
-    request.sender.allowance.hold_values(sum(map(len, vectors.values())) // FLOATS.itemsize)
+    vector_bytes = sum(len(item.vector) for item in items.values())
+    request.sender.allowance.hold_values(vector_bytes // FLOATS.itemsize)
     return [
-        Delta(
-            first + index,
+        replace(
+            item,
+            index=first + index,
             finish_reason="length" if index in cut else "stop",
             # Only the total is known, so the first input gets all of it.
             usage=Usage(tokens if index == 0 else 0),
-            vector=vector,
         )
-        for index, vector in sorted(vectors.items())
+        for index, item in sorted(items.items())
     ]
+
+
+def _item(entry: Any, pooling: Pooling) -> Delta:
+    return read_item(entry, pooling) if pooling.task else Delta(vector=_vector(entry, pooling))
 
 
 def _vector(entry: Any, pooling: Pooling) -> bytes:

@@ -69,11 +69,7 @@ def upstream_request(
     body = {name: value for name, value in asdict(sampling).items() if value != defaults[name]}
     if request.n > 1:
         body["n"] = request.n
-    if request.sender.tenant and (extensions is None or "cache_salt" in extensions):
-        # To the upstream all our clients are one, so the salt keeps their prefixes apart.
-        body["cache_salt"] = f"{request.sender.tenant}/{request.cache_salt}"
-    elif request.cache_salt:
-        body["cache_salt"] = request.cache_salt
+    body |= salt_field(request, extensions)
     if request.constraint:
         body |= _constraint(request.constraint)
 
@@ -91,6 +87,13 @@ def upstream_request(
     if extensions is not None:
         refuse_unknown(body.keys() - _OPENAI_FIELDS - set(extensions))
     return path, body
+
+
+def salt_field(request: GenerationRequest, extensions: Collection[str] | None) -> dict[str, str]:
+    if request.sender.tenant and (extensions is None or "cache_salt" in extensions):
+        # To the upstream all our clients are one, so the salt keeps their prefixes apart.
+        return {"cache_salt": f"{request.sender.tenant}/{request.cache_salt}"}
+    return {"cache_salt": request.cache_salt} if request.cache_salt else {}
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

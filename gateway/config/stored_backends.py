@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from backends.contract.backend import BackendInfo
 from backends.contract.errors import StartupError
+from backends.contract.tasks import TASKS_OF_KIND
 from backends.runtime.options import LocalOptions
 from backends.weights import aliases
 from backends.weights.store import stored_models
@@ -35,7 +36,9 @@ def stored_backends(pattern: BackendEntry, *, may_be_empty: bool) -> tuple[Backe
             pattern,
             serving=replace(pattern.serving, model=model.name),
             options=replace(pattern.options, model=model.name, max_model_len=longest),
-            known=BackendInfo(tasks=(survey.task,), details={"weight_bytes": model.size}),
+            known=BackendInfo(
+                tasks=TASKS_OF_KIND[survey.task], details={"weight_bytes": model.size}
+            ),
         )
     if not (entries or may_be_empty):
         raise StartupError(f"no model: name one, or give --config. {first_model_advice()}")

@@ -13,6 +13,8 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
     "embed": ("/v1/embeddings", {"input": "Hello"}),
     "rerank": ("/v1/rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}),
+    "classify": ("/classify", {"input": "Hello"}),
+    "token_classify": ("/pooling", {"input": "Hello"}),
 }
 
 

@@ -24,6 +24,11 @@ _EXAMPLES = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "transcribe": "openai/whisper-base",
+    "decide": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "score": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "classify": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "token_classify": "dslim/bert-base-NER",
+    "pool": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
 
@@ -57,6 +62,8 @@ class Catalog:
             raise NotFoundError("No model is served yet.", param="model", code="model_not_found")
         if name is None:
             able = [entry for entry in self.entries if entry.may_do(task)]
+            # A reranker can classify too, but a classifier is made for it.
+            able.sort(key=lambda entry: task == "classify" and entry.tasks[:1] == ("rerank",))
             return (able or self.entries)[0].name
         # Ollama's clients add this tag, and leave it out.
         for spelling in (name, name.removesuffix(":latest"), f"{name}:latest"):

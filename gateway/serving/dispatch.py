@@ -63,7 +63,7 @@ class Dispatch(AsyncIterator[Delta]):
             self._follow(await self._start_with_identity(request, identity))
         else:
             self._follow(await self._start_anywhere(request))
-        if len(self._entries) > 1 and not request.pooling:
+        if len(self._entries) > 1 and not (request.pooling or request.decision):
             self._may_move = self._attempt.identity is not None
 
     async def __anext__(self) -> Delta:

@@ -33,6 +33,7 @@ SEALS = {
         69: "ef5273bb692184c0",
         70: "977147b223dcfc72",
         75: "8b826c064102cf0c",
+        76: "363ea380cbe4f4b5",
     },
 }
 REAL = "SmolVLM-256M-Instruct"

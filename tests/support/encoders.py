@@ -1,4 +1,4 @@
-"""Small random models that embed or rerank."""
+"""Small random models that embed, rerank or classify."""
 
 import json
 
@@ -14,6 +14,7 @@ FOLDER_OF = {
 # Settings of small encoders that use all that their families can do.
 _TWO_WAY_WINDOW = {"num_hidden_layers": 3, "pad_token_id": None}
 ENCODER_SETTINGS = {
+    "distilbert": {"hidden_dim": 100},
     "modernbert": _TWO_WAY_WINDOW | {"local_attention": 14, "cls_token_id": 1, "sep_token_id": 2},
     "gemma3_text": _TWO_WAY_WINDOW
     | {"use_bidirectional_attention": True, "sliding_window": 14, "sliding_window_pattern": 2},

@@ -13,6 +13,8 @@ PINNED_SMOL = (SMOL, "--revision", SMOL_COMMIT)
 # The served name of a stand-in that needs no download.
 QUICK = "stand-in/quick"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+ENTITIES = "dslim/bert-base-NER"
 # No size is a multiple of a vector or a panel, so every tail is exercised.
 AWKWARD_SIZES = {
     "vocab_size": 333,

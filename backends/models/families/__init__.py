@@ -11,6 +11,7 @@ from backends.models.family import Family
 MODEL_TYPES = (
     "bert",
     "deepseek_v3",
+    "distilbert",
     "gemma2",
     "gemma3",
     "gemma4",

@@ -1,4 +1,4 @@
-"""BERT, which embeds or reranks: learned positions, attention both ways, a norm after each sum."""
+"""BERT, an encoder: learned positions, attention both ways, a norm after each sum."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.family import Family, GgufLayout
 from backends.models.layers import dense, is_approximate_gelu, layer_norm, pool, retrieval_of
-from backends.models.layers.scoring import score
+from backends.models.layers.scoring import classify
 from backends.models.matrix import Matrix
 from backends.models.ops import Op
 from backends.models.portable import inverse_root
@@ -37,15 +37,17 @@ def build(config: Any, weights: Weights, first_position: int = 0) -> Decoder:
     for index in range(config.num_hidden_layers):
         rows = block(config, rows, body / f"encoder.layer.{index}")
     length = config.max_position_embeddings - first_position
-    return Decoder(finish(rows, weights, body), length)
+    return Decoder(finish(config, rows, weights, body), length)
 
 
-def finish(rows: Op, weights: Weights, body: Weights) -> Op:
-    """Return each text's embedding, or a reranker's score."""
+def finish(config: Any, rows: Op, weights: Weights, body: Weights) -> Op:
+    """Return each text's embedding, or the result of the model's head."""
     retrieval = retrieval_of(weights)
     pooled = pool(rows, weights)
     if retrieval.task == "embed":
         return pooled
+    if retrieval.task == "token_classify":
+        return classify(config, pooled, weights, "classifier")
     # RoBERTa's classifier has two layers of its own. BERT's has one, after the pooler.
     if weights.has("classifier.out_proj.weight"):
         first_layer = weights / "classifier"
@@ -55,8 +57,7 @@ def finish(rows: Op, weights: Weights, body: Weights) -> Op:
         last_name = "classifier"
     # With a cap of 1, this is tanh.
     hidden = ops.SoftCap(dense(pooled, first_layer, "dense", rows.width), 1.0)
-    head = weights.matrix(last_name, 1, rows.width, bias=True)
-    return score(hidden, head, (0,), retrieval)
+    return classify(config, hidden, weights, last_name)
 
 
 def find_body(weights: Weights, *names: str) -> Weights:

@@ -18,7 +18,7 @@ from backends.models.layers import (
     pool,
     retrieval_of,
 )
-from backends.models.layers.scoring import score
+from backends.models.layers.scoring import classify
 from backends.models.ops import Linear, Op
 from backends.models.weights import Weights, parts_of
 from backends.weights.quantising import Precision
@@ -59,12 +59,14 @@ def _block(config: Any, index: int, rows: Op, weights: Weights) -> Op:
     return rows + mlp(_norm(config, rows, weights / "mlp_norm"), weights / "mlp")
 
 
-def _score(config: Any, rows: Op, weights: Weights) -> Op:
-    pooled = ops.Select(rows, ("mean" if config.classifier_pooling == "mean" else "first",))
+def _head(config: Any, rows: Op, weights: Weights) -> Op:
+    mode: ops.PoolingMode = "mean" if config.classifier_pooling == "mean" else "first"
+    if retrieval_of(weights).task == "token_classify":
+        mode = "each"
+    pooled = ops.Select(rows, (mode,))
     matrix = weights.matrix("head.dense", rows.width, rows.width, bias=config.classifier_bias)
     hidden = ops.Gelu(Linear(pooled, matrix), is_approximate_gelu(config.classifier_activation))
-    head = weights.matrix("classifier", 1, rows.width, bias=True)
-    return score(_norm(config, hidden, weights / "head.norm"), head, (0,), retrieval_of(weights))
+    return classify(config, _norm(config, hidden, weights / "head.norm"), weights, "classifier")
 
 
 def build(config: Any, weights: Weights) -> Decoder:
@@ -76,7 +78,7 @@ def build(config: Any, weights: Weights) -> Decoder:
         rows = _block(config, index, rows, body / f"layers.{index}")
     rows = _norm(config, rows, body / "final_norm")
     embeds = retrieval_of(weights).task == "embed"
-    result = pool(rows, weights) if embeds else _score(config, rows, weights)
+    result = pool(rows, weights) if embeds else _head(config, rows, weights)
     return Decoder(result, config.max_position_embeddings)
 
 

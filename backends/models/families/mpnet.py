@@ -55,7 +55,7 @@ def build(config: Any, weights: Weights) -> Decoder:
     for index in range(config.num_hidden_layers):
         rows = bert.block(config, rows, body.renamed(**_NAMES) / f"encoder.layer.{index}", bias)
     length = config.max_position_embeddings - _FIRST_POSITION
-    return Decoder(bert.finish(rows, weights, body), length)
+    return Decoder(bert.finish(config, rows, weights, body), length)
 
 
 FAMILY = Family(build, is_bidirectional=True)

@@ -89,7 +89,7 @@ def build(config: Any, weights: Weights) -> Decoder:
         rows = layer_norm(rows, block / "post_attention_layernorm", epsilon)
         rows += mlp(rows, block / "mlp")
         rows = layer_norm(rows, block / "post_mlp_layernorm", epsilon)
-    return Decoder(bert.finish(rows, weights, body), context_length(config))
+    return Decoder(bert.finish(config, rows, weights, body), context_length(config))
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:

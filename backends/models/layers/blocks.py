@@ -12,7 +12,7 @@ from backends.contract.errors import StartupError
 from backends.models import ops
 from backends.models.decoder import Decoder
 from backends.models.layers.pooling import pool
-from backends.models.layers.scoring import score
+from backends.models.layers.scoring import classify, score
 from backends.models.matrix import Matrix
 from backends.models.ops import Linear, Op, RmsNorm
 from backends.models.retrieval import Retrieval
@@ -131,6 +131,9 @@ class DecoderBuilder:
     def _score(self, pooled: Op, retrieval: Retrieval) -> Op:
         if retrieval.answers:
             return score(pooled, self.lm_head(), retrieval.answers, retrieval)
+        if retrieval.task != "rerank":
+            has_bias = self._weights.has("score.bias")
+            return classify(self._config, pooled, self._weights, "score", bias=has_bias)
         # A classifier has one row. A GGUF file has two, those of "yes" and "no".
         labels = self._config.num_labels
         head = self._weights.matrix("score", labels, pooled.width, least=Precision.AS_STORED)

@@ -13,7 +13,7 @@ from backends.weights.quantising import Precision
 def retrieval_of(weights: Weights) -> Retrieval:
     """Return how a model that cannot generate embeds or reranks."""
     if weights.retrieval is None:
-        raise StartupError("an encoder can only embed or rerank")
+        raise StartupError("an encoder can only embed, rerank or classify")
     return weights.retrieval
 
 

@@ -11,7 +11,7 @@ from backends.models.matrix import Matrix
 from backends.weights.tensors import StoredTensor
 
 # `root_mean` divides the sum by the root of the count. `weighted_mean` weighs rows by 1, 2, 3, ...
-PoolingMode = Literal["first", "last", "mean", "max", "root_mean", "weighted_mean"]
+PoolingMode = Literal["first", "last", "mean", "max", "root_mean", "weighted_mean", "each"]
 
 _serials = itertools.count()
 
@@ -93,6 +93,7 @@ class Select(Op):
 
     source: Op
     # With any, each prompt gives one row instead, in which these vectors lie side by side.
+    # "each" stands alone, and keeps a row for each token.
     pooling: tuple[PoolingMode, ...] = ()
 
     def _shape(self) -> Shape:

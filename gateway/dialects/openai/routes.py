@@ -8,6 +8,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from backends.contract.tasks import TASKS_OF_KIND
 from gateway.http.responses import JsonResponse
 from gateway.serving.model_entry import ModelEntry
 from gateway.serving.service import Service
@@ -25,7 +26,9 @@ def _model_object(name: str, entries: list[ModelEntry], created: int) -> dict[st
     if parent := entries[0].parent_name:
         model["parent"] = parent
     model |= _anthropic_fields(name, created)
-    tasks = dict.fromkeys(task for entry in entries for task in entry.tasks)
+    tasks = dict.fromkeys(
+        task for entry in entries for task in entry.tasks if task in TASKS_OF_KIND
+    )
     if tasks:
         model["tasks"] = list(tasks)
     model |= _fields_of_loaded(entries)

@@ -29,6 +29,7 @@ CASES = FAMILIES | {
 }
 ENCODERS = {"bert": "mean", "roberta": "cls", "xlm-roberta": "cls", "qwen3": "lasttoken"}
 ENCODERS |= {"nomic_bert": "mean", "modernbert": "max", "mpnet": "mean", "gemma3_text": "mean"}
+ENCODERS |= {"distilbert": "cls"}
 # These put a vision tower before the language model of another family.
 WRAPPERS = {"idefics3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
 # test_speech.py has it.
@@ -137,6 +138,18 @@ def test_embeddings_match_transformers_and_keep_their_bits(torch, family, tmp_pa
         together = pooled(loaded, prompts)
         np.testing.assert_array_equal(pooled(loaded, prompts[1:2]), together[1:2])
     np.testing.assert_allclose(together, torch.stack(wanted), atol=1e-4)
+
+
+def test_a_classifier_of_tokens_gives_a_row_for_each(torch, tmp_path):
+    from transformers import AutoModelForTokenClassification
+
+    model = write_model(tmp_path, AutoModelForTokenClassification, "bert", num_labels=5)
+    prompts = [random_ids(length, length) for length in (9, 1, 35 if INTERPRETED else 300)]
+    with on_gpu(tmp_path, dtype="float32", max_num_seqs=3) as loaded:
+        results = run_to_end(loaded, [request(ids, context={}) for ids in prompts])
+    for ids, result in zip(prompts, results, strict=True):
+        wanted = model(torch.tensor([ids])).logits[0].detach()
+        np.testing.assert_allclose(result.pooled, wanted, atol=1e-4)
 
 
 def test_a_reranker_tells_the_texts_of_a_pair_apart(torch, tmp_path):

@@ -201,7 +201,7 @@ def test_a_language_model_reranks_by_yes_against_no(tmp_path, qwen, smol_tokeniz
         ({"Pooling": {}, "Dense": {}}, {}, "2_Dense/config.json must give out_features"),
         ({"Pooling": {}, "Dense": {"out_features": 8}}, {}, "2_Dense"),
         ({"Normalize": {}, "Pooling": {}}, {}, "in the order"),
-        ({}, {"task": "generate"}, "only embed or rerank"),
+        ({}, {"task": "generate"}, "only embed, rerank or classify"),
         ({}, {"task": "rerank"}, "classifier"),
         ({}, {"tensor_parallel_size": 2}, "one process"),
     ],
