@@ -13,6 +13,8 @@ NAMES = (
     "anthropic",
     "ollama",
     "rerank",
+    "pooling",
+    "decisions",
     "llama_server",
 )
 

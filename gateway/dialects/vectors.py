@@ -1,4 +1,4 @@
-"""What the routes for embeddings and scores share, in any API."""
+"""What the routes for embeddings, scores and probabilities share, in any API."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
@@ -26,7 +27,7 @@ def pooling_request(
         raise RequestError(f"{param} must not be empty", param=param)
     check_at_most(len(inputs), limits.inputs, "inputs", param, "inputs")
     # Each text is tokenized in one piece, which takes many times its size.
-    for text in (*inputs, pooling.query, pooling.instruction):
+    for text in (*inputs, *pooling.queries, pooling.query, pooling.instruction):
         if isinstance(text, str):
             check_at_most(
                 byte_length(text), limits.text_bytes, "bytes in one text", param, "text_bytes"
@@ -34,9 +35,9 @@ def pooling_request(
     return GenerationRequest(inputs, pooling=pooling)
 
 
-def as_numbers(vector: bytes) -> Any:
+def as_numbers(vector: bytes | NDArray[np.float32]) -> Any:
     """Return a vector as JSON numbers, each with the fewest digits that give its float32 back."""
-    values = np.frombuffer(vector, FLOATS)
+    values = np.frombuffer(vector, FLOATS) if isinstance(vector, bytes) else vector
     return orjson.Fragment(orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY))
 
 

@@ -39,6 +39,13 @@ NEAREST = {
     "normalize": _MODELS_OWN,
     "use_activation": _MODELS_OWN,
     "embd_normalize": "normalize",
+    "embed_dtype": "float32",
+    "endianness": "little",
+    "truncation_side": "right",
+    "max_tokens_per_query": "a shorter query",
+    "mm_processor_kwargs": "text",
+    "label_token_ids": "/v1/decisions, or token_ids_logprob in /generate",
+    "assets": "images",
     # Adapters
     "lora": _ADAPTER_NAME,
     "lora_path": _ADAPTER_NAME,

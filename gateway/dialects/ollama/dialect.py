@@ -11,6 +11,7 @@ from gateway.dialects.ollama.bodies import (
     parse_chat,
     parse_generate,
 )
+from gateway.dialects.ollama.system_one import SystemOneBody, parse_system_one
 from gateway.dialects.openai.dialect import DIALECT as OPENAI
 from gateway.http.described import JSON, DescribedRoute, Operation
 from gateway.http.framing import JsonLines
@@ -44,6 +45,16 @@ _EMBED_ONE = Operation(
     body=embedding.OllamaEmbeddingBody,
     example={"prompt": "A tide mill"},
     summary="Embed one text, as Ollama once did.",
+)
+_SYSTEM_ONE = Operation(
+    "Decisions",
+    "`answers`, by the questions' names.",
+    body=SystemOneBody,
+    example={
+        "state": "The mill has stood still since Monday.",
+        "questions": {"broken": {"type": "noul", "instructions": "Is something out of order?"}},
+    },
+    summary="Give probabilities for typed questions about a state, as Ollama does.",
 )
 _LISTING = Operation("Ollama")
 _SHOW = Operation("Ollama", body=routes.ShowBody)
@@ -82,6 +93,7 @@ DIALECT = Dialect(
             embedding.parse_embeddings,
             can_stream=False,
         ),
+        Endpoint("/v1/systemone", "system_one", _SYSTEM_ONE, parse_system_one, can_stream=False),
     ],
     routes=[
         DescribedRoute("/api/tags", routes.tags, _LISTING),

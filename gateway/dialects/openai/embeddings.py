@@ -18,6 +18,18 @@ from gateway.http.nearest import NEAREST
 from gateway.serving.job import Job
 from gateway.serving.progress import Progress
 
+Inputs = str | list[str] | list[Integer] | list[list[Integer]]
+
+
+def prompts_in(given: Inputs) -> list[Prompt]:
+    """Return the texts or the lists of token ids, of which there may be one or a list."""
+    if isinstance(given, str):
+        return [given]
+    ids = [token for token in given if isinstance(token, int)]
+    if ids:
+        return [ids]
+    return [prompt for prompt in given if not isinstance(prompt, int)]
+
 
 class EmbeddingsBody(WireModel):
     refused_unless = {
@@ -30,7 +42,7 @@ class EmbeddingsBody(WireModel):
     text_limit = "input_bytes"
 
     model: str | None = None
-    input: str | list[str] | list[Integer] | list[list[Integer]]
+    input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = Field(None, ge=1)
     truncate: bool = False
@@ -41,13 +53,7 @@ class EmbeddingsBody(WireModel):
     user: str | None = None
 
     def prompts(self) -> list[Prompt]:
-        given = self.input
-        if isinstance(given, str):
-            return [given]
-        ids = [token for token in given if isinstance(token, int)]
-        if ids:
-            return [ids]
-        return [prompt for prompt in given if not isinstance(prompt, int)]
+        return prompts_in(self.input)
 
     def pooling(self) -> Pooling:
         if self.normalize is False:

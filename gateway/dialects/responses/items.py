@@ -215,7 +215,7 @@ def _kind_of_item(item: Any) -> str:
     return "hosted item"
 
 
-def _with_type(item: Any) -> Any:
+def with_type(item: Any) -> Any:
     return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
 
 
@@ -227,7 +227,7 @@ ClientItem = Annotated[
 InputItem = Annotated[
     Annotated[ClientItem, Tag("client item")] | Annotated[HostedItem, Tag("hosted item")],
     Discriminator(_kind_of_item),
-    BeforeValidator(_with_type),
+    BeforeValidator(with_type),
 ]
 
 

@@ -1,0 +1,1 @@
+"""OpenAI's API for typed questions about an input."""

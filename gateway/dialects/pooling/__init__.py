@@ -1,0 +1,1 @@
+"""The routes of vLLM for classifiers and reward models."""
