@@ -25,6 +25,13 @@ URLS = (
     "/v1/responses",
     "/v1/embeddings",
     "/v1/rerank",
+    "/v1/decisions",
+    "/v1/systemone",
+    "/classify",
+    "/v1/classify",
+    "/score",
+    "/v1/score",
+    "/pooling",
 )
 ID_PREFIX = "batch_req_"
 # More than any served name has.

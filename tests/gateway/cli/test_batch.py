@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from backends.contract.errors import StartupError
 from gateway.batches.output import failure_of, opened_output, result_of
@@ -13,6 +14,7 @@ from gateway.batches.rows import read_rows
 from gateway.cli.batch.job import run_job
 from gateway.config.loading import load_config
 from gateway.config.schema import Limits
+from tests.support.encoders import write_model
 from tests.support.pdfs import pdf_of, pdf_part
 from tests.support.pictures import user
 from tests.support.server import CHAT, TEXT, TIDEMILL, run_tidemill, wait_until
@@ -84,6 +86,32 @@ def run(model, source, target, *, retries=False, **settings):
     """In this process, which saves the seconds of a start."""
     settings = {"model": str(model), "kv_cache_memory": "32MiB", "max_model_len": 500} | settings
     return run_job(load_config(settings, {}), source, target, retries=retries)
+
+
+@pytest.mark.slow
+def test_rows_may_ask_questions_or_classify(tiny_chat, tmp_path):
+    write_model(folder := tmp_path / "classifier", AutoModelForSequenceClassification, "bert")
+    asked = {"state": "Ebb.", "questions": {"low": {"type": "noul", "instructions": "Is it low?"}}}
+    predicates = {
+        "input": "Ebb.",
+        "questions": [{"type": "predicate", "instructions": "Is it low?"}],
+    }
+
+    def bodies(model, *requests, **settings):
+        lines = [row(n, url=url, body=body) for n, (url, body) in enumerate(requests)]
+        target = tmp_path / f"{model.name}.jsonl"
+        run(model, write_rows(tmp_path / "in.jsonl", lines), target, **settings)
+        return [json.loads(line)["response"]["body"] for line in target.read_text().splitlines()]
+
+    named, listed = bodies(tiny_chat, ("/v1/systemone", asked), ("/v1/decisions", predicates))
+    assert 0 < named["answers"]["low"]["noul"] == listed["answers"][0]["probability"] < 1
+    files = "--requests", tmp_path / "in.jsonl", "--replies", tmp_path / f"{tiny_chat.name}.jsonl"
+    verified = run_tidemill("verify", "replies", tiny_chat, "--max-model-len", 500, *files)
+    assert verified.returncode == 0, verified.stdout + verified.stderr
+    requests = [(url, {"input": [5, 6]}) for url in ("/classify", "/pooling")]
+    classified, pooled = bodies(folder, *requests, skip_tokenizer_init=True)
+    assert classified["data"][0]["probs"] == pooled["data"][0]["data"]
+    assert sum(classified["data"][0]["probs"]) == pytest.approx(1)
 
 
 def keep_rows(path, count):
