@@ -35,6 +35,7 @@ from backends.local.receipts import ReceiptWriter
 from backends.local.sequences import SequenceBuilder
 from backends.local.speech import Transcriber
 from backends.models.source import ModelSource
+from backends.models.updating import replaces_all
 from backends.runtime.files import find_files
 from backends.runtime.holders import Holders
 from backends.runtime.ledger import LEDGER
@@ -146,6 +147,11 @@ class LocalModel:
         """Load the same model with the `updated_weights` of these options, or with tensors."""
         # A retrieval model's settings are read together with its tokenizer.
         tokenizer = self.tokenizer if self.task == "generate" else None
+        if lent and options.updated_weights:
+            # The last update's folder may be gone, so it is read only if it has something to add.
+            at_start = replace(options, updated_weights=None)
+            if replaces_all(open_source(at_start, tokenizer=tokenizer), lent.tensors):
+                options = at_start
         opened = OpenedModel(options, "auto", [self.core], tokenizer=tokenizer, lent=lent)
         return load_opened(opened, like=self)
 
@@ -168,7 +174,9 @@ class LocalModel:
         tokenizer = self.tokenizer and settings.applied(self.tokenizer)
         if tokenizer is self.tokenizer and not settings.generation_config:
             return None
-        source = open_source(replace(self.options, download=False), tokenizer=tokenizer)
+        # No weights are read here, and the folder of an update may be gone.
+        at_start = replace(self.options, download=False, updated_weights=None)
+        source = open_source(at_start, tokenizer=tokenizer)
         generation_config = settings.generation_config or source.generation_config
         source = replace(source, generation_config=generation_config)
         return LocalModel(self.core, source, self.options, self.stamps)

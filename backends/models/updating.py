@@ -52,17 +52,35 @@ def with_tensors(source: ModelSource, tensors: Mapping[str, StoredTensor]) -> Mo
         raise StartupError("the model's files are quantised, so new weights must be a folder")
     stored = dict(source.open_weights().tensors)
     names = {plain_name(name): name for name in stored}
-    given = {plain_name(name): tensor for name, tensor in tensors.items()}
-    embedding = next((given[name] for name in given if is_embedding(name)), None)
+    given = _by_plain_name(tensors)
+    embedding = _embedding_in(given)
+    # `named_parameters` leaves a tied head out, and its copy in the files would stay as it was.
+    if embedding and LM_HEAD not in given and _stores_tied_head(source.config, stored):
+        given[LM_HEAD] = embedding
     for name, tensor in given.items():
         if name in names:
             stored[names[name]] = _in_shape_of(stored[names[name]], name, tensor)
-        elif not (name == LM_HEAD and _are_equal(tensor, embedding)):
+        elif ".lora_" in name:
+            raise StartupError(f"{name} belongs to an adapter; give that to load_adapter")
+        elif not (name == LM_HEAD and _head_is_embedding(given)):
             raise StartupError(
                 f"the model's files have no tensor {name}; "
                 "for such a model, give the folder that save_pretrained writes"
             )
     return replace(source, open_weights=lambda: SafetensorsCheckpoint(stored, {}))
+
+
+def distinct_names(tensors: Mapping[str, StoredTensor]) -> set[str]:
+    """Return the tensors' plain names, but for a head that only repeats the embedding."""
+    given = _by_plain_name(tensors)
+    return given.keys() - {LM_HEAD} if _head_is_embedding(given) else set(given)
+
+
+def replaces_all(source: ModelSource, tensors: Mapping[str, StoredTensor]) -> bool:
+    """Tell whether these tensors leave none of the model's own in use."""
+    stored = source.open_weights().tensors
+    left = _by_plain_name(stored).keys() - _by_plain_name(tensors).keys()
+    return not left or (left == {LM_HEAD} and _stores_tied_head(source.config, stored))
 
 
 def _require_plain(source: ModelSource) -> None:
@@ -86,9 +104,26 @@ def _in_shape_of(old: StoredTensor, name: str, new: StoredTensor) -> StoredTenso
     return new
 
 
-def _are_equal(head: StoredTensor, embedding: StoredTensor | None) -> bool:
+def _by_plain_name(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    return {plain_name(name): tensor for name, tensor in tensors.items()}
+
+
+def _embedding_in(tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
+    return next((tensor for name, tensor in tensors.items() if is_embedding(name)), None)
+
+
+def _stores_tied_head(config: Any, stored: Mapping[str, StoredTensor]) -> bool:
+    """Tell whether the files have a copy of a tied head, as those of small Qwen3 models do."""
+    configs = config, config.get_text_config()
+    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in configs)
+    return is_tied and _head_is_embedding(_by_plain_name(stored))
+
+
+def _head_is_embedding(tensors: Mapping[str, StoredTensor]) -> bool:
     """Tell whether an LM head is only the tied embedding, which a `state_dict` lists twice."""
-    if embedding is None:
+    head = tensors.get(LM_HEAD)
+    embedding = _embedding_in(tensors)
+    if head is None or embedding is None:
         return False
     first = head.read()
     second = embedding.read()

@@ -14,10 +14,10 @@ from typing import Any
 from backends.contract.errors import NotFoundError, StartupError
 from backends.local.adapters import LoadedAdapter, OpenedAdapter, open_beside
 from backends.local.model import LocalModel
+from backends.models.updating import distinct_names
 from backends.weights.hub import locate
 from backends.weights.in_memory import LentTensors, NamedTensors
 from backends.weights.lora.adapter import Adapter
-from backends.weights.lora.names import plain_name
 from backends.weights.lora.settings import check_settings
 
 Weights = str | os.PathLike[str] | NamedTensors
@@ -113,7 +113,7 @@ class Versions:
             folder = Path(weights).expanduser().absolute()
             return base.with_weights(replace(options, updated_weights=str(folder))), set()
         with closing(LentTensors(weights)) as lent:
-            names = set(map(plain_name, lent.tensors))
+            names = distinct_names(lent.tensors)
             if missing := self._given_names - names:
                 raise StartupError(
                     f"an earlier update gave {min(missing)}, so this one must give it too"

@@ -38,7 +38,8 @@ class LentTensors:
         for name, value in _pairs(named):
             stored_format, rows = _as_rows(name, value)
             self._lent.append(_LentRows(rows))
-            self.tensors[name] = StoredTensor(stored_format, tuple(value.shape), self._lent[-1])
+            tensor = StoredTensor(stored_format, tuple(value.shape), self._lent[-1])
+            self.tensors[_unwrapped(name)] = tensor
 
     def copy(self) -> None:
         """Copy the bytes, for a model that reads them again after it has loaded."""
@@ -71,11 +72,18 @@ def _pairs(named: NamedTensors) -> list[tuple[str, Any]]:
     return pairs
 
 
+def _unwrapped(name: str) -> str:
+    """Return a name without what `torch.compile` and `DistributedDataParallel` add to it."""
+    return name.replace("_orig_mod.", "").removeprefix("module.")
+
+
 def _as_rows(name: str, value: Any) -> tuple[str, Bytes]:
     """Return a tensor's format and its rows, uncopied if they lie in main memory and in order."""
     dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
     if not isinstance(name, str) or dtype not in _FORMATS:
         raise StartupError(f"{name!r:.100} is {dtype}, and must be one of {', '.join(_FORMATS)}")
+    if 0 in value.shape or getattr(value, "is_meta", False):
+        raise StartupError(f"{name!r:.100} holds no values; gather a sharded or offloaded model")
     if not isinstance(value, np.ndarray):
         import torch
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from backends.runtime.ledger import LEDGER
@@ -76,6 +77,62 @@ def test_a_float32_state_dict_with_a_tied_head(tmp_path, options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stores_head", [True, False])
+def test_a_tied_head_follows_the_embedding(tmp_path, stores_head):
+    model = write_random_model(tmp_path / "base", "llama", tie_word_embeddings=True)
+    if stores_head:
+        embedding = "model.embed_tokens.weight"
+        rewrite(tmp_path / "base", lambda saved: {"lm_head.weight": saved[embedding].clone()})
+    train(model)
+    model.save_pretrained(tmp_path / "trained")
+    expected = fresh_scores(tmp_path / "trained")
+    with start(tmp_path / "base") as engine:
+        for tensors in (model.named_parameters(), model.state_dict(), model.named_parameters()):
+            engine.update_weights(tensors)
+            assert scores(engine) == expected
+
+
+@pytest.mark.slow
+def test_a_head_of_its_own_stays_although_the_config_ties_it(tmp_path):
+    write_random_model(tmp_path / "base", "llama", tie_word_embeddings=False)
+    rewrite(tmp_path / "base", lambda saved: {}, tie_word_embeddings=True)
+    trained = shutil.copytree(tmp_path / "base", tmp_path / "trained")
+    name = "model.embed_tokens.weight"
+    rewrite(trained, lambda saved: {name: saved[name].flip(0)})
+    with start(tmp_path / "base") as engine:
+        engine.update_weights({name: load_file(trained / "model.safetensors")[name]})
+        assert scores(engine) == fresh_scores(trained)
+
+
+@pytest.mark.slow
+def test_a_wrapped_model_gives_its_parameters(tiny, trained):
+    model, folder = trained
+    with start(tiny) as engine:
+        wrapped = torch.compile(torch.nn.DataParallel(model), backend="eager")
+        engine.update_weights(wrapped.named_parameters())
+        assert scores(engine) == fresh_scores(folder)
+
+
+@pytest.mark.slow
+def test_the_last_folder_is_needed_only_for_tensors_that_an_update_leaves_out(
+    tiny, trained, tmp_path
+):
+    model, folder = trained
+    adapter = write_adapter(tmp_path / "adapter", tiny, 0)
+    (adapter / "generation_config.json").write_text('{"temperature": 0.5}')
+    with start(tiny) as engine:
+        engine.update_weights(folder)
+        expected = scores(engine)
+        engine.update_weights({"model.norm.weight": model.model.norm.weight})
+        assert scores(engine) == expected
+        shutil.rmtree(folder)
+        engine.load_adapter("a", adapter)
+        adapted = scores(engine, adapter="a")
+        engine.update_weights(model.named_parameters())
+        assert (scores(engine), scores(engine, adapter="a")) == (expected, adapted)
+
+
+@pytest.mark.slow
 def test_a_failed_update_changes_nothing(tiny, trained, tmp_path):
     model, folder = trained
     norm = "model.norm.weight"
@@ -91,6 +148,9 @@ def test_a_failed_update_changes_nothing(tiny, trained, tmp_path):
             (weights | {norm: weights[norm] * torch.nan}, "could not compute a token"),
             (weights | {norm: weights[norm].int()}, "int32"),
             ({"lm_head.weight": weights["lm_head.weight"]}, "earlier update gave norm.weight"),
+            ({norm: weights[norm].to("meta")}, "holds no values"),
+            ({norm: weights[norm][:0]}, "holds no values"),
+            (weights | {"model.x.lora_A.default.weight": weights[norm]}, "to load_adapter"),
             (model, "tensors with their names"),
             ({}, "no tensors"),
             (other, "another rms_norm_eps"),
