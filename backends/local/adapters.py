@@ -18,6 +18,7 @@ from backends.models.source import templates_in
 from backends.runtime.ledger import LEDGER
 from backends.text.files import read_json
 from backends.text.tokenizer import Tokenizer
+from backends.weights.lora import CONFIG, WEIGHTS
 from backends.weights.lora.adapter import open_adapter
 from backends.weights.lora.factors import PackedAdapter, packed_bytes
 from backends.weights.lora.update import Update
@@ -89,6 +90,8 @@ class OpenedAdapter:
 
 def open_beside(targets: AdapterTargets, path: Path) -> OpenedAdapter:
     """Open PEFT's folder or a GGUF file."""
+    if path.is_file() and path.name in (CONFIG, WEIGHTS):
+        raise StartupError(f"{path} is only a part of an adapter; name its folder")
     if path.is_file():
         from backends.weights.lora.gguf_adapter import read_gguf_adapter
 

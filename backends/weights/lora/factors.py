@@ -57,7 +57,10 @@ class PackedAdapter:
     def _fill(self, name: str, factors: Factors, update: Update) -> None:
         down, down_steps = _as_integers(name, update.right.floats(), factors.rank)
         up, up_steps = _as_integers(name, update.left.floats().T, factors.rank)
-        scales = (update.scale * down_steps * up_steps).astype(np.float32)
+        exact_scales = update.scale * down_steps * up_steps
+        if not (np.abs(exact_scales) <= np.finfo(np.float32).max).all():
+            raise StartupError(f"the adapter's update of {name} is too large, or not a number")
+        scales = exact_scales.astype(np.float32)
         tiles = up.reshape(factors.rank, -1, TILE_COLUMNS).transpose(1, 0, 2)
         for start, values in ((factors.scales, scales), (factors.down, down), (factors.up, tiles)):
             self.memory[start : start + values.nbytes] = values.ravel().view(np.uint8)

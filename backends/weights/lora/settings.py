@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +51,8 @@ _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """Read and check the config of the adapter in a folder."""
+    if not (folder / CONFIG).exists():
+        raise StartupError(f"{folder} is not an adapter: it has no {CONFIG}")
     settings: dict[str, Any] = read_json(folder / CONFIG)
     check_settings(settings, str(folder / CONFIG))
     if not (folder / WEIGHTS).is_file():
@@ -67,3 +72,19 @@ def check_settings(settings: Mapping[str, Any], where: str) -> None:
             f"{where} sets {unusable[0]} to {settings.get(unusable[0])!r:.60}, which we cannot "
             "merge; serve the result of peft's merge_and_unload()"
         )
+    alphas = _pattern_values(settings, "alpha_pattern", where)
+    _pattern_values(settings, "rank_pattern", where)
+    for alpha in (settings.get("lora_alpha", 0), *alphas):
+        if not (isinstance(alpha, Real) and math.isfinite(alpha)):
+            raise StartupError(f"in {where}, each alpha must be a number, unlike {alpha!r:.60}")
+
+
+def _pattern_values(settings: Mapping[str, Any], name: str, where: str) -> list[Any]:
+    """Return the values of a setting whose keys must be regular expressions."""
+    patterns = settings.get(name) or {}
+    try:
+        for pattern in patterns:
+            re.compile(pattern)
+        return list(patterns.values())
+    except (AttributeError, TypeError, re.error) as error:
+        raise StartupError(f"in {where}, {name} must map regular expressions to numbers") from error

@@ -20,12 +20,13 @@ from backends.contract.sampling import SamplingParams
 from backends.contract.vectors import FLOATS
 from backends.cpu.kernels.isa import ISAS, lacks_fma, supported_isas
 from backends.local.adapters import open_beside
+from backends.models.adapting import AdapterTargets
 from backends.runtime.ledger import LEDGER
 from tests.backends.weights import test_packed_integers as integers
 from tests.backends.weights import test_quantising as quantising
 from tests.golden.models import write_folder
 from tests.support import encoders
-from tests.support.adapters import write_adapter
+from tests.support.adapters import source_of, write_adapter
 from tests.support.families import FAMILIES
 from tests.support.local import all_logprobs, load, run
 from tests.support.marks import sweep
@@ -205,6 +206,33 @@ def test_what_must_be_merged_is_refused(tmp_path, settings, cause):
     with_lora(write_random_model(tmp_path / "base", "llama"), tmp_path / "adapter", **settings)
     with pytest.raises(StartupError, match=cause):
         adapted_logprobs(tmp_path / "base", tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"lora_alpha": "16"}, "each alpha must be a number, unlike '16'"),
+        ({"lora_alpha": None}, "each alpha must be a number"),
+        ({"lora_alpha": float("nan")}, "each alpha must be a number"),
+        ({"lora_alpha": 1e60}, "too large"),
+        ({"alpha_pattern": {"q_proj": "4"}}, "each alpha must be a number"),
+        ({"alpha_pattern": {"(": 4}}, "alpha_pattern must map"),
+        ({"rank_pattern": ["q_proj"]}, "rank_pattern must map"),
+    ],
+)
+def test_a_broken_setting_is_named(tiny, tmp_path, settings, cause):
+    config = write_adapter(tmp_path, tiny, 0) / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(StartupError, match=cause):
+        open_beside(AdapterTargets(source_of(tiny)), tmp_path).load()
+
+
+def test_a_path_that_is_no_adapter_is_called_that(tiny, tmp_path):
+    targets = AdapterTargets(source_of(tiny))
+    with pytest.raises(StartupError, match="is not an adapter: it has no adapter_config"):
+        open_beside(targets, tmp_path)
+    with pytest.raises(StartupError, match="name its folder"):
+        open_beside(targets, write_adapter(tmp_path, tiny, 0) / "adapter_model.safetensors")
 
 
 def test_an_adapter_of_another_base_is_refused(tiny, tmp_path):
