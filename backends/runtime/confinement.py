@@ -19,6 +19,7 @@ def path_within(folder: str, name: str) -> Path:
         if not path.is_relative_to(root):
             raise refusal
         entries = list(path.iterdir()) if path.is_dir() else []
+        entries += path.glob("additional_chat_templates/*")
         if not _are_inside(entries, root):
             raise refusal
         # An index may name any file as a shard.

@@ -246,6 +246,9 @@ def _free_indices(entries: Sequence[ModelEntry]) -> Iterator[int]:
 
 
 def _check_adapter_name(name: str, bases: Sequence[ModelEntry]) -> None:
+    # The log has names as they are.
+    if not name.isprintable():
+        raise StartupError(f"an adapter's name must be printable, unlike {name!r}")
     if any(_reads_alike(name, served) for base in bases for served in base.names):
         raise StartupError(f"the adapter {name!r} has the name of a model")
 

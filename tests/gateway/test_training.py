@@ -132,13 +132,17 @@ def test_only_an_admin_changes_anything_and_only_from_the_folder(server, folder,
     outside = shutil.copytree(folder / "blue", tmp_path / "outside")
     (folder / "link").symlink_to(outside)
     shutil.copytree(outside, folder / "links", copy_function=os.symlink)
+    templates = shutil.copytree(outside, folder / "nested") / "additional_chat_templates"
+    templates.mkdir()
+    (templates / "tool_use.jinja").symlink_to(outside / "adapter_config.json")
     relative = os.path.relpath(outside, folder)
-    for path in (str(outside), relative, "link", "links", "missing", "/missing", "a\0b"):
+    for path in (str(outside), relative, "link", "links", "nested", "missing", "/missing", "a\0b"):
         assert "inside lora_dir" in server.refusal(LOAD, lora_name="x", lora_path=path)["message"]
         assert "inside lora_dir" in server.refusal(UPDATE, model_path=path)["message"]
 
     before = scores(server, "red")
     assert "name of a model" in server.refusal(LOAD, lora_name="Base", lora_path="red")["message"]
+    assert "printable" in server.refusal(LOAD, lora_name="a\nb", lora_path="red")["message"]
     assert "adapter_config" in server.refusal(LOAD, lora_name="red", lora_path="step-1")["message"]
     server.refusal(LOAD, lora_name="red", lora_path="blue", load_inplace=False)
     assert scores(server, "red") == before
