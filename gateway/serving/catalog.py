@@ -42,6 +42,8 @@ class Catalog:
         self.entries: list[ModelEntry] = []
         self.models: dict[str, list[ModelEntry]] = {}
         self._loader = Loader(unload_seconds)
+        # Those of the config's adapters that a client has unloaded or replaced.
+        self._withdrawn: set[AdapterSpec] = set()
         bases = [ModelEntry(index, config, self._loader) for index, config in enumerate(configs)]
         self._serve(bases, self._adapters_of(bases, _free_indices(bases)))
 
@@ -159,6 +161,7 @@ class Catalog:
                 for entry in outgoing:
                     await entry.stay()
             raise
+        self._withdrawn &= {spec for base in entries for spec in _configured_adapters(base)}
         self._serve(entries, adapters)
 
     async def add_adapter(self, spec: AdapterSpec, bases: Sequence[ModelEntry]) -> None:
@@ -173,6 +176,7 @@ class Catalog:
                 on_failure.callback(adapter.close)
                 await adapter.load_now()
             on_failure.pop_all()
+        self._withdraw(spec.name)
         self._serve(self.bases, [*others, *new])
 
     def remove_adapter(self, name: str) -> None:
@@ -180,6 +184,7 @@ class Catalog:
         if len(others) == len(self.adapters):
             message = f"there is no adapter named {name!r:.200}"
             raise NotFoundError(message, param="lora_name", code="model_not_found")
+        self._withdraw(name)
         self._serve(self.bases, others)
 
     async def close(self) -> None:
@@ -213,10 +218,8 @@ class Catalog:
         existing = {(adapter.base, adapter.spec): adapter for adapter in kept}
         adapters = []
         for base in bases:
-            specs = {
-                name: AdapterSpec(name, AdapterLocation(path))
-                for name, path in base.config.serving.adapters.items()
-            }
+            configured = _configured_adapters(base)
+            specs = {spec.name: spec for spec in configured if spec not in self._withdrawn}
             for adapter in self.adapters:
                 is_clients = adapter.spec.location.within is not None
                 if is_clients and adapter.parent_name == base.name and base.config.is_local:
@@ -226,6 +229,11 @@ class Catalog:
                 entry = existing.get((base, spec))
                 adapters.append(entry or AdapterEntry(next(indices), spec, base, self._loader))
         return adapters
+
+    def _withdraw(self, name: str) -> None:
+        """Keep the config's adapters of this name from coming back at a reload or an update."""
+        for base in self.bases:
+            self._withdrawn.update(spec for spec in _configured_adapters(base) if spec.name == name)
 
     def _serve(self, bases: Sequence[ModelEntry], adapters: Sequence[AdapterEntry]) -> None:
         """Serve these entries. All others are unloaded once their requests have ended."""
@@ -238,6 +246,11 @@ class Catalog:
         for entry in earlier:
             if entry not in self.entries:
                 entry.retire()
+
+
+def _configured_adapters(base: ModelEntry) -> list[AdapterSpec]:
+    paths = base.config.serving.adapters
+    return [AdapterSpec(name, AdapterLocation(path)) for name, path in paths.items()]
 
 
 def _free_indices(entries: Sequence[ModelEntry]) -> Iterator[int]:

@@ -117,6 +117,19 @@ def test_adapters_come_and_go_and_outlast_a_reload(server, folder):
     wait_until(lambda: server.metric("tidemill_model_memory_bytes") == booked)
 
 
+def test_an_unloaded_adapter_of_the_config_stays_away(server):
+    server.post("/unload_lora_adapter", lora_name="red")
+    server.post("/load_lora_adapter", lora_name="green", lora_path="blue")
+    server.post("/unload_lora_adapter", lora_name="green")
+    server.post(UPDATE, model_path="step-1")
+    assert list(listed(server)) == ["base"]
+    assert "Reloaded" in server.reload()
+    assert list(listed(server)) == ["base"]
+    server.post("/load_lora_adapter", lora_name="red", lora_path="red")
+    assert "Reloaded" in server.reload()
+    assert list(listed(server)) == ["base", "red"]
+
+
 def test_only_an_admin_changes_anything_and_only_from_the_folder(server, folder, tmp_path):
     user = {"authorization": "Bearer user"}
     for path in (
