@@ -58,7 +58,7 @@ async def admit(
     model = catalog.resolve(job.model, job.task)
     state.progress.model = model
     _check_token_inputs(job, catalog.models[model])
-    can_unload = all(entry.lazy for entry in catalog.models[model])
+    can_unload = all(entry.is_evictable for entry in catalog.models[model])
     if job.keep_seconds not in (None, math.inf) and not can_unload:
         state.ignored.add("keep_alive")
 
@@ -138,7 +138,7 @@ async def _load_or_unload(
     if keep_seconds != 0:
         for entry in entries:
             await entry.ensure_loaded(state)
-    unloads = keep_seconds == 0 and any(entry.lazy for entry in entries)
+    unloads = keep_seconds == 0 and any(entry.is_evictable for entry in entries)
 
     async def outcome() -> AsyncGenerator[Delta]:
         yield Delta(finish_reason="unload" if unloads else "load")

@@ -106,7 +106,7 @@ class Catalog:
         """Set how long a lazy model stays loaded once it is idle."""
         # A reload may have removed the name.
         for entry in self.models.get(name, ()):
-            if entry.lazy and entry.loaded:
+            if entry.is_evictable and entry.loaded:
                 entry.keep_for(seconds)
 
     def advice(self, task: str) -> str:

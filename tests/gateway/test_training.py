@@ -130,6 +130,15 @@ def test_an_unloaded_adapter_of_the_config_stays_away(server):
     assert list(listed(server)) == ["base", "red"]
 
 
+def test_keep_alive_does_not_unload_a_pinned_adapter(server):
+    server.post("/load_lora_adapter", lora_name="blue", lora_path="blue", pinned=True)
+    response = server.send("/api/generate", model="blue", keep_alive=0)
+    assert response.headers["x-tidemill-ignored"] == "keep_alive"
+    assert server.post("/api/generate", model="red", keep_alive=0)["done_reason"] == "unload"
+    wait_until(lambda: not server.metric("tidemill_backend_loaded", model_name="red"))
+    assert server.metric("tidemill_backend_loaded", model_name="blue") == 1
+
+
 def test_only_an_admin_changes_anything_and_only_from_the_folder(server, folder, tmp_path):
     user = {"authorization": "Bearer user"}
     for path in (
