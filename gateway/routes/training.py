@@ -104,12 +104,12 @@ async def update_weights_from_disk(request: Request) -> Response:
     service = _as_admin(request)
     body = await read_fields(request, UpdateWeightsBody)
     async with _changing(service, "model_path") as folder:
-        entry = _bases_of(service, body.model)[0]
+        entries = _bases_of(service, body.model)
         path = await run_on_daemon_thread(partial(path_within, folder, body.model_path))
         if body.abort_all_requests:
             service.pause.abort_running()
-        await service.update_weights(entry, str(path), body.weight_version)
-        version = _bases_of(service, entry.name)[0].config.options.weight_version
+        await service.update_weights(entries, str(path), body.weight_version)
+        version = _bases_of(service, body.model)[0].config.options.weight_version
     if body.keep_pause:
         service.pause.start()
     message = "The weights are updated."

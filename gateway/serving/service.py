@@ -86,10 +86,12 @@ class Service:
             state = config.store_state
             self.config = replace(self.config, backends=config.backends, store_state=state)
 
-    async def update_weights(self, entry: ModelEntry, folder: str, version: str | None) -> None:
+    async def update_weights(
+        self, entries: list[ModelEntry], folder: str, version: str | None
+    ) -> None:
         """Serve a model with a folder's weights, or raise `StartupError` and keep the old ones."""
-        updates = self._updates.plus(entry.config, folder, version)
-        await self.catalog.replace(updates.applied(self.config.backends), only=entry.name)
+        updates = self._updates.plus([entry.config for entry in entries], folder, version)
+        await self.catalog.replace(updates.applied(self.config.backends), only=entries[0].name)
         self._updates = updates
 
     @contextlib.asynccontextmanager

@@ -24,11 +24,16 @@ class WeightUpdates:
     # By the model's name in the API and the model that its config names.
     _updates: dict[tuple[str, str], _Update] = field(default_factory=dict)
 
-    def plus(self, config: BackendEntry, folder: str, version: str | None) -> WeightUpdates:
-        earlier = self._updates.get(_key(config))
-        count = earlier.count + 1 if earlier else 1
+    def plus(
+        self, configs: Sequence[BackendEntry], folder: str, version: str | None
+    ) -> WeightUpdates:
+        """Add an update of all the backends that serve one model."""
+        keys = set(map(_key, configs))
+        count = 1 + max(
+            (self._updates[key].count for key in keys & self._updates.keys()), default=0
+        )
         update = _Update(folder, version or str(count), count)
-        return replace(self, _updates=self._updates | {_key(config): update})
+        return replace(self, _updates=self._updates | dict.fromkeys(keys, update))
 
     def applied(self, configs: Sequence[BackendEntry]) -> list[BackendEntry]:
         return [self._applied(config) if config.is_local else config for config in configs]

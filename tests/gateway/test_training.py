@@ -196,6 +196,18 @@ def test_an_update_is_whole_and_no_reply_mixes_versions(server, folder):
     assert server.post(TEXT, model="red", **SCORED)["weight_version"] == "late"
 
 
+def test_an_update_reaches_every_backend_of_a_model(tiny_chat, folder, tmp_path):
+    config = tmp_path / "tidemill.toml"
+    paths = tiny_chat, shutil.copytree(tiny_chat, tmp_path / "copy")
+    table = '[[backends]]\nmodel = "{}"\nserved_model_name = ["base"]\n'
+    config.write_text("".join(map(table.format, paths)))
+    with Server("--config", config, "--lora-dir", folder) as server:
+        server.post(UPDATE, model_path="step-1")
+        first, second = server.http.get("/v1/runtime").json()["backends"]
+        assert first["versions"] == second["versions"] == {"weight_version": "1"}
+        assert first["weights_digest"] == second["weights_digest"]
+
+
 def test_a_pause_holds_new_requests_until_the_weights_are_new(server):
     with ThreadPoolExecutor(2) as pool:
         stream = running(server, pool)
