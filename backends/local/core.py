@@ -68,7 +68,7 @@ _ENGINE_SETTINGS = {
     "draft_model",
 }
 # These count by the files that they lead to.
-_FILE_SETTINGS = {"model", "revision", "base_model", "download", "updated_weights"}
+_FILE_SETTINGS = {"model", "revision", "base_model", "download", "updated_weights", "updated_state"}
 
 
 class ModelCore:

@@ -49,6 +49,7 @@ _COUNTED_ELSEWHERE = {
     "revision",
     "base_model",
     "updated_weights",
+    "updated_state",
     "mmproj",
     "task",
     "skip_tokenizer_init",

@@ -79,6 +79,8 @@ class LocalOptions:
     longest_run: int = field(default=0, metadata={"is_internal": True})
     # Nor this: a folder whose weights have replaced the model's own.
     updated_weights: str | None = field(default=None, metadata={"is_internal": True})
+    # Nor this: their `state_of_weights`, if no other weights may be read from there.
+    updated_state: str | None = field(default=None, metadata={"is_internal": True})
 
     def __post_init__(self) -> None:
         check_minimums(self)

@@ -57,7 +57,13 @@ class FileStamps:
         self._options = options
         # A file that stayed open would keep its room on the disk after it is removed.
         self._files = replace(files, opened=OpenFiles())
-        self._stamps = self._take()
+        self._own_stamps = self._take_own()
+        self._stamps = self._own_stamps | self._updated_stamps()
+        if files.updated and options.updated_state not in (None, state_of_weights(files.updated)):
+            raise StartupError(
+                f"{files.updated} no longer has the weights of version {options.weight_version}; "
+                "update them again"
+            )
 
     def check(self) -> None:
         """Raise `StartupError` if a file has been written, replaced, added or removed since."""
@@ -76,10 +82,12 @@ class FileStamps:
             raise
 
     def are_outdated(self) -> bool:
-        """Tell whether the files have changed, or the model's name now means other ones."""
+        """Tell whether the files have changed, or the model's name now means other ones.
+
+        An update's folder does not count: a trainer removes it, or fills it for the next update.
+        """
         try:
-            self.check()
-            return find_files(self._options) != self._files
+            return self._take_own() != self._own_stamps or find_files(self._options) != self._files
         except StartupError:
             return True
 
@@ -99,14 +107,19 @@ class FileStamps:
         }
 
     def _take(self) -> dict[Path, _Stamp | None]:
-        return {path: _stamp(path) for path in self._paths()}
+        return self._take_own() | self._updated_stamps()
 
-    def _paths(self) -> list[Path]:
+    def _take_own(self) -> dict[Path, _Stamp | None]:
+        return {path: _stamp(path) for path in self._own_paths()}
+
+    def _updated_stamps(self) -> dict[Path, _Stamp | None]:
+        updated = self._files.updated
+        return {path: _stamp(path) for path in all_weight_files(updated)} if updated else {}
+
+    def _own_paths(self) -> list[Path]:
         weights = self._files.weights
         adapter = self._files.adapter
         paths = all_weight_files(weights)
-        if updated := self._files.updated:
-            paths += all_weight_files(updated)
         if self._files.projectors:
             paths += self._files.projectors.paths
         for folder in (weights, adapter):
@@ -118,6 +131,12 @@ class FileStamps:
         if self._options.chat_template:
             paths.append(Path(self._options.chat_template).expanduser())
         return paths
+
+
+def state_of_weights(folder: Path) -> str:
+    """Return a text that changes when a folder's weights are written, but not with a new link."""
+    stamps = map(_stamp, all_weight_files(folder))
+    return repr([stamp and (stamp.size, stamp.modified) for stamp in stamps])
 
 
 def stamps_in(path: Path) -> dict[Path, _Stamp | None]:

@@ -108,7 +108,7 @@ async def update_weights_from_disk(request: Request) -> Response:
         path = await run_on_daemon_thread(partial(path_within, folder, body.model_path))
         if body.abort_all_requests:
             service.pause.abort_running()
-        await service.update_weights(entries, str(path), body.weight_version)
+        await service.update_weights(entries, path, body.weight_version)
         version = _bases_of(service, body.model)[0].config.options.weight_version
     if body.keep_pause:
         service.pause.start()

@@ -9,6 +9,8 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -16,11 +18,13 @@ from starlette.requests import Request
 from backends.contract.errors import UnavailableError
 from backends.contract.sender import Sender
 from backends.isolation.shares import TenantPool
+from backends.runtime.stamps import state_of_weights
 from gateway.config.schema import Config, KeyOptions
 from gateway.http.documents import Json
 from gateway.http.fields import M, UnknownFieldLog, validate
 from gateway.serving.catalog import Catalog
 from gateway.serving.keys import Keyring
+from gateway.serving.loader import run_on_daemon_thread
 from gateway.serving.memory import RequestAllowance, RequestMemory
 from gateway.serving.metrics import Metrics
 from gateway.serving.model_entry import ModelEntry
@@ -87,10 +91,12 @@ class Service:
             self.config = replace(self.config, backends=config.backends, store_state=state)
 
     async def update_weights(
-        self, entries: list[ModelEntry], folder: str, version: str | None
+        self, entries: list[ModelEntry], folder: Path, version: str | None
     ) -> None:
         """Serve a model with a folder's weights, or raise `StartupError` and keep the old ones."""
-        updates = self._updates.plus([entry.config for entry in entries], folder, version)
+        state = await run_on_daemon_thread(partial(state_of_weights, folder))
+        configs = [entry.config for entry in entries]
+        updates = self._updates.plus(configs, str(folder), state, version)
         await self.catalog.replace(updates.applied(self.config.backends), only=entries[0].name)
         self._updates = updates
 

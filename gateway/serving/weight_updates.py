@@ -12,6 +12,8 @@ from gateway.config.schema import BackendEntry
 @dataclass(frozen=True)
 class _Update:
     folder: str
+    # Its `state_of_weights`, so that later weights there never get this version's name.
+    state: str
     version: str
     # How many updates the model has had.
     count: int
@@ -25,14 +27,14 @@ class WeightUpdates:
     _updates: dict[tuple[str, str], _Update] = field(default_factory=dict)
 
     def plus(
-        self, configs: Sequence[BackendEntry], folder: str, version: str | None
+        self, configs: Sequence[BackendEntry], folder: str, state: str, version: str | None
     ) -> WeightUpdates:
         """Add an update of all the backends that serve one model."""
         keys = set(map(_key, configs))
         count = 1 + max(
             (self._updates[key].count for key in keys & self._updates.keys()), default=0
         )
-        update = _Update(folder, version or str(count), count)
+        update = _Update(folder, state, version or str(count), count)
         return replace(self, _updates=self._updates | dict.fromkeys(keys, update))
 
     def applied(self, configs: Sequence[BackendEntry]) -> list[BackendEntry]:
@@ -41,7 +43,12 @@ class WeightUpdates:
     def _applied(self, config: BackendEntry) -> BackendEntry:
         options = config.options
         if update := self._updates.get(_key(config)):
-            options = replace(options, updated_weights=update.folder, weight_version=update.version)
+            options = replace(
+                options,
+                updated_weights=update.folder,
+                updated_state=update.state,
+                weight_version=update.version,
+            )
         elif self.are_expected and options.weight_version is None:
             options = replace(options, weight_version=FIRST_WEIGHT_VERSION)
         return replace(config, options=options)

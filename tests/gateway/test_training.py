@@ -196,6 +196,28 @@ def test_an_update_is_whole_and_no_reply_mixes_versions(server, folder):
     assert server.post(TEXT, model="red", **SCORED)["weight_version"] == "late"
 
 
+def test_a_version_keeps_its_weights_when_its_folder_changes(tiny_chat, folder, tmp_path):
+    latest = shutil.copytree(folder / "step-1", tmp_path / "latest")
+    with Server(tiny_chat, "--lazy", "--lora-dir", tmp_path) as server:
+        server.post(UPDATE, model_path="latest")
+        first = scores(server, None)
+        scale_mlps(latest, 0.5)
+        assert "Reloaded" in server.reload()
+        assert scores(server, None) == first
+
+        server.post("/api/generate", model=next(iter(listed(server))), keep_alive=0)
+        wait_until(lambda: not server.metric("tidemill_model_memory_bytes"))
+        assert (
+            "no longer has the weights of version 1"
+            in server.refusal(TEXT, 503, **SCORED)["message"]
+        )
+        assert server.post(UPDATE, model_path="latest")["weight_version"] == "2"
+        second = scores(server, None)
+        shutil.rmtree(latest)
+        assert "Reloaded" in server.reload()
+        assert scores(server, None) == second != first
+
+
 def test_an_update_reaches_every_backend_of_a_model(tiny_chat, folder, tmp_path):
     config = tmp_path / "tidemill.toml"
     paths = tiny_chat, shutil.copytree(tiny_chat, tmp_path / "copy")
