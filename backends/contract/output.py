@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from backends.contract.receipt import Receipt
 from backends.contract.speech import Speech, join_speech
@@ -127,6 +128,12 @@ def join_tool_calls(fragments: Iterable[ToolCall]) -> list[ToolCall]:
         arguments = "".join(part.arguments for part in parts)
         tool_calls.append(ToolCall(index, parts[0].id, parts[0].name, arguments))
     return tool_calls
+
+
+def receipt_of(choice: Delta) -> dict[str, Any]:
+    """Return the receipt of a local model's finished choice, as JSON."""
+    assert choice.receipt is not None
+    return choice.receipt.as_json()
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:

@@ -8,9 +8,9 @@ from typing import Any
 
 from backends.chat.messages.normalising import check_messages
 from backends.contract.errors import RequestError, naming_prompt
-from backends.contract.output import Delta
+from backends.contract.output import Delta, receipt_of
 from backends.contract.questions import Decision, parse_questions
-from backends.contract.receipt import joined
+from backends.contract.receipt import Receipt, conflict, joined
 from backends.contract.request import Chat, GenerationRequest, Pooling, Prompt
 from backends.contract.vectors import answers, label_fields, values_of
 from backends.offline.arrays import plain
@@ -29,13 +29,19 @@ def decision_request(state: Any, questions: Any, images: Any) -> GenerationReque
     return GenerationRequest.deciding(Decision(parse_questions(plain(questions)), state, sources))
 
 
-def decision_result(decision: Decision, choices: Sequence[Delta]) -> dict[str, Any]:
+def decision_result(
+    decision: Decision, choices: Sequence[Delta], earlier: Receipt | None
+) -> dict[str, Any]:
+    """Return the answers, unless they are not those on an `earlier` receipt."""
+    receipt = joined([choice.receipt for choice in choices if choice.receipt])
+    if earlier and (causes := earlier.differences(receipt)):
+        raise conflict(causes)
     names = [question.name for question in decision.questions]
     tokens = sum(choice.usage.prompt_tokens for choice in choices if choice.usage)
     return {
         "answers": dict(zip(names, answers(decision, choices), strict=True)),
         "usage": {"input_tokens": tokens, "output_tokens": 0},
-        "receipt": joined([choice.receipt for choice in choices if choice.receipt]).as_json(),
+        "receipt": receipt.as_json(),
     }
 
 
@@ -52,9 +58,8 @@ def classifying_request(inputs: Any, pooling: Pooling) -> tuple[GenerationReques
 
 
 def classification(choice: Delta) -> dict[str, Any]:
-    assert choice.receipt is not None
     result = label_fields(choice)
-    result |= {"probs": values_of(choice).tolist(), "receipt": choice.receipt.as_json()}
+    result |= {"probs": values_of(choice).tolist(), "receipt": receipt_of(choice)}
     if choice.finish_reason == "length":
         result["truncated"] = True
     return result

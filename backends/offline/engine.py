@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError, StartupError
-from backends.contract.output import Delta, join_deltas
+from backends.contract.output import Delta, join_deltas, receipt_of
 from backends.contract.questions import Data
+from backends.contract.receipt import Receipt
 from backends.contract.request import GenerationRequest, Pooling, PoolingTask
 from backends.contract.sampling import SamplingParams
 from backends.contract.speech import Transcription
@@ -249,7 +250,7 @@ class Engine:
         adapter: str | None = None,
         progress: bool = True,
     ) -> list[dict[str, Any]]:
-        """Return each document's `index` and `relevance_score`, the best first."""
+        """Return each document's `index`, `relevance_score` and `receipt`, the best first."""
         version = self._current(adapter)
         documents = plain(documents)
         top_n = plain(top_n)
@@ -259,7 +260,11 @@ class Engine:
             raise RequestError("rerank takes a text and a list of texts", param="documents")
         check_number("top_n", 1 if top_n is None else top_n, 1, 2**31 - 1, whole=True)
         pooling = Pooling(plain(query), instruction, truncate=truncate)
-        return ranking(_pool(version.model, documents, pooling, progress), top_n)
+        choices = _pool(version.model, documents, pooling, progress)
+        return [
+            result | {"receipt": receipt_of(choices[result["index"]])}
+            for result in ranking(choices, top_n)
+        ]
 
     def decide(
         self,
@@ -268,6 +273,7 @@ class Engine:
         *,
         images: Sequence[str | bytes] = (),
         adapter: str | None = None,
+        receipt: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> dict[str, Any]:
         """Give probabilities for typed questions about a state, as POST /v1/systemone does."""
@@ -275,8 +281,11 @@ class Engine:
         model = version.model
         request = decision_request(state, questions, images)
         assert request.decision is not None
-        choices = _choices(model, request, progress)
-        return decision_result(request.decision, choices) | model.versions
+        earlier = None if receipt is None else Receipt.parse(plain(receipt))
+        choices = _choices(
+            model, replace(request, date=earlier.date if earlier else None), progress
+        )
+        return decision_result(request.decision, choices, earlier) | model.versions
 
     def classify(
         self,
@@ -332,9 +341,8 @@ class Engine:
             seeded = self._seeds.reserve(partial(Work, [request]))
             [request] = seeded().requests
         result = join_deltas(list(transcribe(version.model, request, progress=progress)))
-        assert result.receipt is not None
         fields = as_verbose_json(result, with_words=word_timestamps)
-        return fields | {"receipt": result.receipt.as_json()}
+        return fields | {"receipt": receipt_of(result)}
 
     def update_weights(self, weights: Weights, *, weight_version: str | None = None) -> str:
         """Switch to new weights, and return the `weight_version` that results then have.

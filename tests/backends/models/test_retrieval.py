@@ -108,6 +108,9 @@ def test_random_cross_encoders_match(tmp_path, family):
         )
         assert engine.rerank(QUERY, np.array(TEXTS)) == engine.rerank(QUERY, TEXTS)
         assert engine.rerank(QUERY, []) == []
+        best, *others = engine.rerank(QUERY, TEXTS)
+        [alone] = engine.rerank(QUERY, [TEXTS[best["index"]]])
+        assert alone["receipt"] == best["receipt"] != others[0]["receipt"]
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,13 @@ def test_the_bits_are_the_same_without_a_prefix_cache(engine, tiny_chat):
     assert apart["receipt"]["reply"] == shared["receipt"]["reply"]
 
 
+def test_a_receipt_gives_the_same_answers_or_names_what_differs(engine):
+    first = engine.decide(TICKET, QUESTIONS)
+    assert engine.decide(TICKET, QUESTIONS, receipt=first["receipt"]) == first
+    with pytest.raises(RequestError, match="what differs: prompt"):
+        engine.decide("Another ticket", QUESTIONS, receipt=first["receipt"])
+
+
 def test_255_options_get_labels_of_one_token_each(engine):
     options = {f"o{number}": None for number in range(255)}
     result = engine.decide("a", {"q": {"type": "choice", "criteria": options}})
