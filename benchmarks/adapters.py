@@ -3,6 +3,7 @@
 FOLDER is a model in safetensors. The adapters have rank 16, on all of its linear layers.
 """
 
+import shutil
 import sys
 import tempfile
 import time
@@ -83,6 +84,8 @@ def main(model, *flags):
         folder = Path(scratch)
         for seed, name in enumerate(ADAPTERS):
             write_adapter(folder / name, model, seed, rank=16, spread=0.02)
+        # An adapter with defaults of its own takes longer to load.
+        shutil.copy(Path(model, "generation_config.json"), folder / ADAPTERS[0])
         file_bytes = sum(path.stat().st_size for path in folder.glob("*/*"))
         # Drafts would depend on what each adapter happens to write.
         flags = "-a", "base", "--lora-dir", folder, "--no-speculation", *flags

@@ -48,7 +48,7 @@ class Versions:
                 self._close_unused()
             finally:
                 self._changing.release()
-        version = self._current.get(adapter)
+        version = self._current.get(adapter) if isinstance(adapter, str | None) else None
         if version is None:
             raise NotFoundError(f"there is no adapter named {adapter!r:.200}", param="adapter")
         return version

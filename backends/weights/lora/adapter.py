@@ -22,7 +22,10 @@ from backends.weights.open_files import OpenFiles
 from backends.weights.safetensors import tensors_in
 from backends.weights.tensors import StoredTensor
 
-_FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+# A model that is being trained has the adapter's name, "default", in those of its parameters.
+_FACTOR = re.compile(
+    r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?"
+)
 _TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta")
 # With a resized vocabulary, PEFT saves both sides of a module in `modules_to_save` once more.
 _COPY = re.compile(r"\.(modules_to_save|original_module)\.")

@@ -187,6 +187,8 @@ def test_an_adapter_from_tensors_is_the_one_from_its_folder(tiny, tmp_path):
     with start(tiny) as engine:
         version = engine.load_adapter("saved", tmp_path)
         assert engine.load_adapter("live", get_peft_model_state_dict(model), config) == version
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        assert engine.load_adapter("live", trained, config) == version
         train(model)
         assert scores(engine, adapter="live") == scores(engine, adapter="saved") != scores(engine)
         assert engine.load_adapter("live", get_peft_model_state_dict(model), config) != version
@@ -198,6 +200,8 @@ def test_an_adapter_from_tensors_is_the_one_from_its_folder(tiny, tmp_path):
         engine.unload_adapter("live")
         with pytest.raises(RequestError, match="no adapter named 'live'"):
             scores(engine, adapter="live")
+        with pytest.raises(RequestError, match=r"no adapter named \['saved'\]"):
+            scores(engine, adapter=["saved"])
 
 
 @pytest.mark.slow
