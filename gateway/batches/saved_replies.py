@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,21 +11,17 @@ from gateway.http.documents import Json
 
 # The keys of the texts that a model has written, in the order in which it writes them.
 _TEXT_KEYS = ("reasoning", "content", "text", "name", "arguments", "input")
-# These depend on the server's state and settings, or are compared apart.
-_VARYING_KEYS = {
-    "created",
-    "created_at",
-    "completed_at",
-    "model",
-    "timings",
-    "cached_tokens",
-    "store",
-    "encrypted_content",
-    "system_fingerprint",
-    "compute_mode",
-    "weight_version",
-    "receipt",
-}
+# These depend on the server's state and settings, or are compared apart. They are whole paths,
+# since a client may give a question or an option any of these names.
+_VARYING_PATHS = re.compile(
+    r"""body\.(
+        created | created_at | completed_at | model | timings | store | receipt
+        | system_fingerprint | compute_mode | weight_version
+        | usage\.(prompt|input)_tokens_details\.cached_tokens
+        | output\[\d+\]\.encrypted_content
+    )""",
+    re.VERBOSE,
+)
 _SHOWN_CHARACTERS = 30
 
 
@@ -85,11 +82,19 @@ def _token_at(characters: int, deltas: Sequence[Delta]) -> int:
 
 def first_difference(saved: Any, made: Any, path: str = "body") -> str | None:
     """Name the first field in which two replies differ, if there is one."""
+    if _VARYING_PATHS.fullmatch(path):
+        return None
     if isinstance(saved, dict) and isinstance(made, dict):
-        keys = [key for key in saved | made if key not in _VARYING_KEYS]
-        pairs = [(saved.get(key), made.get(key), f"{path}.{key:.60}") for key in keys]
+        pairs = [(saved.get(key), made.get(key), _path_to(key, path)) for key in saved | made]
     elif isinstance(saved, list) and isinstance(made, list) and len(saved) == len(made):
         pairs = [(item, made[index], f"{path}[{index}]") for index, item in enumerate(saved)]
+    # To Python, true is 1.
+    elif saved == made and isinstance(saved, bool) == isinstance(made, bool):
+        return None
     else:
-        return None if saved == made else f"{path!r} is {saved!r:.60}, and the model's {made!r:.60}"
+        return f"{path!r} is {saved!r:.60}, and the model's {made!r:.60}"
     return next(filter(None, (first_difference(*pair) for pair in pairs)), None)
+
+
+def _path_to(key: str, parent: str) -> str:
+    return f"{parent}.{key:.60}" if key.isidentifier() else f"{parent}[{key!r:.60}]"
