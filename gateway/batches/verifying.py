@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import orjson
 
 from backends.contract.errors import RequestError
+from backends.contract.fingerprint import have_other_formats
 from backends.contract.output import Delta
 from backends.contract.receipt import Receipt, fingerprint_in
 from gateway.batches.rows import Row
@@ -42,9 +43,10 @@ async def verify(service: Service, endpoint: Endpoint, row: Row, saved: Json) ->
     """Judge the body of a reply to a row."""
     if "receipt" not in saved:
         return Verdict(Outcome.UNCHECKED, "it has no receipt")
+    state = RequestState(row.id)
     try:
         claimed = Receipt.parse(saved["receipt"])
-        deltas, made = await _made_again(service, endpoint, row, saved)
+        deltas, made = await _made_again(service, state, endpoint, row, saved)
     except RequestError as error:
         return Verdict(Outcome.UNCHECKED, str(error))
     if "receipt" not in made:
@@ -54,16 +56,18 @@ async def verify(service: Service, endpoint: Endpoint, row: Row, saved: Json) ->
     if parts := claimed.model_differences(found.identity, found.parts):
         return _judge_other_model(claimed, found, parts, place)
     causes = [f"its receipt has another {name}" for name in claimed.differences(found)]
-    if place or causes:
-        return Verdict(Outcome.FALSE, "; ".join(filter(None, [place, *causes])))
-    return Verdict(Outcome.TRUE)
+    cause = "; ".join(filter(None, [place, *causes]))
+    if not cause:
+        return Verdict(Outcome.TRUE)
+    if not state.progress.backend_info().exact:
+        return Verdict(Outcome.UNCHECKED, f"{cause}; but this backend's bits may vary")
+    return Verdict(Outcome.FALSE, cause)
 
 
 async def _made_again(
-    service: Service, endpoint: Endpoint, row: Row, saved: Json
+    service: Service, state: RequestState, endpoint: Endpoint, row: Row, saved: Json
 ) -> tuple[list[Delta], Json]:
     """Answer a row with the saved reply's seed and date. Return the deltas and the body."""
-    state = RequestState(row.id)
     with service.tracking(state):
         document = await load_document(service, state, row.body, endpoint.body)
         document["receipt"] = saved["receipt"]
@@ -86,12 +90,6 @@ def _judge_other_model(
     ours = fingerprint_in(found.identity)
     named = [f"fingerprint ({theirs:.100})" if part == "fingerprint" else part for part in parts]
     cause = f"it was made with other {', '.join(named):.300}"
-    has_other_formats = theirs != ours and _arithmetic(theirs) == _arithmetic(ours)
-    if has_other_formats or _OF_THE_WEIGHTS.intersection(parts):
+    if have_other_formats(theirs, ours) or _OF_THE_WEIGHTS.intersection(parts):
         return Verdict(Outcome.FALSE, "; ".join(filter(None, [place, cause])))
     return Verdict(Outcome.UNCHECKED, f"{cause}; check it with the server's version and flags")
-
-
-def _arithmetic(fingerprint: str) -> list[str]:
-    """Return the device and the version of its arithmetic, without the number formats."""
-    return fingerprint.split("-")[:3]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from backends.contract.fingerprint import have_other_formats
 from gateway.batches.saved_replies import first_difference
 
 
@@ -36,3 +37,20 @@ def test_a_number_may_be_respelled_and_is_no_truth_value():
     assert first_difference({"choice": 1}, {"choice": True}) == (
         "'body.choice' is 1, and the model's True"
     )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "is_other"),
+    [
+        ("cpu-v2-q4_0-a8-tp1", "cpu-v2-bf16-a16-tp1", True),
+        ("cpu-v2-bf16-a16-kv8-tp2", "cpu-v2-bf16-a16-tp1", True),
+        ("cuda-v2-l4-q4_0-bf16-tp1", "cuda-v2-h200-bf16-bf16-tp1", True),
+        ("cpu-v2-bf16-a16-tp2", "cpu-v2-bf16-a16-tp1", False),
+        ("cpu-v2-bf16-a16-shortrope-nofma-tp1", "cpu-v2-bf16-a16-tp1", False),
+        ("cuda-v2-l4-bf16-bf16-tp1", "cuda-v2-h200-bf16-bf16-tp1", False),
+        ("cuda-v2-l4-bf16-bf16-tp1", "cpu-v2-bf16-a16-tp1", False),
+        ("cpu-v1-bf16-tp1", "cpu-v2-bf16-a16-tp1", False),
+    ],
+)
+def test_another_machine_is_not_taken_for_a_cheaper_format(theirs, ours, is_other):
+    assert have_other_formats(f"tidemill-{theirs}", f"tidemill-{ours}") is is_other

@@ -107,3 +107,17 @@ def test_other_weights_are_false_and_other_flags_cannot_be_checked(smol, tiny_ch
         assert cause in said
     assert verify(requests.with_name("missing"), requests, short)[0] == 2
     assert verify(smol, requests, [])[0] == 2
+
+
+def test_a_backend_that_is_not_exact_calls_no_reply_false(tiny_chat, tmp_path):
+    config = tmp_path / "tidemill.toml"
+    config.write_text(f'[[backends]]\nkind = "transformers"\nmodel = "{tiny_chat}"\n')
+    body = {"prompt": "Ebb", "max_tokens": 2, "logprobs": 0}
+    requests = tmp_path / "in.jsonl"
+    requests.write_text(json.dumps({"custom_id": "a", "url": TEXT, "body": body}))
+    run_tidemill("run-batch", "--config", config, "-i", requests, "-o", tmp_path / "out.jsonl")
+    reply = json.loads((tmp_path / "out.jsonl").read_text())
+    # As another batch size or processor would.
+    body_of(reply)["choices"][0]["logprobs"]["token_logprobs"][0] += 1e-6
+    code, said = verify(f"--config={config}", requests, [reply])
+    assert (code, "this backend's bits may vary" in said) == (2, True)
