@@ -11,7 +11,7 @@ import orjson
 from backends.contract.errors import RequestError
 from backends.contract.fingerprint import have_other_formats
 from backends.contract.output import Delta
-from backends.contract.receipt import Receipt, fingerprint_in
+from backends.contract.receipt import Receipt, fingerprint_in, joined, parse_receipts
 from gateway.batches.rows import Row
 from gateway.batches.saved_replies import first_difference, first_other_token, texts_in
 from gateway.dialects.dialect import Endpoint
@@ -46,6 +46,7 @@ async def verify(service: Service, endpoint: Endpoint, row: Row, saved: Json) ->
     state = RequestState(row.id)
     try:
         claimed = Receipt.parse(saved["receipt"])
+        asked = _receipts_sent_with(row)
         deltas, made = await _made_again(service, state, endpoint, row, saved)
     except RequestError as error:
         return Verdict(Outcome.UNCHECKED, str(error))
@@ -55,13 +56,30 @@ async def verify(service: Service, endpoint: Endpoint, row: Row, saved: Json) ->
     place = first_other_token(saved, made, deltas) or first_difference(saved, made)
     if parts := claimed.model_differences(found.identity, found.parts):
         return _judge_other_model(claimed, found, parts, place)
-    causes = [f"its receipt has another {name}" for name in claimed.differences(found)]
+    causes = [f"its receipt has another {name:.60}" for name in _differences(claimed, found)]
+    if asked and joined(asked).differences(found):
+        causes.append("it is not the reply on the request's own receipt")
     cause = "; ".join(filter(None, [place, *causes]))
     if not cause:
         return Verdict(Outcome.TRUE)
     if not state.progress.backend_info().exact:
         return Verdict(Outcome.UNCHECKED, f"{cause}; but this backend's bits may vary")
     return Verdict(Outcome.FALSE, cause)
+
+
+def _receipts_sent_with(row: Row) -> list[Receipt]:
+    given = orjson.loads(row.body).get("receipt")
+    return [] if given is None else parse_receipts(given)
+
+
+def _differences(claimed: Receipt, found: Receipt) -> list[str]:
+    """Name what is untrue in a receipt of the right identity, even if it changes no reply."""
+    names = claimed.differences(found)
+    if claimed.date != found.date:
+        names.append("date")
+    if claimed.parts != found.parts:
+        names.append("list of parts")
+    return names
 
 
 async def _made_again(

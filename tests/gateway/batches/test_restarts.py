@@ -185,8 +185,10 @@ def test_the_downloaded_replies_verify_after_live_traffic_and_a_crash(smol, tmp_
         batch = ended(server.client, batch)
         assert 0 < replies_made(server) < 24
         server.client.files.content(batch.input_file_id).write_to_file(requests)
-        server.client.files.content(batch.output_file_id).write_to_file(replies)
+        files = (batch.output_file_id, batch.error_file_id)
+        replies.write_bytes(b"".join(server.client.files.content(each).read() for each in files))
         # No row has a seed, so only their receipts can bring these back.
         assert len({text for _, text in texts(server.client, batch)}) > 1
     done = run_tidemill("verify", "replies", smol, "--requests", requests, "--replies", replies)
-    assert (done.returncode, done.stdout) == (0, "24 true, 0 false, 0 not checked.\n"), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.endswith("passed over: 1.\n24 true, 0 false, 0 not checked.\n")

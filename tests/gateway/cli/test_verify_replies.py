@@ -121,3 +121,43 @@ def test_a_backend_that_is_not_exact_calls_no_reply_false(tiny_chat, tmp_path):
     body_of(reply)["choices"][0]["logprobs"]["token_logprobs"][0] += 1e-6
     code, said = verify(f"--config={config}", requests, [reply])
     assert (code, "this backend's bits may vary" in said) == (2, True)
+
+
+def test_dropped_doubled_and_failed_rows_are_told(smol, recorded):
+    requests, replies = recorded
+    failed = {"custom_id": "call", "response": None, "error": {"code": "batch_cancelled"}}
+    code, said = verify(smol, requests, [replies["echo"], failed, replies["echo"]])
+    doubled, errors, dropped, summary = said.splitlines()
+    assert doubled == "line 5, 'echo': not checked: line 1 answers the same request"
+    assert errors.endswith("passed over: 1.")
+    assert "neither a reply nor an error: 3, first 'story'" in dropped
+    assert (code, summary) == (2, "1 true, 0 false, 4 not checked.")
+
+
+def test_a_receipt_must_be_true_and_the_one_that_was_asked_for(smol, recorded, tmp_path):
+    true = recorded[1]["echo"]
+    receipt = body_of(true)["receipt"]
+    asked = {"same": receipt, "other": receipt | {"seed": 1}, "date": None, "parts": None}
+    asked["deep"] = None
+    url, body = ROWS["echo"]
+    rows = [
+        {"custom_id": name, "url": url, "body": body | {"receipt": asked[name]}} for name in asked
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    replies = {name: copy.deepcopy(true) | {"custom_id": name} for name in asked}
+    body_of(replies["date"])["receipt"]["date"] = "1999-01-01"
+    body_of(replies["parts"])["receipt"]["parts"]["weights"] = "ffffff"
+    body_of(replies["deep"])["choices"] = "DEEP"
+    path = tmp_path / "out.jsonl"
+    text = "\n".join(map(json.dumps, replies.values()))
+    path.write_text(text.replace('"DEEP"', "[" * 1010 + "]" * 1010))
+    done = run_tidemill(
+        "verify", "replies", smol, "--requests", tmp_path / "in.jsonl", "--replies", path
+    )
+    assert done.stdout.splitlines() == [
+        "line 2, 'other': false: it is not the reply on the request's own receipt",
+        "line 3, 'date': false: its receipt has another date",
+        "line 4, 'parts': false: its receipt has another list of parts",
+        "line 5, 'deep': not checked: it is nested too deeply",
+        "1 true, 3 false, 1 not checked.",
+    ]
