@@ -119,6 +119,9 @@ class Dialect:
         response = JsonResponse(self.errors.render(error), error.status, headers)
         if error.status in _RETRY_SOON:
             response.headers["retry-after"] = str(error.retry_after)
+        if error.status == 409:
+            # OpenAI's and Anthropic's clients would ask twice more, and no conflict of ours passes.
+            response.headers["x-should-retry"] = "false"
         if error.status == 401 and self.credential.scheme:
             response.headers["www-authenticate"] = self.credential.scheme
         if error.status == 415:

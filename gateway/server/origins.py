@@ -17,7 +17,13 @@ _APP_SCHEMES = ("app", "capacitor", "file", "tauri", "vscode-file", "vscode-webv
 # A container's names for its host. Nobody can register a name under .internal.
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 _METHODS = ("GET", "POST", "DELETE")
-_EXPOSED = ("x-request-id", "x-tidemill-backend", "x-tidemill-ignored", "retry-after")
+_EXPOSED = (
+    "x-request-id",
+    "x-tidemill-backend",
+    "x-tidemill-ignored",
+    "retry-after",
+    "x-should-retry",
+)
 
 
 def host_of(authority: str) -> str:

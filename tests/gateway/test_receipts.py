@@ -10,7 +10,9 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+import anthropic
 import numpy as np
+import openai
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -97,6 +99,22 @@ def test_a_409_names_what_differs(server, change, cause, stream):
     error = server.refusal(TEXT, 409, receipt=receipt, stream=stream, **body | change)
     assert error["code"] == "receipt_mismatch"
     assert error["message"].endswith(f"what differs: {cause}")
+
+
+def test_real_clients_do_not_have_a_mismatch_generated_again(server):
+    receipt = server.post(CHAT, messages=ASK, max_tokens=2)["receipt"]
+    body = {"model": "plain", "messages": ASK, "max_tokens": 1, "extra_body": {"receipt": receipt}}
+    sent = []
+    hooks = {"request": [sent.append]}
+    http = openai.DefaultHttpxClient(event_hooks=hooks)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", http_client=http)
+    with client, pytest.raises(openai.ConflictError):
+        client.chat.completions.create(**body)
+    http = anthropic.DefaultHttpxClient(event_hooks=hooks)
+    client = anthropic.Anthropic(base_url=server.url, api_key="none", http_client=http)
+    with client, pytest.raises(anthropic.ConflictError):
+        client.messages.create(**body)
+    assert len(sent) == 2
 
 
 def test_a_malformed_receipt_gets_400(server):
