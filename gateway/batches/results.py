@@ -117,13 +117,13 @@ def _report_unanswered(rows: Iterator[Row], ending: str, errors: _ResultFile) ->
 
 
 def _tokens_of(body: dict[str, Any]) -> dict[str, int]:
-    """Return a reply's usage, which the Responses API spells differently from the others."""
+    """Return a reply's usage, which each API spells in its own way."""
     usage = body.get("usage") or {}
     output = usage.get("output_tokens") or usage.get("completion_tokens") or 0
     of_input = usage.get("input_tokens_details") or usage.get("prompt_tokens_details") or {}
     of_output = usage.get("output_tokens_details") or usage.get("completion_tokens_details") or {}
     return {
-        "total": usage.get("total_tokens") or 0,
+        "total": usage.get("total_tokens") or usage.get("input_tokens", 0) + output,
         "output": output,
         "cached": of_input.get("cached_tokens") or 0,
         "reasoning": of_output.get("reasoning_tokens") or 0,

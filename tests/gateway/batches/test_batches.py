@@ -80,6 +80,17 @@ def test_each_endpoint_answers_a_row_as_it_answers_live(retriever, model, endpoi
 
 
 @pytest.mark.slow
+def test_a_batch_counts_the_tokens_of_system_one(retriever):
+    server = retriever("chat")
+    endpoint = "/v1/systemone"
+    body = {"state": "Ebb", "questions": {"low": {"type": "noul", "instructions": "Is it low?"}}}
+    rows = [{"custom_id": "a", "url": endpoint, "body": body | {"model": "chat"}}]
+    usage = ended(server.client, submit(server.client, rows, endpoint)).usage
+    tokens = server.post(endpoint, **body)["usage"]["input_tokens"]
+    assert (usage.input_tokens, usage.total_tokens) == (tokens, tokens)
+
+
+@pytest.mark.slow
 def test_files_as_editors_save_them_work_like_clean_ones(serve):
     rows = [row(number, f"mar\u00e9e {number}") for number in range(3)]
     text = jsonl(rows).decode()
