@@ -55,7 +55,8 @@ class AdaptedCheckpoint(Checkpoint):
         if changes is None or kind != "weight" or tensors[0] is None:
             return tensors
         projection = _PROJECTIONS.get(projection, projection)
-        stack = DOWN if projection == DOWN else GATE_UP if GATE_UP in changes.stacks else UP
+        up_stack = GATE_UP if GATE_UP in changes.stacks else UP
+        stack = DOWN if projection == DOWN else up_stack
         if stack not in changes.stacks:
             return tensors
         self._asked.add(f"{changes.name}.{stack}")
