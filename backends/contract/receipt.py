@@ -97,11 +97,16 @@ def _is_valid(name: str, value: Any) -> bool:
     if isinstance(value, dict):
         return len(value) <= _MOST_ENTRIES
     if name == "date" and value is not None:
-        return is_date(value)
+        return _is_date(value)
     return name != "seed" or value is None or abs(value) <= 2**65
 
 
-def is_date(text: str) -> bool:
+def check_date(text: str | None, param: str) -> None:
+    if text is not None and not _is_date(text):
+        raise RequestError(f"{param} must be a time in ISO 8601", param=param)
+
+
+def _is_date(text: str) -> bool:
     try:
         datetime.fromisoformat(text)
     except ValueError:

@@ -278,6 +278,9 @@ class UpstreamBackend(Backend):
                 body = await whole_body(chunks)
             read = partial(read_vectors, body, batch, pooling, first)
             for delta in await self._large_requests.run(request.sender.tenant, read):
+                # The receipts of parts do not add up to the one that a replica gives for all.
+                if batch.choices < request.choices:
+                    delta.receipt = None
                 yield delta
 
     async def _decided(

@@ -14,6 +14,7 @@ from backends.contract.questions import Decision, Question
 from backends.contract.request import Chat, GenerationRequest
 from backends.contract.vectors import FLOATS
 from backends.upstream.json_values import checked, field
+from backends.upstream.receipts import receipt_in
 from backends.upstream.requests import refuse_unknown, salt_field
 
 
@@ -30,6 +31,8 @@ def decision_request(
     body |= salt_field(request, extensions)
     if extensions is not None:
         refuse_unknown(body.keys() - {"questions", *extensions})
+    if is_tidemill:
+        body["date"] = request.date
     if decision.state is not None:
         body["state"] = decision.state
         if decision.images:
@@ -58,7 +61,9 @@ def read_answers(body: bytes, decision: Decision) -> list[Delta]:
         Delta(index, finish_reason="stop", usage=Usage(), vector=vector)
         for index, vector in enumerate(vectors)
     ]
+    # Both are for all questions together.
     deltas[0].usage = Usage(tokens)
+    deltas[-1].receipt = receipt_in(reply)
     return deltas
 
 

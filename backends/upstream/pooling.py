@@ -15,6 +15,7 @@ from backends.contract.request import GenerationRequest, Pooling
 from backends.contract.vectors import FLOATS, length_of, packed
 from backends.upstream.classifying import classifying_request, read_item
 from backends.upstream.json_values import checked, field
+from backends.upstream.receipts import receipt_in
 from backends.upstream.requests import refuse_unknown, without_nulls
 
 # So that a reply stays below the limit on its size.
@@ -75,7 +76,7 @@ def read_vectors(
         )
     vector_bytes = sum(len(item.vector) for item in items.values())
     request.sender.allowance.hold_values(vector_bytes // FLOATS.itemsize)
-    return [
+    deltas = [
         replace(
             item,
             index=first + index,
@@ -85,6 +86,8 @@ def read_vectors(
         )
         for index, item in sorted(items.items())
     ]
+    deltas[-1].receipt = receipt_in(reply)
+    return deltas
 
 
 def _item(entry: Any, pooling: Pooling) -> Delta:

@@ -15,6 +15,7 @@ from backends.contract.receipt import Receipt
 from backends.contract.request import GenerationRequest
 from backends.upstream.json_values import checked, field, optional
 from backends.upstream.lines import DONE
+from backends.upstream.receipts import receipt_in
 
 Json = dict[str, Any]
 _READ_ON_THE_LOOP_BELOW = 16 << 10
@@ -126,15 +127,7 @@ def _read_event(
         for token in delta.tokens:
             token.top = token.top[: request.logprobs]
         request.sender.allowance.hold_scores(delta.scores)
-    return deltas, usage, _receipt(chunk)
-
-
-def _receipt(chunk: Json) -> Receipt | None:
-    """Return a tidemill's receipt. Another program may mean something else by that name."""
-    try:
-        return Receipt.parse(chunk["receipt"]) if "receipt" in chunk else None
-    except RequestError:
-        return None
+    return deltas, usage, receipt_in(chunk)
 
 
 def _usage(usage: Json) -> Usage:

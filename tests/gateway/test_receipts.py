@@ -35,6 +35,8 @@ BODIES = {
     "/completion": {"prompt": ["High tide", "Low tide"], "n_predict": 6},
     "/generate": {"text": ["High", "Low"], "sampling_params": {"max_new_tokens": 6, "n": 2}},
 }
+DECIDE = "/v1/systemone"
+QUESTION = {"state": "Ebb", "questions": {"low": {"type": "noul", "instructions": "Low?"}}}
 DATED = "{{ strftime_now('%d %B %Y') }}{% for each in messages %}{{ each.content }}{% endfor %}"
 
 
@@ -132,6 +134,7 @@ def test_the_date_comes_again_and_passes_through_a_router(tiny_chat, tmp_path):
     # A day apart, wherever the test runs.
     with Server(model, "-a", "m", env={"TZ": "WEST+12"}) as yesterday:
         first = yesterday.post(CHAT, **body)
+        decided = yesterday.post(DECIDE, **QUESTION)
     with Server(model, "-a", "m", env={"TZ": "EAST-12"}) as replica:
         config = tmp_path / "router.toml"
         config.write_text(
@@ -143,6 +146,7 @@ def test_the_date_comes_again_and_passes_through_a_router(tiny_chat, tmp_path):
             for server in (replica, router):
                 again = server.post(CHAT, receipt=first["receipt"], **body)
                 assert (again["choices"], again["receipt"]) == (first["choices"], first["receipt"])
+                assert server.post(DECIDE, receipt=decided["receipt"], **QUESTION) == decided
             routed = router.post(CHAT, **body)
             assert (
                 replica.post(CHAT, receipt=routed["receipt"], **body)["choices"]

@@ -10,6 +10,7 @@ from pydantic import Field
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
 from backends.contract.questions import Decision, parse_questions
+from backends.contract.receipt import check_date
 from backends.contract.request import GenerationRequest
 from backends.contract.vectors import answers
 from gateway.dialects.ollama.keep_alive import keep_seconds
@@ -46,6 +47,7 @@ class SystemOneBody(GoBody):
     questions: dict[str, dict[str, Any]] = Field(description=_QUESTIONS)
     keep_alive: float | str | None = None
     cache_salt: str = ""
+    date: str | None = Field(None, description="From a router: the time that the template sees.")
 
 
 def parse_system_one(body: SystemOneBody, context: ParseContext) -> ParsedRequest:
@@ -55,7 +57,9 @@ def parse_system_one(body: SystemOneBody, context: ParseContext) -> ParsedReques
         raise RequestError("images go with state; put them into the messages", param="images")
     decision = Decision(parse_questions(body.questions), body.state, body.images)
     messages = [message.to_message() for message in body.messages or ()]
-    request = replace(GenerationRequest.deciding(decision, messages), cache_salt=body.cache_salt)
+    check_date(body.date, "date")
+    request = GenerationRequest.deciding(decision, messages)
+    request = replace(request, cache_salt=body.cache_salt, date=body.date)
     job = Job(body.model, [request], keep_seconds(body.keep_alive))
     return ParsedRequest(job, SystemOneEncoder(decision, context.progress))
 

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from backends.contract.checks import check_number
 from backends.contract.errors import RequestError
-from backends.contract.receipt import is_date
+from backends.contract.receipt import check_date
 from backends.contract.request import GenerationRequest, Prompt
 from backends.contract.sampling import NO_LIMIT
 from gateway.config.schema import Limits
@@ -101,8 +101,7 @@ class GenerationBody(SamplingFields, ConstraintFields):
             return request
         if len(self.resume.token_ids) > request.choices:
             raise RequestError("resume has tokens for more choices than there are", param="resume")
-        if self.resume.date is not None and not is_date(self.resume.date):
-            raise RequestError("resume.date must be a time in ISO 8601", param="resume")
+        check_date(self.resume.date, "resume.date")
         seeded = replace(request, fallback_seed=self.resume.seed, date=self.resume.date)
         return seeded.resumed(self.resume.prompt_token_ids, self.resume.token_ids)
 

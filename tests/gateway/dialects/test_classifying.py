@@ -119,6 +119,7 @@ def test_a_router_gives_the_same_bits(heads, in_process):
             direct, forwarded = heads.post(path, **body), router.post(path, **body)
             for key in ("data", "usage", "truncated"):
                 assert forwarded.get(key) == direct.get(key)
+            assert forwarded.get("receipt") == (None if path == SCORE else direct["receipt"])
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,7 @@ def test_a_router_gives_the_same_answers(quick, in_process):
         ]:
             direct, forwarded = quick.post(path, **body), router.post(path, **body)
             assert forwarded["answers"] == direct["answers"]
+            assert forwarded["receipt"] == direct["receipt"]
             assert forwarded["usage"]["input_tokens"] == direct["usage"]["input_tokens"]
 
 
