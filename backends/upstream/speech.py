@@ -15,6 +15,7 @@ from backends.contract.sampling import TUNING_FIELDS
 from backends.contract.speech import Segment, Speech, Word
 from backends.upstream.json_values import checked, field, optional
 from backends.upstream.lines import DONE
+from backends.upstream.receipts import receipt_in
 from backends.upstream.replies import upstream_error
 from backends.upstream.requests import refuse_unknown, without_nulls
 
@@ -109,7 +110,9 @@ async def read_stream(events: AsyncIterator[bytes]) -> AsyncGenerator[Delta]:
             if field(event, "error", dict):
                 raise upstream_error(502, data)
             if field(event, "type", str) == "transcript.text.done":
-                yield Delta(finish_reason="stop", usage=_usage(event), speech=_ended(last))
+                ending = Delta(finish_reason="stop", usage=_usage(event), speech=_ended(last))
+                ending.receipt = receipt_in(event)
+                yield ending
                 return
             last = _delta(event, field(event, "delta", str))
         except ValueError as error:
