@@ -114,9 +114,9 @@ def _is_date(text: str) -> bool:
     return True
 
 
-def date_at(seconds: float) -> str:
-    """Return a time as a receipt has it."""
-    return datetime.fromtimestamp(int(seconds)).isoformat()
+def present_date() -> str:
+    """Return the local time, as a receipt has it."""
+    return datetime.now().isoformat(timespec="seconds")
 
 
 def fingerprint_in(identity: str) -> str:

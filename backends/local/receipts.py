@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from array import array
 from collections import defaultdict
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from backends.contract.errors import RequestError
 from backends.contract.output import Delta
-from backends.contract.receipt import HASH_DIGITS, Receipt, date_at, starts_of
+from backends.contract.receipt import HASH_DIGITS, Receipt, present_date, starts_of
 from backends.contract.request import Chat, GenerationRequest, Prompt, new_seed
 from backends.contract.sampling import NEUTRAL, TUNING_FIELDS
 from backends.local.choice import Sink
@@ -34,7 +33,7 @@ class ReceiptWriter:
         has_chats = any(isinstance(prompt, Chat) for prompt in request.prompts)
         self._date = None
         if has_chats and template and template.reads_clock:
-            self._date = request.date or date_at(time.time())
+            self._date = request.date or present_date()
             request = replace(request, prompts=list(map(self._dated, request.prompts)))
         if request.fallback_seed is None:
             request = replace(request, fallback_seed=new_seed())

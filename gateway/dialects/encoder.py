@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -32,7 +33,7 @@ class Encoder(abc.ABC):
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
         self.id = self.id_prefix + uuid.uuid4().hex
-        self.created = int(progress.created)
+        self.created = int(time.time())
         self.is_resumable = False
 
     def filtered(self, delta: Delta) -> Delta:
@@ -71,7 +72,6 @@ class Encoder(abc.ABC):
         """Write the events of a stored stream, which keeps its id and time across restarts."""
         self.id = reply_id
         self.created = created
-        self.progress.created = created
         self.is_resumable = True
 
     def is_same_event(self, stored: Any, event: Any) -> bool:

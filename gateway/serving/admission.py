@@ -54,7 +54,6 @@ async def admit(
     With `transcripts`, each request's reply goes on from its own, and is kept in it.
     """
     catalog = service.catalog
-    job = job.dated(state.progress.created)
     model = catalog.resolve(job.model, job.task)
     state.progress.model = model
     _check_token_inputs(job, catalog.models[model])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from backends.contract.receipt import Receipt, date_at
+from backends.contract.receipt import Receipt
 from backends.contract.request import GenerationRequest, Task
 
 
@@ -28,9 +28,3 @@ class Job:
     @property
     def choices(self) -> int:
         return sum(request.choices for request in self.requests)
-
-    def dated(self, seconds: float) -> Job:
-        """Return the job with this time for its templates, so that any replica sees the same."""
-        date = date_at(seconds)
-        requests = [replace(request, date=request.date or date) for request in self.requests]
-        return replace(self, requests=requests)

@@ -26,8 +26,6 @@ class Progress:
     started: float = field(default_factory=time.perf_counter)
     first_token_at: float | None = None
     last_token_at: float | None = None
-    # In seconds since the epoch. A stored stream keeps it across restarts.
-    created: float = field(default_factory=time.time)
     model: str | None = None
     backend: ReportsInfo | None = None
     # The latest usage of each choice.

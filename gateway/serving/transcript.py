@@ -10,6 +10,7 @@ from functools import partial
 
 from backends.contract.errors import BadGatewayError
 from backends.contract.output import Delta
+from backends.contract.receipt import present_date
 from backends.contract.request import Chat, GenerationRequest, new_seed
 
 
@@ -26,8 +27,9 @@ def generated_ids(delta: Delta) -> list[int]:
 class Resolution:
     """What decides a reply besides the request's own fields. Its first run settles these."""
 
-    # For a request that has none.
+    # Both are for a request that has none. Another replica may be in another time zone.
     seed: int = field(default_factory=new_seed)
+    date: str = field(default_factory=present_date)
     # Of the backend, and so of its weights, template and defaults. None unless that is exact.
     identity: str | None = None
     # A chat's, since a template may show the date.
@@ -75,6 +77,8 @@ class Transcript:
         self._is_chat = isinstance(request.prompts[0], Chat)
         if request.fallback_seed is None:
             request = replace(request, fallback_seed=self.resolution.seed)
+        if request.date is None:
+            request = replace(request, date=self.resolution.date)
         if not (self._tokens or self.resolution.prompt_ids):
             return request
         known = [self._tokens[choice].tolist() for choice in range(request.choices)]

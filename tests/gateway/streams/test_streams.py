@@ -32,11 +32,13 @@ def read(server, method, path, count=None, last=None, **body):
 
 
 def comparable(events):
-    """Without what differs between two runs of one request."""
+    """Without what differs between two runs of one request, in the same hour."""
     *chunks, last = (data for _, data in events)
     chunks = [json.loads(chunk) | {"id": 0, "created": 0, "timings": 0} for chunk in chunks]
     for chunk in chunks:
         chunk.get("usage", {}).pop("prompt_tokens_details", None)
+        if date := chunk.get("receipt", {}).get("date"):
+            chunk["receipt"]["date"] = date.partition(":")[0]
     return [int(name.partition(":")[2]) for name, _ in events], chunks, last
 
 
