@@ -116,7 +116,8 @@ def test_stored_responses_outlive_a_restart(in_process, tmp_path):
         kept, deleted = (client.post(RESPONSES, input=text) for text in ("ebb", "flood"))
         client.http.delete(f"{RESPONSES}/{deleted['id']}", headers=client.headers)
         client.post(RESPONSES, input="a secret", store=False)
-    assert b"secret" not in b"".join(each.read_bytes() for each in tmp_path.iterdir())
+    files = [each for each in tmp_path.rglob("*") if each.is_file()]
+    assert b"secret" not in b"".join(each.read_bytes() for each in files)
     with in_process(config_with(tmp_path)) as second:
         client = second.asking("polly", "a")
         assert client.http.get(f"{RESPONSES}/{kept['id']}", headers=client.headers).json() == kept
