@@ -11,7 +11,6 @@ import pytest
 from backends.contract.errors import StartupError
 from tests.support.faults import faulty_program, write_wordy_model
 from tests.support.local import generate, load
-from tests.support.marks import slow
 from tests.support.models import random_ids
 from tests.support.server import TEXT, Server
 
@@ -60,7 +59,8 @@ def words(chunks):
     return "".join(chunk["choices"][0]["text"] for chunk in chunks).split()
 
 
-@pytest.mark.parametrize("fault", [*slow("load", "prefill"), "decode"])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["load", "prefill", "decode"])
 def test_eight_streams_get_whole_answers_from_the_cpu(wordy, expected, tmp_path, fault):
     def inject(*faults):
         if fault in faults:

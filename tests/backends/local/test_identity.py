@@ -60,6 +60,7 @@ def test_image_preprocessing_counts(smol_tokenizer, tmp_path):
     assert identity(tmp_path) != before
 
 
+@pytest.mark.slow
 def test_an_embedders_prompts_and_pooling_count(tmp_path):
     from transformers import AutoModel
 

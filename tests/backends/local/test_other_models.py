@@ -4,6 +4,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.server import ASK, CHAT, STORY, TEXT, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 GPT2 = "openai-community/gpt2"
 CONFIG = f"""
 [[backends]]
@@ -29,7 +31,6 @@ def mixed(tiny_chat, tmp_path_factory):
         yield running
 
 
-@pytest.mark.slow
 def test_gpt2_streams_the_same_greedy_text_as_transformers(mixed):
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     model = AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32)

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from tests.support.gguf_files import write_gguf
-from tests.support.marks import slow
 from tests.support.models import write_random_model
 
 SCRIPT = """
@@ -28,7 +27,8 @@ assert AutoModelForCausalLM.from_config(config)(torch.tensor([[1, 2]])).logits.i
 """
 
 
-@pytest.mark.parametrize("family", ["llama", *slow("qwen3")])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_a_gguf_file_opens_without_torch_and_transformers_still_works(tmp_path, family):
     path = tmp_path / "model.gguf"
     write_gguf(path, write_random_model(tmp_path, family, head_dim=12))

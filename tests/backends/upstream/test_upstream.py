@@ -107,6 +107,7 @@ def answered_by(front, prompt):
     return response.headers["x-tidemill-backend"]
 
 
+@pytest.mark.slow
 def test_routing_keeps_a_prefix_together_until_its_backend_is_busy(replica, tmp_path):
     with replica() as a, replica() as b, front_of(tmp_path, a=a, b=b) as front:
         assert {answered_by(front, f"p{index}") for index in range(16)} == {"a", "b"}
@@ -120,6 +121,7 @@ def test_routing_keeps_a_prefix_together_until_its_backend_is_busy(replica, tmp_
         assert sorted(loads.values()) == [4, 8]
 
 
+@pytest.mark.slow
 def test_a_dead_backend_is_passed_over_then_shut_out_then_taken_back(replica, tmp_path):
     with replica() as a, replica() as b, front_of(tmp_path, a=a, b=b) as front:
         prompt = next(p for p in map(str, range(99)) if answered_by(front, p * 600) == "a") * 600

@@ -67,6 +67,7 @@ def cached(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+@pytest.mark.slow
 def test_logprobs_about_a_picture_are_those_of_transformers(seer):
     image = lettering("LOW TIDE", "AT NOON")
     body = {"top_logprobs": 20, "return_tokens_as_token_ids": True}

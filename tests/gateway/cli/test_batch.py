@@ -158,6 +158,7 @@ def test_a_row_with_a_pdf_gets_the_reply_of_its_text(tiny_chat, tmp_path):
     assert of_pdf["choices"] == of_text["choices"]
 
 
+@pytest.mark.slow
 def test_failed_rows_are_retried_in_their_places(tiny_chat, tmp_path):
     bad = row(1, body={"messages": []})
     source = write_rows(tmp_path / "in.jsonl", [row(0), bad, row(2), "{oops"])

@@ -115,6 +115,7 @@ def test_an_alias_shares_its_models_weights_and_nothing_is_counted_twice(served)
     wait_until(lambda: generated() == before + 30)
 
 
+@pytest.mark.slow
 def test_run_ps_and_stop_find_the_server(served, tidemill):
     unload_all(served)
     said = tidemill("run", "miller", ASK[0]["content"], "--max-tokens", 5)

@@ -127,6 +127,7 @@ def test_models_are_listed_and_described_but_not_changed(quick, client):
         client.show("llama3")
 
 
+@pytest.mark.slow
 def test_a_lazy_model_stays_for_as_long_as_it_is_asked_to(variants):
     with ollama.Client(variants("fleeting").url) as client:
 

@@ -91,6 +91,7 @@ def test_ids_are_refused_with_langchains_setting(embedder, ids):
     assert "check_embedding_ctx_length=False" in embedder.refusal(EMBED, input=ids)["message"]
 
 
+@pytest.mark.slow
 def test_a_backend_can_take_its_own_ids(embedder):
     sea = [101, 2712, 102]
     with Server(EMBEDDER, "--embed-token-ids") as own:

@@ -61,6 +61,7 @@ def test_2048_texts_of_2_kib_to_embed(retriever, path):
     assert len(reply.get("data") or reply["embeddings"]) == 2048
 
 
+@pytest.mark.slow
 def test_1000_documents_of_5_kib_to_rerank(retriever):
     documents = [text_of(5120)] * 1000
     reply = retriever("rerank").post(RERANK, query="a", documents=documents, max_tokens_per_doc=1)

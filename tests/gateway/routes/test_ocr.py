@@ -69,6 +69,7 @@ def test_boxes_are_in_the_pixels_of_a_large_image(reader):
     assert np.mean(line["box"], axis=0) == pytest.approx(ink.mean(axis=0), abs=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(1, 1), (1, 5000)])
 def test_an_empty_page_has_no_lines(reader, size):
     assert upload(reader, file_of(Image.new("L", size, 255))).json()["lines"] == []

@@ -48,7 +48,8 @@ def resident(server):
     return psutil.Process(server.process.pid).memory_info().rss
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rounds", [2, 20])
 def test_models_that_do_not_fit_together_answer_in_turn_with_flat_memory(crowded, rounds):
     expected, sizes = crowded.asking("ebb").complete(**ASKED), []
     before = crowded.metric("vllm:generation_tokens_total")

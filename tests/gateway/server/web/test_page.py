@@ -205,6 +205,7 @@ def test_bad_input_is_pointed_out(page):
     expect(page.get_by_label("Message", exact=True)).to_have_value(QUESTION)
 
 
+@pytest.mark.slow
 def test_a_key_is_asked_for_and_lasts_as_long_as_the_tab(browser, parrots):
     with visit(browser, parrots.url) as page:
         expect(page.get_by_role("status")).to_have_text("Needs a key")
@@ -240,6 +241,7 @@ def test_nothing_overflows_a_phone(parrot_page):
     assert boxes.evaluate_all(overflowing) == []
 
 
+@pytest.mark.slow
 def test_the_reference_lists_every_route_and_calls_one(browser, server):
     with visit(browser, f"{server.url}/docs") as page:
         chat = operation(page, CHAT)
