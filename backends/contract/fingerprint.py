@@ -26,7 +26,8 @@ def in_present_form(fingerprint: str) -> str:
 
 def have_other_formats(first: str, second: str) -> bool:
     """Return whether two fingerprints of one device and version name other number formats."""
-    one, other = first.split("-"), second.split("-")
+    one = first.split("-")
+    other = second.split("-")
     return one[:3] == other[:3] and _formats_in(one) != _formats_in(other)
 
 

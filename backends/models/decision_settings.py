@@ -60,10 +60,11 @@ def read_decision_settings(folder: Path) -> DecisionSettings | None:
 
 
 def _are_labels(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(labels, list) and all(isinstance(label, str) for label in labels)
-        for labels in value.values()
-    )
+    return isinstance(value, dict) and all(map(_is_list_of_texts, value.values()))
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
 
 
 def _are_temperatures(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -51,18 +52,13 @@ def first_other_token(saved: Json, made: Json, deltas: Sequence[Delta]) -> str |
         theirs = "".join(saved_texts)
         ours = "".join(made_texts)
         if theirs != ours:
-            same = _common_length(theirs, ours)
+            same = len(os.path.commonprefix([theirs, ours]))  # noqa: RUF071 - no paths
             own = [delta for delta in deltas if delta.index == index]
             number = _token_at(len(ours) - same, own)
             ahead = slice(same, same + _SHOWN_CHARACTERS)
             where = f"token {number} of choice {index}"
             return f"at {where} it has {theirs[ahead]!r}, and the model {ours[ahead]!r}"
     return None
-
-
-def _common_length(first: str, second: str) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def _token_at(characters: int, deltas: Sequence[Delta]) -> int:

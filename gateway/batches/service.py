@@ -11,7 +11,7 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
-from backends.contract.errors import ForbiddenError, RequestError, UnavailableError
+from backends.contract.errors import ConflictError, ForbiddenError, RequestError, UnavailableError
 from backends.isolation.shares import TenantPool
 from gateway.batches.records import Batch
 from gateway.batches.runner import BatchRunner
@@ -27,10 +27,6 @@ T = TypeVar("T")
 _DAY_SECONDS = 86400
 # In place of for ever, since an expiry is a whole number.
 _MOST_DAYS = 36500
-
-
-class HasEndedError(RequestError):
-    status = 409
 
 
 class BatchService:
@@ -90,7 +86,7 @@ class BatchService:
                     batch.reach("cancelling")
                 elif batch.status not in ("cancelling", "cancelled"):
                     message = f"a batch whose status is {batch.status} cannot be cancelled"
-                    raise HasEndedError(message, code="batch_not_cancellable")
+                    raise ConflictError(message, code="batch_not_cancellable")
             return batch
 
         batch = await self.on_thread(state, mark)

@@ -1,4 +1,4 @@
-"""Gives the reply on a request's receipt, or refuses. No other reply is ever sent."""
+"""Gives the reply on a request's receipt, or refuses. No other tokens are ever sent."""
 
 from __future__ import annotations
 
